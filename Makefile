@@ -1,0 +1,52 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+export KERAS_BACKEND ?= jax
+export ORT_DISABLE_TELEMETRY ?= 1
+
+.PHONY: demo test test-all lint bench constraints clean
+
+demo: .venv/.base
+	$(BIN)/eightfold demo
+
+test: .venv/.base
+	$(PYTEST) -m "not extras"
+
+# What `make test` leaves out: the optional runtimes, and the Keras tests on the other backends.
+test-all: .venv/.all
+	$(PYTEST) -m extras
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras"
+	KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
+
+lint: .venv/.base
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(if $(DATA),,$(error Name the folder of photos and sentences: make bench DATA=folder))
+	$(BIN)/python benchmarks/peers.py --data "$(DATA)"
+
+constraints: .venv/.bench
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep == > constraints.txt
+
+clean:
+	rm -rf .venv build dist eightfold-demo
+
+.venv/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(INSTALL) --editable ".[keras]" --group dev
+	touch $@
+
+.venv/.all: .venv/.base
+	$(INSTALL) --editable ".[keras,tensorflow,openvino]" --group backends
+	touch $@
+
+.venv/.bench: .venv/.all
+	$(INSTALL) --group bench
+	touch $@

@@ -1,0 +1,24 @@
+"""Real samples for the benchmarks, read from the folder given with `--data`."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+IMAGENET = (255 * np.array([0.485, 0.456, 0.406]), 255 * np.array([0.229, 0.224, 0.225]))
+NORMALIZATION = {"resnet18": IMAGENET, "lite0": (127, 128), "vit": (127.5, 127.5)}
+
+
+def photos(data: Path, split: str, model: str, count: int | None = None):
+    """NCHW images and their ImageNet classes, which the file names give."""
+    files = sorted((data / "photos" / split).glob("*.jpg"))[:count]
+    mean, std = NORMALIZATION[model]
+    pixels = [(np.asarray(Image.open(file).convert("RGB"), float) - mean) / std for file in files]
+    images = np.ascontiguousarray(np.array(pixels, np.float32).transpose(0, 3, 1, 2))
+    return images, np.array([int(file.stem) for file in files])
+
+
+def table(data: Path, name: str) -> list[dict[str, str]]:
+    with (data / "text" / f"{name}.tsv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))

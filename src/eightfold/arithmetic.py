@@ -1,0 +1,108 @@
+"""ONNX's quantization arithmetic: round half to even, then saturate.
+
+The emitter calls these functions with NumPy, and the quantizer layers call them with `keras.ops`
+as `xp`, so what is trained is what ships.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+# Dead tensors get this scale. The product of two of them, a bias scale, is still a normal float32.
+SMALLEST_SCALE = 2.0**-40
+
+# x86 without VNNI adds two neighbouring uint8 x int8 products in 16 bits, and 255 x 128 just fits.
+LARGEST_PAIR_SUM = 128
+
+# Half of int32, which leaves the other half to the products that are added to the bias.
+LARGEST_BIAS_CODE = 2.0**30
+
+
+@dataclass(frozen=True)
+class Format:
+    """How real numbers map to integer codes.
+
+    `narrow` drops the lowest code, so that codes mirror around zero. `pair_safe` keeps the sum of
+    neighbouring weight codes within `LARGEST_PAIR_SUM`. `dynamic` ranges are found at run time.
+    """
+
+    bits: int = 8
+    signed: bool = False
+    symmetric: bool = False
+    narrow: bool = False
+    per_channel: bool = False
+    block_size: int | None = None
+    pair_safe: bool = False
+    dynamic: bool = False
+
+    @property
+    def lowest(self) -> int:
+        return (-(1 << self.bits - 1) if self.signed else 0) + self.narrow
+
+    @property
+    def highest(self) -> int:
+        return (1 << self.bits - self.signed) - 1
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        """The narrowest whole-byte type that holds the codes."""
+        return np.dtype(f"{'i' if self.signed else 'u'}{1 if self.bits <= 8 else 2}")
+
+    def __str__(self) -> str:
+        traits = {
+            "symmetric": self.symmetric and not self.signed,
+            "per channel": self.per_channel and not self.block_size,
+            f"in blocks of {self.block_size}": self.block_size,
+            "dynamic": self.dynamic,
+        }
+        name = f"{'int' if self.signed else 'uint'}{self.bits}"
+        return " ".join([name, *(trait for trait, holds in traits.items() if holds)])
+
+
+def parameters(low: Any, high: Any, format: Format, xp: Any = np) -> tuple[Any, Any]:
+    """The scale and zero point whose codes cover `low..high` and hold zero exactly."""
+    low, high = xp.minimum(low, 0.0), xp.maximum(high, 0.0)
+    if format.symmetric:
+        half = 1 << format.bits - 1
+        scale = xp.maximum(xp.maximum(-low, high) / (half - 1), SMALLEST_SCALE)
+        return scale, xp.zeros_like(scale) + (0 if format.signed else half)
+    steps = format.highest - format.lowest
+    scale = xp.maximum(high / steps - low / steps, SMALLEST_SCALE)
+    return scale, xp.clip(xp.round(format.lowest - low / scale), format.lowest, format.highest)
+
+
+def quantize(x: Any, scale: Any, zero_point: Any, format: Format, xp: Any = np) -> Any:
+    """The codes of `x`, still in its floating type."""
+    return xp.clip(xp.round(x / scale) + zero_point, format.lowest, format.highest)
+
+
+def fake_quantize(x: Any, scale: Any, zero_point: Any, format: Format, xp: Any = np) -> Any:
+    """`x` as it comes back from QuantizeLinear and DequantizeLinear."""
+    return (quantize(x, scale, zero_point, format, xp) - zero_point) * scale
+
+
+def pair_safe_scale(rows: Any, channels: int, xp: Any = np) -> Any:
+    """The smallest scale of each row at which no neighbouring codes can saturate 16 bits.
+
+    A row holds one output's weights in the kernel's order, with the input `channels` innermost.
+    An odd channel count may be padded later, which shifts the pairs, so then all neighbours count.
+    """
+    step = 1 if channels % 2 else 2
+    pairs = rows[:, :-1:step] + rows[:, 1::step]
+    # Rounding adds at most one to a pair, so anything below the limit stays within it.
+    return xp.max(xp.abs(pairs), axis=1) / (LARGEST_PAIR_SUM - 0.1)
+
+
+def bias_safe_scale(bias: Any, input_scale: Any, xp: Any = np) -> Any:
+    """The smallest weight scale of each channel at which its bias fits int32."""
+    return xp.abs(bias) / (input_scale * LARGEST_BIAS_CODE)
+
+
+def decibels(signal: float, noise: float) -> float:
+    """The ratio of two energies, kept finite so that it can be written as JSON."""
+    tiny = 1e-30
+    return float(np.clip(10 * np.log10((signal + tiny) / (noise + tiny)), -200, 200))

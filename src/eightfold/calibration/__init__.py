@@ -1,0 +1,1 @@
+"""Runs the float model on real data, and fills in the plan's scales."""

@@ -1,0 +1,153 @@
+"""One streaming pass over the data, which gathers the statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.calibration.windows import matrix_rows, windows
+from eightfold.data import Batch, Dataset
+from eightfold.errors import DataError
+from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.weights import Weights
+from eightfold.plan import Plan
+from eightfold.runtime.session import Session
+from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
+
+
+@dataclass(frozen=True)
+class Watchlist:
+    """The tensors whose extremes and histograms are wanted, and the layers whose moments are.
+
+    A tensor that is not `required` is dropped, rather than refused, if it holds infinities.
+    """
+
+    tensors: Collection[str] = ()
+    histograms: Collection[str] = ()
+    layers: Collection[str] = ()
+    required: bool = True
+
+    @classmethod
+    def for_plan(cls, plan: Plan, moments: bool) -> Watchlist:
+        sites = [s for s in plan.sites if s.kind != "weight" and s.quanter and not s.format.dynamic]
+        return cls(
+            {site.tensor for site in sites},
+            {site.tensor for site in sites if site.quanter and site.quanter.needs_histogram},
+            {site.layer for site in plan.sites if site.kind == "weight" and moments},
+        )
+
+    @classmethod
+    def everything(cls, graph: FloatGraph) -> Watchlist:
+        values = values_by_name(graph.graph).items()
+        tensors = {name for name, value in values if is_float(value) and not is_constant(value)}
+        return cls(tensors, tensors, {name_of(node) for node in graph.graph}, required=False)
+
+
+def stream(
+    graph: FloatGraph, dataset: Dataset, tensors: Sequence[str], description: str
+) -> Iterator[tuple[Batch, dict[str, Array]]]:
+    """Each batch with the values of `tensors`. Sequences come as (tokens, ...) without padding."""
+    values = values_by_name(graph.graph)
+    mask = [graph.padding_mask] if graph.padding_mask in values else []
+    inner = [name for name in dict.fromkeys([*tensors, *mask]) if values[name].producer()]
+    session = Session(graph.model, inner) if inner else None
+    for batch in dataset.tracked(description):
+        seen = batch.feeds | dict(
+            zip(inner, session.run(batch.feeds) if session else (), strict=True)
+        )
+        real = seen[mask[0]] != 0 if mask else None
+        yield batch, {name: _without_padding(seen[name], real) for name in tensors}
+        del seen
+
+
+def _without_padding(tensor: Array, real: Array | None) -> Array:
+    if real is None or tensor.ndim != 3 or tensor.shape[:2] != real.shape or not real.any():
+        return tensor
+    return tensor if real.all() else np.asarray(tensor[real][None])
+
+
+def collect(
+    graph: FloatGraph, dataset: Dataset, watch: Watchlist, fingerprint: str = ""
+) -> Statistics:
+    statistics = Statistics(fingerprint)
+    layers = [
+        _LayerInputs(weights, statistics.moments)
+        for node in graph.graph
+        if node.name in watch.layers
+        and (weights := Weights.of(node))
+        and node.op_type in ("Conv", "Gemm", "MatMul")
+        and not is_constant(node.inputs[0])
+    ]
+    wanted = {*watch.tensors, *(layer.tensor for layer in layers)}
+    tensors = [name for name in values_by_name(graph.graph) if name in wanted]
+    unusable: set[str] = set()
+    for number, (batch, seen) in enumerate(stream(graph, dataset, tensors, "Calibrating")):
+        statistics.samples += batch.size
+        for name, values in seen.items():
+            if not values.size or name in unusable:
+                continue
+            extremes = Extremes.of(values)
+            if not np.isfinite(extremes.overall).all():
+                if watch.required:
+                    raise DataError(
+                        f"Batch {number} (from sample {batch.first_sample}) makes the tensor "
+                        f"{name!r} NaN or infinite in the float model. Check those samples and "
+                        "their preprocessing, or keep the layers that read it in float."
+                    )
+                unusable.add(name)
+                statistics.extremes.pop(name, None)
+                continue
+            accumulate(statistics.extremes, name, extremes)
+            if name in watch.histograms:
+                accumulate(statistics.histograms, name, Histogram.of(values))
+        for layer in layers:
+            if seen[layer.tensor].size and layer.tensor not in unusable:
+                layer.add(seen[layer.tensor])
+        seen.clear()
+    for layer in layers:
+        layer.flush()
+    return statistics
+
+
+@dataclass
+class _LayerInputs:
+    """Gathers one layer's moments. A convolution gets only its mean window, as (taps, channels)."""
+
+    weights: Weights
+    moments: dict[str, Moments]
+    # Cutting windows is slow but linear, so it is done once, on the sum of equal-sized images.
+    _summed: Array = field(default_factory=lambda: np.empty(0))
+    _count: int = 0
+
+    @property
+    def tensor(self) -> str:
+        return name_of(operand(self.weights.node))
+
+    def add(self, x: Array) -> None:
+        if self.weights.node.op_type != "Conv":
+            rows = matrix_rows(self.weights, x)
+            total, squares = rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)
+            sums = total.astype(float), squares.astype(float)
+            self._record(Moments(rows.min(axis=0), rows.max(axis=0), *sums, len(rows)))
+            return
+        if self._summed.shape != x.shape[1:]:
+            self.flush()
+            self._summed = np.zeros(x.shape[1:], np.float32)
+        self._summed += x[0] if len(x) == 1 else x.sum(axis=0)
+        self._count += len(x)
+
+    def flush(self) -> None:
+        if self._count:
+            view = windows(self.weights, self._summed[None])
+            positions = view.shape[: len(self.weights.shape) - 1]
+            total = view.sum(axis=tuple(range(len(positions))), dtype=float)
+            none, count = np.empty(0), self._count * int(np.prod(positions))
+            self._record(Moments(none, none, total.reshape(-1, view.shape[-1]), none, count))
+        self._count = 0
+
+    def _record(self, moments: Moments) -> None:
+        accumulate(self.moments, name_of(self.weights.node), moments)

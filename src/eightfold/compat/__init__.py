@@ -1,0 +1,1 @@
+"""Other toolkits' interfaces, as translations to `QuantConfig` and the public functions."""

@@ -1,0 +1,189 @@
+"""Configs as TOML files, read as people really save them."""
+
+from __future__ import annotations
+
+import codecs
+import inspect
+import sys
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli_w
+
+from eightfold import quanters
+from eightfold.config.rules import PRIORITY, label_of
+from eightfold.errors import ConfigError, check_version, listing, nearest
+from eightfold.files import PathLike, atomic_write, read_head
+from eightfold.quanters import QuanterFactory
+
+if TYPE_CHECKING:
+    from eightfold.config.quant_config import QuantConfig
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 4 << 20
+
+_ROLES = ("activation", "weight")
+_PLAIN_SETTINGS = {
+    "target": str,
+    "effort": str,
+    "integer_io": bool,
+    "float16": bool,
+    "min_weight_elements": int,
+}
+_TYPE_WORDS = {str: "a quoted word", bool: "true or false", int: "a whole number", list: "a list"}
+
+
+def dumps(config: QuantConfig, portable: bool = False) -> str:
+    """With `portable`, it loads without the user's own classes: their quanters become `Auto`."""
+    head: dict[str, Any] = {"version": FORMAT_VERSION}
+    head |= {name: getattr(config, name) for name in _PLAIN_SETTINGS}
+    if config.customized_leaves:
+        head["customized_leaves"] = [label_of(leaf) for leaf in config.customized_leaves]
+    if config._mappings and not portable:
+        head["qat_layer_mappings"] = [
+            list(map(_address, pair)) for pair in config._mappings.items()
+        ]
+    sections = [tomli_w.dumps(head) + _quanter_lines(config, portable)]
+    for rule in config._rules:
+        keys: dict[str, Any] = {rule.kind: rule.label}
+        if rule.setting.inputs is not None:
+            keys["inputs"] = rule.setting.inputs
+        sections.append(
+            "[[rules]]\n" + tomli_w.dumps(keys) + _quanter_lines(rule.setting, portable)
+        )
+    return "\n".join(sections)
+
+
+def save(config: QuantConfig, path: PathLike) -> None:
+    with atomic_write(path) as draft:
+        draft.write_text(dumps(config), encoding="utf-8")
+
+
+def load(path: PathLike, config_class: type[QuantConfig]) -> QuantConfig:
+    path = Path(path)
+    head = read_head(path, ConfigError)
+    if path.stat().st_size > LARGEST_FILE:
+        raise ConfigError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large to be a config.")
+    is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return loads(path.read_text("utf-16" if is_utf16 else "utf-8-sig"), config_class)
+    except UnicodeError as cause:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from cause
+    except ConfigError as cause:
+        raise ConfigError(f"{path}: {cause}") from cause
+
+
+def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as cause:
+        raise ConfigError(
+            f"this is not valid TOML: {cause}. Words need straight quotes, and true and false "
+            "are lower case."
+        ) from cause
+    version = next((v for k, v in document.items() if k.lower() == "version"), FORMAT_VERSION)
+    check_version(version, FORMAT_VERSION, "the config", ConfigError)
+    lists = ("rules", "customized_leaves", "qat_layer_mappings")
+    table = _table(document, ("version", *_ROLES, *_PLAIN_SETTINGS, *lists), "the config")
+    for key, kind in (_PLAIN_SETTINGS | dict.fromkeys(lists, list)).items():
+        if key in table and type(table[key]) is not kind:
+            hint = " Start each rule with [[rules]]." if key == "rules" else ""
+            raise ConfigError(f"{key} must be {_TYPE_WORDS[kind]}, not {table[key]!r}.{hint}")
+    config = config_class(
+        **{role: _quanter(table[role], role) for role in _ROLES if role in table},
+        **{name: table[name] for name in _PLAIN_SETTINGS if name in table},
+    )
+    for number, rule in enumerate(table.get("rules", ()), 1):
+        _add_rule(config, rule, f"rule {number}")
+    for leaf in table.get("customized_leaves", ()):
+        config.add_customized_leaf(leaf)
+    for pair in table.get("qat_layer_mappings", ()):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ConfigError(f"qat_layer_mappings holds [source, target] pairs, not {pair!r}.")
+        config.add_qat_layer_mapping(*map(_imported_class, pair))
+    return config
+
+
+def _add_rule(config: QuantConfig, rule: Any, where: str) -> None:
+    table = _table(rule, (*PRIORITY, *_ROLES, "inputs"), where)
+    kinds = [kind for kind in PRIORITY if kind in table]
+    if len(kinds) != 1:
+        raise ConfigError(f"{where} needs exactly one of the keys {listing(PRIORITY)}.")
+    settings = {role: _quanter(table.get(role, "float"), f"{role} of {where}") for role in _ROLES}
+    getattr(config, f"add_{kinds[0]}_config")(
+        table[kinds[0]], **settings, inputs=table.get("inputs")
+    )
+
+
+def _table(table: Any, keys: Collection[str], where: str) -> dict[str, Any]:
+    """The table with its keys in their standard spelling."""
+    if not isinstance(table, dict):
+        raise ConfigError(f"{where} must be a table, not {table!r}.")
+    spelled = {}
+    for key, value in table.items():
+        known = key if key in keys else key.lower().replace("-", "_")
+        if known not in keys:
+            raise ConfigError(f"{where} has the unknown key {key!r}. {nearest(key, keys)}")
+        if known in spelled:
+            raise ConfigError(f"{where} has the key {known!r} twice. Keep one.")
+        spelled[known] = value
+    return spelled
+
+
+def _quanter(entry: Any, where: str) -> QuanterFactory | None:
+    table = dict(entry) if isinstance(entry, dict) else {"quanter": entry}
+    key = next((key for key in table if key.lower() == "quanter"), "quanter")
+    name = str(table.pop(key, "auto"))
+    word = _bare(name)
+    if word in ("float", "none") and not table:
+        return None
+    known = quanters.registered()
+    chosen = next((cls for label, cls in known.items() if _bare(label) == word), None)
+    if chosen is None:
+        raise ConfigError(
+            f"{where} has the unknown quanter {name!r}. {nearest(name, [*known, 'float'])} "
+            "A quanter of your own must be imported before the config is loaded."
+        )
+    keys = [*inspect.signature(chosen).parameters, *inspect.signature(QuanterFactory).parameters]
+    try:
+        return chosen(**_table(table, [*keys, "quanter"], where))
+    except TypeError as cause:
+        raise ConfigError(f"{where} has bad settings for {chosen.__name__}: {cause}.") from cause
+
+
+def _bare(word: str) -> str:
+    return "".join(filter(str.isalnum, word.lower()))
+
+
+def _quanter_lines(setting: Any, portable: bool) -> str:
+    lines = []
+    for role in _ROLES:
+        quanter = getattr(setting, role)
+        if portable and quanter and type(quanter).__module__ != quanters.__name__:
+            quanter = quanters.Auto(
+                bits=quanter.bits, symmetric=quanter.symmetric, per_channel=quanter.per_channel
+            )
+        keys = {"quanter": "float" if quanter is None else type(quanter).__name__}
+        try:
+            pairs = tomli_w.dumps(keys | (quanter.settings() if quanter else {})).splitlines()
+        except TypeError as cause:
+            raise ConfigError(f"{quanter!r} has a setting that TOML cannot hold.") from cause
+        value = f'"{keys["quanter"]}"' if len(pairs) == 1 else "{ " + ", ".join(pairs) + " }"
+        lines.append(f"{role} = {value}\n")
+    return "".join(lines)
+
+
+def _address(cls: type) -> str:
+    is_built_in = cls.__module__.startswith("keras.")
+    return f"{'keras.layers' if is_built_in else cls.__module__}:{cls.__qualname__}"
+
+
+def _imported_class(address: Any) -> Any:
+    """Look among the modules already imported: reading a config never runs code."""
+    module, _, name = str(address).partition(":")
+    found = getattr(sys.modules.get(module), name, None)
+    if found is None:
+        raise ConfigError(f"the class {address!r} is not loaded. Import {module!r} first.")
+    return found

@@ -1,0 +1,130 @@
+"""NumPy's files, read a few samples at a time and never unpickled."""
+
+import math
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from eightfold.arithmetic import Array
+from eightfold.data.spec import InputSpec
+from eightfold.errors import DataError, EightfoldError
+from eightfold.files import read_head
+
+LARGEST_READ = 2 << 30
+
+LABEL_NAMES = ("labels", "label", "y", "targets", "target")
+_GENERIC_INPUT_NAMES = ("x", "arr_0", "data", "images", "input", "inputs")
+
+
+class LazyArray(ABC):
+    """An array on disk that can be sliced along its first axis."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @abstractmethod
+    def __getitem__(self, rows: Any) -> Array: ...
+
+
+class MappedArray(LazyArray):
+    """A `.npy` file. Each slice maps it anew, so that pages already read do not pile up."""
+
+    def __init__(self, path: Path) -> None:
+        if not read_head(path, DataError).startswith(npy.MAGIC_PREFIX):
+            raise DataError(f"{path} is not a .npy file. Write it with numpy.save.")
+        self._path = path
+        self.shape, self.dtype = self._mapped().shape, self._mapped().dtype
+
+    def _mapped(self) -> Any:
+        with _reading(self._path):
+            return np.load(self._path, mmap_mode="r", allow_pickle=False)
+
+    def __getitem__(self, rows: Any) -> Array:
+        return np.array(self._mapped()[rows])
+
+
+class _Member(LazyArray):
+    """One array of a `.npz` file, decompressed as far as it is read."""
+
+    def __init__(self, path: Path, archive: zipfile.ZipFile, member: str) -> None:
+        self._path, self._file = path, archive.open(member)
+        is_first_format = npy.read_magic(self._file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_format else npy.read_array_header_2_0
+        self.shape, self._is_fortran, self.dtype = read_header(self._file)
+        self._start = self._file.tell()
+        self._whole: Array | None = None
+        if self.dtype.hasobject:
+            raise ValueError("it holds Python objects")
+
+    def __getitem__(self, rows: Any) -> Array:
+        if self._is_fortran or rows is ... or not self.shape:
+            if self._whole is None:
+                self._whole = self._read(0, self.shape)
+            return np.asarray(self._whole[rows])
+        if isinstance(rows, int):
+            return np.asarray(self[rows : rows + 1][0])
+        first, end, _ = rows.indices(self.shape[0])
+        return self._read(first * math.prod(self.shape[1:]), (end - first, *self.shape[1:]))
+
+    def __array__(self, *_: Any, **__: Any) -> Array:
+        return self[...]
+
+    def _read(self, skipped: int, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * self.dtype.itemsize
+        if size > LARGEST_READ:
+            raise DataError(f"{self._path} needs over {LARGEST_READ >> 30} GiB for one batch.")
+        with _reading(self._path):
+            self._file.seek(self._start + skipped * self.dtype.itemsize)
+            flat = np.frombuffer(self._file.read(size), self.dtype)
+            return flat.reshape(shape, order="F" if self._is_fortran else "C")
+
+
+class Archive:
+    """A `.npz` file: an array for each input by name, and perhaps labels."""
+
+    def __init__(self, path: Path) -> None:
+        read_head(path, DataError)
+        self._path = path
+
+    def columns(self, inputs: Sequence[InputSpec] | None) -> tuple[Any, LazyArray | None]:
+        with _reading(self._path):
+            archive = zipfile.ZipFile(self._path)
+            names = archive.namelist()
+            arrays = {n.removesuffix(".npy"): _Member(self._path, archive, n) for n in names}
+        wanted = [spec.name for spec in inputs or ()]
+        label_names = (*LABEL_NAMES, "arr_1") if len(wanted) < 2 else LABEL_NAMES
+        label = next((n for n in arrays if n.lower() in label_names and n not in wanted), "")
+        labels = arrays.pop(label, None)
+        if len(wanted) < 2 and len(arrays) == 1 and min(arrays).lower() in _GENERIC_INPUT_NAMES:
+            return arrays.popitem()[1], labels
+        return arrays, labels
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """The files under `folder` in a fixed order, without those that operating systems leave."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file()
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except EightfoldError:
+        raise
+    except (EOFError, OSError, ValueError, zipfile.BadZipFile, zlib.error) as cause:
+        raise DataError(
+            f"Cannot read {path}: {cause}. It must be a whole NumPy file of plain numbers; "
+            "pickled objects are never loaded."
+        ) from cause

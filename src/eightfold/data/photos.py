@@ -1,0 +1,116 @@
+"""A folder of photos as samples, laid out as the model wants them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from eightfold.arithmetic import Array
+from eightfold.data.array_files import visible_files
+from eightfold.data.spec import InputSpec
+from eightfold.errors import DataError
+from eightfold.files import PathLike
+
+_log = logging.getLogger(__name__)
+
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class PhotoFolder:
+    """The photos under a folder, as `(pixel - mean) / std`. Class subfolders give labels.
+
+    Pixels run from 0 to 255, or from 0 to 1 when `mean` or `std` is given as fractions.
+
+    Args:
+        resize: `(height, width)` to stretch each photo to; or one number for its shorter side,
+            before a centre crop to the model's size. By default photos are scaled and cropped to
+            the model's size.
+        mean: One number, or one for each channel.
+        std: One number, or one for each channel.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        resize: int | tuple[int, int] | None = None,
+        mean: float | Sequence[float] = 0,
+        std: float | Sequence[float] = 1,
+    ) -> None:
+        self._path, self._resize = Path(path), resize
+        self._mean, self._std = np.atleast_1d(np.float32(mean), np.float32(std))  # type: ignore[arg-type]
+        if not (self._std > 0).all() or (resize is not None and np.min(resize) < 1):
+            raise DataError(f"std and resize must be above zero, not {std} and {resize}.")
+        if not self._path.is_dir():
+            raise DataError(f"{path} is not a folder of photos. Check the path.")
+        self._files = [f for f in visible_files(self._path) if f.suffix.lower() in _SUFFIXES]
+        if not self._files:
+            raise DataError(f"{path} holds no photos, and no .npy, .npz or .tfrecord files.")
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def read(self, inputs: Sequence[InputSpec] | None) -> Iterator[Any]:
+        channels_first, channels, size = self._layout(inputs)
+        if {len(self._mean), len(self._std)} - {1, channels}:
+            raise DataError(f"mean and std need 1 or {channels} numbers for this model.")
+        is_fraction = self._std.max() < 1 or 0 < self._mean.max() < 1
+        _log.info("Reading pixels as 0..%d, less mean, over std", 1 if is_fraction else 255)
+        classes = self._classes()
+        for file in self._files:
+            pixels = self._pixels(file, _MODES[channels], size) / (255 if is_fraction else 1)
+            sample = (pixels - self._mean) / self._std
+            batch = (np.moveaxis(sample, -1, 0) if channels_first else sample)[None]
+            yield (batch, np.array([classes[self._folder_of(file)]])) if classes else batch
+
+    def _layout(
+        self, inputs: Sequence[InputSpec] | None
+    ) -> tuple[bool, int, tuple[int, ...] | None]:
+        shape = inputs[0].shape if inputs else (None, None, None, 3)
+        if len(inputs or ()) > 1 or shape is None or len(shape) != 4:
+            raise DataError(f"{self._path} holds photos, but the model does not take one image.")
+        channels_first = shape[1] in _MODES and shape[3] not in _MODES
+        channels = shape[1] if channels_first else shape[3]
+        if channels not in _MODES:
+            raise DataError(f"The input shape {shape} has no axis of 1, 3 or 4 colour channels.")
+        height, width = shape[2:] if channels_first else shape[1:3]
+        return channels_first, channels, (width, height) if width and height else None
+
+    def _folder_of(self, file: Path) -> str:
+        return file.parent.relative_to(self._path).as_posix()
+
+    def _classes(self) -> dict[str, int]:
+        """Numbered folders are their own labels; others count up in sorted order, as in Keras."""
+        folders = sorted({self._folder_of(file) for file in self._files})
+        if "." in folders or len(folders) < 2 or any("/" in folder for folder in folders):
+            return {}
+        numbered = all(folder.isdecimal() for folder in folders)
+        return {folder: int(folder) if numbered else i for i, folder in enumerate(folders)}
+
+    def _pixels(self, file: Path, mode: str, size: Any) -> Array:
+        try:
+            with Image.open(file) as stored:
+                photo = ImageOps.exif_transpose(stored)
+            if photo.mode.startswith("I;16"):
+                photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+            photo = self._resized(photo.convert(mode), size)
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as cause:
+            raise DataError(f"Cannot read the photo {file}: {cause}. Remove it.") from cause
+        return np.atleast_3d(np.asarray(photo, np.float32))
+
+    def _resized(self, photo: Image.Image, size: Any) -> Image.Image:
+        smooth = Image.Resampling.BILINEAR
+        if isinstance(self._resize, Sequence):
+            return photo.resize((self._resize[1], self._resize[0]), smooth)
+        if self._resize is None:
+            return ImageOps.fit(photo, size, smooth) if size and size != photo.size else photo
+        width, height = size or (self._resize, self._resize)
+        if self._resize < max(width, height):
+            raise DataError(f"resize is {self._resize}, but the model takes {height} x {width}.")
+        photo = ImageOps.cover(photo, (self._resize, self._resize), smooth)
+        left, top = (photo.width - width) // 2, (photo.height - height) // 2
+        return photo.crop((left, top, left + width, top + height))

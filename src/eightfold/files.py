@@ -1,0 +1,70 @@
+"""Reading and writing files so that a failure loses nothing."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eightfold.errors import EightfoldError, OutputError
+
+PathLike = str | os.PathLike[str]
+
+_GIT_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_head(path: Path, error: type[EightfoldError]) -> bytes:
+    """The first bytes of a file, which must exist and hold something of its own."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(64)
+    except FileNotFoundError:
+        raise error(f"{path} does not exist. Check the path.") from None
+    except OSError as cause:
+        raise error(f"Cannot read {path}: {cause.strerror}.") from cause
+    if not head:
+        raise error(f"{path} is empty. Write or download it again.")
+    if head.startswith(_GIT_LFS_POINTER):
+        raise error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return head
+
+
+def check_writable(path: PathLike, *inputs: PathLike | None) -> None:
+    """Refuse a bad output path before any long work is done."""
+    path = Path(path)
+    if path.is_dir():
+        raise OutputError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not path.parent.is_dir():
+        raise OutputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise OutputError(f"Cannot write {path}: permission denied. Choose another path.")
+    if path.exists() and not path.is_file():
+        raise OutputError(f"Cannot write {path}: it is not a regular file. Choose another path.")
+    for source in inputs:
+        if source and path.exists() and Path(source).exists() and path.samefile(source):
+            raise OutputError(f"The output {path} is also an input. Choose another name.")
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `path` only if the block succeeds.
+
+    Files written beside the yielded path, such as external data, move with it.
+    """
+    check_writable(path)
+    destination = Path(path).resolve()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".eightfold-", dir=destination.parent) as folder:
+            draft = Path(folder, destination.name)
+            yield draft
+            if destination.exists():
+                shutil.copymode(destination, draft)
+            for written in sorted(Path(folder).iterdir(), key=draft.__eq__):
+                with written.open("rb") as file:
+                    os.fsync(file.fileno())
+                written.replace(destination.with_name(written.name))
+    except OSError as cause:
+        if isinstance(cause, EightfoldError):
+            raise
+        raise OutputError(f"Cannot write {path}: {cause.strerror or cause}.") from cause

@@ -1,0 +1,181 @@
+"""Small questions about an `onnx_ir` graph, and small edits to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+
+Use = tuple[ir.Node, int]
+"""A node, and the index of one of its inputs."""
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    """Loading has named every node and value."""
+    assert item.name is not None
+    return item.name
+
+
+def operator_of(node: ir.Node | None) -> str:
+    """The operator's name, with its domain unless it is standard. Empty for no node."""
+    if node is None:
+        return ""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def input_of(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
+def rank_of(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The one node that reads `value`, if nothing else does."""
+    uses = value.uses()
+    if len(uses) != 1 or value.is_graph_output():
+        return None
+    node = next(iter(uses)).node
+    return node if node.graph is value.graph else None
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The limits of a Relu, or of a Clip whose limits are constant."""
+    if node is None or operator_of(node) not in ("Relu", "Clip"):
+        return None
+    bounds = [0.0 if node.op_type == "Relu" else -np.inf, np.inf]
+    for side in (0, 1):
+        if given := input_of(node, side + 1):
+            if (limit := constant_of(given)) is None:
+                return None
+            bounds[side] = float(limit.item())
+    return bounds[0], bounds[1]
+
+
+def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    outputs = (value for node in graph for value in node.outputs)
+    return {v.name: v for v in (*graph.inputs, *graph.initializers.values(), *outputs) if v.name}
+
+
+class Names:
+    """Hands out names that are not yet taken."""
+
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self._suffixes = dict.fromkeys(taken, 0)
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self._suffixes:
+            self._suffixes[wish] += 1
+            name = f"{wish}_{self._suffixes[wish]}"
+        self._suffixes[name] = 0
+        return name
+
+
+class Editor:
+    """Adds nodes and constants under fresh names. Call `finish` to put the graph in order."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        graphs = (graph, *graph.subgraphs())
+        self.value_names = Names(name for each in graphs for name in values_by_name(each))
+        self.node_names = Names(node.name for node in graph.all_nodes())
+
+    def constant(self, name: str, array: Any) -> ir.Value:
+        tensor = array if isinstance(array, ir.TensorProtocol) else ir.tensor(np.asarray(array))
+        value = ir.Value(name=self.value_names.fresh(name), const_value=tensor)
+        value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+        self.graph.register_initializer(value)
+        return value
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        name: str,
+        count: int = 1,
+        **attrs: Any,
+    ) -> ir.Node:
+        node = ir.node(op_type, inputs, attrs, num_outputs=count, name=self.node_names.fresh(name))
+        for output in node.outputs:
+            output.name = self.value_names.fresh(name)
+        self.graph.append(node)
+        return node
+
+    def add(
+        self, op_type: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
+    ) -> ir.Value:
+        """Add a node with one output, and return that."""
+        return self.node(op_type, inputs, name, **attributes).outputs[0]
+
+    def set_constant(self, node: ir.Node, index: int, array: Array, role: str) -> None:
+        """Give `node` a constant input, leaving other readers of the old one alone."""
+        if index >= len(node.inputs):
+            node.resize_inputs(index + 1)
+        old = node.inputs[index]
+        if old is not None and old.is_initializer() and sole_consumer(old) is node:
+            old.const_value, old.shape = ir.tensor(array), ir.Shape(array.shape)
+        else:
+            node.replace_input_with(index, self.constant(f"{node.name}/{role}", array))
+
+    def absorb(self, host: ir.Node, follower: ir.Node) -> None:
+        """Remove `follower`; the host's output takes over its name and its readers."""
+        kept, dropped = host.outputs[0], follower.outputs[0]
+        dropped.replace_all_uses_with(kept, replace_graph_outputs=True)
+        self.graph.remove(follower, safe=True)
+        kept.name = dropped.name
+        kept.shape = dropped.shape or kept.shape
+
+    def reroute(self, old: ir.Value, new: ir.Value, readers: Iterable[Use]) -> None:
+        """Have `readers` read `new`. If `old` is a model output, `new` takes its name and place."""
+        for node, index in readers:
+            node.replace_input_with(index, new)
+        if old.is_graph_output() and not old.is_graph_input():
+            new.name, old.name = old.name, self.value_names.fresh(f"{old.name}/float")
+            new.type, new.shape = new.type or old.type, old.shape
+            for position, output in enumerate(self.graph.outputs):
+                if output is old:
+                    self.graph.outputs[position] = new
+
+    def finish(self) -> None:
+        """Sort the nodes, and drop whatever no output depends on."""
+        self.graph.sort()
+        for node in reversed(self.graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                self.graph.remove(node, safe=True)
+        for name, value in list(self.graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del self.graph.initializers[name]

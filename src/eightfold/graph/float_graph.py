@@ -1,0 +1,82 @@
+"""A float model, with what the rules need to know about where its nodes came from."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.config.rules import Scope
+from eightfold.graph.editing import name_of, operator_of
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A node that was merged into the weights of `host`, multiplying each channel by `gain`."""
+
+    host: str
+    op_type: str
+    gain: Array | None = None
+
+
+@dataclass
+class FloatGraph:
+    """What a front end hands to the stages.
+
+    Attributes:
+        scopes: For each node, the layers around it, from the outside in.
+        layers: The scope chain of every layer, also of those that left no node.
+        folds: The nodes that simplification removed, by name.
+        padding_mask: A tensor of shape (batch, tokens) that is zero at padding.
+    """
+
+    model: ir.Model
+    scopes: dict[str, tuple[Scope, ...]]
+    layers: list[tuple[Scope, ...]]
+    folds: dict[str, Fold] = field(default_factory=dict)
+    padding_mask: str | None = None
+
+    @classmethod
+    def from_onnx(cls, model: ir.Model) -> FloatGraph:
+        scopes = {name_of(node): _scopes_of(node) for node in model.graph.all_nodes()}
+        return cls(model, scopes, list(scopes.values()), padding_mask=_mask_input(model.graph))
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.model.graph
+
+    def copy(self) -> FloatGraph:
+        """A copy to edit. The weights' memory is shared, so replace arrays; never write to them."""
+        model = self.model.clone()
+        return replace(self, model=model, scopes=dict(self.scopes), folds=dict(self.folds))
+
+    def fingerprint(self) -> str:
+        """Tells models apart by their nodes and a sample of their weights."""
+        digest = hashlib.sha256()
+        for node in self.graph:
+            digest.update(f"{node.name} {node.op_type}".encode())
+            for value in node.inputs:
+                if value and value.const_value and value.dtype == ir.DataType.FLOAT:
+                    digest.update(value.const_value.numpy().flat[:16].tobytes())
+        return digest.hexdigest()[:16]
+
+
+def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:
+    """Exporters name nodes by module path, so each prefix of a name is a block."""
+    name = name_of(node)
+    prefixes = [name[:at] for at, letter in enumerate(name) if letter == "/" and at]
+    blocks = [Scope((prefix, prefix.lstrip("/"))) for prefix in prefixes]
+    names = (name, *(value.name for value in node.outputs if value.name))
+    entries = {i: i for i, value in enumerate(node.inputs) if value is not None}
+    return (*blocks, Scope(names, (node.op_type, operator_of(node)), entries=entries))
+
+
+def _mask_input(graph: ir.Graph) -> str | None:
+    for value in graph.inputs:
+        words = name_of(value).lower()
+        is_mask = "mask" in words and any(w in words for w in ("attention", "pad", "input"))
+        if (is_mask or words == "mask") and value.shape is not None and len(value.shape) == 2:
+            return value.name
+    return None

@@ -1,0 +1,143 @@
+"""Folds padding, BatchNormalization and constant arithmetic into the weighted layer beside them.
+
+The stock rewrite rules rename the nodes that they touch and cannot be vetoed for single layers.
+These keep every name, ask the config first, and record each fold for the plan and for training.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.config.resolution import Resolver
+from eightfold.graph.editing import (
+    Editor,
+    constant_of,
+    input_of,
+    name_of,
+    operand,
+    operator_of,
+    rank_of,
+    sole_consumer,
+)
+from eightfold.graph.float_graph import FloatGraph, Fold
+from eightfold.graph.weights import BIAS, Weights
+
+Affine = tuple[Array, Array]
+"""A gain and a shift for each channel."""
+
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
+_ARITHMETIC: dict[str, Callable[[Array], Affine]] = {
+    "Add": lambda constant: (_ONE, constant),
+    "Sub": lambda constant: (_ONE, -constant),
+    "Mul": lambda constant: (constant, _ZERO),
+    "Div": lambda constant: (1 / constant, _ZERO),
+}
+
+
+def fold(graph: FloatGraph, may_merge: Callable[[ir.Node, ir.Node], bool]) -> None:
+    """Make every fold that `may_merge(host, guest)` allows."""
+    editor = Editor(graph.graph)
+    for host in graph.graph:
+        if not Weights.of(host):
+            continue
+        if host.op_type == "MatMul" and rank_of(host.inputs[0]) == 2:
+            host.op_type = "Gemm"  # The same product, with room for a bias.
+        reader = _transpose_before(host) or host
+        pad = operand(reader).producer()
+        if pad and may_merge(host, pad) and _fold_padding(host, reader, pad):
+            graph.folds[name_of(pad)] = Fold(name_of(host), pad.op_type)
+        while (follower := sole_consumer(host.outputs[0])) and may_merge(host, follower):
+            gain = _fold_affine(host, follower, editor)
+            if gain is None:
+                break
+            graph.folds[name_of(follower)] = Fold(name_of(host), follower.op_type, gain)
+    editor.finish()
+
+
+def rules_allow_merge(resolver: Resolver, host: ir.Node, guest: ir.Node) -> bool:
+    """A layer with a rule of its own must stay, or the rule would silently do nothing."""
+    hosts, guests = resolver(name_of(host)), resolver(name_of(guest))
+    if guests.forced or guests.singled_out:
+        return guests.layer == hosts.layer
+    return guests.rule in ("global", hosts.rule) or guests.setting == hosts.setting
+
+
+def _transpose_before(node: ir.Node) -> ir.Node | None:
+    """A channels-last model pads its input before that is turned channels-first."""
+    before = operand(node).producer()
+    is_private = operator_of(before) == "Transpose" and sole_consumer(operand(node)) is node
+    return before if before and is_private and "perm" in before.attributes else None
+
+
+def _fold_padding(conv: ir.Node, reader: ir.Node, pad: ir.Node) -> bool:
+    if (conv.op_type, operator_of(pad)) != ("Conv", "Pad") or input_of(pad, 3):
+        return False
+    amounts = constant_of(pad.inputs[1])
+    fill = constant_of(pad.inputs[2]) if input_of(pad, 2) else _ZERO
+    if amounts is None or fill is None or fill.any() or amounts.min() < 0:
+        return False
+    order = slice(None) if reader is conv else list(reader.attributes["perm"].as_ints())
+    before, after = amounts.reshape(2, -1)[:, order]
+    is_plain = pad.attributes.get_string("mode", "constant") == "constant"
+    is_explicit = conv.attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    if before[:2].any() or after[:2].any() or not (is_plain and is_explicit):
+        return False
+    total = np.concatenate([before[2:], after[2:]]) + np.array(
+        conv.attributes.get_ints("pads", [0])
+    )
+    conv.attributes["pads"] = ir.AttrInt64s("pads", total.tolist())
+    conv.attributes.pop("auto_pad", None)
+    reader.replace_input_with(0, pad.inputs[0])
+    return True
+
+
+def _fold_affine(host: ir.Node, follower: ir.Node, editor: Editor) -> Array | None:
+    """Fold `follower` if it scales and shifts each channel, and return its gain."""
+    weights = Weights.of(host)
+    if weights is None or not weights.takes_bias:
+        return None
+    channels = weights.shape[weights.axis] * (weights.groups if weights.axis else 1)
+    with np.errstate(all="ignore"):
+        affine = _as_affine(follower, host.outputs[0], len(weights.shape), channels)
+    if affine is None or not all(np.isfinite(part).all() for part in affine):
+        return None
+    gain, shift = (np.broadcast_to(part, channels).astype(np.float32) for part in affine)
+    if (gain != 1).any():
+        editor.set_constant(host, weights.index, _scaled(weights, gain), "weight")
+    bias = weights.bias
+    editor.set_constant(host, BIAS, shift if bias is None else bias * gain + shift, "bias")
+    editor.absorb(host, follower)
+    return gain
+
+
+def _scaled(weights: Weights, gain: Array) -> Array:
+    if weights.axis == 0 or weights.groups == 1:
+        return np.asarray(weights.array * weights.per_channel(gain))
+    # A grouped ConvTranspose spreads its output channels over its first two axes.
+    grouped = weights.array.reshape(
+        weights.groups, -1, weights.shape[1], np.prod(weights.shape[2:])
+    )
+    return np.reshape(grouped * gain.reshape(weights.groups, 1, -1, 1), weights.shape)
+
+
+def _as_affine(node: ir.Node, source: ir.Value, rank: int, channels: int) -> Affine | None:
+    operator = operator_of(node)
+    others = [constant_of(value) for value in node.inputs if value is not source]
+    constants = [constant for constant in others if constant is not None]
+    if len(constants) < len(others) or (
+        node.inputs[0] is not source and operator not in ("Add", "Mul")
+    ):
+        return None
+    if operator == "BatchNormalization" and not node.attributes.get_int("training_mode", 0):
+        gamma, beta, mean, variance = constants
+        gain = gamma / np.sqrt(variance + np.float32(node.attributes.get_float("epsilon", 1e-5)))
+        return gain, beta - mean * gain
+    if operator not in _ARITHMETIC or constants[0].ndim > rank:
+        return None
+    shape = (1,) * (rank - constants[0].ndim) + constants[0].shape
+    is_per_channel = constants[0].size == shape[1] and shape[1] in (1, channels)
+    return _ARITHMETIC[operator](constants[0].ravel()) if is_per_channel else None

@@ -1,0 +1,79 @@
+"""Moves a model between float16 and float32, keeping the types of its inputs and outputs."""
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.graph.editing import Editor, Use, is_constant, operator_of
+
+# Inputs that the standard fixes as float32, whatever the type of the data.
+_ALWAYS_FLOAT32 = {"Resize": (1, 2), "NonMaxSuppression": (0, 1, 3, 4), "Range": (0, 1, 2)}
+_TYPE_ATTRIBUTES = ("to", "dtype")
+
+
+def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
+    """Compute in `new` wherever the model computed in `old`. Values must have their types."""
+    editor = Editor(model.graph)
+    fixed = _fixed_inputs(model.graph) if old == ir.DataType.FLOAT else []
+    originals = {use: value.const_value for use, value in fixed}
+    inputs = [value for value in model.graph.inputs if value.dtype == old]
+    outputs = [v for v in model.graph.outputs if v.dtype == old and not v.is_graph_input()]
+    for graph in model.graphs():
+        _retype_graph(graph, old, new)
+    for value in inputs:
+        value.dtype, readers = old, list(value.uses())
+        cast = editor.add("Cast", [value], f"{value.name}/cast", to=new)
+        cast.dtype, cast.shape = new, value.shape
+        for node, index in readers:
+            node.replace_input_with(index, cast)
+    for value in outputs:
+        cast = editor.add("Cast", [value], f"{value.name}/cast", to=old)
+        cast.dtype = old
+        editor.reroute(value, cast, ())
+    for (node, index), value in fixed:
+        name = f"{value.name}/float32"
+        if is_constant(value):
+            node.replace_input_with(index, editor.constant(name, originals[node, index].numpy()))  # type: ignore[index,union-attr]
+        else:
+            node.replace_input_with(index, editor.add("Cast", [node.inputs[index]], name, to=old))
+    for node in [node for node in model.graph if operator_of(node) == "Range"] if fixed else ():
+        if (result := node.outputs[0]).dtype == new:
+            result.dtype, readers = old, list(result.uses())
+            editor.reroute(
+                result, editor.add("Cast", [result], f"{node.name}/cast", to=new), readers
+            )
+    editor.finish()
+
+
+def _fixed_inputs(graph: ir.Graph) -> list[tuple[Use, ir.Value]]:
+    return [
+        ((node, index), value)
+        for node in graph
+        for index, value in enumerate(node.inputs)
+        if index in _ALWAYS_FLOAT32.get(operator_of(node), ())
+        and value is not None
+        and value.dtype == ir.DataType.FLOAT
+    ]
+
+
+def _retype_graph(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
+    outputs = (value for node in graph for value in node.outputs)
+    for value in (*graph.inputs, *graph.initializers.values(), *outputs):
+        if value.dtype == old:
+            value.type = ir.TensorType(new)
+            if value.const_value is not None:
+                value.const_value = _converted(value.const_value, new)
+    for node in graph:
+        for name, attribute in list(node.attributes.items()):
+            if name in _TYPE_ATTRIBUTES and attribute.value == old:
+                node.attributes[name] = ir.AttrInt64(name, new)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == old:
+                node.attributes[name] = ir.AttrTensor(name, _converted(attribute.value, new))
+        if operator_of(node) == "ConstantOfShape" and not node.attributes and old.bitwidth == 32:
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor([0], new))
+
+
+def _converted(tensor: ir.TensorProtocol, new: ir.DataType) -> ir.TensorProtocol:
+    """Finite values stay finite, so that a mask's sentinel does not become infinity."""
+    array, largest = tensor.numpy().astype(np.float32), np.finfo(new.numpy()).max
+    limited = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
+    return ir.tensor(limited.astype(new.numpy()))

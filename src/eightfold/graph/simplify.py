@@ -1,0 +1,140 @@
+"""Brings a model to the plain form that placement expects, without changing what it computes."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, version_converter
+
+from eightfold.errors import ModelError
+from eightfold.graph.editing import Editor, constant_of, input_of, operator_of
+from eightfold.graph.precision import retype
+from eightfold.graph.storage import name_everything
+from eightfold.graph.weights import BIAS, Weights
+
+PER_CHANNEL_OPSET = 13
+
+_QUANTIZED_OPERATORS = (
+    "Quantize",
+    "Dequantize",
+    "QLinear",
+    "QGemm",
+    "Integer",
+    "NBits",
+    "FakeQuant",
+)
+# Worth folding at any size, since the result may be a layer's weights.
+_WEIGHT_PREPARATION = {
+    *("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Cast", "Slice", "Split"),
+    *("Concat", "Mul", "Div", "Add", "Sub", "Sqrt", "Pow", "ReduceL2", "ReduceSum"),
+}
+
+
+def normalize(model: ir.Model) -> None:
+    """Inline functions, reach opset 13 and float32, fold constants, and infer shapes."""
+    for node in model.graph.all_nodes():
+        if any(word in node.op_type for word in _QUANTIZED_OPERATORS):
+            raise ModelError(
+                f"The model is already quantized: node {node.name!r} is a {node.op_type}. Pass the "
+                "float model, or use `verify` to measure this one."
+            )
+    declared_shapes = [value.shape and value.shape.copy() for value in model.graph.outputs]
+    with _library_passes():
+        passes.InlinePass()(model)
+        require_opset(model, PER_CHANNEL_OPSET)
+        _lift_constants(model)
+        passes.ShapeInferencePass(strict_mode=False)(model)
+        for half in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            if any(value.dtype == half for value in model.graph.initializers.values()):
+                retype(model, half, ir.DataType.FLOAT)
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+        _lift_constants(model)
+        passes.IdentityEliminationPass()(model)
+        passes.RemoveUnusedNodesPass()(model)
+        passes.RemoveUnusedOpsetsPass()(model)
+        name_everything(model)
+    for value, shape in zip(model.graph.outputs, declared_shapes, strict=True):
+        value.shape = value.shape if shape is None else shape
+    editor = Editor(model.graph)
+    for node in model.graph:
+        _assume_float_around_weights(node)
+        if operator_of(node) == "Gemm":
+            _make_gemm_plain(node, editor)
+
+
+def require_opset(model: ir.Model, version: int) -> None:
+    current = model.opset_imports.get("", version)
+    if current < version:
+        with _library_passes():
+            version_converter.convert_version(model, version, fallback=True)
+            name_everything(model)
+        if model.opset_imports[""] < version:
+            raise ModelError(
+                f"The model uses opset {current}, and ONNX cannot upgrade it to {version}, which "
+                f"this quantization needs. Export it again with opset {version} or later."
+            )
+    opset = onnx.helper.make_opsetid("", max(current, version))
+    oldest_format = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
+    model.ir_version = max(model.ir_version, oldest_format)
+
+
+def _lift_constants(model: ir.Model) -> None:
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    shape = node.outputs[0].shape
+    if node.op_type == "ConstantOfShape":  # Exporters build the amounts of a Pad from short ones.
+        return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= 64
+    return True if node.op_type in _WEIGHT_PREPARATION else None
+
+
+def _assume_float_around_weights(node: ir.Node) -> None:
+    """Inference stops at unknown operators, but float weights fix the types around them."""
+    source = input_of(node, 0)
+    if source is None or not node.outputs:
+        return
+    if Weights.of(node) and node.op_type != "Gather":
+        source.dtype = node.outputs[0].dtype = ir.DataType.FLOAT
+    elif node.outputs[0].dtype is None and source.dtype and operator_of(node) in ("Relu", "Clip"):
+        node.outputs[0].dtype = source.dtype
+
+
+def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
+    """Integer kernels need alpha and beta of one, and a bias with one value for each channel."""
+    if not (weights := Weights.of(node)):
+        return
+    if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
+        editor.set_constant(node, weights.index, weights.array * np.float32(alpha), "weight")
+        del node.attributes["alpha"]
+    bias, channels = constant_of(input_of(node, BIAS)), weights.shape[weights.axis]
+    if bias is not None and (bias.ndim < 2 or len(bias) == 1):
+        beta = np.float32(node.attributes.get_float("beta", 1.0))
+        editor.set_constant(node, BIAS, np.resize(bias, channels) * beta, "bias")
+        node.attributes.pop("beta", None)
+
+
+@contextmanager
+def _library_passes() -> Iterator[None]:
+    """Keep the libraries' routine warnings out of the user's log, and word their failures."""
+    loggers = [logging.getLogger(name) for name in ("onnx_ir", "onnxscript")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    except (RuntimeError, onnx.checker.ValidationError) as cause:
+        raise ModelError(
+            f"The model's graph is not valid ONNX: {cause.__cause__ or cause}. Check it with "
+            "onnx.checker, and export it again."
+        ) from cause
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

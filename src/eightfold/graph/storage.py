@@ -1,0 +1,163 @@
+"""Reading and writing ONNX files, large ones included."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common as passes
+
+from eightfold.data import InputSpec
+from eightfold.errors import ModelError
+from eightfold.files import PathLike, atomic_write, read_head
+from eightfold.graph.editing import Names, name_of, subgraphs_of
+
+DEEPEST_NESTING = 24
+LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
+
+_FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
+_OTHER_FORMATS = {
+    (4, b"TFL3"): "a TFLite file. Pass the Keras model or SavedModel that it was converted from",
+    (0, b"\x89HDF"): (
+        "an HDF5 file, as Keras 2 wrote. Load it with keras.saving.load_model and save it as .keras"
+    ),
+    (0, b"PK\x03\x04"): "a zip archive. Unpack it, or name it .keras if Keras wrote it",
+    (0, b"GGUF"): "a GGUF file. Export the original model to ONNX",
+    (8, b'{"'): "a safetensors file, which holds weights but no graph. Export the model to ONNX",
+    (0, b"\x93NUMPY"): "a NumPy array. Pass it as the data",
+    **{(0, bytes([0x80, protocol])): _FROM_PYTORCH for protocol in range(2, 6)},
+}
+
+
+def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
+    """The model, checked, with a unique name on every node and value."""
+    if isinstance(source, onnx.ModelProto):
+        name, proto = "The model", source
+    else:
+        name, proto = str(source), _parse(Path(source))
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError(f"{name} is not a whole ONNX model: it lacks outputs or an opset.")
+    try:
+        model = ir.from_proto(proto)
+        _check_nesting(model.graph, name)
+        for graph in model.graphs():
+            graph.sort()
+    except (ir.serde.SerdeError, RecursionError, ValueError) as cause:
+        if isinstance(cause, ModelError):
+            raise
+        raise ModelError(f"{name} is not a valid ONNX model: {cause.__cause__ or cause}") from cause
+    _check_external_data(model, None if proto is source else Path(name))
+    # Old exporters list weights among the inputs, which would stop them being constants.
+    passes.RemoveInitializersFromInputsPass()(model)
+    name_everything(model)
+    return model
+
+
+def name_everything(model: ir.Model) -> None:
+    nodes = list(model.graph.all_nodes())
+    names, seen = Names(node.name for node in nodes), set()
+    for node in nodes:
+        if not node.name or node.name in seen:
+            node.name = names.fresh(node.name or node.op_type)
+        seen.add(node.name)
+    passes.NameFixPass()(model)
+
+
+def write_onnx(model: ir.Model, path: PathLike) -> None:
+    """Save atomically. A model too large for one file gets its weights in `<name>.data`."""
+    with atomic_write(path) as draft:
+        if weight_bytes(model) > LARGEST_SINGLE_FILE:
+            ir.save(model, draft, "protobuf", external_data=f"{draft.name}.data")
+        else:
+            draft.write_bytes(to_proto(model).SerializeToString(deterministic=True))
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model with all its weights inside."""
+    if any(isinstance(tensor, ir.ExternalTensor) for tensor in _tensors(model)):
+        model = ir.external_data.load_to_model(model.clone())
+    proto: onnx.ModelProto = ir.to_proto(model)
+    return proto
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(model) if tensor.dtype != ir.DataType.STRING)
+
+
+def stored_bytes(model: ir.Model) -> int:
+    """The size that `write_onnx` gives, to within the graph's own bytes for the largest models."""
+    weights = weight_bytes(model)
+    return weights if weights > LARGEST_SINGLE_FILE else to_proto(model).ByteSize()
+
+
+def inputs_of(model: ir.Model) -> list[InputSpec]:
+    specs = []
+    for value in model.graph.inputs:
+        if not isinstance(value.type, ir.TensorType):
+            raise ModelError(f"The input {value.name!r} is not a tensor, so data cannot feed it.")
+        shape = None
+        if value.shape is not None:
+            shape = tuple(d if isinstance(d, int) and d > 0 else None for d in value.shape)
+        specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+    return specs
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    head = read_head(path, ModelError)
+    if zipfile.is_zipfile(path) and head.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            if any(member.endswith(".pkl") for member in archive.namelist()):
+                raise ModelError(f"{path} is {_FROM_PYTORCH}.")
+    for (offset, magic), what in _OTHER_FORMATS.items():
+        if head.startswith(magic, offset):
+            raise ModelError(f"{path} is {what}.")
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as cause:
+        raise ModelError(
+            f"{path} is not an ONNX model, or is cut off. Export or download it again."
+        ) from cause
+
+
+def _check_nesting(graph: ir.Graph, name: str, depth: int = 0) -> None:
+    if depth > DEEPEST_NESTING:
+        raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
+    for node in graph:
+        for subgraph in subgraphs_of(node):
+            _check_nesting(subgraph, name, depth + 1)
+
+
+def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    nodes = [
+        *model.graph.all_nodes(),
+        *(n for f in model.functions.values() for n in f.all_nodes()),
+    ]
+    attributes = (a for node in nodes for a in node.attributes.values() if not a.is_ref())
+    return [
+        *(value.const_value for value in values if value.const_value is not None),
+        *(a.as_tensor() for a in attributes if a.type == ir.AttributeType.TENSOR),
+    ]
+
+
+def _check_external_data(model: ir.Model, path: Path | None) -> None:
+    for tensor in _tensors(model):
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        if path is None:
+            raise ModelError("The model's external data is not loaded. Pass the file's path.")
+        folder = path.parent.resolve()
+        file = (folder / tensor.location).resolve()
+        if not file.is_relative_to(folder):
+            raise ModelError(
+                f"{path} keeps weights in {str(tensor.location)!r}, outside its own folder, which "
+                "is refused. Copy the model and its data into one folder."
+            )
+        if not file.is_file():
+            raise ModelError(f"{path} needs its external data, {file}. Copy it beside the model.")
+        if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise ModelError(f"{file}, the external data of {path}, is cut off. Copy it again.")
+        tensor.base_dir = folder

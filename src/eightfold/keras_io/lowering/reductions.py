@@ -1,0 +1,110 @@
+"""Operations along axes: reductions, running sums, rankings and normalizations."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from eightfold.keras_io.lowering.elementwise import cast, unary
+from eightfold.keras_io.registry import OPERATIONS, lowers
+from eightfold.keras_io.tensor import Tensor, Untraceable, as_array, builder_of
+
+
+def reduce(op_type: str, x: Tensor, axis: Any = None, keepdims: bool = False, **extra: Any) -> Any:
+    axes = sorted(map(x.stored_axis, range(x.ndim) if axis is None else np.atleast_1d(axis)))
+    is_image = x.ndim > 3 or not x.is_plain
+    if op_type == "ReduceMean" and is_image and axes == list(range(2, x.ndim)):
+        result = x.stored.onnx("GlobalAveragePool")  # Unlike ReduceMean, it has integer kernels.
+        result = result if keepdims else result.onnx("Flatten")
+    else:
+        result = x.stored.onnx(op_type, np.array(axes, np.int64), keepdims=int(keepdims))
+    result = result.viewed(x.order if keepdims else _order_without(x, axes))
+    if (initial := extra.get("initial")) is not None:
+        return (ops.maximum if op_type == "ReduceMax" else ops.minimum)(result, initial)
+    return result
+
+
+def _order_without(x: Tensor, stored_axes: list[int]) -> list[int]:
+    kept = [axis for position, axis in enumerate(x.order) if position not in stored_axes]
+    return [sorted(kept).index(axis) for axis in kept]
+
+
+def _countable(x: Tensor) -> Tensor:
+    return cast(x, "int32") if x.dtype in ("bool", "int8", "uint8") else x
+
+
+def _rank_index(op_type: str, x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    if axis is None:
+        x, axis = ops.reshape(x, (-1,)), 0
+    return cast(_countable(x).onnx(op_type, axis=axis, keepdims=int(keepdims)), "int32")
+
+
+@lowers("var")
+def variance(x: Tensor, axis: Any = None, keepdims: bool = False) -> Any:
+    return ops.mean(ops.square(x - ops.mean(x, axis, keepdims=True)), axis, keepdims)
+
+
+@lowers("moments")
+def moments(x: Tensor, axes: Any, keepdims: bool = False, synchronized: bool = False) -> Any:
+    return ops.mean(x, axes, keepdims), variance(x, axes, keepdims)
+
+
+@lowers("cumsum")
+def cumulative_sum(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    if axis is None:
+        x, axis = ops.reshape(x, (-1,)), 0
+    return unary("CumSum", _countable(cast(x, dtype)), np.array(x.stored_axis(axis)))
+
+
+@lowers("top_k")
+def top_k(x: Tensor, k: int, sorted: bool = True, **_: Any) -> tuple[Tensor, Tensor]:
+    values, indices = x.builder.node("TopK", x, x.builder.vector([k]), count=2)
+    return values, cast(indices, "int32")
+
+
+@lowers("norm")
+def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord not in (None, "fro") and not (ord in (1, 2) and isinstance(axis, int)):
+        raise Untraceable(f"there is no lowering for a norm of order {ord!r}")
+    return reduce("ReduceL1" if ord == 1 else "ReduceL2", x, axis, keepdims)
+
+
+@lowers("batch_normalization")
+def batch_normalization(
+    x: Tensor,
+    mean: Any,
+    variance: Any,
+    axis: int,
+    offset: Any = None,
+    scale: Any = None,
+    epsilon: float = 1e-3,
+) -> Any:
+    channels = x.shape[axis]
+    scale = np.ones(channels, "f") if scale is None else scale
+    offset = np.zeros(channels, "f") if offset is None else offset
+    if not builder_of(mean, variance, offset, scale) and x.stored_axis(axis) == 1:
+        statistics = map(as_array, (scale, offset, mean, variance))
+        return unary("BatchNormalization", x, *statistics, epsilon=float(epsilon))
+    shape = [channels if index == axis % x.ndim else 1 for index in range(x.ndim)]
+    gain = ops.multiply(scale, ops.rsqrt(ops.add(variance, epsilon)))
+    shift = ops.subtract(offset, ops.multiply(mean, gain))
+    return x * ops.reshape(gain, shape) + ops.reshape(shift, shape)
+
+
+_REDUCTIONS: dict[str, Any] = {
+    **dict.fromkeys(("max", "amax"), partial(reduce, "ReduceMax")),
+    **dict.fromkeys(("min", "amin"), partial(reduce, "ReduceMin")),
+    "all": lambda x, axis=None, keepdims=False: ~ops.any(~cast(x, "bool"), axis, keepdims),
+    "any": lambda x, axis=None, keepdims=False: ops.sum(cast(x, "bool"), axis, keepdims) > 0,
+    "argmax": partial(_rank_index, "ArgMax"),
+    "argmin": partial(_rank_index, "ArgMin"),
+    "logsumexp": partial(reduce, "ReduceLogSumExp"),
+    "mean": lambda x, *args, **kwargs: reduce("ReduceMean", cast(x, "float32"), *args, **kwargs),
+    "prod": lambda x, *args, **kwargs: reduce("ReduceProd", cast(x), *args, **kwargs),
+    "std": lambda x, axis=None, keepdims=False: ops.sqrt(variance(x, axis, keepdims)),
+    "sum": lambda x, *args, **kwargs: reduce("ReduceSum", _countable(x), *args, **kwargs),
+}
+OPERATIONS.update(_REDUCTIONS)

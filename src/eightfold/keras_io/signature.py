@@ -1,0 +1,161 @@
+"""A Keras model's inputs: their names, types and nesting, and sizes to trace them at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.data import Dataset, InputSpec, Source
+from eightfold.data.spec import to_numpy
+from eightfold.data.spool import is_structure
+from eightfold.errors import DataError, ModelError
+from eightfold.keras_io import internals
+
+Shapes = dict[str, tuple[int, ...]]
+
+BATCH_SAMPLES = (2, 3)
+_LENGTH_SAMPLES = ((8, 16), (64, 128), (2, 4), (256, 512), (4096, 8192))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`structure` nests the input names as the model takes its inputs."""
+
+    inputs: tuple[InputSpec, ...]
+    structure: Any
+
+    @classmethod
+    def of(cls, model: Any, source: Source | None) -> Signature:
+        if (graph := internals.graph_of(model)) is not None:
+            return cls._declared(internals.declared_inputs(graph))
+        if source is not None:
+            return cls._from_data(source, internals.built_shapes(model))
+        if (shapes := internals.built_shapes(model)) is not None:
+            tensors = keras.tree.map_shape_structure(
+                lambda s: keras.KerasTensor((None, *s[1:])), shapes
+            )
+            return cls._named(tensors)
+        raise ModelError(
+            f"The model {model.name!r} does not know its input shapes. Pass `data`, or call the "
+            "model once on a batch."
+        )
+
+    @classmethod
+    def _declared(cls, tensors: Any) -> Signature:
+        if isinstance(tensors, Mapping):
+            return cls._named(tensors)
+        names = keras.tree.map_structure(internals.input_name, tensors)
+        return cls(tuple(map(_spec, keras.tree.flatten(names), keras.tree.flatten(tensors))), names)
+
+    @classmethod
+    def _named(cls, tensors: Any) -> Signature:
+        names = names_for(tensors, "input")
+        specs = tuple(map(_spec, names, keras.tree.flatten(tensors)))
+        return cls(specs, keras.tree.pack_sequence_as(tensors, names))
+
+    @classmethod
+    def _from_data(cls, source: Source, built: Any) -> Signature:
+        """The batch axis is dynamic, and so is any axis on which the batches differ."""
+        shapes: list[list[int | None]] = []
+        for item in source.read(None):
+            inputs = _inputs_in(item, built)
+            arrays = keras.tree.flatten(inputs)
+            shapes = shapes or [[None, *array.shape[1:]] for array in arrays]
+            for shape, array in zip(shapes, arrays, strict=False):
+                shape[:] = [a if a == b else None for a, b in zip(shape, array.shape, strict=False)]
+        if not shapes:
+            raise DataError("The data holds no samples. Pass about 100 real inputs.")
+        tensors = [keras.KerasTensor(s, x.dtype) for s, x in zip(shapes, arrays, strict=False)]
+        return cls._named(keras.tree.pack_sequence_as(inputs, tensors))
+
+    def packed(self, by_name: Mapping[str, Any]) -> Any:
+        return keras.tree.map_structure(by_name.__getitem__, self.structure)
+
+    def sample_sizes(self, source: Source | None) -> Iterator[tuple[Shapes, Shapes]]:
+        """Pairs of input shapes that differ on every dynamic axis, the likeliest to work first."""
+        has_lengths = any(None in (spec.shape or ())[1:] for spec in self.inputs)
+        if has_lengths and source is not None:
+            seen = next(iter(Dataset(source, self.inputs))).feeds
+            for change in (lambda n: n * 2, lambda n: n // 2, lambda n: n - 1):
+                own = {name: x.shape for name, x in seen.items()}
+                other = {
+                    name: tuple(max(change(n), 1) for n in shape) for name, shape in own.items()
+                }
+                yield self._filled(0, own), self._filled(1, other)
+        is_image = any(len(spec.shape or ()) > 3 for spec in self.inputs)
+        for lengths in _LENGTH_SAMPLES[1:4] if is_image else _LENGTH_SAMPLES:
+            first, second = (
+                {s.name: (n,) * len(s.shape or ()) for s in self.inputs} for n in lengths
+            )
+            yield self._filled(0, first), self._filled(1, second)
+            if not has_lengths:
+                return
+
+    def _filled(self, sample: int, lengths: Shapes) -> Shapes:
+        return {
+            spec.name: tuple(
+                size or (lengths[spec.name][axis] if axis else BATCH_SAMPLES[sample])
+                for axis, size in enumerate(spec.shape or ())
+            )
+            for spec in self.inputs
+        }
+
+    def random_feeds(self, shapes: Shapes) -> dict[str, Array]:
+        """Whole-number inputs are 0 or 1, which any embedding table and any mask accepts."""
+        random = np.random.default_rng(0)
+        return {
+            spec.name: (
+                random.uniform(-1, 1, shapes[spec.name])
+                if spec.dtype.kind == "f"
+                else random.uniform(0, 1, shapes[spec.name]) < 0.8
+            ).astype(spec.dtype)
+            for spec in self.inputs
+        }
+
+    def to_config(self) -> dict[str, Any]:
+        inputs = [[spec.name, str(spec.dtype), list(spec.shape or ())] for spec in self.inputs]
+        return {"inputs": inputs, "structure": self.structure}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Signature:
+        specs = (InputSpec(n, np.dtype(t), tuple(shape)) for n, t, shape in config["inputs"])
+        return cls(tuple(specs), config["structure"])
+
+
+def names_for(structure: Any, stem: str) -> list[str]:
+    """A name for each leaf: its keys in a dict, or else `stem` and its position."""
+    paths = [list(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
+    if isinstance(structure, Mapping):
+        return ["_".join(path) for path in paths]
+    return [stem] if len(paths) == 1 else ["_".join([stem, *path]) for path in paths]
+
+
+def _spec(name: str, tensor: Any) -> InputSpec:
+    dtype = "float32" if tensor.dtype in ("float64", "bfloat16") else tensor.dtype
+    if dtype == "string":
+        raise ModelError(
+            f"The input {name!r} takes text. Export the model after its vectorization."
+        )
+    return InputSpec(name, np.dtype(dtype), tuple(tensor.shape))
+
+
+def _inputs_in(item: Any, built: Any) -> Any:
+    """An item's inputs without its labels. `built` tells two inputs from an input and labels."""
+    if isinstance(item, Mapping):
+        return {name: to_numpy(x) for name, x in item.items() if name not in ("label", "labels")}
+    if not is_structure(item):
+        return to_numpy(item)
+    if isinstance(item[0], Mapping):
+        return _inputs_in(item[0], built)
+    parts: Sequence[Any] = item[0] if is_structure(item[0]) else item
+    if parts is item:
+        is_list = isinstance(built, Sequence) and any(isinstance(s, Sequence) for s in built)
+        if not is_list:
+            return to_numpy(item[0])
+        parts = item[: len(built)]
+    return [to_numpy(part) for part in parts]

@@ -1,0 +1,1 @@
+"""Decides where to quantize: a pure function of graph, config and target."""

@@ -1,0 +1,338 @@
+"""Quanters say how a tensor is rounded: its bit width, its symmetry, and how its range is chosen.
+
+To write your own, subclass `QuanterFactory` and override `choose_range`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from eightfold import arithmetic
+from eightfold.arithmetic import Array, Format
+from eightfold.errors import ConfigError, DataError
+from eightfold.statistics import BINS, Histogram, Observation
+
+__all__ = [
+    "AUTO",
+    "MSE",
+    "AbsmaxObserver",
+    "Auto",
+    "AverageMinMax",
+    "Dynamic",
+    "Entropy",
+    "FakeQuanterWithAbsMaxObserver",
+    "FixedRange",
+    "LearnedStep",
+    "MinMax",
+    "MovingAverage",
+    "Percentile",
+    "QuanterFactory",
+]
+
+Range = tuple[float, float]
+Tracking = Literal["average", "paddle", "maximum", "learned", "fixed"]
+
+_REGISTRY: dict[str, type[QuanterFactory]] = {}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class QuanterFactory:
+    """The base of every quanter. A setting left at `None` is the target's choice.
+
+    Attributes:
+        bits: 2 to 8, or 16 for activations.
+        symmetric: Whether the range mirrors around zero.
+        per_channel: Whether each output channel of a weight has its own scale.
+        block_size: For 4-bit MatMul weights, how many inputs share a scale.
+        moving_rate: How much of the old range each training step keeps.
+    """
+
+    bits: int = 8
+    symmetric: bool | None = None
+    per_channel: bool | None = None
+    block_size: int | None = None
+    moving_rate: float = 0.99
+
+    needs_histogram: ClassVar[bool] = True
+    tracking: ClassVar[Tracking] = "average"
+    """How training moves an activation's range from its calibrated start."""
+    exact: ClassVar[bool] = False
+    """Whether weights keep this range even where it can saturate an x86 CPU without VNNI."""
+
+    def __init_subclass__(cls) -> None:
+        _REGISTRY[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        whole = isinstance(self.bits, int)
+        self._require(whole and (2 <= self.bits <= 8 or self.bits == 16), "2 to 8 bits, or 16")
+        self._require(0 <= self.moving_rate < 1, "a moving_rate of at least 0 and below 1")
+        self._require(
+            self.block_size in (None, 16, 32, 64, 128, 256),
+            "a block_size of 16 to 256, a power of two",
+        )
+        for flag in (self.symmetric, self.per_channel):
+            self._require(
+                isinstance(flag, bool | None), "true or false for symmetric and per_channel"
+            )
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        """The lowest and highest values that the codes should cover."""
+        return seen.low, seen.high
+
+    def choose_weight_ranges(self, rows: Array, format: Format) -> tuple[Array, Array]:
+        """The range of each row of weights, a row being all the weights that share a scale."""
+        if type(self).choose_range is QuanterFactory.choose_range:
+            return rows.min(axis=1), rows.max(axis=1)
+        ranges = np.array([self.choose_range(Observation.of(row), format) for row in rows], "f")
+        return ranges[:, 0], ranges[:, 1]
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments that differ from its defaults."""
+        known = {f.name: f for f in fields(self)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in known or (known[name].init and value != known[name].default)
+        }
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def _require(self, holds: bool, what: str) -> None:
+        if not holds:
+            raise ConfigError(f"{self!r} is not valid: it needs {what}.")
+
+
+def registered() -> dict[str, type[QuanterFactory]]:
+    """Every quanter class defined so far, the user's included, by name."""
+    return dict(_REGISTRY)
+
+
+class Auto(QuanterFactory):
+    """The range that suits the effort: min-max, or MSE at high effort."""
+
+    needs_histogram = False
+
+
+AUTO = Auto()
+
+
+class MinMax(QuanterFactory):
+    """The smallest and largest values seen."""
+
+    needs_histogram = False
+
+
+class LearnedStep(QuanterFactory):
+    """A range that starts calibrated and is then learned by gradient descent (LSQ)."""
+
+    tracking = "learned"
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        return MSE().choose_range(seen, format)
+
+    def choose_weight_ranges(self, rows: Array, format: Format) -> tuple[Array, Array]:
+        return MSE().choose_weight_ranges(rows, format)
+
+
+class Dynamic(QuanterFactory):
+    """Activation ranges that the runtime finds for each batch, so no data is needed."""
+
+    needs_histogram = False
+
+
+class AverageMinMax(QuanterFactory):
+    """The mean of the samples' minima, and of their maxima."""
+
+    needs_histogram = False
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        low, high = seen.extremes.total / seen.extremes.samples
+        return low, high
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MovingAverage(QuanterFactory):
+    """An exponential average of the batches' minima and maxima, corrected for its start."""
+
+    moving_rate: float = 0.9
+    needs_histogram = False
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        recent = seen.extremes.recent
+        low, high = np.average(recent, axis=0, weights=_decay(self.moving_rate, len(recent)))
+        return low, high
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FixedRange(QuanterFactory):
+    """A range that the user knows. Training leaves it alone."""
+
+    low: float
+    high: float
+    needs_histogram = False
+    tracking = "fixed"
+    exact = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(-np.inf < self.low < self.high < np.inf, "a finite low below a finite high")
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        return self.low, self.high
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Percentile(QuanterFactory):
+    """Clips what lies above `percentile`, and below `lower`, which defaults to its mirror."""
+
+    percentile: float = 99.999
+    lower: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(0 <= self._lower < self.percentile <= 100, "0 <= lower < percentile <= 100")
+
+    @property
+    def _lower(self) -> float:
+        return 100 - self.percentile if self.lower is None else self.lower
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        histogram = _histogram(seen)
+        # The exact zeros become a bin of no width.
+        counts = np.insert(histogram.counts, BINS // 2, histogram.zeros)
+        edges = np.insert(histogram.edges, BINS // 2, 0)
+        below = np.concatenate([[0], np.cumsum(counts)]) / counts.sum()
+        bounds = np.interp([self._lower / 100, self.percentile / 100], below, edges)
+        low, high = np.clip(bounds, seen.low, seen.high)
+        return low, high
+
+
+class MSE(QuanterFactory):
+    """The range with the least squared error, rounding and clipping together."""
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        histogram = _histogram(seen)
+        filled = histogram.counts > 0
+        values, counts = histogram.centres[filled], histogram.counts[filled]
+        shares = np.geomspace(1, 0.01, 120)
+
+        def best(lows: Array, highs: Array) -> Range:
+            scale, zero_point = arithmetic.parameters(lows[:, None], highs[:, None], format)
+            ends = (format.lowest - zero_point) * scale, (format.highest - zero_point) * scale
+            # Rounding noise is taken as uniform, so that the bins cannot alias with the codes.
+            noise = np.maximum((values - np.clip(values, *ends)) ** 2, scale**2 / 12)
+            index = np.argmin(noise @ counts)
+            return lows[index], highs[index]
+
+        low, high = best(seen.low * shares, seen.high * shares)
+        if not format.symmetric and seen.low < 0 < seen.high:
+            low, high = best(seen.low * shares, np.full_like(shares, high))
+            low, high = best(np.full_like(shares, low), seen.high * shares)
+        return low, high
+
+    def choose_weight_ranges(self, rows: Array, format: Format) -> tuple[Array, Array]:
+        low, high = rows.min(axis=1, keepdims=True), rows.max(axis=1, keepdims=True)
+        shares = np.linspace(1, min(format.bits / 10, 0.8), 21, dtype=np.float32)
+        errors = []
+        for share in shares:
+            grid = arithmetic.parameters(low * share, high * share, format)
+            errors.append(np.square(arithmetic.fake_quantize(rows, *grid, format) - rows).sum(1))
+        best = shares[np.argmin(errors, axis=0)]
+        return low[:, 0] * best, high[:, 0] * best
+
+
+class Entropy(QuanterFactory):
+    """The bound on magnitudes whose codes keep the distribution best, by KL divergence."""
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        negative, positive = np.split(_histogram(seen).counts, 2)
+        magnitudes = np.trim_zeros(positive + negative[::-1], "b").astype(float)
+        both_signs = format.symmetric or seen.low < 0 < seen.high
+        levels = 1 << format.bits - both_signs
+        if len(magnitudes) <= levels:
+            return seen.low, seen.high
+        cuts = np.unique(np.linspace(levels, len(magnitudes), 128).astype(int))[::-1]
+        cut = min(cuts, key=lambda cut: _divergence(magnitudes, cut, levels))
+        bound = _histogram(seen).edges[BINS // 2 + cut]
+        return max(seen.low, -bound), min(seen.high, bound)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FakeQuanterWithAbsMaxObserver(QuanterFactory):
+    """Paddle's quanter: symmetric, per tensor, a moving average of the largest magnitude."""
+
+    moving_rate: float = 0.9
+    bit_length: int = 8
+    dtype: str = "float32"
+    name: str | None = None
+    bits: int = field(default=8, init=False)
+    symmetric: bool | None = field(default=True, init=False)
+    per_channel: bool | None = field(default=False, kw_only=True)
+    needs_histogram = False
+    tracking = "paddle"
+    exact = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", self.bit_length)
+        super().__post_init__()
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        # Paddle starts as if it had seen one batch whose largest magnitude was 1.
+        peaks = np.concatenate([[1], np.abs(seen.extremes.recent).max(axis=1)])
+        bound = float(np.average(peaks, weights=_decay(self.moving_rate, len(peaks))))
+        return -bound, bound
+
+    def choose_weight_ranges(self, rows: Array, format: Format) -> tuple[Array, Array]:
+        return MinMax().choose_weight_ranges(rows, format)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class AbsmaxObserver(QuanterFactory):
+    """Paddle's observer: symmetric, per tensor, the largest magnitude ever seen."""
+
+    quant_bits: int = 8
+    bits: int = field(default=8, init=False)
+    symmetric: bool | None = field(default=True, init=False)
+    per_channel: bool | None = field(default=False, kw_only=True)
+    needs_histogram = False
+    tracking = "maximum"
+    exact = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", self.quant_bits)
+        super().__post_init__()
+
+
+def _decay(rate: float, count: int) -> Array:
+    return rate ** np.arange(count, dtype=float)[::-1]
+
+
+def _histogram(seen: Observation) -> Histogram:
+    if seen.histogram is None:
+        raise DataError(
+            "This quanter needs a histogram: set `needs_histogram = True` on its class."
+        )
+    return seen.histogram
+
+
+def _divergence(counts: Array, cut: int, levels: int) -> float:
+    """KL divergence from `counts`, clipped at `cut`, to the same bins merged into `levels`."""
+    kept = counts[:cut]
+    clipped = np.append(kept[:-1], counts[cut - 1 :].sum())
+    level = np.arange(cut) * levels // cut
+    filled = clipped > 0
+    spread = np.bincount(level, kept) / np.maximum(np.bincount(level, filled), 1)
+    p, q = clipped[filled], np.maximum(spread[level][filled], 1e-4)
+    # Both are shares of the whole, so that clipping most of the values can never look free.
+    return float(np.sum(p * np.log(p / q)) / counts.sum())

@@ -1,0 +1,1 @@
+"""Runs models, and measures what really happens when they run."""

@@ -1,0 +1,93 @@
+"""ONNX Runtime sessions on in-memory models."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from eightfold.arithmetic import Array
+from eightfold.errors import ModelError
+from eightfold.graph.editing import name_of, values_by_name
+from eightfold.graph.storage import to_proto, weight_bytes
+
+# Above this, weights go through a file that the runtime maps, which saves two copies of them.
+_LARGEST_IN_MEMORY = 128 << 20
+_FATAL_ONLY = 4
+
+
+class Session:
+    """A model loaded on the CPU.
+
+    Args:
+        outputs: The tensors that `run` returns, inner ones too; the model's outputs by default.
+        threads: How many threads an operator may use; all the cores by default.
+        settings: Session configuration entries.
+        save_optimized: Where to write the graph as the runtime has fused it.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        outputs: Sequence[str] | None = None,
+        *,
+        threads: int = 0,
+        settings: Mapping[str, str] | None = None,
+        save_optimized: Path | None = None,
+    ) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+        # Spinning threads would take the cores from NumPy between runs.
+        entries = {"session.intra_op.allow_spinning": "0", **(settings or {})}
+        if save_optimized:
+            # The last level only changes layouts, and renames nodes as it does.
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            options.optimized_model_filepath = str(save_optimized)
+            entries["session.optimized_model_external_initializers_file_name"] = "optimized.data"
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
+        with _exposing(model, self.outputs):
+            source = self._serialized(model)
+        with _runtime_errors("load the model"):
+            self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+        with _runtime_errors("run the model on this data"):
+            return list(self._session.run(self.outputs, feeds))
+
+    def _serialized(self, model: ir.Model) -> bytes | str:
+        if weight_bytes(model) <= _LARGEST_IN_MEMORY:
+            return to_proto(model).SerializeToString()
+        path = Path(tempfile.mkdtemp(prefix="eightfold-"), "model.onnx")
+        weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+        ir.save(model, path, external_data="model.data", size_threshold_bytes=1024, alignment=4096)
+        return str(path)
+
+
+@contextmanager
+def _exposing(model: ir.Model, names: Sequence[str]) -> Iterator[None]:
+    outputs, values = model.graph.outputs, values_by_name(model.graph)
+    hidden = [values[name] for name in dict.fromkeys(names) if not values[name].is_graph_output()]
+    outputs.extend(hidden)
+    try:
+        yield
+    finally:
+        for _ in hidden:
+            outputs.pop()
+
+
+@contextmanager
+def _runtime_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as cause:  # The runtime's errors share no narrower base.
+        is_custom = "is not a registered function/op" in str(cause)
+        hint = " Export the model with standard operators only." if is_custom else ""
+        raise ModelError(f"ONNX Runtime cannot {action}: {cause}{hint}") from cause

@@ -1,0 +1,81 @@
+"""The stages of post-training quantization, in order, for a model that is already open."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from eightfold.calibration.collect import Watchlist, collect
+from eightfold.calibration.scales import scale_activations, scale_weights
+from eightfold.config import QuantConfig
+from eightfold.config.resolution import Resolver
+from eightfold.data import Dataset
+from eightfold.errors import DataError
+from eightfold.graph.emit import emit
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.folding import fold, rules_allow_merge
+from eightfold.placement.place import place
+from eightfold.placement.targets import target_named
+from eightfold.plan import Plan
+from eightfold.refinement.bias_correction import correct_biases
+from eightfold.result import QuantizedModel
+from eightfold.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A quantization on its way: the untouched `source`, and the `graph` that the plan refers to."""
+
+    source: FloatGraph
+    graph: FloatGraph
+    plan: Plan
+    config: QuantConfig
+
+
+def quantize_graph(
+    source: FloatGraph,
+    config: QuantConfig,
+    dataset: Dataset | None,
+    statistics: Statistics | None = None,
+) -> QuantizedModel:
+    """The whole road. `source` is not changed; `statistics` spares the calibration pass."""
+    draft = decide(source, config)
+    statistics = statistics or observe(draft, dataset)
+    return finish(calibrate(draft, statistics))
+
+
+def decide(source: FloatGraph, config: QuantConfig) -> Draft:
+    """Fold a copy of the graph, and place the sites."""
+    graph = source.copy()
+    resolver = Resolver(config, graph.scopes)
+    fold(graph, partial(rules_allow_merge, resolver))
+    return Draft(source, graph, place(graph, resolver, target_named(config.target)), config)
+
+
+def observe(draft: Draft, dataset: Dataset | None) -> Statistics:
+    watch = Watchlist.for_plan(draft.plan, moments=draft.config.effort != "fast")
+    if dataset is not None:
+        return collect(draft.graph, dataset, watch)
+    if watch.tensors:
+        raise DataError(
+            "Quantizing activations needs calibration data: pass about 100 real inputs. Without "
+            "data, use QuantConfig(activation=quanters.Dynamic()), or activation=None."
+        )
+    return Statistics("")
+
+
+def calibrate(draft: Draft, statistics: Statistics) -> Draft:
+    """Fill in the scales, and apply the accuracy methods that the effort pays for."""
+    graph, config = draft.graph, draft.config
+    integer_bias = target_named(config.target).encoding.integer_bias
+    plan = scale_activations(draft.plan, statistics, config.float16)
+    plan = scale_weights(graph, plan, integer_bias, config.float16)
+    if config.effort != "fast":
+        correct_biases(graph, plan, statistics)
+    return Draft(draft.source, graph, plan, config)
+
+
+def finish(draft: Draft) -> QuantizedModel:
+    config, encoding = draft.config, target_named(draft.config.target).encoding
+    model = emit(draft.graph, draft.plan, encoding, config.integer_io, config.float16)
+    return QuantizedModel(model, draft.plan, config, draft.source.model)

@@ -1,0 +1,220 @@
+"""What calibration remembers of each tensor: fixed in size, mergeable, and storable."""
+
+from __future__ import annotations
+
+import json
+import math
+import zipfile
+import zlib
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.errors import DataError, EightfoldError, check_version
+from eightfold.files import PathLike, atomic_write, read_head
+
+FORMAT_VERSION = 1
+BINS = 8192
+RECENT_BATCHES = 512
+LARGEST_FILE = 8 << 30
+
+_CHUNK = 1 << 16  # Binning is several times faster when its temporaries stay in the cache.
+
+
+@dataclass
+class Extremes:
+    """Minima and maxima, as pairs: overall, summed over samples, and of the latest batches."""
+
+    overall: Array
+    total: Array
+    samples: int
+    recent: Array
+    batches: int
+
+    @classmethod
+    def of(cls, values: Array) -> Extremes:
+        rows = values.reshape(len(values) if values.ndim > 1 else 1, -1)
+        lows, highs = rows.min(axis=1), rows.max(axis=1)
+        overall = np.array([lows.min(), highs.max()], np.float32)
+        total = np.array([lows.sum(dtype=float), highs.sum(dtype=float)])
+        return cls(overall, total, len(rows), overall[None], 1)
+
+    def merge(self, later: Extremes) -> Extremes:
+        both = np.stack([self.overall, later.overall])
+        return Extremes(
+            np.array([both[:, 0].min(), both[:, 1].max()]),
+            self.total + later.total,
+            self.samples + later.samples,
+            np.concatenate([self.recent, later.recent])[-RECENT_BATCHES:],
+            self.batches + later.batches,
+        )
+
+
+@dataclass
+class Histogram:
+    """Counts in equal bins over `-2**exponent..2**exponent`; exact zeros are counted apart.
+
+    Widening by a power of two joins whole bins, so the counts do not depend on the data's order.
+    """
+
+    counts: Array
+    zeros: int
+    exponent: int
+
+    @classmethod
+    def of(cls, values: Array) -> Histogram:
+        flat = values.reshape(-1)
+        exponent = math.frexp(max(-float(flat.min()), float(flat.max()), 2.0**-100))[1]
+        bins_per_unit = np.float32(BINS / 2 / 2.0**exponent)
+        counts, zeros = np.zeros(BINS, np.int64), 0
+        for start in range(0, flat.size, _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            positions = np.floor(chunk * bins_per_unit) + np.float32(BINS // 2)
+            counts += np.bincount(positions.astype(np.int32), minlength=BINS)
+            zeros += int(np.count_nonzero(chunk == 0))
+        counts[BINS // 2] -= zeros
+        return cls(counts, zeros, exponent)
+
+    @property
+    def edges(self) -> Array:
+        return np.linspace(-1, 1, BINS + 1) * 2.0**self.exponent
+
+    @property
+    def centres(self) -> Array:
+        centres: Array = self.edges[:-1] + 2.0**self.exponent / BINS
+        return centres
+
+    def merge(self, later: Histogram) -> Histogram:
+        exponent = max(self.exponent, later.exponent)
+        counts = self._widened(exponent) + later._widened(exponent)
+        return Histogram(counts, self.zeros + later.zeros, exponent)
+
+    def _widened(self, exponent: int) -> Array:
+        joined = self.counts.reshape(max(BINS >> exponent - self.exponent, 2), -1).sum(axis=1)
+        return np.pad(joined, (BINS - len(joined)) // 2)
+
+
+@dataclass
+class Moments:
+    """For each term of a layer's dot products: the extremes, sum and sum of squares of its input."""
+
+    low: Array
+    high: Array
+    total: Array
+    squares: Array
+    count: int
+
+    def merge(self, later: Moments) -> Moments:
+        return Moments(
+            np.minimum(self.low, later.low),
+            np.maximum(self.high, later.high),
+            self.total + later.total,
+            self.squares + later.squares,
+            self.count + later.count,
+        )
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that is known of one tensor, from which a quanter chooses its range."""
+
+    extremes: Extremes
+    histogram: Histogram | None = None
+
+    @classmethod
+    def of(cls, values: Array) -> Observation:
+        return cls(Extremes.of(values), Histogram.of(values))
+
+    @property
+    def low(self) -> float:
+        return float(self.extremes.overall[0])
+
+    @property
+    def high(self) -> float:
+        return float(self.extremes.overall[1])
+
+
+State = TypeVar("State", Extremes, Histogram, Moments)
+_KINDS: dict[str, Any] = {"extremes": Extremes, "histograms": Histogram, "moments": Moments}
+
+
+def accumulate(states: dict[str, State], name: str, state: State) -> None:
+    states[name] = states[name].merge(state) if name in states else state
+
+
+@dataclass
+class Statistics:
+    """A model's calibration statistics: by tensor name, and for `moments` by layer name."""
+
+    fingerprint: str
+    samples: int = 0
+    extremes: dict[str, Extremes] = field(default_factory=dict, repr=False)
+    histograms: dict[str, Histogram] = field(default_factory=dict, repr=False)
+    moments: dict[str, Moments] = field(default_factory=dict, repr=False)
+
+    def __getitem__(self, tensor: str) -> Observation:
+        if tensor not in self.extremes:
+            raise DataError(
+                f"The statistics hold no values of tensor {tensor!r}. Calibrate with samples that "
+                "reach it, or keep the layers that read it in float."
+            )
+        return Observation(self.extremes[tensor], self.histograms.get(tensor))
+
+    def merge(self, *later: Statistics) -> Statistics:
+        """These statistics and those of further shards, as if one run had seen all the data."""
+        merged = Statistics(self.fingerprint)
+        for shard in (self, *later):
+            if shard.fingerprint != self.fingerprint:
+                raise DataError("These statistics come from different models, so cannot be merged.")
+            merged.samples += shard.samples
+            for kind in _KINDS:
+                for name, state in getattr(shard, kind).items():
+                    accumulate(getattr(merged, kind), name, state)
+        return merged
+
+    def save(self, path: PathLike) -> None:
+        """Write a NumPy `.npz` archive: a JSON header, and an array for each field of a state."""
+        header = {
+            "version": FORMAT_VERSION,
+            "fingerprint": self.fingerprint,
+            "samples": self.samples,
+            **{kind: list(getattr(self, kind)) for kind in _KINDS},
+        }
+        arrays = {
+            f"{kind}.{index}.{part}": value
+            for kind in _KINDS
+            for index, state in enumerate(getattr(self, kind).values())
+            for part, value in vars(state).items()
+        }
+        with atomic_write(path) as draft, draft.open("wb") as file:
+            np.savez_compressed(file, header=np.bytes_(json.dumps(header)), **arrays)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Statistics:
+        read_head(Path(path), DataError)
+        try:
+            with zipfile.ZipFile(path) as members:
+                if sum(member.file_size for member in members.infolist()) > LARGEST_FILE:
+                    raise DataError(f"{path} unpacks to more than {LARGEST_FILE >> 30} GiB.")
+            with np.load(path, allow_pickle=False) as archive:
+                return cls._from_archive(archive, str(path))
+        except EightfoldError:
+            raise
+        except (KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as e:
+            raise DataError(f"{path} is not a whole Eightfold statistics file ({e}).") from e
+
+    @classmethod
+    def _from_archive(cls, archive: Any, name: str) -> Statistics:
+        header = json.loads(archive["header"].item())
+        check_version(header["version"], FORMAT_VERSION, name, DataError)
+        loaded = cls(header["fingerprint"], header["samples"])
+        for kind, state_class in _KINDS.items():
+            for index, key in enumerate(header[kind]):
+                parts = (archive[f"{kind}.{index}.{part.name}"] for part in fields(state_class))
+                getattr(loaded, kind)[key] = state_class(
+                    *(p if p.ndim else p.item() for p in parts)
+                )
+        return loaded

@@ -1,0 +1,250 @@
+"""The QAT model: the user's own class, plus quantizers, and how it is stored."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from eightfold.config import QuantConfig, toml
+from eightfold.errors import ModelError, check_version
+from eightfold.keras_io import internals
+from eightfold.keras_io.calls import Address, walk
+from eightfold.keras_io.copying import CopiedWithModel, copy_model
+from eightfold.keras_io.signature import Signature
+from eightfold.placement.targets import target_named
+from eightfold.training.quantizers import (
+    ActivationQuantizer,
+    Group,
+    Surroundings,
+    WeightQuantizer,
+    current_target,
+)
+from eightfold.training.wiring import Replacement, Wiring
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Preparation(CopiedWithModel):
+    """What `prepare_qat` decided.
+
+    Attributes:
+        reasons: Why each layer that was left out of integers was, by node name.
+        pinned: Those of them that a rule left out.
+        opaque: Why each layer that could not be traced could not, by path.
+    """
+
+    wiring: Wiring
+    config: QuantConfig
+    signature: Signature
+    reasons: dict[str, str]
+    pinned: list[str]
+    opaque: dict[str, str]
+
+
+class _Quantizers(keras.Layer):
+    """Holds the added layers, so that Keras trains and saves their variables."""
+
+    def __init__(self, members: list[Any]) -> None:
+        super().__init__(name="quantizers")
+        self.members, self.built = members, True
+
+
+@keras.saving.register_keras_serializable("eightfold", "QatModel")
+class QatModel:
+    """Mixed in before the class of the user's model, whose `call` and `train_step` stay."""
+
+    _preparation: Preparation
+    _quantizers: _Quantizers
+
+    @property
+    def layers(self) -> list[Any]:
+        return [x for x in super().layers if not isinstance(x, _Quantizers)]  # type: ignore[misc]
+
+    def get_config(self) -> dict[str, Any]:
+        preparation, wiring = self._preparation, self._preparation.wiring
+        source = keras.saving.serialize_keras_object(
+            internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
+        )
+        source.pop("compile_config", None)
+        operations = list(walk(self))
+        places = {id(operation): index for index, (_, operation) in enumerate(operations)}
+        quantizers = [quantizer for *_, quantizer in wiring.connections()]
+        numbers = {id(quantizer): index for index, quantizer in enumerate(quantizers)}
+        return {
+            "version": FORMAT_VERSION,
+            "source": source,
+            "operations": [
+                [list(address), _class_name(op), op.name, len(wiring.taps.get(op, ()))]
+                for address, op in operations
+            ],
+            "quantizers": [
+                {"at": [places[id(operation)], number, point]}
+                | _describe(quantizer, places, numbers)
+                for operation, number, point, quantizer in wiring.connections()
+            ],
+            "replacements": [
+                _describe_replacement(places[id(operation)], replacement)
+                for operation, replacement in wiring.replacements.items()
+            ],
+            "config": toml.dumps(preparation.config, portable=True),
+            "signature": preparation.signature.to_config(),
+            "reasons": preparation.reasons,
+            "pinned": preparation.pinned,
+            "opaque": preparation.opaque,
+            "enabled": wiring.enabled,
+            "frozen": [any(q.frozen for q in quantizers), wiring.statistics_frozen],
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
+        model = keras.saving.deserialize_keras_object(config["source"], custom_objects)
+        wiring, settings = Wiring(), toml.loads(config["config"], QuantConfig)
+        operations = [_find(model, tuple(at), *rest, wiring) for at, *rest in config["operations"]]
+        quantizers = [
+            keras.saving.deserialize_keras_object(q["layer"]) for q in config["quantizers"]
+        ]
+        for quantizer, entry in zip(quantizers, config["quantizers"], strict=True):
+            _relink(quantizer, entry, operations, quantizers)
+            wiring.connect(operations[entry["at"][0]], *entry["at"][1:], quantizer)
+        for entry in config["replacements"]:
+            operation = operations[entry["at"]]
+            wiring.replacements[operation] = _rebuild_replacement(entry, operation, settings)
+        signature = Signature.from_config(config["signature"])
+        notes = dict(config["reasons"]), list(config["pinned"]), dict(config["opaque"])
+        adopt(model, Preparation(wiring, settings, signature, *notes))
+        switch(model, config["enabled"], *config["frozen"])
+        return model
+
+    def get_build_config(self) -> None:
+        """The source's own is stored with it."""
+
+    def __reduce__(self) -> tuple[Any, Any]:
+        return keras.Model._unpickle_model, super().__reduce__()[1]
+
+
+def adopt(model: Any, preparation: Preparation) -> None:
+    """Turn `model`, which is ours to change, into a QAT model."""
+    wiring = preparation.wiring
+    wiring.install(model)
+    members = [quantizer for *_, quantizer in wiring.connections()]
+    members += [replacement.layer for replacement in wiring.replacements.values()]
+    internals.attach_sublayer(model, "_quantizers", _Quantizers(members))
+    vars(model)["_preparation"] = preparation
+    object.__setattr__(model, "__class__", _qat_class(type(model)))
+
+
+def preparation_of(model: Any) -> Preparation:
+    if not isinstance(model, QatModel):
+        raise ModelError(
+            f"The model {getattr(model, 'name', model)!r} is not a QAT model. Make one with "
+            "`prepare_qat`, or use `quantize` to quantize this one without training."
+        )
+    return model._preparation
+
+
+def quantizers_in(model: Any) -> Iterator[Any]:
+    """All of a model's quantizers: those on its taps, and those inside the user's own layers."""
+    for root in (model, model._quantizers) if isinstance(model, QatModel) else (model,):
+        for _, layer in walk(root):
+            if isinstance(layer, ActivationQuantizer | WeightQuantizer):
+                yield layer
+
+
+def switch(model: Any, enabled: bool, ranges_frozen: bool, statistics_frozen: bool) -> None:
+    wiring = preparation_of(model).wiring
+    wiring.enabled, wiring.statistics_frozen = enabled, statistics_frozen
+    for quantizer in quantizers_in(model):
+        quantizer.enabled, quantizer.frozen = enabled, ranges_frozen
+
+
+def without_quantizers(model: Any) -> Any:
+    """A twin that shares the weights of a QAT model, with its quantizers switched off."""
+    twin = copy_model(model, share_weights=True)
+    switch(twin, False, False, False)
+    return twin
+
+
+def make_replacement(target: type, layer: Any, setting: Any, config: QuantConfig) -> Replacement:
+    token = current_target.set(target_named(config.target))
+    try:
+        return Replacement(target(layer, setting), setting)
+    finally:
+        current_target.reset(token)
+
+
+@functools.cache
+def _qat_class(source: type) -> type:
+    cls = type(source)("QatModel", (QatModel, source), {"__module__": "eightfold.qat"})
+    registered: type = keras.saving.register_keras_serializable("eightfold", "QatModel")(cls)
+    return registered
+
+
+def _class_name(operation: Any) -> str:
+    cls = type(operation)
+    return str((cls.__bases__[1] if isinstance(operation, QatModel) else cls).__name__)
+
+
+def _find(model: Any, address: Address, kind: str, name: str, calls: int, wiring: Wiring) -> Any:
+    operation = model
+    for index in address:
+        children = internals.children_of(operation)
+        operation = children[index] if index < len(children) else None
+    if address and _class_name(operation) != kind:
+        raise ModelError(
+            f"The QAT model had the {kind} {name!r} where the code now has something else. Load it "
+            "with the layer classes as they were when it was saved."
+        )
+    operation.name = name  # Automatic names differ each time that a constructor runs.
+    if calls:
+        wiring.reserve(operation, calls - 1)
+    return operation
+
+
+def _describe(quantizer: Any, places: dict[int, int], numbers: dict[int, int]) -> dict[str, Any]:
+    entry = {"layer": keras.saving.serialize_keras_object(quantizer)}
+    if isinstance(quantizer, ActivationQuantizer):
+        return entry | {"group": [numbers[id(member)] for member in quantizer.group.members]}
+    around = quantizer.surroundings
+    links = (
+        places.get(id(around.layer)),
+        numbers.get(id(around.source)),
+        places.get(id(around.normalization)),
+    )
+    return entry | {"surroundings": list(links)}
+
+
+def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[Any]) -> None:
+    if isinstance(quantizer, ActivationQuantizer):
+        quantizer.group = Group([quantizers[number] for number in entry["group"]])
+    else:
+        links = zip(entry["surroundings"], (operations, quantizers, operations), strict=True)
+        quantizer.surroundings = Surroundings(
+            *(None if i is None else pool[i] for i, pool in links)
+        )
+
+
+def _describe_replacement(place: int, replacement: Replacement) -> dict[str, Any]:
+    setting = QuantConfig(replacement.setting.activation, replacement.setting.weight)
+    build = keras.saving.serialize_keras_object(replacement.layer.get_build_config())
+    name = keras.saving.get_registered_name(type(replacement.layer))
+    return {"at": place, "class": name, "setting": setting.to_toml(), "build": build}
+
+
+def _rebuild_replacement(entry: Any, operation: Any, config: QuantConfig) -> Replacement:
+    target = keras.saving.get_registered_object(entry["class"])
+    if target is None:
+        raise ModelError(
+            f"The QAT model uses your layer class {entry['class']!r}. Register it with "
+            "keras.saving.register_keras_serializable, or pass it in `custom_objects`."
+        )
+    setting = toml.loads(entry["setting"], QuantConfig).global_config
+    replacement = make_replacement(target, operation, setting, config)
+    if entry["build"]:
+        replacement.layer.build_from_config(keras.saving.deserialize_keras_object(entry["build"]))
+    return replacement

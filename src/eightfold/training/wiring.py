@@ -1,0 +1,112 @@
+"""Which quantizer sits on which tap of a QAT model."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import keras
+
+from eightfold.keras_io.calls import Interceptor, Tap, opened, own_call, tapped
+from eightfold.keras_io.copying import CopiedWithModel
+from eightfold.training.quantizers import ActivationQuantizer, WeightQuantizer
+
+_inside_replacement = threading.local()
+
+
+@dataclass
+class Replacement(CopiedWithModel):
+    """A user's layer from `add_qat_layer_mapping`, and the settings that it was built from."""
+
+    layer: Any
+    setting: Any
+
+
+@dataclass(eq=False)
+class Wiring(Interceptor):
+    """`taps` holds, for each operation and each of its calls, the quantizers by point."""
+
+    taps: dict[Any, list[dict[str, Any]]] = field(default_factory=dict)
+    replacements: dict[Any, Replacement] = field(default_factory=dict)
+    enabled: bool = True
+    statistics_frozen: bool = False
+
+    def connect(self, operation: Any, number: int, point: str, quantizer: Any) -> None:
+        self.reserve(operation, number)
+        self.taps[operation][number][point] = quantizer
+
+    def reserve(self, operation: Any, number: int) -> None:
+        """Note that the operation has a call with this number, with or without quantizers."""
+        calls = self.taps.setdefault(operation, [])
+        calls += [{} for _ in range(number + 1 - len(calls))]
+
+    def connections(self) -> Iterator[tuple[Any, int, str, Any]]:
+        for operation, calls in self.taps.items():
+            for number, points in enumerate(calls):
+                yield from ((operation, number, *entry) for entry in points.items())
+
+    def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
+        if self.statistics_frozen and isinstance(operation, keras.layers.BatchNormalization):
+            kwargs = {**kwargs, "training": False}
+        if not self.enabled or not (
+            self._points(operation, number) or operation in self.replacements
+        ):
+            return own_call(operation)(*args, **kwargs)
+        if operation in vars(_inside_replacement):
+            return own_call(operation)(*args, **kwargs)
+        tap = self.tap(operation, number, training)
+        forward = self.forward(operation, number, tap, own_call(operation), training)
+        return tapped(forward, tap, operation, args, kwargs)
+
+    def tap(self, operation: Any, number: int, training: bool) -> Tap:
+        points = {} if operation in vars(_inside_replacement) else self._points(operation, number)
+        trainable = getattr(operation, "trainable", True)
+
+        def quantize(point: str, tensor: Any) -> Any:
+            quantizer = points.get(point)
+            if isinstance(quantizer, ActivationQuantizer):
+                return quantizer.apply(tensor, training, trainable and quantizer.trainable)
+            return tensor if quantizer is None else quantizer.apply(tensor, trainable)
+
+        return quantize
+
+    def forward(
+        self, operation: Any, number: int, tap: Tap, default: Any, training: bool = True
+    ) -> Any:
+        if operation in vars(_inside_replacement):
+            return default
+        if operation in self.replacements:
+            return partial(_replaced, operation, self.replacements[operation].layer)
+        points = self._points(operation, number)
+        if all(point.startswith(("input:", "output:")) for point in points):
+            return default
+        weights = {
+            p.partition(":")[2]: q for p, q in points.items() if isinstance(q, WeightQuantizer)
+        }
+        extra = {}
+        for name, quantizer in weights.items():
+            # Half a step of an int32 bias is nothing to training, but it tips later roundings.
+            if quantizer.surroundings.layer is not None and not training:
+                extra = {"bias": quantizer.rounded_bias(vars(operation)[name]), "use_bias": True}
+        return opened(operation, tap, weights, **extra)
+
+    def _points(self, operation: Any, number: int) -> dict[str, Any]:
+        """A call that only training makes borrows the quantizers of the last known one."""
+        calls = self.taps.get(operation, [{}])
+        return calls[min(number, len(calls) - 1)]
+
+
+def _replaced(operation: Any, replacement: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the replacement. If it calls the original layer, that runs as it is."""
+    given = inspect.signature(own_call(operation)).bind(*args, **kwargs).arguments
+    accepted = inspect.signature(own_call(replacement)).parameters
+    first, *rest = given
+    vars(_inside_replacement)[operation] = True
+    try:
+        return replacement(given[first], **{name: given[name] for name in rest if name in accepted})
+    finally:
+        del vars(_inside_replacement)[operation]
