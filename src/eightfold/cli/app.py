@@ -1,0 +1,131 @@
+"""Joins the commands into one program, and turns each way that it can end into an exit status."""
+
+import functools
+import inspect
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from eightfold import __version__
+from eightfold.cli.demo import demo
+from eightfold.cli.inspect import inspect as inspect_command
+from eightfold.cli.messages import logs_on_stderr, say
+from eightfold.cli.output import Outcome
+from eightfold.cli.quantize import quantize
+from eightfold.cli.verify import verify
+from eightfold.errors import EightfoldError
+
+SUCCESS, MISSED_THRESHOLD, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Log each step, and show an error's traceback.")
+]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    try:
+        app(arguments, prog_name="eightfold")
+    except SystemExit as stop:
+        return int(stop.code or SUCCESS)
+    return SUCCESS
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"eightfold {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    verbose: Verbose = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Turn a trained network into an INT8 ONNX file that runs on integer kernels.
+
+    Exit status: 0 for success, 1 for a missed threshold, 2 for bad input.
+    """
+
+
+def _register(command: Callable[..., Outcome]) -> None:
+    """Add a command, with the options and the manners that all commands share."""
+
+    def run(
+        *, context: typer.Context, json: Json = False, verbose: Verbose = False, **own: Any
+    ) -> None:
+        verbose = verbose or context.find_root().params["verbose"]
+        # Whatever a dependency prints must not get into the result.
+        with _errors_as_messages(verbose), logs_on_stderr(verbose), redirect_stdout(sys.stderr):
+            with _termination_as_interrupt():
+                outcome = command(**own)
+        outcome.print(as_json=json)
+        for threshold in outcome.missed:
+            say("Missed", threshold)
+        raise typer.Exit(MISSED_THRESHOLD if outcome.missed else SUCCESS)
+
+    *shared, _ = inspect.signature(run).parameters.values()
+    parameters = [*inspect.signature(command, eval_str=True).parameters.values(), *shared]
+    functools.update_wrapper(run, command, assigned=("__name__", "__doc__"))
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command()(run)
+
+
+@contextmanager
+def _errors_as_messages(verbose: bool) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Interrupted", "no file was left half written.")
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as error:
+        if verbose:
+            say("Traceback", traceback.format_exc().partition(":")[2].rstrip())
+        say("Error", _describe(error))
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, EightfoldError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Use smaller batches, or a machine with more memory."
+    return (
+        f"Eightfold did not expect this {type(error).__name__}: {str(error)[:500]}\n"
+        "Run again with --verbose to see where it came from."
+    )
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A cancelled job gets SIGTERM, which would otherwise leave temporary files behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+for _command in (quantize, verify, inspect_command, demo):
+    _register(_command)

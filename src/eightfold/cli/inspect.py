@@ -1,0 +1,48 @@
+"""`eightfold inspect`."""
+
+from collections import Counter
+from dataclasses import asdict, astuple
+
+from eightfold.cli import inputs, options
+from eightfold.cli.output import Outcome, table
+from eightfold.errors import ConfigError
+
+_HEADINGS = ("Layer", "Operator", "Status", "Inputs", "Weights", "Output", "Rule", "Reason")
+_TITLES = {
+    "eightfold": "{model} was quantized for {target}.",
+    "float": "{model} is a float model. This is how it would be quantized for {target}.",
+    "foreign": "{model} was quantized by another tool. This is how ONNX Runtime runs it.",
+}
+
+
+def inspect(
+    model: options.Model,
+    config: options.Config = None,
+    target: options.Target = None,
+    exclude: options.Exclude = None,
+    trust: options.Trust = False,
+) -> Outcome:
+    """Show what is quantized, layer by layer, and why not.
+
+    For a float model, shows what `quantize` would do with the same options. For another tool's
+    file, shows which layers ONNX Runtime runs in integers.
+    """
+    from eightfold.cli.survey import survey
+
+    settings = inputs.open_config(config, target, exclude=exclude)
+    found = survey(inputs.open_model(model, trust), settings)
+    if found.kind != "float" and (
+        config or exclude or (target and settings.target != found.target)
+    ):
+        raise ConfigError(
+            f"{model} is already quantized. --config, --target and --exclude are for a float model."
+        )
+    counts = Counter(row.status for row in found.layers)
+    rows = [astuple(row) for row in found.layers]
+    used = [index for index in range(len(_HEADINGS)) if any(row[index] for row in rows)]
+    blocks = (
+        _TITLES[found.kind].format(model=model, target=found.target),
+        table([_HEADINGS[i] for i in used], ([row[i] for i in used] for row in rows)),
+        ", ".join(f"{count} {status}" for status, count in counts.most_common()) + ".",
+    )
+    return Outcome({"model": model, "counts": counts} | asdict(found), blocks)

@@ -1,0 +1,92 @@
+"""A command's result on stdout, for people or as JSON. Names stay text: never markup or codes."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+_UNLIMITED_WIDTH = 10_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a command returns.
+
+    Attributes:
+        document: The result for `--json`.
+        blocks: The result for people: paragraphs, and what `table` and `summary` make.
+        missed: A sentence for each threshold that was missed. Any makes the exit status 1.
+    """
+
+    document: Mapping[str, Any]
+    blocks: Sequence[str | Table]
+    missed: Sequence[str] = ()
+
+    def print(self, as_json: bool) -> None:
+        if as_json:
+            sys.stdout.write(json.dumps(_jsonable(self.document), indent=2) + "\n")
+            return
+        console = console_on(sys.stdout)
+        for index, block in enumerate(self.blocks):
+            if index:
+                console.print()
+            if isinstance(block, str):
+                console.print(paragraph(block), soft_wrap=True)
+            elif console.is_terminal:
+                console.print(block)
+            else:
+                with console.capture() as padded:
+                    console.print(block)
+                console.out("\n".join(line.rstrip() for line in padded.get().splitlines()))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    columns = (Column(plain(heading), overflow="fold") for heading in headings)
+    built = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        built.add_row(*map(plain, row))
+    return built
+
+
+def summary(rows: Iterable[tuple[str, str]]) -> Table:
+    """Pairs of a heading and a line. Warnings are left out: they have been logged to stderr."""
+    built = table(("", ""), (row for row in rows if row[0] != "Warning"))
+    built.show_header = False
+    built.columns[0].style, built.columns[0].no_wrap = "bold", True
+    return built
+
+
+def plain(value: object) -> Text:
+    """One line, with control characters, and those that stdout cannot encode, spelled out."""
+    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def paragraph(text: str) -> Text:
+    return Text("\n").join(map(plain, text.split("\n")))
+
+
+def console_on(stream: TextIO) -> Console:
+    """Off a terminal, lines are never wrapped, so that `grep` finds whole names."""
+    return Console(
+        file=stream, highlight=False, width=None if stream.isatty() else _UNLIMITED_WIDTH
+    )
+
+
+def _jsonable(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has no infinity or NaN.
+    return value if isinstance(value, int | float | None) else str(value)

@@ -1,0 +1,82 @@
+"""`eightfold quantize`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import eightfold as ef
+from eightfold.cli import inputs, options
+from eightfold.cli.output import Outcome, summary
+from eightfold.errors import ConfigError, ModelError
+
+_log = logging.getLogger(__name__)
+
+Statistics = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Saved statistics of this model, to calibrate without --data."),
+]
+IntegerIO = Annotated[
+    bool, Option("--integer-io", help="Make the file take and give integer codes, not floats.")
+]
+
+
+def quantize(
+    model: options.Model,
+    output: options.Output,
+    data: options.OptionalData = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    config: options.Config = None,
+    target: options.Target = None,
+    effort: options.Effort = None,
+    exclude: options.Exclude = None,
+    statistics: Statistics = None,
+    integer_io: IntegerIO = False,
+    trust: options.Trust = False,
+) -> Outcome:
+    """Write a model as an INT8 ONNX file, and measure it.
+
+    About 100 real inputs calibrate it. A QAT .keras file keeps its trained scales, so it needs no
+    data; nor do dynamic-range and weight-only configs.
+    """
+    inputs.check_outputs([output], [model, data, config, statistics])
+    settings = inputs.open_config(config, target, effort, exclude)
+    if integer_io:
+        settings = settings.replace(integer_io=True)
+    samples = inputs.open_data(data, resize, mean, std)
+    opened = inputs.open_model(model, trust)
+    if inputs.is_qat(opened):
+        result = ef.convert(opened)
+        is_retargeted = target is not None and settings.target != result.plan.target
+        if config or is_retargeted or effort or exclude or statistics or integer_io:
+            raise ConfigError(
+                f"{model} was trained with its own settings, for {result.plan.target!r}. Leave out "
+                "--config, --target, --effort, --exclude, --statistics and --integer-io, or give "
+                "those settings to prepare_qat and train again."
+            )
+    else:
+        result = ef.quantize(opened, samples, config=settings, statistics=statistics)
+
+    verification = _verified(result, samples)
+    result.save(output)
+    document = {"output": output, "target": result.plan.target, "verified": bool(verification)}
+    written = f"Wrote {output} for {result.plan.target}."
+    if verification:
+        return Outcome(document | verification.to_dict(), [written, summary(verification.rows())])
+    size = output.stat().st_size
+    rows = [("Size", f"{size / 1e6:.2f} MB"), ("Not measured", "`eightfold verify` does that")]
+    return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])
+
+
+def _verified(result: Any, samples: Any) -> Any:
+    """A file that cannot be compared with its float model is still worth having."""
+    if samples is None:
+        return None
+    try:
+        return result.verify(samples)
+    except ModelError as error:
+        _log.warning("The file could not be verified. %s", error)
+        return None

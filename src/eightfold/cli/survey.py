@@ -1,0 +1,99 @@
+"""What `inspect` shows: a row for each layer of our own files, float models and foreign files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from eightfold import pipeline, stages
+from eightfold.cli.inputs import is_qat
+from eightfold.config import QuantConfig
+from eightfold.graph.editing import is_constant, name_of
+from eightfold.models import open_float, open_onnx
+from eightfold.plan import Plan, Site
+from eightfold.runtime.kernels import LAYER_OPERATORS, onnxruntime_kernels
+from eightfold.runtime.measure import stored_plan
+
+_QUANTIZED_LAYERS = ("QLinear", "QGemm", "QAttention", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
+_QUANTIZED_SUFFIXES = ("Integer", "IntegerToFloat", "NBits")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer. `inputs`, `weights` and `output` are formats, and empty where nothing is rounded."""
+
+    name: str
+    op_type: str
+    status: str
+    inputs: str = ""
+    weights: str = ""
+    output: str = ""
+    rule: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    kind: Literal["eightfold", "float", "foreign"]
+    target: str
+    layers: list[Row]
+
+
+def survey(model: Any, config: QuantConfig) -> Survey:
+    """`model` is what `inputs.open_model` gave. `config` matters only for a float model."""
+    if is_qat(model):
+        model = pipeline.open_quantized(model)
+    elif isinstance(model, Path):
+        model = open_onnx(model)
+    if isinstance(model, ir.Model):
+        if plan := stored_plan(model):
+            return Survey("eightfold", plan.target, list(_planned_rows(plan, model.graph)))
+        if any(n.op_type == "DequantizeLinear" or _is_quantized(n) for n in model.graph.all_nodes()):
+            return Survey("foreign", "onnxruntime", list(_foreign_rows(model)))
+    draft = stages.decide(open_float(model), config)
+    return Survey("float", draft.plan.target, list(_planned_rows(draft.plan, draft.graph.graph)))
+
+
+def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
+    nodes = {node.name: node for node in graph.all_nodes()}
+    for layer in plan.layers:
+        node = nodes.get(layer.name)
+        edges = enumerate(node.inputs if node else ())
+        read = [plan.site_for((layer.name, index), _source(value)) for index, value in edges]
+        sites = [site for site in read if site]
+        weight = plan.weight_site(layer.name)
+        yield Row(
+            layer.name,
+            layer.op_type,
+            layer.status,
+            inputs=_formats(site for site in sites if site.kind != "weight"),
+            weights=_formats([weight] if weight else []),
+            rule=", ".join(sorted({s.rule for s in sites if s.layer == layer.name} - {"global"})),
+            reason=layer.reason,
+        )
+
+
+def _formats(sites: Iterable[Site]) -> str:
+    return "; ".join(dict.fromkeys(str(site.format) for site in sites))
+
+
+def _source(value: ir.Value | None) -> str | None:
+    return value.name if value is not None else None
+
+
+def _foreign_rows(model: ir.Model) -> Iterator[Row]:
+    in_float = set(onnxruntime_kernels(model).float_layers)
+    for node in model.graph.all_nodes():
+        if _is_quantized(node):
+            status = "partial" if node.op_type.endswith("NBits") else "integer"
+            yield Row(name_of(node), node.op_type, status)
+        elif node.op_type in LAYER_OPERATORS:
+            pass
+
+
+def _is_quantized(node: ir.Node) -> bool:
+    return node.op_type.startswith(_QUANTIZED_LAYERS) or node.op_type.endswith(_QUANTIZED_SUFFIXES)

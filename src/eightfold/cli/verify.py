@@ -1,0 +1,115 @@
+"""`eightfold verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import eightfold as ef
+from eightfold.cli import inputs, options
+from eightfold.cli.output import Outcome, summary
+from eightfold.errors import DataError, ModelError, listing
+
+if TYPE_CHECKING:
+    from eightfold.runtime.verification import Verification
+
+Quantized = Annotated[
+    Path,
+    Argument(metavar="QUANTIZED", help="Any tool's quantized .onnx file, or a QAT .keras file."),
+]
+MinSqnr = Annotated[
+    float | None, Option(metavar="DB", help="Fail if the worst output's SQNR is below this.")
+]
+MaxDrop = Annotated[
+    float | None,
+    Option(metavar="FRACTION", min=0, max=1, help="Fail if accuracy drops more: 0.01 is a point."),
+]
+MinAgreement = Annotated[
+    float | None,
+    Option(metavar="FRACTION", min=0, max=1, help="Fail if top-1 agreement is below this."),
+]
+MaxLatency = Annotated[
+    float | None,
+    Option(metavar="RATIO", min=0, help="Fail above this multiple of float's latency."),
+]
+Strict = Annotated[
+    bool,
+    Option(
+        "--strict", help="Fail if a layer runs in float, or the file breaks the target's rules."
+    ),
+]
+
+
+def verify(
+    float_model: options.FloatModel,
+    quantized: Quantized,
+    data: options.Data,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    target: options.Target = None,
+    min_sqnr: MinSqnr = None,
+    max_drop: MaxDrop = None,
+    min_agreement: MinAgreement = None,
+    max_latency: MaxLatency = None,
+    strict: Strict = False,
+    trust: options.Trust = False,
+) -> Outcome:
+    """Measure a quantized file against its float model.
+
+    Shows fidelity, accuracy if the data has labels, size, latency, and which layers really run on
+    integer kernels. A missed threshold gives exit status 1.
+    """
+    samples = inputs.open_data(data, resize, mean, std)
+    models = [inputs.open_model(path, trust) for path in (float_model, quantized)]
+    result = ef.verify(*models, samples, target=target)
+    thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
+    missed = list(thresholds.missed_by(result))
+    document = result.to_dict() | {"passed": not missed, "missed": missed}
+    return Outcome(document, [summary(result.rows())], missed)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Each test is phrased as what passes, so that a NaN fails it."""
+
+    min_sqnr: float | None = None
+    max_drop: float | None = None
+    min_agreement: float | None = None
+    max_latency: float | None = None
+    strict: bool = False
+
+    def missed_by(self, result: Verification) -> Iterator[str]:
+        if self.min_sqnr is not None and not result.sqnr >= self.min_sqnr:
+            yield f"SQNR is {result.sqnr:.2f} dB, below --min-sqnr {self.min_sqnr:g}."
+        if self.max_drop is not None and not (drop := _drop(result)) <= self.max_drop:
+            yield f"Accuracy dropped by {drop:.4f}, above --max-drop {self.max_drop:g}."
+        least = self.min_agreement
+        if least is not None and not (agreement := _agreement(result)) >= least:
+            yield f"Top-1 agreement is {agreement:.4f}, below --min-agreement {least:g}."
+        if self.max_latency is not None and not (ratio := result.latency_ratio) <= self.max_latency:
+            yield f"Latency is {ratio:.2f} of float's, above --max-latency {self.max_latency:g}."
+        if self.strict and result.float_layers:
+            yield f"These layers run in float: {listing(result.float_layers)}."
+        if self.strict and result.violations:
+            yield f"The file breaks the rules of {result.target}."
+
+
+def _drop(result: Verification) -> float:
+    if result.float_accuracy is None or result.quantized_accuracy is None:
+        raise DataError(
+            "--max-drop needs class labels in the data: a `labels` array in a .npz file, or photos "
+            "in a subfolder for each class. Without labels, use --min-agreement or --min-sqnr."
+        )
+    # Rounded, since 0.93 - 0.92 is a little over 0.01 in floating point.
+    return round(result.float_accuracy - result.quantized_accuracy, 12)
+
+
+def _agreement(result: Verification) -> float:
+    if result.top1_agreement is None:
+        raise ModelError("--min-agreement needs a model that gives class scores. Use --min-sqnr.")
+    return result.top1_agreement
