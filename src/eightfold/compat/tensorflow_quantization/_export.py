@@ -1,0 +1,72 @@
+"""Writes float and QAT models as ONNX files."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from eightfold.errors import EightfoldWarning, ModelError
+from eightfold.files import PathLike
+from eightfold.graph.storage import LARGEST_SINGLE_FILE, to_proto, weight_bytes, write_onnx
+from eightfold.keras_io.copying import copy_model
+from eightfold.models import open_onnx
+from eightfold.pipeline import open_quantized
+from eightfold.runtime.session import Session
+from eightfold.training.model import QatModel, preparation_of, quantizers_in, switch
+
+_log = logging.getLogger(__name__)
+
+
+def export(model: Any, path: PathLike, opset: int) -> None:
+    """`model` is a Keras model, or a SavedModel folder."""
+    if isinstance(model, QatModel):
+        exported = open_quantized(_with_ranges(model))
+    else:
+        exported = open_onnx(model)
+        if not hasattr(model, "layers") and any(n.op_type == "Round" for n in exported.graph):
+            _warn(
+                f"{model} rounds in float. If it is a QAT model, a SavedModel has lost its "
+                "quantizers: save it as a .keras file, and convert that."
+            )
+    write_onnx(_in_opset(exported, opset), path)
+
+
+def _with_ranges(model: Any) -> Any:
+    """Scripts convert untrained models to look at their Q/DQ, so noise stands in for data."""
+    if all(getattr(quantizer, "is_calibrated", True) for quantizer in quantizers_in(model)):
+        return model
+    _warn(
+        f"The model {model.name!r} has not been trained since `quantize_model`, so the file's "
+        "activation ranges come from random noise. It shows placement and speed, but will not be "
+        "accurate: call `fit` first."
+    )
+    twin, signature = copy_model(model), preparation_of(model).signature
+    switch(twin, enabled=True, ranges_frozen=True, statistics_frozen=True)
+    shapes = next(signature.sample_sizes(None))[0]
+    twin(signature.packed(signature.random_feeds(shapes)), training=True)
+    return twin
+
+
+def _in_opset(model: ir.Model, opset: int) -> ir.Model:
+    """The model in that opset, or as it is if its operators cannot be written there."""
+    if model.opset_imports[""] == opset or weight_bytes(model) > LARGEST_SINGLE_FILE:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(to_proto(model), opset)
+        proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, True)
+        onnx.checker.check_model(proto)
+        converted: ir.Model = ir.from_proto(proto)
+        Session(converted)
+    except (ModelError, RuntimeError, ValueError, onnx.checker.ValidationError) as cause:
+        _log.warning("The file has opset %d, not %d: %s", model.opset_imports[""], opset, cause)
+        return model
+    converted.metadata_props.update(model.metadata_props)
+    return converted
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, EightfoldWarning, stacklevel=4)

@@ -1,0 +1,71 @@
+"""Finds a model's layers by path, and their neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from eightfold.keras_io import internals
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """One use of an operation in a model, with the calls before it (in input order) and after."""
+
+    operation: Any
+    sources: list[Call]
+    readers: list[Call]
+
+
+def class_of(operation: Any) -> str:
+    return type(operation).__name__
+
+
+def layers_by_path(model: Any, prefix: str = "") -> dict[str, Any]:
+    """Every layer, also inside nested models and the user's own blocks."""
+    found = {}
+    for layer in internals.children_of(model):
+        if isinstance(layer, keras.Layer):
+            found[prefix + layer.name] = layer
+            if isinstance(layer, keras.Model) or not type(layer).__module__.startswith("keras."):
+                found |= layers_by_path(layer, f"{prefix}{layer.name}/")
+    return found
+
+
+def calls_by_path(model: Any, layer_class: str) -> Iterator[tuple[str, Call]]:
+    """The calls of the layers of one class, in this model and in the models inside it."""
+    nested = {f"{path}/": layer for path, layer in layers_by_path(model).items()}
+    for prefix, block in {"": model, **nested}.items():
+        for call in calls_in(block):
+            if isinstance(call.operation, keras.Layer) and class_of(call.operation) == layer_class:
+                yield prefix + call.operation.name, call
+
+
+def calls_in(model: Any) -> list[Call]:
+    """The calls of a Functional or Sequential model, from its inputs on. Others show none."""
+    graph = internals.graph_of(model)
+    if graph is None:
+        return []
+    calls: list[Call] = []
+    makers: dict[int, Call] = {}
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        for node in graph._nodes_by_depth[depth]:
+            sources = [makers[id(x)] for x in node.input_tensors if id(x) in makers]
+            calls.append(Call(node.operation, sources, []))
+            makers |= {id(tensor): calls[-1] for tensor in node.outputs}
+            for source in sources:
+                source.readers.append(calls[-1])
+    return calls
+
+
+class Neighbour(dict[str, Any]):
+    """A call as NVIDIA's utilities report it: its class, module, name and layer."""
+
+    def __init__(self, call: Call) -> None:
+        layer, self.call = call.operation, call
+        super().__init__(
+            {"class": class_of(layer)}, module=type(layer).__module__, name=layer.name, layer=layer
+        )

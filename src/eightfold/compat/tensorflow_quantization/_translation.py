@@ -1,0 +1,146 @@
+"""Turns a spec's entries and the wrapper classes into the rules of a `QuantConfig`."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from eightfold.compat.tensorflow_quantization import quantize_wrappers as wrappers
+from eightfold.compat.tensorflow_quantization._errors import UsageError
+from eightfold.compat.tensorflow_quantization._layers import class_of, layers_by_path
+from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper
+from eightfold.config import QuantConfig
+from eightfold.errors import EightfoldWarning, listing, nearest
+from eightfold.quanters import QuanterFactory
+
+if TYPE_CHECKING:
+    from eightfold.compat.tensorflow_quantization.quantize import LayerConfig
+
+_log = logging.getLogger(__name__)
+
+_SUFFIX = "QuantizeWrapper"
+_WEIGHTLESS = (
+    wrappers.NonWeightedBaseQuantizeWrapper,
+    wrappers.NonWeightedBaseQuantizeWrapperForMultipleInputs,
+)
+
+
+def add_rules(
+    config: QuantConfig,
+    model: Any,
+    entries: Sequence[LayerConfig],
+    quanter: QuanterFactory,
+    defaults: bool,
+) -> bool:
+    """Add a rule for each layer that gets a quantizer, and say whether any does."""
+    layers, registered = layers_by_path(model), _registered_wrappers()
+    by_class, by_layer = _class_entries(entries, registered), _layer_entries(entries, layers)
+    has_rules, unsupported = False, []
+    for path, layer in layers.items():
+        kind = class_of(layer)
+        entry, wrapper = by_layer.get(id(layer)) or by_class.get(kind), registered.get(kind)
+        if wrapper is None:
+            if entry and (entry.quantize_input or entry.quantize_weight):
+                _warn(f"The layer {path!r} stays float, as there is no {kind}{_SUFFIX}.")
+            elif defaults and not entry and isinstance(layer, (*config.default_qat_layer_mapping,)):
+                unsupported.append(path)
+            continue
+        is_default = defaults and kind not in wrappers.DISABLED_LAYER_QUANTIZATION_DEFAULT
+        # A block may hold a layer that it never calls, which Keras leaves unbuilt.
+        if not (entry or is_default) or not layer.built:
+            continue
+        _warn_of_own_code(wrapper)
+        inputs = _picked_inputs(entry, layer)
+        has_input = inputs != [] and (entry is None or entry.quantize_input)
+        has_weight = not issubclass(wrapper, _WEIGHTLESS) and (
+            entry is None or entry.quantize_weight
+        )
+        if has_input or has_weight:
+            activation, weight = (quanter if on else None for on in (has_input, has_weight))
+            config.add_layer_config(layer, activation, weight, inputs=inputs or None)
+            has_rules = True
+    if unsupported:
+        _log.warning(
+            "NVIDIA's recipe leaves these layers in float: %s. Define a <Class>%s for each of "
+            "their classes, or use eightfold.prepare_qat.",
+            listing(unsupported),
+            _SUFFIX,
+        )
+    return has_rules
+
+
+def _registered_wrappers() -> dict[str, type]:
+    """By layer class. A wrapper may be named after one of Keras's aliases, such as MaxPool2D."""
+    registered: dict[str, type] = {}
+    for name, wrapper in BaseQuantizeWrapper.CHILD_WRAPPERS.items():
+        if name.endswith(_SUFFIX) and not name.endswith(f"Base{_SUFFIX}"):
+            kind = name.removesuffix(_SUFFIX)
+            registered[kind] = registered[_real_name(kind)] = wrapper
+    return registered
+
+
+def _real_name(kind: str) -> str:
+    return str(getattr(getattr(keras.layers, kind, None), "__name__", kind))
+
+
+def _class_entries(
+    entries: Sequence[LayerConfig], registered: Mapping[str, type]
+) -> dict[str, LayerConfig]:
+    found = {}
+    for entry in (entry for entry in entries if entry.is_keras_class):
+        kind = str(entry.name)
+        if kind not in registered:
+            raise UsageError(
+                f"The class {kind!r} cannot be quantized until a {kind}{_SUFFIX} is defined. "
+                f"{nearest(kind, registered)}"
+            )
+        found[_real_name(kind)] = entry
+    return found
+
+
+def _layer_entries(
+    entries: Sequence[LayerConfig], layers: Mapping[str, Any]
+) -> dict[int, LayerConfig]:
+    """By the layer's `id`. A name that is no path picks the layers so named in nested models."""
+    found = {}
+    for entry in (entry for entry in entries if not entry.is_keras_class):
+        name = str(entry.name)
+        named = [layers[name]] if name in layers else [x for x in layers.values() if x.name == name]
+        if not named:
+            hint = nearest(name, layers)
+            _warn(f"The model has no layer {name!r}, so its entry is ignored. {hint}", depth=5)
+        found |= {id(layer): entry for layer in named}
+    return found
+
+
+def _picked_inputs(entry: LayerConfig | None, layer: Any) -> list[int] | None:
+    """`None` means all. Only a layer that takes a list has inputs to choose from."""
+    given = getattr(layer, "input", None)
+    if entry is None or entry.quantization_index is None or not isinstance(given, list | tuple):
+        return None
+    picked = keras.tree.flatten(entry.quantization_index)
+    if beyond := [index for index in picked if index not in range(len(given))]:
+        _warn(
+            f"The layer {layer.name!r} has {len(given)} inputs, so the quantization_index "
+            f"{beyond} is out of range, and ignored.",
+            depth=5,
+        )
+    return [int(index) for index in picked if index not in beyond]
+
+
+def _warn_of_own_code(wrapper: type) -> None:
+    call = getattr(wrapper, "call", None)
+    if call and not set(call.__code__.co_names) <= {"super", "call", wrapper.__name__}:
+        _warn(
+            f"{wrapper.__name__}.call is not run: the class only turns quantization on. To train "
+            "through your own code, use QuantConfig.add_qat_layer_mapping.",
+            depth=5,
+        )
+
+
+def _warn(message: str, depth: int = 4) -> None:
+    warnings.warn(message, EightfoldWarning, stacklevel=depth)

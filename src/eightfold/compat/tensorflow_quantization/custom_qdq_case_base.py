@@ -1,0 +1,19 @@
+"""The base of the cases that add to a model's quantization spec."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec
+
+
+class CustomQDQInsertionCase:
+    """Looks at a model, and names more layers to quantize."""
+
+    def info(self) -> str:
+        return ""
+
+    def case(self, keras_model: Any, qspec: QuantizationSpec | None) -> QuantizationSpec | None:
+        """The entries to add. `qspec` holds those that the user gave, if any."""
+        raise NotImplementedError(f"{type(self).__name__} must define `case(keras_model, qspec)`.")

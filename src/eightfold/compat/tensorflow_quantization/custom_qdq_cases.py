@@ -1,0 +1,137 @@
+"""The cases that NVIDIA ships. They leave alone any layer that the user's spec names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from eightfold.compat.tensorflow_quantization._layers import (
+    Call,
+    Neighbour,
+    calls_by_path,
+    class_of,
+)
+from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
+from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec
+
+_Picks = Iterator[tuple[str, list[int] | None]]
+"""Paths of layers, each with the inputs to quantize; `None` means all."""
+
+# What can lie between a convolution and the Add that it fuses with, read backwards.
+_LONGEST_CHAIN = ("Dropout", "Activation", "BatchNorm", "Conv")
+
+
+def check_is_quantizable_by_layer_name(
+    qspec: QuantizationSpec | None, current_layer_name: str
+) -> bool:
+    """Whether the user's spec is silent about this layer."""
+    names = (current_layer_name, current_layer_name.rpartition("/")[2])
+    return qspec is None or not any(entry.name in names for entry in qspec.layers)
+
+
+def is_parent_type(parent_class: str, class_type: str = "Conv") -> bool:
+    return class_type in parent_class
+
+
+def is_parent_pattern(
+    parent_info: Neighbour, pattern: Sequence[str] = ("BatchNorm", "Conv")
+) -> bool:
+    """Whether a result of `find_my_predecessors`, then its first input and so on, fit `pattern`."""
+    return _follows(parent_info.call, pattern)
+
+
+def _follows(call: Call, pattern: Sequence[str]) -> bool:
+    first, *rest = pattern
+    if not is_parent_type(class_of(call.operation), first):
+        return False
+    return not rest or any(_follows(source, rest) for source in call.sources[:1])
+
+
+def _ends_convolution(call: Call) -> bool:
+    chains = (_LONGEST_CHAIN[start:] for start in range(len(_LONGEST_CHAIN)))
+    return len(call.readers) == 1 and any(_follows(call, chain) for chain in chains)
+
+
+def _skip_inputs(model: Any) -> _Picks:
+    for path, call in calls_by_path(model, "Add"):
+        fused = next(
+            (i for i, source in enumerate(call.sources) if _ends_convolution(source)), None
+        )
+        yield path, [index for index in range(len(call.sources)) if index != fused]
+
+
+def _unfolded_normalizations(model: Any) -> _Picks:
+    for path, call in calls_by_path(model, "BatchNormalization"):
+        if not _follows(call.sources[0], ["Conv"]):
+            yield path, None
+
+
+def _max_pools(model: Any) -> _Picks:
+    return ((path, None) for path, _ in calls_by_path(model, "MaxPooling2D"))
+
+
+def _gates(model: Any) -> _Picks:
+    return ((path, [0, 1]) for path, _ in calls_by_path(model, "Multiply"))
+
+
+class _ShippedCase(CustomQDQInsertionCase):
+    _pickers: ClassVar[Sequence[Any]]
+
+    def info(self) -> str:
+        return type(self).__doc__ or ""
+
+    def case(self, keras_model: Any, qspec: QuantizationSpec | None) -> QuantizationSpec:
+        spec = QuantizationSpec()
+        for pick in self._pickers:
+            for path, inputs in pick(keras_model):
+                if check_is_quantizable_by_layer_name(qspec, path):
+                    spec.add(path, quantize_weight=False, quantization_index=inputs)
+        return spec
+
+
+class ResidualConnectionQDQCase(_ShippedCase):
+    """Quantizes each Add's inputs, except the convolution's branch that the Add fuses with."""
+
+    _pickers = (_skip_inputs,)
+
+
+class BNQDQCase(_ShippedCase):
+    """Quantizes the input of each BatchNormalization that has no convolution to fold into."""
+
+    _pickers = (_unfolded_normalizations,)
+
+
+class MaxPoolQDQCase(_ShippedCase):
+    """Quantizes the input of each MaxPooling2D, so that sibling branches share one Q/DQ."""
+
+    _pickers = (_max_pools,)
+
+
+class ResNetV1QDQCase(_ShippedCase):
+    """Quantizes residual connections."""
+
+    _pickers = (_skip_inputs,)
+
+
+class ResNetV2QDQCase(_ShippedCase):
+    """Quantizes residual connections, pre-activation normalizations and max pooling."""
+
+    _pickers = (_skip_inputs, _unfolded_normalizations, _max_pools)
+
+
+class MobileNetQDQCase(_ShippedCase):
+    """Quantizes residual connections."""
+
+    _pickers = (_skip_inputs,)
+
+
+class EfficientNetQDQCase(_ShippedCase):
+    """Quantizes residual connections, and both factors of each squeeze-excite product."""
+
+    _pickers = (_skip_inputs, _gates)
+
+
+class InceptionQDQCase(_ShippedCase):
+    """Quantizes max pooling."""
+
+    _pickers = (_max_pools,)

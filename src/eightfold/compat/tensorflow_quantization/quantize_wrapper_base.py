@@ -1,0 +1,34 @@
+"""The registry of layer classes that `quantize_model` can quantize."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import keras
+
+from eightfold.compat.tensorflow_quantization._errors import UsageError
+
+NO_WEIGHT_LAYERS = {
+    *("Add", "AveragePooling2D", "BatchNormalization", "Concatenate"),
+    *("GlobalAveragePooling2D", "MaxPooling2D", "Multiply"),
+}
+
+
+class BaseQuantizeWrapper:
+    """Defining a subclass named `<Class>QuantizeWrapper` turns that Keras class on.
+
+    The subclass is a declaration only. Quantizers go onto the layer itself, which keeps its name.
+    """
+
+    CHILD_WRAPPERS: ClassVar[dict[str, type[BaseQuantizeWrapper]]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.CHILD_WRAPPERS[cls.__name__] = cls
+
+    def __init__(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(layer, keras.Layer) or isinstance(layer, keras.Model):
+            raise UsageError(f"{type(self).__name__} takes a single Keras layer, not {layer!r}.")
+        raise UsageError(
+            f"{type(self).__name__} is not built by hand. Pass the model to `quantize_model`."
+        )

@@ -1,0 +1,144 @@
+"""Folders for an experiment's files, conversion to ONNX, and ways to look around a model."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from eightfold.compat.tensorflow_quantization._errors import UsageError
+from eightfold.compat.tensorflow_quantization._export import export
+from eightfold.compat.tensorflow_quantization._layers import (
+    Call,
+    Neighbour,
+    calls_in,
+    class_of,
+    layers_by_path,
+)
+from eightfold.errors import ModelError, OutputError
+from eightfold.files import PathLike, check_writable
+from eightfold.models import open_keras
+
+
+class Folder:
+    """The paths of one experiment's float and INT8 files. What is there already is kept."""
+
+    def __init__(self, folder_name: PathLike) -> None:
+        base = Path(folder_name)
+        self.base, self.fp32, self.int8 = (
+            os.fspath(folder_name),
+            str(base / "fp32"),
+            str(base / "int8"),
+        )
+        self.fp32_saved_model = str(base / "fp32" / "saved_model.keras")
+        self.int8_saved_model = str(base / "int8" / "saved_model.keras")
+        self.fp32_onnx_model = str(base / "fp32" / "original.onnx")
+        self.int8_onnx_model = str(base / "int8" / "quantized.onnx")
+        for folder in (self.fp32, self.int8):
+            ensure_and_clean_dir(folder, do_clean_dir=False)
+
+
+class CreateAssetsFolders:
+    """A folder of experiments. `add_folder("x")` makes the attribute `x`, a `Folder`."""
+
+    def __init__(self, base_experiment_directory: PathLike) -> None:
+        self.base = os.fspath(base_experiment_directory)
+        ensure_and_clean_dir(self.base, do_clean_dir=False)
+
+    def add_folder(self, folder_name: str) -> None:
+        if folder_name in ("base", "add_folder"):
+            raise UsageError(f"The name {folder_name!r} is taken. Give the folder another.")
+        setattr(self, folder_name, Folder(Path(self.base, folder_name)))
+
+
+def ensure_and_clean_dir(dir_path: PathLike, do_clean_dir: bool = True) -> None:
+    """Make the folder, and empty it unless `do_clean_dir` is false."""
+    folder = Path(dir_path)
+    if do_clean_dir and Path.cwd().is_relative_to(folder.resolve()):
+        raise OutputError(f"{folder.resolve()} holds the working directory, so it is not emptied.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for item in list(folder.iterdir()) if do_clean_dir else ():
+            if item.is_dir() and not item.is_symlink():
+                shutil.rmtree(item)
+            else:
+                item.unlink()
+    except OSError as cause:
+        raise OutputError(f"Cannot prepare the folder {folder}: {cause.strerror}.") from cause
+
+
+def convert_saved_model_to_onnx(
+    saved_model_dir: PathLike, onnx_model_path: PathLike, opset: int = 13
+) -> None:
+    """Convert a `.keras` file, float or QAT, or a SavedModel folder."""
+    check_writable(onnx_model_path, saved_model_dir)
+    path = Path(saved_model_dir)
+    if not path.exists():
+        raise ModelError(f"{path} does not exist. Save the model there first.")
+    export(path if path.is_dir() else open_keras(path), onnx_model_path, opset)
+
+
+def convert_keras_model_to_onnx(
+    keras_model: Any, onnx_model_path: PathLike, opset: int = 13
+) -> None:
+    """Convert a Keras model, float or QAT."""
+    check_writable(onnx_model_path)
+    export(open_keras(keras_model), onnx_model_path, opset)
+
+
+def find_my_predecessors(model: Any, current_layer_name: str) -> list[Neighbour] | None:
+    """The layers that feed this one, in input order. `None` if the name is unknown."""
+    return _neighbours(model, current_layer_name, lambda call: call.sources)
+
+
+def find_my_successors(model: Any, current_layer_name: str) -> list[Neighbour] | None:
+    """The layers that read this one. `None` if the name is unknown."""
+    return _neighbours(model, current_layer_name, lambda call: call.readers)
+
+
+def _neighbours(
+    model: Any, path: str, side: Callable[[Call], list[Call]]
+) -> list[Neighbour] | None:
+    if not isinstance(path, str):
+        raise UsageError(f"A layer's name is a string, not {path!r}.")
+    if not calls_in(model):
+        raise UsageError(
+            "Only a Functional or a built Sequential model shows how its layers connect."
+        )
+    block, _, name = path.rpartition("/")
+    calls = calls_in(layers_by_path(model).get(block) if block else model)
+    named = [call for call in calls if call.operation.name == name]
+    return [Neighbour(other) for call in named for other in side(call)] if named else None
+
+
+class KerasModelTraveller:
+    """Lists a model's layers, with those of nested models in place of the models themselves."""
+
+    def __init__(self, print_layer_config: bool = False) -> None:
+        self.print_layer_config = print_layer_config
+
+    def get_layer_names(self, keras_model: Any, filter_by_class: Any = None) -> list[str]:
+        """`filter_by_class` is a class or its name, or a list of them."""
+        return [layer.name for layer in _leaves(keras_model, filter_by_class)]
+
+    def get_layer_information(self, keras_model: Any, filter_by_class: Any = None) -> None:
+        """Print each layer's name and class."""
+        for layer in _leaves(keras_model, filter_by_class):
+            config = f": {layer.get_config()}" if self.print_layer_config else ""
+            sys.stdout.write(f"{layer.name} ({class_of(layer)}){config}\n")
+
+
+def _leaves(model: Any, classes: Any) -> Iterable[Any]:
+    if not isinstance(model, keras.Model):
+        raise UsageError(f"KerasModelTraveller takes a Keras model, not {model!r}.")
+    wanted = {getattr(kind, "__name__", kind) for kind in keras.tree.flatten(classes or [])}
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            yield from _leaves(layer, classes)
+        elif not wanted or class_of(layer) in wanted:
+            yield layer
