@@ -17,6 +17,7 @@ from eightfold.errors import ModelError, import_extra
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.simplify import normalize
 from eightfold.graph.storage import read_onnx
+from eightfold.saved_model import SavedModel, is_saved_model
 
 
 def keras_part(module: str) -> ModuleType:
@@ -52,6 +53,8 @@ def open_onnx(model: Any, source: Source | None = None) -> ir.Model:
         return model.clone()
     if is_keras(model):
         return open_float(model, source).model
+    if isinstance(model, str | os.PathLike) and is_saved_model(Path(model)):
+        return SavedModel(model).convert().model
     if isinstance(model, onnx.ModelProto | str | os.PathLike):
         return read_onnx(model)
     is_torch = any(cls.__module__.startswith("torch") for cls in type(model).__mro__)
