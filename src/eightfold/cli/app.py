@@ -72,10 +72,13 @@ def _register(command: Callable[..., Outcome]) -> None:
         *, context: typer.Context, json: Json = False, verbose: Verbose = False, **own: Any
     ) -> None:
         verbose = verbose or context.find_root().params["verbose"]
-        # Whatever a dependency prints must not get into the result.
-        with _errors_as_messages(verbose), logs_on_stderr(verbose), redirect_stdout(sys.stderr):
-            with _termination_as_interrupt():
-                outcome = command(**own)
+        with (
+            _errors_as_messages(verbose),
+            _termination_as_interrupt(),
+            logs_on_stderr(verbose),
+            redirect_stdout(sys.stderr),  # What a dependency prints must not get into the result.
+        ):
+            outcome = command(**own)
         outcome.print(as_json=json)
         for threshold in outcome.missed:
             say("Missed", threshold)
@@ -98,7 +101,7 @@ def _errors_as_messages(verbose: bool) -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if verbose:
-            say("Traceback", traceback.format_exc().partition(":")[2].rstrip())
+            say("Details", traceback.format_exc().rstrip())
         say("Error", _describe(error))
         raise typer.Exit(BAD_INPUT) from None
 

@@ -7,7 +7,7 @@ from eightfold.cli import inputs, options
 from eightfold.cli.output import Outcome, table
 from eightfold.errors import ConfigError
 
-_HEADINGS = ("Layer", "Operator", "Status", "Inputs", "Weights", "Output", "Rule", "Reason")
+_HEADINGS = ("Layer", "Operator", "Status", "Inputs", "Weights", "Rule", "Reason")
 _TITLES = {
     "eightfold": "{model} was quantized for {target}.",
     "float": "{model} is a float model. This is how it would be quantized for {target}.",

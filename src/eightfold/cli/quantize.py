@@ -9,7 +9,7 @@ from typer import Option
 import eightfold as ef
 from eightfold.cli import inputs, options
 from eightfold.cli.output import Outcome, summary
-from eightfold.errors import ConfigError, ModelError
+from eightfold.errors import ConfigError, DataError, ModelError
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,15 @@ def quantize(
                 "those settings to prepare_qat and train again."
             )
     else:
-        result = ef.quantize(opened, samples, config=settings, statistics=statistics)
+        try:
+            result = ef.quantize(opened, samples, config=settings, statistics=statistics)
+        except DataError as error:
+            if data or statistics:
+                raise
+            raise DataError(
+                f"{model} needs calibration data: pass about 100 real inputs with --data. Only a "
+                'config with activation = "Dynamic" or "float" does without.'
+            ) from error
 
     verification = _verified(result, samples)
     result.save(output)

@@ -12,26 +12,31 @@ import onnx_ir as ir
 from eightfold import pipeline, stages
 from eightfold.cli.inputs import is_qat
 from eightfold.config import QuantConfig
-from eightfold.graph.editing import is_constant, name_of
+from eightfold.graph.editing import constant_of, input_of, name_of, operand
 from eightfold.models import open_float, open_onnx
 from eightfold.plan import Plan, Site
-from eightfold.runtime.kernels import LAYER_OPERATORS, onnxruntime_kernels
+from eightfold.runtime.kernels import LAYER_OPERATORS, has_weights, onnxruntime_kernels
 from eightfold.runtime.measure import stored_plan
 
-_QUANTIZED_LAYERS = ("QLinear", "QGemm", "QAttention", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
+_QUANTIZED_LAYERS = (
+    "QLinear",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+)
 _QUANTIZED_SUFFIXES = ("Integer", "IntegerToFloat", "NBits")
 
 
 @dataclass(frozen=True)
 class Row:
-    """One layer. `inputs`, `weights` and `output` are formats, and empty where nothing is rounded."""
+    """One layer. `inputs` and `weights` are formats, and empty where nothing is rounded."""
 
     name: str
     op_type: str
     status: str
     inputs: str = ""
     weights: str = ""
-    output: str = ""
     rule: str = ""
     reason: str = ""
 
@@ -52,7 +57,9 @@ def survey(model: Any, config: QuantConfig) -> Survey:
     if isinstance(model, ir.Model):
         if plan := stored_plan(model):
             return Survey("eightfold", plan.target, list(_planned_rows(plan, model.graph)))
-        if any(n.op_type == "DequantizeLinear" or _is_quantized(n) for n in model.graph.all_nodes()):
+        if any(
+            n.op_type == "DequantizeLinear" or _is_quantized(n) for n in model.graph.all_nodes()
+        ):
             return Survey("foreign", "onnxruntime", list(_foreign_rows(model)))
     draft = stages.decide(open_float(model), config)
     return Survey("float", draft.plan.target, list(_planned_rows(draft.plan, draft.graph.graph)))
@@ -62,7 +69,7 @@ def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
     nodes = {node.name: node for node in graph.all_nodes()}
     for layer in plan.layers:
         node = nodes.get(layer.name)
-        edges = enumerate(node.inputs if node else ())
+        edges = enumerate(node.inputs if node and layer.status != "float" else ())
         read = [plan.site_for((layer.name, index), _source(value)) for index, value in edges]
         sites = [site for site in read if site]
         weight = plan.weight_site(layer.name)
@@ -82,17 +89,49 @@ def _formats(sites: Iterable[Site]) -> str:
 
 
 def _source(value: ir.Value | None) -> str | None:
-    return value.name if value is not None else None
+    """The name of the tensor as the plan knows it, before the emitter rounded it."""
+    if value is not None and (node := _dequantizer(value)):
+        value = operand(node)
+        while (step := value.producer()) and step.op_type in ("Clip", "QuantizeLinear"):
+            value = operand(step)
+            if step.op_type == "QuantizeLinear":
+                break
+    return None if value is None else value.name
 
 
 def _foreign_rows(model: ir.Model) -> Iterator[Row]:
     in_float = set(onnxruntime_kernels(model).float_layers)
     for node in model.graph.all_nodes():
+        name = name_of(node)
         if _is_quantized(node):
-            status = "partial" if node.op_type.endswith("NBits") else "integer"
-            yield Row(name_of(node), node.op_type, status)
-        elif node.op_type in LAYER_OPERATORS:
-            pass
+            yield Row(name, node.op_type, "partial" if "NBits" in node.op_type else "integer")
+        elif node.op_type in LAYER_OPERATORS and has_weights(node):
+            inputs, weights = (_stored_format(value) for value in node.inputs[:2])
+            if name not in in_float:
+                status, reason = "integer", ""
+            elif inputs and weights:
+                status, reason = "partial", "the runtime did not fuse it"
+            elif inputs or weights:
+                status = "partial"
+                reason = f"only its {'inputs' if inputs else 'weights'} are quantized"
+            else:
+                status, reason = "float", "it has no Q/DQ"
+            yield Row(name, node.op_type, status, inputs, weights, reason=reason)
+
+
+def _stored_format(value: ir.Value | None) -> str:
+    node = None if value is None else _dequantizer(value)
+    if node is None:
+        return ""
+    types = (given.dtype for given in (input_of(node, 2), operand(node)) if given is not None)
+    scale = constant_of(operand(node, 1))
+    name = next((dtype.name.lower() for dtype in types if dtype), "integer")
+    return f"{name} per channel" if scale is not None and scale.size > 1 else name
+
+
+def _dequantizer(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    return node if node and node.op_type == "DequantizeLinear" else None
 
 
 def _is_quantized(node: ir.Node) -> bool:

@@ -1,0 +1,83 @@
+"""Quantization-aware training on Fashion-MNIST, scored on all 10,000 test images.
+
+    python -m benchmarks.fine_tuning
+
+Starts from the demo's network. Each run sees the same batches at the same learning rates.
+"""
+
+import argparse
+from pathlib import Path
+
+import keras
+import numpy as np
+import onnxruntime as ort
+
+import eightfold as ef
+from eightfold.demo import assets
+from scripts.make_demo_assets import DEBIAN_FOLDER, read_part
+
+BATCH_SIZE = 64
+CALIBRATION_IMAGES = 256
+CONFIGS = {
+    "8-bit weights": ef.QuantConfig(),
+    "3-bit weights": ef.QuantConfig(weight=ef.quanters.Auto(bits=3)),
+}
+
+
+def fine_tuned(model, images, labels, rate: float):
+    schedule = keras.optimizers.schedules.CosineDecay(rate, len(images) // BATCH_SIZE)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(schedule), loss)
+    model.fit(images, labels, BATCH_SIZE, shuffle=False, verbose=0)
+    return model
+
+
+def keras_classes(model, images):
+    return model.predict(images, 250, verbose=0).argmax(axis=1)
+
+
+def file_classes(result, images):
+    """From a plain ONNX Runtime session, with its default options."""
+    session = ort.InferenceSession(result.model.SerializeToString())
+    batches = np.array_split(images, max(1, len(images) // 250))
+    return np.concatenate([session.run(None, {"image": x})[0] for x in batches]).argmax(axis=1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--fashion-mnist", type=Path, default=DEBIAN_FOLDER, metavar="FOLDER")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--rate", type=float, default=2e-4)
+    arguments = parser.parse_args()
+
+    (images, labels), (test_images, test_labels) = (
+        read_part(arguments.fashion_mnist, part) for part in ("train", "t10k")
+    )
+    count = arguments.steps * BATCH_SIZE
+    training = images[:count] / np.float32(255), labels[:count], arguments.rate
+    calibration, test_images = training[0][:CALIBRATION_IMAGES], test_images / np.float32(255)
+
+    def report(name: str, classes, reference=test_labels) -> None:
+        print(f"{name:<56} {np.mean(classes == reference):.2%}", flush=True)
+
+    model = assets.network()
+    report("float: accuracy", keras_classes(model, test_images))
+    control = fine_tuned(assets.network(), *training)
+    report("float, trained equally long: accuracy", keras_classes(control, test_images))
+    for name, config in CONFIGS.items():
+        calibrated = ef.quantize(model, calibration, config=config)
+        report(f"{name}, calibrated: file's accuracy", file_classes(calibrated, test_images))
+        qat = ef.prepare_qat(model, calibration, config=config)
+        report(
+            f"{name}, before fine-tuning: file's accuracy",
+            file_classes(ef.convert(qat), test_images),
+        )
+        shipped = file_classes(ef.convert(fine_tuned(qat, *training)), test_images)
+        report(f"{name}, fine-tuned: file's accuracy", shipped)
+        report(
+            f"{name}, fine-tuned: file agrees with Keras", shipped, keras_classes(qat, test_images)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`eightfold demo`, and the network and images that it ships."""

@@ -1,0 +1,119 @@
+"""The whole job on one small network: quantize, fine-tune, export and measure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import eightfold as ef
+from eightfold.arithmetic import Array
+from eightfold.demo import assets
+from eightfold.errors import OutputError, import_extra
+from eightfold.files import check_writable
+from eightfold.graph.storage import inputs_of
+from eightfold.models import open_onnx
+from eightfold.progress import track
+from eightfold.runtime.session import Session
+from eightfold.runtime.timing import interleaved_medians
+
+FILES = ("float.onnx", "int8.onnx", "report.html")
+
+_CALIBRATION_IMAGES = 256
+_BATCH_SIZE = 50
+_LEARNING_RATE = 2e-5
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    accuracy: float
+    bytes: int
+    latency_ms: float
+    integer_kernels: int
+    layers: int
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    """`models` holds the float, the post-training and the fine-tuned model, in that order."""
+
+    models: list[Measured]
+    files: list[Path]
+    test_images: int
+    runtime: str
+
+
+def run(folder: Path, share: float = 1) -> DemoResult:
+    """Write `FILES` into `folder`, using a `share` of the shipped images."""
+    model = assets.network()
+    float_path, int8_path, report_path = paths = _writable_paths(folder)
+    train, test = (_first(part, share) for part in assets.fashion_mnist())
+    calibration = train[0][:_CALIBRATION_IMAGES]
+
+    ef.export_float(model, float_path)
+    post_training = ef.quantize(model, calibration)
+
+    qat = ef.prepare_qat(model, calibration)
+    _fine_tune(qat, *train)
+    fine_tuned = ef.convert(qat)
+    fine_tuned.save(int8_path)
+
+    # Against its own unrounded weights, so that the report shows rounding and not learning.
+    debugger = ef.QuantizationDebugger(qat, calibration, quantized_model=fine_tuned)
+    debugger.run()
+    debugger.save_report(report_path)
+
+    results = {"post-training": post_training, "fine-tuned": fine_tuned}
+    return _compare(float_path, results, test, paths)
+
+
+def _writable_paths(folder: Path) -> list[Path]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as cause:
+        raise OutputError(f"Cannot make the folder {folder}: {cause.strerror}.") from cause
+    paths = [folder / name for name in FILES]
+    for path in paths:
+        check_writable(path)
+    return paths
+
+
+def _first(part: assets.Labelled, share: float) -> assets.Labelled:
+    images, labels = part
+    count = round(share * len(images))
+    return images[:count], labels[:count]
+
+
+def _fine_tune(qat: Any, images: Array, labels: Array) -> None:
+    """One pass. BatchNormalization keeps its statistics, which came from far more images."""
+    keras = import_extra("keras", "keras", "The demo")
+    ef.qat.freeze(qat, ranges=False)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    qat.compile(keras.optimizers.Adam(_LEARNING_RATE), loss)
+    for start in track(range(0, len(images), _BATCH_SIZE), "Fine-tuning"):
+        batch = slice(start, start + _BATCH_SIZE)
+        qat.train_on_batch(images[batch], labels[batch])
+
+
+def _compare(
+    float_path: Path, results: dict[str, Any], test: assets.Labelled, files: list[Path]
+) -> DemoResult:
+    checks = [ef.verify(float_path, result, test) for result in results.values()]
+    float_ms, *int8_ms = _latencies([float_path, *(r.model for r in results.values())], test[0][:1])
+    first = checks[0]
+    layers = first.integer_kernels + first.float_kernels
+    models = [Measured("float", first.float_accuracy, first.float_bytes, float_ms, 0, layers)]
+    models += [
+        Measured(name, c.quantized_accuracy, c.quantized_bytes, ms, c.integer_kernels, layers)
+        for name, c, ms in zip(results, checks, int8_ms, strict=True)
+    ]
+    return DemoResult(models, files, first.samples, first.runtime)
+
+
+def _latencies(models: list[Any], image: Array) -> list[float]:
+    """All three take turns, so that their times can be compared."""
+    opened = [open_onnx(model) for model in models]
+    feeds = {inputs_of(opened[0])[0].name: image}
+    return interleaved_medians([partial(Session(m, threads=1).run, feeds) for m in opened])

@@ -1,0 +1,100 @@
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import eightfold as ef
+from eightfold.cli.output import Outcome
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_help_imports_nothing_heavy():
+    done = python("-X", "importtime", "-m", "eightfold.cli", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"jinja2", "keras", "numpy", "onnx", "onnx_ir", "onnxruntime"}
+    assert done.returncode == 0
+    assert "quantize" in done.stdout
+
+
+def test_version(eightfold):
+    done = eightfold("--version")
+    assert (done.status, done.out) == (0, f"eightfold {ef.__version__}\n")
+
+
+@pytest.mark.parametrize("command", ["quantize", "verify", "inspect", "demo"])
+def test_every_command_takes_the_shared_options(eightfold, command):
+    shown = eightfold(f"{command} --help").out
+    assert "--json" in shown
+    assert "--verbose" in shown
+
+
+@pytest.mark.parametrize("command", ["--verbose inspect no.onnx", "inspect no.onnx --verbose"])
+def test_verbose_shows_the_traceback(eightfold, command):
+    done = eightfold(command)
+    assert done.status == 2
+    assert "Traceback (most recent call last):" in done.err
+    assert done.err.endswith("Error: no.onnx does not exist. Check the path.\n")
+
+
+def test_an_unexpected_error_is_not_taken_for_a_missed_threshold(eightfold, monkeypatch):
+    monkeypatch.setattr("eightfold.cli.survey.survey", lambda *_: 1 / 0)
+    done = eightfold("inspect model.onnx")
+    assert done.status == 2
+    assert "ZeroDivisionError" in done.err
+    assert "--verbose" in done.err
+    assert "Traceback" not in done.err
+
+
+def test_noise_stays_out_of_the_result(eightfold, monkeypatch):
+    from eightfold.cli.survey import survey
+
+    def noisy(*arguments):
+        print("chatter")
+        logging.getLogger("library").warning("their log")
+        warnings.warn("their warning", stacklevel=1)
+        for _ in range(2):
+            logging.getLogger("eightfold.part").warning("our warning")
+            warnings.warn("our warning", ef.EightfoldWarning, stacklevel=1)
+        return survey(*arguments)
+
+    monkeypatch.setattr("eightfold.cli.survey.survey", noisy)
+    done = eightfold("inspect model.onnx --json")
+    assert done.json["kind"] == "float"
+    assert done.err == "chatter\nWarning: our warning\n"
+    verbose = eightfold("inspect model.onnx --verbose").err
+    assert "their log" in verbose
+    assert "their warning" in verbose
+
+
+def test_json_is_valid_whatever_the_values(capsys):
+    values = [float("inf"), np.float32("nan"), np.int64(3), np.ones(1), Path("é"), None, True]
+    Outcome({"values": values}, []).print(as_json=True)
+    assert json.loads(capsys.readouterr().out) == {"values": [None, None, 3, [1], "é", None, True]}
+
+
+def test_names_in_errors_are_text(eightfold):
+    eightfold("inspect", "[/red]\x1b[2J.onnx").refused(r"[/red]\x1b[2J.onnx")
+
+
+def test_paths_with_spaces_and_accents_on_an_ascii_terminal(eightfold):
+    folder = Path("mes modèles [v2]")
+    folder.mkdir()
+    model, data = (shutil.copy(name, folder) for name in ("model.onnx", "data.npy"))
+    output = folder / "résultat final.onnx"
+    arguments = ("quantize", model, "--data", data, "-o", output)
+    done = python("-m", "eightfold.cli", *arguments, PYTHONIOENCODING="ascii")
+    assert done.returncode == 0
+    assert r"r\xe9sultat final.onnx" in done.stdout
+    assert output.read_bytes() == Path("int8.onnx").read_bytes()

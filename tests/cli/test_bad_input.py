@@ -1,0 +1,138 @@
+import errno
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import eightfold as ef
+from tests.support import normal, residual_network
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+MODELS = {
+    "missing.onnx": (None, "does not exist"),
+    "missing.keras": (None, "does not exist"),
+    "empty.onnx": (b"", "empty"),
+    "cut.onnx": (residual_network().SerializeToString()[:900], "cut off"),
+    "cut.keras": (b"PK\x03\x04" + bytes(40), "cut off"),
+    "pointer.onnx": (LFS_POINTER, "git lfs pull"),
+    "model.tflite": (b"\x1c\0\0\0TFL3" + bytes(40), "TFLite"),
+    "model.pt": (pickle.dumps({}), "torch.onnx.export"),
+    "model.h5": (b"\x89HDF\r\n\x1a\n" + bytes(40), ".keras"),
+}
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bad_model_is_named_with_its_cause(eightfold, name):
+    content, cause = MODELS[name]
+    if content is not None:
+        Path(name).write_bytes(content)
+    for command in (
+        f"quantize {name} --data data.npy -o out.onnx --json",
+        f"verify {name} int8.onnx --data data.npy",
+        f"verify model.onnx {name} --data data.npy",
+        f"inspect {name}",
+    ):
+        eightfold(command).refused(name, cause)
+    assert not Path("out.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("", ["--data"]),
+        ("--data missing.npy", ["missing.npy", "does not exist"]),
+        ("--data model.onnx", ["model.onnx", ".npz"]),
+        ("--data nhwc.npy", ["NHWC"]),
+        ("--data data.npy --mean 0.5", ["--mean", "folder of photos"]),
+        ("--data . --mean red", ["--mean", "'red'"]),
+        ("--data . --resize big", ["--resize", "'big'"]),
+        ("--data data.npy --target tpu", ["'tpu'", "openvino"]),
+        ("--data data.npy --effort hihg", ["'hihg'", "'high'"]),
+        ("--data data.npy --exclude conv9", ["conv9", "conv1"]),
+        ("--data data.npy --config missing.toml", ["missing.toml", "does not exist"]),
+        ("--statistics data.npy", ["data.npy"]),
+        ("--dta data.npy", ["--dta", "--data"]),
+    ],
+)
+def test_bad_options_are_named(eightfold, options, words):
+    np.save("nhwc.npy", normal(4, 16, 16, 3))
+    eightfold(f"quantize model.onnx -o out.onnx {options}").refused(*words)
+
+
+def test_a_quantized_model_is_not_quantized_again(eightfold):
+    eightfold("quantize int8.onnx --data data.npy -o out.onnx").refused("already quantized")
+
+
+def test_missing_external_data(eightfold):
+    onnx.save(residual_network(), "split.onnx", save_as_external_data=True, location="weights.bin")
+    Path("weights.bin").unlink()
+    eightfold("inspect split.onnx").refused("split.onnx", "weights.bin")
+
+
+@pytest.mark.parametrize("command", ["inspect model.keras", "demo"])
+def test_a_missing_extra_names_the_install_command(eightfold, monkeypatch, command):
+    Path("model.keras").write_bytes(b"PK\x03\x04")
+    monkeypatch.setitem(sys.modules, "keras", None)
+    eightfold(command).refused('pip install "eightfold[keras]"')
+    assert not Path("eightfold-demo").exists()
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("nowhere/out.onnx", "does not exist"),
+        ("samples", "folder"),
+        ("split.onnx", "also an input"),
+        ("samples/../split.onnx", "also an input"),
+        ("link.onnx", "also an input"),
+        ("weights.bin", "also an input"),
+        ("samples/data.npy", "also an input"),
+        ("settings.toml", "also an input"),
+    ],
+)
+def test_a_bad_output_is_refused_before_any_work(eightfold, monkeypatch, output, cause):
+    onnx.save(residual_network(), "split.onnx", save_as_external_data=True, location="weights.bin")
+    Path("link.onnx").symlink_to("split.onnx")
+    Path("samples").mkdir()
+    Path("data.npy").rename("samples/data.npy")
+    ef.QuantConfig().save("settings.toml")
+    monkeypatch.setattr("eightfold.pipeline.quantize", pytest.fail)
+    before = files()
+    command = f"quantize split.onnx --data samples --config settings.toml -o {output}"
+    eightfold(command).refused(output, cause)
+    assert files() == before
+
+
+def fill_the_disk(_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "message"),
+    [
+        (lambda _: signal.raise_signal(signal.SIGINT), 130, "Interrupted"),
+        (lambda _: signal.raise_signal(signal.SIGTERM), 130, "Interrupted"),
+        (fill_the_disk, 2, "int8.onnx: No space left"),
+    ],
+)
+def test_a_mishap_while_writing_keeps_the_old_file(eightfold, monkeypatch, mishap, status, message):
+    Path("dynamic.toml").write_text('activation = "Dynamic"')
+    before = files()
+    monkeypatch.setattr(os, "fsync", mishap)
+    # A background job starts with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    done = eightfold("quantize model.onnx --config dynamic.toml -o int8.onnx")
+    signal.signal(signal.SIGINT, handler)
+    assert (done.status, done.out) == (status, "")
+    assert message in done.err
+    assert files() == before
+    assert not list(Path().glob(".*"))
