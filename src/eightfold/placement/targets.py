@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from onnx_ir import DataType
+
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError, listing
 from eightfold.graph.emit import Encoding
@@ -15,6 +17,7 @@ class Target:
     """One runtime's needs.
 
     Attributes:
+        engine: What `verify` runs the file in; one of `runtime.engines.ENGINES`.
         kernels: The operators that it runs in integers.
         owns_outputs: Whether an integer operator needs a Q on its output, read by all its
             consumers. Otherwise Q/DQ goes on inputs, and the runtime fuses what lies between.
@@ -23,11 +26,20 @@ class Target:
         weight_bits: The widest weights that it computes exactly.
         pair_safe: Whether weights are scaled so that x86 without VNNI cannot saturate.
         attention: Whether products of two activations are quantized without a rule that asks.
+        grouped_transposes: Whether it takes a ConvTranspose with groups and integer weights.
+        embeddings: Whether it can look up rows in a table of integers.
+        activation_types: The types that it takes for the codes of activations.
+        stored_types: The types that it takes for the codes of weights and biases.
+        refused_operators: Parts of the names of operators that it cannot read.
     """
 
     name: str
+    engine: str
     kernels: frozenset[str]
     encoding: Encoding
+    activation_types: frozenset[DataType]
+    stored_types: frozenset[DataType]
+    refused_operators: tuple[str, ...] = ()
     owns_outputs: bool = False
     float_outputs: frozenset[str] = frozenset()
     symmetric: bool = False
@@ -35,6 +47,7 @@ class Target:
     pair_safe: bool = False
     attention: bool = False
     grouped_transposes: bool = True
+    embeddings: bool = True
     takes_16_bits: bool = False
     takes_dynamic: bool = False
     takes_float16: bool = False
@@ -85,41 +98,57 @@ class Target:
                 )
 
 
+def _types(names: str) -> frozenset[DataType]:
+    return frozenset(DataType[name] for name in names.split())
+
+
 _ONNXRUNTIME = Target(
     "onnxruntime",
+    engine="onnxruntime",
     kernels=frozenset(
         "Add AveragePool Concat Conv DepthToSpace Expand Flatten Gather Gemm GlobalAveragePool "
         "LeakyRelu MatMul MaxPool Mul Reshape Resize Sigmoid Slice Split Squeeze Tile Transpose "
         "Unsqueeze".split()
     ),
     encoding=Encoding(integer_bias=True, clip_codes=True, pack_int4=True, guard_float=True),
+    activation_types=_types("INT8 UINT8 INT16 UINT16"),
+    stored_types=_types("INT4 UINT4 INT8 UINT8 INT16 UINT16 INT32"),
     owns_outputs=True,
     float_outputs=frozenset({"Gemm", "MatMul"}),
     pair_safe=True,
     takes_16_bits=True,
     takes_dynamic=True,
 )
-_FUSING_KERNELS = frozenset(
-    "Add AveragePool Concat Conv ConvTranspose Gemm GlobalAveragePool MatMul MaxPool Mul".split()
+_OPENVINO = Target(
+    "openvino",
+    engine="openvino",
+    kernels=frozenset(
+        "Add AveragePool BatchNormalization Concat Conv ConvTranspose Gemm GlobalAveragePool "
+        "MatMul MaxPool Mul ReduceMean".split()
+    ),
+    encoding=Encoding(),
+    activation_types=_types("INT8 UINT8"),
+    stored_types=_types("INT4 UINT4 INT8 UINT8 INT32"),
+    pair_safe=True,
+    attention=True,
 )
+_TENSORRT = Target(
+    "tensorrt",
+    engine="stand-in",
+    kernels=_OPENVINO.kernels,
+    encoding=Encoding(),
+    activation_types=_types("INT8 FLOAT8E4M3FN FLOAT4E2M1"),
+    stored_types=_types("INT4 INT8 FLOAT8E4M3FN FLOAT4E2M1"),
+    refused_operators=("QLinear", "Integer", "DynamicQuantize", "com.microsoft::"),
+    symmetric=True,
+    attention=True,
+    grouped_transposes=False,
+    embeddings=False,
+    takes_float16=True,
+)
+_AVX2 = replace(_ONNXRUNTIME, name="onnxruntime-avx2", weight_bits=7)
 
-TARGETS = {
-    target.name: target
-    for target in (
-        _ONNXRUNTIME,
-        replace(_ONNXRUNTIME, name="onnxruntime-avx2", weight_bits=7),
-        Target("openvino", _FUSING_KERNELS, Encoding(), pair_safe=True, attention=True),
-        Target(
-            "tensorrt",
-            _FUSING_KERNELS,
-            Encoding(),
-            symmetric=True,
-            attention=True,
-            grouped_transposes=False,
-            takes_float16=True,
-        ),
-    )
-}
+TARGETS = {target.name: target for target in (_ONNXRUNTIME, _AVX2, _OPENVINO, _TENSORRT)}
 
 
 def target_named(name: str) -> Target:

@@ -21,12 +21,14 @@ class Distance:
     noise: float = 0
     cosines: float = 0
     rows: int = 0
+    is_float: bool = False
     # By axis and its length: the float and the quantized extremes of each slice, and a count.
     _slices: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
 
     def add(self, expected: Array, actual: Array) -> None:
         if not expected.size:
             return
+        self.is_float = expected.dtype.kind == "f"
         shape = (len(expected) if expected.ndim > 1 else 1, -1)
         a, b = (np.asarray(x, float).reshape(shape) for x in (expected, actual))
         comparable = np.isfinite(a)  # A mask's infinities carry no signal.
@@ -95,6 +97,7 @@ class Fidelity:
     def __init__(self, output_names: Sequence[str]) -> None:
         self.outputs = {name: Distance() for name in output_names}
         self.agreement, self.float_accuracy, self.accuracy = Share(), Share(), Share()
+        self.samples = 0
 
     def add(self, expected: Sequence[Array], actual: Sequence[Array], labels: Array | None) -> None:
         for (name, distance), a, b in zip(self.outputs.items(), expected, actual, strict=True):
@@ -115,11 +118,16 @@ class Fidelity:
     @property
     def sqnr(self) -> float:
         """That of the worst output."""
-        return min(distance.sqnr for distance in self.outputs.values())
+        return min(distance.sqnr for distance in self._judged())
 
     @property
     def cosine(self) -> float:
-        return min(distance.cosine for distance in self.outputs.values())
+        return min(distance.cosine for distance in self._judged())
+
+    def _judged(self) -> list[Distance]:
+        """Class indices are not signals, so integer outputs count only if there are no others."""
+        distances = list(self.outputs.values())
+        return [distance for distance in distances if distance.is_float] or distances
 
 
 def correct(scores: Array, labels: Array | None) -> Array | None:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.data import InputSpec
-from eightfold.graph.editing import constant_of, input_of, name_of, operand, operator_of
+from eightfold.graph.editing import input_of, name_of, operand, operator_of
+from eightfold.placement.written import stored_array
 
 Grid = tuple[Array, Array]
 
@@ -60,7 +61,7 @@ def _output_grid(value: ir.Value) -> Grid | None:
 
 
 def _grid(node: ir.Node) -> Grid | None:
-    scale, zero_point = constant_of(node.inputs[1]), constant_of(input_of(node, 2))
+    scale, zero_point = stored_array(node.inputs[1]), stored_array(input_of(node, 2))
     if scale is None:
         return None
     return scale.astype(np.float32), np.zeros((), np.uint8) if zero_point is None else zero_point

@@ -1,15 +1,17 @@
-"""Reads which kernels run in integers from the graph that ONNX Runtime has optimised."""
+"""Which layers run on integer kernels: in ONNX Runtime's optimised graph, or by the file's Q/DQ."""
 
 from __future__ import annotations
 
 import tempfile
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import is_constant, name_of
+from eightfold.graph.editing import name_of
+from eightfold.placement.written import Rounding, stored_source
 from eightfold.runtime.session import Session
 
 LAYER_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
@@ -20,11 +22,7 @@ _INTEGER_LAYERS = {
 }
 _FLOAT_LAYERS = {
     *LAYER_OPERATORS,
-    "Attention",
-    "FusedConv",
-    "FusedGemm",
-    "FusedMatMul",
-    "MatMulNBits",
+    *("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "MatMulNBits"),
 }
 
 
@@ -50,51 +48,50 @@ def onnxruntime_kernels(model: ir.Model) -> Kernels:
         path = Path(folder, "optimized.onnx")
         Session(model, save_optimized=path)
         nodes = list(ir.load(path).graph.all_nodes())
-    originals = _Originals(model)
+    originals = Originals(model)
     floats = [node for node in nodes if node.op_type in _FLOAT_LAYERS]
-    names = [originals.name_for(node) for node in floats if has_weights(node)]
-    operators = Counter(node.op_type for node in nodes)
-    integer = sum(operators[op_type] for op_type in _INTEGER_LAYERS)
-    return Kernels(integer, tuple(names), len(floats) - len(names), dict(sorted(operators.items())))
+    names = [
+        originals.find([node.name or node.op_type, *_clues(node)])
+        for node in floats
+        if has_weights(node)
+    ]
+    integer = sum(node.op_type in _INTEGER_LAYERS for node in nodes)
+    return Kernels(integer, tuple(names), len(floats) - len(names), tally(n.op_type for n in nodes))
+
+
+def written_kernels(model: ir.Model) -> Kernels:
+    """For a runtime that is not here: it runs a layer in integers if a DQ feeds both operands."""
+    nodes = list(model.graph.all_nodes())
+    layers = [node for node in nodes if node.op_type in _FLOAT_LAYERS]
+    floats = [node for node in layers if not all(map(Rounding.feeding, node.inputs[:2]))]
+    names = tuple(name_of(node) for node in floats if has_weights(node))
+    operators = tally(node.op_type for node in nodes)
+    return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
 
 
 def has_weights(node: ir.Node) -> bool:
-    return "Conv" in node.op_type or any(_is_stored(value) for value in node.inputs[:2])
+    return "Conv" in node.op_type or any(stored_source(v) is not None for v in node.inputs[:2])
 
 
-def _is_stored(value: ir.Value | None) -> bool:
-    while value is not None and (node := value.producer()):
-        if node.op_type == "Constant":
-            return True
-        if node.op_type not in (
-            "Cast",
-            "DequantizeLinear",
-            "QuantizeLinear",
-            "Reshape",
-            "Transpose",
-        ):
-            return False
-        value = node.inputs[0]
-    return is_constant(value)
+def tally(operators: Iterable[str]) -> dict[str, int]:
+    return dict(sorted(Counter(operators).items()))
 
 
-class _Originals:
-    """Fusion renames nodes, but keeps their old name inside the new one, or keeps their weights."""
+class Originals:
+    """Fusion renames nodes, but keeps their old name inside the new one, or keeps their tensors."""
 
     def __init__(self, model: ir.Model) -> None:
         layers = [node for node in model.graph.all_nodes() if node.op_type in LAYER_OPERATORS]
-        self._names = {name_of(node) for node in layers}
-        self._by_value = {
-            value.name: name_of(node)
-            for node in layers
-            for value in (node.inputs[1], node.outputs[0])
-            if value is not None
-        }
+        self._names = [name_of(node) for node in layers]
+        self._by_clue = {clue: name_of(node) for node in layers for clue in _clues(node)}
+        self._by_clue |= {name: name for name in self._names}
 
-    def name_for(self, node: ir.Node) -> str:
-        name = node.name or node.op_type
-        if name in self._names:
-            return name
-        inside = max((known for known in self._names if known in name), key=len, default=None)
-        values = (value.name for value in (node.outputs[0], node.inputs[1]) if value is not None)
-        return next((self._by_value[v] for v in values if v in self._by_value), inside or name)
+    def find(self, clues: list[str]) -> str:
+        """The layer's own name, given a fused node's name and then any others that it carries."""
+        if known := next((clue for clue in clues if clue in self._by_clue), None):
+            return self._by_clue[known]
+        return max((name for name in self._names if name in clues[0]), key=len, default=clues[0])
+
+
+def _clues(node: ir.Node) -> list[str]:
+    return [value.name for value in (node.outputs[0], *node.inputs[1:2]) if value and value.name]

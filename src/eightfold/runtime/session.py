@@ -21,6 +21,9 @@ from eightfold.graph.storage import to_proto, weight_bytes
 _LARGEST_IN_MEMORY = 128 << 20
 _FATAL_ONLY = 4
 
+UNFUSED = {"session.disable_quant_qdq": "1"}
+"""The settings that run Q and DQ as they are written, with float kernels between them."""
+
 
 class Session:
     """A model loaded on the CPU.
@@ -50,25 +53,43 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_optimized)
             entries["session.optimized_model_external_initializers_file_name"] = "optimized.data"
-        for key, value in entries.items():
-            options.add_session_config_entry(key, value)
         self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
         with _exposing(model, self.outputs):
-            source = self._serialized(model)
-        with _runtime_errors("load the model"):
+            folder = _folder_of_weights(model)
+            source = ir.to_proto(model).SerializeToString() if folder else serialized(model, self)
+        if folder:
+            entries["session.model_external_initializers_file_folder_path"] = folder
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        with runtime_errors("ONNX Runtime cannot load the model"):
             self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        with _runtime_errors("run the model on this data"):
+        with runtime_errors("ONNX Runtime cannot run the model on this data"):
             return list(self._session.run(self.outputs, feeds))
 
-    def _serialized(self, model: ir.Model) -> bytes | str:
-        if weight_bytes(model) <= _LARGEST_IN_MEMORY:
-            return to_proto(model).SerializeToString()
-        path = Path(tempfile.mkdtemp(prefix="eightfold-"), "model.onnx")
-        weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+
+def serialized(model: ir.Model, owner: object) -> bytes | str:
+    """The model's bytes; or, for a large one, the path of a file that lasts as long as `owner`."""
+    if weight_bytes(model) <= _LARGEST_IN_MEMORY:
+        return to_proto(model).SerializeToString()
+    path = Path(tempfile.mkdtemp(prefix="eightfold-"), "model.onnx")
+    weakref.finalize(owner, shutil.rmtree, path.parent, ignore_errors=True)
+    with runtime_errors(f"The temporary folder {path.parent.parent} cannot hold the model"):
         ir.save(model, path, external_data="model.data", size_threshold_bytes=1024, alignment=4096)
-        return str(path)
+    return str(path)
+
+
+def _folder_of_weights(model: ir.Model) -> str | None:
+    """Where a large model's weights lie already, so that they need not be read and written."""
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    external = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+    folders, sizes = {str(t.base_dir) for t in external}, [t.nbytes for t in external]
+    in_memory = weight_bytes(model) - sum(sizes)
+    # Shape inference cannot read the small tensors that it needs from a file.
+    if len(folders) == 1 and in_memory <= _LARGEST_IN_MEMORY < sum(sizes) and min(sizes) > 128:
+        return folders.pop()
+    return None
 
 
 @contextmanager
@@ -84,10 +105,11 @@ def _exposing(model: ir.Model, names: Sequence[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _runtime_errors(action: str) -> Iterator[None]:
+def runtime_errors(what: str) -> Iterator[None]:
+    """Turn whatever a runtime raises into a ModelError that starts with `what`."""
     try:
         yield
     except Exception as cause:  # The runtime's errors share no narrower base.
         is_custom = "is not a registered function/op" in str(cause)
         hint = " Export the model with standard operators only." if is_custom else ""
-        raise ModelError(f"ONNX Runtime cannot {action}: {cause}{hint}") from cause
+        raise ModelError(f"{what}: {cause}{hint}") from cause

@@ -21,6 +21,7 @@ class Verification:
         float_layers: The layers with weights that run in float, each with the reason if known.
         float_products: How many products without weights, as in attention, run in float.
         operators: A count of each operator in the runtime's optimised graph.
+        saturation_db: How much SQNR this CPU loses to products that saturate 16 bits.
         violations: Where the file breaks the target's rules.
         warnings: What the user should know before shipping the file.
     """
@@ -42,6 +43,7 @@ class Verification:
     float_layers: dict[str, str]
     float_products: int
     operators: dict[str, int]
+    saturation_db: float = 0.0
     violations: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
