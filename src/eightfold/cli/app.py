@@ -25,7 +25,7 @@ SUCCESS, MISSED_THRESHOLD, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Log each step, and show an error's traceback.")
+    bool, typer.Option("--verbose", "-v", help="Show all logs, and an error's traceback.")
 ]
 
 app = typer.Typer(

@@ -39,17 +39,17 @@ class _OncePerMessage(logging.Handler):
 @contextmanager
 def logs_on_stderr(verbose: bool) -> Iterator[None]:
     root, ours = logging.getLogger(), logging.getLogger("eightfold")
-    handler, level = _OncePerMessage(verbose), ours.level
+    handler, level, theirs = _OncePerMessage(verbose), ours.level, root.handlers
 
     def log_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
         (ours if issubclass(category, EightfoldWarning) else root).warning("%s", message)
 
-    root.addHandler(handler)
+    root.handlers = [handler]  # Some dependencies add a handler of their own on import.
     ours.setLevel(logging.INFO if verbose else logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = log_warning
             yield
     finally:
-        root.removeHandler(handler)
+        root.handlers = theirs
         ours.setLevel(level)

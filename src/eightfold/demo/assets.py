@@ -14,7 +14,7 @@ Labelled = tuple[Array, Array]
 
 
 def fashion_mnist() -> tuple[Labelled, Labelled]:
-    """The training and test parts: float32 images from 0 to 1, (N, 28, 28, 1), and their classes."""
+    """The training and test parts: float32 images from 0 to 1, (N, 28, 28, 1), and labels."""
     with np.load(FOLDER / "fashion_mnist.npz") as arrays:
         train, test = (
             (arrays[f"{part}_images"] / np.float32(255), arrays[f"{part}_labels"].astype(np.int64))
