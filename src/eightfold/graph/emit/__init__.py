@@ -1,0 +1,62 @@
+"""The one emitter: writes a calibrated plan into a copy of the float graph, as Q/DQ."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from eightfold import __version__
+from eightfold.graph.editing import name_of, operand
+from eightfold.graph.emit.activations import round_activations
+from eightfold.graph.emit.boundaries import expose_codes, guard_float_layers
+from eightfold.graph.emit.codes import weight_grid
+from eightfold.graph.emit.layers import store_weights
+from eightfold.graph.emit.writer import Encoding, Writer
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.precision import retype
+from eightfold.graph.simplify import require_opset
+from eightfold.plan import METADATA_KEY, Plan
+
+__all__ = ["Encoding", "emit", "weight_grid"]
+
+_INT4_OPSET = 21
+_FLOAT16_SCALE_OPSET = 19
+
+
+def emit(
+    graph: FloatGraph, plan: Plan, encoding: Encoding, integer_io: bool = False, half: bool = False
+) -> ir.Model:
+    model = graph.model.clone()
+    if any(encoding.packs(site) or site.format.bits > 8 for site in plan.sites):
+        require_opset(model, _INT4_OPSET)
+    if half:
+        require_opset(model, _FLOAT16_SCALE_OPSET)
+    writer = Writer(model.graph, plan, encoding)
+    # Looked up first, since rounding changes what the layers read.
+    sources = {
+        name_of(node): plan.site_for((name_of(node), 0), operand(node).name)
+        for node in model.graph
+        if node.inputs and node.inputs[0] is not None
+    }
+    round_activations(writer, sources)
+    store_weights(writer, sources)
+    if encoding.guard_float:
+        guard_float_layers(writer)
+    if integer_io:
+        expose_codes(writer)
+    writer.finish()
+    if half:
+        retype(model, ir.DataType.FLOAT, ir.DataType.FLOAT16)
+    _drop_annotations(model.graph)
+    model.producer_name, model.producer_version = "eightfold", __version__
+    model.metadata_props[METADATA_KEY] = plan.to_json(writer.stored_as)
+    return model
+
+
+def _drop_annotations(graph: ir.Graph) -> None:
+    """Inferred shapes and exporters' stack traces only cost bytes."""
+    for node in graph:
+        node.metadata_props.clear()
+        node.doc_string = None
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.type = value.shape = None
