@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from google.protobuf import message, text_format
 
 from eightfold.errors import ModelError, import_extra, listing
 from eightfold.files import PathLike, read_head
+from eightfold.graph.editing import name_of
 from eightfold.graph.storage import read_onnx
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -24,17 +26,31 @@ DEFAULT_TAGS = ("serve",)
 
 _OPSET = 17
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+# tf2onnx names a node that it adds after the operation that called for it: `dense/MatMul_Gemm__7`.
+_NEW_NODE_SUFFIX = re.compile(r"(_[A-Z][A-Za-z]*)?__\d+$")
 _REMEDIES = {
     "XlaCallModule": "It was exported from JAX. Pass the Keras model or its .keras file instead.",
 }
 
 
 @dataclass(frozen=True)
+class Operation:
+    """A node of the TensorFlow graph."""
+
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
 class Signature:
-    """One signature as ONNX, and the TensorFlow operations, by name, that it was made from."""
+    """One signature as ONNX, with the operations that each of its nodes does the work of."""
 
     model: ir.Model
-    operations: Mapping[str, Any]
+    origins: Mapping[str, list[Operation]]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [name_of(value) for value in self.model.graph.outputs]
 
 
 def is_saved_model(path: Path) -> bool:
@@ -82,7 +98,17 @@ class SavedModel:
         if foreign := sorted(op for op in types if not onnx.defs.has(op)):
             remedy = _REMEDIES.get(foreign[0], "Export the model without those operations.")
             raise ModelError(f"tf2onnx cannot convert {listing(foreign)} in {what}. {remedy}")
-        return Signature(model, {node.name: node for node in frozen.node})
+        operations = {operation.name: operation for operation in frozen.node}
+        return Signature(model, {name_of(n): _origins(n, operations) for n in model.graph})
+
+
+def _origins(node: ir.Node, operations: Mapping[str, Any]) -> list[Operation]:
+    name = name_of(node)
+    found = [operations[n] for n in (name, _NEW_NODE_SUFFIX.sub("", name)) if n in operations][:1]
+    if found and found[0].op == "BiasAdd" and node.op_type in ("Conv", "ConvTranspose"):
+        # A convolution that has taken in its bias has taken its name too.
+        found += [operations[n] for n in found[0].input[:1] if n in operations]
+    return [Operation(operation.name, operation.op) for operation in found]
 
 
 def _meta_graphs(folder: Path) -> Any:

@@ -2,6 +2,6 @@
 
 from eightfold.data.dataset import Batch, Dataset
 from eightfold.data.sources import Source
-from eightfold.data.spec import InputSpec
+from eightfold.data.spec import InputSpec, is_structure, to_numpy
 
-__all__ = ["Batch", "Dataset", "InputSpec", "Source"]
+__all__ = ["Batch", "Dataset", "InputSpec", "Source", "is_structure", "to_numpy"]

@@ -1,26 +1,33 @@
 """NumPy's files, read a few samples at a time and never unpickled."""
 
 import math
+import os
+import tokenize
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from eightfold.arithmetic import Array
-from eightfold.data.spec import InputSpec
+from eightfold.data.spec import Inputs
 from eightfold.errors import DataError, EightfoldError
 from eightfold.files import read_head
 
 LARGEST_READ = 2 << 30
 
 LABEL_NAMES = ("labels", "label", "y", "targets", "target")
-_GENERIC_INPUT_NAMES = ("x", "arr_0", "data", "images", "input", "inputs")
+_CUSTOMARY_INPUT_NAMES = ("x", "arr_0", "data", "images", "input", "inputs", "samples")
+# NumPy parses a header as Python text, and zipfile refuses what it lacks with a RuntimeError.
+_READ_ERRORS = (
+    *(EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 class LazyArray(ABC):
@@ -38,7 +45,7 @@ class MappedArray(LazyArray):
 
     def __init__(self, path: Path) -> None:
         if not read_head(path, DataError).startswith(npy.MAGIC_PREFIX):
-            raise DataError(f"{path} is not a .npy file. Write it with numpy.save.")
+            raise DataError(f"{path} is not a NumPy file. Write it with numpy.save or numpy.savez.")
         self._path = path
         self.shape, self.dtype = self._mapped().shape, self._mapped().dtype
 
@@ -53,8 +60,8 @@ class MappedArray(LazyArray):
 class _Member(LazyArray):
     """One array of a `.npz` file, decompressed as far as it is read."""
 
-    def __init__(self, path: Path, archive: zipfile.ZipFile, member: str) -> None:
-        self._path, self._file = path, archive.open(member)
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self._path, self._file = path, file
         is_first_format = npy.read_magic(self._file) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_format else npy.read_array_header_2_0
         self.shape, self._is_fortran, self.dtype = read_header(self._file)
@@ -62,6 +69,8 @@ class _Member(LazyArray):
         self._whole: Array | None = None
         if self.dtype.hasobject:
             raise ValueError("it holds Python objects")
+        if min(self.shape, default=0) < 0:
+            raise ValueError(f"it has the shape {self.shape}")
 
     def __getitem__(self, rows: Any) -> Array:
         if self._is_fortran or rows is ... or not self.shape:
@@ -73,9 +82,6 @@ class _Member(LazyArray):
         first, end, _ = rows.indices(self.shape[0])
         return self._read(first * math.prod(self.shape[1:]), (end - first, *self.shape[1:]))
 
-    def __array__(self, *_: Any, **__: Any) -> Array:
-        return self[...]
-
     def _read(self, skipped: int, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self.dtype.itemsize
         if size > LARGEST_READ:
@@ -86,35 +92,46 @@ class _Member(LazyArray):
             return flat.reshape(shape, order="F" if self._is_fortran else "C")
 
 
-class Archive:
-    """A `.npz` file: an array for each input by name, and perhaps labels."""
+@contextmanager
+def open_archive(path: Path) -> Iterator[dict[str, LazyArray]]:
+    """The arrays of a `.npz` file, by name."""
+    with ExitStack() as opened:
+        with _reading(path):
+            archive = opened.enter_context(zipfile.ZipFile(path))
+            members = [name for name in archive.namelist() if not _is_hidden(name.split("/"))]
+            arrays: dict[str, LazyArray] = {
+                name.removesuffix(".npy"): _Member(path, opened.enter_context(archive.open(name)))
+                for name in members
+            }
+        yield arrays
 
-    def __init__(self, path: Path) -> None:
-        read_head(path, DataError)
-        self._path = path
 
-    def columns(self, inputs: Sequence[InputSpec] | None) -> tuple[Any, LazyArray | None]:
-        with _reading(self._path):
-            archive = zipfile.ZipFile(self._path)
-            names = archive.namelist()
-            arrays = {n.removesuffix(".npy"): _Member(self._path, archive, n) for n in names}
-        wanted = [spec.name for spec in inputs or ()]
-        label_names = (*LABEL_NAMES, "arr_1") if len(wanted) < 2 else LABEL_NAMES
-        label = next((n for n in arrays if n.lower() in label_names and n not in wanted), "")
-        labels = arrays.pop(label, None)
-        if len(wanted) < 2 and len(arrays) == 1 and min(arrays).lower() in _GENERIC_INPUT_NAMES:
-            return arrays.popitem()[1], labels
-        return arrays, labels
+def inputs_and_labels(named: Mapping[str, Any], inputs: Inputs) -> tuple[Any, Any]:
+    """Stored arrays as inputs and labels. A lone input may go by a customary name, such as `x`."""
+    arrays, wanted = dict(named), [spec.name for spec in inputs or ()]
+    label_names = (*LABEL_NAMES, "arr_1") if len(wanted) < 2 else LABEL_NAMES
+    label = next((n for n in arrays if n.lower() in label_names and n not in wanted), "")
+    labels = arrays.pop(label, None)
+    if len(wanted) < 2 and len(arrays) == 1 and min(arrays).lower() in _CUSTOMARY_INPUT_NAMES:
+        return arrays.popitem()[1], labels
+    return arrays, labels
 
 
 def visible_files(folder: Path) -> list[Path]:
     """The files under `folder` in a fixed order, without those that operating systems leave."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    )
+    files, visited = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:  # Links can lead in a circle.
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not _is_hidden([name]))
+        files += [Path(parent, name) for name in names if not _is_hidden([name])]
+    return sorted(file for file in files if file.is_file())
+
+
+def _is_hidden(parts: list[str]) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in parts)
 
 
 @contextmanager
@@ -123,7 +140,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except EightfoldError:
         raise
-    except (EOFError, OSError, ValueError, zipfile.BadZipFile, zlib.error) as cause:
+    except _READ_ERRORS as cause:
         raise DataError(
             f"Cannot read {path}: {cause}. It must be a whole NumPy file of plain numbers; "
             "pickled objects are never loaded."

@@ -11,8 +11,7 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.data.array_files import LABEL_NAMES
 from eightfold.data.sources import Source
-from eightfold.data.spec import InputSpec, to_numpy
-from eightfold.data.spool import is_structure
+from eightfold.data.spec import InputSpec, is_structure, to_numpy
 from eightfold.errors import DataError, listing
 from eightfold.progress import track
 
@@ -39,7 +38,7 @@ class Dataset:
     def __init__(self, data: Any, inputs: Sequence[InputSpec]) -> None:
         self.source = data.source if isinstance(data, Dataset) else Source.of(data)
         self.inputs = tuple(inputs)
-        sizes = {spec.batch_size for spec in inputs if spec.shape}
+        sizes = {spec.batch_size for spec in inputs} - {None}
         self.fixed_batch_size = sizes.pop() if len(sizes) == 1 else None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -52,23 +51,32 @@ class Dataset:
 
     def _batches(self) -> Iterator[Batch]:
         count = 0
-        for item in self.source.read(self.inputs):
-            batch = bind(item, self.inputs, count)
+        for item, file in self.source.read_with_files(self.inputs):
+            try:
+                batch = bind(item, self.inputs, count)
+            except DataError as error:
+                if file is None:
+                    raise
+                raise DataError(f"{file}: {error}") from None
             count += batch.size
             if batch.size:
                 yield batch
         if not count:
             raise DataError(
-                "The data holds no samples. Pass about 100 real inputs. If it is a function, it "
-                "must return a fresh iterator each time."
+                "The data holds no samples. Pass about 100 real inputs. A generator is used up "
+                "by one call, and a function must return a fresh one each time."
             )
 
 
 def bind(item: Any, inputs: Sequence[InputSpec], first_sample: int = 0) -> Batch:
     """One item of a source as a batch."""
     by_name, labels = _split(item, [spec.name for spec in inputs], f"Sample {first_sample}")
-    feeds = {spec.name: spec.conform(to_numpy(by_name[spec.name]), first_sample) for spec in inputs}
+    feeds = {spec.name: spec.conform(by_name[spec.name], first_sample) for spec in inputs}
     size = next((len(array) for array in feeds.values() if array.ndim), 1)
+    if not _share_first_axis(feeds) or len({spec.batch_size for spec in inputs} - {None}) > 1:
+        _check_first_axes(feeds, inputs, first_sample)
+    if isinstance(labels, Mapping) and len(labels) == 1:
+        (labels,) = labels.values()
     if labels is None or isinstance(labels, Mapping) or is_structure(labels):
         return Batch(feeds, size, None, first_sample)  # Several heads have no one accuracy.
     labels = to_numpy(labels)
@@ -81,6 +89,20 @@ def bind(item: Any, inputs: Sequence[InputSpec], first_sample: int = 0) -> Batch
     return Batch(feeds, size, labels, first_sample)
 
 
+def _share_first_axis(feeds: Mapping[str, Array]) -> bool:
+    return len({len(array) for array in feeds.values() if array.ndim}) < 2
+
+
+def _check_first_axes(feeds: Mapping[str, Array], inputs: Sequence[InputSpec], sample: int) -> None:
+    """Inputs that share no batch axis, as with a recurrent state, cannot be cut to fit."""
+    for spec in inputs:
+        if spec.batch_size and len(feeds[spec.name]) != spec.batch_size:
+            raise DataError(
+                f"Sample {sample}, input {spec.name!r}: the model takes the shape {spec.shape}, "
+                f"but the batch has {feeds[spec.name].shape}. Yield batches of that size."
+            )
+
+
 def _split(item: Any, names: list[str], where: str) -> tuple[Mapping[str, Any], Any]:
     """An item's inputs by name, and its labels."""
     if isinstance(item, Mapping):
@@ -88,11 +110,8 @@ def _split(item: Any, names: list[str], where: str) -> tuple[Mapping[str, Any], 
         unknown = [name for name in item if name not in names and name != label]
         missing = [name for name in names if name not in item]
         if unknown or missing:
-            fault = (
-                f"has the unknown input {listing(unknown)}"
-                if unknown
-                else f"lacks {listing(missing)}"
-            )
+            faults = {"has the unknown input": unknown, "lacks the input": missing}
+            fault = " and ".join(f"{text} {listing(keys)}" for text, keys in faults.items() if keys)
             raise DataError(f"{where} {fault}. The model's inputs are {listing(names, 32)}.")
         return item, item[label] if label else None
     parts = list(item) if is_structure(item) else [item]
@@ -110,9 +129,13 @@ def _split(item: Any, names: list[str], where: str) -> tuple[Mapping[str, Any], 
 def _rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     waiting: list[Batch] = []
     for batch in batches:
-        if waiting and _sample_shapes(batch) != _sample_shapes(waiting[0]):
+        is_divisible = _share_first_axis(batch.feeds)
+        if waiting and not (is_divisible and _can_join(batch, waiting[0])):
             yield _joined(waiting, size)
             waiting = []
+        if not is_divisible:
+            yield batch
+            continue
         while batch.size:
             room = size - sum(part.size for part in waiting)
             waiting.append(batch.rows(0, room))
@@ -124,8 +147,9 @@ def _rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
         yield _joined(waiting, size)
 
 
-def _sample_shapes(batch: Batch) -> list[tuple[int, ...]]:
-    return [array.shape[1:] for array in batch.feeds.values()]
+def _can_join(first: Batch, second: Batch) -> bool:
+    pairs = zip(first.feeds.values(), second.feeds.values(), strict=True)
+    return all(a.shape[1:] == b.shape[1:] if a.ndim else a == b for a, b in pairs)
 
 
 def _joined(parts: list[Batch], size: int) -> Batch:

@@ -10,14 +10,18 @@ from PIL import Image, ImageOps
 
 from eightfold.arithmetic import Array
 from eightfold.data.array_files import visible_files
-from eightfold.data.spec import InputSpec
+from eightfold.data.spec import Inputs
 from eightfold.errors import DataError
 from eightfold.files import PathLike
 
 _log = logging.getLogger(__name__)
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SUFFIXES = ".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def is_photo(file: Path) -> bool:
+    return file.suffix.lower() in _SUFFIXES
 
 
 class PhotoFolder:
@@ -43,19 +47,25 @@ class PhotoFolder:
     ) -> None:
         self._path, self._resize = Path(path), resize
         self._mean, self._std = np.atleast_1d(np.float32(mean), np.float32(std))  # type: ignore[arg-type]
-        if not (self._std > 0).all() or (resize is not None and np.min(resize) < 1):
-            raise DataError(f"std and resize must be above zero, not {std} and {resize}.")
+        if not ((self._std > 0).all() and np.isfinite([*self._mean, *self._std]).all()):
+            raise DataError(f"mean must be finite and std above zero, not {mean} and {std}.")
+        sides = np.asarray(1 if resize is None else resize)
+        if sides.shape not in ((), (2,)) or sides.dtype.kind != "i" or sides.min() < 1:
+            raise DataError(f"resize takes a number of pixels, or (height, width), not {resize}.")
         if not self._path.is_dir():
             raise DataError(f"{path} is not a folder of photos. Check the path.")
-        self._files = [f for f in visible_files(self._path) if f.suffix.lower() in _SUFFIXES]
+        self._files = list(filter(is_photo, visible_files(self._path)))
         if not self._files:
-            raise DataError(f"{path} holds no photos, and no .npy, .npz or .tfrecord files.")
+            raise DataError(
+                f"{path} holds no samples: no photos (JPEG, PNG and the like), and no .npy, .npz "
+                "or TFRecord files. Check the path."
+            )
 
     def __len__(self) -> int:
         return len(self._files)
 
-    def read(self, inputs: Sequence[InputSpec] | None) -> Iterator[Any]:
-        channels_first, channels, size = self._layout(inputs)
+    def read(self, inputs: Inputs) -> Iterator[Any]:
+        channel_axis, channels, size = self._layout(inputs)
         if {len(self._mean), len(self._std)} - {1, channels}:
             raise DataError(f"mean and std need 1 or {channels} numbers for this model.")
         is_fraction = self._std.max() < 1 or 0 < self._mean.max() < 1
@@ -64,21 +74,26 @@ class PhotoFolder:
         for file in self._files:
             pixels = self._pixels(file, _MODES[channels], size) / (255 if is_fraction else 1)
             sample = (pixels - self._mean) / self._std
-            batch = (np.moveaxis(sample, -1, 0) if channels_first else sample)[None]
+            batch = (
+                np.moveaxis(sample[None], 3, channel_axis) if channel_axis else sample[None, ..., 0]
+            )
             yield (batch, np.array([classes[self._folder_of(file)]])) if classes else batch
 
-    def _layout(
-        self, inputs: Sequence[InputSpec] | None
-    ) -> tuple[bool, int, tuple[int, ...] | None]:
-        shape = inputs[0].shape if inputs else (None, None, None, 3)
-        if len(inputs or ()) > 1 or shape is None or len(shape) != 4:
-            raise DataError(f"{self._path} holds photos, but the model does not take one image.")
-        channels_first = shape[1] in _MODES and shape[3] not in _MODES
-        channels = shape[1] if channels_first else shape[3]
-        if channels not in _MODES:
+    def _layout(self, inputs: Inputs) -> tuple[int | None, int, tuple[int, int] | None]:
+        """The channels' axis, if they have one, their number, and Pillow's (width, height)."""
+        shape = (inputs[0].shape or ()) if inputs else (None, None, None, 3)
+        is_grey_without_axis = len(shape) == 3 and 3 not in shape and None not in shape[1:]
+        if len(inputs or ()) > 1 or not (len(shape) == 4 or is_grey_without_axis):
+            raise DataError(
+                f"{self._path} holds photos, but the model does not take one batch of images. "
+                "Preprocess them yourself, and pass the arrays."
+            )
+        axis = None if is_grey_without_axis else 3 if shape[3] in _MODES else 1
+        channels = shape[axis] if axis else 1
+        if channels is None or channels not in _MODES:
             raise DataError(f"The input shape {shape} has no axis of 1, 3 or 4 colour channels.")
-        height, width = shape[2:] if channels_first else shape[1:3]
-        return channels_first, channels, (width, height) if width and height else None
+        height, width = shape[2:] if axis == 1 else shape[1:3]
+        return axis, channels, (width, height) if width and height else None
 
     def _folder_of(self, file: Path) -> str:
         return file.parent.relative_to(self._path).as_posix()
@@ -98,6 +113,8 @@ class PhotoFolder:
             if photo.mode.startswith("I;16"):
                 photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
             photo = self._resized(photo.convert(mode), size)
+        except DataError:
+            raise
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as cause:
             raise DataError(f"Cannot read the photo {file}: {cause}. Remove it.") from cause
         return np.atleast_3d(np.asarray(photo, np.float32))

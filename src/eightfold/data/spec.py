@@ -1,5 +1,6 @@
 """What a model input accepts, and how an array is made to fit it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,9 +28,13 @@ class InputSpec:
     def has_extra_axis(self, shape: tuple[int, ...]) -> bool:
         return self.shape is not None and len(shape) > 0 and self._fits(shape[1:])
 
-    def conform(self, array: Array, first_sample: int) -> Array:
-        """`array` as a batch of this input's type. Its batch size is left to the caller."""
+    def conform(self, tensor: Any, first_sample: int) -> Array:
+        """`tensor` as a batch of this input's type. Its batch size is left to the caller."""
         where = f"Sample {first_sample}, input {self.name!r}"
+        try:
+            array = to_numpy(tensor)
+        except DataError as error:
+            raise DataError(f"{where}: {error}") from error.__cause__
         if self.lacks_batch_axis(array.shape):
             array = array[None]
         if not self._fits(array.shape):
@@ -39,8 +44,8 @@ class InputSpec:
                 f"{array.shape}.{self._shape_hint(array.shape)}"
             )
         if self.dtype.kind == "O":
-            return array.astype(object)
-        if array.dtype.kind in "OSUcMm":
+            return as_text(array)
+        if not np.can_cast(array.dtype, np.float64, "same_kind"):
             raise DataError(f"{where}: the model takes {self.dtype} numbers, not {array.dtype}.")
         with np.errstate(all="ignore"):
             converted = np.asarray(array, self.dtype, order="C")
@@ -73,6 +78,23 @@ class InputSpec:
         if self._fits((*shape, 1)) or self._fits((*shape[:1], 1, *shape[1:])):
             return " It seems to lack a channel axis of size 1."
         return " Preprocess the data as for the float model."
+
+
+# `None` while a subclassed Keras model's inputs are still unknown.
+Inputs = Sequence[InputSpec] | None
+
+
+def is_structure(item: Any) -> bool:
+    """Whether `item` is a sequence of tensors, rather than one tensor written out in lists."""
+    if not isinstance(item, list | tuple) or all(map(np.isscalar, item)):
+        return False
+    return isinstance(item, tuple) or any(not isinstance(r, list) or is_structure(r) for r in item)
+
+
+def as_text(array: Array) -> Array:
+    """Strings as ONNX Runtime takes them. TensorFlow keeps them as UTF-8."""
+    texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
+    return np.array(texts, object).reshape(array.shape)
 
 
 def to_numpy(tensor: Any) -> Array:

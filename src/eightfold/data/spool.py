@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.data.spec import to_numpy
+from eightfold.data.spec import as_text, is_structure, to_numpy
 from eightfold.errors import DataError, OutputError
 
 _END = object()
+_ARRAY = "array"
 
 
 class Spool:
@@ -21,34 +22,47 @@ class Spool:
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the spool
+        self._count = 0
+        self._is_broken = False
+        # Unbuffered, so that a full disk is noticed at the write.
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives with the spool
         weakref.finalize(self, self._file.close)
 
     def __iter__(self) -> Iterator[Any]:
-        position = 0
-        while position < self._file.seek(0, os.SEEK_END) or self._record_next():
+        number = position = 0
+        while number < self._count or self._record_next():
             self._file.seek(position)
             item = self._rebuild(json.loads(self._load().item()))
-            position = self._file.tell()
+            number, position = number + 1, self._file.tell()
             yield item
 
     def _record_next(self) -> bool:
+        if self._is_broken:  # It would now seem to end early, as if all were well.
+            raise DataError(f"The generator failed at batch {self._count}. Pass a fresh one.")
+        self._is_broken = True
         item = next(self._items, _END)
-        if item is _END:
-            return False
+        if item is not _END:
+            self._record(item)
+        self._is_broken = False
+        return item is not _END
+
+    def _record(self, item: Any) -> None:
         arrays: list[Array] = []
         outline = np.asarray(json.dumps(_outline(item, arrays)))
         try:
+            self._file.seek(0, os.SEEK_END)
             for array in (outline, *arrays):
-                np.save(self._file, array, allow_pickle=False)
+                np.save(self._file, _plain(array), allow_pickle=False)
         except ValueError as cause:
-            raise DataError("A batch holds Python objects. Yield arrays of numbers.") from cause
+            raise DataError(
+                f"Batch {self._count} holds Python objects. Yield arrays of numbers."
+            ) from cause
         except OSError as cause:
             raise OutputError(
                 f"Cannot keep the generator's batches in {tempfile.gettempdir()}: {cause}. "
                 "Pass a function that returns the generator, which needs no copy."
             ) from cause
-        return True
+        self._count += 1
 
     def _load(self) -> Any:
         return np.load(self._file, allow_pickle=False)
@@ -56,20 +70,26 @@ class Spool:
     def _rebuild(self, outline: Any) -> Any:
         if isinstance(outline, dict):
             return {name: self._rebuild(part) for name, part in outline.items()}
-        return self._load() if outline is None else [self._rebuild(part) for part in outline]
-
-
-def is_structure(item: Any) -> bool:
-    """Whether `item` is a sequence of tensors, rather than one tensor written as a list."""
-    return isinstance(item, list | tuple) and not all(isinstance(x, int | float) for x in item)
+        if isinstance(outline, list):
+            return [self._rebuild(part) for part in outline]
+        return self._load() if outline == _ARRAY else None
 
 
 def _outline(item: Any, arrays: list[Array]) -> Any:
-    """The nesting of `item` with `None` for each array, the arrays being appended in order."""
+    """The nesting of `item` with a mark for each array, the arrays being appended in order."""
+    if item is None:
+        return None
     if isinstance(item, Mapping):
-        arrays.extend(map(to_numpy, item.values()))
-        return dict.fromkeys(item)
+        return {str(name): _outline(part, arrays) for name, part in item.items()}
     if is_structure(item):
         return [_outline(part, arrays) for part in item]
     arrays.append(to_numpy(item))
-    return None
+    return _ARRAY
+
+
+def _plain(array: Array) -> Array:
+    """NumPy's format has no place for bfloat16, nor for text held as objects."""
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    is_text = array.dtype.hasobject and all(isinstance(x, str | bytes) for x in array.flat)
+    return as_text(array).astype(str) if is_text else array

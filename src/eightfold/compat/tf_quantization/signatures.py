@@ -1,0 +1,163 @@
+"""`quantize_saved_model`: one INT8 ONNX file for each signature of a SavedModel."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.compat.tf_quantization import translation
+from eightfold.compat.tf_quantization.messages import converted
+from eightfold.compat.tf_quantization.options import QuantizationOptions
+from eightfold.data import Source
+from eightfold.errors import ConfigError, DataError, OutputError, listing
+from eightfold.files import PathLike, atomic_write, check_writable
+from eightfold.pipeline import quantize
+from eightfold.result import QuantizedModel
+from eightfold.saved_model import DEFAULT_SIGNATURE, SavedModel
+
+
+class _NotEmptyError(OutputError, FileExistsError):
+    """Also a `FileExistsError`, which is what scripts written for TensorFlow catch."""
+
+
+class _Output(np.ndarray[Any, Any]):
+    """An array that also answers to a TensorFlow tensor's `numpy()`."""
+
+    def numpy(self) -> Array:
+        return np.asarray(self)
+
+
+@dataclass(frozen=True)
+class QuantizedSignature:
+    """Call it with the inputs by name, for the outputs by name. `path` holds its `model`."""
+
+    model: QuantizedModel
+    path: Path
+    output_names: Sequence[str]
+
+    def __call__(self, /, *only_input: Any, **inputs: Any) -> dict[str, Array]:
+        if len(only_input) + bool(inputs) != 1:
+            raise DataError("Pass a signature's inputs by name, as in signature(x=batch).")
+        outputs = self.model.predict(inputs or only_input[0])
+        return {name: y.view(_Output) for name, y in zip(self.output_names, outputs, strict=True)}
+
+
+@dataclass(frozen=True)
+class QuantizedSavedModel:
+    directory: Path
+    signatures: Mapping[str, QuantizedSignature]
+
+
+def quantize_saved_model(
+    saved_model_path: PathLike,
+    output_directory: PathLike | None = None,
+    quantization_options: QuantizationOptions | None = None,
+    representative_dataset: Any = None,
+    *,
+    overwrite_output_directory: bool = False,
+) -> QuantizedSavedModel:
+    """Quantize a SavedModel, and write `<signature>.onnx` for each signature that is asked for.
+
+    Args:
+        output_directory: By default a temporary folder, which lasts as long as the result.
+        quantization_options: Ours, or TensorFlow's own message. It is not changed.
+        representative_dataset: Any data that `eightfold.quantize` takes, or a dict of those by
+            signature. The options' `representative_datasets` is the other way to give it.
+        overwrite_output_directory: Allows a folder that is not empty. Only the files of these
+            signatures are replaced.
+    """
+    options = converted(quantization_options, QuantizationOptions)
+    config = translation.global_config(options)
+    keys = list(dict.fromkeys(options.signature_keys)) or [DEFAULT_SIGNATURE]
+    file_names = {key: _file_name(key) for key in keys}
+    if output_directory is not None:
+        _check_output(Path(output_directory), [*file_names.values()], overwrite_output_directory)
+    saved_model = SavedModel(saved_model_path, options.tags)
+    for key in keys:
+        saved_model.check_has(key)
+    data = _data_by_signature(options, representative_dataset, keys)
+    floats = {key: saved_model.convert(key) for key in keys}
+    configs = translation.with_exclusions(config, options, floats)
+    models = {key: quantize(floats[key].model, data.get(key), config=configs[key]) for key in keys}
+
+    directory = Path(output_directory or tempfile.mkdtemp(prefix="eightfold-"))
+    signatures = {
+        key: QuantizedSignature(models[key], directory / file_names[key], floats[key].output_names)
+        for key in keys
+    }
+    result = QuantizedSavedModel(directory, signatures)
+    if not output_directory:
+        weakref.finalize(result, shutil.rmtree, directory, ignore_errors=True)
+    _write(result)
+    return result
+
+
+def _file_name(key: str) -> str:
+    if "/" in key or "\\" in key:
+        raise ConfigError(f"The signature {key!r} cannot name a file. Export it under another key.")
+    return f"{key}.onnx"
+
+
+def _check_output(directory: Path, file_names: list[str], overwrite: bool) -> None:
+    if not directory.is_dir():
+        if directory.exists():
+            raise OutputError(f"Cannot write into {directory}: it is a file. Give a folder.")
+        # The folders that are missing are made, so the first of them must be writable.
+        check_writable(next(p for p in (directory, *directory.parents) if p.parent.exists()))
+        return
+    if not overwrite and any(directory.iterdir()):
+        raise _NotEmptyError(
+            f"{directory} is not empty. Pass overwrite_output_directory=True to replace "
+            f"{listing(file_names)} there; other files stay."
+        )
+    for name in file_names:
+        check_writable(directory / name)
+
+
+def _data_by_signature(
+    options: QuantizationOptions, given: Any, keys: list[str]
+) -> dict[str, Source]:
+    if not translation.needs_data(options):
+        return {}
+    if (given is None) == (not options.representative_datasets):
+        raise DataError(
+            "Static-range quantization needs calibration data, given one way: as the argument "
+            "representative_dataset, or as representative_datasets in the options."
+        )
+    if given is None:
+        given = options.representative_datasets
+    elif len(keys) == 1 and not _is_by_signature(given, keys):
+        given = {keys[0]: given}
+    if missing := [key for key in keys if not isinstance(given, Mapping) or key not in given]:
+        raise DataError(
+            f"There is no data for the signature {listing(missing)}. Give a dict of samples by "
+            f"signature, with the keys {listing(keys)}."
+        )
+    return {key: Source.of(given[key]) for key in keys}
+
+
+def _is_by_signature(data: Any, keys: list[str]) -> bool:
+    """A dict may also hold one signature's arrays, by input name."""
+    return isinstance(data, Mapping) and (
+        keys[0] in data or not all(hasattr(column, "shape") for column in data.values())
+    )
+
+
+def _write(result: QuantizedSavedModel) -> None:
+    """No file is replaced until all of them have been written."""
+    try:
+        result.directory.mkdir(parents=True, exist_ok=True)
+    except OSError as cause:
+        raise OutputError(f"Cannot make {result.directory}: {cause.strerror}.") from cause
+    with ExitStack() as writes:
+        for signature in result.signatures.values():
+            signature.model.save(writes.enter_context(atomic_write(signature.path)))

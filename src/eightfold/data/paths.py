@@ -1,0 +1,100 @@
+"""Files and folders of samples, told apart by their content first and their names second."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from eightfold.data import array_files
+from eightfold.data.photos import PhotoFolder, is_photo
+from eightfold.data.representative import StoredSamples
+from eightfold.data.spec import Inputs
+from eightfold.data.tables import read_table
+from eightfold.data.tfrecord import is_tfrecord
+from eightfold.errors import DataError
+from eightfold.files import read_head
+
+Reader = Callable[[Inputs], Iterator["FromFile"]]
+
+_TFRECORD_NAME = re.compile(r"\.(tf_?rec(ords?)?|tfr|records?)\b", re.IGNORECASE)
+_OTHER_FORMATS = {
+    (".pt", ".pth", ".pkl", ".pickle", ".joblib"): (
+        "It is a pickle, which is never loaded: save the arrays with numpy.savez."
+    ),
+    (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z"): "Unpack it, and pass the folder.",
+    (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet", ".h5", ".hdf5"): (
+        "Preprocess it as for the float model, and save the arrays with numpy.savez."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class FromFile:
+    """An item, with the file that an error about it should name."""
+
+    item: Any
+    path: Path
+
+
+def open_path(path: Path) -> Reader | PhotoFolder:
+    if not path.is_dir():
+        return open_files([path])
+    files = array_files.visible_files(path)
+    others = [file for file in files if not is_photo(file) and _reader_of(file)]
+    if sum(map(is_photo, files)) > len(others) or not others:
+        return PhotoFolder(path)
+    return partial(_read_folder, path, others)
+
+
+def open_files(paths: Sequence[Path]) -> Reader:
+    readers = [(path, _reader_of(path) or _refuse(path)) for path in paths]
+    return lambda inputs: (
+        FromFile(item, path) for path, read in readers for item in read(path, inputs)
+    )
+
+
+def _read_folder(folder: Path, files: list[Path], inputs: Inputs) -> Iterator[FromFile]:
+    """Each file holds samples of its own, unless the files are named like an archive's arrays."""
+    columns = {file.stem: file for file in files if file.suffix.lower() == ".npy"}
+    names = {spec.name for spec in inputs or ()}
+    is_labelled = len(columns) == 2 and any(n.lower() in array_files.LABEL_NAMES for n in columns)
+    if len(columns) == len(files) and (is_labelled or (len(names) > 1 and names <= set(columns))):
+        arrays = {name: array_files.MappedArray(file) for name, file in columns.items()}
+        items = read_table(*array_files.inputs_and_labels(arrays, inputs), inputs)
+        return (FromFile(item, folder) for item in items)
+    return open_files(files)(inputs)
+
+
+def _read_npy(path: Path, inputs: Inputs) -> Iterator[Any]:
+    return read_table(array_files.MappedArray(path), None, inputs)
+
+
+def _read_npz(path: Path, inputs: Inputs) -> Iterator[Any]:
+    with array_files.open_archive(path) as arrays:
+        yield from read_table(*array_files.inputs_and_labels(arrays, inputs), inputs)
+
+
+def _read_tfrecord(path: Path, inputs: Inputs) -> Iterator[Any]:
+    samples = StoredSamples(path)
+    if path.stat().st_size:  # An empty file is an empty dataset.
+        read_head(path, DataError)
+    return iter(samples)
+
+
+def _reader_of(path: Path) -> Callable[[Path, Inputs], Iterator[Any]] | None:
+    if not path.is_file():
+        return None
+    if path.suffix.lower() in (".npy", ".npz"):
+        is_archive = read_head(path, DataError).startswith(b"PK")
+        return _read_npz if is_archive else _read_npy
+    return _read_tfrecord if _TFRECORD_NAME.search(path.name) or is_tfrecord(path) else None
+
+
+def _refuse(path: Path) -> Any:
+    if path.is_file() or not path.exists():
+        read_head(path, DataError)
+    remedies = (text for kinds, text in _OTHER_FORMATS.items() if path.suffix.lower() in kinds)
+    general = "Pass a .npy, .npz or TFRecord file, a folder of those, or a folder of photos."
+    raise DataError(f"{path} is not a kind of data that Eightfold reads. {next(remedies, general)}")
