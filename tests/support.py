@@ -81,8 +81,12 @@ def run(model, feeds):
     return run_all(model, feeds)[0]
 
 
-def run_all(model, feeds):
-    loaded = session(model)
+def run_all(model, feeds, fuse=True):
+    """Without `fuse`, the file runs operator by operator, as the standard defines it."""
+    options = ort.SessionOptions()
+    if not fuse:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    loaded = session(model, options)
     return loaded.run(
         None, feeds if isinstance(feeds, dict) else {loaded.get_inputs()[0].name: feeds}
     )

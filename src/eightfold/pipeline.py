@@ -13,6 +13,7 @@ from eightfold.calibration.collect import Watchlist, collect
 from eightfold.config import QuantConfig
 from eightfold.config.resolution import Resolver
 from eightfold.data import Dataset, Source
+from eightfold.data.holdout import part_of
 from eightfold.errors import ConfigError, DataError, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.graph.storage import inputs_of, write_onnx
@@ -45,13 +46,13 @@ def quantize(
         statistics: From `collect_statistics`, to calibrate without running the model again.
     """
     settings = settled(config, target=target, effort=effort)
-    source = None if data is None else Source.of(data)
+    source = _calibration_source(data, settings)
     graph = open_float(model, source)
     if isinstance(statistics, str | os.PathLike):
         statistics = Statistics.load(statistics)
     if statistics is not None and statistics.fingerprint != graph.fingerprint():
         raise DataError("These statistics come from another model. Collect them for this one.")
-    dataset = source and Dataset(source, inputs_of(graph.model))
+    dataset = Dataset(source, inputs_of(graph.model)) if source else None
     return stages.quantize_graph(graph, settings, dataset, statistics)
 
 
@@ -75,7 +76,7 @@ def prepare_qat(
     With `data` it starts calibrated. Without, the first training steps set its ranges.
     """
     settings = settled(config, target=target)
-    source = None if data is None else Source.of(data)
+    source = _calibration_source(data, settings)
     return keras_part("training.prepare").prepare(open_keras(keras_model), source, settings)
 
 
@@ -142,6 +143,10 @@ def settled(config: QuantConfig | PathLike | None, **overrides: Any) -> QuantCon
     chosen = (config or QuantConfig()).replace(**overrides)
     target_named(chosen.target)
     return chosen
+
+
+def _calibration_source(data: Any, config: QuantConfig) -> Source | None:
+    return None if data is None else part_of(Source.of(data), config.calibration_share)
 
 
 def describe_config(config: QuantConfig, model: Any) -> str:

@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.config import QuantConfig
-from eightfold.data import Dataset
-from eightfold.data.spec import to_numpy
+from eightfold.data import Dataset, to_numpy
 from eightfold.files import PathLike
 from eightfold.graph.storage import inputs_of, to_proto, write_onnx
 from eightfold.placement.targets import target_named

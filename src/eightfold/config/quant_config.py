@@ -33,6 +33,8 @@ class QuantConfig:
         integer_io: Whether the file takes and gives integer codes instead of floats.
         float16: Whether what stays float is written as float16, as TensorRT 11 needs.
         min_weight_elements: Layers with fewer weights stay float, unless a rule names them.
+        calibration_share: The share of the samples, evenly spread, that calibrate. `tune` sets it,
+            so that its config reproduces its result from the same data.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class QuantConfig:
         integer_io: bool = False,
         float16: bool = False,
         min_weight_elements: int = 0,
+        calibration_share: float = 1.0,
     ) -> None:
         self.activation = _checked_quanter(activation, "activation")
         self.weight = _checked_quanter(weight, "weight")
@@ -53,6 +56,11 @@ class QuantConfig:
         self.integer_io = integer_io
         self.float16 = float16
         self.min_weight_elements = min_weight_elements
+        if not 0 < calibration_share <= 1:
+            raise ConfigError(
+                f"calibration_share must be above 0 and at most 1, not {calibration_share}."
+            )
+        self.calibration_share = float(calibration_share)
         self._rules: list[Rule] = []
         self._leaves: list[type | str] = []
         self._mappings: dict[type, type] = {}

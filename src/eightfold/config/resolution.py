@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from eightfold.config.quant_config import QuantConfig
-from eightfold.config.rules import PRIORITY, Rule, Scope, SingleLayerConfig
+from eightfold.config.rules import INNER, PRIORITY, Rule, Scope, SingleLayerConfig
 from eightfold.errors import ConfigError, nearest
 from eightfold.quanters import QuanterFactory
 
@@ -64,7 +64,7 @@ class Resolver:
             if missing := sorted(set(rule.setting.inputs or ()) - positions):
                 raise ConfigError(
                     f"The rule for {rule} picks the inputs {missing}, but only the inputs "
-                    f"{sorted(positions)} exist."
+                    f"{sorted(positions - {INNER})} exist."
                 )
 
     def _by_rules(self, chain: Sequence[Scope]) -> Resolution:

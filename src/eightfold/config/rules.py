@@ -11,6 +11,8 @@ from eightfold.quanters import QuanterFactory
 
 Kind = Literal["layer", "name", "type"]
 PRIORITY: tuple[Kind, ...] = ("layer", "name", "type")
+INNER = -1
+"""The position of a tensor that a rule for a layer covers, though it is no input of the layer."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Rule:
         if not isinstance(self.selector, str):
             return self.selector is scope.layer
         if self.kind == "layer":
-            return self.selector == scope.path
+            return self.selector in scope.names
         return self.selector in scope.names or any(
             fnmatchcase(name, self.selector) for name in scope.names
         )

@@ -31,14 +31,24 @@ _PLAIN_SETTINGS = {
     "integer_io": bool,
     "float16": bool,
     "min_weight_elements": int,
+    "calibration_share": float,
 }
-_TYPE_WORDS = {str: "a quoted word", bool: "true or false", int: "a whole number", list: "a list"}
+_TYPE_WORDS = {
+    str: "a quoted word",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    list: "a list",
+}
 
 
 def dumps(config: QuantConfig, portable: bool = False) -> str:
     """With `portable`, it loads without the user's own classes: their quanters become `Auto`."""
     head: dict[str, Any] = {"version": FORMAT_VERSION}
-    head |= {name: getattr(config, name) for name in _PLAIN_SETTINGS}
+    defaults = type(config)()
+    for name in _PLAIN_SETTINGS:
+        if name in ("target", "effort") or getattr(config, name) != getattr(defaults, name):
+            head[name] = getattr(config, name)
     if config.customized_leaves:
         head["customized_leaves"] = [label_of(leaf) for leaf in config.customized_leaves]
     if config._mappings and not portable:
@@ -88,12 +98,12 @@ def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
     lists = ("rules", "customized_leaves", "qat_layer_mappings")
     table = _table(document, ("version", *_ROLES, *_PLAIN_SETTINGS, *lists), "the config")
     for key, kind in (_PLAIN_SETTINGS | dict.fromkeys(lists, list)).items():
-        if key in table and type(table[key]) is not kind:
+        if key in table and type(table[key]) not in ((int, float) if kind is float else (kind,)):
             hint = " Start each rule with [[rules]]." if key == "rules" else ""
             raise ConfigError(f"{key} must be {_TYPE_WORDS[kind]}, not {table[key]!r}.{hint}")
+    settings: dict[str, Any] = {name: table[name] for name in _PLAIN_SETTINGS if name in table}
     config = config_class(
-        **{role: _quanter(table[role], role) for role in _ROLES if role in table},
-        **{name: table[name] for name in _PLAIN_SETTINGS if name in table},
+        **settings | {role: _quanter(table[role], role) for role in _ROLES if role in table}
     )
     for number, rule in enumerate(table.get("rules", ()), 1):
         _add_rule(config, rule, f"rule {number}")

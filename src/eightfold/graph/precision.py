@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.graph.editing import Editor, Use, is_constant, operator_of
+from eightfold.graph.editing import Editor, Use, constant_of, is_constant, operator_of
 
 # Inputs that the standard fixes as float32, whatever the type of the data.
 _ALWAYS_FLOAT32 = {"Resize": (1, 2), "NonMaxSuppression": (0, 1, 3, 4), "Range": (0, 1, 2)}
@@ -14,7 +14,7 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
     """Compute in `new` wherever the model computed in `old`. Values must have their types."""
     editor = Editor(model.graph)
     fixed = _fixed_inputs(model.graph) if old == ir.DataType.FLOAT else []
-    originals = {use: value.const_value for use, value in fixed}
+    originals = {use: constant_of(value) for use, value in fixed}
     inputs = [value for value in model.graph.inputs if value.dtype == old]
     outputs = [v for v in model.graph.outputs if v.dtype == old and not v.is_graph_input()]
     for graph in model.graphs():
@@ -32,7 +32,7 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
     for (node, index), value in fixed:
         name = f"{value.name}/float32"
         if is_constant(value):
-            node.replace_input_with(index, editor.constant(name, originals[node, index].numpy()))  # type: ignore[index,union-attr]
+            node.replace_input_with(index, editor.constant(name, originals[node, index]))
         else:
             node.replace_input_with(index, editor.add("Cast", [node.inputs[index]], name, to=old))
     for node in [node for node in model.graph if operator_of(node) == "Range"] if fixed else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zipfile
 from pathlib import Path
 
@@ -35,21 +36,21 @@ _OTHER_FORMATS = {
 def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
     """The model, checked, with a unique name on every node and value."""
     if isinstance(source, onnx.ModelProto):
-        name, proto = "The model", source
+        name, proto = "The model", copy.deepcopy(source)  # Renaming a weight writes to its proto.
     else:
         name, proto = str(source), _parse(Path(source))
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name} is not a whole ONNX model: it lacks outputs or an opset.")
     try:
         model = ir.from_proto(proto)
-        _check_nesting(model.graph, name)
+        _check_structure(model.graph, name)
         for graph in model.graphs():
             graph.sort()
     except (ir.serde.SerdeError, RecursionError, ValueError) as cause:
         if isinstance(cause, ModelError):
             raise
         raise ModelError(f"{name} is not a valid ONNX model: {cause.__cause__ or cause}") from cause
-    _check_external_data(model, None if proto is source else Path(name))
+    _check_external_data(model, None if isinstance(source, onnx.ModelProto) else Path(name))
     # Old exporters list weights among the inputs, which would stop them being constants.
     passes.RemoveInitializersFromInputsPass()(model)
     name_everything(model)
@@ -122,12 +123,17 @@ def _parse(path: Path) -> onnx.ModelProto:
         ) from cause
 
 
-def _check_nesting(graph: ir.Graph, name: str, depth: int = 0) -> None:
+def _check_structure(graph: ir.Graph, name: str, depth: int = 0) -> None:
     if depth > DEEPEST_NESTING:
         raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
     for node in graph:
+        for value in node.inputs:
+            if value is not None and value.graph is None:
+                raise ModelError(
+                    f"{name} is not valid ONNX: nothing makes the tensor {value.name!r}."
+                )
         for subgraph in subgraphs_of(node):
-            _check_nesting(subgraph, name, depth + 1)
+            _check_structure(subgraph, name, depth + 1)
 
 
 def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:

@@ -42,7 +42,7 @@ class Weights:
     @property
     def shape(self) -> tuple[int, ...]:
         assert self.value.const_value is not None
-        return self.value.const_value.shape.numpy()
+        return tuple(self.value.const_value.shape.numpy())
 
     @property
     def groups(self) -> int:

@@ -10,7 +10,7 @@ import keras
 import onnx_ir as ir
 
 from eightfold import __version__
-from eightfold.config.rules import Scope
+from eightfold.config.rules import INNER, Scope
 from eightfold.graph.editing import Editor, Names, Use, constant_of, input_of, name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
@@ -176,6 +176,11 @@ def _describe_scopes(lowered: Lowered) -> None:
                 *(["Gemm"] if node.op_type == "MatMul" and Weights.of(node) else []),
             ]
         found = entries.get((call, node), {}) if node else {}
+        if node and is_own and node.op_type == "MatMul" and not Weights.of(node):
+            found = {
+                0: INNER,
+                1: INNER,
+            } | found  # A rule for an attention layer covers its products.
         return Scope(names, tuple(types), lowered.original(call), found)
 
     root = lowered.tracer.calls[0]

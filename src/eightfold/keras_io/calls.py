@@ -32,6 +32,10 @@ _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 
 
+def no_tap(point: str, tensor: Any) -> Any:
+    return tensor
+
+
 def walk(model: Any) -> Iterator[tuple[Address, Any]]:
     """Every layer and operation once, the model itself first."""
     seen, waiting = set(), [((), model)]
@@ -175,7 +179,7 @@ def attend(
     mask: Any = None,
     bias: Any = None,
     causal: bool = False,
-    tap: Tap = lambda point, tensor: tensor,
+    tap: Tap = no_tap,
 ) -> Any:
     """Dot-product attention in separate steps, on (batch, tokens, heads, size) and a scaled query."""
     scores = ops.cast(ops.einsum("btnh,bsnh->bnts", query, key), "float32")

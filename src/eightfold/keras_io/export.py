@@ -25,9 +25,14 @@ from eightfold.runtime.session import Session
 _TOLERANCE = 5e-3  # Of the output's range. A wrong lowering misses by far more.
 
 
-def lower(model: Any, source: Source | None, signature: Signature | None = None) -> Lowered:
+def lower(
+    model: Any,
+    source: Source | None,
+    signature: Signature | None = None,
+    attachments_of: Callable[[Any], Attachments] | None = None,
+) -> Lowered:
     """The model's float graph, with each bias inside its layer's node."""
-    lowered = trace(model, signature or Signature.of(model, source), source)
+    lowered = trace(model, signature or Signature.of(model, source), source, attachments_of)
     refuse_opaque(lowered)
     fold(lowered.graph, lambda host, guest: lowered.owners[host] is lowered.owners.get(guest))
     lowered.graph.folds.clear()
@@ -49,7 +54,7 @@ def trace(
         originals = {id(copied): original for (_, copied), (_, original) in pairs}
         try:
             build(twin, signature, sizes[0])
-            attachments = attachments_of and attachments_of(twin)
+            attachments = attachments_of(twin) if attachments_of else None
             for _, operation in walk(twin):
                 internals.compute_in_float32(operation)
             tracer = Tracer(twin, attachments)

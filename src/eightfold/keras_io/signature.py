@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,7 @@ import keras
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.data import Dataset, InputSpec, Source
-from eightfold.data.spec import to_numpy
-from eightfold.data.spool import is_structure
+from eightfold.data import Dataset, InputSpec, Source, is_structure, to_numpy
 from eightfold.errors import DataError, ModelError
 from eightfold.keras_io import internals
 
@@ -20,6 +18,11 @@ Shapes = dict[str, tuple[int, ...]]
 
 BATCH_SAMPLES = (2, 3)
 _LENGTH_SAMPLES = ((8, 16), (64, 128), (2, 4), (256, 512), (4096, 8192))
+_LENGTH_CHANGES: tuple[Callable[[int], int], ...] = (
+    lambda n: n * 2,
+    lambda n: n // 2,
+    lambda n: n - 1,
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Signature:
         has_lengths = any(None in (spec.shape or ())[1:] for spec in self.inputs)
         if has_lengths and source is not None:
             seen = next(iter(Dataset(source, self.inputs))).feeds
-            for change in (lambda n: n * 2, lambda n: n // 2, lambda n: n - 1):
+            for change in _LENGTH_CHANGES:
                 own = {name: x.shape for name, x in seen.items()}
                 other = {
                     name: tuple(max(change(n), 1) for n in shape) for name, shape in own.items()

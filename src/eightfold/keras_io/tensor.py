@@ -163,7 +163,7 @@ class Tensor:
         return OPERATIONS["__getitem__"](self, key)
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(OPERATIONS["unstack"](self))
+        yield from OPERATIONS["unstack"](self)
 
     def __bool__(self) -> bool:
         raise Untraceable("Python control flow depends on the values of a tensor")
@@ -250,9 +250,10 @@ def builder_of(*operands: Any) -> Builder | None:
             return item.builder
         if isinstance(item, slice):
             item = (item.start, item.stop, item.step)
-        if isinstance(item, list | tuple | dict):
-            if found := builder_of(*(item.values() if isinstance(item, dict) else item)):
-                return found
+        if isinstance(item, dict):
+            item = list(item.values())
+        if isinstance(item, list | tuple) and (found := builder_of(*item)):
+            return found
     return None
 
 

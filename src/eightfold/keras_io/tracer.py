@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.keras_io import internals, lowering
-from eightfold.keras_io.calls import Interceptor, Tap, opened, own_call, tapped
+from eightfold.keras_io.calls import Interceptor, Tap, no_tap, opened, own_call, tapped
 from eightfold.keras_io.registry import OPERATIONS, lowering_for
 from eightfold.keras_io.signature import Shapes, Signature
 from eightfold.keras_io.tensor import Builder, Tensor, Untraceable, builder_of, symbolic_shape
@@ -94,7 +94,10 @@ class Tracer(Interceptor):
 
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
         if not self._active:
-            return own_call(operation)(*args, **kwargs)
+            forward = own_call(operation)
+            if self.attachments:
+                forward = self.attachments.forward(operation, number, no_tap, forward)
+            return forward(*args, **kwargs)
         parent = self._current
         call = Call(
             operation,
@@ -106,11 +109,10 @@ class Tracer(Interceptor):
         self.calls.append(call)
         self._current = call
         try:
-            tap = partial(
-                self._record,
-                call,
-                self.attachments and self.attachments.tap(operation, number, False),
+            attached = (
+                self.attachments.tap(operation, number, False) if self.attachments else no_tap
             )
+            tap = partial(self._record, call, attached)
             outputs = tapped(partial(self._forward, call, tap), tap, operation, args, kwargs)
         finally:
             self._current, call.stop = parent, len(self.builder.nodes)
@@ -118,8 +120,8 @@ class Tracer(Interceptor):
             self.token_ids.append(keras.tree.flatten((args, kwargs))[0])
         return outputs
 
-    def _record(self, call: Call, attached: Tap | None, point: str, tensor: Any) -> Any:
-        result = attached(point, tensor) if attached else tensor
+    def _record(self, call: Call, attached: Tap, point: str, tensor: Any) -> Any:
+        result = attached(point, tensor)
         if isinstance(result, Tensor):
             call.taps[point] = result
             self.taps.append((call, point, result))

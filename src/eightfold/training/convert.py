@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +20,7 @@ from eightfold.graph.weights import Weights
 from eightfold.keras_io.export import check_against_keras, lower, refuse_opaque
 from eightfold.placement.completion import complete
 from eightfold.placement.targets import target_named
-from eightfold.plan import Plan, Site
+from eightfold.plan import Edge, Plan, Site
 from eightfold.training.markers import Found, Marker, trace_quantized
 from eightfold.training.model import QatModel, preparation_of, without_quantizers
 
@@ -29,7 +29,8 @@ def float_graph(model: Any, source: Source | None) -> FloatGraph:
     """Any Keras model as a float graph. A QAT model gives its trained weights, unrounded."""
     if not isinstance(model, QatModel):
         return lower(model, source).graph
-    return lower(without_quantizers(model), source, preparation_of(model).signature).graph
+    twin, signature = without_quantizers(model), preparation_of(model).signature
+    return lower(twin, source, signature, lambda traced: preparation_of(traced).wiring).graph
 
 
 def read_back(model: Any) -> tuple[FloatGraph, FloatGraph, Plan, QuantConfig]:
@@ -97,13 +98,14 @@ def _activation_sites(graph: FloatGraph, markers: list[Marker], half: bool) -> l
         scale, zero_point = quantizer.parameters(np)
         members = quantizer.group.members
         group = members[0].name if len(members) > 1 else None
-        for edges in [(edge,) for edge in marker.edges] or [()]:
+        each: list[tuple[Edge, ...]] = [(edge,) for edge in marker.edges]
+        for edges in each or [()]:
             tensor = name_of(operand(nodes[edges[0][0]], edges[0][1])) if edges else marker.tensor
-            kind = "input" if edges else "output"
+            kind: Literal["input", "output"] = "input" if edges else "output"
             key = (tensor, kind, quantizer.format, float(scale), float(zero_point))
             site = sites.get(key) or Site(
                 kind, tensor, quantizer.format, marker.layer, (), group, "trained"
-            )  # type: ignore[arg-type]
+            )
             site = replace(site, edges=site.edges + edges)
             sites[key] = site.with_parameters(storable(scale, half), zero_point)
     # An input site adds nothing where its tensor already arrives in the same codes.

@@ -25,6 +25,8 @@ from eightfold.training.quantizers import (
 from eightfold.training.reach import origin_of
 from eightfold.training.wiring import Wiring
 
+_IS_READ = "read by a site"
+
 
 @dataclass(frozen=True)
 class Marker:
@@ -82,18 +84,23 @@ def _quantizers_of(twin: Any) -> list[Any]:
 
 
 def _take_out(node: ir.Node, lowered: Lowered, owns_outputs: bool) -> tuple[Any, ...]:
+    """Remove a quantizer's node. Return the quantizer, its layer, its tensor and its edges."""
     quantizer, before, after = node.meta[MARKER], operand(node), node.outputs[0]
-    graph, layer = lowered.graph.graph, lowered.owners[node].path
+    layer = lowered.owners[node].path
     readers = [use for use in before.uses() if use.node.op_type != "Shape"]
     serves_all = len(readers) == 1 and not before.is_graph_output()
     is_output = after.is_graph_output() or (serves_all and owns_outputs and quantizer.serves_output)
     edges = [] if is_output else list(lowered.edges_from(after))
+    for reader, _ in edges:
+        reader.meta[_IS_READ] = True
     clamp = sole_consumer(after) if quantizer.clamp else None
-    if after.is_graph_output() and not (serves_all and before.producer()):
-        node.op_type = "Identity"
+    if node.meta.get(_IS_READ) or (
+        after.is_graph_output() and not (serves_all and before.producer())
+    ):
+        node.op_type = "Identity"  # Two roundings in a row need a tensor between them.
         return quantizer, layer, after, edges
     after.replace_all_uses_with(before, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
+    lowered.graph.graph.remove(node, safe=True)
     if before.is_graph_output() and serves_all:
         before.name, before.shape = after.name, after.shape
     if clamp and clamp_bounds(clamp):

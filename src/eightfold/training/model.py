@@ -105,13 +105,14 @@ class QatModel:
         check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
         model = keras.saving.deserialize_keras_object(config["source"], custom_objects)
         wiring, settings = Wiring(), toml.loads(config["config"], QuantConfig)
-        operations = [_find(model, tuple(at), *rest, wiring) for at, *rest in config["operations"]]
+        operations = [_find(model, wiring, *entry) for entry in config["operations"]]
         quantizers = [
             keras.saving.deserialize_keras_object(q["layer"]) for q in config["quantizers"]
         ]
         for quantizer, entry in zip(quantizers, config["quantizers"], strict=True):
             _relink(quantizer, entry, operations, quantizers)
-            wiring.connect(operations[entry["at"][0]], *entry["at"][1:], quantizer)
+            place, number, point = entry["at"]
+            wiring.connect(operations[place], number, point, quantizer)
         for entry in config["replacements"]:
             operation = operations[entry["at"]]
             wiring.replacements[operation] = _rebuild_replacement(entry, operation, settings)
@@ -132,11 +133,13 @@ def adopt(model: Any, preparation: Preparation) -> None:
     """Turn `model`, which is ours to change, into a QAT model."""
     wiring = preparation.wiring
     wiring.install(model)
+    # Weights are saved by position, so the order must not depend on how the model was made.
+    wiring.taps = {op: wiring.taps[op] for _, op in walk(model) if op in wiring.taps}
     members = [quantizer for *_, quantizer in wiring.connections()]
     members += [replacement.layer for replacement in wiring.replacements.values()]
     internals.attach_sublayer(model, "_quantizers", _Quantizers(members))
     vars(model)["_preparation"] = preparation
-    object.__setattr__(model, "__class__", _qat_class(type(model)))
+    object.__setattr__(model, "__class__", _qat_class(model.__class__))
 
 
 def preparation_of(model: Any) -> Preparation:
@@ -190,7 +193,7 @@ def _class_name(operation: Any) -> str:
     return str((cls.__bases__[1] if isinstance(operation, QatModel) else cls).__name__)
 
 
-def _find(model: Any, address: Address, kind: str, name: str, calls: int, wiring: Wiring) -> Any:
+def _find(model: Any, wiring: Wiring, address: Address, kind: str, name: str, calls: int) -> Any:
     operation = model
     for index in address:
         children = internals.children_of(operation)

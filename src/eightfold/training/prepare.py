@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import keras
@@ -17,6 +16,7 @@ from eightfold.config import QuantConfig
 from eightfold.config.resolution import Resolver
 from eightfold.data import Dataset, Source
 from eightfold.errors import EightfoldWarning, ModelError
+from eightfold.graph.editing import name_of
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.graph.storage import inputs_of
 from eightfold.graph.weights import Weights
@@ -40,9 +40,7 @@ from eightfold.training.wiring import Wiring
 
 def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> Any:
     if isinstance(source_model, QatModel):
-        raise ModelError(
-            f"The model {source_model.name!r} is already a QAT model. Train it as it is."
-        )
+        raise ModelError("The model is already a QAT model. Train it as it is.")
     target, signature = target_named(config.target), Signature.of(source_model, source)
     model = copy_model(source_model)
     users = {
@@ -63,7 +61,10 @@ def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> An
 
     taps, graph = Taps(lowered), lowered.graph
     resolver = Resolver(config, graph.scopes)
-    fold(graph, partial(rules_allow_merge, resolver))
+    fold(
+        graph,
+        lambda *pair: rules_allow_merge(resolver, *pair) and not taps.is_lost_by_folding(*pair),
+    )
     reach = replace(
         taps.reach(), weight=lambda n: n.name in taps.weights or n.name in found.weights
     )
@@ -179,7 +180,10 @@ class _Placer:
         if site.kind == "output":
             return [self.taps.outputs[site.tensor]] if site.tensor in self.taps.outputs else []
         points = dict.fromkeys(self.taps.edges[edge] for edge in site.edges)
-        return [point for point in points if not self._is_users(point.call)]
+        calls = {point.call for point in points if point.name.startswith("input")}
+        # A tap on a block's input serves the layers inside the block too.
+        outermost = [point for point in points if calls.isdisjoint(point.call.chain()[:-1])]
+        return [point for point in outermost if not self._is_users(point.call)]
 
     def _activation(self, site: Site, point: Point) -> ActivationQuantizer:
         assert site.quanter is not None
@@ -230,8 +234,9 @@ class _Placer:
             and type(layer).call.__module__.startswith("keras.")
             and hasattr(layer, "use_bias")
         )
-        around = (layer, source) if owns_bias else (None, None)
-        quantizer.surroundings = Surroundings(*around, self._normalization(site.layer))
+        quantizer.surroundings = Surroundings(normalization=self._normalization(site.layer))
+        if owns_bias:
+            quantizer.surroundings.layer, quantizer.surroundings.source = layer, source
         if quantizer.adjustment is not None:
             quantizer.calibrate(as_array(vars(layer)[point.name.partition(":")[2]]), site.quanter)
         self._connect(point, quantizer)
@@ -268,7 +273,7 @@ def _with_opaque_outputs(dataset: Dataset, lowered: Lowered) -> Dataset:
         for batch in dataset:
             tracer.model(lowered.signature.packed(batch.feeds), training=False)
             yield batch.feeds | {
-                tensor.value.name: as_array(output)
+                name_of(tensor.value): as_array(output)
                 for opaque in tracer.opaque
                 for tensor, output in zip(
                     opaque.outputs,

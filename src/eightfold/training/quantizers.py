@@ -264,7 +264,7 @@ class WeightQuantizer(_Quantizer):
             self.adjustment.assign(np.array([low[0], high[0]], np.float32))
             return
         chosen, full = (
-            arithmetic.parameters(*bounds, self.format)[0]
+            arithmetic.parameters(bounds[0], bounds[1], self.format)[0]
             for bounds in ((low, high), (rows.min(axis=1), rows.max(axis=1)))
         )
         self.adjustment.assign(np.log(chosen / full).astype(np.float32))
@@ -324,12 +324,12 @@ class WeightQuantizer(_Quantizer):
 
     def apply(self, weights: Any, trainable: bool) -> Any:
         """`call`, told whether the layer that this quantizer serves is trainable."""
+        if not self.enabled:
+            return weights
         if self.tracing:
             traced = as_array(weights).view(TracedWeights)
             traced.quantizer = self
             return traced
-        if not self.enabled:
-            return weights
         dtype = ops.convert_to_tensor(weights).dtype
         rounded = self.rounded(_read(weights, ops, differentiable=True))
         return ops.cast(rounded if trainable else ops.stop_gradient(rounded), dtype)

@@ -65,6 +65,14 @@ class Taps:
             weight=lambda node: node.name in self.weights,
         )
 
+    def is_lost_by_folding(self, host: ir.Node, guest: ir.Node) -> bool:
+        """Whether the fold would move the host's output out of reach."""
+        after = guest.outputs[0]
+        clamp = sole_consumer(after)
+        results = [after, *(clamp.outputs if clamp and clamp_bounds(clamp) else ())]
+        is_reached = any(value.name in self.outputs for value in results)
+        return guest.op_type != "Pad" and host.outputs[0].name in self.outputs and not is_reached
+
     def _add_edges(self, point: Point, value: ir.Value) -> None:
         within = None if point.name.startswith("output") else point.call
         edges = list(self._lowered.edges_from(value, within))

@@ -52,11 +52,9 @@ class Wiring(Interceptor):
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
         if self.statistics_frozen and isinstance(operation, keras.layers.BatchNormalization):
             kwargs = {**kwargs, "training": False}
-        if not self.enabled or not (
-            self._points(operation, number) or operation in self.replacements
-        ):
-            return own_call(operation)(*args, **kwargs)
-        if operation in vars(_inside_replacement):
+        has_quantizers = self.enabled and self._points(operation, number)
+        is_touched = has_quantizers or operation in self.replacements
+        if not is_touched or operation in vars(_inside_replacement):
             return own_call(operation)(*args, **kwargs)
         tap = self.tap(operation, number, training)
         forward = self.forward(operation, number, tap, own_call(operation), training)
@@ -90,7 +88,7 @@ class Wiring(Interceptor):
         extra = {}
         for name, quantizer in weights.items():
             # Half a step of an int32 bias is nothing to training, but it tips later roundings.
-            if quantizer.surroundings.layer is not None and not training:
+            if quantizer.surroundings.layer is not None and quantizer.enabled and not training:
                 extra = {"bias": quantizer.rounded_bias(vars(operation)[name]), "use_bias": True}
         return opened(operation, tap, weights, **extra)
 

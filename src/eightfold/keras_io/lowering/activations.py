@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from eightfold.keras_io.lowering.elementwise import clip, unary
@@ -58,7 +57,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "softmax": lambda x, axis=-1: _along("Softmax", x, axis),
     "softplus": lambda x: unary("Softplus", x),
     "softsign": lambda x: unary("Softsign", x),
-    "sparse_plus": lambda x: ops.where(x < 1, ops.square(clip(x, -1.0, np.inf) + 1) / 4, x),
+    "sparse_plus": lambda x: ops.where(x < 1, ops.square(ops.maximum(x, -1) + 1) / 4, x),
     "sparse_sigmoid": lambda x: unary("HardSigmoid", x, alpha=0.5, beta=0.5),
     "squareplus": lambda x, b=4: (x + ops.sqrt(x * x + b)) / 2,
     "tanh_shrink": lambda x: x - ops.tanh(x),

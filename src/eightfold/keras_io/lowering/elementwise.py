@@ -89,6 +89,12 @@ def binary(op_type: str, x1: Any, x2: Any, dtype: str | None = None, **attribute
     return builder_for(x1, x2).node(op_type, *operands, **attributes)[0].viewed(order)
 
 
+@lowers("multiply")
+def multiply(x1: Any, x2: Any) -> Tensor:
+    is_one = not builder_of(x2) and as_array(x2).tolist() == 1 and not as_array(x2).ndim
+    return cast(x1, common_type(x1, x2)) if is_one else binary("Mul", x1, x2)
+
+
 @lowers("where")
 def where(condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
     if x1 is None or x2 is None:
@@ -150,7 +156,7 @@ _REAL = {
 }  # fmt: skip
 _UNARY = {"abs": "Abs", "absolute": "Abs", "negative": "Neg", "sign": "Sign"}
 _BINARY = {
-    "add": "Add", "subtract": "Sub", "multiply": "Mul", "power": "Pow", "maximum": "Max",
+    "add": "Add", "subtract": "Sub", "power": "Pow", "maximum": "Max",
     "minimum": "Min", "equal": "Equal", "greater": "Greater", "greater_equal": "GreaterOrEqual",
     "less": "Less", "less_equal": "LessOrEqual",
 }  # fmt: skip

@@ -97,7 +97,7 @@ def batch_normalization(
 _REDUCTIONS: dict[str, Any] = {
     **dict.fromkeys(("max", "amax"), partial(reduce, "ReduceMax")),
     **dict.fromkeys(("min", "amin"), partial(reduce, "ReduceMin")),
-    "all": lambda x, axis=None, keepdims=False: ~ops.any(~cast(x, "bool"), axis, keepdims),
+    "all": lambda x, axis=None, keepdims=False: ~ops.any(ops.logical_not(x), axis, keepdims),
     "any": lambda x, axis=None, keepdims=False: ops.sum(cast(x, "bool"), axis, keepdims) > 0,
     "argmax": partial(_rank_index, "ArgMax"),
     "argmin": partial(_rank_index, "ArgMin"),

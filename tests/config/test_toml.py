@@ -1,0 +1,89 @@
+import pytest
+
+import eightfold as ef
+from eightfold import quanters
+
+TEXT = """version = 1
+target = "tensorrt"
+effort = "high"
+weight = { quanter = "MinMax", bits = 4 }
+
+[[rules]]
+name = "Tête*"
+activation = "float"
+"""
+
+
+def loaded(tmp_path, content):
+    path = tmp_path / "my cönfig.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return ef.QuantConfig.load(path)
+
+
+def test_every_setting_survives(tmp_path):
+    config = ef.QuantConfig(
+        quanters.Percentile(99.9, symmetric=True),
+        None,
+        target="tensorrt",
+        effort="fast",
+        integer_io=True,
+        float16=True,
+        min_weight_elements=64,
+        calibration_share=0.5,
+    )
+    config.add_layer_config("block/conv", quanters.FixedRange(-1, 2.5), ef.AUTO)
+    config.add_name_config(
+        ['a "b"', "c\\d\n"], quanters.FakeQuanterWithAbsMaxObserver(0.5, 4), inputs=[0, 2]
+    )
+    config.add_type_config("Gemm", weight=quanters.AbsmaxObserver(quant_bits=3))
+    config.add_customized_leaf("Block")
+    config.save(tmp_path / "config.toml")
+    again = ef.QuantConfig.load(tmp_path / "config.toml")
+    assert again.details() == config.details()
+    assert again.to_toml() == config.to_toml()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("tensorrt", "TensorRT").replace("high", "HIGH").replace("MinMax", "min_max"),
+        TEXT.replace("float", "None").replace("target", "Target").replace("rules", "Rules"),
+        TEXT.replace("version = 1\n", ""),
+    ],
+    ids=["bom", "utf-16", "crlf", "cr", "word case", "key case", "no version"],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    expected = ef.QuantConfig(weight=quanters.MinMax(bits=4), target="tensorrt", effort="high")
+    expected.add_name_config("Tête*")
+    assert loaded(tmp_path, content) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('taget = "x"', "unknown key 'taget'. Nearest: 'target'"),
+        ('weight = { quanter = "MinMax", bit = 4 }', "unknown key 'bit'. Nearest: 'bits'"),
+        ('weight = "MinMaks"', "Nearest: 'MinMax'"),
+        ('weight = { quanter = "MinMax", bits = "4" }', "2 to 8 bits"),
+        ('[[rules]]\nnames = "x"', "rule 1 has the unknown key 'names'"),
+        ('[[rules]]\nname = "x"\ntype = "y"', "exactly one"),
+        ('[rules]\nname = "x"', r"\[\[rules\]\]"),
+        ('integer_io = "yes"', "true or false"),
+        ('effort = "hihg"', "Nearest: 'high'"),
+        ("version = 2\nnew_key = 1", "version 2.*Upgrade Eightfold"),
+        ("target = “tensorrt”", "line 1.*straight quotes"),
+        ('qat_layer_mappings = [["this:Zen", "this:Zen"]]', "not loaded"),
+        (TEXT.encode("cp1252"), "UTF-8"),
+        (b"", "empty"),
+        (b"#" * (5 << 20), "too large"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
+    with pytest.raises(ef.EightfoldError, match=f"my cönfig.toml.*{message}"):
+        loaded(tmp_path, content)

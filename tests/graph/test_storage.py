@@ -1,0 +1,139 @@
+"""Files that are not what they should be, and writes that fail."""
+
+import errno
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import eightfold as ef
+from eightfold.graph import storage
+from eightfold.runtime import session
+from tests.support import float_kernels, model_from, normal, residual_network, run, sqnr
+
+X = normal(8, 3, 16, 16)
+WHOLE = residual_network().SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("gone.onnx", None, "does not exist"),
+        ("empty.onnx", b"", "is empty"),
+        ("cut.onnx", WHOLE[: len(WHOLE) // 2], "cut off"),
+        ("notes.onnx", b"some text\n", "not an ONNX model"),
+        ("m.tflite", b"\x1c\0\0\0TFL3" + bytes(20), "TFLite file. Pass the Keras model"),
+        ("m.pt", pickle.dumps({"weight": 1}), "torch.onnx.export"),
+        ("m.h5", b"\x89HDF\r\n\x1a\n" + bytes(20), "Keras 2.*save it as .keras"),
+        ("m.onnx", b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
+        ("m.keras", b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
+        ("m.keras", b"PK\x03\x04 cut", "cut off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_wrong_kind_of_file_is_named(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(ef.EightfoldError, match=f"{name}.*{message}"):
+        ef.quantize(tmp_path / name, X)
+
+
+def test_a_zipped_pytorch_file_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.pt", "w") as archive:
+        archive.writestr("m/data.pkl", b"")
+    with pytest.raises(ef.EightfoldError, match="PyTorch"):
+        ef.quantize(tmp_path / "m.pt", X)
+
+
+@pytest.fixture
+def external(tmp_path):
+    path = tmp_path / "mes modèles" / "float.onnx"
+    path.parent.mkdir()
+    onnx.save(
+        residual_network(), path, save_as_external_data=True, location="w.bin", size_threshold=0
+    )
+    return path
+
+
+def test_a_large_model_goes_by_external_data(external, monkeypatch):
+    expected = ef.quantize(residual_network(), X).predict(X)[0]
+    monkeypatch.setattr(storage, "LARGEST_SINGLE_FILE", 100)
+    monkeypatch.setattr(session, "_LARGEST_IN_MEMORY", 100)
+    output = external.with_name("int8.onnx")
+    ef.quantize(external, X).save(output)
+    assert {p.name for p in output.parent.iterdir()} == {
+        "float.onnx",
+        "w.bin",
+        "int8.onnx",
+        "int8.onnx.data",
+    }
+    np.testing.assert_array_equal(run(output, X), expected)
+    assert ef.verify(external, output, X).integer_kernels == 4
+
+
+def test_a_small_model_with_external_data_becomes_one_file(external, tmp_path):
+    config = ef.QuantConfig()
+    config.add_name_config("conv1")
+    ef.quantize(external, X, config=config).save(tmp_path / "int8.onnx")
+    assert sqnr(run(external, X), run(tmp_path / "int8.onnx", X)) > 25
+
+
+@pytest.mark.parametrize(("keep", "message"), [(None, "needs its external data"), (100, "cut off")])
+def test_missing_external_data(external, keep, message):
+    weights = external.with_name("w.bin")
+    weights.write_bytes(weights.read_bytes()[:keep]) if keep else weights.unlink()
+    with pytest.raises(ef.EightfoldError, match=message):
+        ef.quantize(external, X)
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_external_data_cannot_point_outside_the_folder(external, tmp_path, way):
+    outside = external.with_name("w.bin").rename(tmp_path / "w.bin")
+    model = onnx.load(external, load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = {"relative": "../w.bin", "absolute": str(outside)}.get(
+            way, "w.bin"
+        )
+    external.write_bytes(model.SerializeToString())
+    if way == "link":
+        external.with_name("w.bin").symlink_to(outside)
+    with pytest.raises(ef.EightfoldError, match="outside its own folder"):
+        ef.quantize(external, X)
+
+
+def test_subgraphs_nest_only_so_deep():
+    body = "y0 = Identity(x)"
+    for depth in range(1, storage.DEEPEST_NESTING + 2):
+        branches = f"then_branch = t () => (float[2] y{depth - 1}) {{ {body} }}, else_branch = e () => (float[2] z) {{ z = Neg(x) }}"
+        body = f"y{depth} = If<{branches}>(c)"
+    with pytest.raises(ef.EightfoldError, match="nests subgraphs more than 24 deep"):
+        ef.quantize(model_from(f"g (float[2] x, bool c) => (float[2] y{depth}) {{ {body} }}"), X)
+
+
+@pytest.mark.parametrize(
+    "failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")]
+)
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, failure):
+    result, path = ef.quantize(residual_network(), X), tmp_path / "int8.onnx"
+    result.save(path)
+
+    def write_half(self, content):
+        self.write_text("half")
+        raise failure
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.raises((KeyboardInterrupt, ef.EightfoldError)):
+        result.save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert float_kernels(path) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [(".", "is a folder"), ("no/such.onnx", "does not exist")]
+)
+def test_an_unwritable_output(tmp_path, name, message):
+    with pytest.raises(ef.EightfoldError, match=message):
+        ef.quantize(residual_network(), X).save(tmp_path / name)
