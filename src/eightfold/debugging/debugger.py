@@ -1,0 +1,175 @@
+"""`QuantizationDebugger`: TFLite's interface, and the ranking and the report beyond it."""
+
+from __future__ import annotations
+
+import html
+import os
+from typing import IO, Any
+
+from eightfold import stages
+from eightfold.config import QuantConfig
+from eightfold.data import Dataset, Source
+from eightfold.debugging.findings import Finding, with_rules
+from eightfold.debugging.options import QuantizationDebugOptions, configured
+from eightfold.debugging.probes import Probes
+from eightfold.debugging.report import render
+from eightfold.debugging.samples import yields_samples
+from eightfold.debugging.subject import Subject
+from eightfold.debugging.survey import Survey
+from eightfold.debugging.table import write_csv
+from eightfold.debugging.verdict import Verdict, verdict_on
+from eightfold.errors import ConfigError, DataError
+from eightfold.files import PathLike, atomic_write
+from eightfold.graph.storage import inputs_of, to_proto
+from eightfold.models import open_float
+from eightfold.pipeline import settled
+
+
+class QuantizationDebugger:
+    """Finds the layer that quantization hurts, shows why, and says what mends it.
+
+    Args:
+        float_model: Any model that `quantize` takes.
+        debug_dataset: Real inputs, in any form that `quantize` takes.
+        debug_options: More metrics, and layers to keep in float.
+        quantized_model: A result of `quantize`, a QAT model, or any tool's Q/DQ file. Without
+            one, the float model is quantized here, calibrated on `debug_dataset`.
+        config: The settings to quantize with, or those that `quantized_model` was made with.
+        target: Overrides the config's runtime.
+
+    Attributes:
+        layer_statistics: After `run`, the metrics of each layer by its name, in graph order.
+        model_statistics: After `run`, the whole model's metrics.
+    """
+
+    def __init__(
+        self,
+        float_model: Any,
+        debug_dataset: Any,
+        debug_options: QuantizationDebugOptions | None = None,
+        *,
+        quantized_model: Any = None,
+        config: QuantConfig | PathLike | None = None,
+        target: str | None = None,
+    ) -> None:
+        if debug_dataset is None:
+            raise DataError("The debugger needs data: pass some real inputs as `debug_dataset`.")
+        source, self._whole_batches = Source.of(debug_dataset), yields_samples(debug_dataset)
+        self._float = open_float(float_model, source)
+        self._dataset = Dataset(source, inputs_of(self._float.model))
+        self._is_given, self._base = quantized_model is not None, settled(config, target=target)
+        options = _checked(debug_options or QuantizationDebugOptions())
+        if self._is_given:
+            made_with = None if config is None else self._base
+            self._subject = Subject.of(self._float, quantized_model, self._dataset, made_with)
+        else:
+            self._subject = self._quantized(configured(self._base, options, self._float))
+        self.options = options
+
+    @property
+    def options(self) -> QuantizationDebugOptions:
+        """Assigning them clears the results, and quantizes again if they ask for another model."""
+        return self._options
+
+    @options.setter
+    def options(self, options: QuantizationDebugOptions) -> None:
+        config = configured(self._base, _checked(options), self._float)
+        if self._is_given and config != self._base:
+            raise ConfigError(
+                "denylisted_ops, denylisted_nodes and fully_quantize change how the model is "
+                "quantized, so they cannot apply to a given `quantized_model`. Leave that out."
+            )
+        if not self._is_given and config != self._subject.config:
+            self._subject = self._quantized(config)
+        self._options = options
+        self._clear()
+
+    def run(self) -> None:
+        """Measure every layer, and the whole model, in one pass over the data."""
+        self._clear()
+        survey = self._subject.survey(self._dataset, self._options, self._whole_batches)
+        fidelity = survey.fidelity
+        overall = {
+            "sqnr": fidelity.sqnr,
+            "probed_sqnr": survey.probed.sqnr,
+            "cosine": fidelity.cosine,
+            "top1_agreement": fidelity.agreement.value,
+            "float_accuracy": fidelity.float_accuracy.value,
+            "quantized_accuracy": fidelity.accuracy.value,
+        }
+        self.layer_statistics = {x.name: survey.statistics(x) for x in survey.layers}
+        known = {name: value for name, value in overall.items() if value is not None}
+        self.model_statistics = known | survey.model_means.values()
+        self._survey = survey
+
+    def ranking(self) -> list[Finding]:
+        """The layers, worst first, by their effect on the model's output."""
+        if self._ranking is None:
+            self._ranking = self._subject.rank(self._surveyed())
+        return list(self._ranking)
+
+    def verdict(self) -> Verdict:
+        """Whether the model is healthy, in a sentence."""
+        return verdict_on(self._surveyed(), self.ranking(), self._subject.notes)
+
+    def suggested_config(self) -> QuantConfig:
+        """The model's config, with the changes that mend every layer that raises an alarm."""
+        return with_rules(self._subject.config, (x.rules for x in self.ranking() if x.alarm))
+
+    def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
+        """Write the layers' statistics as CSV, to an open text file or to a path."""
+        if isinstance(file, str | os.PathLike):
+            with atomic_write(file) as draft, draft.open("w", encoding="utf-8", newline="") as text:
+                self.layer_statistics_dump(text)
+        else:
+            write_csv(file, self._subject.anatomy, self._options, self.layer_statistics)
+
+    def report(self) -> str:
+        """The report, as one page of HTML that needs no network."""
+        return render(self._surveyed(), self.ranking(), self.verdict(), self._subject.config)
+
+    def save_report(self, path: PathLike) -> None:
+        with atomic_write(path) as draft:
+            draft.write_text(self.report(), encoding="utf-8")
+
+    def get_nondebug_quantized_model(self) -> bytes:
+        """The ONNX file under the current options."""
+        return bytes(to_proto(self._subject.quantized).SerializeToString(deterministic=True))
+
+    def get_debug_quantized_model(self) -> bytes:
+        """The same with probes: after its own outputs come each layer's, quantized and float."""
+        return bytes(to_proto(Probes(self._subject.anatomy).model).SerializeToString())
+
+    def _repr_html_(self) -> str | None:
+        if self._survey is None:
+            return None
+        # A frame keeps the report's styles and the notebook's apart.
+        return (
+            f'<iframe srcdoc="{html.escape(self.report())}" sandbox="allow-scripts" '
+            'title="Quantization report" style="width:100%;height:900px;border:0"></iframe>'
+        )
+
+    def _quantized(self, config: QuantConfig) -> Subject:
+        result = stages.quantize_graph(self._float, config, self._dataset)
+        return Subject.of(self._float, result, self._dataset)
+
+    def _clear(self) -> None:
+        self.layer_statistics: dict[str, dict[str, float]] | None = None
+        self.model_statistics: dict[str, float] | None = None
+        self._survey: Survey | None = None
+        self._ranking: list[Finding] | None = None
+
+    def _surveyed(self) -> Survey:
+        if self._survey is None:
+            self.run()
+        assert self._survey is not None
+        return self._survey
+
+
+def _checked(options: QuantizationDebugOptions) -> QuantizationDebugOptions:
+    if not isinstance(options, QuantizationDebugOptions):
+        raise ConfigError(
+            f"The options must be a QuantizationDebugOptions, not a {type(options).__name__}. "
+            "A quantized model goes by keyword: quantized_model=..."
+        )
+    return options

@@ -1,0 +1,226 @@
+"""Running statistics of fixed size: for a layer's error, for a range, and for stored weights."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from eightfold.arithmetic import Array, decibels
+from eightfold.debugging.pairing import Constant
+from eightfold.debugging.roundings import Grid
+from eightfold.statistics import Histogram
+
+# TFLite's metrics see every value. The others see this many of each tensor in each sample.
+_VALUES_A_SAMPLE = 8192
+_FEWEST_POSITIONS = 8
+
+
+def thinned(x: Array, axis: int, turn: int) -> Array:
+    """A table of channels by positions, with only some of the positions if there are many."""
+    if x.ndim < 2:
+        return x.reshape(1, -1)
+    channels = x.shape[axis]
+    table = x.reshape(math.prod(x.shape[:axis]), channels, -1)
+    count, wanted = x.size // channels, max(_FEWEST_POSITIONS, _VALUES_A_SAMPLE // channels)
+    if count <= wanted:
+        return table.swapaxes(0, 1).reshape(channels, -1)
+    outer, inner = np.divmod((_positions(count, wanted) + turn) % count, table.shape[2])
+    return np.asarray(table[outer, :, inner].T)
+
+
+@lru_cache(256)
+def _positions(count: int, wanted: int) -> Array:
+    return np.sort(np.random.default_rng(0).choice(count, wanted, replace=False))
+
+
+@dataclass
+class Ratio:
+    """Signal and noise energies, in all and for each channel while the channels stay the same."""
+
+    signal: float = 0
+    noise: float = 0
+    channels: Array | None = None
+
+    def add(self, expected: Array, error: Array) -> None:
+        energies = np.array([np.einsum("ij,ij->i", x, x) for x in (expected, error)], float)
+        energies[:, ~np.isfinite(energies).all(axis=0)] = 0  # A mask's infinities carry no signal.
+        self.signal += energies[0].sum()
+        self.noise += energies[1].sum()
+        if self.channels is None:
+            self.channels = energies
+        else:
+            is_steady = self.channels.shape == energies.shape
+            self.channels = self.channels + energies if is_steady else np.empty((2, 0))
+
+    @property
+    def sqnr(self) -> float:
+        return decibels(self.signal, self.noise)
+
+    def worst_channel(self) -> tuple[int, float] | None:
+        """The channel with the lowest SQNR, and that SQNR. Dead channels do not count."""
+        if self.channels is None or not self.channels[0].any():
+            return None
+        signal, noise = self.channels
+        worst = int(np.divide(noise, signal, np.full_like(noise, -1), where=signal > 0).argmax())
+        return worst, decibels(signal[worst], noise[worst])
+
+
+class Means:
+    """The mean of each metric over the samples."""
+
+    def __init__(self, skip_nan: bool) -> None:
+        self._skip_nan = skip_nan
+        self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+
+    def add(self, name: str, value: float | Array) -> None:
+        total, mean = self._totals[name], value if type(value) is float else float(np.mean(value))
+        if not (self._skip_nan and math.isnan(mean)):
+            total[0] += mean
+            total[1] += 1
+
+    def values(self) -> dict[str, float]:
+        return {name: total / n if n else math.nan for name, (total, n) in self._totals.items()}
+
+
+@dataclass
+class Errors:
+    """The sums behind TFLite's metrics, over one sample, which may arrive in parts."""
+
+    count: int = 0
+    total: float = 0
+    squares: float = 0
+    peak: float = 0
+
+    def add(self, error: Array) -> None:
+        flat = error.ravel()
+        self.count += flat.size
+        # Unlike `dot`, `einsum` starts no threads to compete with the runtime's.
+        self.total += float(np.einsum("i->", flat))
+        self.squares += float(np.einsum("i,i->", flat, flat))
+        self.peak = max(float(flat.max()), -float(flat.min()), self.peak)
+
+    def metrics(self) -> dict[str, float]:
+        mean, square = self.total / self.count, self.squares / self.count
+        return {
+            "num_elements": float(self.count),
+            "stddev": math.sqrt(max(square - mean**2, 0)),
+            "mean_error": mean,
+            "max_abs_error": self.peak,
+            "mean_squared_error": square,
+        }
+
+
+@dataclass
+class RangeTally:
+    """How the values that a range is asked to round sit in it."""
+
+    grid: Grid
+    rounding: Ratio = field(default_factory=Ratio)
+    histogram: Histogram | None = None
+    low: float = math.inf
+    high: float = -math.inf
+    count: int = 0
+    clipped: int = 0
+    clipping_noise: float = 0
+    _seen: int = 0
+
+    def __post_init__(self) -> None:
+        self._used = np.zeros(self.grid.levels, bool)
+
+    def add(self, x: Array, some: Array) -> None:
+        """`some` is `x` thinned. Rare extremes matter most, so those are taken from all of `x`."""
+        grid, low, high = self.grid, float(x.min()), float(x.max())
+        if not -math.inf < low <= high < math.inf:
+            x, some = x[np.isfinite(x)], np.nan_to_num(some, posinf=0, neginf=0)
+            low, high = float(x.min(initial=0)), float(x.max(initial=0))
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.count += x.size
+        if low < (edge := grid.low - grid.scale / 2):
+            self._add_clipped(x[x < edge] - grid.low)
+        if high > (edge := grid.high + grid.scale / 2):
+            self._add_clipped(x[x > edge] - grid.high)
+        steps = grid.steps(some)
+        self.rounding.add(some, steps * np.float32(grid.scale) - some)
+        self._seen += some.size
+        self._used[steps.astype(np.intp) + (grid.zero_point - grid.lowest)] = True
+        histogram = Histogram.of(some)
+        self.histogram = self.histogram.merge(histogram) if self.histogram else histogram
+
+    def _add_clipped(self, excess: Array) -> None:
+        self.clipped += excess.size
+        self.clipping_noise += float(np.square(excess, dtype=float).sum())
+
+    @property
+    def clipped_share(self) -> float:
+        return self.clipped / max(self.count, 1)
+
+    @property
+    def codes_used(self) -> float:
+        return float(self._used.mean())
+
+    @property
+    def clipping_part(self) -> float:
+        """The part of the range's error that comes from clipping, rather than from rounding."""
+        noise = self.rounding.noise / max(self._seen, 1) * self.count
+        return min(1.0, self.clipping_noise / noise) if noise else 0.0
+
+    @property
+    def filled(self) -> float:
+        """The part of the range that lies between zero and the extremes seen."""
+        grid = self.grid
+        low, high = np.clip([min(self.low, 0), max(self.high, 0)], grid.low, grid.high)
+        return float((high - low) / (grid.high - grid.low))
+
+    def outlier_channel(self) -> tuple[int, float] | None:
+        """The strongest channel, and how many times larger its values are than the median one's."""
+        if self.rounding.channels is None or (self.rounding.channels[0] > 0).sum() < 3:
+            return None
+        energy = self.rounding.channels[0]
+        return int(energy.argmax()), math.sqrt(energy.max() / np.median(energy[energy > 0]))
+
+
+@dataclass(frozen=True)
+class WeightTally:
+    """How well a layer's weights were rounded.
+
+    Attributes:
+        bits: The width that the codes really span.
+        rmse_over_scale: 0.29 for plain rounding; far more if they were clipped or altered.
+        spread: The largest channel's weights over the median channel's.
+    """
+
+    sqnr: float | None
+    bits: int
+    per_channel: bool
+    rmse_over_scale: float = 0
+    spread: float = 1
+
+    @staticmethod
+    def of(weights: Constant) -> WeightTally | None:
+        stored, node = weights.stored, weights.node
+        if stored.scale is None:
+            return None
+        steps = stored.steps()
+        bits, per_channel = int(np.ptp(steps)).bit_length(), stored.scale.size > 1
+        del steps
+        if weights.exact is None:
+            return WeightTally(None, bits, per_channel)
+        exact, error = weights.exact.numpy(), stored.values()
+        error -= exact
+        is_first = node.op_type in ("Conv", "Gather") or node.attributes.get_int("transB", 0)
+        axes = list(range(exact.ndim))
+        signal, noise = (
+            np.einsum(x, axes, x, axes, [0 if is_first else min(1, exact.ndim - 1)])
+            for x in (exact, error)
+        )
+        return WeightTally(
+            decibels(signal.sum(dtype=float), noise.sum(dtype=float)),
+            bits,
+            per_channel,
+            math.sqrt(noise.sum() / error.size / np.square(stored.scale, dtype=float).mean()),
+            math.sqrt(signal.max() / np.median(signal[signal > 0])) if signal.any() else 1,
+        )

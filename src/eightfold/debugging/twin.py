@@ -1,0 +1,86 @@
+"""The float twin of a quantized file: the same graph, with every rounding undone."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.debugging.anatomy import Anatomy, Layer
+from eightfold.debugging.pairing import Constant
+from eightfold.debugging.roundings import Range, looked_up
+from eightfold.graph.editing import Editor, name_of, values_by_name
+from eightfold.graph.storage import weight_bytes
+from eightfold.runtime.session import Session
+
+# Packed for speed, every matrix is copied; above this size, the runtime reads them from the file.
+_LARGEST_TO_PACK = 256 << 20
+
+
+class Twin:
+    """A copy of the file to undo roundings in. Call `finish` after the last edit."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.model = anatomy.model.clone()
+        self.editor = Editor(self.model.graph)
+        self._values = values_by_name(self.model.graph)
+        self._nodes = {node.name: node for node in self.model.graph}
+        self.constants: dict[Constant, ir.Value] = {}
+        for layer in anatomy.layers:
+            self._restore_constants(layer)
+        for source, bounds in anatomy.clamps.items():
+            limits = [self.editor.constant("limit", np.float32(limit)) for limit in bounds]
+            self._replace(source, self.editor.add("Clip", [self[source], *limits], "clamp"))
+
+    def __getitem__(self, value: ir.Value) -> ir.Value:
+        """What stands for one of the file's values."""
+        return self._values[name_of(value)]
+
+    def node(self, node: ir.Node) -> ir.Node:
+        return self._nodes[node.name]
+
+    def reroute(self, rounding: Range, value: ir.Value) -> None:
+        """Have the readers of a range read `value` instead."""
+        for result in rounding.results:
+            self._replace(result, value)
+
+    def finish(self) -> ir.Model:
+        self.editor.finish()
+        return self.model
+
+    def _restore_constants(self, layer: Layer) -> None:
+        for constant in layer.constants:
+            exact = _alias(constant.exact) if constant.exact else constant.stored.values()
+            value = self.editor.constant(f"{constant.node.name}/exact", exact)
+            self.node(constant.node).replace_input_with(constant.index, value)
+            self.constants[constant] = value
+        if table := looked_up(layer.nodes[0]):
+            rows = self.node(layer.nodes[0]).outputs[0]
+            rows.type = None
+            self._replace(table[1], rows)
+
+    def _replace(self, original: ir.Value, new: ir.Value) -> None:
+        old, maker = self[original], new.producer()
+        if old.is_graph_output():
+            new = self.editor.add("Identity", [new], f"{old.name}/exact")
+        self.editor.reroute(old, new, [use for use in old.uses() if use.node is not maker])
+        self._values[name_of(original)] = new
+
+
+def float_twin(anatomy: Anatomy) -> Twin:
+    twin = Twin(anatomy)
+    for rounding in anatomy.ranges:
+        twin.reroute(rounding, twin[rounding.source])
+    return twin
+
+
+def open_session(model: ir.Model) -> Session:
+    is_large = weight_bytes(model) > _LARGEST_TO_PACK
+    return Session(model, settings={"session.disable_prepacking": str(int(is_large))})
+
+
+def _alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same data under a name of its own: renaming a tensor would reach the user's proto."""
+    if isinstance(tensor, ir.ExternalTensor):
+        where = tensor.location, tensor.offset, tensor.length, tensor.dtype
+        return ir.ExternalTensor(*where, shape=tensor.shape, name="", base_dir=tensor.base_dir)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))

@@ -1,0 +1,71 @@
+"""The answer in a sentence, and what else the reader should know."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from eightfold.debugging.findings import Finding
+from eightfold.debugging.survey import Survey
+from eightfold.errors import listing
+from eightfold.runtime.advice import POOR_SQNR
+
+_NOTABLE_DB = 1.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether the model is `healthy`, a `headline` that says so, and `notes` that qualify it."""
+
+    healthy: bool
+    headline: str
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *self.notes])
+
+
+def verdict_on(survey: Survey, findings: Sequence[Finding], notes: Sequence[str]) -> Verdict:
+    alarms, sqnr = [finding for finding in findings if finding.alarm], survey.fidelity.sqnr
+    collapses = list(_collapses(survey))
+    if len(alarms) == 1:
+        headline = f"One layer hurts this model: {alarms[0].name}."
+    elif alarms:
+        rest = f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
+        names = (", " if rest else " and ").join(finding.name for finding in alarms[:2])
+        headline = f"{len(alarms)} layers hurt this model: {names}{rest}."
+    elif collapses:
+        headline = "A part of the output is lost."
+    elif sqnr < POOR_SQNR:
+        headline = f"The output keeps only {sqnr:.1f} dB, and no one layer is to blame."
+        notes = [
+            *notes,
+            '`eightfold tune` finds the layers to keep in float. Or try effort "high".',
+        ]
+    else:
+        headline = f"No layer stands out: the output keeps {sqnr:.1f} dB."
+    healthy = not alarms and not collapses and sqnr >= POOR_SQNR
+    return Verdict(healthy, headline, (*collapses, *notes, *_caveats(survey)))
+
+
+def _collapses(survey: Survey) -> Iterator[str]:
+    for name, distance in survey.fidelity.outputs.items():
+        if collapsed := distance.collapsed_slices():
+            yield (
+                f"The output {name!r} has collapsed to a constant at {listing(collapsed[1])} of "
+                f"axis {collapsed[0]}, which the whole output's SQNR hides."
+            )
+
+
+def _caveats(survey: Survey) -> Iterator[str]:
+    untouched, probed = survey.fidelity.sqnr, survey.probed.sqnr
+    if abs(untouched - probed) > _NOTABLE_DB:
+        yield (
+            f"The untouched file gives {untouched:.1f} dB, but {probed:.1f} dB with probes, so the "
+            "runtime fuses the two differently. The layers' figures come from the probed file."
+        )
+    if unpaired := survey.anatomy.unpaired:
+        yield (
+            f"The float model does not hold the weights of {listing(unpaired, 3)}, so the error "
+            "of those weights is not counted."
+        )
