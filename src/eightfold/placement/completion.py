@@ -1,4 +1,4 @@
-"""Completes a set of sites into a plan: adds the sites that follow from them, and judges each layer.
+"""Completes a set of sites into a plan: adds the sites that follow, and judges each layer.
 
 Placement and `convert` both end here, so a trained model needs nothing but its quantizers.
 """
@@ -114,10 +114,9 @@ class _Completion:
         is_product = node.op_type == "MatMul" and len(inputs) == 2
         is_dynamic = any(site.format.dynamic for site in rounded)
         fuses_branch = node.op_type == "Add" and not self.target.owns_outputs
-        needs_result = self.target.owns_outputs and node.op_type not in self.target.float_outputs
+        needs_result = self.target.needs_output_site(node)
         obstacles = {
-            self.reasons.get(name, "kept in float by a rule"): name in self.pinned,
-            operator.why_float: operator.role is Role.FLOAT,
+            "the target fuses it into the layers around it": self._is_seen_through(node),
             "the target has no integer kernel for it": operator_of(node) not in self.target.kernels,
             "its weights are not one constant matrix or kernel": operator.role is Role.WEIGHTED
             and not (Weights.of(node) or is_product),
@@ -128,9 +127,17 @@ class _Completion:
             "16-bit activations run in float": any(site.format.bits > 8 for site in rounded),
         }
         why = next((why for why, applies in obstacles.items() if applies), None)
+        if operator.role is Role.FLOAT:
+            why = operator.why_float
+        if name in self.pinned:
+            why = "kept in float by a rule"
         if why is None:
             return "integer", ""
         return "partial" if is_partial else "float", self.reasons.get(name, why)
+
+    def _is_seen_through(self, node: ir.Node) -> bool:
+        is_light = operator_for(node).role in (Role.CLAMPS, Role.PASSES)
+        return is_light and not self.target.owns_outputs and node.op_type not in self.target.kernels
 
     def _add_scalar_sites(self, node: ir.Node) -> None:
         if operator_for(node).role is not Role.COMPUTES or not self.target.owns_outputs:

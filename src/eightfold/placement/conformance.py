@@ -78,7 +78,7 @@ def _layer(node: ir.Node, target: Target) -> _Findings:
         yield "Weight scales must lie along the output channels", is_astray
     is_grouped = node.op_type == "ConvTranspose" and node.attributes.get_int("group", 1) > 1
     yield "A grouped ConvTranspose must stay float", is_grouped and not target.grouped_transposes
-    needs_output = target.owns_outputs and node.op_type in target.kernels - target.float_outputs
+    needs_output = node.op_type in target.kernels and target.needs_output_site(node)
     if needs_output and Rounding.feeding(node.inputs[0]):
         yield (
             f"A {node.op_type} runs in float unless a Q reads its output, directly or through a "

@@ -5,7 +5,14 @@ from enum import Enum
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import is_constant, is_float, operator_of
+from eightfold.graph.editing import (
+    constant_of,
+    input_of,
+    is_constant,
+    is_float,
+    operator_of,
+    rank_of,
+)
 
 
 class Role(Enum):
@@ -64,12 +71,13 @@ OPERATORS: dict[str, Operator] = {
     **_float("GRU LSTM RNN", "recurrent layers stay float"),
     **_float("If Loop Scan", "control flow stays float, with all that is inside it"),
     **_float(
-        "Abs Cast Cos Div Einsum Exp GlobalMaxPool Identity Log Max Mean Min Neg Pad Pow Reciprocal "
-        "ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Sin Sqrt Sub Sum Where",
+        "Abs Cast Cos Div Einsum Exp GlobalMaxPool Identity Log Max Mean Min Neg Pad Pow "
+        "Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Sin Sqrt Sub Sum Where",
         "the target has no integer kernel for it",
     ),
 }
 
+_NO_KERNEL = OPERATORS["Where"]
 _UNKNOWN = Operator(Role.FLOAT, None, why_float="unknown operator: Eightfold has no rule for it")
 
 
@@ -78,8 +86,17 @@ def operator_for(node: ir.Node) -> Operator:
         node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
     )
     if is_smooth or (node.op_type == "MaxPool" and len(node.outputs) > 1):
-        return OPERATORS["Where"]
+        return _NO_KERNEL
+    if operator_of(node) == "ReduceMean" and _is_pooling(node):
+        return OPERATORS["GlobalAveragePool"]
     return OPERATORS.get(operator_of(node), _UNKNOWN)
+
+
+def _is_pooling(mean: ir.Node) -> bool:
+    """Whether it averages an image over its height and width, in either layout."""
+    given = constant_of(input_of(mean, 1))
+    axes = mean.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
+    return rank_of(mean.inputs[0]) == 4 and {axis % 4 for axis in axes} in ({2, 3}, {1, 2})
 
 
 def data_inputs(node: ir.Node) -> dict[int, ir.Value]:

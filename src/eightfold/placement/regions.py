@@ -7,28 +7,23 @@ residual stream and a detector's decoding in float without recognising any of th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from eightfold.config.resolution import Resolution, Resolver
-from eightfold.graph.editing import (
-    clamp_bounds,
-    constant_of,
-    is_constant,
-    name_of,
-    operator_of,
-    sole_consumer,
-)
+from eightfold.graph.editing import clamp_bounds, name_of, operator_of, sole_consumer
 from eightfold.graph.folding import rules_allow_merge
 from eightfold.graph.weights import Weights
-from eightfold.placement.operators import Role, activations, data_inputs, operator_for
+from eightfold.placement.operators import Role, activations, operator_for
+from eightfold.placement.patterns import has_plain_operands, is_pointwise, is_residual
 from eightfold.placement.targets import Target
 from eightfold.quanters import Dynamic
 
-_LARGEST_SCALAR = 1e3  # Anything larger is a mask's sentinel, and would swamp the range.
+# Their range is known whatever feeds them, so a squeeze-excite gate is always safe to round.
+_GATES = ("HardSigmoid", "Sigmoid")
 
 
 @dataclass(frozen=True)
@@ -40,22 +35,24 @@ class Reach:
     weight: Callable[[ir.Node], bool] = lambda node: True
 
 
-@dataclass
 class Regions:
-    """The outcome, with the reason for each node that a rule or a limit left out."""
+    """The outcome, which is complete once this is made.
 
-    graph: ir.Graph
-    resolver: Resolver
-    target: Target
-    reach: Reach
-    weighted: dict[ir.Node, Weights] = field(default_factory=dict)
-    integer: set[ir.Node] = field(default_factory=set)
-    reasons: dict[str, str] = field(default_factory=dict)
-    pinned: set[str] = field(default_factory=set)
+    Attributes:
+        weighted: The nodes whose weights are rounded.
+        integer: The nodes that run in integers.
+        reasons: Why a rule or a limit left a node out, by its name.
+        pinned: The names of the nodes that a rule keeps out of integer kernels.
+    """
 
-    def __post_init__(self) -> None:
-        self.rules: dict[ir.Node, Resolution] = {n: self.resolver(name_of(n)) for n in self.graph}
-        for node in self.graph:
+    def __init__(self, graph: ir.Graph, resolver: Resolver, target: Target, reach: Reach) -> None:
+        self.graph, self.resolver, self.target, self.reach = graph, resolver, target, reach
+        self.rules: dict[ir.Node, Resolution] = {node: resolver(name_of(node)) for node in graph}
+        self.weighted: dict[ir.Node, Weights] = {}
+        self.integer: set[ir.Node] = set()
+        self.reasons: dict[str, str] = {}
+        self.pinned: set[str] = set()
+        for node in graph:
             self._decide_by_rule(node)
         self._keep_wanted(self._grow())
 
@@ -69,6 +66,15 @@ class Regions:
     def is_dynamic(self, node: ir.Node) -> bool:
         return isinstance(self.rules[node].activation(0), Dynamic)
 
+    def is_fused(self, node: ir.Node) -> bool:
+        """Whether the target merges this node into its neighbours, with no Q/DQ of its own."""
+        if self.target.owns_outputs or node in self.integer:
+            return False
+        if operator_of(node) in self.target.kernels:
+            return node.op_type in ("Add", "Mul") and is_pointwise(node)
+        is_light = operator_for(node).role is Role.PASSES or is_pointwise(node)
+        return is_light or operator_of(node) in self.target.seen_through
+
     def _decide_by_rule(self, node: ir.Node) -> None:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
         has_kernel = operator_of(node) in self.target.kernels
@@ -80,7 +86,7 @@ class Regions:
                 self.weighted[node] = weights
             if has_kernel and is_allowed and not why:
                 self.integer.add(node)
-        elif has_kernel and is_allowed and self._has_plain_operands(node):
+        elif has_kernel and is_allowed and has_plain_operands(node):
             is_product = operator_for(node).role is Role.WEIGHTED
             if rule.forced >= set(inputs) or (is_product and self.target.attention):
                 self.integer.add(node)
@@ -92,30 +98,21 @@ class Regions:
     def _why_weights_stay_float(self, weights: Weights) -> str:
         node, rule = weights.node, self.rules[weights.node]
         is_grouped_transpose = node.op_type == "ConvTranspose" and weights.groups > 1
-        is_small = np.prod(weights.shape) < self.resolver.config.min_weight_elements
+        is_small = math.prod(weights.shape) < self.resolver.config.min_weight_elements
         quanter = rule.setting.weight
         obstacles = {
             "its rule keeps its weights in float": quanter is None,
             "it has fewer weights than min_weight_elements": is_small and not rule.singled_out,
             "the target has no integer kernel for a grouped ConvTranspose": is_grouped_transpose
             and not self.target.grouped_transposes,
+            "the target cannot look up rows in a table of integers": node.op_type == "Gather"
+            and not self.target.embeddings,
             "blocks are for MatMul weights only": quanter
             and quanter.block_size
             and node.op_type not in ("Gemm", "MatMul"),
             "training cannot reach its weights": not self.reach.weight(node),
         }
         return next((why for why, applies in obstacles.items() if applies), "")
-
-    def _has_plain_operands(self, node: ir.Node) -> bool:
-        """Whether every operand is an activation, or a scalar that codes can hold exactly."""
-        role, operands = operator_for(node).role, data_inputs(node)
-        constants = [c for c in map(constant_of, operands.values()) if c is not None]
-        if role is Role.WEIGHTED:
-            return node.op_type == "MatMul" and len(operands) == 2 and not constants
-        is_whole = len(operands) == len(node.inputs[: operator_for(node).data])
-        are_scalars = all(c.size == 1 and abs(c.item()) < _LARGEST_SCALAR for c in constants)
-        is_known = role in (Role.PASSES, Role.JOINS, Role.COMPUTES)
-        return is_known and is_whole and are_scalars and not (constants and role is Role.JOINS)
 
     def _grow(self) -> set[ir.Node]:
         """Forward: the nodes whose inputs all come as integers at no cost."""
@@ -131,7 +128,7 @@ class Regions:
                 if node.op_type != "MatMul" and not self.is_dynamic(node):
                     made.add(self.result_of(node))
             elif self.is_fused(node):
-                made.update(node.outputs if is_fed else ())
+                made.update(node.outputs if is_fed or node.op_type in _GATES else ())
             elif is_fed and self._may_join(node, made):
                 candidates.add(node)
                 made.update([self.result_of(node), *node.outputs[1:]])
@@ -141,7 +138,7 @@ class Regions:
         role = operator_for(node).role
         if role is Role.WEIGHTED or name_of(node) in self.reasons or self.is_dynamic(node):
             return False
-        if operator_of(node) not in self.target.kernels or not self._has_plain_operands(node):
+        if operator_of(node) not in self.target.kernels or not has_plain_operands(node):
             return False
         owns = self.target.owns_outputs
         needs_site = [i for i, v in activations(node).items() if not (owns and v in made)]
@@ -152,16 +149,6 @@ class Regions:
             self.reasons[name_of(node)] = "training cannot reach its inputs or its output"
         return is_reachable
 
-    def is_fused(self, node: ir.Node) -> bool:
-        """Whether the target merges this node into its neighbours, with no Q/DQ of its own."""
-        if self.target.owns_outputs or node in self.integer:
-            return False
-        role = operator_for(node).role
-        if node.op_type in ("Add", "Mul") and role is Role.COMPUTES:
-            return any(map(is_constant, node.inputs)) or _gates_itself(node)
-        is_light = role in (Role.CLAMPS, Role.POINTWISE, Role.PASSES, Role.COMPUTES)
-        return is_light and operator_of(node) not in self.target.kernels
-
     def _keep_wanted(self, candidates: set[ir.Node]) -> None:
         """Backward: the candidates whose output an integer node reads."""
         wanted: set[ir.Value] = set()
@@ -169,30 +156,10 @@ class Regions:
         for node in reversed(self.graph):
             is_wanted = any(value in wanted for value in (self.result_of(node), *node.outputs))
             has_layer_after = any(value in before_layer for value in node.outputs)
-            if node in candidates and (is_wanted or (has_layer_after and _is_residual(node))):
+            if node in candidates and (is_wanted or (has_layer_after and is_residual(node))):
                 self.integer.add(node)
             is_reader = node in self.integer and not self.is_dynamic(node)
             if is_reader or (is_wanted and self.is_fused(node)):
                 wanted.update(activations(node).values())
             if has_layer_after or node in self.weighted:
                 before_layer.update(node.inputs)
-
-
-def _is_residual(node: ir.Node) -> bool:
-    """An Add of two branches, one straight from a convolution."""
-    makers = [operator_of(value.producer()) for value in activations(node).values()]
-    return node.op_type == "Add" and len(makers) == 2 and "Conv" in makers
-
-
-def _gates_itself(node: ir.Node) -> bool:
-    """Whether this is `x * f(x)` with pointwise steps only, as in SiLU and hard-swish."""
-    return len({_before_pointwise(value) for value in activations(node).values()}) == 1
-
-
-def _before_pointwise(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and len(inputs := list(activations(node).values())) == 1:
-        is_pointwise = operator_for(node).role in (Role.CLAMPS, Role.POINTWISE)
-        if not (is_pointwise or node.op_type in ("Add", "Div", "Mul", "Sigmoid")):
-            break
-        value = inputs[0]
-    return value

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from onnx_ir import DataType
+from onnx_ir import DataType, Node
 
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError, listing
+from eightfold.graph.editing import sole_consumer
 from eightfold.graph.emit import Encoding
 from eightfold.quanters import Dynamic, QuanterFactory
 
@@ -22,6 +23,8 @@ class Target:
         owns_outputs: Whether an integer operator needs a Q on its output, read by all its
             consumers. Otherwise Q/DQ goes on inputs, and the runtime fuses what lies between.
         float_outputs: The integer operators that can do without that Q.
+        seen_through: Other than activations and reshaping, what it runs between a layer and the
+            next Q at no cost.
         symmetric: Whether activations must be int8 with zero point 0. Otherwise they are uint8.
         weight_bits: The widest weights that it computes exactly.
         pair_safe: Whether weights are scaled so that x86 without VNNI cannot saturate.
@@ -42,6 +45,7 @@ class Target:
     refused_operators: tuple[str, ...] = ()
     owns_outputs: bool = False
     float_outputs: frozenset[str] = frozenset()
+    seen_through: frozenset[str] = frozenset()
     symmetric: bool = False
     weight_bits: int = 8
     pair_safe: bool = False
@@ -51,6 +55,14 @@ class Target:
     takes_16_bits: bool = False
     takes_dynamic: bool = False
     takes_float16: bool = False
+
+    def needs_output_site(self, node: Node) -> bool:
+        """Whether this integer operator runs in float unless a Q reads its result."""
+        if not self.owns_outputs or node.op_type not in self.float_outputs:
+            return self.owns_outputs
+        # ONNX Runtime looks for the Q behind a Relu or Clip, and gives up if it finds another node.
+        clamp = sole_consumer(node.outputs[0])
+        return bool(clamp and clamp.op_type in ("Clip", "Relu") and clamp.outputs[0].uses())
 
     def activation_format(self, quanter: QuanterFactory, rule: str) -> Format:
         dynamic = isinstance(quanter, Dynamic)
@@ -129,6 +141,7 @@ _OPENVINO = Target(
     encoding=Encoding(),
     activation_types=_types("INT8 UINT8"),
     stored_types=_types("INT4 UINT4 INT8 UINT8 INT32"),
+    seen_through=frozenset({"Identity", "Pad", "Resize"}),
     pair_safe=True,
     attention=True,
 )
@@ -140,6 +153,7 @@ _TENSORRT = Target(
     activation_types=_types("INT8 FLOAT8E4M3FN FLOAT4E2M1"),
     stored_types=_types("INT4 INT8 FLOAT8E4M3FN FLOAT4E2M1"),
     refused_operators=("QLinear", "Integer", "DynamicQuantize", "com.microsoft::"),
+    seen_through=_OPENVINO.seen_through,
     symmetric=True,
     attention=True,
     grouped_transposes=False,

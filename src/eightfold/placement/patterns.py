@@ -1,0 +1,64 @@
+"""Small shapes in a graph that placement looks for. None of them is tied to an architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from eightfold.graph.editing import constant_of, operator_of, sole_consumer
+from eightfold.graph.weights import Weights
+from eightfold.placement.operators import Role, activations, data_inputs, operator_for
+
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
+_LARGEST_SCALAR = 1e3  # Anything larger is a mask's sentinel, and would swamp the range.
+
+
+def has_plain_operands(node: ir.Node) -> bool:
+    """Whether every operand is an activation, or a scalar that codes can hold exactly."""
+    operator, operands = operator_for(node), data_inputs(node)
+    constants = [c for c in map(constant_of, operands.values()) if c is not None]
+    if operator.role is Role.WEIGHTED:
+        return node.op_type == "MatMul" and len(operands) == 2 and not constants
+    if operator.role is Role.FLOAT or len(operands) < len(node.inputs[: operator.data]):
+        return False
+    are_scalars = all(c.size == 1 and abs(c.item()) < _LARGEST_SCALAR for c in constants)
+    return not constants if operator.role is Role.JOINS else are_scalars
+
+
+def is_residual(node: ir.Node) -> bool:
+    """An Add of two branches, one straight from a convolution."""
+    makers = [operator_of(value.producer()) for value in activations(node).values()]
+    return node.op_type == "Add" and len(makers) == 2 and "Conv" in makers
+
+
+def is_pointwise(node: ir.Node) -> bool:
+    """Whether each result depends on one value of one tensor, as in ReLU, `x / 6` and SiLU."""
+    if _is_unary(node):
+        return True
+    sources = {_before_unary_steps(value) for value in activations(node).values()}
+    return operator_of(node) in _ARITHMETIC and len(sources) == 1
+
+
+def steps_after_layer(value: ir.Value, integer: Container[ir.Node]) -> int | None:
+    """How many pointwise steps lead from an integer layer to `value`, with no other reader."""
+    steps = 0
+    while sole_consumer(value) and (node := value.producer()):
+        if node in integer:
+            return steps if Weights.of(node) else None
+        if not _is_unary(node):
+            break
+        value, steps = next(iter(activations(node).values())), steps + 1
+    return None
+
+
+def _is_unary(node: ir.Node) -> bool:
+    is_function = operator_for(node).role in (Role.CLAMPS, Role.POINTWISE)
+    is_listed = operator_of(node) in (*_ARITHMETIC, "LeakyRelu", "Sigmoid")
+    return (is_function or is_listed) and len(activations(node)) == 1
+
+
+def _before_unary_steps(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and _is_unary(node):
+        value = next(iter(activations(node).values()))
+    return value

@@ -1,0 +1,171 @@
+"""Turns the integer regions into sites."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import onnx_ir as ir
+
+from eightfold.errors import ConfigError
+from eightfold.graph.editing import Use, is_float, name_of, operand, operator_of
+from eightfold.graph.weights import Weights
+from eightfold.placement.operators import Role, activations, operator_for
+from eightfold.placement.patterns import steps_after_layer
+from eightfold.placement.regions import Regions
+from eightfold.placement.sharing import grouped
+from eightfold.plan import Site
+from eightfold.quanters import AUTO, Auto, Dynamic, FixedRange, QuanterFactory
+
+
+def sites_for(regions: Regions) -> list[Site]:
+    """The activations' sites, grouped where they share a scale, and then the weights'."""
+    return _Placer(regions).sites()
+
+
+class _Wish(NamedTuple):
+    """A quanter, and the layer and rule that ask for it."""
+
+    quanter: QuanterFactory
+    layer: str
+    rule: str
+
+
+class _Placer:
+    def __init__(self, regions: Regions) -> None:
+        self.regions, self.target, self.reach = regions, regions.target, regions.reach
+        self.config = regions.resolver.config
+        self.wishes: dict[Use, _Wish] = {}
+        self.outputs: dict[ir.Value, Site] = {}
+        self.inputs: dict[tuple[ir.Value, QuanterFactory], Site] = {}
+        # The quanter whose codes each tensor arrives in, for all of its readers.
+        self.arrives_as: dict[ir.Value, QuanterFactory] = {}
+
+    def sites(self) -> list[Site]:
+        graph = self.regions.graph
+        for node in reversed(graph):
+            self._note_wishes(node)
+        if self.config.integer_io:
+            for value in filter(is_float, graph.inputs):
+                self._own(value, name_of(value))
+        for node in graph:
+            for index in activations(node):
+                self._place_input(node, index)
+            if node in self.regions.integer and self.target.owns_outputs:
+                self._place_output(node)
+        if self.config.integer_io:
+            for value in filter(is_float, graph.outputs):
+                if value not in self.outputs:
+                    self._own(value, name_of(value.producer() or value))
+        weights = [self._weight_site(weights) for weights in self.regions.weighted.values()]
+        return [*grouped([*self.outputs.values(), *self.inputs.values()], self.regions), *weights]
+
+    def _note_wishes(self, node: ir.Node) -> None:
+        """What each input wants. An operator that only moves data wants what its readers want."""
+        rule, is_integer = self.regions.rules[node], node in self.regions.integer
+        for index in activations(node):
+            quanter = rule.activation(index)
+            if quanter is None or not (is_integer or index in rule.forced):
+                continue
+            wish = _Wish(quanter, name_of(node), rule.rule)
+            if operator_for(node).role is Role.PASSES and index not in rule.forced:
+                wish = self._finest_wish(node.outputs[0]) or wish
+            if not isinstance(quanter, Dynamic) or node in self.regions.weighted:
+                self.wishes[node, index] = wish
+
+    def _finest_wish(self, value: ir.Value) -> _Wish | None:
+        wishes = [self.wishes[use] for use in value.uses() if use in self.wishes]
+        static = [wish for wish in wishes if not isinstance(wish.quanter, Dynamic)]
+        return max(static, key=lambda w: (w.quanter.bits, w.rule != "global"), default=None)
+
+    def _place_input(self, node: ir.Node, index: int) -> None:
+        value, wish = operand(node, index), self.wishes.get((node, index))
+        if wish is None or self.arrives_as.get(value) == wish.quanter:
+            return
+        if index == self._fused_branch(node):
+            return
+        if not self.reach.edge(node, index):
+            self.regions.reasons[name_of(node)] = "training cannot reach its input"
+            return
+        site = self.inputs.get((value, wish.quanter)) or self._site("input", value, wish)
+        self.inputs[value, wish.quanter] = replace(
+            site, edges=(*site.edges, (name_of(node), index))
+        )
+
+    def _fused_branch(self, node: ir.Node) -> int | None:
+        """A fusing target runs a residual Add inside the layer that ends one of its branches."""
+        if self.target.owns_outputs or node.op_type != "Add" or self.regions.rules[node].forced:
+            return None
+        steps = {
+            i: steps_after_layer(v, self.regions.integer) for i, v in activations(node).items()
+        }
+        fusable = {index: count for index, count in steps.items() if count is not None}
+        return min(fusable, key=fusable.__getitem__, default=None)
+
+    def _place_output(self, node: ir.Node) -> None:
+        if self.regions.is_dynamic(node):
+            return
+        if operator_for(node).role is Role.PASSES:
+            if wish := self.wishes.get((node, 0)):
+                self.arrives_as |= dict.fromkeys(node.outputs, wish.quanter)
+            return
+        result = self.regions.result_of(node)
+        is_needed = self.target.needs_output_site(node)
+        if not is_needed:
+            # A site here would cost every reader precision, so each of them must want it.
+            are_all_integer = all(use in self.wishes for use in result.uses())
+            is_wanted = self._finest_wish(result) and are_all_integer
+            is_region_entry = any(
+                u.node not in self.regions.weighted for u in result.uses() if u in self.wishes
+            )
+            if result.is_graph_output() or not (is_wanted or is_region_entry):
+                return
+        if self.reach.output(result):
+            self._own(result, name_of(node), operator_for(node).output_range)
+        elif is_needed:
+            self.regions.reasons[name_of(node)] = "training cannot reach its output"
+
+    def _own(self, value: ir.Value, layer: str, known: tuple[float, float] | None = None) -> None:
+        """Put an output site on `value`, in the format that its readers want."""
+        default = self.config.activation
+        if default is None or isinstance(default, Dynamic):
+            default = AUTO
+        wish = self._finest_wish(value) or _Wish(default, layer, "global")
+        self.arrives_as[value] = wish.quanter
+        if wish.rule == "global":
+            wish = wish._replace(layer=layer)
+        if known and isinstance(auto := wish.quanter, Auto):
+            wish = wish._replace(
+                quanter=FixedRange(*known, bits=auto.bits, symmetric=auto.symmetric)
+            )
+        self.outputs[value] = self._site("output", value, wish)
+
+    def _site(self, kind: Literal["input", "output"], value: ir.Value, wish: _Wish) -> Site:
+        format = self.target.activation_format(wish.quanter, wish.rule)
+        return Site(kind, name_of(value), format, wish.layer, rule=wish.rule, quanter=wish.quanter)
+
+    def _weight_site(self, weights: Weights) -> Site:
+        node, rule = weights.node, self.regions.rules[weights.node]
+        quanter = rule.setting.weight
+        assert quanter is not None
+        format = self.target.weight_format(quanter, rule.rule)
+        if format.block_size and node in self.regions.integer:
+            raise ConfigError(
+                f"Layer {node.name!r} has blockwise weights (rule: {rule.rule}), which no integer "
+                "kernel reads. Set activation=None for it."
+            )
+        if node not in self.regions.integer or not _multiplies_in_pairs(weights):
+            format = replace(format, pair_safe=False)
+        edges = ((name_of(node), weights.index),)
+        name = name_of(weights.value)
+        return Site("weight", name, format, name_of(node), edges, rule=rule.rule, quanter=quanter)
+
+
+def _multiplies_in_pairs(weights: Weights) -> bool:
+    """Depthwise kernels widen each product by itself, so they cannot saturate."""
+    is_depthwise = (
+        operator_of(weights.node) == "Conv"
+        and weights.input_channels == 1
+        and weights.shape[0] == weights.groups
+    )
+    return not is_depthwise and weights.array.size > weights.shape[weights.axis]

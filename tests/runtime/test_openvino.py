@@ -1,0 +1,64 @@
+"""`verify` in real OpenVINO."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import eightfold as ef
+from tests.placement import networks
+from tests.support import model_from, normal, residual_network
+
+X = normal(16, 3, 16, 16)
+
+
+def test_a_missing_extra_is_named_and_telemetry_is_off_before_the_import(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT", raising=False)
+    result = ef.quantize(residual_network(), X, target="openvino")
+    with pytest.raises(ef.EightfoldError, match=r"eightfold\[openvino\]"):
+        result.verify(X)
+    assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("make", networks.ALL)
+def test_every_layer_runs_in_integers(make):
+    model = make()
+    report = ef.quantize(model, networks.X, target="openvino").verify(networks.X)
+    layers = sum(node.op_type in ("Conv", "ConvTranspose", "Gemm") for node in model.graph.node)
+    assert report.runtime.startswith("OpenVINO") and "Convolution" in report.operators
+    # Whether a transposed convolution has an integer kernel depends on its shape and on the CPU.
+    assert set(report.float_layers) <= {"up"}
+    assert report.integer_kernels + report.float_kernels == layers
+    assert report.sqnr > 24 and report.saturation_db < 1 and not report.violations
+
+
+@pytest.mark.extras
+def test_layers_kept_float_are_named():
+    config = ef.QuantConfig(target="openvino")
+    config.add_name_config(["conv1", "logits"])
+    report = ef.quantize(residual_network(), X, config=config).verify(X)
+    assert report.integer_kernels == 2 and set(report.float_layers) == {"conv1", "logits"}
+    assert "name 'conv1'" in report.float_layers["conv1"]
+
+
+@pytest.mark.extras
+def test_several_outputs_and_an_unread_input():
+    text = """net (float[N, 32] x, float[N, 1] unread) => (float[N, 32] y, float[N, 8] z) {
+        y = MatMul(x, w0) z = MatMul(y, w1) }"""
+    data = {"x": normal(16, 32), "unread": np.zeros((16, 1), np.float32)}
+    result = ef.quantize(model_from(text, w0=(32, 32), w1=(32, 8)), data, target="openvino")
+    assert min(result.verify(data).output_sqnr.values()) > 30
+
+
+@pytest.mark.extras
+def test_nncfs_file_is_measured_in_both_runtimes():
+    import nncf
+
+    quantized = nncf.quantize(residual_network(), nncf.Dataset([{"x": X}]), subset_size=1)
+    for target in ("openvino", "onnxruntime"):
+        report = ef.verify(residual_network(), quantized, X, target=target)
+        assert report.sqnr > 20 and report.integer_kernels + report.float_kernels == 4
+        assert target == "onnxruntime" or (report.integer_kernels, report.violations) == (4, ())
