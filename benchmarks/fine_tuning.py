@@ -54,7 +54,7 @@ def main() -> None:
         read_part(arguments.fashion_mnist, part) for part in ("train", "t10k")
     )
     count = arguments.steps * BATCH_SIZE
-    training = images[:count] / np.float32(255), labels[:count], arguments.rate
+    training = images[:count] / np.float32(255), labels[:count]
     calibration, test_images = training[0][:CALIBRATION_IMAGES], test_images / np.float32(255)
 
     def report(name: str, classes, reference=test_labels) -> None:
@@ -62,21 +62,18 @@ def main() -> None:
 
     model = assets.network()
     report("float: accuracy", keras_classes(model, test_images))
-    control = fine_tuned(assets.network(), *training)
+    control = fine_tuned(assets.network(), *training, arguments.rate)
     report("float, trained equally long: accuracy", keras_classes(control, test_images))
     for name, config in CONFIGS.items():
         calibrated = ef.quantize(model, calibration, config=config)
         report(f"{name}, calibrated: file's accuracy", file_classes(calibrated, test_images))
-        qat = ef.prepare_qat(model, calibration, config=config)
-        report(
-            f"{name}, before fine-tuning: file's accuracy",
-            file_classes(ef.convert(qat), test_images),
-        )
-        shipped = file_classes(ef.convert(fine_tuned(qat, *training)), test_images)
-        report(f"{name}, fine-tuned: file's accuracy", shipped)
-        report(
-            f"{name}, fine-tuned: file agrees with Keras", shipped, keras_classes(qat, test_images)
-        )
+        # Ranges and BatchNormalization move even at rate 0. What is gained beyond that is learned.
+        for run, rate in (("learning rate 0", 0.0), ("fine-tuned", arguments.rate)):
+            qat = fine_tuned(ef.prepare_qat(model, calibration, config=config), *training, rate)
+            shipped = file_classes(ef.convert(qat), test_images)
+            report(f"{name}, {run}: file's accuracy", shipped)
+        trained = keras_classes(qat, test_images)
+        report(f"{name}, fine-tuned: file agrees with Keras", shipped, trained)
 
 
 if __name__ == "__main__":

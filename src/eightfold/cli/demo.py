@@ -27,6 +27,7 @@ def demo(out: Folder = Path("eightfold-demo"), quick: Quick = False) -> Outcome:
         (
             model.name,
             f"{model.accuracy:.2%}",
+            f"{model.top1_agreement:.2%}",
             f"{model.bytes / 1e6:.2f} MB ({model.bytes / baseline.bytes:.2f})",
             f"{model.latency_ms:.3f} ms ({model.latency_ms / baseline.latency_ms:.2f})",
             f"{model.integer_kernels} of {model.layers}",
@@ -35,8 +36,9 @@ def demo(out: Folder = Path("eightfold-demo"), quick: Quick = False) -> Outcome:
     ]
     floats, int8, report = result.files
     blocks = (
-        table(("Model", "Accuracy", "Size", "Latency", "Integer kernels"), rows),
+        table(("Model", "Accuracy", "Agrees", "Size", "Latency", "Integer kernels"), rows),
         f"Accuracy is on {result.test_images:,} Fashion-MNIST test images (Zalando; MIT licence).\n"
+        "Agrees is how often a model picks the float model's class.\n"
         f"Latency is for one image on one thread, in {result.runtime}.",
         f"Wrote {floats} and the fine-tuned {int8}.\nOpen {report} to see what each layer loses.",
     )

@@ -29,6 +29,7 @@ _LEARNING_RATE = 2e-5
 class Measured:
     name: str
     accuracy: float
+    top1_agreement: float
     bytes: int
     latency_ms: float
     integer_kernels: int
@@ -104,11 +105,11 @@ def _compare(
     float_ms, *int8_ms = _latencies([float_path, *(r.model for r in results.values())], test[0][:1])
     first = checks[0]
     layers = first.integer_kernels + first.float_kernels
-    models = [Measured("float", first.float_accuracy, first.float_bytes, float_ms, 0, layers)]
-    models += [
-        Measured(name, c.quantized_accuracy, c.quantized_bytes, ms, c.integer_kernels, layers)
-        for name, c, ms in zip(results, checks, int8_ms, strict=True)
-    ]
+    models = [Measured("float", first.float_accuracy, 1.0, first.float_bytes, float_ms, 0, layers)]
+    for name, check, latency_ms in zip(results, checks, int8_ms, strict=True):
+        scores = check.quantized_accuracy, check.top1_agreement
+        costs = check.quantized_bytes, latency_ms, check.integer_kernels
+        models.append(Measured(name, *scores, *costs, layers))
     return DemoResult(models, files, first.samples, first.runtime)
 
 
