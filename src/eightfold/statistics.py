@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import zipfile
-import zlib
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,7 +31,10 @@ class Extremes:
     total: Array
     samples: int
     recent: Array
-    batches: int
+
+    def __post_init__(self) -> None:
+        if not (self.overall.shape == self.total.shape == self.recent.shape[1:] == (2,)):
+            raise ValueError("extremes come in pairs")
 
     @classmethod
     def of(cls, values: Array) -> Extremes:
@@ -40,7 +42,7 @@ class Extremes:
         lows, highs = rows.min(axis=1), rows.max(axis=1)
         overall = np.array([lows.min(), highs.max()], np.float32)
         total = np.array([lows.sum(dtype=float), highs.sum(dtype=float)])
-        return cls(overall, total, len(rows), overall[None], 1)
+        return cls(overall, total, len(rows), overall[None])
 
     def merge(self, later: Extremes) -> Extremes:
         both = np.stack([self.overall, later.overall])
@@ -49,7 +51,6 @@ class Extremes:
             self.total + later.total,
             self.samples + later.samples,
             np.concatenate([self.recent, later.recent])[-RECENT_BATCHES:],
-            self.batches + later.batches,
         )
 
 
@@ -64,16 +65,21 @@ class Histogram:
     zeros: int
     exponent: int
 
+    def __post_init__(self) -> None:
+        if self.counts.shape != (BINS,) or abs(self.exponent) > 128:
+            raise ValueError(f"a histogram has {BINS} bins, within the range of float32")
+
     @classmethod
     def of(cls, values: Array) -> Histogram:
         flat = values.reshape(-1)
         exponent = math.frexp(max(-float(flat.min()), float(flat.max()), 2.0**-100))[1]
+        # A power of two, so that no product is rounded up into a bin beyond the last.
         bins_per_unit = np.float32(BINS / 2 / 2.0**exponent)
         counts, zeros = np.zeros(BINS, np.int64), 0
         for start in range(0, flat.size, _CHUNK):
             chunk = flat[start : start + _CHUNK]
             positions = np.floor(chunk * bins_per_unit) + np.float32(BINS // 2)
-            counts += np.bincount(positions.astype(np.int32), minlength=BINS)
+            counts += np.bincount(positions.astype(np.intp), minlength=BINS)
             zeros += int(np.count_nonzero(chunk == 0))
         counts[BINS // 2] -= zeros
         return cls(counts, zeros, exponent)
@@ -99,7 +105,7 @@ class Histogram:
 
 @dataclass
 class Moments:
-    """For each term of a layer's dot products: the extremes, sum and sum of squares of its input."""
+    """For each term of a layer's dot products: its input's extremes, sum and sum of squares."""
 
     low: Array
     high: Array
@@ -167,6 +173,8 @@ class Statistics:
         """These statistics and those of further shards, as if one run had seen all the data."""
         merged = Statistics(self.fingerprint)
         for shard in (self, *later):
+            if not isinstance(shard, Statistics):
+                raise DataError(f"Cannot merge {shard!r}. Pass each shard's Statistics in turn.")
             if shard.fingerprint != self.fingerprint:
                 raise DataError("These statistics come from different models, so cannot be merged.")
             merged.samples += shard.samples
@@ -194,6 +202,7 @@ class Statistics:
 
     @classmethod
     def load(cls, path: PathLike) -> Statistics:
+        """Read a file that `save` wrote."""
         read_head(Path(path), DataError)
         try:
             with zipfile.ZipFile(path) as members:
@@ -203,8 +212,11 @@ class Statistics:
                 return cls._from_archive(archive, str(path))
         except EightfoldError:
             raise
-        except (KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as e:
-            raise DataError(f"{path} is not a whole Eightfold statistics file ({e}).") from e
+        except Exception as cause:  # NumPy, zipfile and json share no narrower base.
+            raise DataError(
+                f"{path} is not a whole Eightfold statistics file ({cause}). Write one with "
+                "collect_statistics(model, data).save(path)."
+            ) from cause
 
     @classmethod
     def _from_archive(cls, archive: Any, name: str) -> Statistics:
@@ -214,7 +226,11 @@ class Statistics:
         for kind, state_class in _KINDS.items():
             for index, key in enumerate(header[kind]):
                 parts = (archive[f"{kind}.{index}.{part.name}"] for part in fields(state_class))
-                getattr(loaded, kind)[key] = state_class(
-                    *(p if p.ndim else p.item() for p in parts)
-                )
+                getattr(loaded, kind)[key] = state_class(*map(_number_or_array, parts))
         return loaded
+
+
+def _number_or_array(stored: Array) -> Any:
+    if stored.dtype.kind not in "fi":
+        raise ValueError(f"it holds {stored.dtype} values")
+    return stored if stored.ndim else stored.item()

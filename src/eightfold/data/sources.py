@@ -140,8 +140,12 @@ def _without_sample_weights(items: Iterable[Any], inputs: Inputs) -> Iterator[An
 
 
 def _from_py_dataset(dataset: Any) -> Source:
-    if (count := dataset.num_batches) is None:
-        raise DataError("This PyDataset never ends. Pass a finite one: 100 samples are enough.")
+    try:
+        count = dataset.num_batches
+    except NotImplementedError:
+        count = None
+    if count is None:
+        raise DataError("This PyDataset never ends. Give it a __len__: 100 samples are enough.")
     return Source(lambda inputs: _without_sample_weights(_indexed(dataset, count), inputs), count)
 
 

@@ -1,0 +1,125 @@
+"""Quanters that choose where to clip from a histogram."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from eightfold import arithmetic
+from eightfold.arithmetic import Array, Format
+from eightfold.errors import DataError
+from eightfold.quanters.base import QuanterFactory, Range, is_number
+from eightfold.statistics import BINS, Histogram, Observation
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Percentile(QuanterFactory):
+    """Clips what lies above `percentile`, and below `lower`, which defaults to its mirror."""
+
+    percentile: float = 99.999
+    lower: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        are_numbers = is_number(self.percentile) and is_number(self._lower)
+        self._require(
+            are_numbers and 0 <= self._lower < self.percentile <= 100,
+            "0 <= lower < percentile <= 100",
+        )
+
+    @property
+    def _lower(self) -> float:
+        return 100 - self.percentile if self.lower is None else self.lower
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        histogram = _histogram(seen)
+        # The exact zeros become a bin of no width.
+        counts = np.insert(histogram.counts, BINS // 2, histogram.zeros)
+        edges = np.insert(histogram.edges, BINS // 2, 0)
+        below = np.concatenate([[0], np.cumsum(counts)]) / counts.sum()
+        bounds = np.interp([self._lower / 100, self.percentile / 100], below, edges)
+        low, high = np.clip(bounds, seen.low, seen.high)
+        return low, high
+
+
+class MSE(QuanterFactory):
+    """The range with the least squared error, rounding and clipping together."""
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        histogram = _histogram(seen)
+        filled = histogram.counts > 0
+        values, counts = histogram.centres[filled], histogram.counts[filled]
+        shares = np.geomspace(1, 0.01, 120)
+
+        def best(lows: Array, highs: Array) -> Range:
+            scale, zero_point = arithmetic.parameters(lows[:, None], highs[:, None], format)
+            ends = (format.lowest - zero_point) * scale, (format.highest - zero_point) * scale
+            # Rounding noise is taken as uniform, so that the bins cannot alias with the codes.
+            noise = np.maximum((values - np.clip(values, *ends)) ** 2, scale**2 / 12)
+            index = np.argmin(noise @ counts)
+            return lows[index], highs[index]
+
+        low, high = best(seen.low * shares, seen.high * shares)
+        if not format.symmetric and seen.low < 0 < seen.high:
+            low, high = best(seen.low * shares, np.full_like(shares, high))
+            low, high = best(np.full_like(shares, low), seen.high * shares)
+        return low, high
+
+    def choose_weight_ranges(self, rows: Array, format: Format) -> tuple[Array, Array]:
+        low, high = rows.min(axis=1, keepdims=True), rows.max(axis=1, keepdims=True)
+        shares = np.linspace(1, min(format.bits / 10, 0.8), 21, dtype=np.float32)
+        errors = []
+        for share in shares:
+            grid = arithmetic.parameters(low * share, high * share, format)
+            errors.append(np.square(arithmetic.fake_quantize(rows, *grid, format) - rows).sum(1))
+        best = shares[np.argmin(errors, axis=0)]
+        return low[:, 0] * best, high[:, 0] * best
+
+
+class Entropy(QuanterFactory):
+    """The bound on magnitudes whose codes keep the distribution best, by KL divergence."""
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        negative, positive = np.split(_histogram(seen).counts, 2)
+        magnitudes = np.trim_zeros(positive + negative[::-1], "b").astype(float)
+        both_signs = format.symmetric or seen.low < 0 < seen.high
+        levels = 1 << format.bits - both_signs
+        if len(magnitudes) <= levels:
+            return seen.low, seen.high
+        cuts = np.unique(np.linspace(levels, len(magnitudes), 128).astype(int))[::-1]
+        cut = min(cuts, key=lambda cut: _divergence(magnitudes, cut, levels))
+        bound = _histogram(seen).edges[BINS // 2 + cut]
+        return max(seen.low, -bound), min(seen.high, bound)
+
+
+class LearnedStep(QuanterFactory):
+    """A range that starts calibrated and is then learned by gradient descent (LSQ)."""
+
+    tracking = "learned"
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        return MSE().choose_range(seen, format)
+
+    def choose_weight_ranges(self, rows: Array, format: Format) -> tuple[Array, Array]:
+        return MSE().choose_weight_ranges(rows, format)
+
+
+def _histogram(seen: Observation) -> Histogram:
+    if seen.histogram is None:
+        raise DataError(
+            "This quanter needs a histogram: set `needs_histogram = True` on its class."
+        )
+    return seen.histogram
+
+
+def _divergence(counts: Array, cut: int, levels: int) -> float:
+    """KL divergence from `counts`, clipped at `cut`, to the same bins merged into `levels`."""
+    kept = counts[:cut]
+    clipped = np.append(kept[:-1], counts[cut - 1 :].sum())
+    level = np.arange(cut) * levels // cut
+    filled = clipped > 0
+    spread = np.bincount(level, kept) / np.maximum(np.bincount(level, filled), 1)
+    p, q = clipped[filled], np.maximum(spread[level][filled], 1e-4)
+    # Both are shares of the whole, so that clipping most of the values can never look free.
+    return float(np.sum(p * np.log(p / q)) / counts.sum())
