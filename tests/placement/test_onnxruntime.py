@@ -1,6 +1,7 @@
 """Placement for ONNX Runtime, judged by the kernels that it really runs."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -32,6 +33,7 @@ def test_every_layer_with_an_integer_kernel_runs_on_it(make):
         (networks.branches, "QLinearConcat", 1),
         (networks.pooling, "QLinearAveragePool", 1),
         (networks.squeeze_excite, "QLinearMul", 2),
+        (partial(networks.squeeze_excite, gate="HardSigmoid"), "QLinearMul", 2),
         (networks.pyramid, "QLinearAdd", 1),
     ],
 )

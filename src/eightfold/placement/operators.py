@@ -54,12 +54,12 @@ OPERATORS: dict[str, Operator] = {
     ),
     "Concat": Operator(Role.JOINS, None),
     **_each("Add Mul", Operator(Role.COMPUTES, 2)),
-    **_each("AveragePool GlobalAveragePool LeakyRelu", Operator(Role.COMPUTES)),
-    "Sigmoid": Operator(Role.COMPUTES, output_range=(0, 1)),
+    **_each("AveragePool GlobalAveragePool HardSwish LeakyRelu", Operator(Role.COMPUTES)),
+    **_each("HardSigmoid Sigmoid", Operator(Role.COMPUTES, output_range=(0, 1))),
     **_each("Clip Relu", Operator(Role.CLAMPS)),
     **_each(
-        "BatchNormalization Celu Elu Erf Gelu HardSigmoid HardSwish Mish PRelu Selu Softplus "
-        "Softsign Tanh ThresholdedRelu",
+        "BatchNormalization Celu Elu Erf Gelu Mish PRelu Selu Softplus Softsign Tanh "
+        "ThresholdedRelu",
         Operator(Role.POINTWISE, why_float="the target has no integer kernel for it"),
     ),
     **_float("LogSoftmax Softmax", "probabilities and masks need more than 8 bits"),

@@ -11,6 +11,7 @@ from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
+_CURVES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid")
 _LARGEST_SCALAR = 1e3  # Anything larger is a mask's sentinel, and would swamp the range.
 
 
@@ -54,7 +55,7 @@ def steps_after_layer(value: ir.Value, integer: Container[ir.Node]) -> int | Non
 
 def _is_unary(node: ir.Node) -> bool:
     is_function = operator_for(node).role in (Role.CLAMPS, Role.POINTWISE)
-    is_listed = operator_of(node) in (*_ARITHMETIC, "LeakyRelu", "Sigmoid")
+    is_listed = operator_of(node) in _ARITHMETIC + _CURVES
     return (is_function or is_listed) and len(activations(node)) == 1
 
 

@@ -119,8 +119,8 @@ _ONNXRUNTIME = Target(
     engine="onnxruntime",
     kernels=frozenset(
         "Add AveragePool Concat Conv DepthToSpace Expand Flatten Gather Gemm GlobalAveragePool "
-        "LeakyRelu MatMul MaxPool Mul Reshape Resize Sigmoid Slice Split Squeeze Tile Transpose "
-        "Unsqueeze".split()
+        "HardSigmoid HardSwish LeakyRelu MatMul MaxPool Mul Reshape Resize Sigmoid Slice Split "
+        "Squeeze Tile Transpose Unsqueeze".split()
     ),
     encoding=Encoding(integer_bias=True, clip_codes=True, pack_int4=True, guard_float=True),
     activation_types=_types("INT8 UINT8 INT16 UINT16"),

@@ -62,8 +62,8 @@ def predictor(model: ir.Model, session: Runner | None = None) -> Predict:
 
 def measure(float_model: ir.Model, quantized: ir.Model, data: Any, target: Target) -> Verification:
     engine = ENGINES[target.engine]
-    quantized = _with_outputs_of(float_model, quantized)
-    dataset = Dataset(data, _shared_inputs(float_model, quantized))
+    quantized = with_outputs_of(float_model, quantized)
+    dataset = Dataset(data, shared_inputs(float_model, quantized))
     sizes = stored_bytes(float_model), stored_bytes(quantized)
     kernels = engine.kernels(quantized)
     fidelity, saturation = _compare(float_model, quantized, dataset, engine)
@@ -100,7 +100,7 @@ def measure(float_model: ir.Model, quantized: ir.Model, data: Any, target: Targe
     return replace(result, warnings=warnings)
 
 
-def _with_outputs_of(float_model: ir.Model, quantized: ir.Model) -> ir.Model:
+def with_outputs_of(float_model: ir.Model, quantized: ir.Model) -> ir.Model:
     """Outputs pair by name if the names are the same, and otherwise by position."""
     wanted, given = ([name_of(v) for v in m.graph.outputs] for m in (float_model, quantized))
     if len(wanted) != len(given):
@@ -116,7 +116,7 @@ def _with_outputs_of(float_model: ir.Model, quantized: ir.Model) -> ir.Model:
     return ordered
 
 
-def _shared_inputs(float_model: ir.Model, quantized: ir.Model) -> list[InputSpec]:
+def shared_inputs(float_model: ir.Model, quantized: ir.Model) -> list[InputSpec]:
     """The float model's inputs, with any size that only the quantized model fixes."""
     ours, theirs = inputs_of(float_model), {spec.name: spec for spec in inputs_of(quantized)}
     if {spec.name for spec in ours} != theirs.keys():

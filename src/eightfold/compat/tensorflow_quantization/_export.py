@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -16,23 +17,31 @@ from eightfold.keras_io.copying import copy_model
 from eightfold.models import open_onnx
 from eightfold.pipeline import open_quantized
 from eightfold.runtime.session import Session
+from eightfold.saved_model import SavedModel
 from eightfold.training.model import QatModel, preparation_of, quantizers_in, switch
 
 _log = logging.getLogger(__name__)
 
 
 def export(model: Any, path: PathLike, opset: int) -> None:
-    """`model` is a Keras model, or a SavedModel folder."""
-    if isinstance(model, QatModel):
+    """`model` is a Keras model, or the path of a SavedModel folder."""
+    if isinstance(model, Path):
+        exported = _from_saved_model(model)
+    elif isinstance(model, QatModel):
         exported = open_quantized(_with_ranges(model))
     else:
         exported = open_onnx(model)
-        if not hasattr(model, "layers") and any(n.op_type == "Round" for n in exported.graph):
-            _warn(
-                f"{model} rounds in float. If it is a QAT model, a SavedModel has lost its "
-                "quantizers: save it as a .keras file, and convert that."
-            )
     write_onnx(_in_opset(exported, opset), path)
+
+
+def _from_saved_model(folder: Path) -> ir.Model:
+    model = SavedModel(folder).convert().model
+    if any(node.op_type == "Round" for node in model.graph):
+        _warn(
+            f"{folder} rounds in float. If it holds a QAT model, its quantizers are lost: save "
+            "that as a .keras file, and convert the file."
+        )
+    return model
 
 
 def _with_ranges(model: Any) -> Any:
