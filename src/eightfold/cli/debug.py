@@ -1,0 +1,86 @@
+"""`eightfold debug`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from rich.table import Table
+from typer import Argument, Option
+
+import eightfold as ef
+from eightfold.cli import inputs, options
+from eightfold.cli.output import Outcome, summary, table
+
+Quantized = Annotated[
+    Path | None,
+    Argument(
+        metavar="[QUANTIZED]",
+        help="Any tool's Q/DQ .onnx file, or a QAT .keras file. Without it, FLOAT is quantized.",
+    ),
+]
+Html = Annotated[Path | None, Option(metavar="FILE.html", help="Where to write the report.")]
+Csv = Annotated[
+    Path | None, Option(metavar="FILE.csv", help="Where to write each layer's figures.")
+]
+Top = Annotated[int, Option(metavar="N", min=1, help="How many layers of the ranking to print.")]
+
+
+def debug(
+    float_model: options.FloatModel,
+    data: options.Data,
+    quantized: Quantized = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    html: Html = None,
+    csv: Csv = None,
+    top: Top = 5,
+    config: options.Config = None,
+    target: options.Target = None,
+    effort: options.Effort = None,
+    exclude: options.Exclude = None,
+    trust: options.Trust = False,
+) -> Outcome:
+    """Find the layers that lose the most accuracy, and why.
+
+    Ranks the layers by their effect on the model's output, and says what mends the worst.
+    """
+    inputs.check_outputs([html, csv], [float_model, quantized, data, config])
+    is_configured = config or target or effort or exclude
+    debugger = ef.QuantizationDebugger(
+        inputs.open_model(float_model, trust),
+        inputs.open_data(data, resize, mean, std),
+        quantized_model=quantized and inputs.open_model(quantized, trust),
+        config=inputs.open_config(config, target, effort, exclude) if is_configured else None,
+    )
+    ranking, verdict = debugger.ranking(), debugger.verdict()
+    if html:
+        debugger.save_report(html)
+    if csv:
+        debugger.layer_statistics_dump(csv)
+
+    rows = (
+        (rank, x.name, x.op_type, f"{x.score:.1%}", f"{x.sqnr:.1f} dB", x.cause)
+        for rank, x in enumerate(ranking[:top], 1)
+        if x.samples
+    )
+    headings = ("Rank", "Layer", "Operator", "Share of noise", "Output SQNR alone", "Cause")
+    blocks: list[str | Table] = [
+        summary([("Verdict", verdict.headline), *(("Note", note) for note in verdict.notes)]),
+        table(headings, rows),
+    ]
+    for finding in (finding for finding in ranking[:top] if finding.alarm):
+        account = [("Layer", finding.name), ("Why", finding.diagnosis), ("Remedy", finding.remedy)]
+        rules = [("Rule", f"{name}: {setting}") for name, setting in finding.rules.items()]
+        blocks.append(summary(account + rules))
+    if written := [str(path) for path in (html, csv) if path]:
+        blocks.append(f"Wrote {' and '.join(written)}.")
+    document = {
+        "healthy": verdict.healthy,
+        "verdict": verdict.headline,
+        "notes": verdict.notes,
+        "ranking": [finding.to_dict() for finding in ranking],
+        "config": debugger.suggested_config().to_toml(),
+        "model_statistics": debugger.model_statistics,
+        "layer_statistics": debugger.layer_statistics,
+    }
+    return Outcome(document, blocks)

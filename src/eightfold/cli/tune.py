@@ -1,0 +1,97 @@
+"""`eightfold tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import eightfold as ef
+from eightfold.cli import inputs, options
+from eightfold.cli.output import Outcome, summary, table
+from eightfold.errors import ConfigError
+
+MaxDrop = Annotated[
+    float | None,
+    Option(metavar="FRACTION", min=0, max=1, help="The accuracy to give up: 0.01 is a point."),
+]
+MinSqnr = Annotated[
+    float | None, Option(metavar="DB", help="The least SQNR against the float model's outputs.")
+]
+MaxSeconds = Annotated[
+    float | None, Option(metavar="SECONDS", min=0, help="When to settle for the best so far.")
+]
+MaxEvaluations = Annotated[int, Option(metavar="N", min=1, help="The most models to score.")]
+SaveConfig = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="Where to write the config that was found.")
+]
+
+
+def tune(
+    model: options.Model,
+    data: options.Data,
+    output: options.Output,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    max_drop: MaxDrop = None,
+    min_sqnr: MinSqnr = None,
+    max_seconds: MaxSeconds = None,
+    max_evaluations: MaxEvaluations = 32,
+    save_config: SaveConfig = None,
+    config: options.Config = None,
+    target: options.Target = None,
+    effort: options.Effort = None,
+    exclude: options.Exclude = None,
+    trust: options.Trust = False,
+) -> Outcome:
+    """Find the fastest model that meets an accuracy budget.
+
+    Scores come from samples held out of calibration. Ctrl-C writes the best model so far. A missed
+    budget writes the nearest model, and gives exit status 1.
+    """
+    if max_drop is None and min_sqnr is None:
+        raise ConfigError("Give a budget: --max-drop if the data has labels, or --min-sqnr.")
+    inputs.check_outputs([output, save_config], [model, data, config])
+    result = ef.tune(
+        inputs.open_model(model, trust),
+        inputs.open_data(data, resize, mean, std),
+        max_drop=max_drop,
+        min_sqnr=min_sqnr,
+        max_seconds=max_seconds,
+        max_evaluations=max_evaluations,
+        config=inputs.open_config(config, target, effort, exclude),
+    )
+    result.save(output)
+    if save_config:
+        result.config.save(save_config)
+
+    trials = [
+        {"change": x.change, "met_budget": x.met_budget, **vars(x.scores)} for x in result.trials
+    ]
+    steps = (
+        (
+            x.change,
+            f"{x.scores.sqnr:.1f} dB",
+            _percent(x.scores.score),
+            "met" if x.met_budget else "missed",
+        )
+        for x in result.trials
+    )
+    rows = [("Budget", "met" if result.met_budget else "missed"), ("SQNR", f"{result.sqnr:.1f} dB")]
+    if result.score is not None:
+        rows.append(("Accuracy", f"{_percent(result.score)}, float {_percent(result.float_score)}"))
+    rows.append(("Left in float", ", ".join(result.float_layers) or "no layer"))
+    if result.stopped_by:
+        rows.append(("Stopped by", result.stopped_by.replace("max_", "--max-")))
+    fields = "met_budget float_score score drop sqnr float_layers stopped_by seconds".split()
+    document = {"output": output, **{name: getattr(result, name) for name in fields}}
+    written = " and ".join(str(path) for path in (output, save_config) if path)
+    return Outcome(
+        document | {"trials": trials, "config": result.config.to_toml()},
+        [table(("Tried", "SQNR", "Accuracy", "Budget"), steps), summary(rows), f"Wrote {written}."],
+        [] if result.met_budget else [f"No model meets the budget. {output} came nearest."],
+    )
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"

@@ -1,0 +1,124 @@
+"""The budget, and the scores that are held against it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.data import Batch, Dataset
+from eightfold.errors import ConfigError, DataError
+from eightfold.graph.editing import name_of
+from eightfold.runtime.fidelity import Fidelity, Share, correct
+from eightfold.runtime.measure import Predict, predictor
+
+Evaluate = Callable[[Callable[[Any], list[Array]]], float]
+
+_MOST_CACHED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`score` and its `drop` from the float model's need labels or an `evaluate` function."""
+
+    sqnr: float
+    score: float | None = None
+    drop: float | None = None
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_drop: float | None
+    min_sqnr: float | None
+
+    def __post_init__(self) -> None:
+        if self.max_drop is None and self.min_sqnr is None:
+            raise ConfigError(
+                "Tuning needs a budget: max_drop (0.01 is one point of accuracy) with labelled "
+                "data or an `evaluate` function, or min_sqnr in dB."
+            )
+        if self.max_drop is not None and not self.max_drop >= 0:
+            raise ConfigError(f"max_drop is a loss of score, 0 or more, not {self.max_drop!r}.")
+        if self.min_sqnr is not None and math.isnan(self.min_sqnr):
+            raise ConfigError("min_sqnr must be a number of dB, such as 30.")
+
+    def shortfall(self, scores: Scores) -> tuple[float, float]:
+        """By how much the drop, and the SQNR, miss the budget. Lower is better."""
+        drop = sqnr = 0.0
+        if self.max_drop is not None and scores.drop is not None:
+            drop = math.inf if math.isnan(scores.drop) else max(scores.drop - self.max_drop, 0)
+        if self.min_sqnr is not None:
+            sqnr = max(self.min_sqnr - scores.sqnr, 0)
+        return drop, sqnr
+
+
+class Judge:
+    """Scores quantized models against `float_model` on `samples`, or with `evaluate`.
+
+    `checkpoint` is called before each batch, and may raise to stop the work.
+    """
+
+    def __init__(
+        self,
+        float_model: ir.Model,
+        samples: Dataset,
+        evaluate: Evaluate | None,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self._samples, self._evaluate, self._checkpoint = samples, evaluate, checkpoint
+        self._names = [name_of(value) for value in float_model.graph.outputs]
+        self._float = predictor(float_model)
+        self._cache: list[list[Array]] = []
+        accuracy, cached, self.samples = Share(), 0, 0
+        for batch in samples.tracked("Scoring the float model"):
+            outputs = self._float(batch)
+            accuracy.add(correct(outputs[0], batch.labels))
+            self.samples += batch.size
+            cached += sum(np.asarray(output).nbytes for output in outputs)
+            if cached <= _MOST_CACHED_BYTES:
+                self._cache.append(outputs)
+        self.float_score = self._evaluated(self._float) if evaluate else accuracy.value
+        if self.float_score is not None and not math.isfinite(self.float_score):
+            raise ConfigError(f"`evaluate` gave {self.float_score} for the float model.")
+
+    def require_score(self) -> None:
+        if self.float_score is None:
+            raise DataError(
+                "max_drop needs a score: data with class labels, such as (inputs, labels), or an "
+                "`evaluate` function. Without them, give the budget as min_sqnr."
+            )
+
+    def scores(self, quantized: ir.Model) -> Scores:
+        predict, fidelity = predictor(quantized), Fidelity(self._names)
+        for batch, expected in self._expected():
+            self._checkpoint()
+            fidelity.add(expected, predict(batch), batch.labels)
+        score = self._evaluated(predict) if self._evaluate else fidelity.accuracy.value
+        if score is None or self.float_score is None:
+            return Scores(fidelity.sqnr)
+        # Rounded, since 0.93 - 0.92 is a little over 0.01 in floating point.
+        return Scores(fidelity.sqnr, score, round(self.float_score - score, 12))
+
+    def _expected(self) -> Iterator[tuple[Batch, list[Array]]]:
+        for index, batch in enumerate(self._samples.tracked("Scoring")):
+            yield batch, self._cache[index] if index < len(self._cache) else self._float(batch)
+
+    def _evaluated(self, run: Predict) -> float:
+        def predict(batch: Any) -> list[Array]:
+            self._checkpoint()
+            parts = list(map(run, Dataset(lambda: iter([batch]), self._samples.inputs)))
+            return parts[0] if len(parts) == 1 else [*map(np.concatenate, zip(*parts, strict=True))]
+
+        assert self._evaluate is not None
+        score = self._evaluate(predict)
+        try:
+            return float(score)
+        except (TypeError, ValueError):
+            raise ConfigError(
+                f"`evaluate` must return one number, higher being better, not {score!r}."
+            ) from None
