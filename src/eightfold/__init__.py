@@ -9,41 +9,60 @@ __version__ = "0.1.0"
 # ONNX Runtime reads this when it is imported, and sends telemetry without it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# Names load on first use, so that `import eightfold` is instant and needs no Keras.
-_EXPORTS = {
-    "config": ("QuantConfig", "SingleLayerConfig"),
-    "data.photos": ("PhotoFolder",),
-    "data.representative": (
-        "RepresentativeDatasetFile",
-        "TfRecordRepresentativeDatasetLoader",
-        "TfRecordRepresentativeDatasetSaver",
-    ),
-    "debugging": ("QuantizationDebugOptions", "QuantizationDebugger"),
-    "errors": ("EightfoldError", "EightfoldWarning"),
-    "keras_io.registry": ("register_lowering",),
-    "pipeline": (
-        "collect_statistics",
-        "convert",
-        "export_float",
-        "load_qat",
-        "prepare_qat",
-        "quantize",
-        "verify",
-    ),
-    "plan": ("Plan",),
-    "quanters": ("AUTO",),
-    "result": ("QuantizedModel",),
-    "runtime.verification": ("Verification",),
-    "statistics": ("Statistics",),
-    "tuning": ("TunedModel", "tune"),
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ("compat", "qat", "quanters")
-
 if TYPE_CHECKING:
+    from eightfold import qat as qat
     from eightfold import quanters as quanters
     from eightfold.config import QuantConfig as QuantConfig
-else:
+    from eightfold.config import SingleLayerConfig as SingleLayerConfig
+    from eightfold.data.photos import PhotoFolder as PhotoFolder
+    from eightfold.data.representative import RepresentativeDatasetFile as RepresentativeDatasetFile
+    from eightfold.data.representative import (
+        TfRecordRepresentativeDatasetLoader as TfRecordRepresentativeDatasetLoader,
+    )
+    from eightfold.data.representative import (
+        TfRecordRepresentativeDatasetSaver as TfRecordRepresentativeDatasetSaver,
+    )
+    from eightfold.debugging import QuantizationDebugger as QuantizationDebugger
+    from eightfold.debugging import QuantizationDebugOptions as QuantizationDebugOptions
+    from eightfold.errors import EightfoldError as EightfoldError
+    from eightfold.errors import EightfoldWarning as EightfoldWarning
+    from eightfold.keras_io.registry import register_lowering as register_lowering
+    from eightfold.pipeline import collect_statistics as collect_statistics
+    from eightfold.pipeline import convert as convert
+    from eightfold.pipeline import export_float as export_float
+    from eightfold.pipeline import load_qat as load_qat
+    from eightfold.pipeline import prepare_qat as prepare_qat
+    from eightfold.pipeline import quantize as quantize
+    from eightfold.pipeline import verify as verify
+    from eightfold.plan import Plan as Plan
+    from eightfold.quanters import AUTO as AUTO
+    from eightfold.result import QuantizedModel as QuantizedModel
+    from eightfold.runtime.verification import Verification as Verification
+    from eightfold.statistics import Statistics as Statistics
+    from eightfold.tuning import TunedModel as TunedModel
+    from eightfold.tuning import tune as tune
+
+# Names load on first use, so that `import eightfold` is instant and needs no Keras.
+_EXPORTS = {
+    "config": "QuantConfig SingleLayerConfig",
+    "data.photos": "PhotoFolder",
+    "data.representative": "RepresentativeDatasetFile TfRecordRepresentativeDatasetLoader "
+    "TfRecordRepresentativeDatasetSaver",
+    "debugging": "QuantizationDebugOptions QuantizationDebugger",
+    "errors": "EightfoldError EightfoldWarning",
+    "keras_io.registry": "register_lowering",
+    "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
+    "plan": "Plan",
+    "quanters": "AUTO",
+    "result": "QuantizedModel",
+    "runtime.verification": "Verification",
+    "statistics": "Statistics",
+    "tuning": "TunedModel tune",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+_SUBMODULES = ("compat", "qat", "quanters")
+
+if not TYPE_CHECKING:
     __all__ = sorted([*_HOMES, "quanters"])
 
 

@@ -231,7 +231,8 @@ def test_an_operator_that_the_runtime_lacks_is_named():
 
 def test_an_output_that_is_also_read_inside_and_an_input_that_is_an_output():
     model = model_from(
-        """g (float[N, 4, 8, 8] x) => (float[N, 4, 8, 8] relu, float[N, 4, 8, 8] y, float[N, 4, 8, 8] x) {
+        """g (float[N, 4, 8, 8] x)
+        => (float[N, 4, 8, 8] relu, float[N, 4, 8, 8] y, float[N, 4, 8, 8] x) {
             first = Conv(x, w)
             relu = Relu(first)
             y = Conv(relu, w)
@@ -265,7 +266,7 @@ def test_an_output_that_is_also_read_inside_and_an_input_that_is_an_output():
             ),
             "ghost",
         ),
-        (lambda: 42, "not a int"),
+        (lambda: 42, "Expected a Keras 3 model"),
     ],
     ids=["quantized", "no layers", "NaN weights", "dangling input", "no model"],
 )

@@ -107,7 +107,8 @@ def test_external_data_cannot_point_outside_the_folder(external, tmp_path, way):
 def test_subgraphs_nest_only_so_deep():
     body = "y0 = Identity(x)"
     for depth in range(1, storage.DEEPEST_NESTING + 2):
-        branches = f"then_branch = t () => (float[2] y{depth - 1}) {{ {body} }}, else_branch = e () => (float[2] z) {{ z = Neg(x) }}"
+        branches = f"then_branch = t () => (float[2] y{depth - 1}) {{ {body} }}"
+        branches += ", else_branch = e () => (float[2] z) { z = Neg(x) }"
         body = f"y{depth} = If<{branches}>(c)"
     with pytest.raises(ef.EightfoldError, match="nests subgraphs more than 24 deep"):
         ef.quantize(model_from(f"g (float[2] x, bool c) => (float[2] y{depth}) {{ {body} }}"), X)

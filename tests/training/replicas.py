@@ -1,4 +1,4 @@
-"""Trains one small QAT model under a distribution, and prints its ranges. Run by test_distribution."""
+"""For test_distribution: trains a small QAT model under a distribution, and prints its ranges."""
 
 import json
 import os
@@ -34,6 +34,7 @@ y = x[:, :2] / 4
 
 
 def train(scope):
+    keras.utils.set_random_seed(0)
     with scope:
         layers = [
             keras.Input((4,)),

@@ -15,8 +15,12 @@ ACTIVATIONS = [None, "relu", "relu6", "silu", "hard_silu", "sigmoid", "leaky_rel
 
 # Each step keeps the shape, so that any two tensors can be merged.
 STEPS = [
-    lambda r, x, y: L.Conv2D(WIDTH, r.choice([1, 3]), padding="same", activation=r.choice(ACTIVATIONS))(x),
-    lambda r, x, y: L.ReLU()(L.BatchNormalization()(L.Conv2D(WIDTH, 3, groups=r.choice([1, 2]))(L.ZeroPadding2D()(x)))),
+    lambda r, x, y: L.Conv2D(
+        WIDTH, r.choice([1, 3]), padding="same", activation=r.choice(ACTIVATIONS)
+    )(x),
+    lambda r, x, y: L.ReLU()(
+        L.BatchNormalization()(L.Conv2D(WIDTH, 3, groups=r.choice([1, 2]))(L.ZeroPadding2D()(x)))
+    ),
     lambda r, x, y: L.DepthwiseConv2D(3, padding="same", use_bias=False)(x),
     lambda r, x, y: L.SeparableConv2D(WIDTH, 3, padding="same")(x),
     lambda r, x, y: L.Dense(WIDTH, activation=r.choice(ACTIVATIONS))(x),
@@ -30,8 +34,10 @@ STEPS = [
     lambda r, x, y: x + y,
     lambda r, x, y: ops.relu(x * 0.5 + 1),
     lambda r, x, y: L.Conv2D(WIDTH, 1)(L.Concatenate()([x, y])),
-    lambda r, x, y: x * L.Conv2D(WIDTH, 1, activation="sigmoid")(L.GlobalAveragePooling2D(keepdims=True)(y)),
-]  # fmt: skip
+    lambda r, x, y: (
+        x * L.Conv2D(WIDTH, 1, activation="sigmoid")(L.GlobalAveragePooling2D(keepdims=True)(y))
+    ),
+]
 
 
 def random_model(seed):

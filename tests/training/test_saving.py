@@ -51,8 +51,10 @@ def sequential():
 
 @pytest.mark.parametrize("make", [tangled, subclassed, sequential])
 def test_a_reloaded_model_gives_the_same_outputs_and_the_same_file(make, tmp_path):
-    qat = ef.prepare_qat(make(), X)
+    model = make()
+    qat = ef.prepare_qat(model, X)
     qat(2 * X, training=True)
+    assert len(qat.weights) > len(model.weights)
     qat.save(tmp_path / "qat.keras")
     loaded = ef.load_qat(tmp_path / "qat.keras")
     np.testing.assert_array_equal(outputs_of(loaded, X), outputs_of(qat, X))

@@ -19,7 +19,7 @@ Quanter = QuanterFactory | None
 
 
 class QuantConfig:
-    """Says what is quantized, and for which runtime. `None` means float, `AUTO` the target's choice.
+    """Says what is quantized, and for which runtime. `None` is float, `AUTO` the target's choice.
 
     A layer's `activation` quanter rounds its inputs. A rule for a layer beats one for its name,
     then its type, then the rule of the block around it, then the global setting. Within a rank the
@@ -141,7 +141,7 @@ class QuantConfig:
         return SingleLayerConfig(self.activation, self.weight)
 
     def replace(self, **settings: Any) -> Self:
-        """A copy with other global settings. Those given as `None` for `target` or `effort` stay."""
+        """A copy with other global settings. `None` for `target` or `effort` keeps the old one."""
         given = {
             k: v for k, v in settings.items() if v is not None or k not in ("target", "effort")
         }

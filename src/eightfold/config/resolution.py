@@ -15,8 +15,9 @@ from eightfold.quanters import QuanterFactory
 class Resolution:
     """A node's setting and where it came from.
 
-    `layer` is the path that the rule matched. `forced` holds the node's inputs that a rule singles out, which are quantized even where the
-    target gains nothing by it. With `forced_only`, its other inputs stay float.
+    `layer` is the path that the rule matched. `forced` holds the node's inputs that a rule singles
+    out, which are quantized even where the target gains nothing by it.
+    With `forced_only`, its other inputs stay float.
     """
 
     setting: SingleLayerConfig

@@ -26,7 +26,7 @@ _SUPPORTING = (*_LAYOUT, "Cast", "Shape", "Quantizer")
 
 @dataclass
 class Lowered:
-    """A traced model. `owners` gives the innermost call of each node, and `call_named` by its name."""
+    """A traced model. `owners` has the innermost call of each node; `call_named`, by node name."""
 
     graph: FloatGraph
     tracer: Tracer

@@ -20,7 +20,7 @@ from eightfold.keras_io import internals
 from eightfold.keras_io.copying import CopiedWithModel
 
 Address = tuple[int, ...]
-"""A layer's position at each level of nesting. Names will not do: automatic ones change on loading."""
+"""A layer's position at each level of nesting. Names will not do: loading can change them."""
 
 Tap = Callable[[str, Any], Any]
 """Takes a point, such as `input:0`, `output:0`, `weight:kernel` or `gate`, and its tensor."""
@@ -181,7 +181,7 @@ def attend(
     causal: bool = False,
     tap: Tap = no_tap,
 ) -> Any:
-    """Dot-product attention in separate steps, on (batch, tokens, heads, size) and a scaled query."""
+    """Attention in separate steps, on (batch, tokens, heads, size), with the query scaled."""
     scores = ops.cast(ops.einsum("btnh,bsnh->bnts", query, key), "float32")
     if bias is not None:
         scores = scores + bias

@@ -51,8 +51,10 @@ class _Copier:
             else:
                 state = internals.state_to_copy(item)
                 vars(twin).update({name: self.copy(value) for name, value in state.items()})
-        for _, twin in list(self._copies.values()):
+        for item, twin in self._copies.values():
             internals.mend_identities(twin, self._new_id)
+            if isinstance(item, keras.Layer):
+                internals.register_with_backend(twin, item)
 
     def _new_id(self, old: int) -> int:
         return id(self._copies[old][1]) if old in self._copies else old
@@ -68,8 +70,6 @@ class _Copier:
             return self._later(item, object.__new__(type(item)))
         if isinstance(item, list | tuple | dict | set):
             return self._container(item)
-        if type(item).__name__ == "TrackableReference":  # TensorFlow's record of an attribute.
-            return type(item)(item.name, self.copy(item.ref))
         return self._callable(item)
 
     def _later(self, item: Any, twin: Any) -> Any:
@@ -77,7 +77,7 @@ class _Copier:
         return twin
 
     def _container(self, item: Any) -> Any:
-        item = getattr(item, "__wrapped__", item)  # TensorFlow wraps the containers of a layer.
+        item = internals.unwrapped(item)
         if isinstance(item, tuple):
             parts = [self.copy(part) for part in item]
             if all(new is old for new, old in zip(parts, item, strict=True)):

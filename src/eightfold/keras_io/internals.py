@@ -106,6 +106,8 @@ def attach_sublayer(model: Any, attribute: str, layer: Any) -> None:
     model._tracker.unlock()
     setattr(model, attribute, layer)
     model._tracker.locked = was_locked
+    if not any(known is layer for known in model._layers):  # Sequential keeps a list of its own.
+        vars(model)["_layers"] = [*model._layers, layer]
 
 
 def redirect_attention(twin: Any, attend: Callable[..., Any]) -> None:
@@ -138,7 +140,7 @@ def compiled_parts(operation: Any) -> list[Any]:
 
 def state_to_copy(part: Any) -> dict[str, Any]:
     """The attributes of a model's part, as they were before it was compiled and run."""
-    state = dict(vars(part))
+    state = {name: value for name, value in vars(part).items() if not name.startswith("_self_")}
     if isinstance(part, keras.Operation):
         is_model = isinstance(part, keras.Model)
         for name in state.keys() & _RUN_TIME_STATE.keys():
@@ -157,8 +159,22 @@ def mend_identities(twin: Any, new_id: Callable[[int], int]) -> None:
     elif isinstance(twin, keras.Function):
         keys = (key.partition("_") for key in twin._nodes)
         vars(twin)["_nodes"] = {f"{new_id(int(old))}_{rest}" for old, _, rest in keys}
-    if isinstance(twin, keras.Layer) and keras.backend.backend() == "torch" and twin.built:
+
+
+def register_with_backend(twin: Any, original: Any) -> None:
+    """TensorFlow and PyTorch keep their own records of a layer's parts; make the copy's."""
+    if keras.backend.backend() == "torch" and twin.built:
         twin._track_variables()
+    for name in vars(original).get("_self_unconditional_dependency_names", ()):
+        if vars(twin).get(name) is not None:
+            super(keras.Layer, twin).__setattr__(name, vars(twin)[name])
+
+
+def unwrapped(container: Any) -> Any:
+    """A list, tuple or dict without the wrapper that TensorFlow puts around a layer's."""
+    if type(container).__name__ == "ListWrapper":
+        return unwrapped(container._storage)
+    return getattr(container, "__wrapped__", container)
 
 
 def copy_variable(variable: Any) -> Any:
@@ -176,7 +192,7 @@ def copy_variable(variable: Any) -> Any:
 def backend_redirected(redirect: Callable[[str, Any, Any, Any], Any]) -> Iterator[None]:
     """Send this thread's backend operations to `redirect(name, original, args, kwargs)`.
 
-    Built-in layers call the backend directly, and `keras.ops` ends there, so this one seam sees all.
+    Built-in layers call the backend directly, and `keras.ops` ends there, so this seam sees all.
     """
     thread = threading.get_ident()
 

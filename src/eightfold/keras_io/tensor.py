@@ -41,7 +41,7 @@ class Builder:
     transposed: dict[tuple[ir.Value, Shape], Tensor] = field(default_factory=dict)
     # The weights of each weighted node as the layer passed them, and the axes of their channels.
     kernels: dict[ir.Node, tuple[Any, Shape]] = field(default_factory=dict)
-    # Shape(input) is read in place of a tensor's own batch size, which keeps readers off the tensor.
+    # The batch size is always read from the input, which keeps extra readers off inner tensors.
     batch: Size | None = None
 
     def constant(self, array: Any) -> Tensor:
@@ -82,7 +82,7 @@ class Builder:
 
 
 class Tensor:
-    """Stands in for a backend tensor. Transposes are lazy: stored axis i is logical axis `order[i]`.
+    """Stands in for a backend tensor. Transposes are lazy: stored axis i is axis `order[i]`.
 
     That keeps a channels-last model channels-first inside, with one transpose at each end.
     """

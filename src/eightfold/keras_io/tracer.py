@@ -182,8 +182,8 @@ class Tracer(Interceptor):
 def export_advice(call: Call, reason: str) -> str:
     name = type(call.operation).__name__
     return (
-        f"Cannot export the layer {call.path or call.operation.name!r} ({name}): {reason}. Write its "
-        "`call` in keras.ops, or say how it exports:\n\n"
+        f"Cannot export the layer {call.path or call.operation.name!r} ({name}): {reason}. "
+        "Write its `call` in keras.ops, or say how it exports:\n\n"
         f"    @eightfold.register_lowering({name})\n"
         "    def lower(layer, x):\n"
         '        return keras.ops.tanh(x)  # or x.onnx("Tanh"): whatever the layer computes'
@@ -201,7 +201,7 @@ def _redirect(name: str, original: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _with_known_keywords(entry: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call a lowering with the arguments that it has names for: most ignore `training` and masks."""
+    """Call a lowering with the arguments that it names: most ignore `training` and masks."""
     parameters = inspect.signature(entry).parameters.values()
     given = inspect.signature(own_call(layer)).bind(*args, **kwargs).arguments
     names = {parameter.name for parameter in parameters}

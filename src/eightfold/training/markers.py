@@ -40,7 +40,7 @@ class Marker:
 
 @dataclass(frozen=True)
 class Found:
-    """A trace with no quantizer nodes left in it, and where they were. `weights` is by node name."""
+    """A trace with no quantizer nodes left, and where they were. `weights` is by node name."""
 
     lowered: Lowered
     activations: list[Marker]

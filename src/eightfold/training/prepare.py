@@ -37,6 +37,8 @@ from eightfold.training.quantizers import ActivationQuantizer, Group, Surroundin
 from eightfold.training.reach import Point, Taps
 from eightfold.training.wiring import Wiring
 
+_AS_UNDERSCORES = str.maketrans("/:.", "___")  # What some backend refuses in a name.
+
 
 def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> Any:
     if isinstance(source_model, QatModel):
@@ -256,9 +258,7 @@ class _Placer:
 
     def _name(self, point: Point) -> str:
         repeat = f"_{point.call.number}" if point.call.number else ""
-        return f"{point.call.path or 'model'}{repeat}.{point.name}".replace("/", ".").replace(
-            ":", "_"
-        )
+        return f"{point.call.path or 'model'}{repeat}_{point.name}".translate(_AS_UNDERSCORES)
 
 
 def _with_opaque_outputs(dataset: Dataset, lowered: Lowered) -> Dataset:

@@ -18,7 +18,7 @@ from eightfold.plan import Edge
 
 @dataclass(frozen=True)
 class Point:
-    """A tap. With `clamp`, it lies before a ReLU with those limits, which rounding commutes with."""
+    """A tap. With `clamp`, it lies before a ReLU of those limits, which commutes with rounding."""
 
     call: Call
     name: str

@@ -24,8 +24,8 @@ def open_model(model: Any, safe_mode: bool = True) -> Any:
         raise ModelError(f"{model.name!r} is a single layer. Wrap it in keras.Sequential.")
     raise ModelError(
         f"This {type(model).__name__} comes from {type(model).__module__.partition('.')[0]}, which "
-        f"is Keras 2, but Eightfold needs Keras 3 (found {keras.__version__}). Build the model with "
-        "`import keras`, or export it as a SavedModel and pass that folder."
+        f"is Keras 2, but Eightfold needs Keras 3 (found {keras.__version__}). Build the model "
+        "with `import keras`, or export it as a SavedModel and pass that folder."
     )
 
 

@@ -1,4 +1,4 @@
-"""The lowering tables' entries. Each has the name and the signature of a Keras backend operation."""
+"""The lowering tables' entries. Operations have the names and signatures of Keras's backend."""
 
 from eightfold.keras_io.lowering import (
     activations,

@@ -1,0 +1,81 @@
+"""One member of each `keras.applications` family, through float export and through QAT.
+
+Prints a Markdown table. Each model runs in its own process, so that memory does not pile up.
+"""
+
+import argparse
+import subprocess
+import sys
+
+# The smallest input that each accepts and that still reaches its last layer.
+FAMILIES = {
+    "ConvNeXtTiny": 64,
+    "DenseNet121": 64,
+    "EfficientNetB0": 64,
+    "EfficientNetV2B0": 64,
+    "InceptionResNetV2": 75,
+    "InceptionV3": 75,
+    "MobileNet": 64,
+    "MobileNetV2": 64,
+    "MobileNetV3Small": 64,
+    "NASNetMobile": 64,
+    "ResNet50": 64,
+    "ResNet50V2": 64,
+    "VGG16": 32,
+    "VGG19": 32,
+    "Xception": 71,
+}
+
+
+def with_statistics(model, images):
+    """Without statistics from data, an untrained network's activations vanish."""
+    import keras
+
+    norms = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
+    for norm in norms:
+        norm.momentum = 0.0
+    model(images, training=True)
+    for norm in norms:
+        norm.momentum = 0.99
+    return model
+
+
+def measure(name: str) -> str:
+    import tempfile
+
+    import keras
+    import numpy as np
+    import onnxruntime as ort
+
+    import eightfold as ef
+
+    keras.utils.set_random_seed(0)
+    shape = (FAMILIES[name], FAMILIES[name], 3)
+    images = np.random.default_rng(0).uniform(0, 255, (8, *shape)).astype("f")
+    options = {"weights": None, "input_shape": shape, "classes": 10}
+    model = getattr(keras.applications, name)(**options)
+    model.layers[-1].activation = keras.activations.linear
+    with_statistics(model, images)
+    expected = keras.ops.convert_to_numpy(model(images))
+    with tempfile.TemporaryDirectory() as folder:
+        ef.export_float(model, f"{folder}/float.onnx")
+        session = ort.InferenceSession(f"{folder}/float.onnx")
+    error = np.abs(session.run(None, {session.get_inputs()[0].name: images})[0] - expected).max()
+    qat = ef.prepare_qat(model, images)
+    qat.compile(keras.optimizers.SGD(1e-6), "mse")
+    assert np.isfinite(qat.train_on_batch(images, expected))
+    found = ef.convert(qat).verify(images)
+    cells = name, f"{error / np.ptp(expected):.0e}", found.integer_kernels, found.float_kernels
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(FAMILIES))
+    names = parser.parse_args().models
+    if len(names) == 1:
+        print(measure(names[0]), flush=True)
+    else:
+        print("| Model | Float export error | Integer kernels | Float kernels |\n|---|---|---|---|")
+        sys.stdout.flush()
+        sys.exit(max(subprocess.run([sys.executable, __file__, n]).returncode for n in names))
