@@ -79,7 +79,7 @@ class Histogram:
         for start in range(0, flat.size, _CHUNK):
             chunk = flat[start : start + _CHUNK]
             positions = np.floor(chunk * bins_per_unit) + np.float32(BINS // 2)
-            counts += np.bincount(positions.astype(np.intp), minlength=BINS)
+            counts += np.bincount(positions.astype(np.int32), minlength=BINS)
             zeros += int(np.count_nonzero(chunk == 0))
         counts[BINS // 2] -= zeros
         return cls(counts, zeros, exponent)

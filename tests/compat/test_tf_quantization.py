@@ -58,6 +58,8 @@ def test_a_mistyped_field_or_constant_is_refused():
         tfq.QuantizationOptions().signature_key = "embed"
     with pytest.raises(ef.EightfoldError, match="Nearest: 'METHOD_DYNAMIC_RANGE_INT8'"):
         preset("DYNAMIC_RANGE_INT8")
+    with pytest.raises(ef.EightfoldError, match="takes the type bool, not 'false'"):
+        tfq.QuantizationOptions(enable_per_channel_quantization="false")
 
 
 @pytest.mark.parametrize(

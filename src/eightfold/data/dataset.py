@@ -36,7 +36,7 @@ class Dataset:
     """Checked batches for a model with `inputs`. It can be iterated any number of times."""
 
     def __init__(self, data: Any, inputs: Sequence[InputSpec]) -> None:
-        self.source = data.source if isinstance(data, Dataset) else Source.of(data)
+        self.source: Source = data.source if isinstance(data, Dataset) else Source.of(data)
         self.inputs = tuple(inputs)
         sizes = {spec.batch_size for spec in inputs} - {None}
         self.fixed_batch_size = sizes.pop() if len(sizes) == 1 else None

@@ -1,5 +1,6 @@
 """Files and folders of samples, told apart by their content first and their names second."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -50,9 +51,14 @@ def open_path(path: Path) -> Reader | PhotoFolder:
 
 def open_files(paths: Sequence[Path]) -> Reader:
     readers = [(path, _reader_of(path) or _refuse(path)) for path in paths]
-    return lambda inputs: (
-        FromFile(item, path) for path, read in readers for item in read(path, inputs)
-    )
+
+    def read_all(inputs: Inputs) -> Iterator[FromFile]:
+        items = (FromFile(item, path) for path, read in readers for item in read(path, inputs))
+        if (first := next(items, None)) is None:
+            raise DataError(f"{paths[0]} holds no samples. Save about 100 real inputs.")
+        return itertools.chain([first], items)
+
+    return read_all
 
 
 def _read_folder(folder: Path, files: list[Path], inputs: Inputs) -> Iterator[FromFile]:

@@ -68,6 +68,8 @@ def _is_labelled(data: Any) -> bool:
     """Whether `data` is `(inputs, labels)`, rather than a tuple of two batches."""
     if not (isinstance(data, tuple) and len(data) == 2):
         return False
+    if all(isinstance(part, Mapping) for part in data):
+        return set(data[0]) != set(data[1])
     return _is_table(data[0]) or (isinstance(data[0], list) and not is_structure(data[1]))
 
 
@@ -118,7 +120,7 @@ def _from_iterator(items: Iterator[Any]) -> Source:
 def _from_callable(make: Callable[[], Any]) -> Source:
     def read(inputs: Inputs) -> Iterable[Any]:
         made = make()
-        return made if inspect.isgenerator(made) else Source.of(made)._items(inputs)
+        return made if isinstance(made, Iterator) else Source.of(made)._items(inputs)
 
     return Source(read)
 

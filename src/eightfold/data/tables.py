@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from eightfold.data.array_files import LazyArray
-from eightfold.data.spec import Inputs, is_structure, to_numpy
+from eightfold.data.spec import Inputs, InputSpec, is_structure, to_numpy
 from eightfold.errors import DataError, listing
 
 # Arrays are cut into batches of about this many numbers, which bounds the activations' memory.
@@ -27,7 +27,8 @@ def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
         feeds = part.get(None, part)
         return feeds if labels is None else (feeds, to_numpy(labels[rows]))
 
-    specs = {None: inputs[0], **{spec.name: spec for spec in inputs}} if inputs else {}
+    specs: dict[str | None, InputSpec] = {None: inputs[0]} if inputs else {}
+    specs |= {spec.name: spec for spec in inputs or ()}
     known = [(specs[n], c.shape) for n, c in columns.items() if n in specs and c.shape]
     lengths = {name or "inputs": c.shape[0] for name, c in columns.items() if c.shape}
     if not lengths or (known and all(spec.lacks_batch_axis(shape) for spec, shape in known)):

@@ -1,15 +1,19 @@
 """Dataclasses that are filled in as protobuf messages are, and that also take plain assignment."""
 
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from enum import EnumType
+from numbers import Integral, Real
 from typing import Any, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from eightfold.errors import ConfigError, nearest
 
 T = TypeVar("T")
+
+_PLAIN_TYPES: dict[Any, Any] = {bool: Integral, int: Integral, float: Real, str: str | os.PathLike}
 
 
 class Repeated(list[T], Generic[T]):
@@ -44,6 +48,8 @@ class Message:
             raise ConfigError(
                 f"{type(self).__name__} has no field {name!r}. {nearest(name, kinds)}"
             )
+        if not isinstance(value, _PLAIN_TYPES.get(kinds[name], object)):
+            raise ConfigError(f"{name} takes the type {kinds[name].__name__}, not {value!r}.")
         super().__setattr__(name, converted(value, kinds[name]))
 
     def CopyFrom(self, other: Self) -> None:
@@ -54,7 +60,7 @@ class Message:
 
 
 def converted(value: Any, kind: Any) -> Any:
-    """`value` as a field of type `kind`: from a dict, a constant's name, or TensorFlow's message."""
+    """`value` as a field of type `kind`: from a dict, a constant's name or a protobuf message."""
     if get_origin(kind) is Repeated:
         return Repeated(get_args(kind)[0], [value] if isinstance(value, str) else value or ())
     if get_origin(kind) is dict:

@@ -63,7 +63,7 @@ def with_exclusions(
         for key, signature in signatures.items()
         for node, origins in signature.origins.items()
     }
-    is_excluded = {}
+    is_excluded: dict[tuple[str, str], bool] = {}
     for spec in options.unit_wise_quantization_specs:
         excludes = spec.quantization_method.preset_method == Preset.METHOD_NO_QUANTIZE
         for unit in spec.unit:
@@ -72,8 +72,9 @@ def with_exclusions(
                 raise _no_match(unit, [op for ops in operations.values() for op in ops])
             is_excluded |= dict.fromkeys(nodes, excludes)
     configs = {key: config.replace() for key in signatures}
-    for key, node in filter(is_excluded.__getitem__, is_excluded):
-        configs[key].add_layer_config(node, activation=None, weight=None)
+    for (key, node), excluded in is_excluded.items():
+        if excluded:
+            configs[key].add_layer_config(node, activation=None, weight=None)
     return configs
 
 
