@@ -65,9 +65,8 @@ def prepare_and_convert() -> None:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         ef.convert(qat).save(f"{folder}/int8.onnx")
-    print(
-        f"ResNet50: prepare_qat {preparing:.1f} s, convert and save {time.perf_counter() - start:.1f} s"
-    )
+    converting = time.perf_counter() - start
+    print(f"ResNet50: prepare_qat {preparing:.1f} s, convert and save {converting:.1f} s")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ class Site:
     @property
     def name(self) -> str:
         """Unique within a plan."""
-        return "{}:{}".format(*self.edges[0]) if self.edges else self.tensor
+        return "{}[input {}]".format(*self.edges[0]) if self.edges else self.tensor
 
     @property
     def parameters(self) -> tuple[Array, Array]:

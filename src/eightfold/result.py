@@ -19,7 +19,7 @@ from eightfold.placement.targets import target_named
 from eightfold.plan import Plan
 from eightfold.runtime.integer_io import IntegerIO
 from eightfold.runtime.measure import measure
-from eightfold.runtime.session import Session
+from eightfold.runtime.session import UNFUSED, Session
 from eightfold.runtime.verification import Verification
 
 
@@ -65,7 +65,9 @@ class QuantizedModel:
 
     @cached_property
     def _session(self) -> Session:
-        return Session(self._model)
+        is_native = self.plan.target.startswith("onnxruntime")
+        # Fused, another runtime's file could saturate this one's kernels.
+        return Session(self._model, settings=None if is_native else UNFUSED)
 
     def __repr__(self) -> str:
         integer = sum(layer.status == "integer" for layer in self.plan.layers)

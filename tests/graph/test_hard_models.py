@@ -115,6 +115,23 @@ def test_weights_in_constant_nodes_behind_transposes_and_in_local_functions():
     assert kernels(quantized(model, ROWS))["QGemm"] == 2
 
 
+def test_a_mean_over_the_image_runs_in_integers_whatever_tensors_are_called():
+    model = model_from(
+        """g (float[N, 4, 8, 8] x) => (float[N, 3] y) {
+            conv = Conv(x, w)
+            mean = ReduceMean<keepdims = 0>(conv, axes)
+            y = Gemm(mean, m)
+        }""",
+        18,
+        w=(4, 4, 1, 1),
+        axes=np.array([-1, -2]),
+        m=(4, 3),
+    )
+    model.graph.node[0].output[0] = model.graph.node[1].input[0] = "conv:0"  # As TensorFlow does.
+    counts = kernels(quantized(model, IMAGES + 1))
+    assert (counts["QLinearConv"], counts["QLinearGlobalAveragePool"]) == (1, 1)
+
+
 def test_gemm_in_all_its_forms():
     model = model_from(
         """g (float[32, 16] x) => (float[32, 8] a, float[16, 8] b, float[32, 8] c) {

@@ -132,6 +132,19 @@ def test_frozen_layers_and_their_ranges_stay_bit_identical():
     assert after.scale("head") != before.scale("head")
 
 
+def test_freezing_a_layer_later_stills_the_ranges_on_both_its_sides():
+    x = normal(8, 16, 16, 3)
+    qat = ef.prepare_qat(small_cnn(), x)
+    qat.get_layer("conv2").trainable = False
+    before = Graph(ef.convert(qat))
+    qat(3 * x, training=True)
+    after = Graph(ef.convert(qat))
+    moved = [
+        after.scale(layer) != before.scale(layer) for layer in ("conv1", "conv2", "add", "head")
+    ]
+    assert moved == [True, False, False, True]
+
+
 def test_the_freeze_callback_stops_ranges_and_statistics_but_not_weights():
     qat, seen = ef.prepare_qat(mlp(), X), []
 
@@ -248,7 +261,7 @@ def test_learned_steps_get_gradients():
     steps = [v for v in qat.trainable_weights if v.name in ("log_gain", "adjustment")]
     before = [numpy(v).copy() for v in steps]
     trained(qat, X, Y)
-    assert len(steps) == 4
+    assert {v.name for v in steps} == {"log_gain", "adjustment"}
     assert all((numpy(v) != old).any() for v, old in zip(steps, before, strict=True))
 
 

@@ -114,7 +114,7 @@ def test_custom_objects_are_needed_only_as_for_the_source(tmp_path):
     ef.prepare_qat(model, normal(4, 3), config=ef.QuantConfig(Halved())).save(
         tmp_path / "qat.keras"
     )
-    del ef.quanters._REGISTRY["Halved"]
+    del ef.quanters.base._REGISTRY["Halved"]
     with pytest.raises(ef.EightfoldError, match="Twice"):
         ef.load_qat(tmp_path / "qat.keras")
     assert float_kernels(ef.convert(ef.load_qat(tmp_path / "qat.keras", {"Twice": Twice}))) == 0

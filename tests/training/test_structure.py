@@ -17,7 +17,7 @@ from tests.keras_support import (
     subclassed,
     trained,
 )
-from tests.support import Graph, float_kernels, kernels, normal, run
+from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
 
 pytestmark = pytest.mark.keras
 
@@ -152,6 +152,19 @@ def test_attention_products_are_covered_where_target_or_rule_asks(target, dropou
     ]
     assert len(products) == 6
     assert all(graph.is_quantized(name, 0) and graph.is_quantized(name, 1) for name in products)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+def test_integer_inputs_and_outputs(target):
+    x = normal(8, 16, 16, 3)
+    qat = ef.prepare_qat(small_cnn(), x, config=ef.QuantConfig(target=target, integer_io=True))
+    result = ef.convert(qat)
+    ends = (*result.model.graph.input, *result.model.graph.output)
+    assert [end.type.tensor_type.elem_type for end in ends] == [
+        3 if target == "tensorrt" else 2
+    ] * 2
+    scale, zero_point = result.plan.output_site("head").parameters
+    assert sqnr(outputs_of(qat, x)[0], (result.predict(x)[0] - np.float32(zero_point)) * scale) > 25
 
 
 def test_recurrent_layers_stay_float_and_say_so():

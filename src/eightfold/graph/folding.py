@@ -80,7 +80,11 @@ def _fold_padding(conv: ir.Node, reader: ir.Node, pad: ir.Node) -> bool:
     fill = constant_of(pad.inputs[2]) if input_of(pad, 2) else _ZERO
     if amounts is None or fill is None or fill.any() or amounts.min() < 0:
         return False
-    order = slice(None) if reader is conv else list(reader.attributes["perm"].as_ints())
+    order = (
+        list(range(len(amounts) // 2))
+        if reader is conv
+        else list(reader.attributes["perm"].as_ints())
+    )
     before, after = amounts.reshape(2, -1)[:, order]
     is_plain = pad.attributes.get_string("mode", "constant") == "constant"
     is_explicit = conv.attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID")
@@ -92,6 +96,9 @@ def _fold_padding(conv: ir.Node, reader: ir.Node, pad: ir.Node) -> bool:
     conv.attributes["pads"] = ir.AttrInt64s("pads", total.tolist())
     conv.attributes.pop("auto_pad", None)
     reader.replace_input_with(0, pad.inputs[0])
+    if reader is not conv:
+        sizes = operand(pad).shape
+        reader.outputs[0].shape = sizes and ir.Shape([sizes[axis] for axis in order])
     return True
 
 

@@ -14,7 +14,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, version_converter
 
 from eightfold.errors import ModelError
-from eightfold.graph.editing import Editor, constant_of, input_of, operator_of
+from eightfold.graph.editing import Editor, constant_of, input_of, is_float, operator_of, rank_of
 from eightfold.graph.precision import retype
 from eightfold.graph.storage import name_everything
 from eightfold.graph.weights import BIAS, Weights
@@ -67,6 +67,9 @@ def normalize(model: ir.Model) -> None:
         _assume_float_around_weights(node)
         if operator_of(node) == "Gemm":
             _make_gemm_plain(node, editor)
+        elif operator_of(node) == "ReduceMean":
+            _make_mean_a_pooling(node, editor)
+    editor.finish()
 
 
 def require_opset(model: ir.Model, version: int) -> None:
@@ -119,6 +122,26 @@ def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
         beta = np.float32(node.attributes.get_float("beta", 1.0))
         editor.set_constant(node, BIAS, np.resize(bias, channels) * beta, "bias")
         node.attributes.pop("beta", None)
+
+
+def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
+    """A mean over an image's height and width has integer kernels only as GlobalAveragePool."""
+    given = constant_of(input_of(node, 1))
+    axes = node.attributes.get_ints("axes", []) if given is None else given.tolist()
+    if rank_of(node.inputs[0]) != 4 or sorted(axis % 4 for axis in axes) != [2, 3]:
+        return
+    if not is_float(mean := node.outputs[0]):
+        return
+    keeps_axes = node.attributes.get_int("keepdims", 1)
+    node.op_type = "GlobalAveragePool"
+    node.attributes.clear()
+    node.resize_inputs(1)
+    if not keeps_axes:
+        readers = list(mean.uses())
+        flat = editor.add("Flatten", [mean], f"{node.name}/Flatten")
+        flat.type, flat.shape = mean.type, mean.shape
+        editor.reroute(mean, flat, readers)
+        mean.shape = ir.Shape([*(flat.shape or [None, None]), 1, 1])
 
 
 @contextmanager

@@ -58,6 +58,12 @@ def graph_of(model: Any) -> Any:
     return model if isinstance(model, Functional) else None
 
 
+def nodes_of(functional: Any) -> list[Any]:
+    """The graph's calls, in the order in which they run."""
+    by_depth = functional._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
 def declared_inputs(functional: Any) -> Any:
     return functional._inputs_struct
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,8 @@ class QatModel:
             internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
         )
         source.pop("compile_config", None)
+        # Keras serializes our config once more, which would wrap the tuples in a build config.
+        source = json.loads(json.dumps(source))
         operations = list(walk(self))
         places = {id(operation): index for index, (_, operation) in enumerate(operations)}
         quantizers = [quantizer for *_, quantizer in wiring.connections()]
@@ -212,7 +215,10 @@ def _find(model: Any, wiring: Wiring, address: Address, kind: str, name: str, ca
 def _describe(quantizer: Any, places: dict[int, int], numbers: dict[int, int]) -> dict[str, Any]:
     entry = {"layer": keras.saving.serialize_keras_object(quantizer)}
     if isinstance(quantizer, ActivationQuantizer):
-        return entry | {"group": [numbers[id(member)] for member in quantizer.group.members]}
+        return entry | {
+            "group": [numbers[id(member)] for member in quantizer.group.members],
+            "served": [places[id(layer)] for layer in quantizer.served.members],
+        }
     around = quantizer.surroundings
     links = (
         places.get(id(around.layer)),
@@ -225,6 +231,7 @@ def _describe(quantizer: Any, places: dict[int, int], numbers: dict[int, int]) -
 def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[Any]) -> None:
     if isinstance(quantizer, ActivationQuantizer):
         quantizer.group = Group([quantizers[number] for number in entry["group"]])
+        quantizer.served = Group([operations[place] for place in entry["served"]])
     else:
         links = zip(entry["surroundings"], (operations, quantizers, operations), strict=True)
         quantizer.surroundings = Surroundings(
@@ -234,7 +241,7 @@ def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[
 
 def _describe_replacement(place: int, replacement: Replacement) -> dict[str, Any]:
     setting = QuantConfig(replacement.setting.activation, replacement.setting.weight)
-    build = keras.saving.serialize_keras_object(replacement.layer.get_build_config())
+    build = json.loads(json.dumps(replacement.layer.get_build_config()))
     name = keras.saving.get_registered_name(type(replacement.layer))
     return {"at": place, "class": name, "setting": setting.to_toml(), "build": build}
 
@@ -249,5 +256,5 @@ def _rebuild_replacement(entry: Any, operation: Any, config: QuantConfig) -> Rep
     setting = toml.loads(entry["setting"], QuantConfig).global_config
     replacement = make_replacement(target, operation, setting, config)
     if entry["build"]:
-        replacement.layer.build_from_config(keras.saving.deserialize_keras_object(entry["build"]))
+        replacement.layer.build_from_config(entry["build"])
     return replacement

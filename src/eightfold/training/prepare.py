@@ -16,7 +16,7 @@ from eightfold.config import QuantConfig
 from eightfold.config.resolution import Resolver
 from eightfold.data import Dataset, Source
 from eightfold.errors import EightfoldWarning, ModelError
-from eightfold.graph.editing import name_of
+from eightfold.graph.editing import clamp_bounds, name_of, sole_consumer
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.graph.storage import inputs_of
 from eightfold.graph.weights import Weights
@@ -152,6 +152,7 @@ class _Placer:
                 )
                 feeding = self._quantizer_of(source, groups) if has_integer_bias else None
                 self._weight(weights, site, point, feeding)
+                self._serve(point, weights, source, groups)
 
     def calibrate(self, dataset: Dataset) -> None:
         own = [
@@ -242,6 +243,18 @@ class _Placer:
         if quantizer.adjustment is not None:
             quantizer.calibrate(as_array(vars(layer)[point.name.partition(":")[2]]), site.quanter)
         self._connect(point, quantizer)
+
+    def _serve(
+        self, point: Point, weights: Weights, source: Site | None, groups: dict[str, Group]
+    ) -> None:
+        """Tie the ranges on both sides of a layer to it, so that freezing it stills them."""
+        layer, output = self.lowered.original(point.call), weights.node.outputs[0]
+        clamp = sole_consumer(output)
+        result = clamp.outputs[0] if clamp and clamp_bounds(clamp) else output
+        for site in (source, self.plan.output_site(result.name)):
+            if quantizer := self._quantizer_of(site, groups):
+                for member in quantizer.group.members:
+                    member.served.members.append(layer)
 
     def _normalization(self, host: str) -> Any:
         """The BatchNormalization layer that is folded into this node."""

@@ -98,7 +98,7 @@ class ActivationQuantizer(_Quantizer):
         self.serves_output = serves_output  # Whether it stands for an output site.
         # The limits of a ReLU that follows, when the tensor after it is out of reach.
         self.clamp = None if clamp is None else tuple(clamp)
-        self.group = Group([self])
+        self.group, self.served = Group([self]), Group([])
         # The lowest value, the highest, and the weight of the batches averaged so far.
         self.state = self._state("range", (3,), 0)
         self.log_gain = self._state("log_gain", (), 0, True) if self.tracking == "learned" else None
@@ -140,7 +140,7 @@ class ActivationQuantizer(_Quantizer):
                 values, self.clamp[0], np.inf if self.clamp[1] is None else self.clamp[1]
             )
         seen = _extremes(ops.stop_gradient(values), training)
-        moves = trainable and not self.frozen
+        moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
         if training:
             self._observe(seen, moves)
         scale, zero_point = self.parameters(fallback=None if training else seen)
@@ -187,9 +187,9 @@ class ActivationQuantizer(_Quantizer):
 
 @dataclass
 class Group(CopiedWithModel):
-    """Quantizers that share a scale. Not a list, which Keras would track as sublayers."""
+    """Quantizers that share a scale, or the layers that one serves. Keras would track a list."""
 
-    members: list[ActivationQuantizer]
+    members: list[Any]
 
 
 @dataclass

@@ -46,7 +46,7 @@ def prelu(layer: Any, inputs: Tensor) -> Any:
     return inputs.stored.onnx("PRelu", np.ascontiguousarray(slopes)).viewed(inputs.order)
 
 
-def _vanish(layer: Any, data: Any, **_: Any) -> Any:
+def vanish(layer: Any, data: Any, **_: Any) -> Any:
     return data
 
 
@@ -54,4 +54,4 @@ def _vanish(layer: Any, data: Any, **_: Any) -> Any:
 for _name in dir(layers):
     _is_augmentation = _name.startswith("Rand") or _name in ("AugMix", "CutMix", "MixUp", "Mosaic")
     if _is_augmentation and _name != "RandomCrop":
-        register_lowering(getattr(layers, _name), _vanish)
+        register_lowering(getattr(layers, _name), vanish)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -88,10 +89,30 @@ def batch_normalization(
     if not builder_of(mean, variance, offset, scale) and x.stored_axis(axis) == 1:
         statistics = map(as_array, (scale, offset, mean, variance))
         return unary("BatchNormalization", x, *statistics, epsilon=float(epsilon))
-    shape = [channels if index == axis % x.ndim else 1 for index in range(x.ndim)]
     gain = ops.multiply(scale, ops.rsqrt(ops.add(variance, epsilon)))
     shift = ops.subtract(offset, ops.multiply(mean, gain))
-    return x * ops.reshape(gain, shape) + ops.reshape(shift, shape)
+    return x * _spread(gain, x, axis) + _spread(shift, x, axis)
+
+
+@lowers("rms_normalization")
+def rms_normalization(x: Tensor, scale: Any = None, axis: Any = -1, epsilon: Any = None) -> Any:
+    energy = ops.mean(ops.square(x), axis, keepdims=True)
+    scaled = x * ops.rsqrt(energy + (keras.config.epsilon() if epsilon is None else epsilon))
+    return scaled if scale is None else scaled * _spread(scale, x, axis)
+
+
+@lowers("layer_normalization")
+def layer_normalization(
+    x: Tensor, gamma: Any = None, beta: Any = None, axis: Any = -1, epsilon: Any = None
+) -> Any:
+    scaled = rms_normalization(x - ops.mean(x, axis, keepdims=True), gamma, axis, epsilon)
+    return scaled if beta is None else scaled + _spread(beta, x, axis)
+
+
+def _spread(weights: Any, x: Tensor, axis: Any) -> Any:
+    """Weights along `axis`, shaped to broadcast over `x`."""
+    axes = np.atleast_1d(axis) % x.ndim
+    return ops.reshape(weights, [size if i in axes else 1 for i, size in enumerate(x.shape)])
 
 
 _REDUCTIONS: dict[str, Any] = {

@@ -1,0 +1,71 @@
+"""Writes docs/supported.md from the lowering, operator and target tables."""
+
+import os
+import textwrap
+from pathlib import Path
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "supported.md"
+
+HEAD = """\
+# Supported layers and operators
+
+`python scripts/list_supported.py` writes this page from the tables in the source.
+
+## Keras
+
+A layer exports if its `call` uses only the operations below, whether it is built in or your own.
+That covers the convolution, dense, embedding, attention, normalization, pooling, reshaping, merging,
+rescaling and activation layers, and `Lambda`. For any other, see
+[`register_lowering`](qat.md#custom-layers-and-subclassed-models). Not exported: text and lookup
+layers, ConvLSTM, stateful or custom recurrent cells, and `ops.cond`, `ops.scan` and other control flow.
+"""
+
+
+def names(items) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(items))
+
+
+def page() -> str:
+    from eightfold.keras_io import lowering
+    from eightfold.keras_io.registry import LAYERS, OPERATIONS
+    from eightfold.placement.operators import OPERATORS
+    from eightfold.placement.targets import TARGETS
+    from eightfold.training.quantizers import default_layer_mapping
+
+    own = {
+        cls: entry
+        for cls, entry in LAYERS.items()
+        if entry.__module__.startswith(lowering.__name__)
+    }
+    vanishing = {cls for cls, entry in own.items() if entry is lowering.layers.vanish}
+    paragraphs = {
+        "Weights that are quantized": {cls.__name__ for cls in default_layer_mapping()},
+        "Layers exported as a whole": {cls.__name__ for cls in own.keys() - vanishing},
+        "Layers that vanish on export": {cls.__name__ for cls in vanishing},
+        "Operations": {name for name in OPERATIONS if not name.startswith("_")},
+    }
+    lines = [HEAD]
+    for title, items in paragraphs.items():
+        lines.append(textwrap.fill(f"**{title}:** {names(items)}.", 100) + "\n")
+    lines += [
+        "## ONNX\n",
+        "Opset 11 and later. An operator that is not listed stays float, and the plan says so. One",
+        "without weights runs in integers only between integer layers.\n",
+        "| Operators | Behaviour | Integer kernels on |",
+        "|---|---|---|",
+    ]
+    rows: dict[tuple[str, str], list[str]] = {}
+    for name, operator in OPERATORS.items():
+        targets = names(target.name for target in TARGETS.values() if name in target.kernels)
+        rows.setdefault((operator.role.value.capitalize(), targets), []).append(name)
+    lines += [f"| {names(found)} | {role} | {targets} |" for (role, targets), found in rows.items()]
+    lines.append(
+        "\n`Gather` from a constant matrix is an embedding: its rows are stored as integers."
+    )
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

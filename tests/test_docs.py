@@ -1,0 +1,92 @@
+"""The manual's code runs, its links lead somewhere, and its generated page is up to date."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import eightfold as ef
+from eightfold.cli import main
+from scripts.list_supported import PAGE, page
+from tests.keras_support import small_cnn
+from tests.support import normal, residual_network, run
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(<!-- extras -->\n)?```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def blocks_of(path):
+    found = BLOCK.findall(path.read_text(encoding="utf-8"))
+    return [
+        (bool(extras), language, code) for extras, language, code in found if language != "text"
+    ]
+
+
+def cases():
+    for path in PAGES:
+        if blocks := blocks_of(path):
+            yield pytest.param(path, False, id=path.stem)
+        if any(extras for extras, _, _ in blocks):
+            yield pytest.param(path, True, id=f"{path.stem} with extras", marks=pytest.mark.extras)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The files that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    model, test = residual_network(), normal(64, 3, 16, 16, seed=1)
+    onnx.save(model, "model.onnx")
+    small_cnn().save("model.keras")
+    np.save("calibration.npy", normal(64, 3, 16, 16))
+    np.savez("test.npz", x=test, labels=run(model, test).argmax(axis=1))
+    np.save("images.npy", normal(64, 16, 16, 3))
+    np.save("labels.npy", np.arange(64) % 10)
+    Path("photos").mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 24, 32, 3), "u1")):
+        Image.fromarray(pixels).save(f"photos/{index}.jpg")
+
+
+@pytest.mark.parametrize(("path", "with_extras"), list(cases()))
+def test_code_blocks_run(path, with_extras, workspace):
+    namespace = {"__name__": "__docs__"}
+    for extras, language, code in blocks_of(path):
+        if extras and not with_extras:
+            continue
+        if language == "python":
+            exec(compile(code, path.name, "exec"), namespace)
+        elif language == "toml":
+            Path("block.toml").write_text(code, encoding="utf-8")
+            ef.QuantConfig.load("block.toml")
+        else:
+            assert language == "sh"
+            for line in filter(str.strip, code.replace("\\\n", " ").splitlines()):
+                if words := shlex.split(line, comments=True):
+                    assert (words[0], main(words[1:])) == ("eightfold", 0), line
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_links_lead_somewhere(path):
+    prose = BLOCK.sub("", path.read_text(encoding="utf-8"))
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = path.parent / name if name else path
+        assert target.exists(), name
+        assert not anchor or anchor in anchors_of(target), anchor
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [path.name for path in PAGES[1:] if f"{path.name})" not in readme] == []
+
+
+def test_the_list_of_supported_layers_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == page(), "Run scripts/list_supported.py"
