@@ -23,6 +23,7 @@ from eightfold.graph.editing import (
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
+from eightfold.placement.patterns import is_pointwise
 from eightfold.placement.targets import Target
 from eightfold.plan import Edge, Layer, Plan, Site, Status
 
@@ -114,9 +115,12 @@ class _Completion:
         is_product = node.op_type == "MatMul" and len(inputs) == 2
         is_dynamic = any(site.format.dynamic for site in rounded)
         fuses_branch = node.op_type == "Add" and not self.target.owns_outputs
+        is_light = not self.target.owns_outputs and (
+            operator.role is Role.PASSES or is_pointwise(node)
+        )
         needs_result = self.target.needs_output_site(node)
         obstacles = {
-            "the target fuses it into the layers around it": self._is_seen_through(node),
+            "the target fuses it into the layers around it": is_light and not any(inputs),
             "the target has no integer kernel for it": operator_of(node) not in self.target.kernels,
             "its weights are not one constant matrix or kernel": operator.role is Role.WEIGHTED
             and not (Weights.of(node) or is_product),
@@ -134,10 +138,6 @@ class _Completion:
         if why is None:
             return "integer", ""
         return "partial" if is_partial else "float", self.reasons.get(name, why)
-
-    def _is_seen_through(self, node: ir.Node) -> bool:
-        is_light = operator_for(node).role in (Role.CLAMPS, Role.PASSES)
-        return is_light and not self.target.owns_outputs and node.op_type not in self.target.kernels
 
     def _add_scalar_sites(self, node: ir.Node) -> None:
         if operator_for(node).role is not Role.COMPUTES or not self.target.owns_outputs:

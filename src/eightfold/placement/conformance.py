@@ -61,8 +61,8 @@ def _rounding(node: ir.Node, target: Target) -> _Findings:
     )
     yield f"{kind} cannot be {code_type.name.lower()}", code_type not in allowed
     if rounding.is_blockwise:
-        is_whole_byte = code_type.is_integer() and code_type.bitwidth > 4
-        yield "Blocks are for 4-bit codes", is_whole_byte and not target.owns_outputs
+        is_wide = code_type.is_integer() and code_type.bitwidth > target.block_bits
+        yield f"Blocks are for codes of at most {target.block_bits} bits", is_wide
     else:
         yield "Activations must have one scale", is_activation and rounding.has_many_scales
 

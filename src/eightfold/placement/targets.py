@@ -27,6 +27,7 @@ class Target:
             next Q at no cost.
         symmetric: Whether activations must be int8 with zero point 0. Otherwise they are uint8.
         weight_bits: The widest weights that it computes exactly.
+        block_bits: The widest weights that can have a scale for each block.
         pair_safe: Whether weights are scaled so that x86 without VNNI cannot saturate.
         attention: Whether products of two activations are quantized without a rule that asks.
         grouped_transposes: Whether it takes a ConvTranspose with groups and integer weights.
@@ -48,6 +49,7 @@ class Target:
     seen_through: frozenset[str] = frozenset()
     symmetric: bool = False
     weight_bits: int = 8
+    block_bits: int = 4
     pair_safe: bool = False
     attention: bool = False
     grouped_transposes: bool = True
@@ -127,6 +129,7 @@ _ONNXRUNTIME = Target(
     stored_types=_types("INT4 UINT4 INT8 UINT8 INT16 UINT16 INT32"),
     owns_outputs=True,
     float_outputs=frozenset({"Gemm", "MatMul"}),
+    block_bits=8,
     pair_safe=True,
     takes_16_bits=True,
     takes_dynamic=True,
@@ -143,7 +146,6 @@ _OPENVINO = Target(
     stored_types=_types("INT4 UINT4 INT8 UINT8 INT32"),
     seen_through=frozenset({"Identity", "Pad", "Resize"}),
     pair_safe=True,
-    attention=True,
 )
 _TENSORRT = Target(
     "tensorrt",

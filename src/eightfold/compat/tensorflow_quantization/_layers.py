@@ -24,13 +24,19 @@ def class_of(operation: Any) -> str:
     return type(operation).__name__
 
 
+def is_block(layer: Any) -> bool:
+    """Whether it is a nested model, or a user's layer that is made of other layers."""
+    is_users = not type(layer).__module__.startswith("keras.")
+    return isinstance(layer, keras.Model) or (is_users and bool(internals.children_of(layer)))
+
+
 def layers_by_path(model: Any, prefix: str = "") -> dict[str, Any]:
     """Every layer, also inside nested models and the user's own blocks."""
     found = {}
     for layer in internals.children_of(model):
         if isinstance(layer, keras.Layer):
             found[prefix + layer.name] = layer
-            if isinstance(layer, keras.Model) or not type(layer).__module__.startswith("keras."):
+            if is_block(layer):
                 found |= layers_by_path(layer, f"{prefix}{layer.name}/")
     return found
 

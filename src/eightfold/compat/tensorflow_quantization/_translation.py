@@ -5,20 +5,18 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 
 from eightfold.compat.tensorflow_quantization import quantize_wrappers as wrappers
 from eightfold.compat.tensorflow_quantization._errors import UsageError
-from eightfold.compat.tensorflow_quantization._layers import class_of, layers_by_path
+from eightfold.compat.tensorflow_quantization._layers import class_of, is_block, layers_by_path
+from eightfold.compat.tensorflow_quantization._spec import LayerConfig
 from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper
 from eightfold.config import QuantConfig
 from eightfold.errors import EightfoldWarning, listing, nearest
 from eightfold.quanters import QuanterFactory
-
-if TYPE_CHECKING:
-    from eightfold.compat.tensorflow_quantization.quantize import LayerConfig
 
 _log = logging.getLogger(__name__)
 
@@ -39,38 +37,42 @@ def add_rules(
     """Add a rule for each layer that gets a quantizer, and say whether any does."""
     layers, registered = layers_by_path(model), _registered_wrappers()
     by_class, by_layer = _class_entries(entries, registered), _layer_entries(entries, layers)
-    has_rules, unsupported = False, []
+    has_rules, left_out = False, []
     for path, layer in layers.items():
         kind = class_of(layer)
         entry, wrapper = by_layer.get(id(layer)) or by_class.get(kind), registered.get(kind)
-        if wrapper is None:
-            if entry and (entry.quantize_input or entry.quantize_weight):
-                _warn(f"The layer {path!r} stays float, as there is no {kind}{_SUFFIX}.")
-            elif defaults and not entry and isinstance(layer, (*config.default_qat_layer_mapping,)):
-                unsupported.append(path)
-            continue
         is_default = defaults and kind not in wrappers.DISABLED_LAYER_QUANTIZATION_DEFAULT
         # A block may hold a layer that it never calls, which Keras leaves unbuilt.
-        if not (entry or is_default) or not layer.built:
-            continue
-        _warn_of_own_code(wrapper)
-        inputs = _picked_inputs(entry, layer)
-        has_input = inputs != [] and (entry is None or entry.quantize_input)
-        has_weight = not issubclass(wrapper, _WEIGHTLESS) and (
-            entry is None or entry.quantize_weight
-        )
-        if has_input or has_weight:
-            activation, weight = (quanter if on else None for on in (has_input, has_weight))
-            config.add_layer_config(layer, activation, weight, inputs=inputs or None)
-            has_rules = True
-    if unsupported:
+        if wrapper and (entry or is_default) and layer.built:
+            has_rules |= _add_rule(config, layer, wrapper, entry or LayerConfig(), quanter)
+        elif entry and (entry.quantize_input or entry.quantize_weight):
+            _warn(f"The layer {path!r} stays float, as there is no {kind}{_SUFFIX}.", depth=4)
+        elif is_default and not entry and _has_kernel(layer):
+            left_out.append(path)
+    if left_out:
         _log.warning(
             "NVIDIA's recipe leaves these layers in float: %s. Define a <Class>%s for each of "
             "their classes, or use eightfold.prepare_qat.",
-            listing(unsupported),
+            listing(left_out),
             _SUFFIX,
         )
     return has_rules
+
+
+def _add_rule(
+    config: QuantConfig, layer: Any, wrapper: type, entry: LayerConfig, quanter: QuanterFactory
+) -> bool:
+    _warn_of_own_code(wrapper)
+    inputs = _picked_inputs(entry, layer)
+    activation = quanter if entry.quantize_input and inputs != [] else None
+    weight = quanter if entry.quantize_weight and not issubclass(wrapper, _WEIGHTLESS) else None
+    if activation or weight:
+        config.add_layer_config(layer, activation, weight, inputs=inputs if activation else None)
+    return bool(activation or weight)
+
+
+def _has_kernel(layer: Any) -> bool:
+    return not is_block(layer) and any(weight.ndim > 1 for weight in layer.trainable_weights)
 
 
 def _registered_wrappers() -> dict[str, type]:
@@ -117,17 +119,17 @@ def _layer_entries(
     return found
 
 
-def _picked_inputs(entry: LayerConfig | None, layer: Any) -> list[int] | None:
+def _picked_inputs(entry: LayerConfig, layer: Any) -> list[int] | None:
     """`None` means all. Only a layer that takes a list has inputs to choose from."""
     given = getattr(layer, "input", None)
-    if entry is None or entry.quantization_index is None or not isinstance(given, list | tuple):
+    if entry.quantization_index is None or not isinstance(given, list | tuple):
         return None
     picked = keras.tree.flatten(entry.quantization_index)
     if beyond := [index for index in picked if index not in range(len(given))]:
         _warn(
             f"The layer {layer.name!r} has {len(given)} inputs, so the quantization_index "
             f"{beyond} is out of range, and ignored.",
-            depth=5,
+            depth=6,
         )
     return [int(index) for index in picked if index not in beyond]
 
@@ -138,9 +140,9 @@ def _warn_of_own_code(wrapper: type) -> None:
         _warn(
             f"{wrapper.__name__}.call is not run: the class only turns quantization on. To train "
             "through your own code, use QuantConfig.add_qat_layer_mapping.",
-            depth=5,
+            depth=6,
         )
 
 
-def _warn(message: str, depth: int = 4) -> None:
+def _warn(message: str, depth: int) -> None:
     warnings.warn(message, EightfoldWarning, stacklevel=depth)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec
+from eightfold.compat.tensorflow_quantization._spec import QuantizationSpec
 
 
 class CustomQDQInsertionCase:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 from eightfold.compat.tensorflow_quantization._errors import UsageError
+from eightfold.compat.tensorflow_quantization._spec import LayerConfig, QuantizationSpec
 from eightfold.compat.tensorflow_quantization._translation import add_rules
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.config import QuantConfig
@@ -20,51 +20,7 @@ from eightfold.models import open_keras
 from eightfold.pipeline import prepare_qat
 from eightfold.quanters import Auto
 
-
-@dataclass
-class LayerConfig:
-    """What to quantize of one layer, or of every layer of a class."""
-
-    name: str | None = None
-    is_keras_class: bool = False
-    quantize_input: bool = True
-    quantize_weight: bool = True
-    quantization_index: Sequence[int] | None = None
-
-
-class QuantizationSpec:
-    """A list of entries. One for a layer beats one for its class, and the later of two wins."""
-
-    def __init__(self) -> None:
-        self.layers: list[LayerConfig] = []
-
-    def add(
-        self,
-        name: str | Sequence[str],
-        is_keras_class: bool | Sequence[bool] = False,
-        quantize_input: bool | Sequence[bool] = True,
-        quantize_weight: bool | Sequence[bool] = True,
-        quantization_index: Sequence[Any] | None = None,
-    ) -> None:
-        """Add an entry for a layer's name or path, or for a class's name.
-
-        With a list of names, each other argument is one value for all, or a list as long.
-        """
-        settings = (is_keras_class, quantize_input, quantize_weight, quantization_index)
-        if isinstance(name, list | tuple):
-            columns = [s if isinstance(s, list | tuple) else [s] * len(name) for s in settings]
-            if any(len(column) != len(name) for column in columns):
-                raise UsageError(
-                    f"With {len(name)} names, each list of settings needs {len(name)} items, but "
-                    f"their lengths are {[len(column) for column in columns]}."
-                )
-            rows = list(zip(name, *columns, strict=True))
-        else:
-            rows = [(name, *settings)]
-        self.layers += [LayerConfig(*row) for row in rows]
-
-    def __str__(self) -> str:
-        return "\n".join(map(repr, self.layers))
+__all__ = ["LayerConfig", "QuantizationSpec", "quantize_model"]
 
 
 def quantize_model(
