@@ -156,7 +156,10 @@ class Anatomy:
             layer.nodes.append(follower)
             layer.result = follower.outputs[0]
             layer.constants += self._pairing.constants(follower, head)
-        outputs = [r for r in self.ranges_after(layer.result) if r.grid and not self._is_input(r)]
+        # A reader's input range that nothing bypasses is fused into the layer, like its own.
+        is_alone = sole_consumer(layer.result) is not None
+        roundings = self.ranges_after(layer.result)
+        outputs = [r for r in roundings if r.grid and (is_alone or not self.is_input(r))]
         layer.output = outputs[0] if outputs else None
         return layer
 
@@ -189,13 +192,13 @@ class Anatomy:
         tensors = (rounding.source, *rounding.results, *clamped)
         return next(filter(None, (self.plan.output_site(value.name) for value in tensors)), None)
 
-    def _is_input(self, rounding: Range) -> bool:
+    def is_input(self, rounding: Range) -> bool:
         return rounding in self.sites and self.sites[rounding].kind == "input"
 
     def _maker_of(self, rounding: Range) -> Layer | None:
         """The layer whose own result this rounds, as far as the layers are known."""
         node = rounding.source.producer()
-        return None if self._is_input(rounding) else self.layer_of.get(node)
+        return None if self.is_input(rounding) else self.layer_of.get(node)
 
     def _owner(self, rounding: Range) -> Layer | None:
         site = self.sites.get(rounding)

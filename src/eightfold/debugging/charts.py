@@ -28,9 +28,9 @@ class HistogramChart:
 
 
 def histogram_chart(tally: RangeTally) -> HistogramChart | None:
-    if tally.histogram is None:
+    grid, histogram = tally.grid, tally.histogram()
+    if histogram is None:
         return None
-    grid, histogram = tally.grid, tally.histogram
     low, high = min(tally.low, grid.low), max(tally.high, grid.high)
     edges = np.linspace(low, high, BARS + 1)
     below = np.interp(edges, histogram.edges, np.concatenate([[0], histogram.counts.cumsum()]))

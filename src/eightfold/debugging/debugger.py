@@ -61,7 +61,7 @@ class QuantizationDebugger:
         options = _checked(debug_options or QuantizationDebugOptions())
         if self._is_given:
             made_with = None if config is None else self._base
-            self._subject = Subject.of(self._float, quantized_model, self._dataset, made_with)
+            self._subject = Subject.of(self._float, quantized_model, source, made_with)
         else:
             self._subject = self._quantized(configured(self._base, options, self._float))
         self.options = options
@@ -87,7 +87,7 @@ class QuantizationDebugger:
     def run(self) -> None:
         """Measure every layer, and the whole model, in one pass over the data."""
         self._clear()
-        survey = self._subject.survey(self._dataset, self._options, self._whole_batches)
+        survey = self._subject.survey(self._options, self._whole_batches)
         fidelity = survey.fidelity
         overall = {
             "sqnr": fidelity.sqnr,
@@ -110,7 +110,9 @@ class QuantizationDebugger:
 
     def verdict(self) -> Verdict:
         """Whether the model is healthy, in a sentence."""
-        return verdict_on(self._surveyed(), self.ranking(), self._subject.notes)
+        if self._verdict is None:
+            self._verdict = verdict_on(self._subject, self._surveyed(), self.ranking())
+        return self._verdict
 
     def suggested_config(self) -> QuantConfig:
         """The model's config, with the changes that mend every layer that raises an alarm."""
@@ -151,13 +153,14 @@ class QuantizationDebugger:
 
     def _quantized(self, config: QuantConfig) -> Subject:
         result = stages.quantize_graph(self._float, config, self._dataset)
-        return Subject.of(self._float, result, self._dataset)
+        return Subject.of(self._float, result, self._dataset.source)
 
     def _clear(self) -> None:
         self.layer_statistics: dict[str, dict[str, float]] | None = None
         self.model_statistics: dict[str, float] | None = None
         self._survey: Survey | None = None
         self._ranking: list[Finding] | None = None
+        self._verdict: Verdict | None = None
 
     def _surveyed(self) -> Survey:
         if self._survey is None:

@@ -168,7 +168,8 @@ class _Advisor:
             if shared and shared[0].grid == rounding.grid:
                 return self._keepers(shared[0])
         maker = anatomy.layer_of.get(rounding.source.producer())
-        needs_codes = maker and maker.output and maker.op_type not in ("Gemm", "MatMul")
+        is_own = maker and maker.output and not anatomy.is_input(maker.output)
+        needs_codes = is_own and maker and maker.op_type not in ("Gemm", "MatMul")
         return [*(maker.nodes[:1] if maker and needs_codes else ()), *self._readers(rounding)]
 
     def _readers(self, rounding: Range, computing: bool = False) -> Iterator[ir.Node]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
 from eightfold.config import QuantConfig
-from eightfold.data import Batch, Dataset
+from eightfold.data import Batch, Dataset, Source
 from eightfold.debugging.anatomy import Anatomy
 from eightfold.debugging.effects import measure_effects
 from eightfold.debugging.findings import Finding, findings_of
@@ -18,15 +18,16 @@ from eightfold.debugging.samples import rows_of
 from eightfold.debugging.survey import Survey
 from eightfold.debugging.tallies import WeightTally
 from eightfold.debugging.twin import float_twin, open_session
-from eightfold.errors import ModelError, listing
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.models import is_keras
 from eightfold.pipeline import convert, open_quantized
 from eightfold.result import QuantizedModel
 from eightfold.runtime.fidelity import Fidelity
-from eightfold.runtime.measure import Predict, predictor
+from eightfold.runtime.measure import Predict, predictor, shared_inputs, with_outputs_of
+from eightfold.runtime.session import UNFUSED
 
+_KERNEL_SAMPLES = 4
 _SAME_FUNCTION_DB = 50.0
 _PLAIN_ROUNDING = 0.5  # The most rmse/scale that rounding to the nearest code can leave.
 
@@ -42,16 +43,17 @@ class Subject:
     quantized: ir.Model
     anatomy: Anatomy
     config: QuantConfig
+    dataset: Dataset
     twin_is_exact: bool = True
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
-        cls, source: FloatGraph, given: Any, dataset: Dataset, config: QuantConfig | None = None
+        cls, source: FloatGraph, given: Any, data: Source, config: QuantConfig | None = None
     ) -> Subject:
         given = convert(given) if is_keras(given) else given
-        quantized, origin = open_quantized(given), source
-        _check_same_interface(source.model, quantized)
+        quantized, origin = with_outputs_of(source.model, open_quantized(given)), source
+        dataset = Dataset(data, shared_inputs(source.model, quantized))
         if isinstance(given, QuantizedModel):
             config = config or given.config
             if any(site.rule == "trained" for site in given.plan.sites):
@@ -61,22 +63,33 @@ class Subject:
         config = config or QuantConfig(
             target=anatomy.plan.target if anatomy.plan else "onnxruntime"
         )
-        subject = cls(source.model, quantized, anatomy, config)
+        subject = cls(source.model, quantized, anatomy, config, dataset)
         if not (isinstance(given, QuantizedModel) and given._float_model is source.model):
             subject._check_twin(next(rows_of(next(iter(dataset)), dataset)), origin is source)
         return subject
 
-    def survey(
-        self, dataset: Dataset, options: QuantizationDebugOptions, whole_batches: bool = False
-    ) -> Survey:
+    def survey(self, options: QuantizationDebugOptions, whole_batches: bool = False) -> Survey:
         survey = Survey(self.anatomy, options)
         exact = None if self.twin_is_exact else _predictor(self.float_model)
-        survey.run(dataset, whole_batches, _predictor(self.quantized), exact)
+        survey.run(self.dataset, whole_batches, _predictor(self.quantized), exact)
         return survey
 
     def rank(self, survey: Survey, checkpoint: Callable[[], None] = lambda: None) -> list[Finding]:
         effects = measure_effects(survey, _predictor(self.quantized), checkpoint)
         return findings_of(survey, effects, self.config)
+
+    def kernel_loss(self, survey: Survey) -> float:
+        """The dB that this CPU's fused kernels lose against the file's own arithmetic."""
+        names, rows = list(survey.fidelity.outputs), survey.kept.rows()[:_KERNEL_SAMPLES]
+        expected = list(map(_predictor(self.float_model), rows))
+
+        def sqnr(settings: Mapping[str, str]) -> float:
+            actual, fidelity = _predictor(self.quantized, settings), Fidelity(names)
+            for row, outputs in zip(rows, expected, strict=True):
+                fidelity.add(outputs, actual(row), None)
+            return fidelity.sqnr
+
+        return sqnr(UNFUSED) - sqnr({})
 
     def _check_twin(self, row: Batch, uses_float_weights: bool) -> None:
         plan = self.anatomy.plan
@@ -99,15 +112,5 @@ class Subject:
             )
 
 
-def _predictor(model: ir.Model) -> Predict:
-    return predictor(model, open_session(model))
-
-
-def _check_same_interface(float_model: ir.Model, quantized: ir.Model) -> None:
-    ours, theirs = ([name_of(v) for v in model.graph.inputs] for model in (float_model, quantized))
-    if set(ours) != set(theirs) or len(float_model.graph.outputs) != len(quantized.graph.outputs):
-        raise ModelError(
-            f"These are not the same model: the float one has the inputs {listing(ours)} and "
-            f"{len(float_model.graph.outputs)} outputs, the quantized one {listing(theirs)} and "
-            f"{len(quantized.graph.outputs)}. Pass the model that was quantized."
-        )
+def _predictor(model: ir.Model, settings: Mapping[str, str] | None = None) -> Predict:
+    return predictor(model, open_session(model, settings))

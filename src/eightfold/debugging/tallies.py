@@ -17,6 +17,8 @@ from eightfold.statistics import Histogram
 # TFLite's metrics see every value. The others see this many of each tensor in each sample.
 _VALUES_A_SAMPLE = 8192
 _FEWEST_POSITIONS = 8
+_BINNED_A_SAMPLE = 2048
+_SAMPLES_A_BINNING = 16
 
 
 def thinned(x: Array, axis: int, turn: int) -> Array:
@@ -120,13 +122,14 @@ class RangeTally:
 
     grid: Grid
     rounding: Ratio = field(default_factory=Ratio)
-    histogram: Histogram | None = None
     low: float = math.inf
     high: float = -math.inf
     count: int = 0
     clipped: int = 0
     clipping_noise: float = 0
     _seen: int = 0
+    _histogram: Histogram | None = None
+    _unbinned: list[Array] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._used = np.zeros(self.grid.levels, bool)
@@ -147,8 +150,17 @@ class RangeTally:
         self.rounding.add(some, steps * np.float32(grid.scale) - some)
         self._seen += some.size
         self._used[steps.astype(np.intp) + (grid.zero_point - grid.lowest)] = True
-        histogram = Histogram.of(some)
-        self.histogram = self.histogram.merge(histogram) if self.histogram else histogram
+        self._unbinned.append(some.ravel()[:: -(-some.size // _BINNED_A_SAMPLE) | 1].copy())
+        if len(self._unbinned) == _SAMPLES_A_BINNING:
+            self.histogram()
+
+    def histogram(self) -> Histogram | None:
+        """Merging is slow, so values wait to be binned several samples at a time."""
+        if self._unbinned:
+            new = Histogram.of(np.concatenate(self._unbinned))
+            self._histogram = self._histogram.merge(new) if self._histogram else new
+            self._unbinned.clear()
+        return self._histogram
 
     def _add_clipped(self, excess: Array) -> None:
         self.clipped += excess.size

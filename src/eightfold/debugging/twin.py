@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,6 +16,7 @@ from eightfold.runtime.session import Session
 
 # Packed for speed, every matrix is copied; above this size, the runtime reads them from the file.
 _LARGEST_TO_PACK = 256 << 20
+_UNPACKED = {"session.disable_prepacking": "1"}
 
 
 class Twin:
@@ -73,9 +76,9 @@ def float_twin(anatomy: Anatomy) -> Twin:
     return twin
 
 
-def open_session(model: ir.Model) -> Session:
+def open_session(model: ir.Model, settings: Mapping[str, str] | None = None) -> Session:
     is_large = weight_bytes(model) > _LARGEST_TO_PACK
-    return Session(model, settings={"session.disable_prepacking": str(int(is_large))})
+    return Session(model, settings={**(_UNPACKED if is_large else {}), **(settings or {})})
 
 
 def _alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

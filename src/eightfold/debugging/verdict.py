@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from eightfold.debugging.findings import Finding
+from eightfold.debugging.subject import Subject
 from eightfold.debugging.survey import Survey
 from eightfold.errors import listing
 from eightfold.runtime.advice import POOR_SQNR
+from eightfold.runtime.saturation import cpu_saturates
 
 _NOTABLE_DB = 1.0
+_NOTABLE_KERNEL_DB = 2.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Verdict:
         return "\n".join([self.headline, *self.notes])
 
 
-def verdict_on(survey: Survey, findings: Sequence[Finding], notes: Sequence[str]) -> Verdict:
+def verdict_on(subject: Subject, survey: Survey, findings: Sequence[Finding]) -> Verdict:
+    notes = [*subject.notes, *_kernel_trouble(subject, survey)]
     alarms, sqnr = [finding for finding in findings if finding.alarm], survey.fidelity.sqnr
     collapses = list(_collapses(survey))
     if len(alarms) == 1:
@@ -55,6 +59,18 @@ def _collapses(survey: Survey) -> Iterator[str]:
                 f"The output {name!r} has collapsed to a constant at {listing(collapsed[1])} of "
                 f"axis {collapsed[0]}, which the whole output's SQNR hides."
             )
+
+
+def _kernel_trouble(subject: Subject, survey: Survey) -> Iterator[str]:
+    if (loss := subject.kernel_loss(survey)) > _NOTABLE_KERNEL_DB:
+        weighted = [layer for layer in survey.layers if layer.weights]
+        worst = sorted(weighted, key=lambda layer: survey.layers[layer].own.sqnr)[:3]
+        hint = " This CPU has no VNNI, so products can saturate 16 bits." if cpu_saturates() else ""
+        yield (
+            f"The runtime's kernels lose {loss:.1f} dB against the file's own arithmetic.{hint} "
+            "The ranking counts rounding only, but each layer's own SQNR counts this too: it is "
+            f"lowest in {listing(layer.name for layer in worst)}."
+        )
 
 
 def _caveats(survey: Survey) -> Iterator[str]:

@@ -62,8 +62,8 @@ class Candidates:
     def rank(self, model: QuantizedModel) -> list[Finding]:
         self._checkpoint()
         rows = self._interruptible(Dataset([x.feeds for x in self._rows], self._calibration.inputs))
-        subject = Subject.of(self._source, model, rows)
-        return subject.rank(subject.survey(rows, QuantizationDebugOptions()), self._checkpoint)
+        subject = Subject.of(self._source, model, rows.source)
+        return subject.rank(subject.survey(QuantizationDebugOptions()), self._checkpoint)
 
     def costs(self) -> Counter[str]:
         return float_costs(self._folded, self._rows[0])

@@ -1,0 +1,47 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from eightfold.cli import main
+from eightfold.quanters import Auto
+from tests.debugging.cases import IMAGES, chain, planted
+
+NAME = "[bold red]c2[/]\x1b[2J"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = chain()
+    model.graph.node[2].name = NAME
+    onnx.save(model, "float.onnx")
+    np.save("data.npy", IMAGES[:8])
+    planted(NAME, model, weight=Auto(bits=3)).save("int8.onnx")
+    return tmp_path
+
+
+def test_it_prints_the_ranking_as_text_and_writes_both_files(folder, capsys):
+    command = "debug float.onnx int8.onnx --data data.npy --html r.html --csv l.csv --top 2"
+    assert main(command.split()) == 0
+    printed = capsys.readouterr().out
+    assert "One layer hurts this model: [bold red]c2[/]\\x1b[2J." in printed
+    assert "only 3 bits" in printed and "\x1b" not in printed
+    assert "only 3 bits" in (folder / "r.html").read_text("utf-8")
+    assert (folder / "l.csv").read_text().startswith("op_name,tensor_idx,")
+
+
+def test_it_quantizes_by_itself_and_gives_json(folder, capsys):
+    assert main("debug float.onnx --data data.npy --exclude c1 --json".split()) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert document["healthy"]
+    assert {x["name"] for x in document["ranking"]} == {NAME, "c3", "flat", "head"}
+
+
+@pytest.mark.parametrize(
+    "arguments", ["int8.onnx float.onnx", "float.onnx --html float.onnx", "float.onnx gone.onnx"]
+)
+def test_bad_input_is_status_2(folder, capsys, arguments):
+    assert main(["debug", *arguments.split(), "--data", "data.npy"]) == 2
+    assert "did not expect" not in capsys.readouterr().err
