@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import eightfold as ef
+from eightfold.cli.app import app
 from eightfold.cli.output import Outcome
 
 
@@ -33,7 +35,7 @@ def test_version(eightfold):
     assert (done.status, done.out) == (0, f"eightfold {ef.__version__}\n")
 
 
-@pytest.mark.parametrize("command", ["quantize", "verify", "inspect", "demo"])
+@pytest.mark.parametrize("command", ["quantize", "verify", "inspect", "debug", "tune", "demo"])
 def test_every_command_takes_the_shared_options(eightfold, command):
     shown = eightfold(f"{command} --help").out
     assert "--json" in shown
@@ -98,3 +100,12 @@ def test_paths_with_spaces_and_accents_on_an_ascii_terminal(eightfold):
     assert done.returncode == 0
     assert r"r\xe9sultat final.onnx" in done.stdout
     assert output.read_bytes() == Path("int8.onnx").read_bytes()
+
+
+def test_the_reference_names_every_option():
+    reference = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
+    commands = typer.main.get_command(app).commands
+    del commands["demo"]  # It has a page of its own.
+    flags = {flag for c in commands.values() for option in c.params for flag in option.opts}
+    assert "--min-sqnr" in flags
+    assert [flag for flag in flags if flag.startswith("-") and f"`{flag}" not in reference] == []
