@@ -18,6 +18,11 @@ from eightfold.placement.place import place
 from eightfold.placement.targets import target_named
 from eightfold.plan import Plan
 from eightfold.refinement.bias_correction import correct_biases
+from eightfold.refinement.ranges import with_least_error_ranges
+from eightfold.refinement.rounding import compensate
+from eightfold.refinement.short_kernels import fit_short_kernels
+from eightfold.refinement.smoothing import smooth
+from eightfold.refinement.speed import speed_up
 from eightfold.result import QuantizedModel
 from eightfold.statistics import Statistics
 
@@ -41,7 +46,7 @@ def quantize_graph(
     """The whole road. `source` is not changed; `statistics` spares the calibration pass."""
     draft = decide(source, config)
     statistics = statistics or observe(draft, dataset)
-    return finish(calibrate(draft, statistics))
+    return finish(calibrate(draft, statistics, dataset))
 
 
 def decide(source: FloatGraph, config: QuantConfig) -> Draft:
@@ -53,7 +58,8 @@ def decide(source: FloatGraph, config: QuantConfig) -> Draft:
 
 
 def observe(draft: Draft, dataset: Dataset | None) -> Statistics:
-    watch = Watchlist.for_plan(draft.plan, moments=draft.config.effort != "fast")
+    effort = draft.config.effort
+    watch = Watchlist.for_plan(draft.plan, moments=effort != "fast", thorough=effort == "high")
     if dataset is not None:
         return collect(draft.graph, dataset, watch)
     if watch.tensors:
@@ -64,18 +70,32 @@ def observe(draft: Draft, dataset: Dataset | None) -> Statistics:
     return Statistics("")
 
 
-def calibrate(draft: Draft, statistics: Statistics) -> Draft:
-    """Fill in the scales, and apply the accuracy methods that the effort pays for."""
-    graph, config = draft.graph, draft.config
+def calibrate(draft: Draft, statistics: Statistics, dataset: Dataset | None = None) -> Draft:
+    """Fill in the scales, and apply the accuracy methods that the effort pays for.
+
+    Only high effort's rounding reads `dataset`. Without it, weights round to the nearest code.
+    """
+    graph, plan, config = draft.graph.copy(), draft.plan, draft.config
+    is_high = config.effort == "high"
+    if config.effort != "fast":
+        plan, statistics = smooth(graph, plan, statistics, equalize=is_high)
+    if is_high:
+        plan = with_least_error_ranges(graph, plan, statistics)
     integer_bias = target_named(config.target).encoding.integer_bias
-    plan = scale_activations(draft.plan, statistics, config.float16)
+    plan = scale_activations(plan, statistics, config.float16)
     plan = scale_weights(graph, plan, integer_bias, config.float16)
+    if config.effort != "fast":
+        plan = fit_short_kernels(graph, plan, config.float16)
+    if is_high and dataset is not None:
+        compensate(graph, plan, statistics, dataset)
     if config.effort != "fast":
         correct_biases(graph, plan, statistics)
     return Draft(draft.source, graph, plan, config)
 
 
 def finish(draft: Draft) -> QuantizedModel:
-    config, encoding = draft.config, target_named(draft.config.target).encoding
-    model = emit(draft.graph, draft.plan, encoding, config.integer_io, config.float16)
-    return QuantizedModel(model, draft.plan, config, draft.source.model)
+    """Rewrite a copy of the graph for speed, and write the plan into it."""
+    graph, config, target = draft.graph.copy(), draft.config, target_named(draft.config.target)
+    plan = speed_up(graph, draft.plan, target)
+    model = emit(graph, plan, target.encoding, config.integer_io, config.float16)
+    return QuantizedModel(model, plan, config, draft.source.model)

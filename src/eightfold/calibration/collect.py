@@ -24,27 +24,32 @@ class Watchlist:
     """The tensors whose extremes and histograms are wanted, and the layers whose moments are.
 
     A tensor that is not `required` is dropped, rather than refused, if it holds infinities.
+    With `channels`, convolutions get the range and the energy of each input channel as well.
     """
 
     tensors: Collection[str] = ()
     histograms: Collection[str] = ()
     layers: Collection[str] = ()
     required: bool = True
+    channels: bool = False
 
     @classmethod
-    def for_plan(cls, plan: Plan, moments: bool) -> Watchlist:
+    def for_plan(cls, plan: Plan, moments: bool, thorough: bool = False) -> Watchlist:
+        """What the plan's quanters need; if `thorough`, all that high effort can use."""
         sites = [s for s in plan.sites if s.kind != "weight" and s.quanter and not s.format.dynamic]
         return cls(
             {site.tensor for site in sites},
-            {site.tensor for site in sites if site.quanter and site.quanter.needs_histogram},
+            {s.tensor for s in sites if thorough or (s.quanter and s.quanter.needs_histogram)},
             {site.layer for site in plan.sites if site.kind == "weight" and moments},
+            channels=thorough,
         )
 
     @classmethod
     def everything(cls, graph: FloatGraph) -> Watchlist:
         values = values_by_name(graph.graph).items()
         tensors = {name for name, value in values if is_float(value) and not is_constant(value)}
-        return cls(tensors, tensors, {name_of(node) for node in graph.graph}, required=False)
+        layers = {name_of(node) for node in graph.graph}
+        return cls(tensors, tensors, layers, required=False, channels=True)
 
 
 def stream(
@@ -75,7 +80,7 @@ def collect(
 ) -> Statistics:
     statistics = Statistics(fingerprint)
     layers = [
-        _LayerInputs(weights, statistics.moments)
+        _LayerInputs(weights, statistics.moments, watch.channels)
         for node in graph.graph
         if node.name in watch.layers
         and (weights := Weights.of(node))
@@ -115,13 +120,15 @@ def collect(
 
 @dataclass
 class _LayerInputs:
-    """Gathers one layer's moments. A convolution gets only its mean window, as (taps, channels)."""
+    """Gathers one layer's moments. A convolution's `total` is by window, as (taps, channels)."""
 
     weights: Weights
     moments: dict[str, Moments]
+    by_channel: bool
     # Cutting windows is slow but linear, so it is done once, on the sum of equal-sized images.
     _summed: Array = field(default_factory=lambda: np.empty(0))
     _count: int = 0
+    _channels: Moments | None = None
 
     @property
     def tensor(self) -> str:
@@ -139,6 +146,12 @@ class _LayerInputs:
             self._summed = np.zeros(x.shape[1:], np.float32)
         self._summed += x[0] if len(x) == 1 else x.sum(axis=0)
         self._count += len(x)
+        if self.by_channel:
+            planes = x.reshape(*x.shape[:2], -1)
+            squares = np.einsum("ncp,ncp->c", planes, planes).astype(float)
+            bounds = planes.min(axis=(0, 2)), planes.max(axis=(0, 2))
+            seen = Moments(*bounds, np.empty(0), squares, x.size // x.shape[1])
+            self._channels = self._channels.merge(seen) if self._channels else seen
 
     def flush(self) -> None:
         if self._count:
@@ -146,8 +159,11 @@ class _LayerInputs:
             positions = view.shape[: len(self.weights.shape) - 1]
             total = view.sum(axis=tuple(range(len(positions))), dtype=float)
             none, count = np.empty(0), self._count * int(np.prod(positions))
-            self._record(Moments(none, none, total.reshape(-1, view.shape[-1]), none, count))
-        self._count = 0
+            seen = self._channels or Moments(none, none, none, none, 1)
+            squares = seen.squares * (count / seen.count)
+            total = total.reshape(-1, view.shape[-1])
+            self._record(Moments(seen.low, seen.high, total, squares, count))
+        self._count, self._channels = 0, None
 
     def _record(self, moments: Moments) -> None:
         accumulate(self.moments, name_of(self.weights.node), moments)

@@ -11,6 +11,7 @@ from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.errors import ConfigError, ModelError
 from eightfold.graph.editing import name_of, operand
+from eightfold.graph.emit.codes import slabs
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.plan import Plan, Site
@@ -95,10 +96,12 @@ def _weight_parameters(weights: Weights, site: Site) -> tuple[Array, Array]:
         sharing = rows if format.per_channel else rows.reshape(1, -1)
     if not np.isfinite([rows.min(), rows.max()]).all():
         raise ModelError(f"The weights of layer {site.layer!r} hold NaN or infinity.")
-    ranges = site.quanter.choose_weight_ranges(sharing, format)
-    scale, zero_point = arithmetic.parameters(*ranges, format)
+    ranges = [site.quanter.choose_weight_ranges(sharing[part], format) for part in slabs(sharing)]
+    low, high = map(np.concatenate, zip(*ranges, strict=True))
+    scale, zero_point = arithmetic.parameters(low, high, format)
     if format.pair_safe:
-        floor = arithmetic.pair_safe_scale(rows, weights.input_channels)
+        channels = weights.input_channels
+        floor = np.concatenate([arithmetic.pair_safe_scale(rows[s], channels) for s in slabs(rows)])
         scale = np.maximum(scale, floor if format.per_channel else floor.max())
     if format.block_size:
         blocks = scale.reshape(len(rows), -1)

@@ -1,11 +1,26 @@
-"""Rewrites that keep a float graph's function, and the record that lets them be made again."""
+"""Makes the rewrites in a file's record again, so that its names can be found in float."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
+from eightfold.errors import EightfoldError, ModelError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
+from eightfold.refinement.record import Rewriter, steps_of
+from eightfold.refinement.rescaling import rescale
+from eightfold.refinement.stem import transpose_early, unroll_rows
+from eightfold.refinement.tokens import select_token
+
+# Files hold these names, so they never change.
+_REWRITES: dict[str, Callable[..., object]] = {
+    "rescale": rescale,
+    "select_token": select_token,
+    "transpose_early": transpose_early,
+    "unroll_rows": unroll_rows,
+}
 
 
 def replay(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
@@ -13,4 +28,17 @@ def replay(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
     graph = float_graph.copy()
     kept = {node.name for node in quantized.graph}
     fold(graph, lambda host, guest: guest.name not in kept)
+    try:
+        steps = steps_of(quantized)
+        rewriter = Rewriter(graph)
+        for rewrite, arguments in steps:
+            _REWRITES[rewrite](rewriter, **arguments)
+    except EightfoldError:
+        raise
+    except (AssertionError, LookupError, RecursionError, TypeError, ValueError) as cause:
+        raise ModelError(
+            f"The quantized file's record of rewrites does not fit this float model ({cause!r}). "
+            "Pass the model that the file was made from."
+        ) from cause
+    rewriter.finish()
     return graph

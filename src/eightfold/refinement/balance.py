@@ -1,0 +1,180 @@
+"""Searches for the channel gains that give a layer the least rounding noise.
+
+The noise has a closed form. Rounding to a step adds step²/12 to each value. That of an activation
+reaches the output through the weights that read it, and that of a weight through its input's
+variance. A gain on a channel trades one against the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from eightfold.arithmetic import Array, Format
+from eightfold.graph.weights import Weights
+from eightfold.refinement.record import recordable
+from eightfold.statistics import Moments
+
+_STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)
+_SHRUNK_SHARES = np.array([0.002, 0.01, 0.05, 0.2, 0.5, 0.8])
+_LARGEST_GAIN = 2.0**12
+_SAMPLED_OUTPUTS = 256
+
+
+@dataclass(frozen=True)
+class Channels:
+    """What calibration saw of each channel of a tensor."""
+
+    low: Array
+    high: Array
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def of(cls, moments: Moments) -> Channels:
+        mean = np.atleast_2d(moments.total).mean(axis=0) / moments.count
+        variance = np.maximum(moments.squares / moments.count - mean**2, 0)
+        return cls(moments.low, moments.high, mean, variance)
+
+    def with_room(self, ceiling: float) -> Channels:
+        """One channel's extremes come from few values, so a gain that trusted them would clip it."""
+        centre = np.clip(self.mean, self.low, self.high)
+        below, above = self._widened(centre - self.low), self._widened(self.high - centre)
+        # A bound that most channels meet is the activation function's own.
+        floor = self.low.min() if np.median(self.low) <= 0.99 * self.low.min() else -np.inf
+        low, high = np.maximum(centre - below, floor), np.minimum(centre + above, ceiling)
+        return Channels(low, high, self.mean, self.variance)
+
+    def _widened(self, reach: Array) -> Array:
+        """The further out in its tail an extreme lies, the less it says of the next one."""
+        is_alive = self.variance > 0
+        deviations = reach / np.sqrt(np.where(is_alive, self.variance, np.inf))
+        own = reach * (1 + np.minimum(0.03 * deviations, 0.4))
+        # A channel that seldom fires may yet reach as far as the widest of the ordinary ones.
+        alive = reach[is_alive] if is_alive.any() else reach
+        ordinary = min(np.quantile(alive, 0.98), 3 * np.median(alive))
+        conceivable = np.where(is_alive, reach * (deviations / 2) ** 2, np.inf)
+        return np.asarray(np.maximum(own, np.minimum(ordinary, conceivable)))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A layer's weights, as far as their noise depends on the gains of its input channels.
+
+    Attributes:
+        peaks: The largest magnitudes over the taps, as (groups, sampled outputs, inputs).
+        shares: How much the noise of one weight of each of those outputs counts.
+        energy: For each input channel, how much of its noise reaches the outputs.
+        power: For each input channel, how much of a weight's noise it passes on.
+    """
+
+    peaks: Array
+    shares: Array
+    energy: Array
+    power: Array
+    format: Format
+
+    @classmethod
+    def of(cls, weights: Weights, format: Format, channels: Channels, has_bias: bool) -> Reader:
+        rows, groups = weights.rows(), weights.groups
+        kernels = rows.reshape(groups, len(rows) // groups, -1, weights.input_channels)
+        stride = -(-kernels.shape[1] // _SAMPLED_OUTPUTS)
+        kernels = kernels[:, ::stride].astype(float)
+        squares = np.square(kernels).sum(axis=2)
+        # Noise counts against its output's own size, or a few huge outputs would decide alone.
+        sizes = np.einsum("goi,gi->go", squares, channels.variance.reshape(groups, -1))
+        shares = stride / (_floored(sizes) + np.median(sizes))
+        energy = np.einsum("goi,go->gi", squares, shares).ravel()
+        # Bias correction cancels the noise that comes through the mean.
+        power = channels.variance + (0 if has_bias else channels.mean**2)
+        return cls(np.abs(kernels).max(axis=2), shares * kernels.shape[2], energy, power, format)
+
+    def noise(self, input_noise: float, gain: Array) -> float:
+        groups = len(self.peaks)
+        steps = (self.peaks / gain.reshape(groups, 1, -1)).max(axis=2) / self.format.highest
+        steps = steps if self.format.per_channel else steps.max()
+        powers = (self.power * gain**2).reshape(groups, -1).sum(axis=1)
+        own = (self.shares * steps**2).sum(axis=1) @ powers
+        return float(own + input_noise * self.energy @ gain**-2)
+
+
+@dataclass(frozen=True)
+class Maker:
+    """The layer before, if its weights share one scale, so that gains change their noise too.
+
+    `steps` holds the step that each output channel needs, and `power` its inputs' total variance.
+    """
+
+    steps: Array
+    power: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A tensor is multiplied by `gain` and rounded over `low..high`."""
+
+    gain: Array
+    low: float
+    high: float
+    noise: float
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One tensor, rounded to `format`, and the layers on both sides of it.
+
+    `ceiling` is the upper limit of a Clip that the tensor comes through.
+    """
+
+    channels: Channels
+    format: Format
+    readers: Sequence[Reader]
+    maker: Maker | None = None
+    ceiling: float = np.inf
+
+    def unchanged(self) -> Choice:
+        return self._judge(self.channels, np.ones(len(self.channels.low), np.float32))
+
+    def best(self) -> Choice:
+        roomy = self.channels.with_room(self.ceiling)
+        reach = _floored(np.maximum(roomy.high, -roomy.low))
+        choices = (self._judge(roomy, self._gain(size, reach)) for size in self._sizes(reach))
+        return min(choices, key=lambda choice: choice.noise)
+
+    def _sizes(self, reach: Array) -> Iterator[Array]:
+        """Candidates for what to divide each channel by, up to a common factor."""
+        peaks = _floored(np.max([r.peaks.max(axis=1).ravel() for r in self.readers], axis=0))
+        for strength in _STRENGTHS:
+            yield reach**strength / peaks ** (1 - strength)
+        # These shrink only the widest channels, and give the rest what suits the weights.
+        energy = _floored(np.sum([reader.energy for reader in self.readers], axis=0))
+        bases = [np.ones_like(reach), (_floored(self.channels.variance) / energy) ** 0.25]
+        if self.maker:
+            bases.append(np.sqrt(_floored(self.maker.steps) / peaks))
+        for base in bases:
+            for limit in np.quantile(reach / base, 1 - _SHRUNK_SHARES):
+                yield np.maximum(base, reach / limit)
+
+    def _gain(self, size: Array, reach: Array) -> Array:
+        if self.ceiling < np.inf:
+            # A channel that meets the Clip must keep a gain of one, and no other may meet it.
+            gain = np.maximum(self.ceiling / (reach / size).max() / size, 1)
+        else:
+            gain = np.median(size) / size
+        return recordable(np.clip(gain, 1 / _LARGEST_GAIN, _LARGEST_GAIN))
+
+    def _judge(self, channels: Channels, gain: Array) -> Choice:
+        low = min(float((channels.low * gain).min()), 0)
+        high = min(max(float((channels.high * gain).max()), 0), self.ceiling)
+        span = 2 * max(-low, high) if self.format.symmetric else high - low
+        noise = (span / (self.format.highest - self.format.lowest)) ** 2
+        if self.maker:
+            noise += float((self.maker.steps * gain).max()) ** 2 * self.maker.power
+        return Choice(gain, low, high, sum(reader.noise(noise, gain) for reader in self.readers))
+
+
+def _floored(magnitudes: Array) -> Array:
+    """Dead channels would otherwise get boundless gains."""
+    return np.maximum(magnitudes, max(float(np.max(magnitudes)) * 1e-8, 1e-20))

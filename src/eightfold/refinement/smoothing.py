@@ -1,0 +1,167 @@
+"""Evens out the channels of the tensors that layers read, so that one scale suits them all.
+
+Before a transformer's products this is smoothing, and between two layers it is cross-layer
+equalization. It works from the statistics alone, and returns them as they will be afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.calibration.scales import weighted_layers
+from eightfold.graph.editing import name_of, operand, operator_of
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.weights import Weights
+from eightfold.plan import Layer, Plan, Site
+from eightfold.quanters import Auto
+from eightfold.refinement.balance import Channels, Choice, Maker, Problem, Reader
+from eightfold.refinement.bias_correction import bias_slot
+from eightfold.refinement.record import Rewriter
+from eightfold.refinement.rescaling import NORMALIZATIONS, Source, by_input, rescale, source_of
+from eightfold.statistics import Extremes, Moments, Statistics
+
+# The share of a layer's noise that may remain, for a change that is free or that adds an operator.
+_WORTH_FOLDING = 0.8
+_WORTH_AN_OPERATOR = 0.6
+
+
+def smooth(
+    graph: FloatGraph, plan: Plan, statistics: Statistics, equalize: bool
+) -> tuple[Plan, Statistics]:
+    """Smooth a transformer's float tensors; with `equalize`, any tensor of any model."""
+    if not (equalize or any(map(_marks_a_transformer, graph.graph))):
+        return plan, statistics
+    smoother = _Smoother(graph, plan, statistics)
+    for layers in _families(graph, plan):
+        smoother.improve(layers, equalize)
+    smoother.rewriter.finish()
+    plan = plan.updated(smoother.moved)
+    return replace(plan, layers=(*plan.layers, *smoother.added)), smoother.statistics
+
+
+def _marks_a_transformer(node: ir.Node) -> bool:
+    """Folding has left MatMul only for products over sequences."""
+    operator = operator_of(node)
+    return operator in NORMALIZATIONS or (operator == "MatMul" and Weights.of(node) is not None)
+
+
+def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:
+    """The layers that must share their gains: those with one input, and those with one weight."""
+    layers = [w for w, _, source in weighted_layers(graph, plan) if source]
+    families: dict[frozenset[ir.Value], list[Weights]] = {}
+    for siblings in by_input(layers).values():
+        families.setdefault(frozenset(w.value for w in siblings), []).extend(siblings)
+    for values, family in families.items():
+        kinds = {(w.node.op_type == "Conv", w.input_channels * w.groups) for w in family}
+        layouts = {(w.value, w.axis, w.groups) for w in family}
+        is_closed = sum(len(value.uses()) for value in values) == len(family)
+        is_plain = not any(w.node.attributes.get_int("transA", 0) for w in family)
+        if is_closed and is_plain and len(kinds) == 1 and len(layouts) == len(values):
+            yield family
+
+
+class _Smoother:
+    def __init__(self, graph: FloatGraph, plan: Plan, statistics: Statistics) -> None:
+        self.rewriter, self.plan = Rewriter(graph), plan
+        self.statistics = replace(
+            statistics,
+            extremes=dict(statistics.extremes),
+            histograms=dict(statistics.histograms),
+            moments=dict(statistics.moments),
+        )
+        self.moved: list[Site] = []
+        self.added: list[Layer] = []
+        self._sites: dict[str, list[Site]] = {}
+        for site in plan.sites:
+            self._sites.setdefault(site.tensor, []).append(site)
+
+    def improve(self, layers: list[Weights], equalize: bool) -> None:
+        seen = [self.statistics.moments.get(name_of(layer.node)) for layer in layers]
+        moments = [each for each in seen if each and each.low.size]
+        groups = list(by_input(layers).values())
+        are_floats = all(map(self._is_float_before, groups))
+        if len(moments) < len(layers) or not (are_floats or equalize):
+            return
+        sources = [source for siblings in groups if (source := self._free_source(siblings))]
+        folds = len(sources) == len(groups)
+        if not (folds or are_floats):
+            return
+        channels = Channels.of(reduce(Moments.merge, moments))
+        problem = Problem(
+            channels,
+            self._input_site(layers[0]).format,
+            [self._reader(layer, channels) for layer in layers],
+            self._maker(sources[0]) if folds else None,
+            min(source.ceiling for source in sources) if folds else np.inf,
+        )
+        choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
+        if choice.noise < worth * problem.unchanged().noise:
+            self._apply(layers, choice, sources if folds else [])
+
+    def _apply(self, layers: list[Weights], choice: Choice, sources: list[Source]) -> None:
+        names = [name_of(layer.node) for layer in layers]
+        sites = {self._input_site(layer).name: (self._input_site(layer), layer) for layer in layers}
+        for node in rescale(self.rewriter, names, choice.gain, bool(sources)):
+            why = "evens out the channels before they are rounded"
+            self.added.append(Layer(name_of(node), node.op_type, "float", why))
+        depths = {name_of(v): depth for source in sources for v, depth in source.tensors.items()}
+        for site, layer in () if sources else sites.values():
+            self.moved.append(replace(site, tensor=name_of(operand(layer.node))))
+            depths[self.moved[-1].tensor] = 1
+        for tensor, depth in depths.items():
+            bounds = np.array([choice.low * (depth or 1), choice.high])
+            self.statistics.extremes[tensor] = Extremes.of(bounds)
+            self.statistics.histograms.pop(tensor, None)
+        for name in names:
+            self.statistics.moments[name] = _times(self.statistics.moments[name], choice.gain)
+
+    def _input_site(self, layer: Weights) -> Site:
+        site = self.plan.site_for((name_of(layer.node), 0), operand(layer.node).name)
+        assert site is not None
+        return site
+
+    def _is_float_before(self, siblings: list[Weights]) -> bool:
+        """Whether these products alone round a float tensor, in a way that the user left to us."""
+        site, node = self._input_site(siblings[0]), siblings[0].node
+        is_theirs = set(site.edges) == {(layer.node.name, 0) for layer in siblings}
+        is_alone = not site.group and not self.plan.output_site(site.tensor)
+        return is_theirs and is_alone and isinstance(site.quanter, Auto) and node.op_type != "Conv"
+
+    def _free_source(self, siblings: list[Weights]) -> Source | None:
+        """A source whose change upsets no range that the user chose, or that cannot be foreseen."""
+        if (source := source_of(siblings)) is None:
+            return None
+        sites = [s for value in source.tensors for s in self._sites.get(name_of(value), ())]
+        if any(not depth and v.name in self._sites for v, depth in source.tensors.items()):
+            return None
+        layers = [*siblings, *filter(None, [source.layer])]
+        sites += filter(None, (self.plan.weight_site(name_of(layer.node)) for layer in layers))
+        is_ours = all(isinstance(site.quanter, Auto | None) for site in sites)
+        return source if is_ours else None
+
+    def _reader(self, layer: Weights, channels: Channels) -> Reader:
+        site = self.plan.weight_site(name_of(layer.node))
+        assert site is not None
+        return Reader.of(layer, site.format, channels, bias_slot(layer) is not None)
+
+    def _maker(self, source: Source) -> Maker | None:
+        if (layer := source.layer) is None:
+            return None
+        site = self.plan.weight_site(name_of(layer.node))
+        moments = self.statistics.moments.get(name_of(layer.node))
+        if not site or site.format.per_channel or not moments or not moments.low.size:
+            return None
+        rows = layer.rows()
+        peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1)) / site.format.highest
+        return Maker(peaks, float(Channels.of(moments).variance.mean()) * rows.shape[1])
+
+
+def _times(moments: Moments, gain: Array) -> Moments:
+    linear = (moments.low * gain, moments.high * gain, moments.total * gain)
+    return Moments(*linear, moments.squares * gain**2, moments.count)

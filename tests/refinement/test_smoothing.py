@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import eightfold as ef
+from eightfold import quanters
+from tests.refinement.networks import (
+    NORMS,
+    OUTLIERS,
+    block,
+    fidelity,
+    replayed,
+    tokens,
+    two_convolutions,
+)
+from tests.support import Graph, float_kernels, model_from, normal, run, sqnr
+
+IMAGES, UNSEEN = normal(32, 8, 12, 12), normal(8, 8, 12, 12, seed=5)
+ONE_WIDE_CHANNEL = np.where(np.arange(16) == 5, 80, 1).astype(np.float32)
+
+
+def added_nodes(model, result):
+    new = (node for name, node in Graph(result).nodes.items() if name not in Graph(model).nodes)
+    return [node.op_type for node in new if "Linear" not in node.op_type]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("residual", "added"), [("x", []), ("norm", ["Mul"])])
+def test_outliers_are_smoothed_and_folded_unless_something_else_reads_them(norm, residual, added):
+    model, unseen = block(norm, residual), tokens(8, 20, seed=1)
+    result, expected = ef.quantize(model, tokens()), run(model, unseen)
+    assert fidelity(model, tokens(), unseen, effort="fast") < 22
+    assert sqnr(expected, run(result, unseen)) > 33
+    assert added_nodes(model, result) == added
+    assert float_kernels(result) == 0
+    assert sqnr(expected, run(replayed(model, result), unseen)) > 100
+    assert set(Graph(model).nodes) - {"y", "sum"} <= {layer.name for layer in result.plan.layers}
+
+
+def test_even_channels_are_left_alone():
+    model = model_from(
+        "f (float[N, T, 32] x) => (float[N, T, 32] y) { y = MatMul(x, w) }", w=(32, 32)
+    )
+    assert added_nodes(model, ef.quantize(model, tokens())) == []
+
+
+def test_a_range_that_the_user_chose_is_kept():
+    model = block()
+    result = ef.quantize(model, tokens(), config=ef.QuantConfig(quanters.FixedRange(-255, 255)))
+    assert Graph(result).scale("up") == 2
+    np.testing.assert_array_equal(Graph(result).constants["gamma"], OUTLIERS)
+
+
+def test_saved_statistics_smooth_as_the_data_does():
+    model = block(residual="norm")
+    from_statistics = ef.quantize(model, statistics=ef.collect_statistics(model, tokens()))
+    assert from_statistics.model == ef.quantize(model, tokens()).model
+
+
+@pytest.mark.parametrize("effort", ["default", "high"])
+def test_a_shared_weight_is_smoothed_once_and_stays_tied(effort):
+    model = model_from(
+        """f (float[N, T, 32] x) => (float[N, T, 32] second) {
+            a = LayerNormalization(x, gamma)
+            first = MatMul(a, w)
+            b = LayerNormalization(first, gamma)
+            second = MatMul(b, w)
+        }""",
+        gamma=OUTLIERS,
+        w=normal(32, 32, scale=0.2) / OUTLIERS[:, None],
+    )
+    result = ef.quantize(model, tokens(), effort=effort)
+    graph, unseen = Graph(result), tokens(seed=1)
+    assert graph.feeder("first", 1).input[0] == graph.feeder("second", 1).input[0]
+    assert sqnr(run(model, unseen), run(result, unseen)) > 29
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+@pytest.mark.parametrize(
+    ("between", "groups"),
+    [("Relu(conv1)", 1), ("MaxPool<kernel_shape = [2, 2]>(relu)", 4), ("LeakyRelu(conv1)", 16)],
+)
+def test_high_effort_mends_a_wide_channel_between_convolutions(between, groups, target):
+    model = two_convolutions(ONE_WIDE_CHANNEL, between, groups)
+    plain, high = (ef.quantize(model, IMAGES, target=target, effort=e) for e in ("default", "high"))
+    expected = run(model, UNSEEN)
+    assert sqnr(expected, plain.predict(UNSEEN)[0]) < 20
+    assert sqnr(expected, high.predict(UNSEEN)[0]) > 30
+    assert sqnr(expected, run(replayed(model, high), UNSEEN)) > 100
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_equalization_rescues_weights_with_one_scale(groups):
+    model = two_convolutions(np.geomspace(0.02, 20, 16, dtype=np.float32), groups=groups)
+    weight = quanters.Auto(per_channel=False)
+    assert fidelity(model, IMAGES, UNSEEN, weight=weight) < 12
+    assert fidelity(model, IMAGES, UNSEEN, weight=weight, effort="high") > 25
+
+
+def test_no_gain_changes_what_a_clip_does():
+    gains = np.where(np.arange(16) < 2, 8, 0.1).astype(np.float32)
+    model = two_convolutions(gains, "Clip(conv1, zero, six)")
+    high = ef.quantize(model, IMAGES, effort="high")
+    assert sqnr(run(model, IMAGES), run(replayed(model, high), IMAGES)) > 100
+    assert sqnr(run(model, UNSEEN), run(high, UNSEEN)) > fidelity(model, IMAGES, UNSEEN) + 6
+
+
+def test_dead_channels_and_zero_weights_do_no_harm():
+    model = model_from(
+        """f (float[N, T, 32] x) => (float[N, T, 4] y) {
+            a = LayerNormalization(x, gamma)
+            b = MatMul(a, w)
+            c = MatMul(b, zeros)
+            d = MatMul(b, v)
+            y = Add(c, d)
+        }""",
+        gamma=OUTLIERS * (np.arange(32) < 10),
+        w=normal(32, 8) / OUTLIERS[:, None],
+        zeros=np.zeros((8, 4), np.float32),
+        v=(8, 4),
+    )
+    assert fidelity(model, tokens(), tokens(seed=1), effort="high") > 27
