@@ -34,7 +34,7 @@ class Distance:
         comparable = np.isfinite(a)  # A mask's infinities carry no signal.
         a, b = (
             np.where(comparable, a, 0),
-            np.nan_to_num(np.where(comparable, b, 0), posinf=1e38, neginf=-1e38),
+            np.nan_to_num(np.where(comparable, b, 0), nan=1e38, posinf=1e38, neginf=-1e38),
         )
         self.signal += float(np.square(a).sum())
         self.noise += float(np.square(a - b).sum())

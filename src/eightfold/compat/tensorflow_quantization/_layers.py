@@ -57,13 +57,12 @@ def calls_in(model: Any) -> list[Call]:
         return []
     calls: list[Call] = []
     makers: dict[int, Call] = {}
-    for depth in sorted(graph._nodes_by_depth, reverse=True):
-        for node in graph._nodes_by_depth[depth]:
-            sources = [makers[id(x)] for x in node.input_tensors if id(x) in makers]
-            calls.append(Call(node.operation, sources, []))
-            makers |= {id(tensor): calls[-1] for tensor in node.outputs}
-            for source in sources:
-                source.readers.append(calls[-1])
+    for node in internals.nodes_of(graph):
+        sources = [makers[id(tensor)] for tensor in node.input_tensors if id(tensor) in makers]
+        calls.append(Call(node.operation, sources, []))
+        makers |= {id(tensor): calls[-1] for tensor in node.outputs}
+        for source in sources:
+            source.readers.append(calls[-1])
     return calls
 
 
