@@ -16,10 +16,10 @@ HEAD = """\
 ## Keras
 
 A layer exports if its `call` uses only the operations below, whether it is built in or your own.
-That covers the convolution, dense, embedding, attention, normalization, pooling, reshaping, merging,
-rescaling and activation layers, and `Lambda`. For any other, see
+That covers the convolution, dense, embedding, attention, normalization, pooling, reshaping,
+merging, rescaling and activation layers, and `Lambda`. For any other, see
 [`register_lowering`](qat.md#custom-layers-and-subclassed-models). Not exported: text and lookup
-layers, ConvLSTM, stateful or custom recurrent cells, and `ops.cond`, `ops.scan` and other control flow.
+layers, ConvLSTM, stateful or custom recurrent cells, and control flow such as `ops.cond`.
 """
 
 

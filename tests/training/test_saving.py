@@ -49,7 +49,18 @@ def sequential():
     )
 
 
-@pytest.mark.parametrize("make", [tangled, subclassed, sequential])
+@keras.saving.register_keras_serializable("tests")
+class Late(keras.Model):
+    """Makes its layers only when it learns its input's shape."""
+
+    def build(self, shape):
+        self.body = keras.Sequential([keras.Input(shape[1:]), L.Conv2D(shape[-1], 3), L.Dense(2)])
+
+    def call(self, x):
+        return self.body(x)
+
+
+@pytest.mark.parametrize("make", [tangled, subclassed, sequential, Late])
 def test_a_reloaded_model_gives_the_same_outputs_and_the_same_file(make, tmp_path):
     model = make()
     qat = ef.prepare_qat(model, X)

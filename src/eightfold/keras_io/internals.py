@@ -19,6 +19,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
+from keras.src.saving.serialization_lib import DeferredBuildScope
 from keras.src.utils.tracking import Tracker
 
 __all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
@@ -114,6 +115,17 @@ def attach_sublayer(model: Any, attribute: str, layer: Any) -> None:
     model._tracker.locked = was_locked
     if not any(known is layer for known in model._layers):  # Sequential keeps a list of its own.
         vars(model)["_layers"] = [*model._layers, layer]
+
+
+def deserialize_and_build(config: Any, custom_objects: Any) -> Any:
+    """Inside another object's `from_config`, Keras would put the build off until that returns."""
+    scope = DeferredBuildScope()
+    outer = scope.get_state()
+    scope.set_state(None)
+    try:
+        return keras.saving.deserialize_keras_object(config, custom_objects)
+    finally:
+        scope.set_state(outer)
 
 
 def redirect_attention(twin: Any, attend: Callable[..., Any]) -> None:

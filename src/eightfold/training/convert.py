@@ -42,7 +42,7 @@ def read_back(model: Any) -> tuple[FloatGraph, FloatGraph, Plan, QuantConfig]:
             "The quantizers are switched off, so the model is not being trained for its INT8 file. "
             "Call eightfold.qat.set_enabled(model, True), or use `export_float`."
         )
-    found = trace_quantized(model, preparation.signature, None, target.owns_outputs)
+    found = trace_quantized(model, preparation.signature, None)
     refuse_opaque(found.lowered)
     if unset := [m.layer for m in found.activations if not m.quantizer.is_calibrated]:
         raise ModelError(

@@ -47,17 +47,13 @@ class Found:
     weights: dict[str, tuple[WeightQuantizer, Array]]
 
 
-def trace_quantized(
-    model: Any, signature: Signature, source: Source | None, owns_outputs: bool
-) -> Found:
+def trace_quantized(model: Any, signature: Signature, source: Source | None) -> Found:
     """Trace a QAT model. Afterwards the traced twin runs as the float model."""
     lowered = trace(model, signature, source, _prepared_for_tracing)
     for quantizer in _quantizers_of(lowered.tracer.model):
         vars(quantizer).update(tracing=False, enabled=False)
     graph = lowered.graph.graph
-    markers = [
-        _take_out(node, lowered, owns_outputs) for node in list(graph) if node.op_type == MARKER
-    ]
+    markers = [_take_out(node, lowered) for node in list(graph) if node.op_type == MARKER]
     Editor(graph).finish()
     weights = {
         name_of(node): (kernel.quantizer, np.asarray(kernel))
@@ -83,13 +79,13 @@ def _quantizers_of(twin: Any) -> list[Any]:
     return [q for root in (twin, *(r.layer for r in replacements)) for q in quantizers_in(root)]
 
 
-def _take_out(node: ir.Node, lowered: Lowered, owns_outputs: bool) -> tuple[Any, ...]:
+def _take_out(node: ir.Node, lowered: Lowered) -> tuple[Any, ...]:
     """Remove a quantizer's node. Return the quantizer, its layer, its tensor and its edges."""
     quantizer, before, after = node.meta[MARKER], operand(node), node.outputs[0]
     layer = lowered.owners[node].path
     readers = [use for use in before.uses() if use.node.op_type != "Shape"]
     serves_all = len(readers) == 1 and not before.is_graph_output()
-    is_output = after.is_graph_output() or (serves_all and owns_outputs and quantizer.serves_output)
+    is_output = after.is_graph_output() or (serves_all and quantizer.serves_output)
     edges = [] if is_output else list(lowered.edges_from(after))
     for reader, _ in edges:
         reader.meta[_IS_READ] = True

@@ -72,8 +72,6 @@ class QatModel:
             internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
         )
         source.pop("compile_config", None)
-        # Keras serializes our config once more, which would wrap the tuples in a build config.
-        source = json.loads(json.dumps(source))
         operations = list(walk(self))
         places = {id(operation): index for index, (_, operation) in enumerate(operations)}
         quantizers = [quantizer for *_, quantizer in wiring.connections()]
@@ -106,7 +104,7 @@ class QatModel:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
-        model = keras.saving.deserialize_keras_object(config["source"], custom_objects)
+        model = internals.deserialize_and_build(config["source"], custom_objects)
         wiring, settings = Wiring(), toml.loads(config["config"], QuantConfig)
         operations = [_find(model, wiring, *entry) for entry in config["operations"]]
         quantizers = [
