@@ -23,7 +23,8 @@ ROUNDS = 3
 RUN_ON_REPEATED_PHOTOS = """
 import sys, numpy as np, eightfold as ef
 photos, count = np.load(sys.argv[2]), int(sys.argv[3])
-ef.QuantizationDebugger(sys.argv[1], lambda: (photos[i % len(photos)][None] for i in range(count))).run()
+data = lambda: (photos[i % len(photos)][None] for i in range(count))
+ef.QuantizationDebugger(sys.argv[1], data).run()
 """
 
 
@@ -34,7 +35,7 @@ def seconds(job) -> float:
 
 
 def peak_mib(*command: object) -> float:
-    """The peak memory of a fresh Python. Start it before this process grows, or it inherits that."""
+    """The peak memory of a fresh Python. It inherits this process's peak, so run it early."""
     child = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0

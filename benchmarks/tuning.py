@@ -48,7 +48,7 @@ def plant(images, labels) -> dict:
         first, second = (nodes[f"{block}/{name}/Conv"] for name in ("conv1", "conv2"))
         names = (*first.input[1:], second.input[1])
         weight, bias, reader = arrays = [numpy_helper.to_array(tensors[x]).copy() for x in names]
-        channel = np.abs(weight).sum(axis=(1, 2, 3)).argmax()
+        channel = bias.argmax()  # One that fires often.
         weight[channel] *= FACTOR
         bias[channel] *= FACTOR
         reader[:, channel] /= FACTOR

@@ -111,6 +111,11 @@ class Anatomy:
         before = self.range_of.get(operand(node))
         return before is not None and before.grid == rounding.grid
 
+    def rule_of(self, rounding: Range) -> str | None:
+        """The user's rule that chose a range, unless that was the global setting or training."""
+        site = self.sites.get(rounding)
+        return site.rule if site and site.rule not in ("global", "trained") else None
+
     def ranges_after(self, value: ir.Value) -> list[Range]:
         return self._ranges_from.get(value, [])
 
@@ -201,10 +206,8 @@ class Anatomy:
         return None if self.is_input(rounding) else self.layer_of.get(node)
 
     def _owner(self, rounding: Range) -> Layer | None:
-        site = self.sites.get(rounding)
-        if site and site.rule not in ("global", "trained") and site.layer in self._by_name:
-            return self._by_name[site.layer]
-        return self._maker_of(rounding) or self._first_reader(rounding)
+        ruled = self._by_name.get(self.sites[rounding].layer) if self.rule_of(rounding) else None
+        return ruled or self._maker_of(rounding) or self._first_reader(rounding)
 
     def _first_reader(self, rounding: Range) -> Layer | None:
         """The first layer after a rounding that computes, rather than only moves data."""

@@ -21,7 +21,7 @@ from eightfold.runtime.advice import POOR_SQNR
 
 # A layer raises an alarm when its rounding alone takes the output below these, in dB.
 _ALARM_IF_EXPLAINED = 18.0
-_ALARM_IF_MAIN_MISTAKE = 60.0
+_ALARM_IF_MAIN_FAULT = 60.0
 _MAIN_SHARE = 0.3
 
 _FLOAT = SingleLayerConfig(None, None)
@@ -91,7 +91,7 @@ def findings_of(
     for layer, effect in sorted(effects.items(), key=lambda item: -item[1].noise):
         cause, culprit = _cause_of(survey, layer, effect)
         share, sqnr = effect.noise / total, decibels(1, effect.noise)
-        is_main_mistake = cause.is_mistake and share > _MAIN_SHARE
+        is_main_fault = cause.is_abnormal and share > _MAIN_SHARE
         limit = POOR_SQNR if cause.kind == "rounding" else _ALARM_IF_EXPLAINED
         in_ranges = [noise for part, noise in effect.parts.items() if part]
         findings.append(
@@ -103,7 +103,7 @@ def findings_of(
                 decibels(1, effect.parts[None]) if None in effect.parts else None,
                 decibels(1, sum(in_ranges)) if in_ranges else None,
                 effect.samples,
-                sqnr < (_ALARM_IF_MAIN_MISTAKE if is_main_mistake else limit),
+                sqnr < (_ALARM_IF_MAIN_FAULT if is_main_fault else limit),
                 cause.kind,
                 cause.diagnosis,
                 cause.remedy,
@@ -142,8 +142,7 @@ class _Advisor:
             return dict.fromkeys(self._paths(nodes), _FLOAT)
         if culprit is None:
             return self._changed(layer.nodes[:1], weight=cause.quanter)
-        site = self._anatomy.sites.get(culprit)
-        is_ruled = site is not None and site.rule not in ("global", "trained")
+        is_ruled = self._anatomy.rule_of(culprit)
         readers = layer.nodes[:1] if is_ruled else list(self._readers(culprit, computing=True))
         # Only the global setting reaches a range that no quantized layer reads.
         unread = dict.fromkeys(self._paths(self._keepers(culprit)), _FLOAT)

@@ -30,10 +30,12 @@ class LayerProbe:
 
 
 class Probes:
-    """Attributes:
-    model: The file, with the float computations beside it and every probe as an output.
-    ranges: For each range, the tensor that holds the values that it is asked to round.
-    exact_outputs: The twin's outputs.
+    """The instrumented model, and the names under which it gives each probe.
+
+    Attributes:
+        model: The file, with the float computations beside it and every probe as an output.
+        ranges: For each range, the tensor that holds the values that it is asked to round.
+        exact_outputs: The twin's outputs.
     """
 
     def __init__(self, anatomy: Anatomy) -> None:

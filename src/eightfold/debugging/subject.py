@@ -34,9 +34,11 @@ _PLAIN_ROUNDING = 0.5  # The most rmse/scale that rounding to the nearest code c
 
 @dataclass
 class Subject:
-    """Attributes:
-    config: What the file was made with, as far as that is known.
-    twin_is_exact: Whether the file, with every rounding undone, is the float model.
+    """A file, its float model, and the data that both run on.
+
+    Attributes:
+        config: What the file was made with, as far as that is known.
+        twin_is_exact: Whether the file, with every rounding undone, is the float model.
     """
 
     float_model: ir.Model
@@ -107,8 +109,9 @@ class Subject:
                 "Training has moved its weights" if is_trained else "Check that it is the right one"
             )
             self.notes.append(
-                f"Even with its roundings undone, the file is not the float model ({fidelity.sqnr:.1f} "
-                f"dB on the first sample). {why}. The layers' figures count rounding only."
+                "Even with its roundings undone, the file is not the float model "
+                f"({fidelity.sqnr:.1f} dB on the first sample). {why}. The layers' figures count "
+                "rounding only."
             )
 
 

@@ -39,10 +39,12 @@ class LayerTally:
 
 
 class Survey:
-    """Attributes:
-    fidelity: The untouched file against the float model.
-    probed: The same for the file with its probes, which can change what the runtime fuses.
-    kept: A few rows for the ranking.
+    """The tallies of every layer and range.
+
+    Attributes:
+        fidelity: The untouched file against the float model.
+        probed: The same for the file with its probes, which can change what the runtime fuses.
+        kept: A few rows for the ranking.
     """
 
     def __init__(self, anatomy: Anatomy, options: QuantizationDebugOptions) -> None:
@@ -135,7 +137,7 @@ class Survey:
                     self._add_layer(layer, seen[probe.actual], seen[probe.alone], seen[probe.exact])
             for rounding, name in probes.ranges.items():
                 if (values := self._unpadded(seen[name])).size:
-                    self.ranges[rounding].add(values, self._thinned(values, rounding.source))
+                    self.ranges[rounding].add(values, self._axes[rounding.source], self._turn)
 
     def _add_layer(self, layer: Layer, raw: Array, alone: Array, exact: Array) -> None:
         tally, grid = self.layers[layer], layer.output and layer.output.grid
@@ -180,7 +182,7 @@ class Survey:
         return np.asarray(x[~self._padding][None])
 
     def _thinned(self, x: Array, value: ir.Value) -> Array:
-        return thinned(x, self._axes[value] % max(x.ndim, 1), self._turn)
+        return thinned(x, self._axes[value], self._turn)
 
 
 def int8_shift(grid: Grid) -> int:

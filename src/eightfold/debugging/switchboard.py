@@ -37,7 +37,6 @@ class Switchboard:
         model.graph.inputs.extend(switches[key] for key in self._names)
         model.ir_version = max(model.ir_version, 4)  # Older files cannot override a default.
         self._session = open_session(model)
-        self.runs = 0
 
     def rounding(self, roundings: Iterable[Rounding]) -> Callable[[Batch], list[Array]]:
         """The model with only these roundings."""
@@ -51,7 +50,6 @@ class Switchboard:
         return partial(self._run, feeds)
 
     def _run(self, switches: dict[str, Array], batch: Batch) -> list[Array]:
-        self.runs += 1
         return self._session.run(batch.feeds | switches)
 
     def _switched(self, value: ir.Value, rounding: Range, flag: ir.Value) -> ir.Value:

@@ -23,15 +23,25 @@ _SAMPLES_A_BINNING = 16
 
 def thinned(x: Array, axis: int, turn: int) -> Array:
     """A table of channels by positions, with only some of the positions if there are many."""
-    if x.ndim < 2:
-        return x.reshape(1, -1)
-    channels = x.shape[axis]
-    table = x.reshape(math.prod(x.shape[:axis]), channels, -1)
+    table = _around_channels(x, axis)
+    channels = table.shape[1]
     count, wanted = x.size // channels, max(_FEWEST_POSITIONS, _VALUES_A_SAMPLE // channels)
     if count <= wanted:
         return table.swapaxes(0, 1).reshape(channels, -1)
     outer, inner = np.divmod((_positions(count, wanted) + turn) % count, table.shape[2])
     return np.asarray(table[outer, :, inner].T)
+
+
+def _around_channels(x: Array, axis: int) -> Array:
+    """A view with three axes: those before the channels, the channels, and those after."""
+    if x.ndim < 2:
+        return x.reshape(1, 1, -1)
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+
+
+def _channel_extremes(x: Array, axis: int) -> tuple[Array, Array]:
+    table = _around_channels(x, axis)
+    return table.min(axis=(0, 2)), table.max(axis=(0, 2))
 
 
 @lru_cache(256)
@@ -128,18 +138,29 @@ class RangeTally:
     clipped: int = 0
     clipping_noise: float = 0
     _seen: int = 0
+    _peaks: Array | None = None
     _histogram: Histogram | None = None
     _unbinned: list[Array] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._used = np.zeros(self.grid.levels, bool)
 
-    def add(self, x: Array, some: Array) -> None:
-        """`some` is `x` thinned. Rare extremes matter most, so those are taken from all of `x`."""
-        grid, low, high = self.grid, float(x.min()), float(x.max())
-        if not -math.inf < low <= high < math.inf:
-            x, some = x[np.isfinite(x)], np.nan_to_num(some, posinf=0, neginf=0)
-            low, high = float(x.min(initial=0)), float(x.max(initial=0))
+    def add(self, x: Array, axis: int, turn: int) -> None:
+        """Rare extremes matter most, so those are taken from all of `x`, and not thinned."""
+        lows, highs = _channel_extremes(x, axis)
+        if not np.isfinite([lows, highs]).all():
+            x = np.nan_to_num(x, posinf=0, neginf=0)
+            lows, highs = _channel_extremes(x, axis)
+        peaks = np.maximum(-lows, highs)
+        if self._peaks is not None:
+            peaks = np.maximum(peaks, self._peaks) if len(peaks) == len(self._peaks) else peaks[:0]
+        self._peaks = peaks
+        grid, low, high, some = (
+            self.grid,
+            float(lows.min()),
+            float(highs.max()),
+            thinned(x, axis, turn),
+        )
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.count += x.size
         if low < (edge := grid.low - grid.scale / 2):
@@ -187,12 +208,11 @@ class RangeTally:
         low, high = np.clip([min(self.low, 0), max(self.high, 0)], grid.low, grid.high)
         return float((high - low) / (grid.high - grid.low))
 
-    def outlier_channel(self) -> tuple[int, float] | None:
-        """The strongest channel, and how many times larger its values are than the median one's."""
-        if self.rounding.channels is None or (self.rounding.channels[0] > 0).sum() < 3:
+    def outlier_channel(self) -> tuple[int, float, float] | None:
+        """The channel with the largest magnitude, that magnitude, and the median channel's."""
+        if self._peaks is None or len(live := self._peaks[self._peaks > 0]) < 3:
             return None
-        energy = self.rounding.channels[0]
-        return int(energy.argmax()), math.sqrt(energy.max() / np.median(energy[energy > 0]))
+        return int(self._peaks.argmax()), float(live.max()), float(np.median(live))
 
 
 @dataclass(frozen=True)

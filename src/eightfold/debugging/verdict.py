@@ -47,7 +47,7 @@ def verdict_on(subject: Subject, survey: Survey, findings: Sequence[Finding]) ->
             '`eightfold tune` finds the layers to keep in float. Or try effort "high".',
         ]
     else:
-        headline = f"No layer stands out: the output keeps {sqnr:.1f} dB."
+        headline = f"No layer does real harm: the output keeps {sqnr:.1f} dB."
     healthy = not alarms and not collapses and sqnr >= POOR_SQNR
     return Verdict(healthy, headline, (*collapses, *notes, *_caveats(survey)))
 
