@@ -122,3 +122,19 @@ def _logits_of(auto_class, name: str, keywords: list[str]):
             return self.net(**dict(zip(keywords, inputs, strict=True))).logits
 
     return Logits()
+
+
+def keras_application(name: str) -> Path:
+    """One of `keras.applications`, with random weights: good for timing, not for accuracy."""
+
+    def export(path: Path) -> None:
+        os.environ.setdefault("KERAS_BACKEND", "jax")
+        import keras
+
+        import eightfold
+
+        keras.utils.set_random_seed(0)
+        net = getattr(keras.applications, name)(weights=None, input_shape=(224, 224, 3))
+        eightfold.export_float(net, path)
+
+    return cached(name.lower(), export)

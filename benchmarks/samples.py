@@ -22,3 +22,13 @@ def photos(data: Path, split: str, model: str, count: int | None = None):
 def table(data: Path, name: str) -> list[dict[str, str]]:
     with (data / "text" / f"{name}.tsv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def tokenized(tokenizer: str, texts: list[str], inputs: list[str], size: int = 8, **options):
+    """Batches of `size` texts, each padded to its longest, as dicts of the model's `inputs`."""
+    from transformers import AutoTokenizer
+
+    encode = AutoTokenizer.from_pretrained(tokenizer)
+    options = {"padding": True, "truncation": True, "return_tensors": "np", **options}
+    batches = (encode(texts[at : at + size], **options) for at in range(0, len(texts), size))
+    return [{name: batch[name].astype(np.int64) for name in inputs} for batch in batches]

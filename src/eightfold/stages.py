@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,10 +27,12 @@ from eightfold.refinement.speed import speed_up
 from eightfold.result import QuantizedModel
 from eightfold.statistics import Statistics
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Draft:
-    """A quantization on its way: the untouched `source`, and the `graph` that the plan refers to."""
+    """A quantization on its way: the untouched `source`, and the `graph` that `plan` refers to."""
 
     source: FloatGraph
     graph: FloatGraph
@@ -76,19 +79,20 @@ def calibrate(draft: Draft, statistics: Statistics, dataset: Dataset | None = No
     Only high effort's rounding reads `dataset`. Without it, weights round to the nearest code.
     """
     graph, plan, config = draft.graph.copy(), draft.plan, draft.config
-    is_high = config.effort == "high"
-    if config.effort != "fast":
+    is_refined, is_high = config.effort != "fast", config.effort == "high"
+    if is_refined:
         plan, statistics = smooth(graph, plan, statistics, equalize=is_high)
     if is_high:
         plan = with_least_error_ranges(graph, plan, statistics)
     integer_bias = target_named(config.target).encoding.integer_bias
     plan = scale_activations(plan, statistics, config.float16)
     plan = scale_weights(graph, plan, integer_bias, config.float16)
-    if config.effort != "fast":
+    if is_refined:
         plan = fit_short_kernels(graph, plan, config.float16)
-    if is_high and dataset is not None:
-        compensate(graph, plan, statistics, dataset)
-    if config.effort != "fast":
+        if is_high and dataset is not None:
+            compensate(graph, plan, statistics, dataset)
+        elif is_high:
+            _log.warning("With no data, high effort rounds each weight to its nearest code.")
         correct_biases(graph, plan, statistics)
     return Draft(draft.source, graph, plan, config)
 

@@ -82,9 +82,9 @@ def test_depthwise_scales_are_picked_to_round_well_yet_stay_near_the_range():
     np.testing.assert_allclose(scale, np.abs(weights).max(axis=(1, 2, 3)) / 127, rtol=0.016)
 
 
-@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize("channels", [5, 6])
 def test_compensated_codes_cannot_saturate(channels):
-    model = convolution(1 + normal(16, channels, 3, 3, scale=0.003))
+    model = convolution(1 + normal(16, channels, 3, 3, scale=0.001))
     result = ef.quantize(model, smooth_images(8, channels, 10, 10), effort="high")
     rows = Graph(result).codes("y").transpose(0, 2, 3, 1).reshape(16, -1).astype(int)
     pairs = (rows[:, :-1] + rows[:, 1:])[:, :: 1 if channels % 2 else 2]

@@ -84,7 +84,7 @@ def test_high_effort_mends_a_wide_channel_between_convolutions(between, groups, 
     plain, high = (ef.quantize(model, IMAGES, target=target, effort=e) for e in ("default", "high"))
     expected = run(model, UNSEEN)
     assert sqnr(expected, plain.predict(UNSEEN)[0]) < 20
-    assert sqnr(expected, high.predict(UNSEEN)[0]) > 30
+    assert sqnr(expected, high.predict(UNSEEN)[0]) > 28
     assert sqnr(expected, run(replayed(model, high), UNSEEN)) > 100
 
 

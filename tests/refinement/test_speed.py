@@ -121,6 +121,29 @@ def test_tokens_stay_where_another_reader_needs_them_all(both_ways):
     assert result.model == plain.model
 
 
+@pytest.mark.parametrize("axis", [3, 2])
+def test_an_old_softmax_is_unwrapped_only_if_it_is_over_the_last_axis(axis):
+    model = model_from(
+        f"""f (float[N, T, 32] x) => (float[N, 4, T, 8] y) {{
+            projected = MatMul(x, w)
+            size = Shape(projected)
+            leading = Gather(size, first_two)
+            target = Concat<axis = 0>(leading, heads)
+            split = Reshape(projected, target)
+            turned = Transpose<perm = [0, 2, 1, 3]>(split)
+            y = Softmax<axis = {axis}>(turned)
+        }}""",
+        opset=11,
+        w=(32, 32),
+        first_two=[0, 1],
+        heads=[4, 8],
+    )
+    result, expected = ef.quantize(model, tokens()), run(model, tokens())
+    assert ("Flatten" in kernels(result)) == (axis == 2)
+    assert sqnr(expected, run(result, tokens())) > 30
+    assert sqnr(expected, run(replayed(model, result), tokens())) > 100
+
+
 def test_replay_refuses_another_model_and_a_newer_record():
     model = block()
     result = ef.quantize(model, tokens())

@@ -49,7 +49,7 @@ def scale_activations(plan: Plan, statistics: Statistics, half: bool = False) ->
 
 
 def scale_weights(graph: FloatGraph, plan: Plan, integer_bias: bool, half: bool = False) -> Plan:
-    """Fill in the weight sites. The activations come first, since a bias's scale depends on them."""
+    """Fill in the weight sites. Activations come first, since a bias's scale depends on them."""
     sites = []
     for weights, site, _ in weighted_layers(graph, plan):
         scale, zero_point = _weight_parameters(weights, site)

@@ -39,7 +39,7 @@ class Channels:
         return cls(moments.low, moments.high, mean, variance)
 
     def with_room(self, ceiling: float) -> Channels:
-        """One channel's extremes come from few values, so a gain that trusted them would clip it."""
+        """One channel's extremes rest on few values, so a gain that trusted them would clip it."""
         centre = np.clip(self.mean, self.low, self.high)
         below, above = self._widened(centre - self.low), self._widened(self.high - centre)
         # A bound that most channels meet is the activation function's own.

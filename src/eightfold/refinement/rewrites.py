@@ -9,6 +9,7 @@ import onnx_ir as ir
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
+from eightfold.refinement.attention import unflatten_softmax
 from eightfold.refinement.record import Rewriter, steps_of
 from eightfold.refinement.rescaling import rescale
 from eightfold.refinement.stem import transpose_early, unroll_rows
@@ -19,6 +20,7 @@ _REWRITES: dict[str, Callable[..., object]] = {
     "rescale": rescale,
     "select_token": select_token,
     "transpose_early": transpose_early,
+    "unflatten_softmax": unflatten_softmax,
     "unroll_rows": unroll_rows,
 }
 

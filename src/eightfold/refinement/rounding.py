@@ -1,6 +1,6 @@
 """Error-compensated rounding: each weight's error is made up for by those not yet rounded.
 
-The method is GPTQ (Frantar et al., 2022), in the form that needs one Cholesky factor and no inverse.
+The method is GPTQ (Frantar et al., 2022), in a form with one Cholesky factor and no inverse.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ _ELEMENTWISE = frozenset(
 
 def select_tokens_early(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
     def is_float_around(node: ir.Node) -> bool:
-        """A Slice can go before an input site of the node's own, but not inside an integer region."""
+        """A Slice can go before the node's own input site, but not inside an integer region."""
         inputs = [(i, value) for i, value in enumerate(node.inputs) if _varies(value)]
         sites = [plan.site_for((name_of(node), i), value and value.name) for i, value in inputs]
         is_shared = any(site and (len(site.edges) != 1 or site.group) for site in sites)
