@@ -160,7 +160,7 @@ class _Completion:
 
     def _weight_site(self, node: ir.Node) -> Site | None:
         weights = Weights.of(node)
-        return weights and self.by_edge.get((name_of(node), weights.index))
+        return self.by_edge.get((name_of(node), weights.index)) if weights else None
 
     def _clamp_site(self, node: ir.Node) -> Site | None:
         clamp = sole_consumer(node.outputs[0])

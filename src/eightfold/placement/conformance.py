@@ -115,7 +115,7 @@ def _largest_code(weights: ir.TensorProtocol, rounding: Rounding) -> int:
 
 
 def _channel_axis(node: ir.Node) -> int:
-    is_first = node.op_type == "Conv" or node.attributes.get_int("transB", 0)
+    is_first = node.op_type == "Conv" or node.attributes.get_int("transB") == 1
     return 0 if is_first else -1 if node.op_type == "MatMul" else 1
 
 

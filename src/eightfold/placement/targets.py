@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnx_ir import DataType, Node
@@ -103,7 +104,7 @@ class Target:
             pair_safe=self.pair_safe and bits == 8 and not quanter.exact,
         )
 
-    def _refuse(self, refusals: dict[str, object], quanter: QuanterFactory, rule: str) -> None:
+    def _refuse(self, refusals: Mapping[str, object], quanter: QuanterFactory, rule: str) -> None:
         for why, applies in refusals.items():
             if applies:
                 raise ConfigError(

@@ -108,7 +108,7 @@ def _layer_entries(
     entries: Sequence[LayerConfig], layers: Mapping[str, Any]
 ) -> dict[int, LayerConfig]:
     """By the layer's `id`. A name that is no path picks the layers so named in nested models."""
-    found = {}
+    found: dict[int, LayerConfig] = {}
     for entry in (entry for entry in entries if not entry.is_keras_class):
         name = str(entry.name)
         named = [layers[name]] if name in layers else [x for x in layers.values() if x.name == name]
