@@ -7,7 +7,7 @@ import argparse
 import subprocess
 import sys
 
-# The smallest input that each accepts and that still reaches its last layer.
+# Small inputs keep the run short.
 FAMILIES = {
     "ConvNeXtTiny": 64,
     "DenseNet121": 64,
@@ -40,7 +40,8 @@ def with_statistics(model, images):
     return model
 
 
-def measure(name: str) -> str:
+def measure(name: str, size: int):
+    """The float export's error as a share of the output's range, and the INT8 file's figures."""
     import tempfile
 
     import keras
@@ -50,11 +51,11 @@ def measure(name: str) -> str:
     import eightfold as ef
 
     keras.utils.set_random_seed(0)
-    shape = (FAMILIES[name], FAMILIES[name], 3)
+    shape = (size, size, 3)
     images = np.random.default_rng(0).uniform(0, 255, (8, *shape)).astype("f")
     options = {"weights": None, "input_shape": shape, "classes": 10}
     model = getattr(keras.applications, name)(**options)
-    model.layers[-1].activation = keras.activations.linear
+    model.layers[-1].activation = keras.activations.linear  # A flat softmax would hide errors.
     with_statistics(model, images)
     expected = keras.ops.convert_to_numpy(model(images))
     with tempfile.TemporaryDirectory() as folder:
@@ -64,9 +65,7 @@ def measure(name: str) -> str:
     qat = ef.prepare_qat(model, images)
     qat.compile(keras.optimizers.SGD(1e-6), "mse")
     assert np.isfinite(qat.train_on_batch(images, expected))
-    found = ef.convert(qat).verify(images)
-    cells = name, f"{error / np.ptp(expected):.0e}", found.integer_kernels, found.float_kernels
-    return "| " + " | ".join(map(str, cells)) + " |"
+    return error / np.ptp(expected), ef.convert(qat).verify(images)
 
 
 if __name__ == "__main__":
@@ -74,7 +73,8 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=list(FAMILIES))
     names = parser.parse_args().models
     if len(names) == 1:
-        print(measure(names[0]), flush=True)
+        error, found = measure(names[0], FAMILIES[names[0]])
+        print(f"| {names[0]} | {error:.0e} | {found.integer_kernels} | {found.float_kernels} |")
     else:
         print("| Model | Float export error | Integer kernels | Float kernels |\n|---|---|---|---|")
         sys.stdout.flush()

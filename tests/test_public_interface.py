@@ -18,7 +18,7 @@ SIGNATURES = {
     "register_lowering": "layer_class, lowering=None",
     "verify": "float_model, quantized_model, data, *, target=None",
     "tune": "model, data, *, max_drop=None, evaluate=None, min_sqnr=None, max_seconds=None, "
-    "config=None, target=None",
+    "config=None, target=None, max_evaluations=32",
     "QuantConfig": "activation=Auto(), weight=Auto(), *, target='onnxruntime', effort='default', "
     "integer_io=False, float16=False, min_weight_elements=0, calibration_share=1.0",
     "QuantConfig.add_layer_config": "self, layer, activation=None, weight=None, *, inputs=None",
@@ -31,15 +31,17 @@ SIGNATURES = {
     "QuantizedModel.save": "self, path",
     "QuantizedModel.predict": "self, batch",
     "QuantizedModel.verify": "self, data",
-    "QuantizationDebugger": "float_model, debug_dataset, debug_options=None, *, quantized_model=None",
+    "QuantizationDebugger": "float_model, debug_dataset, debug_options=None, *, "
+    "quantized_model=None, config=None, target=None",
     "QuantizationDebugOptions": "layer_debug_metrics=None, model_debug_metrics=None, "
     "layer_direct_compare_metrics=None, denylisted_ops=None, denylisted_nodes=None, "
     "fully_quantize=False",
     "TfRecordRepresentativeDatasetSaver": "path_map, expected_input_key_map=None",
     "TfRecordRepresentativeDatasetLoader": "file_map",
-    "RepresentativeDatasetFile": "tfrecord_file_path",
+    "RepresentativeDatasetFile": "tfrecord_file_path=''",
     "PhotoFolder": "path, *, resize=None, mean=0, std=1",
     "qat.Freeze": "epoch, *, ranges=True, batch_normalization=True",
+    "qat.float_layers": "model",
     "qat.freeze": "model, *, ranges=True, batch_normalization=True",
     "qat.set_enabled": "model, enabled",
 }

@@ -16,6 +16,7 @@ from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
 from eightfold.errors import ConfigError, DataError, ModelError
 from eightfold.files import PathLike, check_writable
+from eightfold.graph.simplify import quantized_node
 from eightfold.graph.storage import inputs_of, write_onnx
 from eightfold.models import is_keras, keras_part, open_float, open_keras, open_onnx
 from eightfold.placement.targets import target_named
@@ -115,7 +116,10 @@ def verify(
     quantized = open_quantized(quantized_model)
     plan = stored_plan(quantized)
     chosen = target_named(target or (plan.target if plan else "onnxruntime"))
-    return measure(open_onnx(float_model, source), quantized, source, chosen)
+    reference = open_onnx(float_model, source)
+    if quantized_node(reference):
+        raise ModelError("The model given as the float one is quantized. Pass the original first.")
+    return measure(reference, quantized, source, chosen)
 
 
 def open_quantized(model: Any) -> ir.Model:
@@ -123,10 +127,7 @@ def open_quantized(model: Any) -> ir.Model:
     if is_keras(model):
         model = convert(model)
     opened = model._model if isinstance(model, QuantizedModel) else open_onnx(model)
-    words = ("quantize", "qlinear", "integer", "nbits")
-    if stored_plan(opened) or any(
-        word in node.op_type.lower() for node in opened.graph.all_nodes() for word in words
-    ):
+    if stored_plan(opened) or quantized_node(opened):
         return opened
     raise ModelError(
         "The model given as the quantized one has no quantized operator. The float model comes "

@@ -4,10 +4,17 @@ from typing import TYPE_CHECKING
 
 from eightfold.models import keras_part
 
-__all__ = ["ActivationQuantizer", "Freeze", "WeightQuantizer", "freeze", "set_enabled"]
+__all__ = [
+    "ActivationQuantizer",
+    "Freeze",
+    "WeightQuantizer",
+    "float_layers",
+    "freeze",
+    "set_enabled",
+]
 
 if not TYPE_CHECKING:
     keras_part("training.model")  # Chooses a backend, or names the missing extra.
 
-from eightfold.training.controls import Freeze, freeze, set_enabled
+from eightfold.training.controls import Freeze, float_layers, freeze, set_enabled
 from eightfold.training.quantizers import ActivationQuantizer, WeightQuantizer

@@ -132,6 +132,13 @@ def test_a_mean_over_the_image_runs_in_integers_whatever_tensors_are_called():
     assert (counts["QLinearConv"], counts["QLinearGlobalAveragePool"]) == (1, 1)
 
 
+def test_verify_refuses_a_quantized_file_as_the_float_one():
+    x = normal(2, 3, 16, 16)
+    file = ef.quantize(residual_network(), x).model
+    with pytest.raises(ef.EightfoldError, match="float one is quantized"):
+        ef.verify(file, file, x)
+
+
 def test_gemm_in_all_its_forms():
     model = model_from(
         """g (float[32, 16] x) => (float[32, 8] a, float[16, 8] b, float[32, 8] c) {

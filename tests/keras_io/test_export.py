@@ -89,6 +89,43 @@ def test_dynamic_sizes_stay_dynamic_in_custom_code():
     assert_exports_exactly(model, normal(1, 5, 4), normal(4, 11, 4))
 
 
+class Causal(keras.Layer):
+    """A constant table cut to the length, and sizes that pass through a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoding = ops.convert_to_tensor(normal(1, 40, 4))
+
+    def call(self, x):
+        batch, length = ops.shape(x)[0], ops.shape(x)[1]
+        mask = ops.cast(ops.arange(length)[:, None] >= ops.arange(length), "float32")
+        repeats = ops.concatenate([ops.expand_dims(batch, -1), ops.convert_to_tensor([1, 1])], 0)
+        masks = ops.tile(ops.reshape(mask, [1, length, length]), repeats)
+        return masks @ (x + self.encoding[:, :length])
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_constant_tables_and_masks_follow_the_length():
+    assert_exports_exactly(functional(Causal(), (None, 4)), normal(1, 5, 4), normal(4, 11, 4))
+
+
+def test_a_dict_of_data_names_the_inputs_of_a_subclassed_model_that_takes_a_list():
+    class Two(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = L.Dense(2)
+
+        def call(self, inputs):
+            return self.dense(inputs[0]) - inputs[1]
+
+    model, x = Two(), [normal(4, 3), normal(4, 2)]
+    model(x)
+    proto = assert_exports_exactly(model, x, data={"z": x[0], "a": x[1]})
+    assert [value.name for value in proto.graph.input] == ["z", "a"]
+
+
 def test_the_data_gives_a_subclassed_model_its_inputs():
     class Pair(keras.Model):
         def __init__(self):

@@ -12,6 +12,7 @@ from tests.support import normal
 pytestmark = pytest.mark.keras
 
 ACTIVATIONS = sorted(set(dir(keras.activations)) - {"deserialize", "get", "serialize", "threshold"})
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 FIRST = {"data_format": "channels_first"}
 
 
@@ -43,7 +44,8 @@ def image_layers():
         L.Normalization(mean=[1, 2, 3, 4], variance=[4, 3, 2, 1]),
         L.Resizing(5, 13),
         L.Resizing(5, 13, "nearest"),
-        L.Resizing(12, 13, "bicubic"),
+        # TensorFlow reads its cubic weights from a table, which is only good to 1e-3.
+        L.Resizing(12, 13, "bilinear" if ON_TENSORFLOW else "bicubic"),
         L.Permute((3, 1, 2)),
         L.Dense(3),
         L.Softmax(),
@@ -93,11 +95,12 @@ def test_transposed_convolutions():
         ]
         for padding in ("valid", "same")
     ]
-    cases.append(L.Conv2DTranspose(3, 3, dilation_rate=2, padding="same"))
+    if not ON_TENSORFLOW:  # It needs a GPU there.
+        cases.append(L.Conv2DTranspose(3, 3, dilation_rate=2, padding="same"))
     assert_exports_exactly(functional(after_conv(cases), (5, 4, 3)), normal(2, 5, 4, 3))
 
 
-@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="needs a GPU there")
+@pytest.mark.skipif(ON_TENSORFLOW, reason="needs a GPU there")
 def test_channels_first_needs_no_transpose():
     cases = [
         L.DepthwiseConv2D(3, **FIRST),
@@ -190,6 +193,7 @@ def test_operations_between_layers():
         lambda x: ops.normalize(x) + ops.norm(x, axis=-1, keepdims=True),
         lambda x: ops.one_hot(ops.argmin(x, axis=1), 3),
         lambda x: ops.image.extract_patches(x, 2),
+        lambda x: ops.depth_to_space(x, 2),
         lambda x: (
             ops.tril(x)
             + ops.ones_like(x) * ops.cast(ops.any(x > 1, axis=1, keepdims=True), "float32")

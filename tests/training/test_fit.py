@@ -212,6 +212,15 @@ def test_a_custom_train_step_and_its_metrics_survive():
     assert qat.seen is not model.seen
 
 
+def test_fit_sets_the_ranges_of_a_model_whose_call_has_no_training_argument():
+    qat, x = ef.prepare_qat(subclassed()), normal(8, 8, 8, 3)
+    trained(qat, x, normal(8, 4))
+    before = ranges_of(qat)
+    qat.evaluate(5 * x, normal(8, 4), verbose=0)
+    assert_all_equal(list(ranges_of(qat).values()), list(before.values()))
+    assert float_kernels(assert_ships_as_trained(qat, x)) == 0
+
+
 def test_a_closure_over_a_sublayer_uses_the_copy():
     class Closing(keras.Model):
         def __init__(self):
@@ -243,7 +252,7 @@ def test_mixed_precision(policy):
     assert sqnr(numpy(ops.cast(outputs, "float32")), ef.convert(qat).predict(X)[0]) > 25
 
 
-@pytest.mark.parametrize("quanter", [MinMax(bits=2), LearnedStep(bits=3)])
+@pytest.mark.parametrize("quanter", [MinMax(bits=2), LearnedStep(bits=2)])
 def test_fine_tuning_wins_back_what_few_bits_lose(quanter):
     model, x = (
         functional(lambda x: L.Dense(2)(L.Dense(32, activation="relu")(x)), (6,)),

@@ -189,3 +189,35 @@ def test_a_mapped_layer_trains_saves_and_exports(tmp_path):
     weights = [site for site in result.plan.sites if site.kind == "weight"]
     assert [site.format.bits for site in weights] == [8, 4]
     assert float_kernels(result) == 0
+
+
+class CallsTheOriginal(keras.Layer):
+    def __init__(self, layer, config):
+        super().__init__()
+        self.layer = layer
+
+    def call(self, x):
+        return self.layer(x) + 1
+
+
+class BorrowsItsWeights(keras.Layer):
+    def __init__(self, layer, config):
+        super().__init__()
+        self.kernel, self.bias = layer.kernel, layer.bias
+
+    def call(self, x):
+        return ops.matmul(x, self.kernel) + self.bias + 1
+
+
+@pytest.mark.parametrize("target", [CallsTheOriginal, BorrowsItsWeights])
+def test_a_mapped_layer_without_quantizers_gets_the_usual_ones(target, tmp_path):
+    config, x = ef.QuantConfig(), normal(8, 6)
+    config.add_qat_layer_mapping(L.Dense, target)
+    model = functional(L.Dense(4, name="dense"), (6,))
+    ef.prepare_qat(model, x, config=config).save(tmp_path / "qat.keras")
+    result = assert_ships_as_trained(
+        ef.load_qat(tmp_path / "qat.keras", {target.__name__: target}), x
+    )
+    np.testing.assert_allclose(result.predict(x)[0], outputs_of(model, x)[0] + 1, atol=0.05)
+    assert Graph(result).codes("dense").dtype == np.int8
+    assert float_kernels(result) == 0

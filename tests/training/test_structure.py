@@ -197,8 +197,11 @@ def test_a_layer_that_cannot_be_opened_trains_in_float_after_a_warning():
         qat = ef.prepare_qat(model, x)
     expected = outputs_of(model, x)[0]
     assert 0 < np.abs(outputs_of(qat, x)[0] - expected).max() < 0.05 * np.ptp(expected)
+    assert "'sort'" in ef.qat.float_layers(qat)["sorter"]
     with pytest.raises(ef.EightfoldError, match="register_lowering"):
-        ef.convert(trained(qat, x, normal(16, 2)))
+        ef.convert(trained(qat, x, normal(16, 2), optimizer=keras.optimizers.SGD(1e-5)))
+    ef.register_lowering(Sorter, lambda layer, x: -50 * ops.top_k(-x, 4)[0])
+    assert float_kernels(assert_ships_as_trained(qat, x)) == 0
 
 
 def test_a_bias_that_would_overflow_widens_the_scale_in_training_too():

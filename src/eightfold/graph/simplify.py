@@ -39,12 +39,11 @@ _WEIGHT_PREPARATION = {
 
 def normalize(model: ir.Model) -> None:
     """Inline functions, reach opset 13 and float32, fold constants, and infer shapes."""
-    for node in model.graph.all_nodes():
-        if any(word in node.op_type for word in _QUANTIZED_OPERATORS):
-            raise ModelError(
-                f"The model is already quantized: node {node.name!r} is a {node.op_type}. Pass the "
-                "float model, or use `verify` to measure this one."
-            )
+    if found := quantized_node(model):
+        raise ModelError(
+            f"The model is already quantized: node {found.name!r} is a {found.op_type}. Pass the "
+            "float model, or use `verify` to measure this one."
+        )
     declared_shapes = [value.shape and value.shape.copy() for value in model.graph.outputs]
     with _library_passes():
         passes.InlinePass()(model)
@@ -70,6 +69,11 @@ def normalize(model: ir.Model) -> None:
         elif operator_of(node) == "ReduceMean":
             _make_mean_a_pooling(node, editor)
     editor.finish()
+
+
+def quantized_node(model: ir.Model) -> ir.Node | None:
+    nodes = model.graph.all_nodes()
+    return next((n for n in nodes if any(word in n.op_type for word in _QUANTIZED_OPERATORS)), None)
 
 
 def require_opset(model: ir.Model, version: int) -> None:

@@ -10,6 +10,8 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +61,22 @@ class ForwardPass:
 _passes = threading.local()  # Each replica of a MirroredStrategy runs in a thread of its own.
 
 
+_in_training_step = ContextVar("in training step", default=False)
+
+
+@contextmanager
+def training_step() -> Iterator[None]:
+    """Calls in this block count as training, unless they say that they are not.
+
+    `fit` passes no flag to a model whose `call` has no such argument.
+    """
+    token = _in_training_step.set(True)
+    try:
+        yield
+    finally:
+        _in_training_step.reset(token)
+
+
 class Interceptor(CopiedWithModel):
     """Stands between each layer's `__call__` and its `call`."""
 
@@ -84,9 +102,8 @@ class _Hook(CopiedWithModel):
         key, operation = id(self.interceptor), self.operation
         is_outermost = key not in active
         if is_outermost:
-            is_layer = isinstance(operation, keras.Layer)
-            training = kwargs.get("training") or (is_layer and internals.is_training(operation))
-            active[key] = ForwardPass(bool(training))
+            flags = (kwargs.get("training"), internals.training_flag(), _in_training_step.get())
+            active[key] = ForwardPass(bool(next(flag for flag in flags if flag is not None)))
         current = active[key]
         number = current.counts[id(operation)]
         current.counts[id(operation)] += 1

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import AutocastScope
+from keras.src.backend.common import AutocastScope, global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
 from keras.src.ops.node import Node
@@ -79,9 +79,10 @@ def input_name(tensor: Any) -> str:
     return str(tensor._keras_history.operation.name)
 
 
-def is_training(operation: Any) -> bool:
-    """The `training` flag of the call in progress, even if `call` has no such argument."""
-    return bool(operation._get_call_context().get_value("training"))
+def training_flag() -> bool | None:
+    """What the call in progress was given as `training`, even if `call` has no such argument."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return None if context is None else context.get_value("training")
 
 
 def compute_in_float32(layer: Any) -> None:

@@ -74,7 +74,13 @@ class Signature:
         if not shapes:
             raise DataError("The data holds no samples. Pass about 100 real inputs.")
         tensors = [keras.KerasTensor(s, x.dtype) for s, x in zip(shapes, arrays, strict=False)]
-        return cls._named(keras.tree.pack_sequence_as(inputs, tensors))
+        signature = cls._named(keras.tree.pack_sequence_as(inputs, tensors))
+        if not isinstance(inputs, Mapping) or built is None or isinstance(built, Mapping):
+            return signature
+        # The model takes one tensor or a list, and the dict only names them, in that order.
+        specs = {spec.name: spec for spec in signature.inputs}
+        structure = list(inputs) if _lists_shapes(built) else next(iter(inputs))
+        return cls(tuple(specs[name] for name in inputs), structure)
 
     def packed(self, by_name: Mapping[str, Any]) -> Any:
         return keras.tree.map_structure(by_name.__getitem__, self.structure)
@@ -108,12 +114,12 @@ class Signature:
             for spec in self.inputs
         }
 
-    def random_feeds(self, shapes: Shapes) -> dict[str, Array]:
+    def random_feeds(self, shapes: Shapes, spread: tuple[int, int] = (-1, 1)) -> dict[str, Array]:
         """Whole-number inputs are 0 or 1, which any embedding table and any mask accepts."""
         random = np.random.default_rng(0)
         return {
             spec.name: (
-                random.uniform(-1, 1, shapes[spec.name])
+                random.uniform(*spread, shapes[spec.name])
                 if spec.dtype.kind == "f"
                 else random.uniform(0, 1, shapes[spec.name]) < 0.8
             ).astype(spec.dtype)
@@ -147,6 +153,10 @@ def _spec(name: str, tensor: Any) -> InputSpec:
     return InputSpec(name, np.dtype(dtype), tuple(tensor.shape))
 
 
+def _lists_shapes(built: Any) -> bool:
+    return isinstance(built, Sequence) and any(isinstance(shape, Sequence) for shape in built)
+
+
 def _inputs_in(item: Any, built: Any) -> Any:
     """An item's inputs without its labels. `built` tells two inputs from an input and labels."""
     if isinstance(item, Mapping):
@@ -157,8 +167,7 @@ def _inputs_in(item: Any, built: Any) -> Any:
         return _inputs_in(item[0], built)
     parts: Sequence[Any] = item[0] if is_structure(item[0]) else item
     if parts is item:
-        is_list = isinstance(built, Sequence) and any(isinstance(s, Sequence) for s in built)
-        if not is_list:
+        if not _lists_shapes(built):
             return to_numpy(item[0])
         parts = item[: len(built)]
     return [to_numpy(part) for part in parts]

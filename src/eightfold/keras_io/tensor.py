@@ -26,6 +26,11 @@ Shape = tuple[int, ...]
 _LARGEST_SETTING = (
     64  # Constants up to this size may decide a shape, so inference gets to see them.
 )
+_ON_SIZES: dict[str, Callable[..., Array]] = {
+    "Cast": np.asarray,
+    "Concat": lambda *parts: np.concatenate(parts),
+    "Unsqueeze": lambda scalar, axes: np.atleast_1d(scalar),
+}
 
 
 class Untraceable(Exception):
@@ -63,6 +68,18 @@ class Builder:
             output.dtype, output.shape = dtype, symbolic_shape(first, second)
             results.append(Tensor(self, output, (first, second)))
         self.nodes.append(node)
+        knowns = [x.known for x in operands if x is not None and x.known]
+        if op_type in _ON_SIZES and len(knowns) == len(operands) and results[0].ndim < 2:
+            # Sizes that were gathered into a tensor can still become a shape.
+            first_values, second_values = (
+                _ON_SIZES[op_type](*sample) for sample in zip(*knowns, strict=True)
+            )
+            dtype_name = results[0].dtype
+            return [
+                results[0].knowing(
+                    first_values.astype(dtype_name), second_values.astype(dtype_name)
+                )
+            ]
         return results
 
     def tensor(self, x: Any) -> Tensor:

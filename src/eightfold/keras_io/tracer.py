@@ -15,10 +15,17 @@ import onnx_ir as ir
 
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.keras_io import internals, lowering
-from eightfold.keras_io.calls import Interceptor, Tap, no_tap, opened, own_call, tapped
+from eightfold.keras_io.calls import Interceptor, Tap, no_tap, opened, own_call, tapped, walk
 from eightfold.keras_io.registry import OPERATIONS, lowering_for
 from eightfold.keras_io.signature import Shapes, Signature
-from eightfold.keras_io.tensor import Builder, Tensor, Untraceable, builder_of, symbolic_shape
+from eightfold.keras_io.tensor import (
+    Builder,
+    Tensor,
+    Untraceable,
+    as_array,
+    builder_of,
+    symbolic_shape,
+)
 
 assert lowering  # Importing it fills the tables.
 
@@ -40,8 +47,10 @@ class Call:
 
     @property
     def path(self) -> str:
-        names = [call.operation.name for call in self.chain()]
-        return "/".join(names)
+        # A replacement that calls the layer that it replaces adds no level.
+        return "/".join(
+            operation.name for operation in dict.fromkeys(c.operation for c in self.chain())
+        )
 
     def chain(self) -> list[Call]:
         """The calls from the outside in, without that of the model itself."""
@@ -89,7 +98,11 @@ class Tracer(Interceptor):
                 self.builder.batch = self.builder.batch or tensor.shape[0]  # type: ignore[assignment]
             self.inputs[spec.name] = tensor
         as_traced = {name: OPERATIONS["cast"](x) for name, x in self.inputs.items()}
-        with internals.backend_redirected(_redirect), self._activated(True):
+        with (
+            internals.backend_redirected(_redirect),
+            _tables_sliceable(self.model),
+            self._activated(True),
+        ):
             self.outputs = self.model(signature.packed(as_traced), training=False)
 
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
@@ -177,6 +190,34 @@ class Tracer(Interceptor):
             yield
         finally:
             self._active = before
+
+
+class _Table(np.ndarray[Any, Any]):
+    """A layer's constant array, which can be cut to a dynamic length."""
+
+    def __getitem__(self, key: Any) -> Any:
+        plain = np.asarray(self)
+        return OPERATIONS["__getitem__"](plain, key) if builder_of(key) else plain[key]
+
+
+@contextmanager
+def _tables_sliceable(model: Any) -> Iterator[None]:
+    """Position encodings are often plain tensors, whose indexing the backend does by itself."""
+    tables = [
+        (vars(layer), name, value)
+        for _, layer in walk(model)
+        if not type(layer).__module__.startswith("keras.")
+        for name, value in vars(layer).items()
+        if (isinstance(value, np.ndarray) or keras.ops.is_tensor(value))
+        and not isinstance(value, keras.Variable)
+    ]
+    for attributes, name, value in tables:
+        attributes[name] = as_array(value).view(_Table)
+    try:
+        yield
+    finally:
+        for attributes, name, value in tables:
+            attributes[name] = value
 
 
 def export_advice(call: Call, reason: str) -> str:

@@ -18,6 +18,7 @@ from eightfold.placement.targets import Target
 from eightfold.plan import Plan, Site
 from eightfold.quanters import QuanterFactory
 from eightfold.training.markers import Found
+from eightfold.training.model import quantizers_in
 from eightfold.training.opaque import with_opaque_outputs
 from eightfold.training.quantizers import ActivationQuantizer, Group, Surroundings, WeightQuantizer
 from eightfold.training.reach import Point, Taps
@@ -79,9 +80,8 @@ class Connector:
 
     def _is_users(self, call: Any) -> bool:
         """Whether a replacement layer does its own quantizing here."""
-        return any(
-            self.lowered.original(outer) in self.wiring.replacements for outer in call.chain()
-        )
+        found = (self.wiring.replacements.get(self.lowered.original(c)) for c in call.chain())
+        return any(any(quantizers_in(replacement.layer)) for replacement in found if replacement)
 
     def _points(self, site: Site) -> list[Point]:
         if site.kind == "output":
@@ -140,6 +140,7 @@ class Connector:
             and point.name != "weight:depthwise_kernel"
             and type(layer).call.__module__.startswith("keras.")
             and hasattr(layer, "use_bias")
+            and layer not in self.wiring.replacements
         )
         quantizer.surroundings = Surroundings(normalization=self._normalization(site.layer))
         if owns_bias:

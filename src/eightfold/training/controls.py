@@ -23,6 +23,12 @@ def freeze(model: Any, *, ranges: bool = True, batch_normalization: bool = True)
     _retrace(model)
 
 
+def float_layers(model: Any) -> dict[str, str]:
+    """The reason for each layer that a QAT model trains in float, or could not open."""
+    preparation = preparation_of(model)
+    return preparation.opaque | preparation.reasons
+
+
 class Freeze(keras.callbacks.Callback):
     """Calls `freeze` when `fit` reaches `epoch`, counted from 0, so that the weights can settle."""
 

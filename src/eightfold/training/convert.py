@@ -57,6 +57,10 @@ def read_back(model: Any) -> tuple[FloatGraph, FloatGraph, Plan, QuantConfig]:
     _fold_between_sites(graph, found, preparation.pinned)
     sites = _activation_sites(graph, found.activations, config.float16)
     sites += _weight_sites(graph, found, config.float16)
+    if not sites:
+        raise ModelError(
+            "The model's forward pass meets no quantizer, so there is nothing to convert."
+        )
     plan = complete(graph, sites, target, preparation.reasons, preparation.pinned)
     if target.encoding.integer_bias:
         # Training has seen to this, except for dead channels and in the user's own layers.

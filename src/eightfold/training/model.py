@@ -13,7 +13,7 @@ import keras
 from eightfold.config import QuantConfig, toml
 from eightfold.errors import ModelError, check_version
 from eightfold.keras_io import internals
-from eightfold.keras_io.calls import Address, walk
+from eightfold.keras_io.calls import Address, training_step, walk
 from eightfold.keras_io.copying import CopiedWithModel, copy_model
 from eightfold.keras_io.signature import Signature
 from eightfold.placement.targets import target_named
@@ -65,6 +65,10 @@ class QatModel:
     @property
     def layers(self) -> list[Any]:
         return [x for x in super().layers if not isinstance(x, _Quantizers)]  # type: ignore[misc]
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        with training_step():
+            return super().train_step(*args, **kwargs)  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         preparation, wiring = self._preparation, self._preparation.wiring

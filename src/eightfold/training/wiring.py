@@ -54,14 +54,14 @@ class Wiring(Interceptor):
             kwargs = {**kwargs, "training": False}
         has_quantizers = self.enabled and self._points(operation, number)
         is_touched = has_quantizers or operation in self.replacements
-        if not is_touched or operation in vars(_inside_replacement):
+        if not is_touched:
             return own_call(operation)(*args, **kwargs)
         tap = self.tap(operation, number, training)
         forward = self.forward(operation, number, tap, own_call(operation), training)
         return tapped(forward, tap, operation, args, kwargs)
 
     def tap(self, operation: Any, number: int, training: bool) -> Tap:
-        points = {} if operation in vars(_inside_replacement) else self._points(operation, number)
+        points = self._points(operation, number)
         trainable = getattr(operation, "trainable", True)
 
         def quantize(point: str, tensor: Any) -> Any:
@@ -75,16 +75,17 @@ class Wiring(Interceptor):
     def forward(
         self, operation: Any, number: int, tap: Tap, default: Any, training: bool = True
     ) -> Any:
-        if operation in vars(_inside_replacement):
-            return default
-        if operation in self.replacements:
-            return partial(_replaced, operation, self.replacements[operation].layer)
         points = self._points(operation, number)
-        if all(point.startswith(("input:", "output:")) for point in points):
-            return default
         weights = {
             p.partition(":")[2]: q for p, q in points.items() if isinstance(q, WeightQuantizer)
         }
+        if operation in self.replacements and operation not in vars(_inside_replacement):
+            rounded = {
+                id(v): tap(f"weight:{n}", v) for n, v in vars(operation).items() if n in weights
+            }
+            return partial(_replaced, operation, self.replacements[operation].layer, rounded)
+        if all(point.startswith(("input:", "output:")) for point in points):
+            return default
         extra = {}
         for name, quantizer in weights.items():
             # Half a step of an int32 bias is nothing to training, but it tips later roundings.
@@ -98,13 +99,24 @@ class Wiring(Interceptor):
         return calls[min(number, len(calls) - 1)]
 
 
-def _replaced(operation: Any, replacement: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run the replacement. If it calls the original layer, that runs as it is."""
+def _replaced(
+    operation: Any, replacement: Any, rounded: dict[int, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run the replacement, with `rounded` tensors in place of the variables of those ids.
+
+    If it calls the original layer, that is not replaced again.
+    """
     given = inspect.signature(own_call(operation)).bind(*args, **kwargs).arguments
     accepted = inspect.signature(own_call(replacement)).parameters
     first, *rest = given
+    holders = vars(operation), vars(replacement)
+    swapped = [(held, name, v) for held in holders for name, v in held.items() if id(v) in rounded]
     vars(_inside_replacement)[operation] = True
+    for held, name, variable in swapped:
+        held[name] = rounded[id(variable)]
     try:
         return replacement(given[first], **{name: given[name] for name in rest if name in accepted})
     finally:
         del vars(_inside_replacement)[operation]
+        for held, name, variable in swapped:
+            held[name] = variable

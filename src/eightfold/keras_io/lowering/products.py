@@ -32,6 +32,11 @@ def dot(x1: Any, x2: Any) -> Tensor:
     return matmul(x1, x2) if len(x2.shape) < 3 else tensordot(x1, x2, ([-1], [-2]))
 
 
+@lowers("outer")
+def outer(x1: Any, x2: Any) -> Any:
+    return ops.multiply(ops.reshape(x1, (-1, 1)), ops.reshape(x2, (1, -1)))
+
+
 @lowers("tensordot")
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
     if isinstance(axes, int):

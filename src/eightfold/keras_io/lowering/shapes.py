@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -24,7 +25,20 @@ _END = 2**62
 
 
 def _listed(items: Any) -> list[Any]:
+    if isinstance(items, Tensor):
+        return _sizes_in(items) if items.known and items.ndim == 1 else [items]
+    if ops.is_tensor(items):
+        items = np.atleast_1d(as_array(items))
     return list(items) if isinstance(items, list | tuple | np.ndarray) else [items]
+
+
+def _sizes_in(vector: Tensor) -> list[int]:
+    def size(index: int, first: int, second: int) -> int:
+        part = partial(cast, vector[index : index + 1], "int64")
+        return first if first == second else Size(vector.builder, first, second, part)
+
+    samples = np.stack(vector.known or (), axis=1).tolist()
+    return [size(index, *pair) for index, pair in enumerate(samples)]
 
 
 @lowers("reshape")

@@ -155,6 +155,14 @@ def _adaptive_pool(
     return _pool(op_type, inputs, window, data_format=data_format)
 
 
+@lowers("depth_to_space")
+def depth_to_space(x: Tensor, block_size: int, data_format: str = "channels_last") -> Tensor:
+    axis = _channel_axis(data_format)
+    mode = "DCR" if axis == -1 else "CRD"
+    moved = move_axis(x, axis, 1).onnx("DepthToSpace", blocksize=block_size, mode=mode)
+    return move_axis(moved, 1, axis)
+
+
 OPERATIONS.update(
     max_pool=partial(_pool, "MaxPool"),
     average_pool=partial(_pool, "AveragePool"),
@@ -200,13 +208,7 @@ def resize(
     attributes = dict(_RESIZE_MODES[interpolation])
     if antialias and interpolation != "nearest":
         attributes |= {"antialias": 1, "exclude_outside": 1}
-    if keras.backend.backend() == "torch" and not antialias:  # Its conventions differ.
-        attributes |= _TORCH_RESIZE.get(interpolation, {})
+    if keras.backend.backend() == "torch" and interpolation == "bicubic" and not antialias:
+        attributes |= {"exclude_outside": 0, "cubic_coeff_a": -0.75}  # Its cubic differs.
     y = x.onnx("Resize", None, None, x.builder.vector([*x.shape[:2], *size]), **attributes)
     return move_axis(y, 1, axis)
-
-
-_TORCH_RESIZE: dict[str, dict[str, Any]] = {
-    "nearest": {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"},
-    "bicubic": {"exclude_outside": 0, "cubic_coeff_a": -0.75},
-}
