@@ -84,7 +84,7 @@ def storable(scale: Any, half: bool) -> Array:
         return np.asarray(scale)
     nearest = np.minimum(scale, np.finfo(np.float16).max).astype(np.float16)
     above = np.nextafter(nearest, np.finfo(np.float16).max)
-    return np.where(nearest < scale, above, nearest).astype(np.float32)
+    return np.asarray(np.where(nearest < scale, above, nearest), np.float32)
 
 
 def _weight_parameters(weights: Weights, site: Site) -> tuple[Array, Array]:

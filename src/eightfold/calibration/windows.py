@@ -30,7 +30,7 @@ def windows(conv: Weights, x: Array) -> Array:
     strides, dilations, before, after = geometry(conv, x.shape[2:])
     spans, rank = (np.array(conv.shape[2:]) - 1) * dilations + 1, len(strides)
     padded = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *zip(before, after, strict=True), (0, 0)])
-    view = sliding_window_view(padded, tuple(spans), axis=tuple(range(1, rank + 1)))  # type: ignore[call-overload]
+    view = sliding_window_view(padded, tuple(spans), axis=tuple(range(1, rank + 1)))
     steps = [slice(None, None, step) for step in (1, *strides, 1, *dilations)]
     return np.moveaxis(view[tuple(steps)], rank + 1, -1)
 

@@ -66,7 +66,10 @@ def derive(value: ir.Value, change: Callable[[Array], Array]) -> None:
     old = value.const_value
     assert old is not None
     value.const_value = ir.LazyTensor(
-        lambda: ir.tensor(change(old.numpy())), old.dtype, old.shape, name=value.name
+        lambda: ir.tensor(change(old.numpy())),
+        old.dtype,
+        ir.Shape(old.shape.numpy()),
+        name=value.name,
     )
 
 

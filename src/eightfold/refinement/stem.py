@@ -116,7 +116,8 @@ def transpose_early(rewriter: Rewriter, transpose: str) -> None:
     steps[-1].replace_input_with(0, moved)
     for step in steps:
         step.outputs[0].shape = moved.shape
-        rewriter.set_constant(step, 1, np.reshape(constant_of(step.inputs[1]), (-1, 1, 1)), "by")
+        by_colour = np.asarray(constant_of(step.inputs[1])).reshape(-1, 1, 1)
+        rewriter.set_constant(step, 1, by_colour, "by")
 
 
 def _arithmetic_before(transpose: ir.Node) -> list[ir.Node]:

@@ -33,8 +33,8 @@ _ELEMENTWISE = frozenset(
 def select_tokens_early(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
     def is_float_around(node: ir.Node) -> bool:
         """A Slice can go before the node's own input site, but not inside an integer region."""
-        inputs = [(i, value) for i, value in enumerate(node.inputs) if _varies(value)]
-        sites = [plan.site_for((name_of(node), i), value and value.name) for i, value in inputs]
+        inputs = [(i, value) for i, value in enumerate(node.inputs) if value and _varies(value)]
+        sites = [plan.site_for((name_of(node), i), value.name) for i, value in inputs]
         is_shared = any(site and (len(site.edges) != 1 or site.group) for site in sites)
         return not is_shared and not plan.output_site(node.outputs[0].name)
 
@@ -117,7 +117,7 @@ def _is_tokenwise(node: ir.Node) -> bool:
         return Weights.of(node) is not None
     if operator == "ReduceMean":
         axes = attributes.get_ints("axes", constant_of(input_of(node, 1)))
-        return np.array_equal(axes, [-1]) and bool(attributes.get_int("keepdims", 1))
+        return np.array_equal(np.asarray(axes), [-1]) and bool(attributes.get_int("keepdims", 1))
     constants = [c for c in map(constant_of, node.inputs) if c is not None]
     is_normalization = operator in NORMALIZATIONS and attributes.get_int("axis", -1) in (-1, 2)
     are_rows = all(c.size in (1, *c.shape[-1:]) and c.ndim <= _RANK for c in constants)
