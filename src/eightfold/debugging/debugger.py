@@ -42,6 +42,12 @@ class QuantizationDebugger:
         model_statistics: After `run`, the whole model's metrics.
     """
 
+    layer_statistics: dict[str, dict[str, float]] | None
+    model_statistics: dict[str, float] | None
+    _survey: Survey | None
+    _ranking: list[Finding] | None
+    _verdict: Verdict | None
+
     def __init__(
         self,
         float_model: Any,
@@ -156,11 +162,8 @@ class QuantizationDebugger:
         return Subject.of(self._float, result, self._dataset.source)
 
     def _clear(self) -> None:
-        self.layer_statistics: dict[str, dict[str, float]] | None = None
-        self.model_statistics: dict[str, float] | None = None
-        self._survey: Survey | None = None
-        self._ranking: list[Finding] | None = None
-        self._verdict: Verdict | None = None
+        self.layer_statistics = self.model_statistics = None
+        self._survey = self._ranking = self._verdict = None
 
     def _surveyed(self) -> Survey:
         if self._survey is None:

@@ -118,7 +118,7 @@ class Pairing:
             weights = ir.tensor(np.ascontiguousarray(weights.numpy().T))
         if (gain := self._added_gain(node)) is None:
             return weights
-        axis = int(node.op_type == "Conv" or node.attributes.get_int("transB", 0))
+        axis = 1 if node.op_type == "Conv" else node.attributes.get_int("transB", 0)
         shape = [-1 if i == axis else 1 for i in range(len(weights.shape))]
         fits = gain.size == weights.shape[axis]
         return ir.tensor(weights.numpy() / gain.reshape(shape)) if fits else weights

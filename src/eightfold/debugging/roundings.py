@@ -143,7 +143,7 @@ class Stored:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape.numpy()
+        return tuple(self.tensor.shape.numpy())
 
     def steps(self) -> Array:
         """A fresh array of the codes less their zero point, as floats."""

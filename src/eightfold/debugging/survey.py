@@ -50,7 +50,7 @@ class Survey:
     def __init__(self, anatomy: Anatomy, options: QuantizationDebugOptions) -> None:
         self.anatomy, self._options = anatomy, options
         self.layers = {
-            x: LayerTally(x.weights and WeightTally.of(x.weights)) for x in anatomy.layers
+            x: LayerTally(WeightTally.of(x.weights) if x.weights else None) for x in anatomy.layers
         }
         self.ranges = {r: RangeTally(r.grid) for r in anatomy.ranges if r.grid}
         names = [name_of(value) for value in anatomy.reference.graph.outputs]
@@ -104,7 +104,7 @@ class Survey:
         more = {
             "sqnr": tally.own.sqnr,
             "accumulated_sqnr": tally.accumulated.sqnr,
-            "weight_sqnr": tally.weights and tally.weights.sqnr,
+            "weight_sqnr": tally.weights.sqnr if tally.weights else None,
             "activation_sqnr": min((r.rounding.sqnr for r in ranges), default=None),
             "rmse_over_scale": None,
             "clipped_share": max((r.clipped_share for r in ranges), default=None),

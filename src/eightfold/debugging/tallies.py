@@ -243,7 +243,8 @@ class WeightTally:
             return WeightTally(None, bits, per_channel)
         exact, error = weights.exact.numpy(), stored.values()
         error -= exact
-        is_first = node.op_type in ("Conv", "Gather") or node.attributes.get_int("transB", 0)
+        is_transposed = node.attributes.get_int("transB", 0)
+        is_first = node.op_type in ("Conv", "Gather") or is_transposed
         axes = list(range(exact.ndim))
         signal, noise = (
             np.einsum(x, axes, x, axes, [0 if is_first else min(1, exact.ndim - 1)])
