@@ -82,7 +82,7 @@ RECIPES = {
 
 
 def recipes_for(model: str) -> list[str]:
-    """The first is the one to beat. ORT's static recipe ruins transformers, so theirs is dynamic."""
+    """The first is the one to beat: dynamic for transformers, which ORT's static recipe ruins."""
     case = CASES[model]
     peers = ["ORT dynamic" if case.is_transformer else "ORT best", "NNCF"]
     return peers + [f"Eightfold {effort}".strip() for effort in case.efforts]

@@ -127,6 +127,13 @@ def test_a_layer_beyond_the_memory_budget_rounds_to_nearest(monkeypatch):
     np.testing.assert_array_equal(graph.codes("y"), steps.round())
 
 
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_samples_that_never_vary_still_give_a_sound_file(count):
+    model = model_from("f (float[N, 64] x) => (float[N, 8] y) { y = Gemm(x, w) }", w=(64, 8))
+    samples = np.repeat(normal(1, 64), count, axis=0)
+    assert fidelity(model, samples, samples, effort="high") > 35
+
+
 def test_high_effort_clips_rare_activations_but_never_an_output():
     model = convolution((8, 8, 1, 1))
     images = normal(64, 8, 16, 16) ** 3

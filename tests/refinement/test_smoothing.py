@@ -50,6 +50,12 @@ def test_a_range_that_the_user_chose_is_kept():
     np.testing.assert_array_equal(Graph(result).constants["gamma"], OUTLIERS)
 
 
+def test_weights_whose_range_the_user_chose_are_not_rescaled():
+    model = block(residual="norm")
+    result = ef.quantize(model, tokens(), config=ef.QuantConfig(weight=quanters.FixedRange(-1, 1)))
+    assert added_nodes(model, result) == []
+
+
 def test_saved_statistics_smooth_as_the_data_does():
     model = block(residual="norm")
     from_statistics = ef.quantize(model, statistics=ef.collect_statistics(model, tokens()))

@@ -120,6 +120,9 @@ def _feedback(hessian: Array, samples: int) -> Array:
     # Few samples for many terms show correlations that are not there, so they are trusted less.
     diagonal *= 1 + 0.01 + 0.5 * size / samples
     diagonal += 1e-3 * diagonal.mean(axis=1, keepdims=True) + 1e-20
-    factor = np.linalg.cholesky(hessian)
+    try:
+        factor = np.linalg.cholesky(hessian)
+    except np.linalg.LinAlgError:  # Inputs that never vary leave only the sums' rounding errors.
+        return np.zeros_like(hessian)
     factor /= factor.diagonal(axis1=1, axis2=2).copy()[:, None]
-    return factor.transpose(0, 2, 1)
+    return np.nan_to_num(factor, copy=False).transpose(0, 2, 1)

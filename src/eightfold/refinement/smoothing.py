@@ -88,6 +88,8 @@ class _Smoother:
         are_floats = all(map(self._is_float_before, groups))
         if len(moments) < len(layers) or not (are_floats or equalize):
             return
+        if not all(map(self._has_our_weights, layers)):
+            return
         sources = [source for siblings in groups if (source := self._free_source(siblings))]
         folds = len(sources) == len(groups)
         if not (folds or are_floats):
@@ -140,10 +142,13 @@ class _Smoother:
         sites = [s for value in source.tensors for s in self._sites.get(name_of(value), ())]
         if any(not depth and v.name in self._sites for v, depth in source.tensors.items()):
             return None
-        layers = [*siblings, *filter(None, [source.layer])]
-        sites += filter(None, (self.plan.weight_site(name_of(layer.node)) for layer in layers))
-        is_ours = all(isinstance(site.quanter, Auto | None) for site in sites)
-        return source if is_ours else None
+        if source.layer and not self._has_our_weights(source.layer):
+            return None
+        return source if all(isinstance(site.quanter, Auto | None) for site in sites) else None
+
+    def _has_our_weights(self, layer: Weights) -> bool:
+        site = self.plan.weight_site(name_of(layer.node))
+        return site is None or isinstance(site.quanter, Auto)
 
     def _reader(self, layer: Weights, channels: Channels) -> Reader:
         site = self.plan.weight_site(name_of(layer.node))
