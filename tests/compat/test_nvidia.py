@@ -53,8 +53,9 @@ def converted(model, folder, **options):
 
 @pytest.fixture
 def registry(monkeypatch):
-    """Forgets the wrappers that a test defines."""
-    known = dict(tq.BaseQuantizeWrapper.CHILD_WRAPPERS)
+    """Starts with the shipped wrappers only, and forgets those that a test defines."""
+    known = tq.BaseQuantizeWrapper.CHILD_WRAPPERS
+    known = {name: wrapper for name, wrapper in known.items() if name in vars(quantize_wrappers)}
     monkeypatch.setattr(tq.BaseQuantizeWrapper, "CHILD_WRAPPERS", known)
 
 
