@@ -55,7 +55,7 @@ def _with_ranges(model: Any) -> Any:
     )
     twin, signature = copy_model(model), preparation_of(model).signature
     switch(twin, enabled=True, ranges_frozen=True, statistics_frozen=True)
-    shapes = next(signature.sample_sizes(None))[0]
+    shapes = next(signature.sample_sizes())[0]
     twin(signature.packed(signature.random_feeds(shapes)), training=True)
     return twin
 
