@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -65,8 +66,11 @@ def test_code_blocks_run(path, with_extras, workspace):
         else:
             assert language == "sh"
             for line in filter(str.strip, code.replace("\\\n", " ").splitlines()):
-                if words := shlex.split(line, comments=True):
-                    assert (words[0], main(words[1:])) == ("eightfold", 0), line
+                words = shlex.split(line, comments=True)
+                if words[:1] == ["eightfold"]:
+                    assert main(words[1:]) == 0, line
+                else:
+                    subprocess.run(line, shell=True, check=True)
 
 
 def anchors_of(path):

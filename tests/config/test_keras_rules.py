@@ -95,3 +95,13 @@ def test_a_layer_rule_is_saved_by_path(tmp_path):
     config.add_layer_config(inner.get_layer("conv"))
     config.save(tmp_path / "config.toml")
     assert "inner/conv" in ef.quantize(model, X, config=tmp_path / "config.toml").plan.float_layers
+
+
+def test_a_saved_layer_rule_never_widens_to_others_of_its_name(tmp_path):
+    blocks = [keras.Sequential([L.Conv2D(3, 1, name="conv")], name=name) for name in "ab"]
+    config = ef.QuantConfig()
+    config.add_layer_config(blocks[0].get_layer("conv"))
+    config.save(tmp_path / "config.toml")
+    model = functional(lambda x: blocks[1](blocks[0](x)), (16, 16, 3))
+    with pytest.raises(ef.EightfoldError, match="'a/conv', 'b/conv' have that name"):
+        ef.quantize(model, X, config=tmp_path / "config.toml")

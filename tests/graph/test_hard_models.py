@@ -141,10 +141,13 @@ def test_verify_refuses_a_quantized_file_as_the_float_one():
 
 def test_gemm_in_all_its_forms():
     model = model_from(
-        """g (float[32, 16] x) => (float[32, 8] a, float[16, 8] b, float[32, 8] c) {
+        """g (float[32, 16] x) => (float[32, 8] a, float[16, 8] b, float[32, 8] c,
+            float[32, 8] d) {
             a = Gemm<alpha = 0.5, beta = 3.0, transB = 1>(x, wa, row)
             b = Gemm<transA = 1>(x, wb, one)
             c = Gemm(x, wc, whole)
+            bare = Gemm<beta = 0.0>(x, wc)
+            d = Add(bare, row)
         }""",
         wa=(8, 16),
         row=(1, 8),

@@ -142,10 +142,34 @@ def test_the_data_gives_a_subclassed_model_its_inputs():
     assert {v.name: dims(v) for v in proto.graph.input} == {"ids": [None, None], "extra": [None, 8]}
 
 
-def test_a_size_that_escapes_the_trace_is_an_error_not_a_wrong_file():
-    model = functional(
-        L.Lambda(lambda x: x * float(np.int64(x.shape[1] or 1)), lambda s: s), (None, 2)
+def strided(count, last):
+    convolutions = [L.Conv1D(4, 3, 2, "same") for _ in range(count)]
+    return keras.Sequential([keras.Input((None, 4)), *convolutions, L.Lambda(last, (4,))])
+
+
+def test_an_axis_stays_dynamic_however_far_strides_shrink_it():
+    assert_exports_exactly(
+        strided(5, lambda x: ops.mean(x, 1)), normal(1, 256, 4), normal(1, 97, 4)
     )
+
+
+def test_a_length_is_not_taken_for_the_batch_size():
+    model = strided(3, lambda x: ops.sum(x, 1) / ops.cast(ops.shape(x)[1], "float32"))
+    assert_exports_exactly(model, normal(8, 12, 4), data=normal(8, 12, 4))
+
+
+def test_sizes_divide_as_in_python():
+    model = strided(1, lambda x: ops.sum(x[:, : -(-ops.shape(x)[1] // 2)], 1))
+    assert_exports_exactly(model, normal(1, 14, 4))
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [lambda x: x * float(np.int64(x.shape[1] or 1)), lambda x: x[:, : min(x.shape[1] or 1, 32)]],
+    ids=["through NumPy", "through a branch"],
+)
+def test_a_size_that_escapes_the_trace_is_an_error_not_a_wrong_file(escape):
+    model = functional(L.Lambda(escape, lambda s: s), (None, 2))
     with pytest.raises(ef.EightfoldError, match="differs from Keras"):
         exported(model)
 

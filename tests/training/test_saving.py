@@ -73,6 +73,16 @@ def test_a_reloaded_model_gives_the_same_outputs_and_the_same_file(make, tmp_pat
     assert copy.deepcopy(loaded).count_params() == qat.count_params()
 
 
+def test_the_sizes_that_the_data_showed_to_fit_are_kept(tmp_path):
+    def body(x):
+        wide = L.UpSampling2D(3)(L.MaxPooling2D(3)(x))
+        return L.Conv2D(2, 1)(L.Concatenate()([x, wide]))
+
+    x = normal(4, 12, 9, 3)
+    ef.prepare_qat(functional(body, (None, None, 3)), x).save(tmp_path / "qat.keras")
+    assert_ships_as_trained(ef.load_qat(tmp_path / "qat.keras"), x)
+
+
 def test_training_resumes_with_the_optimizers_state(tmp_path):
     config = ef.QuantConfig(LearnedStep(), LearnedStep(bits=4))
     qat = trained(ef.prepare_qat(sequential(), X, config=config), X, Y, optimizer="adam")
@@ -153,6 +163,15 @@ def test_float_and_qat_models_are_not_mistaken_for_each_other(tmp_path):
             wrong()
     with pytest.raises(ef.EightfoldError, match="already a QAT model"):
         ef.prepare_qat(ef.prepare_qat(model))
+
+
+def test_clones_and_wrappers_of_a_qat_model_are_named_for_what_they_are():
+    qat = ef.prepare_qat(functional(L.Dense(2), (3,)), normal(4, 3))
+    with pytest.raises(ef.EightfoldError, match="not a QAT model"):
+        ef.convert(keras.models.clone_model(qat))
+    for function in (ef.convert, ef.prepare_qat):
+        with pytest.raises(ef.EightfoldError, match="holds a QAT model"):
+            function(keras.Sequential([qat, L.Softmax()]))
 
 
 @keras.saving.register_keras_serializable("tests")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from eightfold.config.quant_config import QuantConfig
 from eightfold.config.rules import INNER, PRIORITY, Rule, Scope, SingleLayerConfig
-from eightfold.errors import ConfigError, nearest
+from eightfold.errors import ConfigError, listing, nearest
 from eightfold.quanters import QuanterFactory
 
 
@@ -60,6 +60,12 @@ class Resolver:
                 raise ConfigError(
                     f"The rule for {rule} matches nothing in the model. "
                     f"{nearest(rule.label, sorted(known))}"
+                )
+            paths = dict.fromkeys(scope.path for scope in matched)
+            if rule.kind == "layer" and isinstance(rule.selector, str) and len(paths) > 1:
+                raise ConfigError(
+                    f"The rule for {rule} is for one layer, but {listing(paths)} have that name. "
+                    "Give the whole path."
                 )
             positions = {position for scope in matched for position in scope.entries.values()}
             if missing := sorted(set(rule.setting.inputs or ()) - positions):

@@ -122,7 +122,9 @@ def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
         editor.set_constant(node, weights.index, weights.array * np.float32(alpha), "weight")
         del node.attributes["alpha"]
     bias, channels = constant_of(input_of(node, BIAS)), weights.shape[weights.axis]
-    if bias is not None and (bias.ndim < 2 or len(bias) == 1):
+    if input_of(node, BIAS) is None:
+        node.attributes.pop("beta", None)  # It would scale a bias that is folded in later.
+    elif bias is not None and (bias.ndim < 2 or len(bias) == 1):
         beta = np.float32(node.attributes.get_float("beta", 1.0))
         editor.set_constant(node, BIAS, np.resize(bias, channels) * beta, "bias")
         node.attributes.pop("beta", None)

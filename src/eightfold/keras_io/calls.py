@@ -114,6 +114,10 @@ class _Hook(CopiedWithModel):
                 del active[key]
 
 
+def is_intercepted(operation: Any) -> bool:
+    return isinstance(vars(operation).get("call"), _Hook)
+
+
 def own_call(operation: Any) -> Any:
     return type(operation).call.__get__(operation)
 

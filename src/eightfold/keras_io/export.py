@@ -10,7 +10,6 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.data import Source
 from eightfold.errors import ModelError
 from eightfold.graph.folding import fold
 from eightfold.keras_io import internals
@@ -28,12 +27,11 @@ _SPREADS = ((-1, 1), (0, 255), (0, 1), (-2, 2), (64, 192))
 
 def lower(
     model: Any,
-    source: Source | None,
-    signature: Signature | None = None,
+    signature: Signature,
     attachments_of: Callable[[Any], Attachments] | None = None,
 ) -> Lowered:
     """The model's float graph, with each bias inside its layer's node."""
-    lowered = trace(model, signature or Signature.of(model, source), source, attachments_of)
+    lowered = trace(model, signature, attachments_of)
     refuse_opaque(lowered)
     fold(lowered.graph, lambda host, guest: lowered.owners[host] is lowered.owners.get(guest))
     lowered.graph.folds.clear()
@@ -44,12 +42,11 @@ def lower(
 def trace(
     model: Any,
     signature: Signature,
-    source: Source | None = None,
     attachments_of: Callable[[Any], Attachments] | None = None,
 ) -> Lowered:
-    """Trace a copy of `model` at the first sample sizes that it accepts."""
-    failures = []
-    for sizes in signature.sample_sizes(source):
+    """Trace a copy of `model` at the first sample sizes that it accepts, and that stay apart."""
+    failures, fallback = [], None
+    for sizes in signature.sample_sizes():
         twin = copy_model(model, share_weights=True)
         pairs = zip(walk(twin), walk(model), strict=True)
         originals = {id(copied): original for (_, copied), (_, original) in pairs}
@@ -63,7 +60,11 @@ def trace(
         except ModelError as failure:
             failures.append(failure)
         else:
-            return assemble(tracer, signature, originals)
+            if not tracer.builder.lost_a_length:
+                return assemble(tracer, signature, originals)
+            fallback = fallback or (tracer, signature, originals)
+    if fallback:
+        return assemble(*fallback)
     raise failures[0]
 
 
@@ -79,30 +80,38 @@ def refuse_opaque(lowered: Lowered) -> None:
 
 
 def check_against_keras(lowered: Lowered, model: ir.Model) -> None:
-    """Compare the outputs on random inputs, at a second size too if any size could matter."""
-    tracer, signature, session = lowered.tracer, lowered.signature, Session(model)
+    """Compare the outputs on random inputs, and at further sizes if any size could matter."""
+    signature, session = lowered.signature, Session(model)
+    first, second = (
+        {name: x.stored_shapes[i] for name, x in lowered.tracer.inputs.items()} for i in (0, 1)
+    )
+    _check_at(first, session, lowered)
     reads_sizes = any(node.op_type == "Shape" for node in model.graph)
-    has_lengths = any(None in (spec.shape or ())[1:] for spec in signature.inputs)
-    for sample in (0, 1) if reads_sizes or has_lengths or has_own_code(lowered) else (0,):
-        shapes = {name: tensor.stored_shapes[sample] for name, tensor in tracer.inputs.items()}
-        # Far from its own data a deep network can magnify rounding without bound, so one
-        # distribution on which the two agree is enough. A wrong lowering fails on all of them.
-        trials = (signature.random_feeds(shapes, spread) for spread in _SPREADS)
-        faults = (_disagreement(session, lowered, feeds) for feeds in trials)
-        if (fault := next(faults)) and all(faults):
-            raise ModelError(_mismatch(shapes, fault))
+    if reads_sizes or signature.has_lengths or has_own_code(lowered):
+        _check_at(second, session, lowered)
+    if signature.has_lengths:
+        _check_at(signature.unseen_sizes(second), session, lowered, may_be_invalid=True)
 
 
-def _disagreement(session: Session, lowered: Lowered, feeds: dict[str, Array]) -> str | None:
-    try:
-        actual = session.run(feeds)
-    except ModelError as cause:
-        return f"fails ({cause})"
-    expected = _run(lowered.tracer.model, lowered.signature, feeds)
-    for name, ours, theirs in zip(session.outputs, actual, expected, strict=True):
-        if not _are_close(ours, theirs):
-            return f"differs from Keras in the output {name!r}"
-    return None
+def _check_at(
+    shapes: Shapes, session: Session, lowered: Lowered, may_be_invalid: bool = False
+) -> None:
+    # Far from its own data a deep network can magnify rounding without bound, so one distribution
+    # on which the two agree is enough. A wrong lowering fails on all of them.
+    for spread in _SPREADS:
+        feeds = lowered.signature.random_feeds(shapes, spread)
+        try:
+            expected = _run(lowered.tracer.model, lowered.signature, feeds)
+            actual = session.run(feeds)
+        except ModelError as cause:
+            if may_be_invalid:
+                return
+            raise ModelError(_mismatch(shapes, f"fails ({cause})")) from cause
+        outputs = zip(session.outputs, actual, expected, strict=True)
+        wrong = [name for name, ours, theirs in outputs if not _are_close(ours, theirs)]
+        if not wrong:
+            return
+    raise ModelError(_mismatch(shapes, f"differs from Keras in the output {wrong[0]!r}"))
 
 
 def has_own_code(lowered: Lowered) -> bool:
@@ -139,6 +148,6 @@ def _are_close(ours: Array, theirs: Array) -> bool:
 def _mismatch(shapes: Shapes, what: str) -> str:
     return (
         f"On inputs of shape {shapes}, the exported model {what}. The usual causes are a dynamic "
-        "size that passes through NumPy or int(), and randomness at inference. Keep sizes in "
-        "keras.ops and plain arithmetic, fix the input shape, or use eightfold.register_lowering."
+        "size that passes through NumPy, int() or an `if`, and randomness at inference. Keep "
+        "sizes in keras.ops and plain arithmetic, fix the input shape, or use register_lowering."
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -16,24 +16,32 @@ from eightfold.keras_io import internals
 
 Shapes = dict[str, tuple[int, ...]]
 
-BATCH_SAMPLES = (2, 3)
 _LENGTH_SAMPLES = ((8, 16), (64, 128), (2, 4), (256, 512), (4096, 8192))
 _LENGTH_CHANGES: tuple[Callable[[int], int], ...] = (
     lambda n: n * 2,
-    lambda n: n // 2,
-    lambda n: n - 1,
+    lambda n: n // 2 or 3,
+    lambda n: n - 1 or 4,
 )
 
 
 @dataclass(frozen=True)
 class Signature:
-    """`structure` nests the input names as the model takes its inputs."""
+    """`structure` nests the input names as the model takes them. `seen` has shapes known to fit."""
 
     inputs: tuple[InputSpec, ...]
     structure: Any
+    seen: Shapes = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Any, source: Source | None) -> Signature:
+        signature = cls._of(model, source)
+        if source is None or not signature.has_lengths:
+            return signature
+        feeds = next(iter(Dataset(source, signature.inputs))).feeds
+        return replace(signature, seen={name: array.shape for name, array in feeds.items()})
+
+    @classmethod
+    def _of(cls, model: Any, source: Source | None) -> Signature:
         if (graph := internals.graph_of(model)) is not None:
             return cls._declared(internals.declared_inputs(graph))
         if source is not None:
@@ -85,30 +93,41 @@ class Signature:
     def packed(self, by_name: Mapping[str, Any]) -> Any:
         return keras.tree.map_structure(by_name.__getitem__, self.structure)
 
-    def sample_sizes(self, source: Source | None) -> Iterator[tuple[Shapes, Shapes]]:
+    @property
+    def has_lengths(self) -> bool:
+        """Whether any axis but the batch is dynamic."""
+        return any(None in (spec.shape or ())[1:] for spec in self.inputs)
+
+    def sample_sizes(self) -> Iterator[tuple[Shapes, Shapes]]:
         """Pairs of input shapes that differ on every dynamic axis, the likeliest to work first."""
-        has_lengths = any(None in (spec.shape or ())[1:] for spec in self.inputs)
-        if has_lengths and source is not None:
-            seen = next(iter(Dataset(source, self.inputs))).feeds
-            for change in _LENGTH_CHANGES:
-                own = {name: x.shape for name, x in seen.items()}
-                other = {
-                    name: tuple(max(change(n), 1) for n in shape) for name, shape in own.items()
-                }
-                yield self._filled(0, own), self._filled(1, other)
-        is_image = any(len(spec.shape or ()) > 3 for spec in self.inputs)
-        for lengths in _LENGTH_SAMPLES[1:4] if is_image else _LENGTH_SAMPLES:
+        for change in _LENGTH_CHANGES if self.seen else ():
+            other = {name: tuple(map(change, shape)) for name, shape in self.seen.items()}
+            yield self._filled(2, self.seen), self._filled(3, other)
+        for lengths in _LENGTH_SAMPLES[1:4] if self._is_image else _LENGTH_SAMPLES:
             first, second = (
                 {s.name: (n,) * len(s.shape or ()) for s in self.inputs} for n in lengths
             )
-            yield self._filled(0, first), self._filled(1, second)
-            if not has_lengths:
+            yield self._filled(2, first), self._filled(3, second)
+            if not self.has_lengths:
                 return
 
-    def _filled(self, sample: int, lengths: Shapes) -> Shapes:
+    def unseen_sizes(self, traced: Shapes) -> Shapes:
+        """Larger, odd and unequal lengths, which may take branches that the trace did not."""
+        factor = 1 if self._is_image else 4
+        grown = {
+            name: tuple((factor * n + 2 * axis) | 1 for axis, n in enumerate(shape))
+            for name, shape in traced.items()
+        }
+        return self._filled(1, grown)
+
+    @property
+    def _is_image(self) -> bool:
+        return any(len(spec.shape or ()) > 3 for spec in self.inputs)
+
+    def _filled(self, batch: int, lengths: Shapes) -> Shapes:
         return {
             spec.name: tuple(
-                size or (lengths[spec.name][axis] if axis else BATCH_SAMPLES[sample])
+                size or (lengths[spec.name][axis] if axis else batch)
                 for axis, size in enumerate(spec.shape or ())
             )
             for spec in self.inputs
@@ -128,12 +147,14 @@ class Signature:
 
     def to_config(self) -> dict[str, Any]:
         inputs = [[spec.name, str(spec.dtype), list(spec.shape or ())] for spec in self.inputs]
-        return {"inputs": inputs, "structure": self.structure}
+        seen = {name: list(shape) for name, shape in self.seen.items()}
+        return {"inputs": inputs, "structure": self.structure, "seen": seen}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Signature:
         specs = (InputSpec(n, np.dtype(t), tuple(shape)) for n, t, shape in config["inputs"])
-        return cls(tuple(specs), config["structure"])
+        seen = {name: tuple(shape) for name, shape in config["seen"].items()}
+        return cls(tuple(specs), config["structure"], seen)
 
 
 def names_for(structure: Any, stem: str) -> list[str]:

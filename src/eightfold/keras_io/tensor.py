@@ -48,6 +48,8 @@ class Builder:
     kernels: dict[ir.Node, tuple[Any, Shape]] = field(default_factory=dict)
     # The batch size is always read from the input, which keeps extra readers off inner tensors.
     batch: Size | None = None
+    # Strides have shrunk a dynamic axis to one length at both sample sizes, so it looks static.
+    lost_a_length: bool = False
 
     def constant(self, array: Any) -> Tensor:
         array = as_array(array)
@@ -68,6 +70,11 @@ class Builder:
             output.dtype, output.shape = dtype, symbolic_shape(first, second)
             results.append(Tensor(self, output, (first, second)))
         self.nodes.append(node)
+        if "strides" in attributes and operands[0] is not None:
+            before, after = (
+                sum(map(operator.ne, *x.stored_shapes)) for x in (operands[0], results[0])
+            )
+            self.lost_a_length |= after < before
         knowns = [x.known for x in operands if x is not None and x.known]
         if op_type in _ON_SIZES and len(knowns) == len(operands) and results[0].ndim < 2:
             # Sizes that were gathered into a tensor can still become a shape.
@@ -170,7 +177,8 @@ class Tensor:
         first, second = (shape[axis] for shape in self.stored_shapes)
         if first == second:
             return first
-        if (batch := self.builder.batch) is not None and batch.samples == (first, second):
+        batch = self.builder.batch
+        if self.order[axis] == 0 and batch is not None and batch.samples == (first, second):
             return batch
         return Size(
             self.builder, first, second, lambda: self.stored.onnx("Shape", start=axis, end=axis + 1)
@@ -212,6 +220,8 @@ class Size(int):
         first, second = map(python, samples_of(left), samples_of(right))
         if first == second and name == "multiply":
             return first
+        if name == "floor_divide":  # ONNX's Div rounds toward zero, so make it come out even.
+            left = left - left % right
         vector = self.builder.vector
         return Size(
             self.builder, first, second, lambda: vector([left]).onnx(op_type, vector([right]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -269,7 +270,7 @@ def _reason(cause: BaseException) -> str:
     text = str(cause)
     if "\x1b[1m" in text:
         text = text.partition("\x1b[1m")[2].partition("\x1b[0m")[0]
-    line = text.strip().partition("\n")[0].rstrip(".")
+    line = re.sub(r"\x1b\[\d+m", "", text).strip().partition("\n")[0].rstrip(".")
     if isinstance(cause, Untraceable):
         return line
     return f"its code needs real tensors ({type(cause).__name__}: {line[:200]})"

@@ -18,6 +18,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.weights import Weights
 from eightfold.keras_io.export import check_against_keras, lower, refuse_opaque
+from eightfold.keras_io.signature import Signature
 from eightfold.placement.completion import complete
 from eightfold.placement.targets import target_named
 from eightfold.plan import Edge, Plan, Site
@@ -28,9 +29,9 @@ from eightfold.training.model import QatModel, preparation_of, without_quantizer
 def float_graph(model: Any, source: Source | None) -> FloatGraph:
     """Any Keras model as a float graph. A QAT model gives its trained weights, unrounded."""
     if not isinstance(model, QatModel):
-        return lower(model, source).graph
+        return lower(model, Signature.of(model, source)).graph
     twin, signature = without_quantizers(model), preparation_of(model).signature
-    return lower(twin, source, signature, lambda traced: preparation_of(traced).wiring).graph
+    return lower(twin, signature, lambda traced: preparation_of(traced).wiring).graph
 
 
 def read_back(model: Any) -> tuple[FloatGraph, FloatGraph, Plan, QuantConfig]:
@@ -42,7 +43,7 @@ def read_back(model: Any) -> tuple[FloatGraph, FloatGraph, Plan, QuantConfig]:
             "The quantizers are switched off, so the model is not being trained for its INT8 file. "
             "Call eightfold.qat.set_enabled(model, True), or use `export_float`."
         )
-    found = trace_quantized(model, preparation.signature, None)
+    found = trace_quantized(model, preparation.signature)
     refuse_opaque(found.lowered)
     if unset := [m.layer for m in found.activations if not m.quantizer.is_calibrated]:
         raise ModelError(

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.data import Source
 from eightfold.graph.editing import Editor, clamp_bounds, name_of, operand, sole_consumer
 from eightfold.keras_io.assembly import Lowered
 from eightfold.keras_io.export import trace
@@ -47,9 +46,9 @@ class Found:
     weights: dict[str, tuple[WeightQuantizer, Array]]
 
 
-def trace_quantized(model: Any, signature: Signature, source: Source | None) -> Found:
+def trace_quantized(model: Any, signature: Signature) -> Found:
     """Trace a QAT model. Afterwards the traced twin runs as the float model."""
-    lowered = trace(model, signature, source, _prepared_for_tracing)
+    lowered = trace(model, signature, _prepared_for_tracing)
     for quantizer in _quantizers_of(lowered.tracer.model):
         vars(quantizer).update(tracing=False, enabled=False)
     graph = lowered.graph.graph

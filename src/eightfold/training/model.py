@@ -13,7 +13,7 @@ import keras
 from eightfold.config import QuantConfig, toml
 from eightfold.errors import ModelError, check_version
 from eightfold.keras_io import internals
-from eightfold.keras_io.calls import Address, training_step, walk
+from eightfold.keras_io.calls import Address, is_intercepted, training_step, walk
 from eightfold.keras_io.copying import CopiedWithModel, copy_model
 from eightfold.keras_io.signature import Signature
 from eightfold.placement.targets import target_named
@@ -61,6 +61,12 @@ class QatModel:
 
     _preparation: Preparation
     _quantizers: _Quantizers
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Only `keras.models.clone_model` comes here, and its clones have no quantizers."""
+        source = type(self).__bases__[1]
+        object.__setattr__(self, "__class__", source)
+        source.__init__(self, *args, **kwargs)  # type: ignore[misc]
 
     @property
     def layers(self) -> list[Any]:
@@ -149,11 +155,22 @@ def adopt(model: Any, preparation: Preparation) -> None:
 
 def preparation_of(model: Any) -> Preparation:
     if not isinstance(model, QatModel):
+        refuse_parts(model)
         raise ModelError(
             f"The model {getattr(model, 'name', model)!r} is not a QAT model. Make one with "
             "`prepare_qat`, or use `quantize` to quantize this one without training."
         )
     return model._preparation
+
+
+def refuse_parts(model: Any) -> None:
+    """Taking such a model for a float one would silently drop the trained ranges."""
+    for _, layer in walk(model):
+        if isinstance(layer, QatModel) or is_intercepted(layer):
+            raise ModelError(
+                f"The model {model.name!r} holds a QAT model, or is a part of one. Pass the model "
+                "that `prepare_qat` returned; put any other layers in before you call it."
+            )
 
 
 def quantizers_in(model: Any) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from eightfold.placement.place import place
 from eightfold.placement.targets import target_named
 from eightfold.training.connector import Connector
 from eightfold.training.markers import Found, trace_quantized
-from eightfold.training.model import Preparation, QatModel, adopt, make_replacement
+from eightfold.training.model import Preparation, QatModel, adopt, make_replacement, refuse_parts
 from eightfold.training.opaque import warn_of_opaque_layers
 from eightfold.training.reach import Taps
 from eightfold.training.wiring import Wiring
@@ -28,19 +28,20 @@ from eightfold.training.wiring import Wiring
 def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> Any:
     if isinstance(source_model, QatModel):
         raise ModelError("The model is already a QAT model. Train it as it is.")
+    refuse_parts(source_model)
     target, signature = target_named(config.target), Signature.of(source_model, source)
     model = copy_model(source_model)
     users = {
         id(ours): theirs
         for (_, ours), (_, theirs) in zip(walk(model), walk(source_model), strict=True)
     }
-    build(model, signature, next(signature.sample_sizes(source))[0])
+    build(model, signature, next(signature.sample_sizes())[0])
     preparation = Preparation(Wiring(), config, signature, {}, [], {})
     vars(model)["_preparation"] = preparation
-    found = _trace(model, source, users)
+    found = _trace(model, users)
     if config._mappings:
-        _replace_mapped_layers(model, found.lowered, preparation, source)
-        found = _trace(model, source, users)
+        _replace_mapped_layers(model, found.lowered, preparation)
+        found = _trace(model, users)
     lowered = found.lowered
     warn_of_opaque_layers(lowered, preparation)
     if has_own_code(lowered) and not lowered.tracer.opaque:
@@ -67,8 +68,8 @@ def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> An
     return model
 
 
-def _trace(model: Any, source: Source | None, users: dict[int, Any]) -> Found:
-    found = trace_quantized(model, model._preparation.signature, source)
+def _trace(model: Any, users: dict[int, Any]) -> Found:
+    found = trace_quantized(model, model._preparation.signature)
     # Rules point at the layers of the user's model, not at those of our copy.
     graph = found.lowered.graph
 
@@ -80,9 +81,7 @@ def _trace(model: Any, source: Source | None, users: dict[int, Any]) -> Found:
     return found
 
 
-def _replace_mapped_layers(
-    model: Any, lowered: Lowered, preparation: Preparation, source: Source | None
-) -> None:
+def _replace_mapped_layers(model: Any, lowered: Lowered, preparation: Preparation) -> None:
     config, wiring = preparation.config, preparation.wiring
     resolver = Resolver(config, lowered.graph.scopes)
     for call, chain in zip(lowered.tracer.calls[1:], lowered.graph.layers, strict=False):
@@ -95,4 +94,4 @@ def _replace_mapped_layers(
     # One real call builds the replacements.
     signature = preparation.signature
     wiring.install(model)
-    model(signature.packed(signature.random_feeds(next(signature.sample_sizes(source))[0])))
+    model(signature.packed(signature.random_feeds(next(signature.sample_sizes())[0])))
