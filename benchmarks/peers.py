@@ -15,6 +15,8 @@ from pathlib import Path
 
 import models
 import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from peers_cases import CASES
 from peers_recipes import RECIPES, import_tools, recipes_for
 from peers_report import write_report
@@ -41,8 +43,6 @@ def record(model: str, recipe: str, **figures) -> None:
 
 
 def session(path: Path, settings: dict | None = None):
-    import onnxruntime as ort
-
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     for key, value in (settings or {}).items():
@@ -104,15 +104,24 @@ def compare(expected: np.ndarray, actual: np.ndarray) -> dict:
 
 
 def measure_latency(model: str, recipes: list[str], data: Path, seconds: float) -> None:
-    paths = [CASES[model].path(data), *(file_of(model, recipe) for recipe in recipes)]
-    sessions = list(map(session, paths))
+    paths = {"Float": CASES[model].path(data), **{r: file_of(model, r) for r in recipes}}
+    sessions = {}
+    for recipe, path in paths.items():
+        try:
+            sessions[recipe] = session(path)
+        except Fail as error:
+            if recipe.startswith("Eightfold"):
+                raise
+            print(f"{model} {recipe} does not load, and is left out: {error}")
     medians = {
-        size: interleaved_medians([partial(each.run, None, feeds) for each in sessions], seconds)
+        size: interleaved_medians(
+            [partial(each.run, None, feeds) for each in sessions.values()], seconds
+        )
         for size, feeds in CASES[model].timing_feeds(data).items()
     }
-    for index, (recipe, path) in enumerate(zip(["Float", *recipes], paths, strict=True)):
+    for index, recipe in enumerate(sessions):
         times = {size: row[index] for size, row in medians.items()}
-        record(model, recipe, milliseconds=times, bytes=path.stat().st_size)
+        record(model, recipe, milliseconds=times, bytes=paths[recipe].stat().st_size)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from eightfold.graph.editing import name_of, operand
+from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.plan import Plan, Site
@@ -13,18 +13,19 @@ from eightfold.statistics import Statistics
 
 
 def with_least_error_ranges(graph: FloatGraph, plan: Plan, statistics: Statistics) -> Plan:
-    # The largest scores, and the outliers in a transformer, matter more than their error shows.
-    inner: set[str] = set()
+    # The largest scores, pooled features and a transformer's outliers matter more than their error
+    # shows, so nothing is clipped that reaches an output or a matrix product without a convolution.
+    whole = {name_of(value) for value in graph.graph.outputs}
     for node in reversed(graph.graph):
-        if Weights.of(node) or any(value.name in inner for value in node.outputs):
-            inner.update(name_of(value) for value in node.inputs if value)
-    inner -= {name_of(value) for value in graph.graph.outputs}
-    inner -= {name_of(operand(node)) for node in graph.graph if node.op_type == "MatMul"}
+        is_product = node.op_type in ("Gemm", "MatMul")
+        is_on_the_way = not Weights.of(node) and any(v.name in whole for v in node.outputs)
+        if is_product or is_on_the_way:
+            whole.update(name_of(value) for value in node.inputs if value)
 
     def gains_by_clipping(site: Site) -> bool:
         if site.kind == "weight":
             return site.format.bits < 7
-        may_clip = site.tensor in inner or site.format.bits < 8
+        may_clip = site.tensor not in whole or site.format.bits < 8
         return may_clip and site.tensor in statistics.histograms
 
     return plan.updated(
