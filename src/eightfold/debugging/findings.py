@@ -87,12 +87,14 @@ def findings_of(
 ) -> list[Finding]:
     total = sum(effect.noise for effect in effects.values()) or 1.0
     advisor = _Advisor(survey.anatomy, base)
-    findings = []
+    findings, unexplained = [], 1.0
     for layer, effect in sorted(effects.items(), key=lambda item: -item[1].noise):
         cause, culprit = _cause_of(survey, layer, effect)
         share, sqnr = effect.noise / total, decibels(1, effect.noise)
-        is_main_fault = cause.is_abnormal and share > _MAIN_SHARE
+        is_main_fault = cause.is_abnormal and share > _MAIN_SHARE * unexplained
         limit = POOR_SQNR if cause.kind == "rounding" else _ALARM_IF_EXPLAINED
+        alarm = sqnr < (_ALARM_IF_MAIN_FAULT if is_main_fault else limit)
+        unexplained -= share if alarm else 0  # A large fault must not hide a smaller one.
         in_ranges = [noise for part, noise in effect.parts.items() if part]
         findings.append(
             Finding(
@@ -103,7 +105,7 @@ def findings_of(
                 decibels(1, effect.parts[None]) if None in effect.parts else None,
                 decibels(1, sum(in_ranges)) if in_ranges else None,
                 effect.samples,
-                sqnr < (_ALARM_IF_MAIN_FAULT if is_main_fault else limit),
+                alarm,
                 cause.kind,
                 cause.diagnosis,
                 cause.remedy,

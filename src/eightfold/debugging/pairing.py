@@ -139,3 +139,14 @@ def _are_alike(original: ir.Node | None, node: ir.Node) -> bool:
 
 def _differ(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
     return a is not b and not np.array_equal(a.numpy(), b.numpy())
+
+
+def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same data under a name of its own, since renaming would reach the user's proto.
+
+    External data gets a mapping of its own too, whose pages are freed with it.
+    """
+    if isinstance(tensor, ir.ExternalTensor):
+        where = tensor.location, tensor.offset, tensor.length, tensor.dtype
+        return ir.ExternalTensor(*where, shape=tensor.shape, name="", base_dir=tensor.base_dir)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from eightfold.arithmetic import Array, decibels
-from eightfold.debugging.pairing import Constant
+from eightfold.debugging.pairing import Constant, alias
 from eightfold.debugging.roundings import Grid
 from eightfold.statistics import Histogram
 
@@ -241,7 +241,7 @@ class WeightTally:
         del steps
         if weights.exact is None:
             return WeightTally(None, bits, per_channel)
-        exact, error = weights.exact.numpy(), stored.values()
+        exact, error = alias(weights.exact).numpy(), stored.values()
         error -= exact
         is_transposed = node.attributes.get_int("transB", 0)
         is_first = node.op_type in ("Conv", "Gather") or is_transposed

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.debugging.anatomy import Anatomy, Layer
-from eightfold.debugging.pairing import Constant
+from eightfold.debugging.pairing import Constant, alias
 from eightfold.debugging.roundings import Range, looked_up
 from eightfold.graph.editing import Editor, name_of, values_by_name
 from eightfold.graph.storage import weight_bytes
@@ -52,7 +52,7 @@ class Twin:
 
     def _restore_constants(self, layer: Layer) -> None:
         for constant in layer.constants:
-            exact = _alias(constant.exact) if constant.exact else constant.stored.values()
+            exact = alias(constant.exact) if constant.exact else constant.stored.values()
             value = self.editor.constant(f"{constant.node.name}/exact", exact)
             self.node(constant.node).replace_input_with(constant.index, value)
             self.constants[constant] = value
@@ -79,11 +79,3 @@ def float_twin(anatomy: Anatomy) -> Twin:
 def open_session(model: ir.Model, settings: Mapping[str, str] | None = None) -> Session:
     is_large = weight_bytes(model) > _LARGEST_TO_PACK
     return Session(model, settings={**(_UNPACKED if is_large else {}), **(settings or {})})
-
-
-def _alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The same data under a name of its own: renaming a tensor would reach the user's proto."""
-    if isinstance(tensor, ir.ExternalTensor):
-        where = tensor.location, tensor.offset, tensor.length, tensor.dtype
-        return ir.ExternalTensor(*where, shape=tensor.shape, name="", base_dir=tensor.base_dir)
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
