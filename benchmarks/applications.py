@@ -14,7 +14,7 @@ FAMILIES = {
     "EfficientNetB0": 64,
     "EfficientNetV2B0": 64,
     "InceptionResNetV2": 75,
-    "InceptionV3": 75,
+    "InceptionV3": 139,
     "MobileNet": 64,
     "MobileNetV2": 64,
     "MobileNetV3Small": 64,

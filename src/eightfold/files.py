@@ -32,6 +32,8 @@ def read_head(path: Path, error: type[EightfoldError]) -> bytes:
 
 def check_writable(path: PathLike, *inputs: PathLike | None) -> None:
     """Refuse a bad output path before any long work is done."""
+    if not isinstance(path, str | os.PathLike):
+        raise OutputError(f"The output must be a path, not a {type(path).__name__}.")
     path = Path(path)
     if path.is_dir():
         raise OutputError(f"Cannot write {path}: it is a folder. Give a file name.")

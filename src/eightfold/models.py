@@ -40,6 +40,8 @@ def is_keras(model: Any) -> bool:
 def open_keras(model: Any, safe_mode: bool = True) -> Any:
     """A Keras 3 model, from itself or from a path."""
     if not is_keras(model):
+        if isinstance(model, str | os.PathLike) and not Path(model).is_dir():
+            read_onnx(model)  # It names every other kind of file.
         raise ModelError(
             f"This needs a Keras 3 model or a .keras file, not {_describe(model)}. "
             "Use `quantize` for an ONNX model."

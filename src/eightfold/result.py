@@ -13,8 +13,8 @@ import onnx_ir as ir
 from eightfold.arithmetic import Array
 from eightfold.config import QuantConfig
 from eightfold.data import Dataset, to_numpy
-from eightfold.files import PathLike
-from eightfold.graph.storage import inputs_of, to_proto, write_onnx
+from eightfold.files import PathLike, check_writable
+from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto, write_onnx
 from eightfold.placement.targets import target_named
 from eightfold.plan import Plan
 from eightfold.runtime.integer_io import IntegerIO
@@ -37,6 +37,7 @@ class QuantizedModel:
 
     def save(self, path: PathLike) -> None:
         """Write the file. If that fails, an older file at `path` stays whole."""
+        check_writable(path, *self._float_model.meta.get(SOURCE_FILES, ()))
         write_onnx(self._model, path)
 
     def predict(self, batch: Any) -> list[Array]:

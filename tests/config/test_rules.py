@@ -107,6 +107,8 @@ def test_a_glob_is_a_default_and_does_not_stop_folding():
             lambda c: c.add_name_config("stem", ef.AUTO, MinMax(bits=16)),
             "cannot honour.*name 'stem'",
         ),
+        (lambda c: c.add_customized_leaf("Block"), "type 'Block' matches nothing"),
+        (lambda c: c.replace(min_weight_elements="5"), "whole number"),
         (lambda c: c.add_name_config("*"), "Nothing is left to quantize"),
         (lambda c: c.add_name_config("stem", MinMax), "Call the class"),
         (lambda c: c.add_layer_config(dict), "use add_type_config"),

@@ -2,6 +2,7 @@
 
 import errno
 import pickle
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -77,8 +78,21 @@ def test_a_large_model_goes_by_external_data(external, monkeypatch):
 def test_a_small_model_with_external_data_becomes_one_file(external, tmp_path):
     config = ef.QuantConfig()
     config.add_name_config("conv1")
-    ef.quantize(external, X, config=config).save(tmp_path / "int8.onnx")
-    assert sqnr(run(external, X), run(tmp_path / "int8.onnx", X)) > 25
+    expected, result = run(external, X), ef.quantize(external, X, config=config)
+    shutil.rmtree(external.parent)
+    result.save(tmp_path / "int8.onnx")
+    assert sqnr(expected, run(tmp_path / "int8.onnx", X)) > 25
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("float.onnx", "also an input"), ("w.bin", "also an input"), ("m.keras", "Name it .onnx")],
+)
+def test_a_result_never_overwrites_a_source(external, name, message):
+    before = {path: path.read_bytes() for path in external.parent.iterdir()}
+    with pytest.raises(ef.EightfoldError, match=message):
+        ef.quantize(external, X).save(external.with_name(name))
+    assert {path: path.read_bytes() for path in external.parent.iterdir()} == before
 
 
 @pytest.mark.parametrize(("keep", "message"), [(None, "needs its external data"), (100, "cut off")])

@@ -1,5 +1,7 @@
 """What a float export keeps of a model's structure, and what it says when it cannot."""
 
+import math
+
 import keras
 import numpy as np
 import pytest
@@ -158,6 +160,31 @@ def test_a_length_is_not_taken_for_the_batch_size():
     assert_exports_exactly(model, normal(8, 12, 4), data=normal(8, 12, 4))
 
 
+def test_sizes_make_grids_limits_and_positions():
+    def pooled(x):
+        batch, length = ops.shape(x)[:2]
+        rows, columns = ops.meshgrid(ops.linspace(-1, 1, length), ops.arange(4.0), indexing="ij")
+        y = ops.eye(length) @ (x + rows * columns)
+        last = y[ops.arange(batch), ops.argmax(x[:, :, 0], axis=1)]
+        flat = ops.reshape(y, (batch, math.prod(ops.shape(y)[1:])))
+        return last + ops.sum(y[:, : ops.minimum(length, 6)], 1) + flat[:, :4]
+
+    model = functional(L.Lambda(pooled, (4,)), (None, 4))
+    assert_exports_exactly(model, normal(3, 5, 4), normal(1, 9, 4))
+
+
+def test_a_call_with_several_arguments_is_told_what_to_do():
+    class Two(keras.Model):
+        def call(self, a, b):
+            return a + b
+
+    model = Two()
+    model.add_weight(shape=())
+    model(normal(2, 3), normal(2, 3))
+    with pytest.raises(ef.EightfoldError, match="one tensor, list or dict"):
+        exported(model, {"a": normal(2, 3), "b": normal(2, 3)})
+
+
 def test_sizes_divide_as_in_python():
     model = strided(1, lambda x: ops.sum(x[:, : -(-ops.shape(x)[1] // 2)], 1))
     assert_exports_exactly(model, normal(1, 14, 4))
@@ -176,7 +203,7 @@ def test_a_size_that_escapes_the_trace_is_an_error_not_a_wrong_file(escape):
 
 class Foreign(keras.Layer):
     def call(self, x):
-        return ops.sort(x, axis=-1) * 0 + ops.tanh(x)
+        return ops.arctan2(x, 1.0) * 0 + ops.tanh(x)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +211,9 @@ class Foreign(keras.Layer):
 )
 def test_a_layer_that_cannot_be_opened_needs_a_lowering(lowering):
     model = functional(lambda x: Foreign(name="odd")(L.Dense(3)(x)), (4,))
-    with pytest.raises(ef.EightfoldError, match=r"(?s)'odd'.*'sort'.*register_lowering\(Foreign\)"):
+    with pytest.raises(
+        ef.EightfoldError, match=r"(?s)'odd'.*'arctan2'.*register_lowering\(Foreign\)"
+    ):
         exported(model)
     ef.register_lowering(Foreign)(lowering)
     try:

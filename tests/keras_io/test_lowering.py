@@ -194,6 +194,9 @@ def test_operations_between_layers():
         lambda x: ops.one_hot(ops.argmin(x, axis=1), 3),
         lambda x: ops.image.extract_patches(x, 2),
         lambda x: ops.depth_to_space(x, 2),
+        lambda x: ops.sort(x, axis=1) + ops.cast(ops.argsort(x), "float32"),
+        lambda x: ops.diff(ops.append(x, ops.nan_to_num(ops.log(x)), axis=1), axis=2),
+        lambda x: ops.average(x, axis=1, weights=np.float32([1, 2, 3])),
         lambda x: (
             ops.tril(x)
             + ops.ones_like(x) * ops.cast(ops.any(x > 1, axis=1, keepdims=True), "float32")

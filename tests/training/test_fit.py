@@ -1,6 +1,7 @@
 """Training behaves like ordinary training."""
 
 import json
+import types
 from pathlib import Path
 
 import keras
@@ -221,12 +222,13 @@ def test_fit_sets_the_ranges_of_a_model_whose_call_has_no_training_argument():
     assert float_kernels(assert_ships_as_trained(qat, x)) == 0
 
 
-def test_a_closure_over_a_sublayer_uses_the_copy():
+def test_closures_and_plain_objects_that_hold_a_sublayer_use_the_copy():
     class Closing(keras.Model):
         def __init__(self):
             super().__init__()
             self.dense = L.Dense(2)
-            self.apply = lambda x: self.dense(x)
+            parts = types.SimpleNamespace(dense=self.dense)
+            self.apply = lambda x: parts.dense(x)
 
         def call(self, x):
             return self.apply(x)

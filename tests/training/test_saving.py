@@ -165,6 +165,11 @@ def test_float_and_qat_models_are_not_mistaken_for_each_other(tmp_path):
         ef.prepare_qat(ef.prepare_qat(model))
 
 
+def test_the_layers_of_a_sequential_qat_model_are_fixed():
+    with pytest.raises(ef.EightfoldError, match="before `prepare_qat`"):
+        ef.prepare_qat(sequential()).pop()
+
+
 def test_clones_and_wrappers_of_a_qat_model_are_named_for_what_they_are():
     qat = ef.prepare_qat(functional(L.Dense(2), (3,)), normal(4, 3))
     with pytest.raises(ef.EightfoldError, match="not a QAT model"):

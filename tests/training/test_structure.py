@@ -187,20 +187,20 @@ def test_weights_of_a_custom_layer_train_quantized():
 
 
 def test_a_layer_that_cannot_be_opened_trains_in_float_after_a_warning():
-    class Sorter(keras.Layer):
+    class Angle(keras.Layer):
         def call(self, x):
-            return 50 * ops.sort(x, axis=-1)
+            return 50 * ops.arctan2(x, 1.0)
 
-    model = functional(lambda x: L.Dense(2)(Sorter(name="sorter")(L.Dense(4)(x))), (3,))
+    model = functional(lambda x: L.Dense(2)(Angle(name="angle")(L.Dense(4)(x))), (3,))
     x = normal(16, 3)
-    with pytest.warns(ef.EightfoldWarning, match="'sorter'.*'sort'"):
+    with pytest.warns(ef.EightfoldWarning, match="'angle'.*'arctan2'"):
         qat = ef.prepare_qat(model, x)
     expected = outputs_of(model, x)[0]
     assert 0 < np.abs(outputs_of(qat, x)[0] - expected).max() < 0.05 * np.ptp(expected)
-    assert "'sort'" in ef.qat.float_layers(qat)["sorter"]
+    assert "'arctan2'" in ef.qat.float_layers(qat)["angle"]
     with pytest.raises(ef.EightfoldError, match="register_lowering"):
         ef.convert(trained(qat, x, normal(16, 2), optimizer=keras.optimizers.SGD(1e-5)))
-    ef.register_lowering(Sorter, lambda layer, x: -50 * ops.top_k(-x, 4)[0])
+    ef.register_lowering(Angle, lambda layer, x: 50 * ops.arctan(x))
     assert float_kernels(assert_ships_as_trained(qat, x)) == 0
 
 

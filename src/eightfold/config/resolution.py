@@ -53,7 +53,8 @@ class Resolver:
 
     def check_all_rules_match(self, layers: Iterable[Scope]) -> None:
         scopes = list(layers)
-        for rule in self.config._rules:
+        leaves = [Rule("type", leaf, self.config.global_config) for leaf in self.config._leaves]
+        for rule in (*self.config._rules, *leaves):
             matched = [scope for scope in scopes if rule.matches(scope)]
             if not matched:
                 known = {n for s in scopes for n in (s.types if rule.kind == "type" else s.names)}

@@ -12,10 +12,11 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from eightfold.data import InputSpec
-from eightfold.errors import ModelError
+from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
 from eightfold.graph.editing import Names, name_of, subgraphs_of
 
+SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 DEEPEST_NESTING = 24
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 
@@ -50,7 +51,10 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         if isinstance(cause, ModelError):
             raise
         raise ModelError(f"{name} is not a valid ONNX model: {cause.__cause__ or cause}") from cause
-    _check_external_data(model, None if isinstance(source, onnx.ModelProto) else Path(name))
+    path = None if isinstance(source, onnx.ModelProto) else Path(name).absolute()
+    model.meta[SOURCE_FILES] = [path, *_external_files(model, path)]
+    if weight_bytes(model) <= LARGEST_SINGLE_FILE:  # Then a result does not depend on the files.
+        ir.external_data.load_to_model(model)
     # Old exporters list weights among the inputs, which would stop them being constants.
     passes.RemoveInitializersFromInputsPass()(model)
     name_everything(model)
@@ -70,6 +74,8 @@ def name_everything(model: ir.Model) -> None:
 def write_onnx(model: ir.Model, path: PathLike) -> None:
     """Save atomically. A model too large for one file gets its weights in `<name>.data`."""
     with atomic_write(path) as draft:
+        if draft.suffix.lower() == ".keras":
+            raise OutputError(f"Cannot write {path}: this is an ONNX model. Name it .onnx.")
         if weight_bytes(model) > LARGEST_SINGLE_FILE:
             ir.save(model, draft, "protobuf", external_data=f"{draft.name}.data")
         else:
@@ -149,7 +155,9 @@ def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     ]
 
 
-def _check_external_data(model: ir.Model, path: Path | None) -> None:
+def _external_files(model: ir.Model, path: Path | None) -> set[Path]:
+    """Check the model's external data, and return the files that hold it."""
+    files = set()
     for tensor in _tensors(model):
         if not isinstance(tensor, ir.ExternalTensor):
             continue
@@ -167,3 +175,5 @@ def _check_external_data(model: ir.Model, path: Path | None) -> None:
         if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
             raise ModelError(f"{file}, the external data of {path}, is cut off. Copy it again.")
         tensor.base_dir = folder
+        files.add(file)
+    return files

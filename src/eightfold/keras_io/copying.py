@@ -6,6 +6,7 @@ turns a subclass of Functional into a plain one.
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 from collections import deque
@@ -26,6 +27,14 @@ def copy_model(model: Any, *, share_weights: bool = False) -> Any:
     twin = copier.copy(model)
     copier.finish()
     return twin
+
+
+def _holds_model_parts(item: Any) -> bool:
+    """Whether this is a plain object of the user's, through which `call` may reach a layer."""
+    if isinstance(item, types.ModuleType | types.FunctionType | types.MethodType):
+        return False
+    held = getattr(item, "__dict__", {}).values()
+    return any(isinstance(value, keras.Layer | keras.Variable) for value in held)
 
 
 class _Copier:
@@ -70,6 +79,8 @@ class _Copier:
             return self._later(item, object.__new__(type(item)))
         if isinstance(item, list | tuple | dict | set):
             return self._container(item)
+        if _holds_model_parts(item):
+            return self._later(item, copy.copy(item))
         return self._callable(item)
 
     def _later(self, item: Any, twin: Any) -> Any:

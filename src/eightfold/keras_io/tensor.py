@@ -218,7 +218,9 @@ class Size(int):
             return OPERATIONS[name](left, right)
         python, op_type = _SIZE_OPERATORS[name]
         first, second = map(python, samples_of(left), samples_of(right))
-        if first == second and name == "multiply":
+        # A limit that both samples exceed would make the length look static.
+        self.builder.lost_a_length |= first == second and name in ("minimum", "maximum")
+        if name == "multiply" and first == second:
             return first
         if name == "floor_divide":  # ONNX's Div rounds toward zero, so make it come out even.
             left = left - left % right
@@ -231,12 +233,14 @@ class Size(int):
         return self.combined("subtract", 0, self)
 
 
-_SIZE_OPERATORS = {
+_SIZE_OPERATORS: dict[str, tuple[Callable[[int, int], int], str]] = {
     "add": (operator.add, "Add"),
     "subtract": (operator.sub, "Sub"),
     "multiply": (operator.mul, "Mul"),
     "floor_divide": (operator.floordiv, "Div"),
     "mod": (operator.mod, "Mod"),
+    "minimum": (min, "Min"),
+    "maximum": (max, "Max"),
 }
 _ARITHMETIC = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide",

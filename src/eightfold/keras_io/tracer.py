@@ -90,6 +90,7 @@ class Tracer(Interceptor):
         self.outputs: Any = None
         self._current: Call | None = None
         self._active = False
+        self._failure: ModelError | None = None
         self.install(model)
 
     def trace(self, signature: Signature, sizes: tuple[Shapes, Shapes]) -> None:
@@ -104,7 +105,13 @@ class Tracer(Interceptor):
             _tables_sliceable(self.model),
             self._activated(True),
         ):
-            self.outputs = self.model(signature.packed(as_traced), training=False)
+            try:
+                self.outputs = self.model(signature.packed(as_traced), training=False)
+            except Exception as cause:  # Keras has wrapped it in the arguments of every layer.
+                raise self._failure or ModelError(
+                    f"Cannot call the model {self.model.name!r}: {_reason(cause)}. Its `call` must "
+                    "take all its inputs as one tensor, list or dict, as `fit` passes them."
+                ) from cause
 
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
         if not self._active:
@@ -167,7 +174,8 @@ class Tracer(Interceptor):
             with self._activated(False):
                 first, second = (_run_for_real(call.operation, args, kwargs, i) for i in (0, 1))
         except Exception:
-            raise ModelError(export_advice(call, reason)) from cause
+            self._failure = ModelError(export_advice(call, reason))
+            raise self._failure from cause
         outputs = keras.tree.map_structure(
             lambda a, b: self._input(keras.backend.standardize_dtype(a.dtype), a.shape, b.shape),
             first,
@@ -225,7 +233,7 @@ def export_advice(call: Call, reason: str) -> str:
     name = type(call.operation).__name__
     return (
         f"Cannot export the layer {call.path or call.operation.name!r} ({name}): {reason}. "
-        "Write its `call` in keras.ops, or say how it exports:\n\n"
+        "Write its `call` in the keras.ops that have lowerings, or say how it exports:\n\n"
         f"    @eightfold.register_lowering({name})\n"
         "    def lower(layer, x):\n"
         '        return keras.ops.tanh(x)  # or x.onnx("Tanh"): whatever the layer computes'

@@ -205,9 +205,16 @@ def make_replacement(target: type, layer: Any, setting: Any, config: QuantConfig
 
 @functools.cache
 def _qat_class(source: type) -> type:
-    cls = type(source)("QatModel", (QatModel, source), {"__module__": "eightfold.qat"})
+    namespace: dict[str, Any] = {"__module__": "eightfold.qat"}
+    if issubclass(source, keras.Sequential):
+        namespace |= dict.fromkeys(("add", "pop"), _refuse_change)
+    cls = type(source)("QatModel", (QatModel, source), namespace)
     registered: type = keras.saving.register_keras_serializable("eightfold", "QatModel")(cls)
     return registered
+
+
+def _refuse_change(*_: Any, **__: Any) -> None:
+    raise ModelError("A QAT model's layers are fixed. Change the model before `prepare_qat`.")
 
 
 def _class_name(operation: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from eightfold.config import QuantConfig
 from eightfold.config.resolution import Resolver
 from eightfold.data import Dataset, Source
-from eightfold.errors import ModelError
+from eightfold.errors import ConfigError, ModelError
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.keras_io.assembly import Lowered
 from eightfold.keras_io.calls import walk
@@ -91,6 +91,9 @@ def _replace_mapped_layers(model: Any, lowered: Lowered, preparation: Preparatio
         )
         if mapped and layer not in wiring.replacements and (setting.activation or setting.weight):
             wiring.replacements[layer] = make_replacement(mapped, layer, setting, config)
+    for mapped in config._mappings:
+        if not any(isinstance(layer, mapped) for _, layer in walk(model)):
+            raise ConfigError(f"The mapping for {mapped.__name__} matches no layer of the model.")
     # One real call builds the replacements.
     signature = preparation.signature
     wiring.install(model)

@@ -32,6 +32,8 @@ def open_model(model: Any, safe_mode: bool = True) -> Any:
 def load_qat(
     path: PathLike, custom_objects: Mapping[str, Any] | None, compile: bool, safe_mode: bool
 ) -> Any:
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"load_qat takes the path of a .keras file, not a {type(path).__name__}.")
     model = _load(Path(path), custom_objects, compile, safe_mode)
     preparation_of(model)
     return model

@@ -95,6 +95,21 @@ def multiply(x1: Any, x2: Any) -> Tensor:
     return cast(x1, common_type(x1, x2)) if is_one else binary("Mul", x1, x2)
 
 
+def _extreme(name: str, op_type: str, x1: Any, x2: Any) -> Any:
+    """Of two sizes it gives a size, which can still cut or shape a tensor."""
+    if isinstance(x1, int) and isinstance(x2, int):
+        return next(x for x in (x1, x2) if isinstance(x, Size)).combined(name, x1, x2)
+    return binary(op_type, x1, x2)
+
+
+@lowers("nan_to_num")
+def nan_to_num(x: Tensor, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    largest = float(np.finfo(np.float32).max)
+    x = where(real("IsNaN", x), nan, x)
+    x = where(binary("Equal", x, np.inf), largest if posinf is None else posinf, x)
+    return where(binary("Equal", x, -np.inf), -largest if neginf is None else neginf, x)
+
+
 @lowers("where")
 def where(condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
     if x1 is None or x2 is None:
@@ -156,8 +171,8 @@ _REAL = {
 }  # fmt: skip
 _UNARY = {"abs": "Abs", "absolute": "Abs", "negative": "Neg", "sign": "Sign"}
 _BINARY = {
-    "add": "Add", "subtract": "Sub", "power": "Pow", "maximum": "Max",
-    "minimum": "Min", "equal": "Equal", "greater": "Greater", "greater_equal": "GreaterOrEqual",
+    "add": "Add", "subtract": "Sub", "power": "Pow", "equal": "Equal",
+    "greater": "Greater", "greater_equal": "GreaterOrEqual",
     "less": "Less", "less_equal": "LessOrEqual",
 }  # fmt: skip
 _LOGICAL = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
@@ -177,6 +192,8 @@ _COMPOSED: dict[str, Any] = {
     "log1p": lambda x: keras.ops.log(x + 1),
     "log2": lambda x: keras.ops.log(x) / np.log(2),
     "logical_not": lambda x: unary("Not", cast(x, "bool")),
+    "maximum": partial(_extreme, "maximum", "Max"),
+    "minimum": partial(_extreme, "minimum", "Min"),
     "rsqrt": lambda x: real("Reciprocal", real("Sqrt", x)),
     "square": lambda x: binary("Mul", x, x),
 }

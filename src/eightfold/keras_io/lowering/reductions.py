@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -66,6 +67,28 @@ def top_k(x: Tensor, k: int, sorted: bool = True, **_: Any) -> tuple[Tensor, Ten
     return values, cast(indices, "int32")
 
 
+def _sorted(part: int, x: Tensor, axis: int = -1) -> Tensor:
+    """The sorted values, or their positions."""
+    length = x.builder.vector([x.shape[axis]])
+    found = x.builder.node("TopK", x, length, count=2, axis=axis, largest=0)
+    return cast(found[1], "int32") if part else found[0]
+
+
+@lowers("average")
+def average(x: Any, axis: Any = None, weights: Any = None) -> Any:
+    if weights is None:
+        return ops.mean(x, axis)
+    if len(weights.shape) != len(x.shape):
+        weights = _spread(weights, x, axis)
+    return ops.sum(x * weights, axis) / ops.sum(weights, axis)
+
+
+@lowers("prod")
+def product(x: Any, *args: Any, **kwargs: Any) -> Any:
+    is_shape = isinstance(x, list | tuple) and all(isinstance(size, int) for size in x)
+    return math.prod(x) if is_shape else reduce("ReduceProd", cast(x), *args, **kwargs)
+
+
 @lowers("norm")
 def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord not in (None, "fro") and not (ord in (1, 2) and isinstance(axis, int)):
@@ -122,9 +145,10 @@ _REDUCTIONS: dict[str, Any] = {
     "any": lambda x, axis=None, keepdims=False: ops.sum(cast(x, "bool"), axis, keepdims) > 0,
     "argmax": partial(_rank_index, "ArgMax"),
     "argmin": partial(_rank_index, "ArgMin"),
+    "argsort": partial(_sorted, 1),
     "logsumexp": partial(reduce, "ReduceLogSumExp"),
     "mean": lambda x, *args, **kwargs: reduce("ReduceMean", cast(x, "float32"), *args, **kwargs),
-    "prod": lambda x, *args, **kwargs: reduce("ReduceProd", cast(x), *args, **kwargs),
+    "sort": partial(_sorted, 0),
     "std": lambda x, axis=None, keepdims=False: ops.sqrt(variance(x, axis, keepdims)),
     "sum": lambda x, *args, **kwargs: reduce("ReduceSum", _countable(x), *args, **kwargs),
 }

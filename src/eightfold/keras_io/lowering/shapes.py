@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -131,8 +132,15 @@ def get_item(x: Any, key: Any) -> Any:
     at = next((index for index, part in enumerate(keys) if part is ...), len(keys))
     keys[at : at + 1] = [slice(None)] * spare
     picks = [part for part in keys if part is not None]
-    if sum(not isinstance(part, slice | int | np.integer) for part in picks) > 1:
-        raise Untraceable("it indexes with several arrays at once")
+    arrays = [part for part in picks if not isinstance(part, slice | int | np.integer)]
+    if len(arrays) > 1:
+        if any(a is not b for a, b in zip(arrays, keys, strict=False)) or any(
+            _is_cut(p) for p in keys[len(arrays) :]
+        ):
+            raise Untraceable("it indexes with several arrays that are not alone on the first axes")
+        places = [cast(x.builder.tensor(array), "int64") for array in arrays]
+        zeros = sum(place * 0 for place in places)  # Broadcasts them against each other.
+        return x.onnx("GatherND", stack([place + zeros for place in places], -1))
     x = _sliced(x, {a: s for a, s in enumerate(picks) if isinstance(s, slice) and s != slice(None)})
     for axis, part in reversed(list(enumerate(picks))):
         if not isinstance(part, slice):
@@ -140,6 +148,10 @@ def get_item(x: Any, key: Any) -> Any:
     remaining = [part for part in keys if not isinstance(part, int | np.integer)]
     new_axes = [axis for axis, part in enumerate(remaining) if part is None]
     return expand_dims(x, new_axes) if new_axes else x
+
+
+def _is_cut(key: Any) -> bool:
+    return not isinstance(key, slice) or key != slice(None)
 
 
 def _sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
@@ -264,6 +276,30 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     return cast(builder.node("Range", *bounds)[0], dtype or "int32")
 
 
+@lowers("linspace")
+def linspace(start: float, stop: float, num: int = 50, endpoint: bool = True, **_: Any) -> Any:
+    intervals = ops.maximum(num - int(endpoint), 1)
+    return ops.arange(num, dtype="float32") * ((stop - start) / intervals) + start
+
+
+@lowers("meshgrid")
+def meshgrid(*vectors: Any, indexing: str = "xy") -> list[Any]:
+    axes = [1, 0, *range(2, len(vectors))] if indexing == "xy" else list(range(len(vectors)))
+    shape = [vectors[axis].shape[0] for axis in axes]
+    lines = (
+        ops.reshape(v, [-1 if a == axis else 1 for a in range(len(axes))])
+        for v, axis in zip(vectors, axes, strict=True)
+    )
+    return [ops.broadcast_to(line, shape) for line in lines]
+
+
+@lowers("diff")
+def differences(a: Any, n: int = 1, axis: int = -1) -> Any:
+    for _ in range(n):
+        a = ops.subtract(*(_sliced(a, {axis: part}) for part in (slice(1, None), slice(-1))))
+    return a
+
+
 @lowers("full")
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     if not builder_of(fill_value):
@@ -283,12 +319,15 @@ def _triangle(upper: int, x: Tensor, k: int = 0) -> Tensor:
 
 
 _SHORT: dict[str, Any] = {
+    "append": lambda x1, x2, axis: concatenate([x1, x2], axis),
+    "eye": lambda N, M=None, k=0, dtype=None: _triangle(1, ops.tri(N, M, k, dtype), k),
     "full_like": _full_like,
     "ndim": lambda x: x.ndim,
     "ones": lambda shape, dtype=None: full(shape, 1, dtype),
     "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
     "ravel": lambda x: reshape(x, -1),
     "shape": lambda x: x.shape,
+    "size": lambda x: math.prod(x.shape),
     "tri": lambda N, M=None, k=0, dtype=None: _triangle(0, full((N, M or N), 1, dtype), k),
     "tril": lambda x, k=0: _triangle(0, x, k),
     "triu": lambda x, k=0: _triangle(1, x, k),

@@ -30,7 +30,7 @@ def _window(
     """The attributes of a sliding window over `x`, which is channels-first."""
     steps = np.array(_each(strides, x))
     attributes: dict[str, Any] = {"kernel_shape": _each(kernel, x), "strides": steps.tolist()}
-    if padding.lower() == "valid":
+    if padding.lower() == "valid" or max(attributes["kernel_shape"]) == 1:
         return attributes
     if steps.max() > 1 and builder_of(x.shape[2:]):
         return attributes | {"auto_pad": "SAME_UPPER"}

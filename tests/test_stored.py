@@ -1,0 +1,79 @@
+"""What users stored with a released version opens whole, and gives what it gave then.
+
+`tests/stored/` has a folder of samples for each release whose formats differ. They are never remade.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import eightfold as ef
+from eightfold.runtime.measure import stored_plan
+from tests.keras_support import outputs_of
+from tests.support import Graph, float_kernels, run, sqnr
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)
+def folder(request):
+    return request.param
+
+
+@pytest.fixture
+def recorded(folder):
+    return np.load(folder / "recorded.npz")
+
+
+@pytest.mark.keras
+def test_qat_model(folder, recorded):
+    qat = ef.load_qat(folder / "qat.keras")
+    assert sqnr(recorded["qat_outputs"], outputs_of(qat, recorded["images"])[0]) > 35
+    result = ef.convert(qat)
+    np.testing.assert_array_equal(Graph(result).codes("conv1"), recorded["qat_codes"])
+    np.testing.assert_allclose(Graph(result).scale("conv2"), recorded["qat_scale"], rtol=1e-6)
+    assert sqnr(recorded["qat_outputs"], run(result, recorded["images"])) > 35
+    assert float_kernels(result) == 0
+    assert int(qat.optimizer.iterations.numpy()) == 2
+
+
+def test_config_and_statistics(folder, recorded):
+    config = ef.QuantConfig.load(folder / "config.toml")
+    assert config.details() == (folder / "config.txt").read_text(encoding="utf-8")
+    result = ef.quantize(folder / "float.onnx", config=config, statistics=folder / "statistics.npz")
+    np.testing.assert_allclose(Graph(result).scale("conv2"), recorded["scale"], rtol=1e-6)
+    assert sqnr(recorded["outputs"], run(result, recorded["x"])) > 25
+
+
+def test_plan_in_a_file_of_its_own_and_in_the_model(folder, recorded):
+    plan = ef.Plan.load(folder / "plan.json")
+    inside = stored_plan(ef.pipeline.open_quantized(folder / "int8.onnx"))
+    assert plan == inside
+    assert plan.weight_site("conv1").format.bits == 4
+    for each in (plan, inside):
+        assert each.output_site("relu1").scale == recorded["scale"]
+
+
+def test_quantized_file_in_the_debugger(folder, recorded):
+    files = folder / "float.onnx", folder / "int8.onnx"
+    debugger = ef.QuantizationDebugger(files[0], recorded["x"], quantized_model=files[1])
+    debugger.run()
+    assert debugger.ranking()[0].name == "conv1"
+
+
+def test_tfrecord(folder, recorded):
+    file = ef.RepresentativeDatasetFile(str(folder / "samples.tfrecord"))
+    samples = ef.TfRecordRepresentativeDatasetLoader({"serve": file}).load()["serve"]
+    np.testing.assert_array_equal(np.concatenate([s["x"] for s in samples]), recorded["x"][:2])
+
+
+def test_a_newer_plan_is_refused(folder, recorded, tmp_path):
+    newer = json.dumps(json.loads((folder / "plan.json").read_text()) | {"version": 99})
+    (tmp_path / "plan.json").write_text(newer)
+    model = onnx.load(folder / "int8.onnx")
+    onnx.helper.set_model_props(model, {"eightfold.plan": newer})
+    with pytest.raises(ef.EightfoldError, match="plan.json has format version 99.*Upgrade"):
+        ef.Plan.load(tmp_path / "plan.json")
+    with pytest.raises(ef.EightfoldError, match="version 99.*Upgrade"):
+        ef.verify(folder / "float.onnx", model, recorded["x"])
