@@ -29,6 +29,8 @@ from eightfold.statistics import Extremes, Moments, Statistics
 # The share of a layer's noise that may remain, for a change that is free or that adds an operator.
 _WORTH_FOLDING = 0.8
 _WORTH_AN_OPERATOR = 0.6
+# One unusual image can drive a channel far beyond calibration, which costs more than a small gain.
+_WORTH_EQUALIZING = 0.15
 
 
 def smooth(
@@ -103,6 +105,8 @@ class _Smoother:
             min(source.ceiling for source in sources) if folds else np.inf,
         )
         choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
+        if not are_floats:
+            worth = _WORTH_EQUALIZING
         if choice.noise < worth * problem.unchanged().noise:
             self._apply(layers, choice, sources if folds else [])
 
