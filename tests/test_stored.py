@@ -1,6 +1,6 @@
 """What users stored with a released version opens whole, and gives what it gave then.
 
-`tests/stored/` has a folder of samples for each release whose formats differ. They are never remade.
+`tests/stored/` has samples from each release whose formats differ. They are never remade.
 """
 
 import json

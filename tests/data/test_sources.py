@@ -92,7 +92,9 @@ def mixed_folder(folder):
 
 
 def columns_folder(folder, **arrays):
-    return [npy(folder / f"{name}.npy", array) for name, array in arrays.items()][0].parent
+    for name, array in arrays.items():
+        npy(folder / f"{name}.npy", array)
+    return folder
 
 
 UNLABELLED = {

@@ -65,8 +65,8 @@ def verify(
     integer kernels. A missed threshold gives exit status 1.
     """
     samples = inputs.open_data(data, resize, mean, std)
-    models = [inputs.open_model(path, trust) for path in (float_model, quantized)]
-    result = ef.verify(*models, samples, target=target)
+    reference, candidate = (inputs.open_model(path, trust) for path in (float_model, quantized))
+    result = ef.verify(reference, candidate, samples, target=target)
     thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
     missed = list(thresholds.missed_by(result))
     document = result.to_dict() | {"passed": not missed, "missed": missed}

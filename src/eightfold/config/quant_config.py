@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import importlib
 from collections.abc import Iterable, Sequence
-from numbers import Integral, Real
 from typing import Any, Self
+
+import numpy as np
 
 from eightfold.config import toml
 from eightfold.config.rules import PRIORITY, Kind, Rule, SingleLayerConfig, label_of
@@ -56,16 +57,16 @@ class QuantConfig:
         self.effort = _checked_effort(effort)
         self.integer_io = integer_io
         self.float16 = float16
-        if not isinstance(min_weight_elements, Integral):
+        if not isinstance(min_weight_elements, int | np.integer):
             raise ConfigError(
                 f"min_weight_elements must be a whole number, not {min_weight_elements!r}."
             )
-        if not (isinstance(calibration_share, Real) and 0 < float(calibration_share) <= 1):
+        if not (isinstance(calibration_share, int | float) and 0 < calibration_share <= 1):
             raise ConfigError(
                 f"calibration_share must be above 0 and at most 1, not {calibration_share}."
             )
-        self.min_weight_elements = int(min_weight_elements)
-        self.calibration_share = float(calibration_share)
+        self.min_weight_elements: int = int(min_weight_elements)
+        self.calibration_share: float = float(calibration_share)
         self._rules: list[Rule] = []
         self._leaves: list[type | str] = []
         self._mappings: dict[type, type] = {}

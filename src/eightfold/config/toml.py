@@ -102,9 +102,8 @@ def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
             hint = " Start each rule with [[rules]]." if key == "rules" else ""
             raise ConfigError(f"{key} must be {_TYPE_WORDS[kind]}, not {table[key]!r}.{hint}")
     settings: dict[str, Any] = {name: table[name] for name in _PLAIN_SETTINGS if name in table}
-    config = config_class(
-        **settings | {role: _quanter(table[role], role) for role in _ROLES if role in table}
-    )
+    settings.update({role: _quanter(table[role], role) for role in _ROLES if role in table})
+    config = config_class(**settings)
     for number, rule in enumerate(table.get("rules", ()), 1):
         _add_rule(config, rule, f"rule {number}")
     for leaf in table.get("customized_leaves", ()):

@@ -105,8 +105,10 @@ def _compare(
     float_ms, *int8_ms = _latencies([float_path, *(r.model for r in results.values())], test[0][:1])
     first = checks[0]
     layers = first.integer_kernels + first.float_kernels
+    assert first.float_accuracy is not None  # The demo's data has labels.
     models = [Measured("float", first.float_accuracy, 1.0, first.float_bytes, float_ms, 0, layers)]
     for name, check, latency_ms in zip(results, checks, int8_ms, strict=True):
+        assert check.quantized_accuracy is not None and check.top1_agreement is not None
         scores = check.quantized_accuracy, check.top1_agreement
         costs = check.quantized_bytes, latency_ms, check.integer_kernels
         models.append(Measured(name, *scores, *costs, layers))

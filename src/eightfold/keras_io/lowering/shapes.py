@@ -138,7 +138,7 @@ def get_item(x: Any, key: Any) -> Any:
             _is_cut(p) for p in keys[len(arrays) :]
         ):
             raise Untraceable("it indexes with several arrays that are not alone on the first axes")
-        places = [cast(x.builder.tensor(array), "int64") for array in arrays]
+        places: list[Any] = [cast(x.builder.tensor(array), "int64") for array in arrays]
         zeros = sum(place * 0 for place in places)  # Broadcasts them against each other.
         return x.onnx("GatherND", stack([place + zeros for place in places], -1))
     x = _sliced(x, {a: s for a, s in enumerate(picks) if isinstance(s, slice) and s != slice(None)})
