@@ -191,3 +191,19 @@ def test_hard_activations_and_control_flow():
     debugger = debugged(model, quantized_model=planted("b", model, weight=Auto(bits=3)).model)
     assert debugger.ranking()[0].name == "b"
     assert not any("float model" in note for note in debugger.verdict().notes)
+
+
+def test_the_rounding_before_a_rewritten_stem_is_charged_to_the_stem():
+    model = model_from(
+        """g (float[N, 3, 96, 96] x) => (float[N, 4, 47, 47] y) {
+            stem = Conv<strides = [2, 2]>(x, w)
+            y = Conv(stem, v)
+        }""",
+        w=(16, 3, 3, 3),
+        v=(4, 16, 1, 1),
+    )
+    x = normal(2, 3, 96, 96)
+    result = ef.quantize(model, x)
+    assert "stem/rows" in {layer.name for layer in result.plan.layers}
+    debugger = ef.QuantizationDebugger(model, 3 * x, quantized_model=result)
+    assert [finding.name for finding in debugger.ranking()] == ["stem", "y"]

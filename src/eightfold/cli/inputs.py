@@ -80,13 +80,9 @@ def _parts(path: Path) -> Iterator[Path]:
     if path.is_dir():
         yield from path.rglob("*")
     elif path.suffix.lower() == ".onnx":
-        import onnx_ir as ir
+        from eightfold.graph.storage import SOURCE_FILES, read_onnx
 
-        from eightfold.graph.storage import read_onnx
-
-        for graph in read_onnx(path).graphs():
-            tensors = (value.const_value for value in graph.initializers.values())
-            yield from (Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))
+        yield from read_onnx(path).meta[SOURCE_FILES]
 
 
 def _size(text: str) -> int | tuple[int, int]:

@@ -63,6 +63,7 @@ class Anatomy:
         self.plan, self.reference = stored_plan(quantized), replay(source, quantized)
         self.model = canonical(quantized, self.reference.graph)
         graph = self.model.graph
+        self._rewritten = {n.name for n in self.reference.graph} - {n.name for n in source.graph}
         self.ranges = list(ranges_of(graph, {node.name for node in self.reference.graph}))
         self.range_of = {value: rounding for rounding in self.ranges for value in rounding.results}
         self._ranges_from: dict[ir.Value, list[Range]] = {}
@@ -150,6 +151,8 @@ class Anatomy:
         is_ours = self.plan is None or self._pairing.original(node) is not None
         if not inputs or not is_ours or any(subgraphs_of(node)) or node.op_type == "Shape":
             return False
+        if node.name in self._rewritten and operator_for(node).role is Role.PASSES:
+            return False  # No rule can name it: what it moves belongs to the layer after it.
         is_rounded_for_it = any(not self._maker_of(rounding) for rounding in inputs)
         return is_rounded_for_it or self._layer_from(node, "").output is not None
 
