@@ -109,9 +109,9 @@ def _compare(
     models = [Measured("float", first.float_accuracy, 1.0, first.float_bytes, float_ms, 0, layers)]
     for name, check, latency_ms in zip(results, checks, int8_ms, strict=True):
         assert check.quantized_accuracy is not None and check.top1_agreement is not None
-        scores = check.quantized_accuracy, check.top1_agreement
-        costs = check.quantized_bytes, latency_ms, check.integer_kernels
-        models.append(Measured(name, *scores, *costs, layers))
+        accuracy, agreement = check.quantized_accuracy, check.top1_agreement
+        size, integer = check.quantized_bytes, check.integer_kernels
+        models.append(Measured(name, accuracy, agreement, size, latency_ms, integer, layers))
     return DemoResult(models, files, first.samples, first.runtime)
 
 

@@ -19,6 +19,7 @@ from eightfold.graph.editing import Names, name_of, subgraphs_of
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 DEEPEST_NESTING = 24
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
+_LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
 
 _FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
 _OTHER_FORMATS = {
@@ -95,9 +96,9 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def stored_bytes(model: ir.Model) -> int:
-    """The size that `write_onnx` gives, to within the graph's own bytes for the largest models."""
+    """The size that `write_onnx` gives, to within the graph's own bytes for large models."""
     weights = weight_bytes(model)
-    return weights if weights > LARGEST_SINGLE_FILE else to_proto(model).ByteSize()
+    return weights if weights > _LARGEST_TO_SERIALIZE else to_proto(model).ByteSize()
 
 
 def inputs_of(model: ir.Model) -> list[InputSpec]:
