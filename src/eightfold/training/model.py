@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Iterator, Mapping
@@ -132,6 +133,14 @@ class QatModel:
         adopt(model, Preparation(wiring, settings, signature, *notes))
         switch(model, config["enabled"], *config["frozen"])
         return model
+
+    def get_compile_config(self) -> Any:
+        """On PyTorch, Keras names an optimizer class that no other backend can import."""
+        config = copy.deepcopy(super().get_compile_config())  # type: ignore[misc]
+        optimizer = (config or {}).get("optimizer")
+        if isinstance(optimizer, dict) and ".backend.torch." in str(optimizer.get("module")):
+            optimizer.update(module="keras.optimizers", registered_name=None)
+        return config
 
     def get_build_config(self) -> None:
         """The source's own is stored with it."""
