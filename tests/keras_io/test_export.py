@@ -165,7 +165,9 @@ def test_sizes_make_grids_limits_and_positions():
         batch, length = ops.shape(x)[:2]
         rows, columns = ops.meshgrid(ops.linspace(-1, 1, length), ops.arange(4.0), indexing="ij")
         y = ops.eye(length) @ (x + rows * columns)
-        last = y[ops.arange(batch), ops.argmax(x[:, :, 0], axis=1)]
+        last = y[:, -1]
+        if keras.backend.backend() != "tensorflow":  # It cannot index with arrays.
+            last = y[ops.arange(batch), ops.argmax(x[:, :, 0], axis=1)]
         flat = ops.reshape(y, (batch, math.prod(ops.shape(y)[1:])))
         return last + ops.sum(y[:, : ops.minimum(length, 6)], 1) + flat[:, :4]
 
