@@ -17,7 +17,7 @@ from eightfold.graph.editing import Editor, name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.weights import Weights
-from eightfold.keras_io.export import check_against_keras, lower, refuse_opaque
+from eightfold.keras_io.export import check_against_keras, has_own_code, lower, refuse_opaque
 from eightfold.keras_io.signature import Signature
 from eightfold.placement.completion import complete
 from eightfold.placement.targets import target_named
@@ -51,7 +51,9 @@ def read_back(model: Any) -> tuple[FloatGraph, FloatGraph, Plan, QuantConfig]:
             "Train the model with `fit` first, or pass `data` to `prepare_qat`."
         )
     source = found.lowered.graph
-    check_against_keras(found.lowered, source.model)
+    if has_own_code(found.lowered) or preparation.signature.has_lengths:
+        # Otherwise the graph holds only tested lowerings, and the check takes most of the time.
+        check_against_keras(found.lowered, source.model)
 
     graph = source.copy()
     _round_weights(graph, found)
