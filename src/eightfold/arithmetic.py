@@ -81,20 +81,30 @@ def quantize(x: Any, scale: Any, zero_point: Any, format: Format, xp: Any = np) 
 
 
 def fake_quantize(x: Any, scale: Any, zero_point: Any, format: Format, xp: Any = np) -> Any:
-    """`x` as it comes back from QuantizeLinear and DequantizeLinear."""
-    return (quantize(x, scale, zero_point, format, xp) - zero_point) * scale
+    """`x` as it comes back from QuantizeLinear and DequantizeLinear. `zero_point` is a float."""
+    # Moving the limits instead of the codes gives the same values, in two passes fewer.
+    limits = format.lowest - zero_point, format.highest - zero_point
+    return xp.clip(xp.round(x / scale), *limits) * scale
 
 
-def pair_safe_scale(rows: Any, channels: int, xp: Any = np) -> Any:
-    """The smallest scale of each row at which no neighbouring codes can saturate 16 bits.
+def pair_safe_scale(columns: Any, channels: int, xp: Any = np) -> Any:
+    """The smallest scale of each column at which no neighbouring codes can saturate 16 bits.
 
-    A row holds one output's weights in the kernel's order, with the input `channels` innermost.
+    A column has one output's weights in the kernel's order, with the input `channels` innermost.
     An odd channel count may be padded later, which shifts the pairs, so then all neighbours count.
     """
-    step = 1 if channels % 2 else 2
-    pairs = rows[:, :-1:step] + rows[:, 1::step]
+    if channels % 2:
+        pairs = columns[:-1] + columns[1:]
+    else:  # A slice with a step would say the same, but is many times slower in TensorFlow.
+        first, second = xp.split(xp.reshape(columns, (-1, 2, columns.shape[1])), 2, axis=1)
+        pairs = xp.squeeze(first + second, 1)
     # Rounding adds at most one to a pair, so anything below the limit stays within it.
-    return xp.max(xp.abs(pairs), axis=1) / (LARGEST_PAIR_SUM - 0.1)
+    return peaks(pairs, xp) / (LARGEST_PAIR_SUM - 0.1)
+
+
+def peaks(columns: Any, xp: Any = np) -> Any:
+    """The largest magnitude in each column, found without a copy."""
+    return xp.maximum(xp.max(columns, axis=0), -xp.min(columns, axis=0))
 
 
 def bias_safe_scale(bias: Any, input_scale: Any, xp: Any = np) -> Any:

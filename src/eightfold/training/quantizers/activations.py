@@ -22,7 +22,8 @@ from eightfold.training.quantizers.base import (
     as_format,
     current_target,
     read,
-    round_with_gradient,
+    round_straight_through,
+    round_with_learned_step,
 )
 
 MARKER = "Quantizer"
@@ -102,12 +103,12 @@ class ActivationQuantizer(Quantizer):
         if training:
             self._observe(seen, moves)
         scale, zero_point = self.parameters(fallback=None if training else seen)
-        learns = self.log_gain is not None
-        if learns and not moves:
-            scale = ops.stop_gradient(scale)
-        return ops.cast(
-            round_with_gradient(values, scale, zero_point, self.format, learns), x.dtype
-        )
+        if self.log_gain is None:
+            rounded = round_straight_through(values, scale, zero_point, self.format, training)
+        else:
+            scale = scale if moves else ops.stop_gradient(scale)
+            rounded = round_with_learned_step(values, scale, zero_point, self.format)
+        return ops.cast(rounded, x.dtype)
 
     def _range(self, xp: Any) -> tuple[Any, Any]:
         state = read(self.state, xp)

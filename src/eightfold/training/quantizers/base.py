@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import asdict
@@ -67,15 +68,32 @@ def read(variable: Any, xp: Any, differentiable: bool = False) -> Any:
     return value if differentiable else ops.stop_gradient(value)
 
 
-def round_with_gradient(
-    x: Any, scale: Any, zero_point: Any, format: Format, learns_scale: bool
+def round_straight_through(
+    x: Any, scale: Any, zero_point: Any, format: Format, any_tie: bool = False
 ) -> Any:
-    """Fake quantization with a gradient: straight through, or that of learned step sizes."""
-    if not learns_scale:
-        # The difference is exactly zero, so the result lies exactly on the grid.
-        through = x - ops.stop_gradient(x)
-        return through + ops.stop_gradient(
-            arithmetic.fake_quantize(x, scale, zero_point, format, ops)
-        )
+    """Fake quantization that passes the gradient on. With `any_tie`, ties may round either way."""
+    if any_tie and keras.backend.backend() == "tensorflow":
+        # TensorFlow fuses nothing by default, so its own kernel saves four passes over `x`.
+        limits = ((code - zero_point) * scale for code in (format.lowest, format.highest))
+        kernel = importlib.import_module("tensorflow").quantization.fake_quant_with_min_max_vars
+        rounded = kernel(x, *limits, format.bits, format.narrow)
+    else:
+        rounded = arithmetic.fake_quantize(x, scale, zero_point, format, ops)
+    return _with_gradient_of(x, ops.stop_gradient(rounded))
+
+
+def round_with_learned_step(x: Any, scale: Any, zero_point: Any, format: Format) -> Any:
+    """Fake quantization with the gradients of learned step sizes, for `x` and for `scale`."""
     steps = ops.clip(x / scale, format.lowest - zero_point, format.highest - zero_point)
     return (steps + ops.stop_gradient(ops.round(steps) - steps)) * scale
+
+
+@ops.custom_gradient
+def _with_gradient_of(x: Any, rounded: Any) -> Any:
+    """`rounded`, with the gradient of `x`. Arithmetic to that effect would cost two more passes."""
+
+    def gradient(*arguments: Any, upstream: Any = None) -> Any:
+        # PyTorch passes the gradient by keyword, and the other backends by position.
+        return arguments[0] if upstream is None else upstream, None
+
+    return rounded, gradient

@@ -22,7 +22,8 @@ from eightfold.training.quantizers.base import (
     as_format,
     current_target,
     read,
-    round_with_gradient,
+    round_straight_through,
+    round_with_learned_step,
 )
 
 _SMALLEST_GAIN = 1e-12
@@ -96,7 +97,8 @@ class WeightQuantizer(Quantizer):
     def calibrate(self, weights: Array, quanter: QuanterFactory) -> None:
         """Make the range that `quanter` chooses for these weights the starting one."""
         assert self.adjustment is not None
-        rows = self._sharing(self._rows(weights, np) * self._folded(weights, np)[0][:, None], np)
+        rows = (self._columns(weights, np) * self._folded(weights, np)[0]).T
+        rows = rows if self.format.per_channel else rows.reshape(1, -1)
         low, high = quanter.choose_weight_ranges(rows, self.format)
         if self.tracking == "fixed":
             self.adjustment.assign(np.array([low[0], high[0]], np.float32))
@@ -110,12 +112,12 @@ class WeightQuantizer(Quantizer):
     def grid(self, weights: Any, xp: Any) -> tuple[Any, Any, Any]:
         """The scale and zero point of each channel once folded, and the gain of that folding."""
         gain, bias = self._folded(weights, xp)
-        rows = self._rows(weights, xp)
+        columns = self._columns(weights, xp)
         if self.format.symmetric:
-            high = xp.max(xp.abs(rows), axis=1) * xp.abs(gain)
+            high = arithmetic.peaks(columns, xp) * xp.abs(gain)
             low = -high
         else:
-            low, high = xp.min(rows * gain[:, None], axis=1), xp.max(rows * gain[:, None], axis=1)
+            low, high = xp.min(columns * gain, axis=0), xp.max(columns * gain, axis=0)
         if not self.format.per_channel:
             low, high = xp.min(low, keepdims=True), xp.max(high, keepdims=True)
         if self.adjustment is not None:
@@ -128,9 +130,9 @@ class WeightQuantizer(Quantizer):
             )
         scale, zero_point = arithmetic.parameters(low, high, self.format, xp)
         floors = []
-        if self.format.pair_safe and rows.shape[1] > 1:
+        if self.format.pair_safe and columns.shape[0] > 1:
             floors.append(
-                arithmetic.pair_safe_scale(rows, self.input_channels or 1, xp) * xp.abs(gain)
+                arithmetic.pair_safe_scale(columns, self.input_channels or 1, xp) * xp.abs(gain)
             )
         if (source := self.surroundings.source) is not None:
             floor = arithmetic.bias_safe_scale(bias, _constant(source.parameters(xp)[0], xp), xp)
@@ -139,14 +141,13 @@ class WeightQuantizer(Quantizer):
             scale = xp.maximum(scale, floor if self.format.per_channel else xp.max(floor))
         return scale, zero_point, gain
 
-    def rounded(self, weights: Any, xp: Any = ops) -> Any:
-        scale, zero_point, gain = self.grid(_constant(weights, xp), xp)
-        step, zero_point = self._spread(scale / gain, weights, xp), zero_point[0]
-        if xp is np:
-            return arithmetic.fake_quantize(weights, step, zero_point, self.format)
-        return round_with_gradient(
-            weights, step, zero_point, self.format, self.tracking == "learned"
-        )
+    def rounded(self, weights: Any) -> Any:
+        scale, zero_point, gain = self.grid(ops.stop_gradient(weights), ops)
+        axes = self._axes(weights)
+        by_channel = [n if axis in axes else 1 for axis, n in enumerate(weights.shape)]
+        rounding = round_with_learned_step if self.tracking == "learned" else round_straight_through
+        zero = 0.0 if self.format.symmetric and self.format.signed else zero_point[0]
+        return rounding(weights, ops.reshape(scale / gain, by_channel), zero, self.format)
 
     def rounded_bias(self, weights: Any) -> Any:
         """The bias that, once folded, lies on the int32 grid of the exported kernel."""
@@ -177,24 +178,16 @@ class WeightQuantizer(Quantizer):
     def _axes(self, weights: Any) -> list[int]:
         return [axis % len(weights.shape) for axis in self.channel_axes]
 
-    def _rows(self, weights: Any, xp: Any) -> Any:
+    def _columns(self, weights: Any, xp: Any) -> Any:
+        """A column for each channel, which is how Keras lays out most kernels already."""
         axes = self._axes(weights)
         others = [axis for axis in range(len(weights.shape)) if axis not in axes]
         channels = math.prod(weights.shape[axis] for axis in axes)
-        return xp.reshape(xp.transpose(weights, [*axes, *others]), (channels, -1))
-
-    def _sharing(self, rows: Any, xp: Any) -> Any:
-        return rows if self.format.per_channel else xp.reshape(rows, (1, -1))
+        return xp.reshape(xp.transpose(weights, [*others, *axes]), (-1, channels))
 
     def _folded(self, weights: Any, xp: Any) -> tuple[Any, Any]:
         return self.surroundings.folded(
             math.prod(weights.shape[a] for a in self._axes(weights)), xp
-        )
-
-    def _spread(self, vector: Any, weights: Any, xp: Any) -> Any:
-        axes = self._axes(weights)
-        return xp.reshape(
-            vector, [n if axis in axes else 1 for axis, n in enumerate(weights.shape)]
         )
 
     def get_config(self) -> dict[str, Any]:
