@@ -105,18 +105,26 @@ class Histogram:
 
 @dataclass
 class Moments:
-    """For each term of a layer's dot products: its input's extremes, sum and sum of squares."""
+    """For each term of a layer's dot products: its input's extremes, sum and sum of squares.
 
-    low: Array
-    high: Array
+    `lows` and `highs` have a row for the most extreme sample, and one for the runner-up.
+    """
+
+    lows: Array
+    highs: Array
     total: Array
     squares: Array
     count: int
 
+    @classmethod
+    def of(cls, lows: Array, highs: Array, total: Array, squares: Array, count: int) -> Moments:
+        """From extremes with a row for each sample."""
+        return cls(np.sort(lows, axis=0)[:2], -np.sort(-highs, axis=0)[:2], total, squares, count)
+
     def merge(self, later: Moments) -> Moments:
-        return Moments(
-            np.minimum(self.low, later.low),
-            np.maximum(self.high, later.high),
+        return Moments.of(
+            np.concatenate([self.lows, later.lows]),
+            np.concatenate([self.highs, later.highs]),
             self.total + later.total,
             self.squares + later.squares,
             self.count + later.count,

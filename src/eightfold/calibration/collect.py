@@ -55,7 +55,7 @@ class Watchlist:
 def stream(
     graph: FloatGraph, dataset: Dataset, tensors: Sequence[str], description: str
 ) -> Iterator[tuple[Batch, dict[str, Array]]]:
-    """Each batch with the values of `tensors`. Sequences come as (tokens, ...) without padding."""
+    """Each batch with the values of `tensors`. Padded sequences come joined, as (1, tokens, ...)."""
     values = values_by_name(graph.graph)
     mask = [graph.padding_mask] if graph.padding_mask in values else []
     inner = [name for name in dict.fromkeys([*tensors, *mask]) if values[name].producer()]
@@ -87,13 +87,13 @@ def collect(
         and node.op_type in ("Conv", "Gemm", "MatMul")
         and not is_constant(node.inputs[0])
     ]
-    wanted = {*watch.tensors, *(layer.tensor for layer in layers)}
-    tensors = [name for name in values_by_name(graph.graph) if name in wanted]
+    observed = {*watch.tensors, *(layer.tensor for layer in layers)}
+    tensors = [x for x in values_by_name(graph.graph) if x in observed or x == graph.padding_mask]
     unusable: set[str] = set()
     for number, (batch, seen) in enumerate(stream(graph, dataset, tensors, "Calibrating")):
         statistics.samples += batch.size
         for name, values in seen.items():
-            if not values.size or name in unusable:
+            if not values.size or name in unusable or name not in observed:
                 continue
             extremes = Extremes.of(values)
             if not np.isfinite(extremes.overall).all():
@@ -111,7 +111,7 @@ def collect(
                 accumulate(statistics.histograms, name, Histogram.of(values))
         for layer in layers:
             if seen[layer.tensor].size and layer.tensor not in unusable:
-                layer.add(seen[layer.tensor])
+                layer.add(seen[layer.tensor], batch.size, seen.get(graph.padding_mask or ""))
         seen.clear()
     for layer in layers:
         layer.flush()
@@ -134,12 +134,14 @@ class _LayerInputs:
     def tensor(self) -> str:
         return name_of(operand(self.weights.node))
 
-    def add(self, x: Array) -> None:
+    def add(self, x: Array, samples: int, mask: Array | None) -> None:
         if self.weights.node.op_type != "Conv":
             rows = matrix_rows(self.weights, x)
             total, squares = rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)
             sums = total.astype(float), squares.astype(float)
-            self._record(Moments(rows.min(axis=0), rows.max(axis=0), *sums, len(rows)))
+            parts = _by_sample(rows, samples, mask)
+            lows, highs = (np.array([end(part, 0) for part in parts]) for end in (np.min, np.max))
+            self._record(Moments.of(lows, highs, *sums, len(rows)))
             return
         if self._summed.shape != x.shape[1:]:
             self.flush()
@@ -149,8 +151,8 @@ class _LayerInputs:
         if self.by_channel:
             planes = x.reshape(*x.shape[:2], -1)
             squares = np.einsum("ncp,ncp->c", planes, planes).astype(float)
-            bounds = planes.min(axis=(0, 2)), planes.max(axis=(0, 2))
-            seen = Moments(*bounds, np.empty(0), squares, x.size // x.shape[1])
+            bounds = planes.min(axis=2), planes.max(axis=2)
+            seen = Moments.of(*bounds, np.empty(0), squares, x.size // x.shape[1])
             self._channels = self._channels.merge(seen) if self._channels else seen
 
     def flush(self) -> None:
@@ -162,8 +164,16 @@ class _LayerInputs:
             seen = self._channels or Moments(none, none, none, none, 1)
             squares = seen.squares * (count / seen.count)
             total = total.reshape(-1, view.shape[-1])
-            self._record(Moments(seen.low, seen.high, total, squares, count))
+            self._record(Moments(seen.lows, seen.highs, total, squares, count))
         self._count, self._channels = 0, None
 
     def _record(self, moments: Moments) -> None:
         accumulate(self.moments, name_of(self.weights.node), moments)
+
+
+def _by_sample(rows: Array, samples: int, mask: Array | None) -> list[Array]:
+    if mask is not None and np.count_nonzero(mask) == len(rows):
+        parts = np.split(rows, np.count_nonzero(mask.reshape(len(mask), -1), axis=1).cumsum()[:-1])
+    else:
+        parts = np.array_split(rows, max(samples, 1))
+    return [part for part in parts if len(part)]

@@ -8,7 +8,7 @@ variance. A gain on a channel trades one against the other.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,33 +21,52 @@ _STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)
 _SHRUNK_SHARES = np.array([0.002, 0.01, 0.05, 0.2, 0.5, 0.8])
 _LARGEST_GAIN = 2.0**12
 _SAMPLED_OUTPUTS = 256
+_BURST = 1.5  # How many times as far as the runner-up a sample reaches, to count as a burst.
+_RESERVES = (0, 0.3, 0.55, 1)  # As shares of the largest burst to be expected.
+_NEXT_BURST = 1.3  # The next burst may well be larger than any that calibration saw.
+_BURST_LENGTH = 2  # Only its peak is recorded, but it spans more than one position.
 
 
 @dataclass(frozen=True)
 class Channels:
-    """What calibration saw of each channel of a tensor."""
+    """What calibration saw of each channel of a tensor, in `count` values.
+
+    `usual` holds the lows and the highs with each channel's most extreme sample left out.
+    """
 
     low: Array
     high: Array
     mean: Array
     variance: Array
+    usual: Array
+    count: int
 
     @classmethod
     def of(cls, moments: Moments) -> Channels:
         mean = np.atleast_2d(moments.total).mean(axis=0) / moments.count
         variance = np.maximum(moments.squares / moments.count - mean**2, 0)
-        return cls(moments.low, moments.high, mean, variance)
+        ends = moments.lows, moments.highs
+        usual = np.array([rows[1] if len(rows) > 1 else mean for rows in ends])
+        return cls(moments.lows[0], moments.highs[0], mean, variance, usual, moments.count)
 
-    def with_room(self, ceiling: float) -> Channels:
-        """One channel's extremes rest on few values, so a gain that trusted them would clip it."""
+    def with_room(self, ceiling: float, reserve: float) -> Channels:
+        """One channel's extremes rest on few values, so a gain that trusted them would clip it.
+
+        Each channel that comes in bursts may reach at least as far from its mean as `reserve`.
+        """
         centre = np.clip(self.mean, self.low, self.high)
-        below, above = self._widened(centre - self.low), self._widened(self.high - centre)
+        below, above = (self._widened(x, reserve) for x in (centre - self.low, self.high - centre))
         # A bound that most channels meet is the activation function's own.
         floor = self.low.min() if np.median(self.low) <= 0.99 * self.low.min() else -np.inf
         low, high = np.maximum(centre - below, floor), np.minimum(centre + above, ceiling)
-        return Channels(low, high, self.mean, self.variance)
+        return replace(self, low=low, high=high)
 
-    def _widened(self, reach: Array) -> Array:
+    def bursts(self) -> Array:
+        """How far a single sample drove each channel, where no other one came near; else zero."""
+        reach, usual = np.abs([self.low, self.high] - self.mean), np.abs(self.usual - self.mean)
+        return np.asarray(np.where(reach > _BURST * usual, reach, 0).max(axis=0))
+
+    def _widened(self, reach: Array, reserve: float) -> Array:
         """The further out in its tail an extreme lies, the less it says of the next one."""
         is_alive = self.variance > 0
         deviations = reach / np.sqrt(np.where(is_alive, self.variance, np.inf))
@@ -56,7 +75,7 @@ class Channels:
         alive = reach[is_alive] if is_alive.any() else reach
         ordinary = min(np.quantile(alive, 0.98), 3 * np.median(alive))
         conceivable = np.where(is_alive, reach * (deviations / 2) ** 2, np.inf)
-        return np.asarray(np.maximum(own, np.minimum(ordinary, conceivable)))
+        return np.asarray(np.maximum(own, np.minimum(max(ordinary, reserve), conceivable)))
 
 
 @dataclass(frozen=True)
@@ -113,12 +132,16 @@ class Maker:
 
 @dataclass(frozen=True)
 class Choice:
-    """A tensor is multiplied by `gain` and rounded over `low..high`."""
+    """A tensor is multiplied by `gain` and rounded over `low..high`.
+
+    `noise` is that of rounding and `risk` that of clipping, both as twelve times their energy.
+    """
 
     gain: Array
     low: float
     high: float
     noise: float
+    risk: float = 0
 
 
 @dataclass(frozen=True)
@@ -138,7 +161,20 @@ class Problem:
         return self._judge(self.channels, np.ones(len(self.channels.low), np.float32))
 
     def best(self) -> Choice:
-        roomy = self.channels.with_room(self.ceiling)
+        """Bursts in the calibration data show how often new data will bring more of them."""
+        bursts = _NEXT_BURST * self.channels.bursts()
+        energy = np.sum([reader.energy for reader in self.readers], axis=0)
+
+        def with_risk(reserve: float) -> Choice:
+            choice = self._best_with(reserve)
+            clipped = energy @ np.square(np.maximum(bursts - reserve, 0)) / self.channels.count
+            return replace(choice, risk=12 * _BURST_LENGTH * float(clipped))
+
+        choices = map(with_risk, np.unique(np.multiply(_RESERVES, bursts.max())))
+        return min(choices, key=lambda choice: choice.noise + choice.risk)
+
+    def _best_with(self, reserve: float) -> Choice:
+        roomy = self.channels.with_room(self.ceiling, reserve)
         reach = _floored(np.maximum(roomy.high, -roomy.low))
         choices = (self._judge(roomy, self._gain(size, reach)) for size in self._sizes(reach))
         return min(choices, key=lambda choice: choice.noise)

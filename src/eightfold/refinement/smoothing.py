@@ -85,7 +85,7 @@ class _Smoother:
 
     def improve(self, layers: list[Weights], equalize: bool) -> None:
         seen = [self.statistics.moments.get(name_of(layer.node)) for layer in layers]
-        moments = [each for each in seen if each and each.low.size]
+        moments = [each for each in seen if each and each.lows.size]
         groups = list(by_input(layers).values())
         are_floats = all(map(self._is_float_before, groups))
         if len(moments) < len(layers) or not (are_floats or equalize):
@@ -164,7 +164,7 @@ class _Smoother:
             return None
         site = self.plan.weight_site(name_of(layer.node))
         moments = self.statistics.moments.get(name_of(layer.node))
-        if not site or site.format.per_channel or not moments or not moments.low.size:
+        if not site or site.format.per_channel or not moments or not moments.lows.size:
             return None
         rows = layer.rows()
         peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1)) / site.format.highest
@@ -172,5 +172,5 @@ class _Smoother:
 
 
 def _times(moments: Moments, gain: Array) -> Moments:
-    linear = (moments.low * gain, moments.high * gain, moments.total * gain)
+    linear = (moments.lows * gain, moments.highs * gain, moments.total * gain)
     return Moments(*linear, moments.squares * gain**2, moments.count)
