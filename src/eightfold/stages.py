@@ -19,6 +19,7 @@ from eightfold.placement.place import place
 from eightfold.placement.targets import target_named
 from eightfold.plan import Plan
 from eightfold.refinement.bias_correction import correct_biases
+from eightfold.refinement.patches import unround_patch_embeddings
 from eightfold.refinement.ranges import with_least_error_ranges
 from eightfold.refinement.rounding import compensate
 from eightfold.refinement.short_kernels import fit_short_kernels
@@ -94,6 +95,7 @@ def calibrate(draft: Draft, statistics: Statistics, dataset: Dataset | None = No
         elif is_high:
             _log.warning("With no data, high effort rounds each weight to its nearest code.")
         correct_biases(graph, plan, statistics)
+        plan = unround_patch_embeddings(graph, plan)
     return Draft(draft.source, graph, plan, config)
 
 

@@ -29,7 +29,7 @@ def test_moments_predict_the_mean_of_each_output(shape, attributes):
     predicted = mean_output(weights, weights.rows(), moments)
     np.testing.assert_allclose(predicted, outputs.mean(axis=1), atol=1e-4)
     channels = np.moveaxis(images, 1, 0).reshape(6, -1)
-    np.testing.assert_array_equal(moments.high, channels.max(axis=1))
+    np.testing.assert_array_equal(moments.highs[0], channels.max(axis=1))
     np.testing.assert_allclose(moments.squares / moments.count, (channels**2).mean(axis=1), 1e-5)
 
 

@@ -125,3 +125,37 @@ def test_dead_channels_and_zero_weights_do_no_harm():
         v=(8, 4),
     )
     assert fidelity(model, tokens(), tokens(seed=1), effort="high") > 27
+
+
+def bursting(count, seed):
+    """Each sample drives two channels of its own far out, and channel 0 is always wide."""
+    random = np.random.default_rng(seed)
+    x = np.abs(normal(count, 12, 256, seed=seed, scale=0.1)) ** 3 * 20
+    for sample in x:
+        sample[0, random.integers(1, 256, 2)] = random.uniform(5, 10, 2)
+    x[:, :, 0] = normal(count, 12, seed=seed + 1, scale=30)
+    return x
+
+
+def test_channels_that_calibration_never_saw_fire_keep_room_to():
+    weights = normal(256, 16)
+    weights[0] /= 100
+    model = model_from(
+        "f (float[N, T, 256] x) => (float[N, T, 16] y) { y = MatMul(x, w) }", w=weights
+    )
+    seen, unseen = bursting(8, seed=0), bursting(32, seed=7)
+    assert fidelity(model, seen, unseen) > fidelity(model, seen, unseen, effort="fast") + 3
+
+
+def test_bursts_are_told_apart_by_sample_however_the_samples_are_batched_and_padded():
+    model = model_from(
+        """f (float[N, T, 256] x, int64[N, T] attention_mask) => (float[N, T, 16] y) {
+            y = MatMul(x, w)
+        }""",
+        w=(256, 16),
+    )
+    x, lengths = bursting(6, seed=0), np.array([12, 3, 7, 12, 1, 9])
+    mask = (np.arange(12) < lengths[:, None]).astype(np.int64)
+    padded = ef.collect_statistics(model, [{"x": x, "attention_mask": mask}])
+    peaks = np.array([sample[:n].max(axis=0) for sample, n in zip(x, lengths, strict=True)])
+    np.testing.assert_array_equal(padded.moments["y"].highs, np.sort(peaks, axis=0)[:-3:-1])

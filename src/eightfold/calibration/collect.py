@@ -55,7 +55,7 @@ class Watchlist:
 def stream(
     graph: FloatGraph, dataset: Dataset, tensors: Sequence[str], description: str
 ) -> Iterator[tuple[Batch, dict[str, Array]]]:
-    """Each batch with the values of `tensors`. Padded sequences come joined, as (1, tokens, ...)."""
+    """Each batch with the values of `tensors`. Padded sequences come joined, without padding."""
     values = values_by_name(graph.graph)
     mask = [graph.padding_mask] if graph.padding_mask in values else []
     inner = [name for name in dict.fromkeys([*tensors, *mask]) if values[name].producer()]

@@ -101,7 +101,9 @@ def _weight_parameters(weights: Weights, site: Site) -> tuple[Array, Array]:
     scale, zero_point = arithmetic.parameters(low, high, format)
     if format.pair_safe:
         parts = (rows[part].T for part in slabs(rows))
-        floor = np.concatenate([arithmetic.pair_safe_scale(x, weights.input_channels) for x in parts])
+        floor = np.concatenate(
+            [arithmetic.pair_safe_scale(x, weights.input_channels) for x in parts]
+        )
         scale = np.maximum(scale, floor if format.per_channel else floor.max())
     if format.block_size:
         blocks = scale.reshape(len(rows), -1)

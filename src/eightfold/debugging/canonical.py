@@ -7,7 +7,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from eightfold.errors import ModelError
-from eightfold.graph.editing import Editor, constant_of, input_of, name_of, operand, sole_consumer
+from eightfold.graph.editing import (
+    Editor,
+    constant_of,
+    input_of,
+    name_of,
+    operand,
+    sole_consumer,
+    swap_with_reader,
+)
 from eightfold.graph.precision import retype
 from eightfold.runtime.integer_io import IntegerIO
 
@@ -30,6 +38,8 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
             _restore_gate(node, gates[node.name])
         if node.op_type in _DYNAMIC:
             _unfuse_dynamic(node, editor)
+        if node.op_type == "Pad":
+            _pad_before_rounding(node)
         if node.op_type == "Unsqueeze":
             _fold_bias_shape(node, editor)
         if any(word in node.op_type for word in _FUSED):
@@ -56,6 +66,16 @@ def _float_ends(model: ir.Model, editor: Editor) -> None:
             real = editor.add("DequantizeLinear", [value, *parameters], f"{value.name}/dq")
             real.type = ir.TensorType(ir.DataType.FLOAT)
             editor.reroute(value, real, ())
+
+
+def _pad_before_rounding(pad: ir.Node) -> None:
+    """Padding codes with their zero point is the same as rounding values padded with zeros."""
+    rounding = operand(pad).producer()
+    if rounding is None or rounding.op_type != "QuantizeLinear":
+        return
+    if sole_consumer(operand(pad)) and input_of(pad, 2) is input_of(rounding, 2):
+        swap_with_reader(rounding, pad)
+        pad.resize_inputs(2)
 
 
 def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:

@@ -77,6 +77,14 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
     return bounds[0], bounds[1]
 
 
+def swap_with_reader(first: ir.Node, second: ir.Node) -> None:
+    """Have `second`, the only reader of `first`, come before it. Each keeps its own result."""
+    second.outputs[0].replace_all_uses_with(first.outputs[0])
+    second.replace_input_with(0, first.inputs[0])
+    first.replace_input_with(0, second.outputs[0])
+    first.outputs[0].type = second.outputs[0].type = None
+
+
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:

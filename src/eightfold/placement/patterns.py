@@ -10,6 +10,8 @@ from eightfold.graph.editing import constant_of, operator_of, sole_consumer
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
 
+NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
+
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _CURVES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid")
 _LARGEST_SCALAR = 1e3  # Anything larger is a mask's sentinel, and would swamp the range.
@@ -25,6 +27,14 @@ def has_plain_operands(node: ir.Node) -> bool:
         return False
     are_scalars = all(c.size == 1 and abs(c.item()) < _LARGEST_SCALAR for c in constants)
     return not constants if operator.role is Role.JOINS else are_scalars
+
+
+def is_transformer(graph: ir.Graph) -> bool:
+    """Folding has left MatMul only for products over sequences."""
+    return any(
+        operator_of(node) in NORMALIZATIONS or (operator_of(node) == "MatMul" and Weights.of(node))
+        for node in graph
+    )
 
 
 def is_residual(node: ir.Node) -> bool:

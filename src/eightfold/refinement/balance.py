@@ -24,7 +24,6 @@ _SAMPLED_OUTPUTS = 256
 _BURST = 1.5  # How many times as far as the runner-up a sample reaches, to count as a burst.
 _RESERVES = (0, 0.3, 0.55, 1)  # As shares of the largest burst to be expected.
 _NEXT_BURST = 1.3  # The next burst may well be larger than any that calibration saw.
-_BURST_LENGTH = 2  # Only its peak is recorded, but it spans more than one position.
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,14 @@ class Channels:
     def with_room(self, ceiling: float, reserve: float) -> Channels:
         """One channel's extremes rest on few values, so a gain that trusted them would clip it.
 
-        Each channel that comes in bursts may reach at least as far from its mean as `reserve`.
+        `reserve` is how far from its mean a burst may drive any channel.
         """
         centre = np.clip(self.mean, self.low, self.high)
-        below, above = (self._widened(x, reserve) for x in (centre - self.low, self.high - centre))
+        reach = np.array([centre - self.low, self.high - centre])
+        # No channel leaps by more than the largest factor that one was seen to, on that side.
+        leaps = (reach / _floored(np.abs(self.usual - centre))).max(axis=1, keepdims=True)
+        reserves = np.minimum(reserve, reach * leaps)
+        below, above = np.maximum([self._widened(side) for side in reach], reserves)
         # A bound that most channels meet is the activation function's own.
         floor = self.low.min() if np.median(self.low) <= 0.99 * self.low.min() else -np.inf
         low, high = np.maximum(centre - below, floor), np.minimum(centre + above, ceiling)
@@ -66,7 +69,7 @@ class Channels:
         reach, usual = np.abs([self.low, self.high] - self.mean), np.abs(self.usual - self.mean)
         return np.asarray(np.where(reach > _BURST * usual, reach, 0).max(axis=0))
 
-    def _widened(self, reach: Array, reserve: float) -> Array:
+    def _widened(self, reach: Array) -> Array:
         """The further out in its tail an extreme lies, the less it says of the next one."""
         is_alive = self.variance > 0
         deviations = reach / np.sqrt(np.where(is_alive, self.variance, np.inf))
@@ -75,7 +78,7 @@ class Channels:
         alive = reach[is_alive] if is_alive.any() else reach
         ordinary = min(np.quantile(alive, 0.98), 3 * np.median(alive))
         conceivable = np.where(is_alive, reach * (deviations / 2) ** 2, np.inf)
-        return np.asarray(np.maximum(own, np.minimum(max(ordinary, reserve), conceivable)))
+        return np.asarray(np.maximum(own, np.minimum(ordinary, conceivable)))
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ class Problem:
         def with_risk(reserve: float) -> Choice:
             choice = self._best_with(reserve)
             clipped = energy @ np.square(np.maximum(bursts - reserve, 0)) / self.channels.count
-            return replace(choice, risk=12 * _BURST_LENGTH * float(clipped))
+            return replace(choice, risk=12 * float(clipped))
 
         choices = map(with_risk, np.unique(np.multiply(_RESERVES, bursts.max())))
         return min(choices, key=lambda choice: choice.noise + choice.risk)

@@ -21,9 +21,8 @@ from eightfold.graph.editing import (
     sole_consumer,
 )
 from eightfold.graph.weights import BIAS, Weights
+from eightfold.placement.patterns import NORMALIZATIONS
 from eightfold.refinement.record import Rewriter, derive
-
-NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 
 # f(gain * x) = gain * f(x) for these, and none of them mixes channels.
 _HOMOGENEOUS = ("LeakyRelu", "MaxPool", "Relu")

@@ -10,6 +10,7 @@ from eightfold.errors import EightfoldError, ModelError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.refinement.attention import unflatten_softmax
+from eightfold.refinement.patches import multiply_patches
 from eightfold.refinement.record import Rewriter, steps_of
 from eightfold.refinement.rescaling import rescale
 from eightfold.refinement.stem import transpose_early, unroll_rows
@@ -17,6 +18,7 @@ from eightfold.refinement.tokens import select_token
 
 # Files hold these names, so they never change.
 _REWRITES: dict[str, Callable[..., object]] = {
+    "multiply_patches": multiply_patches,
     "rescale": rescale,
     "select_token": select_token,
     "transpose_early": transpose_early,

@@ -15,15 +15,16 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.calibration.scales import weighted_layers
-from eightfold.graph.editing import name_of, operand, operator_of
+from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
+from eightfold.placement.patterns import is_transformer
 from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto
 from eightfold.refinement.balance import Channels, Choice, Maker, Problem, Reader
 from eightfold.refinement.bias_correction import bias_slot
 from eightfold.refinement.record import Rewriter
-from eightfold.refinement.rescaling import NORMALIZATIONS, Source, by_input, rescale, source_of
+from eightfold.refinement.rescaling import Source, by_input, rescale, source_of
 from eightfold.statistics import Extremes, Moments, Statistics
 
 # The share of a layer's noise that may remain, for a change that is free or that adds an operator.
@@ -37,7 +38,7 @@ def smooth(
     graph: FloatGraph, plan: Plan, statistics: Statistics, equalize: bool
 ) -> tuple[Plan, Statistics]:
     """Smooth a transformer's float tensors; with `equalize`, any tensor of any model."""
-    if not (equalize or any(map(_marks_a_transformer, graph.graph))):
+    if not (equalize or is_transformer(graph.graph)):
         return plan, statistics
     smoother = _Smoother(graph, plan, statistics)
     for layers in _families(graph, plan):
@@ -45,12 +46,6 @@ def smooth(
     smoother.rewriter.finish()
     plan = plan.updated(smoother.moved)
     return replace(plan, layers=(*plan.layers, *smoother.added)), smoother.statistics
-
-
-def _marks_a_transformer(node: ir.Node) -> bool:
-    """Folding has left MatMul only for products over sequences."""
-    operator = operator_of(node)
-    return operator in NORMALIZATIONS or (operator == "MatMul" and Weights.of(node) is not None)
 
 
 def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:

@@ -40,8 +40,7 @@ def unroll_stems(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
             pad, *movers = unroll_rows(rewriter, site.layer, _slots(weights, site))
             rounded = replace(source, kind="output", edges=(), group=name_of(pad.outputs[0]))
             sites = [replace(rounded, tensor=name_of(node.outputs[0])) for node in (pad, *movers)]
-            layers = [Layer(name_of(pad), "Pad", "float", "pads the image before it is rounded")]
-            layers += [Layer(name_of(node), node.op_type, "integer") for node in movers]
+            layers = [Layer(name_of(node), node.op_type, "integer") for node in (pad, *movers)]
             kept = [new for old in plan.sites for new in (sites if old is source else [old])]
             plan = replace(plan, sites=tuple(kept), layers=(*plan.layers, *layers))
     return plan

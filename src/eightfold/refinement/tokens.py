@@ -19,9 +19,9 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
+from eightfold.placement.patterns import NORMALIZATIONS
 from eightfold.plan import Layer, Plan
 from eightfold.refinement.record import Rewriter
-from eightfold.refinement.rescaling import NORMALIZATIONS
 
 _RANK, _TOKENS = 3, 1
 _END = np.iinfo(np.int64).max

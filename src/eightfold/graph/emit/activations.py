@@ -8,7 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold import arithmetic
-from eightfold.graph.editing import clamp_bounds, constant_of, name_of, operand, operator_of
+from eightfold.graph.editing import (
+    clamp_bounds,
+    constant_of,
+    name_of,
+    operand,
+    operator_of,
+    swap_with_reader,
+)
 from eightfold.graph.emit.writer import Writer
 from eightfold.plan import Site
 
@@ -45,6 +52,16 @@ def _round_output(writer: Writer, site: Site) -> None:
             clamp.replace_input_with(0, _rounded(writer, operand(clamp), site))
     readers = list(value.uses())
     writer.reroute(value, _rounded(writer, value, site), readers)
+    if (pad := value.producer()) and pad.op_type == "Pad" and writer.status(pad) == "integer":
+        _pad_codes(pad)
+
+
+def _pad_codes(pad: ir.Node) -> None:
+    """Move a zero Pad behind its Q, where it copies a quarter of the bytes."""
+    (rounding,) = pad.outputs[0].consumers()
+    swap_with_reader(pad, rounding)
+    pad.resize_inputs(3)
+    pad.replace_input_with(2, rounding.inputs[2])
 
 
 def _rounded(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
