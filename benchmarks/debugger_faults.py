@@ -20,7 +20,7 @@ from eightfold.graph.storage import inputs_of
 from eightfold.models import open_float
 from eightfold.quanters import AUTO, Auto, FixedRange
 from eightfold.runtime.fidelity import Fidelity
-from eightfold.runtime.measure import predictor
+from eightfold.runtime.prediction import predictor
 
 FAULT_DB, HARMLESS_DB = 3.0, 0.5
 KINDS = ("4-bit weights", "narrow range", "wide range")

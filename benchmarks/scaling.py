@@ -1,11 +1,8 @@
-"""Checks that quantizing takes time in proportion to depth, and memory in proportion to size."""
+"""Checks that quantizing takes time in proportion to depth."""
 
 import argparse
-import multiprocessing
-import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -46,12 +43,12 @@ def feed_forward(editor: Editor, x: ir.Value, shape: tuple[int, ...]) -> ir.Valu
     return editor.add("Add", [x, editor.constant("b", np.zeros(width, np.float32))], "biased")
 
 
-def cost(path: Path, shape: tuple[int, ...], effort: str) -> tuple[float, int]:
-    """The seconds that quantizing and saving take, and this process's peak memory in bytes."""
+def cost(path: Path, shape: tuple[int, ...], effort: str) -> float:
+    """The seconds that quantizing and saving take."""
     samples = RANDOM.standard_normal((8, *shape), np.float32)
     start = time.perf_counter()
     ef.quantize(path, samples, effort=effort).save(path.with_name("int8.onnx"))
-    return time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - start
 
 
 def time_by_depth(path: Path, depth: int) -> None:
@@ -59,33 +56,17 @@ def time_by_depth(path: Path, depth: int) -> None:
         seconds = []
         for blocks in (2, depth, 10 * depth):  # The first only warms up.
             ir.save(chain(blocks, shape, block), path)
-            seconds.append([cost(path, shape, effort)[0] for effort in EFFORTS])
+            seconds.append([cost(path, shape, effort) for effort in EFFORTS])
         for effort, _, short, long in zip(EFFORTS, *seconds, strict=True):
             print(f"{block.__name__}, {effort}: {short:.2f} s, {long:.2f} s, {long / short:.1f}x")
-
-
-def memory(path: Path, gigabytes: float, effort: str) -> None:
-    shape = (16, 4096)
-    model = chain(round(gigabytes * 1e9 / (4 * shape[1] ** 2)), shape, feed_forward)
-    ir.save(model, path, external_data="weights")
-    del model
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        _, peak = process.submit(cost, path, shape, effort).result()
-    size = path.with_name("weights").stat().st_size
-    print(f"{effort}: {size / 1e9:.2f} GB of weights, a peak of {peak / size:.2f} times that")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--depth", type=int, default=20, help="blocks in the shallower model")
-    parser.add_argument("--gigabytes", type=float, help="measure memory instead, at this size")
-    parser.add_argument("--effort", choices=EFFORTS, default="default", help="for the memory")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if options.gigabytes:
-            memory(Path(folder, "model.onnx"), options.gigabytes, options.effort)
-        else:
-            time_by_depth(Path(folder, "model.onnx"), options.depth)
+        time_by_depth(Path(folder, "model.onnx"), options.depth)
 
 
 if __name__ == "__main__":

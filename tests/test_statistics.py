@@ -137,3 +137,15 @@ def test_memory_is_flat_in_the_number_of_batches():
 
     few = peak(10)
     assert peak(150) - few < 20 * batch.nbytes
+
+
+def test_a_tensor_that_is_infinite_in_one_shard_is_refused_after_merging(tmp_path):
+    model = model_from(
+        "g (float[N, 4] x) => (float[N, 4] y) { inverse = Reciprocal(x) y = MatMul(inverse, w) }",
+        w=(4, 4),
+    )
+    good, bad = (ef.collect_statistics(model, np.full((2, 4), x, "f")) for x in (1, 0))
+    bad.save(tmp_path / "bad.npz")
+    for merged in (good.merge(bad), ef.Statistics.load(tmp_path / "bad.npz").merge(good)):
+        with pytest.raises(ef.EightfoldError, match="'inverse' was NaN or infinite"):
+            ef.quantize(model, statistics=merged)

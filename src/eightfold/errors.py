@@ -69,3 +69,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f'Install it with: pip install "eightfold[{extra}]", '
             f'or pip install ".[{extra}]" in a checkout.'
         ) from error
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

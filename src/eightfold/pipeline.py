@@ -20,8 +20,9 @@ from eightfold.graph.simplify import quantized_node
 from eightfold.graph.storage import inputs_of, write_onnx
 from eightfold.models import is_keras, keras_part, open_float, open_keras, open_onnx
 from eightfold.placement.targets import target_named
+from eightfold.placement.written import stored_plan
 from eightfold.result import QuantizedModel
-from eightfold.runtime.measure import measure, stored_plan
+from eightfold.runtime.measure import measure
 from eightfold.runtime.verification import Verification
 from eightfold.statistics import Statistics
 

@@ -66,7 +66,7 @@ class QuantizedModel:
 
     @cached_property
     def _session(self) -> Session:
-        is_native = self.plan.target.startswith("onnxruntime")
+        is_native = target_named(self.plan.target).engine == "onnxruntime"
         # Fused, another runtime's file could saturate this one's kernels.
         return Session(self._model, settings=None if is_native else UNFUSED)
 

@@ -175,6 +175,11 @@ class Statistics:
                 f"The statistics hold no values of tensor {tensor!r}. Calibrate with samples that "
                 "reach it, or keep the layers that read it in float."
             )
+        if not np.isfinite(self.extremes[tensor].overall).all():
+            raise DataError(
+                f"The tensor {tensor!r} was NaN or infinite when the statistics were collected. "
+                "Check the samples, or keep the layers that read it in float."
+            )
         return Observation(self.extremes[tensor], self.histograms.get(tensor))
 
     def merge(self, *later: Statistics) -> Statistics:

@@ -238,11 +238,16 @@ def failing_samples():
     raise KeyboardInterrupt
 
 
+def unreadable_samples():
+    yield {"x": np.load("no such sample.npy")}
+
+
 @pytest.mark.parametrize(
     ("second", "error", "message"),
     [
         ({"unknown": []}, ValueError, "'unknown' is not in path_map"),
         ({"b": failing_samples()}, KeyboardInterrupt, None),
+        ({"b": unreadable_samples()}, ef.EightfoldError, "'b' cannot be read.*no such sample"),
         ({"b": [{"x": 1}, [1]]}, ef.EightfoldError, "Sample 1 of 'b' must be a dict"),
         ({"b": {"x": normal(2)}}, ef.EightfoldError, "list or a generator of dicts"),
         ({"b": [{"x": None}]}, ef.EightfoldError, "Sample 0 of 'b', input 'x' holds object"),

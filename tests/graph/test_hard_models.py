@@ -228,6 +228,20 @@ def test_if_and_loop_stay_valid_and_are_reported():
     assert set(result.verify(ROWS).float_layers) == {"inner_a", "inner_b", "inner_c"}
 
 
+def test_a_model_whose_layers_are_all_inside_control_flow_is_told_so():
+    model = model_from(
+        """g (float[N, 16] x, bool first) => (float[N, 16] y) {
+            y = If<
+                then_branch = a () => (float[N, 16] p) { [inner_a] p = MatMul(x, w) },
+                else_branch = b () => (float[N, 16] q) { [inner_b] q = Gemm(x, w) }
+            >(first)
+        }""",
+        w=(16, 16),
+    )
+    with pytest.raises(ef.EightfoldError, match="'inner_a', 'inner_b', are inside If.*Export each"):
+        ef.quantize(model, [{"x": ROWS, "first": np.array(True)}])
+
+
 def test_an_operator_of_another_domain_stays_float_and_the_plan_says_so():
     model = model_from(
         """g (float[N, 4, 8, 8] x) => (float[N, 4, 4, 4] y) {

@@ -23,7 +23,7 @@ from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accum
 class Watchlist:
     """The tensors whose extremes and histograms are wanted, and the layers whose moments are.
 
-    A tensor that is not `required` is dropped, rather than refused, if it holds infinities.
+    A tensor that is not `required` may hold infinities, and is refused only when it is used.
     With `channels`, convolutions get the range and the energy of each input channel as well.
     """
 
@@ -104,10 +104,8 @@ def collect(
                         "their preprocessing, or keep the layers that read it in float."
                     )
                 unusable.add(name)
-                statistics.extremes.pop(name, None)
-                continue
             accumulate(statistics.extremes, name, extremes)
-            if name in watch.histograms:
+            if name in watch.histograms and name not in unusable:
                 accumulate(statistics.histograms, name, Histogram.of(values))
         for layer in layers:
             if seen[layer.tensor].size and layer.tensor not in unusable:

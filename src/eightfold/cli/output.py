@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from eightfold.errors import printable
+
 _UNLIMITED_WIDTH = 10_000
 
 
@@ -64,9 +66,8 @@ def summary(rows: Iterable[tuple[str, str]]) -> Table:
 
 def plain(value: object) -> Text:
     """One line, with control characters, and those that stdout cannot encode, spelled out."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
     encoding = sys.stdout.encoding or "utf-8"
-    return Text(line.encode(encoding, "backslashreplace").decode(encoding))
+    return Text(printable(str(value)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def paragraph(text: str) -> Text:

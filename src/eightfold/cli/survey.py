@@ -14,9 +14,9 @@ from eightfold.cli.inputs import is_qat
 from eightfold.config import QuantConfig
 from eightfold.graph.editing import constant_of, input_of, name_of, operand
 from eightfold.models import open_float, open_onnx
+from eightfold.placement.written import stored_plan
 from eightfold.plan import Plan, Site
 from eightfold.runtime.kernels import LAYER_OPERATORS, has_weights, onnxruntime_kernels
-from eightfold.runtime.measure import stored_plan
 
 _QUANTIZED_LAYERS = (
     "QLinear",

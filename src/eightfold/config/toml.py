@@ -170,7 +170,8 @@ def _quanter_lines(setting: Any, portable: bool) -> str:
     lines = []
     for role in _ROLES:
         quanter = getattr(setting, role)
-        if portable and quanter and type(quanter).__module__ != quanters.__name__:
+        is_ours = getattr(quanters, type(quanter).__name__, None) is type(quanter)
+        if portable and quanter and not is_ours:
             quanter = quanters.Auto(
                 bits=quanter.bits, symmetric=quanter.symmetric, per_channel=quanter.per_channel
             )

@@ -31,6 +31,11 @@ class Batch:
         labels = None if self.labels is None else self.labels[start:stop]
         return Batch(feeds, stop - start, labels, self.first_sample + start)
 
+    def real_rows(self, outputs: Iterable[Array]) -> list[Array]:
+        """A model's outputs for this batch, without the rows that only filled it."""
+        filled = next((len(x) for x in self.feeds.values() if x.ndim), self.size)
+        return [x[: self.size] if getattr(x, "shape", ())[:1] == (filled,) else x for x in outputs]
+
 
 class Dataset:
     """Checked batches for a model with `inputs`. It can be iterated any number of times."""
@@ -48,6 +53,14 @@ class Dataset:
     def tracked(self, description: str) -> Iterator[Batch]:
         """The batches, behind a progress bar."""
         return track(self, description, None if self.fixed_batch_size else self.source.length)
+
+    def rows_of(self, batch: Batch) -> Iterator[Batch]:
+        """The batch one row at a time, or whole if the model does not allow that."""
+        lengths = {len(array) for array in batch.feeds.values() if array.ndim}
+        if len(lengths) != 1 or any(spec.batch_size for spec in self.inputs):
+            yield batch
+        else:
+            yield from (batch.rows(row, row + 1) for row in range(batch.size))
 
     def _batches(self) -> Iterator[Batch]:
         count = 0

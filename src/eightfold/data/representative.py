@@ -80,7 +80,7 @@ class TfRecordRepresentativeDatasetSaver:
         if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
             raise DataError(f"The samples of {key!r} must be a list or a generator of dicts.")
         expected = self.expected_input_key_map.get(key)
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate(_read(samples, key)):
             place = f"Sample {number} of {key!r}"
             if not (isinstance(sample, Mapping) and all(isinstance(name, str) for name in sample)):
                 raise DataError(f"{place} must be a dict of tensors by input name.")
@@ -128,6 +128,14 @@ class StoredSamples:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+def _read(samples: Iterable[Any], key: str) -> Iterator[Any]:
+    """While a file is being written, a bare OSError would be taken for that file's."""
+    try:
+        yield from samples
+    except OSError as cause:
+        raise DataError(f"The samples of {key!r} cannot be read: {cause}") from cause
 
 
 def path_of(file: Any) -> str:

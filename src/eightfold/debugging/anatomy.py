@@ -14,9 +14,9 @@ from eightfold.errors import ModelError
 from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer, subgraphs_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.placement.operators import Role, operator_for
+from eightfold.placement.written import stored_plan
 from eightfold.plan import Site
 from eightfold.refinement.rewrites import replay
-from eightfold.runtime.measure import stored_plan
 
 _CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
 

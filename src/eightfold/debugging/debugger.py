@@ -9,8 +9,9 @@ from typing import IO, Any
 from eightfold import stages
 from eightfold.config import QuantConfig
 from eightfold.data import Dataset, Source
+from eightfold.debugging.denylists import configured
 from eightfold.debugging.findings import Finding, with_rules
-from eightfold.debugging.options import QuantizationDebugOptions, configured
+from eightfold.debugging.options import QuantizationDebugOptions
 from eightfold.debugging.probes import Probes
 from eightfold.debugging.report import render
 from eightfold.debugging.samples import yields_samples

@@ -13,11 +13,10 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.data import Batch
 from eightfold.debugging.anatomy import Layer
-from eightfold.debugging.samples import real_rows
 from eightfold.debugging.survey import Survey
 from eightfold.debugging.switchboard import Rounding, Switchboard
 from eightfold.progress import track
-from eightfold.runtime.measure import Predict
+from eightfold.runtime.prediction import Predict
 
 _FINALISTS = 3
 _SUSPECTS = 3
@@ -116,7 +115,7 @@ class _Race:
     def _views(self, model: Predict, row: Batch) -> list[Array]:
         """Each output, and each slice that has collapsed, which the whole output would hide."""
         self._checkpoint()
-        outputs = real_rows(model(row), row)
+        outputs = row.real_rows(model(row))
         views = [x for x in outputs if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"]
         for output, collapsed in zip(outputs, self._collapsed, strict=True):
             if collapsed:

@@ -13,8 +13,8 @@ from eightfold.config import QuantConfig, toml
 from eightfold.debugging.charts import BARS, HistogramChart, depth_chart, histogram_chart
 from eightfold.debugging.findings import Finding, with_rules
 from eightfold.debugging.survey import Survey
-from eightfold.debugging.table import printable
 from eightfold.debugging.verdict import Verdict
+from eightfold.errors import printable
 
 _MOST_CARDS = 3
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from eightfold.arithmetic import Array
-from eightfold.data import Batch, Dataset, Source
+from eightfold.data import Batch, Source
 from eightfold.data.photos import PhotoFolder
 
 MOST_KEPT = 32
@@ -22,21 +21,6 @@ def yields_samples(data: Any) -> bool:
     table = data[0] if isinstance(data, tuple) and len(data) == 2 else data
     is_table = hasattr(table, "shape") or isinstance(table, Mapping)
     return not (is_table or isinstance(data, str | os.PathLike | PhotoFolder | Source))
-
-
-def rows_of(batch: Batch, dataset: Dataset) -> Iterator[Batch]:
-    """The batch one row at a time, which bounds the probes' memory, if the model allows that."""
-    lengths = {len(array) for array in batch.feeds.values() if array.ndim}
-    if len(lengths) != 1 or any(spec.batch_size for spec in dataset.inputs):
-        yield batch
-    else:
-        yield from (batch.rows(row, row + 1) for row in range(batch.size))
-
-
-def real_rows(outputs: list[Array], batch: Batch) -> list[Array]:
-    """The outputs without the rows that only filled a fixed batch size."""
-    filled = next((len(x) for x in batch.feeds.values() if x.ndim), batch.size)
-    return [x[: batch.size] if getattr(x, "shape", ())[:1] == (filled,) else x for x in outputs]
 
 
 @dataclass

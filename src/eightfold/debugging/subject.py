@@ -14,7 +14,6 @@ from eightfold.debugging.anatomy import Anatomy
 from eightfold.debugging.effects import measure_effects
 from eightfold.debugging.findings import Finding, findings_of
 from eightfold.debugging.options import QuantizationDebugOptions
-from eightfold.debugging.samples import rows_of
 from eightfold.debugging.survey import Survey
 from eightfold.debugging.tallies import WeightTally
 from eightfold.debugging.twin import float_twin, open_session
@@ -24,7 +23,7 @@ from eightfold.models import is_keras
 from eightfold.pipeline import convert, open_quantized
 from eightfold.result import QuantizedModel
 from eightfold.runtime.fidelity import Fidelity
-from eightfold.runtime.measure import Predict, predictor, shared_inputs, with_outputs_of
+from eightfold.runtime.prediction import Predict, predictor, shared_inputs, with_outputs_of
 from eightfold.runtime.session import UNFUSED
 
 _KERNEL_SAMPLES = 4
@@ -67,7 +66,7 @@ class Subject:
         )
         subject = cls(source.model, quantized, anatomy, config, dataset)
         if not (isinstance(given, QuantizedModel) and given._float_model is source.model):
-            subject._check_twin(next(rows_of(next(iter(dataset)), dataset)), origin is source)
+            subject._check_twin(next(dataset.rows_of(next(iter(dataset)))), origin is source)
         return subject
 
     def survey(self, options: QuantizationDebugOptions, whole_batches: bool = False) -> Survey:

@@ -16,12 +16,12 @@ from eightfold.debugging.anatomy import Anatomy, Layer
 from eightfold.debugging.options import QuantizationDebugOptions
 from eightfold.debugging.probes import Probes
 from eightfold.debugging.roundings import Grid, Range
-from eightfold.debugging.samples import Reservoir, real_rows, rows_of
+from eightfold.debugging.samples import Reservoir
 from eightfold.debugging.tallies import Errors, Means, RangeTally, Ratio, WeightTally, thinned
 from eightfold.debugging.twin import open_session
 from eightfold.graph.editing import name_of
 from eightfold.runtime.fidelity import Fidelity
-from eightfold.runtime.measure import Predict
+from eightfold.runtime.prediction import Predict
 
 # If the probes leave this many outputs the same to the bit, they have changed no fusion.
 _ALIKE_FOR_TRUST = 4
@@ -74,10 +74,10 @@ class Survey:
             or options.model_debug_metrics
         )
         for batch in dataset.tracked("Debugging"):
-            for row in [batch] if needs_whole else rows_of(batch, dataset):
+            for row in [batch] if needs_whole else dataset.rows_of(batch):
                 seen = probes.read(session.run(row.feeds))
                 twin, probed = (
-                    real_rows([seen[name] for name in names], row)
+                    row.real_rows(seen[name] for name in names)
                     for names in (probes.exact_outputs, probes.outputs)
                 )
                 actual = probed if self._alike >= _ALIKE_FOR_TRUST else untouched(row)

@@ -9,6 +9,7 @@ from typing import IO, Any
 from eightfold.debugging.anatomy import Anatomy
 from eightfold.debugging.options import QuantizationDebugOptions
 from eightfold.debugging.survey import int8_shift
+from eightfold.errors import printable
 
 TFLITE_METRICS = ("num_elements", "stddev", "mean_error", "max_abs_error", "mean_squared_error")
 OUR_METRICS = (
@@ -43,8 +44,3 @@ def _inert(cell: Any) -> Any:
         return cell
     text = printable(cell)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

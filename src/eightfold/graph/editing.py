@@ -77,6 +77,12 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
     return bounds[0], bounds[1]
 
 
+def reduced_axes(node: ir.Node) -> list[int]:
+    """A reduction's axes, which an attribute or an input gives. Empty if they are not known."""
+    given = constant_of(input_of(node, 1))
+    return list(node.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist())
+
+
 def swap_with_reader(first: ir.Node, second: ir.Node) -> None:
     """Have `second`, the only reader of `first`, come before it. Each keeps its own result."""
     second.outputs[0].replace_all_uses_with(first.outputs[0])

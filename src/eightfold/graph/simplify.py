@@ -14,7 +14,15 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, version_converter
 
 from eightfold.errors import ModelError
-from eightfold.graph.editing import Editor, constant_of, input_of, is_float, operator_of, rank_of
+from eightfold.graph.editing import (
+    Editor,
+    constant_of,
+    input_of,
+    is_float,
+    operator_of,
+    rank_of,
+    reduced_axes,
+)
 from eightfold.graph.precision import retype
 from eightfold.graph.storage import name_everything
 from eightfold.graph.weights import BIAS, Weights
@@ -132,9 +140,7 @@ def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
 
 def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
     """A mean over an image's height and width has integer kernels only as GlobalAveragePool."""
-    given = constant_of(input_of(node, 1))
-    axes = node.attributes.get_ints("axes", []) if given is None else given.tolist()
-    if rank_of(node.inputs[0]) != 4 or sorted(axis % 4 for axis in axes) != [2, 3]:
+    if rank_of(node.inputs[0]) != 4 or sorted(axis % 4 for axis in reduced_axes(node)) != [2, 3]:
         return
     if not is_float(mean := node.outputs[0]):
         return

@@ -16,9 +16,10 @@ import onnx_ir as ir
 
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.keras_io import internals, lowering
-from eightfold.keras_io.calls import Interceptor, Tap, no_tap, opened, own_call, tapped, walk
+from eightfold.keras_io.calls import Interceptor, own_call, walk
 from eightfold.keras_io.registry import OPERATIONS, lowering_for
 from eightfold.keras_io.signature import Shapes, Signature
+from eightfold.keras_io.taps import Tap, no_tap, opened, tapped
 from eightfold.keras_io.tensor import (
     Builder,
     Tensor,

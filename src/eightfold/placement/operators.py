@@ -6,12 +6,11 @@ from enum import Enum
 import onnx_ir as ir
 
 from eightfold.graph.editing import (
-    constant_of,
-    input_of,
     is_constant,
     is_float,
     operator_of,
     rank_of,
+    reduced_axes,
 )
 
 
@@ -94,8 +93,7 @@ def operator_for(node: ir.Node) -> Operator:
 
 def _is_pooling(mean: ir.Node) -> bool:
     """Whether it averages an image over its height and width, in either layout."""
-    given = constant_of(input_of(mean, 1))
-    axes = mean.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
+    axes = reduced_axes(mean)
     return rank_of(mean.inputs[0]) == 4 and {axis % 4 for axis in axes} in ({2, 3}, {1, 2})
 
 

@@ -7,7 +7,7 @@ ties their scales, and `completion` adds what follows from those and judges each
 from __future__ import annotations
 
 from eightfold.config.resolution import Resolver
-from eightfold.errors import ConfigError, ModelError
+from eightfold.errors import ConfigError, ModelError, listing
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.placement.completion import complete
@@ -33,8 +33,14 @@ def place(graph: FloatGraph, resolver: Resolver, target: Target, reach: Reach = 
                 "Nothing is left to quantize: every layer stays float "
                 f"({next(iter(regions.reasons.values()), 'no rule quantizes it')})."
             )
+        if inner := [node.name for node in graph.graph.all_nodes() if Weights.of(node)]:
+            raise ModelError(
+                f"The model has nothing to quantize: its only layers, {listing(inner)}, are inside "
+                "If, Loop or Scan, and subgraphs stay float. Export each branch, or the body of "
+                "the loop, as a model of its own."
+            )
         raise ModelError(
-            "The model has nothing to quantize: outside control flow, it has no Conv, Gemm, MatMul "
-            "or embedding with constant float weights."
+            "The model has nothing to quantize: it has no Conv, Gemm, MatMul or embedding with "
+            "constant float weights."
         )
     return complete(graph, sites, target, regions.reasons, regions.pinned)

@@ -1,14 +1,19 @@
-"""Reads the Q/DQ of a finished file, whichever tool wrote it."""
+"""Reads a finished file: its Q/DQ, whichever tool wrote it, and its plan if it has one."""
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.errors import ModelError
 from eightfold.graph.editing import input_of, operand
+from eightfold.plan import METADATA_KEY, Plan
+
+_log = logging.getLogger(__name__)
 
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -90,3 +95,17 @@ def stored_source(value: ir.Value | None) -> ir.TensorProtocol | None:
             return None
         value = node.inputs[0]
     return stored_tensor(value)
+
+
+def stored_plan(model: ir.Model) -> Plan | None:
+    """The plan in a file's metadata, if Eightfold wrote the file and it still fits."""
+    if METADATA_KEY not in model.metadata_props:
+        return None
+    tensors = {name: value.const_value for name, value in model.graph.initializers.items()}
+    try:
+        return Plan.from_json(model.metadata_props[METADATA_KEY], tensors, "The file's plan")
+    except ModelError as error:
+        if not isinstance(error.__cause__, KeyError):
+            raise
+        _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
+        return None

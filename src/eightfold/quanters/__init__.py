@@ -34,7 +34,3 @@ __all__ = [
     "Percentile",
     "QuanterFactory",
 ]
-
-# Stored configs tell our quanters from the user's by their module, so it must be the public one.
-for _quanter in (QuanterFactory, *registered().values()):
-    _quanter.__module__ = __name__

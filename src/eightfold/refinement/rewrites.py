@@ -10,10 +10,11 @@ from eightfold.errors import EightfoldError, ModelError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.refinement.attention import unflatten_softmax
+from eightfold.refinement.colours import transpose_early
 from eightfold.refinement.patches import multiply_patches
 from eightfold.refinement.record import Rewriter, steps_of
 from eightfold.refinement.rescaling import rescale
-from eightfold.refinement.stem import transpose_early, unroll_rows
+from eightfold.refinement.stem import unroll_rows
 from eightfold.refinement.tokens import select_token
 
 # Files hold these names, so they never change.

@@ -6,8 +6,9 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.placement.targets import Target
 from eightfold.plan import Plan
 from eightfold.refinement.attention import unflatten_softmaxes
+from eightfold.refinement.colours import transpose_images_early
 from eightfold.refinement.record import Rewriter
-from eightfold.refinement.stem import transpose_images_early, unroll_stems
+from eightfold.refinement.stem import unroll_stems
 from eightfold.refinement.tokens import select_tokens_early
 
 

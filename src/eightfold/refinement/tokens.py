@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from eightfold.graph.editing import (
     constant_of,
-    input_of,
     is_constant,
     name_of,
     operand,
     operator_of,
     rank_of,
+    reduced_axes,
 )
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
@@ -116,8 +116,7 @@ def _is_tokenwise(node: ir.Node) -> bool:
     if operator == "MatMul":
         return Weights.of(node) is not None
     if operator == "ReduceMean":
-        axes = attributes.get_ints("axes", constant_of(input_of(node, 1)))
-        return np.array_equal(np.asarray(axes), [-1]) and bool(attributes.get_int("keepdims", 1))
+        return reduced_axes(node) == [-1] and bool(attributes.get_int("keepdims", 1))
     constants = [c for c in map(constant_of, node.inputs) if c is not None]
     is_normalization = operator in NORMALIZATIONS and attributes.get_int("axis", -1) in (-1, 2)
     are_rows = all(c.size in (1, *c.shape[-1:]) and c.ndim <= _RANK for c in constants)

@@ -33,6 +33,7 @@ class Session:
         threads: How many threads an operator may use; all the cores by default.
         settings: Session configuration entries.
         save_optimized: Where to write the graph as the runtime has fused it.
+        profile: Where to record each node's time, for `end_profile`. Nothing is fused then.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Session:
         threads: int = 0,
         settings: Mapping[str, str] | None = None,
         save_optimized: Path | None = None,
+        profile: Path | None = None,
     ) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
@@ -53,6 +55,9 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_optimized)
             entries["session.optimized_model_external_initializers_file_name"] = "optimized.data"
+        if profile:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
         self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
         with _exposing(model, self.outputs):
             folder = _folder_of_weights(model)
@@ -67,6 +72,9 @@ class Session:
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         with runtime_errors("ONNX Runtime cannot run the model on this data"):
             return list(self._session.run(self.outputs, feeds))
+
+    def end_profile(self) -> str:
+        return Path(self._session.end_profiling()).read_text("utf-8", "replace")
 
 
 def serialized(model: ir.Model, owner: object) -> bytes | str:

@@ -1,10 +1,9 @@
-"""The QAT model: the user's own class, plus quantizers, and how it is stored."""
+"""The QAT model: the user's own class, plus quantizers."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +13,18 @@ import keras
 from eightfold.config import QuantConfig, toml
 from eightfold.errors import ModelError, check_version
 from eightfold.keras_io import internals
-from eightfold.keras_io.calls import Address, is_intercepted, training_step, walk
+from eightfold.keras_io.calls import is_intercepted, training_step, walk
 from eightfold.keras_io.copying import CopiedWithModel, copy_model
 from eightfold.keras_io.signature import Signature
-from eightfold.placement.targets import target_named
+from eightfold.training.description import (
+    describe_wiring,
+    rebuild_wiring,
+)
 from eightfold.training.quantizers import (
     ActivationQuantizer,
-    Group,
-    Surroundings,
     WeightQuantizer,
-    current_target,
 )
-from eightfold.training.wiring import Replacement, Wiring
+from eightfold.training.wiring import Wiring
 
 FORMAT_VERSION = 1
 
@@ -83,51 +82,25 @@ class QatModel:
             internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
         )
         source.pop("compile_config", None)
-        operations = list(walk(self))
-        places = {id(operation): index for index, (_, operation) in enumerate(operations)}
-        quantizers = [quantizer for *_, quantizer in wiring.connections()]
-        numbers = {id(quantizer): index for index, quantizer in enumerate(quantizers)}
         return {
             "version": FORMAT_VERSION,
             "source": source,
-            "operations": [
-                [list(address), _class_name(op), op.name, len(wiring.taps.get(op, ()))]
-                for address, op in operations
-            ],
-            "quantizers": [
-                {"at": [places[id(operation)], number, point]}
-                | _describe(quantizer, places, numbers)
-                for operation, number, point, quantizer in wiring.connections()
-            ],
-            "replacements": [
-                _describe_replacement(places[id(operation)], replacement)
-                for operation, replacement in wiring.replacements.items()
-            ],
+            **describe_wiring(self, wiring),
             "config": toml.dumps(preparation.config, portable=True),
             "signature": preparation.signature.to_config(),
             "reasons": preparation.reasons,
             "pinned": preparation.pinned,
             "opaque": preparation.opaque,
             "enabled": wiring.enabled,
-            "frozen": [any(q.frozen for q in quantizers), wiring.statistics_frozen],
+            "frozen": [any(q.frozen for q in quantizers_in(self)), wiring.statistics_frozen],
         }
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
         model = internals.deserialize_and_build(config["source"], custom_objects)
-        wiring, settings = Wiring(), toml.loads(config["config"], QuantConfig)
-        operations = [_find(model, wiring, *entry) for entry in config["operations"]]
-        quantizers = [
-            keras.saving.deserialize_keras_object(q["layer"]) for q in config["quantizers"]
-        ]
-        for quantizer, entry in zip(quantizers, config["quantizers"], strict=True):
-            _relink(quantizer, entry, operations, quantizers)
-            place, number, point = entry["at"]
-            wiring.connect(operations[place], number, point, quantizer)
-        for entry in config["replacements"]:
-            operation = operations[entry["at"]]
-            wiring.replacements[operation] = _rebuild_replacement(entry, operation, settings)
+        settings = toml.loads(config["config"], QuantConfig)
+        wiring = rebuild_wiring(model, config, settings)
         signature = Signature.from_config(config["signature"])
         notes = dict(config["reasons"]), list(config["pinned"]), dict(config["opaque"])
         adopt(model, Preparation(wiring, settings, signature, *notes))
@@ -204,14 +177,6 @@ def without_quantizers(model: Any) -> Any:
     return twin
 
 
-def make_replacement(target: type, layer: Any, setting: Any, config: QuantConfig) -> Replacement:
-    token = current_target.set(target_named(config.target))
-    try:
-        return Replacement(target(layer, setting), setting)
-    finally:
-        current_target.reset(token)
-
-
 @functools.cache
 def _qat_class(source: type) -> type:
     namespace: dict[str, Any] = {"__module__": "eightfold.qat"}
@@ -224,72 +189,3 @@ def _qat_class(source: type) -> type:
 
 def _refuse_change(*_: Any, **__: Any) -> None:
     raise ModelError("A QAT model's layers are fixed. Change the model before `prepare_qat`.")
-
-
-def _class_name(operation: Any) -> str:
-    cls = type(operation)
-    return str((cls.__bases__[1] if isinstance(operation, QatModel) else cls).__name__)
-
-
-def _find(model: Any, wiring: Wiring, address: Address, kind: str, name: str, calls: int) -> Any:
-    operation = model
-    for index in address:
-        children = internals.children_of(operation)
-        operation = children[index] if index < len(children) else None
-    if address and _class_name(operation) != kind:
-        raise ModelError(
-            f"The QAT model had the {kind} {name!r} where the code now has something else. Load it "
-            "with the layer classes as they were when it was saved."
-        )
-    operation.name = name  # Automatic names differ each time that a constructor runs.
-    if calls:
-        wiring.reserve(operation, calls - 1)
-    return operation
-
-
-def _describe(quantizer: Any, places: dict[int, int], numbers: dict[int, int]) -> dict[str, Any]:
-    entry = {"layer": keras.saving.serialize_keras_object(quantizer)}
-    if isinstance(quantizer, ActivationQuantizer):
-        return entry | {
-            "group": [numbers[id(member)] for member in quantizer.group.members],
-            "served": [places[id(layer)] for layer in quantizer.served.members],
-        }
-    around = quantizer.surroundings
-    links = (
-        places.get(id(around.layer)),
-        numbers.get(id(around.source)),
-        places.get(id(around.normalization)),
-    )
-    return entry | {"surroundings": list(links)}
-
-
-def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[Any]) -> None:
-    if isinstance(quantizer, ActivationQuantizer):
-        quantizer.group = Group([quantizers[number] for number in entry["group"]])
-        quantizer.served = Group([operations[place] for place in entry["served"]])
-    else:
-        links = zip(entry["surroundings"], (operations, quantizers, operations), strict=True)
-        quantizer.surroundings = Surroundings(
-            *(None if i is None else pool[i] for i, pool in links)
-        )
-
-
-def _describe_replacement(place: int, replacement: Replacement) -> dict[str, Any]:
-    setting = QuantConfig(replacement.setting.activation, replacement.setting.weight)
-    build = json.loads(json.dumps(replacement.layer.get_build_config()))
-    name = keras.saving.get_registered_name(type(replacement.layer))
-    return {"at": place, "class": name, "setting": setting.to_toml(), "build": build}
-
-
-def _rebuild_replacement(entry: Any, operation: Any, config: QuantConfig) -> Replacement:
-    target = keras.saving.get_registered_object(entry["class"])
-    if target is None:
-        raise ModelError(
-            f"The QAT model uses your layer class {entry['class']!r}. Register it with "
-            "keras.saving.register_keras_serializable, or pass it in `custom_objects`."
-        )
-    setting = toml.loads(entry["setting"], QuantConfig).global_config
-    replacement = make_replacement(target, operation, setting, config)
-    if entry["build"]:
-        replacement.layer.build_from_config(entry["build"])
-    return replacement

@@ -19,10 +19,10 @@ from eightfold.placement.place import place
 from eightfold.placement.targets import target_named
 from eightfold.training.connector import Connector
 from eightfold.training.markers import Found, trace_quantized
-from eightfold.training.model import Preparation, QatModel, adopt, make_replacement, refuse_parts
+from eightfold.training.model import Preparation, QatModel, adopt, refuse_parts
 from eightfold.training.opaque import warn_of_opaque_layers
 from eightfold.training.reach import Taps
-from eightfold.training.wiring import Wiring
+from eightfold.training.wiring import Wiring, make_replacement
 
 
 def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> Any:

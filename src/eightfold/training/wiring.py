@@ -11,9 +11,16 @@ from typing import Any
 
 import keras
 
-from eightfold.keras_io.calls import Interceptor, Tap, opened, own_call, tapped
+from eightfold.config import QuantConfig
+from eightfold.keras_io.calls import Interceptor, own_call
 from eightfold.keras_io.copying import CopiedWithModel
-from eightfold.training.quantizers import ActivationQuantizer, WeightQuantizer
+from eightfold.keras_io.taps import Tap, opened, tapped
+from eightfold.placement.targets import target_named
+from eightfold.training.quantizers import (
+    ActivationQuantizer,
+    WeightQuantizer,
+    current_target,
+)
 
 _inside_replacement = threading.local()
 
@@ -120,3 +127,11 @@ def _replaced(
         del vars(_inside_replacement)[operation]
         for held, name, variable in swapped:
             held[name] = variable
+
+
+def make_replacement(target: type, layer: Any, setting: Any, config: QuantConfig) -> Replacement:
+    token = current_target.set(target_named(config.target))
+    try:
+        return Replacement(target(layer, setting), setting)
+    finally:
+        current_target.reset(token)

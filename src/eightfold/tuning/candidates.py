@@ -14,7 +14,6 @@ from eightfold.config import QuantConfig
 from eightfold.data import Dataset, InputSpec, Source
 from eightfold.debugging.findings import Finding
 from eightfold.debugging.options import QuantizationDebugOptions
-from eightfold.debugging.samples import rows_of
 from eightfold.debugging.subject import Subject
 from eightfold.errors import ConfigError
 from eightfold.graph.float_graph import FloatGraph
@@ -44,7 +43,7 @@ class Candidates:
         watch = replace(watch, tensors=self._seen, histograms=self._seen)
         self._statistics = collect(draft.graph, calibration, watch)
         # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
-        rows = (row for batch in calibration for row in rows_of(batch, calibration))
+        rows = (row for batch in calibration for row in calibration.rows_of(batch))
         self._rows = list(islice(rows, _RANKING_SAMPLES))
 
     def quantizes_weights(self, config: QuantConfig) -> bool:

@@ -7,31 +7,21 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import onnxruntime as ort
-
 from eightfold.data import Batch
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.runtime.session import runtime_errors, serialized
+from eightfold.runtime.session import Session
 
 _RUNS = 3
-_FATAL_ONLY = 4
 
 
 def float_costs(graph: FloatGraph, batch: Batch) -> Counter[str]:
     """The microseconds that each layer takes on `batch`, by the path that rules know it by."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-    # Fusion would rename the nodes.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        with runtime_errors("ONNX Runtime cannot time the model"):
-            source = serialized(graph.model, graph.model)
-            session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
-            for _ in range(_RUNS):
-                session.run(None, batch.feeds)
+        session = Session(graph.model, threads=1, profile=Path(folder, "profile"))
+        for _ in range(_RUNS):
+            session.run(batch.feeds)
         # The runtime writes node names into its JSON unescaped.
-        lines = Path(session.end_profiling()).read_text("utf-8", "replace").splitlines()
+        lines = session.end_profile().splitlines()
     times: dict[str, list[int]] = defaultdict(list)
     for line in lines:
         try:

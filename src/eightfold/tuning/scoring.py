@@ -15,7 +15,7 @@ from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.graph.editing import name_of
 from eightfold.runtime.fidelity import Fidelity, Share, correct
-from eightfold.runtime.measure import Predict, predictor
+from eightfold.runtime.prediction import Predict, predictor
 
 Evaluate = Callable[[Callable[[Any], list[Array]]], float]
 

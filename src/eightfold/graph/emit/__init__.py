@@ -8,7 +8,6 @@ from eightfold import __version__
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.emit.activations import round_activations
 from eightfold.graph.emit.boundaries import expose_codes, guard_float_layers
-from eightfold.graph.emit.codes import weight_grid
 from eightfold.graph.emit.layers import store_weights
 from eightfold.graph.emit.writer import Encoding, Writer
 from eightfold.graph.float_graph import FloatGraph
@@ -16,7 +15,7 @@ from eightfold.graph.precision import retype
 from eightfold.graph.simplify import require_opset
 from eightfold.plan import METADATA_KEY, Plan
 
-__all__ = ["Encoding", "emit", "weight_grid"]
+__all__ = ["Encoding", "emit"]
 
 _INT4_OPSET = 21
 _FLOAT16_SCALE_OPSET = 19

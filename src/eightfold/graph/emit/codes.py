@@ -20,17 +20,8 @@ def slabs(rows: Array) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
-def weight_grid(site: Site, weights: Weights) -> tuple[Array, Array]:
-    """A weight site's scale and zero point, shaped to broadcast over the weights."""
-    scale, zero_point = site.parameters
-    if size := site.format.block_size:
-        spread = np.repeat(scale, size, 1 - weights.axis)[tuple(map(slice, weights.shape))]
-        return spread, np.zeros((), np.float32)
-    return weights.per_channel(scale), weights.per_channel(zero_point.astype(np.float32))
-
-
 def row_grid(site: Site, weights: Weights, part: slice = slice(None)) -> tuple[Array, Array]:
-    """The same, shaped to broadcast over `weights.rows()[part]`."""
+    """A weight site's scale and zero point, shaped to broadcast over `weights.rows()[part]`."""
     scale, zero_point = site.parameters
     if size := site.format.block_size:
         blocks = (scale.T if weights.axis else scale)[part]

@@ -3,6 +3,7 @@
 from eightfold.keras_io.lowering import (
     activations,
     elementwise,
+    filling,
     layers,
     products,
     recurrent,
@@ -14,6 +15,7 @@ from eightfold.keras_io.lowering import (
 __all__ = [
     "activations",
     "elementwise",
+    "filling",
     "layers",
     "products",
     "recurrent",

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from eightfold.keras_io.calls import attend
 from eightfold.keras_io.lowering.elementwise import builder_for, cast
 from eightfold.keras_io.lowering.shapes import reshape
 from eightfold.keras_io.registry import lowers
+from eightfold.keras_io.taps import attend
 from eightfold.keras_io.tensor import Tensor, Untraceable, as_array, builder_of
 
 

@@ -1,4 +1,4 @@
-"""Operations that move data about, or make it from sizes."""
+"""Operations that move data about."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from eightfold.keras_io.lowering.elementwise import (
     builder_for,
     cast,
     common_type,
-    exported_type,
     unary,
 )
 from eightfold.keras_io.registry import OPERATIONS, lowers
@@ -267,32 +266,6 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
     return take(tensor.stored, positions, tensor.stored_axis(axis)).viewed(tensor.order)
 
 
-@lowers("arange")
-def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
-    bounds = [*((0, start) if stop is None else (start, stop)), 1 if step is None else step]
-    builder = builder_for(bounds)
-    if not all(isinstance(bound, int) for bound in bounds):
-        raise Untraceable("`arange` needs whole numbers or sizes")
-    return cast(builder.node("Range", *bounds)[0], dtype or "int32")
-
-
-@lowers("linspace")
-def linspace(start: float, stop: float, num: int = 50, endpoint: bool = True, **_: Any) -> Any:
-    intervals = ops.maximum(num - int(endpoint), 1)
-    return ops.arange(num, dtype="float32") * ((stop - start) / intervals) + start
-
-
-@lowers("meshgrid")
-def meshgrid(*vectors: Any, indexing: str = "xy") -> list[Any]:
-    axes = [1, 0, *range(2, len(vectors))] if indexing == "xy" else list(range(len(vectors)))
-    shape = [vectors[axis].shape[0] for axis in axes]
-    lines = (
-        ops.reshape(v, [-1 if a == axis else 1 for a in range(len(axes))])
-        for v, axis in zip(vectors, axes, strict=True)
-    )
-    return [ops.broadcast_to(line, shape) for line in lines]
-
-
 @lowers("diff")
 def differences(a: Any, n: int = 1, axis: int = -1) -> Any:
     for _ in range(n):
@@ -300,38 +273,11 @@ def differences(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-@lowers("full")
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
-    if not builder_of(fill_value):
-        fill_value = as_array(fill_value).astype(exported_type(dtype or "float32"))
-    if not builder_of(shape, fill_value):
-        return fill_value * np.ones(shape, fill_value.dtype)  # type: ignore[no-any-return]
-    return cast(broadcast_to(fill_value, shape), dtype)
-
-
-def _full_like(x: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
-    return x.builder.tensor(full(x.shape, fill_value, dtype or x.dtype))
-
-
-def _triangle(upper: int, x: Tensor, k: int = 0) -> Tensor:
-    numbers = cast(x, "float32" if x.dtype == "float32" else "int64")
-    return cast(numbers.onnx("Trilu", k, upper=upper), x.dtype)
-
-
 _SHORT: dict[str, Any] = {
     "append": lambda x1, x2, axis: concatenate([x1, x2], axis),
-    "eye": lambda N, M=None, k=0, dtype=None: _triangle(1, ops.tri(N, M, k, dtype), k),
-    "full_like": _full_like,
     "ndim": lambda x: x.ndim,
-    "ones": lambda shape, dtype=None: full(shape, 1, dtype),
-    "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
     "ravel": lambda x: reshape(x, -1),
     "shape": lambda x: x.shape,
     "size": lambda x: math.prod(x.shape),
-    "tri": lambda N, M=None, k=0, dtype=None: _triangle(0, full((N, M or N), 1, dtype), k),
-    "tril": lambda x, k=0: _triangle(0, x, k),
-    "triu": lambda x, k=0: _triangle(1, x, k),
-    "zeros": lambda shape, dtype=None: full(shape, 0, dtype),
-    "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
 }
 OPERATIONS.update(_SHORT)

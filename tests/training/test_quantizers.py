@@ -1,0 +1,36 @@
+"""Training rounds by the quickest means of each backend, and all must give the file's grid."""
+
+import keras
+import numpy as np
+import pytest
+
+import eightfold as ef
+from eightfold import arithmetic
+from eightfold.arithmetic import Format
+from tests.support import normal
+
+pytestmark = pytest.mark.keras
+
+
+@pytest.mark.parametrize("bounds", [(-1.3, 2.1), (0, 0.7), (-0.9, 0), (0, 0)])
+@pytest.mark.parametrize(
+    "format",
+    [
+        Format(),
+        Format(2),
+        Format(16),
+        Format(5, symmetric=True),
+        Format(signed=True, symmetric=True),
+        Format(4, signed=True, symmetric=True, narrow=True),
+    ],
+    ids=str,
+)
+def test_a_training_step_rounds_as_the_file_does(format, bounds):
+    quantizer = ef.qat.ActivationQuantizer(format=format, tracking="fixed")
+    quantizer.start_at(*bounds)
+    x, (scale, zero_point) = normal(4096), quantizer.parameters(np)
+    expected = arithmetic.quantize(x, scale, zero_point, format) - zero_point
+    steps = keras.ops.convert_to_numpy(quantizer(x, training=True)) / scale
+    np.testing.assert_allclose(steps, np.rint(steps), atol=0.02)
+    assert np.abs(np.rint(steps) - expected).max() <= 1
+    assert np.mean(np.rint(steps) != expected) < 0.01  # Only values at a tie may differ.
