@@ -21,7 +21,6 @@ FAMILIES = {
     "NASNetMobile": 64,
     "ResNet50": 64,
     "ResNet50V2": 64,
-    "VGG16": 32,
     "VGG19": 32,
     "Xception": 71,
 }

@@ -73,6 +73,17 @@ def test_code_blocks_run(path, with_extras, workspace):
                     subprocess.run(line, shell=True, check=True)
 
 
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_commands_too_long_to_run_here_name_real_scripts_flags_and_targets(path):
+    text = path.read_text(encoding="utf-8")
+    scripts = r"python (?:-m )?(benchmarks|examples|scripts)[./](\w+)(?:\.py)?([^`\n]*)"
+    for folder, name, arguments in re.findall(scripts, text):
+        source = (ROOT / folder / f"{name}.py").read_text(encoding="utf-8")
+        assert [x for x in re.findall(r"--[\w-]+", arguments) if f'"{x}"' not in source] == []
+    for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text(encoding="utf-8")
+
+
 def anchors_of(path):
     headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
