@@ -1,0 +1,70 @@
+"""Whatever Eightfold writes is written whole or not at all, and is the same in every process."""
+
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import eightfold as ef
+from tests.support import normal, residual_network
+
+X = normal(4, 3, 16, 16)
+WRITERS = {
+    "config": lambda: ef.QuantConfig().save,
+    "plan": lambda: ef.quantize(residual_network(), X).plan.save,
+    "statistics": lambda: (
+        ef.Statistics.load(Path(__file__).with_name("stored") / "0.1" / "statistics.npz").save
+    ),
+    "report": lambda: ef.QuantizationDebugger(residual_network(), X).save_report,
+    "csv": lambda: debugged().layer_statistics_dump,
+}
+DIGESTS = """
+from hashlib import sha256
+import eightfold as ef
+from tests.test_random_onnx import CONFIGS, X, random_model
+
+for seed, config in enumerate(CONFIGS):
+    model = ef.quantize(random_model(seed), X, config=config).model
+    print(sha256(model.SerializeToString()).hexdigest())
+"""
+
+
+def debugged():
+    debugger = ef.QuantizationDebugger(residual_network(), X)
+    debugger.run()
+    return debugger
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(kind, tmp_path, monkeypatch):
+    write, path = WRITERS[kind](), tmp_path / "mon résultat"
+    path.write_text("old")
+    for failure, raised in (
+        (KeyboardInterrupt(), KeyboardInterrupt),
+        (OSError(errno.ENOSPC, "No space left on device"), ef.EightfoldError),
+    ):
+
+        def fail(_, failure=failure):
+            raise failure
+
+        with monkeypatch.context() as patch, pytest.raises(raised):
+            patch.setattr(os, "fsync", fail)
+            write(path)
+        assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+    write(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() != b"old"
+
+
+def test_the_bytes_do_not_depend_on_the_process():
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", DIGESTS],
+            cwd=Path(__file__).parents[1],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+        )
+        for seed in ("1", "2")
+    )
+    assert first and first == second
