@@ -37,6 +37,12 @@ def is_keras(model: Any) -> bool:
     return any("keras" in cls.__module__.partition(".")[0] for cls in type(model).__mro__)
 
 
+def is_qat(model: Any) -> bool:
+    """Whether an open model was trained with quantization."""
+    is_open = is_keras(model) and not isinstance(model, str | os.PathLike)
+    return is_open and isinstance(model, keras_part("training.model").QatModel)
+
+
 def open_keras(model: Any, safe_mode: bool = True) -> Any:
     """A Keras 3 model, from itself or from a path."""
     if not is_keras(model):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -18,11 +19,13 @@ from eightfold.errors import ConfigError, DataError, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.graph.simplify import quantized_node
 from eightfold.graph.storage import inputs_of, write_onnx
-from eightfold.models import is_keras, keras_part, open_float, open_keras, open_onnx
+from eightfold.models import is_keras, is_qat, keras_part, open_float, open_keras, open_onnx
 from eightfold.placement.targets import target_named
 from eightfold.placement.written import stored_plan
 from eightfold.result import QuantizedModel
+from eightfold.runtime.engines import ENGINES
 from eightfold.runtime.measure import measure
+from eightfold.runtime.prediction import predictor, shared_inputs
 from eightfold.runtime.verification import Verification
 from eightfold.statistics import Statistics
 
@@ -117,10 +120,17 @@ def verify(
     quantized = open_quantized(quantized_model)
     plan = stored_plan(quantized)
     chosen = target_named(target or (plan.target if plan else "onnxruntime"))
+    float_model = open_keras(float_model) if is_keras(float_model) else float_model
     reference = open_onnx(float_model, source)
     if quantized_node(reference):
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
-    return measure(reference, quantized, source, chosen)
+    result = measure(reference, quantized, source, chosen)
+    if not is_qat(float_model):
+        return result
+    file = predictor(quantized, ENGINES[chosen.engine].load(quantized, 0))
+    batches = Dataset(source, shared_inputs(reference, quantized))
+    steps = keras_part("training.agreement").steps_apart(float_model, file, batches)
+    return replace(result, steps_from_training=steps)
 
 
 def open_quantized(model: Any) -> ir.Model:

@@ -10,10 +10,30 @@ import onnx
 import pytest
 
 import eightfold as ef
+from eightfold.graph.emit import emit
 from tests.support import normal, residual_network
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+def damaged(damage):
+    damage(model := residual_network())
+    return model.SerializeToString()
+
+
+def cut_weights(model):
+    model.graph.initializer[0].raw_data = bytes(40)
+
+
 MODELS = {
+    "weights.onnx": (damaged(cut_weights), "'w0' are cut off"),
+    "bare.onnx": (
+        damaged(lambda m: m.graph.node[4].input.__delitem__(slice(1, 3))),
+        "'conv1' lacks",
+    ),
+    "opset.onnx": (damaged(lambda m: setattr(m.opset_import[0], "version", 99)), "opset 99"),
+    "format.onnx": (damaged(lambda m: setattr(m, "ir_version", 99)), "IR version 99"),
+    "old.keras": (b"\x89HDF\r\n\x1a\n" + bytes(40), "Keras 2"),
     "missing.onnx": (None, "does not exist"),
     "missing.keras": (None, "does not exist"),
     "empty.onnx": (b"", "empty"),
@@ -69,13 +89,41 @@ def test_bad_options_are_named(eightfold, options, words):
 
 
 def test_a_quantized_model_is_not_quantized_again(eightfold):
-    eightfold("quantize int8.onnx --data data.npy -o out.onnx").refused("already quantized")
+    eightfold("quantize int8.onnx --data data.npy -o out.onnx").refused(
+        "int8.onnx: ", "already quantized"
+    )
+
+
+def test_errors_from_deep_inside_still_name_their_file(eightfold):
+    Path("odd.onnx").write_bytes(damaged(lambda m: setattr(m.graph.node[2], "op_type", "Odd")))
+    eightfold("quantize odd.onnx --data data.npy -o out.onnx").refused("odd.onnx: ", "Odd")
+    np.savez("uneven.npz", x=normal(4, 3, 16, 16), labels=np.arange(3))
+    eightfold("verify model.onnx int8.onnx --data uneven.npz").refused("uneven.npz: ", "numbers")
+
+
+def test_blank_calibration_data_gets_a_warning(eightfold):
+    np.save("blank.npy", np.zeros((4, 3, 16, 16), "f"))
+    assert "one value only" in eightfold("quantize model.onnx --data blank.npy -o out.onnx").err
+    assert "one value only" not in eightfold("quantize model.onnx --data data.npy -o out.onnx").err
+
+
+def test_a_file_that_the_runtime_cannot_load_is_not_written(eightfold, monkeypatch):
+    def broken(*arguments):
+        model = emit(*arguments)
+        model.graph[0].op_type = "Odd"
+        return model
+
+    monkeypatch.setattr("eightfold.stages.emit", broken)
+    eightfold("quantize model.onnx --data data.npy -o out.onnx").refused("Odd", "--exclude")
+    assert not Path("out.onnx").exists()
 
 
 def test_missing_external_data(eightfold):
     onnx.save(residual_network(), "split.onnx", save_as_external_data=True, location="weights.bin")
     Path("weights.bin").unlink()
     eightfold("inspect split.onnx").refused("split.onnx", "weights.bin")
+    Path("weights.bin").write_bytes(LFS_POINTER)
+    eightfold("inspect split.onnx").refused("weights.bin", "git lfs pull")
 
 
 @pytest.mark.parametrize("command", ["inspect model.keras", "demo"])
@@ -94,6 +142,7 @@ def test_a_missing_extra_names_the_install_command(eightfold, monkeypatch, comma
         ("split.onnx", "also an input"),
         ("samples/../split.onnx", "also an input"),
         ("link.onnx", "also an input"),
+        ("circle.onnx", "circle"),
         ("weights.bin", "also an input"),
         ("samples/data.npy", "also an input"),
         ("settings.toml", "also an input"),
@@ -102,6 +151,7 @@ def test_a_missing_extra_names_the_install_command(eightfold, monkeypatch, comma
 def test_a_bad_output_is_refused_before_any_work(eightfold, monkeypatch, output, cause):
     onnx.save(residual_network(), "split.onnx", save_as_external_data=True, location="weights.bin")
     Path("link.onnx").symlink_to("split.onnx")
+    Path("circle.onnx").symlink_to("circle.onnx")
     Path("samples").mkdir()
     Path("data.npy").rename("samples/data.npy")
     ef.QuantConfig().save("settings.toml")

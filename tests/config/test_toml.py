@@ -78,6 +78,8 @@ def test_files_as_people_save_them(tmp_path, content):
         ("target = “tensorrt”", "line 1.*straight quotes"),
         ('qat_layer_mappings = [["this:Zen", "this:Zen"]]', "not loaded"),
         (TEXT.encode("cp1252"), "UTF-8"),
+        ('```toml\ntarget = "tensorrt"\n```', "backticks"),
+        ('target\N{NO-BREAK SPACE}= "tensorrt"', "no-break spaces"),
         (b"", "empty"),
         (b"#" * (5 << 20), "too large"),
         ("a = " + "[" * 5000, "not valid TOML"),

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import eightfold as ef
-from tests.support import Graph, model_from, normal, run, run_all, sqnr
+from tests.support import Graph, kernels, model_from, normal, run, run_all, sqnr
 
 TARGETS = ["onnxruntime", "onnxruntime-avx2", "openvino", "tensorrt"]
 X = normal(8, 16, 16)
@@ -82,3 +82,116 @@ def test_a_float16_model_with_the_lowest_float16_as_its_mask(target):
     result = faithful(model, X.astype("e"), target)
     assert list(result.model.graph.output) == list(model.graph.output)
     assert Graph(result).codes("scores").dtype == np.int8
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_integer"),
+    [
+        ("ceil_mode = 1, count_include_pad = 1", True),
+        ("dilations = [1, 1]", True),
+        ("count_include_pad = 1, pads = [1, 1, 1, 1]", True),
+        ("ceil_mode = 1, count_include_pad = 1, pads = [1, 1, 1, 1]", False),
+        ("dilations = [2, 2]", False),
+    ],
+)
+def test_average_pooling_is_integer_only_where_that_kernel_is_right(settings, is_integer):
+    model = model_from(
+        f"""g (float[N, 3, 8, 8] x) => (float[N, 8, H, W] y) {{
+            wide = Conv(x, w)
+            pool = AveragePool<kernel_shape = [3, 3], strides = [2, 2], {settings}>(wide)
+            y = Conv(pool, v)
+        }}""",
+        19,
+        w=(8, 3, 1, 1),
+        v=(8, 8, 1, 1),
+    )
+    counts = kernels(faithful(model, normal(8, 3, 8, 8) + 1))
+    assert (counts["QLinearConv"], counts["QLinearAveragePool"]) == (2, is_integer)
+
+
+@pytest.mark.parametrize("sentinel", [-np.inf, -3.4e38, -1e9, -1e4])
+def test_a_mask_over_channels_is_not_taken_for_a_bias(sentinel):
+    model = network(
+        "scores = Conv(x, w) masked = Add(scores, mask) y = Softmax<axis = 1>(masked)",
+        w=(16, 16, 1),
+        mask=np.where(np.arange(16) < 9, 0, sentinel).astype("f")[:, None],
+    )
+    assert kernels(faithful(model, X))["QLinearConv"] == 1
+
+
+@pytest.mark.parametrize(
+    ("equation", "shape", "rank", "is_integer"),
+    [
+        ("abcd,de->abce", (8, 5), 4, True),
+        ("abcd,ed->abce", (5, 8), 4, True),
+        ("abcd,cde->abe", (4, 8, 5), 3, True),
+        ("abcd,edc->abe", (5, 8, 4), 3, True),
+        ("...d,dfe->...ef", (8, 2, 3), 5, True),
+        ("de, abcd -> abce", (8, 5), 4, True),
+        ("abcd,bcde->ae", (3, 4, 8, 5), 2, True),
+        ("abcd,ce->abed", (4, 5), 4, False),
+        ("abcd,cde->abce", (4, 8, 5), 4, False),
+        ("abcd,de->baec", (8, 5), 4, False),
+    ],
+)
+def test_an_einsum_that_is_a_dense_layer_runs_in_integers_and_others_are_reported(
+    equation, shape, rank, is_integer
+):
+    operands = "w, first" if equation.startswith("de") else "first, w"
+    model = model_from(
+        f"""g (float[N, 3, 4, 8] x) => (float[{", ".join("ABCDE"[:rank])}] y) {{
+            first = MatMul(x, v)
+            y = Einsum<equation = "{equation}">({operands})
+        }}""",
+        v=(8, 8),
+        w=normal(*shape),
+    )
+    x = normal(6, 3, 4, 8)
+    report = faithful(model, x).verify(x)
+    assert list(report.float_layers) == ([] if is_integer else ["y"])
+    assert report.integer_kernels == 1 + is_integer
+
+
+def test_a_float64_model_keeps_its_types():
+    model = network("y = MatMul(x, w)", "double", w=normal(16, 16).astype(float))
+    result = faithful(model, X.astype(float))
+    assert run(result, X.astype(float)).dtype == float
+    assert result.verify(X).integer_kernels == 1
+
+
+def test_integer_io_refuses_ends_that_are_not_float32():
+    model = network("y = MatMul(x, w)", "float16", w=normal(16, 16).astype("e"))
+    with pytest.raises(ef.EightfoldError, match="float32 at the model's ends, but 'x' is float16"):
+        ef.quantize(model, X, config=ef.QuantConfig(integer_io=True))
+
+
+def with_sequence(outputs):
+    return model_from(
+        f"""g (float[N, 16, 16] x) => ({outputs}) {{
+            y = MatMul(x, w)
+            parts = SequenceConstruct(x, x)
+        }}""",
+        w=(16, 16),
+        extra=(3,),
+    )
+
+
+def test_integer_io_leaves_constant_and_sequence_outputs_alone():
+    model = with_sequence("float[N, 16, 16] y, seq(float[N, 16, 16]) parts, float[3] extra")
+    result = ef.quantize(model, X, config=ef.QuantConfig(integer_io=True))
+    y, parts, extra = result.predict(X)
+    assert (y.dtype, parts[0].dtype, extra.dtype) == (np.uint8, np.float32, np.float32)
+    with pytest.raises(ef.EightfoldError, match="float16, since 'parts' is not a plain tensor"):
+        ef.quantize(model, X, config=ef.QuantConfig(target="tensorrt", float16=True))
+
+
+def test_a_model_with_no_tensor_among_its_outputs_cannot_be_measured():
+    model = with_sequence("seq(float[N, 16, 16]) parts")
+    model.graph.node[1].input[0] = "y"
+    for measure in (
+        lambda: ef.quantize(model, X).verify(X),
+        lambda: ef.QuantizationDebugger(model, X),
+        lambda: ef.tune(model, X, min_sqnr=30),
+    ):
+        with pytest.raises(ef.EightfoldError, match="no tensor to compare among 'parts'"):
+            measure()

@@ -159,3 +159,21 @@ def test_bursts_are_told_apart_by_sample_however_the_samples_are_batched_and_pad
     padded = ef.collect_statistics(model, [{"x": x, "attention_mask": mask}])
     peaks = np.array([sample[:n].max(axis=0) for sample, n in zip(x, lengths, strict=True)])
     np.testing.assert_array_equal(padded.moments["y"].highs, np.sort(peaks, axis=0)[:-3:-1])
+
+
+def test_raw_features_of_unlike_scales_survive():
+    units = np.float32([1, 3e3, 1, 100, 1, 1, 0.1, 1])
+    model = model_from(
+        "f (float[N, 8] x) => (float[N, 4] y) { a = Gemm(x, w) b = Relu(a) y = Gemm(b, v) }",
+        w=normal(8, 32) / units[:, None],
+        v=(32, 4),
+    )
+    seen, unseen = normal(100, 8) * units, normal(100, 8, seed=1) * units
+    assert fidelity(model, seen, unseen, effort="fast") < 10
+    assert fidelity(model, seen, unseen) > 28
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_too_few_values_to_judge_a_channel_leave_it_alone(count):
+    model = block(residual="norm")
+    assert added_nodes(model, ef.quantize(model, tokens(count, length=1))) == []

@@ -7,6 +7,7 @@ import pytest
 import eightfold as ef
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
+from tests.keras_support import small_cnn
 from tests.support import normal
 
 pytestmark = pytest.mark.keras
@@ -34,3 +35,15 @@ def test_a_training_step_rounds_as_the_file_does(format, bounds):
     np.testing.assert_allclose(steps, np.rint(steps), atol=0.02)
     assert np.abs(np.rint(steps) - expected).max() <= 1
     assert np.mean(np.rint(steps) != expected) < 0.01  # Only values at a tie may differ.
+
+
+def test_verify_says_how_far_the_file_is_from_the_qat_model():
+    images = normal(8, 16, 16, 3)
+    qat = ef.prepare_qat(small_cnn(), images)
+    result = ef.convert(qat)
+    report = ef.verify(qat, result, images)
+    assert report.steps_from_training < 1
+    assert "As trained" in str(report)
+    assert result.verify(images).steps_from_training is None
+    qat.trainable_weights[0].assign(-qat.trainable_weights[0])
+    assert ef.verify(qat, result, images).steps_from_training > 5

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ from eightfold.graph.weights import Weights
 from eightfold.plan import Plan
 from eightfold.runtime.session import Session
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,10 @@ def collect(
     observed = {*watch.tensors, *(layer.tensor for layer in layers)}
     tensors = [x for x in values_by_name(graph.graph) if x in observed or x == graph.padding_mask]
     unusable: set[str] = set()
+    is_blank = True
     for number, (batch, seen) in enumerate(stream(graph, dataset, tensors, "Calibrating")):
         statistics.samples += batch.size
+        is_blank = is_blank and all((x == x.flat[:1]).all() for x in batch.feeds.values() if x.size)
         for name, values in seen.items():
             if not values.size or name in unusable or name not in observed:
                 continue
@@ -113,6 +118,8 @@ def collect(
         seen.clear()
     for layer in layers:
         layer.flush()
+    if is_blank:
+        _log.warning("Each input of the calibration data holds one value only. Pass real inputs.")
     return statistics
 
 

@@ -6,8 +6,9 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,9 +22,14 @@ from eightfold.cli.output import Outcome
 from eightfold.cli.quantize import quantize
 from eightfold.cli.tune import tune
 from eightfold.cli.verify import verify
-from eightfold.errors import EightfoldError
+from eightfold.errors import DataError, EightfoldError, ModelError
 
 SUCCESS, MISSED_THRESHOLD, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+# The arguments that each kind of error is about.
+_BLAMED: dict[type, tuple[str, ...]] = {
+    ModelError: ("model", "float_model", "quantized"),
+    DataError: ("data", "statistics"),
+}
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Verbose = Annotated[
@@ -75,7 +81,7 @@ def _register(command: Callable[..., Outcome]) -> None:
     ) -> None:
         verbose = verbose or context.find_root().params["verbose"]
         with (
-            _errors_as_messages(verbose),
+            _errors_as_messages(verbose, own),
             _termination_as_interrupt(),
             logs_on_stderr(verbose),
             redirect_stdout(sys.stderr),  # What a dependency prints must not get into the result.
@@ -95,7 +101,7 @@ def _register(command: Callable[..., Outcome]) -> None:
 
 
 @contextmanager
-def _errors_as_messages(verbose: bool) -> Iterator[None]:
+def _errors_as_messages(verbose: bool, arguments: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -104,8 +110,16 @@ def _errors_as_messages(verbose: bool) -> Iterator[None]:
     except Exception as error:
         if verbose:
             say("Details", traceback.format_exc().rstrip())
-        say("Error", _describe(error))
+        say("Error", _files_behind(error, arguments) + _describe(error))
         raise typer.Exit(BAD_INPUT) from None
+
+
+def _files_behind(error: Exception, arguments: Mapping[str, Any]) -> str:
+    """Deep in the library, a model or a batch no longer knows which file it came from."""
+    paths = [path for name in _BLAMED.get(type(error), ()) if (path := arguments.get(name))]
+    given = (value for value in arguments.values() if isinstance(value, Path))
+    is_named = any(path.name in str(error) for path in given)
+    return f"{' and '.join(map(str, paths))}: " if paths and not is_named else ""
 
 
 def _describe(error: Exception) -> str:

@@ -24,13 +24,6 @@ def open_model(path: Path, trust: bool) -> Any:
     return models.open_keras(path, safe_mode=not trust) if models.is_keras(path) else path
 
 
-def is_qat(model: Any) -> bool:
-    """Whether what `open_model` gave was trained with quantization."""
-    from eightfold.models import keras_part
-
-    return not isinstance(model, Path) and isinstance(model, keras_part("training.model").QatModel)
-
-
 def open_data(path: Path | None, resize: str | None, mean: str | None, std: str | None) -> Any:
     """The samples at `path`, or `None` without one."""
     from eightfold.data import Source
@@ -68,9 +61,9 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
     """Refuse, before any long work, an output that cannot be written or would replace an input."""
     paths = [path for path in outputs if path]
     for index, path in enumerate(paths):
+        check_writable(path, *inputs)
         if any(path.resolve() == other.resolve() for other in paths[:index]):
             raise OutputError(f"{path} is named for two outputs. Give each its own name.")
-        check_writable(path, *inputs)
         if path.exists() and path.suffix.lower() not in _RESULT_SUFFIXES:
             check_writable(path, *(part for given in inputs if given for part in _parts(given)))
 

@@ -42,13 +42,15 @@ def quantize(
     About 100 real inputs calibrate it. A QAT .keras file keeps its trained scales, so it needs no
     data; nor do dynamic-range and weight-only configs.
     """
+    from eightfold.models import is_qat
+
     inputs.check_outputs([output], [model, data, config, statistics])
     settings = inputs.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
     samples = inputs.open_data(data, resize, mean, std)
     opened = inputs.open_model(model, trust)
-    if inputs.is_qat(opened):
+    if is_qat(opened):
         result = ef.convert(opened)
         is_retargeted = target is not None and settings.target != result.plan.target
         if config or is_retargeted or effort or exclude or statistics or integer_io:
@@ -68,7 +70,7 @@ def quantize(
                 'config with activation = "Dynamic" or "float" does without.'
             ) from error
 
-    verification = _verified(result, samples)
+    verification = _verified(result, samples, opened if is_qat(opened) else None)
     result.save(output)
     document = {"output": output, "target": result.plan.target, "verified": bool(verification)}
     written = f"Wrote {output} for {result.plan.target}."
@@ -79,12 +81,26 @@ def quantize(
     return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])
 
 
-def _verified(result: Any, samples: Any) -> Any:
-    """A file that cannot be compared with its float model is still worth having."""
+def _verified(result: Any, samples: Any, qat: Any) -> Any:
+    """A file that cannot be compared with its float model is still worth having, if it loads."""
     if samples is None:
         return None
     try:
-        return result.verify(samples)
+        return result.verify(samples) if qat is None else ef.verify(qat, result, samples)
     except ModelError as error:
+        if _loads(result._float_model) and not _loads(result._model):
+            raise ModelError(
+                f"{error}\nKeep the layer that it names in float with --exclude."
+            ) from error
         _log.warning("The file could not be verified. %s", error)
         return None
+
+
+def _loads(model: Any) -> bool:
+    from eightfold.runtime.session import Session
+
+    try:
+        Session(model)
+    except ModelError:
+        return False
+    return True

@@ -10,10 +10,9 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from eightfold import pipeline, stages
-from eightfold.cli.inputs import is_qat
 from eightfold.config import QuantConfig
 from eightfold.graph.editing import constant_of, input_of, name_of, operand
-from eightfold.models import open_float, open_onnx
+from eightfold.models import is_qat, open_float, open_onnx
 from eightfold.placement.written import stored_plan
 from eightfold.plan import Plan, Site
 from eightfold.runtime.kernels import LAYER_OPERATORS, has_weights, onnxruntime_kernels

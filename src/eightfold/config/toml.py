@@ -40,6 +40,12 @@ _TYPE_WORDS = {
     float: "a number",
     list: "a list",
 }
+# The first sign that a file with a syntax error holds chooses the hint.
+_SYNTAX_HINTS = {
+    "```": "Remove the lines of backticks around it.",
+    "\N{NO-BREAK SPACE}": "It holds no-break spaces, as pasted text can: use plain ones.",
+    "": "Words need straight quotes, and true and false are lower case.",
+}
 
 
 def dumps(config: QuantConfig, portable: bool = False) -> str:
@@ -89,10 +95,8 @@ def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as cause:
-        raise ConfigError(
-            f"this is not valid TOML: {cause}. Words need straight quotes, and true and false "
-            "are lower case."
-        ) from cause
+        hint = next(hint for sign, hint in _SYNTAX_HINTS.items() if sign in text)
+        raise ConfigError(f"this is not valid TOML: {cause}. {hint}") from cause
     version = next((v for k, v in document.items() if k.lower() == "version"), FORMAT_VERSION)
     check_version(version, FORMAT_VERSION, "the config", ConfigError)
     lists = ("rules", "customized_leaves", "qat_layer_mappings")

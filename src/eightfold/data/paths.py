@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from eightfold.data import array_files
 from eightfold.data.photos import PhotoFolder, is_photo
 from eightfold.data.representative import StoredSamples
 from eightfold.data.spec import Inputs
-from eightfold.data.tables import read_table
+from eightfold.data.tables import UnevenArraysError, read_table
 from eightfold.data.tfrecord import is_tfrecord
 from eightfold.errors import DataError
 from eightfold.files import read_head
@@ -68,8 +68,7 @@ def _read_folder(folder: Path, files: list[Path], inputs: Inputs) -> Iterator[Fr
     is_labelled = len(columns) == 2 and any(n.lower() in array_files.LABEL_NAMES for n in columns)
     if len(columns) == len(files) and (is_labelled or (len(names) > 1 and names <= set(columns))):
         arrays = {name: array_files.MappedArray(file) for name, file in columns.items()}
-        items = read_table(*array_files.inputs_and_labels(arrays, inputs), inputs)
-        return (FromFile(item, folder) for item in items)
+        return (FromFile(item, folder) for item in _read_named(folder, arrays, inputs))
     return open_files(files)(inputs)
 
 
@@ -79,7 +78,14 @@ def _read_npy(path: Path, inputs: Inputs) -> Iterator[Any]:
 
 def _read_npz(path: Path, inputs: Inputs) -> Iterator[Any]:
     with array_files.open_archive(path) as arrays:
+        yield from _read_named(path, arrays, inputs)
+
+
+def _read_named(path: Path, arrays: Mapping[str, Any], inputs: Inputs) -> Iterator[Any]:
+    try:
         yield from read_table(*array_files.inputs_and_labels(arrays, inputs), inputs)
+    except UnevenArraysError as error:
+        raise DataError(f"{path}: {error}") from None
 
 
 def _read_tfrecord(path: Path, inputs: Inputs) -> Iterator[Any]:

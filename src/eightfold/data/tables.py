@@ -14,6 +14,10 @@ _LARGEST_BATCH = 64
 _ELEMENTS_PER_TOKEN = 256
 
 
+class UnevenArraysError(DataError):
+    """Whoever read the arrays from a file adds its name."""
+
+
 def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
     """The batches of an array or a dict of arrays, each with its labels if there are any."""
     if not isinstance(table, Mapping):
@@ -37,7 +41,7 @@ def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
     if labels is not None:
         lengths["labels"] = labels.shape[0] if labels.shape else 0
     if len(set(lengths.values())) > 1:
-        raise DataError(f"The arrays hold different numbers of samples: {lengths}.")
+        raise UnevenArraysError(f"The arrays hold different numbers of samples: {lengths}.")
     count = max(lengths.values())
     if any(spec.has_extra_axis(shape) for spec, shape in known):
         yield from map(item, range(count))

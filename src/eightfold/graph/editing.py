@@ -13,6 +13,8 @@ from eightfold.arithmetic import Array
 Use = tuple[ir.Node, int]
 """A node, and the index of one of its inputs."""
 
+_FLOAT_TENSOR = ir.TensorType(ir.DataType.FLOAT)
+
 
 def name_of(item: ir.Node | ir.Value) -> str:
     """Loading has named every node and value."""
@@ -48,7 +50,7 @@ def constant_of(value: ir.Value | None) -> Array | None:
 
 
 def is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT
+    return value is not None and value.type == _FLOAT_TENSOR
 
 
 def rank_of(value: ir.Value | None) -> int | None:
@@ -75,6 +77,12 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
                 return None
             bounds[side] = float(limit.item())
     return bounds[0], bounds[1]
+
+
+def is_padded(node: ir.Node) -> bool:
+    """Whether a convolution or a pooling pads its input."""
+    is_same = node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
+    return is_same or any(node.attributes.get_ints("pads", []))
 
 
 def reduced_axes(node: ir.Node) -> list[int]:

@@ -29,6 +29,9 @@ from eightfold.graph.weights import BIAS, Weights
 Affine = tuple[Array, Array]
 """A gain and a shift for each channel."""
 
+SMALLEST_SENTINEL = 1e3
+"""A constant of this magnitude or more is taken for the fill of a mask."""
+
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 _ARITHMETIC: dict[str, Callable[[Array], Affine]] = {
     "Add": lambda constant: (_ONE, constant),
@@ -112,6 +115,8 @@ def _fold_affine(host: ir.Node, follower: ir.Node, editor: Editor) -> Array | No
         affine = _as_affine(follower, host.outputs[0], len(weights.shape), channels)
     if affine is None or not all(np.isfinite(part).all() for part in affine):
         return None
+    if affine[1].max() == 0 and affine[1].min() <= -SMALLEST_SENTINEL:
+        return None  # As a bias, a mask would set the range of the layer's output.
     gain, shift = (np.broadcast_to(part, channels).astype(np.float32) for part in affine)
     if (gain != 1).any():
         editor.set_constant(host, weights.index, _scaled(weights, gain), "weight")

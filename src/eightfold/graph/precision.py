@@ -1,8 +1,11 @@
 """Moves a model between float16 and float32, keeping the types of its inputs and outputs."""
 
+import copy
+
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.errors import ModelError, listing
 from eightfold.graph.editing import Editor, Use, constant_of, is_constant, operator_of
 
 # Inputs that the standard fixes as float32, whatever the type of the data.
@@ -17,6 +20,11 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
     originals = {use: constant_of(value) for use, value in fixed}
     inputs = [value for value in model.graph.inputs if value.dtype == old]
     outputs = [v for v in model.graph.outputs if v.dtype == old and not v.is_graph_input()]
+    if others := [v.name for v in (*inputs, *outputs) if not isinstance(v.type, ir.TensorType)]:
+        raise ModelError(
+            f"The model cannot compute in {new.name.lower()}, since {listing(others)} is not a "
+            "plain tensor. Export it with tensors at both ends."
+        )
     for graph in model.graphs():
         _retype_graph(graph, old, new)
     for value in inputs:
@@ -59,7 +67,8 @@ def _retype_graph(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
     outputs = (value for node in graph for value in node.outputs)
     for value in (*graph.inputs, *graph.initializers.values(), *outputs):
         if value.dtype == old:
-            value.type = ir.TensorType(new)
+            value.type = copy.deepcopy(value.type)  # Clones of a model share their types.
+            value.dtype = new
             if value.const_value is not None:
                 value.const_value = _converted(value.const_value, new)
     for node in graph:

@@ -19,10 +19,12 @@ from eightfold.graph.editing import (
     constant_of,
     input_of,
     is_float,
+    is_padded,
     operator_of,
     rank_of,
     reduced_axes,
 )
+from eightfold.graph.einsum import make_einsum_a_matmul
 from eightfold.graph.precision import retype
 from eightfold.graph.storage import name_everything
 from eightfold.graph.weights import BIAS, Weights
@@ -58,9 +60,8 @@ def normalize(model: ir.Model) -> None:
         require_opset(model, PER_CHANNEL_OPSET)
         _lift_constants(model)
         passes.ShapeInferencePass(strict_mode=False)(model)
-        for half in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
-            if any(value.dtype == half for value in model.graph.initializers.values()):
-                retype(model, half, ir.DataType.FLOAT)
+        for other in _other_float_types(model.graph):
+            retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         _lift_constants(model)
         passes.IdentityEliminationPass()(model)
@@ -72,10 +73,8 @@ def normalize(model: ir.Model) -> None:
     editor = Editor(model.graph)
     for node in model.graph:
         _assume_float_around_weights(node)
-        if operator_of(node) == "Gemm":
-            _make_gemm_plain(node, editor)
-        elif operator_of(node) == "ReduceMean":
-            _make_mean_a_pooling(node, editor)
+        if make_plain := _PLAINER.get(operator_of(node)):
+            make_plain(node, editor)
     editor.finish()
 
 
@@ -98,6 +97,16 @@ def require_opset(model: ir.Model, version: int) -> None:
     opset = onnx.helper.make_opsetid("", max(current, version))
     oldest_format = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
     model.ir_version = max(model.ir_version, oldest_format)
+
+
+def _other_float_types(graph: ir.Graph) -> list[ir.DataType]:
+    """A few float64 constants may be there for their precision, so only its layers count."""
+    stored = {value.dtype for value in graph.initializers.values()}
+    in_layers = {
+        node.outputs[0].dtype for node in graph if node.op_type in ("Conv", "Gemm", "MatMul")
+    }
+    halves = [kind for kind in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if kind in stored]
+    return halves + [ir.DataType.DOUBLE] * (ir.DataType.DOUBLE in in_layers)
 
 
 def _lift_constants(model: ir.Model) -> None:
@@ -154,6 +163,23 @@ def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
         flat.type, flat.shape = mean.type, mean.shape
         editor.reroute(mean, flat, readers)
         mean.shape = ir.Shape([*(flat.shape or [None, None]), 1, 1])
+
+
+def _make_pooling_plain(node: ir.Node, _: Editor) -> None:
+    """Drop the settings that change nothing, but that the integer kernel gets wrong or refuses."""
+    attributes = node.attributes
+    if set(attributes.get_ints("dilations", [1])) == {1}:
+        attributes.pop("dilations", None)
+    if not is_padded(node):
+        attributes.pop("count_include_pad", None)
+
+
+_PLAINER = {
+    "AveragePool": _make_pooling_plain,
+    "Einsum": make_einsum_a_matmul,
+    "Gemm": _make_gemm_plain,
+    "ReduceMean": _make_mean_a_pooling,
+}
 
 
 @contextmanager

@@ -14,12 +14,14 @@ from onnx_ir.passes import common as passes
 from eightfold.data import InputSpec
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
-from eightfold.graph.editing import Names, name_of, subgraphs_of
+from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 DEEPEST_NESTING = 24
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
+
+_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 
 _FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
 _OTHER_FORMATS = {
@@ -43,7 +45,9 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         name, proto = str(source), _parse(Path(source))
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name} is not a whole ONNX model: it lacks outputs or an opset.")
+    _check_versions(proto, name)
     try:
+        _check_weights(proto.graph, name)
         model = ir.from_proto(proto)
         _check_structure(model.graph, name)
         for graph in model.graphs():
@@ -130,10 +134,36 @@ def _parse(path: Path) -> onnx.ModelProto:
         ) from cause
 
 
+def _check_versions(proto: onnx.ModelProto, name: str) -> None:
+    opset = max((entry.version for entry in proto.opset_import if not entry.domain), default=0)
+    versions = {
+        "opset": (opset, onnx.defs.onnx_opset_version()),
+        "IR version": (proto.ir_version, onnx.IR_VERSION),
+    }
+    for kind, (found, newest) in versions.items():
+        if found > newest:
+            raise ModelError(
+                f"{name} has {kind} {found}, but the installed onnx knows up to {newest}. Upgrade "
+                "onnx and onnxruntime, or export the model with an older opset."
+            )
+
+
+def _check_weights(graph: onnx.GraphProto, name: str) -> None:
+    for tensor in graph.initializer:
+        if 0 < len(tensor.raw_data) < ir.serde.TensorProtoTensor(tensor).nbytes:
+            raise ModelError(
+                f"{name} is damaged: the weights {tensor.name!r} are cut off. Export it again."
+            )
+
+
 def _check_structure(graph: ir.Graph, name: str, depth: int = 0) -> None:
     if depth > DEEPEST_NESTING:
         raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
     for node in graph:
+        if operator_of(node) in _WITH_WEIGHTS and None in (input_of(node, 0), input_of(node, 1)):
+            raise ModelError(
+                f"{name} is not valid ONNX: the {node.op_type} {node.name!r} lacks an input."
+            )
         for value in node.inputs:
             if value is not None and value.graph is None:
                 raise ModelError(
@@ -174,6 +204,7 @@ def _external_files(model: ir.Model, path: Path | None) -> set[Path]:
         if not file.is_file():
             raise ModelError(f"{path} needs its external data, {file}. Copy it beside the model.")
         if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            read_head(file, ModelError)  # It knows an empty file, and a Git LFS pointer.
             raise ModelError(f"{file}, the external data of {path}, is cut off. Copy it again.")
         tensor.base_dir = folder
         files.add(file)

@@ -71,7 +71,7 @@ def trace(
 def build(model: Any, signature: Signature, shapes: Shapes) -> None:
     """Make the weights of a model that has not been called yet."""
     if not model.built or (internals.graph_of(model) is None and not model.weights):
-        _run(model, signature, signature.random_feeds(shapes))
+        run_in_keras(model, signature, signature.random_feeds(shapes))
 
 
 def refuse_opaque(lowered: Lowered) -> None:
@@ -101,7 +101,7 @@ def _check_at(
     for spread in _SPREADS:
         feeds = lowered.signature.random_feeds(shapes, spread)
         try:
-            expected = _run(lowered.tracer.model, lowered.signature, feeds)
+            expected = run_in_keras(lowered.tracer.model, lowered.signature, feeds)
             actual = session.run(feeds)
         except ModelError as cause:
             if may_be_invalid:
@@ -123,7 +123,7 @@ def has_own_code(lowered: Lowered) -> bool:
     )
 
 
-def _run(model: Any, signature: Signature, feeds: dict[str, Array]) -> list[Array]:
+def run_in_keras(model: Any, signature: Signature, feeds: dict[str, Array]) -> list[Array]:
     tensors = {name: keras.ops.convert_to_tensor(array) for name, array in feeds.items()}
     try:
         outputs = model(signature.packed(tensors), training=False)

@@ -1,5 +1,6 @@
 """The operator table: how each ONNX operator behaves under quantization, on any target."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -79,12 +80,20 @@ OPERATORS: dict[str, Operator] = {
 _NO_KERNEL = OPERATORS["Where"]
 _UNKNOWN = Operator(Role.FLOAT, None, why_float="unknown operator: Eightfold has no rule for it")
 
+# The settings that an operator's integer kernels lack. ONNX Runtime's AveragePool takes a window
+# that overhangs the padding, but divides it by another count than its float kernel does.
+_BEYOND_KERNELS: dict[str, Callable[[ir.Node], object]] = {
+    "AveragePool": lambda node: (
+        "dilations" in node.attributes
+        or all(node.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
+    ),
+    "MaxPool": lambda node: len(node.outputs) > 1,
+    "Resize": lambda node: node.attributes.get_string("mode", "nearest") != "nearest",
+}
+
 
 def operator_for(node: ir.Node) -> Operator:
-    is_smooth = (
-        node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
-    )
-    if is_smooth or (node.op_type == "MaxPool" and len(node.outputs) > 1):
+    if node.op_type in _BEYOND_KERNELS and _BEYOND_KERNELS[node.op_type](node):
         return _NO_KERNEL
     if operator_of(node) == "ReduceMean" and _is_pooling(node):
         return OPERATORS["GlobalAveragePool"]

@@ -7,6 +7,7 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from eightfold.graph.editing import constant_of, operator_of, sole_consumer
+from eightfold.graph.folding import SMALLEST_SENTINEL
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
 
@@ -14,7 +15,6 @@ NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _CURVES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid")
-_LARGEST_SCALAR = 1e3  # Anything larger is a mask's sentinel, and would swamp the range.
 
 
 def has_plain_operands(node: ir.Node) -> bool:
@@ -25,7 +25,7 @@ def has_plain_operands(node: ir.Node) -> bool:
         return node.op_type == "MatMul" and len(operands) == 2 and not constants
     if operator.role is Role.FLOAT or len(operands) < len(node.inputs[: operator.data]):
         return False
-    are_scalars = all(c.size == 1 and abs(c.item()) < _LARGEST_SCALAR for c in constants)
+    are_scalars = all(c.size == 1 and abs(c.item()) < SMALLEST_SENTINEL for c in constants)
     return not constants if operator.role is Role.JOINS else are_scalars
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
 from eightfold.errors import ConfigError
-from eightfold.graph.editing import Use, is_float, name_of, operand, operator_of
+from eightfold.graph.editing import Use, is_constant, is_float, name_of, operand, operator_of
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, operator_for
 from eightfold.placement.patterns import steps_after_layer
@@ -46,7 +47,7 @@ class _Placer:
         for node in reversed(graph):
             self._note_wishes(node)
         if self.config.integer_io:
-            for value in filter(is_float, graph.inputs):
+            for value in _ends_to_expose(graph.inputs):
                 self._own(value, name_of(value))
         for node in graph:
             for index in activations(node):
@@ -54,7 +55,7 @@ class _Placer:
             if node in self.regions.integer and self.target.owns_outputs:
                 self._place_output(node)
         if self.config.integer_io:
-            for value in filter(is_float, graph.outputs):
+            for value in _ends_to_expose(graph.outputs):
                 if value not in self.outputs:
                     self._own(value, name_of(value.producer() or value))
         weights = [self._weight_site(weights) for weights in self.regions.weighted.values()]
@@ -159,6 +160,17 @@ class _Placer:
         edges = ((name_of(node), weights.index),)
         name = name_of(weights.value)
         return Site("weight", name, format, name_of(node), edges, rule=rule.rule, quanter=quanter)
+
+
+def _ends_to_expose(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
+    for value in values:
+        if value.dtype and value.dtype.is_floating_point() and value.dtype != ir.DataType.FLOAT:
+            raise ConfigError(
+                f"integer_io needs float32 at the model's ends, but {value.name!r} is "
+                f"{value.dtype.name.lower()}. Export the model in float32, or leave integer_io off."
+            )
+        if is_float(value) and not is_constant(value):
+            yield value
 
 
 def _multiplies_in_pairs(weights: Weights) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.calibration.scales import weighted_layers
-from eightfold.graph.editing import name_of, operand, sole_consumer
+from eightfold.graph.editing import is_padded, name_of, operand, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.placement.patterns import is_transformer
@@ -83,11 +83,9 @@ def _cuts_patches(weights: Weights) -> bool:
     if node.op_type != "Conv" or len(weights.shape) != 4 or weights.groups > 1:
         return False
     sizes = {*weights.shape[2:], *attributes.get_ints("strides", [1])}
-    is_same = attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
-    is_padded = is_same or any(attributes.get_ints("pads", []))
     is_dense = set(attributes.get_ints("dilations", [1])) == {1}
     is_ours = weights.takes_bias and sole_consumer(weights.value) is node
-    return len(sizes) == 1 and sizes != {1} and is_dense and is_ours and not is_padded
+    return len(sizes) == 1 and sizes != {1} and is_dense and is_ours and not is_padded(node)
 
 
 def _needless_site(conv: ir.Node, plan: Plan) -> Site | None:

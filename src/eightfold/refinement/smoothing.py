@@ -32,14 +32,13 @@ _WORTH_FOLDING = 0.8
 _WORTH_AN_OPERATOR = 0.6
 # One unusual image can drive a channel far beyond calibration, which costs more than a small gain.
 _WORTH_EQUALIZING = 0.15
+_FEWEST_VALUES = 8  # Fewer say nothing of a channel's range.
 
 
 def smooth(
     graph: FloatGraph, plan: Plan, statistics: Statistics, equalize: bool
 ) -> tuple[Plan, Statistics]:
-    """Smooth a transformer's float tensors; with `equalize`, any tensor of any model."""
-    if not (equalize or is_transformer(graph.graph)):
-        return plan, statistics
+    """Smooth the float tensors that matrix products read; with `equalize`, any tensor."""
     smoother = _Smoother(graph, plan, statistics)
     for layers in _families(graph, plan):
         smoother.improve(layers, equalize)
@@ -72,6 +71,7 @@ class _Smoother:
             histograms=dict(statistics.histograms),
             moments=dict(statistics.moments),
         )
+        self._is_transformer = is_transformer(graph.graph)
         self.moved: list[Site] = []
         self.added: list[Layer] = []
         self._sites: dict[str, list[Site]] = {}
@@ -92,6 +92,8 @@ class _Smoother:
         if not (folds or are_floats):
             return
         channels = Channels.of(reduce(Moments.merge, moments))
+        if channels.count < _FEWEST_VALUES:
+            return
         problem = Problem(
             channels,
             self._input_site(layers[0]).format,
@@ -100,7 +102,7 @@ class _Smoother:
             min(source.ceiling for source in sources) if folds else np.inf,
         )
         choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
-        if not are_floats:
+        if not (are_floats and self._is_transformer):
             worth = _WORTH_EQUALIZING
         if choice.noise < worth * problem.unchanged().noise:
             self._apply(layers, choice, sources if folds else [])

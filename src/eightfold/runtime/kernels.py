@@ -14,7 +14,7 @@ from eightfold.graph.editing import name_of
 from eightfold.placement.written import Rounding, stored_source
 from eightfold.runtime.session import Session
 
-LAYER_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
+LAYER_OPERATORS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
 
 _INTEGER_LAYERS = {
     *("ConvInteger", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger"),

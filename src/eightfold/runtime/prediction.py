@@ -25,9 +25,19 @@ def predictor(model: ir.Model, session: Runner | None = None) -> Predict:
     return lambda batch: batch.real_rows(io.decode(run(io.encode(batch.feeds))))
 
 
+def require_tensor_output(model: ir.Model) -> None:
+    outputs = model.graph.outputs
+    if not any(isinstance(v.type, ir.TensorType | None) for v in outputs):
+        raise ModelError(
+            f"The model has no tensor to compare among {listing(map(name_of, outputs))}. Export it "
+            "with a plain tensor as an output."
+        )
+
+
 def with_outputs_of(float_model: ir.Model, quantized: ir.Model) -> ir.Model:
     """Outputs pair by name if the names are the same, and otherwise by position."""
     wanted, given = ([name_of(v) for v in m.graph.outputs] for m in (float_model, quantized))
+    require_tensor_output(float_model)
     if len(wanted) != len(given):
         raise ModelError(
             f"These are not the same model: the float one has the outputs {listing(wanted)}, and "

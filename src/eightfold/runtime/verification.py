@@ -22,6 +22,8 @@ class Verification:
         float_products: How many products without weights, as in attention, run in float.
         operators: A count of each operator in the runtime's optimised graph.
         saturation_db: How much SQNR this CPU loses to products that saturate 16 bits.
+        steps_from_training: If a QAT model was given as the float one: how far the file's outputs
+            are from that model's own, in 8-bit steps of their range.
         violations: Where the file breaks the target's rules.
         warnings: What the user should know before shipping the file.
     """
@@ -46,6 +48,7 @@ class Verification:
     saturation_db: float = 0.0
     violations: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    steps_from_training: float | None = None
 
     @property
     def size_ratio(self) -> float:
@@ -75,6 +78,8 @@ class Verification:
             rows.append(("Top-1 agreement", f"{self.top1_agreement:.2%}"))
         if self.float_accuracy is not None and self.quantized_accuracy is not None:
             rows.append(("Accuracy", f"{self.float_accuracy:.2%} -> {self.quantized_accuracy:.2%}"))
+        if self.steps_from_training is not None:
+            rows.append(("As trained", f"{self.steps_from_training:.2f} steps from the QAT model"))
         sizes = f"{self.float_bytes / 1e6:.2f} MB -> {self.quantized_bytes / 1e6:.2f} MB"
         times = f"{self.float_latency_ms:.3f} ms -> {self.quantized_latency_ms:.3f} ms"
         kernels = f"{self.integer_kernels} of {self.integer_kernels + self.float_kernels} layers"

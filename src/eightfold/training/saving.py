@@ -40,7 +40,12 @@ def load_qat(
 
 
 def _load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
-    if read_head(path, ModelError).startswith(b"\x89HDF") or not zipfile.is_zipfile(path):
+    if read_head(path, ModelError).startswith(b"\x89HDF"):
+        raise ModelError(
+            f"{path} is an HDF5 file, as Keras 2 wrote. Name it .h5, load it with "
+            "keras.saving.load_model, and save it as .keras."
+        )
+    if not zipfile.is_zipfile(path):
         raise ModelError(
             f"{path} is not a Keras 3 file, or is cut off. Save the model again with "
             'model.save("name.keras").'

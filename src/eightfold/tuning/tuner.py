@@ -16,6 +16,7 @@ from eightfold.graph.storage import inputs_of
 from eightfold.models import open_float
 from eightfold.pipeline import settled
 from eightfold.result import QuantizedModel
+from eightfold.runtime.prediction import require_tensor_output
 from eightfold.tuning.candidates import Candidates
 from eightfold.tuning.limits import LimitReached, Limits
 from eightfold.tuning.scoring import Budget, Evaluate, Judge
@@ -94,6 +95,7 @@ def tune(
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
     settings, source = settled(config, target=target), Source.of(data)
     graph = open_float(model, source)
+    require_tensor_output(graph.model)
     inputs = inputs_of(graph.model)
     if yields_samples(data):
         # A loader may shuffle on every pass, which would mix the two parts. This replays its first.

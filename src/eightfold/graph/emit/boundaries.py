@@ -7,7 +7,7 @@ import onnx_ir as ir
 from eightfold.graph.editing import input_of, operand, operator_of, sole_consumer
 from eightfold.graph.emit.writer import Writer
 
-_FUSED_AT_LOAD = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_FUSED_AT_LOAD = ("AveragePool", "Conv", "ConvTranspose", "Gemm", "MatMul")
 # ONNX Runtime looks through these when it searches a float layer's input for a DQ.
 _SEEN_THROUGH = {
     *("Clip", "Flatten", "Identity", "MaxPool", "Mul", "Pad", "Relu", "Reshape", "Slice"),
