@@ -31,8 +31,10 @@ bench: .venv/.bench
 	$(if $(DATA),,$(error Name the folder of photos and sentences: make bench DATA=folder))
 	$(BIN)/python benchmarks/peers.py --data "$(DATA)"
 
+# TensorFlow holds h5py at a version that has no wheel for Python 3.14.
 constraints: .venv/.bench
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep == > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | grep == \
+		| sed 's/+cpu$$//; s/^h5py==.*/&; python_version < "3.14"/' > constraints.txt
 
 clean:
 	rm -rf .venv build dist eightfold-demo

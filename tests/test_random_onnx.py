@@ -35,6 +35,7 @@ STEPS = [
     "{y}_ = Shape({x}) {y}__ = Flatten({x}) {y} = Reshape({y}__, {y}_)",
     "{y} = LayerNormalization({x}, ones, row)",
     "{y} = Mul({x}, half)",
+    "{y} = BatchNormalization({x}, gamma, bias, bias, variance)",
     *(
         f"{{y}} = {op}({{x}})"
         for op in ("Relu", "LeakyRelu", "HardSwish", "Tanh", "Identity", "Dropout")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -28,6 +29,10 @@ from eightfold.runtime.measure import measure
 from eightfold.runtime.prediction import predictor, shared_inputs
 from eightfold.runtime.verification import Verification
 from eightfold.statistics import Statistics
+
+_log = logging.getLogger(__name__)
+
+_PLAINLY_APART_DB = 25
 
 
 def quantize(
@@ -126,6 +131,11 @@ def verify(
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
     result = measure(reference, quantized, source, chosen)
     if not is_qat(float_model):
+        if plan and plan.is_trained and result.sqnr < _PLAINLY_APART_DB:
+            _log.warning(
+                "Training has moved this file's weights, and the figures count that as noise. To "
+                "measure rounding alone, pass the QAT model as the float one."
+            )
         return result
     file = predictor(quantized, ENGINES[chosen.engine].load(quantized, 0))
     batches = Dataset(source, shared_inputs(reference, quantized))

@@ -93,6 +93,11 @@ class Plan:
         """The reason for each layer that does not run in integers."""
         return {x.name: x.reason for x in self.layers if x.status in ("float", "partial")}
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether its scales come from quantization-aware training."""
+        return any(site.rule == "trained" for site in self.sites)
+
     def weight_site(self, layer: str) -> Site | None:
         site = self._by_edge.get((layer, 1)) or self._by_edge.get((layer, 0))
         return site if site and site.kind == "weight" else None

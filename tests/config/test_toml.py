@@ -80,6 +80,7 @@ def test_files_as_people_save_them(tmp_path, content):
         (TEXT.encode("cp1252"), "UTF-8"),
         ('```toml\ntarget = "tensorrt"\n```', "backticks"),
         ('target\N{NO-BREAK SPACE}= "tensorrt"', "no-break spaces"),
+        ('weight = "Auto(per_channel=True)"', "settings go in a table"),
         (b"", "empty"),
         (b"#" * (5 << 20), "too large"),
         ("a = " + "[" * 5000, "not valid TOML"),

@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
+import eightfold as ef
 from eightfold.cli import main
 from eightfold.quanters import Auto
 from tests.debugging.cases import IMAGES, chain, planted
+from tests.support import run, sqnr
 
 NAME = "[bold red]c2[/]\x1b[2J"
 
@@ -30,6 +32,21 @@ def test_it_prints_the_ranking_as_text_and_writes_both_files(folder, capsys):
     assert "only 3 bits" in printed and "\x1b" not in printed
     assert "only 3 bits" in (folder / "r.html").read_text("utf-8")
     assert (folder / "l.csv").read_text().startswith("op_name,tensor_idx,")
+
+
+def test_its_saved_config_mends_the_model(folder, capsys):
+    (folder / "bad.toml").write_text(
+        '[[rules]]\nname = "c3"\nactivation = "Auto"\nweight = { bits = 3 }'
+    )
+    assert main("debug float.onnx --data data.npy --config bad.toml".split()) == 0
+    assert "--save-config" in capsys.readouterr().out
+    assert (
+        main("debug float.onnx --data data.npy --config bad.toml --save-config new.toml".split())
+        == 0
+    )
+    bad, new = (ef.quantize("float.onnx", IMAGES, config=x) for x in ("bad.toml", "new.toml"))
+    expected = run("float.onnx", IMAGES)
+    assert sqnr(expected, run(new, IMAGES)) > sqnr(expected, run(bad, IMAGES)) + 10
 
 
 def test_it_quantizes_by_itself_and_gives_json(folder, capsys):

@@ -195,3 +195,45 @@ def test_a_model_with_no_tensor_among_its_outputs_cannot_be_measured():
     ):
         with pytest.raises(ef.EightfoldError, match="no tensor to compare among 'parts'"):
             measure()
+
+
+def unfoldable(spatial, before="Relu(first)", after="Identity(norm)"):
+    taps, sizes = (1,) * spatial, ", 4" * spatial
+    return model_from(
+        f"""g (float[N, 4{sizes}] x) => (float[N, 4{sizes}] y) {{
+            first = Conv(x, w)
+            before = {before}
+            norm = BatchNormalization(before, gamma, beta, mean, variance)
+            after = {after}
+            y = Conv(after, v)
+        }}""",
+        w=(3 if "Concat" in before else 6, 4, *taps),
+        gamma=np.float32([1, -2, 0, 1e-9, 0.5, 1.5]),
+        beta=np.float32([0, 1, -1, 2, 0.5, 0]),
+        mean=(6,),
+        variance=np.linspace(0.5, 2, 6, dtype="f"),
+        v=(4, 6, *taps),
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.parametrize("after", ["Identity(norm)", "Relu(norm)"])
+@pytest.mark.parametrize("spatial", [1, 2, 3])
+def test_a_normalization_that_cannot_be_folded_stays_in_integers(spatial, after, target):
+    model, x = unfoldable(spatial, after=after), normal(16, 4, *[4] * spatial)
+    result = faithful(model, x, target)
+    counts = kernels(result)
+    assert (counts["QLinearConv"], counts["QuantizeLinear"], counts["Relu"]) == (3, 1, 0)
+    assert result.verify(x).violations == ()
+    debugger = ef.QuantizationDebugger(model, x, quantized_model=result.model)
+    assert {finding.name for finding in debugger.ranking()} == {"first", "norm", "y"}
+    assert debugger.verdict().notes == ()
+
+
+def test_a_normalization_after_a_concat_or_under_a_rule_stays_float():
+    x = normal(16, 4, 4, 4)
+    joined = faithful(unfoldable(2, "Concat<axis = 1>(first, first)"), x)
+    config = ef.QuantConfig()
+    config.add_name_config("norm", activation=None, weight=None)
+    for result in (joined, ef.quantize(unfoldable(2), x, config=config)):
+        assert (kernels(result)["QLinearConv"], kernels(result)["BatchNormalization"]) == (2, 1)

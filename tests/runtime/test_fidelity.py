@@ -20,6 +20,14 @@ def test_batches_add_up_to_the_whole():
     assert distance.cosine == pytest.approx(np.mean((expected * actual).sum(1) / lengths))
 
 
+def test_one_score_a_sample_has_the_cosine_of_all_of_them():
+    expected, actual, distance = np.float32([3, -4, 0.01]), np.float32([3, -4.1, -0.01]), Distance()
+    for row in range(3):
+        distance.add(expected[row, None, None], actual[row, None, None])
+    lengths = np.linalg.norm(expected) * np.linalg.norm(actual)
+    assert distance.cosine == pytest.approx(expected @ actual / lengths)
+
+
 def test_a_masks_infinities_carry_no_signal():
     distance = Distance()
     distance.add(np.float32([[10, -np.inf]]), np.float32([[9, -np.inf]]))

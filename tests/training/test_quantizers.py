@@ -3,12 +3,13 @@
 import keras
 import numpy as np
 import pytest
+from keras import layers as L
 
 import eightfold as ef
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
-from tests.keras_support import small_cnn
-from tests.support import normal
+from tests.keras_support import assert_ships_as_trained, functional, small_cnn, trained
+from tests.support import kernels, normal
 
 pytestmark = pytest.mark.keras
 
@@ -47,3 +48,16 @@ def test_verify_says_how_far_the_file_is_from_the_qat_model():
     assert result.verify(images).steps_from_training is None
     qat.trainable_weights[0].assign(-qat.trainable_weights[0])
     assert ef.verify(qat, result, images).steps_from_training > 5
+
+
+def test_normalization_after_an_activation_trains_and_ships_in_integers():
+    def body(x):
+        x = L.BatchNormalization()(L.Conv2D(8, 3, activation="relu")(x))
+        return L.Conv2D(4, 1)(L.MaxPooling2D()(x))
+
+    images = normal(16, 10, 10, 3)
+    qat = trained(
+        ef.prepare_qat(functional(body, (10, 10, 3)), images), images, normal(16, 4, 4, 4)
+    )
+    counts = kernels(assert_ships_as_trained(qat, images))
+    assert (counts["QLinearConv"], counts["QuantizeLinear"]) == (3, 1)

@@ -34,6 +34,7 @@ def debug(
     html: Html = None,
     csv: Csv = None,
     top: Top = 5,
+    save_config: options.SaveConfig = None,
     config: options.Config = None,
     target: options.Target = None,
     effort: options.Effort = None,
@@ -44,7 +45,7 @@ def debug(
 
     Ranks the layers by their effect on the model's output, and says what mends the worst.
     """
-    inputs.check_outputs([html, csv], [float_model, quantized, data, config])
+    inputs.check_outputs([html, csv, save_config], [float_model, quantized, data, config])
     is_configured = config or target or effort or exclude
     debugger = ef.QuantizationDebugger(
         inputs.open_model(float_model, trust),
@@ -57,6 +58,8 @@ def debug(
         debugger.save_report(html)
     if csv:
         debugger.layer_statistics_dump(csv)
+    if save_config:
+        debugger.suggested_config().save(save_config)
 
     rows = (
         (rank, x.name, x.op_type, f"{x.score:.1%}", f"{x.sqnr:.1f} dB", x.cause)
@@ -72,7 +75,10 @@ def debug(
         account = [("Layer", finding.name), ("Why", finding.diagnosis), ("Remedy", finding.remedy)]
         rules = [("Rule", f"{name}: {setting}") for name, setting in finding.rules.items()]
         blocks.append(summary(account + rules))
-    if written := [str(path) for path in (html, csv) if path]:
+    if any(finding.alarm for finding in ranking):
+        saving = "" if save_config else "write these rules with --save-config FILE.toml, then "
+        blocks.append(f"To mend it, {saving}quantize with --config {save_config or 'FILE.toml'}.")
+    if written := [str(path) for path in (html, csv, save_config) if path]:
         blocks.append(f"Wrote {' and '.join(written)}.")
     document = {
         "healthy": verdict.healthy,

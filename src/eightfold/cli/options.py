@@ -42,6 +42,9 @@ Std = Annotated[
 Config = Annotated[
     Path | None, Option(metavar="FILE.toml", help="The settings. Other options override them.")
 ]
+SaveConfig = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="Where to write the config that was found.")
+]
 Target = Annotated[
     str | None,
     Option(metavar="RUNTIME", help="onnxruntime, onnxruntime-avx2, openvino or tensorrt."),

@@ -1,6 +1,5 @@
 """`eightfold tune`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -21,9 +20,6 @@ MaxSeconds = Annotated[
     float | None, Option(metavar="SECONDS", min=0, help="When to settle for the best so far.")
 ]
 MaxEvaluations = Annotated[int, Option(metavar="N", min=1, help="The most models to score.")]
-SaveConfig = Annotated[
-    Path | None, Option(metavar="FILE.toml", help="Where to write the config that was found.")
-]
 
 
 def tune(
@@ -37,7 +33,7 @@ def tune(
     min_sqnr: MinSqnr = None,
     max_seconds: MaxSeconds = None,
     max_evaluations: MaxEvaluations = 32,
-    save_config: SaveConfig = None,
+    save_config: options.SaveConfig = None,
     config: options.Config = None,
     target: options.Target = None,
     effort: options.Effort = None,
@@ -70,10 +66,10 @@ def tune(
     ]
     steps = (
         (
-            x.change,
             f"{x.scores.sqnr:.1f} dB",
             _percent(x.scores.score),
             "met" if x.met_budget else "missed",
+            x.change,
         )
         for x in result.trials
     )
@@ -86,10 +82,12 @@ def tune(
     fields = "met_budget float_score score drop sqnr float_layers stopped_by seconds".split()
     document = {"output": output, **{name: getattr(result, name) for name in fields}}
     written = " and ".join(str(path) for path in (output, save_config) if path)
+    more = " Allow a longer search, or go on from its config." if result.stopped_by else ""
+    missed = f"No model that was tried meets the budget. {output} came nearest.{more}"
     return Outcome(
         document | {"trials": trials, "config": result.config.to_toml()},
-        [table(("Tried", "SQNR", "Accuracy", "Budget"), steps), summary(rows), f"Wrote {written}."],
-        [] if result.met_budget else [f"No model meets the budget. {output} came nearest."],
+        [table(("SQNR", "Accuracy", "Budget", "Tried"), steps), summary(rows), f"Wrote {written}."],
+        [] if result.met_budget else [missed],
     )
 
 

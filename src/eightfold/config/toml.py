@@ -154,6 +154,11 @@ def _quanter(entry: Any, where: str) -> QuanterFactory | None:
         return None
     known = quanters.registered()
     chosen = next((cls for label, cls in known.items() if _bare(label) == word), None)
+    if chosen is None and "(" in name:
+        raise ConfigError(
+            f"{where} is {name!r}, but settings go in a table: "
+            '{ quanter = "MinMax", per_channel = true }.'
+        )
     if chosen is None:
         raise ConfigError(
             f"{where} has the unknown quanter {name!r}. {nearest(name, [*known, 'float'])} "

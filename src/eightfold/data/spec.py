@@ -77,6 +77,8 @@ class InputSpec:
                 return " It looks like NCHW data for an NHWC model: use np.moveaxis(x, 1, -1)."
         if self._fits((*shape, 1)) or self._fits((*shape[:1], 1, *shape[1:])):
             return " It seems to lack a channel axis of size 1."
+        if self.shape and len(shape) == len(self.shape):
+            return " Preprocess the data to that size, or export the model with that axis dynamic."
         return " Preprocess the data as for the float model."
 
 

@@ -17,6 +17,7 @@ from eightfold.graph.editing import (
     swap_with_reader,
 )
 from eightfold.graph.precision import retype
+from eightfold.plan import METADATA_KEY
 from eightfold.runtime.integer_io import IntegerIO
 
 _DYNAMIC = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
@@ -33,7 +34,10 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
     editor = Editor(model.graph)
     _float_ends(model, editor)
     gates = {node.name: node for node in reference if node.op_type in _GATES}
+    norms = {node.name: node for node in reference if node.op_type == "BatchNormalization"}
     for node in list(model.graph):
+        if node.name in norms and node.op_type == "Conv" and METADATA_KEY in model.metadata_props:
+            _restore_normalization(node, norms[node.name], editor)
         if node.name in gates and node.op_type in ("Add", "Mul"):
             _restore_gate(node, gates[node.name])
         if node.op_type in _DYNAMIC:
@@ -98,6 +102,15 @@ def _restore_gate(node: ir.Node, original: ir.Node) -> None:
         node.op_type = original.op_type
         node.attributes.update(original.attributes)
         node.resize_inputs(1)
+
+
+def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> None:
+    """The emitter writes it as a depthwise convolution, whose weights lose nothing."""
+    node.op_type = original.op_type
+    node.attributes.clear()
+    node.attributes.update(original.attributes)
+    for index, value in enumerate(original.inputs[1:], 1):
+        editor.set_constant(node, index, np.array(constant_of(value)), "statistics")
 
 
 def _unfuse_dynamic(node: ir.Node, editor: Editor) -> None:

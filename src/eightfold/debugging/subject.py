@@ -57,7 +57,7 @@ class Subject:
         dataset = Dataset(data, shared_inputs(source.model, quantized))
         if isinstance(given, QuantizedModel):
             config = config or given.config
-            if any(site.rule == "trained" for site in given.plan.sites):
+            if given.plan.is_trained:
                 # Its weights were rounded from its own trained ones, not from the float model's.
                 origin = FloatGraph(given._float_model, source.scopes, source.layers)
         anatomy = Anatomy(origin, quantized)
@@ -94,7 +94,7 @@ class Subject:
 
     def _check_twin(self, row: Batch, uses_float_weights: bool) -> None:
         plan = self.anatomy.plan
-        is_trained = plan is not None and any(site.rule == "trained" for site in plan.sites)
+        is_trained = plan is not None and plan.is_trained
         if is_trained and uses_float_weights:
             tallies = (WeightTally.of(x.weights) for x in self.anatomy.layers if x.weights)
             if any(tally and tally.rmse_over_scale > _PLAIN_ROUNDING for tally in tallies):

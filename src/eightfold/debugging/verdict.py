@@ -31,6 +31,12 @@ class Verdict:
 def verdict_on(subject: Subject, survey: Survey, findings: Sequence[Finding]) -> Verdict:
     notes = [*subject.notes, *_kernel_trouble(subject, survey)]
     alarms, sqnr = [finding for finding in findings if finding.alarm], survey.fidelity.sqnr
+    weight = subject.config.weight
+    if weight and weight.per_channel is False and "per-tensor weights" in [x.cause for x in alarms]:
+        notes.append(
+            "The config gives every layer one weight scale. Unless your runtime needs that, drop "
+            "per_channel=False: it mends all the layers, and these rules only the worst."
+        )
     collapses = list(_collapses(survey))
     if len(alarms) == 1:
         headline = f"One layer hurts this model: {alarms[0].name}."

@@ -136,6 +136,18 @@ def _scaled(weights: Weights, gain: Array) -> Array:
     return np.reshape(grouped * gain.reshape(weights.groups, 1, -1, 1), weights.shape)
 
 
+def affine_of(normalization: ir.Node) -> Affine | None:
+    """What a BatchNormalization does, if its statistics are constant."""
+    constants = [x for x in map(constant_of, normalization.inputs[1:]) if x is not None]
+    attributes = normalization.attributes
+    is_training = attributes.get_int("training_mode", 0)
+    if len(constants) != 4 or is_training:
+        return None
+    gamma, beta, mean, variance = constants
+    gain = gamma / np.sqrt(variance + np.float32(attributes.get_float("epsilon", 1e-5)))
+    return gain, beta - mean * gain
+
+
 def _as_affine(node: ir.Node, source: ir.Value, rank: int, channels: int) -> Affine | None:
     operator = operator_of(node)
     others = [constant_of(value) for value in node.inputs if value is not source]
@@ -144,10 +156,8 @@ def _as_affine(node: ir.Node, source: ir.Value, rank: int, channels: int) -> Aff
         node.inputs[0] is not source and operator not in ("Add", "Mul")
     ):
         return None
-    if operator == "BatchNormalization" and not node.attributes.get_int("training_mode", 0):
-        gamma, beta, mean, variance = constants
-        gain = gamma / np.sqrt(variance + np.float32(node.attributes.get_float("epsilon", 1e-5)))
-        return gain, beta - mean * gain
+    if operator == "BatchNormalization":
+        return affine_of(node)
     if operator not in _ARITHMETIC or constants[0].ndim > rank:
         return None
     shape = (1,) * (rank - constants[0].ndim) + constants[0].shape

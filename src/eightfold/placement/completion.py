@@ -121,7 +121,7 @@ class _Completion:
         needs_result = self.target.needs_output_site(node)
         obstacles = {
             "the target fuses it into the layers around it": is_light and not any(inputs),
-            "the target has no integer kernel for it": operator_of(node) not in self.target.kernels,
+            "the target has no integer kernel for it": not self.target.has_kernel(node),
             "its weights are not one constant matrix or kernel": operator.role is Role.WEIGHTED
             and not (Weights.of(node) or is_product),
             "its weights are float": Weights.of(node) and not weight,
@@ -151,7 +151,7 @@ class _Completion:
                 self.sites[site.name] = site.with_parameters(*grid)
 
     def _moves_data(self, node: ir.Node) -> bool:
-        is_supported = operator_of(node) in self.target.kernels and name_of(node) not in self.pinned
+        is_supported = self.target.has_kernel(node) and name_of(node) not in self.pinned
         return is_supported and operator_for(node).role is Role.PASSES and bool(activations(node))
 
     def _input_site(self, node: ir.Node, index: int) -> Site | None:

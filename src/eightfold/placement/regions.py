@@ -70,14 +70,14 @@ class Regions:
         """Whether the target merges this node into its neighbours, with no Q/DQ of its own."""
         if self.target.owns_outputs or node in self.integer:
             return False
-        if operator_of(node) in self.target.kernels:
+        if self.target.has_kernel(node):
             return node.op_type in ("Add", "Mul") and is_pointwise(node)
         is_light = operator_for(node).role is Role.PASSES or is_pointwise(node)
         return is_light or operator_of(node) in self.target.seen_through
 
     def _decide_by_rule(self, node: ir.Node) -> None:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
-        has_kernel = operator_of(node) in self.target.kernels
+        has_kernel = self.target.has_kernel(node)
         is_allowed = bool(inputs) and all(rule.activation(index) for index in inputs)
         if weights := Weights.of(node):
             if why := self._why_weights_stay_float(weights):
@@ -138,7 +138,7 @@ class Regions:
         role = operator_for(node).role
         if role is Role.WEIGHTED or name_of(node) in self.reasons or self.is_dynamic(node):
             return False
-        if operator_of(node) not in self.target.kernels or not has_plain_operands(node):
+        if not self.target.has_kernel(node) or not has_plain_operands(node):
             return False
         owns = self.target.owns_outputs
         needs_site = [i for i, v in activations(node).items() if not (owns and v in made)]

@@ -9,8 +9,9 @@ from onnx_ir import DataType, Node
 
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError, listing
-from eightfold.graph.editing import sole_consumer
+from eightfold.graph.editing import operand, operator_of, rank_of, sole_consumer
 from eightfold.graph.emit import Encoding
+from eightfold.graph.folding import affine_of
 from eightfold.quanters import Dynamic, QuanterFactory
 
 
@@ -58,6 +59,14 @@ class Target:
     takes_16_bits: bool = False
     takes_dynamic: bool = False
     takes_float16: bool = False
+
+    def has_kernel(self, node: Node) -> bool:
+        if node.op_type == "BatchNormalization" and self.encoding.normalize_by_conv:
+            # After a Concat, it would need all the branches on one scale, and then magnify the
+            # smallest of them.
+            is_joined = operator_of(operand(node).producer()) == "Concat"
+            return not is_joined and (rank_of(operand(node)) or 0) > 2 and bool(affine_of(node))
+        return operator_of(node) in self.kernels
 
     def needs_output_site(self, node: Node) -> bool:
         """Whether this integer operator runs in float unless a Q reads its result."""
@@ -121,11 +130,13 @@ _ONNXRUNTIME = Target(
     "onnxruntime",
     engine="onnxruntime",
     kernels=frozenset(
-        "Add AveragePool Concat Conv DepthToSpace Expand Flatten Gather Gemm GlobalAveragePool "
-        "HardSigmoid HardSwish LeakyRelu MatMul MaxPool Mul Reshape Resize Sigmoid Slice Split "
-        "Squeeze Tile Transpose Unsqueeze".split()
+        "Add AveragePool BatchNormalization Concat Conv DepthToSpace Expand Flatten Gather Gemm "
+        "GlobalAveragePool HardSigmoid HardSwish LeakyRelu MatMul MaxPool Mul Reshape Resize "
+        "Sigmoid Slice Split Squeeze Tile Transpose Unsqueeze".split()
     ),
-    encoding=Encoding(integer_bias=True, clip_codes=True, pack_int4=True, guard_float=True),
+    encoding=Encoding(
+        integer_bias=True, clip_codes=True, pack_int4=True, guard_float=True, normalize_by_conv=True
+    ),
     activation_types=_types("INT8 UINT8 INT16 UINT16"),
     stored_types=_types("INT4 UINT4 INT8 UINT8 INT16 UINT16 INT32"),
     owns_outputs=True,

@@ -21,6 +21,7 @@ class Distance:
     noise: float = 0
     cosines: float = 0
     rows: int = 0
+    other_signal: float = 0
     is_float: bool = False
     # By axis and its length: the float and the quantized extremes of each slice, and a count.
     _slices: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
@@ -38,12 +39,14 @@ class Distance:
         )
         self.signal += float(np.square(a).sum())
         self.noise += float(np.square(a - b).sum())
+        self.other_signal += float(np.square(b).sum())
         norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
         cosines = np.where(
             norms > 0, (a * b).sum(axis=1) / np.maximum(norms, 1e-300), (a == b).all(1)
         )
-        self.cosines += float(cosines.sum())
-        self.rows += len(a)
+        if a.shape[1] > 1:
+            self.cosines += float(cosines.sum())
+            self.rows += len(a)
         for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
             self._add_slices(expected, actual, axis)
 
@@ -53,7 +56,12 @@ class Distance:
 
     @property
     def cosine(self) -> float:
-        return self.cosines / self.rows if self.rows else 1.0
+        """The samples' mean. Single numbers have no direction, so they count as one vector."""
+        if self.rows:
+            return self.cosines / self.rows
+        lengths = 2 * (self.signal * self.other_signal) ** 0.5
+        products = self.signal + self.other_signal - self.noise
+        return min(products / lengths, 1.0) if lengths else float(not self.noise)
 
     def collapsed_slices(self) -> tuple[int, list[int]] | None:
         """An axis, and the positions on it where the float output varies but this one does not."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from eightfold import __version__
-from eightfold.graph.editing import name_of, operand
+from eightfold.graph.editing import input_of, name_of, operand, rank_of
 from eightfold.graph.emit.activations import round_activations
 from eightfold.graph.emit.boundaries import expose_codes, guard_float_layers
-from eightfold.graph.emit.layers import store_weights
+from eightfold.graph.emit.layers import normalize_by_conv, store_weights
 from eightfold.graph.emit.writer import Encoding, Writer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.precision import retype
@@ -36,8 +36,11 @@ def emit(
         for node in model.graph
         if node.inputs and node.inputs[0] is not None
     }
+    ranks = {name: rank_of(input_of(node, 0)) or 0 for name, node in writer.nodes.items()}
     round_activations(writer, sources)
     store_weights(writer, sources)
+    if encoding.normalize_by_conv:
+        normalize_by_conv(writer, sources, ranks)
     if encoding.guard_float:
         guard_float_layers(writer)
     if integer_io:

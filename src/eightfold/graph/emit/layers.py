@@ -12,10 +12,12 @@ from eightfold.arithmetic import Array, Format
 from eightfold.graph.editing import input_of, name_of, operand
 from eightfold.graph.emit.codes import code_rows
 from eightfold.graph.emit.writer import Writer
+from eightfold.graph.folding import affine_of
 from eightfold.graph.weights import BIAS, Weights
 from eightfold.plan import Site
 
 _INT32 = Format(32, signed=True)
+_GAINS = Format(signed=True, symmetric=True, narrow=True)
 
 
 def store_weights(writer: Writer, sources: Mapping[str, Site | None]) -> None:
@@ -33,6 +35,32 @@ def store_weights(writer: Writer, sources: Mapping[str, Site | None]) -> None:
             _dynamic(writer, weights, codes, site)
         else:
             _static(writer, weights, codes, site, source)
+
+
+def normalize_by_conv(
+    writer: Writer, sources: Mapping[str, Site | None], ranks: Mapping[str, int]
+) -> None:
+    """A kernel of one weight, with a scale of its own, holds each channel's gain exactly."""
+    for name, node in writer.nodes.items():
+        if node.op_type != "BatchNormalization" or writer.status(node) != "integer":
+            continue
+        affine, source = affine_of(node), sources[name]
+        assert affine is not None and source is not None
+        (gain, shift), step = affine, source.parameters[0]
+        scale, _ = arithmetic.parameters(gain, gain, _GAINS)
+        scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
+        codes = arithmetic.quantize(gain, scale, 0, _GAINS).astype(np.int8)
+        stored = [
+            writer.store(f"{name}/codes", codes.reshape(-1, *[1] * (ranks[name] - 1))),
+            writer.store(f"{name}/scale", scale),
+            writer.store(f"{name}/zero", np.zeros_like(codes), private_to=name),
+        ]
+        node.op_type = "Conv"
+        node.attributes.clear()
+        node.attributes["group"] = ir.AttrInt64("group", len(gain))
+        node.resize_inputs(3)
+        node.replace_input_with(1, writer.add("DequantizeLinear", stored, f"{name}/dq", axis=0))
+        _bias(writer, node, shift, step * scale)
 
 
 def _codes(writer: Writer, weights: Weights, site: Site) -> ir.Value:

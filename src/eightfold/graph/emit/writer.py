@@ -22,12 +22,14 @@ class Encoding:
         clip_codes: Narrow activations as a Clip between Q and DQ, rather than before Q.
         pack_int4: Weights of up to 4 bits as INT4 behind a Cast, rather than as int8.
         guard_float: A one-input Sum before float layers, so that the runtime leaves them float.
+        normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
     """
 
     integer_bias: bool = False
     clip_codes: bool = False
     pack_int4: bool = False
     guard_float: bool = False
+    normalize_by_conv: bool = False
 
     def packs(self, site: Site) -> bool:
         """Whether the site's codes are stored two to a byte."""
