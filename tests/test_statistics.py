@@ -94,7 +94,7 @@ def changed_header(**changes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (changed_header(version=2), "version 2.*Upgrade"),
+        (changed_header(version=3), "version 3.*Upgrade"),
         (changed_header(extremes=None), "not a whole"),
         (lambda _: {"header": "[]"}, "not a whole"),
         (lambda _: {"histograms.0.counts": np.ones(7, int)}, "8192 bins"),

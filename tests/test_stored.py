@@ -38,12 +38,21 @@ def test_qat_model(folder, recorded):
     assert int(qat.optimizer.iterations.numpy()) == 2
 
 
-def test_config_and_statistics(folder, recorded):
+@pytest.mark.parametrize("name", ["statistics.npz", "statistics-v2.npz"])
+def test_config_and_statistics(folder, recorded, name):
     config = ef.QuantConfig.load(folder / "config.toml")
     assert config.details() == (folder / "config.txt").read_text(encoding="utf-8")
-    result = ef.quantize(folder / "float.onnx", config=config, statistics=folder / "statistics.npz")
+    result = ef.quantize(folder / "float.onnx", config=config, statistics=folder / name)
     np.testing.assert_allclose(Graph(result).scale("conv2"), recorded["scale"], rtol=1e-6)
     assert sqnr(recorded["outputs"], run(result, recorded["x"])) > 25
+
+
+def test_statistics_of_version_1_keep_every_extreme(folder):
+    old, new = (ef.Statistics.load(folder / f"statistics{x}.npz") for x in ("", "-v2"))
+    assert old.moments.keys() == new.moments.keys() != set()
+    for name, moments in new.moments.items():
+        np.testing.assert_array_equal(old.moments[name].highs, moments.highs[[0, 0]])
+        np.testing.assert_array_equal(old.moments[name].lows, moments.lows[[0, 0]])
 
 
 def test_plan_in_a_file_of_its_own_and_in_the_model(folder, recorded):

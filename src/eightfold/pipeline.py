@@ -24,9 +24,7 @@ from eightfold.models import is_keras, is_qat, keras_part, open_float, open_kera
 from eightfold.placement.targets import target_named
 from eightfold.placement.written import stored_plan
 from eightfold.result import QuantizedModel
-from eightfold.runtime.engines import ENGINES
 from eightfold.runtime.measure import measure
-from eightfold.runtime.prediction import predictor, shared_inputs
 from eightfold.runtime.verification import Verification
 from eightfold.statistics import Statistics
 
@@ -130,17 +128,17 @@ def verify(
     if quantized_node(reference):
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
     result = measure(reference, quantized, source, chosen)
-    if not is_qat(float_model):
-        if plan and plan.is_trained and result.sqnr < _PLAINLY_APART_DB:
-            _log.warning(
-                "Training has moved this file's weights, and the figures count that as noise. To "
-                "measure rounding alone, pass the QAT model as the float one."
-            )
-        return result
-    file = predictor(quantized, ENGINES[chosen.engine].load(quantized, 0))
-    batches = Dataset(source, shared_inputs(reference, quantized))
-    steps = keras_part("training.agreement").steps_apart(float_model, file, batches)
-    return replace(result, steps_from_training=steps)
+    if is_qat(float_model):
+        steps = keras_part("training.agreement").steps_apart
+        return replace(
+            result, steps_from_training=steps(float_model, reference, quantized, source, chosen)
+        )
+    if plan and plan.is_trained and result.sqnr < _PLAINLY_APART_DB:
+        _log.warning(
+            "If training has moved this file's weights, the figures count that as noise. To "
+            "measure rounding alone, pass the QAT model as the float one."
+        )
+    return result
 
 
 def open_quantized(model: Any) -> ir.Model:

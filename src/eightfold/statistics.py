@@ -15,7 +15,7 @@ from eightfold.arithmetic import Array
 from eightfold.errors import DataError, EightfoldError, check_version
 from eightfold.files import PathLike, atomic_write, read_head
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BINS = 8192
 RECENT_BATCHES = 512
 LARGEST_FILE = 8 << 30
@@ -235,12 +235,21 @@ class Statistics:
     def _from_archive(cls, archive: Any, name: str) -> Statistics:
         header = json.loads(archive["header"].item())
         check_version(header["version"], FORMAT_VERSION, name, DataError)
+        if header["version"] == 1:
+            archive = _with_runners_up(archive)
         loaded = cls(header["fingerprint"], header["samples"])
         for kind, state_class in _KINDS.items():
             for index, key in enumerate(header[kind]):
                 parts = (archive[f"{kind}.{index}.{part.name}"] for part in fields(state_class))
                 getattr(loaded, kind)[key] = state_class(*map(_number_or_array, parts))
         return loaded
+
+
+def _with_runners_up(archive: Any) -> dict[str, Array]:
+    """Version 1 kept only each channel's extremes, so those stand for the runners-up as well."""
+    arrays = dict(archive)
+    ends = [name for name in arrays if name.endswith((".low", ".high"))]
+    return arrays | {f"{name}s": np.stack([arrays[name]] * 2) for name in ends}
 
 
 def _number_or_array(stored: Array) -> Any:

@@ -97,6 +97,9 @@ def test_a_quantized_model_is_not_quantized_again(eightfold):
 def test_errors_from_deep_inside_still_name_their_file(eightfold):
     Path("odd.onnx").write_bytes(damaged(lambda m: setattr(m.graph.node[2], "op_type", "Odd")))
     eightfold("quantize odd.onnx --data data.npy -o out.onnx").refused("odd.onnx: ", "Odd")
+    Path("model").mkdir()  # A word that the message holds too.
+    Path("data.npy").rename("model/data.npy")
+    eightfold("quantize odd.onnx --data model -o out.onnx").refused("odd.onnx: ")
     np.savez("uneven.npz", x=normal(4, 3, 16, 16), labels=np.arange(3))
     eightfold("verify model.onnx int8.onnx --data uneven.npz").refused("uneven.npz: ", "numbers")
 

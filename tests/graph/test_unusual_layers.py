@@ -129,6 +129,8 @@ def test_a_mask_over_channels_is_not_taken_for_a_bias(sentinel):
         ("...d,dfe->...ef", (8, 2, 3), 5, True),
         ("de, abcd -> abce", (8, 5), 4, True),
         ("abcd,bcde->ae", (3, 4, 8, 5), 2, True),
+        ("abcd,de->abce", (1, 5), 4, False),
+        ("abcd,cde->abe", (1, 8, 5), 3, False),
         ("abcd,ce->abed", (4, 5), 4, False),
         ("abcd,cde->abce", (4, 8, 5), 4, False),
         ("abcd,de->baec", (8, 5), 4, False),
@@ -228,6 +230,29 @@ def test_a_normalization_that_cannot_be_folded_stays_in_integers(spatial, after,
     debugger = ef.QuantizationDebugger(model, x, quantized_model=result.model)
     assert {finding.name for finding in debugger.ranking()} == {"first", "norm", "y"}
     assert debugger.verdict().notes == ()
+
+
+@pytest.mark.parametrize(
+    "step", ["Relu", "MaxPool<kernel_shape = [2, 2]>", "AveragePool<kernel_shape = [2, 2]>"]
+)
+def test_branches_of_unlike_sizes_reach_their_normalization_in_float(step):
+    model = model_from(
+        f"""g (float[N, 4, 6, 6] x) => (float[N, 4, H, W] y) {{
+            large = Conv(x, w)
+            small = Conv(x, tiny)
+            joined = Concat<axis = 1>(large, small)
+            moved = {step}(joined)
+            norm = BatchNormalization(moved, gamma, zero, zero, one)
+            y = Conv(norm, v)
+        }}""",
+        w=(2, 4, 1, 1),
+        tiny=normal(2, 4, 1, 1, scale=0.01),
+        gamma=np.float32([1, 1, 100, 100]),
+        zero=np.zeros(4, "f"),
+        one=np.ones(4, "f"),
+        v=(4, 4, 1, 1),
+    )
+    assert kernels(faithful(model, normal(16, 4, 6, 6)))["BatchNormalization"] == 1
 
 
 def test_a_normalization_after_a_concat_or_under_a_rule_stays_float():

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import pytest
 from keras import layers as L
 
@@ -48,6 +49,19 @@ def test_verify_says_how_far_the_file_is_from_the_qat_model():
     assert result.verify(images).steps_from_training is None
     qat.trainable_weights[0].assign(-qat.trainable_weights[0])
     assert ef.verify(qat, result, images).steps_from_training > 5
+
+
+def test_outputs_are_compared_with_the_qat_models_by_name_and_nan_is_no_match():
+    model = functional(lambda x: {"a": L.Dense(3)(x), "b": L.Dense(3)(x)}, (8,))
+    x = normal(16, 8)
+    qat = ef.prepare_qat(model, x)
+    file = ef.convert(qat).model
+    file.graph.output.reverse()
+    assert ef.verify(qat, file, x).steps_from_training < 1
+    result = file.graph.output[0]
+    file.graph.node.append(onnx.helper.make_node("Sqrt", ["before"], [result.name]))
+    next(node for node in file.graph.node if result.name in node.output).output[0] = "before"
+    assert ef.verify(qat, file, x).steps_from_training == np.inf
 
 
 def test_normalization_after_an_activation_trains_and_ships_in_integers():

@@ -110,16 +110,18 @@ def _errors_as_messages(verbose: bool, arguments: Mapping[str, Any]) -> Iterator
     except Exception as error:
         if verbose:
             say("Details", traceback.format_exc().rstrip())
-        say("Error", _files_behind(error, arguments) + _describe(error))
+        say("Error", _file_prefix(error, arguments) + _describe(error))
         raise typer.Exit(BAD_INPUT) from None
 
 
-def _files_behind(error: Exception, arguments: Mapping[str, Any]) -> str:
-    """Deep in the library, a model or a batch no longer knows which file it came from."""
-    paths = [path for name in _BLAMED.get(type(error), ()) if (path := arguments.get(name))]
-    given = (value for value in arguments.values() if isinstance(value, Path))
-    is_named = any(path.name in str(error) for path in given)
-    return f"{' and '.join(map(str, paths))}: " if paths and not is_named else ""
+def _file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
+    """The files that an error is about, unless it names them: deep inside, nothing knows them."""
+    paths = [str(path) for name in _BLAMED.get(type(error), ()) if (path := arguments.get(name))]
+    given = (str(value) for value in arguments.values() if isinstance(value, Path))
+    text = str(error)
+    # A bare word such as `data` can be in any sentence, so it counts only at the start.
+    is_named = any(text.startswith(path) or (Path(path).suffix and path in text) for path in given)
+    return f"{' or '.join(paths)}: " if paths and not is_named else ""
 
 
 def _describe(error: Exception) -> str:

@@ -44,8 +44,8 @@ _TYPE_WORDS = {
 _SYNTAX_HINTS = {
     "```": "Remove the lines of backticks around it.",
     "\N{NO-BREAK SPACE}": "It holds no-break spaces, as pasted text can: use plain ones.",
-    "": "Words need straight quotes, and true and false are lower case.",
 }
+_USUAL_SYNTAX_HINT = "Words need straight quotes, and true and false are lower case."
 
 
 def dumps(config: QuantConfig, portable: bool = False) -> str:
@@ -95,7 +95,7 @@ def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as cause:
-        hint = next(hint for sign, hint in _SYNTAX_HINTS.items() if sign in text)
+        hint = next((x for sign, x in _SYNTAX_HINTS.items() if sign in text), _USUAL_SYNTAX_HINT)
         raise ConfigError(f"this is not valid TOML: {cause}. {hint}") from cause
     version = next((v for k, v in document.items() if k.lower() == "version"), FORMAT_VERSION)
     check_version(version, FORMAT_VERSION, "the config", ConfigError)

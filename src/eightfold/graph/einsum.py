@@ -33,6 +33,9 @@ def make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
     if len(set(kept + right)) < len(kept + right):
         return
     kernel = kernel.transpose([right.index(letter) for letter in summed + made])
+    sizes = [None] * len(summed) if x.shape is None else x.shape[len(kept) :]
+    if any(a != b and 1 in (a, b) for a, b in zip(sizes, kernel.shape, strict=False)):
+        return  # The sum broadcasts one side.
     rows, columns = math.prod(kernel.shape[: len(summed)]), kernel.shape[len(summed) :]
 
     def reshaped(value: ir.Value, sizes: tuple[int, ...]) -> ir.Value:

@@ -23,7 +23,7 @@ class Role(Enum):
     JOINS = "joins scales"
     COMPUTES = "has its own scale"
     CLAMPS = "is absorbed where the range allows"
-    POINTWISE = "stays float, unless the target fuses it"
+    POINTWISE = "stays float, unless the target fuses it or has a kernel for it"
     FLOAT = "stays float"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import constant_of, operator_of, sole_consumer
+from eightfold.graph.editing import constant_of, operand, operator_of, sole_consumer
 from eightfold.graph.folding import SMALLEST_SENTINEL
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
@@ -41,6 +41,16 @@ def is_residual(node: ir.Node) -> bool:
     """An Add of two branches, one straight from a convolution."""
     makers = [operator_of(value.producer()) for value in activations(node).values()]
     return node.op_type == "Add" and len(makers) == 2 and "Conv" in makers
+
+
+def normalizes_joined_branches(node: ir.Node) -> bool:
+    """In integers the branches would share a scale, and this would magnify the smallest of them."""
+    if node.op_type != "BatchNormalization":
+        return False
+    before = operand(node).producer()
+    while before and not Weights.of(before) and len(inputs := activations(before)) == 1:
+        before = next(iter(inputs.values())).producer()
+    return operator_of(before) == "Concat"
 
 
 def is_pointwise(node: ir.Node) -> bool:

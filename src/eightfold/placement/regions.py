@@ -18,7 +18,12 @@ from eightfold.graph.editing import clamp_bounds, name_of, operator_of, sole_con
 from eightfold.graph.folding import rules_allow_merge
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, operator_for
-from eightfold.placement.patterns import has_plain_operands, is_pointwise, is_residual
+from eightfold.placement.patterns import (
+    has_plain_operands,
+    is_pointwise,
+    is_residual,
+    normalizes_joined_branches,
+)
 from eightfold.placement.targets import Target
 from eightfold.quanters import Dynamic
 
@@ -141,6 +146,8 @@ class Regions:
         if not self.target.has_kernel(node) or not has_plain_operands(node):
             return False
         owns = self.target.owns_outputs
+        if owns and normalizes_joined_branches(node):
+            return False
         needs_site = [i for i, v in activations(node).items() if not (owns and v in made)]
         is_reachable = all(self.reach.edge(node, index) for index in needs_site) and (
             not owns or role is Role.PASSES or self.reach.output(self.result_of(node))

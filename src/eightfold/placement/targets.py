@@ -62,10 +62,7 @@ class Target:
 
     def has_kernel(self, node: Node) -> bool:
         if node.op_type == "BatchNormalization" and self.encoding.normalize_by_conv:
-            # After a Concat, it would need all the branches on one scale, and then magnify the
-            # smallest of them.
-            is_joined = operator_of(operand(node).producer()) == "Concat"
-            return not is_joined and (rank_of(operand(node)) or 0) > 2 and bool(affine_of(node))
+            return (rank_of(operand(node)) or 0) > 2 and bool(affine_of(node))
         return operator_of(node) in self.kernels
 
     def needs_output_site(self, node: Node) -> bool:

@@ -30,8 +30,9 @@ from eightfold.statistics import Extremes, Moments, Statistics
 # The share of a layer's noise that may remain, for a change that is free or that adds an operator.
 _WORTH_FOLDING = 0.8
 _WORTH_AN_OPERATOR = 0.6
-# One unusual image can drive a channel far beyond calibration, which costs more than a small gain.
-_WORTH_EQUALIZING = 0.15
+# Outside transformers. One unusual sample can drive a channel far beyond calibration, which costs
+# more than a small gain.
+_WORTH_ELSEWHERE = 0.15
 _FEWEST_VALUES = 8  # Fewer say nothing of a channel's range.
 
 
@@ -103,7 +104,7 @@ class _Smoother:
         )
         choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
         if not (are_floats and self._is_transformer):
-            worth = _WORTH_EQUALIZING
+            worth = _WORTH_ELSEWHERE
         if choice.noise < worth * problem.unchanged().noise:
             self._apply(layers, choice, sources if folds else [])
 

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from eightfold.data import Batch
+from eightfold.data import Dataset, Source
 from eightfold.keras_io.export import run_in_keras
-from eightfold.runtime.prediction import Predict
+from eightfold.placement.targets import Target
+from eightfold.runtime.engines import ENGINES
+from eightfold.runtime.prediction import predictor, shared_inputs, with_outputs_of
 from eightfold.training.model import preparation_of
 
 _BATCHES = 4  # Keras runs them uncompiled, which is slow.
 _STEPS = 255
 
 
-def steps_apart(model: Any, file: Predict, batches: Iterable[Batch]) -> float:
-    """The root mean square difference in the worst output, in 8-bit steps of its range."""
+def steps_apart(
+    model: Any, reference: ir.Model, quantized: ir.Model, source: Source, target: Target
+) -> float:
+    """The root mean square difference in the worst output, in 8-bit steps of its range.
+
+    `reference` is the model's float export, whose outputs are in the order that Keras gives them.
+    """
+    quantized = with_outputs_of(reference, quantized)
+    file = predictor(quantized, ENGINES[target.engine].load(quantized, 0))
+    batches = Dataset(source, shared_inputs(reference, quantized))
     signature, worst = preparation_of(model).signature, 0.0
     for batch in islice(batches, _BATCHES):
         trained = batch.real_rows(run_in_keras(model, signature, batch.feeds))
@@ -26,5 +36,5 @@ def steps_apart(model: Any, file: Predict, batches: Iterable[Batch]) -> float:
             if ours.dtype.kind == "f" and (finite := np.isfinite(ours)).any():
                 step = np.ptp(np.append(ours[finite], 0)) / _STEPS or 1.0
                 difference = np.sqrt(np.mean(np.square(ours[finite] - theirs[finite], dtype=float)))
-                worst = max(worst, float(difference / step))
+                worst = max(worst, float(difference / step) if np.isfinite(difference) else np.inf)
     return worst

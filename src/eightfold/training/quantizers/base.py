@@ -72,8 +72,12 @@ def round_straight_through(
     x: Any, scale: Any, zero_point: Any, format: Format, any_tie: bool = False
 ) -> Any:
     """Fake quantization that passes the gradient on. With `any_tie`, ties may round either way."""
-    if any_tie and keras.backend.backend() == "tensorflow":
-        # TensorFlow fuses nothing by default, so its own kernel saves four passes over `x`.
+    if keras.backend.backend() != "tensorflow":
+        rounded = arithmetic.fake_quantize(x, scale, zero_point, format, ops)
+        # The difference is exactly zero, so the result lies exactly on the grid.
+        return (x - ops.stop_gradient(x)) + ops.stop_gradient(rounded)
+    # TensorFlow fuses nothing by default. Its own kernel and a custom gradient save six passes.
+    if any_tie:
         limits = ((code - zero_point) * scale for code in (format.lowest, format.highest))
         kernel = importlib.import_module("tensorflow").quantization.fake_quant_with_min_max_vars
         rounded = kernel(x, *limits, format.bits, format.narrow)
@@ -90,10 +94,4 @@ def round_with_learned_step(x: Any, scale: Any, zero_point: Any, format: Format)
 
 @ops.custom_gradient
 def _with_gradient_of(x: Any, rounded: Any) -> Any:
-    """`rounded`, with the gradient of `x`. Arithmetic to that effect would cost two more passes."""
-
-    def gradient(*arguments: Any, upstream: Any = None) -> Any:
-        # PyTorch passes the gradient by keyword, and the other backends by position.
-        return arguments[0] if upstream is None else upstream, None
-
-    return rounded, gradient
+    return rounded, lambda upstream: (upstream, None)
