@@ -35,9 +35,10 @@ def check_writable(path: PathLike, *inputs: PathLike | None) -> None:
     if not isinstance(path, str | os.PathLike):
         raise OutputError(f"The output must be a path, not a {type(path).__name__}.")
     path = Path(path)
-    if path.is_symlink() and not Path(os.path.realpath(path)).parent.is_dir():
+    linked = Path(os.path.realpath(path)) if path.is_symlink() else None
+    if linked and not linked.parent.is_dir():
         raise OutputError(f"Cannot write {path}: it is a link into a folder that does not exist.")
-    if path.is_symlink() and Path(os.path.realpath(path)).is_symlink():
+    if linked and linked.is_symlink():
         raise OutputError(f"Cannot write {path}: its links lead in a circle. Choose another path.")
     if path.is_dir():
         raise OutputError(f"Cannot write {path}: it is a folder. Give a file name.")

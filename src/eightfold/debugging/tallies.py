@@ -155,12 +155,8 @@ class RangeTally:
         if self._peaks is not None:
             peaks = np.maximum(peaks, self._peaks) if len(peaks) == len(self._peaks) else peaks[:0]
         self._peaks = peaks
-        grid, low, high, some = (
-            self.grid,
-            float(lows.min()),
-            float(highs.max()),
-            thinned(x, axis, turn),
-        )
+        grid, some = self.grid, thinned(x, axis, turn)
+        low, high = float(lows.min()), float(highs.max())
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.count += x.size
         if low < (edge := grid.low - grid.scale / 2):

@@ -1,4 +1,4 @@
-"""Rewrites an Einsum that is a dense layer as a MatMul, which has integer kernels."""
+"""Reads Einsum equations, and rewrites a dense layer's as a MatMul, which has integer kernels."""
 
 from __future__ import annotations
 
@@ -9,6 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.graph.editing import Editor, constant_of, is_constant, is_float, operand, rank_of
+
+
+def spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str | None]:
+    """The terms and the result, with digits for the axes that `...` stands for."""
+    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
+    terms, widest = [], ""
+    for term, rank in zip(inputs.split(","), ranks, strict=True):
+        hidden = string.digits[: rank - len(term) + 3][::-1] if "..." in term else ""
+        terms.append(term.replace("...", hidden))
+        widest = max(widest, hidden, key=len)
+    return terms, result.replace("...", widest) if arrow else None
 
 
 def make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
@@ -22,8 +33,8 @@ def make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
     x, kernel, terms = operand(node, data), constant_of(node.inputs[weights]), given.split(",")
     left, right = terms[data], terms[weights]
     if "..." in left and (rank := rank_of(x)) is not None:
-        hidden = string.digits[: rank - len(left) + 3]
-        left, result = left.replace("...", hidden), result.replace("...", hidden)
+        (left,), spelled = spelled_out(f"{left}->{result}", [rank])
+        result = spelled or ""
     kept = "".join(letter for letter in left if letter not in right)
     summed, made = left[len(kept) :], result[len(kept) :]
     is_dense = (left, result) == (kept + summed, kept + made) and kept and summed and made

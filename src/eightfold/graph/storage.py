@@ -15,13 +15,12 @@ from eightfold.data import InputSpec
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
+from eightfold.graph.weights import LAYOUTS
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 DEEPEST_NESTING = 24
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
-
-_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 
 _FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
 _OTHER_FORMATS = {
@@ -160,7 +159,7 @@ def _check_structure(graph: ir.Graph, name: str, depth: int = 0) -> None:
     if depth > DEEPEST_NESTING:
         raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
     for node in graph:
-        if operator_of(node) in _WITH_WEIGHTS and None in (input_of(node, 0), input_of(node, 1)):
+        if operator_of(node) in LAYOUTS and None in (input_of(node, 0), input_of(node, 1)):
             raise ModelError(
                 f"{name} is not valid ONNX: the {node.op_type} {node.name!r} lacks an input."
             )

@@ -24,7 +24,7 @@ class Weights:
 
     @staticmethod
     def of(node: ir.Node) -> Weights | None:
-        locate = _LAYOUTS.get(operator_of(node))
+        locate = LAYOUTS.get(operator_of(node))
         weights = locate(node) if locate else None
         if weights is None or not is_float(weights.value) or weights.value.const_value is None:
             return None
@@ -98,7 +98,7 @@ def _embedding(node: ir.Node) -> Weights | None:
     return weights if is_wide else None
 
 
-_LAYOUTS: dict[str, Callable[[ir.Node], Weights | None]] = {
+LAYOUTS: dict[str, Callable[[ir.Node], Weights | None]] = {
     "Conv": lambda node: Weights(node, 1, 0),
     "ConvTranspose": lambda node: Weights(node, 1, 1),
     "Gemm": _gemm,

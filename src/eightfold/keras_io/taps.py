@@ -14,9 +14,7 @@ import keras
 from keras import activations, layers, ops
 
 from eightfold.keras_io import internals
-from eightfold.keras_io.calls import (
-    own_call,
-)
+from eightfold.keras_io.calls import own_call
 
 Tap = Callable[[str, Any], Any]
 """Takes a point, such as `input:0`, `output:0`, `weight:kernel` or `gate`, and its tensor."""

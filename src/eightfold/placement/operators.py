@@ -6,13 +6,7 @@ from enum import Enum
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import (
-    is_constant,
-    is_float,
-    operator_of,
-    rank_of,
-    reduced_axes,
-)
+from eightfold.graph.editing import is_constant, is_float, operator_of, rank_of, reduced_axes
 
 
 class Role(Enum):

@@ -6,13 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import (
-    name_of,
-    operand,
-    operator_of,
-    rank_of,
-    sole_consumer,
-)
+from eightfold.graph.editing import name_of, operand, operator_of, rank_of, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.plan import Layer, Plan
 from eightfold.refinement.record import Rewriter

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -166,15 +167,25 @@ class Problem:
     def best(self) -> Choice:
         """Bursts in the calibration data show how often new data will bring more of them."""
         bursts = _NEXT_BURST * self.channels.bursts()
-        energy = np.sum([reader.energy for reader in self.readers], axis=0)
 
         def with_risk(reserve: float) -> Choice:
             choice = self._best_with(reserve)
-            clipped = energy @ np.square(np.maximum(bursts - reserve, 0)) / self.channels.count
+            excess = np.maximum(bursts - reserve, 0)
+            clipped = self._energy @ np.square(excess) / self.channels.count
             return replace(choice, risk=12 * float(clipped))
 
         choices = map(with_risk, np.unique(np.multiply(_RESERVES, bursts.max())))
         return min(choices, key=lambda choice: choice.noise + choice.risk)
+
+    @cached_property
+    def _energy(self) -> Array:
+        """How much of each channel's noise reaches the outputs of all the readers."""
+        return np.asarray(np.sum([reader.energy for reader in self.readers], axis=0))
+
+    @cached_property
+    def _peaks(self) -> Array:
+        """The largest weight that reads each channel."""
+        return _floored(np.max([r.peaks.max(axis=1).ravel() for r in self.readers], axis=0))
 
     def _best_with(self, reserve: float) -> Choice:
         roomy = self.channels.with_room(self.ceiling, reserve)
@@ -184,11 +195,10 @@ class Problem:
 
     def _sizes(self, reach: Array) -> Iterator[Array]:
         """Candidates for what to divide each channel by, up to a common factor."""
-        peaks = _floored(np.max([r.peaks.max(axis=1).ravel() for r in self.readers], axis=0))
+        peaks, energy = self._peaks, _floored(self._energy)
         for strength in _STRENGTHS:
             yield reach**strength / peaks ** (1 - strength)
         # These shrink only the widest channels, and give the rest what suits the weights.
-        energy = _floored(np.sum([reader.energy for reader in self.readers], axis=0))
         bases = [np.ones_like(reach), (_floored(self.channels.variance) / energy) ** 0.25]
         if self.maker:
             bases.append(np.sqrt(_floored(self.maker.steps) / peaks))

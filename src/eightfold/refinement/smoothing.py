@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.arithmetic import Array
+from eightfold.arithmetic import Array, peaks
 from eightfold.calibration.scales import weighted_layers
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
@@ -165,8 +165,8 @@ class _Smoother:
         if not site or site.format.per_channel or not moments or not moments.lows.size:
             return None
         rows = layer.rows()
-        peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1)) / site.format.highest
-        return Maker(peaks, float(Channels.of(moments).variance.mean()) * rows.shape[1])
+        steps = peaks(rows.T) / site.format.highest
+        return Maker(steps, float(Channels.of(moments).variance.mean()) * rows.shape[1])
 
 
 def _times(moments: Moments, gain: Array) -> Moments:

@@ -10,11 +10,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array
 from eightfold.calibration.scales import weighted_layers
 from eightfold.calibration.windows import geometry
-from eightfold.graph.editing import (
-    name_of,
-    operand,
-    sole_consumer,
-)
+from eightfold.graph.editing import name_of, operand, sole_consumer
 from eightfold.graph.emit.codes import code_rows
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights

@@ -39,14 +39,15 @@ class Distance:
         )
         self.signal += float(np.square(a).sum())
         self.noise += float(np.square(a - b).sum())
-        self.other_signal += float(np.square(b).sum())
-        norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-        cosines = np.where(
-            norms > 0, (a * b).sum(axis=1) / np.maximum(norms, 1e-300), (a == b).all(1)
-        )
         if a.shape[1] > 1:
+            norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+            cosines = np.where(
+                norms > 0, (a * b).sum(axis=1) / np.maximum(norms, 1e-300), (a == b).all(1)
+            )
             self.cosines += float(cosines.sum())
             self.rows += len(a)
+        else:
+            self.other_signal += float(np.square(b).sum())
         for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
             self._add_slices(expected, actual, axis)
 

@@ -12,11 +12,7 @@ from eightfold.config import QuantConfig, toml
 from eightfold.errors import ModelError
 from eightfold.keras_io import internals
 from eightfold.keras_io.calls import Address, walk
-from eightfold.training.quantizers import (
-    ActivationQuantizer,
-    Group,
-    Surroundings,
-)
+from eightfold.training.quantizers import ActivationQuantizer, Group, Surroundings
 from eightfold.training.wiring import Replacement, Wiring, make_replacement
 
 

@@ -16,14 +16,8 @@ from eightfold.keras_io import internals
 from eightfold.keras_io.calls import is_intercepted, training_step, walk
 from eightfold.keras_io.copying import CopiedWithModel, copy_model
 from eightfold.keras_io.signature import Signature
-from eightfold.training.description import (
-    describe_wiring,
-    rebuild_wiring,
-)
-from eightfold.training.quantizers import (
-    ActivationQuantizer,
-    WeightQuantizer,
-)
+from eightfold.training.description import describe_wiring, rebuild_wiring
+from eightfold.training.quantizers import ActivationQuantizer, WeightQuantizer
 from eightfold.training.wiring import Wiring
 
 FORMAT_VERSION = 1

@@ -16,11 +16,7 @@ from eightfold.keras_io.calls import Interceptor, own_call
 from eightfold.keras_io.copying import CopiedWithModel
 from eightfold.keras_io.taps import Tap, opened, tapped
 from eightfold.placement.targets import target_named
-from eightfold.training.quantizers import (
-    ActivationQuantizer,
-    WeightQuantizer,
-    current_target,
-)
+from eightfold.training.quantizers import ActivationQuantizer, WeightQuantizer, current_target
 
 _inside_replacement = threading.local()
 

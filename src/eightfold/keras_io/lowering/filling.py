@@ -7,14 +7,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from eightfold.keras_io.lowering.elementwise import (
-    builder_for,
-    cast,
-    exported_type,
-)
-from eightfold.keras_io.lowering.shapes import (
-    broadcast_to,
-)
+from eightfold.keras_io.lowering.elementwise import builder_for, cast, exported_type
+from eightfold.keras_io.lowering.shapes import broadcast_to
 from eightfold.keras_io.registry import OPERATIONS, lowers
 from eightfold.keras_io.tensor import Tensor, Untraceable, as_array, builder_of
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from eightfold.graph.einsum import spelled_out
 from eightfold.keras_io.lowering.elementwise import builder_for, cast
 from eightfold.keras_io.lowering.shapes import reshape
 from eightfold.keras_io.registry import lowers
@@ -51,7 +52,7 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
 @lowers("einsum")
 def einsum(subscripts: str, *operands: Any, **_: Any) -> Tensor:
     builder = builder_for(operands)
-    terms, result = _spelled_out(subscripts, [len(x.shape) for x in operands])
+    terms, result = spelled_out(subscripts, [len(x.shape) for x in operands])
     if len(terms) == 2 and result is not None:
         if not builder_of(operands[0]):
             terms, operands = terms[::-1], operands[::-1]
@@ -59,17 +60,6 @@ def einsum(subscripts: str, *operands: Any, **_: Any) -> Tensor:
         if all(len(set(t)) == len(t) for t in terms) and all(letters.count(c) > 1 for c in letters):
             return _contraction(operands[0], operands[1], terms[0], terms[1], result)
     return builder.node("Einsum", *operands, equation=subscripts)[0]
-
-
-def _spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str | None]:
-    """The terms and the result, with digits for the axes that `...` stands for."""
-    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
-    terms, widest = [], ""
-    for term, rank in zip(inputs.split(","), ranks, strict=True):
-        hidden = string.digits[: rank - len(term) + 3][::-1] if "..." in term else ""
-        terms.append(term.replace("...", hidden))
-        widest = max(widest, hidden, key=len)
-    return terms, result.replace("...", widest) if arrow else None
 
 
 def _contraction(x: Tensor, y: Any, left: str, right: str, result: str) -> Tensor:

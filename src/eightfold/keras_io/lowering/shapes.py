@@ -11,13 +11,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from eightfold.keras_io.lowering.elementwise import (
-    aligned,
-    builder_for,
-    cast,
-    common_type,
-    unary,
-)
+from eightfold.keras_io.lowering.elementwise import aligned, builder_for, cast, common_type, unary
 from eightfold.keras_io.registry import OPERATIONS, lowers
 from eightfold.keras_io.tensor import Size, Tensor, Untraceable, as_array, builder_of, samples_of
 
