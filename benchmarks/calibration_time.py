@@ -27,17 +27,11 @@ def with_onnxruntime(model: Path, batches: list[dict], output: Path) -> None:
     """Its advised pre-processing is left out, which only favours it."""
     from onnxruntime import quantization as q
 
-    class Reader(q.CalibrationDataReader):
-        remaining = iter(batches)
-
-        def get_next(self):
-            return next(self.remaining, None)
-
     with contextlib.redirect_stdout(io.StringIO()):
         q.quantize_static(
             model,
             output,
-            Reader(),
+            samples.ort_reader(batches),
             per_channel=True,
             activation_type=q.QuantType.QUInt8,
             calibrate_method=q.CalibrationMethod.Percentile,

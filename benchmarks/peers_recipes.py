@@ -2,10 +2,13 @@
 
 import importlib
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import onnx
+import samples
 from peers_cases import CASES
 
 
@@ -15,23 +18,25 @@ def _with_per_channel_opset(source: Path) -> onnx.ModelProto:
     return model if opset >= 13 else onnx.version_converter.convert_version(model, 13)
 
 
+@contextmanager
+def _pre_processed(source: Path) -> Iterator[Path]:
+    from onnxruntime.quantization import quant_pre_process
+
+    with tempfile.TemporaryDirectory() as folder:
+        prepared = Path(folder, "prepared.onnx")
+        quant_pre_process(source, prepared, skip_symbolic_shape=True)
+        yield prepared
+
+
 def ort_best(source: Path, batches: list[dict], output: Path, is_transformer: bool) -> None:
     """Pre-processing, then Q/DQ with per-channel int8 weights, uint8 activations and MinMax."""
     from onnxruntime import quantization as q
 
-    class Reader(q.CalibrationDataReader):
-        remaining = iter(batches)
-
-        def get_next(self):
-            return next(self.remaining, None)
-
-    with tempfile.TemporaryDirectory() as folder:
-        prepared = Path(folder, "prepared.onnx")
-        q.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    with _pre_processed(source) as prepared:
         q.quantize_static(
             prepared,
             output,
-            Reader(),
+            samples.ort_reader(batches),
             quant_format=q.QuantFormat.QDQ,
             per_channel=True,
             activation_type=q.QuantType.QUInt8,
@@ -43,9 +48,7 @@ def ort_dynamic(source: Path, batches: list[dict], output: Path, is_transformer:
     """Per-channel weights. Convolutions stay float, since ConvInteger is slower than they are."""
     from onnxruntime import quantization as q
 
-    with tempfile.TemporaryDirectory() as folder:
-        prepared = Path(folder, "prepared.onnx")
-        q.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    with _pre_processed(source) as prepared:
         operators = ["MatMul", "Gemm", "Gather"]
         q.quantize_dynamic(prepared, output, op_types_to_quantize=operators, per_channel=True)
 

@@ -32,3 +32,16 @@ def tokenized(tokenizer: str, texts: list[str], inputs: list[str], size: int = 8
     options = {"padding": True, "truncation": True, "return_tensors": "np", **options}
     batches = (encode(texts[at : at + size], **options) for at in range(0, len(texts), size))
     return [{name: batch[name].astype(np.int64) for name in inputs} for batch in batches]
+
+
+def ort_reader(batches: list[dict]):
+    """`batches`, as ONNX Runtime's quantizer reads them."""
+    from onnxruntime.quantization import CalibrationDataReader
+
+    class Reader(CalibrationDataReader):
+        remaining = iter(batches)
+
+        def get_next(self):
+            return next(self.remaining, None)
+
+    return Reader()
