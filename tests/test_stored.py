@@ -13,7 +13,7 @@ import pytest
 import eightfold as ef
 from eightfold.placement.written import stored_plan
 from tests.keras_support import outputs_of
-from tests.support import Graph, float_kernels, run, sqnr
+from tests.support import Graph, float_kernels, normal, run, sqnr
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)
@@ -36,6 +36,15 @@ def test_qat_model(folder, recorded):
     assert sqnr(recorded["qat_outputs"], run(result, recorded["images"])) > 35
     assert float_kernels(result) == 0
     assert int(qat.optimizer.iterations.numpy()) == 2
+
+
+@pytest.mark.keras
+def test_qat_weights(folder, recorded):
+    qat = ef.load_qat(folder / "qat.keras", compile=False)
+    for weight in qat.weights:
+        weight.assign(np.ones(weight.shape, "f"))
+    qat.load_weights(folder / "qat.weights.h5")
+    assert sqnr(recorded["qat_outputs"], outputs_of(qat, recorded["images"])[0]) > 35
 
 
 @pytest.mark.parametrize("name", ["statistics.npz", "statistics-v2.npz"])
@@ -69,6 +78,20 @@ def test_quantized_file_in_the_debugger(folder, recorded):
     debugger = ef.QuantizationDebugger(files[0], recorded["x"], quantized_model=files[1])
     debugger.run()
     assert debugger.ranking()[0].name == "conv1"
+
+
+def test_record_of_rewrites(folder):
+    source, file = folder / "rewrites-float.onnx", folder / "rewrites-int8.onnx"
+    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
+    assert {name for name, _ in json.loads(metadata["eightfold.rewrites"])["steps"]} == {
+        *("multiply_patches", "rescale", "select_token"),
+        *("transpose_early", "unflatten_softmax", "unroll_rows"),
+    }
+    data = {"photo": normal(16, 96, 96, 3), "icon": normal(16, 3, 8, 8)}
+    debugger = ef.QuantizationDebugger(source, data, quantized_model=file)
+    assert debugger.verdict().healthy and not debugger.verdict().notes
+    for layer in ("stem", "patch", "up", "down"):
+        assert 40 < debugger.layer_statistics[layer]["weight_sqnr"] < 45
 
 
 def test_tfrecord(folder, recorded):
