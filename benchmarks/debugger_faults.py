@@ -14,13 +14,13 @@ import samples
 
 import eightfold as ef
 from eightfold import stages
+from eightfold.analysis.metrics import Fidelity
+from eightfold.backends.prediction import predictor
 from eightfold.calibration.collect import Watchlist, collect
 from eightfold.data import Dataset
 from eightfold.graph.storage import inputs_of
 from eightfold.models import open_float
 from eightfold.quanters import AUTO, Auto, FixedRange
-from eightfold.runtime.fidelity import Fidelity
-from eightfold.runtime.prediction import predictor
 
 FAULT_DB, HARMLESS_DB = 3.0, 0.5
 KINDS = ("4-bit weights", "narrow range", "wide range")

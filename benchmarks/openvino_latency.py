@@ -18,10 +18,10 @@ import peers_recipes
 import samples
 
 import eightfold as ef
+from eightfold.analysis.timing import interleaved_medians
 from eightfold.arithmetic import decibels
+from eightfold.backends.openvino import OpenVinoSession
 from eightfold.graph.storage import read_onnx
-from eightfold.runtime.openvino_session import OpenVinoSession
-from eightfold.runtime.timing import interleaved_medians
 
 
 def files_of(name: str, data: Path) -> dict[str, Path]:

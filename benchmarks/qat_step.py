@@ -12,8 +12,8 @@ import numpy as np
 from keras import layers
 
 import eightfold as ef
+from eightfold.analysis.timing import interleaved_medians
 from eightfold.quanters import LearnedStep
-from eightfold.runtime.timing import interleaved_medians
 
 
 def small_resnet():

@@ -28,11 +28,11 @@ def names(items) -> str:
 
 
 def page() -> str:
-    from eightfold.keras_io import lowering
-    from eightfold.keras_io.registry import LAYERS, OPERATIONS
+    from eightfold.frontends.keras import lowering
+    from eightfold.frontends.keras.qat.quantizers import default_layer_mapping
+    from eightfold.frontends.keras.registry import LAYERS, OPERATIONS
     from eightfold.placement.operators import OPERATORS
     from eightfold.placement.targets import TARGETS
-    from eightfold.training.quantizers import default_layer_mapping
 
     own = {
         cls: entry

@@ -26,10 +26,8 @@ SIGNATURES = {
     "QuantConfig": "activation=Auto(), weight=Auto(), *, target='onnxruntime', effort='default', "
     "integer_io=False, float16=False, min_weight_elements=0, calibration_share=1.0",
     "QuantConfig.add_layer_config": "self, layer, activation=None, weight=None, *, inputs=None",
-    "QuantConfig.add_name_config": "self, layer_name, activation=None, weight=None, *, "
-    "inputs=None",
-    "QuantConfig.add_type_config": "self, layer_type, activation=None, weight=None, *, "
-    "inputs=None",
+    "QuantConfig.add_name_config": "self, layer_name, activation=None, weight=None, *, inputs=None",
+    "QuantConfig.add_type_config": "self, layer_type, activation=None, weight=None, *, inputs=None",
     "QuantConfig.add_qat_layer_mapping": "self, source, target",
     "QuantConfig.add_customized_leaf": "self, layer_type",
     "QuantConfig.details": "self, model=None",
@@ -110,8 +108,7 @@ NAMES = {
     "compat.tensorflow_quantization.custom_qdq_cases": "ResidualConnectionQDQCase BNQDQCase "
     "MaxPoolQDQCase ResNetV1QDQCase ResNetV2QDQCase MobileNetQDQCase EfficientNetQDQCase "
     "InceptionQDQCase",
-    "compat.tensorflow_quantization.quantize_wrapper_base": "BaseQuantizeWrapper "
-    "NO_WEIGHT_LAYERS",
+    "compat.tensorflow_quantization.quantize_wrapper_base": "BaseQuantizeWrapper NO_WEIGHT_LAYERS",
     "compat.tensorflow_quantization.quantize_wrappers": "BaseQuantizeWrapper "
     "DISABLED_LAYER_QUANTIZATION_DEFAULT WeightedBaseQuantizeWrapper "
     "NonWeightedBaseQuantizeWrapper NonWeightedBaseQuantizeWrapperForMultipleInputs "

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import eightfold as ef
-from eightfold.placement.written import stored_plan
+from eightfold.graph.qdq.reader import stored_plan
 from tests.keras_support import outputs_of
 from tests.support import Graph, float_kernels, normal, run, sqnr
 

@@ -12,6 +12,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from eightfold import qat as qat
     from eightfold import quanters as quanters
+    from eightfold.analysis.verification import Verification as Verification
     from eightfold.config import QuantConfig as QuantConfig
     from eightfold.config import SingleLayerConfig as SingleLayerConfig
     from eightfold.data.photos import PhotoFolder as PhotoFolder
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from eightfold.debugging import QuantizationDebugOptions as QuantizationDebugOptions
     from eightfold.errors import EightfoldError as EightfoldError
     from eightfold.errors import EightfoldWarning as EightfoldWarning
-    from eightfold.keras_io.registry import register_lowering as register_lowering
+    from eightfold.frontends.keras.registry import register_lowering as register_lowering
     from eightfold.pipeline import collect_statistics as collect_statistics
     from eightfold.pipeline import convert as convert
     from eightfold.pipeline import export_float as export_float
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from eightfold.plan import Plan as Plan
     from eightfold.quanters import AUTO as AUTO
     from eightfold.result import QuantizedModel as QuantizedModel
-    from eightfold.runtime.verification import Verification as Verification
     from eightfold.statistics import Statistics as Statistics
     from eightfold.tuning import TunedModel as TunedModel
     from eightfold.tuning import tune as tune
@@ -50,12 +50,12 @@ _EXPORTS = {
     "TfRecordRepresentativeDatasetSaver",
     "debugging": "QuantizationDebugOptions QuantizationDebugger",
     "errors": "EightfoldError EightfoldWarning",
-    "keras_io.registry": "register_lowering",
+    "frontends.keras.registry": "register_lowering",
     "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
     "plan": "Plan",
     "quanters": "AUTO",
     "result": "QuantizedModel",
-    "runtime.verification": "Verification",
+    "analysis.verification": "Verification",
     "statistics": "Statistics",
     "tuning": "TunedModel tune",
 }

@@ -63,7 +63,7 @@ class Format:
         return " ".join([name, *(trait for trait, holds in traits.items() if holds)])
 
 
-def parameters(low: Any, high: Any, format: Format, xp: Any = np) -> tuple[Any, Any]:
+def qparams(low: Any, high: Any, format: Format, xp: Any = np) -> tuple[Any, Any]:
     """The scale and zero point whose codes cover `low..high` and hold zero exactly."""
     low, high = xp.minimum(low, 0.0), xp.maximum(high, 0.0)
     if format.symmetric:

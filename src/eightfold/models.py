@@ -14,10 +14,10 @@ import onnx_ir as ir
 
 from eightfold.data import Source
 from eightfold.errors import ModelError, import_extra
+from eightfold.frontends.saved_model import SavedModel, is_saved_model
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.simplify import normalize
 from eightfold.graph.storage import read_onnx
-from eightfold.saved_model import SavedModel, is_saved_model
 
 
 def keras_part(module: str) -> ModuleType:
@@ -40,7 +40,7 @@ def is_keras(model: Any) -> bool:
 def is_qat(model: Any) -> bool:
     """Whether an open model was trained with quantization."""
     is_open = is_keras(model) and not isinstance(model, str | os.PathLike)
-    return is_open and isinstance(model, keras_part("training.model").QatModel)
+    return is_open and isinstance(model, keras_part("frontends.keras.qat.model").QatModel)
 
 
 def open_keras(model: Any, safe_mode: bool = True) -> Any:
@@ -52,7 +52,7 @@ def open_keras(model: Any, safe_mode: bool = True) -> Any:
             f"This needs a Keras 3 model or a .keras file, not {_describe(model)}. "
             "Use `quantize` for an ONNX model."
         )
-    return keras_part("training.saving").open_model(model, safe_mode=safe_mode)
+    return keras_part("frontends.keras.qat.saving").open_model(model, safe_mode=safe_mode)
 
 
 def open_onnx(model: Any, source: Source | None = None) -> ir.Model:
@@ -75,7 +75,9 @@ def open_onnx(model: Any, source: Source | None = None) -> ir.Model:
 def open_float(model: Any, source: Source | None = None) -> FloatGraph:
     """The model as a normalized float graph. `source` gives a subclassed model its shapes."""
     if is_keras(model):
-        graph: FloatGraph = keras_part("training.convert").float_graph(open_keras(model), source)
+        graph: FloatGraph = keras_part("frontends.keras.qat.convert").float_graph(
+            open_keras(model), source
+        )
         return graph
     opened = open_onnx(model)
     before = FloatGraph.from_onnx(opened)

@@ -11,6 +11,8 @@ from typing import Any
 import onnx_ir as ir
 
 from eightfold import stages
+from eightfold.analysis.measure import measure
+from eightfold.analysis.verification import Verification
 from eightfold.calibration.collect import Watchlist, collect
 from eightfold.config import QuantConfig
 from eightfold.config.resolution import Resolver
@@ -18,14 +20,12 @@ from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
 from eightfold.errors import ConfigError, DataError, ModelError
 from eightfold.files import PathLike, check_writable
+from eightfold.graph.qdq.reader import stored_plan
 from eightfold.graph.simplify import quantized_node
 from eightfold.graph.storage import inputs_of, write_onnx
 from eightfold.models import is_keras, is_qat, keras_part, open_float, open_keras, open_onnx
 from eightfold.placement.targets import target_named
-from eightfold.placement.written import stored_plan
 from eightfold.result import QuantizedModel
-from eightfold.runtime.measure import measure
-from eightfold.runtime.verification import Verification
 from eightfold.statistics import Statistics
 
 _log = logging.getLogger(__name__)
@@ -85,7 +85,9 @@ def prepare_qat(
     """
     settings = settled(config, target=target)
     source = _calibration_source(data, settings)
-    return keras_part("training.prepare").prepare(open_keras(keras_model), source, settings)
+    return keras_part("frontends.keras.qat.prepare").prepare(
+        open_keras(keras_model), source, settings
+    )
 
 
 def load_qat(
@@ -96,12 +98,16 @@ def load_qat(
     safe_mode: bool = True,
 ) -> Any:
     """Load a saved QAT model. The arguments are those of `keras.saving.load_model`."""
-    return keras_part("training.saving").load_qat(path, custom_objects, compile, safe_mode)
+    return keras_part("frontends.keras.qat.saving").load_qat(
+        path, custom_objects, compile, safe_mode
+    )
 
 
 def convert(qat: Any) -> QuantizedModel:
     """Export a QAT model, or the path of one, with the scales that it was trained with."""
-    source, graph, plan, config = keras_part("training.convert").read_back(open_keras(qat))
+    source, graph, plan, config = keras_part("frontends.keras.qat.convert").read_back(
+        open_keras(qat)
+    )
     return stages.finish(stages.Draft(source, graph, plan, config))
 
 
@@ -129,7 +135,7 @@ def verify(
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
     result = measure(reference, quantized, source, chosen)
     if is_qat(float_model):
-        steps = keras_part("training.agreement").steps_apart
+        steps = keras_part("frontends.keras.qat.agreement").steps_apart
         return replace(
             result, steps_from_training=steps(float_model, reference, quantized, source, chosen)
         )

@@ -53,13 +53,15 @@ class Site:
         return "{}[input {}]".format(*self.edges[0]) if self.edges else self.tensor
 
     @property
-    def parameters(self) -> tuple[Array, Array]:
+    def qparams(self) -> tuple[Array, Array]:
         """The scale and the zero point, which calibration or training has filled in."""
         if self.scale is None or self.zero_point is None:
             raise ModelError(f"The site {self.name!r} has no scale: it was not calibrated.")
         return self.scale, self.zero_point
 
-    def with_parameters(self, scale: Any, zero_point: Any) -> Site:
+    parameters = qparams
+
+    def with_qparams(self, scale: Any, zero_point: Any) -> Site:
         scale = np.asarray(scale, np.float32)
         zero_point = np.broadcast_to(zero_point, scale.shape).astype(self.format.storage)
         return replace(self, scale=scale, zero_point=zero_point)
@@ -131,7 +133,7 @@ class Plan:
             if stored_as is not None:
                 values = stored_as.get(site.name)
             elif site.scale is not None:
-                values = [array.tolist() for array in site.parameters]
+                values = [array.tolist() for array in site.qparams]
             index = formats.index(site.format)
             rows.append(
                 [
@@ -172,7 +174,7 @@ class Plan:
                 site = Site(kind, tensor, formats[index], layer, edges, group, rule)
                 if values and initializers is not None:
                     values = [initializers[stored] if stored else 0 for stored in values]
-                sites.append(site.with_parameters(*values) if values else site)
+                sites.append(site.with_qparams(*values) if values else site)
             layers = tuple(Layer(*row) for row in document["layers"])
             return cls(document["target"], tuple(sites), layers)
         except EightfoldError:

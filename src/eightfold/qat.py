@@ -14,7 +14,7 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    keras_part("training.model")  # Chooses a backend, or names the missing extra.
+    keras_part("frontends.keras.qat.model")  # Chooses a backend, or names the missing extra.
 
-from eightfold.training.controls import Freeze, float_layers, freeze, set_enabled
-from eightfold.training.quantizers import ActivationQuantizer, WeightQuantizer
+from eightfold.frontends.keras.qat.controls import Freeze, float_layers, freeze, set_enabled
+from eightfold.frontends.keras.qat.quantizers import ActivationQuantizer, WeightQuantizer

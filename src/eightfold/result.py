@@ -10,17 +10,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from eightfold.analysis.measure import measure
+from eightfold.analysis.verification import Verification
 from eightfold.arithmetic import Array
+from eightfold.backends.integer_io import IntegerIO
 from eightfold.config import QuantConfig
 from eightfold.data import Dataset, to_numpy
 from eightfold.files import PathLike, check_writable
+from eightfold.graph.session import UNFUSED, Session
 from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto, write_onnx
 from eightfold.placement.targets import target_named
 from eightfold.plan import Plan
-from eightfold.runtime.integer_io import IntegerIO
-from eightfold.runtime.measure import measure
-from eightfold.runtime.session import UNFUSED, Session
-from eightfold.runtime.verification import Verification
 
 
 class QuantizedModel:

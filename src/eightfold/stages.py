@@ -6,25 +6,24 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
+from eightfold.algorithms.bias_correction import correct_biases
+from eightfold.algorithms.gptq import gptq
+from eightfold.algorithms.patch_embedding import patches_to_matmul
+from eightfold.algorithms.qparams import scale_activations, scale_weights
+from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
+from eightfold.algorithms.smooth_quant import smooth
+from eightfold.algorithms.speed import speed_up
 from eightfold.calibration.collect import Watchlist, collect
-from eightfold.calibration.scales import scale_activations, scale_weights
 from eightfold.config import QuantConfig
 from eightfold.config.resolution import Resolver
 from eightfold.data import Dataset
 from eightfold.errors import DataError
-from eightfold.graph.emit import emit
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
+from eightfold.graph.qdq import emit
 from eightfold.placement.place import place
 from eightfold.placement.targets import target_named
 from eightfold.plan import Plan
-from eightfold.refinement.bias_correction import correct_biases
-from eightfold.refinement.patches import unround_patch_embeddings
-from eightfold.refinement.ranges import with_least_error_ranges
-from eightfold.refinement.rounding import compensate
-from eightfold.refinement.short_kernels import fit_short_kernels
-from eightfold.refinement.smoothing import smooth
-from eightfold.refinement.speed import speed_up
 from eightfold.result import QuantizedModel
 from eightfold.statistics import Statistics
 
@@ -84,18 +83,18 @@ def calibrate(draft: Draft, statistics: Statistics, dataset: Dataset | None = No
     if is_refined:
         plan, statistics = smooth(graph, plan, statistics, equalize=is_high)
     if is_high:
-        plan = with_least_error_ranges(graph, plan, statistics)
+        plan = choose_mse_ranges(graph, plan, statistics)
     integer_bias = target_named(config.target).encoding.integer_bias
     plan = scale_activations(plan, statistics, config.float16)
     plan = scale_weights(graph, plan, integer_bias, config.float16)
     if is_refined:
-        plan = fit_short_kernels(graph, plan, config.float16)
+        plan = search_weight_scales(graph, plan, config.float16)
         if is_high and dataset is not None:
-            compensate(graph, plan, statistics, dataset)
+            gptq(graph, plan, statistics, dataset)
         elif is_high:
             _log.warning("With no data, high effort rounds each weight to its nearest code.")
         correct_biases(graph, plan, statistics)
-        plan = unround_patch_embeddings(graph, plan)
+        plan = patches_to_matmul(graph, plan)
     return Draft(draft.source, graph, plan, config)
 
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import eightfold as ef
+from eightfold.algorithms.bias_correction import mean_output
 from eightfold.calibration.covariance import Covariance
 from eightfold.graph.weights import Weights
 from eightfold.models import open_float
-from eightfold.refinement.bias_correction import mean_output
 from tests.support import Graph, model_from, normal, run
 
 CONVOLUTIONS = [

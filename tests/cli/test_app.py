@@ -51,7 +51,7 @@ def test_verbose_shows_the_traceback(eightfold, command):
 
 
 def test_an_unexpected_error_is_not_taken_for_a_missed_threshold(eightfold, monkeypatch):
-    monkeypatch.setattr("eightfold.cli.survey.survey", lambda *_: 1 / 0)
+    monkeypatch.setattr("eightfold.inspection.inspect_model", lambda *_: 1 / 0)
     done = eightfold("inspect model.onnx")
     assert done.status == 2
     assert "ZeroDivisionError" in done.err
@@ -60,7 +60,7 @@ def test_an_unexpected_error_is_not_taken_for_a_missed_threshold(eightfold, monk
 
 
 def test_noise_stays_out_of_the_result(eightfold, monkeypatch):
-    from eightfold.cli.survey import survey
+    from eightfold.inspection import inspect_model
 
     def noisy(*arguments):
         print("chatter")
@@ -69,9 +69,9 @@ def test_noise_stays_out_of_the_result(eightfold, monkeypatch):
         for _ in range(2):
             logging.getLogger("eightfold.part").warning("our warning")
             warnings.warn("our warning", ef.EightfoldWarning, stacklevel=1)
-        return survey(*arguments)
+        return inspect_model(*arguments)
 
-    monkeypatch.setattr("eightfold.cli.survey.survey", noisy)
+    monkeypatch.setattr("eightfold.inspection.inspect_model", noisy)
     done = eightfold("inspect model.onnx --json")
     assert done.json["kind"] == "float"
     assert done.err == "chatter\nWarning: our warning\n"

@@ -8,7 +8,7 @@ import keras
 import pytest
 
 from eightfold.compat import tensorflow_quantization as tq
-from eightfold.training.model import quantizers_in
+from eightfold.frontends.keras.qat.model import quantizers_in
 from tests.support import Graph
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden/nvidia_placement.json").read_text())

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from eightfold.debugging.switchboard import Switchboard
+from eightfold.analysis.sensitivity import SwitchedModel
 from eightfold.quanters import AUTO, Auto, Dynamic, FixedRange
 from tests.debugging.cases import IMAGES, chain, debugged, encoder, planted, rescaled, sentences
 from tests.support import model_from, normal, run, sqnr
@@ -162,8 +162,8 @@ def test_the_ranking_takes_far_less_than_an_evaluation_for_each_layer(monkeypatc
     body = " ".join(f"g{i} = Gemm(t{i}, w{i}) t{i + 1} = Tanh(g{i})" for i in range(depth))
     weights = {f"w{i}": (8, 8) for i in range(depth)}
     debugger = debugged(model_from(f"m (float[N, 8] t0) => (t{depth}) {{{body}}}", **weights), data)
-    runs, original = [], Switchboard._run
-    monkeypatch.setattr(Switchboard, "_run", lambda *given: runs.append(1) or original(*given))
+    runs, original = [], SwitchedModel._run
+    monkeypatch.setattr(SwitchedModel, "_run", lambda *given: runs.append(1) or original(*given))
     assert len(debugger.ranking()) == depth
     assert len(runs) < depth * len(data) / 5
 

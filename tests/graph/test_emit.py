@@ -4,7 +4,7 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from eightfold.graph.emit import codes
+from eightfold.graph import codes
 from eightfold.plan import METADATA_KEY, Plan
 from tests.support import (
     Graph,

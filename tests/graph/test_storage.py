@@ -11,8 +11,7 @@ import onnx
 import pytest
 
 import eightfold as ef
-from eightfold.graph import storage
-from eightfold.runtime import session
+from eightfold.graph import session, storage
 from tests.support import float_kernels, model_from, normal, residual_network, run, sqnr
 
 X = normal(8, 3, 16, 16)

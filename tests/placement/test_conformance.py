@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 import eightfold as ef
-from eightfold.placement.conformance import violations
+from eightfold.backends.conformance import violations
 from eightfold.placement.targets import TARGETS
 from tests.placement import networks
 from tests.placement.networks import X, network

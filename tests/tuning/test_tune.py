@@ -10,8 +10,8 @@ from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
 from eightfold.graph.storage import inputs_of
 from eightfold.models import open_float
-from eightfold.tuning import candidates, limits
-from eightfold.tuning.costs import float_costs
+from eightfold.tuning import candidates, scoring
+from eightfold.tuning.candidates import float_costs
 from tests.debugging.cases import chain
 from tests.support import float_kernels, model_from, normal, run, sqnr
 
@@ -137,7 +137,7 @@ def test_evaluations_and_time_are_bounded(monkeypatch):
     bounded = ef.tune(stubborn(), ROWS, min_sqnr=150, max_evaluations=2)
     assert (len(bounded.trials), bounded.stopped_by) == (2, "max_evaluations")
     clock = [0.0]
-    monkeypatch.setattr(limits.Limits, "elapsed", property(lambda self: clock[0]))
+    monkeypatch.setattr(scoring.Limits, "elapsed", property(lambda self: clock[0]))
 
     def slow(predict):
         predict(ROWS)

@@ -14,9 +14,9 @@ from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.session import Session
 from eightfold.graph.weights import Weights
 from eightfold.plan import Plan
-from eightfold.runtime.session import Session
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
 
 _log = logging.getLogger(__name__)

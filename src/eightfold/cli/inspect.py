@@ -27,10 +27,10 @@ def inspect(
     For a float model, shows what `quantize` would do with the same options. For another tool's
     file, shows which layers ONNX Runtime runs in integers.
     """
-    from eightfold.cli.survey import survey
+    from eightfold.inspection import inspect_model
 
     settings = inputs.open_config(config, target, exclude=exclude)
-    found = survey(inputs.open_model(model, trust), settings)
+    found = inspect_model(inputs.open_model(model, trust), settings)
     if found.kind != "float" and (
         config or exclude or (target and settings.target != found.target)
     ):

@@ -97,7 +97,7 @@ def _verified(result: Any, samples: Any, qat: Any) -> Any:
 
 
 def _loads(model: Any) -> bool:
-    from eightfold.runtime.session import Session
+    from eightfold.graph.session import Session
 
     try:
         Session(model)

@@ -15,7 +15,7 @@ from eightfold.cli.output import Outcome, summary
 from eightfold.errors import DataError, ModelError, listing
 
 if TYPE_CHECKING:
-    from eightfold.runtime.verification import Verification
+    from eightfold.analysis.verification import Verification
 
 Quantized = Annotated[
     Path,

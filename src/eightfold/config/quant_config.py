@@ -136,7 +136,7 @@ class QuantConfig:
     @property
     def default_qat_layer_mapping(self) -> dict[type, type]:
         """The built-in layer classes whose weights train quantized, and the quantizer they get."""
-        return dict(_upper_layer("training.quantizers").default_layer_mapping())
+        return dict(_upper_layer("frontends.keras.qat.quantizers").default_layer_mapping())
 
     @property
     def qat_layer_mappings(self) -> dict[type, type]:

@@ -17,7 +17,7 @@ from eightfold.data.tfrecord import is_tfrecord
 from eightfold.errors import DataError
 from eightfold.files import read_head
 
-Reader = Callable[[Inputs], Iterator["FromFile"]]
+ReadItems = Callable[[Inputs], Iterator["FromFile"]]
 
 _TFRECORD_NAME = re.compile(r"\.(tf_?rec(ords?)?|tfr|records?)\b", re.IGNORECASE)
 _OTHER_FORMATS = {
@@ -39,7 +39,7 @@ class FromFile:
     path: Path
 
 
-def open_path(path: Path) -> Reader | PhotoFolder:
+def open_path(path: Path) -> ReadItems | PhotoFolder:
     if not path.is_dir():
         return open_files([path])
     files = array_files.visible_files(path)
@@ -49,7 +49,7 @@ def open_path(path: Path) -> Reader | PhotoFolder:
     return partial(_read_folder, path, others)
 
 
-def open_files(paths: Sequence[Path]) -> Reader:
+def open_files(paths: Sequence[Path]) -> ReadItems:
     readers = [(path, _reader_of(path) or _refuse(path)) for path in paths]
 
     def read_all(inputs: Inputs) -> Iterator[FromFile]:

@@ -201,3 +201,10 @@ _KINDS: list[tuple[Callable[[Any], bool], Callable[[Any], Source]]] = [
     (_has("__len__", "__getitem__"), lambda d: Source(lambda _: _indexed(d, len(d)), len(d))),
     (_needs_no_arguments, _from_callable),
 ]
+
+
+def yields_samples(data: Any) -> bool:
+    """As in TFLite, whatever an iterable yields is one sample. Arrays and files hold one a row."""
+    table = data[0] if isinstance(data, tuple) and len(data) == 2 else data
+    is_table = hasattr(table, "shape") or isinstance(table, Mapping)
+    return not (is_table or isinstance(data, str | os.PathLike | PhotoFolder | Source))

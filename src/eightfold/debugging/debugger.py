@@ -7,16 +7,15 @@ import os
 from typing import IO, Any
 
 from eightfold import stages
+from eightfold.analysis.debug_session import DebugSession
+from eightfold.analysis.layer_statistics import LayerStatistics
+from eightfold.analysis.probes import Probes
+from eightfold.analysis.remedies import Finding, with_rules
 from eightfold.config import QuantConfig
 from eightfold.data import Dataset, Source
-from eightfold.debugging.denylists import configured
-from eightfold.debugging.findings import Finding, with_rules
-from eightfold.debugging.options import QuantizationDebugOptions
-from eightfold.debugging.probes import Probes
+from eightfold.data.sources import yields_samples
+from eightfold.debugging.options import QuantizationDebugOptions, configured
 from eightfold.debugging.report import render
-from eightfold.debugging.samples import yields_samples
-from eightfold.debugging.subject import Subject
-from eightfold.debugging.survey import Survey
 from eightfold.debugging.table import write_csv
 from eightfold.debugging.verdict import Verdict, verdict_on
 from eightfold.errors import ConfigError, DataError
@@ -45,7 +44,7 @@ class QuantizationDebugger:
 
     layer_statistics: dict[str, dict[str, float]] | None
     model_statistics: dict[str, float] | None
-    _survey: Survey | None
+    _statistics: LayerStatistics | None
     _ranking: list[Finding] | None
     _verdict: Verdict | None
 
@@ -68,9 +67,9 @@ class QuantizationDebugger:
         options = _checked(debug_options or QuantizationDebugOptions())
         if self._is_given:
             made_with = None if config is None else self._base
-            self._subject = Subject.of(self._float, quantized_model, source, made_with)
+            self._session = DebugSession.of(self._float, quantized_model, source, made_with)
         else:
-            self._subject = self._quantized(configured(self._base, options, self._float))
+            self._session = self._quantized(configured(self._base, options, self._float))
         self.options = options
 
     @property
@@ -86,44 +85,44 @@ class QuantizationDebugger:
                 "denylisted_ops, denylisted_nodes and fully_quantize change how the model is "
                 "quantized, so they cannot apply to a given `quantized_model`. Leave that out."
             )
-        if not self._is_given and config != self._subject.config:
-            self._subject = self._quantized(config)
+        if not self._is_given and config != self._session.config:
+            self._session = self._quantized(config)
         self._options = options
         self._clear()
 
     def run(self) -> None:
         """Measure every layer, and the whole model, in one pass over the data."""
         self._clear()
-        survey = self._subject.survey(self._options, self._whole_batches)
-        fidelity = survey.fidelity
+        statistics = self._session.measure(self._options, self._whole_batches)
+        fidelity = statistics.fidelity
         overall = {
             "sqnr": fidelity.sqnr,
-            "probed_sqnr": survey.probed.sqnr,
+            "probed_sqnr": statistics.probed.sqnr,
             "cosine": fidelity.cosine,
             "top1_agreement": fidelity.agreement.value,
             "float_accuracy": fidelity.float_accuracy.value,
             "quantized_accuracy": fidelity.accuracy.value,
         }
-        self.layer_statistics = {x.name: survey.statistics(x) for x in survey.layers}
+        self.layer_statistics = {x.name: statistics.of(x) for x in statistics.layers}
         known = {name: value for name, value in overall.items() if value is not None}
-        self.model_statistics = known | survey.model_means.values()
-        self._survey = survey
+        self.model_statistics = known | statistics.model_means.values()
+        self._statistics = statistics
 
     def ranking(self) -> list[Finding]:
         """The layers, worst first, by their effect on the model's output."""
         if self._ranking is None:
-            self._ranking = self._subject.rank(self._surveyed())
+            self._ranking = self._session.rank(self._measured())
         return list(self._ranking)
 
     def verdict(self) -> Verdict:
         """Whether the model is healthy, in a sentence."""
         if self._verdict is None:
-            self._verdict = verdict_on(self._subject, self._surveyed(), self.ranking())
+            self._verdict = verdict_on(self._session, self._measured(), self.ranking())
         return self._verdict
 
     def suggested_config(self) -> QuantConfig:
         """The model's config, with the changes that mend every layer that raises an alarm."""
-        return with_rules(self._subject.config, (x.rules for x in self.ranking() if x.alarm))
+        return with_rules(self._session.config, (x.rules for x in self.ranking() if x.alarm))
 
     def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
         """Write the layers' statistics as CSV, to an open text file or to a path."""
@@ -131,11 +130,11 @@ class QuantizationDebugger:
             with atomic_write(file) as draft, draft.open("w", encoding="utf-8", newline="") as text:
                 self.layer_statistics_dump(text)
         else:
-            write_csv(file, self._subject.anatomy, self._options, self.layer_statistics)
+            write_csv(file, self._session.layer_map, self._options, self.layer_statistics)
 
     def report(self) -> str:
         """The report, as one page of HTML that needs no network."""
-        return render(self._surveyed(), self.ranking(), self.verdict(), self._subject.config)
+        return render(self._measured(), self.ranking(), self.verdict(), self._session.config)
 
     def save_report(self, path: PathLike) -> None:
         with atomic_write(path) as draft:
@@ -143,14 +142,14 @@ class QuantizationDebugger:
 
     def get_nondebug_quantized_model(self) -> bytes:
         """The ONNX file under the current options."""
-        return bytes(to_proto(self._subject.quantized).SerializeToString(deterministic=True))
+        return bytes(to_proto(self._session.quantized).SerializeToString(deterministic=True))
 
     def get_debug_quantized_model(self) -> bytes:
         """The same with probes: after its own outputs come each layer's, quantized and float."""
-        return bytes(to_proto(Probes(self._subject.anatomy).model).SerializeToString())
+        return bytes(to_proto(Probes(self._session.layer_map).model).SerializeToString())
 
     def _repr_html_(self) -> str | None:
-        if self._survey is None:
+        if self._statistics is None:
             return None
         # A frame keeps the report's styles and the notebook's apart.
         return (
@@ -158,19 +157,19 @@ class QuantizationDebugger:
             'title="Quantization report" style="width:100%;height:900px;border:0"></iframe>'
         )
 
-    def _quantized(self, config: QuantConfig) -> Subject:
+    def _quantized(self, config: QuantConfig) -> DebugSession:
         result = stages.quantize_graph(self._float, config, self._dataset)
-        return Subject.of(self._float, result, self._dataset.source)
+        return DebugSession.of(self._float, result, self._dataset.source)
 
     def _clear(self) -> None:
         self.layer_statistics = self.model_statistics = None
-        self._survey = self._ranking = self._verdict = None
+        self._statistics = self._ranking = self._verdict = None
 
-    def _surveyed(self) -> Survey:
-        if self._survey is None:
+    def _measured(self) -> LayerStatistics:
+        if self._statistics is None:
             self.run()
-        assert self._survey is not None
-        return self._survey
+        assert self._statistics is not None
+        return self._statistics
 
 
 def _checked(options: QuantizationDebugOptions) -> QuantizationDebugOptions:

@@ -1,14 +1,45 @@
-"""TFLite's debugger options."""
+"""TFLite's debugger options, and its denylists as the rules of a config."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
+
 from eightfold.arithmetic import Array
-from eightfold.errors import ConfigError, listing
+from eightfold.config import QuantConfig
+from eightfold.errors import ConfigError, listing, nearest
+from eightfold.graph.editing import clamp_bounds, is_constant, name_of, sole_consumer
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.weights import Weights
+
+# The TFLite and Keras names of each kind of node, where they are more than a respelling.
+_OTHER_NAMES = {
+    "Add": "ADD_N",
+    "AveragePool": "AVERAGE_POOL_2D AveragePooling1D AveragePooling2D AveragePooling3D",
+    "Clip": "RELU6 RELU_N1_TO_1 RELU_0_TO_1",
+    "Concat": "CONCATENATION Concatenate",
+    "ConvTranspose": "TRANSPOSE_CONV CONV_3D_TRANSPOSE Conv1DTranspose Conv2DTranspose",
+    "Flatten": "RESHAPE",
+    "Gather": "EMBEDDING_LOOKUP Embedding",
+    "GlobalAveragePool": "MEAN GlobalAveragePooling1D GlobalAveragePooling2D",
+    "MatMul": "BATCH_MATMUL",
+    "MaxPool": "MAX_POOL_2D MaxPooling1D MaxPooling2D MaxPooling3D",
+    "Mul": "Multiply",
+    "Pad": "PADV2 MIRROR_PAD ZeroPadding2D",
+    "ReduceMean": "MEAN",
+    "Resize": "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR UpSampling2D",
+    "Sigmoid": "LOGISTIC",
+    "Slice": "STRIDED_SLICE",
+    "Split": "SPLIT_V",
+    "Unsqueeze": "EXPAND_DIMS",
+    "convolution": "CONV_2D CONV_3D Conv1D",
+    "dense": "FULLY_CONNECTED Dense",
+    "depthwise": "DEPTHWISE_CONV_2D DepthwiseConv1D",
+}
 
 
 @dataclass
@@ -49,3 +80,76 @@ class QuantizationDebugOptions:
                 f"The metric dicts have duplicate keys: {listing(repeated)}. Give each metric a "
                 "name of its own."
             )
+
+
+def configured(
+    config: QuantConfig, options: QuantizationDebugOptions, graph: FloatGraph
+) -> QuantConfig:
+    """`config` with the options' denylists as rules."""
+    config = config.replace(integer_io=config.integer_io or bool(options.fully_quantize))
+    paths = [path for name in _names(options.denylisted_ops) for path in _of_kind(name, graph)]
+    paths += [path for name in _names(options.denylisted_nodes) for path in _named(name, graph)]
+    config.add_layer_config(dict.fromkeys(paths), activation=None, weight=None)
+    return config
+
+
+def _names(given: Iterable[Any] | None) -> list[str]:
+    names = [given] if isinstance(given, str | type) else given or []
+    return [name.__name__ if isinstance(name, type) else str(name) for name in names]
+
+
+def _of_kind(kind: str, graph: FloatGraph) -> list[str]:
+    scopes = [scope for chain in graph.layers for scope in chain]
+    if paths := [scope.path for scope in scopes if kind in scope.types]:
+        return paths
+    kinds = {node: list(_kinds_of(node)) for node in graph.graph}
+    nodes = [node for node in kinds if _bare(kind) in map(_bare, kinds[node])]
+    if not nodes:
+        known = {*(t for s in scopes for t in s.types), *(k for ks in kinds.values() for k in ks)}
+        raise ConfigError(
+            f"denylisted_ops names {kind!r}, but the model has no such operator. "
+            f"{nearest(kind, sorted(known))}"
+        )
+    return [path for node in nodes for path in _path_of(node, graph)]
+
+
+def _kinds_of(node: ir.Node) -> Iterator[str]:
+    kind, weights = node.op_type, Weights.of(node)
+    yield kind
+    if weights and kind == "Conv":
+        kind = "depthwise" if weights.groups > 1 and weights.input_channels == 1 else "convolution"
+    elif weights and kind in ("Gemm", "MatMul"):
+        kind = "dense"
+    yield from _OTHER_NAMES.get(kind, "").split()
+
+
+def _bare(name: str) -> str:
+    return name.strip().lower().replace("_", "")
+
+
+def _named(name: str, graph: FloatGraph) -> list[str]:
+    producers = {value.name: node for node in graph.graph for value in node.outputs if value.name}
+    scopes = [scope for chain in graph.layers for scope in chain]
+    paths = _path_of(_host(producers[name]), graph) if name in producers else []
+    if paths := paths or [scope.path for scope in scopes if name in scope.names]:
+        return paths
+    known = {*producers, *(each for scope in scopes for each in scope.names)}
+    raise ConfigError(
+        f"denylisted_nodes names {name!r}, but the model has no such layer or output tensor. "
+        f"{nearest(name, sorted(known))}"
+    )
+
+
+def _host(node: ir.Node) -> ir.Node:
+    """A tensor after a bias, a normalization or a Relu is the output of the layer before them."""
+    inputs = [value for value in node.inputs if value and not is_constant(value)]
+    is_folded = clamp_bounds(node) or node.op_type in ("Add", "BatchNormalization", "Mul")
+    before = inputs[0].producer() if is_folded and len(inputs) == 1 else None
+    if before and sole_consumer(inputs[0]):
+        host = _host(before)
+        return host if Weights.of(host) or clamp_bounds(node) else node
+    return node
+
+
+def _path_of(node: ir.Node, graph: FloatGraph) -> list[str]:
+    return [scope.path for scope in graph.scopes.get(name_of(node), ())[-1:]]

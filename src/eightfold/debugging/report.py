@@ -1,22 +1,27 @@
-"""The report: one page of HTML that works offline."""
+"""The report: one page of HTML that works offline, and the geometry of its SVG charts."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from eightfold import __version__
+from eightfold.analysis.accumulators import ActivationStatistics
+from eightfold.analysis.layer_statistics import LayerStatistics
+from eightfold.analysis.remedies import Finding, with_rules
 from eightfold.config import QuantConfig, toml
-from eightfold.debugging.charts import BARS, HistogramChart, depth_chart, histogram_chart
-from eightfold.debugging.findings import Finding, with_rules
-from eightfold.debugging.survey import Survey
 from eightfold.debugging.verdict import Verdict
 from eightfold.errors import printable
 
 _MOST_CARDS = 3
+BARS = 96
+_HEIGHT = 100
+_HIGHEST_DB = 70.0
 
 
 @dataclass(frozen=True)
@@ -29,26 +34,26 @@ class _Row:
 
 
 def render(
-    survey: Survey, findings: Sequence[Finding], verdict: Verdict, config: QuantConfig
+    statistics: LayerStatistics, findings: Sequence[Finding], verdict: Verdict, config: QuantConfig
 ) -> str:
     ranks = {finding.name: rank for rank, finding in enumerate(findings)}
     rows = []
-    for position, layer in enumerate(survey.layers):
+    for position, layer in enumerate(statistics.layers):
         charts = [
-            ("Output" if rounding is layer.output else "Input", chart)
-            for rounding in survey.ranges_of(layer)
-            if (chart := histogram_chart(survey.ranges[rounding]))
+            ("Output" if pair is layer.output else "Input", chart)
+            for pair in statistics.pairs_of(layer)
+            if (chart := histogram_chart(statistics.pairs[pair]))
         ]
-        charts.sort(key=lambda labelled: labelled[1].tally.rounding.sqnr)
+        charts.sort(key=lambda labelled: labelled[1].seen.error.sqnr)
         rank = ranks[layer.name]
-        rows.append(_Row(position, rank + 1, findings[rank], survey.statistics(layer), charts))
+        rows.append(_Row(position, rank + 1, findings[rank], statistics.of(layer), charts))
     ranked = sorted(rows, key=lambda row: row.rank)
     alarms = [row for row in ranked if row.finding.alarm]
     mended = with_rules(config, (row.finding.rules for row in alarms or ranked[:1]))
     return _template().render(
         verdict=verdict,
-        fidelity=survey.fidelity,
-        samples=survey.samples,
+        fidelity=statistics.fidelity,
+        samples=statistics.samples,
         rows=rows,
         ranked=ranked,
         alarms=alarms,
@@ -86,3 +91,58 @@ def _percent(share: float | None) -> str:
     if share is None or share == 0:
         return "" if share is None else "0%"
     return "<0.01%" if share < 1e-4 else f"{share:.{2 if share < 0.01 else 1}%}"
+
+
+@dataclass(frozen=True)
+class HistogramChart:
+    """A histogram `BARS` wide and 100 high. The range lies from `left` to `right`."""
+
+    path: str
+    left: float
+    right: float
+    low: float
+    high: float
+    seen: ActivationStatistics
+
+
+def histogram_chart(seen: ActivationStatistics) -> HistogramChart | None:
+    qparams, histogram = seen.qparams, seen.histogram()
+    if histogram is None:
+        return None
+    low, high = min(seen.low, qparams.low), max(seen.high, qparams.high)
+    edges = np.linspace(low, high, BARS + 1)
+    below = np.interp(edges, histogram.edges, np.concatenate([[0], histogram.counts.cumsum()]))
+    below[[0, -1]] = 0, histogram.counts.sum()
+    counts = np.diff(below)
+    # The histogram saw only some of the values, but the extremes are exact.
+    for value, count in ((0.0, histogram.zeros), (seen.low, 1), (seen.high, 1)):
+        counts[min(int((value - low) / (high - low) * BARS), BARS - 1)] += count
+    heights = np.rint(np.log1p(counts) / np.log1p(counts.max()) * (_HEIGHT - 4)).astype(int)
+    outline = "".join(f"V{_HEIGHT - height}h1" for height in heights)
+    left, right = (
+        round((end - low) / (high - low) * BARS, 2) for end in (qparams.low, qparams.high)
+    )
+    return HistogramChart(f"M0 {_HEIGHT}{outline}V{_HEIGHT}z", left, right, low, high, seen)
+
+
+@dataclass(frozen=True)
+class DepthChart:
+    """SQNR along the network. A layer is one unit wide, and heights run from 0 to 100."""
+
+    own: list[float]
+    accumulated: str
+    ticks: list[tuple[int, float]]
+
+
+def depth_chart(own: Sequence[float], accumulated: Sequence[float]) -> DepthChart:
+    """A layer that adds no error has no `own` point on the chart: its height is negative."""
+    shown = [value for value in (*own, *accumulated) if value <= _HIGHEST_DB] or [_HIGHEST_DB]
+    bottom = 10 * math.floor(max(min(shown), -30) / 10)
+    top = 10 * math.floor(max(*shown, bottom) / 10) + 10
+
+    def height(value: float) -> float:
+        return round((top - max(value, bottom)) / (top - bottom) * _HEIGHT, 1)
+
+    points = (f"{index + 0.5},{max(height(value), 0)}" for index, value in enumerate(accumulated))
+    ticks = [(value, height(value)) for value in range(bottom, top + 1, 10)]
+    return DepthChart(list(map(height, own)), " ".join(points), ticks)

@@ -6,9 +6,9 @@ import csv
 from collections.abc import Mapping
 from typing import IO, Any
 
-from eightfold.debugging.anatomy import Anatomy
+from eightfold.analysis.layer_map import LayerMap
+from eightfold.analysis.layer_statistics import int8_shift
 from eightfold.debugging.options import QuantizationDebugOptions
-from eightfold.debugging.survey import int8_shift
 from eightfold.errors import printable
 
 TFLITE_METRICS = ("num_elements", "stddev", "mean_error", "max_abs_error", "mean_squared_error")
@@ -20,7 +20,7 @@ OUR_METRICS = (
 
 def write_csv(
     file: IO[str],
-    anatomy: Anatomy,
+    layer_map: LayerMap,
     options: QuantizationDebugOptions,
     statistics: Mapping[str, Mapping[str, float]] | None,
 ) -> None:
@@ -29,12 +29,12 @@ def write_csv(
     columns = list(dict.fromkeys([*theirs, "tensor_name", "layer", *OUR_METRICS]))
     writer = csv.writer(file)
     writer.writerow(map(_inert, columns))
-    for index, layer in enumerate(anatomy.layers if statistics else ()):
+    for index, layer in enumerate(layer_map.layers if statistics else ()):
         row: dict[str, Any] = dict((statistics or {})[layer.name])
         row |= {"op_name": layer.op_type, "tensor_idx": index}
-        row |= {"tensor_name": anatomy.tensor_name(layer), "layer": layer.name}
-        if grid := layer.output and layer.output.grid:
-            row |= {"scale": grid.scale, "zero_point": grid.zero_point - int8_shift(grid)}
+        row |= {"tensor_name": layer_map.tensor_name(layer), "layer": layer.name}
+        if qparams := layer.output and layer.output.qparams:
+            row |= {"scale": qparams.scale, "zero_point": qparams.zero_point - int8_shift(qparams)}
         writer.writerow(_inert(row.get(column, "")) for column in columns)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from eightfold.debugging.findings import Finding
-from eightfold.debugging.subject import Subject
-from eightfold.debugging.survey import Survey
+from eightfold.analysis.debug_session import DebugSession
+from eightfold.analysis.layer_statistics import LayerStatistics
+from eightfold.analysis.measure import POOR_SQNR
+from eightfold.analysis.remedies import Finding
+from eightfold.backends.saturation import cpu_saturates
 from eightfold.errors import listing
-from eightfold.runtime.advice import POOR_SQNR
-from eightfold.runtime.saturation import cpu_saturates
 
 _NOTABLE_DB = 1.0
 _NOTABLE_KERNEL_DB = 2.0
@@ -28,16 +28,18 @@ class Verdict:
         return "\n".join([self.headline, *self.notes])
 
 
-def verdict_on(subject: Subject, survey: Survey, findings: Sequence[Finding]) -> Verdict:
-    notes = [*subject.notes, *_kernel_trouble(subject, survey)]
-    alarms, sqnr = [finding for finding in findings if finding.alarm], survey.fidelity.sqnr
-    weight = subject.config.weight
+def verdict_on(
+    session: DebugSession, statistics: LayerStatistics, findings: Sequence[Finding]
+) -> Verdict:
+    notes = [*session.notes, *_kernel_trouble(session, statistics)]
+    alarms, sqnr = [finding for finding in findings if finding.alarm], statistics.fidelity.sqnr
+    weight = session.config.weight
     if weight and weight.per_channel is False and "per-tensor weights" in [x.cause for x in alarms]:
         notes.append(
             "The config gives every layer one weight scale. Unless your runtime needs that, drop "
             "per_channel=False: it mends all the layers, and these rules only the worst."
         )
-    collapses = list(_collapses(survey))
+    collapses = list(_collapses(statistics))
     if len(alarms) == 1:
         headline = f"One layer hurts this model: {alarms[0].name}."
     elif alarms:
@@ -55,11 +57,11 @@ def verdict_on(subject: Subject, survey: Survey, findings: Sequence[Finding]) ->
     else:
         headline = f"No layer does real harm: the output keeps {sqnr:.1f} dB."
     healthy = not alarms and not collapses and sqnr >= POOR_SQNR
-    return Verdict(healthy, headline, (*collapses, *notes, *_caveats(survey)))
+    return Verdict(healthy, headline, (*collapses, *notes, *_caveats(statistics)))
 
 
-def _collapses(survey: Survey) -> Iterator[str]:
-    for name, distance in survey.fidelity.outputs.items():
+def _collapses(statistics: LayerStatistics) -> Iterator[str]:
+    for name, distance in statistics.fidelity.outputs.items():
         if collapsed := distance.collapsed_slices():
             yield (
                 f"The output {name!r} has collapsed to a constant at {listing(collapsed[1])} of "
@@ -67,10 +69,10 @@ def _collapses(survey: Survey) -> Iterator[str]:
             )
 
 
-def _kernel_trouble(subject: Subject, survey: Survey) -> Iterator[str]:
-    if (loss := subject.kernel_loss(survey)) > _NOTABLE_KERNEL_DB:
-        weighted = [layer for layer in survey.layers if layer.weights]
-        worst = sorted(weighted, key=lambda layer: survey.layers[layer].own.sqnr)[:3]
+def _kernel_trouble(session: DebugSession, statistics: LayerStatistics) -> Iterator[str]:
+    if (loss := session.kernel_loss(statistics)) > _NOTABLE_KERNEL_DB:
+        weighted = [layer for layer in statistics.layers if layer.weights]
+        worst = sorted(weighted, key=lambda layer: statistics.layers[layer].own.sqnr)[:3]
         hint = " This CPU has no VNNI, so products can saturate 16 bits." if cpu_saturates() else ""
         yield (
             f"The runtime's kernels lose {loss:.1f} dB against the file's own arithmetic.{hint} "
@@ -79,14 +81,14 @@ def _kernel_trouble(subject: Subject, survey: Survey) -> Iterator[str]:
         )
 
 
-def _caveats(survey: Survey) -> Iterator[str]:
-    untouched, probed = survey.fidelity.sqnr, survey.probed.sqnr
+def _caveats(statistics: LayerStatistics) -> Iterator[str]:
+    untouched, probed = statistics.fidelity.sqnr, statistics.probed.sqnr
     if abs(untouched - probed) > _NOTABLE_DB:
         yield (
             f"The untouched file gives {untouched:.1f} dB, but {probed:.1f} dB with probes, so the "
             "runtime fuses the two differently. The layers' figures come from the probed file."
         )
-    if unpaired := survey.anatomy.unpaired:
+    if unpaired := statistics.layer_map.unpaired:
         yield (
             f"The float model does not hold the weights of {listing(unpaired, 3)}, so the error "
             "of those weights is not counted."

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import eightfold as ef
+from eightfold.analysis.timing import interleaved_medians
 from eightfold.arithmetic import Array
 from eightfold.demo import assets
 from eightfold.errors import OutputError, import_extra
 from eightfold.files import check_writable
+from eightfold.graph.session import Session
 from eightfold.graph.storage import inputs_of
 from eightfold.models import open_onnx
 from eightfold.progress import track
-from eightfold.runtime.session import Session
-from eightfold.runtime.timing import interleaved_medians
 
 FILES = ("float.onnx", "int8.onnx", "report.html")
 

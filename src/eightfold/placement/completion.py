@@ -147,8 +147,8 @@ class _Completion:
             if (scalar := constant_of(value)) is not None and scalar.size == 1:
                 edges = ((name_of(node), index),)
                 site = Site("input", name_of(value), format, name_of(node), edges, rule="constant")
-                grid = arithmetic.parameters(scalar.item(), scalar.item(), format)
-                self.sites[site.name] = site.with_parameters(*grid)
+                qparams = arithmetic.qparams(scalar.item(), scalar.item(), format)
+                self.sites[site.name] = site.with_qparams(*qparams)
 
     def _moves_data(self, node: ir.Node) -> bool:
         is_supported = self.target.has_kernel(node) and name_of(node) not in self.pinned

@@ -39,8 +39,8 @@ def is_transformer(graph: ir.Graph) -> bool:
 
 def is_residual(node: ir.Node) -> bool:
     """An Add of two branches, one straight from a convolution."""
-    makers = [operator_of(value.producer()) for value in activations(node).values()]
-    return node.op_type == "Add" and len(makers) == 2 and "Conv" in makers
+    producers = [operator_of(value.producer()) for value in activations(node).values()]
+    return node.op_type == "Add" and len(producers) == 2 and "Conv" in producers
 
 
 def normalizes_joined_branches(node: ir.Node) -> bool:

@@ -24,7 +24,7 @@ def sites_for(regions: Regions) -> list[Site]:
     return _Placer(regions).sites()
 
 
-class _Wish(NamedTuple):
+class _Annotation(NamedTuple):
     """A quanter, and the layer and rule that ask for it."""
 
     quanter: QuanterFactory
@@ -36,7 +36,7 @@ class _Placer:
     def __init__(self, regions: Regions) -> None:
         self.regions, self.target, self.reach = regions, regions.target, regions.reach
         self.config = regions.resolver.config
-        self.wishes: dict[Use, _Wish] = {}
+        self.annotations: dict[Use, _Annotation] = {}
         self.outputs: dict[ir.Value, Site] = {}
         self.inputs: dict[tuple[ir.Value, QuanterFactory], Site] = {}
         # The quanter whose codes each tensor arrives in, for all of its readers.
@@ -45,7 +45,7 @@ class _Placer:
     def sites(self) -> list[Site]:
         graph = self.regions.graph
         for node in reversed(graph):
-            self._note_wishes(node)
+            self._annotate(node)
         if self.config.integer_io:
             for value in _ends_to_expose(graph.inputs):
                 self._own(value, name_of(value))
@@ -61,35 +61,39 @@ class _Placer:
         weights = [self._weight_site(weights) for weights in self.regions.weighted.values()]
         return [*grouped([*self.outputs.values(), *self.inputs.values()], self.regions), *weights]
 
-    def _note_wishes(self, node: ir.Node) -> None:
+    def _annotate(self, node: ir.Node) -> None:
         """What each input wants. An operator that only moves data wants what its readers want."""
         rule, is_integer = self.regions.rules[node], node in self.regions.integer
         for index in activations(node):
             quanter = rule.activation(index)
             if quanter is None or not (is_integer or index in rule.forced):
                 continue
-            wish = _Wish(quanter, name_of(node), rule.rule)
+            annotation = _Annotation(quanter, name_of(node), rule.rule)
             if operator_for(node).role is Role.PASSES and index not in rule.forced:
-                wish = self._finest_wish(node.outputs[0]) or wish
+                annotation = self._finest_annotation(node.outputs[0]) or annotation
             if not isinstance(quanter, Dynamic) or node in self.regions.weighted:
-                self.wishes[node, index] = wish
+                self.annotations[node, index] = annotation
 
-    def _finest_wish(self, value: ir.Value) -> _Wish | None:
-        wishes = [self.wishes[use] for use in value.uses() if use in self.wishes]
-        static = [wish for wish in wishes if not isinstance(wish.quanter, Dynamic)]
+    def _finest_annotation(self, value: ir.Value) -> _Annotation | None:
+        annotations = [self.annotations[use] for use in value.uses() if use in self.annotations]
+        static = [
+            annotation for annotation in annotations if not isinstance(annotation.quanter, Dynamic)
+        ]
         return max(static, key=lambda w: (w.quanter.bits, w.rule != "global"), default=None)
 
     def _place_input(self, node: ir.Node, index: int) -> None:
-        value, wish = operand(node, index), self.wishes.get((node, index))
-        if wish is None or self.arrives_as.get(value) == wish.quanter:
+        value, annotation = operand(node, index), self.annotations.get((node, index))
+        if annotation is None or self.arrives_as.get(value) == annotation.quanter:
             return
         if index == self._fused_branch(node):
             return
         if not self.reach.edge(node, index):
             self.regions.reasons[name_of(node)] = "training cannot reach its input"
             return
-        site = self.inputs.get((value, wish.quanter)) or self._site("input", value, wish)
-        self.inputs[value, wish.quanter] = replace(
+        site = self.inputs.get((value, annotation.quanter)) or self._site(
+            "input", value, annotation
+        )
+        self.inputs[value, annotation.quanter] = replace(
             site, edges=(*site.edges, (name_of(node), index))
         )
 
@@ -107,17 +111,17 @@ class _Placer:
         if self.regions.is_dynamic(node):
             return
         if operator_for(node).role is Role.PASSES:
-            if wish := self.wishes.get((node, 0)):
-                self.arrives_as |= dict.fromkeys(node.outputs, wish.quanter)
+            if annotation := self.annotations.get((node, 0)):
+                self.arrives_as |= dict.fromkeys(node.outputs, annotation.quanter)
             return
         result = self.regions.result_of(node)
         is_needed = self.target.needs_output_site(node)
         if not is_needed:
             # A site here would cost every reader precision, so each of them must want it.
-            are_all_integer = all(use in self.wishes for use in result.uses())
-            is_wanted = self._finest_wish(result) and are_all_integer
+            are_all_integer = all(use in self.annotations for use in result.uses())
+            is_wanted = self._finest_annotation(result) and are_all_integer
             is_region_entry = any(
-                u.node not in self.regions.weighted for u in result.uses() if u in self.wishes
+                u.node not in self.regions.weighted for u in result.uses() if u in self.annotations
             )
             if result.is_graph_output() or not (is_wanted or is_region_entry):
                 return
@@ -131,19 +135,28 @@ class _Placer:
         default = self.config.activation
         if default is None or isinstance(default, Dynamic):
             default = AUTO
-        wish = self._finest_wish(value) or _Wish(default, layer, "global")
-        self.arrives_as[value] = wish.quanter
-        if wish.rule == "global":
-            wish = wish._replace(layer=layer)
-        if known and isinstance(auto := wish.quanter, Auto):
-            wish = wish._replace(
+        annotation = self._finest_annotation(value) or _Annotation(default, layer, "global")
+        self.arrives_as[value] = annotation.quanter
+        if annotation.rule == "global":
+            annotation = annotation._replace(layer=layer)
+        if known and isinstance(auto := annotation.quanter, Auto):
+            annotation = annotation._replace(
                 quanter=FixedRange(*known, bits=auto.bits, symmetric=auto.symmetric)
             )
-        self.outputs[value] = self._site("output", value, wish)
+        self.outputs[value] = self._site("output", value, annotation)
 
-    def _site(self, kind: Literal["input", "output"], value: ir.Value, wish: _Wish) -> Site:
-        format = self.target.activation_format(wish.quanter, wish.rule)
-        return Site(kind, name_of(value), format, wish.layer, rule=wish.rule, quanter=wish.quanter)
+    def _site(
+        self, kind: Literal["input", "output"], value: ir.Value, annotation: _Annotation
+    ) -> Site:
+        format = self.target.activation_format(annotation.quanter, annotation.rule)
+        return Site(
+            kind,
+            name_of(value),
+            format,
+            annotation.layer,
+            rule=annotation.rule,
+            quanter=annotation.quanter,
+        )
 
     def _weight_site(self, weights: Weights) -> Site:
         node, rule = weights.node, self.regions.rules[weights.node]

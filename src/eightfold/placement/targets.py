@@ -10,8 +10,8 @@ from onnx_ir import DataType, Node
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError, listing
 from eightfold.graph.editing import operand, operator_of, rank_of, sole_consumer
-from eightfold.graph.emit import Encoding
 from eightfold.graph.folding import affine_of
+from eightfold.graph.qdq import Encoding
 from eightfold.quanters import Dynamic, QuanterFactory
 
 

@@ -53,7 +53,7 @@ class MSE(QuanterFactory):
         shares = np.geomspace(1, 0.01, 120)
 
         def best(lows: Array, highs: Array) -> Range:
-            scale, zero_point = arithmetic.parameters(lows[:, None], highs[:, None], format)
+            scale, zero_point = arithmetic.qparams(lows[:, None], highs[:, None], format)
             ends = (format.lowest - zero_point) * scale, (format.highest - zero_point) * scale
             # Rounding noise is taken as uniform, so that the bins cannot alias with the codes.
             noise = np.maximum((values - np.clip(values, *ends)) ** 2, scale**2 / 12)
@@ -71,7 +71,7 @@ class MSE(QuanterFactory):
         shares = np.linspace(1, min(format.bits / 10, 0.8), 21, dtype=np.float32)
         errors = []
         for share in shares:
-            grid = arithmetic.parameters(low * share, high * share, format)
+            grid = arithmetic.qparams(low * share, high * share, format)
             errors.append(np.square(arithmetic.fake_quantize(rows, *grid, format) - rows).sum(1))
         best = shares[np.argmin(errors, axis=0)]
         return low[:, 0] * best, high[:, 0] * best

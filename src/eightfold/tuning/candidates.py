@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import json
+import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from eightfold import stages
+from eightfold.analysis.debug_session import DebugSession
+from eightfold.analysis.remedies import Finding
 from eightfold.calibration.collect import Watchlist, collect
 from eightfold.config import QuantConfig
-from eightfold.data import Dataset, InputSpec, Source
-from eightfold.debugging.findings import Finding
+from eightfold.data import Batch, Dataset, InputSpec, Source
 from eightfold.debugging.options import QuantizationDebugOptions
-from eightfold.debugging.subject import Subject
 from eightfold.errors import ConfigError
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.session import Session
 from eightfold.result import QuantizedModel
-from eightfold.tuning.costs import float_costs
 
 _RANKING_SAMPLES = 16
+_RUNS = 3
 
 
 class Candidates:
@@ -61,8 +65,8 @@ class Candidates:
     def rank(self, model: QuantizedModel) -> list[Finding]:
         self._checkpoint()
         rows = self._interruptible(Dataset([x.feeds for x in self._rows], self._calibration.inputs))
-        subject = Subject.of(self._source, model, rows.source)
-        return subject.rank(subject.survey(QuantizationDebugOptions()), self._checkpoint)
+        session = DebugSession.of(self._source, model, rows.source)
+        return session.rank(session.measure(QuantizationDebugOptions()), self._checkpoint)
 
     def costs(self) -> Counter[str]:
         return float_costs(self._folded, self._rows[0])
@@ -74,3 +78,25 @@ class Candidates:
                 yield item
 
         return Dataset(Source(read, dataset.source.length), dataset.inputs)
+
+
+def float_costs(graph: FloatGraph, batch: Batch) -> Counter[str]:
+    """The microseconds that each layer takes on `batch`, by the path that rules know it by."""
+    with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
+        session = Session(graph.model, threads=1, profile=Path(folder, "profile"))
+        for _ in range(_RUNS):
+            session.run(batch.feeds)
+        # The runtime writes node names into its JSON unescaped.
+        lines = session.end_profile().splitlines()
+    times: dict[str, list[int]] = defaultdict(list)
+    for line in lines:
+        try:
+            event = json.loads(line.rstrip(","))
+        except ValueError:
+            continue
+        times[event["name"].removesuffix("_kernel_time")].append(event["dur"])
+    costs: Counter[str] = Counter()
+    for name, chain in graph.scopes.items():
+        if chain and name in times:
+            costs[chain[-1].path] += min(times[name])
+    return costs

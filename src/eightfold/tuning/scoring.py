@@ -1,21 +1,22 @@
-"""The budget, and the scores that are held against it."""
+"""The budget and the limits of a search, and the scores that are held against them."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.analysis.metrics import Fidelity, Share, correct
 from eightfold.arithmetic import Array
+from eightfold.backends.prediction import Predict, predictor
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.graph.editing import name_of
-from eightfold.runtime.fidelity import Fidelity, Share, correct
-from eightfold.runtime.prediction import Predict, predictor
 
 Evaluate = Callable[[Callable[[Any], list[Array]]], float]
 
@@ -57,7 +58,7 @@ class Budget:
         return drop, sqnr
 
 
-class Judge:
+class Evaluator:
     """Scores quantized models against `float_model` on `samples`, or with `evaluate`.
 
     `checkpoint` is called before each batch, and may raise to stop the work.
@@ -122,3 +123,37 @@ class Judge:
             raise ConfigError(
                 f"`evaluate` must return one number, higher being better, not {score!r}."
             ) from None
+
+
+class LimitReached(Exception):
+    """Ends the search. Its text names the limit."""
+
+
+@dataclass
+class Limits:
+    """They apply from the second model on, so that there is always one to return."""
+
+    max_seconds: float | None
+    max_evaluations: int
+    evaluations: int = 0
+    _start: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if self.max_seconds is not None and not self.max_seconds >= 0:
+            raise ConfigError(f"max_seconds must be 0 or more, not {self.max_seconds!r}.")
+        if not self.max_evaluations >= 1:
+            raise ConfigError(f"max_evaluations must be 1 or more, not {self.max_evaluations!r}.")
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self.max_seconds is None else self.max_seconds - self.elapsed
+
+    def check(self) -> None:
+        if self.evaluations >= self.max_evaluations:
+            raise LimitReached("max_evaluations")
+        if self.evaluations and self.seconds_left <= 0:
+            raise LimitReached("max_seconds")

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from eightfold.analysis.remedies import Finding, with_rules
 from eightfold.config import QuantConfig
-from eightfold.debugging.findings import Finding, with_rules
 from eightfold.quanters import MSE, Auto, Percentile
 from eightfold.result import QuantizedModel
 from eightfold.tuning.candidates import Candidates
-from eightfold.tuning.limits import Limits
-from eightfold.tuning.scoring import Budget, Judge, Scores
+from eightfold.tuning.scoring import Budget, Evaluator, Limits, Scores
 
 _log = logging.getLogger(__name__)
 
@@ -42,9 +41,9 @@ class Search:
     """`best` is whole at every moment, so the search can be stopped at any."""
 
     def __init__(
-        self, candidates: Candidates, judge: Judge, budget: Budget, limits: Limits
+        self, candidates: Candidates, evaluator: Evaluator, budget: Budget, limits: Limits
     ) -> None:
-        self._candidates, self._judge, self._budget = candidates, judge, budget
+        self._candidates, self._evaluator, self._budget = candidates, evaluator, budget
         self._limits = limits
         self._costs: Counter[str] = Counter()
         self.trials: list[Trial] = []
@@ -122,7 +121,7 @@ class Search:
     def _try(self, change: str, config: QuantConfig, layers: tuple[str, ...] = ()) -> Candidate:
         self._limits.check()
         model = self._candidates.build(config)
-        scores = self._judge.scores(model._model)
+        scores = self._evaluator.scores(model._model)
         tried = Candidate(
             Trial(change, scores, not any(self._budget.shortfall(scores)), layers), model
         )

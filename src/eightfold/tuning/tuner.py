@@ -6,20 +6,19 @@ import logging
 from itertools import islice
 from typing import Any
 
+from eightfold.backends.prediction import require_tensor_output
 from eightfold.config import QuantConfig
 from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
-from eightfold.debugging.samples import yields_samples
+from eightfold.data.sources import yields_samples
 from eightfold.errors import ConfigError, DataError
 from eightfold.files import PathLike
 from eightfold.graph.storage import inputs_of
 from eightfold.models import open_float
 from eightfold.pipeline import settled
 from eightfold.result import QuantizedModel
-from eightfold.runtime.prediction import require_tensor_output
 from eightfold.tuning.candidates import Candidates
-from eightfold.tuning.limits import LimitReached, Limits
-from eightfold.tuning.scoring import Budget, Evaluate, Judge
+from eightfold.tuning.scoring import Budget, Evaluate, Evaluator, LimitReached, Limits
 from eightfold.tuning.search import Search
 
 _log = logging.getLogger(__name__)
@@ -105,11 +104,13 @@ def tune(
     else:
         settings = _holding_out(settings, Dataset(source, inputs))
         scored = part_of(source, settings.calibration_share, held_out=True)
-    judge = Judge(graph.model, Dataset(scored, inputs), evaluate, limits.check)
+    evaluator = Evaluator(graph.model, Dataset(scored, inputs), evaluate, limits.check)
     if max_drop is not None:
-        judge.require_score()
+        evaluator.require_score()
     calibration = Dataset(part_of(source, settings.calibration_share), inputs)
-    search = Search(Candidates(graph, settings, calibration, limits.check), judge, budget, limits)
+    search = Search(
+        Candidates(graph, settings, calibration, limits.check), evaluator, budget, limits
+    )
     stopped_by = None
     try:
         search.run(settings)
@@ -119,7 +120,7 @@ def tune(
         if search.best is None:
             raise
         stopped_by = "interrupt"
-    result = TunedModel(search, judge.float_score, stopped_by, limits.elapsed)
+    result = TunedModel(search, evaluator.float_score, stopped_by, limits.elapsed)
     if not result.met_budget:
         _log.warning("No model that was tried meets the budget. This one came nearest.")
     return result

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from eightfold.models import keras_part
 
 if not TYPE_CHECKING:
-    keras_part("training.model")  # Chooses a backend, and lets Keras load saved QAT models.
+    keras_part(
+        "frontends.keras.qat.model"
+    )  # Chooses a backend, and lets Keras load saved QAT models.
 
-from eightfold.compat.tensorflow_quantization import custom_qdq_cases, quantizers
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec, quantize_model
 from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper

@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from eightfold.errors import EightfoldWarning, ModelError
 from eightfold.files import PathLike
+from eightfold.frontends.keras.copying import copy_model
+from eightfold.frontends.keras.qat.model import QatModel, preparation_of, quantizers_in, switch
+from eightfold.frontends.saved_model import SavedModel
+from eightfold.graph.session import Session
 from eightfold.graph.storage import LARGEST_SINGLE_FILE, to_proto, weight_bytes, write_onnx
-from eightfold.keras_io.copying import copy_model
 from eightfold.models import open_onnx
 from eightfold.pipeline import open_quantized
-from eightfold.runtime.session import Session
-from eightfold.saved_model import SavedModel
-from eightfold.training.model import QatModel, preparation_of, quantizers_in, switch
 
 _log = logging.getLogger(__name__)
 
@@ -53,11 +53,11 @@ def _with_ranges(model: Any) -> Any:
         "activation ranges come from random noise. It shows placement and speed, but will not be "
         "accurate: call `fit` first."
     )
-    twin, signature = copy_model(model), preparation_of(model).signature
-    switch(twin, enabled=True, ranges_frozen=True, statistics_frozen=True)
+    clone, signature = copy_model(model), preparation_of(model).signature
+    switch(clone, enabled=True, ranges_frozen=True, statistics_frozen=True)
     shapes = next(signature.sample_sizes())[0]
-    twin(signature.packed(signature.random_feeds(shapes)), training=True)
-    return twin
+    clone(signature.packed(signature.random_feeds(shapes)), training=True)
+    return clone
 
 
 def _in_opset(model: ir.Model, opset: int) -> ir.Model:

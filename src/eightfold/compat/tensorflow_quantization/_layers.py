@@ -8,16 +8,16 @@ from typing import Any
 
 import keras
 
-from eightfold.keras_io import internals
+from eightfold.frontends.keras import internals
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class LayerUse:
     """One use of an operation in a model, with the calls before it (in input order) and after."""
 
     operation: Any
-    sources: list[Call]
-    readers: list[Call]
+    sources: list[LayerUse]
+    readers: list[LayerUse]
 
 
 def class_of(operation: Any) -> str:
@@ -41,7 +41,7 @@ def layers_by_path(model: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def calls_by_path(model: Any, layer_class: str) -> Iterator[tuple[str, Call]]:
+def calls_by_path(model: Any, layer_class: str) -> Iterator[tuple[str, LayerUse]]:
     """The calls of the layers of one class, in this model and in the models inside it."""
     nested = {f"{path}/": layer for path, layer in layers_by_path(model).items()}
     for prefix, block in {"": model, **nested}.items():
@@ -50,17 +50,19 @@ def calls_by_path(model: Any, layer_class: str) -> Iterator[tuple[str, Call]]:
                 yield prefix + call.operation.name, call
 
 
-def calls_in(model: Any) -> list[Call]:
+def calls_in(model: Any) -> list[LayerUse]:
     """The calls of a Functional or Sequential model, from its inputs on. Others show none."""
     graph = internals.graph_of(model)
     if graph is None:
         return []
-    calls: list[Call] = []
-    makers: dict[int, Call] = {}
+    calls: list[LayerUse] = []
+    producers: dict[int, LayerUse] = {}
     for node in internals.nodes_of(graph):
-        sources = [makers[id(tensor)] for tensor in node.input_tensors if id(tensor) in makers]
-        calls.append(Call(node.operation, sources, []))
-        makers |= {id(tensor): calls[-1] for tensor in node.outputs}
+        sources = [
+            producers[id(tensor)] for tensor in node.input_tensors if id(tensor) in producers
+        ]
+        calls.append(LayerUse(node.operation, sources, []))
+        producers |= {id(tensor): calls[-1] for tensor in node.outputs}
         for source in sources:
             source.readers.append(calls[-1])
     return calls
@@ -69,7 +71,7 @@ def calls_in(model: Any) -> list[Call]:
 class Neighbour(dict[str, Any]):
     """A call as NVIDIA's utilities report it: its class, module, name and layer."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: LayerUse) -> None:
         layer, self.call = call.operation, call
         super().__init__(
             {"class": class_of(layer)}, module=type(layer).__module__, name=layer.name, layer=layer

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from eightfold.compat.tensorflow_quantization._layers import (
-    Call,
+    LayerUse,
     Neighbour,
     calls_by_path,
     class_of,
@@ -40,14 +40,14 @@ def is_parent_pattern(
     return _follows(parent_info.call, pattern)
 
 
-def _follows(call: Call, pattern: Sequence[str]) -> bool:
+def _follows(call: LayerUse, pattern: Sequence[str]) -> bool:
     first, *rest = pattern
     if not is_parent_type(class_of(call.operation), first):
         return False
     return not rest or any(_follows(source, rest) for source in call.sources[:1])
 
 
-def _ends_convolution(call: Call) -> bool:
+def _ends_convolution(call: LayerUse) -> bool:
     chains = (_LONGEST_CHAIN[start:] for start in range(len(_LONGEST_CHAIN)))
     return len(call.readers) == 1 and any(_follows(call, chain) for chain in chains)
 

@@ -14,8 +14,8 @@ from eightfold.compat.tensorflow_quantization._translation import add_rules
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.config import QuantConfig
 from eightfold.errors import EightfoldWarning
-from eightfold.keras_io import internals
-from eightfold.keras_io.copying import copy_model
+from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.copying import copy_model
 from eightfold.models import open_keras
 from eightfold.pipeline import prepare_qat
 from eightfold.quanters import Auto

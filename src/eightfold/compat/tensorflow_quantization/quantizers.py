@@ -36,6 +36,6 @@ def LastValueQuantize(
     shape = [-1 if axis == kept else 1 for axis in range(x.ndim)]
     low, high = (ops.stop_gradient(ops.reshape(end, shape)) for end in (min_var, max_var))
     format = arithmetic.Format(num_bits, signed=True, symmetric=symmetric, narrow=narrow_range)
-    grid = arithmetic.parameters(low, high, format, ops)
+    qparams = arithmetic.qparams(low, high, format, ops)
     inside = ops.where((x >= low) & (x <= high), x - ops.stop_gradient(x), 0)
-    return inside + ops.stop_gradient(arithmetic.fake_quantize(x, *grid, format, ops))
+    return inside + ops.stop_gradient(arithmetic.fake_quantize(x, *qparams, format, ops))

@@ -14,7 +14,7 @@ import keras
 from eightfold.compat.tensorflow_quantization._errors import UsageError
 from eightfold.compat.tensorflow_quantization._export import export
 from eightfold.compat.tensorflow_quantization._layers import (
-    Call,
+    LayerUse,
     Neighbour,
     calls_in,
     class_of,
@@ -102,7 +102,7 @@ def find_my_successors(model: Any, current_layer_name: str) -> list[Neighbour] |
 
 
 def _neighbours(
-    model: Any, path: str, side: Callable[[Call], list[Call]]
+    model: Any, path: str, side: Callable[[LayerUse], list[LayerUse]]
 ) -> list[Neighbour] | None:
     if not isinstance(path, str):
         raise UsageError(f"A layer's name is a string, not {path!r}.")

@@ -20,9 +20,9 @@ from eightfold.compat.tf_quantization.options import QuantizationOptions
 from eightfold.data import Source
 from eightfold.errors import ConfigError, DataError, OutputError, listing
 from eightfold.files import PathLike, atomic_write, check_writable
+from eightfold.frontends.saved_model import DEFAULT_SIGNATURE, SavedModel
 from eightfold.pipeline import quantize
 from eightfold.result import QuantizedModel
-from eightfold.saved_model import DEFAULT_SIGNATURE, SavedModel
 
 
 class _NotEmptyError(OutputError, FileExistsError):

@@ -13,7 +13,7 @@ from eightfold.compat.tf_quantization.options import (
 )
 from eightfold.config import QuantConfig
 from eightfold.errors import ConfigError, nearest
-from eightfold.saved_model import Operation, Signature
+from eightfold.frontends.saved_model import OnnxSignature, Operation
 from eightfold.statistics import BINS
 
 Preset = QuantizationMethod.PresetMethod
@@ -55,7 +55,7 @@ def global_config(options: QuantizationOptions) -> QuantConfig:
 
 
 def with_exclusions(
-    config: QuantConfig, options: QuantizationOptions, signatures: Mapping[str, Signature]
+    config: QuantConfig, options: QuantizationOptions, signatures: Mapping[str, OnnxSignature]
 ) -> dict[str, QuantConfig]:
     """A copy of `config` for each signature, with rules for its excluded nodes. Later specs win."""
     operations = {

@@ -1,0 +1,128 @@
+"""Error-compensated rounding: each weight's error is made up for by those not yet rounded.
+
+The method is GPTQ (Frantar et al., 2022), in a form with one Cholesky factor and no inverse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from eightfold.algorithms.bias_correction import bias_slot, mean_output, shift_bias
+from eightfold.algorithms.qparams import weighted_layers
+from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
+from eightfold.calibration.covariance import Covariance, covariances
+from eightfold.data import Dataset
+from eightfold.graph.codes import row_qparams
+from eightfold.graph.editing import Editor
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.rewriter import derive
+from eightfold.graph.weights import Weights
+from eightfold.plan import Plan, Site
+from eightfold.statistics import Statistics
+
+MEMORY_BUDGET = 512 << 20
+"""For the covariances of one pass over the data. A layer that needs more is rounded plainly."""
+
+_BLOCK = 64
+
+
+def gptq(graph: FloatGraph, plan: Plan, statistics: Statistics, dataset: Dataset) -> None:
+    """Put the weights on their grids, where the emitter finds them, and correct the biases."""
+    sharing: dict[str, list[tuple[Weights, Site]]] = {}
+    for weights, site, _ in weighted_layers(graph, plan):
+        if site.layer in statistics.moments and Covariance.bytes_for(weights) <= MEMORY_BUDGET:
+            sharing.setdefault(site.tensor, []).append((weights, site))
+    tied = [uses for uses in sharing.values() if _are_alike(uses)]
+    # Every pass runs on the unrounded weights, so that the budget cannot change the result.
+    unrounded, editor = graph.copy(), Editor(graph.graph)
+    for some in _passes(tied):
+        names = [[site.layer for _, site in uses] for uses in some]
+        for uses, covariance in zip(some, covariances(unrounded, dataset, names), strict=True):
+            if not covariance.count:
+                continue
+            (weights, site), rows = uses[0], uses[0][0].rows()
+            hessian = covariance.matrix(centred=all(bias_slot(layer) for layer, _ in uses))
+            scale, zero_point = row_qparams(site, weights)
+            codes = _round(
+                weights, rows / scale + zero_point, scale, hessian, covariance.count, site.format
+            )
+            error = rows - (codes - zero_point) * scale
+            for layer, each in uses:
+                shift_bias(layer, mean_output(layer, error, statistics.moments[each.layer]), editor)
+            derive(weights.value, partial(_decoded, weights, site, codes))
+
+
+def _are_alike(uses: list[tuple[Weights, Site]]) -> bool:
+    """Whether the layers that share a weight are its only readers, and read the same codes."""
+    first, site = uses[0]
+    return len(first.value.uses()) == len(uses) and all(
+        (weights.axis, weights.groups, other.format) == (first.axis, first.groups, site.format)
+        and np.array_equal(other.qparams[0], site.qparams[0])
+        for weights, other in uses
+    )
+
+
+def _passes(tied: list[list[tuple[Weights, Site]]]) -> Iterator[list[list[tuple[Weights, Site]]]]:
+    start = needed = 0
+    for index, uses in enumerate(tied):
+        if (needed := needed + Covariance.bytes_for(uses[0][0])) > MEMORY_BUDGET:
+            yield tied[start:index]
+            start, needed = index, Covariance.bytes_for(uses[0][0])
+    if tied:
+        yield tied[start:]
+
+
+def _decoded(weights: Weights, site: Site, codes: Array, _: Array) -> Array:
+    scale, zero_point = row_qparams(site, weights)
+    return weights.from_rows((codes - zero_point) * scale)
+
+
+def _round(
+    weights: Weights, wanted: Array, scale: Array, hessian: Array, samples: int, format: Format
+) -> Array:
+    """The codes for `wanted`, which holds the rows in units of their `scale`."""
+    groups, size = hessian.shape[:2]
+    # The inputs with the most variance go first, while the others can still make up for them.
+    order = np.argsort(hessian.diagonal(axis1=1, axis2=2).sum(axis=0), kind="stable")
+    feedback = _feedback(hessian[:, order[:, None], order], samples)
+
+    def by_term(rows: Array) -> Array:
+        grouped = np.broadcast_to(rows, wanted.shape).reshape(groups, -1, size)
+        return grouped.transpose(0, 2, 1)[:, order]
+
+    # Errors move between weights in real units, which matters where blocks have their own scales.
+    steps = by_term(scale) if format.block_size else np.ones((1, size, 1), np.float32)
+    targets = np.ascontiguousarray(by_term(wanted) * steps, np.float32)
+    errors, codes = targets.copy(), np.zeros((size + 2, groups, targets.shape[2]), np.float32)
+    is_paired = weights.input_channels % 2 == 0
+    for stop in range(size, 0, -_BLOCK):
+        start = max(stop - _BLOCK, 0)
+        targets[:, start:stop] += feedback[:, start:stop, stop:] @ errors[:, stop:]
+        for at in reversed(range(start, stop)):
+            recent = feedback[:, at : at + 1, at + 1 : stop] @ errors[:, at + 1 : stop]
+            code = np.rint((targets[:, at] + recent[:, 0]) / steps[:, at])
+            term = order[at]
+            if format.pair_safe:
+                for other in codes[[(term ^ 1) + 1] if is_paired else [term, term + 2]]:
+                    code = code.clip(-LARGEST_PAIR_SUM - other, LARGEST_PAIR_SUM - other)
+            codes[term + 1] = code.clip(format.lowest, format.highest)
+            errors[:, at] -= codes[term + 1] * steps[:, at]
+    return codes[1:-1].reshape(size, -1).T.astype(format.storage)
+
+
+def _feedback(hessian: Array, samples: int) -> Array:
+    """Row i says how much of each later term's error term i takes on."""
+    size = hessian.shape[1]
+    diagonal = np.einsum("gii->gi", hessian)
+    # Few samples for many terms show correlations that are not there, so they are trusted less.
+    diagonal *= 1 + 0.01 + 0.5 * size / samples
+    diagonal += 1e-3 * diagonal.mean(axis=1, keepdims=True) + 1e-20
+    try:
+        factor = np.linalg.cholesky(hessian)
+    except np.linalg.LinAlgError:  # Inputs that never vary leave only the sums' rounding errors.
+        return np.zeros_like(hessian)
+    factor /= factor.diagonal(axis1=1, axis2=2).copy()[:, None]
+    return np.nan_to_num(factor, copy=False).transpose(0, 2, 1)

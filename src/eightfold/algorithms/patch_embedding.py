@@ -1,0 +1,100 @@
+"""Keeps a vision transformer's residual stream in float from its very start.
+
+An integer convolution must round its result, but an integer MatMul need not. A convolution whose
+windows do not overlap is a MatMul over patches, on the same codes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.algorithms.qparams import weighted_layers
+from eightfold.graph.editing import is_padded, name_of, operand, sole_consumer
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.rewriter import Rewriter
+from eightfold.graph.weights import Weights
+from eightfold.placement.patterns import is_transformer
+from eightfold.plan import Layer, Plan, Site
+from eightfold.quanters import Auto
+
+
+def patches_to_matmul(graph: FloatGraph, plan: Plan) -> Plan:
+    if not is_transformer(graph.graph):
+        return plan
+    rewriter = Rewriter(graph)
+    for weights, site, source in list(weighted_layers(graph, plan)):
+        is_private = source and source.edges == ((site.layer, 0),) and not source.group
+        result = _cuts_patches(weights) and _needless_site(weights.node, plan)
+        if source and is_private and result:
+            added = multiply_patches(rewriter, site.layer)
+            plan = plan.updated([replace(source, tensor=name_of(operand(weights.node)))])
+            why = f"lets {site.layer} run as a MatMul, whose result needs no rounding"
+            layers = (*plan.layers, *(Layer(name_of(x), x.op_type, "float", why) for x in added))
+            sites = tuple(each for each in plan.sites if each is not result)
+            plan = replace(plan, sites=sites, layers=layers)
+    rewriter.finish()
+    return plan
+
+
+def multiply_patches(rewriter: Rewriter, conv: str) -> list[ir.Node]:
+    """Turn the convolution into a MatMul. Returns the new nodes that carry floats."""
+    rewriter.note("multiply_patches", conv=conv)
+    weights = Weights.of(node := rewriter.nodes[conv])
+    assert weights is not None
+    size, matrix, bias = weights.shape[2], np.ascontiguousarray(weights.rows().T), weights.bias
+    added: list[ir.Node] = []
+
+    def step(op_type: str, role: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+        added.append(rewriter.node(op_type, inputs, f"{conv}/{role}", **attributes))
+        added[-1].outputs[0].dtype = ir.DataType.FLOAT
+        return added[-1].outputs[0]
+
+    image, result = operand(node), node.outputs[0]
+    if image.shape is None or any(not isinstance(n, int) or n % size for n in image.shape[2:]):
+        image = step("Slice", "cropped", image, *_whole_patches(rewriter, image, size, conv))
+    patches = step("SpaceToDepth", "patches", image, blocksize=size)
+    node.replace_input_with(0, step("Transpose", "by_patch", patches, perm=[0, 2, 3, 1]))
+    rewriter.set_constant(node, weights.index, matrix, "weight")
+    node.op_type = "MatMul"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    readers = list(result.uses())
+    bias = np.zeros(matrix.shape[1], np.float32) if bias is None else bias
+    biased = step("Add", "biased", result, rewriter.constant(f"{conv}/bias", bias))
+    rewriter.reroute(result, step("Transpose", "by_channel", biased, perm=[0, 3, 1, 2]), readers)
+    result.shape = None
+    return added
+
+
+def _whole_patches(rewriter: Rewriter, image: ir.Value, size: int, conv: str) -> list[ir.Value]:
+    """The starts and the ends of a Slice that drops the pixels that no window reaches."""
+    sizes = rewriter.add("Shape", [image], f"{conv}/sizes")
+    steps = rewriter.constant(f"{conv}/steps", np.array([1, 1, size, size], np.int64))
+    spare = rewriter.add("Mod", [sizes, steps], f"{conv}/spare")
+    starts = rewriter.constant(f"{conv}/starts", np.zeros(4, np.int64))
+    return [starts, rewriter.add("Sub", [sizes, spare], f"{conv}/ends")]
+
+
+def _cuts_patches(weights: Weights) -> bool:
+    node, attributes = weights.node, weights.node.attributes
+    if node.op_type != "Conv" or len(weights.shape) != 4 or weights.groups > 1:
+        return False
+    sizes = {*weights.shape[2:], *attributes.get_ints("strides", [1])}
+    is_dense = set(attributes.get_ints("dilations", [1])) == {1}
+    is_ours = weights.takes_bias and sole_consumer(weights.value) is node
+    return len(sizes) == 1 and sizes != {1} and is_dense and is_ours and not is_padded(node)
+
+
+def _needless_site(conv: ir.Node, plan: Plan) -> Site | None:
+    """The site on the layer's result, if nothing but the layer's own kernel wants it."""
+    result = conv.outputs[0]
+    site = plan.output_site(result.name)
+    if site is None or site.group or site.rule != "global" or not isinstance(site.quanter, Auto):
+        return None
+    in_float = {layer.name for layer in plan.layers if layer.status == "float"}
+    readers = (node for node in result.consumers() if node.op_type != "Shape")
+    is_read_as_float = all(node.name in in_float for node in readers)
+    return site if is_read_as_float and not result.is_graph_output() else None

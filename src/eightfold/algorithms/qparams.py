@@ -1,0 +1,111 @@
+"""From statistics and weights to each site's scale and zero point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from eightfold import arithmetic
+from eightfold.arithmetic import Array
+from eightfold.errors import ConfigError, ModelError
+from eightfold.graph.codes import slabs
+from eightfold.graph.editing import name_of, operand
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.weights import Weights
+from eightfold.plan import Plan, Site
+from eightfold.statistics import Statistics
+
+
+def activation_ranges(plan: Plan, statistics: Statistics) -> dict[str, tuple[float, float]]:
+    """The range that each site's own quanter chooses, by site name."""
+    ranges = {}
+    for site in plan.sites:
+        if site.kind != "weight" and site.quanter and not site.format.dynamic:
+            low, high = site.quanter.choose_range(statistics[site.tensor], site.format)
+            if not -np.inf < low <= high < np.inf:
+                raise ConfigError(f"{site.quanter!r} chose {low}..{high} for {site.tensor!r}.")
+            ranges[site.name] = float(low), float(high)
+    return ranges
+
+
+def scale_activations(plan: Plan, statistics: Statistics, half: bool = False) -> Plan:
+    """Fill in the activation sites. A group covers the ranges of all its members."""
+    groups: dict[str, list[float]] = {}
+    ranges = activation_ranges(plan, statistics)
+    for site in plan.sites:
+        if site.name in ranges:
+            groups.setdefault(site.group or site.name, []).extend(ranges[site.name])
+
+    def scaled() -> Iterator[Site]:
+        for site in plan.sites:
+            if bounds := groups.get(site.group or site.name):
+                low, high = np.float32(min(bounds)), np.float32(max(bounds))
+                scale, zero_point = arithmetic.qparams(low, high, site.format)
+                yield site.with_qparams(storable(scale, half), zero_point)
+
+    return plan.updated(scaled())
+
+
+def scale_weights(graph: FloatGraph, plan: Plan, integer_bias: bool, half: bool = False) -> Plan:
+    """Fill in the weight sites. Activations come first, since a bias's scale depends on them."""
+    sites = []
+    for weights, site, _ in weighted_layers(graph, plan):
+        scale, zero_point = _weight_qparams(weights, site)
+        sites.append(site.with_qparams(storable(scale, half), zero_point))
+    plan = plan.updated(sites)
+    return widen_for_biases(graph, plan) if integer_bias else plan
+
+
+def widen_for_biases(graph: FloatGraph, plan: Plan) -> Plan:
+    """Widen the weight scale of each channel whose bias would overflow int32."""
+    sites = []
+    for weights, site, source in weighted_layers(graph, plan):
+        if source and source.scale is not None and weights.bias is not None:
+            scale, zero_point = site.qparams
+            floor = arithmetic.bias_safe_scale(weights.bias, source.scale)
+            scale = np.maximum(scale, floor if site.format.per_channel else floor.max())
+            sites.append(site.with_qparams(scale, zero_point))
+    return plan.updated(sites)
+
+
+def weighted_layers(graph: FloatGraph, plan: Plan) -> Iterator[tuple[Weights, Site, Site | None]]:
+    """Each layer that has a weight site: its weights, that site, and its input's site."""
+    for node in graph.graph:
+        if (site := plan.weight_site(name_of(node))) and (weights := Weights.of(node)):
+            source = plan.site_for((name_of(node), 0), operand(node).name)
+            yield weights, site, None if source is site else source
+
+
+def storable(scale: Any, half: bool) -> Array:
+    """For a float16 file, the next scale up that float16 holds, which is never zero."""
+    if not half:
+        return np.asarray(scale)
+    nearest = np.minimum(scale, np.finfo(np.float16).max).astype(np.float16)
+    above = np.nextafter(nearest, np.finfo(np.float16).max)
+    return np.asarray(np.where(nearest < scale, above, nearest), np.float32)
+
+
+def _weight_qparams(weights: Weights, site: Site) -> tuple[Array, Array]:
+    assert site.quanter is not None
+    rows, format = weights.rows(), site.format
+    if size := format.block_size:
+        sharing = np.pad(rows, [(0, 0), (0, -rows.shape[1] % size)]).reshape(-1, size)
+    else:
+        sharing = rows if format.per_channel else rows.reshape(1, -1)
+    if not np.isfinite([rows.min(), rows.max()]).all():
+        raise ModelError(f"The weights of layer {site.layer!r} hold NaN or infinity.")
+    ranges = [site.quanter.choose_weight_ranges(sharing[part], format) for part in slabs(sharing)]
+    low, high = map(np.concatenate, zip(*ranges, strict=True))
+    scale, zero_point = arithmetic.qparams(low, high, format)
+    if format.pair_safe:
+        parts = (rows[part].T for part in slabs(rows))
+        floor = np.concatenate(
+            [arithmetic.pair_safe_scale(x, weights.input_channels) for x in parts]
+        )
+        scale = np.maximum(scale, floor if format.per_channel else floor.max())
+    if format.block_size:
+        blocks = scale.reshape(len(rows), -1)
+        return blocks.T if weights.axis else blocks, np.zeros(())
+    return (scale, zero_point) if format.per_channel else (scale[0], zero_point[0])

@@ -1,0 +1,174 @@
+"""Evens out the channels of the tensors that layers read, so that one scale suits them all.
+
+Before a transformer's products this is smoothing, and between two layers it is cross-layer
+equalization. It works from the statistics alone, and returns them as they will be afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.algorithms.bias_correction import bias_slot
+from eightfold.algorithms.equalization import Upstream, by_input, rescale, upstream_of
+from eightfold.algorithms.noise_model import Channels, Choice, Consumer, Problem, Producer
+from eightfold.algorithms.qparams import weighted_layers
+from eightfold.arithmetic import Array, peaks
+from eightfold.graph.editing import name_of, operand
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.rewriter import Rewriter
+from eightfold.graph.weights import Weights
+from eightfold.placement.patterns import is_transformer
+from eightfold.plan import Layer, Plan, Site
+from eightfold.quanters import Auto
+from eightfold.statistics import Extremes, Moments, Statistics
+
+# The share of a layer's noise that may remain, for a change that is free or that adds an operator.
+_WORTH_FOLDING = 0.8
+_WORTH_AN_OPERATOR = 0.6
+# Outside transformers. One unusual sample can drive a channel far beyond calibration, which costs
+# more than a small gain.
+_WORTH_ELSEWHERE = 0.15
+_FEWEST_VALUES = 8  # Fewer say nothing of a channel's range.
+
+
+def smooth(
+    graph: FloatGraph, plan: Plan, statistics: Statistics, equalize: bool
+) -> tuple[Plan, Statistics]:
+    """Smooth the float tensors that matrix products read; with `equalize`, any tensor."""
+    smoother = _Smoother(graph, plan, statistics)
+    for layers in _families(graph, plan):
+        smoother.improve(layers, equalize)
+    smoother.rewriter.finish()
+    plan = plan.updated(smoother.moved)
+    return replace(plan, layers=(*plan.layers, *smoother.added)), smoother.statistics
+
+
+def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:
+    """The layers that must share their gains: those with one input, and those with one weight."""
+    layers = [w for w, _, source in weighted_layers(graph, plan) if source]
+    families: dict[frozenset[ir.Value], list[Weights]] = {}
+    for siblings in by_input(layers).values():
+        families.setdefault(frozenset(w.value for w in siblings), []).extend(siblings)
+    for values, family in families.items():
+        kinds = {(w.node.op_type == "Conv", w.input_channels * w.groups) for w in family}
+        layouts = {(w.value, w.axis, w.groups) for w in family}
+        is_closed = sum(len(value.uses()) for value in values) == len(family)
+        is_plain = not any(w.node.attributes.get_int("transA", 0) for w in family)
+        if is_closed and is_plain and len(kinds) == 1 and len(layouts) == len(values):
+            yield family
+
+
+class _Smoother:
+    def __init__(self, graph: FloatGraph, plan: Plan, statistics: Statistics) -> None:
+        self.rewriter, self.plan = Rewriter(graph), plan
+        self.statistics = replace(
+            statistics,
+            extremes=dict(statistics.extremes),
+            histograms=dict(statistics.histograms),
+            moments=dict(statistics.moments),
+        )
+        self._is_transformer = is_transformer(graph.graph)
+        self.moved: list[Site] = []
+        self.added: list[Layer] = []
+        self._sites: dict[str, list[Site]] = {}
+        for site in plan.sites:
+            self._sites.setdefault(site.tensor, []).append(site)
+
+    def improve(self, layers: list[Weights], equalize: bool) -> None:
+        seen = [self.statistics.moments.get(name_of(layer.node)) for layer in layers]
+        moments = [each for each in seen if each and each.lows.size]
+        groups = list(by_input(layers).values())
+        are_floats = all(map(self._is_float_before, groups))
+        if len(moments) < len(layers) or not (are_floats or equalize):
+            return
+        if not all(map(self._has_our_weights, layers)):
+            return
+        sources = [source for siblings in groups if (source := self._free_upstream(siblings))]
+        folds = len(sources) == len(groups)
+        if not (folds or are_floats):
+            return
+        channels = Channels.of(reduce(Moments.merge, moments))
+        if channels.count < _FEWEST_VALUES:
+            return
+        problem = Problem(
+            channels,
+            self._input_site(layers[0]).format,
+            [self._consumer(layer, channels) for layer in layers],
+            self._producer(sources[0]) if folds else None,
+            min(source.ceiling for source in sources) if folds else np.inf,
+        )
+        choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
+        if not (are_floats and self._is_transformer):
+            worth = _WORTH_ELSEWHERE
+        if choice.noise < worth * problem.unchanged().noise:
+            self._apply(layers, choice, sources if folds else [])
+
+    def _apply(self, layers: list[Weights], choice: Choice, sources: list[Upstream]) -> None:
+        names = [name_of(layer.node) for layer in layers]
+        sites = {self._input_site(layer).name: (self._input_site(layer), layer) for layer in layers}
+        for node in rescale(self.rewriter, names, choice.gain, bool(sources)):
+            why = "evens out the channels before they are rounded"
+            self.added.append(Layer(name_of(node), node.op_type, "float", why))
+        depths = {name_of(v): depth for source in sources for v, depth in source.tensors.items()}
+        for site, layer in () if sources else sites.values():
+            self.moved.append(replace(site, tensor=name_of(operand(layer.node))))
+            depths[self.moved[-1].tensor] = 1
+        for tensor, depth in depths.items():
+            bounds = np.array([choice.low * (depth or 1), choice.high])
+            self.statistics.extremes[tensor] = Extremes.of(bounds)
+            self.statistics.histograms.pop(tensor, None)
+        for name in names:
+            self.statistics.moments[name] = _times(self.statistics.moments[name], choice.gain)
+
+    def _input_site(self, layer: Weights) -> Site:
+        site = self.plan.site_for((name_of(layer.node), 0), operand(layer.node).name)
+        assert site is not None
+        return site
+
+    def _is_float_before(self, siblings: list[Weights]) -> bool:
+        """Whether these products alone round a float tensor, in a way that the user left to us."""
+        site, node = self._input_site(siblings[0]), siblings[0].node
+        is_theirs = set(site.edges) == {(layer.node.name, 0) for layer in siblings}
+        is_alone = not site.group and not self.plan.output_site(site.tensor)
+        return is_theirs and is_alone and isinstance(site.quanter, Auto) and node.op_type != "Conv"
+
+    def _free_upstream(self, siblings: list[Weights]) -> Upstream | None:
+        """A source whose change upsets no range that the user chose, or that cannot be foreseen."""
+        if (source := upstream_of(siblings)) is None:
+            return None
+        sites = [s for value in source.tensors for s in self._sites.get(name_of(value), ())]
+        if any(not depth and v.name in self._sites for v, depth in source.tensors.items()):
+            return None
+        if source.layer and not self._has_our_weights(source.layer):
+            return None
+        return source if all(isinstance(site.quanter, Auto | None) for site in sites) else None
+
+    def _has_our_weights(self, layer: Weights) -> bool:
+        site = self.plan.weight_site(name_of(layer.node))
+        return site is None or isinstance(site.quanter, Auto)
+
+    def _consumer(self, layer: Weights, channels: Channels) -> Consumer:
+        site = self.plan.weight_site(name_of(layer.node))
+        assert site is not None
+        return Consumer.of(layer, site.format, channels, bias_slot(layer) is not None)
+
+    def _producer(self, source: Upstream) -> Producer | None:
+        if (layer := source.layer) is None:
+            return None
+        site = self.plan.weight_site(name_of(layer.node))
+        moments = self.statistics.moments.get(name_of(layer.node))
+        if not site or site.format.per_channel or not moments or not moments.lows.size:
+            return None
+        rows = layer.rows()
+        steps = peaks(rows.T) / site.format.highest
+        return Producer(steps, float(Channels.of(moments).variance.mean()) * rows.shape[1])
+
+
+def _times(moments: Moments, gain: Array) -> Moments:
+    linear = (moments.lows * gain, moments.highs * gain, moments.total * gain)
+    return Moments(*linear, moments.squares * gain**2, moments.count)

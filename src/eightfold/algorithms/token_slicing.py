@@ -1,0 +1,127 @@
+"""A classifier reads one token of its last block, so that block need not compute the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.graph.editing import (
+    constant_of,
+    is_constant,
+    name_of,
+    operand,
+    operator_of,
+    rank_of,
+    reduced_axes,
+)
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.rewriter import Rewriter
+from eightfold.graph.weights import Weights
+from eightfold.placement.patterns import NORMALIZATIONS
+from eightfold.plan import Layer, Plan
+
+_RANK, _TOKENS = 3, 1
+_END = np.iinfo(np.int64).max
+_ELEMENTWISE = frozenset(
+    "Add Div Erf Gelu Mul Neg Pow Reciprocal Relu Sigmoid Sqrt Sub Tanh".split()
+)
+
+
+def slice_tokens(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
+    def is_float_around(node: ir.Node) -> bool:
+        """A Slice can go before the node's own input site, but not inside an integer region."""
+        inputs = [(i, value) for i, value in enumerate(node.inputs) if value and _varies(value)]
+        sites = [plan.site_for((name_of(node), i), value.name) for i, value in inputs]
+        is_shared = any(site and (len(site.edges) != 1 or site.group) for site in sites)
+        return not is_shared and not plan.output_site(node.outputs[0].name)
+
+    for node in list(graph.graph):
+        if (token := _token_picked_by(node)) is None:
+            continue
+        region = _only_for(node, is_float_around)
+        if any(map(Weights.of, region)):
+            names = list(map(name_of, region))
+            slices = select_token(rewriter, names, token)
+            plan = plan.updated(
+                replace(site, tensor=name_of(operand(rewriter.nodes[name], index)))
+                for site in plan.sites
+                for name, index in site.edges
+                if site.kind == "input" and name in names
+            )
+            why = "picks the one token that is read later"
+            added = (Layer(name_of(each), "Slice", "float", why) for each in slices)
+            plan = replace(plan, layers=(*plan.layers, *added))
+    return plan
+
+
+def select_token(rewriter: Rewriter, nodes: list[str], token: int) -> list[ir.Node]:
+    """Have `nodes` compute only the first token (0) or the last (-1). Returns the new Slices."""
+    rewriter.note("select_token", nodes=nodes, token=token)
+    region = [rewriter.nodes[name] for name in nodes]
+    bounds = [
+        rewriter.constant(f"token/{role}", np.array([x], np.int64))
+        for role, x in {"start": token, "end": token + 1 or _END, "axis": _TOKENS}.items()
+    ]
+    slices: dict[ir.Value, ir.Node] = {}
+    for node in region:
+        for index, value in enumerate(node.inputs):
+            if value and _varies(value) and value.producer() not in region:
+                if value not in slices:
+                    slices[value] = rewriter.node("Slice", [value, *bounds], f"{value.name}/token")
+                    slices[value].outputs[0].type = value.type
+                node.replace_input_with(index, slices[value].outputs[0])
+        node.outputs[0].shape = None
+    return list(slices.values())
+
+
+def _token_picked_by(node: ir.Node) -> int | None:
+    """Only the two ends count, since they stay right on an axis that is one token long."""
+    operator = operator_of(node)
+    if operator not in ("Gather", "Slice") or rank_of(node.inputs[0]) != _RANK:
+        return None
+    settings = [constant_of(value) for value in node.inputs[1:]]
+    numbers = [int(x.item()) for x in settings if x is not None and x.size == 1]
+    if len(numbers) < len(settings):
+        return None
+    if operator == "Gather":
+        axis, is_one = node.attributes.get_int("axis", 0), True
+    else:
+        start, end, axis, step = (*numbers, *(0, 1)[len(numbers) - 2 :])
+        is_one = step == 1 and (end == 1 if start == 0 else end > 0)
+    return numbers[0] if is_one and axis % _RANK == _TOKENS and numbers[0] in (0, -1) else None
+
+
+def _only_for(picker: ir.Node, is_allowed: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    """The nodes that work token by token, and whose results reach nothing but `picker`."""
+    region, waiting = {picker: None}, [operand(picker)]
+    while waiting:
+        value = waiting.pop()
+        node = value.producer()
+        if node is None or node in region or value.is_graph_output():
+            continue
+        is_private = all(reader in region for reader in value.consumers())
+        if is_private and _is_tokenwise(node) and is_allowed(node):
+            region[node] = None
+            waiting += [each for each in node.inputs if each and _varies(each)]
+    return list(region)[1:]
+
+
+def _is_tokenwise(node: ir.Node) -> bool:
+    operator, attributes = operator_of(node), node.attributes
+    if len(node.outputs) > 1 or any(_varies(v) and rank_of(v) != _RANK for v in node.inputs):
+        return False
+    if operator == "MatMul":
+        return Weights.of(node) is not None
+    if operator == "ReduceMean":
+        return reduced_axes(node) == [-1] and bool(attributes.get_int("keepdims", 1))
+    constants = [c for c in map(constant_of, node.inputs) if c is not None]
+    is_normalization = operator in NORMALIZATIONS and attributes.get_int("axis", -1) in (-1, 2)
+    are_rows = all(c.size in (1, *c.shape[-1:]) and c.ndim <= _RANK for c in constants)
+    return are_rows and (is_normalization or operator in _ELEMENTWISE)
+
+
+def _varies(value: ir.Value | None) -> bool:
+    return value is not None and not is_constant(value)

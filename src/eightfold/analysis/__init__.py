@@ -1,0 +1,1 @@
+"""Measures a quantized model against its float model: as a whole, and layer by layer."""

@@ -1,0 +1,198 @@
+"""One streaming pass over the data, which measures every layer and the whole model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.analysis.accumulators import (
+    ActivationStatistics,
+    Errors,
+    Means,
+    Ratio,
+    Reservoir,
+    WeightStatistics,
+    thinned,
+)
+from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
+from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.probes import Probes
+from eightfold.analysis.reference_model import open_session
+from eightfold.arithmetic import Array
+from eightfold.backends.prediction import Predict
+from eightfold.data import Batch, Dataset
+from eightfold.debugging.options import QuantizationDebugOptions
+from eightfold.graph.editing import name_of
+from eightfold.graph.qdq.pairs import QdqPair, QParams
+
+# If the probes leave this many outputs the same to the bit, they have changed no fusion.
+_ALIKE_FOR_TRUST = 4
+
+
+@dataclass
+class LayerAccumulator:
+    """A layer's error on its own, its error with all before it, and its means over samples."""
+
+    weights: WeightStatistics | None
+    own: Ratio = field(default_factory=Ratio)
+    accumulated: Ratio = field(default_factory=Ratio)
+    means: Means = field(default_factory=partial(Means, skip_nan=True))
+    errors: Errors = field(default_factory=Errors)
+
+
+class LayerStatistics:
+    """The tallies of every layer and range.
+
+    Attributes:
+        fidelity: The untouched file against the float model.
+        probed: The same for the file with its probes, which can change what the runtime fuses.
+        kept: A few rows for the ranking.
+    """
+
+    def __init__(self, layer_map: LayerMap, options: QuantizationDebugOptions) -> None:
+        self.layer_map, self._options = layer_map, options
+        self.layers = {
+            x: LayerAccumulator(WeightStatistics.of(x.weights) if x.weights else None)
+            for x in layer_map.layers
+        }
+        self.pairs = {r: ActivationStatistics(r.qparams) for r in layer_map.pairs if r.qparams}
+        names = [name_of(value) for value in layer_map.float_graph.graph.outputs]
+        self.fidelity, self.probed = Fidelity(names), Fidelity(names)
+        self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
+        values = {*(x.result for x in layer_map.layers), *(r.source for r in self.pairs)}
+        self._axes = {value: layer_map.channel_axis(value) for value in values}
+        self._padding: Array | None = None
+        self._turn, self._alike = 0, 0.0
+
+    def run(
+        self, dataset: Dataset, whole_batches: bool, untouched: Predict, exact: Predict | None
+    ) -> None:
+        """`exact` runs the float model, unless the twin is known to give the same."""
+        probes = Probes(self.layer_map)
+        session = open_session(probes.model)
+        options = self._options
+        needs_whole = whole_batches and (
+            options.layer_debug_metrics
+            or options.layer_direct_compare_metrics
+            or options.model_debug_metrics
+        )
+        for batch in dataset.tracked("Debugging"):
+            for row in [batch] if needs_whole else dataset.rows_of(batch):
+                seen = probes.read(session.run(row.feeds))
+                reference, probed = (
+                    row.real_rows(seen[name] for name in names)
+                    for names in (probes.exact_outputs, probes.outputs)
+                )
+                actual = probed if self._alike >= _ALIKE_FOR_TRUST else untouched(row)
+                self._alike += 1 if all(map(np.array_equal, actual, probed)) else -math.inf
+                self._add_outputs(row, exact(row) if exact else reference, actual, probed)
+                self._add_tensors(row, seen, probes)
+                del seen
+                if not whole_batches:
+                    self._close_sample()
+            self._close_sample()
+            self.samples += batch.size
+
+    def pairs_of(self, layer: QuantizedLayer) -> list[QdqPair]:
+        """The fixed ranges that describe a layer: its own, its output's, or else its inputs'."""
+        inputs = (self.layer_map.pair_of.get(value) for value in layer.nodes[0].inputs if value)
+        own = [r for r in dict.fromkeys([*layer.pairs, layer.output]) if r and r.qparams]
+        return own or [r for r in inputs if r and r.qparams]
+
+    def of(self, layer: QuantizedLayer) -> dict[str, float]:
+        """A layer's metrics. Those that do not apply to it are left out."""
+        accumulator, means = self.layers[layer], self.layers[layer].means.values()
+        pairs = [self.pairs[pair] for pair in self.pairs_of(layer)]
+        worst = accumulator.own.worst_channel() or (None, None)
+        more = {
+            "sqnr": accumulator.own.sqnr,
+            "accumulated_sqnr": accumulator.accumulated.sqnr,
+            "weight_sqnr": accumulator.weights.sqnr if accumulator.weights else None,
+            "activation_sqnr": min((r.error.sqnr for r in pairs), default=None),
+            "rmse_over_scale": None,
+            "clipped_share": max((r.clipped_share for r in pairs), default=None),
+            "codes_used": min((r.codes_used for r in pairs), default=None),
+            "worst_channel": worst[0],
+            "worst_channel_sqnr": worst[1],
+        }
+        if (qparams := layer.output and layer.output.qparams) and "mean_squared_error" in means:
+            more["rmse_over_scale"] = math.sqrt(abs(means["mean_squared_error"])) / qparams.scale
+        return means | {k: v for k, v in more.items() if v is not None and k not in means}
+
+    def _add_outputs(
+        self, row: Batch, exact: list[Array], actual: list[Array], probed: list[Array]
+    ) -> None:
+        before = sum(distance.noise for distance in self.fidelity.outputs.values())
+        self.fidelity.add(exact, actual, row.labels)
+        self.probed.add(exact, probed, None)
+        noise = sum(distance.noise for distance in self.fidelity.outputs.values()) - before
+        self.kept.add(row, noise, sum(np.asarray(output).nbytes for output in exact))
+        for name, metric in (self._options.model_debug_metrics or {}).items():
+            self.model_means.add(name, metric(exact, actual))
+
+    def _add_tensors(self, row: Batch, seen: Mapping[str, Array], probes: Probes) -> None:
+        mask = row.feeds.get(self.layer_map.float_graph.padding_mask or "")
+        self._padding = None if mask is None or mask.all() or not mask.any() else mask == 0
+        self._turn = row.first_sample
+        with np.errstate(invalid="ignore", over="ignore"):
+            for layer, probe in probes.layers.items():
+                if seen[probe.actual].size:
+                    self._add_layer(layer, seen[probe.actual], seen[probe.alone], seen[probe.exact])
+            for pair, name in probes.pairs.items():
+                if (values := self._unpadded(seen[name])).size:
+                    self.pairs[pair].add(values, self._axes[pair.source], self._turn)
+
+    def _add_layer(self, layer: QuantizedLayer, raw: Array, alone: Array, exact: Array) -> None:
+        accumulator, qparams = self.layers[layer], layer.output and layer.output.qparams
+        error = raw.astype(np.float32)
+        if qparams:
+            if qparams.zero_point:
+                error -= np.float32(qparams.zero_point)
+            error *= np.float32(qparams.scale)
+        error -= alone
+        accumulator.errors.add(error)
+        some, own = (self._thinned(self._unpadded(x), layer.result) for x in (alone, error))
+        accumulator.own.add(some, own)
+        if exact.shape == alone.shape:
+            reference = self._thinned(self._unpadded(exact), layer.result)
+            accumulator.accumulated.add(reference, some + own - reference)
+        for name, metric in (self._options.layer_debug_metrics or {}).items():
+            accumulator.means.add(name, metric(error))
+        for name, compare in (self._options.layer_direct_compare_metrics or {}).items():
+            if qparams:
+                shift = int8_shift(qparams)
+                codes = (raw.astype(np.int32) - shift).astype(f"i{raw.itemsize}")
+                qparam_arguments = np.float32(qparams.scale), np.int32(qparams.zero_point - shift)
+                accumulator.means.add(name, compare(alone, codes, *qparam_arguments))
+
+    def _close_sample(self) -> None:
+        options = self._options
+        replaced = {
+            *(options.layer_debug_metrics or ()),
+            *(options.layer_direct_compare_metrics or ()),
+        }
+        for accumulator in self.layers.values():
+            if accumulator.errors.count:
+                for name, value in accumulator.errors.metrics().items():
+                    if name not in replaced:
+                        accumulator.means.add(name, value)
+                accumulator.errors = Errors()
+
+    def _unpadded(self, x: Array) -> Array:
+        """Calibration passes over padding, so a range is not to blame for what it holds."""
+        if self._padding is None or x.ndim != 3 or x.shape[:2] != self._padding.shape:
+            return x
+        return np.asarray(x[~self._padding][None])
+
+    def _thinned(self, x: Array, value: ir.Value) -> Array:
+        return thinned(x, self._axes[value], self._turn)
+
+
+def int8_shift(qparams: QParams) -> int:
+    """What turns unsigned codes and their zero point into TFLite's signed ones."""
+    return 0 if qparams.lowest < 0 else 128 if qparams.highest < 256 else 32768

@@ -1,0 +1,1 @@
+"""Backends: each writes and runs the files of one runtime."""

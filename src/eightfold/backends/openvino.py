@@ -1,0 +1,67 @@
+"""Runs models in OpenVINO, and reads their precisions from its runtime graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.backends.kernels import Kernels, Originals, tally
+from eightfold.errors import import_extra
+from eightfold.graph.editing import name_of
+from eightfold.graph.session import runtime_errors, serialized
+
+_WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
+_INTEGERS = ("i8", "u8")
+
+
+def _openvino() -> Any:
+    # Importing it sends a usage report otherwise.
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    return import_extra("openvino", "openvino", "Verifying a file in OpenVINO")
+
+
+def openvino_name() -> str:
+    return f"OpenVINO {_openvino().__version__.partition('-')[0]}"
+
+
+class OpenVinoSession:
+    """A model compiled for the CPU. `threads` of 0 means all the cores."""
+
+    def __init__(self, model: ir.Model, threads: int = 0) -> None:
+        core = _openvino().Core()
+        # Left alone, some CPUs would run the float parts in 16 bits.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        source = serialized(model, self)
+        with runtime_errors("OpenVINO cannot load the model"):
+            self._compiled = core.compile_model(core.read_model(source), "CPU", settings)
+        self._request = self._compiled.create_infer_request()
+        # It drops the inputs that nothing reads.
+        known = {name for port in self._compiled.inputs for name in port.get_names()}
+        self._inputs = [name_of(value) for value in model.graph.inputs if value.name in known]
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+        with runtime_errors("OpenVINO cannot run the model on this data"):
+            results = self._request.infer({name: feeds[name] for name in self._inputs})
+        return [results[port] for port in self._compiled.outputs]
+
+    def runtime_graph(self) -> list[dict[str, str]]:
+        """What OpenVINO records of each node that it runs."""
+        nodes = self._compiled.get_runtime_model().get_ordered_ops()
+        return [{key: value.astype(str) for key, value in n.get_rt_info().items()} for n in nodes]
+
+
+def openvino_kernels(model: ir.Model) -> Kernels:
+    nodes, originals = OpenVinoSession(model).runtime_graph(), Originals(model)
+    layers = [node for node in nodes if node["layerType"] in (*_WITH_WEIGHTS, "MatMul")]
+    floats = [node for node in layers if node["runtimePrecision"] not in _INTEGERS]
+    names = tuple(
+        originals.find(node["originalLayersNames"].replace("/WithoutBiases", "").split(","))
+        for node in floats
+        if node["layerType"] in _WITH_WEIGHTS
+    )
+    operators = tally(node["layerType"] for node in nodes if node["layerType"] != "Const")
+    return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)

@@ -1,0 +1,195 @@
+"""Turns a finished trace into a named graph, and says where each tap lies in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import onnx_ir as ir
+
+from eightfold import __version__
+from eightfold.config.rules import INNER, Scope
+from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.signature import Signature, names_for
+from eightfold.frontends.keras.tensor import OPSET, Tensor
+from eightfold.frontends.keras.tracer import Call, Tracer
+from eightfold.graph.editing import Editor, Names, Use, constant_of, input_of, name_of
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.weights import Weights
+
+_IR_VERSION = 10
+_LAYOUT = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_SUPPORTING = (*_LAYOUT, "Cast", "Shape", "Quantizer")
+
+
+@dataclass
+class Lowered:
+    """A traced model. `owners` has the innermost call of each node; `call_named`, by node name."""
+
+    graph: FloatGraph
+    tracer: Tracer
+    signature: Signature
+    owners: dict[ir.Node, Call]
+    originals: Mapping[int, Any]
+    call_named: dict[str, Call]
+
+    def original(self, call: Call) -> Any:
+        """The operation of the model that was passed in: the trace ran on a copy."""
+        return self.originals.get(id(call.operation), call.operation)
+
+    def is_inner_layout(self, node: ir.Node) -> bool:
+        """Whether the node only rearranges or zero-pads values on their way within a layer."""
+        call = self.owners.get(node)
+        is_main = call is not None and name_of(node).rpartition("/")[2].startswith(
+            call.operation.name
+        )
+        if node.op_type == "Pad":
+            fill = constant_of(input_of(node, 2))
+            return not is_main and (fill is None or not fill.any())
+        return node.op_type == "Transpose" or (node.op_type in _LAYOUT and not is_main)
+
+    def edges_from(self, value: ir.Value, call: Call | None = None) -> Iterator[Use]:
+        """The edges that compute with `value`, within `call` if one is given."""
+        for node, index in value.uses():
+            owner = self.owners.get(node)
+            is_inside = call is None or call.parent is None or (owner and call in owner.chain())
+            if index == 0 and self.is_inner_layout(node) and not node.outputs[0].is_graph_output():
+                yield from self.edges_from(node.outputs[0], call)
+            elif is_inside and node.op_type != "Shape":
+                yield node, index
+
+
+def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any]) -> Lowered:
+    """`originals` maps the id of each traced operation to the user's own."""
+    builder = tracer.builder
+    outputs = _outputs(tracer)
+    cut_outputs = [x.onnx("Identity").value for opaque in tracer.opaque for x in opaque.inputs]
+    cut_inputs = [x.value for opaque in tracer.opaque for x in opaque.outputs]
+    owners = {node: call for call in tracer.calls for node in builder.nodes[call.start : call.stop]}
+    for spec, (name, tensor) in zip(signature.inputs, tracer.inputs.items(), strict=True):
+        tensor.value.name = name
+        sizes = enumerate(spec.shape or ())
+        tensor.value.shape = ir.Shape([n or (f"{name}_{i}" if i else "batch") for i, n in sizes])
+    names = Names(tracer.inputs)
+    for name, value in outputs.items():
+        value.name = names.fresh(name)
+    for index, value in enumerate(cut_inputs):
+        value.name = names.fresh(f"opaque_{index}")
+    for index, value in enumerate(builder.constants):
+        value.name = f"constant:{index}"
+    graph = ir.Graph(
+        [*(tensor.value for tensor in tracer.inputs.values()), *cut_inputs],
+        [*outputs.values(), *cut_outputs],
+        nodes=builder.nodes,
+        initializers=builder.constants,
+        opset_imports={"": OPSET},
+        name=tracer.model.name,
+    )
+    Editor(graph).finish()
+    _name_nodes(graph, owners, names)
+    model = ir.Model(
+        graph, ir_version=_IR_VERSION, producer_name="eightfold", producer_version=__version__
+    )
+    call_named = {name_of(node): owners[node] for node in graph if node in owners}
+    lowered = Lowered(FloatGraph(model, {}, []), tracer, signature, owners, originals, call_named)
+    _describe_scopes(lowered)
+    ids = [x.value.name for x in tracer.token_ids if isinstance(x, Tensor) and x.ndim == 2]
+    lowered.graph.padding_mask = ids[0] if len(set(ids)) == 1 else None
+    return lowered
+
+
+def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
+    graph = internals.graph_of(tracer.model)
+    has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
+    wishes = graph.output_names if has_names else names_for(tracer.outputs, "output")
+    names, outputs = Names(), dict[str, ir.Value]()
+    for wish, given in zip(wishes, keras.tree.flatten(tracer.outputs), strict=True):
+        if given is None:
+            continue
+        tensor = tracer.builder.tensor(given).plain()
+        if tensor.value.producer() is None or tensor.value in outputs.values():
+            tensor = tensor.onnx("Identity")
+        if tensor.ndim and tensor.shape[0] is tracer.builder.batch and tensor.value.shape:
+            tensor.value.shape = ir.Shape(["batch", *tensor.value.shape[1:]])
+        outputs[names.fresh(wish)] = tensor.value
+    return outputs
+
+
+def _name_nodes(graph: ir.Graph, owners: dict[ir.Node, Call], value_names: Names) -> None:
+    """The node that does a call's main work is named by the layer's path, and the rest under it."""
+    by_call: dict[Call | None, list[ir.Node]] = {}
+    for node in graph:
+        by_call.setdefault(owners.get(node), []).append(node)
+    paths = {call.path for call in by_call if call}
+    names, named = Names(paths), set[str]()
+    for call, nodes in by_call.items():
+        path = call.path if call else ""
+        if path in named:
+            path = names.fresh(path)
+        named |= {path} - {""}
+        main = max(reversed(nodes), key=_importance)
+        for node in nodes:
+            is_main = path and node is main and node.op_type not in ("Quantizer", "Transpose")
+            node.name = path if is_main else names.fresh(f"{path}/{node.op_type}".lstrip("/"))
+    constants = list(graph.initializers.values())
+    graph.initializers.clear()
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.name = value_names.fresh(name_of(node))
+    for value in constants:
+        node, index = next(iter(value.uses()))
+        value.name = value_names.fresh(f"{node.name}/{index}")
+        graph.register_initializer(value)
+
+
+def _importance(node: ir.Node) -> int:
+    if Weights.of(node) or node.op_type in ("Conv", "GRU", "LSTM", "RNN"):
+        return 3
+    return (
+        0 if node.op_type in ("Quantizer", "Transpose") else 1 if node.op_type in _SUPPORTING else 2
+    )
+
+
+def _describe_scopes(lowered: Lowered) -> None:
+    entries: dict[tuple[Call, ir.Node], dict[int, int]] = {}
+    for call in lowered.tracer.calls:
+        for point, tensor in call.taps.items():
+            if point.startswith("input:") and call.parent:
+                for node, index in lowered.edges_from(tensor.value, call):
+                    entries.setdefault((call, node), {})[index] = int(point.partition(":")[2])
+
+    def scope(call: Call, node: ir.Node | None = None) -> Scope:
+        operation = call.operation
+        types = [cls.__name__ for cls in type(operation).__mro__[:-1]]
+        is_own = node is not None and lowered.owners[node] is call
+        names = (
+            call.path or operation.name,
+            operation.name,
+            *([name_of(node)] if node and is_own else []),
+        )
+        if node and is_own:
+            types += [
+                node.op_type,
+                *(["Gemm"] if node.op_type == "MatMul" and Weights.of(node) else []),
+            ]
+        found = entries.get((call, node), {}) if node else {}
+        if node and is_own and node.op_type == "MatMul" and not Weights.of(node):
+            found = {
+                0: INNER,
+                1: INNER,
+            } | found  # A rule for an attention layer covers its products.
+        return Scope(names, tuple(types), lowered.original(call), found)
+
+    root = lowered.tracer.calls[0]
+    for node in lowered.graph.graph:
+        chain = [root, *lowered.owners[node].chain()] if node in lowered.owners else [root]
+        lowered.graph.scopes[name_of(node)] = tuple(
+            scope(call, node if node in lowered.owners else None) for call in chain
+        )
+    lowered.graph.layers += [
+        tuple(map(scope, [root, *call.chain()])) for call in lowered.tracer.calls[1:]
+    ]
+    lowered.graph.layers += lowered.graph.scopes.values()

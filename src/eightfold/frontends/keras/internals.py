@@ -1,0 +1,257 @@
+"""Everything that we need from Keras and that it has no public interface for.
+
+No other module imports `keras.src` or touches a private attribute of a Keras object.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+from keras.src import backend
+from keras.src.backend.common import AutocastScope, global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.models.functional import Functional
+from keras.src.ops.node import Node
+from keras.src.ops.symbolic_arguments import SymbolicArguments
+from keras.src.saving.serialization_lib import DeferredBuildScope
+from keras.src.utils.tracking import Tracker
+
+__all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
+
+STATEFUL_PARTS = (
+    *(keras.Operation, keras.Metric, keras.random.SeedGenerator, keras.KerasTensor),
+    *(Node, SymbolicArguments, Tracker),
+)
+"""The objects that make up a model, and that a copy of it must have its own of."""
+
+_COMPILED_PARTS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
+_RUN_TIME_STATE: dict[str, Callable[[], Any]] = {
+    **dict.fromkeys(("train_function", "test_function", "predict_function"), lambda: None),
+    **dict.fromkeys(("history", "loss", "_jax_state", "_compile_config"), lambda: None),
+    **dict.fromkeys(("_outbound_nodes", "_losses", "_losses_override"), list),
+    "_loss_ids": set,
+    "compiled": bool,
+}
+_patch_lock = threading.RLock()
+
+
+def children_of(operation: Any) -> list[Any]:
+    """The layers and operations directly inside, in an order that survives saving."""
+    if isinstance(operation, Functional):
+        return [op for op in operation.operations if not isinstance(op, keras.layers.InputLayer)]
+    if isinstance(operation, keras.Model):
+        return list(operation.layers)
+    if isinstance(operation, keras.Layer):
+        return list(operation._flatten_layers(include_self=False, recursive=False))
+    return []
+
+
+def graph_of(model: Any) -> Any:
+    """The Functional model that holds the inputs and outputs, if there is one."""
+    if isinstance(model, keras.Sequential):
+        return model._functional
+    return model if isinstance(model, Functional) else None
+
+
+def nodes_of(functional: Any) -> list[Any]:
+    """The graph's calls, in the order in which they run."""
+    by_depth = functional._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
+def declared_inputs(functional: Any) -> Any:
+    return functional._inputs_struct
+
+
+def built_shapes(model: Any) -> Any:
+    """The input shapes that a subclassed model was built for, if it takes one argument."""
+    shapes = list((model._build_shapes_dict or {}).values())
+    return shapes[0] if len(shapes) == 1 else None
+
+
+def input_name(tensor: Any) -> str:
+    return str(tensor._keras_history.operation.name)
+
+
+def training_flag() -> bool | None:
+    """What the call in progress was given as `training`, even if `call` has no such argument."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return None if context is None else context.get_value("training")
+
+
+def compute_in_float32(layer: Any) -> None:
+    if isinstance(layer, keras.Layer) and layer.compute_dtype in ("float16", "bfloat16"):
+        vars(layer)["_dtype_policy"] = keras.DTypePolicy("float32")
+
+
+def full_precision() -> Any:
+    """A scope in which variables read as they are stored, whatever the layer's policy."""
+    return AutocastScope(None)
+
+
+def stand_in_for(layer: Any, attributes: Mapping[str, Any], cls: type | None = None) -> Any:
+    """A shallow clone of `layer` with some attributes replaced, to run its `call` on."""
+    clone: Any = object.__new__(cls or type(layer))
+    vars(clone).update(vars(layer) | attributes)
+    return clone
+
+
+def without_sublayer(model: Any, attribute: str, cls: type) -> Any:
+    """A shallow clone of `model`, of class `cls`, that does not know one of its sublayers."""
+    sublayer = getattr(model, attribute)
+    return stand_in_for(model, {"_layers": [x for x in model._layers if x is not sublayer]}, cls)
+
+
+def attach_sublayer(model: Any, attribute: str, layer: Any) -> None:
+    """Give a built model one more sublayer."""
+    was_locked = model._tracker.locked
+    model._tracker.unlock()
+    setattr(model, attribute, layer)
+    model._tracker.locked = was_locked
+    if not any(known is layer for known in model._layers):  # Sequential keeps a list of its own.
+        vars(model)["_layers"] = [*model._layers, layer]
+
+
+def deserialize_and_build(config: Any, custom_objects: Any) -> Any:
+    """Inside another object's `from_config`, Keras would put the build off until that returns."""
+    scope = DeferredBuildScope()
+    outer = scope.get_state()
+    scope.set_state(None)
+    try:
+        return keras.saving.deserialize_keras_object(config, custom_objects)
+    finally:
+        scope.set_state(outer)
+
+
+def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
+    """Send the core of an attention layer's stand-in through `attend(scale, own, arguments)`.
+
+    `own` is the layer's own core with no scaling, or `None` where that is one fused operation.
+    """
+    method = type(clone)._compute_attention
+    scale_name = next(name for name in vars(clone) if name.startswith("_inverse_sqrt_"))
+
+    def compute(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(method).bind(clone, *args, **kwargs).arguments
+        arguments = {name: value for name, value in bound.items() if name != "self"}
+        is_fused = len(arguments["query"].shape) == 4 and not (
+            clone.dropout
+            or arguments.get("return_attention_scores")
+            or getattr(clone, "_return_attention_scores", False)
+        )
+        own = functools.partial(method, stand_in_for(clone, {scale_name: 1.0}))
+        return attend(getattr(clone, scale_name), None if is_fused else own, arguments)
+
+    if method.__module__.startswith("keras."):
+        vars(clone)["_compute_attention"] = compute
+
+
+def compiled_parts(operation: Any) -> list[Any]:
+    """What `compile` added to a model, which a copy leaves behind."""
+    return [part for name in _COMPILED_PARTS if (part := vars(operation).get(name)) is not None]
+
+
+def state_to_copy(part: Any) -> dict[str, Any]:
+    """The attributes of a model's part, as they were before it was compiled and run."""
+    state = {name: value for name, value in vars(part).items() if not name.startswith("_self_")}
+    if isinstance(part, keras.Operation):
+        is_model = isinstance(part, keras.Model)
+        for name in state.keys() & _RUN_TIME_STATE.keys():
+            if is_model or name.startswith("_"):
+                state[name] = _RUN_TIME_STATE[name]()
+        state.pop("_torch_params", None)
+        if "_modules" in state:
+            state["_modules"] = {k: v for k, v in state["_modules"].items() if k != "_torch_params"}
+    return state
+
+
+def mend_identities(clone: Any, new_id: Callable[[int], int]) -> None:
+    """Keras remembers some objects by `id`; point those records at the copies."""
+    if isinstance(clone, Tracker):
+        clone.stored_ids = {kind: set(map(new_id, ids)) for kind, ids in clone.stored_ids.items()}
+    elif isinstance(clone, keras.Function):
+        keys = (key.partition("_") for key in clone._nodes)
+        vars(clone)["_nodes"] = {f"{new_id(int(old))}_{rest}" for old, _, rest in keys}
+
+
+def register_with_backend(clone: Any, original: Any) -> None:
+    """TensorFlow and PyTorch keep their own records of a layer's parts; make the copy's."""
+    if keras.backend.backend() == "torch" and clone.built:
+        clone._track_variables()
+    for name in vars(original).get("_self_unconditional_dependency_names", ()):
+        if vars(clone).get(name) is not None:
+            super(keras.Layer, clone).__setattr__(name, vars(clone)[name])
+
+
+def unwrapped(container: Any) -> Any:
+    """A list, tuple or dict without the wrapper that TensorFlow puts around a layer's."""
+    if type(container).__name__ == "ListWrapper":
+        return unwrapped(container._storage)
+    return getattr(container, "__wrapped__", container)
+
+
+def copy_variable(variable: Any) -> Any:
+    options = {
+        name: getattr(variable, name) for name in ("dtype", "trainable", "aggregation", "name")
+    }
+    value = keras.ops.convert_to_numpy(variable).copy()
+    clone = keras.Variable(value, shape=variable.shape, autocast=variable._autocast, **options)
+    clone._path, clone._overwrite_with_gradient = variable.path, variable.overwrite_with_gradient
+    clone.regularizer, clone.constraint = variable.regularizer, variable.constraint
+    return clone
+
+
+@contextmanager
+def backend_redirected(redirect: Callable[[str, Any, Any, Any], Any]) -> Iterator[None]:
+    """Send this thread's backend operations to `redirect(name, original, args, kwargs)`.
+
+    Built-in layers call the backend directly, and `keras.ops` ends there, so this seam sees all.
+    """
+    thread = threading.get_ident()
+
+    def redirected(name: str, original: Any) -> Any:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            return redirect(name, original, args, kwargs)
+
+        return call
+
+    with _patch_lock:
+        originals = list(_backend_functions())
+        try:
+            for owner, attribute, name, _ in originals:
+                patch = redirected(name, getattr(owner, attribute))
+                setattr(owner, attribute, staticmethod(patch) if attribute == "call_fn" else patch)
+            yield
+        finally:
+            for owner, attribute, _, function in originals:
+                setattr(owner, attribute, function)
+
+
+def _backend_functions() -> Iterator[tuple[Any, str, str, Any]]:
+    """Each place that holds a backend operation: owner, attribute, the operation's name, value."""
+    groups = ("core", "numpy", "nn", "math", "image", "linalg")
+    names = {}
+    for module in (backend.ops, backend.random, *(getattr(backend.ops, group) for group in groups)):
+        for name, function in vars(module).items():
+            is_public = inspect.isfunction(function) and not name.startswith("_")
+            if is_public and function.__module__.startswith(
+                f"keras.src.backend.{keras.backend.backend()}"
+            ):
+                names[function] = name
+                yield module, name, name, function
+    classes = [keras.Operation]
+    for cls in classes:  # Some operation classes keep their own reference to the function.
+        classes += [subclass for subclass in cls.__subclasses__() if subclass is not keras.Layer]
+        if "call_fn" in vars(cls) and cls.call_fn in names:
+            yield cls, "call_fn", names[cls.call_fn], vars(cls)["call_fn"]
+    variable = next(cls for cls in keras.Variable.__mro__ if "__getitem__" in vars(cls))
+    yield variable, "__getitem__", "__getitem__", variable.__getitem__

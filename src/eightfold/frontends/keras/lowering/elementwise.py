@@ -1,0 +1,212 @@
+"""Operations on each element, which keep whatever layout their operands are stored in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.frontends.keras.registry import OPERATIONS, lowers
+from eightfold.frontends.keras.tensor import (
+    Builder,
+    Size,
+    Tensor,
+    Untraceable,
+    as_array,
+    builder_of,
+)
+
+
+def builder_for(*operands: Any) -> Builder:
+    builder = builder_of(*operands)
+    assert builder is not None
+    return builder
+
+
+@lowers("cast", "convert_to_tensor", "array")
+def cast(x: Any, dtype: Any = None, **_: Any) -> Tensor:
+    builder = builder_for(x)
+    if isinstance(x, list | tuple):
+        x = OPERATIONS["stack"](x)
+    tensor = builder.tensor(x)
+    wanted = exported_type(dtype or tensor.dtype)
+    if wanted == tensor.dtype:
+        return tensor
+    return unary("Cast", tensor, to=ir.DataType.from_numpy(np.dtype(wanted)))
+
+
+def exported_type(dtype: Any) -> str:
+    name = str(keras.backend.standardize_dtype(dtype))
+    return "float32" if "float" in name else name
+
+
+@lowers("stop_gradient", "copy")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+def unary(op_type: str, x: Any, *settings: Any, **attributes: Any) -> Tensor:
+    tensor = builder_for(x).tensor(x)
+    return tensor.stored.onnx(op_type, *settings, **attributes).viewed(tensor.order)
+
+
+def aligned(operands: Sequence[Any], dtypes: Sequence[str]) -> tuple[list[Any], tuple[int, ...]]:
+    """The operands with these types, stored so that they broadcast, and their common axis order."""
+    converted = [
+        cast(x, dtype) if builder_of(x) else as_array(x).astype(dtype)
+        for x, dtype in zip(operands, dtypes, strict=True)
+    ]
+    rank = max(x.ndim for x in converted)
+    widest = (x for x in converted if isinstance(x, Tensor) and x.ndim == rank)
+    order = next((x.order for x in widest if not x.is_plain), tuple(range(rank)))
+    if order == tuple(range(rank)):
+        return converted, order
+    return [x if x.ndim == 0 else _stored_in(x, order) for x in converted], order
+
+
+def _stored_in(x: Any, order: tuple[int, ...]) -> Any:
+    missing = tuple(range(len(order) - x.ndim))
+    if not isinstance(x, Tensor):
+        return np.ascontiguousarray(np.expand_dims(x, missing).transpose(order))
+    return (x.onnx("Unsqueeze", np.array(missing)) if missing else x).transposed(order)
+
+
+def common_type(*operands: Any) -> str:
+    """Python numbers and sizes adapt to the tensors around them, as in Keras."""
+    kinds = [
+        (int if isinstance(x, Size) else type(x))
+        if isinstance(x, int | float) and not isinstance(x, np.generic)
+        else (x if isinstance(x, Tensor) else as_array(x)).dtype
+        for x in operands
+    ]
+    if "int64" in map(str, kinds) and not any("float" in str(kind) for kind in kinds):
+        return "int64"
+    return exported_type(keras.backend.result_type(*kinds))
+
+
+def binary(op_type: str, x1: Any, x2: Any, dtype: str | None = None, **attributes: Any) -> Tensor:
+    dtype = dtype or common_type(x1, x2)
+    if dtype == "bool" and op_type not in ("And", "Or", "Xor", "Equal"):
+        return cast(binary(op_type, x1, x2, "int32"), "bool")
+    operands, order = aligned((x1, x2), (dtype, dtype))
+    return builder_for(x1, x2).node(op_type, *operands, **attributes)[0].viewed(order)
+
+
+@lowers("multiply")
+def multiply(x1: Any, x2: Any) -> Tensor:
+    is_one = not builder_of(x2) and as_array(x2).tolist() == 1 and not as_array(x2).ndim
+    return cast(x1, common_type(x1, x2)) if is_one else binary("Mul", x1, x2)
+
+
+def _extreme(name: str, op_type: str, x1: Any, x2: Any) -> Any:
+    """Of two sizes it gives a size, which can still cut or shape a tensor."""
+    if isinstance(x1, int) and isinstance(x2, int):
+        return next(x for x in (x1, x2) if isinstance(x, Size)).combined(name, x1, x2)
+    return binary(op_type, x1, x2)
+
+
+@lowers("nan_to_num")
+def nan_to_num(x: Tensor, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    largest = float(np.finfo(np.float32).max)
+    x = where(real("IsNaN", x), nan, x)
+    x = where(binary("Equal", x, np.inf), largest if posinf is None else posinf, x)
+    return where(binary("Equal", x, -np.inf), -largest if neginf is None else neginf, x)
+
+
+@lowers("where")
+def where(condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
+    if x1 is None or x2 is None:
+        raise Untraceable("`where` with one argument has a shape that depends on the data")
+    dtype = common_type(x1, x2)
+    chosen = "int32" if dtype == "bool" else dtype  # ONNX Runtime has no Where for booleans.
+    operands, order = aligned((condition, x1, x2), ("bool", chosen, chosen))
+    return cast(builder_for(condition, x1, x2).node("Where", *operands)[0].viewed(order), dtype)
+
+
+@lowers("clip")
+def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
+    if builder_of(x_min, x_max) or any(as_array(limit).size > 1 for limit in (x_min, x_max)):
+        return binary("Min", binary("Max", x, x_min), x_max)
+    x = cast(x, common_type(x, x_min, x_max))
+    limits = [as_array(limit).astype(x.dtype).reshape(()) for limit in (x_min, x_max)]
+    relu = x.value.producer()
+    if relu and relu.op_type == "Relu" and limits[0] >= 0:  # Keras's bounded ReLU does both.
+        assert relu.inputs[0] is not None
+        x = Tensor(x.builder, relu.inputs[0], x.stored_shapes, x.order)
+    return unary("Clip", x, *limits)
+
+
+@lowers("not_equal")
+def not_equal(x1: Any, x2: Any) -> Tensor:
+    return unary("Not", binary("Equal", x1, x2))
+
+
+@lowers("mod")
+def mod(x1: Any, x2: Any) -> Tensor:
+    if common_type(x1, x2) != "float32":
+        return binary("Mod", x1, x2)
+    return binary("Sub", x1, binary("Mul", floor_divide(x1, x2), x2))
+
+
+@lowers("floor_divide")
+def floor_divide(x1: Any, x2: Any) -> Tensor:
+    if common_type(x1, x2) == "float32":
+        return unary("Floor", binary("Div", x1, x2))
+    return binary("Div", binary("Sub", x1, mod(x1, x2)), x2)
+
+
+@lowers("round")
+def round_to(x: Any, decimals: int = 0) -> Tensor:
+    if not decimals:
+        return real("Round", x)
+    return binary("Div", real("Round", binary("Mul", x, 10.0**decimals)), 10.0**decimals)
+
+
+def real(op_type: str, x: Any) -> Tensor:
+    return unary(op_type, cast(x, "float32"))
+
+
+_REAL = {
+    "arccos": "Acos", "arccosh": "Acosh", "arcsin": "Asin", "arcsinh": "Asinh", "arctan": "Atan",
+    "arctanh": "Atanh", "ceil": "Ceil", "cos": "Cos", "cosh": "Cosh", "erf": "Erf", "exp": "Exp",
+    "floor": "Floor", "isinf": "IsInf", "isnan": "IsNaN", "log": "Log", "reciprocal": "Reciprocal",
+    "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt", "tan": "Tan", "tanh": "Tanh",
+}  # fmt: skip
+_UNARY = {"abs": "Abs", "absolute": "Abs", "negative": "Neg", "sign": "Sign"}
+_BINARY = {
+    "add": "Add", "subtract": "Sub", "power": "Pow", "equal": "Equal",
+    "greater": "Greater", "greater_equal": "GreaterOrEqual",
+    "less": "Less", "less_equal": "LessOrEqual",
+}  # fmt: skip
+_LOGICAL = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
+_COMPOSED: dict[str, Any] = {
+    "divide": partial(binary, "Div", dtype="float32"),
+    "true_divide": partial(binary, "Div", dtype="float32"),
+    "divide_no_nan": lambda x1, x2: (
+        where(binary("Equal", x2, 0), 0.0, x1 / x2)
+        if builder_of(x2)
+        else x1 * np.divide(1, (d := as_array(x2)), out=np.zeros(d.shape, "f"), where=d != 0)
+    ),
+    "erfc": lambda x: 1 - keras.ops.erf(x),
+    "exp2": lambda x: 2.0**x,
+    "expm1": lambda x: keras.ops.exp(x) - 1,
+    "isfinite": lambda x: abs(x) < np.inf,
+    "log10": lambda x: keras.ops.log(x) / np.log(10),
+    "log1p": lambda x: keras.ops.log(x + 1),
+    "log2": lambda x: keras.ops.log(x) / np.log(2),
+    "logical_not": lambda x: unary("Not", cast(x, "bool")),
+    "maximum": partial(_extreme, "maximum", "Max"),
+    "minimum": partial(_extreme, "minimum", "Min"),
+    "rsqrt": lambda x: real("Reciprocal", real("Sqrt", x)),
+    "square": lambda x: binary("Mul", x, x),
+}
+
+OPERATIONS.update({name: partial(real, op_type) for name, op_type in _REAL.items()})
+OPERATIONS.update({name: partial(unary, op_type) for name, op_type in _UNARY.items()})
+OPERATIONS.update({name: partial(binary, op_type) for name, op_type in _BINARY.items()})
+OPERATIONS.update({name: partial(binary, op, dtype="bool") for name, op in _LOGICAL.items()})
+OPERATIONS.update(_COMPOSED)

@@ -1,0 +1,57 @@
+"""Switches for a QAT model in training."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import keras
+
+from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in, switch
+
+
+def set_enabled(model: Any, enabled: bool) -> None:
+    """Turn a QAT model's quantizers on or off. Off, it gives the float model's outputs."""
+    statistics_frozen = preparation_of(model).wiring.statistics_frozen
+    switch(model, enabled, any(q.frozen for q in quantizers_in(model)), statistics_frozen)
+    _retrace(model)
+
+
+def freeze(model: Any, *, ranges: bool = True, batch_normalization: bool = True) -> None:
+    """Stop the ranges and BatchNormalization's statistics from moving. The weights still train."""
+    switch(model, preparation_of(model).wiring.enabled, ranges, batch_normalization)
+    _retrace(model)
+
+
+def float_layers(model: Any) -> dict[str, str]:
+    """The reason for each layer that a QAT model trains in float, or could not open."""
+    preparation = preparation_of(model)
+    return preparation.opaque | preparation.reasons
+
+
+class Freeze(keras.callbacks.Callback):
+    """Calls `freeze` when `fit` reaches `epoch`, counted from 0, so that the weights can settle."""
+
+    def __init__(
+        self, epoch: int, *, ranges: bool = True, batch_normalization: bool = True
+    ) -> None:
+        super().__init__()
+        self._epoch, self._done = epoch, False
+        self._options = {"ranges": ranges, "batch_normalization": batch_normalization}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._done = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch >= self._epoch and not self._done:
+            freeze(self.model, **self._options)
+            self._done = True
+
+
+def _retrace(model: Any) -> None:
+    """The switches are Python values, which compiled steps have baked in."""
+    if keras.backend.backend() == "jax":
+        importlib.import_module("jax").clear_caches()
+    for step in ("train", "test", "predict"):
+        if getattr(model, f"{step}_function", None) is not None:
+            getattr(model, f"make_{step}_function")(force=True)

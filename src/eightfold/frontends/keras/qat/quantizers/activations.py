@@ -1,0 +1,164 @@
+"""The quantizer of activations, and how training moves its range."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import onnx_ir as ir
+from keras import ops
+
+from eightfold import arithmetic
+from eightfold.arithmetic import Format
+from eightfold.frontends.keras.copying import CopiedWithModel
+from eightfold.frontends.keras.qat.quantizers.base import (
+    QuantizerLayer,
+    as_format,
+    current_target,
+    fake_quant_learned_step,
+    fake_quant_straight_through,
+    read,
+)
+from eightfold.frontends.keras.tensor import Tensor, as_array
+from eightfold.quanters import AUTO, QuanterFactory
+
+MARKER = "Quantizer"
+"""The node that a traced activation quantizer leaves, until `convert` turns it into a site."""
+
+
+@keras.saving.register_keras_serializable("eightfold", "ActivationQuantizer")
+class ActivationQuantizer(QuantizerLayer):
+    """Rounds a tensor as the exported file will. Use it in your own layers, too.
+
+    Until training has set its range, it uses each batch's own. Outside training the range stays.
+    """
+
+    def __init__(
+        self,
+        quanter: QuanterFactory = AUTO,
+        *,
+        format: Format | dict[str, Any] | None = None,
+        tracking: str | None = None,
+        moving_rate: float | None = None,
+        serves_output: bool = False,
+        clamp: Sequence[float | None] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        format = as_format(format) or current_target.get().activation_format(
+            quanter, "a quantizer layer"
+        )
+        super().__init__(format, tracking or quanter.tracking, **kwargs)
+        self.quanter = quanter
+        self.moving_rate = quanter.moving_rate if moving_rate is None else moving_rate
+        self.serves_output = serves_output  # Whether it stands for an output site.
+        # The limits of a ReLU that follows, when the tensor after it is out of reach.
+        self.clamp = None if clamp is None else tuple(clamp)
+        self.group, self.served = Group([self]), Group([])
+        # The lowest value, the highest, and the weight of the batches averaged so far.
+        self.state = self._state("range", (3,), 0)
+        self.log_gain = self._state("log_gain", (), 0, True) if self.tracking == "learned" else None
+        if tracking is None and self.tracking == "fixed":
+            self.start_at(*quanter.choose_range(None, format))  # type: ignore[arg-type]
+
+    def start_at(self, low: float, high: float) -> None:
+        """Set a calibrated range, which counts as much as a long run of batches."""
+        self.state.assign(np.array([low, high, 1 / (1 - self.moving_rate)], np.float32))
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(as_array(self.state)[2] > 0)
+
+    def qparams(self, xp: Any = ops, fallback: Any = None) -> tuple[Any, Any]:
+        """The scale and zero point of the whole group. `fallback` is the range if none is set."""
+        low, high = self._range(xp)
+        if fallback is not None:
+            is_set = self.state[2] > 0
+            low, high = xp.where(is_set, low, fallback[0]), xp.where(is_set, high, fallback[1])
+        for other in self.group.members:
+            if other is not self:
+                bounds = other._range(xp)
+                low, high = xp.minimum(low, bounds[0]), xp.maximum(high, bounds[1])
+        return arithmetic.qparams(low, high, self.format, xp)
+
+    def call(self, x: Any, training: bool | None = False) -> Any:
+        return self.apply(x, bool(training), self.trainable)
+
+    def apply(self, x: Any, training: bool, trainable: bool) -> Any:
+        """`call`, told whether the layer that this quantizer serves is trainable."""
+        if not self.enabled:
+            return x
+        if isinstance(x, Tensor):
+            return self._marked(x) if self.tracing else x
+        values = ops.cast(x, "float32")
+        if self.clamp:
+            values = ops.clip(
+                values, self.clamp[0], np.inf if self.clamp[1] is None else self.clamp[1]
+            )
+        seen = _extremes(ops.stop_gradient(values), training)
+        moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
+        if training:
+            self._observe(seen, moves)
+        scale, zero_point = self.qparams(fallback=None if training else seen)
+        if self.log_gain is None:
+            rounded = fake_quant_straight_through(values, scale, zero_point, self.format, training)
+        else:
+            scale = scale if moves else ops.stop_gradient(scale)
+            rounded = fake_quant_learned_step(values, scale, zero_point, self.format)
+        return ops.cast(rounded, x.dtype)
+
+    def _range(self, xp: Any) -> tuple[Any, Any]:
+        state = read(self.state, xp)
+        gain = 1 if self.log_gain is None else xp.exp(read(self.log_gain, xp, differentiable=True))
+        return state[0] * gain, state[1] * gain
+
+    def _observe(self, seen: Any, moves: bool) -> None:
+        state = ops.convert_to_tensor(self.state)
+        bounds, weight = state[:2], state[2:]
+        if self.tracking == "paddle":
+            # Paddle averages the largest magnitude, from an imaginary first batch in which it is 1.
+            signs = np.array([-1, 1], np.float32)
+            seen = ops.max(ops.abs(seen)) * signs
+            bounds, weight = ops.where(weight > 0, bounds, signs), ops.maximum(weight, 1)
+        weight = weight * self.moving_rate + 1
+        if self.tracking == "maximum":
+            bounds = ops.stack([ops.minimum(bounds[0], seen[0]), ops.maximum(bounds[1], seen[1])])
+        else:
+            bounds = bounds + (seen - bounds) / weight
+        keeps_moving = moves and self.tracking not in ("learned", "fixed")
+        # One overflowing batch, as loss scaling makes on purpose, must not ruin the range.
+        accepts = ops.all(ops.isfinite(seen))
+        accepts = accepts if keeps_moving else ops.logical_and(accepts, state[2] == 0)
+        self.state.assign(ops.where(accepts, ops.concatenate([bounds, weight]), state))
+
+    def _marked(self, x: Tensor) -> Tensor:
+        node = ir.node(MARKER, [x.value])
+        node.meta[MARKER] = self
+        node.outputs[0].type, node.outputs[0].shape = x.value.type, x.value.shape
+        x.builder.nodes.append(node)
+        return Tensor(x.builder, node.outputs[0], x.stored_shapes, x.order)
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("moving_rate", "serves_output", "clamp")
+        return super().get_config() | {name: getattr(self, name) for name in own}
+
+
+@dataclass
+class Group(CopiedWithModel):
+    """Quantizers that share a scale, or the layers that one serves. Keras would track a list."""
+
+    members: list[Any]
+
+
+def _extremes(x: Any, across_replicas: bool) -> Any:
+    bounds = ops.stack([ops.min(x), ops.max(x)])
+    if across_replicas and keras.backend.backend() == "tensorflow":
+        # JAX shards one global tensor, but TensorFlow's replicas each see only their own part.
+        context = importlib.import_module("tensorflow").distribute.get_replica_context()
+        if context is not None and context.num_replicas_in_sync > 1:
+            gathered = context.all_gather(bounds[None], axis=0)
+            return ops.stack([ops.min(gathered[:, 0]), ops.max(gathered[:, 1])])
+    return bounds

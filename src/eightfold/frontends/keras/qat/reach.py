@@ -1,0 +1,121 @@
+"""Finds the tap, if there is one, through which training can reach each site."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import onnx_ir as ir
+
+from eightfold.frontends.keras.assembly import Lowered
+from eightfold.frontends.keras.registry import lowering_for
+from eightfold.frontends.keras.tracer import Call
+from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer
+from eightfold.placement.regions import Reach
+from eightfold.plan import Edge
+
+
+@dataclass(frozen=True)
+class Point:
+    """A tap. With `clamp`, it lies before a ReLU of those limits, which commutes with rounding."""
+
+    call: Call
+    name: str
+    clamp: tuple[float, float] | None = None
+    channel_axes: tuple[int, ...] = ()
+
+
+class Taps:
+    """Built before folding, and keyed by names, which folding keeps."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.outputs: dict[str, Point] = {}
+        self.edges: dict[Edge, Point] = {}
+        self.weights: dict[str, Point] = {}
+        self._lowered = lowered
+        taps = [
+            (Point(call, name), tensor.value)
+            for call, name, tensor in lowered.tracer.taps
+            if not call.sealed and tensor.value.graph is not None
+        ]
+        # The later entries win: inner calls over outer ones, and the most direct kind of tap.
+        for point, value in reversed(taps):
+            if not _is_input(point) and (clamp := sole_consumer(value)) and clamp_bounds(clamp):
+                self.outputs[name_of(clamp.outputs[0])] = Point(
+                    point.call, point.name, clamp_bounds(clamp)
+                )
+        for point, value in sorted(
+            taps, key=lambda tap: (_is_input(tap[0]), len(tap[0].call.chain()))
+        ):
+            self._add_edges(point, value)
+        for point, value in reversed(
+            taps
+        ):  # The first tap that sees a tensor serves all its readers.
+            if not _is_input(point) and not _passes_through(point, value):
+                self._add_output(point, value)
+        for node, (kernel, axes) in lowered.tracer.builder.kernels.items():
+            if node.graph is not None:
+                self._add_weight(node, kernel, axes)
+
+    def reach(self) -> Reach:
+        return Reach(
+            output=lambda value: value.name in self.outputs,
+            edge=lambda node, index: (node.name, index) in self.edges,
+            weight=lambda node: node.name in self.weights,
+        )
+
+    def is_lost_by_folding(self, host: ir.Node, guest: ir.Node) -> bool:
+        """Whether the fold would move the host's output out of reach."""
+        after = guest.outputs[0]
+        clamp = sole_consumer(after)
+        results = [after, *(clamp.outputs if clamp and clamp_bounds(clamp) else ())]
+        is_reached = any(value.name in self.outputs for value in results)
+        return guest.op_type != "Pad" and host.outputs[0].name in self.outputs and not is_reached
+
+    def _add_edges(self, point: Point, value: ir.Value) -> None:
+        within = None if point.name.startswith("output") else point.call
+        edges = list(self._lowered.edges_from(value, within))
+        if _is_input(point):
+            if (
+                len(edges) == len(list(self._lowered.edges_from(value)))
+                and not value.is_graph_output()
+            ):
+                self._add_output(point, value)
+        elif len(edges) > 1 and point.name.startswith("output"):
+            return
+        self.edges |= {(name_of(node), index): point for node, index in edges}
+
+    def _add_output(self, point: Point, value: ir.Value) -> None:
+        self.outputs[name_of(value)] = point
+        self.outputs[name_of(origin_of(value, self._lowered))] = point
+
+    def _add_weight(self, node: ir.Node, kernel: Any, axes: tuple[int, ...]) -> None:
+        call = self._lowered.owners[node]
+        if (
+            isinstance(kernel, keras.Variable)
+            and not call.sealed
+            and not lowering_for(call.operation)
+        ):
+            for name, value in vars(call.operation).items():
+                if value is kernel:
+                    self.weights[name_of(node)] = Point(call, f"weight:{name}", channel_axes=axes)
+
+
+def origin_of(value: ir.Value, lowered: Lowered) -> ir.Value:
+    """The tensor that `value` only rearranges, if nothing else reads that one."""
+    while (node := value.producer()) and node.op_type != "Pad" and lowered.is_inner_layout(node):
+        if sole_consumer(operand(node)) is not node:
+            break
+        value = operand(node)
+    return value
+
+
+def _passes_through(point: Point, value: ir.Value) -> bool:
+    """Whether the tensor came from outside the call, where others may read it too."""
+    inputs = (tensor for name, tensor in point.call.taps.items() if name.startswith("input"))
+    return any(tensor.value is value for tensor in inputs)
+
+
+def _is_input(point: Point) -> bool:
+    return point.name.startswith("input")

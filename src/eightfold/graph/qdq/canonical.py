@@ -1,0 +1,144 @@
+"""Brings any tool's quantized file to one form: float32 at both ends, and Q/DQ throughout."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from eightfold.backends.integer_io import IntegerIO
+from eightfold.errors import ModelError
+from eightfold.graph.editing import (
+    Editor,
+    constant_of,
+    input_of,
+    name_of,
+    operand,
+    sole_consumer,
+    swap_with_reader,
+)
+from eightfold.graph.precision import retype
+from eightfold.plan import METADATA_KEY
+
+_DYNAMIC = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
+_GATES = ("HardSigmoid", "HardSwish")
+_FUSED = ("QLinear", "QGemm", "QAttention", "Integer", "NBits", "DynamicQuantizeLSTM")
+
+
+def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
+    """A copy that computes the same, and keeps every layer's name."""
+    model = quantized.clone()
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    if any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
+        retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT)
+    editor = Editor(model.graph)
+    _float_ends(model, editor)
+    gates = {node.name: node for node in reference if node.op_type in _GATES}
+    norms = {node.name: node for node in reference if node.op_type == "BatchNormalization"}
+    for node in list(model.graph):
+        if node.name in norms and node.op_type == "Conv" and METADATA_KEY in model.metadata_props:
+            _restore_normalization(node, norms[node.name], editor)
+        if node.name in gates and node.op_type in ("Add", "Mul"):
+            _restore_gate(node, gates[node.name])
+        if node.op_type in _DYNAMIC:
+            _unfuse_dynamic(node, editor)
+        if node.op_type == "Pad":
+            _pad_before_quantize(node)
+        if node.op_type == "Unsqueeze":
+            _fold_bias_shape(node, editor)
+        if any(word in node.op_type for word in _FUSED):
+            raise ModelError(
+                f"The node {node.name!r} is a {node.op_type}, which has no float twin to compare "
+                "with. Quantize the model in the Q/DQ format, or measure this file with `verify`."
+            )
+    editor.finish()
+    return model
+
+
+def _float_ends(model: ir.Model, editor: Editor) -> None:
+    ends = IntegerIO(model)
+    for value in model.graph.inputs:
+        if qparams := ends.inputs.get(name_of(value)):
+            readers = list(value.uses())
+            parameters = [editor.constant("grid", part) for part in qparams]
+            codes = editor.add("QuantizeLinear", [value, *parameters], f"{value.name}/q")
+            editor.reroute(value, codes, readers)
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+    for value, qparams in zip(list(model.graph.outputs), ends.outputs, strict=True):
+        if qparams:
+            parameters = [editor.constant("grid", part) for part in qparams]
+            real = editor.add("DequantizeLinear", [value, *parameters], f"{value.name}/dq")
+            real.type = ir.TensorType(ir.DataType.FLOAT)
+            editor.reroute(value, real, ())
+
+
+def _pad_before_quantize(pad: ir.Node) -> None:
+    """Padding codes with their zero point is the same as rounding values padded with zeros."""
+    quantize = operand(pad).producer()
+    if quantize is None or quantize.op_type != "QuantizeLinear":
+        return
+    if sole_consumer(operand(pad)) and input_of(pad, 2) is input_of(quantize, 2):
+        swap_with_reader(quantize, pad)
+        pad.resize_inputs(2)
+
+
+def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:
+    """A dynamic convolution's bias is reshaped at run time. As a constant, it can be paired."""
+    bias, axes = constant_of(node.inputs[0]), constant_of(input_of(node, 1))
+    reader = sole_consumer(node.outputs[0])
+    if bias is not None and axes is not None and reader and reader.op_type == "Add":
+        shaped = editor.constant(name_of(node), np.expand_dims(bias, tuple(axes.flat)))
+        node.outputs[0].replace_all_uses_with(shaped)
+
+
+def _restore_gate(node: ir.Node, original: ir.Node) -> None:
+    """The emitter writes these as an Add or a Mul, with the slope in the scale of a DQ."""
+    decoder = operand(node).producer()
+    encoder = decoder and operand(decoder).producer()
+    while encoder and encoder.op_type == "Clip":
+        encoder = operand(encoder).producer()
+    if decoder and encoder:
+        decoder.replace_input_with(1, encoder.inputs[1])
+        node.op_type = original.op_type
+        node.attributes.update(original.attributes)
+        node.resize_inputs(1)
+
+
+def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> None:
+    """The emitter writes it as a depthwise convolution, whose weights lose nothing."""
+    node.op_type = original.op_type
+    node.attributes.clear()
+    node.attributes.update(original.attributes)
+    for index, value in enumerate(original.inputs[1:], 1):
+        editor.set_constant(node, index, np.array(constant_of(value)), "statistics")
+
+
+def _unfuse_dynamic(node: ir.Node, editor: Editor) -> None:
+    """Turn an integer product, its Cast and its Mul by both scales into a product of two DQs."""
+    finder, cast = operand(node).producer(), sole_consumer(node.outputs[0])
+    rescale = cast and sole_consumer(cast.outputs[0])
+    scales = rescale and operand(rescale, 1).producer()
+    if not (finder and rescale and scales and finder.op_type == "DynamicQuantizeLinear"):
+        return
+    scale = next(value for value in scales.inputs if value not in finder.outputs)
+    if scale and (reshaping := scale.producer()):
+        scale = operand(reshaping)
+    codes = constant_of(node.inputs[1])
+    if transpose := operand(node, 1).producer():
+        stored = constant_of(transpose.inputs[0])
+        codes = None if stored is None else stored.T
+    steps, zero_point = constant_of(scale), constant_of(node.inputs[3])
+    if codes is None or steps is None or zero_point is None:
+        return
+    qparams = [
+        steps,
+        zero_point if zero_point.shape == steps.shape else zero_point.repeat(steps.size),
+    ]
+    parts = [editor.constant(f"{operand(node, 1).name}/codes", part) for part in (codes, *qparams)]
+    axis = int(node.op_type == "MatMulInteger")
+    node.op_type = _DYNAMIC[node.op_type]
+    node.resize_inputs(2)
+    node.replace_input_with(0, editor.add("DequantizeLinear", finder.outputs, f"{node.name}/dq"))
+    node.replace_input_with(1, editor.add("DequantizeLinear", parts, f"{node.name}/w", axis=axis))
+    node.outputs[0].type = None
+    editor.reroute(rescale.outputs[0], node.outputs[0], list(rescale.outputs[0].uses()))

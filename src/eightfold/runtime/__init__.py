@@ -1,1 +1,0 @@
-"""Runs models, and measures what really happens when they run."""
