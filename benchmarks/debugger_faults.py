@@ -15,11 +15,13 @@ import samples
 import eightfold as ef
 from eightfold import stages
 from eightfold.analysis.metrics import Fidelity
-from eightfold.backends.prediction import predictor
+from eightfold.analysis.prediction import predictor
 from eightfold.calibration.collect import Watchlist, collect
+from eightfold.calibration.streaming import Calibration
 from eightfold.data import Dataset
+from eightfold.frontends import open_float
+from eightfold.graph.session import Session
 from eightfold.graph.storage import inputs_of
-from eightfold.models import open_float
 from eightfold.quanters import AUTO, Auto, FixedRange
 
 FAULT_DB, HARMLESS_DB = 3.0, 0.5
@@ -47,12 +49,14 @@ class Bench:
         draft = stages.decide(self.graph, ef.QuantConfig())
         watch = Watchlist.everything(draft.graph)
         watch = Watchlist(watch.tensors, (), watch.layers, required=False)
-        self.statistics = collect(draft.graph, Dataset(calibration, inputs), watch)
+        self.statistics = collect(draft.graph, Calibration(Dataset(calibration, inputs)), watch)
         nodes = {node.name: node for node in draft.graph.graph}
         weighted = (nodes[site.layer] for site in draft.plan.sites if site.kind == "weight")
         self.inputs = {n.name: n.inputs[0].name for n in weighted if n.op_type != "Gather"}
         self.batches = list(Dataset(test, inputs))
-        self.expected = list(map(predictor(self.graph.model), self.batches))
+        self.expected = list(
+            map(predictor(self.graph.model, Session(self.graph.model)), self.batches)
+        )
         self.healthy = self.quantized({})
         self.baseline = self.sqnr(self.healthy)
 
@@ -66,10 +70,12 @@ class Bench:
                 config.add_name_config(layer, activation=odd, weight=AUTO)
             else:
                 config.add_name_config(layer, activation=AUTO, weight=Auto(bits=4))
-        return stages.quantize_graph(self.graph, config, None, self.statistics)
+        artifact = stages.quantize_graph(self.graph, config, Calibration(), self.statistics)
+        return ef.QuantizedModel(artifact, config, self.graph.model)
 
     def sqnr(self, model: ef.QuantizedModel) -> float:
-        predict, fidelity = predictor(model._model), Fidelity(["output"])
+        predict = predictor(model.artifact.as_qdq(), model.artifact.session())
+        fidelity = Fidelity(["output"])
         for batch, expected in zip(self.batches, self.expected, strict=True):
             fidelity.add(expected, predict(batch), None)
         return fidelity.sqnr

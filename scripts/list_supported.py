@@ -28,11 +28,11 @@ def names(items) -> str:
 
 
 def page() -> str:
+    from eightfold.backends import BACKENDS
     from eightfold.frontends.keras import lowering
     from eightfold.frontends.keras.qat.quantizers import default_layer_mapping
     from eightfold.frontends.keras.registry import LAYERS, OPERATIONS
     from eightfold.placement.operators import OPERATORS
-    from eightfold.placement.targets import TARGETS
 
     own = {
         cls: entry
@@ -58,7 +58,7 @@ def page() -> str:
     ]
     rows: dict[tuple[str, str], list[str]] = {}
     for name, operator in OPERATORS.items():
-        targets = names(target.name for target in TARGETS.values() if name in target.kernels)
+        targets = names(key for key, backend in BACKENDS.items() if name in backend.target.kernels)
         rows.setdefault((operator.role.value.capitalize(), targets), []).append(name)
     lines += [f"| {names(found)} | {role} | {targets} |" for (role, targets), found in rows.items()]
     lines.append(

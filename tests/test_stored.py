@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import eightfold as ef
-from eightfold.graph.qdq.reader import stored_plan
+from eightfold.pipeline import open_quantized
 from tests.keras_support import outputs_of
 from tests.support import Graph, float_kernels, normal, run, sqnr
 
@@ -66,7 +66,7 @@ def test_statistics_of_version_1_keep_every_extreme(folder):
 
 def test_plan_in_a_file_of_its_own_and_in_the_model(folder, recorded):
     plan = ef.Plan.load(folder / "plan.json")
-    inside = stored_plan(ef.pipeline.open_quantized(folder / "int8.onnx"))
+    inside = open_quantized(folder / "int8.onnx").plan
     assert plan == inside
     assert plan.weight_site("conv1").format.bits == 4
     for each in (plan, inside):

@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from eightfold import qat as qat
     from eightfold import quanters as quanters
     from eightfold.analysis.verification import Verification as Verification
-    from eightfold.config import QuantConfig as QuantConfig
-    from eightfold.config import SingleLayerConfig as SingleLayerConfig
+    from eightfold.config.rules import SingleLayerConfig as SingleLayerConfig
     from eightfold.data.photos import PhotoFolder as PhotoFolder
     from eightfold.data.representative import RepresentativeDatasetFile as RepresentativeDatasetFile
     from eightfold.data.representative import (
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from eightfold.pipeline import quantize as quantize
     from eightfold.pipeline import verify as verify
     from eightfold.plan import Plan as Plan
+    from eightfold.quant_config import QuantConfig as QuantConfig
     from eightfold.quanters import AUTO as AUTO
     from eightfold.result import QuantizedModel as QuantizedModel
     from eightfold.statistics import Statistics as Statistics
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `import eightfold` is instant and needs no Keras.
 _EXPORTS = {
-    "config": "QuantConfig SingleLayerConfig",
+    "config.rules": "SingleLayerConfig",
     "data.photos": "PhotoFolder",
     "data.representative": "RepresentativeDatasetFile TfRecordRepresentativeDatasetLoader "
     "TfRecordRepresentativeDatasetSaver",
@@ -53,6 +53,7 @@ _EXPORTS = {
     "frontends.keras.registry": "register_lowering",
     "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
     "plan": "Plan",
+    "quant_config": "QuantConfig",
     "quanters": "AUTO",
     "result": "QuantizedModel",
     "analysis.verification": "Verification",

@@ -1,10 +1,10 @@
 """ONNX's quantization arithmetic: round half to even, then saturate.
 
-The emitter calls these functions with NumPy, and the quantizer layers call them with `keras.ops`
-as `xp`, so what is trained is what ships.
+The writer calls these functions with NumPy, and training calls them with its framework's
+operations as `xp`, so what is trained is what ships.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Format:
 
     `narrow` drops the lowest code, so that codes mirror around zero. `pair_safe` keeps the sum of
     neighbouring weight codes within `LARGEST_PAIR_SUM`. `dynamic` ranges are found at run time.
+    `type` holds the codes in a file, such as `uint8` or `int4`: by default, in whole bytes.
     """
 
     bits: int = 8
@@ -38,6 +39,10 @@ class Format:
     block_size: int | None = None
     pair_safe: bool = False
     dynamic: bool = False
+    type: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "type", self.type or self.storage.name)
 
     @property
     def lowest(self) -> int:
@@ -50,7 +55,15 @@ class Format:
     @property
     def storage(self) -> np.dtype[Any]:
         """The narrowest whole-byte type that holds the codes."""
-        return np.dtype(f"{'i' if self.signed else 'u'}{1 if self.bits <= 8 else 2}")
+        return np.dtype(f"{'i' if self.signed else 'u'}{-(-self.bits // 8)}")
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a file holds two codes in a byte."""
+        return self.type != self.storage.name
+
+    def packed(self) -> "Format":
+        return replace(self, type="int4" if self.signed else "uint4")
 
     def __str__(self) -> str:
         traits = {

@@ -4,32 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import onnx_ir as ir
 
-from eightfold import pipeline, stages
-from eightfold.backends.kernels import LAYER_OPERATORS, has_weights, onnxruntime_kernels
-from eightfold.config import QuantConfig
-from eightfold.graph.editing import constant_of, input_of, name_of, operand
-from eightfold.graph.qdq.reader import stored_plan
-from eightfold.models import is_qat, open_float, open_onnx
-from eightfold.plan import Plan, Site
-
-_QUANTIZED_LAYERS = (
-    "QLinear",
-    "QGemm",
-    "QAttention",
-    "DynamicQuantizeLSTM",
-    "DynamicQuantizeMatMul",
+from eightfold import stages
+from eightfold.backends.kernels import LAYER_OPERATORS, has_weights
+from eightfold.backends.onnxruntime import ONNXRUNTIME
+from eightfold.frontends import is_qat, open_float, open_model
+from eightfold.graph.editing import name_of
+from eightfold.graph.qdq.reader import (
+    QdqNode,
+    quantized_kind,
+    quantized_node,
+    stored_plan,
+    unquantized,
 )
-_QUANTIZED_SUFFIXES = ("Integer", "IntegerToFloat", "NBits")
+from eightfold.pipeline import convert
+from eightfold.plan import Origin, Plan, Site
+from eightfold.quant_config import QuantConfig
 
 
 @dataclass(frozen=True)
 class Row:
-    """One layer. `inputs` and `weights` are formats, and empty where nothing is rounded."""
+    """One layer. `inputs` and `weights` are formats, and empty where nothing is quantized."""
 
     name: str
     op_type: str
@@ -48,17 +46,12 @@ class Inspection:
 
 
 def inspect_model(model: Any, config: QuantConfig) -> Inspection:
-    """`model` is what `inputs.open_model` gave. `config` matters only for a float model."""
-    if is_qat(model):
-        model = pipeline.open_quantized(model)
-    elif isinstance(model, Path):
-        model = open_onnx(model)
+    """`model` is a path, or a framework's open model. `config` matters only for a float one."""
+    model = convert(model).artifact.as_qdq() if is_qat(model) else open_model(model)[1]
     if isinstance(model, ir.Model):
         if plan := stored_plan(model):
             return Inspection("eightfold", plan.target, list(_planned_rows(plan, model.graph)))
-        if any(
-            n.op_type == "DequantizeLinear" or _is_quantized(n) for n in model.graph.all_nodes()
-        ):
+        if quantized_node(model):
             return Inspection("foreign", "onnxruntime", list(_foreign_rows(model)))
     draft = stages.decide(open_float(model), config)
     return Inspection(
@@ -71,8 +64,9 @@ def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
     for layer in plan.layers:
         node = nodes.get(layer.name)
         edges = enumerate(node.inputs if node and layer.status != "float" else ())
-        read = [plan.site_for((layer.name, index), _source(value)) for index, value in edges]
+        read = [plan.site_for((layer.name, i), unquantized(x).name) for i, x in edges if x]
         sites = [site for site in read if site]
+        ruled = [site for site in sites if site.origin is not Origin.GLOBAL]
         weight = plan.weight_site(layer.name)
         yield Row(
             layer.name,
@@ -80,7 +74,7 @@ def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
             layer.status,
             inputs=_formats(site for site in sites if site.kind != "weight"),
             weights=_formats([weight] if weight else []),
-            rule=", ".join(sorted({s.rule for s in sites if s.layer == layer.name} - {"global"})),
+            rule=", ".join(sorted({s.rule for s in ruled if s.layer == layer.name})),
             reason=layer.reason,
         )
 
@@ -89,23 +83,12 @@ def _formats(sites: Iterable[Site]) -> str:
     return "; ".join(dict.fromkeys(str(site.format) for site in sites))
 
 
-def _source(value: ir.Value | None) -> str | None:
-    """The name of the tensor as the plan knows it, before the emitter rounded it."""
-    if value is not None and (node := _dequantizer(value)):
-        value = operand(node)
-        while (step := value.producer()) and step.op_type in ("Clip", "QuantizeLinear"):
-            value = operand(step)
-            if step.op_type == "QuantizeLinear":
-                break
-    return None if value is None else value.name
-
-
 def _foreign_rows(model: ir.Model) -> Iterator[Row]:
-    in_float = set(onnxruntime_kernels(model).float_layers)
+    in_float = set(ONNXRUNTIME.read(model).kernels().float_layers)
     for node in model.graph.all_nodes():
         name = name_of(node)
-        if _is_quantized(node):
-            yield Row(name, node.op_type, "partial" if "NBits" in node.op_type else "integer")
+        if (kind := quantized_kind(node)) in ("integer", "weights"):
+            yield Row(name, node.op_type, "partial" if kind == "weights" else "integer")
         elif node.op_type in LAYER_OPERATORS and has_weights(node):
             inputs, weights = (_stored_format(value) for value in node.inputs[:2])
             if name not in in_float:
@@ -121,19 +104,7 @@ def _foreign_rows(model: ir.Model) -> Iterator[Row]:
 
 
 def _stored_format(value: ir.Value | None) -> str:
-    node = None if value is None else _dequantizer(value)
-    if node is None:
+    if (dq := QdqNode.feeding(value)) is None:
         return ""
-    types = (given.dtype for given in (input_of(node, 2), operand(node)) if given is not None)
-    scale = constant_of(operand(node, 1))
-    name = next((dtype.name.lower() for dtype in types if dtype), "integer")
-    return f"{name} per channel" if scale is not None and scale.size > 1 else name
-
-
-def _dequantizer(value: ir.Value) -> ir.Node | None:
-    node = value.producer()
-    return node if node and node.op_type == "DequantizeLinear" else None
-
-
-def _is_quantized(node: ir.Node) -> bool:
-    return node.op_type.startswith(_QUANTIZED_LAYERS) or node.op_type.endswith(_QUANTIZED_SUFFIXES)
+    name = dq.code_type.name.lower() if dq.code_type else "integer"
+    return f"{name} per channel" if dq.has_many_scales else name

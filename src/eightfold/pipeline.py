@@ -8,23 +8,29 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import onnx_ir as ir
-
-from eightfold import stages
-from eightfold.analysis.measure import measure
+from eightfold import frontends, stages
+from eightfold.analysis.measure import measure, steps_apart
 from eightfold.analysis.verification import Verification
+from eightfold.backends import backend_named
+from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Watchlist, collect
-from eightfold.config import QuantConfig
-from eightfold.config.resolution import Resolver
+from eightfold.calibration.streaming import Calibration
+from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
-from eightfold.errors import ConfigError, DataError, ModelError
+from eightfold.errors import DataError, ModelError
 from eightfold.files import PathLike, check_writable
-from eightfold.graph.qdq.reader import stored_plan
-from eightfold.graph.simplify import quantized_node
+from eightfold.frontends import (
+    is_qat,
+    open_float,
+    open_model,
+    open_onnx,
+    open_trainable,
+    training_frontend,
+)
+from eightfold.graph.qdq.reader import quantized_node, stored_plan
 from eightfold.graph.storage import inputs_of, write_onnx
-from eightfold.models import is_keras, is_qat, keras_part, open_float, open_keras, open_onnx
-from eightfold.placement.targets import target_named
+from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.result import QuantizedModel
 from eightfold.statistics import Statistics
 
@@ -53,23 +59,24 @@ def quantize(
         effort: Overrides the config's effort: `fast`, `default` or `high`.
         statistics: From `collect_statistics`, to calibrate without running the model again.
     """
-    settings = settled(config, target=target, effort=effort)
+    settings = resolve_config(config, target=target, effort=effort)
     source = _calibration_source(data, settings)
     graph = open_float(model, source)
     if isinstance(statistics, str | os.PathLike):
         statistics = Statistics.load(statistics)
     if statistics is not None and statistics.fingerprint != graph.fingerprint():
         raise DataError("These statistics come from another model. Collect them for this one.")
-    dataset = Dataset(source, inputs_of(graph.model)) if source else None
-    return stages.quantize_graph(graph, settings, dataset, statistics)
+    calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
+    artifact = stages.quantize_graph(graph, settings, calibration, statistics)
+    return QuantizedModel(artifact, settings, graph.model)
 
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
     """Observe every tensor once, for `quantize` to use with any config. Shards can be merged."""
     source = Source.of(data)
     graph = open_float(model, source)
-    dataset = Dataset(source, inputs_of(graph.model))
-    return collect(graph, dataset, Watchlist.everything(graph), graph.fingerprint())
+    calibration = Calibration(Dataset(source, inputs_of(graph.model)))
+    return collect(graph, calibration, Watchlist.everything(graph), graph.fingerprint())
 
 
 def prepare_qat(
@@ -83,11 +90,10 @@ def prepare_qat(
 
     With `data` it starts calibrated. Without, the first training steps set its ranges.
     """
-    settings = settled(config, target=target)
+    settings = resolve_config(config, target=target)
     source = _calibration_source(data, settings)
-    return keras_part("frontends.keras.qat.prepare").prepare(
-        open_keras(keras_model), source, settings
-    )
+    frontend, opened = open_trainable(keras_model)
+    return frontend.prepare_qat(opened, source, settings)
 
 
 def load_qat(
@@ -98,24 +104,23 @@ def load_qat(
     safe_mode: bool = True,
 ) -> Any:
     """Load a saved QAT model. The arguments are those of `keras.saving.load_model`."""
-    return keras_part("frontends.keras.qat.saving").load_qat(
-        path, custom_objects, compile, safe_mode
-    )
+    return frontends.KERAS.load_qat(path, custom_objects, compile, safe_mode)
 
 
 def convert(qat: Any) -> QuantizedModel:
     """Export a QAT model, or the path of one, with the scales that it was trained with."""
-    source, graph, plan, config = keras_part("frontends.keras.qat.convert").read_back(
-        open_keras(qat)
-    )
-    return stages.finish(stages.Draft(source, graph, plan, config))
+    frontend, opened = open_trainable(qat)
+    draft = frontend.read_back(opened)
+    config = QuantConfig.copy_of(draft.config)
+    return QuantizedModel(stages.write(draft), config, draft.source.model)
 
 
 def export_float(keras_model: Any, path: PathLike, data: Any = None) -> None:
     """Write a Keras model as float ONNX. `data` gives a subclassed model its input shapes."""
     check_writable(path, keras_model if isinstance(keras_model, str | os.PathLike) else None)
     source = None if data is None else Source.of(data)
-    write_onnx(open_float(open_keras(keras_model), source).model, path)
+    frontend, opened = open_trainable(keras_model)
+    write_onnx(frontend.to_onnx(opened, source), path)
 
 
 def verify(
@@ -125,21 +130,16 @@ def verify(
 
     The target defaults to the one that the file was made for, or else to `onnxruntime`.
     """
-    source = Source.of(data)
-    quantized = open_quantized(quantized_model)
-    plan = stored_plan(quantized)
-    chosen = target_named(target or (plan.target if plan else "onnxruntime"))
-    float_model = open_keras(float_model) if is_keras(float_model) else float_model
-    reference = open_onnx(float_model, source)
+    source, artifact = Source.of(data), open_quantized(quantized_model, target)
+    frontend, opened = open_model(float_model)
+    reference = frontend.to_onnx(opened, source)
     if quantized_node(reference):
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
-    result = measure(reference, quantized, source, chosen)
-    if is_qat(float_model):
-        steps = keras_part("frontends.keras.qat.agreement").steps_apart
-        return replace(
-            result, steps_from_training=steps(float_model, reference, quantized, source, chosen)
-        )
-    if plan and plan.is_trained and result.sqnr < _PLAINLY_APART_DB:
+    result = measure(reference, artifact, source)
+    if is_qat(opened):
+        steps = steps_apart(frontend.run(opened, source), reference, artifact, source)
+        return replace(result, steps_from_training=steps)
+    if artifact.plan and artifact.plan.is_trained and result.sqnr < _PLAINLY_APART_DB:
         _log.warning(
             "If training has moved this file's weights, the figures count that as noise. To "
             "measure rounding alone, pass the QAT model as the float one."
@@ -147,43 +147,20 @@ def verify(
     return result
 
 
-def open_quantized(model: Any) -> ir.Model:
-    """The ONNX model of a result, a QAT model, or a quantized file."""
-    if is_keras(model):
+def open_quantized(model: Any, target: str | None = None) -> Artifact:
+    """A result, a QAT model or a quantized file: for `target`, or else for its own runtime."""
+    if training_frontend(model):
         model = convert(model)
-    opened = model._model if isinstance(model, QuantizedModel) else open_onnx(model)
-    if stored_plan(opened) or quantized_node(opened):
-        return opened
-    raise ModelError(
-        "The model given as the quantized one has no quantized operator. The float model comes "
-        "first, and the quantized one second."
-    )
-
-
-def settled(config: QuantConfig | PathLike | None, **overrides: Any) -> QuantConfig:
-    """A private copy of the config, with the keywords that override it."""
-    if isinstance(config, str | os.PathLike):
-        config = QuantConfig.load(config)
-    if not isinstance(config, QuantConfig | None):
-        raise ConfigError(f"`config` takes a QuantConfig or a path, not {config!r}.")
-    chosen = (config or QuantConfig()).replace(**overrides)
-    target_named(chosen.target)
-    return chosen
+    if isinstance(model, QuantizedModel) and not target:
+        return model.artifact
+    opened = model.artifact.as_qdq() if isinstance(model, QuantizedModel) else open_onnx(model)
+    if not ((plan := stored_plan(opened)) or quantized_node(opened)):
+        raise ModelError(
+            "The model given as the quantized one has no quantized operator. The float model comes "
+            "first, and the quantized one second."
+        )
+    return backend_named(target or (plan or Settings()).target).read(opened)
 
 
 def _calibration_source(data: Any, config: QuantConfig) -> Source | None:
     return None if data is None else part_of(Source.of(data), config.calibration_share)
-
-
-def describe_config(config: QuantConfig, model: Any) -> str:
-    """A line for each layer: its setting, and the rule that chose it."""
-    graph = open_float(model)
-    resolver = Resolver(config, graph.scopes)
-    resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
-    lines = {}
-    for chain in graph.layers:
-        layer, resolution = chain[-1], resolver.resolve(chain)
-        lines[layer.path] = (
-            f"{layer.path} ({layer.types[0]}): {resolution.setting}  [{resolution.rule}]"
-        )
-    return "\n".join(lines.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,7 +19,7 @@ from eightfold.files import PathLike, atomic_write, read_head
 if TYPE_CHECKING:
     from eightfold.quanters import QuanterFactory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "eightfold.plan"
 
 Edge = tuple[str, int]
@@ -27,12 +28,26 @@ Edge = tuple[str, int]
 Status = Literal["integer", "partial", "float", "folded"]
 
 
+class Origin(StrEnum):
+    """What chose a site's format and range."""
+
+    GLOBAL = "global"
+    RULE = "rule"
+    TRAINED = "trained"
+    CONSTANT = "constant"
+
+
+class StalePlanError(ModelError):
+    """A file's plan names initializers that the file no longer has."""
+
+
 @dataclass(frozen=True)
 class Site:
-    """One place where a tensor is rounded.
+    """One quantizer: a place where a tensor becomes integer codes.
 
     An `output` site serves every reader of its tensor; an `input` or `weight` site serves `edges`.
     Sites with the same `group` share one scale. `layer` is the one whose `rule` chose the format.
+    `rule` is for people to read, and `origin` for programs.
     `quanter` is for calibration and is not stored; a site without one copies its group's scale.
     """
 
@@ -43,6 +58,7 @@ class Site:
     edges: tuple[Edge, ...] = ()
     group: str | None = None
     rule: str = "global"
+    origin: Origin = Origin.GLOBAL
     quanter: QuanterFactory | None = field(default=None, compare=False, repr=False)
     scale: Array | None = field(default=None, compare=False, repr=False)
     zero_point: Array | None = field(default=None, compare=False, repr=False)
@@ -98,7 +114,7 @@ class Plan:
     @property
     def is_trained(self) -> bool:
         """Whether its scales come from quantization-aware training."""
-        return any(site.rule == "trained" for site in self.sites)
+        return any(site.origin is Origin.TRAINED for site in self.sites)
 
     def weight_site(self, layer: str) -> Site | None:
         site = self._by_edge.get((layer, 1)) or self._by_edge.get((layer, 0))
@@ -134,19 +150,8 @@ class Plan:
                 values = stored_as.get(site.name)
             elif site.scale is not None:
                 values = [array.tolist() for array in site.qparams]
-            index = formats.index(site.format)
-            rows.append(
-                [
-                    site.kind,
-                    site.tensor,
-                    index,
-                    site.layer,
-                    site.edges,
-                    site.group,
-                    site.rule,
-                    values,
-                ]
-            )
+            where = site.kind, site.tensor, formats.index(site.format), site.layer, site.edges
+            rows.append([*where, site.group, site.rule, values, site.origin])
         document = {
             "version": FORMAT_VERSION,
             "target": self.target,
@@ -169,10 +174,17 @@ class Plan:
             check_version(document["version"], FORMAT_VERSION, name, ModelError)
             formats = [Format(**format) for format in document["formats"]]
             sites = []
-            for kind, tensor, index, layer, edges, group, rule, values in document["sites"]:
-                edges = tuple(map(tuple, edges))
-                site = Site(kind, tensor, formats[index], layer, edges, group, rule)
+            for kind, tensor, index, layer, edges, group, rule, values, *rest in document["sites"]:
+                site = Site(
+                    kind, tensor, formats[index], layer, tuple(map(tuple, edges)), group, rule
+                )
+                if document["version"] == 1:
+                    site = _from_version_1(site, document["target"])
+                else:
+                    site = replace(site, origin=Origin(rest[0]))
                 if values and initializers is not None:
+                    if missing := [x for x in values if x and x not in initializers]:
+                        raise StalePlanError(f"{name} needs the initializer {missing[0]!r}.")
                     values = [initializers[stored] if stored else 0 for stored in values]
                 sites.append(site.with_qparams(*values) if values else site)
             layers = tuple(Layer(*row) for row in document["layers"])
@@ -190,3 +202,11 @@ class Plan:
     def load(cls, path: PathLike) -> Plan:
         read_head(Path(path), ModelError)
         return cls.from_json(Path(path).read_bytes(), name=str(path))
+
+
+def _from_version_1(site: Site, target: str) -> Site:
+    """Version 1 had no origins and no types: its rules and its target imply them."""
+    origin = Origin(site.rule) if site.rule in ("global", "trained", "constant") else Origin.RULE
+    is_small = site.kind == "weight" and site.format.bits <= 4
+    is_packed = is_small and (site.format.block_size or target.startswith("onnxruntime"))
+    return replace(site, origin=origin, format=site.format.packed() if is_packed else site.format)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from eightfold.models import keras_part
+from eightfold.frontends.keras import require_keras
 
 __all__ = [
     "ActivationQuantizer",
@@ -14,7 +14,7 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    keras_part("frontends.keras.qat.model")  # Chooses a backend, or names the missing extra.
+    require_keras()
 
 from eightfold.frontends.keras.qat.controls import Freeze, float_layers, freeze, set_enabled
 from eightfold.frontends.keras.qat.quantizers import ActivationQuantizer, WeightQuantizer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,44 +14,46 @@ import onnx_ir as ir
 from eightfold.analysis.measure import measure
 from eightfold.analysis.verification import Verification
 from eightfold.arithmetic import Array
-from eightfold.backends.integer_io import IntegerIO
-from eightfold.config import QuantConfig
+from eightfold.backends.base import Artifact
 from eightfold.data import Dataset, to_numpy
 from eightfold.files import PathLike, check_writable
-from eightfold.graph.session import UNFUSED, Session
-from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto, write_onnx
-from eightfold.placement.targets import target_named
-from eightfold.plan import Plan
+from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.graph.session import Runner
+from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto
+from eightfold.quant_config import QuantConfig
 
 
 class QuantizedModel:
     """An INT8 ONNX model, with the `plan` and the `config` that made it."""
 
-    def __init__(self, model: ir.Model, plan: Plan, config: QuantConfig, source: ir.Model) -> None:
-        self.plan, self.config = plan, config
-        self._model, self._float_model = model, source
+    def __init__(self, artifact: Artifact, config: QuantConfig, source: ir.Model) -> None:
+        assert artifact.plan is not None
+        self.artifact, self.source = artifact, source
+        self.plan, self.config = artifact.plan, config
 
     @property
     def model(self) -> onnx.ModelProto:
         """A fresh copy of the ONNX model."""
-        return to_proto(self._model)
+        return to_proto(self.artifact.as_qdq())
 
     def save(self, path: PathLike) -> None:
         """Write the file. If that fails, an older file at `path` stays whole."""
-        check_writable(path, *self._float_model.meta.get(SOURCE_FILES, ()))
-        write_onnx(self._model, path)
+        check_writable(path, *self.source.meta.get(SOURCE_FILES, ()))
+        self.artifact.save(path)
 
     def predict(self, batch: Any) -> list[Array]:
-        """Run one batch in ONNX Runtime: an array, a dict by name, or a sequence in input order.
+        """Run one batch in the target's runtime: an array, a dict by name, or a sequence in order.
 
         With `integer_io`, float inputs are quantized and clipped, and the outputs are codes.
         """
-        io, specs = IntegerIO(self._model), inputs_of(self._model)
+        io, specs = IntegerIO(self.artifact.as_qdq()), inputs_of(self.artifact.as_qdq())
         if io.inputs:
             parts = batch.values() if isinstance(batch, Mapping) else batch
             arrays = [batch] if hasattr(batch, "shape") else parts
             if any(to_numpy(array).dtype.kind == "f" for array in arrays):
-                specs = io.as_floats(specs)
+                specs = [
+                    replace(x, dtype=np.dtype("f")) if x.name in io.inputs else x for x in specs
+                ]
         dataset = Dataset([batch] if len(specs) == 1 else lambda: iter([batch]), specs)
         results, samples = [], 0
         for part in dataset:
@@ -62,13 +65,11 @@ class QuantizedModel:
 
     def verify(self, data: Any) -> Verification:
         """Measure this model against the float model that it came from."""
-        return measure(self._float_model, self._model, data, target_named(self.plan.target))
+        return measure(self.source, self.artifact, data)
 
     @cached_property
-    def _session(self) -> Session:
-        is_native = target_named(self.plan.target).engine == "onnxruntime"
-        # Fused, another runtime's file could saturate this one's kernels.
-        return Session(self._model, settings=None if is_native else UNFUSED)
+    def _session(self) -> Runner:
+        return self.artifact.session_or_simulation()
 
     def __repr__(self) -> str:
         integer = sum(layer.status == "integer" for layer in self.plan.layers)

@@ -2,105 +2,67 @@
 
 from __future__ import annotations
 
-import logging
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
-from eightfold.algorithms.bias_correction import correct_biases
-from eightfold.algorithms.gptq import gptq
-from eightfold.algorithms.patch_embedding import patches_to_matmul
-from eightfold.algorithms.qparams import scale_activations, scale_weights
-from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
-from eightfold.algorithms.smooth_quant import smooth
-from eightfold.algorithms.speed import speed_up
+from eightfold.algorithms.efforts import EFFORTS
+from eightfold.backends import backend_named
+from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Watchlist, collect
-from eightfold.config import QuantConfig
+from eightfold.calibration.streaming import Calibration
 from eightfold.config.resolution import Resolver
-from eightfold.data import Dataset
+from eightfold.config.settings import Settings
 from eightfold.errors import DataError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
-from eightfold.graph.qdq import emit
+from eightfold.passes import Draft, run_passes
 from eightfold.placement.place import place
-from eightfold.placement.targets import target_named
-from eightfold.plan import Plan
-from eightfold.result import QuantizedModel
 from eightfold.statistics import Statistics
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A quantization on its way: the untouched `source`, and the `graph` that `plan` refers to."""
-
-    source: FloatGraph
-    graph: FloatGraph
-    plan: Plan
-    config: QuantConfig
 
 
 def quantize_graph(
     source: FloatGraph,
-    config: QuantConfig,
-    dataset: Dataset | None,
+    config: Settings,
+    calibration: Calibration,
     statistics: Statistics | None = None,
-) -> QuantizedModel:
-    """The whole road. `source` is not changed; `statistics` spares the calibration pass."""
+) -> Artifact:
+    """Run every post-training stage in order. `statistics` spares the pass over the data."""
     draft = decide(source, config)
-    statistics = statistics or observe(draft, dataset)
-    return finish(calibrate(draft, statistics, dataset))
+    draft = replace(draft, statistics=statistics or observe(draft, calibration))
+    return write(calibrate(draft, calibration))
 
 
-def decide(source: FloatGraph, config: QuantConfig) -> Draft:
+def decide(source: FloatGraph, config: Settings) -> Draft:
     """Fold a copy of the graph, and place the sites."""
-    graph = source.copy()
+    graph, target = source.copy(), backend_named(config.target).target
     resolver = Resolver(config, graph.scopes)
     fold(graph, partial(rules_allow_merge, resolver))
-    return Draft(source, graph, place(graph, resolver, target_named(config.target)), config)
+    return Draft(source, graph, place(graph, resolver, target), config, target)
 
 
-def observe(draft: Draft, dataset: Dataset | None) -> Statistics:
-    effort = draft.config.effort
-    watch = Watchlist.for_plan(draft.plan, moments=effort != "fast", thorough=effort == "high")
-    if dataset is not None:
-        return collect(draft.graph, dataset, watch)
+def observe(draft: Draft, calibration: Calibration) -> Statistics:
+    """Gather the statistics that the draft's quanters and effort need."""
+    effort = EFFORTS[draft.config.effort]
+    watch = Watchlist.for_plan(draft.plan, effort.moments, effort.thorough)
+    if calibration.dataset is not None:
+        return collect(draft.graph, calibration, watch)
     if watch.tensors:
         raise DataError(
             "Quantizing activations needs calibration data: pass about 100 real inputs. Without "
             "data, use QuantConfig(activation=quanters.Dynamic()), or activation=None."
         )
-    return Statistics("")
+    return draft.statistics
 
 
-def calibrate(draft: Draft, statistics: Statistics, dataset: Dataset | None = None) -> Draft:
-    """Fill in the scales, and apply the accuracy methods that the effort pays for.
-
-    Only high effort's rounding reads `dataset`. Without it, weights round to the nearest code.
-    """
-    graph, plan, config = draft.graph.copy(), draft.plan, draft.config
-    is_refined, is_high = config.effort != "fast", config.effort == "high"
-    if is_refined:
-        plan, statistics = smooth(graph, plan, statistics, equalize=is_high)
-    if is_high:
-        plan = choose_mse_ranges(graph, plan, statistics)
-    integer_bias = target_named(config.target).encoding.integer_bias
-    plan = scale_activations(plan, statistics, config.float16)
-    plan = scale_weights(graph, plan, integer_bias, config.float16)
-    if is_refined:
-        plan = search_weight_scales(graph, plan, config.float16)
-        if is_high and dataset is not None:
-            gptq(graph, plan, statistics, dataset)
-        elif is_high:
-            _log.warning("With no data, high effort rounds each weight to its nearest code.")
-        correct_biases(graph, plan, statistics)
-        plan = patches_to_matmul(graph, plan)
-    return Draft(draft.source, graph, plan, config)
+def calibrate(draft: Draft, calibration: Calibration) -> Draft:
+    """Run the effort's passes, which fill in the qparams."""
+    return run_passes(EFFORTS[draft.config.effort].passes, draft, calibration)
 
 
-def finish(draft: Draft) -> QuantizedModel:
-    """Rewrite a copy of the graph for speed, and write the plan into it."""
-    graph, config, target = draft.graph.copy(), draft.config, target_named(draft.config.target)
-    plan = speed_up(graph, draft.plan, target)
-    model = emit(graph, plan, target.encoding, config.integer_io, config.float16)
-    return QuantizedModel(model, plan, config, draft.source.model)
+def speed_up(draft: Draft) -> Draft:
+    """Run the backend's rewrites, which change no code or scale."""
+    return run_passes(backend_named(draft.target.name).rewrites, draft, Calibration())
+
+
+def write(draft: Draft) -> Artifact:
+    return backend_named(draft.target.name).write(speed_up(draft))

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 import eightfold as ef
 from eightfold.analysis.pairing import replay
+from eightfold.frontends import open_float
 from eightfold.graph.storage import to_proto
-from eightfold.models import open_float
 from tests.support import model_from, normal, run, sqnr
 
 WIDTH = 32

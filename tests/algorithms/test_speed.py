@@ -17,7 +17,7 @@ def both_ways(monkeypatch):
     def quantize(model, samples, **settings):
         rewritten = ef.quantize(model, samples, **settings)
         with monkeypatch.context() as patch:
-            patch.setattr(stages, "speed_up", lambda graph, plan, target: plan)
+            patch.setattr(stages, "speed_up", lambda draft: draft)
             plain = ef.quantize(model, samples, **settings)
         onnx.checker.check_model(rewritten.model, full_check=True)
         assert sqnr(run(plain, samples), run(rewritten, samples)) > 70
@@ -149,6 +149,6 @@ def test_replay_refuses_another_model_and_a_newer_record():
     result = ef.quantize(model, tokens())
     with pytest.raises(ef.EightfoldError, match="does not fit this float model"):
         replayed(stem(normal(16, 3, 3, 3), "group = 1"), result)
-    result._model.metadata_props[METADATA_KEY] = '{"version": 99, "steps": []}'
+    result.artifact.model.metadata_props[METADATA_KEY] = '{"version": 99, "steps": []}'
     with pytest.raises(ef.EightfoldError, match="99"):
         replayed(model, result)

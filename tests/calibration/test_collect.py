@@ -4,8 +4,8 @@ import pytest
 import eightfold as ef
 from eightfold.algorithms.bias_correction import mean_output
 from eightfold.calibration.covariance import Covariance
+from eightfold.frontends import open_float
 from eightfold.graph.weights import Weights
-from eightfold.models import open_float
 from tests.support import Graph, model_from, normal, run
 
 CONVOLUTIONS = [

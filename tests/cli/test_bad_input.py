@@ -116,7 +116,7 @@ def test_a_file_that_the_runtime_cannot_load_is_not_written(eightfold, monkeypat
         model.graph[0].op_type = "Odd"
         return model
 
-    monkeypatch.setattr("eightfold.stages.emit", broken)
+    monkeypatch.setattr("eightfold.backends.onnx_file.emit", broken)
     eightfold("quantize model.onnx --data data.npy -o out.onnx").refused("Odd", "--exclude")
     assert not Path("out.onnx").exists()
 

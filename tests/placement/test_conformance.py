@@ -5,8 +5,7 @@ import onnx_ir as ir
 import pytest
 
 import eightfold as ef
-from eightfold.backends.conformance import violations
-from eightfold.placement.targets import TARGETS
+from eightfold.backends import BACKENDS
 from tests.placement import networks
 from tests.placement.networks import X, network
 
@@ -15,7 +14,7 @@ ROUNDED = """q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
 
 
 def broken(model, target):
-    return " | ".join(violations(ir.from_proto(model), TARGETS[target]))
+    return " | ".join(BACKENDS[target].read(ir.from_proto(model)).violations())
 
 
 def written(body="y = Conv(d, w)", axis=0, opset=17, **constants):
@@ -28,7 +27,7 @@ def written(body="y = Conv(d, w)", axis=0, opset=17, **constants):
     return network(f"{ROUNDED.format(axis=axis)} {body}", opset=opset, **defaults | constants)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", BACKENDS)
 @pytest.mark.parametrize("make", networks.ALL)
 def test_our_files_obey_their_target(make, target):
     assert not broken(ef.quantize(make(), X[:4], target=target, effort="fast").model, target)

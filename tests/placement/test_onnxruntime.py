@@ -9,7 +9,7 @@ import pytest
 
 import eightfold as ef
 from eightfold import stages
-from eightfold.models import open_float
+from eightfold.frontends import open_float
 from eightfold.quanters import MinMax
 from tests.placement import networks
 from tests.placement.networks import X, network

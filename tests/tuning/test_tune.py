@@ -8,8 +8,8 @@ import eightfold as ef
 from eightfold.cli import main
 from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
+from eightfold.frontends import open_float
 from eightfold.graph.storage import inputs_of
-from eightfold.models import open_float
 from eightfold.tuning import candidates, scoring
 from eightfold.tuning.candidates import float_costs
 from tests.debugging.cases import chain
@@ -43,7 +43,7 @@ def stubborn():
 
 def held_out(data, result):
     source = part_of(Source.of(data), result.config.calibration_share, held_out=True)
-    batches = list(Dataset(source, inputs_of(result._model)))
+    batches = list(Dataset(source, inputs_of(result.source)))
     return np.concatenate([x.feeds["x"] for x in batches]), batches
 
 

@@ -1,1 +1,1 @@
-"""Accuracy and speed methods: passes over a float graph and its plan, before the emitter."""
+"""The passes that fill in a plan's qparams, win back accuracy, or save time on any runtime."""

@@ -1,31 +1,34 @@
-"""Cancels the mean error that rounding the weights adds to each output channel."""
+"""Bias correction (Nagel et al., 2019): adds (W - quantized W) @ mean(x) to each layer's bias.
+
+That cancels the mean error that quantizing the weights adds to each output channel.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from eightfold import arithmetic
-from eightfold.algorithms.qparams import weighted_layers
 from eightfold.arithmetic import Array
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.codes import row_qparams, slabs
 from eightfold.graph.editing import Editor, Use, constant_of, input_of, operator_of, sole_consumer
-from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.weights import BIAS, Weights
-from eightfold.plan import Plan
-from eightfold.statistics import Moments, Statistics
+from eightfold.graph.weights import BIAS, Weights, weighted_layers
+from eightfold.passes import Draft
+from eightfold.statistics import Moments
 
 
-def correct_biases(graph: FloatGraph, plan: Plan, statistics: Statistics) -> None:
-    """For weights that will be rounded to the nearest code."""
-    editor = Editor(graph.graph)
-    for weights, site, _ in weighted_layers(graph, plan):
-        if (moments := statistics.moments.get(site.layer)) and bias_slot(weights):
+def correct_biases(draft: Draft, calibration: Calibration) -> Draft:
+    """Correct each layer's bias for its weights being rounded to the nearest code."""
+    editor = Editor(draft.graph.graph)
+    for weights, site, _ in weighted_layers(draft.graph, draft.plan):
+        if (moments := draft.statistics.moments.get(site.layer)) and bias_slot(weights):
             rows, shifts = weights.rows(), []
             for part in slabs(rows):
                 qparams = row_qparams(site, weights, part)
                 error = rows[part] - arithmetic.fake_quantize(rows[part], *qparams, site.format)
                 shifts.append(mean_output(weights, error, moments, part))
             shift_bias(weights, np.concatenate(shifts), editor)
+    return draft
 
 
 def mean_output(

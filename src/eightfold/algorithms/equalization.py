@@ -1,4 +1,4 @@
-"""The rewrite behind smoothing and equalization: a gain on each channel, undone by its readers."""
+"""The rewrite behind SmoothQuant and equalization: channel gains that their consumers undo."""
 
 from __future__ import annotations
 

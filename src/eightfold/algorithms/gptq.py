@@ -1,27 +1,29 @@
-"""Error-compensated rounding: each weight's error is made up for by those not yet rounded.
+"""GPTQ (Frantar et al., 2022): the weights not yet rounded make up for each one's rounding error.
 
-The method is GPTQ (Frantar et al., 2022), in a form with one Cholesky factor and no inverse.
+It minimises e H e' for each row's error e, where H is the covariance of the layer's inputs. This
+form needs one Cholesky factor of H, and no inverse.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 from eightfold.algorithms.bias_correction import bias_slot, mean_output, shift_bias
-from eightfold.algorithms.qparams import weighted_layers
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
 from eightfold.calibration.covariance import Covariance, covariances
-from eightfold.data import Dataset
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.codes import row_qparams
 from eightfold.graph.editing import Editor
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import derive
-from eightfold.graph.weights import Weights
-from eightfold.plan import Plan, Site
-from eightfold.statistics import Statistics
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.passes import Draft
+from eightfold.plan import Site
+
+_log = logging.getLogger(__name__)
 
 MEMORY_BUDGET = 512 << 20
 """For the covariances of one pass over the data. A layer that needs more is rounded plainly."""
@@ -29,8 +31,12 @@ MEMORY_BUDGET = 512 << 20
 _BLOCK = 64
 
 
-def gptq(graph: FloatGraph, plan: Plan, statistics: Statistics, dataset: Dataset) -> None:
-    """Put the weights on their grids, where the emitter finds them, and correct the biases."""
+def gptq(draft: Draft, calibration: Calibration) -> Draft:
+    """Replace the weights by the values of their chosen codes, and correct the biases."""
+    if calibration.dataset is None:
+        _log.warning("With no data, high effort rounds each weight to its nearest code.")
+        return draft
+    graph, plan, statistics = draft.graph, draft.plan, draft.statistics
     sharing: dict[str, list[tuple[Weights, Site]]] = {}
     for weights, site, _ in weighted_layers(graph, plan):
         if site.layer in statistics.moments and Covariance.bytes_for(weights) <= MEMORY_BUDGET:
@@ -40,7 +46,7 @@ def gptq(graph: FloatGraph, plan: Plan, statistics: Statistics, dataset: Dataset
     unrounded, editor = graph.copy(), Editor(graph.graph)
     for some in _passes(tied):
         names = [[site.layer for _, site in uses] for uses in some]
-        for uses, covariance in zip(some, covariances(unrounded, dataset, names), strict=True):
+        for uses, covariance in zip(some, covariances(unrounded, calibration, names), strict=True):
             if not covariance.count:
                 continue
             (weights, site), rows = uses[0], uses[0][0].rows()
@@ -53,6 +59,7 @@ def gptq(graph: FloatGraph, plan: Plan, statistics: Statistics, dataset: Dataset
             for layer, each in uses:
                 shift_bias(layer, mean_output(layer, error, statistics.moments[each.layer]), editor)
             derive(weights.value, partial(_decoded, weights, site, codes))
+    return draft
 
 
 def _are_alike(uses: list[tuple[Weights, Site]]) -> bool:

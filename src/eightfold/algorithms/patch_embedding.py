@@ -1,6 +1,6 @@
-"""Keeps a vision transformer's residual stream in float from its very start.
+"""Runs a vision transformer's patch embedding as a MatMul, whose result can stay float.
 
-An integer convolution must round its result, but an integer MatMul need not. A convolution whose
+An integer convolution must quantize its result, but an integer MatMul need not. A convolution whose
 windows do not overlap is a MatMul over patches, on the same codes.
 """
 
@@ -11,19 +11,20 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.algorithms.qparams import weighted_layers
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.editing import is_padded, name_of, operand, sole_consumer
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.passes import Draft
 from eightfold.placement.patterns import is_transformer
-from eightfold.plan import Layer, Plan, Site
+from eightfold.plan import Layer, Origin, Plan, Site
 from eightfold.quanters import Auto
 
 
-def patches_to_matmul(graph: FloatGraph, plan: Plan) -> Plan:
+def patches_to_matmul(draft: Draft, calibration: Calibration) -> Draft:
+    graph, plan = draft.graph, draft.plan
     if not is_transformer(graph.graph):
-        return plan
+        return draft
     rewriter = Rewriter(graph)
     for weights, site, source in list(weighted_layers(graph, plan)):
         is_private = source and source.edges == ((site.layer, 0),) and not source.group
@@ -36,7 +37,7 @@ def patches_to_matmul(graph: FloatGraph, plan: Plan) -> Plan:
             sites = tuple(each for each in plan.sites if each is not result)
             plan = replace(plan, sites=sites, layers=layers)
     rewriter.finish()
-    return plan
+    return replace(draft, plan=plan)
 
 
 def multiply_patches(rewriter: Rewriter, conv: str) -> list[ir.Node]:
@@ -92,7 +93,7 @@ def _needless_site(conv: ir.Node, plan: Plan) -> Site | None:
     """The site on the layer's result, if nothing but the layer's own kernel wants it."""
     result = conv.outputs[0]
     site = plan.output_site(result.name)
-    if site is None or site.group or site.rule != "global" or not isinstance(site.quanter, Auto):
+    if not site or site.group or site.origin is Origin.RULE or not isinstance(site.quanter, Auto):
         return None
     in_float = {layer.name for layer in plan.layers if layer.status == "float"}
     readers = (node for node in result.consumers() if node.op_type != "Shape")

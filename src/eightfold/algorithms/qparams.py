@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
+from eightfold.calibration.streaming import Calibration
 from eightfold.errors import ConfigError, ModelError
 from eightfold.graph.codes import slabs
-from eightfold.graph.editing import name_of, operand
-from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.passes import Draft
 from eightfold.plan import Plan, Site
 from eightfold.statistics import Statistics
 
@@ -30,10 +31,11 @@ def activation_ranges(plan: Plan, statistics: Statistics) -> dict[str, tuple[flo
     return ranges
 
 
-def scale_activations(plan: Plan, statistics: Statistics, half: bool = False) -> Plan:
+def scale_activations(draft: Draft, calibration: Calibration) -> Draft:
     """Fill in the activation sites. A group covers the ranges of all its members."""
+    plan, half = draft.plan, draft.config.float16
     groups: dict[str, list[float]] = {}
-    ranges = activation_ranges(plan, statistics)
+    ranges = activation_ranges(plan, draft.statistics)
     for site in plan.sites:
         if site.name in ranges:
             groups.setdefault(site.group or site.name, []).extend(ranges[site.name])
@@ -45,37 +47,30 @@ def scale_activations(plan: Plan, statistics: Statistics, half: bool = False) ->
                 scale, zero_point = arithmetic.qparams(low, high, site.format)
                 yield site.with_qparams(storable(scale, half), zero_point)
 
-    return plan.updated(scaled())
+    return replace(draft, plan=plan.updated(scaled()))
 
 
-def scale_weights(graph: FloatGraph, plan: Plan, integer_bias: bool, half: bool = False) -> Plan:
+def scale_weights(draft: Draft, calibration: Calibration) -> Draft:
     """Fill in the weight sites. Activations come first, since a bias's scale depends on them."""
     sites = []
-    for weights, site, _ in weighted_layers(graph, plan):
+    for weights, site, _ in weighted_layers(draft.graph, draft.plan):
         scale, zero_point = _weight_qparams(weights, site)
-        sites.append(site.with_qparams(storable(scale, half), zero_point))
-    plan = plan.updated(sites)
-    return widen_for_biases(graph, plan) if integer_bias else plan
+        sites.append(site.with_qparams(storable(scale, draft.config.float16), zero_point))
+    return widen_for_biases(replace(draft, plan=draft.plan.updated(sites)))
 
 
-def widen_for_biases(graph: FloatGraph, plan: Plan) -> Plan:
+def widen_for_biases(draft: Draft) -> Draft:
     """Widen the weight scale of each channel whose bias would overflow int32."""
+    if not draft.target.integer_bias:
+        return draft
     sites = []
-    for weights, site, source in weighted_layers(graph, plan):
+    for weights, site, source in weighted_layers(draft.graph, draft.plan):
         if source and source.scale is not None and weights.bias is not None:
             scale, zero_point = site.qparams
             floor = arithmetic.bias_safe_scale(weights.bias, source.scale)
             scale = np.maximum(scale, floor if site.format.per_channel else floor.max())
             sites.append(site.with_qparams(scale, zero_point))
-    return plan.updated(sites)
-
-
-def weighted_layers(graph: FloatGraph, plan: Plan) -> Iterator[tuple[Weights, Site, Site | None]]:
-    """Each layer that has a weight site: its weights, that site, and its input's site."""
-    for node in graph.graph:
-        if (site := plan.weight_site(name_of(node))) and (weights := Weights.of(node)):
-            source = plan.site_for((name_of(node), 0), operand(node).name)
-            yield weights, site, None if source is site else source
+    return replace(draft, plan=draft.plan.updated(sites))
 
 
 def storable(scale: Any, half: bool) -> Array:

@@ -7,20 +7,22 @@ from dataclasses import replace
 import numpy as np
 
 from eightfold import arithmetic
-from eightfold.algorithms.qparams import storable, weighted_layers
+from eightfold.algorithms.qparams import storable
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.editing import name_of
-from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.weights import Weights
-from eightfold.plan import Plan, Site
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.passes import Draft
+from eightfold.plan import Site
 from eightfold.quanters import MSE, Auto
-from eightfold.statistics import Statistics
 
 _MOST_CHANNELS = 4
 # Enough to move the largest weights by two codes, and too little to cost resolution.
 _WIDENINGS = np.linspace(1, 1.015, 32, dtype=np.float32)
 
 
-def choose_mse_ranges(graph: FloatGraph, plan: Plan, statistics: Statistics) -> Plan:
+def choose_mse_ranges(draft: Draft, calibration: Calibration) -> Draft:
+    """Give the sites that gain by clipping the ranges with the least squared error."""
+    graph, plan, statistics = draft.graph, draft.plan, draft.statistics
     # The largest scores, pooled features and a transformer's outliers matter more than their error
     # shows, so nothing is clipped that reaches an output or a matrix product without a convolution.
     whole = {name_of(value) for value in graph.graph.outputs}
@@ -36,23 +38,28 @@ def choose_mse_ranges(graph: FloatGraph, plan: Plan, statistics: Statistics) -> 
         may_clip = site.tensor not in whole or site.format.bits < 8
         return may_clip and site.tensor in statistics.histograms
 
-    return plan.updated(
+    changed = (
         replace(site, quanter=MSE(**site.quanter.settings()))
         for site in plan.sites
         if isinstance(site.quanter, Auto) and gains_by_clipping(site)
     )
+    return replace(draft, plan=plan.updated(changed))
 
 
-def search_weight_scales(graph: FloatGraph, plan: Plan, half: bool) -> Plan:
-    """Scales only widen, so every limit that they were chosen for still holds."""
-    return plan.updated(
-        _fitted(weights, site, half)
-        for weights, site, _ in weighted_layers(graph, plan)
+def search_weight_scales(draft: Draft, calibration: Calibration) -> Draft:
+    """Search the scales of depthwise kernels and stems, whose few weights can round badly.
+
+    Scales only widen, so every limit that they were chosen for still holds.
+    """
+    fitted = (
+        _fitted(weights, site, draft.config.float16)
+        for weights, site, _ in weighted_layers(draft.graph, draft.plan)
         if weights.node.op_type == "Conv"
         and weights.input_channels <= _MOST_CHANNELS
         and isinstance(site.quanter, Auto)
         and site.format.per_channel
     )
+    return replace(draft, plan=draft.plan.updated(fitted))
 
 
 def _fitted(weights: Weights, site: Site, half: bool) -> Site:

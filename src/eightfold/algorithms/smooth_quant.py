@@ -1,7 +1,7 @@
-"""Evens out the channels of the tensors that layers read, so that one scale suits them all.
+"""SmoothQuant (Xiao et al., 2023) and cross-layer equalization (Nagel et al., 2019).
 
-Before a transformer's products this is smoothing, and between two layers it is cross-layer
-equalization. It works from the statistics alone, and returns them as they will be afterwards.
+Both even out the channels of a layer's input, so that one scale suits them all, by
+x @ W = (x * g) @ (W / g). `noise_model` chooses the gains g, and `equalization` writes them.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ import onnx_ir as ir
 from eightfold.algorithms.bias_correction import bias_slot
 from eightfold.algorithms.equalization import Upstream, by_input, rescale, upstream_of
 from eightfold.algorithms.noise_model import Channels, Choice, Consumer, Problem, Producer
-from eightfold.algorithms.qparams import weighted_layers
 from eightfold.arithmetic import Array, peaks
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.passes import Draft
 from eightfold.placement.patterns import is_transformer
 from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto
@@ -36,16 +37,24 @@ _WORTH_ELSEWHERE = 0.15
 _FEWEST_VALUES = 8  # Fewer say nothing of a channel's range.
 
 
-def smooth(
-    graph: FloatGraph, plan: Plan, statistics: Statistics, equalize: bool
-) -> tuple[Plan, Statistics]:
-    """Smooth the float tensors that matrix products read; with `equalize`, any tensor."""
-    smoother = _Smoother(graph, plan, statistics)
-    for layers in _families(graph, plan):
-        smoother.improve(layers, equalize)
+def smooth_quant(draft: Draft, calibration: Calibration) -> Draft:
+    """Even out the channels of the float tensors that matrix products read."""
+    return _smooth(draft, everywhere=False)
+
+
+def equalize(draft: Draft, calibration: Calibration) -> Draft:
+    """SmoothQuant, and the same for the quantized tensors between any two layers."""
+    return _smooth(draft, everywhere=True)
+
+
+def _smooth(draft: Draft, everywhere: bool) -> Draft:
+    smoother = _Smoother(draft.graph, draft.plan, draft.statistics)
+    for layers in _families(draft.graph, draft.plan):
+        smoother.improve(layers, everywhere)
     smoother.rewriter.finish()
-    plan = plan.updated(smoother.moved)
-    return replace(plan, layers=(*plan.layers, *smoother.added)), smoother.statistics
+    plan = draft.plan.updated(smoother.moved)
+    plan = replace(plan, layers=(*plan.layers, *smoother.added))
+    return replace(draft, plan=plan, statistics=smoother.statistics)
 
 
 def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:
@@ -79,17 +88,17 @@ class _Smoother:
         for site in plan.sites:
             self._sites.setdefault(site.tensor, []).append(site)
 
-    def improve(self, layers: list[Weights], equalize: bool) -> None:
+    def improve(self, layers: list[Weights], everywhere: bool) -> None:
         seen = [self.statistics.moments.get(name_of(layer.node)) for layer in layers]
         moments = [each for each in seen if each and each.lows.size]
         groups = list(by_input(layers).values())
         are_floats = all(map(self._is_float_before, groups))
-        if len(moments) < len(layers) or not (are_floats or equalize):
+        if len(moments) < len(layers) or not (are_floats or everywhere):
             return
         if not all(map(self._has_our_weights, layers)):
             return
-        sources = [source for siblings in groups if (source := self._free_upstream(siblings))]
-        folds = len(sources) == len(groups)
+        upstreams = [upstream for siblings in groups if (upstream := self._free_upstream(siblings))]
+        folds = len(upstreams) == len(groups)
         if not (folds or are_floats):
             return
         channels = Channels.of(reduce(Moments.merge, moments))
@@ -99,23 +108,25 @@ class _Smoother:
             channels,
             self._input_site(layers[0]).format,
             [self._consumer(layer, channels) for layer in layers],
-            self._producer(sources[0]) if folds else None,
-            min(source.ceiling for source in sources) if folds else np.inf,
+            self._producer(upstreams[0]) if folds else None,
+            min(upstream.ceiling for upstream in upstreams) if folds else np.inf,
         )
         choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
         if not (are_floats and self._is_transformer):
             worth = _WORTH_ELSEWHERE
         if choice.noise < worth * problem.unchanged().noise:
-            self._apply(layers, choice, sources if folds else [])
+            self._apply(layers, choice, upstreams if folds else [])
 
-    def _apply(self, layers: list[Weights], choice: Choice, sources: list[Upstream]) -> None:
+    def _apply(self, layers: list[Weights], choice: Choice, upstreams: list[Upstream]) -> None:
         names = [name_of(layer.node) for layer in layers]
         sites = {self._input_site(layer).name: (self._input_site(layer), layer) for layer in layers}
-        for node in rescale(self.rewriter, names, choice.gain, bool(sources)):
+        for node in rescale(self.rewriter, names, choice.gain, bool(upstreams)):
             why = "evens out the channels before they are rounded"
             self.added.append(Layer(name_of(node), node.op_type, "float", why))
-        depths = {name_of(v): depth for source in sources for v, depth in source.tensors.items()}
-        for site, layer in () if sources else sites.values():
+        depths = {
+            name_of(v): depth for upstream in upstreams for v, depth in upstream.tensors.items()
+        }
+        for site, layer in () if upstreams else sites.values():
             self.moved.append(replace(site, tensor=name_of(operand(layer.node))))
             depths[self.moved[-1].tensor] = 1
         for tensor, depth in depths.items():
@@ -138,15 +149,15 @@ class _Smoother:
         return is_theirs and is_alone and isinstance(site.quanter, Auto) and node.op_type != "Conv"
 
     def _free_upstream(self, siblings: list[Weights]) -> Upstream | None:
-        """A source whose change upsets no range that the user chose, or that cannot be foreseen."""
-        if (source := upstream_of(siblings)) is None:
+        """One whose change upsets no range that the user chose, or that cannot be foreseen."""
+        if (upstream := upstream_of(siblings)) is None:
             return None
-        sites = [s for value in source.tensors for s in self._sites.get(name_of(value), ())]
-        if any(not depth and v.name in self._sites for v, depth in source.tensors.items()):
+        sites = [s for value in upstream.tensors for s in self._sites.get(name_of(value), ())]
+        if any(not depth and v.name in self._sites for v, depth in upstream.tensors.items()):
             return None
-        if source.layer and not self._has_our_weights(source.layer):
+        if upstream.layer and not self._has_our_weights(upstream.layer):
             return None
-        return source if all(isinstance(site.quanter, Auto | None) for site in sites) else None
+        return upstream if all(isinstance(site.quanter, Auto | None) for site in sites) else None
 
     def _has_our_weights(self, layer: Weights) -> bool:
         site = self.plan.weight_site(name_of(layer.node))
@@ -157,8 +168,8 @@ class _Smoother:
         assert site is not None
         return Consumer.of(layer, site.format, channels, bias_slot(layer) is not None)
 
-    def _producer(self, source: Upstream) -> Producer | None:
-        if (layer := source.layer) is None:
+    def _producer(self, upstream: Upstream) -> Producer | None:
+        if (layer := upstream.layer) is None:
             return None
         site = self.plan.weight_site(name_of(layer.node))
         moments = self.statistics.moments.get(name_of(layer.node))

@@ -1,4 +1,4 @@
-"""Drops reshaping around attention's Softmax that changes nothing, but that short texts feel."""
+"""Removes no-op Reshapes around Softmax, which slow short sequences."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.editing import name_of, operand, operator_of, rank_of, sole_consumer
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
-from eightfold.plan import Layer, Plan
+from eightfold.passes import Draft
+from eightfold.plan import Layer
 
 _BROADCASTING = ("Add", "Div", "MatMul", "Mul", "Sub", "Where")
 _LOOK_BACK = 6
 
 
-def unflatten_softmaxes(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
+def unflatten_softmaxes(draft: Draft, calibration: Calibration) -> Draft:
     """Upgrading an old opset wraps each Softmax of unknown rank in a Flatten and a Reshape."""
+    graph, plan, rewriter = draft.graph, draft.plan, Rewriter(draft.graph)
     rounded = {site.tensor for site in plan.sites}
     dropped: set[str] = set()
     for node in list(graph.graph):
@@ -28,7 +30,8 @@ def unflatten_softmaxes(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Pl
     layers = (
         Layer(x.name, x.op_type, "folded", why) if x.name in dropped else x for x in plan.layers
     )
-    return replace(plan, layers=tuple(layers))
+    rewriter.finish()
+    return replace(draft, plan=replace(plan, layers=tuple(layers)))
 
 
 def unflatten_softmax(rewriter: Rewriter, softmax: str) -> None:

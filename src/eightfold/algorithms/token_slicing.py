@@ -1,4 +1,4 @@
-"""A classifier reads one token of its last block, so that block need not compute the others."""
+"""Last-token slicing: if only one token is read, the last block computes only that token."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.editing import (
     constant_of,
     is_constant,
@@ -17,11 +18,11 @@ from eightfold.graph.editing import (
     rank_of,
     reduced_axes,
 )
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
 from eightfold.graph.weights import Weights
+from eightfold.passes import Draft
 from eightfold.placement.patterns import NORMALIZATIONS
-from eightfold.plan import Layer, Plan
+from eightfold.plan import Layer
 
 _RANK, _TOKENS = 3, 1
 _END = np.iinfo(np.int64).max
@@ -30,7 +31,9 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def slice_tokens(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
+def slice_tokens(draft: Draft, calibration: Calibration) -> Draft:
+    graph, plan, rewriter = draft.graph, draft.plan, Rewriter(draft.graph)
+
     def is_float_around(node: ir.Node) -> bool:
         """A Slice can go before the node's own input site, but not inside an integer region."""
         inputs = [(i, value) for i, value in enumerate(node.inputs) if value and _varies(value)]
@@ -54,7 +57,8 @@ def slice_tokens(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
             why = "picks the one token that is read later"
             added = (Layer(name_of(each), "Slice", "float", why) for each in slices)
             plan = replace(plan, layers=(*plan.layers, *added))
-    return plan
+    rewriter.finish()
+    return replace(draft, plan=plan)
 
 
 def select_token(rewriter: Rewriter, nodes: list[str], token: int) -> list[ir.Node]:

@@ -1,4 +1,4 @@
-"""Running statistics of fixed size: for a layer's error, for a range, and for stored weights."""
+"""Accumulators of fixed size: for a layer's error, for a quantizer's input, and for weights."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from eightfold.analysis.metrics import SignalNoise
 from eightfold.analysis.pairing import PairedConstant, alias
 from eightfold.arithmetic import Array, decibels
 from eightfold.data import Batch
-from eightfold.graph.qdq.pairs import QParams
+from eightfold.graph.qdq.reader import QParams
+from eightfold.graph.weights import channel_axis
 from eightfold.statistics import Histogram
 
 # TFLite's metrics see every value. The others see this many of each tensor in each sample.
@@ -53,27 +55,18 @@ def _positions(count: int, wanted: int) -> Array:
 
 
 @dataclass
-class Ratio:
-    """Signal and noise energies, in all and for each channel while the channels stay the same."""
+class ChannelSignalNoise(SignalNoise):
+    """Signal and noise for each channel too, while the channels stay the same."""
 
-    signal: float = 0
-    noise: float = 0
     channels: Array | None = None
 
-    def add(self, expected: Array, error: Array) -> None:
-        energies = np.array([np.einsum("ij,ij->i", x, x) for x in (expected, error)], float)
-        energies[:, ~np.isfinite(energies).all(axis=0)] = 0  # A mask's infinities carry no signal.
-        self.signal += energies[0].sum()
-        self.noise += energies[1].sum()
+    def add(self, expected: Array, actual: Array) -> None:
+        by_channel = self.add_rows(expected, actual)
         if self.channels is None:
-            self.channels = energies
+            self.channels = by_channel
         else:
-            is_steady = self.channels.shape == energies.shape
-            self.channels = self.channels + energies if is_steady else np.empty((2, 0))
-
-    @property
-    def sqnr(self) -> float:
-        return decibels(self.signal, self.noise)
+            is_steady = self.channels.shape == by_channel.shape
+            self.channels = self.channels + by_channel if is_steady else np.empty((2, 0))
 
     def worst_channel(self) -> tuple[int, float] | None:
         """The channel with the lowest SQNR, and that SQNR. Dead channels do not count."""
@@ -131,10 +124,10 @@ class Errors:
 
 @dataclass
 class ActivationStatistics:
-    """How the values that a range is asked to round sit in it."""
+    """How the values that a quantizer is given sit in its range."""
 
     qparams: QParams
-    error: Ratio = field(default_factory=Ratio)
+    error: ChannelSignalNoise = field(default_factory=ChannelSignalNoise)
     low: float = math.inf
     high: float = -math.inf
     count: int = 0
@@ -167,7 +160,7 @@ class ActivationStatistics:
         if high > (edge := qparams.high + qparams.scale / 2):
             self._add_clipped(x[x > edge] - qparams.high)
         steps = qparams.steps(some)
-        self.error.add(some, steps * np.float32(qparams.scale) - some)
+        self.error.add(some, steps * np.float32(qparams.scale))
         self._seen += some.size
         self._used[steps.astype(np.intp) + (qparams.zero_point - qparams.lowest)] = True
         self._unbinned.append(some.ravel()[:: -(-some.size // _BINNED_A_SAMPLE) | 1].copy())
@@ -216,7 +209,7 @@ class ActivationStatistics:
 
 @dataclass(frozen=True)
 class WeightStatistics:
-    """How well a layer's weights were rounded.
+    """How well a layer's weights were quantized.
 
     Attributes:
         bits: The width that the codes really span.
@@ -242,11 +235,9 @@ class WeightStatistics:
             return WeightStatistics(None, bits, per_channel)
         exact, error = alias(weights.exact).numpy(), stored.values()
         error -= exact
-        is_transposed = node.attributes.get_int("transB", 0)
-        is_first = node.op_type in ("Conv", "Gather") or is_transposed
         axes = list(range(exact.ndim))
         signal, noise = (
-            np.einsum(x, axes, x, axes, [0 if is_first else min(1, exact.ndim - 1)])
+            np.einsum(x, axes, x, axes, [min(channel_axis(node), exact.ndim - 1)])
             for x in (exact, error)
         )
         return WeightStatistics(

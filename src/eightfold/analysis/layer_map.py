@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from eightfold.analysis.pairing import PRODUCTS, PairedConstant, Pairing, replay
+from eightfold.analysis.pairing import PairedConstant, Pairing, replay
+from eightfold.analysis.prediction import output_order
 from eightfold.errors import ModelError
 from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer, subgraphs_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.qdq.canonical import canonical
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up, pairs_of
 from eightfold.graph.qdq.reader import stored_plan
+from eightfold.graph.storage import output_names
+from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import Role, operator_for
-from eightfold.plan import Site
+from eightfold.plan import Origin, Site
 
 _CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
 
@@ -61,7 +64,8 @@ class LayerMap:
     def __init__(self, source: FloatGraph, quantized: ir.Model) -> None:
         self.plan, self.float_graph = stored_plan(quantized), replay(source, quantized)
         self.model = canonical(quantized, self.float_graph.graph)
-        graph = self.model.graph
+        graph, order = self.model.graph, output_order(output_names(source.model), self.model)
+        graph.outputs[:] = [graph.outputs[index] for index in order]
         self._rewritten = {n.name for n in self.float_graph.graph} - {n.name for n in source.graph}
         self.pairs = list(pairs_of(graph, {node.name for node in self.float_graph.graph}))
         self.pair_of = {value: pair for pair in self.pairs for value in pair.results}
@@ -114,13 +118,13 @@ class LayerMap:
     def rule_of(self, pair: QdqPair) -> str | None:
         """The user's rule that chose a range, unless that was the global setting or training."""
         site = self.sites.get(pair)
-        return site.rule if site and site.rule not in ("global", "trained") else None
+        return site.rule if site and site.origin is Origin.RULE else None
 
     def pairs_after(self, value: ir.Value) -> list[QdqPair]:
         return self._pairs_from.get(value, [])
 
-    def channel_axis(self, value: ir.Value) -> int:
-        """1 around convolutions, and the last axis elsewhere."""
+    def activation_axis(self, value: ir.Value) -> int:
+        """The axis of a tensor's channels: 1 around convolutions, and the last elsewhere."""
         readers = [node for pair in self.pairs_after(value) for node in pair.readers]
         node = value.producer()
         if not (node and node.op_type in _CHANNEL_AXES):

@@ -3,35 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.analysis.accumulators import (
     ActivationStatistics,
+    ChannelSignalNoise,
     Errors,
     Means,
-    Ratio,
     Reservoir,
     WeightStatistics,
     thinned,
 )
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.prediction import Predict
 from eightfold.analysis.probes import Probes
-from eightfold.analysis.reference_model import open_session
 from eightfold.arithmetic import Array
-from eightfold.backends.prediction import Predict
+from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset
-from eightfold.debugging.options import QuantizationDebugOptions
 from eightfold.graph.editing import name_of
-from eightfold.graph.qdq.pairs import QdqPair, QParams
+from eightfold.graph.qdq.pairs import QdqPair
+from eightfold.graph.qdq.reader import QParams
 
 # If the probes leave this many outputs the same to the bit, they have changed no fusion.
 _ALIKE_FOR_TRUST = 4
+
+
+@dataclass
+class CustomMetrics:
+    """The user's own metrics, as `QuantizationDebugOptions` describes them."""
+
+    layer_debug_metrics: Mapping[str, Callable[[Array], Any]] | None = None
+    model_debug_metrics: Mapping[str, Callable[[list[Array], list[Array]], Any]] | None = None
+    layer_direct_compare_metrics: Mapping[str, Callable[[Array, Array, Any, Any], Any]] | None = (
+        None
+    )
 
 
 @dataclass
@@ -39,14 +51,14 @@ class LayerAccumulator:
     """A layer's error on its own, its error with all before it, and its means over samples."""
 
     weights: WeightStatistics | None
-    own: Ratio = field(default_factory=Ratio)
-    accumulated: Ratio = field(default_factory=Ratio)
+    own: ChannelSignalNoise = field(default_factory=ChannelSignalNoise)
+    accumulated: ChannelSignalNoise = field(default_factory=ChannelSignalNoise)
     means: Means = field(default_factory=partial(Means, skip_nan=True))
     errors: Errors = field(default_factory=Errors)
 
 
 class LayerStatistics:
-    """The tallies of every layer and range.
+    """The accumulators of every layer and quantizer.
 
     Attributes:
         fidelity: The untouched file against the float model.
@@ -54,7 +66,7 @@ class LayerStatistics:
         kept: A few rows for the ranking.
     """
 
-    def __init__(self, layer_map: LayerMap, options: QuantizationDebugOptions) -> None:
+    def __init__(self, layer_map: LayerMap, options: CustomMetrics) -> None:
         self.layer_map, self._options = layer_map, options
         self.layers = {
             x: LayerAccumulator(WeightStatistics.of(x.weights) if x.weights else None)
@@ -65,16 +77,21 @@ class LayerStatistics:
         self.fidelity, self.probed = Fidelity(names), Fidelity(names)
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
         values = {*(x.result for x in layer_map.layers), *(r.source for r in self.pairs)}
-        self._axes = {value: layer_map.channel_axis(value) for value in values}
+        self._axes = {value: layer_map.activation_axis(value) for value in values}
         self._padding: Array | None = None
         self._turn, self._alike = 0, 0.0
 
     def run(
-        self, dataset: Dataset, whole_batches: bool, untouched: Predict, exact: Predict | None
+        self,
+        dataset: Dataset,
+        whole_batches: bool,
+        artifact: Artifact,
+        untouched: Predict,
+        exact: Predict | None,
     ) -> None:
-        """`exact` runs the float model, unless the twin is known to give the same."""
+        """`exact` runs the float model, unless the reference model is known to give the same."""
         probes = Probes(self.layer_map)
-        session = open_session(probes.model)
+        session = artifact.simulate(probes.model, lean=True)
         options = self._options
         needs_whole = whole_batches and (
             options.layer_debug_metrics
@@ -99,7 +116,7 @@ class LayerStatistics:
             self.samples += batch.size
 
     def pairs_of(self, layer: QuantizedLayer) -> list[QdqPair]:
-        """The fixed ranges that describe a layer: its own, its output's, or else its inputs'."""
+        """The static pairs that describe a layer: its own, its output's, or else its inputs'."""
         inputs = (self.layer_map.pair_of.get(value) for value in layer.nodes[0].inputs if value)
         own = [r for r in dict.fromkeys([*layer.pairs, layer.output]) if r and r.qparams]
         return own or [r for r in inputs if r and r.qparams]
@@ -157,10 +174,10 @@ class LayerStatistics:
         error -= alone
         accumulator.errors.add(error)
         some, own = (self._thinned(self._unpadded(x), layer.result) for x in (alone, error))
-        accumulator.own.add(some, own)
+        accumulator.own.add(some, some + own)
         if exact.shape == alone.shape:
             reference = self._thinned(self._unpadded(exact), layer.result)
-            accumulator.accumulated.add(reference, some + own - reference)
+            accumulator.accumulated.add(reference, some + own)
         for name, metric in (self._options.layer_debug_metrics or {}).items():
             accumulator.means.add(name, metric(error))
         for name, compare in (self._options.layer_direct_compare_metrics or {}).items():

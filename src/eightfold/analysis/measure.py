@@ -8,44 +8,40 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.prediction import predictor, shared_inputs
 from eightfold.analysis.timing import interleaved_medians
 from eightfold.analysis.verification import Verification
-from eightfold.backends.conformance import violations
-from eightfold.backends.engines import ENGINES, Engine, Runner
-from eightfold.backends.integer_io import IntegerIO
-from eightfold.backends.prediction import predictor, shared_inputs, with_outputs_of
-from eightfold.backends.saturation import cpu_saturates, exact_session
-from eightfold.data import Batch, Dataset
+from eightfold.backends.base import Artifact
+from eightfold.backends.kernels import cpu_saturates
+from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import listing
-from eightfold.graph.editing import name_of
-from eightfold.graph.qdq.reader import stored_plan
-from eightfold.graph.storage import stored_bytes
-from eightfold.placement.targets import Target
+from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.graph.session import Runner
+from eightfold.graph.storage import output_names
 
 _log = logging.getLogger(__name__)
 
-_SATURATION_BATCHES = 4
+_FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncompiled model.
 POOR_SQNR = 12.0
 POOR_ACCURACY_DROP = 0.02
 _SATURATION_DB = 1.0
 
 
-def measure(float_model: ir.Model, quantized: ir.Model, data: Any, target: Target) -> Verification:
-    engine = ENGINES[target.engine]
-    quantized = with_outputs_of(float_model, quantized)
-    dataset = Dataset(data, shared_inputs(float_model, quantized))
-    sizes = stored_bytes(float_model), stored_bytes(quantized)
-    kernels = engine.kernels(quantized)
-    fidelity, saturation = _compare(float_model, quantized, dataset, engine)
-    latencies = _latencies(float_model, quantized, dataset, engine)
-    plan = stored_plan(quantized)
-    reasons = plan.float_layers if plan else {}
+def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verification:
+    """Run both models in the artifact's runtime."""
+    runtime, reference = artifact.runtime(), artifact.backend.read(float_model)
+    dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
+    sizes, kernels = (reference.size(), artifact.size()), artifact.kernels()
+    fidelity, saturation = _compare(reference, artifact, dataset)
+    latencies = _latencies(reference, artifact, dataset)
+    reasons = artifact.plan.float_layers if artifact.plan else {}
     result = Verification(
-        target=target.name,
-        runtime=engine.name(),
+        target=artifact.backend.target.name,
+        runtime=runtime,
         samples=fidelity.samples,
         sqnr=fidelity.sqnr,
         output_sqnr={name: distance.sqnr for name, distance in fidelity.outputs.items()},
@@ -65,52 +61,66 @@ def measure(float_model: ir.Model, quantized: ir.Model, data: Any, target: Targe
         float_products=kernels.float_products,
         operators=kernels.operators,
         saturation_db=saturation,
-        violations=violations(quantized, target),
+        violations=artifact.violations(),
     )
-    warnings = tuple(advice(result, fidelity, engine))
+    warnings = tuple(advice(result, fidelity, artifact))
     for warning in warnings:
         _log.warning(warning)
     return replace(result, warnings=warnings)
 
 
-def _compare(
-    float_model: ir.Model, quantized: ir.Model, dataset: Dataset, engine: Engine
-) -> tuple[Fidelity, float]:
+def steps_apart(trained: Runner, float_model: ir.Model, artifact: Artifact, data: Source) -> float:
+    """How far an artifact is from its QAT model, whose float export is `float_model`.
+
+    It is the root mean square difference in the worst output, in 8-bit steps of its range.
+    """
+    file = predictor(artifact.as_qdq(), artifact.session(), output_names(float_model))
+    worst = 0.0
+    for batch in islice(Dataset(data, shared_inputs(float_model, artifact.as_qdq())), _FEW_BATCHES):
+        for ours, theirs in zip(
+            batch.real_rows(trained.run(batch.feeds)), file(batch), strict=True
+        ):
+            if ours.dtype.kind == "f" and (finite := np.isfinite(ours)).any():
+                step = np.ptp(np.append(ours[finite], 0)) / 255 or 1.0
+                difference = np.sqrt(np.mean(np.square(ours[finite] - theirs[finite], dtype=float)))
+                worst = max(worst, float(difference / step) if np.isfinite(difference) else np.inf)
+    return worst
+
+
+def _compare(reference: Artifact, artifact: Artifact, dataset: Dataset) -> tuple[Fidelity, float]:
     """The fidelity, and the dB of it that are lost to saturation on this CPU."""
-    names = [name_of(value) for value in float_model.graph.outputs]
-    expected = predictor(float_model, engine.load(float_model, 0))
+    names = output_names(reference.as_qdq())
+    expected = predictor(reference.as_qdq(), reference.session())
 
     def run(session: Runner, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
         """Also gives the SQNR of the first batches alone."""
-        actual, fidelity, early = predictor(quantized, session), Fidelity(names), 0.0
+        actual, fidelity, early = predictor(artifact.as_qdq(), session, names), Fidelity(names), 0.0
         for number, batch in enumerate(batches):
             fidelity.add(expected(batch), actual(batch), batch.labels)
             fidelity.samples += batch.size
-            early = fidelity.sqnr if number < _SATURATION_BATCHES else early
+            early = fidelity.sqnr if number < _FEW_BATCHES else early
         return fidelity, early
 
-    fidelity, as_run = run(engine.load(quantized, 0), dataset.tracked("Verifying"))
-    if engine.caveat or not cpu_saturates():
+    fidelity, as_run = run(artifact.session(), dataset.tracked("Verifying"))
+    if artifact.caveat or not cpu_saturates():
         return fidelity, 0.0
-    _, if_exact = run(exact_session(quantized), islice(dataset, _SATURATION_BATCHES))
+    _, if_exact = run(artifact.exact_session(), islice(dataset, _FEW_BATCHES))
     return fidelity, max(if_exact - as_run, 0.0)
 
 
-def _latencies(
-    float_model: ir.Model, quantized: ir.Model, dataset: Dataset, engine: Engine
-) -> list[float]:
+def _latencies(reference: Artifact, artifact: Artifact, dataset: Dataset) -> list[float]:
     feeds = next(dataset.rows_of(next(iter(dataset)))).feeds
 
-    def timed(model: ir.Model) -> Callable[[], object]:
-        session, encoded = engine.load(model, 1), IntegerIO(model).encode(feeds)
+    def timed(model: Artifact) -> Callable[[], object]:
+        session, encoded = model.session(threads=1), IntegerIO(model.as_qdq()).encode(feeds)
         return lambda: session.run(encoded)
 
-    return interleaved_medians([timed(float_model), timed(quantized)])
+    return interleaved_medians([timed(reference), timed(artifact)])
 
 
-def advice(result: Verification, fidelity: Fidelity, engine: Engine) -> Iterator[str]:
-    if engine.caveat:
-        yield engine.caveat
+def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iterator[str]:
+    if artifact.caveat:
+        yield artifact.caveat
     elif result.latency_ratio > 1:
         cause = "Some layers run in float" if result.float_layers else "Its layers may be too small"
         yield (

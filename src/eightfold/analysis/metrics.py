@@ -13,12 +13,49 @@ from eightfold.errors import ModelError
 _SAMPLES_TO_JUDGE_A_SLICE = 16
 
 
+def energies(expected: Array, actual: Array) -> Array:
+    """The signal's and the noise's energy in each row of two tables, as an array of two rows.
+
+    Where `expected` is not finite, as in a mask, nothing counts. Anywhere else, an `actual` that is
+    not finite is as wrong as can be.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        parts = np.asarray(expected, float), np.subtract(actual, expected, dtype=float)
+    sums = np.array([np.einsum("ij,ij->i", x, x) for x in parts])
+    return sums if np.isfinite(sums).all() else energies(*_finite(expected, actual))
+
+
+def _finite(expected: Array, actual: Array) -> tuple[Array, Array]:
+    counts, largest = np.isfinite(expected), float(np.finfo(np.float32).max)
+    a, b = (
+        np.where(counts, x, 0).astype(float).clip(-largest, largest) for x in (expected, actual)
+    )
+    return a, np.nan_to_num(b, nan=largest)
+
+
 @dataclass
-class Distance:
-    """How far one output is from the float model's."""
+class SignalNoise:
+    """The energies of a signal and of its error, summed over any number of batches."""
 
     signal: float = 0
     noise: float = 0
+
+    def add_rows(self, expected: Array, actual: Array) -> Array:
+        """Add two tables, and return their `energies`."""
+        by_row = energies(expected, actual)
+        self.signal += float(by_row[0].sum())
+        self.noise += float(by_row[1].sum())
+        return by_row
+
+    @property
+    def sqnr(self) -> float:
+        return decibels(self.signal, self.noise)
+
+
+@dataclass
+class Distance(SignalNoise):
+    """How far one output is from the float model's."""
+
     cosines: float = 0
     rows: int = 0
     other_signal: float = 0
@@ -31,14 +68,8 @@ class Distance:
             return
         self.is_float = expected.dtype.kind == "f"
         shape = (len(expected) if expected.ndim > 1 else 1, -1)
-        a, b = (np.asarray(x, float).reshape(shape) for x in (expected, actual))
-        comparable = np.isfinite(a)  # A mask's infinities carry no signal.
-        a, b = (
-            np.where(comparable, a, 0),
-            np.nan_to_num(np.where(comparable, b, 0), nan=1e38, posinf=1e38, neginf=-1e38),
-        )
-        self.signal += float(np.square(a).sum())
-        self.noise += float(np.square(a - b).sum())
+        a, b = _finite(expected.reshape(shape), actual.reshape(shape))
+        self.add_rows(a, b)
         if a.shape[1] > 1:
             norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
             cosines = np.where(
@@ -50,10 +81,6 @@ class Distance:
             self.other_signal += float(np.square(b).sum())
         for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
             self._add_slices(expected, actual, axis)
-
-    @property
-    def sqnr(self) -> float:
-        return decibels(self.signal, self.noise)
 
     @property
     def cosine(self) -> float:

@@ -28,7 +28,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up
 from eightfold.graph.rewriter import Rewriter, steps_of
-from eightfold.graph.weights import BIAS
+from eightfold.graph.weights import BIAS, PRODUCTS, channel_axis
 
 # Files hold these names, so they never change.
 _REWRITES: dict[str, Callable[..., object]] = {
@@ -39,7 +39,6 @@ _REWRITES: dict[str, Callable[..., object]] = {
     "unflatten_softmax": unflatten_softmax,
     "unroll_rows": unroll_rows,
 }
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def replay(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
@@ -153,11 +152,11 @@ class Pairing:
     def _laid_out_like(
         self, node: ir.Node, original: ir.Node, weights: ir.TensorProtocol
     ) -> ir.TensorProtocol:
-        if len({n.attributes.get_int("transB", 0) for n in (node, original)}) > 1:
+        if channel_axis(node) != channel_axis(original):
             weights = ir.tensor(np.ascontiguousarray(weights.numpy().T))
         if (gain := self._added_gain(node)) is None:
             return weights
-        axis = 1 if node.op_type == "Conv" else node.attributes.get_int("transB", 0)
+        axis = 1 - channel_axis(node)
         shape = [-1 if i == axis else 1 for i in range(len(weights.shape))]
         fits = gain.size == weights.shape[axis]
         return ir.tensor(weights.numpy() / gain.reshape(shape)) if fits else weights

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 import onnx_ir as ir
 
@@ -11,12 +9,6 @@ from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.pairing import PairedConstant, alias
 from eightfold.graph.editing import Editor, name_of, values_by_name
 from eightfold.graph.qdq.pairs import QdqPair, looked_up
-from eightfold.graph.session import Session
-from eightfold.graph.storage import weight_bytes
-
-# Packed for speed, every matrix is copied; above this size, the runtime reads them from the file.
-_LARGEST_TO_PACK = 256 << 20
-_UNPACKED = {"session.disable_prepacking": "1"}
 
 
 class ReferenceModel:
@@ -74,8 +66,3 @@ def reference_model(layer_map: LayerMap) -> ReferenceModel:
     for pair in layer_map.pairs:
         reference.reroute(pair, reference[pair.source])
     return reference
-
-
-def open_session(model: ir.Model, settings: Mapping[str, str] | None = None) -> Session:
-    is_large = weight_bytes(model) > _LARGEST_TO_PACK
-    return Session(model, settings={**(_UNPACKED if is_large else {}), **(settings or {})})

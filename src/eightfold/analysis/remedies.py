@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -14,10 +14,13 @@ from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.analysis.measure import POOR_SQNR
 from eightfold.analysis.sensitivity import Sensitivity
 from eightfold.arithmetic import decibels
-from eightfold.config import QuantConfig, SingleLayerConfig
 from eightfold.config.resolution import Resolver
+from eightfold.config.rules import SingleLayerConfig
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.placement.operators import Role, operator_for
+
+if TYPE_CHECKING:
+    from eightfold.quant_config import QuantConfig
 
 # A layer raises an alarm when its rounding alone takes the output below these, in dB.
 _ALARM_IF_EXPLAINED = 18.0

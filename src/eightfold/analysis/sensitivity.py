@@ -15,13 +15,15 @@ import onnx_ir as ir
 
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
+from eightfold.analysis.metrics import energies
 from eightfold.analysis.pairing import PairedConstant
-from eightfold.analysis.reference_model import ReferenceModel, open_session
+from eightfold.analysis.prediction import Predict
+from eightfold.analysis.reference_model import ReferenceModel
 from eightfold.arithmetic import Array
-from eightfold.backends.prediction import Predict
 from eightfold.data import Batch
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.pairs import QdqPair
+from eightfold.graph.session import Session
 from eightfold.progress import track
 
 _FINALISTS = 3
@@ -33,10 +35,10 @@ Quantizer = PairedConstant | QdqPair
 
 @dataclass
 class Sensitivity:
-    """Noise at the output, relative to the signal there, with only one layer rounded.
+    """Noise at the output, relative to the signal there, with only one layer quantized.
 
     Attributes:
-        parts: For the worst layers, the noise of the weights alone (`None`) and of each range.
+        parts: For the worst layers, the noise of the weights alone (`None`) and of each Q/DQ pair.
     """
 
     noise: float = 0
@@ -52,7 +54,7 @@ def measure_sensitivity(
     layers = [layer for layer in statistics.layers if layer.constants or layer.pairs]
     count = len(halving.rows)
     halving.advance(layers, 2 if count >= 16 else 1)
-    # One sample can miss a fault that only some samples show, but the survey saw them all.
+    # One sample can miss a fault that only some samples show, but the statistics saw them all.
     suspects = sorted(layers, key=lambda layer: _local_sqnr(statistics, layer))[:_SUSPECTS]
     second = min(_SECOND_ROUND_SAMPLES, count)
     halving.advance([*halving.leaders(_SECOND_ROUND_LAYERS), *suspects], second)
@@ -77,9 +79,11 @@ class _SuccessiveHalving:
         self.rows, self._checkpoint = statistics.kept.rows(), checkpoint
         self._switched = SwitchedModel(statistics.layer_map)
         self._collapsed = [d.collapsed_slices() for d in statistics.fidelity.outputs.values()]
-        exact = self._switched.pair(())
+        exact = self._switched.with_only(())
         self._exact = [self._views(exact, row) for row in self.rows]
-        signal = np.sum([[_energy(view) for view in views] for views in self._exact], axis=0)
+        signal = np.sum(
+            [[_noise(x, np.zeros_like(x)) for x in views] for views in self._exact], axis=0
+        )
         self._signal = np.where(signal > 0, signal, np.inf)
         self._file_noise = np.array(self._noises(untouched, range(len(self.rows))))
         self.sensitivities = {layer: Sensitivity() for layer in statistics.layers}
@@ -93,7 +97,7 @@ class _SuccessiveHalving:
         for layer in track(layers, "Ranking", len(layers)):
             noise = self._noise[layer]
             if len(noise) < samples:
-                model = self._switched.pair([*layer.constants, *layer.pairs])
+                model = self._switched.with_only([*layer.constants, *layer.pairs])
                 noise += self._noises(model, range(len(noise), samples))
                 self.sensitivities[layer] = Sensitivity(self._estimate(noise), samples)
 
@@ -105,8 +109,8 @@ class _SuccessiveHalving:
         if len(groups) == 1:
             sensitivity.parts = dict.fromkeys(groups, sensitivity.noise)
             return
-        for part, pairs in groups.items():
-            noises = self._noises(self._switched.pair(pairs), range(samples))
+        for part, quantizers in groups.items():
+            noises = self._noises(self._switched.with_only(quantizers), range(samples))
             sensitivity.parts[part] = self._estimate(noises)
 
     def _estimate(self, noises: list[Array]) -> float:
@@ -120,7 +124,7 @@ class _SuccessiveHalving:
         noises = []
         for position in positions:
             pairs = zip(self._exact[position], self._views(model, self.rows[position]), strict=True)
-            noises.append(np.array([_distance(exact, view) for exact, view in pairs]))
+            noises.append(np.array([_noise(exact, view) for exact, view in pairs]))
         return noises
 
     def _views(self, model: Predict, row: Batch) -> list[Array]:
@@ -135,19 +139,17 @@ class _SuccessiveHalving:
         return views
 
 
-def _energy(x: Array) -> float:
-    return float(np.square(x[np.isfinite(x)], dtype=float).sum())
-
-
-def _distance(exact: Array, actual: Array) -> float:
-    if exact.shape != actual.shape:
-        return _energy(exact)
-    finite = np.isfinite(exact)
-    return _energy(np.nan_to_num(actual[finite].astype(np.float32)).astype(float) - exact[finite])
+def _noise(exact: Array, actual: Array) -> float:
+    """An output of another shape is wholly lost."""
+    actual = actual if actual.shape == exact.shape else np.zeros_like(exact)
+    return float(energies(exact.reshape(1, -1), actual.reshape(1, -1))[1, 0])
 
 
 class SwitchedModel:
-    """Each switch is an input with a default: a range's flag, or the float weights themselves."""
+    """The reference model with a switch on each quantizer, so that one session can try them all.
+
+    A switch is an input with a default: a Q/DQ pair's flag, or the float weights themselves.
+    """
 
     def __init__(self, layer_map: LayerMap) -> None:
         self._reference = reference = ReferenceModel(layer_map)
@@ -158,22 +160,22 @@ class SwitchedModel:
         for pair in layer_map.pairs:
             value = reference[pair.source]
             if pair in owned:
-                switches[pair] = reference.editor.constant("is_rounded", np.array(False))
+                switches[pair] = reference.editor.constant("is_quantized", np.array(False))
                 value = self._switch(value, pair, switches[pair])
             reference.reroute(pair, value)
         model = reference.finish()
         self._names = {key: name_of(v) for key, v in switches.items() if v.uses()}
         model.graph.inputs.extend(switches[key] for key in self._names)
         model.ir_version = max(model.ir_version, 4)  # Older files cannot override a default.
-        self._session = open_session(model)
+        self._session = Session(model, lean=True)
 
-    def pair(self, pairs: Iterable[Quantizer]) -> Callable[[Batch], list[Array]]:
-        """The model with only these roundings."""
+    def with_only(self, quantizers: Iterable[Quantizer]) -> Callable[[Batch], list[Array]]:
+        """The model with only these quantizers."""
         feeds = {
             self._names[each]: each.stored.values()
             if isinstance(each, PairedConstant)
             else np.array(True)
-            for each in pairs
+            for each in quantizers
             if each in self._names
         }
         return partial(self._run, feeds)
@@ -186,7 +188,7 @@ class SwitchedModel:
 
         def step(op_type: str, *inputs: ir.Value | float, count: int = 1) -> ir.Node:
             operands = [
-                x if isinstance(x, ir.Value) else editor.constant("grid", np.float32(x))
+                x if isinstance(x, ir.Value) else editor.constant("qparams", np.float32(x))
                 for x in inputs
             ]
             nodes.append(editor.node(op_type, operands, "switched", count))

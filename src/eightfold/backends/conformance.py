@@ -2,46 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.errors import listing
 from eightfold.graph.editing import input_of, name_of, operator_of, sole_consumer
-from eightfold.graph.qdq.reader import QdqNode, stored_source
-from eightfold.placement.targets import Target
-
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-# Where the operators that take integers directly have their weights.
-_WEIGHT_INPUTS = {
-    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), 3),
-    **dict.fromkeys(("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger"), 1),
-    **dict.fromkeys(("MatMulIntegerToFloat", *_LAYERS), 1),
-}
+from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, stored_source
+from eightfold.graph.weights import PRODUCTS, channel_axis
+from eightfold.placement.target import Target
 
 _Findings = Iterator[tuple[str, object]]
 """Rules, each with whether the node breaks it."""
 
 
-def violations(model: ir.Model, target: Target) -> tuple[str, ...]:
+@dataclass(frozen=True)
+class FileRules:
+    """What a runtime accepts in any tool's file, beyond what its `Target` says.
+
+    Attributes:
+        activation_types: The types that it takes for the codes of activations.
+        stored_types: The types that it takes for the codes of weights and biases.
+        block_bits: The widest weights that can have a scale for each block.
+        refuses: Whether it cannot read a node at all.
+    """
+
+    activation_types: tuple[str, ...]
+    stored_types: tuple[str, ...]
+    block_bits: int = 4
+    refuses: Callable[[ir.Node], bool] = lambda node: False
+
+
+def violations(model: ir.Model, target: Target, rules: FileRules) -> tuple[str, ...]:
     """A sentence for each rule that the file breaks, with the nodes that break it."""
     functions = (node for function in model.functions.values() for node in function.all_nodes())
     culprits: dict[str, list[str]] = {}
     for node in (*model.graph.all_nodes(), *functions):
-        for check in (_operator, _qparams, _layer, _weight_width):
-            for rule, is_broken in check(node, target):
-                if is_broken:
-                    culprits.setdefault(rule, []).append(name_of(node))
+        for rule, is_broken in (
+            (f"{operator_of(node)} is not accepted", rules.refuses(node)),
+            *_qparams(node, target, rules),
+            *_layer(node, target),
+            *_weight_width(node, target),
+        ):
+            if is_broken:
+                culprits.setdefault(rule, []).append(name_of(node))
     return tuple(f"{rule}: {listing(names, 3)}" for rule, names in culprits.items())
 
 
-def _operator(node: ir.Node, target: Target) -> _Findings:
-    name = operator_of(node)
-    yield f"{name} is not accepted", any(part in name for part in target.refused_operators)
-
-
-def _qparams(node: ir.Node, target: Target) -> _Findings:
+def _qparams(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
     if not (qdq := QdqNode.of(node)):
         return
     scale, zero_point, code_type = qdq.scale, qdq.zero_point, qdq.code_type
@@ -49,36 +59,41 @@ def _qparams(node: ir.Node, target: Target) -> _Findings:
     if scale is not None:
         scale = scale.astype(np.float32)
         yield "Scales must be positive and finite", not (np.isfinite(scale) & (scale > 0)).all()
-    yield "Scales must be constants", scale is None and not target.takes_dynamic
-    if target.symmetric:
+    yield (
+        "Scales must be constants",
+        scale is None and not any(x.dynamic for x in target.activations),
+    )
+    if target.activations[0].symmetric:
         yield "Zero points must be 0", zero_point is None or zero_point.astype(np.float32).any()
     if code_type is None:
         return
     kind, allowed = (
-        ("Activations", target.activation_types)
+        ("Activations", rules.activation_types)
         if is_activation
-        else ("Biases" if code_type is ir.DataType.INT32 else "Weights", target.stored_types)
+        else ("Biases" if code_type is ir.DataType.INT32 else "Weights", rules.stored_types)
     )
-    yield f"{kind} cannot be {code_type.name.lower()}", code_type not in allowed
-    if qdq.is_blockwise:
-        is_wide = code_type.is_integer() and code_type.bitwidth > target.block_bits
-        yield f"Blocks are for codes of at most {target.block_bits} bits", is_wide
+    yield f"{kind} cannot be {code_type.name.lower()}", code_type.name not in allowed
+    if qdq.block_size:
+        is_wide = code_type.is_integer() and code_type.bitwidth > rules.block_bits
+        yield f"Blocks are for codes of at most {rules.block_bits} bits", is_wide
     else:
         yield "Activations must have one scale", is_activation and qdq.has_many_scales
 
 
 def _layer(node: ir.Node, target: Target) -> _Findings:
-    weights = QdqNode.feeding(input_of(node, 1)) if operator_of(node) in _LAYERS else None
+    weights = QdqNode.feeding(input_of(node, 1)) if operator_of(node) in PRODUCTS else None
     if weights is None or (source := weights.source) is None:
         return
     is_direct = weights.node.outputs[0] is node.inputs[1]
-    if is_direct and weights.has_many_scales and not weights.is_blockwise:
+    if is_direct and weights.has_many_scales and not weights.block_size:
         rank = max(len(source.shape), 2)
-        is_astray = weights.axis % rank != _channel_axis(node) % rank
+        # A MatMul's matrix may have batch axes before it.
+        wanted = channel_axis(node) + (rank - 2 if node.op_type == "MatMul" else 0)
+        is_astray = weights.axis % rank != wanted
         yield "Weight scales must lie along the output channels", is_astray
     is_grouped = node.op_type == "ConvTranspose" and node.attributes.get_int("group", 1) > 1
     yield "A grouped ConvTranspose must stay float", is_grouped and not target.grouped_transposes
-    needs_output = node.op_type in target.kernels and target.needs_output_site(node)
+    needs_output = target.needs_output_site(node)
     if needs_output and QdqNode.feeding(node.inputs[0]):
         yield (
             f"A {node.op_type} runs in float unless a Q reads its output, directly or through a "
@@ -89,12 +104,12 @@ def _layer(node: ir.Node, target: Target) -> _Findings:
 
 def _weight_width(node: ir.Node, target: Target) -> _Findings:
     """Unsigned weights and depthwise kernels cannot saturate, so they may use all their bits."""
-    index = _WEIGHT_INPUTS.get(node.op_type)
-    value = None if index is None or target.weight_bits == 8 else input_of(node, index)
+    index = 1 if node.op_type in PRODUCTS else INTEGER_LAYERS.get(node.op_type)
+    value = None if index is None or target.weights.bits == 8 else input_of(node, index)
     stored, groups = stored_source(value), node.attributes.get_int("group", 0)
     if stored is None or tuple(stored.shape[:2]) == (groups, 1):
         return
-    qdq, limit = QdqNode.feeding(value), 1 << target.weight_bits - 1
+    qdq, limit = QdqNode.feeding(value), 1 << target.weights.bits - 1
     if stored.dtype is ir.DataType.INT8:
         peak = max(int(stored.numpy().max(initial=0)), -int(stored.numpy().min(initial=0)))
     elif qdq and qdq.code_type is ir.DataType.INT8 and stored.dtype.is_floating_point():
@@ -107,16 +122,11 @@ def _weight_width(node: ir.Node, target: Target) -> _Findings:
 def _largest_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
     """For float weights that are rounded when the file is loaded."""
     magnitudes, scale = np.abs(weights.numpy()), qdq.scale
-    if scale is None or qdq.is_blockwise:
+    if scale is None or qdq.block_size:
         return 0
     if qdq.has_many_scales:
         magnitudes = np.moveaxis(magnitudes, qdq.axis, -1)
     return int(np.round(magnitudes / np.maximum(scale, 1e-30)).clip(max=128).max(initial=0))
-
-
-def _channel_axis(node: ir.Node) -> int:
-    is_first = node.op_type == "Conv" or node.attributes.get_int("transB") == 1
-    return 0 if is_first else -1 if node.op_type == "MatMul" else 1
 
 
 def _ends_in_codes(value: ir.Value) -> bool:

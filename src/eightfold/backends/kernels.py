@@ -1,29 +1,29 @@
-"""Which layers run on integer kernels: in ONNX Runtime's optimised graph, or by the file's Q/DQ."""
+"""Which layers a runtime runs on integer kernels, by the names that they have in the file."""
 
 from __future__ import annotations
 
-import tempfile
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.graph.editing import name_of
-from eightfold.graph.qdq.reader import QdqNode, stored_source
+from eightfold.graph.qdq.reader import stored_source
 from eightfold.graph.session import Session
 
 LAYER_OPERATORS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
 
-_INTEGER_LAYERS = {
-    *("ConvInteger", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger"),
-    *("MatMulIntegerToFloat", "QAttention", "QGemm", "QLinearConv", "QLinearMatMul"),
-}
-_FLOAT_LAYERS = {
+FLOAT_LAYERS = {
     *LAYER_OPERATORS,
     *("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "MatMulNBits"),
 }
+
+
+_PROBE = """<ir_version: 9, opset_import: ["": 17]>
+probe (uint8[4, 64] x, int8[64, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"""
 
 
 @dataclass(frozen=True)
@@ -43,32 +43,6 @@ class Kernels:
     operators: dict[str, int]
 
 
-def onnxruntime_kernels(model: ir.Model) -> Kernels:
-    with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
-        path = Path(folder, "optimized.onnx")
-        Session(model, save_optimized=path)
-        nodes = list(ir.load(path).graph.all_nodes())
-    originals = Originals(model)
-    floats = [node for node in nodes if node.op_type in _FLOAT_LAYERS]
-    names = [
-        originals.find([node.name or node.op_type, *_clues(node)])
-        for node in floats
-        if has_weights(node)
-    ]
-    integer = sum(node.op_type in _INTEGER_LAYERS for node in nodes)
-    return Kernels(integer, tuple(names), len(floats) - len(names), tally(n.op_type for n in nodes))
-
-
-def written_kernels(model: ir.Model) -> Kernels:
-    """For a runtime that is not here: it runs a layer in integers if a DQ feeds both operands."""
-    nodes = list(model.graph.all_nodes())
-    layers = [node for node in nodes if node.op_type in _FLOAT_LAYERS]
-    floats = [node for node in layers if not all(map(QdqNode.feeding, node.inputs[:2]))]
-    names = tuple(name_of(node) for node in floats if has_weights(node))
-    operators = tally(node.op_type for node in nodes)
-    return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
-
-
 def has_weights(node: ir.Node) -> bool:
     return "Conv" in node.op_type or any(stored_source(v) is not None for v in node.inputs[:2])
 
@@ -83,7 +57,7 @@ class Originals:
     def __init__(self, model: ir.Model) -> None:
         layers = [node for node in model.graph.all_nodes() if node.op_type in LAYER_OPERATORS]
         self._names = [name_of(node) for node in layers]
-        self._by_clue = {clue: name_of(node) for node in layers for clue in _clues(node)}
+        self._by_clue = {clue: name_of(node) for node in layers for clue in clues_of(node)}
         self._by_clue |= {name: name for name in self._names}
 
     def find(self, clues: list[str]) -> str:
@@ -93,5 +67,16 @@ class Originals:
         return max((name for name in self._names if name in clues[0]), key=len, default=clues[0])
 
 
-def _clues(node: ir.Node) -> list[str]:
+def clues_of(node: ir.Node) -> list[str]:
     return [value.name for value in (node.outputs[0], *node.inputs[1:2]) if value and value.name]
+
+
+@functools.cache
+def cpu_saturates() -> bool:
+    """Whether this CPU adds pairs of uint8 x int8 products in 16 bits, as x86 without VNNI does.
+
+    Multiplying the largest codes is surer than reading the CPU's flags.
+    """
+    feeds = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)}
+    (sums,) = Session(ir.from_onnx_text(_PROBE), threads=1).run(feeds)
+    return bool((sums != 64 * 255 * 127).any())

@@ -1,18 +1,26 @@
-"""Runs models in OpenVINO, and reads their precisions from its runtime graph."""
+"""The backend for OpenVINO's CPU plugin."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import onnx_ir as ir
 
-from eightfold.arithmetic import Array
+from eightfold.algorithms.softmax import unflatten_softmaxes
+from eightfold.algorithms.token_slicing import slice_tokens
+from eightfold.arithmetic import Array, Format
+from eightfold.backends.conformance import FileRules
 from eightfold.backends.kernels import Kernels, Originals, tally
+from eightfold.backends.onnx_file import COMPILER_KERNELS, OnnxArtifact, OnnxBackend
 from eightfold.errors import import_extra
 from eightfold.graph.editing import name_of
-from eightfold.graph.session import runtime_errors, serialized
+from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.session import Runner, runtime_errors, serialized
+from eightfold.placement.patterns import is_light
+from eightfold.placement.target import Target
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
 _INTEGERS = ("i8", "u8")
@@ -21,11 +29,7 @@ _INTEGERS = ("i8", "u8")
 def _openvino() -> Any:
     # Importing it sends a usage report otherwise.
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
-    return import_extra("openvino", "openvino", "Verifying a file in OpenVINO")
-
-
-def openvino_name() -> str:
-    return f"OpenVINO {_openvino().__version__.partition('-')[0]}"
+    return import_extra("openvino", "openvino", "Running a file in OpenVINO")
 
 
 class OpenVinoSession:
@@ -54,14 +58,39 @@ class OpenVinoSession:
         return [{key: value.astype(str) for key, value in n.get_rt_info().items()} for n in nodes]
 
 
-def openvino_kernels(model: ir.Model) -> Kernels:
-    nodes, originals = OpenVinoSession(model).runtime_graph(), Originals(model)
-    layers = [node for node in nodes if node["layerType"] in (*_WITH_WEIGHTS, "MatMul")]
-    floats = [node for node in layers if node["runtimePrecision"] not in _INTEGERS]
-    names = tuple(
-        originals.find(node["originalLayersNames"].replace("/WithoutBiases", "").split(","))
-        for node in floats
-        if node["layerType"] in _WITH_WEIGHTS
-    )
-    operators = tally(node["layerType"] for node in nodes if node["layerType"] != "Const")
-    return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
+class OpenVinoArtifact(OnnxArtifact):
+    def is_runtime_installed(self) -> bool:
+        return find_spec("openvino") is not None
+
+    def runtime(self) -> str:
+        return f"OpenVINO {_openvino().__version__.partition('-')[0]}"
+
+    def session(self, threads: int = 0, lean: bool = False) -> Runner:
+        return OpenVinoSession(self.model, threads)
+
+    def kernels(self) -> Kernels:
+        nodes, originals = OpenVinoSession(self.model).runtime_graph(), Originals(self.model)
+        layers = [node for node in nodes if node["layerType"] in (*_WITH_WEIGHTS, "MatMul")]
+        floats = [node for node in layers if node["runtimePrecision"] not in _INTEGERS]
+        names = tuple(
+            originals.find(node["originalLayersNames"].replace("/WithoutBiases", "").split(","))
+            for node in floats
+            if node["layerType"] in _WITH_WEIGHTS
+        )
+        operators = tally(node["layerType"] for node in nodes if node["layerType"] != "Const")
+        return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
+
+
+OPENVINO = OnnxBackend(
+    Target(
+        "openvino",
+        COMPILER_KERNELS,
+        activations=(Format(),),
+        weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),
+        fuses=is_light,
+    ),
+    (slice_tokens, unflatten_softmaxes),
+    Encoding(),
+    FileRules(("INT8", "UINT8"), ("INT4", "UINT4", "INT8", "UINT8", "INT32")),
+    OpenVinoArtifact,
+)

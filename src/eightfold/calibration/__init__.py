@@ -1,1 +1,1 @@
-"""Runs the float model on real data, and fills in the plan's scales."""
+"""Runs the float model on real data, and gathers what the passes need to know of its tensors."""

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.calibration.streaming import Calibration
 from eightfold.calibration.windows import matrix_rows, windows
-from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.session import Session
 from eightfold.graph.weights import Weights
 from eightfold.plan import Plan
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
@@ -55,31 +54,8 @@ class Watchlist:
         return cls(tensors, tensors, layers, required=False, channels=True)
 
 
-def stream(
-    graph: FloatGraph, dataset: Dataset, tensors: Sequence[str], description: str
-) -> Iterator[tuple[Batch, dict[str, Array]]]:
-    """Each batch with the values of `tensors`. Padded sequences come joined, without padding."""
-    values = values_by_name(graph.graph)
-    mask = [graph.padding_mask] if graph.padding_mask in values else []
-    inner = [name for name in dict.fromkeys([*tensors, *mask]) if values[name].producer()]
-    session = Session(graph.model, inner) if inner else None
-    for batch in dataset.tracked(description):
-        seen = batch.feeds | dict(
-            zip(inner, session.run(batch.feeds) if session else (), strict=True)
-        )
-        real = seen[mask[0]] != 0 if mask else None
-        yield batch, {name: _without_padding(seen[name], real) for name in tensors}
-        del seen
-
-
-def _without_padding(tensor: Array, real: Array | None) -> Array:
-    if real is None or tensor.ndim != 3 or tensor.shape[:2] != real.shape or not real.any():
-        return tensor
-    return tensor if real.all() else np.asarray(tensor[real][None])
-
-
 def collect(
-    graph: FloatGraph, dataset: Dataset, watch: Watchlist, fingerprint: str = ""
+    graph: FloatGraph, calibration: Calibration, watch: Watchlist, fingerprint: str = ""
 ) -> Statistics:
     statistics = Statistics(fingerprint)
     layers = [
@@ -94,7 +70,7 @@ def collect(
     tensors = [x for x in values_by_name(graph.graph) if x in observed or x == graph.padding_mask]
     unusable: set[str] = set()
     is_blank = True
-    for number, (batch, seen) in enumerate(stream(graph, dataset, tensors, "Calibrating")):
+    for number, (batch, seen) in enumerate(calibration.stream(graph, tensors, "Calibrating")):
         statistics.samples += batch.size
         is_blank = is_blank and all((x == x.flat[:1]).all() for x in batch.feeds.values() if x.size)
         for name, values in seen.items():

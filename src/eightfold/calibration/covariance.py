@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.calibration.collect import stream
+from eightfold.calibration.streaming import Calibration
 from eightfold.calibration.windows import matrix_rows, windows
-from eightfold.data import Dataset
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
@@ -78,13 +77,13 @@ class Covariance:
 
 
 def covariances(
-    graph: FloatGraph, dataset: Dataset, layers: Sequence[Sequence[str]]
+    graph: FloatGraph, calibration: Calibration, layers: Sequence[Sequence[str]]
 ) -> list[Covariance]:
     """One covariance for each list of layers that share their weights."""
     by_name = {name_of(node): weights for node in graph.graph if (weights := Weights.of(node))}
     found = [Covariance(by_name[names[0]]) for names in layers]
     inputs = {name: name_of(operand(by_name[name].node)) for names in layers for name in names}
-    for _, seen in stream(graph, dataset, list(inputs.values()), "Rounding weights"):
+    for _, seen in calibration.stream(graph, list(inputs.values()), "Rounding weights"):
         for covariance, names in zip(found, layers, strict=True):
             for name in names:
                 if seen[inputs[name]].size:

@@ -48,9 +48,9 @@ def debug(
     inputs.check_outputs([html, csv, save_config], [float_model, quantized, data, config])
     is_configured = config or target or effort or exclude
     debugger = ef.QuantizationDebugger(
-        inputs.open_model(float_model, trust),
+        inputs.load_model(float_model, trust),
         inputs.open_data(data, resize, mean, std),
-        quantized_model=quantized and inputs.open_model(quantized, trust),
+        quantized_model=quantized and inputs.load_model(quantized, trust),
         config=inputs.open_config(config, target, effort, exclude) if is_configured else None,
     )
     ranking, verdict = debugger.ranking(), debugger.verdict()

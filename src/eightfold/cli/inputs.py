@@ -5,23 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import eightfold as ef
 from eightfold.errors import ConfigError, DataError, OutputError
 from eightfold.files import check_writable
 
-if TYPE_CHECKING:
-    from eightfold.config import QuantConfig
-
 _RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".toml")
 
 
-def open_model(path: Path, trust: bool) -> Any:
-    """A `.keras` file, loaded once. Any other path is left for the library to open."""
-    from eightfold import models
+def load_model(path: Path, trust: bool) -> Any:
+    """A framework's own file, loaded once. Any other path is left for the library to open."""
+    from eightfold.frontends import training_frontend
 
-    return models.open_keras(path, safe_mode=not trust) if models.is_keras(path) else path
+    return frontend.open(path, trust) if (frontend := training_frontend(path)) else path
 
 
 def open_data(path: Path | None, resize: str | None, mean: str | None, std: str | None) -> Any:
@@ -49,10 +46,10 @@ def open_config(
     target: str | None = None,
     effort: str | None = None,
     exclude: Sequence[str] | None = None,
-) -> QuantConfig:
-    from eightfold.pipeline import settled
+) -> ef.QuantConfig:
+    from eightfold.quant_config import resolve_config
 
-    config = settled(path, target=target, effort=effort)
+    config = resolve_config(path, target=target, effort=effort)
     config.add_name_config(exclude or (), activation=None, weight=None)
     return config
 
@@ -73,9 +70,9 @@ def _parts(path: Path) -> Iterator[Path]:
     if path.is_dir():
         yield from path.rglob("*")
     elif path.suffix.lower() == ".onnx":
-        from eightfold.graph.storage import SOURCE_FILES, read_onnx
+        from eightfold.frontends.onnx import files_of
 
-        yield from read_onnx(path).meta[SOURCE_FILES]
+        yield from files_of(path)
 
 
 def _size(text: str) -> int | tuple[int, int]:

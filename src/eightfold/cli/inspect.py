@@ -30,7 +30,7 @@ def inspect(
     from eightfold.inspection import inspect_model
 
     settings = inputs.open_config(config, target, exclude=exclude)
-    found = inspect_model(inputs.open_model(model, trust), settings)
+    found = inspect_model(inputs.load_model(model, trust), settings)
     if found.kind != "float" and (
         config or exclude or (target and settings.target != found.target)
     ):

@@ -42,14 +42,14 @@ def quantize(
     About 100 real inputs calibrate it. A QAT .keras file keeps its trained scales, so it needs no
     data; nor do dynamic-range and weight-only configs.
     """
-    from eightfold.models import is_qat
+    from eightfold.frontends import is_qat
 
     inputs.check_outputs([output], [model, data, config, statistics])
     settings = inputs.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
     samples = inputs.open_data(data, resize, mean, std)
-    opened = inputs.open_model(model, trust)
+    opened = inputs.load_model(model, trust)
     if is_qat(opened):
         result = ef.convert(opened)
         is_retargeted = target is not None and settings.target != result.plan.target
@@ -88,7 +88,7 @@ def _verified(result: Any, samples: Any, qat: Any) -> Any:
     try:
         return result.verify(samples) if qat is None else ef.verify(qat, result, samples)
     except ModelError as error:
-        if _loads(result._float_model) and not _loads(result._model):
+        if _loads(result.artifact.backend.read(result.source)) and not _loads(result.artifact):
             raise ModelError(
                 f"{error}\nKeep the layer that it names in float with --exclude."
             ) from error
@@ -96,11 +96,9 @@ def _verified(result: Any, samples: Any, qat: Any) -> Any:
         return None
 
 
-def _loads(model: Any) -> bool:
-    from eightfold.graph.session import Session
-
+def _loads(artifact: Any) -> bool:
     try:
-        Session(model)
+        artifact.session()
     except ModelError:
         return False
     return True

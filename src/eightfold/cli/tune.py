@@ -49,7 +49,7 @@ def tune(
         raise ConfigError("Give a budget: --max-drop if the data has labels, or --min-sqnr.")
     inputs.check_outputs([output, save_config], [model, data, config])
     result = ef.tune(
-        inputs.open_model(model, trust),
+        inputs.load_model(model, trust),
         inputs.open_data(data, resize, mean, std),
         max_drop=max_drop,
         min_sqnr=min_sqnr,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -13,9 +13,6 @@ import eightfold as ef
 from eightfold.cli import inputs, options
 from eightfold.cli.output import Outcome, summary
 from eightfold.errors import DataError, ModelError, listing
-
-if TYPE_CHECKING:
-    from eightfold.analysis.verification import Verification
 
 Quantized = Annotated[
     Path,
@@ -65,7 +62,7 @@ def verify(
     integer kernels. A missed threshold gives exit status 1.
     """
     samples = inputs.open_data(data, resize, mean, std)
-    reference, candidate = (inputs.open_model(path, trust) for path in (float_model, quantized))
+    reference, candidate = (inputs.load_model(path, trust) for path in (float_model, quantized))
     result = ef.verify(reference, candidate, samples, target=target)
     thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
     missed = list(thresholds.missed_by(result))
@@ -83,7 +80,7 @@ class Thresholds:
     max_latency: float | None = None
     strict: bool = False
 
-    def missed_by(self, result: Verification) -> Iterator[str]:
+    def missed_by(self, result: ef.Verification) -> Iterator[str]:
         if self.min_sqnr is not None and not result.sqnr >= self.min_sqnr:
             yield f"SQNR is {result.sqnr:.2f} dB, below --min-sqnr {self.min_sqnr:g}."
         if self.max_drop is not None and not (drop := _drop(result)) <= self.max_drop:
@@ -99,7 +96,7 @@ class Thresholds:
             yield f"The file breaks the rules of {result.target}."
 
 
-def _drop(result: Verification) -> float:
+def _drop(result: ef.Verification) -> float:
     if result.float_accuracy is None or result.quantized_accuracy is None:
         raise DataError(
             "--max-drop needs class labels in the data: a `labels` array in a .npz file, or photos "
@@ -109,7 +106,7 @@ def _drop(result: Verification) -> float:
     return round(result.float_accuracy - result.quantized_accuracy, 12)
 
 
-def _agreement(result: Verification) -> float:
+def _agreement(result: ef.Verification) -> float:
     if result.top1_agreement is None:
         raise ModelError("--min-agreement needs a model that gives class scores. Use --min-sqnr.")
     return result.top1_agreement

@@ -1,6 +1,1 @@
-"""What the user wishes: global settings, and rules for single layers."""
-
-from eightfold.config.quant_config import QuantConfig
-from eightfold.config.rules import SingleLayerConfig
-
-__all__ = ["QuantConfig", "SingleLayerConfig"]
+"""What the user wishes, as plain data: global settings, and rules for single layers."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from eightfold.config.quant_config import QuantConfig
 from eightfold.config.rules import INNER, PRIORITY, Rule, Scope, SingleLayerConfig
+from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, listing, nearest
+from eightfold.plan import Origin
 from eightfold.quanters import QuanterFactory
 
 
@@ -27,6 +28,10 @@ class Resolution:
     forced_only: bool = False
     singled_out: bool = False
 
+    @property
+    def origin(self) -> Origin:
+        return Origin.GLOBAL if self.layer is None else Origin.RULE
+
     def activation(self, index: int) -> QuanterFactory | None:
         """The quanter of the node's input at `index`."""
         return None if self.forced_only and index not in self.forced else self.setting.activation
@@ -35,10 +40,10 @@ class Resolution:
 class Resolver:
     """Matches a config's rules against the scopes of a graph's nodes."""
 
-    def __init__(self, config: QuantConfig, scopes: Mapping[str, Sequence[Scope]]) -> None:
+    def __init__(self, config: Settings, scopes: Mapping[str, Sequence[Scope]]) -> None:
         self.config = config
         self._scopes = scopes
-        self._ranked = [r for kind in PRIORITY for r in config._rules[::-1] if r.kind == kind]
+        self._ranked = [r for kind in PRIORITY for r in config.rules[::-1] if r.kind == kind]
         self._own_rules: dict[tuple[object, ...], Rule | None] = {}
 
     def __call__(self, node: str) -> Resolution:
@@ -47,23 +52,23 @@ class Resolver:
     def resolve(self, chain: Sequence[Scope]) -> Resolution:
         """The setting for the innermost of `chain`, which lists scopes from the outside in."""
         for depth, scope in enumerate(chain):
-            if any(scope.is_a(leaf) for leaf in self.config.customized_leaves):
+            if any(scope.is_a(leaf) for leaf in self.config.leaves):
                 return _inside_leaf(self._by_rules(chain[: depth + 1]), scope)
         return self._by_rules(chain)
 
     def check_all_rules_match(self, layers: Iterable[Scope]) -> None:
         scopes = list(layers)
-        leaves = [Rule("type", leaf, self.config.global_config) for leaf in self.config._leaves]
-        for rule in (*self.config._rules, *leaves):
+        leaves = [Rule("type", leaf, self.config.global_config) for leaf in self.config.leaves]
+        for rule in (*self.config.rules, *leaves):
             matched = [scope for scope in scopes if rule.matches(scope)]
             if not matched:
                 known = {n for s in scopes for n in (s.types if rule.kind == "type" else s.names)}
                 raise ConfigError(
                     f"The rule for {rule} matches nothing in the model. "
-                    f"{nearest(rule.label, sorted(known))}"
+                    f"{nearest(rule.selector.label, sorted(known))}"
                 )
             paths = dict.fromkeys(scope.path for scope in matched)
-            if rule.kind == "layer" and isinstance(rule.selector, str) and len(paths) > 1:
+            if rule.kind == "layer" and rule.selector.item is None and len(paths) > 1:
                 raise ConfigError(
                     f"The rule for {rule} is for one layer, but {listing(paths)} have that name. "
                     "Give the whole path."

@@ -31,6 +31,20 @@ class SingleLayerConfig:
         return f"activation: {self.activation or 'float'}, weight: {self.weight or 'float'}{picked}"
 
 
+@dataclass(frozen=True, eq=False)
+class Selector:
+    """What a rule picks: the user's own layer or class `item`, or else whatever `label` names."""
+
+    label: str
+    item: Any = None
+
+    def __eq__(self, other: object) -> bool:
+        """A saved config keeps only labels, so a bare label equals the object of that name."""
+        if not isinstance(other, Selector) or self.label != other.label:
+            return False
+        return self.item is other.item or self.item is None or other.item is None
+
+
 @dataclass(frozen=True)
 class Scope:
     """A layer, block or node that encloses a graph node, as rules see it.
@@ -38,7 +52,7 @@ class Scope:
     Attributes:
         names: The path first, then any other names that it answers to.
         types: Class names or operator names, most specific first.
-        layer: The user's own Keras layer, if it is one.
+        layer: The user's own layer object, if it is one.
         entries: For each input of the node that is also an input of this scope, its position there.
     """
 
@@ -51,45 +65,30 @@ class Scope:
     def path(self) -> str:
         return self.names[0]
 
-    def is_a(self, layer_type: type | str) -> bool:
-        if isinstance(layer_type, str):
-            return layer_type in self.types
-        return isinstance(self.layer, layer_type)
+    def is_a(self, kind: Selector) -> bool:
+        return kind.label in self.types if kind.item is None else isinstance(self.layer, kind.item)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Rule:
     """A setting for the layers that `selector` picks: a layer, a name or glob, or a type."""
 
     kind: Kind
-    selector: Any
+    selector: Selector
     setting: SingleLayerConfig
-
-    @property
-    def label(self) -> str:
-        return label_of(self.selector)
 
     def matches(self, scope: Scope) -> bool:
         if self.kind == "type":
             return scope.is_a(self.selector)
-        if not isinstance(self.selector, str):
-            return self.selector is scope.layer
-        if self.kind == "layer":
-            return self.selector in scope.names
-        return self.selector in scope.names or any(
-            fnmatchcase(name, self.selector) for name in scope.names
-        )
+        label = self.selector.label
+        if self.selector.item is not None:
+            return self.selector.item is scope.layer
+        is_glob = self.kind == "name" and any(fnmatchcase(name, label) for name in scope.names)
+        return is_glob or label in scope.names
 
     def singles_out(self, scope: Scope) -> bool:
         """Whether the rule means this very layer, rather than sweeping it up in a glob."""
-        return self.kind != "name" or self.selector in scope.names
+        return self.kind != "name" or self.selector.label in scope.names
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.label!r}"
-
-
-def label_of(selector: Any) -> str:
-    """The name of a layer or class, or the text that stands for one."""
-    if isinstance(selector, str):
-        return selector
-    return str(selector.__name__ if isinstance(selector, type) else selector.name)
+        return f"{self.kind} {self.selector.label!r}"

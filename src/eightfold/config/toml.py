@@ -6,20 +6,21 @@ import codecs
 import inspect
 import sys
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import tomli_w
 
 from eightfold import quanters
-from eightfold.config.rules import PRIORITY, label_of
+from eightfold.config.rules import PRIORITY
+from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, check_version, listing, nearest
-from eightfold.files import PathLike, atomic_write, read_head
+from eightfold.files import PathLike, read_head
 from eightfold.quanters import QuanterFactory
+from eightfold.quanters.base import bare_name, registered, registered_name
 
-if TYPE_CHECKING:
-    from eightfold.config.quant_config import QuantConfig
+S = TypeVar("S", bound=Settings)
 
 FORMAT_VERSION = 1
 LARGEST_FILE = 4 << 20
@@ -48,22 +49,23 @@ _SYNTAX_HINTS = {
 _USUAL_SYNTAX_HINT = "Words need straight quotes, and true and false are lower case."
 
 
-def dumps(config: QuantConfig, portable: bool = False) -> str:
-    """With `portable`, it loads without the user's own classes: their quanters become `Auto`."""
+def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]] = ()) -> str:
+    """The config as TOML. `mappings` has the `module:name` of each QAT mapping's two classes.
+
+    With `portable`, it loads without the user's own classes: their quanters become `Auto`.
+    """
     head: dict[str, Any] = {"version": FORMAT_VERSION}
     defaults = type(config)()
     for name in _PLAIN_SETTINGS:
         if name in ("target", "effort") or getattr(config, name) != getattr(defaults, name):
             head[name] = getattr(config, name)
-    if config.customized_leaves:
-        head["customized_leaves"] = [label_of(leaf) for leaf in config.customized_leaves]
-    if config._mappings and not portable:
-        head["qat_layer_mappings"] = [
-            list(map(_address, pair)) for pair in config._mappings.items()
-        ]
+    if config.leaves:
+        head["customized_leaves"] = [leaf.label for leaf in config.leaves]
+    if mappings:
+        head["qat_layer_mappings"] = mappings
     sections = [tomli_w.dumps(head) + _quanter_lines(config, portable)]
-    for rule in config._rules:
-        keys: dict[str, Any] = {rule.kind: rule.label}
+    for rule in config.rules:
+        keys: dict[str, Any] = {rule.kind: rule.selector.label}
         if rule.setting.inputs is not None:
             keys["inputs"] = rule.setting.inputs
         sections.append(
@@ -72,12 +74,7 @@ def dumps(config: QuantConfig, portable: bool = False) -> str:
     return "\n".join(sections)
 
 
-def save(config: QuantConfig, path: PathLike) -> None:
-    with atomic_write(path) as draft:
-        draft.write_text(dumps(config), encoding="utf-8")
-
-
-def load(path: PathLike, config_class: type[QuantConfig]) -> QuantConfig:
+def load(path: PathLike, config_class: type[S]) -> S:
     path = Path(path)
     head = read_head(path, ConfigError)
     if path.stat().st_size > LARGEST_FILE:
@@ -91,7 +88,7 @@ def load(path: PathLike, config_class: type[QuantConfig]) -> QuantConfig:
         raise ConfigError(f"{path}: {cause}") from cause
 
 
-def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
+def loads(text: str, config_class: type[S]) -> S:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as cause:
@@ -119,7 +116,7 @@ def loads(text: str, config_class: type[QuantConfig]) -> QuantConfig:
     return config
 
 
-def _add_rule(config: QuantConfig, rule: Any, where: str) -> None:
+def _add_rule(config: Settings, rule: Any, where: str) -> None:
     table = _table(rule, (*PRIORITY, *_ROLES, "inputs"), where)
     kinds = [kind for kind in PRIORITY if kind in table]
     if len(kinds) != 1:
@@ -149,11 +146,11 @@ def _quanter(entry: Any, where: str) -> QuanterFactory | None:
     table = dict(entry) if isinstance(entry, dict) else {"quanter": entry}
     key = next((key for key in table if key.lower() == "quanter"), "quanter")
     name = str(table.pop(key, "auto"))
-    word = _bare(name)
+    word = bare_name(name)
     if word in ("float", "none") and not table:
         return None
-    known = quanters.registered()
-    chosen = next((cls for label, cls in known.items() if _bare(label) == word), None)
+    known = registered()
+    chosen = next((cls for label, cls in known.items() if bare_name(label) == word), None)
     if chosen is None and "(" in name:
         raise ConfigError(
             f"{where} is {name!r}, but settings go in a table: "
@@ -171,10 +168,6 @@ def _quanter(entry: Any, where: str) -> QuanterFactory | None:
         raise ConfigError(f"{where} has bad settings for {chosen.__name__}: {cause}.") from cause
 
 
-def _bare(word: str) -> str:
-    return "".join(filter(str.isalnum, word.lower()))
-
-
 def _quanter_lines(setting: Any, portable: bool) -> str:
     lines = []
     for role in _ROLES:
@@ -184,7 +177,7 @@ def _quanter_lines(setting: Any, portable: bool) -> str:
             quanter = quanters.Auto(
                 bits=quanter.bits, symmetric=quanter.symmetric, per_channel=quanter.per_channel
             )
-        keys = {"quanter": "float" if quanter is None else type(quanter).__name__}
+        keys = {"quanter": "float" if quanter is None else registered_name(type(quanter))}
         try:
             pairs = tomli_w.dumps(keys | (quanter.settings() if quanter else {})).splitlines()
         except TypeError as cause:
@@ -192,11 +185,6 @@ def _quanter_lines(setting: Any, portable: bool) -> str:
         value = f'"{keys["quanter"]}"' if len(pairs) == 1 else "{ " + ", ".join(pairs) + " }"
         lines.append(f"{role} = {value}\n")
     return "".join(lines)
-
-
-def _address(cls: type) -> str:
-    is_built_in = cls.__module__.startswith("keras.")
-    return f"{'keras.layers' if is_built_in else cls.__module__}:{cls.__qualname__}"
 
 
 def _imported_class(address: Any) -> Any:

@@ -31,7 +31,7 @@ class Source:
     Reading takes the model's inputs, or `None` while a subclassed Keras model's are still unknown.
     """
 
-    _items: Callable[[Inputs], Iterable[Any]]
+    items_for: Callable[[Inputs], Iterable[Any]]
     length: int | None = None
 
     @staticmethod
@@ -48,7 +48,7 @@ class Source:
         return (item for item, _ in self.read_with_files(inputs))
 
     def read_with_files(self, inputs: Inputs) -> Iterator[tuple[Any, Path | None]]:
-        for item in self._items(inputs):
+        for item in self.items_for(inputs):
             yield (item.item, item.path) if isinstance(item, FromFile) else (item, None)
 
 
@@ -120,7 +120,7 @@ def _from_iterator(items: Iterator[Any]) -> Source:
 def _from_callable(make: Callable[[], Any]) -> Source:
     def read(inputs: Inputs) -> Iterable[Any]:
         made = make()
-        return made if isinstance(made, Iterator) else Source.of(made)._items(inputs)
+        return made if isinstance(made, Iterator) else Source.of(made).items_for(inputs)
 
     return Source(read)
 

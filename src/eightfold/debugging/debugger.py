@@ -11,7 +11,7 @@ from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.analysis.probes import Probes
 from eightfold.analysis.remedies import Finding, with_rules
-from eightfold.config import QuantConfig
+from eightfold.calibration.streaming import Calibration
 from eightfold.data import Dataset, Source
 from eightfold.data.sources import yields_samples
 from eightfold.debugging.options import QuantizationDebugOptions, configured
@@ -20,9 +20,11 @@ from eightfold.debugging.table import write_csv
 from eightfold.debugging.verdict import Verdict, verdict_on
 from eightfold.errors import ConfigError, DataError
 from eightfold.files import PathLike, atomic_write
+from eightfold.frontends import open_float, training_frontend
 from eightfold.graph.storage import inputs_of, to_proto
-from eightfold.models import open_float
-from eightfold.pipeline import settled
+from eightfold.pipeline import convert, open_quantized
+from eightfold.quant_config import QuantConfig, resolve_config
+from eightfold.result import QuantizedModel
 
 
 class QuantizationDebugger:
@@ -63,11 +65,13 @@ class QuantizationDebugger:
         source, self._whole_batches = Source.of(debug_dataset), yields_samples(debug_dataset)
         self._float = open_float(float_model, source)
         self._dataset = Dataset(source, inputs_of(self._float.model))
-        self._is_given, self._base = quantized_model is not None, settled(config, target=target)
+        self._is_given, self._base = (
+            quantized_model is not None,
+            resolve_config(config, target=target),
+        )
         options = _checked(debug_options or QuantizationDebugOptions())
         if self._is_given:
-            made_with = None if config is None else self._base
-            self._session = DebugSession.of(self._float, quantized_model, source, made_with)
+            self._session = self._given(quantized_model, target, self._base if config else None)
         else:
             self._session = self._quantized(configured(self._base, options, self._float))
         self.options = options
@@ -142,7 +146,9 @@ class QuantizationDebugger:
 
     def get_nondebug_quantized_model(self) -> bytes:
         """The ONNX file under the current options."""
-        return bytes(to_proto(self._session.quantized).SerializeToString(deterministic=True))
+        return bytes(
+            to_proto(self._session.artifact.as_qdq()).SerializeToString(deterministic=True)
+        )
 
     def get_debug_quantized_model(self) -> bytes:
         """The same with probes: after its own outputs come each layer's, quantized and float."""
@@ -158,8 +164,16 @@ class QuantizationDebugger:
         )
 
     def _quantized(self, config: QuantConfig) -> DebugSession:
-        result = stages.quantize_graph(self._float, config, self._dataset)
-        return DebugSession.of(self._float, result, self._dataset.source)
+        artifact = stages.quantize_graph(self._float, config, Calibration(self._dataset))
+        return DebugSession(self._float, artifact, self._dataset.source, config, self._float.model)
+
+    def _given(self, model: Any, target: str | None, config: QuantConfig | None) -> DebugSession:
+        model, made_from = convert(model) if training_frontend(model) else model, None
+        if isinstance(model, QuantizedModel):
+            config, made_from = config or model.config, model.source
+        artifact = open_quantized(model, target)
+        config = config or QuantConfig(target=artifact.backend.target.name)
+        return DebugSession(self._float, artifact, self._dataset.source, config, made_from)
 
     def _clear(self) -> None:
         self.layer_statistics = self.model_statistics = None

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from eightfold.arithmetic import Array
-from eightfold.config import QuantConfig
+from eightfold.analysis.layer_statistics import CustomMetrics
 from eightfold.errors import ConfigError, listing, nearest
 from eightfold.graph.editing import clamp_bounds, is_constant, name_of, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
+from eightfold.quant_config import QuantConfig
 
 # The TFLite and Keras names of each kind of node, where they are more than a respelling.
 _OTHER_NAMES = {
@@ -43,7 +43,7 @@ _OTHER_NAMES = {
 
 
 @dataclass
-class QuantizationDebugOptions:
+class QuantizationDebugOptions(CustomMetrics):
     """What to measure, and what to leave in float. Each metric is averaged over the samples.
 
     Attributes:
@@ -56,11 +56,6 @@ class QuantizationDebugOptions:
         fully_quantize: Whether the model's inputs and outputs are integers too.
     """
 
-    layer_debug_metrics: Mapping[str, Callable[[Array], Any]] | None = None
-    model_debug_metrics: Mapping[str, Callable[[list[Array], list[Array]], Any]] | None = None
-    layer_direct_compare_metrics: Mapping[str, Callable[[Array, Array, Any, Any], Any]] | None = (
-        None
-    )
     denylisted_ops: Sequence[str] | None = None
     denylisted_nodes: Sequence[str] | None = None
     fully_quantize: bool = False

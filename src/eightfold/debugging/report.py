@@ -14,9 +14,10 @@ from eightfold import __version__
 from eightfold.analysis.accumulators import ActivationStatistics
 from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.analysis.remedies import Finding, with_rules
-from eightfold.config import QuantConfig, toml
+from eightfold.config import toml
 from eightfold.debugging.verdict import Verdict
 from eightfold.errors import printable
+from eightfold.quant_config import QuantConfig
 
 _MOST_CARDS = 3
 BARS = 96

@@ -9,7 +9,7 @@ from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.analysis.measure import POOR_SQNR
 from eightfold.analysis.remedies import Finding
-from eightfold.backends.saturation import cpu_saturates
+from eightfold.backends.kernels import cpu_saturates
 from eightfold.errors import listing
 
 _NOTABLE_DB = 1.0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.models import open_keras
+from eightfold.frontends import open_model
 
 FOLDER = Path(__file__).with_name("files")
 
@@ -25,4 +25,4 @@ def fashion_mnist() -> tuple[Labelled, Labelled]:
 
 def network() -> Any:
     """A trained Keras residual network that takes those images and gives 10 logits."""
-    return open_keras(FOLDER / "network.keras")
+    return open_model(FOLDER / "network.keras")[1]

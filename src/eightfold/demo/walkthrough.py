@@ -11,11 +11,11 @@ import eightfold as ef
 from eightfold.analysis.timing import interleaved_medians
 from eightfold.arithmetic import Array
 from eightfold.demo import assets
-from eightfold.errors import OutputError, import_extra
+from eightfold.errors import OutputError
 from eightfold.files import check_writable
+from eightfold.frontends import open_onnx
 from eightfold.graph.session import Session
 from eightfold.graph.storage import inputs_of
-from eightfold.models import open_onnx
 from eightfold.progress import track
 
 FILES = ("float.onnx", "int8.onnx", "report.html")
@@ -89,10 +89,11 @@ def _first(part: assets.Labelled, share: float) -> assets.Labelled:
 
 def _fine_tune(qat: Any, images: Array, labels: Array) -> None:
     """One pass. BatchNormalization keeps its statistics, which came from far more images."""
-    keras = import_extra("keras", "keras", "The demo")
     ef.qat.freeze(qat, ranges=False)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    qat.compile(keras.optimizers.Adam(_LEARNING_RATE), loss)
+    qat.compile(
+        {"class_name": "Adam", "config": {"learning_rate": _LEARNING_RATE}},
+        {"class_name": "SparseCategoricalCrossentropy", "config": {"from_logits": True}},
+    )
     for start in track(range(0, len(images), _BATCH_SIZE), "Fine-tuning"):
         batch = slice(start, start + _BATCH_SIZE)
         qat.train_on_batch(images[batch], labels[batch])

@@ -1,9 +1,10 @@
-"""TensorFlow SavedModels as ONNX, through tf2onnx."""
+"""The front end for TensorFlow's SavedModels, through tf2onnx."""
 
 from __future__ import annotations
 
 import importlib
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from google.protobuf import message, text_format
 
 from eightfold.errors import ModelError, import_extra, listing
 from eightfold.files import PathLike, read_head
+from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.graph.editing import name_of
 from eightfold.graph.storage import read_onnx
 
@@ -53,9 +55,16 @@ class OnnxSignature:
         return [name_of(value) for value in self.model.graph.outputs]
 
 
-def is_saved_model(path: Path) -> bool:
-    """Whether `path` can only be meant as a SavedModel: a folder, or the graph file inside one."""
-    return path.is_dir() or path.name in _GRAPH_FILES
+class SavedModelFrontend(OnnxFrontend):
+    """It opens the serving signature as ONNX."""
+
+    def accepts(self, model: object) -> bool:
+        """Any folder, or the graph file inside one, can only be meant as a SavedModel."""
+        path = Path(model) if isinstance(model, str | os.PathLike) else None
+        return path is not None and (path.is_dir() or path.name in _GRAPH_FILES)
+
+    def open(self, model: Any, trust: bool = False) -> ir.Model:
+        return SavedModel(model).convert().model
 
 
 class SavedModel:

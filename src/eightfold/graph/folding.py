@@ -25,6 +25,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.float_graph import FloatGraph, Fold
 from eightfold.graph.weights import BIAS, Weights
+from eightfold.plan import Origin
 
 Affine = tuple[Array, Array]
 """A gain and a shift for each channel."""
@@ -66,7 +67,7 @@ def rules_allow_merge(resolver: Resolver, host: ir.Node, guest: ir.Node) -> bool
     hosts, guests = resolver(name_of(host)), resolver(name_of(guest))
     if guests.forced or guests.singled_out:
         return guests.layer == hosts.layer
-    return guests.rule in ("global", hosts.rule) or guests.setting == hosts.setting
+    return guests.origin is Origin.GLOBAL or guests.setting == hosts.setting
 
 
 def _transpose_before(node: ir.Node) -> ir.Node | None:

@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions on in-memory models."""
+"""Runs in-memory graphs in ONNX Runtime, which evaluates the float model for every backend."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -19,10 +20,17 @@ from eightfold.graph.storage import to_proto, weight_bytes
 
 # Above this, weights go through a file that the runtime maps, which saves two copies of them.
 _LARGEST_IN_MEMORY = 128 << 20
+_LARGEST_TO_PACK = 256 << 20
 _FATAL_ONLY = 4
 
 UNFUSED = {"session.disable_quant_qdq": "1"}
 """The settings that run Q and DQ as they are written, with float kernels between them."""
+
+
+class Runner(Protocol):
+    """A model that is loaded in some runtime or framework."""
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]: ...
 
 
 class Session:
@@ -32,6 +40,7 @@ class Session:
         outputs: The tensors that `run` returns, inner ones too; the model's outputs by default.
         threads: How many threads an operator may use; all the cores by default.
         settings: Session configuration entries.
+        lean: Whether to leave a large model's matrices unpacked, which saves a copy of them.
         save_optimized: Where to write the graph as the runtime has fused it.
         profile: Where to record each node's time, for `end_profile`. Nothing is fused then.
     """
@@ -43,6 +52,7 @@ class Session:
         *,
         threads: int = 0,
         settings: Mapping[str, str] | None = None,
+        lean: bool = False,
         save_optimized: Path | None = None,
         profile: Path | None = None,
     ) -> None:
@@ -50,6 +60,8 @@ class Session:
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         # Spinning threads would take the cores from NumPy between runs.
         entries = {"session.intra_op.allow_spinning": "0", **(settings or {})}
+        if lean and weight_bytes(model) > _LARGEST_TO_PACK:
+            entries["session.disable_prepacking"] = "1"
         if save_optimized:
             # The last level only changes layouts, and renames nodes as it does.
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

@@ -26,20 +26,12 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.einsum import make_einsum_a_matmul
 from eightfold.graph.precision import retype
+from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.storage import name_everything
 from eightfold.graph.weights import BIAS, Weights
 
 PER_CHANNEL_OPSET = 13
 
-_QUANTIZED_OPERATORS = (
-    "Quantize",
-    "Dequantize",
-    "QLinear",
-    "QGemm",
-    "Integer",
-    "NBits",
-    "FakeQuant",
-)
 # Worth folding at any size, since the result may be a layer's weights.
 _WEIGHT_PREPARATION = {
     *("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Cast", "Slice", "Split"),
@@ -76,11 +68,6 @@ def normalize(model: ir.Model) -> None:
         if make_plain := _PLAINER.get(operator_of(node)):
             make_plain(node, editor)
     editor.finish()
-
-
-def quantized_node(model: ir.Model) -> ir.Node | None:
-    nodes = model.graph.all_nodes()
-    return next((n for n in nodes if any(word in n.op_type for word in _QUANTIZED_OPERATORS)), None)
 
 
 def require_opset(model: ir.Model, version: int) -> None:

@@ -15,7 +15,7 @@ from eightfold.data import InputSpec
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
-from eightfold.graph.weights import LAYOUTS
+from eightfold.graph.weights import WEIGHT_INPUTS
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 DEEPEST_NESTING = 24
@@ -116,6 +116,10 @@ def inputs_of(model: ir.Model) -> list[InputSpec]:
     return specs
 
 
+def output_names(model: ir.Model) -> list[str]:
+    return [name_of(value) for value in model.graph.outputs]
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     head = read_head(path, ModelError)
     if zipfile.is_zipfile(path) and head.startswith(b"PK"):
@@ -159,7 +163,7 @@ def _check_structure(graph: ir.Graph, name: str, depth: int = 0) -> None:
     if depth > DEEPEST_NESTING:
         raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
     for node in graph:
-        if operator_of(node) in LAYOUTS and None in (input_of(node, 0), input_of(node, 1)):
+        if operator_of(node) in WEIGHT_INPUTS and None in (input_of(node, 0), input_of(node, 1)):
             raise ModelError(
                 f"{name} is not valid ONNX: the {node.op_type} {node.name!r} lacks an input."
             )

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.graph.editing import constant_of, input_of, is_float, operand, operator_of, rank_of
+from eightfold.graph.editing import (
+    constant_of,
+    input_of,
+    is_float,
+    name_of,
+    operand,
+    operator_of,
+    rank_of,
+)
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.plan import Plan, Site
 
 BIAS = 2
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+WEIGHT_INPUTS = {**dict.fromkeys(PRODUCTS, 1), "Gather": 0}
+"""The operators that can have weights, each with the index of that input."""
+
+_NARROWEST_TABLE = 8  # Narrower rows would cost as much in scales as they save.
+
+
+def channel_axis(node: ir.Node) -> int:
+    """The axis of a layer's weights that runs along its output channels, or a table's rows."""
+    is_first = node.op_type in ("Conv", "Gather") or node.attributes.get_int("transB")
+    return 0 if is_first else 1
 
 
 @dataclass(frozen=True)
@@ -24,11 +45,16 @@ class Weights:
 
     @staticmethod
     def of(node: ir.Node) -> Weights | None:
-        locate = LAYOUTS.get(operator_of(node))
-        weights = locate(node) if locate else None
-        if weights is None or not is_float(weights.value) or weights.value.const_value is None:
+        index = WEIGHT_INPUTS.get(operator_of(node))
+        value = None if index is None else node.inputs[index]
+        if index is None or not (value and value.const_value and is_float(value)):
             return None
-        return weights if weights.value.const_value.size else None
+        weights, is_table = Weights(node, index, channel_axis(node)), node.op_type == "Gather"
+        if node.op_type in ("Gather", "MatMul") and rank_of(value) != 2:
+            return None
+        if is_table and (node.attributes.get_int("axis") or weights.shape[1] < _NARROWEST_TABLE):
+            return None
+        return weights if value.const_value.size else None
 
     @property
     def value(self) -> ir.Value:
@@ -82,26 +108,9 @@ class Weights:
         return [self.axis, *range(2, len(self.shape)), 1 - self.axis]
 
 
-def _gemm(node: ir.Node) -> Weights:
-    return Weights(node, 1, 0 if node.attributes.get_int("transB", 0) else 1)
-
-
-def _matmul(node: ir.Node) -> Weights | None:
-    return Weights(node, 1, 1) if rank_of(node.inputs[1]) == 2 else None
-
-
-def _embedding(node: ir.Node) -> Weights | None:
-    is_lookup = rank_of(node.inputs[0]) == 2 and node.attributes.get_int("axis", 0) == 0
-    weights = Weights(node, 0, 0)
-    # Narrow rows would cost as much in scales as they save.
-    is_wide = is_lookup and weights.value.const_value is not None and weights.input_channels >= 8
-    return weights if is_wide else None
-
-
-LAYOUTS: dict[str, Callable[[ir.Node], Weights | None]] = {
-    "Conv": lambda node: Weights(node, 1, 0),
-    "ConvTranspose": lambda node: Weights(node, 1, 1),
-    "Gemm": _gemm,
-    "MatMul": _matmul,
-    "Gather": _embedding,
-}
+def weighted_layers(graph: FloatGraph, plan: Plan) -> Iterator[tuple[Weights, Site, Site | None]]:
+    """Each layer that has a weight site: its weights, that site, and its input's site."""
+    for node in graph.graph:
+        if (site := plan.weight_site(name_of(node))) and (weights := Weights.of(node)):
+            source = plan.site_for((name_of(node), 0), operand(node).name)
+            yield weights, site, None if source is site else source

@@ -23,9 +23,8 @@ from eightfold.graph.editing import (
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
-from eightfold.placement.patterns import is_pointwise
-from eightfold.placement.targets import Target
-from eightfold.plan import Edge, Layer, Plan, Site, Status
+from eightfold.placement.target import Target
+from eightfold.plan import Edge, Layer, Origin, Plan, Site, Status
 
 
 def complete(
@@ -37,8 +36,7 @@ def complete(
 ) -> Plan:
     """`reasons` explains the layers that were left out, and `pinned` those that a rule left out."""
     completion = _Completion(graph.graph, sites, target, reasons, pinned)
-    if target.owns_outputs:
-        completion.pass_scales_through()
+    completion.pass_scales_through()
     layers = list(completion.layers())
     for name, fold in graph.folds.items():
         layers.append(Layer(name, fold.op_type, "folded", f"folded into {fold.host}"))
@@ -96,39 +94,38 @@ class _Completion:
             if node in absorbed:
                 yield Layer(name, node.op_type, "folded", f"absorbed into {absorbed[node]}")
             elif node.op_type != "Shape" and any(map(_may_be_float, (*node.inputs, *node.outputs))):
-                status, reason = self._judge(node)
+                status, reason = self._status(node)
                 yield Layer(name, operator_of(node), status, reason, name in self.pinned)
                 if status == "integer":
                     self._add_scalar_sites(node)
-                    if self.target.owns_outputs and self._clamp_site(node):
+                    if self.target.writes_codes(node) and self._clamp_site(node):
                         absorbed[sole_consumer(node.outputs[0])] = name
                 yield from _inner_layers(node)
 
-    def _judge(self, node: ir.Node) -> tuple[Status, str]:
+    def _status(self, node: ir.Node) -> tuple[Status, str]:
         operator, name = operator_for(node), name_of(node)
         inputs = [self._input_site(node, index) for index in activations(node)]
         weight, result = self._weight_site(node), self._result_site(node)
-        rounded = [site for site in (*inputs, weight, result) if site]
+        sites = [site for site in (*inputs, weight, result) if site]
         if weight and node.op_type == "Gather":
             return "integer", ""
         is_partial = weight or any((name, index) in self.by_edge for index in activations(node))
         is_product = node.op_type == "MatMul" and len(inputs) == 2
-        is_dynamic = any(site.format.dynamic for site in rounded)
-        fuses_branch = node.op_type == "Add" and not self.target.owns_outputs
-        is_light = not self.target.owns_outputs and (
-            operator.role is Role.PASSES or is_pointwise(node)
-        )
+        is_dynamic = any(site.format.dynamic for site in sites)
+        kernel, fuses_branch = self.target.kernel(node), self.target.fuses_branch(node)
         needs_result = self.target.needs_output_site(node)
         obstacles = {
-            "the target fuses it into the layers around it": is_light and not any(inputs),
-            "the target has no integer kernel for it": not self.target.has_kernel(node),
+            "the target fuses it into the layers around it": self.target.fuses(node)
+            and not any(inputs),
+            "the target has no integer kernel for it": not kernel,
             "its weights are not one constant matrix or kernel": operator.role is Role.WEIGHTED
             and not (Weights.of(node) or is_product),
             "its weights are float": Weights.of(node) and not weight,
             "a product of two activations, which has no weights": is_product and not all(inputs),
             "its input is float": not inputs or not (any if fuses_branch else all)(inputs),
             "its output is read as float": needs_result and not result and not is_dynamic,
-            "16-bit activations run in float": any(site.format.bits > 8 for site in rounded),
+            "16-bit activations run in float": kernel
+            and any(x.format.bits > kernel.bits for x in sites),
         }
         why = next((why for why, applies in obstacles.items() if applies), None)
         if operator.role is Role.FLOAT:
@@ -140,19 +137,20 @@ class _Completion:
         return "partial" if is_partial else "float", self.reasons.get(name, why)
 
     def _add_scalar_sites(self, node: ir.Node) -> None:
-        if operator_for(node).role is not Role.COMPUTES or not self.target.owns_outputs:
+        if operator_for(node).role is not Role.COMPUTES or not self.target.writes_codes(node):
             return
         format = arithmetic.Format()
         for index, value in data_inputs(node).items():
             if (scalar := constant_of(value)) is not None and scalar.size == 1:
                 edges = ((name_of(node), index),)
-                site = Site("input", name_of(value), format, name_of(node), edges, rule="constant")
+                site = Site("input", name_of(value), format, name_of(node), edges)
+                site = replace(site, rule="constant", origin=Origin.CONSTANT)
                 qparams = arithmetic.qparams(scalar.item(), scalar.item(), format)
                 self.sites[site.name] = site.with_qparams(*qparams)
 
     def _moves_data(self, node: ir.Node) -> bool:
-        is_supported = self.target.has_kernel(node) and name_of(node) not in self.pinned
-        return is_supported and operator_for(node).role is Role.PASSES and bool(activations(node))
+        copies_codes = self.target.keeps_scale(node) and self.target.writes_codes(node)
+        return copies_codes and name_of(node) not in self.pinned and bool(activations(node))
 
     def _input_site(self, node: ir.Node, index: int) -> Site | None:
         on_edge = self.by_edge.get((name_of(node), index))

@@ -27,7 +27,6 @@ class Operator:
 
     role: Role
     data: int | None = 1
-    output_range: tuple[float, float] | None = None
     why_float: str = ""
 
 
@@ -49,7 +48,7 @@ OPERATORS: dict[str, Operator] = {
     "Concat": Operator(Role.JOINS, None),
     **_each("Add Mul", Operator(Role.COMPUTES, 2)),
     **_each("AveragePool GlobalAveragePool HardSwish LeakyRelu", Operator(Role.COMPUTES)),
-    **_each("HardSigmoid Sigmoid", Operator(Role.COMPUTES, output_range=(0, 1))),
+    **_each("HardSigmoid Sigmoid", Operator(Role.COMPUTES)),
     **_each("Clip Relu", Operator(Role.CLAMPS)),
     **_each(
         "BatchNormalization Celu Elu Erf Gelu Mish PRelu Selu Softplus Softsign Tanh "
@@ -74,20 +73,15 @@ OPERATORS: dict[str, Operator] = {
 _NO_KERNEL = OPERATORS["Where"]
 _UNKNOWN = Operator(Role.FLOAT, None, why_float="unknown operator: Eightfold has no rule for it")
 
-# The settings that an operator's integer kernels lack. ONNX Runtime's AveragePool takes a window
-# that overhangs the padding, but divides it by another count than its float kernel does.
-_BEYOND_KERNELS: dict[str, Callable[[ir.Node], object]] = {
-    "AveragePool": lambda node: (
-        "dilations" in node.attributes
-        or all(node.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
-    ),
+# The settings with which an operator does more than move its input's values.
+_NOT_ONLY_MOVING: dict[str, Callable[[ir.Node], object]] = {
     "MaxPool": lambda node: len(node.outputs) > 1,
     "Resize": lambda node: node.attributes.get_string("mode", "nearest") != "nearest",
 }
 
 
 def operator_for(node: ir.Node) -> Operator:
-    if node.op_type in _BEYOND_KERNELS and _BEYOND_KERNELS[node.op_type](node):
+    if node.op_type in _NOT_ONLY_MOVING and _NOT_ONLY_MOVING[node.op_type](node):
         return _NO_KERNEL
     if operator_of(node) == "ReduceMean" and _is_pooling(node):
         return OPERATORS["GlobalAveragePool"]

@@ -61,6 +61,12 @@ def is_pointwise(node: ir.Node) -> bool:
     return operator_of(node) in _ARITHMETIC and len(sources) == 1
 
 
+def is_light(node: ir.Node) -> bool:
+    """Whether it is pointwise or only moves data, so that a compiler merges it into a layer."""
+    is_seen_through = operator_of(node) in ("Identity", "Pad", "Resize")
+    return is_seen_through or operator_for(node).role is Role.PASSES or is_pointwise(node)
+
+
 def steps_after_layer(value: ir.Value, integer: Container[ir.Node]) -> int | None:
     """How many pointwise steps lead from an integer layer to `value`, with no other reader."""
     steps = 0

@@ -13,23 +13,27 @@ from eightfold.graph.weights import Weights
 from eightfold.placement.completion import complete
 from eightfold.placement.regions import Reach, Regions
 from eightfold.placement.sites import sites_for
-from eightfold.placement.targets import Target
+from eightfold.placement.target import Target
 from eightfold.plan import Plan
 
 EVERYWHERE = Reach()
+
+
+class NothingToQuantizeError(ConfigError):
+    """The config keeps every layer in float."""
 
 
 def place(graph: FloatGraph, resolver: Resolver, target: Target, reach: Reach = EVERYWHERE) -> Plan:
     """The plan for a folded graph, without scales."""
     config = resolver.config
     resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
-    if config.float16 and not target.takes_float16:
+    if config.float16 and "float16" not in target.float_types:
         raise ConfigError(f"The target {target.name!r} has no float16 option; 'tensorrt' does.")
     regions = Regions(graph.graph, resolver, target, reach)
     sites = sites_for(regions)
     if not sites:
         if any(map(Weights.of, graph.graph)):
-            raise ConfigError(
+            raise NothingToQuantizeError(
                 "Nothing is left to quantize: every layer stays float "
                 f"({next(iter(regions.reasons.values()), 'no rule quantizes it')})."
             )

@@ -20,14 +20,13 @@ from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, operator_for
 from eightfold.placement.patterns import (
     has_plain_operands,
-    is_pointwise,
     is_residual,
     normalizes_joined_branches,
 )
-from eightfold.placement.targets import Target
+from eightfold.placement.target import Target
 from eightfold.quanters import Dynamic
 
-# Their range is known whatever feeds them, so a squeeze-excite gate is always safe to round.
+# Their range is known whatever feeds them, so a squeeze-excite gate is always safe to quantize.
 _GATES = ("HardSigmoid", "Sigmoid")
 
 
@@ -44,7 +43,7 @@ class Regions:
     """The outcome, which is complete once this is made.
 
     Attributes:
-        weighted: The nodes whose weights are rounded.
+        weighted: The nodes whose weights are quantized.
         integer: The nodes that run in integers.
         reasons: Why a rule or a limit left a node out, by its name.
         pinned: The names of the nodes that a rule keeps out of integer kernels.
@@ -73,16 +72,13 @@ class Regions:
 
     def is_fused(self, node: ir.Node) -> bool:
         """Whether the target merges this node into its neighbours, with no Q/DQ of its own."""
-        if self.target.owns_outputs or node in self.integer:
+        if node in self.integer or not self.target.fuses(node):
             return False
-        if self.target.has_kernel(node):
-            return node.op_type in ("Add", "Mul") and is_pointwise(node)
-        is_light = operator_for(node).role is Role.PASSES or is_pointwise(node)
-        return is_light or operator_of(node) in self.target.seen_through
+        return node.op_type in ("Add", "Mul") or not self.target.kernel(node)
 
     def _decide_by_rule(self, node: ir.Node) -> None:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
-        has_kernel = self.target.has_kernel(node)
+        has_kernel = self.target.kernel(node)
         is_allowed = bool(inputs) and all(rule.activation(index) for index in inputs)
         if weights := Weights.of(node):
             if why := self._why_weights_stay_float(weights):
@@ -97,7 +93,7 @@ class Regions:
                 self.integer.add(node)
         if (inputs and not is_allowed) or (weights and not rule.setting.weight):
             self.reasons[name] = f"kept in float by the rule: {rule.rule}"
-            if has_kernel and (weights or rule.layer):
+            if operator_of(node) in self.target.kernels and (weights or rule.layer):
                 self.pinned.add(name)
 
     def _why_weights_stay_float(self, weights: Weights) -> str:
@@ -143,14 +139,14 @@ class Regions:
         role = operator_for(node).role
         if role is Role.WEIGHTED or name_of(node) in self.reasons or self.is_dynamic(node):
             return False
-        if not self.target.has_kernel(node) or not has_plain_operands(node):
+        if not self.target.kernel(node) or not has_plain_operands(node):
             return False
-        owns = self.target.owns_outputs
-        if owns and normalizes_joined_branches(node):
+        writes_codes = self.target.writes_codes(node)
+        if writes_codes and normalizes_joined_branches(node):
             return False
-        needs_site = [i for i, v in activations(node).items() if not (owns and v in made)]
+        needs_site = [i for i, v in activations(node).items() if not (writes_codes and v in made)]
         is_reachable = all(self.reach.edge(node, index) for index in needs_site) and (
-            not owns or role is Role.PASSES or self.reach.output(self.result_of(node))
+            not writes_codes or role is Role.PASSES or self.reach.output(self.result_of(node))
         )
         if not is_reachable:
             self.reasons[name_of(node)] = "training cannot reach its inputs or its output"

@@ -35,11 +35,12 @@ def _sharing_inputs(node: ir.Node, regions: Regions) -> list[ir.Value]:
     if node not in regions.integer or regions.rules[node].forced:
         return []
     role, inputs = operator_for(node).role, list(activations(node).values())
-    if not regions.target.owns_outputs:
-        return inputs if role in (Role.JOINS, Role.PASSES) else []
+    if regions.target.keeps_scale(node):
+        # A kernel that writes codes gets a copy of its input's site later.
+        return [] if regions.target.writes_codes(node) else inputs
     if role is not Role.JOINS:
         return []
-    # This target rescales as it joins, so sharing must cost no other reader its precision, and
+    # This kernel rescales as it joins, so sharing must cost no other reader its precision, and
     # no layer its absorbed ReLU.
     bounds = [clamp_bounds(value.producer()) for value in inputs]
     return [

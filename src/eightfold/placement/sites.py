@@ -15,7 +15,7 @@ from eightfold.placement.operators import Role, activations, operator_for
 from eightfold.placement.patterns import steps_after_layer
 from eightfold.placement.regions import Regions
 from eightfold.placement.sharing import grouped
-from eightfold.plan import Site
+from eightfold.plan import Origin, Site
 from eightfold.quanters import AUTO, Auto, Dynamic, FixedRange, QuanterFactory
 
 
@@ -29,7 +29,8 @@ class _Annotation(NamedTuple):
 
     quanter: QuanterFactory
     layer: str
-    rule: str
+    rule: str = "global"
+    origin: Origin = Origin.GLOBAL
 
 
 class _Placer:
@@ -52,7 +53,7 @@ class _Placer:
         for node in graph:
             for index in activations(node):
                 self._place_input(node, index)
-            if node in self.regions.integer and self.target.owns_outputs:
+            if node in self.regions.integer and self.target.writes_codes(node):
                 self._place_output(node)
         if self.config.integer_io:
             for value in _ends_to_expose(graph.outputs):
@@ -68,7 +69,7 @@ class _Placer:
             quanter = rule.activation(index)
             if quanter is None or not (is_integer or index in rule.forced):
                 continue
-            annotation = _Annotation(quanter, name_of(node), rule.rule)
+            annotation = _Annotation(quanter, name_of(node), rule.rule, rule.origin)
             if operator_for(node).role is Role.PASSES and index not in rule.forced:
                 annotation = self._finest_annotation(node.outputs[0]) or annotation
             if not isinstance(quanter, Dynamic) or node in self.regions.weighted:
@@ -79,7 +80,7 @@ class _Placer:
         static = [
             annotation for annotation in annotations if not isinstance(annotation.quanter, Dynamic)
         ]
-        return max(static, key=lambda w: (w.quanter.bits, w.rule != "global"), default=None)
+        return max(static, key=lambda w: (w.quanter.bits, w.origin is Origin.RULE), default=None)
 
     def _place_input(self, node: ir.Node, index: int) -> None:
         value, annotation = operand(node, index), self.annotations.get((node, index))
@@ -99,7 +100,7 @@ class _Placer:
 
     def _fused_branch(self, node: ir.Node) -> int | None:
         """A fusing target runs a residual Add inside the layer that ends one of its branches."""
-        if self.target.owns_outputs or node.op_type != "Add" or self.regions.rules[node].forced:
+        if not self.target.fuses_branch(node) or self.regions.rules[node].forced:
             return None
         steps = {
             i: steps_after_layer(v, self.regions.integer) for i, v in activations(node).items()
@@ -110,7 +111,7 @@ class _Placer:
     def _place_output(self, node: ir.Node) -> None:
         if self.regions.is_dynamic(node):
             return
-        if operator_for(node).role is Role.PASSES:
+        if self.target.keeps_scale(node):
             if annotation := self.annotations.get((node, 0)):
                 self.arrives_as |= dict.fromkeys(node.outputs, annotation.quanter)
             return
@@ -126,7 +127,8 @@ class _Placer:
             if result.is_graph_output() or not (is_wanted or is_region_entry):
                 return
         if self.reach.output(result):
-            self._own(result, name_of(node), operator_for(node).output_range)
+            scale = self.target.kernels[node.op_type].scale
+            self._own(result, name_of(node), None if isinstance(scale, str) else scale)
         elif is_needed:
             self.regions.reasons[name_of(node)] = "training cannot reach its output"
 
@@ -135,9 +137,9 @@ class _Placer:
         default = self.config.activation
         if default is None or isinstance(default, Dynamic):
             default = AUTO
-        annotation = self._finest_annotation(value) or _Annotation(default, layer, "global")
+        annotation = self._finest_annotation(value) or _Annotation(default, layer)
         self.arrives_as[value] = annotation.quanter
-        if annotation.rule == "global":
+        if annotation.origin is Origin.GLOBAL:
             annotation = annotation._replace(layer=layer)
         if known and isinstance(auto := annotation.quanter, Auto):
             annotation = annotation._replace(
@@ -145,18 +147,10 @@ class _Placer:
             )
         self.outputs[value] = self._site("output", value, annotation)
 
-    def _site(
-        self, kind: Literal["input", "output"], value: ir.Value, annotation: _Annotation
-    ) -> Site:
-        format = self.target.activation_format(annotation.quanter, annotation.rule)
-        return Site(
-            kind,
-            name_of(value),
-            format,
-            annotation.layer,
-            rule=annotation.rule,
-            quanter=annotation.quanter,
-        )
+    def _site(self, kind: Literal["input", "output"], value: ir.Value, asked: _Annotation) -> Site:
+        quanter, layer, rule, origin = asked
+        format = self.target.activation_format(quanter, rule)
+        return Site(kind, name_of(value), format, layer, (), None, rule, origin, quanter)
 
     def _weight_site(self, weights: Weights) -> Site:
         node, rule = weights.node, self.regions.rules[weights.node]
@@ -171,8 +165,8 @@ class _Placer:
         if node not in self.regions.integer or not _multiplies_in_pairs(weights):
             format = replace(format, pair_safe=False)
         edges = ((name_of(node), weights.index),)
-        name = name_of(weights.value)
-        return Site("weight", name, format, name_of(node), edges, rule=rule.rule, quanter=quanter)
+        site = Site("weight", name_of(weights.value), format, name_of(node), edges)
+        return replace(site, rule=rule.rule, origin=rule.origin, quanter=quanter)
 
 
 def _ends_to_expose(values: Iterable[ir.Value]) -> Iterator[ir.Value]:

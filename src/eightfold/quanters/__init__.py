@@ -1,10 +1,9 @@
-"""Quanters say how a tensor is rounded: its bit width, its symmetry, and how its range is chosen.
+"""Quanters say how a tensor is quantized: its bit width, its symmetry, and how its range is chosen.
 
 To write your own, subclass `QuanterFactory` and override `choose_range`.
 """
 
 from eightfold.quanters.base import QuanterFactory
-from eightfold.quanters.base import registered as registered
 from eightfold.quanters.extremes import (
     AUTO,
     AbsmaxObserver,

@@ -44,7 +44,7 @@ class QuanterFactory:
     """Whether weights keep this range even where it can saturate an x86 CPU without VNNI."""
 
     def __init_subclass__(cls) -> None:
-        _REGISTRY[cls.__name__] = cls
+        _REGISTRY[registered_name(cls)] = cls
 
     def __post_init__(self) -> None:
         whole = isinstance(self.bits, int)
@@ -87,10 +87,16 @@ class QuanterFactory:
         return f"{type(self).__name__}({arguments})"
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and repr(other) == repr(self)
+        if not isinstance(other, QuanterFactory) or type(other) is not type(self):
+            return False
+        ours, theirs = self.settings(), other.settings()
+        return ours.keys() == theirs.keys() and all(
+            value is theirs[name] or np.array_equal(value, theirs[name])
+            for name, value in ours.items()
+        )
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash((type(self), self.bits))
 
     def _require(self, holds: bool, what: str) -> None:
         if not holds:
@@ -104,3 +110,16 @@ def is_number(value: object) -> bool:
 def registered() -> dict[str, type[QuanterFactory]]:
     """Every quanter class defined so far, the user's included, by name."""
     return dict(_REGISTRY)
+
+
+def registered_name(cls: type) -> str:
+    """A quanter's name in TOML. A user's class whose name is taken by ours goes by its module."""
+    package = f"{__package__}."
+    ours = [name for name, known in _REGISTRY.items() if known.__module__.startswith(package)]
+    is_taken = bare_name(cls.__name__) in map(bare_name, [*ours, "float", "none"])
+    is_users = not cls.__module__.startswith(package)
+    return f"{cls.__module__}:{cls.__name__}" if is_taken and is_users else cls.__name__
+
+
+def bare_name(word: str) -> str:
+    return "".join(filter(str.isalnum, word.lower()))

@@ -13,14 +13,15 @@ from typing import Any
 
 from eightfold import stages
 from eightfold.analysis.debug_session import DebugSession
+from eightfold.analysis.layer_statistics import CustomMetrics
 from eightfold.analysis.remedies import Finding
 from eightfold.calibration.collect import Watchlist, collect
-from eightfold.config import QuantConfig
+from eightfold.calibration.streaming import Calibration
 from eightfold.data import Batch, Dataset, InputSpec, Source
-from eightfold.debugging.options import QuantizationDebugOptions
-from eightfold.errors import ConfigError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Session
+from eightfold.placement.place import NothingToQuantizeError
+from eightfold.quant_config import QuantConfig
 from eightfold.result import QuantizedModel
 
 _RANKING_SAMPLES = 16
@@ -38,14 +39,17 @@ class Candidates:
         checkpoint: Callable[[], None],
     ) -> None:
         self._source, self._checkpoint = source, checkpoint
-        self._calibration = self._interruptible(calibration)
+        self._inputs, self._calibration = (
+            calibration.inputs,
+            Calibration(self._interruptible(calibration)),
+        )
         draft = stages.decide(source, config)
         self._folded, sites = draft.graph, draft.plan.sites
         # A layer in float can give a range of its own to a site that had only shared one.
-        self._seen = {s.tensor for s in sites if s.kind != "weight" and s.rule != "constant"}
+        self._seen = {s.tensor for s in sites if s.kind != "weight" and s.scale is None}
         watch = Watchlist.for_plan(draft.plan, moments=True, thorough=True)
         watch = replace(watch, tensors=self._seen, histograms=self._seen)
-        self._statistics = collect(draft.graph, calibration, watch)
+        self._statistics = collect(draft.graph, Calibration(calibration), watch)
         # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
         rows = (row for batch in calibration for row in calibration.rows_of(batch))
         self._rows = list(islice(rows, _RANKING_SAMPLES))
@@ -53,20 +57,23 @@ class Candidates:
     def quantizes_weights(self, config: QuantConfig) -> bool:
         try:
             return any(s.kind == "weight" for s in stages.decide(self._source, config).plan.sites)
-        except ConfigError:
+        except NothingToQuantizeError:
             return False
 
     def build(self, config: QuantConfig) -> QuantizedModel:
         draft = stages.decide(self._source, config)
         is_seen = self._seen.issuperset(Watchlist.for_plan(draft.plan, moments=False).tensors)
         statistics = self._statistics if is_seen else stages.observe(draft, self._calibration)
-        return stages.finish(stages.calibrate(draft, statistics, self._calibration))
+        draft = stages.calibrate(replace(draft, statistics=statistics), self._calibration)
+        return QuantizedModel(stages.write(draft), config, self._source.model)
 
     def rank(self, model: QuantizedModel) -> list[Finding]:
         self._checkpoint()
-        rows = self._interruptible(Dataset([x.feeds for x in self._rows], self._calibration.inputs))
-        session = DebugSession.of(self._source, model, rows.source)
-        return session.rank(session.measure(QuantizationDebugOptions()), self._checkpoint)
+        rows = self._interruptible(Dataset([x.feeds for x in self._rows], self._inputs))
+        session = DebugSession(
+            self._source, model.artifact, rows.source, model.config, model.source
+        )
+        return session.rank(session.measure(CustomMetrics()), self._checkpoint)
 
     def costs(self) -> Counter[str]:
         return float_costs(self._folded, self._rows[0])

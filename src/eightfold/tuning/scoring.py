@@ -12,11 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.analysis.metrics import Fidelity, Share, correct
+from eightfold.analysis.prediction import Predict, predictor
 from eightfold.arithmetic import Array
-from eightfold.backends.prediction import Predict, predictor
+from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
-from eightfold.graph.editing import name_of
+from eightfold.graph.session import Session
+from eightfold.graph.storage import output_names
 
 Evaluate = Callable[[Callable[[Any], list[Array]]], float]
 
@@ -72,8 +74,8 @@ class Evaluator:
         checkpoint: Callable[[], None],
     ) -> None:
         self._samples, self._evaluate, self._checkpoint = samples, evaluate, checkpoint
-        self._names = [name_of(value) for value in float_model.graph.outputs]
-        self._float = predictor(float_model)
+        self._names = output_names(float_model)
+        self._float = predictor(float_model, Session(float_model))
         self._cache: list[list[Array]] = []
         accuracy, cached, self.samples = Share(), 0, 0
         for batch in samples.tracked("Scoring the float model"):
@@ -94,8 +96,10 @@ class Evaluator:
                 "`evaluate` function. Without them, give the budget as min_sqnr."
             )
 
-    def scores(self, quantized: ir.Model) -> Scores:
-        predict, fidelity = predictor(quantized), Fidelity(self._names)
+    def scores(self, artifact: Artifact) -> Scores:
+        """Run it in its own runtime."""
+        predict = predictor(artifact.as_qdq(), artifact.session_or_simulation())
+        fidelity = Fidelity(self._names)
         for batch, expected in self._expected():
             self._checkpoint()
             fidelity.add(expected, predict(batch), batch.labels)

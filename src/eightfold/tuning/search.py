@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from eightfold.analysis.remedies import Finding, with_rules
-from eightfold.config import QuantConfig
+from eightfold.quant_config import QuantConfig
 from eightfold.quanters import MSE, Auto, Percentile
 from eightfold.result import QuantizedModel
 from eightfold.tuning.candidates import Candidates
@@ -121,7 +121,7 @@ class Search:
     def _try(self, change: str, config: QuantConfig, layers: tuple[str, ...] = ()) -> Candidate:
         self._limits.check()
         model = self._candidates.build(config)
-        scores = self._evaluator.scores(model._model)
+        scores = self._evaluator.scores(model.artifact)
         tried = Candidate(
             Trial(change, scores, not any(self._budget.shortfall(scores)), layers), model
         )

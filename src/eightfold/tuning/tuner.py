@@ -6,16 +6,15 @@ import logging
 from itertools import islice
 from typing import Any
 
-from eightfold.backends.prediction import require_tensor_output
-from eightfold.config import QuantConfig
+from eightfold.analysis.prediction import require_tensor_output
 from eightfold.data import Dataset, Source
 from eightfold.data.holdout import part_of
 from eightfold.data.sources import yields_samples
 from eightfold.errors import ConfigError, DataError
 from eightfold.files import PathLike
+from eightfold.frontends import open_float
 from eightfold.graph.storage import inputs_of
-from eightfold.models import open_float
-from eightfold.pipeline import settled
+from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.result import QuantizedModel
 from eightfold.tuning.candidates import Candidates
 from eightfold.tuning.scoring import Budget, Evaluate, Evaluator, LimitReached, Limits
@@ -47,7 +46,7 @@ class TunedModel(QuantizedModel):
     ) -> None:
         assert search.best is not None
         model, trial = search.best.model, search.best.trial
-        super().__init__(model._model, model.plan, model.config, model._float_model)
+        super().__init__(model.artifact, model.config, model.source)
         self.met_budget, self.float_layers = trial.met_budget, trial.float_layers
         self.float_score, self.score = float_score, trial.scores.score
         self.drop, self.sqnr = trial.scores.drop, trial.scores.sqnr
@@ -92,7 +91,7 @@ def tune(
     budget, limits = Budget(max_drop, min_sqnr), Limits(max_seconds, max_evaluations)
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
-    settings, source = settled(config, target=target), Source.of(data)
+    settings, source = resolve_config(config, target=target), Source.of(data)
     graph = open_float(model, source)
     require_tensor_output(graph.model)
     inputs = inputs_of(graph.model)

@@ -1,1 +1,115 @@
-"""ONNX Runtime."""
+"""The backend for ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from eightfold.algorithms.softmax import unflatten_softmaxes
+from eightfold.algorithms.token_slicing import slice_tokens
+from eightfold.arithmetic import Format
+from eightfold.backends.conformance import FileRules
+from eightfold.backends.kernels import (
+    FLOAT_LAYERS,
+    Kernels,
+    Originals,
+    clues_of,
+    has_weights,
+    tally,
+)
+from eightfold.backends.onnx_file import OnnxArtifact, OnnxBackend
+from eightfold.backends.onnxruntime.stem import unroll_stems
+from eightfold.backends.onnxruntime.transpose_hoisting import hoist_transposes
+from eightfold.errors import ModelError
+from eightfold.graph.editing import operand, rank_of
+from eightfold.graph.folding import affine_of
+from eightfold.graph.qdq.reader import INTEGER_LAYERS
+from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.session import Runner, Session
+from eightfold.placement.target import Kernel, Target, kernels_for
+
+
+class OnnxRuntimeArtifact(OnnxArtifact):
+    def runtime(self) -> str:
+        return f"ONNX Runtime {ort.__version__}"
+
+    def session(self, threads: int = 0, lean: bool = False) -> Runner:
+        return Session(self.model, threads=threads, lean=lean)
+
+    def simulate(self, model: ir.Model, lean: bool = False) -> Runner:
+        return Session(model, lean=lean)
+
+    def exact_session(self) -> Runner:
+        try:
+            return Session(self.model, settings={"session.x64quantprecision": "1"})
+        except ModelError:  # That mode cannot load tied weights.
+            return super().exact_session()
+
+    def kernels(self) -> Kernels:
+        with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
+            path = Path(folder, "optimized.onnx")
+            Session(self.model, save_optimized=path)
+            nodes = list(ir.load(path).graph.all_nodes())
+        originals = Originals(self.model)
+        floats = [node for node in nodes if node.op_type in FLOAT_LAYERS]
+        names = [
+            originals.find([node.name or node.op_type, *clues_of(node)])
+            for node in floats
+            if has_weights(node)
+        ]
+        integer = sum(node.op_type in INTEGER_LAYERS for node in nodes)
+        return Kernels(
+            integer, tuple(names), len(floats) - len(names), tally(n.op_type for n in nodes)
+        )
+
+
+def _is_plain_average(pool: ir.Node) -> bool:
+    """The kernel divides a window that overhangs the padding by another count than in float."""
+    overhangs = all(pool.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
+    return not overhangs and "dilations" not in pool.attributes
+
+
+def _is_convolution(normalization: ir.Node) -> bool:
+    """Whether it can be written as a depthwise convolution of one tap."""
+    return (rank_of(operand(normalization)) or 0) > 2 and bool(affine_of(normalization))
+
+
+_TARGET = Target(
+    "onnxruntime",
+    kernels={
+        **kernels_for(
+            "Add Concat Conv GlobalAveragePool HardSwish LeakyRelu Mul", Kernel("required")
+        ),
+        **kernels_for("Gemm MatMul", Kernel("optional")),
+        **kernels_for("HardSigmoid Sigmoid", Kernel("required", scale=(0, 1))),
+        **kernels_for(
+            "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile "
+            "Transpose Unsqueeze",
+            Kernel("required", scale="input"),
+        ),
+        "AveragePool": Kernel("required", takes=_is_plain_average),
+        "BatchNormalization": Kernel("required", takes=_is_convolution),
+    },
+    activations=(Format(), Format(16), Format(dynamic=True)),
+    weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),
+    integer_bias=True,
+    packs_weights=True,
+)
+_TYPES = ("INT8", "UINT8", "INT16", "UINT16")
+
+ONNXRUNTIME = OnnxBackend(
+    _TARGET,
+    (slice_tokens, unflatten_softmaxes, hoist_transposes, unroll_stems),
+    Encoding(_TARGET.integer_bias, clip_codes=True, guard_float=True, normalize_by_conv=True),
+    FileRules(_TYPES, (*_TYPES, "INT4", "UINT4", "INT32"), block_bits=8),
+    OnnxRuntimeArtifact,
+)
+# Weights of 7 bits cannot saturate, whatever quanter chooses their range.
+ONNXRUNTIME_AVX2 = replace(
+    ONNXRUNTIME,
+    target=replace(_TARGET, name="onnxruntime-avx2", weights=replace(_TARGET.weights, bits=7)),
+)

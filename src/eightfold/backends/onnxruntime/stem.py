@@ -1,4 +1,4 @@
-"""Speeds up the first convolution of an image model, whose three channels fit no vector kernel."""
+"""Unrolls the first convolution of an image model, whose three channels fit no vector kernel."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.algorithms.qparams import weighted_layers
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array
+from eightfold.calibration.streaming import Calibration
 from eightfold.calibration.windows import geometry
 from eightfold.graph.codes import code_rows
 from eightfold.graph.editing import name_of, operand, sole_consumer
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
-from eightfold.graph.weights import Weights
-from eightfold.plan import Layer, Plan, Site
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.passes import Draft
+from eightfold.plan import Layer, Site
 
 _LANES = 4  # The fast integer convolutions read this many channels at a time.
 _FEWEST_PIXELS = 96 * 96  # On smaller images, the added operators cost what the rewrite saves.
 _EMPTY = -1
 
 
-def unroll_stems(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
+def unroll_stems(draft: Draft, calibration: Calibration) -> Draft:
+    graph, plan, rewriter = draft.graph, draft.plan, Rewriter(draft.graph)
     integer = {layer.name for layer in plan.layers if layer.status == "integer"}
     for weights, site, source in list(weighted_layers(graph, plan)):
         is_private = source and source.edges == ((site.layer, 0),) and not source.format.dynamic
@@ -35,7 +36,8 @@ def unroll_stems(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
             layers = [Layer(name_of(node), node.op_type, "integer") for node in (pad, *movers)]
             kept = [new for old in plan.sites for new in (sites if old is source else [old])]
             plan = replace(plan, sites=tuple(kept), layers=(*plan.layers, *layers))
-    return plan
+    rewriter.finish()
+    return replace(draft, plan=plan)
 
 
 def unroll_rows(rewriter: Rewriter, conv: str, slots: list[int]) -> list[ir.Node]:

@@ -1,10 +1,11 @@
-"""Turns a channels-last image channels-first before the arithmetic that normalizes it."""
+"""Transpose hoisting: makes an image channels-first before the arithmetic that normalizes it."""
 
 from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.calibration.streaming import Calibration
 from eightfold.graph.editing import (
     constant_of,
     is_constant,
@@ -13,16 +14,16 @@ from eightfold.graph.editing import (
     operator_of,
     sole_consumer,
 )
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
-from eightfold.plan import Plan
+from eightfold.passes import Draft
 
 _MOST_COLOURS = 4
 _CHANNELS_FIRST = [0, 3, 1, 2]
 
 
-def hoist_transposes(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
+def hoist_transposes(draft: Draft, calibration: Calibration) -> Draft:
     """Arithmetic with a constant for each colour is many times slower where colours come last."""
+    graph, plan, rewriter = draft.graph, draft.plan, Rewriter(draft.graph)
     rounded = {site.tensor for site in plan.sites}
     for node in list(graph.graph):
         if operator_of(node) == "Transpose" and (steps := _arithmetic_before(node)):
@@ -32,7 +33,8 @@ def hoist_transposes(graph: FloatGraph, plan: Plan, rewriter: Rewriter) -> Plan:
                 value.name for step in steps for value in (operand(step), step.outputs[0])
             ):
                 transpose_early(rewriter, name_of(node))
-    return plan
+    rewriter.finish()
+    return draft
 
 
 def transpose_early(rewriter: Rewriter, transpose: str) -> None:

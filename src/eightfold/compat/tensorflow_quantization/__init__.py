@@ -5,12 +5,10 @@ The `G_*` settings are read when `quantize_model` is called.
 
 from typing import TYPE_CHECKING
 
-from eightfold.models import keras_part
+from eightfold.frontends.keras import require_keras
 
 if not TYPE_CHECKING:
-    keras_part(
-        "frontends.keras.qat.model"
-    )  # Chooses a backend, and lets Keras load saved QAT models.
+    require_keras()
 
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec, quantize_model

@@ -11,11 +11,11 @@ import keras
 
 from eightfold.compat.tensorflow_quantization import quantize_wrappers as wrappers
 from eightfold.compat.tensorflow_quantization._errors import UsageError
-from eightfold.compat.tensorflow_quantization._layers import class_of, is_block, layers_by_path
 from eightfold.compat.tensorflow_quantization._spec import LayerConfig
 from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper
-from eightfold.config import QuantConfig
 from eightfold.errors import EightfoldWarning, listing, nearest
+from eightfold.frontends.keras.structure import class_of, is_block, layers_by_path
+from eightfold.quant_config import QuantConfig
 from eightfold.quanters import QuanterFactory
 
 _log = logging.getLogger(__name__)

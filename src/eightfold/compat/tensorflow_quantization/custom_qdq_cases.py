@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from eightfold.compat.tensorflow_quantization._layers import (
-    LayerUse,
+from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import (
+    CustomQDQInsertionCase,
     Neighbour,
-    calls_by_path,
-    class_of,
 )
-from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec
+from eightfold.frontends.keras.structure import LayerUse, calls_by_path, class_of
 
 _Picks = Iterator[tuple[str, list[int] | None]]
 """Paths of layers, each with the inputs to quantize; `None` means all."""

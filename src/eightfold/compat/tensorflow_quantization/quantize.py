@@ -12,12 +12,12 @@ from eightfold.compat.tensorflow_quantization._errors import UsageError
 from eightfold.compat.tensorflow_quantization._spec import LayerConfig, QuantizationSpec
 from eightfold.compat.tensorflow_quantization._translation import add_rules
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
-from eightfold.config import QuantConfig
 from eightfold.errors import EightfoldWarning
-from eightfold.frontends.keras import internals
+from eightfold.frontends import open_trainable
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.models import open_keras
+from eightfold.frontends.keras.structure import calls_in
 from eightfold.pipeline import prepare_qat
+from eightfold.quant_config import QuantConfig
 from eightfold.quanters import Auto
 
 __all__ = ["LayerConfig", "QuantizationSpec", "quantize_model"]
@@ -57,8 +57,8 @@ def quantize_model(
 def _checked_model(given: Any) -> Any:
     if not hasattr(given, "layers"):
         raise UsageError(f"quantize_model takes a Keras model, not {given!r}.")
-    model = open_keras(given)
-    if internals.graph_of(model) is None:
+    model = open_trainable(given)[1]
+    if not calls_in(model):
         raise UsageError(
             f"quantize_model takes a Functional model, or a built Sequential one, and "
             f"{model.name!r} is neither. `eightfold.prepare_qat(model, data)` takes any model, "

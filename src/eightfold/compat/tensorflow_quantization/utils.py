@@ -13,16 +13,11 @@ import keras
 
 from eightfold.compat.tensorflow_quantization._errors import UsageError
 from eightfold.compat.tensorflow_quantization._export import export
-from eightfold.compat.tensorflow_quantization._layers import (
-    LayerUse,
-    Neighbour,
-    calls_in,
-    class_of,
-    layers_by_path,
-)
+from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import Neighbour
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, check_writable
-from eightfold.models import open_keras
+from eightfold.frontends import open_trainable
+from eightfold.frontends.keras.structure import LayerUse, calls_in, class_of, layers_by_path
 
 
 class Folder:
@@ -80,7 +75,7 @@ def convert_saved_model_to_onnx(
     path = Path(saved_model_dir)
     if not path.exists():
         raise ModelError(f"{path} does not exist. Save the model there first.")
-    export(path if path.is_dir() else open_keras(path), onnx_model_path, opset)
+    export(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)
 
 
 def convert_keras_model_to_onnx(
@@ -88,7 +83,7 @@ def convert_keras_model_to_onnx(
 ) -> None:
     """Convert a Keras model, float or QAT."""
     check_writable(onnx_model_path)
-    export(open_keras(keras_model), onnx_model_path, opset)
+    export(open_trainable(keras_model)[1], onnx_model_path, opset)
 
 
 def find_my_predecessors(model: Any, current_layer_name: str) -> list[Neighbour] | None:

@@ -11,9 +11,9 @@ from eightfold.compat.tf_quantization.options import (
     QuantizationOptions,
     UnitWiseQuantizationSpec,
 )
-from eightfold.config import QuantConfig
 from eightfold.errors import ConfigError, nearest
 from eightfold.frontends.saved_model import OnnxSignature, Operation
+from eightfold.quant_config import QuantConfig
 from eightfold.statistics import BINS
 
 Preset = QuantizationMethod.PresetMethod

@@ -100,8 +100,7 @@ class _Copier:
             contents = [new for old in item if (new := self.copy(old)) is not None or old is None]
         factory = (item.default_factory,) if hasattr(item, "default_factory") else ()
         clone = type(item)(*factory, contents)
-        if hasattr(item, "tracker"):
-            clone.tracker = self.copy(item.tracker)
+        internals.copy_tracker(item, clone, self.copy)
         return clone
 
     def _callable(self, item: Any) -> Any:
@@ -114,7 +113,7 @@ class _Copier:
             )
         if not isinstance(item, types.FunctionType) or not (item.__closure__ or item.__defaults__):
             return item
-        if "<" not in item.__code__.co_qualname or hasattr(item, "_api_export_path"):
+        if "<" not in item.__code__.co_qualname or internals.is_exported(item):
             return item
         cells = tuple(self._later(cell, types.CellType()) for cell in item.__closure__ or ())
         clone = types.FunctionType(

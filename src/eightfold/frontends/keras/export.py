@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -118,12 +119,21 @@ def has_own_code(lowered: Lowered) -> bool:
     """Whether the trace ran any code but Keras's."""
     return any(
         isinstance(call.operation, keras.layers.Lambda)
-        or not type(call.operation).call.__module__.startswith("keras.")
+        or not internals.has_built_in_call(call.operation)
         for call in lowered.tracer.calls
     )
 
 
-def run_in_keras(model: Any, signature: Signature, feeds: dict[str, Array]) -> list[Array]:
+@dataclass(frozen=True)
+class KerasRunner:
+    model: Any
+    signature: Signature
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+        return run_in_keras(self.model, self.signature, feeds)
+
+
+def run_in_keras(model: Any, signature: Signature, feeds: Mapping[str, Array]) -> list[Array]:
     tensors = {name: keras.ops.convert_to_tensor(array) for name, array in feeds.items()}
     try:
         outputs = model(signature.packed(tensors), training=False)

@@ -59,10 +59,39 @@ def graph_of(model: Any) -> Any:
     return model if isinstance(model, Functional) else None
 
 
-def nodes_of(functional: Any) -> list[Any]:
-    """The graph's calls, in the order in which they run."""
+def calls_of(functional: Any) -> list[tuple[Any, list[Any], list[Any]]]:
+    """The graph's calls in the order in which they run: each operation, its inputs and outputs."""
     by_depth = functional._nodes_by_depth
-    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [(node.operation, node.input_tensors, node.outputs) for node in nodes]
+
+
+def is_built_in(part: Any) -> bool:
+    """Whether a class or a function is Keras's own."""
+    return bool(part.__module__.startswith("keras."))
+
+
+def has_built_in_call(layer: Any) -> bool:
+    return is_built_in(type(layer).call)
+
+
+def is_exported(function: Any) -> bool:
+    """Whether a function is a part of Keras's interface."""
+    return hasattr(function, "_api_export_path")
+
+
+def unpickler() -> Any:
+    return keras.Model._unpickle_model
+
+
+def is_torch_optimizer(config: Any) -> bool:
+    return isinstance(config, dict) and ".backend.torch." in str(config.get("module"))
+
+
+def copy_tracker(container: Any, clone: Any, copy: Callable[[Any], Any]) -> None:
+    """A layer's lists and dicts report to its tracker."""
+    if hasattr(container, "tracker"):
+        clone.tracker = copy(container.tracker)
 
 
 def declared_inputs(functional: Any) -> Any:
@@ -148,7 +177,7 @@ def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
         own = functools.partial(method, stand_in_for(clone, {scale_name: 1.0}))
         return attend(getattr(clone, scale_name), None if is_fused else own, arguments)
 
-    if method.__module__.startswith("keras."):
+    if is_built_in(method):
         vars(clone)["_compute_attention"] = compute
 
 

@@ -53,7 +53,7 @@ def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: An
     """The layer's `call`, with taps on the named `weights` and on the tensors between its steps."""
     attributes |= {name: tap(f"weight:{name}", vars(layer)[name]) for name in weights}
     activation = vars(layer).get("activation")
-    is_built_in = type(layer).call.__module__.startswith("keras.")
+    is_built_in = internals.has_built_in_call(layer)
     if is_built_in and inspect.isfunction(activation) and not isinstance(layer, layers.RNN):
         attributes["activation"] = lambda x: _activate(activation, tap("preactivation", x), tap)
     is_attention = isinstance(layer, _ATTENTION)

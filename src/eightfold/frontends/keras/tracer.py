@@ -216,7 +216,7 @@ def _tables_sliceable(model: Any) -> Iterator[None]:
     tables = [
         (vars(layer), name, value)
         for _, layer in walk(model)
-        if not type(layer).__module__.startswith("keras.")
+        if not internals.is_built_in(type(layer))
         for name, value in vars(layer).items()
         if (isinstance(value, np.ndarray) or keras.ops.is_tensor(value))
         and not isinstance(value, keras.Variable)

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from eightfold.backends.integer_io import IntegerIO
 from eightfold.errors import ModelError
 from eightfold.graph.editing import (
     Editor,
@@ -18,11 +17,12 @@ from eightfold.graph.editing import (
     swap_with_reader,
 )
 from eightfold.graph.precision import retype
+from eightfold.graph.qdq.reader import IntegerIO, QParams, quantized_kind
+from eightfold.graph.weights import channel_axis
 from eightfold.plan import METADATA_KEY
 
 _DYNAMIC = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 _GATES = ("HardSigmoid", "HardSwish")
-_FUSED = ("QLinear", "QGemm", "QAttention", "Integer", "NBits", "DynamicQuantizeLSTM")
 
 
 def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
@@ -46,9 +46,9 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
             _pad_before_quantize(node)
         if node.op_type == "Unsqueeze":
             _fold_bias_shape(node, editor)
-        if any(word in node.op_type for word in _FUSED):
+        if quantized_kind(node) in ("integer", "weights"):
             raise ModelError(
-                f"The node {node.name!r} is a {node.op_type}, which has no float twin to compare "
+                f"The node {node.name!r} is a {node.op_type}, which has no float form to compare "
                 "with. Quantize the model in the Q/DQ format, or measure this file with `verify`."
             )
     editor.finish()
@@ -56,18 +56,20 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
 
 
 def _float_ends(model: ir.Model, editor: Editor) -> None:
+    def constants(qparams: QParams) -> list[ir.Value]:
+        parts = np.float32(qparams.scale), np.array(qparams.zero_point, qparams.dtype)
+        return [editor.constant("qparams", part) for part in parts]
+
     ends = IntegerIO(model)
     for value in model.graph.inputs:
         if qparams := ends.inputs.get(name_of(value)):
             readers = list(value.uses())
-            parameters = [editor.constant("grid", part) for part in qparams]
-            codes = editor.add("QuantizeLinear", [value, *parameters], f"{value.name}/q")
+            codes = editor.add("QuantizeLinear", [value, *constants(qparams)], f"{value.name}/q")
             editor.reroute(value, codes, readers)
             value.type = ir.TensorType(ir.DataType.FLOAT)
     for value, qparams in zip(list(model.graph.outputs), ends.outputs, strict=True):
         if qparams:
-            parameters = [editor.constant("grid", part) for part in qparams]
-            real = editor.add("DequantizeLinear", [value, *parameters], f"{value.name}/dq")
+            real = editor.add("DequantizeLinear", [value, *constants(qparams)], f"{value.name}/dq")
             real.type = ir.TensorType(ir.DataType.FLOAT)
             editor.reroute(value, real, ())
 
@@ -92,7 +94,7 @@ def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:
 
 
 def _restore_gate(node: ir.Node, original: ir.Node) -> None:
-    """The emitter writes these as an Add or a Mul, with the slope in the scale of a DQ."""
+    """The writer gives these as an Add or a Mul, with the slope in the scale of a DQ."""
     decoder = operand(node).producer()
     encoder = decoder and operand(decoder).producer()
     while encoder and encoder.op_type == "Clip":
@@ -105,7 +107,7 @@ def _restore_gate(node: ir.Node, original: ir.Node) -> None:
 
 
 def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> None:
-    """The emitter writes it as a depthwise convolution, whose weights lose nothing."""
+    """The writer gives it as a depthwise convolution, whose weights lose nothing."""
     node.op_type = original.op_type
     node.attributes.clear()
     node.attributes.update(original.attributes)
@@ -135,8 +137,8 @@ def _unfuse_dynamic(node: ir.Node, editor: Editor) -> None:
         zero_point if zero_point.shape == steps.shape else zero_point.repeat(steps.size),
     ]
     parts = [editor.constant(f"{operand(node, 1).name}/codes", part) for part in (codes, *qparams)]
-    axis = int(node.op_type == "MatMulInteger")
     node.op_type = _DYNAMIC[node.op_type]
+    axis = channel_axis(node)
     node.resize_inputs(2)
     node.replace_input_with(0, editor.add("DequantizeLinear", finder.outputs, f"{node.name}/dq"))
     node.replace_input_with(1, editor.add("DequantizeLinear", parts, f"{node.name}/w", axis=axis))

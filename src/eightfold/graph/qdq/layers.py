@@ -65,9 +65,9 @@ def normalize_by_conv(
 
 def _codes(writer: Writer, weights: Weights, site: Site) -> ir.Value:
     name, codes = f"{site.tensor}/codes", weights.from_rows(code_rows(site, weights))
-    if not writer.encoding.packs(site):
+    if not site.format.is_packed:
         return writer.store(name, codes)
-    packed = writer.store(name, codes, ir.DataType["INT4" if site.format.signed else "UINT4"])
+    packed = writer.store(name, codes, ir.DataType[site.format.type.upper()])
     if site.format.block_size:
         return packed
     return writer.add("Cast", [packed], f"{name}/cast", to=ir.DataType.from_numpy(codes.dtype))

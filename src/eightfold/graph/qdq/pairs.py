@@ -1,4 +1,4 @@
-"""Reads the roundings out of a Q/DQ graph: the ranges of activations, and the stored constants."""
+"""A file's quantizers as wholes: the Q/DQ pairs on activations, and the stored constants."""
 
 from __future__ import annotations
 
@@ -15,48 +15,19 @@ from eightfold.graph.editing import (
     input_of,
     is_constant,
     operand,
+    operator_of,
     sole_consumer,
 )
+from eightfold.graph.qdq.reader import QdqNode, QParams
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
-@dataclass(frozen=True)
-class QParams:
-    """The codes `lowest` to `highest`, and the real numbers that they stand for."""
-
-    scale: float
-    zero_point: int
-    lowest: int
-    highest: int
-
-    @property
-    def low(self) -> float:
-        return (self.lowest - self.zero_point) * self.scale
-
-    @property
-    def high(self) -> float:
-        return (self.highest - self.zero_point) * self.scale
-
-    @property
-    def levels(self) -> int:
-        return self.highest - self.lowest + 1
-
-    @property
-    def bits(self) -> int:
-        return (self.levels - 1).bit_length()
-
-    def steps(self, x: Array) -> Array:
-        """How many steps from zero the code of each value is."""
-        ends = self.lowest - self.zero_point, self.highest - self.zero_point
-        return np.asarray(np.rint(x / np.float32(self.scale)).clip(*ends))
-
-
 @dataclass(frozen=True, eq=False)
 class QdqPair:
-    """One rounding of an activation: `source` becomes `codes`, which `results` dequantize.
+    """The quantizer of an activation: `source` becomes `codes`, which `results` dequantize.
 
-    A dynamic range has no `qparams`.
+    A dynamic one has no `qparams`.
     """
 
     source: ir.Value
@@ -74,40 +45,27 @@ def pairs_of(graph: ir.Graph, float_nodes: Collection[str | None]) -> Iterator[Q
     for node in graph:
         if node.op_type not in _QUANTIZERS or is_constant(node.inputs[0]):
             continue
-        source, codes, qparams = operand(node), node.outputs[0], _grid_of(node)
+        source, codes, q = operand(node), node.outputs[0], QdqNode.of(node)
+        qparams = q.qparams if q else None
         if qparams and (after := sole_consumer(codes)) and (bounds := clamp_bounds(after)):
             codes, qparams = (
                 after.outputs[0],
-                _narrowed(qparams, np.array(bounds) - qparams.zero_point),
+                qparams.narrowed(np.array(bounds) - qparams.zero_point),
             )
         before = source.producer()
         is_added = before and before.op_type == "Clip" and before.name not in float_nodes
         if qparams and before and is_added and (bounds := clamp_bounds(before)):
-            source, qparams = operand(before), _narrowed(qparams, np.array(bounds) / qparams.scale)
+            source, qparams = operand(before), qparams.narrowed(np.array(bounds) / qparams.scale)
         results = [n.outputs[0] for n in codes.consumers() if n.op_type == "DequantizeLinear"]
         if results and (qparams or node.op_type == "DynamicQuantizeLinear"):
             yield QdqPair(source, codes, tuple(results), qparams)
-
-
-def _grid_of(node: ir.Node) -> QParams | None:
-    scale, zero_point = constant_of(input_of(node, 1)), constant_of(input_of(node, 2))
-    zero_point = np.zeros((), np.uint8) if zero_point is None else zero_point
-    if scale is None or scale.size != 1 or zero_point.dtype.kind not in "iu":
-        return None
-    limits = np.iinfo(zero_point.dtype)
-    return QParams(float(scale.item()), int(zero_point.item()), int(limits.min), int(limits.max))
-
-
-def _narrowed(qparams: QParams, steps: Array) -> QParams:
-    lowest, highest = np.clip(np.rint(steps) + qparams.zero_point, qparams.lowest, qparams.highest)
-    return QParams(qparams.scale, qparams.zero_point, int(lowest), int(highest))
 
 
 @dataclass(frozen=True)
 class StoredConstant:
     """A constant as the file holds it: plain floats, or codes with a `scale` along `axis`.
 
-    `is_raw` marks floats that the file rounds only when it is loaded.
+    `is_raw` marks floats that the file quantizes only when it is loaded.
     """
 
     value: ir.Value
@@ -122,22 +80,15 @@ class StoredConstant:
         if value is None or value.const_value is not None:
             is_real = value and value.const_value and value.const_value.dtype == ir.DataType.FLOAT
             return StoredConstant(value) if value and is_real else None
-        node = value.producer()
-        if node is None or node.op_type != "DequantizeLinear":
+        dq = QdqNode.of(value.producer())
+        if dq is None or dq.node.op_type != "DequantizeLinear" or dq.scale is None:
             return None
-        codes, producer = operand(node), operand(node).producer()
-        if producer and producer.op_type in ("Cast", "QuantizeLinear"):
-            codes = operand(producer)
-        if not is_constant(codes) or (scale := constant_of(node.inputs[1])) is None:
-            return None
-        return StoredConstant(
-            codes,
-            scale,
-            constant_of(input_of(node, 2)),
-            node.attributes.get_int("axis", 1),
-            node.attributes.get_int("block_size", 0),
-            is_raw=producer is not None and producer.op_type == "QuantizeLinear",
-        )
+        codes, before = operand(dq.node), operand(dq.node).producer()
+        if before and before.op_type in ("Cast", "QuantizeLinear"):
+            codes = operand(before)
+        is_raw = operator_of(before).endswith("QuantizeLinear")
+        stored = StoredConstant(codes, dq.scale, dq.zero_point, dq.axis, dq.block_size, is_raw)
+        return stored if is_constant(codes) else None
 
     @property
     def tensor(self) -> ir.TensorProtocol:
@@ -167,10 +118,10 @@ class StoredConstant:
 
     def _spread(self, parameter: Array) -> Array:
         parameter, rank = parameter.astype(np.float32), len(self.shape)
-        if self.block_size:
-            return parameter.repeat(self.block_size, self.axis)[tuple(map(slice, self.shape))]
         if parameter.size == 1:
             return parameter.reshape(())
+        if self.block_size:
+            return parameter.repeat(self.block_size, self.axis)[tuple(map(slice, self.shape))]
         return parameter.reshape([-1 if i == self.axis % rank else 1 for i in range(rank)])
 
 
@@ -184,8 +135,8 @@ def looked_up(node: ir.Node) -> tuple[StoredConstant, ir.Value] | None:
     after = sole_consumer(node.outputs[0])
     if after is None or not is_constant(table):
         return None
-    if after.op_type == "DequantizeLinear" and (scale := constant_of(after.inputs[1])) is not None:
-        return StoredConstant(table, scale, constant_of(input_of(after, 2))), after.outputs[0]
+    if (dq := QdqNode.of(after)) and after.op_type == "DequantizeLinear" and dq.scale is not None:
+        return StoredConstant(table, dq.scale, dq.zero_point), after.outputs[0]
     product = sole_consumer(after.outputs[0]) if after.op_type == "Cast" else None
     if product is None or product.op_type != "Mul":
         return None

@@ -20,21 +20,14 @@ class Encoding:
     Attributes:
         integer_bias: Biases as int32 behind a DQ, rather than as floats.
         clip_codes: Narrow activations as a Clip between Q and DQ, rather than before Q.
-        pack_int4: Weights of up to 4 bits as INT4 behind a Cast, rather than as int8.
         guard_float: A one-input Sum before float layers, so that the runtime leaves them float.
         normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
     """
 
     integer_bias: bool = False
     clip_codes: bool = False
-    pack_int4: bool = False
     guard_float: bool = False
     normalize_by_conv: bool = False
-
-    def packs(self, site: Site) -> bool:
-        """Whether the site's codes are stored two to a byte."""
-        is_small = site.kind == "weight" and site.format.bits <= 4
-        return is_small and bool(self.pack_int4 or site.format.block_size)
 
 
 class Writer(Editor):

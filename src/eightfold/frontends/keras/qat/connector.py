@@ -8,9 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from eightfold.algorithms.qparams import activation_ranges, weighted_layers
+from eightfold.algorithms.qparams import activation_ranges
 from eightfold.calibration.collect import Watchlist, collect
+from eightfold.calibration.streaming import Calibration
 from eightfold.data import Dataset
+from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.qat.markers import Found
 from eightfold.frontends.keras.qat.model import quantizers_in
 from eightfold.frontends.keras.qat.opaque import with_opaque_outputs
@@ -24,8 +26,8 @@ from eightfold.frontends.keras.qat.reach import Point, Taps
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import clamp_bounds, sole_consumer
-from eightfold.graph.weights import Weights
-from eightfold.placement.targets import Target
+from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.placement.target import Target
 from eightfold.plan import Plan, Site
 from eightfold.quanters import QuanterFactory
 
@@ -57,9 +59,7 @@ class Connector:
         statuses = {layer.name: layer.status for layer in self.plan.layers}
         for weights, site, source in weighted_layers(self.lowered.graph, self.plan):
             if (point := self.taps.weights.get(site.layer)) and not self._is_users(point.call):
-                has_integer_bias = (
-                    self.target.encoding.integer_bias and statuses[site.layer] == "integer"
-                )
+                has_integer_bias = self.target.integer_bias and statuses[site.layer] == "integer"
                 feeding = self._quantizer_of(source, groups) if has_integer_bias else None
                 self._weight(weights, site, point, feeding)
                 self._serve(point, weights, source, groups)
@@ -73,7 +73,7 @@ class Connector:
         watch = Watchlist.for_plan(
             replace(self.plan, sites=(*self.plan.sites, *own)), moments=False
         )
-        statistics = collect(graph, with_opaque_outputs(dataset, self.lowered), watch)
+        statistics = collect(graph, Calibration(with_opaque_outputs(dataset, self.lowered)), watch)
         for name, bounds in activation_ranges(self.plan, statistics).items():
             for quantizer in self.by_site[name]:
                 quantizer.start_at(*bounds)
@@ -143,7 +143,7 @@ class Connector:
             source is not None
             and weights.takes_bias
             and point.name != "weight:depthwise_kernel"
-            and type(layer).call.__module__.startswith("keras.")
+            and internals.has_built_in_call(layer)
             and hasattr(layer, "use_bias")
             and layer not in self.wiring.replacements
         )

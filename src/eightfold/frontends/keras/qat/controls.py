@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in, switch
 
 
@@ -27,6 +28,19 @@ def float_layers(model: Any) -> dict[str, str]:
     """The reason for each layer that a QAT model trains in float, or could not open."""
     preparation = preparation_of(model)
     return preparation.opaque | preparation.reasons
+
+
+def is_calibrated(model: Any) -> bool:
+    return all(getattr(quantizer, "is_calibrated", True) for quantizer in quantizers_in(model))
+
+
+def calibrated_on_noise(model: Any) -> Any:
+    """A copy of a QAT model, with its unset ranges set by one batch of random inputs."""
+    clone, signature = copy_model(model), preparation_of(model).signature
+    switch(clone, enabled=True, ranges_frozen=True, statistics_frozen=True)
+    shapes = next(signature.sample_sizes())[0]
+    clone(signature.packed(signature.random_feeds(shapes)), training=True)
+    return clone
 
 
 class Freeze(keras.callbacks.Callback):

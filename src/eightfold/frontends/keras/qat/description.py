@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 
-from eightfold.config import QuantConfig, toml
+from eightfold.config import toml
+from eightfold.config.settings import Settings
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import Address, walk
@@ -37,7 +38,7 @@ def describe_wiring(model: Any, wiring: Wiring) -> dict[str, Any]:
     }
 
 
-def rebuild_wiring(model: Any, config: Mapping[str, Any], settings: QuantConfig) -> Wiring:
+def rebuild_wiring(model: Any, config: Mapping[str, Any], settings: Settings) -> Wiring:
     wiring = Wiring()
     operations = [_find(model, wiring, *entry) for entry in config["operations"]]
     quantizers = [keras.saving.deserialize_keras_object(q["layer"]) for q in config["quantizers"]]
@@ -95,20 +96,20 @@ def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[
 
 
 def _describe_replacement(place: int, replacement: Replacement) -> dict[str, Any]:
-    setting = QuantConfig(replacement.setting.activation, replacement.setting.weight)
+    setting = Settings(replacement.setting.activation, replacement.setting.weight)
     build = json.loads(json.dumps(replacement.layer.get_build_config()))
     name = keras.saving.get_registered_name(type(replacement.layer))
-    return {"at": place, "class": name, "setting": setting.to_toml(), "build": build}
+    return {"at": place, "class": name, "setting": toml.dumps(setting), "build": build}
 
 
-def _rebuild_replacement(entry: Any, operation: Any, config: QuantConfig) -> Replacement:
+def _rebuild_replacement(entry: Any, operation: Any, config: Settings) -> Replacement:
     target = keras.saving.get_registered_object(entry["class"])
     if target is None:
         raise ModelError(
             f"The QAT model uses your layer class {entry['class']!r}. Register it with "
             "keras.saving.register_keras_serializable, or pass it in `custom_objects`."
         )
-    setting = toml.loads(entry["setting"], QuantConfig).global_config
+    setting = toml.loads(entry["setting"], Settings).global_config
     replacement = make_replacement(target, operation, setting, config)
     if entry["build"]:
         replacement.layer.build_from_config(entry["build"])

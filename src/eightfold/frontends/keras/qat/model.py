@@ -10,7 +10,8 @@ from typing import Any
 
 import keras
 
-from eightfold.config import QuantConfig, toml
+from eightfold.config import toml
+from eightfold.config.settings import Settings
 from eightfold.errors import ModelError, check_version
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import is_intercepted, training_step, walk
@@ -34,7 +35,7 @@ class Preparation(CopiedWithModel):
     """
 
     wiring: Wiring
-    config: QuantConfig
+    config: Settings
     signature: Signature
     reasons: dict[str, str]
     pinned: list[str]
@@ -93,7 +94,7 @@ class QatModel:
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
         model = internals.deserialize_and_build(config["source"], custom_objects)
-        settings = toml.loads(config["config"], QuantConfig)
+        settings = toml.loads(config["config"], Settings)
         wiring = rebuild_wiring(model, config, settings)
         signature = Signature.from_config(config["signature"])
         notes = dict(config["reasons"]), list(config["pinned"]), dict(config["opaque"])
@@ -104,16 +105,15 @@ class QatModel:
     def get_compile_config(self) -> Any:
         """On PyTorch, Keras names an optimizer class that no other backend can import."""
         config = copy.deepcopy(super().get_compile_config())  # type: ignore[misc]
-        optimizer = (config or {}).get("optimizer")
-        if isinstance(optimizer, dict) and ".backend.torch." in str(optimizer.get("module")):
-            optimizer.update(module="keras.optimizers", registered_name=None)
+        if config and internals.is_torch_optimizer(config.get("optimizer")):
+            config["optimizer"].update(module="keras.optimizers", registered_name=None)
         return config
 
     def get_build_config(self) -> None:
         """The source's own is stored with it."""
 
     def __reduce__(self) -> tuple[Any, Any]:
-        return keras.Model._unpickle_model, super().__reduce__()[1]
+        return internals.unpickler(), super().__reduce__()[1]
 
 
 def adopt(model: Any, preparation: Preparation) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from eightfold.config import QuantConfig
+from eightfold.backends import backend_named
 from eightfold.config.resolution import Resolver
+from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.errors import ConfigError, ModelError
 from eightfold.frontends.keras.assembly import Lowered
@@ -22,14 +23,13 @@ from eightfold.frontends.keras.qat.wiring import Wiring, make_replacement
 from eightfold.frontends.keras.signature import Signature
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.placement.place import place
-from eightfold.placement.targets import target_named
 
 
-def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> Any:
+def prepare(source_model: Any, source: Source | None, config: Settings) -> Any:
     if isinstance(source_model, QatModel):
         raise ModelError("The model is already a QAT model. Train it as it is.")
     refuse_parts(source_model)
-    target, signature = target_named(config.target), Signature.of(source_model, source)
+    target, signature = backend_named(config.target).target, Signature.of(source_model, source)
     model = copy_model(source_model)
     users = {
         id(ours): theirs
@@ -39,7 +39,7 @@ def prepare(source_model: Any, source: Source | None, config: QuantConfig) -> An
     preparation = Preparation(Wiring(), config, signature, {}, [], {})
     vars(model)["_preparation"] = preparation
     found = _trace(model, users)
-    if config._mappings:
+    if config.mappings:
         _replace_mapped_layers(model, found.lowered, preparation)
         found = _trace(model, users)
     lowered = found.lowered
@@ -87,11 +87,11 @@ def _replace_mapped_layers(model: Any, lowered: Lowered, preparation: Preparatio
     for call, chain in zip(lowered.tracer.calls[1:], lowered.graph.layers, strict=False):
         layer, setting = lowered.original(call), resolver.resolve(chain).setting
         mapped = next(
-            (config._mappings[c] for c in type(layer).__mro__ if c in config._mappings), None
+            (config.mappings[c] for c in type(layer).__mro__ if c in config.mappings), None
         )
         if mapped and layer not in wiring.replacements and (setting.activation or setting.weight):
             wiring.replacements[layer] = make_replacement(mapped, layer, setting, config)
-    for mapped in config._mappings:
+    for mapped in config.mappings:
         if not any(isinstance(layer, mapped) for _, layer in walk(model)):
             raise ConfigError(f"The mapping for {mapped.__name__} matches no layer of the model.")
     # One real call builds the replacements.

@@ -15,7 +15,7 @@ from eightfold.files import PathLike, read_head
 from eightfold.frontends.keras.qat.model import preparation_of
 
 
-def open_model(model: Any, safe_mode: bool = True) -> Any:
+def open_keras(model: Any, safe_mode: bool = True) -> Any:
     if isinstance(model, str | os.PathLike):
         return _load(Path(model), None, False, safe_mode)
     if isinstance(model, keras.Model):

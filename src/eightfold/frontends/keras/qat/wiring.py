@@ -11,7 +11,8 @@ from typing import Any
 
 import keras
 
-from eightfold.config import QuantConfig
+from eightfold.backends import backend_named
+from eightfold.config.settings import Settings
 from eightfold.frontends.keras.calls import Interceptor, own_call
 from eightfold.frontends.keras.copying import CopiedWithModel
 from eightfold.frontends.keras.qat.quantizers import (
@@ -20,7 +21,6 @@ from eightfold.frontends.keras.qat.quantizers import (
     current_target,
 )
 from eightfold.frontends.keras.taps import Tap, opened, tapped
-from eightfold.placement.targets import target_named
 
 _inside_replacement = threading.local()
 
@@ -129,8 +129,8 @@ def _replaced(
             held[name] = variable
 
 
-def make_replacement(target: type, layer: Any, setting: Any, config: QuantConfig) -> Replacement:
-    token = current_target.set(target_named(config.target))
+def make_replacement(target: type, layer: Any, setting: Any, config: Settings) -> Replacement:
+    token = current_target.set(backend_named(config.target).target)
     try:
         return Replacement(target(layer, setting), setting)
     finally:

@@ -1,4 +1,4 @@
-"""The quantizer of activations, and how training moves its range."""
+"""The quantizer layer for activations."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from eightfold.frontends.keras.qat.quantizers.base import (
 )
 from eightfold.frontends.keras.tensor import Tensor, as_array
 from eightfold.quanters import AUTO, QuanterFactory
+from eightfold.training.ranges import calibrated_state, tracked
 
 MARKER = "Quantizer"
 """The node that a traced activation quantizer leaves, until `convert` turns it into a site."""
@@ -32,7 +33,7 @@ MARKER = "Quantizer"
 
 @keras.saving.register_keras_serializable("eightfold", "ActivationQuantizer")
 class ActivationQuantizer(QuantizerLayer):
-    """Rounds a tensor as the exported file will. Use it in your own layers, too.
+    """Fake-quantizes a tensor as the exported file will. Use it in your own layers, too.
 
     Until training has set its range, it uses each batch's own. Outside training the range stays.
     """
@@ -58,15 +59,13 @@ class ActivationQuantizer(QuantizerLayer):
         # The limits of a ReLU that follows, when the tensor after it is out of reach.
         self.clamp = None if clamp is None else tuple(clamp)
         self.group, self.served = Group([self]), Group([])
-        # The lowest value, the highest, and the weight of the batches averaged so far.
         self.state = self._state("range", (3,), 0)
         self.log_gain = self._state("log_gain", (), 0, True) if self.tracking == "learned" else None
         if tracking is None and self.tracking == "fixed":
             self.start_at(*quanter.choose_range(None, format))  # type: ignore[arg-type]
 
     def start_at(self, low: float, high: float) -> None:
-        """Set a calibrated range, which counts as much as a long run of batches."""
-        self.state.assign(np.array([low, high, 1 / (1 - self.moving_rate)], np.float32))
+        self.state.assign(calibrated_state(low, high, self.moving_rate))
 
     @property
     def is_calibrated(self) -> bool:
@@ -74,13 +73,13 @@ class ActivationQuantizer(QuantizerLayer):
 
     def qparams(self, xp: Any = ops, fallback: Any = None) -> tuple[Any, Any]:
         """The scale and zero point of the whole group. `fallback` is the range if none is set."""
-        low, high = self._range(xp)
+        low, high = self.bounds(xp)
         if fallback is not None:
             is_set = self.state[2] > 0
             low, high = xp.where(is_set, low, fallback[0]), xp.where(is_set, high, fallback[1])
         for other in self.group.members:
             if other is not self:
-                bounds = other._range(xp)
+                bounds = other.bounds(xp)
                 low, high = xp.minimum(low, bounds[0]), xp.maximum(high, bounds[1])
         return arithmetic.qparams(low, high, self.format, xp)
 
@@ -101,7 +100,8 @@ class ActivationQuantizer(QuantizerLayer):
         seen = _extremes(ops.stop_gradient(values), training)
         moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
         if training:
-            self._observe(seen, moves)
+            state = ops.convert_to_tensor(self.state)
+            self.state.assign(tracked(state, seen, self.tracking, self.moving_rate, moves, ops))
         scale, zero_point = self.qparams(fallback=None if training else seen)
         if self.log_gain is None:
             rounded = fake_quant_straight_through(values, scale, zero_point, self.format, training)
@@ -110,29 +110,10 @@ class ActivationQuantizer(QuantizerLayer):
             rounded = fake_quant_learned_step(values, scale, zero_point, self.format)
         return ops.cast(rounded, x.dtype)
 
-    def _range(self, xp: Any) -> tuple[Any, Any]:
+    def bounds(self, xp: Any) -> tuple[Any, Any]:
         state = read(self.state, xp)
         gain = 1 if self.log_gain is None else xp.exp(read(self.log_gain, xp, differentiable=True))
         return state[0] * gain, state[1] * gain
-
-    def _observe(self, seen: Any, moves: bool) -> None:
-        state = ops.convert_to_tensor(self.state)
-        bounds, weight = state[:2], state[2:]
-        if self.tracking == "paddle":
-            # Paddle averages the largest magnitude, from an imaginary first batch in which it is 1.
-            signs = np.array([-1, 1], np.float32)
-            seen = ops.max(ops.abs(seen)) * signs
-            bounds, weight = ops.where(weight > 0, bounds, signs), ops.maximum(weight, 1)
-        weight = weight * self.moving_rate + 1
-        if self.tracking == "maximum":
-            bounds = ops.stack([ops.minimum(bounds[0], seen[0]), ops.maximum(bounds[1], seen[1])])
-        else:
-            bounds = bounds + (seen - bounds) / weight
-        keeps_moving = moves and self.tracking not in ("learned", "fixed")
-        # One overflowing batch, as loss scaling makes on purpose, must not ruin the range.
-        accepts = ops.all(ops.isfinite(seen))
-        accepts = accepts if keeps_moving else ops.logical_and(accepts, state[2] == 0)
-        self.state.assign(ops.where(accepts, ops.concatenate([bounds, weight]), state))
 
     def _marked(self, x: Tensor) -> Tensor:
         node = ir.node(MARKER, [x.value])

@@ -14,12 +14,16 @@ from keras import ops
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
+from eightfold.backends import backend_named
+from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError
 from eightfold.frontends.keras.internals import full_precision
 from eightfold.frontends.keras.tensor import as_array
-from eightfold.placement.targets import TARGETS, Target
+from eightfold.placement.target import Target
 
-current_target: ContextVar[Target] = ContextVar("target", default=TARGETS["onnxruntime"])
+current_target: ContextVar[Target] = ContextVar(
+    "target", default=backend_named(Settings().target).target
+)
 """The target of the model being prepared, for quantizers that a user's own layer makes."""
 
 
@@ -52,7 +56,9 @@ class QuantizerLayer(keras.Layer):
         return keras.KerasTensor(x.shape, x.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "format": asdict(self.format), "tracking": self.tracking}
+        # The codes' type concerns the exported file only, so `convert` chooses it.
+        format = {name: value for name, value in asdict(self.format).items() if name != "type"}
+        return {"name": self.name, "format": format, "tracking": self.tracking}
 
 
 def as_format(given: Format | dict[str, Any] | None) -> Format | None:
@@ -74,7 +80,7 @@ def fake_quant_straight_through(
     """Fake quantization that passes the gradient on. With `any_tie`, ties may round either way."""
     if keras.backend.backend() != "tensorflow":
         rounded = arithmetic.fake_quantize(x, scale, zero_point, format, ops)
-        # The difference is exactly zero, so the result lies exactly on the grid.
+        # The difference is exactly zero, so the result is exactly the quantized value.
         return (x - ops.stop_gradient(x)) + ops.stop_gradient(rounded)
     # TensorFlow fuses nothing by default. Its own kernel and a custom gradient save six passes.
     if any_tie:

@@ -25,6 +25,7 @@ from eightfold.frontends.keras.qat.quantizers.base import (
 )
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.quanters import AUTO, QuanterFactory
+from eightfold.training.ranges import WeightRange
 
 _SMALLEST_GAIN = 1e-12
 
@@ -66,7 +67,7 @@ class TracedWeights(np.ndarray[Any, Any]):
 
 @keras.saving.register_keras_serializable("eightfold", "WeightQuantizer")
 class WeightQuantizer(QuantizerLayer):
-    """Rounds weights as the exported file will store them. Use it in your own layers, too.
+    """Fake-quantizes weights as the exported file will store them. Use it in your own layers, too.
 
     The range follows the weights. `channel_axes` are the axes of the output channels.
     """
@@ -89,7 +90,7 @@ class WeightQuantizer(QuantizerLayer):
         self.channel_axes = tuple(np.atleast_1d(channel_axes).tolist())
         self.input_channels, self.scales = input_channels, scales
         self.surroundings = Surroundings()
-        # How far a quanter that clips has narrowed each range; or the range itself, if it is fixed.
+        self._range = WeightRange(format, self.tracking == "fixed", input_channels or 1)
         shape = (2,) if self.tracking == "fixed" else (scales,)
         is_learned = self.tracking == "learned"
         self.adjustment = self._state("adjustment", shape, 0, is_learned) if scales else None
@@ -97,62 +98,31 @@ class WeightQuantizer(QuantizerLayer):
     def calibrate(self, weights: Array, quanter: QuanterFactory) -> None:
         """Make the range that `quanter` chooses for these weights the starting one."""
         assert self.adjustment is not None
-        rows = (self._columns(weights, np) * self._folded(weights, np)[0]).T
-        rows = rows if self.format.per_channel else rows.reshape(1, -1)
-        low, high = quanter.choose_weight_ranges(rows, self.format)
-        if self.tracking == "fixed":
-            self.adjustment.assign(np.array([low[0], high[0]], np.float32))
-            return
-        chosen, full = (
-            arithmetic.qparams(bounds[0], bounds[1], self.format)[0]
-            for bounds in ((low, high), (rows.min(axis=1), rows.max(axis=1)))
-        )
-        self.adjustment.assign(np.log(chosen / full).astype(np.float32))
+        columns, (gain, _) = self._columns(weights, np), self._folded(weights, np)
+        self.adjustment.assign(self._range.first_adjustment(columns, gain, quanter))
 
     def qparams(self, weights: Any, xp: Any) -> tuple[Any, Any, Any]:
         """The scale and zero point of each channel once folded, and the gain of that folding."""
-        gain, bias = self._folded(weights, xp)
-        columns = self._columns(weights, xp)
-        if self.format.symmetric:
-            high = arithmetic.peaks(columns, xp) * xp.abs(gain)
-            low = -high
-        else:
-            low, high = xp.min(columns * gain, axis=0), xp.max(columns * gain, axis=0)
-        if not self.format.per_channel:
-            low, high = xp.min(low, keepdims=True), xp.max(high, keepdims=True)
+        (gain, bias), adjustment, floor = self._folded(weights, xp), None, None
         if self.adjustment is not None:
             adjustment = read(self.adjustment, xp, self.trainable and not self.frozen)
-            is_fixed = self.tracking == "fixed"
-            low, high = (
-                (adjustment[:1], adjustment[1:])
-                if is_fixed
-                else (b * xp.exp(adjustment) for b in (low, high))
-            )
-        scale, zero_point = arithmetic.qparams(low, high, self.format, xp)
-        floors = []
-        if self.format.pair_safe and columns.shape[0] > 1:
-            floors.append(
-                arithmetic.pair_safe_scale(columns, self.input_channels or 1, xp) * xp.abs(gain)
-            )
         if (source := self.surroundings.source) is not None:
             floor = arithmetic.bias_safe_scale(bias, _constant(source.qparams(xp)[0], xp), xp)
-            floors.append(xp.where(read(source.state, xp)[2] > 0, floor, 0.0))
-        for floor in floors:
-            scale = xp.maximum(scale, floor if self.format.per_channel else xp.max(floor))
-        return scale, zero_point, gain
+            floor = xp.where(read(source.state, xp)[2] > 0, floor, 0.0)
+        return *self._range.qparams(self._columns(weights, xp), gain, adjustment, floor, xp), gain
 
     def rounded(self, weights: Any) -> Any:
         scale, zero_point, gain = self.qparams(ops.stop_gradient(weights), ops)
         axes = self._axes(weights)
         by_channel = [n if axis in axes else 1 for axis, n in enumerate(weights.shape)]
-        rounding = (
+        fake_quant = (
             fake_quant_learned_step if self.tracking == "learned" else fake_quant_straight_through
         )
         zero = 0.0 if self.format.symmetric and self.format.signed else zero_point[0]
-        return rounding(weights, ops.reshape(scale / gain, by_channel), zero, self.format)
+        return fake_quant(weights, ops.reshape(scale / gain, by_channel), zero, self.format)
 
     def rounded_bias(self, weights: Any) -> Any:
-        """The bias that, once folded, lies on the int32 grid of the exported kernel."""
+        """The bias that, once folded, is a whole number of the exported kernel's int32 steps."""
         layer, source = self.surroundings.layer, self.surroundings.source
         assert source is not None
         values = read(weights, ops)

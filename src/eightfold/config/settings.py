@@ -1,43 +1,25 @@
-"""`QuantConfig`: every setting of a quantization, with Paddle's interface for rules."""
+"""`Settings`: the global settings of a quantization, and its rules, with Paddle's interface."""
 
 from __future__ import annotations
 
 import copy
-import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from eightfold.config import toml
-from eightfold.config.rules import PRIORITY, Kind, Rule, SingleLayerConfig, label_of
+from eightfold.config.rules import PRIORITY, Kind, Rule, Selector, SingleLayerConfig
 from eightfold.errors import ConfigError, nearest
-from eightfold.files import PathLike
 from eightfold.quanters import AUTO, QuanterFactory
 
 EFFORTS = ("fast", "default", "high")
+_LISTS = ("rules", "leaves", "mappings")
 
 Quanter = QuanterFactory | None
 
 
-class QuantConfig:
-    """Says what is quantized, and for which runtime. `None` is float, `AUTO` the target's choice.
-
-    A layer's `activation` quanter rounds its inputs. A rule for a layer beats one for its name,
-    then its type, then the rule of the block around it, then the global setting. Within a rank the
-    later call wins.
-
-    Args:
-        activation: The global quanter of activations.
-        weight: The global quanter of weights.
-        target: `onnxruntime`, `onnxruntime-avx2`, `openvino` or `tensorrt`.
-        effort: `fast`, `default` or `high`: how much work goes into accuracy.
-        integer_io: Whether the file takes and gives integer codes instead of floats.
-        float16: Whether what stays float is written as float16, as TensorRT 11 needs.
-        min_weight_elements: Layers with fewer weights stay float, unless a rule names them.
-        calibration_share: The share of the samples, evenly spread, that calibrate. `tune` sets it,
-            so that its config reproduces its result from the same data.
-    """
+class Settings:
+    """The data of a `QuantConfig`, which is all that the stages read."""
 
     def __init__(
         self,
@@ -67,9 +49,9 @@ class QuantConfig:
             )
         self.min_weight_elements: int = int(min_weight_elements)
         self.calibration_share: float = float(calibration_share)
-        self._rules: list[Rule] = []
-        self._leaves: list[type | str] = []
-        self._mappings: dict[type, type] = {}
+        self.rules: list[Rule] = []
+        self.leaves: list[Selector] = []
+        self.mappings: dict[type, type] = {}
 
     def add_layer_config(
         self,
@@ -81,13 +63,13 @@ class QuantConfig:
     ) -> None:
         """Set the quanters of a Keras layer or an ONNX node, or of a list of them."""
         for item in _listed(layer):
-            if isinstance(item, type) or not (isinstance(item, str) or hasattr(item, "name")):
+            selector = Selector(item) if isinstance(item, str) else self._describe(item)
+            if selector is None or isinstance(item, type):
                 raise ConfigError(
                     f"add_layer_config takes Keras layers or ONNX nodes, not {item!r}. "
                     "For a class, use add_type_config."
                 )
-            is_node = hasattr(item, "op_type")
-            self._add("layer", item.name if is_node else item, activation, weight, inputs)
+            self._add("layer", selector, activation, weight, inputs)
 
     def add_name_config(
         self,
@@ -101,7 +83,7 @@ class QuantConfig:
         for item in _listed(layer_name):
             if not isinstance(item, str):
                 raise ConfigError(f"add_name_config takes names or globs, not {item!r}.")
-            self._add("name", item, activation, weight, inputs)
+            self._add("name", Selector(item), activation, weight, inputs)
 
     def add_type_config(
         self,
@@ -113,34 +95,25 @@ class QuantConfig:
     ) -> None:
         """Set the quanters of a Keras class and its subclasses, or of an ONNX operator."""
         for item in _listed(layer_type):
-            self._add("type", _checked_type(item, "add_type_config"), activation, weight, inputs)
+            self._add("type", _type_selector(item, "add_type_config"), activation, weight, inputs)
 
     def add_qat_layer_mapping(self, source: type, target: type) -> None:
         """Have `prepare_qat` run `target(layer, single_layer_config)` for each `source` layer."""
         for given in (source, target):
-            if not (isinstance(given, type) and hasattr(given, "add_weight")):
+            if not (isinstance(given, type) and self._describe(given)):
                 raise ConfigError(
                     f"add_qat_layer_mapping takes Keras layer classes, not {given!r}."
                 )
-        self._mappings[source] = target
+        self.mappings[source] = target
 
     def add_customized_leaf(self, layer_type: type | str) -> None:
         """Quantize blocks of this type as one layer: their inputs, and nothing inside them."""
         for item in _listed(layer_type):
-            self._leaves.append(_checked_type(item, "add_customized_leaf"))
+            self.leaves.append(_type_selector(item, "add_customized_leaf"))
 
     @property
     def customized_leaves(self) -> list[type | str]:
-        return list(self._leaves)
-
-    @property
-    def default_qat_layer_mapping(self) -> dict[type, type]:
-        """The built-in layer classes whose weights train quantized, and the quantizer they get."""
-        return dict(_upper_layer("frontends.keras.qat.quantizers").default_layer_mapping())
-
-    @property
-    def qat_layer_mappings(self) -> dict[type, type]:
-        return self.default_qat_layer_mapping | self._mappings
+        return [leaf.item or leaf.label for leaf in self.leaves]
 
     @property
     def global_config(self) -> SingleLayerConfig:
@@ -148,63 +121,58 @@ class QuantConfig:
 
     def replace(self, **settings: Any) -> Self:
         """A copy with other global settings. `None` for `target` or `effort` keeps the old one."""
+        return self.copy_of(self, **settings)
+
+    @classmethod
+    def copy_of(cls, other: Settings, **settings: Any) -> Self:
         given = {
             k: v for k, v in settings.items() if v is not None or k not in ("target", "effort")
         }
-        changed = type(self)(**self._settings() | given)
-        for part in ("_rules", "_leaves", "_mappings"):
-            setattr(changed, part, copy.copy(getattr(self, part)))
+        changed = cls(**other.globals() | given)
+        for part in _LISTS:
+            setattr(changed, part, copy.copy(getattr(other, part)))
         return changed
 
-    def details(self, model: Any = None) -> str:
-        """The settings and rules; with a model, each layer's setting and the rule that chose it."""
-        if model is not None:
-            return str(_upper_layer("pipeline").describe_config(self, model))
+    def __str__(self) -> str:
         lines = ["Global config:"]
-        for name, value in self._settings().items():
+        for name, value in self.globals().items():
             lines.append(f"  {name}: {'float' if value is None else value}")
         for kind in PRIORITY:
-            if rules := [rule for rule in self._rules if rule.kind == kind]:
+            if rules := [rule for rule in self.rules if rule.kind == kind]:
                 lines.append(f"{kind.capitalize()} rules:")
-                lines += [f"  {rule.label}: {rule.setting}" for rule in rules]
-        if self._leaves:
-            lines.append(f"Customized leaves: {', '.join(map(label_of, self._leaves))}")
-        lines += [f"QAT mapping: {a.__name__} -> {b.__name__}" for a, b in self._mappings.items()]
+                lines += [f"  {rule.selector.label}: {rule.setting}" for rule in rules]
+        if self.leaves:
+            lines.append(f"Customized leaves: {', '.join(leaf.label for leaf in self.leaves)}")
+        lines += [f"QAT mapping: {a.__name__} -> {b.__name__}" for a, b in self.mappings.items()]
         return "\n".join(lines)
 
-    def to_toml(self) -> str:
-        return toml.dumps(self)
-
-    def save(self, path: PathLike) -> None:
-        """Write the config as TOML."""
-        toml.save(self, path)
-
-    @classmethod
-    def load(cls, path: PathLike) -> QuantConfig:
-        """Read a TOML config."""
-        return toml.load(path, cls)
-
-    def __str__(self) -> str:
-        return self.details()
-
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
-        return f"<QuantConfig {settings}, {len(self._rules)} rules>"
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.globals().items())
+        return f"<QuantConfig {settings}, {len(self.rules)} rules>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, QuantConfig) and self.details() == other.details()
+        def parts(config: Settings) -> tuple[object, ...]:
+            rules = sorted(config.rules, key=lambda rule: rule.kind)
+            return config.globals(), rules, config.leaves, config.mappings
+
+        return isinstance(other, Settings) and parts(self) == parts(other)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Rules point at the user's layers, which a copy must still recognise.
         return self.replace()
 
-    def _settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    def globals(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {name: value for name, value in vars(self).items() if name not in _LISTS}
+
+    def _describe(self, item: object) -> Selector | None:
+        """A selector for a framework's layer or class. Only `QuantConfig` knows frameworks."""
+        return None
 
     def _add(
         self,
         kind: Kind,
-        selector: Any,
+        selector: Selector,
         activation: Quanter,
         weight: Quanter,
         inputs: int | Sequence[int] | None,
@@ -217,7 +185,7 @@ class QuantConfig:
             _checked_quanter(weight, "weight"),
             positions,
         )
-        self._rules.append(Rule(kind, selector, setting))
+        self.rules.append(Rule(kind, selector, setting))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -241,12 +209,9 @@ def _checked_effort(effort: str) -> str:
     return word
 
 
-def _checked_type(layer_type: Any, method: str) -> type | str:
-    if isinstance(layer_type, type | str):
-        return layer_type
+def _type_selector(layer_type: Any, method: str) -> Selector:
+    if isinstance(layer_type, type):
+        return Selector(layer_type.__name__, layer_type)
+    if isinstance(layer_type, str):
+        return Selector(layer_type)
     raise ConfigError(f"{method} takes layer classes or their names, not {layer_type!r}.")
-
-
-def _upper_layer(module: str) -> Any:
-    """Paddle's interface puts two questions about models on the config, which knows no models."""
-    return importlib.import_module(f"eightfold.{module}")

@@ -26,7 +26,7 @@ def class_of(operation: Any) -> str:
 
 def is_block(layer: Any) -> bool:
     """Whether it is a nested model, or a user's layer that is made of other layers."""
-    is_users = not type(layer).__module__.startswith("keras.")
+    is_users = not internals.is_built_in(type(layer))
     return isinstance(layer, keras.Model) or (is_users and bool(internals.children_of(layer)))
 
 
@@ -57,22 +57,10 @@ def calls_in(model: Any) -> list[LayerUse]:
         return []
     calls: list[LayerUse] = []
     producers: dict[int, LayerUse] = {}
-    for node in internals.nodes_of(graph):
-        sources = [
-            producers[id(tensor)] for tensor in node.input_tensors if id(tensor) in producers
-        ]
-        calls.append(LayerUse(node.operation, sources, []))
-        producers |= {id(tensor): calls[-1] for tensor in node.outputs}
+    for operation, inputs, outputs in internals.calls_of(graph):
+        sources = [producers[id(tensor)] for tensor in inputs if id(tensor) in producers]
+        calls.append(LayerUse(operation, sources, []))
+        producers |= {id(tensor): calls[-1] for tensor in outputs}
         for source in sources:
             source.readers.append(calls[-1])
     return calls
-
-
-class Neighbour(dict[str, Any]):
-    """A call as NVIDIA's utilities report it: its class, module, name and layer."""
-
-    def __init__(self, call: LayerUse) -> None:
-        layer, self.call = call.operation, call
-        super().__init__(
-            {"class": class_of(layer)}, module=type(layer).__module__, name=layer.name, layer=layer
-        )

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.backends.engines import Runner
-from eightfold.backends.integer_io import IntegerIO
 from eightfold.data import Batch, InputSpec
 from eightfold.errors import ModelError, listing
 from eightfold.graph.editing import name_of
-from eightfold.graph.session import Session
-from eightfold.graph.storage import inputs_of
+from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.graph.session import Runner
+from eightfold.graph.storage import inputs_of, output_names
 
 Predict = Callable[[Batch], list[Array]]
 
 
-def predictor(model: ir.Model, session: Runner | None = None) -> Predict:
-    """Runs batches of floats, and returns floats for the real samples only."""
-    io, run = IntegerIO(model), (session or Session(model)).run
-    return lambda batch: batch.real_rows(io.decode(run(io.encode(batch.feeds))))
+def predictor(model: ir.Model, session: Runner, outputs: Sequence[str] = ()) -> Predict:
+    """Runs batches of floats, and returns floats for the real samples only.
+
+    `outputs` are the float model's, to put this model's in their order.
+    """
+    io = IntegerIO(model)
+    order = output_order(outputs or output_names(model), model)
+
+    def predict(batch: Batch) -> list[Array]:
+        results = io.decode(session.run(io.encode(batch.feeds)))
+        return batch.real_rows(results[index] for index in order)
+
+    return predict
 
 
 def require_tensor_output(model: ir.Model) -> None:
@@ -34,25 +42,24 @@ def require_tensor_output(model: ir.Model) -> None:
         )
 
 
-def with_outputs_of(float_model: ir.Model, quantized: ir.Model) -> ir.Model:
+def output_order(wanted: Sequence[str], quantized: ir.Model) -> list[int]:
     """Outputs pair by name if the names are the same, and otherwise by position."""
-    wanted, given = ([name_of(v) for v in m.graph.outputs] for m in (float_model, quantized))
-    require_tensor_output(float_model)
+    given = output_names(quantized)
     if len(wanted) != len(given):
         raise ModelError(
             f"These are not the same model: the float one has the outputs {listing(wanted)}, and "
             f"the quantized one {listing(given)}. Pass the model that was quantized."
         )
-    if wanted == given or sorted(wanted) != sorted(given):
-        return quantized
-    ordered = quantized.clone()
-    by_name = {value.name: value for value in ordered.graph.outputs}
-    ordered.graph.outputs[:] = [by_name[name] for name in wanted]
-    return ordered
+    return list(map(given.index, wanted) if sorted(wanted) == sorted(given) else range(len(given)))
 
 
 def shared_inputs(float_model: ir.Model, quantized: ir.Model) -> list[InputSpec]:
-    """The float model's inputs, with any size that only the quantized model fixes."""
+    """The float model's inputs, with any size that only the quantized model fixes.
+
+    Models that cannot be compared are refused.
+    """
+    require_tensor_output(float_model)
+    output_order(output_names(float_model), quantized)
     ours, theirs = inputs_of(float_model), {spec.name: spec for spec in inputs_of(quantized)}
     if {spec.name for spec in ours} != theirs.keys():
         raise ModelError(

@@ -1,0 +1,69 @@
+"""The backend for TensorRT. Its files are checked against its rules, and run in ONNX Runtime."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from eightfold.algorithms.softmax import unflatten_softmaxes
+from eightfold.algorithms.token_slicing import slice_tokens
+from eightfold.arithmetic import Format
+from eightfold.backends.conformance import FileRules
+from eightfold.backends.kernels import FLOAT_LAYERS, Kernels, has_weights, tally
+from eightfold.backends.onnx_file import COMPILER_KERNELS, OnnxArtifact, OnnxBackend
+from eightfold.graph.editing import name_of
+from eightfold.graph.qdq.reader import QdqNode, quantized_kind
+from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.session import UNFUSED, Runner, Session
+from eightfold.placement.patterns import is_light
+from eightfold.placement.target import Target
+
+_FLOATS = ("FLOAT8E4M3FN", "FLOAT4E2M1")
+
+
+class TensorRtArtifact(OnnxArtifact):
+    caveat = (
+        "TensorRT was not run. The latency is ONNX Runtime's on this CPU, not TensorRT's, "
+        "and the integer kernels are those that the file's Q/DQ ask for. Time the file with "
+        "`trtexec --onnx=FILE` on your GPU."
+    )
+
+    def runtime(self) -> str:
+        return f"ONNX Runtime {ort.__version__} with Q/DQ unfused, not TensorRT"
+
+    def session(self, threads: int = 0, lean: bool = False) -> Runner:
+        return Session(self.model, threads=threads, settings=UNFUSED, lean=lean)
+
+    def kernels(self) -> Kernels:
+        """TensorRT runs a layer in integers if a DQ feeds both its operands."""
+        nodes = list(self.model.graph.all_nodes())
+        layers = [node for node in nodes if node.op_type in FLOAT_LAYERS]
+        floats = [node for node in layers if not all(map(QdqNode.feeding, node.inputs[:2]))]
+        names = tuple(name_of(node) for node in floats if has_weights(node))
+        operators = tally(node.op_type for node in nodes)
+        return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
+
+
+def _is_refused(node: ir.Node) -> bool:
+    is_dynamic = node.op_type == "DynamicQuantizeLinear"
+    return is_dynamic or quantized_kind(node) == "integer" or node.domain == "com.microsoft"
+
+
+TENSORRT = OnnxBackend(
+    Target(
+        "tensorrt",
+        COMPILER_KERNELS,
+        activations=(Format(signed=True, symmetric=True),),
+        weights=Format(signed=True, symmetric=True, narrow=True),
+        fuses=is_light,
+        float_types=("float32", "float16"),
+        asymmetric_weights=False,
+        attention=True,
+        grouped_transposes=False,
+        embeddings=False,
+    ),
+    (slice_tokens, unflatten_softmaxes),
+    Encoding(),
+    FileRules(("INT8", *_FLOATS), ("INT4", "INT8", *_FLOATS), refuses=_is_refused),
+    TensorRtArtifact,
+)

@@ -1,0 +1,83 @@
+"""The front end for ONNX files and protos."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from eightfold.config.rules import Selector
+from eightfold.data import Source
+from eightfold.errors import ModelError
+from eightfold.files import PathLike
+from eightfold.frontends.base import Frontend
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.session import Runner, Session
+from eightfold.graph.simplify import normalize
+from eightfold.graph.storage import (
+    LARGEST_SINGLE_FILE,
+    SOURCE_FILES,
+    read_onnx,
+    to_proto,
+    weight_bytes,
+    write_onnx,
+)
+
+_log = logging.getLogger(__name__)
+
+
+class OnnxFrontend(Frontend):
+    def accepts(self, model: object) -> bool:
+        """It takes any path, since `read_onnx` can name every other kind of file."""
+        return isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike)
+
+    def open(self, model: Any, trust: bool = False) -> ir.Model:
+        return model if isinstance(model, ir.Model) else read_onnx(model)
+
+    def to_onnx(self, model: ir.Model, data: Source | None) -> ir.Model:
+        return model
+
+    def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
+        before, normalized = FloatGraph.from_onnx(model), model.clone()
+        normalized.meta.update(model.meta)
+        normalize(normalized)
+        graph = FloatGraph.from_onnx(normalized)
+        # A rule may name a node that normalization has dropped, such as a Dropout.
+        graph.layers += [chain for name, chain in before.scopes.items() if name not in graph.scopes]
+        return graph
+
+    def run(self, model: ir.Model, data: Source | None) -> Runner:
+        return Session(model, lean=True)
+
+    def describe(self, item: Any) -> Selector | None:
+        return Selector(item.name or "") if isinstance(item, ir.Node | onnx.NodeProto) else None
+
+
+def files_of(path: Path) -> list[Path]:
+    """An ONNX file, and those that hold its external data."""
+    return list(read_onnx(path).meta[SOURCE_FILES])
+
+
+def write_in_opset(model: ir.Model, path: PathLike, opset: int) -> None:
+    write_onnx(_in_opset(model, opset), path)
+
+
+def _in_opset(model: ir.Model, opset: int) -> ir.Model:
+    """The model in that opset, or as it is if its operators cannot be written there."""
+    if model.opset_imports[""] == opset or weight_bytes(model) > LARGEST_SINGLE_FILE:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(to_proto(model), opset)
+        proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, True)
+        onnx.checker.check_model(proto)
+        converted: ir.Model = ir.from_proto(proto)
+        Session(converted)
+    except (ModelError, RuntimeError, ValueError, onnx.checker.ValidationError) as cause:
+        _log.warning("The file has opset %d, not %d: %s", model.opset_imports[""], opset, cause)
+        return model
+    converted.metadata_props.update(model.metadata_props)
+    return converted

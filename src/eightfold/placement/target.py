@@ -1,0 +1,144 @@
+"""`Target`: what a runtime runs in integers, as the table that placement reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import onnx_ir as ir
+
+from eightfold.arithmetic import Format
+from eightfold.errors import ConfigError
+from eightfold.graph.editing import operator_of, sole_consumer
+from eightfold.placement.operators import Role, operator_for
+from eightfold.quanters import Dynamic, QuanterFactory
+from eightfold.quanters.base import Range
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How a runtime runs one operator in integers.
+
+    Attributes:
+        output: Whether its result needs a quantizer of its own, which all its consumers read.
+            With `none`, Q/DQ goes on inputs only, and the runtime fuses what lies between.
+        scale: Its result has its `own` scale, that of its `input`, or a fixed range.
+        bits: The widest activations that it takes.
+        fuses_branch: Whether one input may come unquantized from the layer that it is fused into.
+        takes: Whether it covers a node's settings.
+    """
+
+    output: Literal["required", "optional", "none"]
+    scale: Literal["own", "input"] | Range = "own"
+    bits: int = 8
+    fuses_branch: bool = False
+    takes: Callable[[ir.Node], object] = lambda node: True
+
+
+@dataclass(frozen=True)
+class Target:
+    """One runtime's capabilities. Each backend has one.
+
+    Attributes:
+        kernels: The operators that it runs in integers.
+        activations: The formats that it reads for activations, the default first.
+        weights: Its widest format for weights.
+        fuses: Whether it runs a node between a layer and the next quantizer at no cost.
+        float_types: The types that it can keep the rest of a model in.
+        integer_bias: Whether biases are int32, at the input's scale times the weights'.
+        packs_weights: Whether weights of up to 4 bits are stored two to a byte. Blocks always are.
+        asymmetric_weights: Whether it takes weights with a zero point.
+        attention: Whether products of two activations are quantized without a rule that asks.
+        grouped_transposes: Whether it takes a ConvTranspose with groups and integer weights.
+        embeddings: Whether it can look up rows in a table of integers.
+    """
+
+    name: str
+    kernels: Mapping[str, Kernel]
+    activations: tuple[Format, ...]
+    weights: Format
+    fuses: Callable[[ir.Node], bool] = lambda node: False
+    float_types: tuple[str, ...] = ("float32",)
+    integer_bias: bool = False
+    packs_weights: bool = False
+    asymmetric_weights: bool = True
+    attention: bool = False
+    grouped_transposes: bool = True
+    embeddings: bool = True
+
+    def kernel(self, node: ir.Node) -> Kernel | None:
+        kernel = self.kernels.get(operator_of(node))
+        is_covered = kernel and operator_for(node).role is not Role.FLOAT and kernel.takes(node)
+        return kernel if is_covered else None
+
+    def writes_codes(self, node: ir.Node) -> bool:
+        """Whether the node's kernel can end in a quantizer of its own."""
+        return (kernel := self.kernel(node)) is not None and kernel.output != "none"
+
+    def keeps_scale(self, node: ir.Node) -> bool:
+        return (kernel := self.kernel(node)) is not None and kernel.scale == "input"
+
+    def fuses_branch(self, node: ir.Node) -> bool:
+        return (kernel := self.kernel(node)) is not None and kernel.fuses_branch
+
+    def needs_output_site(self, node: ir.Node) -> bool:
+        """Whether this integer operator runs in float unless a Q reads its result."""
+        output = kernel.output if (kernel := self.kernel(node)) else "none"
+        if output != "optional":
+            return output == "required"
+        # A runtime looks for the Q behind a Relu or Clip, and gives up if it finds another node.
+        clamp = sole_consumer(node.outputs[0])
+        return bool(clamp and clamp.op_type in ("Clip", "Relu") and clamp.outputs[0].uses())
+
+    def activation_format(self, quanter: QuanterFactory, rule: str) -> Format:
+        usual, dynamic = self.activations[0], isinstance(quanter, Dynamic)
+        refusals = {
+            "activations have one scale a tensor": quanter.per_channel or quanter.block_size,
+            "activations must be symmetric": usual.symmetric and quanter.symmetric is False,
+            "it has no 16-bit activations": all(x.bits < quanter.bits for x in self.activations),
+            "it has no dynamic ranges": dynamic and not any(x.dynamic for x in self.activations),
+            "dynamic ranges are asymmetric, of 8 bits": dynamic
+            and (quanter.bits != 8 or quanter.symmetric),
+        }
+        self._refuse(refusals, quanter, rule)
+        symmetric = usual.symmetric or bool(quanter.symmetric)
+        return Format(quanter.bits, usual.signed, symmetric, dynamic=dynamic)
+
+    def weight_format(self, quanter: QuanterFactory, rule: str) -> Format:
+        asymmetric = quanter.symmetric is False
+        refusals = {
+            "weights have at most 8 bits": quanter.bits > 8,
+            "weights are not dynamic": isinstance(quanter, Dynamic),
+            "weights must be symmetric": asymmetric
+            and (quanter.block_size or not self.asymmetric_weights),
+            "asymmetric weights have one scale a tensor": asymmetric and quanter.per_channel,
+            "blocks are for 4-bit weights": quanter.block_size and quanter.bits != 4,
+        }
+        self._refuse(refusals, quanter, rule)
+        bits = min(quanter.bits, self.weights.bits)
+        symmetric = replace(
+            self.weights,
+            bits=bits,
+            per_channel=quanter.per_channel is not False,
+            block_size=quanter.block_size,
+            pair_safe=self.weights.pair_safe and bits == 8 and not quanter.exact,
+        )
+        return self.as_stored(Format(quanter.bits) if asymmetric else symmetric)
+
+    def as_stored(self, weights: Format) -> Format:
+        """The format with the type that holds its codes in this target's files."""
+        is_packed = weights.bits <= 4 and (self.packs_weights or weights.block_size)
+        return weights.packed() if is_packed else weights
+
+    def _refuse(self, refusals: Mapping[str, object], quanter: QuanterFactory, rule: str) -> None:
+        for why, applies in refusals.items():
+            if applies:
+                raise ConfigError(
+                    f"The target {self.name!r} cannot honour {quanter!r} (rule: {rule}): {why}. "
+                    "Change the quanter or the target."
+                )
+
+
+def kernels_for(operators: str, kernel: Kernel) -> dict[str, Kernel]:
+    return dict.fromkeys(operators.split(), kernel)

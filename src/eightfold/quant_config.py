@@ -1,0 +1,88 @@
+"""`QuantConfig`: the settings, with the methods that need to know frameworks, models and files."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+from eightfold import frontends
+from eightfold.backends import backend_named
+from eightfold.config import toml
+from eightfold.config.resolution import Resolver
+from eightfold.config.rules import Selector
+from eightfold.config.settings import Settings
+from eightfold.errors import ConfigError
+from eightfold.files import PathLike, atomic_write
+from eightfold.frontends import open_float
+
+
+class QuantConfig(Settings):
+    """Says what is quantized, and for which runtime. `None` is float, `AUTO` the target's choice.
+
+    A layer's `activation` quanter is for its inputs. A rule for a layer beats one for its name,
+    then its type, then the rule of the block around it, then the global setting. Within a rank the
+    later call wins.
+
+    Args:
+        activation: The global quanter of activations.
+        weight: The global quanter of weights.
+        target: `onnxruntime`, `onnxruntime-avx2`, `openvino` or `tensorrt`.
+        effort: `fast`, `default` or `high`: how much work goes into accuracy.
+        integer_io: Whether the file takes and gives integer codes instead of floats.
+        float16: Whether what stays float is written as float16, as TensorRT 11 needs.
+        min_weight_elements: Layers with fewer weights stay float, unless a rule names them.
+        calibration_share: The share of the samples, evenly spread, that calibrate. `tune` sets it,
+            so that its config reproduces its result from the same data.
+    """
+
+    @property
+    def default_qat_layer_mapping(self) -> dict[type, type]:
+        """The built-in layer classes whose weights train quantized, and the quantizer they get."""
+        return frontends.KERAS.qat_layer_mapping()
+
+    @property
+    def qat_layer_mappings(self) -> dict[type, type]:
+        return self.default_qat_layer_mapping | self.mappings
+
+    def details(self, model: Any = None) -> str:
+        """The settings and rules; with a model, each layer's setting and the rule that chose it."""
+        if model is None:
+            return str(self)
+        graph = open_float(model)
+        resolver = Resolver(self, graph.scopes)
+        resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
+        lines = {}
+        for chain in graph.layers:
+            layer, resolution = chain[-1], resolver.resolve(chain)
+            lines[layer.path] = (
+                f"{layer.path} ({layer.types[0]}): {resolution.setting}  [{resolution.rule}]"
+            )
+        return "\n".join(lines.values())
+
+    def to_toml(self) -> str:
+        pairs = (map(self._describe, pair) for pair in self.mappings.items())
+        return toml.dumps(self, mappings=[[x.label for x in pair if x] for pair in pairs])
+
+    def save(self, path: PathLike) -> None:
+        """Write the config as TOML."""
+        with atomic_write(path) as draft:
+            draft.write_text(self.to_toml(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a TOML config."""
+        return toml.load(path, cls)
+
+    def _describe(self, item: object) -> Selector | None:
+        return next(filter(None, (each.describe(item) for each in frontends.FRONTENDS)), None)
+
+
+def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> QuantConfig:
+    """A private copy of the config, with the keywords that override it."""
+    if isinstance(config, str | os.PathLike):
+        config = QuantConfig.load(config)
+    if not isinstance(config, QuantConfig | None):
+        raise ConfigError(f"`config` takes a QuantConfig or a path, not {config!r}.")
+    chosen = (config or QuantConfig()).replace(**overrides)
+    backend_named(chosen.target)
+    return chosen

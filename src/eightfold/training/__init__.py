@@ -1,0 +1,1 @@
+"""The parts of quantization-aware training that belong to no framework."""
