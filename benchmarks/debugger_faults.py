@@ -16,8 +16,7 @@ import eightfold as ef
 from eightfold import stages
 from eightfold.analysis.metrics import Fidelity
 from eightfold.analysis.prediction import predictor
-from eightfold.calibration.collect import Watchlist, collect
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset
 from eightfold.frontends import open_float
 from eightfold.graph.session import Session

@@ -73,7 +73,7 @@ def nncf(images, labels) -> dict:
     import nncf
 
     from eightfold.data import Source
-    from eightfold.data.holdout import part_of
+    from eightfold.data.dataset import part_of
     from eightfold.graph.storage import inputs_of, read_onnx
 
     share, inputs = min(0.5, 128 / len(images)), inputs_of(read_onnx(PLANTED))

@@ -30,7 +30,7 @@ def names(items) -> str:
 def page() -> str:
     from eightfold.backends import BACKENDS
     from eightfold.frontends.keras import lowering
-    from eightfold.frontends.keras.qat.quantizers import default_layer_mapping
+    from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
     from eightfold.frontends.keras.registry import LAYERS, OPERATIONS
     from eightfold.placement.operators import OPERATORS
 

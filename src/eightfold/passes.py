@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.config.settings import Settings
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.placement.target import Target

@@ -9,15 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from eightfold import frontends, stages
-from eightfold.analysis.measure import measure, steps_apart
-from eightfold.analysis.verification import Verification
+from eightfold.analysis.verification import Verification, measure, steps_apart
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
-from eightfold.calibration.collect import Watchlist, collect
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
-from eightfold.data.holdout import part_of
+from eightfold.data.dataset import part_of
 from eightfold.errors import DataError, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends import (

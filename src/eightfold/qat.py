@@ -17,4 +17,5 @@ if not TYPE_CHECKING:
     require_keras()
 
 from eightfold.frontends.keras.qat.controls import Freeze, float_layers, freeze, set_enabled
-from eightfold.frontends.keras.qat.quantizers import ActivationQuantizer, WeightQuantizer
+from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
+from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer

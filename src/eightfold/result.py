@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from eightfold.analysis.measure import measure
-from eightfold.analysis.verification import Verification
+from eightfold.analysis.verification import Verification, measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import Dataset, to_numpy

@@ -1,23 +1,50 @@
-"""The stages of post-training quantization, in order, for a model that is already open."""
+"""The stages of post-training quantization, and the passes that each effort runs."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from eightfold.algorithms.efforts import EFFORTS
+from eightfold.algorithms.bias_correction import correct_biases
+from eightfold.algorithms.gptq import gptq
+from eightfold.algorithms.patch_embedding import patches_to_matmul
+from eightfold.algorithms.qparams import scale_activations, scale_weights
+from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
+from eightfold.algorithms.smooth_quant import equalize, smooth_quant
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
-from eightfold.calibration.collect import Watchlist, collect
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.errors import DataError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
-from eightfold.passes import Draft, run_passes
+from eightfold.passes import Draft, Pass, run_passes
 from eightfold.placement.place import place
 from eightfold.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The passes to run, and the statistics that they need beyond the quanters' own."""
+
+    passes: tuple[Pass, ...]
+    moments: bool = False
+    thorough: bool = False
+
+
+_QPARAMS = (scale_activations, scale_weights)
+_BIASES = (correct_biases, patches_to_matmul)
+
+EFFORTS = {
+    "fast": Effort(_QPARAMS),
+    "default": Effort((smooth_quant, *_QPARAMS, search_weight_scales, *_BIASES), moments=True),
+    "high": Effort(
+        (equalize, choose_mse_ranges, *_QPARAMS, search_weight_scales, gptq, *_BIASES),
+        moments=True,
+        thorough=True,
+    ),
+}
 
 
 def quantize_graph(

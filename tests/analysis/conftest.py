@@ -2,10 +2,10 @@ from functools import partial
 
 import pytest
 
-from eightfold.analysis import measure, timing
+from eightfold.analysis import timing, verification
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
     brief = partial(timing.interleaved_medians, seconds=0)
-    monkeypatch.setattr(measure, "interleaved_medians", brief)
+    monkeypatch.setattr(verification, "interleaved_medians", brief)

@@ -10,7 +10,7 @@ import pytest
 from onnxruntime import quantization as peer
 
 import eightfold as ef
-from eightfold.analysis import measure
+from eightfold.analysis import verification
 from eightfold.backends.kernels import cpu_saturates
 from eightfold.graph import session
 from tests.placement import networks
@@ -83,7 +83,7 @@ def test_tensorrts_figures_are_marked_as_a_stand_ins(float16):
 def test_a_slower_file_gets_a_warning(monkeypatch):
     result = ef.quantize(residual_network(), X)
     for times, warns in (([1.0, 1.5], True), ([1.0, 0.5], False)):
-        monkeypatch.setattr(measure, "interleaved_medians", lambda runs, times=times: times)
+        monkeypatch.setattr(verification, "interleaved_medians", lambda runs, times=times: times)
         assert any("slower than float: 1.50" in w for w in result.verify(X).warnings) == warns
 
 

@@ -4,7 +4,6 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from eightfold.graph import codes
 from eightfold.plan import METADATA_KEY, Plan
 from tests.support import (
     Graph,
@@ -74,7 +73,7 @@ def test_the_file_is_a_quarter_of_the_size_and_slabs_do_not_change_it(monkeypatc
     )
     whole = quantized(model, normal(4, 512), effort="fast").model
     assert whole.ByteSize() < 0.26 * model.ByteSize()
-    monkeypatch.setattr(codes, "_SLAB_ELEMENTS", 50_000)
+    monkeypatch.setattr("eightfold.graph.weights._SLAB_ELEMENTS", 50_000)
     assert quantized(model, normal(4, 512), effort="fast").model == whole
 
 

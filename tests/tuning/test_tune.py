@@ -7,7 +7,7 @@ import pytest
 import eightfold as ef
 from eightfold.cli import main
 from eightfold.data import Dataset, Source
-from eightfold.data.holdout import part_of
+from eightfold.data.dataset import part_of
 from eightfold.frontends import open_float
 from eightfold.graph.storage import inputs_of
 from eightfold.tuning import candidates, scoring

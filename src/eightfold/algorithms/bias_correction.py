@@ -9,10 +9,9 @@ import numpy as np
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
-from eightfold.calibration.streaming import Calibration
-from eightfold.graph.codes import row_qparams, slabs
+from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import Editor, Use, constant_of, input_of, operator_of, sole_consumer
-from eightfold.graph.weights import BIAS, Weights, weighted_layers
+from eightfold.graph.weights import BIAS, Weights, row_qparams, slabs, weighted_layers
 from eightfold.passes import Draft
 from eightfold.statistics import Moments
 

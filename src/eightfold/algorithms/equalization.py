@@ -22,7 +22,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.rewriter import Rewriter, derive
 from eightfold.graph.weights import BIAS, Weights
-from eightfold.placement.patterns import NORMALIZATIONS
+from eightfold.placement.operators import NORMALIZATIONS
 
 # f(gain * x) = gain * f(x) for these, and none of them mixes channels.
 _HOMOGENEOUS = ("LeakyRelu", "MaxPool", "Relu")

@@ -14,12 +14,11 @@ import numpy as np
 
 from eightfold.algorithms.bias_correction import bias_slot, mean_output, shift_bias
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
+from eightfold.calibration.collect import Calibration
 from eightfold.calibration.covariance import Covariance, covariances
-from eightfold.calibration.streaming import Calibration
-from eightfold.graph.codes import row_qparams
 from eightfold.graph.editing import Editor
 from eightfold.graph.rewriter import derive
-from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.graph.weights import Weights, row_qparams, weighted_layers
 from eightfold.passes import Draft
 from eightfold.plan import Site
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import is_padded, name_of, operand, sole_consumer
 from eightfold.graph.rewriter import Rewriter
 from eightfold.graph.weights import Weights, weighted_layers
 from eightfold.passes import Draft
-from eightfold.placement.patterns import is_transformer
+from eightfold.placement.operators import is_transformer
 from eightfold.plan import Layer, Origin, Plan, Site
 from eightfold.quanters import Auto
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.errors import ConfigError, ModelError
-from eightfold.graph.codes import slabs
-from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.graph.weights import Weights, slabs, weighted_layers
 from eightfold.passes import Draft
 from eightfold.plan import Plan, Site
 from eightfold.statistics import Statistics

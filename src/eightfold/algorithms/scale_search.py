@@ -8,7 +8,7 @@ import numpy as np
 
 from eightfold import arithmetic
 from eightfold.algorithms.qparams import storable
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of
 from eightfold.graph.weights import Weights, weighted_layers
 from eightfold.passes import Draft

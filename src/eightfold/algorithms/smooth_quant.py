@@ -17,13 +17,13 @@ from eightfold.algorithms.bias_correction import bias_slot
 from eightfold.algorithms.equalization import Upstream, by_input, rescale, upstream_of
 from eightfold.algorithms.noise_model import Channels, Choice, Consumer, Problem, Producer
 from eightfold.arithmetic import Array, peaks
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.rewriter import Rewriter
 from eightfold.graph.weights import Weights, weighted_layers
 from eightfold.passes import Draft
-from eightfold.placement.patterns import is_transformer
+from eightfold.placement.operators import is_transformer
 from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto
 from eightfold.statistics import Extremes, Moments, Statistics

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of, operand, operator_of, rank_of, sole_consumer
 from eightfold.graph.rewriter import Rewriter
 from eightfold.passes import Draft

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import (
     constant_of,
     is_constant,
@@ -21,7 +21,7 @@ from eightfold.graph.editing import (
 from eightfold.graph.rewriter import Rewriter
 from eightfold.graph.weights import Weights
 from eightfold.passes import Draft
-from eightfold.placement.patterns import NORMALIZATIONS
+from eightfold.placement.operators import NORMALIZATIONS
 from eightfold.plan import Layer
 
 _RANK, _TOKENS = 3, 1

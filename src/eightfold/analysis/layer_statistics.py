@@ -23,7 +23,7 @@ from eightfold.analysis.accumulators import (
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.metrics import Fidelity
 from eightfold.analysis.prediction import Predict
-from eightfold.analysis.probes import Probes
+from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from eightfold.analysis.diagnosis import Cause, cause_in_range, cause_in_weights
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.measure import POOR_SQNR
 from eightfold.analysis.sensitivity import Sensitivity
+from eightfold.analysis.verification import POOR_SQNR
 from eightfold.arithmetic import decibels
 from eightfold.config.resolution import Resolver
 from eightfold.config.rules import SingleLayerConfig

@@ -2,8 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.prediction import predictor, shared_inputs
+from eightfold.analysis.timing import interleaved_medians
+from eightfold.backends.base import Artifact
+from eightfold.backends.kernels import cpu_saturates
+from eightfold.data import Batch, Dataset, Source
+from eightfold.errors import listing
+from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.graph.session import Runner
+from eightfold.graph.storage import output_names
+
+_log = logging.getLogger(__name__)
+
+_FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncompiled model.
+POOR_SQNR = 12.0
+POOR_ACCURACY_DROP = 0.02
+_SATURATION_DB = 1.0
 
 
 @dataclass(frozen=True)
@@ -97,3 +121,122 @@ class Verification:
 
     def __str__(self) -> str:
         return "\n".join(f"{heading:<16} {text}" for heading, text in self.rows())
+
+
+def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verification:
+    """Run both models in the artifact's runtime."""
+    runtime, reference = artifact.runtime(), artifact.backend.read(float_model)
+    dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
+    sizes, kernels = (reference.size(), artifact.size()), artifact.kernels()
+    fidelity, saturation = _compare(reference, artifact, dataset)
+    latencies = _latencies(reference, artifact, dataset)
+    reasons = artifact.plan.float_layers if artifact.plan else {}
+    result = Verification(
+        target=artifact.backend.target.name,
+        runtime=runtime,
+        samples=fidelity.samples,
+        sqnr=fidelity.sqnr,
+        output_sqnr={name: distance.sqnr for name, distance in fidelity.outputs.items()},
+        cosine=fidelity.cosine,
+        top1_agreement=fidelity.agreement.value,
+        float_accuracy=fidelity.float_accuracy.value,
+        quantized_accuracy=fidelity.accuracy.value,
+        float_bytes=sizes[0],
+        quantized_bytes=sizes[1],
+        float_latency_ms=latencies[0],
+        quantized_latency_ms=latencies[1],
+        integer_kernels=kernels.integer,
+        float_layers={
+            name: reasons.get(name, "the runtime has no integer kernel for it as it is written")
+            for name in kernels.float_layers
+        },
+        float_products=kernels.float_products,
+        operators=kernels.operators,
+        saturation_db=saturation,
+        violations=artifact.violations(),
+    )
+    warnings = tuple(advice(result, fidelity, artifact))
+    for warning in warnings:
+        _log.warning(warning)
+    return replace(result, warnings=warnings)
+
+
+def steps_apart(trained: Runner, float_model: ir.Model, artifact: Artifact, data: Source) -> float:
+    """How far an artifact is from its QAT model, whose float export is `float_model`.
+
+    It is the root mean square difference in the worst output, in 8-bit steps of its range.
+    """
+    file = predictor(artifact.as_qdq(), artifact.session(), output_names(float_model))
+    worst = 0.0
+    for batch in islice(Dataset(data, shared_inputs(float_model, artifact.as_qdq())), _FEW_BATCHES):
+        for ours, theirs in zip(
+            batch.real_rows(trained.run(batch.feeds)), file(batch), strict=True
+        ):
+            if ours.dtype.kind == "f" and (finite := np.isfinite(ours)).any():
+                step = np.ptp(np.append(ours[finite], 0)) / 255 or 1.0
+                difference = np.sqrt(np.mean(np.square(ours[finite] - theirs[finite], dtype=float)))
+                worst = max(worst, float(difference / step) if np.isfinite(difference) else np.inf)
+    return worst
+
+
+def _compare(reference: Artifact, artifact: Artifact, dataset: Dataset) -> tuple[Fidelity, float]:
+    """The fidelity, and the dB of it that are lost to saturation on this CPU."""
+    names = output_names(reference.as_qdq())
+    expected = predictor(reference.as_qdq(), reference.session())
+
+    def run(session: Runner, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
+        """Also gives the SQNR of the first batches alone."""
+        actual, fidelity, early = predictor(artifact.as_qdq(), session, names), Fidelity(names), 0.0
+        for number, batch in enumerate(batches):
+            fidelity.add(expected(batch), actual(batch), batch.labels)
+            fidelity.samples += batch.size
+            early = fidelity.sqnr if number < _FEW_BATCHES else early
+        return fidelity, early
+
+    fidelity, as_run = run(artifact.session(), dataset.tracked("Verifying"))
+    if artifact.caveat or not cpu_saturates():
+        return fidelity, 0.0
+    _, if_exact = run(artifact.exact_session(), islice(dataset, _FEW_BATCHES))
+    return fidelity, max(if_exact - as_run, 0.0)
+
+
+def _latencies(reference: Artifact, artifact: Artifact, dataset: Dataset) -> list[float]:
+    feeds = next(dataset.rows_of(next(iter(dataset)))).feeds
+
+    def timed(model: Artifact) -> Callable[[], object]:
+        session, encoded = model.session(threads=1), IntegerIO(model.as_qdq()).encode(feeds)
+        return lambda: session.run(encoded)
+
+    return interleaved_medians([timed(reference), timed(artifact)])
+
+
+def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iterator[str]:
+    if artifact.caveat:
+        yield artifact.caveat
+    elif result.latency_ratio > 1:
+        cause = "Some layers run in float" if result.float_layers else "Its layers may be too small"
+        yield (
+            f"The INT8 file is slower than float: {result.latency_ratio:.2f} times its latency. "
+            f"{cause}."
+        )
+    drop = (result.float_accuracy or 0) - (result.quantized_accuracy or 0)
+    if result.sqnr < POOR_SQNR or drop > POOR_ACCURACY_DROP:
+        lost = f", and {100 * drop:.1f} points lost" if drop > 0 else ""
+        yield (
+            f"The INT8 file is much less accurate than float: {result.sqnr:.1f} dB SQNR{lost}. "
+            "`eightfold debug` finds the layer that hurts."
+        )
+    if result.saturation_db > _SATURATION_DB:
+        yield (
+            "This CPU has no VNNI, and the file's products saturate 16 bits on it, which costs "
+            f"{result.saturation_db:.1f} dB. Quantize with 7-bit weights, as the target "
+            "'onnxruntime-avx2' does."
+        )
+    for name, distance in fidelity.outputs.items():
+        if collapsed := distance.collapsed_slices():
+            axis, positions = collapsed
+            yield (
+                f"The output {name!r} has collapsed to a constant at {listing(positions)} of axis "
+                f"{axis}. Values of unlike ranges share a scale there: keep the last layers in "
+                "float."
+            )

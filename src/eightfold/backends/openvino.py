@@ -19,7 +19,7 @@ from eightfold.errors import import_extra
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import Runner, runtime_errors, serialized
-from eightfold.placement.patterns import is_light
+from eightfold.placement.operators import is_light
 from eightfold.placement.target import Target
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")

@@ -15,7 +15,7 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import UNFUSED, Runner, Session
-from eightfold.placement.patterns import is_light
+from eightfold.placement.operators import is_light
 from eightfold.placement.target import Target
 
 _FLOATS = ("FLOAT8E4M3FN", "FLOAT4E2M1")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.calibration.windows import matrix_rows, windows
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph

@@ -17,8 +17,7 @@ from eightfold import __version__
 from eightfold.cli.debug import debug
 from eightfold.cli.demo import demo
 from eightfold.cli.inspect import inspect as inspect_command
-from eightfold.cli.messages import logs_on_stderr, say
-from eightfold.cli.output import Outcome
+from eightfold.cli.output import Outcome, logs_on_stderr, say
 from eightfold.cli.quantize import quantize
 from eightfold.cli.tune import tune
 from eightfold.cli.verify import verify

@@ -7,7 +7,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 import eightfold as ef
-from eightfold.cli import inputs, options
+from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary, table
 
 Quantized = Annotated[
@@ -45,13 +45,13 @@ def debug(
 
     Ranks the layers by their effect on the model's output, and says what mends the worst.
     """
-    inputs.check_outputs([html, csv, save_config], [float_model, quantized, data, config])
+    options.check_outputs([html, csv, save_config], [float_model, quantized, data, config])
     is_configured = config or target or effort or exclude
     debugger = ef.QuantizationDebugger(
-        inputs.load_model(float_model, trust),
-        inputs.open_data(data, resize, mean, std),
-        quantized_model=quantized and inputs.load_model(quantized, trust),
-        config=inputs.open_config(config, target, effort, exclude) if is_configured else None,
+        options.load_model(float_model, trust),
+        options.open_data(data, resize, mean, std),
+        quantized_model=quantized and options.load_model(quantized, trust),
+        config=options.open_config(config, target, effort, exclude) if is_configured else None,
     )
     ranking, verdict = debugger.ranking(), debugger.verdict()
     if html:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import asdict, astuple
 
-from eightfold.cli import inputs, options
+from eightfold.cli import options
 from eightfold.cli.output import Outcome, table
 from eightfold.errors import ConfigError
 
@@ -29,8 +29,8 @@ def inspect(
     """
     from eightfold.inspection import inspect_model
 
-    settings = inputs.open_config(config, target, exclude=exclude)
-    found = inspect_model(inputs.load_model(model, trust), settings)
+    settings = options.open_config(config, target, exclude=exclude)
+    found = inspect_model(options.load_model(model, trust), settings)
     if found.kind != "float" and (
         config or exclude or (target and settings.target != found.target)
     ):

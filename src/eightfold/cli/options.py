@@ -1,9 +1,17 @@
-"""The arguments and options that several commands share. `inputs` opens what they name."""
+"""The arguments and options that several commands share, and how to open what they name."""
 
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+import eightfold as ef
+from eightfold.errors import ConfigError, DataError, OutputError
+from eightfold.files import check_writable
 
 _MODEL_KINDS = "an .onnx file, a .keras file or a SavedModel folder"
 _DATA_KINDS = "a .npy, .npz or .tfrecord file, a folder of those, or a folder of photos"
@@ -57,3 +65,81 @@ Exclude = Annotated[
     list[str] | None,
     Option(metavar="GLOB", help="Keep the layers whose names match in float. Repeatable."),
 ]
+_RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".toml")
+
+
+def load_model(path: Path, trust: bool) -> Any:
+    """A framework's own file, loaded once. Any other path is left for the library to open."""
+    from eightfold.frontends import training_frontend
+
+    return frontend.open(path, trust) if (frontend := training_frontend(path)) else path
+
+
+def open_data(path: Path | None, resize: str | None, mean: str | None, std: str | None) -> Any:
+    """The samples at `path`, or `None` without one."""
+    from eightfold.data import Source
+
+    photo_options: dict[str, Any] = {}
+    if resize is not None:
+        photo_options["resize"] = _size(resize)
+    for name, text in (("mean", mean), ("std", std)):
+        if text is not None:
+            photo_options[name] = _numbers(text, f"--{name}")
+    if not photo_options:
+        return None if path is None else Source.of(path)
+    if path is None or path.is_file():
+        raise DataError(
+            f"--resize, --mean and --std are for a folder of photos, but --data is "
+            f"{path or 'missing'}. Arrays are used as they are."
+        )
+    return Source.of(ef.PhotoFolder(path, **photo_options))
+
+
+def open_config(
+    path: Path | None,
+    target: str | None = None,
+    effort: str | None = None,
+    exclude: Sequence[str] | None = None,
+) -> ef.QuantConfig:
+    from eightfold.quant_config import resolve_config
+
+    config = resolve_config(path, target=target, effort=effort)
+    config.add_name_config(exclude or (), activation=None, weight=None)
+    return config
+
+
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    """Refuse, before any long work, an output that cannot be written or would replace an input."""
+    paths = [path for path in outputs if path]
+    for index, path in enumerate(paths):
+        check_writable(path, *inputs)
+        if any(path.resolve() == other.resolve() for other in paths[:index]):
+            raise OutputError(f"{path} is named for two outputs. Give each its own name.")
+        if path.exists() and path.suffix.lower() not in _RESULT_SUFFIXES:
+            check_writable(path, *(part for given in inputs if given for part in _parts(given)))
+
+
+def _parts(path: Path) -> Iterator[Path]:
+    """The other files that are read with an input: a folder's, or a model's external data."""
+    if path.is_dir():
+        yield from path.rglob("*")
+    elif path.suffix.lower() == ".onnx":
+        from eightfold.frontends.onnx import files_of
+
+        yield from files_of(path)
+
+
+def _size(text: str) -> int | tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:\s*[x, ]\s*(\d+))?", text.strip().lower())
+    if not match:
+        raise ConfigError(f"--resize takes a size such as 256 or 224x224, not {text!r}.")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+def _numbers(text: str, option: str) -> list[float]:
+    try:
+        return [float(word) for word in re.split(r"[,\s]+", text.strip("[]() ,"))]
+    except ValueError:
+        raise ConfigError(
+            f"{option} takes numbers such as 127.5 or 0.485,0.456,0.406, not {text!r}."
+        ) from None

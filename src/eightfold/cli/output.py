@@ -1,9 +1,14 @@
-"""A command's result on stdout, for people or as JSON. Names stay text: never markup or codes."""
+"""Results on stdout, and messages on stderr. Names stay text: never markup or control codes."""
+
+from __future__ import annotations
 
 import json
+import logging
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -11,9 +16,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from eightfold.errors import printable
+from eightfold.errors import EightfoldWarning, printable
 
 _UNLIMITED_WIDTH = 10_000
+_STYLES = {"Error": "bold red", "Missed": "bold red", "Warning": "bold yellow"}
 
 
 @dataclass(frozen=True)
@@ -91,3 +97,43 @@ def _jsonable(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None  # JSON has no infinity or NaN.
     return value if isinstance(value, int | float | None) else str(value)
+
+
+def say(label: str, message: str) -> None:
+    line = Text.assemble((f"{label}: ", _STYLES.get(label, "bold")), paragraph(message))
+    console_on(sys.stderr).print(line, soft_wrap=True)
+
+
+class _OncePerMessage(logging.Handler):
+    """Shows each message once. What dependencies log is noise to most users, so needs `verbose`."""
+
+    def __init__(self, verbose: bool) -> None:
+        super().__init__()
+        self._verbose = verbose
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_ours = record.name.partition(".")[0] == "eightfold"
+        message = record.getMessage()
+        if (is_ours or self._verbose) and message not in self._shown:
+            self._shown.add(message)
+            say(record.levelname.capitalize(), message)
+
+
+@contextmanager
+def logs_on_stderr(verbose: bool) -> Iterator[None]:
+    root, ours = logging.getLogger(), logging.getLogger("eightfold")
+    handler, level, theirs = _OncePerMessage(verbose), ours.level, root.handlers
+
+    def log_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        (ours if issubclass(category, EightfoldWarning) else root).warning("%s", message)
+
+    root.handlers = [handler]  # Some dependencies add a handler of their own on import.
+    ours.setLevel(logging.INFO if verbose else logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = log_warning
+            yield
+    finally:
+        root.handlers = theirs
+        ours.setLevel(level)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import eightfold as ef
-from eightfold.cli import inputs, options
+from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary
 from eightfold.errors import ConfigError, DataError, ModelError
 
@@ -44,12 +44,12 @@ def quantize(
     """
     from eightfold.frontends import is_qat
 
-    inputs.check_outputs([output], [model, data, config, statistics])
-    settings = inputs.open_config(config, target, effort, exclude)
+    options.check_outputs([output], [model, data, config, statistics])
+    settings = options.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
-    samples = inputs.open_data(data, resize, mean, std)
-    opened = inputs.load_model(model, trust)
+    samples = options.open_data(data, resize, mean, std)
+    opened = options.load_model(model, trust)
     if is_qat(opened):
         result = ef.convert(opened)
         is_retargeted = target is not None and settings.target != result.plan.target

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import eightfold as ef
-from eightfold.cli import inputs, options
+from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary, table
 from eightfold.errors import ConfigError
 
@@ -47,15 +47,15 @@ def tune(
     """
     if max_drop is None and min_sqnr is None:
         raise ConfigError("Give a budget: --max-drop if the data has labels, or --min-sqnr.")
-    inputs.check_outputs([output, save_config], [model, data, config])
+    options.check_outputs([output, save_config], [model, data, config])
     result = ef.tune(
-        inputs.load_model(model, trust),
-        inputs.open_data(data, resize, mean, std),
+        options.load_model(model, trust),
+        options.open_data(data, resize, mean, std),
         max_drop=max_drop,
         min_sqnr=min_sqnr,
         max_seconds=max_seconds,
         max_evaluations=max_evaluations,
-        config=inputs.open_config(config, target, effort, exclude),
+        config=options.open_config(config, target, effort, exclude),
     )
     result.save(output)
     if save_config:

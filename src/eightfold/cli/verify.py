@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import eightfold as ef
-from eightfold.cli import inputs, options
+from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary
 from eightfold.errors import DataError, ModelError, listing
 
@@ -61,8 +61,8 @@ def verify(
     Shows fidelity, accuracy if the data has labels, size, latency, and which layers really run on
     integer kernels. A missed threshold gives exit status 1.
     """
-    samples = inputs.open_data(data, resize, mean, std)
-    reference, candidate = (inputs.load_model(path, trust) for path in (float_model, quantized))
+    samples = options.open_data(data, resize, mean, std)
+    reference, candidate = (options.load_model(path, trust) for path in (float_model, quantized))
     result = ef.verify(reference, candidate, samples, target=target)
     thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
     missed = list(thresholds.missed_by(result))

@@ -1,4 +1,4 @@
-"""Binds a source's items to a model's inputs, and checks them."""
+"""Binds a source's items to a model's inputs, checks them, and holds some out."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from eightfold.data.sources import Source
 from eightfold.data.spec import InputSpec, is_structure, to_numpy
 from eightfold.errors import DataError, listing
 from eightfold.progress import track
+
+# Its multiples spread evenly and never repeat, so sorted and alternating classes are parted fairly.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -176,3 +179,20 @@ def _joined(parts: list[Batch], size: int) -> Batch:
     labels = [part.labels for part in parts if part.labels is not None]
     joined = np.concatenate(labels) if len(labels) == len(parts) else None
     return Batch(feeds, sum(part.size for part in parts), joined, parts[0].first_sample)
+
+
+def part_of(source: Source, share: float, held_out: bool = False) -> Source:
+    """An evenly spread `share` of the samples, or with `held_out`, all the others."""
+
+    def read(inputs: Sequence[InputSpec] | None) -> Iterator[Any]:
+        if inputs is None:  # Only the shapes are wanted.
+            yield from source.read(None)
+            return
+        for batch in Dataset(source, inputs):
+            numbers = batch.first_sample + np.arange(batch.size)
+            rows = np.flatnonzero((numbers * _GOLDEN_RATIO % 1 < share) != held_out)
+            if len(rows):
+                feeds = {name: x[rows] if x.ndim else x for name, x in batch.feeds.items()}
+                yield feeds if batch.labels is None else (feeds, batch.labels[rows])
+
+    return source if share == 1 and not held_out else Source(read)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.measure import POOR_SQNR
 from eightfold.analysis.remedies import Finding
+from eightfold.analysis.verification import POOR_SQNR
 from eightfold.backends.kernels import cpu_saturates
 from eightfold.errors import listing
 

@@ -1,4 +1,4 @@
-"""Where each weighted operator keeps its weights, and how they line up with its channels."""
+"""A layer's weights: where they are, how they line up with its channels, and their codes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.graph.editing import (
     constant_of,
@@ -27,6 +28,7 @@ WEIGHT_INPUTS = {**dict.fromkeys(PRODUCTS, 1), "Gather": 0}
 """The operators that can have weights, each with the index of that input."""
 
 _NARROWEST_TABLE = 8  # Narrower rows would cost as much in scales as they save.
+_SLAB_ELEMENTS = 1 << 20
 
 
 def channel_axis(node: ir.Node) -> int:
@@ -114,3 +116,33 @@ def weighted_layers(graph: FloatGraph, plan: Plan) -> Iterator[tuple[Weights, Si
         if (site := plan.weight_site(name_of(node))) and (weights := Weights.of(node)):
             source = plan.site_for((name_of(node), 0), operand(node).name)
             yield weights, site, None if source is site else source
+
+
+def slabs(rows: Array) -> Iterator[slice]:
+    """Cuts the first axis into parts of bounded size."""
+    step = max(1, _SLAB_ELEMENTS * len(rows) // rows.size)
+    return (slice(start, start + step) for start in range(0, len(rows), step))
+
+
+def row_qparams(site: Site, weights: Weights, part: slice = slice(None)) -> tuple[Array, Array]:
+    """A weight site's scale and zero point, shaped to broadcast over `weights.rows()[part]`."""
+    scale, zero_point = site.qparams
+    if size := site.format.block_size:
+        blocks = (scale.T if weights.axis else scale)[part]
+        return np.repeat(blocks, size, 1)[:, : weights.input_channels], np.zeros((1, 1), np.float32)
+    shape = (weights.shape[weights.axis], 1)
+    scale, zero_point = (
+        np.broadcast_to(x.reshape(-1, 1), shape)[part] for x in (scale, zero_point)
+    )
+    return scale, zero_point.astype(np.float32)
+
+
+def code_rows(site: Site, weights: Weights) -> Array:
+    """The codes, laid out as `weights.rows()`."""
+    rows = weights.rows()
+    codes = np.empty_like(rows, site.format.storage)
+    for part in slabs(rows):
+        codes[part] = arithmetic.quantize(
+            rows[part], *row_qparams(site, weights, part), site.format
+        )
+    return codes

@@ -1,7 +1,7 @@
 """Placement: from a graph, a config and a target to a plan.
 
-`regions` chooses the nodes that run in integers, `sites` puts quantizers around them, `sharing`
-ties their scales, and `completion` adds what follows from those and judges each layer.
+`regions` chooses the nodes that run in integers, `sites` puts quantizers around them, and
+`completion` adds what follows from those and judges each layer.
 """
 
 from __future__ import annotations

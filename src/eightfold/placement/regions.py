@@ -17,11 +17,13 @@ from eightfold.config.resolution import Resolution, Resolver
 from eightfold.graph.editing import clamp_bounds, name_of, operator_of, sole_consumer
 from eightfold.graph.folding import rules_allow_merge
 from eightfold.graph.weights import Weights
-from eightfold.placement.operators import Role, activations, operator_for
-from eightfold.placement.patterns import (
+from eightfold.placement.operators import (
+    Role,
+    activations,
     has_plain_operands,
     is_residual,
     normalizes_joined_branches,
+    operator_for,
 )
 from eightfold.placement.target import Target
 from eightfold.quanters import Dynamic

@@ -15,8 +15,7 @@ from eightfold import stages
 from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.layer_statistics import CustomMetrics
 from eightfold.analysis.remedies import Finding
-from eightfold.calibration.collect import Watchlist, collect
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Batch, Dataset, InputSpec, Source
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Session

@@ -8,7 +8,7 @@ from typing import Any
 
 from eightfold.analysis.prediction import require_tensor_output
 from eightfold.data import Dataset, Source
-from eightfold.data.holdout import part_of
+from eightfold.data.dataset import part_of
 from eightfold.data.sources import yields_samples
 from eightfold.errors import ConfigError, DataError
 from eightfold.files import PathLike

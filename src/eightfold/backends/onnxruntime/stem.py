@@ -8,12 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration
 from eightfold.calibration.windows import geometry
-from eightfold.graph.codes import code_rows
 from eightfold.graph.editing import name_of, operand, sole_consumer
 from eightfold.graph.rewriter import Rewriter
-from eightfold.graph.weights import Weights, weighted_layers
+from eightfold.graph.weights import Weights, code_rows, weighted_layers
 from eightfold.passes import Draft
 from eightfold.plan import Layer, Site
 

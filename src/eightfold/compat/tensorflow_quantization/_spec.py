@@ -1,4 +1,4 @@
-"""The spec that tells `quantize_model` which layers to quantize."""
+"""The spec that tells `quantize_model` which layers to quantize, and the error for misuse."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eightfold.compat.tensorflow_quantization._errors import UsageError
+from eightfold.errors import ConfigError
+
+
+class UsageError(ConfigError, AssertionError):
+    """What NVIDIA's toolkit asserts. Unlike an `assert`, it is raised under `python -O` too."""
 
 
 @dataclass

@@ -10,8 +10,7 @@ from typing import Any
 import keras
 
 from eightfold.compat.tensorflow_quantization import quantize_wrappers as wrappers
-from eightfold.compat.tensorflow_quantization._errors import UsageError
-from eightfold.compat.tensorflow_quantization._spec import LayerConfig
+from eightfold.compat.tensorflow_quantization._spec import LayerConfig, UsageError
 from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper
 from eightfold.errors import EightfoldWarning, listing, nearest
 from eightfold.frontends.keras.structure import class_of, is_block, layers_by_path

@@ -8,8 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from eightfold.compat.tensorflow_quantization._errors import UsageError
-from eightfold.compat.tensorflow_quantization._spec import LayerConfig, QuantizationSpec
+from eightfold.compat.tensorflow_quantization._spec import LayerConfig, QuantizationSpec, UsageError
 from eightfold.compat.tensorflow_quantization._translation import add_rules
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.errors import EightfoldWarning

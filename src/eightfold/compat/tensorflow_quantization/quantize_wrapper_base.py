@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import keras
 
-from eightfold.compat.tensorflow_quantization._errors import UsageError
+from eightfold.compat.tensorflow_quantization._spec import UsageError
 
 NO_WEIGHT_LAYERS = {
     *("Add", "AveragePooling2D", "BatchNormalization", "Concatenate"),

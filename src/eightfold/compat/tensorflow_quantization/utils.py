@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import keras
+import onnx_ir as ir
 
-from eightfold.compat.tensorflow_quantization._errors import UsageError
-from eightfold.compat.tensorflow_quantization._export import export
+from eightfold.compat.tensorflow_quantization._spec import UsageError
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import Neighbour
-from eightfold.errors import ModelError, OutputError
+from eightfold.errors import EightfoldWarning, ModelError, OutputError
 from eightfold.files import PathLike, check_writable
-from eightfold.frontends import open_trainable
+from eightfold.frontends import is_qat, open_onnx, open_trainable
+from eightfold.frontends.keras.qat.controls import calibrated_on_noise, is_calibrated
 from eightfold.frontends.keras.structure import LayerUse, calls_in, class_of, layers_by_path
+from eightfold.frontends.onnx import write_in_opset
+from eightfold.pipeline import open_quantized
 
 
 class Folder:
@@ -75,7 +79,7 @@ def convert_saved_model_to_onnx(
     path = Path(saved_model_dir)
     if not path.exists():
         raise ModelError(f"{path} does not exist. Save the model there first.")
-    export(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)
+    _export(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)
 
 
 def convert_keras_model_to_onnx(
@@ -83,7 +87,7 @@ def convert_keras_model_to_onnx(
 ) -> None:
     """Convert a Keras model, float or QAT."""
     check_writable(onnx_model_path)
-    export(open_trainable(keras_model)[1], onnx_model_path, opset)
+    _export(open_trainable(keras_model)[1], onnx_model_path, opset)
 
 
 def find_my_predecessors(model: Any, current_layer_name: str) -> list[Neighbour] | None:
@@ -137,3 +141,40 @@ def _leaves(model: Any, classes: Any) -> Iterable[Any]:
             yield from _leaves(layer, classes)
         elif not wanted or class_of(layer) in wanted:
             yield layer
+
+
+def _export(model: Any, path: PathLike, opset: int) -> None:
+    """`model` is a Keras model, or the path of a SavedModel folder."""
+    if isinstance(model, Path):
+        exported = _from_saved_model(model)
+    elif is_qat(model):
+        exported = open_quantized(_with_ranges(model)).as_qdq()
+    else:
+        exported = open_onnx(model)
+    write_in_opset(exported, path, opset)
+
+
+def _from_saved_model(folder: Path) -> ir.Model:
+    model = open_onnx(folder)
+    if any(node.op_type == "Round" for node in model.graph):
+        _warn(
+            f"{folder} rounds in float. If it holds a QAT model, its quantizers are lost: save "
+            "that as a .keras file, and convert the file."
+        )
+    return model
+
+
+def _with_ranges(model: Any) -> Any:
+    """Scripts convert untrained models to look at their Q/DQ, so noise stands in for data."""
+    if is_calibrated(model):
+        return model
+    _warn(
+        f"The model {model.name!r} has not been trained since `quantize_model`, so the file's "
+        "activation ranges come from random noise. It shows placement and speed, but will not be "
+        "accurate: call `fit` first."
+    )
+    return calibrated_on_noise(model)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, EightfoldWarning, stacklevel=4)

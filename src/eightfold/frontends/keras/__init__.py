@@ -93,6 +93,6 @@ class KerasFrontend(TrainingFrontend):
 
     def qat_layer_mapping(self) -> dict[type, type]:
         require_keras()
-        from eightfold.frontends.keras.qat.quantizers import default_layer_mapping
+        from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
 
         return default_layer_mapping()

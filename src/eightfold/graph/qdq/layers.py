@@ -9,11 +9,10 @@ import onnx_ir as ir
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array, Format
-from eightfold.graph.codes import code_rows
 from eightfold.graph.editing import input_of, name_of, operand
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.writer import Writer
-from eightfold.graph.weights import BIAS, Weights
+from eightfold.graph.weights import BIAS, Weights, code_rows
 from eightfold.plan import Site
 
 _INT32 = Format(32, signed=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,23 +10,20 @@ import keras
 import numpy as np
 
 from eightfold.algorithms.qparams import activation_ranges
-from eightfold.calibration.collect import Watchlist, collect
-from eightfold.calibration.streaming import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset
 from eightfold.frontends.keras import internals
-from eightfold.frontends.keras.qat.markers import Found
+from eightfold.frontends.keras.assembly import Lowered
+from eightfold.frontends.keras.calls import Interceptor, own_call
+from eightfold.frontends.keras.qat.convert import Found
 from eightfold.frontends.keras.qat.model import quantizers_in
-from eightfold.frontends.keras.qat.opaque import with_opaque_outputs
-from eightfold.frontends.keras.qat.quantizers import (
-    ActivationQuantizer,
-    Group,
-    Surroundings,
-    WeightQuantizer,
-)
+from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer, Group
+from eightfold.frontends.keras.qat.quantizers.weights import Surroundings, WeightQuantizer
 from eightfold.frontends.keras.qat.reach import Point, Taps
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.tensor import as_array
-from eightfold.graph.editing import clamp_bounds, sole_consumer
+from eightfold.graph.editing import clamp_bounds, name_of, sole_consumer
+from eightfold.graph.storage import inputs_of
 from eightfold.graph.weights import Weights, weighted_layers
 from eightfold.placement.target import Target
 from eightfold.plan import Plan, Site
@@ -182,3 +180,38 @@ class Connector:
     def _name(self, point: Point) -> str:
         repeat = f"_{point.call.number}" if point.call.number else ""
         return f"{point.call.path or 'model'}{repeat}_{point.name}".translate(_AS_UNDERSCORES)
+
+
+def with_opaque_outputs(dataset: Dataset, lowered: Lowered) -> Dataset:
+    """The graph lacks the layers that could not be traced, so Keras supplies what they return."""
+    tracer = lowered.tracer
+    if not tracer.opaque:
+        return dataset
+    recorder = _Recorder({(opaque.call.operation, opaque.call.number) for opaque in tracer.opaque})
+    recorder.install(tracer.model)
+
+    def batches() -> Iterator[dict[str, Any]]:
+        for batch in dataset:
+            tracer.model(lowered.signature.packed(batch.feeds), training=False)
+            yield batch.feeds | {
+                name_of(tensor.value): as_array(output)
+                for opaque in tracer.opaque
+                for tensor, output in zip(
+                    opaque.outputs,
+                    recorder.outputs[opaque.call.operation, opaque.call.number],
+                    strict=True,
+                )
+            }
+
+    return Dataset(batches, inputs_of(lowered.graph.model))
+
+
+class _Recorder(Interceptor):
+    def __init__(self, calls: set[tuple[Any, int]]) -> None:
+        self.outputs: dict[tuple[Any, int], list[Any]] = {call: [] for call in calls}
+
+    def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
+        outputs = own_call(operation)(*args, **kwargs)
+        if (operation, number) in self.outputs:
+            self.outputs[operation, number] = keras.tree.flatten(outputs)
+        return outputs

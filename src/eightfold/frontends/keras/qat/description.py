@@ -13,7 +13,8 @@ from eightfold.config.settings import Settings
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import Address, walk
-from eightfold.frontends.keras.qat.quantizers import ActivationQuantizer, Group, Surroundings
+from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer, Group
+from eightfold.frontends.keras.qat.quantizers.weights import Surroundings
 from eightfold.frontends.keras.qat.wiring import Replacement, Wiring, make_replacement
 
 

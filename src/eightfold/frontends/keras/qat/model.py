@@ -17,7 +17,8 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import is_intercepted, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel, copy_model
 from eightfold.frontends.keras.qat.description import describe_wiring, rebuild_wiring
-from eightfold.frontends.keras.qat.quantizers import ActivationQuantizer, WeightQuantizer
+from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
+from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.signature import Signature
 

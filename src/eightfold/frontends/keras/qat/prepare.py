@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,18 +10,18 @@ from eightfold.backends import backend_named
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
-from eightfold.errors import ConfigError, ModelError
+from eightfold.errors import ConfigError, EightfoldWarning, ModelError
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.export import build, check_against_keras, has_own_code
 from eightfold.frontends.keras.qat.connector import Connector
-from eightfold.frontends.keras.qat.markers import Found, trace_quantized
+from eightfold.frontends.keras.qat.convert import Found, trace_quantized
 from eightfold.frontends.keras.qat.model import Preparation, QatModel, adopt, refuse_parts
-from eightfold.frontends.keras.qat.opaque import warn_of_opaque_layers
 from eightfold.frontends.keras.qat.reach import Taps
 from eightfold.frontends.keras.qat.wiring import Wiring, make_replacement
 from eightfold.frontends.keras.signature import Signature
+from eightfold.frontends.keras.tracer import export_advice
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.placement.place import place
 
@@ -43,7 +44,7 @@ def prepare(source_model: Any, source: Source | None, config: Settings) -> Any:
         _replace_mapped_layers(model, found.lowered, preparation)
         found = _trace(model, users)
     lowered = found.lowered
-    warn_of_opaque_layers(lowered, preparation)
+    _warn_of_opaque_layers(lowered, preparation)
     if has_own_code(lowered) and not lowered.tracer.opaque:
         check_against_keras(lowered, lowered.graph.model)
 
@@ -98,3 +99,12 @@ def _replace_mapped_layers(model: Any, lowered: Lowered, preparation: Preparatio
     signature = preparation.signature
     wiring.install(model)
     model(signature.packed(signature.random_feeds(next(signature.sample_sizes())[0])))
+
+
+def _warn_of_opaque_layers(lowered: Lowered, preparation: Preparation) -> None:
+    for opaque in lowered.tracer.opaque:
+        if opaque.call.path not in preparation.opaque:
+            preparation.opaque[opaque.call.path] = opaque.reason
+            advice = export_advice(opaque.call, opaque.reason)
+            message = f"A layer trains in float, and `convert` will fail on it. {advice}"
+            warnings.warn(message, EightfoldWarning, stacklevel=5)

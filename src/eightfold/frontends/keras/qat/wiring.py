@@ -15,11 +15,9 @@ from eightfold.backends import backend_named
 from eightfold.config.settings import Settings
 from eightfold.frontends.keras.calls import Interceptor, own_call
 from eightfold.frontends.keras.copying import CopiedWithModel
-from eightfold.frontends.keras.qat.quantizers import (
-    ActivationQuantizer,
-    WeightQuantizer,
-    current_target,
-)
+from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
+from eightfold.frontends.keras.qat.quantizers.base import current_target
+from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer
 from eightfold.frontends.keras.taps import Tap, opened, tapped
 
 _inside_replacement = threading.local()
