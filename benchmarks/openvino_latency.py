@@ -18,7 +18,7 @@ import peers_recipes
 import samples
 
 import eightfold as ef
-from eightfold.analysis.timing import interleaved_medians
+from eightfold.analysis.verification import interleaved_medians
 from eightfold.arithmetic import decibels
 from eightfold.backends.openvino import OpenVinoSession
 from eightfold.graph.storage import read_onnx
@@ -40,7 +40,7 @@ def prepare(name: str, data: Path) -> None:
 
 def measure(name: str, data: Path, seconds: float) -> None:
     files, images = files_of(name, data), samples.photos(data, "test", name, 32)[0]
-    runs = [OpenVinoSession(read_onnx(path), threads=1).run for path in files.values()]
+    runs = [OpenVinoSession(read_onnx(path), threads=1) for path in files.values()]
     outputs = [np.array([run({"input": image[None]})[0] for image in images]) for run in runs]
     times = interleaved_medians([partial(run, {"input": images[:1]}) for run in runs], seconds)
     for tool, time, output in zip(files, times, outputs, strict=True):

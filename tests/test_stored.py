@@ -73,6 +73,23 @@ def test_plan_in_a_file_of_its_own_and_in_the_model(folder, recorded):
         assert each.output_site("relu1").scale == recorded["scale"]
 
 
+def test_a_plan_of_version_1_gets_its_origins_and_types(folder):
+    for name in ("plan-origins.json", "plan-origins-v2.json"):
+        sites = {site.name: site for site in ef.Plan.load(folder / name).sites}
+        assert {name: (site.origin, site.format.type) for name, site in sites.items()} == {
+            "a[input 0]": ("global", "uint8"),
+            "a[input 1]": ("global", "int8"),
+            "b": ("global", "uint8"),
+            "c": ("rule", "uint8"),
+            "c[input 1]": ("constant", "uint8"),
+            "y": ("global", "uint8"),
+            "y[input 1]": ("rule", "int4"),
+        }
+    assert ef.Plan.load(folder / "plan-origins.json") == ef.Plan.load(folder / name)
+    assert ef.Plan.load(folder / "plan-trained.json").is_trained
+    assert not ef.Plan.load(folder / "plan.json").is_trained
+
+
 def test_quantized_file_in_the_debugger(folder, recorded):
     files = folder / "float.onnx", folder / "int8.onnx"
     debugger = ef.QuantizationDebugger(files[0], recorded["x"], quantized_model=files[1])

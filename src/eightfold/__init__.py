@@ -10,37 +10,37 @@ __version__ = "0.1.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from eightfold import qat as qat
-    from eightfold import quanters as quanters
+    from eightfold import qat as qat, quanters as quanters
     from eightfold.analysis.verification import Verification as Verification
     from eightfold.config.rules import SingleLayerConfig as SingleLayerConfig
     from eightfold.data.photos import PhotoFolder as PhotoFolder
-    from eightfold.data.representative import RepresentativeDatasetFile as RepresentativeDatasetFile
     from eightfold.data.representative import (
+        RepresentativeDatasetFile as RepresentativeDatasetFile,
         TfRecordRepresentativeDatasetLoader as TfRecordRepresentativeDatasetLoader,
-    )
-    from eightfold.data.representative import (
         TfRecordRepresentativeDatasetSaver as TfRecordRepresentativeDatasetSaver,
     )
-    from eightfold.debugging import QuantizationDebugger as QuantizationDebugger
-    from eightfold.debugging import QuantizationDebugOptions as QuantizationDebugOptions
-    from eightfold.errors import EightfoldError as EightfoldError
-    from eightfold.errors import EightfoldWarning as EightfoldWarning
+    from eightfold.debugging.debugger import QuantizationDebugger as QuantizationDebugger
+    from eightfold.debugging.options import QuantizationDebugOptions as QuantizationDebugOptions
+    from eightfold.errors import (
+        EightfoldError as EightfoldError,
+        EightfoldWarning as EightfoldWarning,
+    )
     from eightfold.frontends.keras.registry import register_lowering as register_lowering
-    from eightfold.pipeline import collect_statistics as collect_statistics
-    from eightfold.pipeline import convert as convert
-    from eightfold.pipeline import export_float as export_float
-    from eightfold.pipeline import load_qat as load_qat
-    from eightfold.pipeline import prepare_qat as prepare_qat
-    from eightfold.pipeline import quantize as quantize
-    from eightfold.pipeline import verify as verify
+    from eightfold.pipeline import (
+        collect_statistics as collect_statistics,
+        convert as convert,
+        export_float as export_float,
+        load_qat as load_qat,
+        prepare_qat as prepare_qat,
+        quantize as quantize,
+        verify as verify,
+    )
     from eightfold.plan import Plan as Plan
     from eightfold.quant_config import QuantConfig as QuantConfig
     from eightfold.quanters import AUTO as AUTO
     from eightfold.result import QuantizedModel as QuantizedModel
     from eightfold.statistics import Statistics as Statistics
-    from eightfold.tuning import TunedModel as TunedModel
-    from eightfold.tuning import tune as tune
+    from eightfold.tuning.search import TunedModel as TunedModel, tune as tune
 
 # Names load on first use, so that `import eightfold` is instant and needs no Keras.
 _EXPORTS = {
@@ -48,7 +48,8 @@ _EXPORTS = {
     "data.photos": "PhotoFolder",
     "data.representative": "RepresentativeDatasetFile TfRecordRepresentativeDatasetLoader "
     "TfRecordRepresentativeDatasetSaver",
-    "debugging": "QuantizationDebugOptions QuantizationDebugger",
+    "debugging.debugger": "QuantizationDebugger",
+    "debugging.options": "QuantizationDebugOptions",
     "errors": "EightfoldError EightfoldWarning",
     "frontends.keras.registry": "register_lowering",
     "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
@@ -58,7 +59,7 @@ _EXPORTS = {
     "result": "QuantizedModel",
     "analysis.verification": "Verification",
     "statistics": "Statistics",
-    "tuning": "TunedModel tune",
+    "tuning.search": "TunedModel tune",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 _SUBMODULES = ("compat", "qat", "quanters")

@@ -1,7 +1,5 @@
 """What `inspect` shows: a row for each layer of our own files, float models and foreign files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +7,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from eightfold import stages
-from eightfold.backends.kernels import LAYER_OPERATORS, has_weights
+from eightfold.backends.base import LAYER_OPERATORS, has_weights
 from eightfold.backends.onnxruntime import ONNXRUNTIME
 from eightfold.frontends import is_qat, open_float, open_model
 from eightfold.graph.editing import name_of

@@ -1,14 +1,12 @@
 """The public functions that take a model."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from eightfold import frontends, stages
+from eightfold import stages
 from eightfold.analysis.verification import Verification, measure, steps_apart
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
@@ -20,6 +18,7 @@ from eightfold.errors import DataError, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends import (
     is_qat,
+    keras_frontend,
     open_float,
     open_model,
     open_onnx,
@@ -102,7 +101,7 @@ def load_qat(
     safe_mode: bool = True,
 ) -> Any:
     """Load a saved QAT model. The arguments are those of `keras.saving.load_model`."""
-    return frontends.KERAS.load_qat(path, custom_objects, compile, safe_mode)
+    return keras_frontend().load_qat(path, custom_objects, compile, safe_mode)
 
 
 def convert(qat: Any) -> QuantizedModel:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from eightfold.frontends.keras import require_keras
+from eightfold.frontends import keras_frontend
 
 __all__ = [
     "ActivationQuantizer",
@@ -14,8 +14,8 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    require_keras()
+    keras_frontend()  # Chooses a backend, or names the missing extra.
 
-from eightfold.frontends.keras.qat.controls import Freeze, float_layers, freeze, set_enabled
+from eightfold.frontends.keras.qat.model import Freeze, float_layers, freeze, set_enabled
 from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
 from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer

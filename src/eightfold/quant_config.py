@@ -1,11 +1,8 @@
 """`QuantConfig`: the settings, with the methods that need to know frameworks, models and files."""
 
-from __future__ import annotations
-
 import os
 from typing import Any, Self
 
-from eightfold import frontends
 from eightfold.backends import backend_named
 from eightfold.config import toml
 from eightfold.config.resolution import Resolver
@@ -13,7 +10,7 @@ from eightfold.config.rules import Selector
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError
 from eightfold.files import PathLike, atomic_write
-from eightfold.frontends import open_float
+from eightfold.frontends import frontend_for, keras_frontend, open_float
 
 
 class QuantConfig(Settings):
@@ -38,7 +35,7 @@ class QuantConfig(Settings):
     @property
     def default_qat_layer_mapping(self) -> dict[type, type]:
         """The built-in layer classes whose weights train quantized, and the quantizer they get."""
-        return frontends.KERAS.qat_layer_mapping()
+        return keras_frontend().qat_layer_mapping()
 
     @property
     def qat_layer_mappings(self) -> dict[type, type]:
@@ -74,7 +71,7 @@ class QuantConfig(Settings):
         return toml.load(path, cls)
 
     def _describe(self, item: object) -> Selector | None:
-        return next(filter(None, (each.describe(item) for each in frontends.FRONTENDS)), None)
+        return frontend.describe(item) if (frontend := frontend_for(item)) else None
 
 
 def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> QuantConfig:

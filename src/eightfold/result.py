@@ -1,7 +1,5 @@
 """`QuantizedModel`: what `quantize` and `convert` return."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -17,7 +15,7 @@ from eightfold.backends.base import Artifact
 from eightfold.data import Dataset, to_numpy
 from eightfold.files import PathLike, check_writable
 from eightfold.graph.qdq.reader import IntegerIO
-from eightfold.graph.session import Runner
+from eightfold.graph.session import Run
 from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto
 from eightfold.quant_config import QuantConfig
 
@@ -56,7 +54,7 @@ class QuantizedModel:
         dataset = Dataset([batch] if len(specs) == 1 else lambda: iter([batch]), specs)
         results, samples = [], 0
         for part in dataset:
-            results.append(self._session.run(io.encode(part.feeds)))
+            results.append(self._session(io.encode(part.feeds)))
             samples += part.size
         if dataset.fixed_batch_size in (None, samples):
             return results[0]
@@ -67,7 +65,7 @@ class QuantizedModel:
         return measure(self.source, self.artifact, data)
 
     @cached_property
-    def _session(self) -> Runner:
+    def _session(self) -> Run:
         return self.artifact.session_or_simulation()
 
     def __repr__(self) -> str:

@@ -1,7 +1,5 @@
 """The stages of post-training quantization, and the passes that each effort runs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 

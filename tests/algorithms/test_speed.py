@@ -5,7 +5,7 @@ import pytest
 import eightfold as ef
 from eightfold import stages
 from eightfold.arithmetic import LARGEST_PAIR_SUM
-from eightfold.graph.rewriter import METADATA_KEY
+from eightfold.passes import METADATA_KEY
 from tests.algorithms.networks import NORMS, block, replayed, smooth_images, tokens
 from tests.support import Graph, float_kernels, kernels, model_from, normal, run, sqnr
 

@@ -2,10 +2,10 @@ from functools import partial
 
 import pytest
 
-from eightfold.analysis import timing, verification
+from eightfold.analysis import verification
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    brief = partial(timing.interleaved_medians, seconds=0)
+    brief = partial(verification.interleaved_medians, seconds=0)
     monkeypatch.setattr(verification, "interleaved_medians", brief)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import eightfold as ef
+from eightfold.backends.openvino import OpenVinoSession
 from tests.placement import networks
-from tests.support import model_from, normal, residual_network
+from tests.support import model_from, normal, residual_network, run, sqnr
 
 X = normal(16, 3, 16, 16)
 
@@ -62,3 +63,28 @@ def test_nncfs_file_is_measured_in_both_runtimes():
         report = ef.verify(residual_network(), quantized, X, target=target)
         assert report.sqnr > 20 and report.integer_kernels + report.float_kernels == 4
         assert target == "onnxruntime" or (report.integer_kernels, report.violations) == (4, ())
+
+
+@pytest.mark.extras
+def test_tune_predict_and_the_debugger_run_the_file_in_openvino(monkeypatch):
+    """OpenVINO is made to give half of each output, which is 6 dB from float."""
+    own = OpenVinoSession.__call__
+    monkeypatch.setattr(OpenVinoSession, "__call__", lambda *given: [y / 2 for y in own(*given)])
+    model = residual_network()
+    tuned = ef.tune(model, X, min_sqnr=20, target="openvino", max_evaluations=1)
+    debugger = ef.QuantizationDebugger(model, X, quantized_model=tuned.model)
+    debugger.run()
+    assert not tuned.met_budget
+    for measured in (
+        tuned.sqnr,
+        debugger.model_statistics["sqnr"],
+        sqnr(run(model, X), tuned.predict(X)[0]),
+    ):
+        assert measured == pytest.approx(6, abs=0.3)
+    assert debugger.model_statistics["probed_sqnr"] > 30
+
+
+def test_without_openvino_onnx_runtime_stands_in_and_says_so(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert ef.tune(residual_network(), X, min_sqnr=25, target="openvino").met_budget
+    assert "ONNX Runtime stands in" in caplog.text

@@ -11,7 +11,7 @@ from onnxruntime import quantization as peer
 
 import eightfold as ef
 from eightfold.analysis import verification
-from eightfold.backends.kernels import cpu_saturates
+from eightfold.backends.base import cpu_saturates
 from eightfold.graph import session
 from tests.placement import networks
 from tests.support import model_from, normal, residual_network, run, run_all, sqnr

@@ -3,7 +3,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.algorithms.bias_correction import mean_output
-from eightfold.calibration.covariance import Covariance
+from eightfold.algorithms.gptq import Covariance
 from eightfold.frontends import open_float
 from eightfold.graph.weights import Weights
 from tests.support import Graph, model_from, normal, run

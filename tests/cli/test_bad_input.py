@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import eightfold as ef
-from eightfold.graph.qdq import emit
+from eightfold.graph.qdq.emit import emit
 from tests.support import normal, residual_network
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

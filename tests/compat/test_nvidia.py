@@ -13,8 +13,12 @@ from keras import layers
 
 import eightfold as ef
 from eightfold.compat import tensorflow_quantization as tq
-from eightfold.compat.tensorflow_quantization import custom_qdq_cases as cases
-from eightfold.compat.tensorflow_quantization import quantize_wrappers, quantizers, utils
+from eightfold.compat.tensorflow_quantization import (
+    custom_qdq_cases as cases,
+    quantize_wrappers,
+    quantizers,
+    utils,
+)
 from eightfold.compat.tensorflow_quantization.quantize import LayerConfig
 from tests.support import Graph, normal, run_all, sqnr
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import eightfold as ef
@@ -90,3 +91,31 @@ def test_files_as_people_save_them(tmp_path, content):
 def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
     with pytest.raises(ef.EightfoldError, match=f"my cönfig.toml.*{message}"):
         loaded(tmp_path, content)
+
+
+def test_a_users_class_with_one_of_our_names_does_not_replace_ours(tmp_path):
+    class MinMax(quanters.QuanterFactory):
+        pass
+
+    assert type(loaded(tmp_path, TEXT).weight) is quanters.MinMax
+    again = loaded(tmp_path, ef.QuantConfig(MinMax(), quanters.MinMax()).to_toml())
+    assert (type(again.activation), type(again.weight)) == (MinMax, quanters.MinMax)
+
+
+def test_configs_are_compared_by_content_and_not_by_their_text():
+    class Table(quanters.QuanterFactory):
+        def __init__(self, values):
+            super().__init__()
+            vars(self)["values"] = values
+
+    def ruled(layer_type):
+        config = ef.QuantConfig()
+        config.add_type_config(layer_type)
+        return config
+
+    zeros, other = (ef.QuantConfig(Table(np.arange(5000) == at)) for at in (-1, 2500))
+    assert str(zeros) == str(other) and zeros != other
+    assert zeros == ef.QuantConfig(Table(np.zeros(5000, bool)))
+    first, second = (type("Block", (), {}) for _ in range(2))
+    assert ruled(first) == ruled(first) == ruled("Block")
+    assert ruled(first) != ruled(second)

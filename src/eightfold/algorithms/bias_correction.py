@@ -3,8 +3,6 @@
 That cancels the mean error that quantizing the weights adds to each output channel.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from eightfold import arithmetic

@@ -1,7 +1,5 @@
 """The rewrite behind SmoothQuant and equalization: channel gains that their consumers undo."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,8 +18,8 @@ from eightfold.graph.editing import (
     operator_of,
     sole_consumer,
 )
-from eightfold.graph.rewriter import Rewriter, derive
 from eightfold.graph.weights import BIAS, Weights
+from eightfold.passes import Rewriter, derive
 from eightfold.placement.operators import NORMALIZATIONS
 
 # f(gain * x) = gain * f(x) for these, and none of them mixes channels.

@@ -14,8 +14,8 @@ from functools import cached_property
 import numpy as np
 
 from eightfold.arithmetic import Array, Format
-from eightfold.graph.rewriter import recordable
 from eightfold.graph.weights import Weights
+from eightfold.passes import recordable
 from eightfold.statistics import Moments
 
 _STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)

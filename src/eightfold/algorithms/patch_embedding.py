@@ -4,8 +4,6 @@ An integer convolution must quantize its result, but an integer MatMul need not.
 windows do not overlap is a MatMul over patches, on the same codes.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +11,8 @@ import onnx_ir as ir
 
 from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import is_padded, name_of, operand, sole_consumer
-from eightfold.graph.rewriter import Rewriter
 from eightfold.graph.weights import Weights, weighted_layers
-from eightfold.passes import Draft
+from eightfold.passes import Draft, Rewriter
 from eightfold.placement.operators import is_transformer
 from eightfold.plan import Layer, Origin, Plan, Site
 from eightfold.quanters import Auto

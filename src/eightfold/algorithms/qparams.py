@@ -1,7 +1,5 @@
 """From statistics and weights to each site's scale and zero point."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Scale search: tries ranges other than min-max, where the user left the choice to us."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

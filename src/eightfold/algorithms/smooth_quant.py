@@ -4,8 +4,6 @@ Both even out the channels of a layer's input, so that one scale suits them all,
 x @ W = (x * g) @ (W / g). `noise_model` chooses the gains g, and `equalization` writes them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
@@ -20,9 +18,8 @@ from eightfold.arithmetic import Array, peaks
 from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.rewriter import Rewriter
 from eightfold.graph.weights import Weights, weighted_layers
-from eightfold.passes import Draft
+from eightfold.passes import Draft, Rewriter
 from eightfold.placement.operators import is_transformer
 from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto

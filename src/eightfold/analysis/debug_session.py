@@ -10,15 +10,14 @@ import onnx_ir as ir
 from eightfold.analysis.accumulators import WeightStatistics
 from eightfold.analysis.layer_map import LayerMap
 from eightfold.analysis.layer_statistics import CustomMetrics, LayerStatistics
-from eightfold.analysis.metrics import Fidelity
-from eightfold.analysis.prediction import Predict, predictor, shared_inputs
+from eightfold.analysis.metrics import Fidelity, Predict, predictor, shared_inputs
 from eightfold.analysis.reference_model import reference_model
 from eightfold.analysis.remedies import Finding, findings_of
 from eightfold.analysis.sensitivity import measure_sensitivity
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset, Source
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.session import UNFUSED, Runner, Session
+from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.graph.storage import output_names
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ class DebugSession:
         if made_from and artifact.plan and artifact.plan.is_trained:
             # Its codes come from its own trained weights, not from the float model's.
             origin = FloatGraph(made_from, source.scopes, source.layers)
-        self.layer_map = LayerMap(origin, artifact.as_qdq())
+        self.layer_map = LayerMap(origin, artifact)
         self.reference_is_exact, self.notes = True, list[str]()
         if made_from is not source.model:
             self._check_reference(next(dataset.rows_of(next(iter(dataset)))), origin is source)
@@ -62,7 +61,7 @@ class DebugSession:
     def measure(self, metrics: CustomMetrics, whole_batches: bool = False) -> LayerStatistics:
         statistics = LayerStatistics(self.layer_map, metrics)
         exact = None if self.reference_is_exact else self._float_predictor()
-        statistics.run(self.dataset, whole_batches, self.artifact, self._predictor(), exact)
+        statistics.run(self.dataset, whole_batches, self._predictor(), exact)
         return statistics
 
     def rank(
@@ -76,7 +75,7 @@ class DebugSession:
         rows = statistics.kept.rows()[:_KERNEL_SAMPLES]
         expected = list(map(self._float_predictor(), rows))
 
-        def sqnr(session: Runner | None) -> float:
+        def sqnr(session: Run | None) -> float:
             actual, fidelity = self._predictor(session), Fidelity(self._outputs)
             for row, outputs in zip(rows, expected, strict=True):
                 fidelity.add(outputs, actual(row), None)
@@ -84,7 +83,7 @@ class DebugSession:
 
         return sqnr(Session(self.artifact.as_qdq(), settings=UNFUSED, lean=True)) - sqnr(None)
 
-    def _predictor(self, session: Runner | None = None) -> Predict:
+    def _predictor(self, session: Run | None = None) -> Predict:
         """The untouched artifact: by default, in its own runtime."""
         session = session or self.artifact.session_or_simulation(lean=True)
         return predictor(self.artifact.as_qdq(), session, self._outputs)

@@ -1,7 +1,5 @@
 """Says why a range or a layer's weights lose precision, and which change would mend that."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from eightfold.analysis.accumulators import ActivationStatistics, WeightStatistics

@@ -1,20 +1,18 @@
-"""Divides a quantized file into layers, and finds the layer that answers for each rounding."""
-
-from __future__ import annotations
+"""Divides a quantized file into layers, and finds the layer that answers for each quantizer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from eightfold.analysis.metrics import output_order
 from eightfold.analysis.pairing import PairedConstant, Pairing, replay
-from eightfold.analysis.prediction import output_order
+from eightfold.backends.base import Artifact
 from eightfold.errors import ModelError
 from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer, subgraphs_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.qdq.canonical import canonical
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up, pairs_of
-from eightfold.graph.qdq.reader import stored_plan
 from eightfold.graph.storage import output_names
 from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import Role, operator_for
@@ -29,10 +27,10 @@ class QuantizedLayer:
 
     Attributes:
         name: The float model's name for it.
-        result: What the last of `nodes` gives, before any rounding.
-        output: The rounding of `result`, unless that stays float.
-        constants: Its rounded weights, and its rounded or corrected bias.
-        pairs: The roundings that it answers for: those that its rule chose, or else its output's.
+        result: What the last of `nodes` gives, before any quantizer.
+        output: The Q/DQ pair on `result`, unless that stays float.
+        constants: Its quantized weights, and its quantized or corrected bias.
+        pairs: The Q/DQ pairs that it answers for: those that its rule chose, or else its output's.
     """
 
     name: str
@@ -53,16 +51,17 @@ class QuantizedLayer:
 
 
 class LayerMap:
-    """The layers of `quantized`, paired with `source`, the float graph that it was made from.
+    """The layers of `artifact`, paired with `source`, the float graph that it was made from.
 
     Attributes:
         model: The file in canonical form, which all nodes and values here belong to.
-        clamps: The limits of each Relu or Clip that a range has absorbed, by its source.
-        sites: The plan's site for each range, if Eightfold wrote the file.
+        clamps: The limits of each Relu or Clip that a quantizer has absorbed, by its source.
+        sites: The plan's site for each pair, if Eightfold wrote the file.
     """
 
-    def __init__(self, source: FloatGraph, quantized: ir.Model) -> None:
-        self.plan, self.float_graph = stored_plan(quantized), replay(source, quantized)
+    def __init__(self, source: FloatGraph, artifact: Artifact) -> None:
+        self.artifact, quantized = artifact, artifact.as_qdq()
+        self.plan, self.float_graph = artifact.plan, replay(source, quantized)
         self.model = canonical(quantized, self.float_graph.graph)
         graph, order = self.model.graph, output_order(output_names(source.model), self.model)
         graph.outputs[:] = [graph.outputs[index] for index in order]
@@ -108,7 +107,7 @@ class LayerMap:
         return name_of((clamp or node).outputs[0])
 
     def repeats(self, pair: QdqPair) -> bool:
-        """Whether it only restates the grid of values that were moved or clamped, not changed."""
+        """Whether it only restates the qparams of values that were moved or clamped."""
         node = pair.source.producer()
         if node is None or operator_for(node).role not in (Role.PASSES, Role.CLAMPS):
             return False
@@ -209,7 +208,7 @@ class LayerMap:
         return pair in self.sites and self.sites[pair].kind == "input"
 
     def _producer_of(self, pair: QdqPair) -> QuantizedLayer | None:
-        """The layer whose own result this rounds, as far as the layers are known."""
+        """The layer whose own result this quantizes, as far as the layers are known."""
         node = pair.source.producer()
         return None if self.is_input(pair) else self.layer_of.get(node)
 
@@ -218,7 +217,7 @@ class LayerMap:
         return ruled or self._producer_of(pair) or self._first_reader(pair)
 
     def _first_reader(self, pair: QdqPair) -> QuantizedLayer | None:
-        """The first layer after a rounding that computes, rather than only moves data."""
+        """The first layer after a pair that computes, rather than only moves data."""
         waiting, nearest = pair.readers, None
         for node in waiting:
             layer = self.layer_of.get(node)

@@ -1,7 +1,5 @@
 """One streaming pass over the data, which measures every layer and the whole model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,11 +19,9 @@ from eightfold.analysis.accumulators import (
     thinned,
 )
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
-from eightfold.analysis.metrics import Fidelity
-from eightfold.analysis.prediction import Predict
+from eightfold.analysis.metrics import Fidelity, Predict
 from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array
-from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.pairs import QdqPair
@@ -82,16 +78,11 @@ class LayerStatistics:
         self._turn, self._alike = 0, 0.0
 
     def run(
-        self,
-        dataset: Dataset,
-        whole_batches: bool,
-        artifact: Artifact,
-        untouched: Predict,
-        exact: Predict | None,
+        self, dataset: Dataset, whole_batches: bool, untouched: Predict, exact: Predict | None
     ) -> None:
         """`exact` runs the float model, unless the reference model is known to give the same."""
         probes = Probes(self.layer_map)
-        session = artifact.simulate(probes.model, lean=True)
+        session = self.layer_map.artifact.simulate(probes.model, lean=True)
         options = self._options
         needs_whole = whole_batches and (
             options.layer_debug_metrics
@@ -100,7 +91,7 @@ class LayerStatistics:
         )
         for batch in dataset.tracked("Debugging"):
             for row in [batch] if needs_whole else dataset.rows_of(batch):
-                seen = probes.read(session.run(row.feeds))
+                seen = probes.read(session(row.feeds))
                 reference, probed = (
                     row.real_rows(seen[name] for name in names)
                     for names in (probes.exact_outputs, probes.outputs)

@@ -1,7 +1,5 @@
 """Pairs the nodes and constants of a quantized file with their originals in the float model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,11 +8,9 @@ import onnx_ir as ir
 
 from eightfold.algorithms.equalization import rescale
 from eightfold.algorithms.patch_embedding import multiply_patches
-from eightfold.algorithms.softmax import unflatten_softmax
-from eightfold.algorithms.token_slicing import select_token
+from eightfold.algorithms.transformer_speed import select_token, unflatten_softmax
 from eightfold.arithmetic import Array
-from eightfold.backends.onnxruntime.stem import unroll_rows
-from eightfold.backends.onnxruntime.transpose_hoisting import transpose_early
+from eightfold.backends.onnxruntime.rewrites import transpose_early, unroll_rows
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.graph.editing import (
     clamp_bounds,
@@ -27,8 +23,8 @@ from eightfold.graph.editing import (
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up
-from eightfold.graph.rewriter import Rewriter, steps_of
 from eightfold.graph.weights import BIAS, PRODUCTS, channel_axis
+from eightfold.passes import Rewriter, steps_of
 
 # Files hold these names, so they never change.
 _REWRITES: dict[str, Callable[..., object]] = {

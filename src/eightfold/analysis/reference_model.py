@@ -1,7 +1,5 @@
 """The reference model, which is a file without its quantizers, and probes that run the two."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -16,7 +14,7 @@ from eightfold.graph.qdq.pairs import QdqPair, looked_up
 
 
 class ReferenceModel:
-    """A copy of the file to undo roundings in. Call `finish` after the last edit."""
+    """A copy of the file to take quantizers out of. Call `finish` after the last edit."""
 
     def __init__(self, layer_map: LayerMap) -> None:
         self.model = layer_map.model.clone()
@@ -38,7 +36,7 @@ class ReferenceModel:
         return self._nodes[node.name]
 
     def reroute(self, pair: QdqPair, value: ir.Value) -> None:
-        """Have the readers of a range read `value` instead."""
+        """Have the consumers of a Q/DQ pair read `value` instead."""
         for result in pair.results:
             self._replace(result, value)
 
@@ -77,7 +75,7 @@ class LayerProbe:
     """The names of three views of a layer's result.
 
     Attributes:
-        actual: The file's own: codes, if the layer has an output range.
+        actual: The file's own: codes, if the layer has an output quantizer.
         alone: The layer in float, on the inputs that the file gives it.
         exact: The float model's.
     """
@@ -92,8 +90,8 @@ class Probes:
 
     Attributes:
         model: The file, with the float computations beside it and every probe as an output.
-        pairs: For each range, the tensor that holds the values that it is asked to round.
-        exact_outputs: The twin's outputs.
+        pairs: For each Q/DQ pair, the tensor that holds the values that it is given.
+        exact_outputs: The reference model's outputs.
     """
 
     def __init__(self, layer_map: LayerMap) -> None:
@@ -114,7 +112,7 @@ class Probes:
         return dict(zip(map(name_of, self.model.graph.outputs), values, strict=True))
 
     def _adopt(self, reference: ir.Graph) -> list[ir.Value]:
-        """Move the twin's nodes in beside the file's, and return its outputs."""
+        """Move the reference model's nodes in beside the file's, and return its outputs."""
         graph, outputs = self.model.graph, [self._inputs.get(v, v) for v in reference.outputs]
         reference.outputs.clear()
         for theirs, ours in self._inputs.items():

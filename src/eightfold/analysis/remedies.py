@@ -47,7 +47,7 @@ class Finding:
         cause: A short label for the `diagnosis`.
         remedy: In words, the change that `rules` makes.
         rules: The settings that mend it, by layer.
-        float_layers: The layers to keep in float so that none of its roundings is left.
+        float_layers: The layers to keep in float so that none of its quantizers is left.
     """
 
     name: str

@@ -4,8 +4,6 @@ It uses successive halving: every layer is tried on one or two samples, and only
 more.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,9 +13,8 @@ import onnx_ir as ir
 
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.metrics import energies
+from eightfold.analysis.metrics import Predict, energies
 from eightfold.analysis.pairing import PairedConstant
-from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import ReferenceModel
 from eightfold.arithmetic import Array
 from eightfold.data import Batch
@@ -181,7 +178,7 @@ class SwitchedModel:
         return partial(self._run, feeds)
 
     def _run(self, switches: dict[str, Array], batch: Batch) -> list[Array]:
-        return self._session.run(batch.feeds | switches)
+        return self._session(batch.feeds | switches)
 
     def _switch(self, value: ir.Value, pair: QdqPair, flag: ir.Value) -> ir.Value:
         editor, nodes = self._reference.editor, list[ir.Node]()

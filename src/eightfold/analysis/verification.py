@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
@@ -11,15 +13,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity
-from eightfold.analysis.prediction import predictor, shared_inputs
-from eightfold.analysis.timing import interleaved_medians
-from eightfold.backends.base import Artifact
-from eightfold.backends.kernels import cpu_saturates
+from eightfold.analysis.metrics import Fidelity, predictor, shared_inputs
+from eightfold.backends.base import Artifact, cpu_saturates
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import listing
 from eightfold.graph.qdq.reader import IntegerIO
-from eightfold.graph.session import Runner
+from eightfold.graph.session import Run
 from eightfold.graph.storage import output_names
 
 _log = logging.getLogger(__name__)
@@ -28,6 +27,8 @@ _FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncom
 POOR_SQNR = 12.0
 POOR_ACCURACY_DROP = 0.02
 _SATURATION_DB = 1.0
+_FEWEST_ROUNDS = 7
+_MOST_ROUNDS = 1000
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verificatio
             for name in kernels.float_layers
         },
         float_products=kernels.float_products,
-        operators=kernels.operators,
+        operators=dict(sorted(kernels.operators.items())),
         saturation_db=saturation,
         violations=artifact.violations(),
     )
@@ -161,7 +162,7 @@ def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verificatio
     return replace(result, warnings=warnings)
 
 
-def steps_apart(trained: Runner, float_model: ir.Model, artifact: Artifact, data: Source) -> float:
+def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: Source) -> float:
     """How far an artifact is from its QAT model, whose float export is `float_model`.
 
     It is the root mean square difference in the worst output, in 8-bit steps of its range.
@@ -169,9 +170,7 @@ def steps_apart(trained: Runner, float_model: ir.Model, artifact: Artifact, data
     file = predictor(artifact.as_qdq(), artifact.session(), output_names(float_model))
     worst = 0.0
     for batch in islice(Dataset(data, shared_inputs(float_model, artifact.as_qdq())), _FEW_BATCHES):
-        for ours, theirs in zip(
-            batch.real_rows(trained.run(batch.feeds)), file(batch), strict=True
-        ):
+        for ours, theirs in zip(batch.real_rows(trained(batch.feeds)), file(batch), strict=True):
             if ours.dtype.kind == "f" and (finite := np.isfinite(ours)).any():
                 step = np.ptp(np.append(ours[finite], 0)) / 255 or 1.0
                 difference = np.sqrt(np.mean(np.square(ours[finite] - theirs[finite], dtype=float)))
@@ -184,7 +183,7 @@ def _compare(reference: Artifact, artifact: Artifact, dataset: Dataset) -> tuple
     names = output_names(reference.as_qdq())
     expected = predictor(reference.as_qdq(), reference.session())
 
-    def run(session: Runner, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
+    def run(session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
         """Also gives the SQNR of the first batches alone."""
         actual, fidelity, early = predictor(artifact.as_qdq(), session, names), Fidelity(names), 0.0
         for number, batch in enumerate(batches):
@@ -205,7 +204,7 @@ def _latencies(reference: Artifact, artifact: Artifact, dataset: Dataset) -> lis
 
     def timed(model: Artifact) -> Callable[[], object]:
         session, encoded = model.session(threads=1), IntegerIO(model.as_qdq()).encode(feeds)
-        return lambda: session.run(encoded)
+        return lambda: session(encoded)
 
     return interleaved_medians([timed(reference), timed(artifact)])
 
@@ -240,3 +239,19 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
                 f"{axis}. Values of unlike ranges share a scale there: keep the last layers in "
                 "float."
             )
+
+
+def interleaved_medians(runs: Sequence[Callable[[], object]], seconds: float = 1.0) -> list[float]:
+    """The median time of each run in milliseconds, taking turns for about `seconds`."""
+    for run in (*runs, *runs):
+        run()
+    times: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + seconds
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for run, samples in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            samples.append(time.perf_counter() - start)
+    return [1000 * statistics.median(samples) for samples in times]

@@ -1,20 +1,24 @@
-"""What the backends that write Q/DQ ONNX files share."""
+"""What the ONNX backends share: writing Q/DQ, and checking a file against their rules."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.backends.base import Artifact, Backend
-from eightfold.backends.conformance import FileRules, violations
+from eightfold.errors import listing
 from eightfold.files import PathLike
+from eightfold.graph.editing import input_of, name_of, operator_of, sole_consumer
 from eightfold.graph.qdq.emit import emit
-from eightfold.graph.qdq.reader import stored_plan
+from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, stored_plan, stored_source
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.storage import stored_bytes, write_onnx
+from eightfold.graph.weights import PRODUCTS, channel_axis
 from eightfold.passes import Draft
-from eightfold.placement.target import Kernel, kernels_for
+from eightfold.placement.target import Kernel, Target, kernels_for
 
 COMPILER_KERNELS = {
     **kernels_for("BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool", Kernel("none")),
@@ -24,6 +28,8 @@ COMPILER_KERNELS = {
     "AveragePool": Kernel("none", takes=lambda pool: "dilations" not in pool.attributes),
 }
 """For a runtime that compiles the graph, and fuses what lies between a layer and the next Q."""
+_Findings = Iterator[tuple[str, object]]
+"""Rules, each with whether the node breaks it."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,133 @@ class OnnxArtifact(Artifact):
 
     def violations(self) -> tuple[str, ...]:
         return violations(self.model, self.backend.target, self.backend.rules)
+
+
+@dataclass(frozen=True)
+class FileRules:
+    """What a runtime accepts in any tool's file, beyond what its `Target` says.
+
+    Attributes:
+        activation_types: The types that it takes for the codes of activations.
+        stored_types: The types that it takes for the codes of weights and biases.
+        block_bits: The widest weights that can have a scale for each block.
+        refuses: Whether it cannot read a node at all.
+    """
+
+    activation_types: tuple[str, ...]
+    stored_types: tuple[str, ...]
+    block_bits: int = 4
+    refuses: Callable[[ir.Node], bool] = lambda node: False
+
+
+def violations(model: ir.Model, target: Target, rules: FileRules) -> tuple[str, ...]:
+    """A sentence for each rule that the file breaks, with the nodes that break it."""
+    functions = (node for function in model.functions.values() for node in function.all_nodes())
+    culprits: dict[str, list[str]] = {}
+    for node in (*model.graph.all_nodes(), *functions):
+        for rule, is_broken in (
+            (f"{operator_of(node)} is not accepted", rules.refuses(node)),
+            *_qparams(node, target, rules),
+            *_layer(node, target),
+            *_weight_width(node, target),
+        ):
+            if is_broken:
+                culprits.setdefault(rule, []).append(name_of(node))
+    return tuple(f"{rule}: {listing(names, 3)}" for rule, names in culprits.items())
+
+
+def _qparams(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
+    if not (qdq := QdqNode.of(node)):
+        return
+    scale, zero_point, code_type = qdq.scale, qdq.zero_point, qdq.code_type
+    is_activation = qdq.source is None
+    if scale is not None:
+        scale = scale.astype(np.float32)
+        yield "Scales must be positive and finite", not (np.isfinite(scale) & (scale > 0)).all()
+    yield (
+        "Scales must be constants",
+        scale is None and not any(x.dynamic for x in target.activations),
+    )
+    if target.activations[0].symmetric:
+        yield "Zero points must be 0", zero_point is None or zero_point.astype(np.float32).any()
+    if code_type is None:
+        return
+    kind, allowed = (
+        ("Activations", rules.activation_types)
+        if is_activation
+        else ("Biases" if code_type is ir.DataType.INT32 else "Weights", rules.stored_types)
+    )
+    yield f"{kind} cannot be {code_type.name.lower()}", code_type.name not in allowed
+    if qdq.block_size:
+        is_wide = code_type.is_integer() and code_type.bitwidth > rules.block_bits
+        yield f"Blocks are for codes of at most {rules.block_bits} bits", is_wide
+    else:
+        yield "Activations must have one scale", is_activation and qdq.has_many_scales
+
+
+def _layer(node: ir.Node, target: Target) -> _Findings:
+    weights = QdqNode.feeding(input_of(node, 1)) if operator_of(node) in PRODUCTS else None
+    if weights is None or (source := weights.source) is None:
+        return
+    is_direct = weights.node.outputs[0] is node.inputs[1]
+    if is_direct and weights.has_many_scales and not weights.block_size:
+        rank = max(len(source.shape), 2)
+        # A MatMul's matrix may have batch axes before it.
+        wanted = channel_axis(node) + (rank - 2 if node.op_type == "MatMul" else 0)
+        is_astray = weights.axis % rank != wanted
+        yield "Weight scales must lie along the output channels", is_astray
+    is_grouped = node.op_type == "ConvTranspose" and node.attributes.get_int("group", 1) > 1
+    yield "A grouped ConvTranspose must stay float", is_grouped and not target.grouped_transposes
+    needs_output = target.needs_output_site(node)
+    if needs_output and QdqNode.feeding(node.inputs[0]):
+        yield (
+            f"A {node.op_type} runs in float unless a Q reads its output, directly or through a "
+            "Relu that the Q's range makes needless",
+            not _ends_in_codes(node.outputs[0]),
+        )
+
+
+def _weight_width(node: ir.Node, target: Target) -> _Findings:
+    """Unsigned weights and depthwise kernels cannot saturate, so they may use all their bits."""
+    index = 1 if node.op_type in PRODUCTS else INTEGER_LAYERS.get(node.op_type)
+    value = None if index is None or target.weights.bits == 8 else input_of(node, index)
+    stored, groups = stored_source(value), node.attributes.get_int("group", 0)
+    if stored is None or tuple(stored.shape[:2]) == (groups, 1):
+        return
+    qdq, limit = QdqNode.feeding(value), 1 << target.weights.bits - 1
+    if stored.dtype is ir.DataType.INT8:
+        peak = max(int(stored.numpy().max(initial=0)), -int(stored.numpy().min(initial=0)))
+    elif qdq and qdq.code_type is ir.DataType.INT8 and stored.dtype.is_floating_point():
+        peak = _largest_code(stored, qdq)
+    else:
+        return
+    yield f"int8 weights must lie within ±{limit}, or products can saturate 16 bits", peak > limit
+
+
+def _largest_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
+    """For float weights that are rounded when the file is loaded."""
+    magnitudes, scale = np.abs(weights.numpy()), qdq.scale
+    if scale is None or qdq.block_size:
+        return 0
+    if qdq.has_many_scales:
+        magnitudes = np.moveaxis(magnitudes, qdq.axis, -1)
+    return int(np.round(magnitudes / np.maximum(scale, 1e-30)).clip(max=128).max(initial=0))
+
+
+def _ends_in_codes(value: ir.Value) -> bool:
+    clamp = sole_consumer(value)
+    if clamp and clamp.op_type in ("Clip", "Relu"):
+        value = clamp.outputs[0]
+    readers = [QdqNode.of(reader) for reader in value.consumers()]
+    if value.is_graph_output() or not all(readers):
+        return False
+    return operator_of(clamp) != "Relu" or all(_starts_at_zero(q) for q in readers if q)
+
+
+def _starts_at_zero(qdq: QdqNode) -> bool:
+    zero_point, code_type = qdq.zero_point, qdq.code_type
+    return (
+        zero_point is not None
+        and code_type is not None
+        and bool((zero_point == code_type.min).all())
+    )

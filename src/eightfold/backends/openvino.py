@@ -1,24 +1,20 @@
 """The backend for OpenVINO's CPU plugin."""
 
-from __future__ import annotations
-
 import os
+from collections import Counter
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import onnx_ir as ir
 
-from eightfold.algorithms.softmax import unflatten_softmaxes
-from eightfold.algorithms.token_slicing import slice_tokens
+from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
 from eightfold.arithmetic import Array, Format
-from eightfold.backends.conformance import FileRules
-from eightfold.backends.kernels import Kernels, Originals, tally
-from eightfold.backends.onnx_file import COMPILER_KERNELS, OnnxArtifact, OnnxBackend
+from eightfold.backends.base import Kernels, Originals
+from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.errors import import_extra
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.writer import Encoding
-from eightfold.graph.session import Runner, runtime_errors, serialized
+from eightfold.graph.session import Run, runtime_errors, serialized
 from eightfold.placement.operators import is_light
 from eightfold.placement.target import Target
 
@@ -47,7 +43,7 @@ class OpenVinoSession:
         known = {name for port in self._compiled.inputs for name in port.get_names()}
         self._inputs = [name_of(value) for value in model.graph.inputs if value.name in known]
 
-    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         with runtime_errors("OpenVINO cannot run the model on this data"):
             results = self._request.infer({name: feeds[name] for name in self._inputs})
         return [results[port] for port in self._compiled.outputs]
@@ -59,13 +55,10 @@ class OpenVinoSession:
 
 
 class OpenVinoArtifact(OnnxArtifact):
-    def is_runtime_installed(self) -> bool:
-        return find_spec("openvino") is not None
-
     def runtime(self) -> str:
         return f"OpenVINO {_openvino().__version__.partition('-')[0]}"
 
-    def session(self, threads: int = 0, lean: bool = False) -> Runner:
+    def session(self, threads: int = 0, lean: bool = False) -> Run:
         return OpenVinoSession(self.model, threads)
 
     def kernels(self) -> Kernels:
@@ -77,7 +70,7 @@ class OpenVinoArtifact(OnnxArtifact):
             for node in floats
             if node["layerType"] in _WITH_WEIGHTS
         )
-        operators = tally(node["layerType"] for node in nodes if node["layerType"] != "Const")
+        operators = Counter(node["layerType"] for node in nodes if node["layerType"] != "Const")
         return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
 
 

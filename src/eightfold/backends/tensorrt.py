@@ -1,20 +1,18 @@
 """The backend for TensorRT. Its files are checked against its rules, and run in ONNX Runtime."""
 
-from __future__ import annotations
+from collections import Counter
 
 import onnx_ir as ir
 import onnxruntime as ort
 
-from eightfold.algorithms.softmax import unflatten_softmaxes
-from eightfold.algorithms.token_slicing import slice_tokens
+from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
 from eightfold.arithmetic import Format
-from eightfold.backends.conformance import FileRules
-from eightfold.backends.kernels import FLOAT_LAYERS, Kernels, has_weights, tally
-from eightfold.backends.onnx_file import COMPILER_KERNELS, OnnxArtifact, OnnxBackend
+from eightfold.backends.base import FLOAT_LAYERS, Kernels, has_weights
+from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding
-from eightfold.graph.session import UNFUSED, Runner, Session
+from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.placement.operators import is_light
 from eightfold.placement.target import Target
 
@@ -31,7 +29,7 @@ class TensorRtArtifact(OnnxArtifact):
     def runtime(self) -> str:
         return f"ONNX Runtime {ort.__version__} with Q/DQ unfused, not TensorRT"
 
-    def session(self, threads: int = 0, lean: bool = False) -> Runner:
+    def session(self, threads: int = 0, lean: bool = False) -> Run:
         return Session(self.model, threads=threads, settings=UNFUSED, lean=lean)
 
     def kernels(self) -> Kernels:
@@ -40,7 +38,7 @@ class TensorRtArtifact(OnnxArtifact):
         layers = [node for node in nodes if node.op_type in FLOAT_LAYERS]
         floats = [node for node in layers if not all(map(QdqNode.feeding, node.inputs[:2]))]
         names = tuple(name_of(node) for node in floats if has_weights(node))
-        operators = tally(node.op_type for node in nodes)
+        operators = Counter(node.op_type for node in nodes)
         return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
 
 

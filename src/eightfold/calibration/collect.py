@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.calibration.windows import matrix_rows, windows
 from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Session
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import Weights, matrix_rows, windows
 from eightfold.plan import Plan
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
 
@@ -39,7 +38,7 @@ class Calibration:
         session = Session(graph.model, inner) if inner else None
         for batch in self.dataset.tracked(description):
             seen = batch.feeds | dict(
-                zip(inner, session.run(batch.feeds) if session else (), strict=True)
+                zip(inner, session(batch.feeds) if session else (), strict=True)
             )
             real = seen[mask[0]] != 0 if mask else None
             yield batch, {name: _without_padding(seen[name], real) for name in tensors}

@@ -1,7 +1,5 @@
 """The arguments and options that several commands share, and how to open what they name."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -100,7 +98,7 @@ def open_config(
     target: str | None = None,
     effort: str | None = None,
     exclude: Sequence[str] | None = None,
-) -> ef.QuantConfig:
+) -> "ef.QuantConfig":
     from eightfold.quant_config import resolve_config
 
     config = resolve_config(path, target=target, effort=effort)

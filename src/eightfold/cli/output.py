@@ -1,7 +1,5 @@
 """Results on stdout, and messages on stderr. Names stay text: never markup or control codes."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

@@ -1,6 +1,7 @@
 """`eightfold quantize`."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,7 +71,7 @@ def quantize(
                 'config with activation = "Dynamic" or "float" does without.'
             ) from error
 
-    verification = _verified(result, samples, opened if is_qat(opened) else None)
+    verification = samples and _verified(result, samples, opened if is_qat(opened) else None)
     result.save(output)
     document = {"output": output, "target": result.plan.target, "verified": bool(verification)}
     written = f"Wrote {output} for {result.plan.target}."
@@ -83,22 +84,17 @@ def quantize(
 
 def _verified(result: Any, samples: Any, qat: Any) -> Any:
     """A file that cannot be compared with its float model is still worth having, if it loads."""
-    if samples is None:
-        return None
     try:
         return result.verify(samples) if qat is None else ef.verify(qat, result, samples)
     except ModelError as error:
         if _loads(result.artifact.backend.read(result.source)) and not _loads(result.artifact):
-            raise ModelError(
-                f"{error}\nKeep the layer that it names in float with --exclude."
-            ) from error
+            remedy = "Keep the layer that it names in float with --exclude."
+            raise ModelError(f"{error}\n{remedy}") from error
         _log.warning("The file could not be verified. %s", error)
         return None
 
 
 def _loads(artifact: Any) -> bool:
-    try:
-        artifact.session()
-    except ModelError:
-        return False
-    return True
+    with suppress(ModelError):
+        return bool(artifact.session())
+    return False

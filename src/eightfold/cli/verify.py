@@ -1,7 +1,5 @@
 """`eightfold verify`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +78,7 @@ class Thresholds:
     max_latency: float | None = None
     strict: bool = False
 
-    def missed_by(self, result: ef.Verification) -> Iterator[str]:
+    def missed_by(self, result: "ef.Verification") -> Iterator[str]:
         if self.min_sqnr is not None and not result.sqnr >= self.min_sqnr:
             yield f"SQNR is {result.sqnr:.2f} dB, below --min-sqnr {self.min_sqnr:g}."
         if self.max_drop is not None and not (drop := _drop(result)) <= self.max_drop:
@@ -96,7 +94,7 @@ class Thresholds:
             yield f"The file breaks the rules of {result.target}."
 
 
-def _drop(result: ef.Verification) -> float:
+def _drop(result: "ef.Verification") -> float:
     if result.float_accuracy is None or result.quantized_accuracy is None:
         raise DataError(
             "--max-drop needs class labels in the data: a `labels` array in a .npz file, or photos "
@@ -106,7 +104,7 @@ def _drop(result: ef.Verification) -> float:
     return round(result.float_accuracy - result.quantized_accuracy, 12)
 
 
-def _agreement(result: ef.Verification) -> float:
+def _agreement(result: "ef.Verification") -> float:
     if result.top1_agreement is None:
         raise ModelError("--min-agreement needs a model that gives class scores. Use --min-sqnr.")
     return result.top1_agreement

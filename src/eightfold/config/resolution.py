@@ -1,7 +1,5 @@
 """Finds the rule that governs each node."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Rules, and the description of a layer that they are matched against."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """Configs as TOML files, read as people really save them."""
 
-from __future__ import annotations
-
 import codecs
 import inspect
 import sys

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from eightfold.data import array_files
+from eightfold.data.array_files import UnevenArraysError, read_table
 from eightfold.data.photos import PhotoFolder, is_photo
 from eightfold.data.representative import StoredSamples
 from eightfold.data.spec import Inputs
-from eightfold.data.tables import UnevenArraysError, read_table
 from eightfold.data.tfrecord import is_tfrecord
 from eightfold.errors import DataError
 from eightfold.files import read_head

@@ -12,13 +12,12 @@ from typing import Any
 
 from numpy.lib.npyio import NpzFile
 
-from eightfold.data.array_files import inputs_and_labels
+from eightfold.data.array_files import inputs_and_labels, read_table, require_one_input
 from eightfold.data.paths import FromFile, open_files, open_path
 from eightfold.data.photos import PhotoFolder
 from eightfold.data.representative import TfRecordRepresentativeDatasetLoader, path_of
 from eightfold.data.spec import Inputs, is_structure
 from eightfold.data.spool import Spool
-from eightfold.data.tables import read_table, require_one_input
 from eightfold.errors import DataError, listing
 
 _ENDLESS = -1  # What tf.data gives as the cardinality of a dataset that repeats.

@@ -1,7 +1,5 @@
 """`QuantizationDebugger`: TFLite's interface, and the ranking and the report beyond it."""
 
-from __future__ import annotations
-
 import csv
 import html
 import os
@@ -18,8 +16,7 @@ from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset, Source
 from eightfold.data.sources import yields_samples
 from eightfold.debugging.options import QuantizationDebugOptions, configured
-from eightfold.debugging.report import render
-from eightfold.debugging.verdict import Verdict, verdict_on
+from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import ConfigError, DataError, printable
 from eightfold.files import PathLike, atomic_write
 from eightfold.frontends import open_float, training_frontend

@@ -1,7 +1,5 @@
 """TFLite's debugger options, and its denylists as the rules of a config."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

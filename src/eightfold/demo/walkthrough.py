@@ -1,14 +1,12 @@
 """The whole job on one small network: quantize, fine-tune, export and measure."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import eightfold as ef
-from eightfold.analysis.timing import interleaved_medians
+from eightfold.analysis.verification import interleaved_medians
 from eightfold.arithmetic import Array
 from eightfold.demo import assets
 from eightfold.errors import OutputError
@@ -90,10 +88,10 @@ def _first(part: assets.Labelled, share: float) -> assets.Labelled:
 def _fine_tune(qat: Any, images: Array, labels: Array) -> None:
     """One pass. BatchNormalization keeps its statistics, which came from far more images."""
     ef.qat.freeze(qat, ranges=False)
-    qat.compile(
-        {"class_name": "Adam", "config": {"learning_rate": _LEARNING_RATE}},
-        {"class_name": "SparseCategoricalCrossentropy", "config": {"from_logits": True}},
-    )
+    adam: Any = {"module": "keras.optimizers", "class_name": "Adam"}
+    loss: Any = {"module": "keras.losses", "class_name": "SparseCategoricalCrossentropy"}
+    adam["config"], loss["config"] = {"learning_rate": _LEARNING_RATE}, {"from_logits": True}
+    qat.compile_from_config({"optimizer": adam, "loss": loss, "jit_compile": "auto"})
     for start in track(range(0, len(images), _BATCH_SIZE), "Fine-tuning"):
         batch = slice(start, start + _BATCH_SIZE)
         qat.train_on_batch(images[batch], labels[batch])
@@ -120,4 +118,4 @@ def _latencies(models: list[Any], image: Array) -> list[float]:
     """All three take turns, so that their times can be compared."""
     opened = [open_onnx(model) for model in models]
     feeds = {inputs_of(opened[0])[0].name: image}
-    return interleaved_medians([partial(Session(m, threads=1).run, feeds) for m in opened])
+    return interleaved_medians([partial(Session(m, threads=1), feeds) for m in opened])

@@ -2,27 +2,73 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from eightfold.data import Source
-from eightfold.errors import ModelError
+from eightfold.errors import ModelError, import_extra
 from eightfold.frontends.base import Frontend, TrainingFrontend
-from eightfold.frontends.keras import KerasFrontend
 from eightfold.frontends.onnx import OnnxFrontend
-from eightfold.frontends.saved_model import SavedModelFrontend
+from eightfold.frontends.saved_model import SavedModelFrontend, is_saved_model
 from eightfold.graph.float_graph import FloatGraph
 
-KERAS = KerasFrontend()
-FRONTENDS: tuple[Frontend, ...] = (KERAS, SavedModelFrontend(), OnnxFrontend())
+if TYPE_CHECKING:
+    from eightfold.frontends.keras.frontend import KerasFrontend
+
+
+def keras_frontend() -> KerasFrontend:
+    """Choose a backend and import Keras, or name the missing extra."""
+    if "keras" not in sys.modules and not importlib.util.find_spec("tensorflow"):
+        # Keras defaults to TensorFlow, while our extra installs JAX.
+        backend = "jax" if importlib.util.find_spec("jax") else "torch"
+        os.environ.setdefault("KERAS_BACKEND", backend)
+    import_extra("keras", "keras", "A Keras model")
+    from eightfold.frontends.keras.frontend import KerasFrontend
+
+    return KerasFrontend()
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What a front end takes, told without importing its framework.
+
+    It takes the objects and the classes that derive from `package`, and the `paths` that it knows.
+    """
+
+    load: Callable[[], Frontend]
+    package: str = ""
+    paths: Callable[[Path], bool] = lambda path: False
+
+    def accepts(self, item: object) -> bool:
+        if isinstance(item, str | os.PathLike):
+            return self.paths(Path(item))
+        bases = (item if isinstance(item, type) else type(item)).__mro__
+        return any(self.package in x.__module__.partition(".")[0] for x in bases if self.package)
+
+
+REGISTRY = (
+    Registration(keras_frontend, "keras", lambda path: path.suffix.lower() == ".keras"),
+    Registration(SavedModelFrontend, paths=is_saved_model),
+    # Reading ONNX comes last, since it can name every other kind of file.
+    Registration(OnnxFrontend, "onnx", lambda path: True),
+)
+
+
+def frontend_for(item: object) -> Frontend | None:
+    """The front end of a model, a path, a layer or a class."""
+    return next((each.load() for each in REGISTRY if each.accepts(item)), None)
 
 
 def open_model(model: Any, trust: bool = False) -> tuple[Frontend, Any]:
     """The front end that takes `model`, and the model as that has opened it."""
-    if frontend := next((each for each in FRONTENDS if each.accepts(model)), None):
+    if frontend := frontend_for(model):
         return frontend, frontend.open(model, trust)
     is_torch = any(cls.__module__.startswith("torch") for cls in type(model).__mro__)
     hint = " Export a PyTorch model with torch.onnx.export first." if is_torch else ""
@@ -43,8 +89,7 @@ def open_onnx(model: Any, data: Source | None = None) -> ir.Model:
 
 def training_frontend(model: Any) -> TrainingFrontend | None:
     """The front end that takes `model`, if that can train it."""
-    trainers = (each for each in FRONTENDS if isinstance(each, TrainingFrontend))
-    return next((each for each in trainers if each.accepts(model)), None)
+    return frontend if isinstance(frontend := frontend_for(model), TrainingFrontend) else None
 
 
 def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:

@@ -1,7 +1,5 @@
 """The front end for ONNX files and protos."""
 
-from __future__ import annotations
-
 import logging
 import os
 from pathlib import Path
@@ -16,7 +14,7 @@ from eightfold.errors import ModelError
 from eightfold.files import PathLike
 from eightfold.frontends.base import Frontend
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.session import Runner, Session
+from eightfold.graph.session import Run, Session
 from eightfold.graph.simplify import normalize
 from eightfold.graph.storage import (
     LARGEST_SINGLE_FILE,
@@ -31,11 +29,9 @@ _log = logging.getLogger(__name__)
 
 
 class OnnxFrontend(Frontend):
-    def accepts(self, model: object) -> bool:
-        """It takes any path, since `read_onnx` can name every other kind of file."""
-        return isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike)
-
     def open(self, model: Any, trust: bool = False) -> ir.Model:
+        if not isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike):
+            raise ModelError(f"Expected a whole onnx.ModelProto, not a {type(model).__name__}.")
         return model if isinstance(model, ir.Model) else read_onnx(model)
 
     def to_onnx(self, model: ir.Model, data: Source | None) -> ir.Model:
@@ -50,7 +46,7 @@ class OnnxFrontend(Frontend):
         graph.layers += [chain for name, chain in before.scopes.items() if name not in graph.scopes]
         return graph
 
-    def run(self, model: ir.Model, data: Source | None) -> Runner:
+    def run(self, model: ir.Model, data: Source | None) -> Run:
         return Session(model, lean=True)
 
     def describe(self, item: Any) -> Selector | None:

@@ -1,10 +1,7 @@
 """The front end for TensorFlow's SavedModels, through tf2onnx."""
 
-from __future__ import annotations
-
 import importlib
 import logging
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,7 +28,7 @@ _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # tf2onnx names a node that it adds after the operation that called for it: `dense/MatMul_Gemm__7`.
 _NEW_NODE_SUFFIX = re.compile(r"(_[A-Z][A-Za-z]*)?__\d+$")
 _REMEDIES = {
-    "XlaCallModule": "It was exported from JAX. Pass the Keras model or its .keras file instead.",
+    "XlaCallModule": "It was exported from JAX. Pass the Keras model or its .keras file instead."
 }
 
 
@@ -55,13 +52,13 @@ class OnnxSignature:
         return [name_of(value) for value in self.model.graph.outputs]
 
 
+def is_saved_model(path: Path) -> bool:
+    """Whether `path` can only be meant as a SavedModel: a folder, or the graph file inside one."""
+    return path.is_dir() or path.name in _GRAPH_FILES
+
+
 class SavedModelFrontend(OnnxFrontend):
     """It opens the serving signature as ONNX."""
-
-    def accepts(self, model: object) -> bool:
-        """Any folder, or the graph file inside one, can only be meant as a SavedModel."""
-        path = Path(model) if isinstance(model, str | os.PathLike) else None
-        return path is not None and (path.is_dir() or path.name in _GRAPH_FILES)
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
         return SavedModel(model).convert().model

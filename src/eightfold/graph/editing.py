@@ -1,8 +1,7 @@
 """Small questions about an `onnx_ir` graph, and small edits to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,9 +106,7 @@ def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
-def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    outputs = (value for node in graph for value in node.outputs)
-    return {v.name: v for v in (*graph.inputs, *graph.initializers.values(), *outputs) if v.name}
+values_by_name = partial(ir.convenience.create_value_mapping, include_subgraphs=False)
 
 
 class Names:

@@ -4,8 +4,6 @@ The stock rewrite rules rename the nodes that they touch and cannot be vetoed fo
 These keep every name, ask the config first, and record each fold for the plan and for training.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,14 +1,11 @@
 """Runs in-memory graphs in ONNX Runtime, which evaluates the float model for every backend."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -27,10 +24,8 @@ UNFUSED = {"session.disable_quant_qdq": "1"}
 """The settings that run Q and DQ as they are written, with float kernels between them."""
 
 
-class Runner(Protocol):
-    """A model that is loaded in some runtime or framework."""
-
-    def run(self, feeds: Mapping[str, Array]) -> list[Array]: ...
+Run = Callable[[Mapping[str, Array]], list[Array]]
+"""A model that is loaded in some runtime or framework: from feeds to outputs."""
 
 
 class Session:
@@ -81,7 +76,7 @@ class Session:
         with runtime_errors("ONNX Runtime cannot load the model"):
             self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
-    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         with runtime_errors("ONNX Runtime cannot run the model on this data"):
             return list(self._session.run(self.outputs, feeds))
 

@@ -1,7 +1,5 @@
 """Reading and writing ONNX files, large ones included."""
 
-from __future__ import annotations
-
 import copy
 import zipfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """How each ONNX operator behaves under quantization on any target, alone and in small patterns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from enum import Enum

@@ -5,8 +5,6 @@ inputs are integers anyway, and something after it wants integers. That keeps ma
 residual stream and a detector's decoding in float without recognising any of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

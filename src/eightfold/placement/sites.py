@@ -1,7 +1,5 @@
 """Turns the integer regions into sites, and groups those that must share one scale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple

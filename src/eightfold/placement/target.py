@@ -1,7 +1,5 @@
 """`Target`: what a runtime runs in integers, as the table that placement reads."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -24,14 +22,12 @@ class Kernel:
         output: Whether its result needs a quantizer of its own, which all its consumers read.
             With `none`, Q/DQ goes on inputs only, and the runtime fuses what lies between.
         scale: Its result has its `own` scale, that of its `input`, or a fixed range.
-        bits: The widest activations that it takes.
         fuses_branch: Whether one input may come unquantized from the layer that it is fused into.
         takes: Whether it covers a node's settings.
     """
 
     output: Literal["required", "optional", "none"]
     scale: Literal["own", "input"] | Range = "own"
-    bits: int = 8
     fuses_branch: bool = False
     takes: Callable[[ir.Node], object] = lambda node: True
 

@@ -4,18 +4,21 @@ To write your own, subclass `QuanterFactory` and override `choose_range`.
 """
 
 from eightfold.quanters.base import QuanterFactory
-from eightfold.quanters.extremes import (
+from eightfold.quanters.observers import (
     AUTO,
+    MSE,
     AbsmaxObserver,
     Auto,
     AverageMinMax,
     Dynamic,
+    Entropy,
     FakeQuanterWithAbsMaxObserver,
     FixedRange,
+    LearnedStep,
     MinMax,
     MovingAverage,
+    Percentile,
 )
-from eightfold.quanters.histograms import MSE, Entropy, LearnedStep, Percentile
 
 __all__ = [
     "AUTO",

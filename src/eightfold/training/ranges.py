@@ -1,7 +1,5 @@
 """How training chooses and moves ranges. `xp` is NumPy, or a framework's namespace like it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From a trained model's quantizers back to a plan."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +17,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.weights import Weights
 from eightfold.passes import Draft
-from eightfold.placement.completion import complete
+from eightfold.placement.place import complete
 from eightfold.placement.target import Target
 from eightfold.plan import Origin, Site
 

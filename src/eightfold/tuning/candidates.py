@@ -1,7 +1,5 @@
 """Makes the quantized model for any config from one calibration, and ranks its layers."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from collections import Counter, defaultdict
@@ -91,7 +89,7 @@ def float_costs(graph: FloatGraph, batch: Batch) -> Counter[str]:
     with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
         session = Session(graph.model, threads=1, profile=Path(folder, "profile"))
         for _ in range(_RUNS):
-            session.run(batch.feeds)
+            session(batch.feeds)
         # The runtime writes node names into its JSON unescaped.
         lines = session.end_profile().splitlines()
     times: dict[str, list[int]] = defaultdict(list)

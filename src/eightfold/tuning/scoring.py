@@ -1,7 +1,5 @@
 """The budget and the limits of a search, and the scores that are held against them."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -11,8 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity, Share, correct
-from eightfold.analysis.prediction import Predict, predictor
+from eightfold.analysis.metrics import Fidelity, Predict, Share, correct, predictor
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset

@@ -5,8 +5,7 @@ import math
 import keras
 import numpy as np
 import pytest
-from keras import layers as L
-from keras import ops
+from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.frontends.keras.registry import LAYERS

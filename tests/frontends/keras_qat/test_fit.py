@@ -7,8 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from keras import layers as L
-from keras import ops
+from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.quanters import FakeQuanterWithAbsMaxObserver, LearnedStep, MinMax
@@ -107,7 +106,7 @@ def test_ranges_are_moving_averages_and_stand_still_outside_training():
 @pytest.mark.parametrize("run", [0, 1])
 def test_paddles_quanter_tracks_paddles_scales(run):
     golden = json.loads(
-        Path(__file__, "../../golden/paddle_absmax_moving.json").resolve().read_text()
+        Path(__file__, "../../../golden/paddle_absmax_moving.json").resolve().read_text()
     )["runs"][run]
     quanter = FakeQuanterWithAbsMaxObserver(golden["moving_rate"], golden["bit_length"])
     qat = ef.prepare_qat(

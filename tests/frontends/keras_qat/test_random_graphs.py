@@ -3,8 +3,7 @@
 import random
 
 import pytest
-from keras import layers as L
-from keras import ops
+from keras import layers as L, ops
 
 import eightfold as ef
 from tests.keras_support import assert_exports_exactly, assert_ships_as_trained, functional

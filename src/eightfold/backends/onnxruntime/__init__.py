@@ -1,35 +1,24 @@
 """The backend for ONNX Runtime's CPU provider."""
 
-from __future__ import annotations
-
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
 
-from eightfold.algorithms.softmax import unflatten_softmaxes
-from eightfold.algorithms.token_slicing import slice_tokens
+from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
 from eightfold.arithmetic import Format
-from eightfold.backends.conformance import FileRules
-from eightfold.backends.kernels import (
-    FLOAT_LAYERS,
-    Kernels,
-    Originals,
-    clues_of,
-    has_weights,
-    tally,
-)
-from eightfold.backends.onnx_file import OnnxArtifact, OnnxBackend
-from eightfold.backends.onnxruntime.stem import unroll_stems
-from eightfold.backends.onnxruntime.transpose_hoisting import hoist_transposes
+from eightfold.backends.base import FLOAT_LAYERS, Kernels, Originals, clues_of, has_weights
+from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
+from eightfold.backends.onnxruntime.rewrites import hoist_transposes, unroll_stems
 from eightfold.errors import ModelError
 from eightfold.graph.editing import operand, rank_of
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.reader import INTEGER_LAYERS
 from eightfold.graph.qdq.writer import Encoding
-from eightfold.graph.session import Runner, Session
+from eightfold.graph.session import Run, Session
 from eightfold.placement.target import Kernel, Target, kernels_for
 
 
@@ -37,13 +26,13 @@ class OnnxRuntimeArtifact(OnnxArtifact):
     def runtime(self) -> str:
         return f"ONNX Runtime {ort.__version__}"
 
-    def session(self, threads: int = 0, lean: bool = False) -> Runner:
+    def session(self, threads: int = 0, lean: bool = False) -> Run:
         return Session(self.model, threads=threads, lean=lean)
 
-    def simulate(self, model: ir.Model, lean: bool = False) -> Runner:
+    def simulate(self, model: ir.Model, lean: bool = False) -> Run:
         return Session(model, lean=lean)
 
-    def exact_session(self) -> Runner:
+    def exact_session(self) -> Run:
         try:
             return Session(self.model, settings={"session.x64quantprecision": "1"})
         except ModelError:  # That mode cannot load tied weights.
@@ -61,10 +50,9 @@ class OnnxRuntimeArtifact(OnnxArtifact):
             for node in floats
             if has_weights(node)
         ]
-        integer = sum(node.op_type in INTEGER_LAYERS for node in nodes)
-        return Kernels(
-            integer, tuple(names), len(floats) - len(names), tally(n.op_type for n in nodes)
-        )
+        operators = Counter(node.op_type for node in nodes)
+        integer = sum(operators[name] for name in INTEGER_LAYERS)
+        return Kernels(integer, tuple(names), len(floats) - len(names), operators)
 
 
 def _is_plain_average(pool: ir.Node) -> bool:

@@ -5,10 +5,10 @@ The `G_*` settings are read when `quantize_model` is called.
 
 from typing import TYPE_CHECKING
 
-from eightfold.frontends.keras import require_keras
+from eightfold.frontends import keras_frontend
 
 if not TYPE_CHECKING:
-    require_keras()
+    keras_frontend()  # Chooses a backend, or names the missing extra.
 
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec, quantize_model

@@ -1,7 +1,5 @@
 """The spec that tells `quantize_model` which layers to quantize, and the error for misuse."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

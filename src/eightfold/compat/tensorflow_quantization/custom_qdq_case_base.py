@@ -1,7 +1,5 @@
 """The base of the cases that add to a model's quantization spec."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from eightfold.compat.tensorflow_quantization._spec import QuantizationSpec

@@ -1,7 +1,5 @@
 """The cases that NVIDIA ships. They leave alone any layer that the user's spec names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 

@@ -1,25 +1,34 @@
-"""`quantize_model`, and the spec that tells it which layers to quantize."""
-
-from __future__ import annotations
+"""`quantize_model`: turns a spec and the wrapper classes into the rules of a `QuantConfig`."""
 
 import copy
+import logging
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import keras
+
+from eightfold.compat.tensorflow_quantization import quantize_wrappers as wrappers
 from eightfold.compat.tensorflow_quantization._spec import LayerConfig, QuantizationSpec, UsageError
-from eightfold.compat.tensorflow_quantization._translation import add_rules
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
-from eightfold.errors import EightfoldWarning
+from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper
+from eightfold.errors import EightfoldWarning, listing, nearest
 from eightfold.frontends import open_trainable
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.frontends.keras.structure import calls_in
+from eightfold.frontends.keras.structure import calls_in, class_of, is_block, layers_by_path
 from eightfold.pipeline import prepare_qat
 from eightfold.quant_config import QuantConfig
-from eightfold.quanters import Auto
+from eightfold.quanters import Auto, QuanterFactory
 
 __all__ = ["LayerConfig", "QuantizationSpec", "quantize_model"]
+_log = logging.getLogger(__name__)
+
+_SUFFIX = "QuantizeWrapper"
+_WEIGHTLESS = (
+    wrappers.NonWeightedBaseQuantizeWrapper,
+    wrappers.NonWeightedBaseQuantizeWrapperForMultipleInputs,
+)
 
 
 def quantize_model(
@@ -85,3 +94,124 @@ def _quanter() -> Auto:
         message = "G_SYMMETRIC=False has no effect: TensorRT takes symmetric ranges only."
         warnings.warn(message, EightfoldWarning, stacklevel=3)
     return Auto(bits=settings.G_NUM_BITS)
+
+
+def add_rules(
+    config: QuantConfig,
+    model: Any,
+    entries: Sequence[LayerConfig],
+    quanter: QuanterFactory,
+    defaults: bool,
+) -> bool:
+    """Add a rule for each layer that gets a quantizer, and say whether any does."""
+    layers, registered = layers_by_path(model), _registered_wrappers()
+    by_class, by_layer = _class_entries(entries, registered), _layer_entries(entries, layers)
+    has_rules, left_out = False, []
+    for path, layer in layers.items():
+        kind = class_of(layer)
+        entry, wrapper = by_layer.get(id(layer)) or by_class.get(kind), registered.get(kind)
+        is_default = defaults and kind not in wrappers.DISABLED_LAYER_QUANTIZATION_DEFAULT
+        # A block may hold a layer that it never calls, which Keras leaves unbuilt.
+        if wrapper and (entry or is_default) and layer.built:
+            has_rules |= _add_rule(config, layer, wrapper, entry or LayerConfig(), quanter)
+        elif entry and (entry.quantize_input or entry.quantize_weight):
+            _warn(f"The layer {path!r} stays float, as there is no {kind}{_SUFFIX}.", depth=4)
+        elif is_default and not entry and _has_kernel(layer):
+            left_out.append(path)
+    if left_out:
+        _log.warning(
+            "NVIDIA's recipe leaves these layers in float: %s. Define a <Class>%s for each of "
+            "their classes, or use eightfold.prepare_qat.",
+            listing(left_out),
+            _SUFFIX,
+        )
+    return has_rules
+
+
+def _add_rule(
+    config: QuantConfig, layer: Any, wrapper: type, entry: LayerConfig, quanter: QuanterFactory
+) -> bool:
+    _warn_of_own_code(wrapper)
+    inputs = _picked_inputs(entry, layer)
+    activation = quanter if entry.quantize_input and inputs != [] else None
+    weight = quanter if entry.quantize_weight and not issubclass(wrapper, _WEIGHTLESS) else None
+    if activation or weight:
+        config.add_layer_config(layer, activation, weight, inputs=inputs if activation else None)
+    return bool(activation or weight)
+
+
+def _has_kernel(layer: Any) -> bool:
+    return not is_block(layer) and any(weight.ndim > 1 for weight in layer.trainable_weights)
+
+
+def _registered_wrappers() -> dict[str, type]:
+    """By layer class. A wrapper may be named after one of Keras's aliases, such as MaxPool2D."""
+    registered: dict[str, type] = {}
+    for name, wrapper in BaseQuantizeWrapper.CHILD_WRAPPERS.items():
+        if name.endswith(_SUFFIX) and not name.endswith(f"Base{_SUFFIX}"):
+            kind = name.removesuffix(_SUFFIX)
+            registered[kind] = registered[_real_name(kind)] = wrapper
+    return registered
+
+
+def _real_name(kind: str) -> str:
+    return str(getattr(getattr(keras.layers, kind, None), "__name__", kind))
+
+
+def _class_entries(
+    entries: Sequence[LayerConfig], registered: Mapping[str, type]
+) -> dict[str, LayerConfig]:
+    found = {}
+    for entry in (entry for entry in entries if entry.is_keras_class):
+        kind = str(entry.name)
+        if kind not in registered:
+            raise UsageError(
+                f"The class {kind!r} cannot be quantized until a {kind}{_SUFFIX} is defined. "
+                f"{nearest(kind, registered)}"
+            )
+        found[_real_name(kind)] = entry
+    return found
+
+
+def _layer_entries(
+    entries: Sequence[LayerConfig], layers: Mapping[str, Any]
+) -> dict[int, LayerConfig]:
+    """By the layer's `id`. A name that is no path picks the layers so named in nested models."""
+    found: dict[int, LayerConfig] = {}
+    for entry in (entry for entry in entries if not entry.is_keras_class):
+        name = str(entry.name)
+        named = [layers[name]] if name in layers else [x for x in layers.values() if x.name == name]
+        if not named:
+            hint = nearest(name, layers)
+            _warn(f"The model has no layer {name!r}, so its entry is ignored. {hint}", depth=5)
+        found |= {id(layer): entry for layer in named}
+    return found
+
+
+def _picked_inputs(entry: LayerConfig, layer: Any) -> list[int] | None:
+    """`None` means all. Only a layer that takes a list has inputs to choose from."""
+    given = getattr(layer, "input", None)
+    if entry.quantization_index is None or not isinstance(given, list | tuple):
+        return None
+    picked = keras.tree.flatten(entry.quantization_index)
+    if beyond := [index for index in picked if index not in range(len(given))]:
+        _warn(
+            f"The layer {layer.name!r} has {len(given)} inputs, so the quantization_index "
+            f"{beyond} is out of range, and ignored.",
+            depth=6,
+        )
+    return [int(index) for index in picked if index not in beyond]
+
+
+def _warn_of_own_code(wrapper: type) -> None:
+    call = getattr(wrapper, "call", None)
+    if call and not set(call.__code__.co_names) <= {"super", "call", wrapper.__name__}:
+        _warn(
+            f"{wrapper.__name__}.call is not run: the class only turns quantization on. To train "
+            "through your own code, use QuantConfig.add_qat_layer_mapping.",
+            depth=6,
+        )
+
+
+def _warn(message: str, depth: int) -> None:
+    warnings.warn(message, EightfoldWarning, stacklevel=depth)

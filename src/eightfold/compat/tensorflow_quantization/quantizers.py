@@ -1,7 +1,5 @@
 """NVIDIA's fake quantization of one tensor, on Eightfold's arithmetic."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras import ops

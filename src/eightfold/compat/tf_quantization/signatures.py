@@ -1,7 +1,5 @@
 """`quantize_saved_model`: one INT8 ONNX file for each signature of a SavedModel."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import weakref
@@ -15,8 +13,7 @@ import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.compat.tf_quantization import translation
-from eightfold.compat.tf_quantization.messages import converted
-from eightfold.compat.tf_quantization.options import QuantizationOptions
+from eightfold.compat.tf_quantization.options import QuantizationOptions, converted
 from eightfold.data import Source
 from eightfold.errors import ConfigError, DataError, OutputError, listing
 from eightfold.files import PathLike, atomic_write, check_writable

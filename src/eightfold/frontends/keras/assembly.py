@@ -1,7 +1,5 @@
 """Turns a finished trace into a named graph, and says where each tap lies in it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,21 +1,32 @@
-"""Walks a model's layers, and intercepts their calls."""
+"""Walks a model's layers, intercepts their calls, and opens taps on the tensors in a call.
 
-from __future__ import annotations
+A tap sees a tensor on its way and returns what goes on in its place. Tracing uses taps to learn
+which tensors training can reach; training puts quantizers on them.
+"""
 
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+
+import keras
+from keras import activations, layers, ops
 
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.copying import CopiedWithModel
 
 Address = tuple[int, ...]
 """A layer's position at each level of nesting. Names will not do: loading can change them."""
+Tap = Callable[[str, Any], Any]
+"""Takes a point, such as `input:0`, `output:0`, `weight:kernel` or `gate`, and its tensor."""
+MASKED_SCORE = -1e30
+_GATES = {activations.silu: ops.sigmoid, activations.hard_silu: ops.hard_sigmoid}
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 
 
 def walk(model: Any) -> Iterator[tuple[Address, Any]]:
@@ -100,3 +111,102 @@ def is_intercepted(operation: Any) -> bool:
 
 def own_call(operation: Any) -> Any:
     return type(operation).call.__get__(operation)
+
+
+def no_tap(point: str, tensor: Any) -> Any:
+    return tensor
+
+
+def tapped(forward: Callable[..., Any], tap: Tap, operation: Any, args: Any, kwargs: Any) -> Any:
+    """Call `forward`, with a tap on each float tensor that goes in or comes out."""
+    bound = inspect.signature(own_call(operation)).bind(*args, **kwargs)
+    values = _each_float(list(bound.arguments.values()), "input", tap)
+    bound.arguments.update(zip(bound.arguments, values, strict=True))
+    return _each_float(forward(*bound.args, **bound.kwargs), "output", tap)
+
+
+def _each_float(structure: Any, side: str, tap: Tap) -> Any:
+    leaves = keras.tree.flatten(structure)
+    tensors = [index for index, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
+    changed = False
+    for position, index in enumerate(tensors):
+        if keras.backend.is_float_dtype((old := leaves[index]).dtype):
+            leaves[index] = tap(f"{side}:{position}", old)
+            if leaves[index] is not old:
+                internals.set_keras_mask(leaves[index], internals.get_keras_mask(old))
+                changed = True
+    return keras.tree.pack_sequence_as(structure, leaves) if changed else structure
+
+
+def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: Any) -> Any:
+    """The layer's `call`, with taps on the named `weights` and on the tensors between its steps."""
+    attributes |= {name: tap(f"weight:{name}", vars(layer)[name]) for name in weights}
+    activation = vars(layer).get("activation")
+    is_built_in = internals.has_built_in_call(layer)
+    if is_built_in and inspect.isfunction(activation) and not isinstance(layer, layers.RNN):
+        attributes["activation"] = lambda x: _activate(activation, tap("preactivation", x), tap)
+    is_attention = isinstance(layer, _ATTENTION)
+    if not attributes and not is_attention:
+        return own_call(layer)
+    clone = internals.stand_in_for(layer, attributes)
+    if is_attention:
+        internals.redirect_attention(clone, lambda *given: _attention_core(tap, *given))
+    if is_built_in and isinstance(layer, _SEPARABLE):
+        return lambda inputs: _separable(clone, inputs, tap)
+    return own_call(clone)
+
+
+def _activate(activation: Any, x: Any, tap: Tap) -> Any:
+    gate = _GATES.get(activation)
+    return x * tap("gate", gate(x)) if gate else activation(x)
+
+
+def _separable(layer: Any, x: Any, tap: Tap) -> Any:
+    layout = layer.data_format
+    x = ops.depthwise_conv(
+        x, layer.depthwise_kernel, layer.strides, layer.padding, layout, layer.dilation_rate
+    )
+    x = ops.conv(tap("depthwise", x), layer.pointwise_kernel, data_format=layout)
+    if layer.use_bias:
+        trailing = layer.rank if layout == "channels_first" else 0
+        x = x + ops.reshape(layer.bias, (-1, *[1] * trailing))
+    return layer.activation(x) if layer.activation else x
+
+
+def _attention_core(tap: Tap, scale: float, own: Any, arguments: dict[str, Any]) -> Any:
+    arguments["query"] = arguments["query"] * scale
+    arguments |= {name: tap(name, arguments[name]) for name in ("query", "key", "value")}
+    if own:
+        return own(**arguments)
+    mask = arguments.get("attention_mask")
+    while mask is not None and len(mask.shape) < 4:
+        mask = ops.expand_dims(mask, -3)
+    tensors = (arguments[name] for name in ("query", "key", "value"))
+    return attend(
+        *tensors, mask=mask, causal=arguments.get("use_causal_mask", False), tap=tap
+    ), None
+
+
+def attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: bool = False,
+    tap: Tap = no_tap,
+) -> Any:
+    """Attention in separate steps, on (batch, tokens, heads, size), with the query scaled."""
+    scores = ops.cast(ops.einsum("btnh,bsnh->bnts", query, key), "float32")
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:
+        scores = ops.where(ops.cast(mask, "bool"), scores, MASKED_SCORE)
+    if causal:
+        rows, columns = (ops.arange(ops.shape(tensor)[1]) for tensor in (query, key))
+        scores = ops.where(
+            ops.greater_equal(ops.expand_dims(rows, 1), columns), scores, MASKED_SCORE
+        )
+    probabilities = tap("probabilities", ops.cast(ops.softmax(scores), value.dtype))
+    return ops.einsum("bnts,bsnh->btnh", probabilities, value)

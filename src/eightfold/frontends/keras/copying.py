@@ -4,8 +4,6 @@ Keras copies by way of configs, which fails for layers that have none, loses a L
 turns a subclass of Functional into a plain one.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import types

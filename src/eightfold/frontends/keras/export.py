@@ -1,9 +1,6 @@
 """Lowers a Keras model to a float graph, and checks the graph against Keras."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -27,9 +24,7 @@ _SPREADS = ((-1, 1), (0, 255), (0, 1), (-2, 2), (64, 192))
 
 
 def lower(
-    model: Any,
-    signature: Signature,
-    attachments_of: Callable[[Any], Attachments] | None = None,
+    model: Any, signature: Signature, attachments_of: Callable[[Any], Attachments] | None = None
 ) -> Lowered:
     """The model's float graph, with each bias inside its layer's node."""
     lowered = trace(model, signature, attachments_of)
@@ -41,9 +36,7 @@ def lower(
 
 
 def trace(
-    model: Any,
-    signature: Signature,
-    attachments_of: Callable[[Any], Attachments] | None = None,
+    model: Any, signature: Signature, attachments_of: Callable[[Any], Attachments] | None = None
 ) -> Lowered:
     """Trace a copy of `model` at the first sample sizes that it accepts, and that stay apart."""
     failures, fallback = [], None
@@ -103,7 +96,7 @@ def _check_at(
         feeds = lowered.signature.random_feeds(shapes, spread)
         try:
             expected = run_in_keras(lowered.tracer.model, lowered.signature, feeds)
-            actual = session.run(feeds)
+            actual = session(feeds)
         except ModelError as cause:
             if may_be_invalid:
                 return
@@ -122,15 +115,6 @@ def has_own_code(lowered: Lowered) -> bool:
         or not internals.has_built_in_call(call.operation)
         for call in lowered.tracer.calls
     )
-
-
-@dataclass(frozen=True)
-class KerasRunner:
-    model: Any
-    signature: Signature
-
-    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        return run_in_keras(self.model, self.signature, feeds)
 
 
 def run_in_keras(model: Any, signature: Signature, feeds: Mapping[str, Array]) -> list[Array]:

@@ -3,8 +3,6 @@
 No other module imports `keras.src` or touches a private attribute of a Keras object.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import threading

@@ -16,10 +16,9 @@ import onnx_ir as ir
 
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.frontends.keras import internals, lowering
-from eightfold.frontends.keras.calls import Interceptor, own_call, walk
+from eightfold.frontends.keras.calls import Interceptor, Tap, no_tap, opened, own_call, tapped, walk
 from eightfold.frontends.keras.registry import OPERATIONS, lowering_for
 from eightfold.frontends.keras.signature import Shapes, Signature
-from eightfold.frontends.keras.taps import Tap, no_tap, opened, tapped
 from eightfold.frontends.keras.tensor import (
     Builder,
     Tensor,

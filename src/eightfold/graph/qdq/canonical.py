@@ -1,7 +1,5 @@
 """Brings any tool's quantized file to one form: float32 at both ends, and Q/DQ throughout."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes

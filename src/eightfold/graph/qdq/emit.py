@@ -1,16 +1,18 @@
 """Writes a calibrated plan into a copy of the float graph, as Q/DQ."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from eightfold import __version__
 from eightfold.graph.editing import input_of, name_of, operand, operator_of, rank_of, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.precision import retype
-from eightfold.graph.qdq.activations import quantize_activations
-from eightfold.graph.qdq.layers import normalize_by_conv, store_weights
-from eightfold.graph.qdq.writer import Encoding, Writer
+from eightfold.graph.qdq.writer import (
+    Encoding,
+    Writer,
+    normalize_by_conv,
+    quantize_activations,
+    store_weights,
+)
 from eightfold.graph.simplify import require_opset
 from eightfold.plan import METADATA_KEY, Plan
 
@@ -51,20 +53,15 @@ def emit(
     writer.finish()
     if half:
         retype(model, ir.DataType.FLOAT, ir.DataType.FLOAT16)
-    _drop_annotations(model.graph)
-    model.producer_name, model.producer_version = "eightfold", __version__
-    model.metadata_props[METADATA_KEY] = plan.to_json(writer.stored_as)
-    return model
-
-
-def _drop_annotations(graph: ir.Graph) -> None:
-    """Inferred shapes and exporters' stack traces only cost bytes."""
-    for node in graph:
+    for node in model.graph:  # Inferred shapes and exporters' stack traces only cost bytes.
         node.metadata_props.clear()
         node.doc_string = None
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None
+    model.producer_name, model.producer_version = "eightfold", __version__
+    model.metadata_props[METADATA_KEY] = plan.to_json(writer.stored_as)
+    return model
 
 
 def guard_float_layers(writer: Writer) -> None:

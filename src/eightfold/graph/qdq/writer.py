@@ -1,16 +1,36 @@
-"""What the parts of the emitter share: the graph being written, and its stored constants."""
+"""Writes each site's quantizer: Q and DQ on activations, and integer weights and biases."""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.graph.editing import Editor, name_of, values_by_name
+from eightfold import arithmetic
+from eightfold.arithmetic import Array, Format
+from eightfold.graph.editing import (
+    Editor,
+    clamp_bounds,
+    constant_of,
+    input_of,
+    name_of,
+    operand,
+    operator_of,
+    swap_with_reader,
+    values_by_name,
+)
+from eightfold.graph.folding import affine_of
+from eightfold.graph.weights import BIAS, Weights, code_rows
 from eightfold.plan import Plan, Site, Status
+
+_HARD_SIGMOID = (0.2, 0.5)
+_HARD_SWISH = (1 / 6, 0.5)
+_INT32 = Format(32, signed=True)
+_GAINS = Format(signed=True, symmetric=True, narrow=True)
 
 
 @dataclass(frozen=True)
@@ -68,3 +88,235 @@ class Writer(Editor):
         )
         self.stored_as[site.name] = name_of(values[0]), name_of(values[1])
         return values
+
+
+def quantize_activations(writer: Writer, sources: Mapping[str, Site | None]) -> None:
+    """`sources` holds the site that each node's first input is rounded by."""
+    for site in writer.plan.sites:
+        if site.kind == "output":
+            _quantize_output(writer, site)
+    for site in writer.plan.sites:
+        if site.kind == "input" and not site.format.dynamic:
+            edges = [(writer.nodes[name], index) for name, index in site.edges]
+            rounded = _fake_quantized(writer, operand(*edges[0]), site)
+            for node, index in edges:
+                node.replace_input_with(index, rounded)
+    for name, node in writer.nodes.items():
+        is_gate = operator_of(node) in ("HardSigmoid", "HardSwish")
+        if is_gate and writer.status(node) == "integer" and (source := sources[name]):
+            _gate_in_integers(writer, node, source)
+
+
+def _quantize_output(writer: Writer, site: Site) -> None:
+    value = writer.values[site.tensor]
+    clamp = value.producer()
+    if clamp and writer.status(clamp) == "folded" and (host := operand(clamp).producer()):
+        if _quantizer_clamps_alike(site, clamp_bounds(clamp)):
+            writer.absorb(host, clamp)
+            value = host.outputs[0]
+        else:
+            # The layer still needs its own Q to be fused, and one scale rounds only once.
+            clamp.replace_input_with(0, _fake_quantized(writer, operand(clamp), site))
+    readers = list(value.uses())
+    writer.reroute(value, _fake_quantized(writer, value, site), readers)
+    if (pad := value.producer()) and pad.op_type == "Pad" and writer.status(pad) == "integer":
+        _pad_codes(pad)
+
+
+def _pad_codes(pad: ir.Node) -> None:
+    """Move a zero Pad behind its Q, where it copies a quarter of the bytes."""
+    (quantize,) = pad.outputs[0].consumers()
+    swap_with_reader(pad, quantize)
+    pad.resize_inputs(3)
+    pad.replace_input_with(2, quantize.inputs[2])
+
+
+def _fake_quantized(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
+    """`value` through Q and DQ."""
+    name, format, add = name_of(value), site.format, writer.add
+    qparams = writer.qparams(site)
+    if (constant := constant_of(value)) is not None:
+        stored = np.asarray(arithmetic.quantize(constant, *site.qparams, format), format.storage)
+        return add(
+            "DequantizeLinear", [writer.store(f"{name}/codes", stored), *qparams], f"{name}/dq"
+        )
+    limits = np.array([format.lowest, format.highest])
+    is_narrow = format.bits not in (8, 16)
+    if is_narrow and not writer.encoding.clip_codes:
+        scale, zero_point = site.qparams
+        reals = (limits - zero_point).astype(np.float32) * scale
+        value = add("Clip", [value, *(writer.store("limit", x) for x in reals)], f"{name}/clip")
+    codes = add("QuantizeLinear", [value, *qparams], f"{name}/q")
+    if is_narrow and writer.encoding.clip_codes:
+        bounds = [writer.store("limit", x) for x in limits.astype(format.storage)]
+        codes = add("Clip", [codes, *bounds], f"{name}/clip")
+    return add("DequantizeLinear", [codes, *qparams], f"{name}/dq")
+
+
+def _quantizer_clamps_alike(site: Site, bounds: tuple[float, float] | None) -> bool:
+    codes = arithmetic.quantize(np.array(bounds), *site.qparams, site.format)
+    return list(codes) == [site.format.lowest, site.format.highest]
+
+
+def _gate_in_integers(writer: Writer, node: ir.Node, source: Site) -> None:
+    """HardSigmoid as one integer Add: its slope goes into a DQ's scale, and its clip into the Q.
+
+    HardSwish is its input times that.
+    """
+    name, x, store = name_of(node), operand(node), writer.store
+    is_swish, quantize = node.op_type == "HardSwish", x.producer()
+    slope, offset = _HARD_SWISH if is_swish else _HARD_SIGMOID
+    slope = node.attributes.get_float("alpha", slope)
+    offset = node.attributes.get_float("beta", offset)
+    result = writer.plan.output_site(node.outputs[0].name)
+    fits = is_swish or (result and _quantizer_clamps_alike(result, (0, 1)))
+    if quantize is None or not fits or slope <= 0 or offset <= 0:
+        return
+    zero = store("zero", np.uint8(0))
+    sloped = store(f"{name}/slope", source.qparams[0] * np.float32(slope))
+    terms = [
+        writer.add("DequantizeLinear", inputs, f"{name}/dq")
+        for inputs in (
+            [operand(quantize), sloped, operand(quantize, 2)],
+            [store("one", np.uint8(1)), store("offset", np.float32(offset)), zero],
+        )
+    ]
+    if is_swish:
+        unit = store("unit", np.float32(1 / 255))
+        gate = writer.add("Add", terms, f"{name}/gate")
+        codes = writer.add("QuantizeLinear", [gate, unit, zero], f"{name}/gate/q")
+        terms = [x, writer.add("DequantizeLinear", [codes, unit, zero], f"{name}/gate/dq")]
+    node.op_type = "Mul" if is_swish else "Add"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    for index, term in enumerate(terms):
+        node.replace_input_with(index, term)
+
+
+def store_weights(writer: Writer, sources: Mapping[str, Site | None]) -> None:
+    """`sources` holds the site that each node's first input is rounded by."""
+    for site in writer.plan.sites:
+        if site.kind != "weight":
+            continue
+        name = site.edges[0][0]
+        weights, source = Weights.of(writer.nodes[name]), sources[name]
+        assert weights is not None
+        codes = _codes(writer, weights, site)
+        if weights.node.op_type == "Gather":
+            _look_up(writer, weights.node, codes, site)
+        elif source and source.format.dynamic:
+            _dynamic(writer, weights, codes, site)
+        else:
+            _static(writer, weights, codes, site, source)
+
+
+def normalize_by_conv(
+    writer: Writer, sources: Mapping[str, Site | None], ranks: Mapping[str, int]
+) -> None:
+    """A kernel of one weight, with a scale of its own, holds each channel's gain exactly."""
+    for name, node in writer.nodes.items():
+        if node.op_type != "BatchNormalization" or writer.status(node) != "integer":
+            continue
+        affine, source = affine_of(node), sources[name]
+        assert affine is not None and source is not None
+        (gain, shift), step = affine, source.qparams[0]
+        scale, _ = arithmetic.qparams(gain, gain, _GAINS)
+        scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
+        codes = arithmetic.quantize(gain, scale, 0, _GAINS).astype(np.int8)
+        stored = [
+            writer.store(f"{name}/codes", codes.reshape(-1, *[1] * (ranks[name] - 1))),
+            writer.store(f"{name}/scale", scale),
+            writer.store(f"{name}/zero", np.zeros_like(codes), private_to=name),
+        ]
+        node.op_type = "Conv"
+        node.attributes.clear()
+        node.attributes["group"] = ir.AttrInt64("group", len(gain))
+        node.resize_inputs(3)
+        node.replace_input_with(1, writer.add("DequantizeLinear", stored, f"{name}/dq", axis=0))
+        _bias(writer, node, shift, step * scale)
+
+
+def _codes(writer: Writer, weights: Weights, site: Site) -> ir.Value:
+    name, codes = f"{site.tensor}/codes", weights.from_rows(code_rows(site, weights))
+    if not site.format.is_packed:
+        return writer.store(name, codes)
+    packed = writer.store(name, codes, ir.DataType[site.format.type.upper()])
+    if site.format.block_size:
+        return packed
+    return writer.add("Cast", [packed], f"{name}/cast", to=ir.DataType.from_numpy(codes.dtype))
+
+
+def _static(
+    writer: Writer, weights: Weights, codes: ir.Value, site: Site, source: Site | None
+) -> None:
+    node, bias = weights.node, weights.bias
+    name = f"{node.name}/weight"
+    if size := site.format.block_size:
+        scale = writer.store(f"{name}/scale", site.qparams[0])
+        writer.stored_as[site.name] = name_of(scale), ""
+        qparams, options = [scale], {"axis": 1 - weights.axis, "block_size": size}
+    else:
+        qparams = list(writer.qparams(site))
+        options = {"axis": weights.axis} if site.format.per_channel else {}
+    rounded = writer.add("DequantizeLinear", [codes, *qparams], f"{name}/dq", **options)
+    node.replace_input_with(weights.index, rounded)
+    is_integer = writer.status(node) == "integer"
+    if source and bias is not None and is_integer and writer.encoding.integer_bias:
+        _bias(writer, node, bias, source.qparams[0] * site.qparams[0])
+
+
+def _bias(writer: Writer, node: ir.Node, bias: Array, scale: Array) -> None:
+    name = f"{node.name}/bias"
+    codes = arithmetic.quantize(bias.astype(float), scale, 0, _INT32).astype(np.int32)
+    inputs = [writer.store(f"{name}/codes", codes), writer.store(f"{name}/scale", scale)]
+    options = {"axis": 0} if scale.ndim else {}
+    node.replace_input_with(BIAS, writer.add("DequantizeLinear", inputs, f"{name}/dq", **options))
+
+
+def _look_up(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None:
+    """Gather first and scale after, so that only the rows in use become floats."""
+    add, name, rows = writer.add, name_of(node), node.outputs[0]
+    readers = list(rows.uses())
+    scale, zero_point = writer.qparams(site)
+    node.replace_input_with(0, codes)
+    if site.format.per_channel:
+        writer.stored_as[site.name] = name_of(scale), ""
+        column = add("Unsqueeze", [scale, writer.store("axis", [1])], f"{name}/scales")
+        scales = add("Gather", [column, node.inputs[1]], f"{name}/row_scales")
+        floats = add("Cast", [rows], f"{name}/cast", to=ir.DataType.FLOAT)
+        result = add("Mul", [floats, scales], f"{name}/dq")
+    else:
+        result = add("DequantizeLinear", [rows, scale, zero_point], f"{name}/dq")
+    writer.reroute(rows, result, readers)
+    rows.type = None
+
+
+def _dynamic(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+    """The integer operators that ONNX Runtime fuses around DynamicQuantizeLinear."""
+    node, add = weights.node, writer.add
+    name, product, bias = name_of(node), node.outputs[0], input_of(node, BIAS)
+    readers = list(product.uses())
+    source = operand(node)
+    if node.op_type != "Conv":
+        if node.attributes.get_int("transA", 0):
+            source = add("Transpose", [source], f"{name}/transposed")
+        if weights.axis == 0:
+            codes = add("Transpose", [codes], f"{name}/weight/transposed")
+        node.attributes.clear()
+    found = writer.node("DynamicQuantizeLinear", [source], f"{name}/q", 3).outputs
+    scale, zero_point = writer.qparams(site)
+    if node.op_type == "Conv":
+        column = writer.store("axes", np.arange(1, len(weights.shape) - 1))
+        if site.format.per_channel:
+            scale = add("Unsqueeze", [scale, column], f"{name}/scales")
+        bias = bias and add("Unsqueeze", [bias, column], f"{name}/bias")
+        zero_point = writer.store("zero", site.qparams[1].flat[0])
+        writer.stored_as[site.name] = writer.stored_as[site.name][0], name_of(zero_point)
+    node.op_type = "ConvInteger" if node.op_type == "Conv" else "MatMulInteger"
+    node.resize_inputs(4)
+    for index, value in enumerate([found[0], codes, found[2], zero_point]):
+        node.replace_input_with(index, value)
+    floats = add("Cast", [product], f"{name}/cast", to=ir.DataType.FLOAT)
+    result = add("Mul", [floats, add("Mul", [found[1], scale], f"{name}/scale")], f"{name}/dq")
+    writer.reroute(product, add("Add", [result, bias], f"{name}/add") if bias else result, readers)
+    product.type = None

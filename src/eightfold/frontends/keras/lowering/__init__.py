@@ -1,25 +1,7 @@
 """The lowering tables' entries. Operations have the names and signatures of Keras's backend."""
 
-from eightfold.frontends.keras.lowering import (
-    activations,
-    elementwise,
-    filling,
-    layers,
-    products,
-    recurrent,
-    reductions,
-    shapes,
-    spatial,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "elementwise",
-    "filling",
-    "layers",
-    "products",
-    "recurrent",
-    "reductions",
-    "shapes",
-    "spatial",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,7 +1,5 @@
 """Operations that make tensors from sizes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,16 +1,23 @@
-"""Built-in layers that export better as a whole than by opening their `call`."""
-
-from __future__ import annotations
+"""Layers that export as a whole, such as LSTM, GRU and SimpleRNN, which ONNX has too."""
 
 from typing import Any
 
 import numpy as np
-from keras import layers, ops
+from keras import layers, ops, tree
 
+from eightfold.arithmetic import Array
 from eightfold.frontends.keras.calls import own_call
 from eightfold.frontends.keras.lowering.shapes import move_axis, reshape
 from eightfold.frontends.keras.registry import register_lowering
-from eightfold.frontends.keras.tensor import Tensor, as_array
+from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array
+
+# The operator, and the position in Keras's weights of each of its gates.
+_OPERATORS = {
+    layers.LSTM: ("LSTM", (0, 3, 1, 2)),
+    layers.GRU: ("GRU", (0, 1, 2)),
+    layers.SimpleRNN: ("RNN", (0,)),
+}
+_ACTIVATIONS = {"tanh": "Tanh", "sigmoid": "Sigmoid", "relu": "Relu", "softsign": "Softsign"}
 
 
 @register_lowering(layers.LayerNormalization)
@@ -55,3 +62,77 @@ for _name in dir(layers):
     _is_augmentation = _name.startswith("Rand") or _name in ("AugMix", "CutMix", "MixUp", "Mosaic")
     if _is_augmentation and _name != "RandomCrop":
         register_lowering(getattr(layers, _name), vanish)
+
+
+def recurrent(
+    layer: Any, sequences: Tensor, initial_state: Any = None, mask: Any = None, **_: Any
+) -> Any:
+    if layer.stateful:
+        raise Untraceable("a stateful recurrent layer keeps state between runs, which ONNX cannot")
+    op_type, gates = next(entry for cls, entry in _OPERATORS.items() if isinstance(layer, cls))
+    mask = tree.flatten(mask)[0]
+    if layer.go_backwards:
+        sequences, mask = ops.flip(sequences, 1), None if mask is None else ops.flip(mask, 1)
+    lengths = None
+    if mask is not None:
+        # ONNX knows only lengths, so the real steps move to the front, wherever the padding was.
+        real = ops.cast(mask, "int32")
+        lengths, steps = ops.sum(real, axis=1), sequences.shape[1]
+        _, front = ops.top_k(ops.cast(real * steps - ops.arange(steps), "float32"), steps)
+        sequences = ops.take_along_axis(sequences, ops.expand_dims(front, -1), axis=1)
+    given = [
+        ops.expand_dims(state, 0) for state in tree.flatten(initial_state) if state is not None
+    ]
+    all_steps, *states = sequences.builder.node(
+        op_type,
+        ops.swapaxes(sequences, 0, 1),
+        *_weights(layer.cell, gates),
+        lengths,
+        *given,
+        count=3 if op_type == "LSTM" else 2,
+        **_attributes(layer.cell, op_type),
+    )
+    states = [ops.squeeze(state, 0) for state in states]
+    output = states[0]
+    if layer.return_sequences:
+        output = ops.swapaxes(ops.squeeze(all_steps, 1), 0, 1)
+        if mask is not None:
+            output = _back_in_place(output, real, layer.zero_output_for_mask)
+    elif mask is not None and layer.zero_output_for_mask:
+        output = output * ops.cast(real[:, -1:], "float32")
+    return (output, *states) if layer.return_state else output
+
+
+def _back_in_place(outputs: Tensor, real: Tensor, zero_for_mask: bool) -> Any:
+    """A masked step repeats the last real output, or is zero before the first."""
+    count = ops.expand_dims(ops.cumsum(real, axis=1), -1)
+    spread = ops.take_along_axis(outputs, ops.maximum(count - 1, 0), axis=1)
+    return ops.where((ops.expand_dims(real, -1) if zero_for_mask else count) > 0, spread, 0.0)
+
+
+def _weights(cell: Any, gates: tuple[int, ...]) -> list[Array]:
+    def reordered(array: Array) -> Array:
+        parts = np.split(array, len(gates), axis=-1)
+        return np.concatenate([parts[gate] for gate in gates], axis=-1)
+
+    biases = np.zeros((2, cell.kernel.shape[1]), np.float32)
+    if cell.use_bias:
+        given = np.atleast_2d(as_array(cell.bias))
+        biases[: len(given)] = given
+    kernels = [
+        reordered(as_array(kernel)).T[None] for kernel in (cell.kernel, cell.recurrent_kernel)
+    ]
+    return [*map(np.ascontiguousarray, kernels), reordered(biases).reshape(1, -1)]
+
+
+def _attributes(cell: Any, op_type: str) -> dict[str, Any]:
+    functions = [] if op_type == "RNN" else [cell.recurrent_activation]
+    names = [f.__name__ for f in functions + [cell.activation] * (2 if op_type == "LSTM" else 1)]
+    if unknown := set(names) - _ACTIVATIONS.keys():
+        raise Untraceable(f"ONNX's {op_type} has no activation {min(unknown)!r}")
+    attributes = {"hidden_size": cell.units, "activations": [_ACTIVATIONS[name] for name in names]}
+    return attributes | ({"linear_before_reset": int(cell.reset_after)} if op_type == "GRU" else {})
+
+
+for _cls in _OPERATORS:
+    register_lowering(_cls, recurrent)

@@ -1,7 +1,5 @@
 """Matrix products. All become MatMul, the one form that runtimes have integer kernels for."""
 
-from __future__ import annotations
-
 import math
 import string
 from typing import Any
@@ -9,12 +7,12 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from eightfold.frontends.keras.calls import attend
 from eightfold.frontends.keras.lowering.elementwise import builder_for, cast
 from eightfold.frontends.keras.lowering.shapes import reshape
 from eightfold.frontends.keras.registry import lowers
-from eightfold.frontends.keras.taps import attend
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array, builder_of
-from eightfold.graph.einsum import spelled_out
+from eightfold.graph.simplify import spelled_out
 
 
 @lowers("matmul")

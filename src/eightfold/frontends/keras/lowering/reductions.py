@@ -1,7 +1,5 @@
 """Operations along axes: reductions, running sums, rankings and normalizations."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Operations that move data about."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

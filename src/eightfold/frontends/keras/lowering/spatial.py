@@ -1,7 +1,5 @@
 """Convolutions, pooling and resizing, which ONNX does channels-first."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

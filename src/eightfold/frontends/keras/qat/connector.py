@@ -1,7 +1,5 @@
 """Makes a quantizer for each site of a plan, connects it to its tap, and calibrates it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,6 +1,4 @@
-"""Keras models as graphs: the float graph of any, and the quantizers that a QAT model's meets."""
-
-from __future__ import annotations
+"""`convert`: takes the quantizers that a trace meets out of the graph, and makes a plan of them."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,29 +8,16 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.backends import backend_named
-from eightfold.data import Source
 from eightfold.errors import ModelError, listing
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.export import (
-    check_against_keras,
-    has_own_code,
-    lower,
-    refuse_opaque,
-    trace,
-)
-from eightfold.frontends.keras.qat.model import (
-    QatModel,
-    preparation_of,
-    quantizers_in,
-    without_quantizers,
-)
+from eightfold.frontends.keras.export import check_against_keras, has_own_code, refuse_opaque, trace
+from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in
 from eightfold.frontends.keras.qat.quantizers.activations import MARKER, ActivationQuantizer
 from eightfold.frontends.keras.qat.quantizers.weights import TracedWeights, WeightQuantizer
 from eightfold.frontends.keras.qat.reach import origin_of
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.signature import Signature
 from eightfold.graph.editing import Editor, clamp_bounds, name_of, operand, sole_consumer
-from eightfold.graph.float_graph import FloatGraph
 from eightfold.passes import Draft
 from eightfold.plan import Edge, Site
 from eightfold.training.readback import TrainedWeights, read_back
@@ -105,7 +90,7 @@ def _take_out(node: ir.Node, lowered: Lowered) -> tuple[Any, ...]:
     if node.meta.get(_IS_READ) or (
         after.is_graph_output() and not (serves_all and before.producer())
     ):
-        node.op_type = "Identity"  # Two roundings in a row need a tensor between them.
+        node.op_type = "Identity"  # Two quantizers in a row need a tensor between them.
         return quantizer, layer, after, edges
     after.replace_all_uses_with(before, replace_graph_outputs=True)
     lowered.graph.graph.remove(node, safe=True)
@@ -114,20 +99,6 @@ def _take_out(node: ir.Node, lowered: Lowered) -> tuple[Any, ...]:
     if clamp and clamp_bounds(clamp):
         return quantizer, layer, clamp.outputs[0], []
     return quantizer, layer, origin_of(before, lowered) if is_output else before, edges
-
-
-def signature_of(model: Any, source: Source | None) -> Signature:
-    is_qat = isinstance(model, QatModel)
-    return preparation_of(model).signature if is_qat else Signature.of(model, source)
-
-
-def float_graph(model: Any, source: Source | None) -> FloatGraph:
-    """Any Keras model as a float graph. A QAT model gives its trained weights, unquantized."""
-    signature = signature_of(model, source)
-    if not isinstance(model, QatModel):
-        return lower(model, signature).graph
-    clone = without_quantizers(model)
-    return lower(clone, signature, lambda traced: preparation_of(traced).wiring).graph
 
 
 def convert(model: Any) -> Draft:

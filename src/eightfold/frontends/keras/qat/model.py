@@ -1,9 +1,8 @@
-"""The QAT model: the user's own class, plus quantizers."""
-
-from __future__ import annotations
+"""The QAT model, which is the user's own class plus quantizers, and its switches."""
 
 import copy
 import functools
+import importlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +15,9 @@ from eightfold.errors import ModelError, check_version
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import is_intercepted, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel, copy_model
-from eightfold.frontends.keras.qat.description import describe_wiring, rebuild_wiring
 from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
 from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer
-from eightfold.frontends.keras.qat.wiring import Wiring
+from eightfold.frontends.keras.qat.wiring import Wiring, describe_wiring, rebuild_wiring
 from eightfold.frontends.keras.signature import Signature
 
 FORMAT_VERSION = 1
@@ -184,3 +182,63 @@ def _qat_class(source: type) -> type:
 
 def _refuse_change(*_: Any, **__: Any) -> None:
     raise ModelError("A QAT model's layers are fixed. Change the model before `prepare_qat`.")
+
+
+def set_enabled(model: Any, enabled: bool) -> None:
+    """Turn a QAT model's quantizers on or off. Off, it gives the float model's outputs."""
+    statistics_frozen = preparation_of(model).wiring.statistics_frozen
+    switch(model, enabled, any(q.frozen for q in quantizers_in(model)), statistics_frozen)
+    _retrace(model)
+
+
+def freeze(model: Any, *, ranges: bool = True, batch_normalization: bool = True) -> None:
+    """Stop the ranges and BatchNormalization's statistics from moving. The weights still train."""
+    switch(model, preparation_of(model).wiring.enabled, ranges, batch_normalization)
+    _retrace(model)
+
+
+def float_layers(model: Any) -> dict[str, str]:
+    """The reason for each layer that a QAT model trains in float, or could not open."""
+    preparation = preparation_of(model)
+    return preparation.opaque | preparation.reasons
+
+
+def is_calibrated(model: Any) -> bool:
+    return all(getattr(quantizer, "is_calibrated", True) for quantizer in quantizers_in(model))
+
+
+def calibrated_on_noise(model: Any) -> Any:
+    """A copy of a QAT model, with its unset ranges set by one batch of random inputs."""
+    clone, signature = copy_model(model), preparation_of(model).signature
+    switch(clone, enabled=True, ranges_frozen=True, statistics_frozen=True)
+    shapes = next(signature.sample_sizes())[0]
+    clone(signature.packed(signature.random_feeds(shapes)), training=True)
+    return clone
+
+
+class Freeze(keras.callbacks.Callback):
+    """Calls `freeze` when `fit` reaches `epoch`, counted from 0, so that the weights can settle."""
+
+    def __init__(
+        self, epoch: int, *, ranges: bool = True, batch_normalization: bool = True
+    ) -> None:
+        super().__init__()
+        self._epoch, self._done = epoch, False
+        self._options = {"ranges": ranges, "batch_normalization": batch_normalization}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._done = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch >= self._epoch and not self._done:
+            freeze(self.model, **self._options)
+            self._done = True
+
+
+def _retrace(model: Any) -> None:
+    """The switches are Python values, which compiled steps have baked in."""
+    if keras.backend.backend() == "jax":
+        importlib.import_module("jax").clear_caches()
+    for step in ("train", "test", "predict"):
+        if getattr(model, f"{step}_function", None) is not None:
+            getattr(model, f"make_{step}_function")(force=True)

@@ -1,7 +1,5 @@
 """`prepare_qat`: places the sites that training can reach, and puts a quantizer on each."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 from typing import Any

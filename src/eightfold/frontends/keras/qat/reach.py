@@ -1,7 +1,5 @@
 """Finds the tap, if there is one, through which training can reach each site."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The quantizer layer for activations."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass

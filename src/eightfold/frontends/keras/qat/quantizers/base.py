@@ -1,7 +1,5 @@
 """What the two quantizer layers share."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from contextvars import ContextVar
