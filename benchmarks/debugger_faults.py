@@ -14,7 +14,8 @@ import samples
 
 import eightfold as ef
 from eightfold import stages
-from eightfold.analysis.metrics import Fidelity, predictor
+from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.prediction import predictor
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset
 from eightfold.frontends import open_float

@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from eightfold.analysis.prediction import predict_given
 from eightfold.analysis.verification import Verification, measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
-from eightfold.data import Dataset, to_numpy
+from eightfold.data import to_numpy
 from eightfold.files import PathLike, check_writable
 from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
@@ -51,14 +52,7 @@ class QuantizedModel:
                 specs = [
                     replace(x, dtype=np.dtype("f")) if x.name in io.inputs else x for x in specs
                 ]
-        dataset = Dataset([batch] if len(specs) == 1 else lambda: iter([batch]), specs)
-        results, samples = [], 0
-        for part in dataset:
-            results.append(self._session(io.encode(part.feeds)))
-            samples += part.size
-        if dataset.fixed_batch_size in (None, samples):
-            return results[0]
-        return [np.concatenate(parts)[:samples] for parts in zip(*results, strict=True)]
+        return predict_given(lambda feeds: self._session(io.encode(feeds)), specs, batch)
 
     def verify(self, data: Any) -> Verification:
         """Measure this model against the float model that it came from."""

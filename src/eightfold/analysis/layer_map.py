@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import output_order
 from eightfold.analysis.pairing import PairedConstant, Pairing, replay
+from eightfold.analysis.prediction import output_order
 from eightfold.backends.base import Artifact
 from eightfold.errors import ModelError
 from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer, subgraphs_of

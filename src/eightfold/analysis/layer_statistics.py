@@ -19,7 +19,8 @@ from eightfold.analysis.accumulators import (
     thinned,
 )
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
-from eightfold.analysis.metrics import Fidelity, Predict
+from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array
 from eightfold.data import Batch, Dataset

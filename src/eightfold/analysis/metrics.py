@@ -1,80 +1,16 @@
-"""Runs two models on the same batches, and compares their outputs a batch at a time."""
+"""Compares two models' outputs, a batch at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-import onnx_ir as ir
 
 from eightfold.arithmetic import Array, decibels
-from eightfold.data import Batch, InputSpec
-from eightfold.errors import ModelError, listing
-from eightfold.graph.editing import name_of
-from eightfold.graph.qdq.reader import IntegerIO
-from eightfold.graph.session import Run
-from eightfold.graph.storage import inputs_of, output_names
+from eightfold.errors import ModelError
 
-Predict = Callable[[Batch], list[Array]]
 _SAMPLES_TO_JUDGE_A_SLICE = 16
-
-
-def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Predict:
-    """Runs batches of floats, and returns floats for the real samples only.
-
-    `outputs` are the float model's, to put this model's in their order.
-    """
-    io = IntegerIO(model)
-    order = output_order(outputs or output_names(model), model)
-
-    def predict(batch: Batch) -> list[Array]:
-        results = io.decode(session(io.encode(batch.feeds)))
-        return batch.real_rows(results[index] for index in order)
-
-    return predict
-
-
-def require_tensor_output(model: ir.Model) -> None:
-    outputs = model.graph.outputs
-    if not any(isinstance(v.type, ir.TensorType | None) for v in outputs):
-        raise ModelError(
-            f"The model has no tensor to compare among {listing(map(name_of, outputs))}. Export it "
-            "with a plain tensor as an output."
-        )
-
-
-def output_order(wanted: Sequence[str], quantized: ir.Model) -> list[int]:
-    """Outputs pair by name if the names are the same, and otherwise by position."""
-    given = output_names(quantized)
-    if len(wanted) != len(given):
-        raise ModelError(
-            f"These are not the same model: the float one has the outputs {listing(wanted)}, and "
-            f"the quantized one {listing(given)}. Pass the model that was quantized."
-        )
-    return list(map(given.index, wanted) if sorted(wanted) == sorted(given) else range(len(given)))
-
-
-def shared_inputs(float_model: ir.Model, quantized: ir.Model) -> list[InputSpec]:
-    """The float model's inputs, with any size that only the quantized model fixes.
-
-    Models that cannot be compared are refused.
-    """
-    require_tensor_output(float_model)
-    output_order(output_names(float_model), quantized)
-    ours, theirs = inputs_of(float_model), {spec.name: spec for spec in inputs_of(quantized)}
-    if {spec.name for spec in ours} != theirs.keys():
-        raise ModelError(
-            "These are not the same model: the float one has the inputs "
-            f"{listing(spec.name for spec in ours)}, and the quantized one {listing(theirs)}. "
-            "Pass the model that was quantized."
-        )
-    shared = []
-    for spec in ours:
-        mine, other = spec.shape or (), theirs[spec.name].shape or ()
-        sizes = tuple(a or b for a, b in zip(mine, other, strict=False))
-        shared.append(replace(spec, shape=sizes) if mine and len(mine) == len(other) else spec)
-    return shared
 
 
 def energies(expected: Array, actual: Array) -> Array:

@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.metrics import Predict, energies
+from eightfold.analysis.metrics import energies
 from eightfold.analysis.pairing import PairedConstant
+from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import ReferenceModel
 from eightfold.arithmetic import Array
 from eightfold.data import Batch

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity, predictor, shared_inputs
+from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.prediction import predictor, shared_inputs
 from eightfold.backends.base import Artifact, cpu_saturates
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import listing

@@ -4,20 +4,18 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity, Predict, Share, correct, predictor
+from eightfold.analysis.metrics import Fidelity, Share, correct
+from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.graph.session import Session
 from eightfold.graph.storage import output_names
-
-Evaluate = Callable[[Callable[[Any], list[Array]]], float]
 
 _MOST_CACHED_BYTES = 256 << 20
 
@@ -110,20 +108,9 @@ class Evaluator:
         for index, batch in enumerate(self._samples.tracked("Scoring")):
             yield batch, self._cache[index] if index < len(self._cache) else self._float(batch)
 
-    def _evaluated(self, run: Predict) -> float:
-        def predict(batch: Any) -> list[Array]:
-            self._checkpoint()
-            parts = list(map(run, Dataset(lambda: iter([batch]), self._samples.inputs)))
-            return parts[0] if len(parts) == 1 else [*map(np.concatenate, zip(*parts, strict=True))]
-
+    def _evaluated(self, predict: Predict) -> float:
         assert self._evaluate is not None
-        score = self._evaluate(predict)
-        try:
-            return float(score)
-        except (TypeError, ValueError):
-            raise ConfigError(
-                f"`evaluate` must return one number, higher being better, not {score!r}."
-            ) from None
+        return evaluated(self._evaluate, predict, self._samples.inputs, self._checkpoint)
 
 
 class LimitReached(Exception):

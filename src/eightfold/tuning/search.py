@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from eightfold.analysis.metrics import require_tensor_output
+from eightfold.analysis.prediction import Evaluate, require_tensor_output
 from eightfold.analysis.remedies import Finding, with_rules
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
@@ -22,7 +22,7 @@ from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
 from eightfold.result import QuantizedModel
 from eightfold.tuning.candidates import Candidates
-from eightfold.tuning.scoring import Budget, Evaluate, Evaluator, LimitReached, Limits, Scores
+from eightfold.tuning.scoring import Budget, Evaluator, LimitReached, Limits, Scores
 
 _log = logging.getLogger(__name__)
 

@@ -1,0 +1,111 @@
+"""Runs a float model and a quantized one on the same batches, for outputs that can be compared."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.data import Batch, Dataset, InputSpec
+from eightfold.errors import ConfigError, ModelError, listing
+from eightfold.graph.editing import name_of
+from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.graph.session import Run
+from eightfold.graph.storage import inputs_of, output_names
+
+Predict = Callable[[Batch], list[Array]]
+Evaluate = Callable[[Callable[[Any], list[Array]]], float]
+"""The user's own score, higher being better, as a function of `predict(batch)`."""
+
+
+def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Predict:
+    """Runs batches of floats, and returns floats for the real samples only.
+
+    `outputs` are the float model's, to put this model's in their order.
+    """
+    io = IntegerIO(model)
+    order = output_order(outputs or output_names(model), model)
+
+    def predict(batch: Batch) -> list[Array]:
+        results = io.decode(session(io.encode(batch.feeds)))
+        return batch.real_rows(results[index] for index in order)
+
+    return predict
+
+
+def predict_given(run: Run, inputs: Sequence[InputSpec], batch: Any) -> list[Array]:
+    """The outputs for one batch in any form that a user may give it."""
+    dataset = Dataset([batch] if len(inputs) == 1 else lambda: iter([batch]), inputs)
+    results, samples = [], 0
+    for part in dataset:
+        results.append(run(part.feeds))
+        samples += part.size
+    if dataset.fixed_batch_size in (None, samples):
+        return results[0]
+    return [np.concatenate(parts)[:samples] for parts in zip(*results, strict=True)]
+
+
+def evaluated(
+    evaluate: Evaluate,
+    predict: Predict,
+    inputs: Sequence[InputSpec],
+    checkpoint: Callable[[], None] = lambda: None,
+) -> float:
+    """The user's score of a model. `checkpoint` is called before each batch."""
+
+    def predict_any(batch: Any) -> list[Array]:
+        checkpoint()
+        parts = list(map(predict, Dataset(lambda: iter([batch]), inputs)))
+        return parts[0] if len(parts) == 1 else [*map(np.concatenate, zip(*parts, strict=True))]
+
+    score = evaluate(predict_any)
+    try:
+        return float(score)
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"`evaluate` must return one number, higher being better, not {score!r}."
+        ) from None
+
+
+def require_tensor_output(model: ir.Model) -> None:
+    outputs = model.graph.outputs
+    if not any(isinstance(v.type, ir.TensorType | None) for v in outputs):
+        raise ModelError(
+            f"The model has no tensor to compare among {listing(map(name_of, outputs))}. Export it "
+            "with a plain tensor as an output."
+        )
+
+
+def output_order(wanted: Sequence[str], quantized: ir.Model) -> list[int]:
+    """Outputs pair by name if the names are the same, and otherwise by position."""
+    given = output_names(quantized)
+    if len(wanted) != len(given):
+        raise ModelError(
+            f"These are not the same model: the float one has the outputs {listing(wanted)}, and "
+            f"the quantized one {listing(given)}. Pass the model that was quantized."
+        )
+    return list(map(given.index, wanted) if sorted(wanted) == sorted(given) else range(len(given)))
+
+
+def shared_inputs(float_model: ir.Model, quantized: ir.Model) -> list[InputSpec]:
+    """The float model's inputs, with any size that only the quantized model fixes.
+
+    Models that cannot be compared are refused.
+    """
+    require_tensor_output(float_model)
+    output_order(output_names(float_model), quantized)
+    ours, theirs = inputs_of(float_model), {spec.name: spec for spec in inputs_of(quantized)}
+    if {spec.name for spec in ours} != theirs.keys():
+        raise ModelError(
+            "These are not the same model: the float one has the inputs "
+            f"{listing(spec.name for spec in ours)}, and the quantized one {listing(theirs)}. "
+            "Pass the model that was quantized."
+        )
+    shared = []
+    for spec in ours:
+        mine, other = spec.shape or (), theirs[spec.name].shape or ()
+        sizes = tuple(a or b for a, b in zip(mine, other, strict=False))
+        shared.append(replace(spec, shape=sizes) if mine and len(mine) == len(other) else spec)
+    return shared
