@@ -42,7 +42,10 @@ class Format:
     type: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "type", self.type or self.storage.name)
+        # Only packing is a choice, so that `replace` cannot leave a type that no longer fits.
+        is_packed = self.type.endswith("int4") and self.bits <= 4
+        name = self.storage.name
+        object.__setattr__(self, "type", name.replace("8", "4") if is_packed else name)
 
     @property
     def lowest(self) -> int:
@@ -63,7 +66,7 @@ class Format:
         return self.type != self.storage.name
 
     def packed(self) -> "Format":
-        return replace(self, type="int4" if self.signed else "uint4")
+        return replace(self, type="int4")
 
     def __str__(self) -> str:
         traits = {

@@ -63,11 +63,11 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     destination = Path(path).resolve()
     try:
         with tempfile.TemporaryDirectory(prefix=".eightfold-", dir=destination.parent) as folder:
-            draft = Path(folder, destination.name)
-            yield draft
+            temporary = Path(folder, destination.name)
+            yield temporary
             if destination.exists():
-                shutil.copymode(destination, draft)
-            for written in sorted(Path(folder).iterdir(), key=draft.__eq__):
+                shutil.copymode(destination, temporary)
+            for written in sorted(Path(folder).iterdir(), key=temporary.__eq__):
                 with written.open("rb") as file:
                     os.fsync(file.fileno())
                 written.replace(destination.with_name(written.name))

@@ -195,8 +195,8 @@ class Plan:
             raise ModelError(f"{name} is not a whole Eightfold plan ({cause!r}).") from cause
 
     def save(self, path: PathLike) -> None:
-        with atomic_write(path) as draft:
-            draft.write_text(self.to_json(), encoding="utf-8")
+        with atomic_write(path) as temporary:
+            temporary.write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def load(cls, path: PathLike) -> Plan:

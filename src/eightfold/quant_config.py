@@ -62,8 +62,8 @@ class QuantConfig(Settings):
 
     def save(self, path: PathLike) -> None:
         """Write the config as TOML."""
-        with atomic_write(path) as draft:
-            draft.write_text(self.to_toml(), encoding="utf-8")
+        with atomic_write(path) as temporary:
+            temporary.write_text(self.to_toml(), encoding="utf-8")
 
     @classmethod
     def load(cls, path: PathLike) -> Self:

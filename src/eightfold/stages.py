@@ -54,7 +54,7 @@ def quantize_graph(
     """Run every post-training stage in order. `statistics` spares the pass over the data."""
     draft = decide(source, config)
     draft = replace(draft, statistics=statistics or observe(draft, calibration))
-    return write(calibrate(draft, calibration))
+    return write(run_effort(draft, calibration))
 
 
 def decide(source: FloatGraph, config: Settings) -> Draft:
@@ -79,7 +79,7 @@ def observe(draft: Draft, calibration: Calibration) -> Statistics:
     return draft.statistics
 
 
-def calibrate(draft: Draft, calibration: Calibration) -> Draft:
+def run_effort(draft: Draft, calibration: Calibration) -> Draft:
     """Run the effort's passes, which fill in the qparams."""
     return run_passes(EFFORTS[draft.config.effort].passes, draft, calibration)
 

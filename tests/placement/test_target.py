@@ -38,3 +38,9 @@ def test_a_kernel_decides_its_outputs_quantizer(quantize_for):
     result = quantize_for(kernels=kernels | {"Gemm": Kernel("required", scale=(-51, 204))})
     site = result.plan.output_site("logits")
     assert (site.scale, site.zero_point) == (1, 51)
+
+
+def test_a_formats_type_follows_its_other_fields():
+    assert replace(Format(), bits=16).type == "uint16"
+    assert replace(Format(4).packed(), signed=True).type == "int4"
+    assert replace(Format(4, signed=True).packed(), bits=8).type == "int8"

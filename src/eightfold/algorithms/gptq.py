@@ -122,7 +122,7 @@ def _round(
 
 
 def _feedback(hessian: Array, samples: int) -> Array:
-    """Row i says how much of each later term's error term i takes on."""
+    """A matrix whose entry (i, j) is the share of weight j's rounding error that weight i takes."""
     size = hessian.shape[1]
     diagonal = np.einsum("gii->gi", hessian)
     # Few samples for many terms show correlations that are not there, so they are trusted less.

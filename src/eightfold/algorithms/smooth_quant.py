@@ -146,7 +146,7 @@ class _Smoother:
         return is_theirs and is_alone and isinstance(site.quanter, Auto) and node.op_type != "Conv"
 
     def _free_upstream(self, siblings: list[Weights]) -> Upstream | None:
-        """One whose change upsets no range that the user chose, or that cannot be foreseen."""
+        """The constants that can take the gains, unless that would spoil a range on the way."""
         if (upstream := upstream_of(siblings)) is None:
             return None
         sites = [s for value in upstream.tensors for s in self._sites.get(name_of(value), ())]

@@ -10,7 +10,7 @@ from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.quanters import AUTO, MSE, Auto, MinMax, QuanterFactory
 
 _FEWEST_WEIGHT_BITS = 7
-_WORST_PLAIN_ROUNDING = 1.5  # As rmse/scale. Compensated rounding and MSE ranges exceed 0.29.
+_WORST_PLAIN_ROUNDING = 1.5  # As rmse/scale. GPTQ and MSE ranges exceed 0.29.
 _MOST_CLIPPED = 0.005
 _LEAST_FILLED = 0.2
 _MOST_OVERSHOOT = 2.0

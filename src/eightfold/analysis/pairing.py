@@ -72,23 +72,25 @@ class Pairing:
     """Pairs by node name, output name or weight name: each tool keeps at least one of them.
 
     Args:
-        reference: The float graph, folded and rewritten as the file's was.
+        float_graph: The float graph, folded and rewritten as the file's was.
         trust_names: Whether node names are reliable. In other tools' files they may be missing,
             and those given at loading then depend on which nodes were dropped.
     """
 
-    def __init__(self, reference: FloatGraph, pairs: Sequence[QdqPair], trust_names: bool) -> None:
+    def __init__(
+        self, float_graph: FloatGraph, pairs: Sequence[QdqPair], trust_names: bool
+    ) -> None:
         self._trust_names = trust_names
-        self._by_name = {node.name: node for node in reference.graph}
-        self._by_output = {value.name: node for node in reference.graph for value in node.outputs}
+        self._by_name = {node.name: node for node in float_graph.graph}
+        self._by_output = {value.name: node for node in float_graph.graph for value in node.outputs}
         self._by_weight = {
             value.name: node
-            for node in reference.graph
+            for node in float_graph.graph
             for value in node.inputs[:2]
             if value and value.const_value is not None and len(value.uses()) == 1
         }
-        self._rounded_as = {pair.source: pair.results for pair in pairs}
-        self._rounded_from = {value: pair for pair in pairs for value in pair.results}
+        self._quantized_as = {pair.source: pair.results for pair in pairs}
+        self._pair_of = {value: pair for pair in pairs for value in pair.results}
 
     def original(self, node: ir.Node) -> ir.Node | None:
         return next((found for found in self._candidates(node) if _are_alike(found, node)), None)
@@ -98,9 +100,9 @@ class Pairing:
         original = self.original(node)
         clamp = original and sole_consumer(original.outputs[0])
         output = node.outputs[0]
-        if output not in self._rounded_as:
+        if output not in self._quantized_as:
             return None
-        readers = [n for value in self._rounded_as[output] for n in value.consumers()]
+        readers = [n for value in self._quantized_as[output] for n in value.consumers()]
         is_kept = any(clamp_bounds(reader) == clamp_bounds(clamp) for reader in readers)
         return None if is_kept else clamp_bounds(clamp)
 
@@ -117,7 +119,7 @@ class Pairing:
         if self._trust_names:
             yield self._by_name.get(node.name)
             return
-        for value in (node.outputs[0], *self._rounded_as.get(node.outputs[0], ())):
+        for value in (node.outputs[0], *self._quantized_as.get(node.outputs[0], ())):
             producer = self._by_output.get(value.name)
             yield producer
             if producer and clamp_bounds(producer):
@@ -159,7 +161,7 @@ class Pairing:
 
     def _added_gain(self, node: ir.Node) -> Array | None:
         """The factors by which another tool's smoothing multiplies the layer's input channels."""
-        pair = self._rounded_from.get(operand(node))
+        pair = self._pair_of.get(operand(node))
         before = (pair.source if pair else operand(node)).producer()
         if before is None or before.op_type != "Mul" or self.original(before):
             return None

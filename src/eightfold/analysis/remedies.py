@@ -129,7 +129,10 @@ def _cause_of(
     weights = statistics.layers[layer].weights
     harm: dict[Any, float] = sensitivity.parts
     if not harm:  # Without a measurement at the output, the least precise part takes the blame.
-        harm = {r: -statistics.pairs[r].error.sqnr if r.qparams else -40 for r in layer.pairs}
+        harm = {
+            pair: -statistics.pairs[pair].error.sqnr if pair.qparams else -40
+            for pair in layer.pairs
+        }
         if layer.constants:
             harm[None] = -(weights.sqnr if weights and weights.sqnr is not None else 200)
     if not harm:
@@ -140,7 +143,7 @@ def _cause_of(
 
 
 class _Advisor:
-    """Turns a cause into rules. A rule governs a layer's inputs, so a range's are its readers'."""
+    """Turns a cause into rules. Rules govern inputs, so a range changes through its consumers."""
 
     def __init__(self, layer_map: LayerMap, base: QuantConfig) -> None:
         self._layer_map, self._resolver = layer_map, Resolver(base, layer_map.float_graph.scopes)
@@ -152,7 +155,7 @@ class _Advisor:
         if culprit is None:
             return self._changed(layer.nodes[:1], weight=cause.quanter)
         is_ruled = self._layer_map.rule_of(culprit)
-        readers = layer.nodes[:1] if is_ruled else list(self._readers(culprit, computing=True))
+        readers = layer.nodes[:1] if is_ruled else list(self._consumers(culprit, computing=True))
         # Only the global setting reaches a range that no quantized layer reads.
         unread = dict.fromkeys(self._paths(self._keepers(culprit)), _FLOAT)
         return self._changed(readers, activation=cause.quanter) or unread
@@ -178,17 +181,17 @@ class _Advisor:
         producer = layer_map.layer_of.get(pair.source.producer())
         is_own = producer and producer.output and not layer_map.is_input(producer.output)
         needs_codes = is_own and producer and producer.op_type not in ("Gemm", "MatMul")
-        return [*(producer.nodes[:1] if producer and needs_codes else ()), *self._readers(pair)]
+        return [*(producer.nodes[:1] if producer and needs_codes else ()), *self._consumers(pair)]
 
-    def _readers(self, pair: QdqPair, computing: bool = False) -> Iterator[ir.Node]:
+    def _consumers(self, pair: QdqPair, computing: bool = False) -> Iterator[ir.Node]:
         """The quantized layers that read a range, through those that only move its values."""
         for node in pair.readers:
             if (layer := self._layer_map.layer_of.get(node)) is None:
                 continue
             is_moving = operator_for(node).role is Role.PASSES or node is not layer.nodes[0]
-            onward = [r for value in node.outputs for r in self._layer_map.pairs_after(value)]
+            onward = [pair for value in node.outputs for pair in self._layer_map.pairs_after(value)]
             for after in onward if is_moving else ():
-                yield from self._readers(after, computing)
+                yield from self._consumers(after, computing)
             if not (is_moving and (onward or computing)):
                 yield layer.nodes[0]
 

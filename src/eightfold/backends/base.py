@@ -128,7 +128,7 @@ def has_weights(node: ir.Node) -> bool:
 
 
 class Originals:
-    """Fusion renames nodes, but keeps their old name inside the new one, or keeps their tensors."""
+    """Finds the file's names for fused nodes, which keep a part of their name, or their tensors."""
 
     def __init__(self, model: ir.Model) -> None:
         layers = [node for node in model.graph.all_nodes() if node.op_type in LAYER_OPERATORS]

@@ -39,25 +39,26 @@ def keras_frontend() -> KerasFrontend:
 class Registration:
     """What a front end takes, told without importing its framework.
 
-    It takes the objects and the classes that derive from `package`, and the `paths` that it knows.
+    It takes the objects and the classes that derive from its `packages`, and the `paths` that it knows.
     """
 
     load: Callable[[], Frontend]
-    package: str = ""
+    packages: tuple[str, ...] = ()
     paths: Callable[[Path], bool] = lambda path: False
 
     def accepts(self, item: object) -> bool:
         if isinstance(item, str | os.PathLike):
             return self.paths(Path(item))
         bases = (item if isinstance(item, type) else type(item)).__mro__
-        return any(self.package in x.__module__.partition(".")[0] for x in bases if self.package)
+        return any(base.__module__.partition(".")[0] in self.packages for base in bases)
 
 
 REGISTRY = (
-    Registration(keras_frontend, "keras", lambda path: path.suffix.lower() == ".keras"),
+    # Keras 2 is here so that it can be refused by name.
+    Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() == ".keras"),
     Registration(SavedModelFrontend, paths=is_saved_model),
     # Reading ONNX comes last, since it can name every other kind of file.
-    Registration(OnnxFrontend, "onnx", lambda path: True),
+    Registration(OnnxFrontend, ("onnx", "onnx_ir"), lambda path: True),
 )
 
 

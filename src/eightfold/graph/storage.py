@@ -75,13 +75,13 @@ def name_everything(model: ir.Model) -> None:
 
 def write_onnx(model: ir.Model, path: PathLike) -> None:
     """Save atomically. A model too large for one file gets its weights in `<name>.data`."""
-    with atomic_write(path) as draft:
-        if draft.suffix.lower() == ".keras":
+    with atomic_write(path) as temporary:
+        if temporary.suffix.lower() == ".keras":
             raise OutputError(f"Cannot write {path}: this is an ONNX model. Name it .onnx.")
         if weight_bytes(model) > LARGEST_SINGLE_FILE:
-            ir.save(model, draft, "protobuf", external_data=f"{draft.name}.data")
+            ir.save(model, temporary, "protobuf", external_data=f"{temporary.name}.data")
         else:
-            draft.write_bytes(to_proto(model).SerializeToString(deterministic=True))
+            temporary.write_bytes(to_proto(model).SerializeToString(deterministic=True))
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

@@ -61,7 +61,7 @@ class Candidates:
         draft = stages.decide(self._source, config)
         is_seen = self._seen.issuperset(Watchlist.for_plan(draft.plan, moments=False).tensors)
         statistics = self._statistics if is_seen else stages.observe(draft, self._calibration)
-        draft = stages.calibrate(replace(draft, statistics=statistics), self._calibration)
+        draft = stages.run_effort(replace(draft, statistics=statistics), self._calibration)
         return QuantizedModel(stages.write(draft), config, self._source.model)
 
     def rank(self, model: QuantizedModel) -> list[Finding]:

@@ -59,7 +59,7 @@ def transpose_early(rewriter: Rewriter, transpose: str) -> None:
 
 
 def _arithmetic_before(transpose: ir.Node) -> list[ir.Node]:
-    """Last first."""
+    """The constant arithmetic that leads to a Transpose, from the nearest node back."""
     steps, reader = [], transpose
     if list(transpose.attributes.get_ints("perm", [])) != _CHANNELS_FIRST:
         return []

@@ -15,7 +15,7 @@ from eightfold.files import PathLike, read_head
 from eightfold.frontends.base import TrainingFrontend
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.export import lower, run_in_keras
-from eightfold.frontends.keras.qat.convert import convert
+from eightfold.frontends.keras.qat.convert import read_quantizers
 from eightfold.frontends.keras.qat.model import QatModel, preparation_of, without_quantizers
 from eightfold.frontends.keras.qat.prepare import prepare
 from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
@@ -60,7 +60,7 @@ class KerasFrontend(TrainingFrontend):
         return isinstance(model, QatModel)
 
     prepare_qat = staticmethod(prepare)
-    read_back = staticmethod(convert)
+    read_back = staticmethod(read_quantizers)
     qat_layer_mapping = staticmethod(default_layer_mapping)
 
     def load_qat(self, path: PathLike, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:

@@ -1,4 +1,4 @@
-"""`convert`: takes the quantizers that a trace meets out of the graph, and makes a plan of them."""
+"""`read_quantizers`: takes the quantizers that a trace meets out of the graph, and makes a plan of them."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -101,7 +101,7 @@ def _take_out(node: ir.Node, lowered: Lowered) -> tuple[Any, ...]:
     return quantizer, layer, origin_of(before, lowered) if is_output else before, edges
 
 
-def convert(model: Any) -> Draft:
+def read_quantizers(model: Any) -> Draft:
     """Trace a QAT model, and make a plan of the quantizers that it meets."""
     preparation = preparation_of(model)
     config, target = preparation.config, backend_named(preparation.config.target).target
