@@ -18,6 +18,7 @@ from eightfold.analysis.sensitivity import measure_sensitivity
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset, Source
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.graph.storage import output_names
 
@@ -55,7 +56,8 @@ class DebugSession:
             # Its codes come from its own trained weights, not from the float model's.
             origin = FloatGraph(made_from, source.scopes, source.layers)
         self.layer_map = LayerMap(origin, artifact)
-        self.reference_is_exact, self.notes = True, list[str]()
+        self._float, self._file = repeatable(source.model), artifact.repeatable()
+        self.reference_is_exact, self.notes = True, randomness_notes(source.model)
         if made_from is not source.model:
             self._check_reference(next(dataset.rows_of(next(iter(dataset)))), origin is source)
 
@@ -77,20 +79,20 @@ class DebugSession:
         expected = list(map(self._float_predictor(), rows))
 
         def sqnr(session: Run | None) -> float:
-            actual, fidelity = self._predictor(session), Fidelity(self._outputs)
+            actual, fidelity = self._predictor(session), Fidelity.of(self.float_model)
             for row, outputs in zip(rows, expected, strict=True):
                 fidelity.add(outputs, actual(row), None)
             return fidelity.sqnr
 
-        return sqnr(Session(self.artifact.as_qdq(), settings=UNFUSED, lean=True)) - sqnr(None)
+        return sqnr(Session(self._file.as_qdq(), settings=UNFUSED, lean=True)) - sqnr(None)
 
     def _predictor(self, session: Run | None = None) -> Predict:
         """The untouched artifact: by default, in its own runtime."""
-        session = session or self.artifact.session_or_simulation(lean=True)
+        session = session or self._file.session_or_simulation(lean=True)
         return predictor(self.artifact.as_qdq(), session, self._outputs)
 
     def _float_predictor(self) -> Predict:
-        return predictor(self.float_model, Session(self.float_model, lean=True))
+        return predictor(self.float_model, Session(self._float, lean=True))
 
     def _check_reference(self, row: Batch, uses_float_weights: bool) -> None:
         plan = self.layer_map.plan
@@ -99,17 +101,19 @@ class DebugSession:
             weights = (WeightStatistics.of(x.weights) for x in self.layer_map.layers if x.weights)
             if any(seen and seen.rmse_over_scale > _PLAIN_ROUNDING for seen in weights):
                 self.layer_map.forget_weights()
-        fidelity = Fidelity(self._outputs)
+        fidelity = Fidelity.of(self.float_model)
         expected = self._float_predictor()(row)
         reference = reference_model(self.layer_map).finish()
         fidelity.add(expected, predictor(reference, Session(reference, lean=True))(row), None)
         self.reference_is_exact = fidelity.sqnr > _SAME_FUNCTION_DB
-        if not self.reference_is_exact:
+        is_empty = not (fidelity.is_comparable or fidelity.length_notes())
+        if not (self.reference_is_exact or is_empty):
             why = (
                 "Training has moved its weights" if is_trained else "Check that it is the right one"
             )
+            gap = f"{fidelity.sqnr:.1f} dB" if fidelity.is_comparable else "another length"
             self.notes.append(
                 "Even with its quantizers taken out, the file is not the float model "
-                f"({fidelity.sqnr:.1f} dB on the first sample). {why}. The layers' figures count "
+                f"({gap} on the first sample). {why}. The layers' figures count "
                 "quantization only."
             )

@@ -13,6 +13,7 @@ from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consume
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.qdq.canonical import canonical
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up, pairs_of
+from eightfold.graph.randomness import repeatable
 from eightfold.graph.storage import output_names
 from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import Role, operator_for
@@ -54,7 +55,7 @@ class LayerMap:
     """The layers of `artifact`, paired with `source`, the float graph that it was made from.
 
     Attributes:
-        model: The file in canonical form, which all nodes and values here belong to.
+        model: The file in canonical form and with fixed draws. All nodes and values here are its.
         clamps: The limits of each Relu or Clip that a quantizer has absorbed, by its source.
         sites: The plan's site for each pair, if Eightfold wrote the file.
     """
@@ -62,7 +63,7 @@ class LayerMap:
     def __init__(self, source: FloatGraph, artifact: Artifact) -> None:
         self.artifact, quantized = artifact, artifact.as_qdq()
         self.plan, self.float_graph = artifact.plan, replay(source, quantized)
-        self.model = canonical(quantized, self.float_graph.graph)
+        self.model = repeatable(canonical(quantized, self.float_graph.graph))
         graph, order = self.model.graph, output_order(output_names(source.model), self.model)
         graph.outputs[:] = [graph.outputs[index] for index in order]
         self._rewritten = {n.name for n in self.float_graph.graph} - {n.name for n in source.graph}

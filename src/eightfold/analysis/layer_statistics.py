@@ -19,12 +19,11 @@ from eightfold.analysis.accumulators import (
     thinned,
 )
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
-from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.metrics import Fidelity, is_numeric
 from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array
 from eightfold.data import Batch, Dataset
-from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.graph.qdq.reader import QParams
 
@@ -70,8 +69,7 @@ class LayerStatistics:
             for x in layer_map.layers
         }
         self.pairs = {r: ActivationStatistics(r.qparams) for r in layer_map.pairs if r.qparams}
-        names = [name_of(value) for value in layer_map.float_graph.graph.outputs]
-        self.fidelity, self.probed = Fidelity(names), Fidelity(names)
+        self.fidelity, self.probed = (Fidelity.of(layer_map.float_graph.model) for _ in range(2))
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
         values = {*(x.result for x in layer_map.layers), *(r.source for r in self.pairs)}
         self._axes = {value: layer_map.activation_axis(value) for value in values}
@@ -136,11 +134,11 @@ class LayerStatistics:
     def _add_outputs(
         self, row: Batch, exact: list[Array], actual: list[Array], probed: list[Array]
     ) -> None:
-        before = sum(distance.noise for distance in self.fidelity.outputs.values())
-        self.fidelity.add(exact, actual, row.labels)
+        before = {name: distance.noise for name, distance in self.fidelity.outputs.items()}
+        self.fidelity.add(exact, actual, row.labels, row.feeds)
         self.probed.add(exact, probed, None)
-        noise = sum(distance.noise for distance in self.fidelity.outputs.values()) - before
-        self.kept.add(row, noise, sum(np.asarray(output).nbytes for output in exact))
+        noise = sum(each.noise - before[name] for name, each in self.fidelity.headline.items())
+        self.kept.add(row, noise, sum(output.nbytes for output in exact if is_numeric(output)))
         for name, metric in (self._options.model_debug_metrics or {}).items():
             self.model_means.add(name, metric(exact, actual))
 

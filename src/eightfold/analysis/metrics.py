@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
+from eightfold.analysis.class_scores import BLOCK, ClassScores, Share
+from eightfold.analysis.output_roles import is_named_as_signal, state_outputs
 from eightfold.arithmetic import Array, decibels
-from eightfold.errors import ModelError
+from eightfold.graph.storage import output_names
 
+MOST_MISMATCHED = 0.5  # Beyond this share of batches, an SQNR describes only the lucky ones.
 _SAMPLES_TO_JUDGE_A_SLICE = 16
+_MOST_SLICES = 4096  # A longer axis holds time or a vocabulary, not channels of unlike ranges.
+_TOKEN_MASK = "attention_mask"  # Hugging Face's name, which is always 0 at padding.
 
 
 def energies(expected: Array, actual: Array) -> Array:
@@ -52,44 +59,72 @@ class SignalNoise:
         return decibels(self.signal, self.noise)
 
 
+def is_numeric(output: object) -> bool:
+    """Sequences, maps and strings are not compared."""
+    return isinstance(output, np.ndarray) and output.dtype.kind in "biuf"
+
+
+def row_sums(expected: Array, actual: Array) -> Array:
+    """For each row of two tables, the energies of the signal, the noise and `actual`.
+
+    It works a block at a time, so that no copy grows with the tables.
+    """
+    height, width = expected.shape
+    sums, step = np.zeros((3, height)), max(BLOCK // max(width, 1), 1)
+    for top in range(0, height, step):
+        rows = slice(top, top + step)
+        for left in range(0, width, BLOCK):
+            a, b = (x[rows, left : left + BLOCK] for x in (expected, actual))
+            a, b = (a, b.astype(float)) if np.isfinite([a, b]).all() else _finite(a, b)
+            sums[:2, rows] += energies(a, b)
+            sums[2, rows] += np.einsum("ij,ij->i", b, b)
+    return sums
+
+
 @dataclass
 class Distance(SignalNoise):
-    """How far one output is from the float model's."""
+    """How far one output is from the float model's, over the batches where their shapes agree.
+
+    Attributes:
+        mismatches: The share of batches in which the shapes differed.
+        values: How many values were compared.
+    """
 
     cosines: float = 0
     rows: int = 0
     other_signal: float = 0
     is_float: bool = False
+    is_state: bool = False
+    values: int = 0
+    mismatches: Share = field(default_factory=Share)
     # By axis and its length: the float and the quantized extremes of each slice, and a count.
     _slices: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
 
     def add(self, expected: Array, actual: Array) -> None:
-        if not expected.size:
-            return
         self.is_float = expected.dtype.kind == "f"
-        shape = (len(expected) if expected.ndim > 1 else 1, -1)
-        a, b = _finite(expected.reshape(shape), actual.reshape(shape))
-        self.add_rows(a, b)
-        if a.shape[1] > 1:
-            norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-            cosines = np.where(
-                norms > 0, (a * b).sum(axis=1) / np.maximum(norms, 1e-300), (a == b).all(1)
-            )
-            self.cosines += float(cosines.sum())
-            self.rows += len(a)
-        else:
-            self.other_signal += float(np.square(b).sum())
-        for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
-            self._add_slices(expected, actual, axis)
+        self.mismatches.add(np.array(expected.shape != actual.shape))
+        if expected.shape != actual.shape or not expected.size:
+            return
+        self.values += expected.size
+        table = (len(expected) if expected.ndim > 1 else 1, -1)
+        tables = expected.reshape(table), actual.reshape(table)
+        for top in range(0, table[0], BLOCK):
+            self._add_rows(*(x[top : top + BLOCK] for x in tables))
+        for axis in {1, expected.ndim - 1} if expected.ndim > 1 and not self.is_state else ():
+            if expected.shape[axis] <= _MOST_SLICES:
+                self._add_slices(expected, actual, axis)
+
+    @property
+    def sqnr(self) -> float:
+        """NaN if nothing could be compared."""
+        return super().sqnr if self.values else math.nan
 
     @property
     def cosine(self) -> float:
         """The samples' mean. Single numbers have no direction, so they count as one vector."""
         if self.rows:
             return self.cosines / self.rows
-        lengths = 2 * (self.signal * self.other_signal) ** 0.5
-        products = self.signal + self.other_signal - self.noise
-        return min(products / lengths, 1.0) if lengths else float(not self.noise)
+        return float(_cosines(np.array([self.signal, self.noise, self.other_signal])))
 
     def collapsed_slices(self) -> tuple[int, list[int]] | None:
         """An axis, and the positions on it where the float output varies but this one does not."""
@@ -100,92 +135,129 @@ class Distance(SignalNoise):
                 return axis, positions.tolist()
         return None
 
+    def _add_rows(self, expected: Array, actual: Array) -> None:
+        sums = row_sums(expected, actual)
+        signal, noise, other = sums.sum(axis=1).tolist()
+        self.signal, self.noise = self.signal + signal, self.noise + noise
+        self.other_signal += other
+        if expected.shape[1] > 1:
+            self.cosines += float(_cosines(sums).sum())
+            self.rows += len(expected)
+
     def _add_slices(self, expected: Array, actual: Array, axis: int) -> None:
-        length = expected.shape[axis]
-        both = np.moveaxis(np.stack([expected, actual]).astype("f"), axis + 1, 1).reshape(
-            2, length, -1
+        length, others = expected.shape[axis], tuple({*range(expected.ndim)} - {axis})
+        highs, lows = (
+            np.array([extreme(x, others) for x in (expected, actual)], "f")
+            for extreme in (np.max, np.min)
         )
-        peaks = np.stack([both.max(axis=2), -both.min(axis=2)])
+        peaks = np.stack([highs, -lows])
         old, count = self._slices.get((axis, length), (peaks, 0))
-        self._slices[axis, length] = np.maximum(old, peaks), count + both.shape[2]
+        self._slices[axis, length] = np.maximum(old, peaks), count + expected.size // length
 
 
-@dataclass
-class Share:
-    """A running fraction, which is `None` until something is counted."""
-
-    hits: int = 0
-    count: int = 0
-
-    def add(self, matches: Array | None) -> None:
-        if matches is not None:
-            self.hits += int(matches.sum())
-            self.count += matches.size
-
-    @property
-    def value(self) -> float | None:
-        return self.hits / self.count if self.count else None
+def _cosines(sums: Array) -> Array:
+    """From `row_sums`, by the law of cosines: 2ab = a^2 + b^2 - (a - b)^2."""
+    signal, noise, other = sums
+    lengths = 2 * np.sqrt(signal) * np.sqrt(other)
+    cosines = (signal + other - noise) / np.where(lengths > 0, lengths, 1)
+    return np.asarray(np.where(lengths > 0, cosines.clip(-1, 1), noise == 0))
 
 
 class Fidelity:
-    """All the measures of one model against another. Scores are those of the first output."""
+    """All the measures of one model against another.
 
-    def __init__(self, output_names: Sequence[str]) -> None:
-        self.outputs = {name: Distance() for name in output_names}
-        self.agreement, self.float_accuracy, self.accuracy = Share(), Share(), Share()
-        self.samples = 0
+    Args:
+        states: The outputs that are measured, but set no headline figure. `of` finds them.
 
-    def add(self, expected: Sequence[Array], actual: Sequence[Array], labels: Array | None) -> None:
+    Attributes:
+        outputs: Each output's own figures, by name.
+    """
+
+    def __init__(self, output_names: Sequence[str], states: Collection[str] = ()) -> None:
+        self.outputs = {name: Distance(is_state=name in states) for name in output_names}
+        self._scored = next(name for name in output_names if name not in states)
+        self._scores, self.samples = ClassScores(self._scored), 0
+
+    @classmethod
+    def of(cls, float_model: ir.Model) -> Fidelity:
+        """For a model's outputs, with what their names and declared shapes say of them."""
+        names = output_names(float_model)
+        fidelity = cls(names, state_outputs(float_model))
+        shape = float_model.graph.outputs[names.index(fidelity._scored)].shape or ()
+        dynamic = tuple(axis for axis, size in enumerate(shape) if not isinstance(size, int))
+        fidelity._scores = ClassScores(fidelity._scored, dynamic)
+        return fidelity
+
+    def add(
+        self,
+        expected: Sequence[Array],
+        actual: Sequence[Array],
+        labels: Array | None,
+        feeds: Mapping[str, Array] | None = None,
+    ) -> None:
+        """Add one batch. With its `feeds`, padded tokens count in no agreement or divergence."""
+        mask = (feeds or {}).get(_TOKEN_MASK)
+        is_plain = mask is not None and mask.ndim == 2 and np.isin(mask, (0, 1)).all()
         for (name, distance), a, b in zip(self.outputs.items(), expected, actual, strict=True):
-            if np.shape(a) != np.shape(b):
-                raise ModelError(
-                    f"The output {name!r} has the shape {np.shape(a)} in the float model and "
-                    f"{np.shape(b)} in the quantized one, so they cannot be compared. Cut both "
-                    "models before any step that selects a varying number of results."
-                )
-            if isinstance(a, np.ndarray) and a.dtype.kind in "biuf":
-                distance.add(a, b)
-        scores = [_without_unit_axes(outputs[0]) for outputs in (expected, actual)]
-        if scores[0].ndim == 2 and scores[0].shape[1] > 1 and scores[0].dtype.kind == "f":
-            self.agreement.add(scores[0].argmax(axis=1) == scores[1].argmax(axis=1))
-        self.float_accuracy.add(correct(expected[0], labels))
-        self.accuracy.add(correct(actual[0], labels))
+            if not is_numeric(a):
+                continue
+            distance.add(a, b)
+            if name == self._scored and not is_named_as_signal(name):
+                tokens = mask[: len(a)] != 0 if mask is not None and is_plain and a.ndim else None
+                self._scores.add(a, b, labels, tokens)
+
+    @property
+    def headline(self) -> dict[str, Distance]:
+        """The outputs that judge the model. Integers are no signals: they count only if alone."""
+        results = {name: each for name, each in self.outputs.items() if not each.is_state}
+        return {name: each for name, each in results.items() if each.is_float} or results
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether any of the `headline` outputs ever had the same shape in both models."""
+        return bool(self._compared())
+
+    @property
+    def is_representative(self) -> bool:
+        """Whether `sqnr` covers enough of the data to be held against a threshold."""
+        shares = (each.mismatches.value or 0 for each in self.headline.values())
+        return self.is_comparable and max(shares) <= MOST_MISMATCHED
 
     @property
     def sqnr(self) -> float:
-        """That of the worst output."""
-        return min(distance.sqnr for distance in self._judged())
+        """That of the worst `headline` output. NaN unless `is_comparable`."""
+        return min((each.sqnr for each in self._compared()), default=math.nan)
 
     @property
     def cosine(self) -> float:
-        return min(distance.cosine for distance in self._judged())
+        return min((each.cosine for each in self._compared()), default=math.nan)
 
-    def _judged(self) -> list[Distance]:
-        """Class indices are not signals, so integer outputs count only if there are no others."""
-        distances = list(self.outputs.values())
-        return [distance for distance in distances if distance.is_float] or distances
+    @property
+    def agreement(self) -> Share:
+        """Like all the scores, that of the first output which is no state."""
+        return self._scores.agreement
 
+    @property
+    def kl_divergence(self) -> float | None:
+        return self._scores.kl_divergence
 
-def correct(scores: Array, labels: Array | None) -> Array | None:
-    """Which predictions match their labels, or `None` if the labels are not classes."""
-    if labels is None or labels.dtype.kind not in "biuf" or (labels != np.round(labels)).any():
-        return None
-    scores, labels = _without_unit_axes(scores), _without_unit_axes(labels)
-    if scores.dtype.kind != "f":
-        return np.asarray(scores == labels) if scores.shape == labels.shape else None
-    if scores.ndim == 1:
-        if labels.ndim > 1 or not np.isin(labels, (0, 1)).all():
-            return None
-        are_probabilities = scores.min() >= 0 and scores.max() <= 1
-        return np.asarray((scores > (0.5 if are_probabilities else 0)) == labels)
-    if labels.shape == scores.shape and labels.min() >= 0 and (labels.sum(axis=-1) == 1).all():
-        labels = labels.argmax(axis=-1)
-    for axis in (-1, 1):
-        if (predictions := scores.argmax(axis=axis)).shape == labels.shape:
-            return np.asarray(predictions == labels)[labels >= 0]
-    return None
+    @property
+    def float_accuracy(self) -> Share:
+        return self._scores.accuracies[0]
 
+    @property
+    def accuracy(self) -> Share:
+        return self._scores.accuracies[1]
 
-def _without_unit_axes(array: Array) -> Array:
-    array = np.atleast_1d(array)
-    return array.reshape(len(array), *(size for size in array.shape[1:] if size != 1))
+    def length_notes(self) -> list[str]:
+        """A sentence for each output whose shape differed between the models."""
+        return [
+            f"The output {name!r} had another length than the float model's in "
+            f"{each.mismatches.hits} of {each.mismatches.count} batches, which no SQNR counts. "
+            "Judge it by a score of your own, with `evaluate`."
+            for name, each in self.outputs.items()
+            if each.mismatches.hits and not each.is_state
+        ]
+
+    def _compared(self) -> list[Distance]:
+        return [each for each in self.headline.values() if each.values]

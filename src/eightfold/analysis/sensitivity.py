@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.metrics import energies
+from eightfold.analysis.metrics import is_numeric, row_sums
 from eightfold.analysis.pairing import PairedConstant
 from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import ReferenceModel
@@ -76,7 +76,11 @@ class _SuccessiveHalving:
     ) -> None:
         self.rows, self._checkpoint = statistics.kept.rows(), checkpoint
         self._switched = SwitchedModel(statistics.layer_map)
-        self._collapsed = [d.collapsed_slices() for d in statistics.fidelity.outputs.values()]
+        names = list(statistics.fidelity.outputs)
+        self._collapsed = {
+            names.index(name): distance.collapsed_slices()
+            for name, distance in statistics.fidelity.headline.items()
+        }
         exact = self._switched.with_only(())
         self._exact = [self._views(exact, row) for row in self.rows]
         signal = np.sum(
@@ -126,21 +130,24 @@ class _SuccessiveHalving:
         return noises
 
     def _views(self, model: Predict, row: Batch) -> list[Array]:
-        """Each output, and each slice that has collapsed, which the whole output would hide."""
+        """Each headline output, and each collapsed slice, which the whole output would hide."""
         self._checkpoint()
         outputs = row.real_rows(model(row))
-        views = [x for x in outputs if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"]
-        for output, collapsed in zip(outputs, self._collapsed, strict=True):
+        views = [outputs[index] for index in self._collapsed if is_numeric(outputs[index])]
+        for index, collapsed in self._collapsed.items():
             if collapsed:
                 axis, positions = collapsed
-                views.append(output.take(positions, axis, mode="clip"))
+                output = outputs[index]
+                views.append(output.take(positions, axis, mode="clip") if output.size else output)
         return views
 
 
 def _noise(exact: Array, actual: Array) -> float:
-    """An output of another shape is wholly lost."""
-    actual = actual if actual.shape == exact.shape else np.zeros_like(exact)
-    return float(energies(exact.reshape(1, -1), actual.reshape(1, -1))[1, 0])
+    """Values of another shape do not line up, so the error is then that of the length itself."""
+    if actual.shape != exact.shape:
+        change = (actual.size - exact.size) / max(actual.size, exact.size, 1)
+        return _noise(exact, np.zeros_like(exact)) * (change**2 or 1)
+    return float(row_sums(exact.reshape(1, -1), actual.reshape(1, -1))[1, 0])
 
 
 class SwitchedModel:

@@ -19,6 +19,7 @@ from eightfold.backends.base import Artifact, cpu_saturates
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import listing
 from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.graph.randomness import randomness_notes
 from eightfold.graph.session import Run
 from eightfold.graph.storage import output_names
 
@@ -182,13 +183,15 @@ def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: S
 def _compare(reference: Artifact, artifact: Artifact, dataset: Dataset) -> tuple[Fidelity, float]:
     """The fidelity, and the dB of it that are lost to saturation on this CPU."""
     names = output_names(reference.as_qdq())
+    reference, artifact = reference.repeatable(), artifact.repeatable()
     expected = predictor(reference.as_qdq(), reference.session())
 
     def run(session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
         """Also gives the SQNR of the first batches alone."""
-        actual, fidelity, early = predictor(artifact.as_qdq(), session, names), Fidelity(names), 0.0
+        actual, early = predictor(artifact.as_qdq(), session, names), 0.0
+        fidelity = Fidelity.of(reference.as_qdq())
         for number, batch in enumerate(batches):
-            fidelity.add(expected(batch), actual(batch), batch.labels)
+            fidelity.add(expected(batch), actual(batch), batch.labels, batch.feeds)
             fidelity.samples += batch.size
             early = fidelity.sqnr if number < _FEW_BATCHES else early
         return fidelity, early
@@ -197,7 +200,7 @@ def _compare(reference: Artifact, artifact: Artifact, dataset: Dataset) -> tuple
     if artifact.caveat or not cpu_saturates():
         return fidelity, 0.0
     _, if_exact = run(artifact.exact_session(), islice(dataset, _FEW_BATCHES))
-    return fidelity, max(if_exact - as_run, 0.0)
+    return fidelity, if_exact - as_run if if_exact > as_run else 0.0
 
 
 def _latencies(reference: Artifact, artifact: Artifact, dataset: Dataset) -> list[float]:
@@ -219,6 +222,8 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
             f"The INT8 file is slower than float: {result.latency_ratio:.2f} times its latency. "
             f"{cause}."
         )
+    yield from randomness_notes(artifact.as_qdq())
+    yield from fidelity.length_notes()
     drop = (result.float_accuracy or 0) - (result.quantized_accuracy or 0)
     if result.sqnr < POOR_SQNR or drop > POOR_ACCURACY_DROP:
         lost = f", and {100 * drop:.1f} points lost" if drop > 0 else ""

@@ -16,6 +16,7 @@ from eightfold.errors import MissingExtraError
 from eightfold.files import PathLike
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import stored_source
+from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.passes import Draft, Pass
 from eightfold.placement.target import Target
@@ -104,6 +105,11 @@ class Artifact(ABC):
         except MissingExtraError as error:
             _log.warning("ONNX Runtime stands in for the target's runtime. %s", error)
             return self.simulate(self.as_qdq(), lean)
+
+    def repeatable(self) -> Artifact:
+        """Itself, or if it draws noise, a copy with the draws fixed: to measure, never to save."""
+        model = repeatable(self.as_qdq())
+        return self if model is self.as_qdq() else self.backend.read(model)
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,7 @@ class QuantizationDebugger:
             "probed_sqnr": statistics.probed.sqnr,
             "cosine": fidelity.cosine,
             "top1_agreement": fidelity.agreement.value,
+            "kl_divergence": fidelity.kl_divergence,
             "float_accuracy": fidelity.float_accuracy.value,
             "quantized_accuracy": fidelity.accuracy.value,
         }

@@ -44,7 +44,11 @@ class Verdict:
 def verdict_on(
     session: DebugSession, statistics: LayerStatistics, findings: Sequence[Finding]
 ) -> Verdict:
-    notes = [*session.notes, *_kernel_trouble(session, statistics)]
+    notes = [
+        *session.notes,
+        *statistics.fidelity.length_notes(),
+        *_kernel_trouble(session, statistics),
+    ]
     alarms, sqnr = [finding for finding in findings if finding.alarm], statistics.fidelity.sqnr
     weight = session.config.weight
     if weight and weight.per_channel is False and "per-tensor weights" in [x.cause for x in alarms]:
@@ -61,6 +65,8 @@ def verdict_on(
         headline = f"{len(alarms)} layers hurt this model: {names}{rest}."
     elif collapses:
         headline = "A part of the output is lost."
+    elif not statistics.fidelity.is_comparable:
+        headline = "No layer stands out, but no output could be compared with the float model's."
     elif sqnr < POOR_SQNR:
         headline = f"The output keeps only {sqnr:.1f} dB, and no one layer is to blame."
         notes = [
@@ -168,7 +174,9 @@ def _shown(value: Any) -> Any:
 
 
 def _decibels(value: float | None) -> str:
-    return "" if value is None else "exact" if value > 120 else f"{value:.1f}"
+    if value is None or math.isnan(value):
+        return "" if value is None else "n/a"
+    return "exact" if value > 120 else f"{value:.1f}"
 
 
 def _percent(share: float | None) -> str:

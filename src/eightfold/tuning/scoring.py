@@ -1,28 +1,33 @@
 """The budget and the limits of a search, and the scores that are held against them."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity, Share, correct
+from eightfold.analysis.metrics import Fidelity, is_numeric
 from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
+from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import Session
-from eightfold.graph.storage import output_names
+
+_log = logging.getLogger(__name__)
 
 _MOST_CACHED_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Scores:
-    """`score` and its `drop` from the float model's need labels or an `evaluate` function."""
+    """`score` and its `drop` from the float model's need labels or an `evaluate` function.
+
+    `sqnr` is NaN if the outputs' lengths differed from the float model's in most batches.
+    """
 
     sqnr: float
     score: float | None = None
@@ -51,7 +56,7 @@ class Budget:
         if self.max_drop is not None and scores.drop is not None:
             drop = math.inf if math.isnan(scores.drop) else max(scores.drop - self.max_drop, 0)
         if self.min_sqnr is not None:
-            sqnr = max(self.min_sqnr - scores.sqnr, 0)
+            sqnr = math.inf if math.isnan(scores.sqnr) else max(self.min_sqnr - scores.sqnr, 0)
         return drop, sqnr
 
 
@@ -69,18 +74,21 @@ class Evaluator:
         checkpoint: Callable[[], None],
     ) -> None:
         self._samples, self._evaluate, self._checkpoint = samples, evaluate, checkpoint
-        self._names = output_names(float_model)
-        self._float = predictor(float_model, Session(float_model))
+        self._model, self._has_warned = float_model, False
+        self._float = predictor(float_model, Session(repeatable(float_model)))
+        for note in randomness_notes(float_model):
+            _log.warning(note)
         self._cache: list[list[Array]] = []
-        accuracy, cached, self.samples = Share(), 0, 0
+        own, cached, self.samples = Fidelity.of(float_model), 0, 0
         for batch in samples.tracked("Scoring the float model"):
             outputs = self._float(batch)
-            accuracy.add(correct(outputs[0], batch.labels))
+            if batch.labels is not None and not evaluate:
+                own.add(outputs, outputs, batch.labels)
             self.samples += batch.size
-            cached += sum(np.asarray(output).nbytes for output in outputs)
+            cached += sum(output.nbytes for output in outputs if is_numeric(output))
             if cached <= _MOST_CACHED_BYTES:
                 self._cache.append(outputs)
-        self.float_score = self._evaluated(self._float) if evaluate else accuracy.value
+        self.float_score = self._evaluated(self._float) if evaluate else own.accuracy.value
         if self.float_score is not None and not math.isfinite(self.float_score):
             raise ConfigError(f"`evaluate` gave {self.float_score} for the float model.")
 
@@ -93,16 +101,20 @@ class Evaluator:
 
     def scores(self, artifact: Artifact) -> Scores:
         """Run it in its own runtime."""
-        predict = predictor(artifact.as_qdq(), artifact.session_or_simulation())
-        fidelity = Fidelity(self._names)
+        predict = predictor(artifact.as_qdq(), artifact.repeatable().session_or_simulation())
+        fidelity = Fidelity.of(self._model)
         for batch, expected in self._expected():
             self._checkpoint()
-            fidelity.add(expected, predict(batch), batch.labels)
+            fidelity.add(expected, predict(batch), None if self._evaluate else batch.labels)
+        sqnr = fidelity.sqnr if fidelity.is_representative else math.nan
+        if not (self._evaluate or self._has_warned) and (notes := fidelity.length_notes()):
+            _log.warning(notes[0])
+            self._has_warned = True
         score = self._evaluated(predict) if self._evaluate else fidelity.accuracy.value
         if score is None or self.float_score is None:
-            return Scores(fidelity.sqnr)
+            return Scores(sqnr)
         # Rounded, since 0.93 - 0.92 is a little over 0.01 in floating point.
-        return Scores(fidelity.sqnr, score, round(self.float_score - score, 12))
+        return Scores(sqnr, score, round(self.float_score - score, 12))
 
     def _expected(self) -> Iterator[tuple[Batch, list[Array]]]:
         for index, batch in enumerate(self._samples.tracked("Scoring")):

@@ -1,0 +1,69 @@
+"""Tells from names and shapes which outputs are caches or states, and which are no class scores."""
+
+import re
+from itertools import pairwise
+
+import onnx_ir as ir
+
+from eightfold.graph.editing import name_of
+
+# The words that the exporters of Hugging Face, PyTorch, Keras, Silero, NeMo and k2 use.
+_STATE_WORDS = {"c", "cache", "cached", "cell", "h", "hidden", "kv", "mem", "memory", "state"}
+_TIME_WORDS = {
+    *("final", "i", "in", "init", "initial", "input", "last", "n", "new", "next", "o", "old"),
+    *("out", "output", "past", "present", "prev", "previous", "updated"),
+}
+_SCORE_WORDS = {"class", "logit", "prob", "probabilitie", "score"}
+_SIGNAL_WORDS = {
+    *("audio", "box", "boxe", "depth", "embed", "embedding", "feature", "hidden", "image"),
+    *("latent", "mel", "pooler", "wav", "waveform"),
+}
+_RECURRENT = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}  # PyTorch's names for an LSTM's states.
+
+
+def state_outputs(model: ir.Model) -> list[str]:
+    """The outputs that feed an input on the next call. At least one output is left over."""
+    outputs = model.graph.outputs
+    inputs = [(_stem(value), value) for value in model.graph.inputs]
+    stateful = [(stem, value) for stem, value in inputs if _STATE_WORDS.intersection(stem)]
+
+    def is_state(output: ir.Value) -> bool:
+        stem = _stem(output)
+        is_fed = any(stem == theirs and _can_feed(output, value) for theirs, value in stateful)
+        return is_fed or _is_cache(output)
+
+    states = [name_of(value) for value in outputs if is_state(value)]
+    return states[1:] if len(states) == len(outputs) else states
+
+
+def is_named_as_signal(name: str) -> bool:
+    """Whether an output's name says that its largest value picks no class."""
+    words = set(_words(name))
+    return bool(words & _SIGNAL_WORDS) and not words & _SCORE_WORDS
+
+
+def _words(name: str) -> list[str]:
+    """The words and numbers of a name in any case style, in the singular."""
+    name = _RECURRENT.get(name.lower().replace("_", ""), name)
+    words = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name))
+    return [word if word.endswith("ss") else word.removesuffix("s") for word in words]
+
+
+def _stem(value: ir.Value) -> list[str]:
+    return [word for word in _words(name_of(value)) if word not in _TIME_WORDS]
+
+
+def _is_cache(output: ir.Value) -> bool:
+    """A decoder's first step gives keys and values that only another file takes as inputs."""
+    words = _words(name_of(output))
+    is_named = "present" in words[:2] or "past" in words[:2] or ("key", "value") in pairwise(words)
+    return is_named and (output.shape is None or len(output.shape) > 2)
+
+
+def _can_feed(output: ir.Value, value: ir.Value) -> bool:
+    """A cache may grow along one axis."""
+    if output.shape is None or value.shape is None:
+        return True
+    sizes = zip(output.shape, value.shape, strict=False)
+    unlike = sum(a != b for a, b in sizes if isinstance(a, int) and isinstance(b, int))
+    return len(output.shape) == len(value.shape) and unlike <= 1
