@@ -22,6 +22,7 @@ from eightfold.frontends import open_float
 from eightfold.graph.session import Session
 from eightfold.graph.storage import inputs_of
 from eightfold.quanters import AUTO, Auto, FixedRange
+from eightfold.repair.check import Check
 
 FAULT_DB, HARMLESS_DB = 3.0, 0.5
 KINDS = ("4-bit weights", "narrow range", "wide range")
@@ -70,7 +71,7 @@ class Bench:
             else:
                 config.add_name_config(layer, activation=AUTO, weight=Auto(bits=4))
         artifact = stages.quantize_graph(self.graph, config, Calibration(), self.statistics)
-        return ef.QuantizedModel(artifact, config, self.graph.model)
+        return ef.QuantizedModel(artifact, config, self.graph.model, Check())
 
     def sqnr(self, model: ef.QuantizedModel) -> float:
         predict = predictor(model.artifact.as_qdq(), model.artifact.session())

@@ -1,6 +1,10 @@
 """The trained models that the benchmarks share, exported once from their public weights."""
 
 import os
+import subprocess
+import sys
+import tempfile
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +12,7 @@ CACHE = Path(os.environ.get("EIGHTFOLD_BENCH_CACHE", Path.home() / ".cache" / "e
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 
 def cached(name: str, export: Callable[[Path], None]) -> Path:
@@ -138,3 +143,39 @@ def keras_application(name: str) -> Path:
         eightfold.export_float(net, path)
 
     return cached(name.lower(), export)
+
+
+def wav2vec2() -> Path:
+    def export(path: Path) -> None:
+        import torch
+        from transformers import AutoModelForCTC
+
+        net = _logits_of(AutoModelForCTC, WAV2VEC2, ["input_values"])
+        export_torch(net, {"input": torch.zeros(1, 16000)}, {0: "batch", 1: "samples"}, path)
+
+    return cached("wav2vec2", export)
+
+
+def piper(suffix: str = "") -> Path:
+    """The voice, or with the suffix `.json` its table of phonemes."""
+    from huggingface_hub import hf_hub_download
+
+    name = f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx{suffix}"
+    return Path(hf_hub_download("rhasspy/piper-voices", name)).resolve()
+
+
+def from_wheel(requirement: str, member: str) -> Path:
+    """A model that its makers ship inside a package."""
+
+    def export(path: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+            subprocess.run([*pip, "--dest", folder, requirement], check=True)
+            with zipfile.ZipFile(next(Path(folder).iterdir())) as wheel:
+                path.write_bytes(wheel.read(member))
+
+    return cached(Path(member).stem, export)
+
+
+def silero(name: str = "silero_vad_16k_sequence") -> Path:
+    return from_wheel("silero-vad==6.3", f"silero_vad/data/{name}.onnx")

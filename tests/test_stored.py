@@ -56,6 +56,12 @@ def test_config_and_statistics(folder, recorded, name):
     assert sqnr(recorded["outputs"], run(result, recorded["x"])) > 25
 
 
+def test_config_of_version_2(folder):
+    expected = ef.QuantConfig(repair=False)
+    expected.add_layer_config("conv2", ef.quanters.Equalized(), ef.AUTO)
+    assert ef.QuantConfig.load(folder / "config-v2.toml") == expected
+
+
 def test_statistics_of_version_1_keep_every_extreme(folder):
     old, new = (ef.Statistics.load(folder / f"statistics{x}.npz") for x in ("", "-v2"))
     assert old.moments.keys() == new.moments.keys() != set()

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from eightfold import stages
@@ -28,7 +29,10 @@ from eightfold.frontends import (
 from eightfold.graph.qdq.reader import quantized_node, stored_plan
 from eightfold.graph.storage import inputs_of, write_onnx
 from eightfold.quant_config import QuantConfig, resolve_config
-from eightfold.result import QuantizedModel
+from eightfold.repair.candidates import Candidates
+from eightfold.repair.check import Checker, check_only
+from eightfold.repair.search import Repair
+from eightfold.result import QuantizedModel, announced
 from eightfold.statistics import Statistics
 
 _log = logging.getLogger(__name__)
@@ -45,7 +49,7 @@ def quantize(
     effort: str | None = None,
     statistics: Statistics | PathLike | None = None,
 ) -> QuantizedModel:
-    """Quantize a trained model.
+    """Quantize a trained model, run the result, and mend it if that shows it to be poor.
 
     Args:
         model: A Keras 3 model, an `onnx.ModelProto`, or the path of an `.onnx` file, a `.keras`
@@ -58,14 +62,18 @@ def quantize(
     """
     settings = resolve_config(config, target=target, effort=effort)
     source = _calibration_source(data, settings)
-    graph = open_float(model, source)
+    frontend, opened = open_model(model)
+    graph = frontend.to_graph(opened, source)
     if isinstance(statistics, str | os.PathLike):
         statistics = Statistics.load(statistics)
     if statistics is not None and statistics.fingerprint != graph.fingerprint():
         raise DataError("These statistics come from another model. Collect them for this one.")
-    calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
-    artifact = stages.quantize_graph(graph, settings, calibration, statistics)
-    return QuantizedModel(artifact, settings, graph.model)
+    dataset = Dataset(source, inputs_of(graph.model)) if source else None
+    candidates = Candidates(graph, Calibration(dataset), statistics)
+    own = None if settings.effort == "fast" else partial(frontend.run, opened, source)
+    repair = Repair(candidates, Checker(graph.model, dataset, own), settings)
+    artifact, settings, check = repair.run(candidates.build(settings))
+    return announced(QuantizedModel(artifact, settings, graph.model, check))
 
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
@@ -108,8 +116,9 @@ def convert(qat: Any) -> QuantizedModel:
     """Export a QAT model, or the path of one, with the scales that it was trained with."""
     frontend, opened = open_trainable(qat)
     draft = frontend.read_back(opened)
-    config = QuantConfig.copy_of(draft.config)
-    return QuantizedModel(stages.write(draft), config, draft.source.model)
+    config, source = QuantConfig.copy_of(draft.config), draft.source.model
+    artifact, check = check_only(stages.write(draft), Checker(source))
+    return announced(QuantizedModel(artifact, config, source, check))
 
 
 def export_float(keras_model: Any, path: PathLike, data: Any = None) -> None:

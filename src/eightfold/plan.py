@@ -161,6 +161,11 @@ class Plan:
         }
         return json.dumps(document, separators=(",", ":"))
 
+    def relabelled(self, text: str) -> str:
+        """`to_json`'s output for a plan with the same sites, with this plan's layers."""
+        layers = [list(vars(layer).values()) for layer in self.layers]
+        return json.dumps(json.loads(text) | {"layers": layers}, separators=(",", ":"))
+
     @classmethod
     def from_json(
         cls,

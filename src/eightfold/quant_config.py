@@ -30,6 +30,7 @@ class QuantConfig(Settings):
         min_weight_elements: Layers with fewer weights stay float, unless a rule names them.
         calibration_share: The share of the samples, evenly spread, that calibrate. `tune` sets it,
             so that its config reproduces its result from the same data.
+        repair: Whether `quantize` mends a result that its check finds poor.
     """
 
     @property

@@ -1,9 +1,10 @@
 """`QuantizedModel`: what `quantize` and `convert` return."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -14,20 +15,27 @@ from eightfold.analysis.verification import Verification, measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import to_numpy
+from eightfold.errors import EightfoldWarning
 from eightfold.files import PathLike, check_writable
 from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
 from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto
 from eightfold.quant_config import QuantConfig
+from eightfold.repair.check import Check
+
+Result = TypeVar("Result", bound="QuantizedModel")
 
 
 class QuantizedModel:
-    """An INT8 ONNX model, with the `plan` and the `config` that made it."""
+    """An INT8 ONNX model, with the `plan` and the `config` that made it, and its `check`."""
 
-    def __init__(self, artifact: Artifact, config: QuantConfig, source: ir.Model) -> None:
+    def __init__(
+        self, artifact: Artifact, config: QuantConfig, source: ir.Model, check: Check
+    ) -> None:
         assert artifact.plan is not None
         self.artifact, self.source = artifact, source
         self.plan, self.config = artifact.plan, config
+        self.check = check
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -65,3 +73,10 @@ class QuantizedModel:
     def __repr__(self) -> str:
         integer = sum(layer.status == "integer" for layer in self.plan.layers)
         return f"<{type(self).__name__} for {self.plan.target}: {integer} integer layers>"
+
+
+def announced(result: Result) -> Result:
+    """Issue the warnings of a result's check, for the caller of a public function."""
+    for warning in result.check.warnings:
+        warnings.warn(warning, EightfoldWarning, stacklevel=3)
+    return result

@@ -19,6 +19,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.passes import Draft, Pass, run_passes
 from eightfold.placement.place import place
+from eightfold.quanters.observers import Equalized
 from eightfold.statistics import Statistics
 
 
@@ -53,7 +54,7 @@ def quantize_graph(
 ) -> Artifact:
     """Run every post-training stage in order. `statistics` spares the pass over the data."""
     draft = decide(source, config)
-    draft = replace(draft, statistics=statistics or observe(draft, calibration))
+    draft = replace(draft, statistics=statistics or observe(draft, calibration, watchlist(draft)))
     return write(run_effort(draft, calibration))
 
 
@@ -65,10 +66,15 @@ def decide(source: FloatGraph, config: Settings) -> Draft:
     return Draft(source, graph, place(graph, resolver, target), config, target)
 
 
-def observe(draft: Draft, calibration: Calibration) -> Statistics:
-    """Gather the statistics that the draft's quanters and effort need."""
+def watchlist(draft: Draft, thorough: bool = False) -> Watchlist:
+    """The statistics that the draft's quanters and effort need, or all that any could use."""
     effort = EFFORTS[draft.config.effort]
-    watch = Watchlist.for_plan(draft.plan, effort.moments, effort.thorough)
+    watch = Watchlist.for_plan(draft.plan, effort.moments or thorough, effort.thorough or thorough)
+    equalizes = any(isinstance(site.quanter, Equalized) for site in draft.plan.sites)
+    return replace(watch, channels=watch.channels or equalizes)
+
+
+def observe(draft: Draft, calibration: Calibration, watch: Watchlist) -> Statistics:
     if calibration.dataset is not None:
         return collect(draft.graph, calibration, watch)
     if watch.tensors:

@@ -80,7 +80,7 @@ def smooth_images(*shape, seed=0):
 
 
 def fidelity(model, calibration, test, **settings):
-    result = ef.quantize(model, calibration, config=ef.QuantConfig(**settings))
+    result = ef.quantize(model, calibration, config=ef.QuantConfig(**settings, repair=False))
     return sqnr(run(model, test), run(result, test))
 
 

@@ -63,7 +63,8 @@ def test_the_debugger_and_the_stored_plan_know_the_layer_by_its_name(tmp_path):
     ],
 )
 def test_other_windows_stay_convolutions(attributes):
-    result = ef.quantize(embedding("H, W", attributes), normal(4, 3, 18, 18))
+    config = ef.QuantConfig(repair=False)
+    result = ef.quantize(embedding("H, W", attributes), normal(4, 3, 18, 18), config=config)
     assert kernels(result)["QLinearConv"] == 1
 
 

@@ -52,7 +52,8 @@ def test_a_range_that_the_user_chose_is_kept():
 
 def test_weights_whose_range_the_user_chose_are_not_rescaled():
     model = block(residual="norm")
-    result = ef.quantize(model, tokens(), config=ef.QuantConfig(weight=quanters.FixedRange(-1, 1)))
+    config = ef.QuantConfig(weight=quanters.FixedRange(-1, 1), repair=False)
+    result = ef.quantize(model, tokens(), config=config)
     assert added_nodes(model, result) == []
 
 
@@ -87,7 +88,8 @@ def test_a_shared_weight_is_smoothed_once_and_stays_tied(effort):
 )
 def test_high_effort_mends_a_wide_channel_between_convolutions(between, groups, target):
     model = two_convolutions(ONE_WIDE_CHANNEL, between, groups)
-    plain, high = (ef.quantize(model, IMAGES, target=target, effort=e) for e in ("default", "high"))
+    config = ef.QuantConfig(target=target, repair=False)
+    plain, high = (ef.quantize(model, IMAGES, config=config, effort=e) for e in ("default", "high"))
     expected = run(model, UNSEEN)
     assert sqnr(expected, plain.predict(UNSEEN)[0]) < 20
     assert sqnr(expected, high.predict(UNSEEN)[0]) > 28
@@ -176,4 +178,5 @@ def test_raw_features_of_unlike_scales_survive():
 @pytest.mark.parametrize("count", [1, 2])
 def test_too_few_values_to_judge_a_channel_leave_it_alone(count):
     model = block(residual="norm")
-    assert added_nodes(model, ef.quantize(model, tokens(count, length=1))) == []
+    result = ef.quantize(model, tokens(count, length=1), config=ef.QuantConfig(repair=False))
+    assert added_nodes(model, result) == []

@@ -5,13 +5,14 @@ import onnx
 import pytest
 
 import eightfold as ef
+from eightfold import stages
 from eightfold.cli import main
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
 from eightfold.frontends import open_float
 from eightfold.graph.storage import inputs_of
-from eightfold.tuning import candidates, scoring
-from eightfold.tuning.candidates import float_costs
+from eightfold.repair.candidates import Costs
+from eightfold.tuning import scoring
 from tests.debugging.cases import chain
 from tests.support import float_kernels, model_from, normal, run, sqnr
 
@@ -83,9 +84,8 @@ def test_a_mistaken_rule_is_mended():
 
 
 def test_only_the_layer_that_needs_it_is_left_in_float(tmp_path, monkeypatch):
-    passes, collect = [], candidates.collect
-    monkeypatch.setattr(candidates, "collect", lambda *given: passes.append(1) or collect(*given))
-    monkeypatch.setattr(candidates.stages, "observe", None)
+    passes, collect = [], stages.collect
+    monkeypatch.setattr(stages, "collect", lambda *given: passes.append(1) or collect(*given))
     result = ef.tune(stubborn(), ROWS, min_sqnr=25)
     monkeypatch.undo()
     assert (result.met_budget, result.float_layers, len(passes)) == (True, ("hard",), 1)
@@ -94,10 +94,11 @@ def test_only_the_layer_that_needs_it_is_left_in_float(tmp_path, monkeypatch):
     assert ef.quantize(stubborn(), ROWS, config=tmp_path / "tuned.toml").model == result.model
 
 
-def test_the_profiler_gives_each_layer_a_cost():
+def test_each_layer_costs_its_multiplications():
     graph = open_float(chain())
-    costs = float_costs(graph, next(iter(Dataset(IMAGES, inputs_of(graph.model)))))
-    assert {"c1", "c2", "c3", "head"} <= set(costs)
+    costs = Costs(graph, next(iter(Dataset(IMAGES[:1], inputs_of(graph.model)))))
+    wide = 64 * 16 * 16 * 9
+    assert costs.by_layer == {"c1": 64 * 16 * 3 * 9, "c2": wide, "c3": wide, "head": 10240}
 
 
 def test_evaluate_gets_predict_and_all_the_data_calibrates():

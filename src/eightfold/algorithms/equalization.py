@@ -87,7 +87,9 @@ def rescale(rewriter: Rewriter, readers: list[str], gain: Array, folded: bool) -
             _fold(rewriter, upstream, gain)
             continue
         name = f"{siblings[0].node.name}/smoothed"
-        added.append(rewriter.node("Mul", [value, rewriter.constant(f"{name}/gain", gain)], name))
+        by_channel = gain.reshape(-1, *[1] * (len(siblings[0].shape) - 2))
+        constant = rewriter.constant(f"{name}/gain", by_channel)
+        added.append(rewriter.node("Mul", [value, constant], name))
         product = added[-1].outputs[0]
         product.type, product.shape = value.type, value.shape
         for layer in siblings:

@@ -23,6 +23,7 @@ from eightfold.passes import Draft, Rewriter
 from eightfold.placement.operators import is_transformer
 from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto
+from eightfold.quanters.observers import Equalized
 from eightfold.statistics import Extremes, Moments, Statistics
 
 # The share of a layer's noise that may remain, for a change that is free or that adds an operator.
@@ -89,8 +90,10 @@ class _Smoother:
         seen = [self.statistics.moments.get(name_of(layer.node)) for layer in layers]
         moments = [each for each in seen if each and each.lows.size]
         groups = list(by_input(layers).values())
-        are_floats = all(map(self._is_float_before, groups))
-        if len(moments) < len(layers) or not (are_floats or everywhere):
+        is_asked = all(isinstance(self._input_site(x).quanter, Equalized) for x in layers)
+        is_product = layers[0].node.op_type != "Conv"
+        are_floats = (is_product or is_asked) and all(map(self._is_float_before, groups))
+        if len(moments) < len(layers) or not (are_floats or everywhere or is_asked):
             return
         if not all(map(self._has_our_weights, layers)):
             return
@@ -109,7 +112,7 @@ class _Smoother:
             min(upstream.ceiling for upstream in upstreams) if folds else np.inf,
         )
         choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
-        if not (are_floats and self._is_transformer):
+        if not (is_asked or (are_floats and self._is_transformer)):
             worth = _WORTH_ELSEWHERE
         if choice.noise < worth * problem.unchanged().noise:
             self._apply(layers, choice, upstreams if folds else [])
@@ -139,11 +142,11 @@ class _Smoother:
         return site
 
     def _is_float_before(self, siblings: list[Weights]) -> bool:
-        """Whether these products alone round a float tensor, in a way that the user left to us."""
-        site, node = self._input_site(siblings[0]), siblings[0].node
+        """Whether these layers alone quantize a float tensor, in a way that the user left to us."""
+        site = self._input_site(siblings[0])
         is_theirs = set(site.edges) == {(layer.node.name, 0) for layer in siblings}
         is_alone = not site.group and not self.plan.output_site(site.tensor)
-        return is_theirs and is_alone and isinstance(site.quanter, Auto) and node.op_type != "Conv"
+        return is_theirs and is_alone and isinstance(site.quanter, Auto)
 
     def _free_upstream(self, siblings: list[Weights]) -> Upstream | None:
         """The constants that can take the gains, unless that would spoil a range on the way."""

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from eightfold.analysis.accumulators import WeightStatistics
+from eightfold.analysis.findings import Finding, findings_of
 from eightfold.analysis.layer_map import LayerMap
 from eightfold.analysis.layer_statistics import CustomMetrics, LayerStatistics
 from eightfold.analysis.metrics import Fidelity
 from eightfold.analysis.prediction import Predict, predictor, shared_inputs
 from eightfold.analysis.reference_model import reference_model
-from eightfold.analysis.remedies import Finding, findings_of
 from eightfold.analysis.sensitivity import measure_sensitivity
 from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset, Source

@@ -2,12 +2,25 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from eightfold.analysis.accumulators import ActivationStatistics, WeightStatistics
 from eightfold.analysis.layer_map import QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
+from eightfold.analysis.remedies import (
+    AUTO_RANGE,
+    AUTO_WEIGHTS,
+    CHANNEL_SCALES,
+    FLOAT,
+    FULL_RANGE,
+    MSE_RANGE,
+    Remedy,
+)
+from eightfold.arithmetic import Format
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.pairs import QdqPair
-from eightfold.quanters import AUTO, MSE, Auto, MinMax, QuanterFactory
+from eightfold.quanters import MSE
+from eightfold.statistics import Extremes, Observation
 
 _FEWEST_WEIGHT_BITS = 7
 _WORST_PLAIN_ROUNDING = 1.5  # As rmse/scale. GPTQ and MSE ranges exceed 0.29.
@@ -17,6 +30,8 @@ _MOST_OVERSHOOT = 2.0
 _FEWEST_STEPS = 5
 # How many times the median, or the smallest, makes a channel or a branch stand out.
 _OUTLIER, _UNLIKE = 12.0, 8.0
+# Each of these could win back a bit or two, and less would not pay for a trial.
+_UNEVEN, _WORTH_CLIPPING = 4.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -25,14 +40,14 @@ class Cause:
 
     Attributes:
         kind: A short, stable label.
-        quanter: What mends it, for the layer's weights or for the range. `None` means float.
+        remedy: What to do, in words, and `cure` the same from the table.
         is_abnormal: Whether it is something that no layer of a healthy model shows.
     """
 
     kind: str
     diagnosis: str
     remedy: str
-    quanter: QuanterFactory | None = None
+    cure: Remedy = FLOAT
     is_abnormal: bool = False
 
 
@@ -46,7 +61,7 @@ def cause_in_weights(seen: WeightStatistics | None) -> Cause:
             f"Its weights are clipped or altered: they are {seen.rmse_over_scale:.1f} steps from "
             f"the float model's, where rounding leaves 0.3, and keep {figure}.",
             "Take the weights' range from the weights themselves.",
-            AUTO,
+            AUTO_WEIGHTS,
             is_abnormal=True,
         )
     if not seen.per_channel and seen.spread > _UNLIKE / 2:
@@ -55,7 +70,7 @@ def cause_in_weights(seen: WeightStatistics | None) -> Cause:
             f"Its weights share one scale, though an outlier channel is {seen.spread:.0f} times "
             f"the median one. They keep {figure}.",
             "Give each channel its own scale.",
-            Auto(per_channel=True),
+            CHANNEL_SCALES,
             is_abnormal=True,
         )
     if seen.bits < _FEWEST_WEIGHT_BITS:
@@ -63,7 +78,7 @@ def cause_in_weights(seen: WeightStatistics | None) -> Cause:
             "coarse weights",
             f"Its weights are too coarse: they use only {seen.bits} bits, and keep {figure}.",
             "Give the weights 8 bits.",
-            AUTO,
+            AUTO_WEIGHTS,
             is_abnormal=True,
         )
     return Cause(
@@ -103,7 +118,7 @@ def _coarse(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
         f"Its {side} is too coarse: it has only {seen.qparams.bits} bits, and keeps "
         f"{seen.error.sqnr:.1f} dB.{origin}",
         "Give the activations 8 bits.",
-        AUTO,
+        AUTO_RANGE,
         is_abnormal=True,
     )
 
@@ -119,7 +134,7 @@ def _narrow(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
         f"outside the calibrated range, {_span(qparams.low, qparams.high)}, and is clipped. The "
         f"data spans {_span(seen.low, seen.high)}.{origin}",
         "Calibrate on data like this, with a range that covers all of it.",
-        MinMax(),
+        FULL_RANGE,
         is_abnormal=seen.clipped_share > _MOST_CLIPPED or overshoot > _MOST_OVERSHOOT,
     )
 
@@ -133,7 +148,7 @@ def _wide(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
         f"{_span(seen.qparams.low, seen.qparams.high)}, but the data spans "
         f"{_span(seen.low, seen.high)} and uses {seen.codes_used:.1%} of the codes.{origin}",
         "Calibrate it again, on real data without stray samples.",
-        AUTO if origin else MSE(),
+        AUTO_RANGE if origin else MSE_RANGE,
         is_abnormal=True,
     )
 
@@ -148,7 +163,7 @@ def _outlier(seen: ActivationStatistics, side: str) -> Cause | None:
         f"Its {side} has an outlier channel: channel {channel} reaches {peak:.3g}, which is "
         f"{peak / median:.0f} times as far as the median channel. That stretches the range, and "
         f"leaves the median channel {steps:.2g} of its {seen.qparams.levels} steps.",
-        'Try effort "high", which evens out the channels, or keep this tensor in float.',
+        "Give the layers that read it the quanter Equalized(), or keep this tensor in float.",
         is_abnormal=steps < _FEWEST_STEPS,
     )
 
@@ -183,3 +198,17 @@ def _peak(seen: ActivationStatistics) -> float:
 
 def _span(low: float, high: float) -> str:
     return f"{low + 0.0:.3g} to {high:.3g}"
+
+
+def gains_by_clipping(seen: ActivationStatistics) -> bool:
+    """Whether an MSE range would be so much narrower that it is worth a trial."""
+    if (histogram := seen.histogram()) is None:
+        return False
+    observed = Observation(Extremes.of(np.array([seen.low, seen.high])), histogram)
+    low, high = MSE().choose_range(observed, Format(seen.qparams.bits))
+    return high - low < _WORTH_CLIPPING * (seen.qparams.high - seen.qparams.low)
+
+
+def has_uneven_channels(seen: ActivationStatistics) -> bool:
+    _, peak, median = seen.outlier_channel() or (0, 0, 0)
+    return peak > _UNEVEN * median

@@ -1,203 +1,49 @@
-"""The ranking: each layer's effect on the output, its cause, and the config that mends it."""
+"""The table of remedies that repair, `tune` and the debugger share."""
 
-from __future__ import annotations
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
-
-import onnx_ir as ir
-
-from eightfold.analysis.diagnosis import Cause, cause_in_range, cause_in_weights
-from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
-from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.sensitivity import Sensitivity
-from eightfold.analysis.verification import POOR_SQNR
-from eightfold.arithmetic import decibels
-from eightfold.config.resolution import Resolver
-from eightfold.config.rules import SingleLayerConfig
-from eightfold.graph.qdq.pairs import QdqPair
-from eightfold.placement.operators import Role, operator_for
-
-if TYPE_CHECKING:
-    from eightfold.quant_config import QuantConfig
-
-# A layer raises an alarm when its rounding alone takes the output below these, in dB.
-_ALARM_IF_EXPLAINED = 18.0
-_ALARM_IF_MAIN_FAULT = 60.0
-_MAIN_SHARE = 0.3
-
-_FLOAT = SingleLayerConfig(None, None)
-_LOSSLESS = Cause("none", "It adds no rounding of its own.", "Nothing to change.")
-
-Rules = Mapping[str, SingleLayerConfig]
+from eightfold.quanters import AUTO, MSE, Auto, Dynamic, MinMax, QuanterFactory
+from eightfold.quanters.observers import Equalized
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One layer of the ranking.
+@dataclass(frozen=True, eq=False)
+class Remedy:
+    """A change to the setting of the layers around one quantizer.
 
     Attributes:
-        score: Its share of the noise that all the layers add to the output, from 0 to 1.
-        sqnr: The output's SQNR with only this layer quantized, in dB.
-        weight_sqnr: The same for its weights alone. Measured for the worst layers only.
-        activation_sqnr: The same for its ranges alone.
-        samples: How many samples these figures come from.
-        alarm: Whether it does real harm, as no layer of a healthy model does.
-        cause: A short label for the `diagnosis`.
-        remedy: In words, the change that `rules` makes.
-        rules: The settings that mend it, by layer.
-        float_layers: The layers to keep in float so that none of its quantizers is left.
+        action: What it does to a layer, as the end of a sentence.
+        quanters: The new quanter of each role that it changes. `None` means float.
     """
 
-    name: str
-    op_type: str
-    score: float
-    sqnr: float
-    weight_sqnr: float | None
-    activation_sqnr: float | None
-    samples: int
-    alarm: bool
-    cause: str
-    diagnosis: str
-    remedy: str
-    rules: Rules = field(repr=False)
-    float_layers: tuple[str, ...] = field(repr=False)
-    _base: QuantConfig = field(repr=False, compare=False)
+    action: str
+    quanters: Mapping[Literal["activation", "weight"], QuanterFactory | None]
 
     @property
-    def config(self) -> QuantConfig:
-        """The model's config with the change made, for `quantize`."""
-        return with_rules(self._base, [self.rules])
+    def is_static(self) -> bool:
+        """Whether the layer stays on the same integer kernel, and so costs next to no time."""
+        return all(x is not None and not isinstance(x, Dynamic) for x in self.quanters.values())
 
-    def to_dict(self) -> dict[str, Any]:
-        shown = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
-        return shown | {"rules": {name: str(setting) for name, setting in self.rules.items()}}
-
-
-def with_rules(config: QuantConfig, changes: Iterable[Rules]) -> QuantConfig:
-    """A copy of `config` with more rules. Where changes disagree on a layer, the first wins."""
-    config, merged = config.replace(), dict[str, SingleLayerConfig]()
-    for rules in changes:
-        merged |= {name: setting for name, setting in rules.items() if name not in merged}
-    for name, setting in merged.items():
-        config.add_layer_config(name, setting.activation, setting.weight, inputs=setting.inputs)
-    return config
+    @property
+    def leaves_integers(self) -> bool:
+        return None in self.quanters.values()
 
 
-def findings_of(
-    statistics: LayerStatistics,
-    sensitivities: Mapping[QuantizedLayer, Sensitivity],
-    base: QuantConfig,
-) -> list[Finding]:
-    total = sum(sensitivity.noise for sensitivity in sensitivities.values()) or 1.0
-    advisor = _Advisor(statistics.layer_map, base)
-    findings, unexplained = [], 1.0
-    for layer, sensitivity in sorted(sensitivities.items(), key=lambda item: -item[1].noise):
-        cause, culprit = _cause_of(statistics, layer, sensitivity)
-        share, sqnr = sensitivity.noise / total, decibels(1, sensitivity.noise)
-        is_main_fault = cause.is_abnormal and share > _MAIN_SHARE * unexplained
-        limit = POOR_SQNR if cause.kind == "rounding" else _ALARM_IF_EXPLAINED
-        alarm = sqnr < (_ALARM_IF_MAIN_FAULT if is_main_fault else limit)
-        unexplained -= share if alarm else 0  # A large fault must not hide a smaller one.
-        in_pairs = [noise for part, noise in sensitivity.parts.items() if part]
-        findings.append(
-            Finding(
-                layer.name,
-                layer.op_type,
-                share,
-                sqnr,
-                decibels(1, sensitivity.parts[None]) if None in sensitivity.parts else None,
-                decibels(1, sum(in_pairs)) if in_pairs else None,
-                sensitivity.samples,
-                alarm,
-                cause.kind,
-                cause.diagnosis,
-                cause.remedy,
-                {} if cause is _LOSSLESS else advisor.rules(layer, cause, culprit),
-                advisor.float_layers(layer),
-                base,
-            )
-        )
-    return findings
+AUTO_WEIGHTS = Remedy("8-bit weights over their own range", {"weight": AUTO})
+CHANNEL_SCALES = Remedy("a weight scale for each channel", {"weight": Auto(per_channel=True)})
+AUTO_RANGE = Remedy("8-bit activations over their calibrated range", {"activation": AUTO})
+FULL_RANGE = Remedy("a min-max range", {"activation": MinMax()})
+# No pass rescales a tensor whose quanter is not `Auto`.
+NO_SMOOTHING = Remedy("no smoothing", {"activation": MinMax()})
+MSE_RANGE = Remedy("an MSE range", {"activation": MSE()})
+CHANNEL_GAINS = Remedy("a gain for each input channel", {"activation": Equalized()})
+DYNAMIC_RANGE = Remedy("a dynamic range", {"activation": Dynamic()})
+FLOAT_ACTIVATIONS = Remedy("float activations, with integer weights", {"activation": None})
+FLOAT = Remedy("float", {"activation": None, "weight": None})
 
-
-def _cause_of(
-    statistics: LayerStatistics, layer: QuantizedLayer, sensitivity: Sensitivity
-) -> tuple[Cause, QdqPair | None]:
-    """The cause in the part that hurts most, and that part if it is a range."""
-    weights = statistics.layers[layer].weights
-    harm: dict[Any, float] = sensitivity.parts
-    if not harm:  # Without a measurement at the output, the least precise part takes the blame.
-        harm = {
-            pair: -statistics.pairs[pair].error.sqnr if pair.qparams else -40
-            for pair in layer.pairs
-        }
-        if layer.constants:
-            harm[None] = -(weights.sqnr if weights and weights.sqnr is not None else 200)
-    if not harm:
-        return _LOSSLESS, None
-    if culprit := max(harm, key=harm.__getitem__):
-        return cause_in_range(statistics, layer, culprit), culprit
-    return cause_in_weights(weights), None
-
-
-class _Advisor:
-    """Turns a cause into rules. Rules govern inputs, so a range changes through its consumers."""
-
-    def __init__(self, layer_map: LayerMap, base: QuantConfig) -> None:
-        self._layer_map, self._resolver = layer_map, Resolver(base, layer_map.float_graph.scopes)
-
-    def rules(self, layer: QuantizedLayer, cause: Cause, culprit: QdqPair | None) -> Rules:
-        if cause.quanter is None:
-            nodes = (culprit and self._keepers(culprit)) or layer.nodes[:1]
-            return dict.fromkeys(self._paths(nodes), _FLOAT)
-        if culprit is None:
-            return self._changed(layer.nodes[:1], weight=cause.quanter)
-        is_ruled = self._layer_map.rule_of(culprit)
-        readers = layer.nodes[:1] if is_ruled else list(self._consumers(culprit, computing=True))
-        # Only the global setting reaches a range that no quantized layer reads.
-        unread = dict.fromkeys(self._paths(self._keepers(culprit)), _FLOAT)
-        return self._changed(readers, activation=cause.quanter) or unread
-
-    def float_layers(self, layer: QuantizedLayer) -> tuple[str, ...]:
-        nodes = [node for pair in layer.pairs for node in self._keepers(pair)]
-        return tuple(dict.fromkeys(self._paths([layer.nodes[0], *nodes])))
-
-    def _changed(self, nodes: Sequence[ir.Node], **quanters: Any) -> Rules:
-        return {
-            path: replace(self._resolver(self._layer_map.float_name(node)).setting, **quanters)
-            for node in nodes
-            for path in self._paths([node])
-        }
-
-    def _keepers(self, pair: QdqPair) -> list[ir.Node]:
-        """The nodes that must all be float for a tensor to stay unrounded."""
-        layer_map = self._layer_map
-        for join in pair.readers:
-            shared = layer_map.pairs_after(join.outputs[0]) if join.op_type == "Concat" else []
-            if shared and shared[0].qparams == pair.qparams:
-                return self._keepers(shared[0])
-        producer = layer_map.layer_of.get(pair.source.producer())
-        is_own = producer and producer.output and not layer_map.is_input(producer.output)
-        needs_codes = is_own and producer and producer.op_type not in ("Gemm", "MatMul")
-        return [*(producer.nodes[:1] if producer and needs_codes else ()), *self._consumers(pair)]
-
-    def _consumers(self, pair: QdqPair, computing: bool = False) -> Iterator[ir.Node]:
-        """The quantized layers that read a range, through those that only move its values."""
-        for node in pair.readers:
-            if (layer := self._layer_map.layer_of.get(node)) is None:
-                continue
-            is_moving = operator_for(node).role is Role.PASSES or node is not layer.nodes[0]
-            onward = [pair for value in node.outputs for pair in self._layer_map.pairs_after(value)]
-            for after in onward if is_moving else ():
-                yield from self._consumers(after, computing)
-            if not (is_moving and (onward or computing)):
-                yield layer.nodes[0]
-
-    def _paths(self, nodes: Iterable[ir.Node]) -> Iterator[str]:
-        scopes = self._layer_map.float_graph.scopes
-        for node in nodes:
-            yield from (
-                scope.path for scope in scopes.get(self._layer_map.float_name(node), ())[-1:]
-            )
+IN_INTEGERS = (
+    *(AUTO_WEIGHTS, CHANNEL_SCALES, AUTO_RANGE, FULL_RANGE),
+    *(NO_SMOOTHING, MSE_RANGE, CHANNEL_GAINS, DYNAMIC_RANGE),
+)
+"""The remedies that keep a layer on an integer kernel, cheapest first."""

@@ -67,6 +67,10 @@ class Artifact(ABC):
     def save(self, path: PathLike) -> None: ...
 
     @abstractmethod
+    def with_plan(self, plan: Plan) -> Artifact:
+        """The same file, with a plan that differs only in what it says of the layers."""
+
+    @abstractmethod
     def size(self) -> int:
         """The bytes that `save` writes."""
 
@@ -121,12 +125,14 @@ class Kernels:
         float_layers: The names of those with weights that run in float.
         float_products: How many products of two activations, as in attention, run in float.
         operators: A count of every operator in the runtime's graph.
+        dequantized: The names of any nodes that are known to compute in float on what a DQ gives.
     """
 
     integer: int
     float_layers: tuple[str, ...]
     float_products: int
     operators: Counter[str]
+    dequantized: tuple[str, ...] = ()
 
 
 def has_weights(node: ir.Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from eightfold.graph.storage import stored_bytes, write_onnx
 from eightfold.graph.weights import PRODUCTS, channel_axis
 from eightfold.passes import Draft
 from eightfold.placement.target import Kernel, Target, kernels_for
+from eightfold.plan import METADATA_KEY, Plan
 
 COMPILER_KERNELS = {
     **kernels_for("BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool", Kernel("none")),
@@ -56,6 +57,11 @@ class OnnxArtifact(Artifact):
 
     def save(self, path: PathLike) -> None:
         write_onnx(self.model, path)
+
+    def with_plan(self, plan: Plan) -> Artifact:
+        model = self.model.clone()
+        model.metadata_props[METADATA_KEY] = plan.relabelled(model.metadata_props[METADATA_KEY])
+        return replace(self, plan=plan, model=model)
 
     def size(self) -> int:
         return stored_bytes(self.model)

@@ -76,6 +76,12 @@ class Watchlist:
             channels=thorough,
         )
 
+    def covers(self, other: Watchlist) -> bool:
+        """Whether its statistics hold all that `other` asks for."""
+        parts = ("tensors", "histograms", "layers")
+        has_all = all(set(getattr(self, x)).issuperset(getattr(other, x)) for x in parts)
+        return has_all and self.channels >= other.channels
+
     @classmethod
     def everything(cls, graph: FloatGraph) -> Watchlist:
         values = values_by_name(graph.graph).items()

@@ -1,7 +1,7 @@
 """`eightfold quantize`."""
 
 import logging
-from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ from typer import Option
 import eightfold as ef
 from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary
-from eightfold.errors import ConfigError, DataError, ModelError
+from eightfold.errors import ConfigError, DataError, MissingExtraError, ModelError
 
 _log = logging.getLogger(__name__)
 
@@ -20,6 +20,9 @@ Statistics = Annotated[
 ]
 IntegerIO = Annotated[
     bool, Option("--integer-io", help="Make the file take and give integer codes, not floats.")
+]
+NoRepair = Annotated[
+    bool, Option("--no-repair", help="Leave a poor result as it is, and only warn of it.")
 ]
 
 
@@ -36,6 +39,7 @@ def quantize(
     exclude: options.Exclude = None,
     statistics: Statistics = None,
     integer_io: IntegerIO = False,
+    no_repair: NoRepair = False,
     trust: options.Trust = False,
 ) -> Outcome:
     """Write a model as an INT8 ONNX file, and measure it.
@@ -49,6 +53,8 @@ def quantize(
     settings = options.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
+    if no_repair:
+        settings = settings.replace(repair=False)
     samples = options.open_data(data, resize, mean, std)
     opened = options.load_model(model, trust)
     if is_qat(opened):
@@ -71,30 +77,25 @@ def quantize(
                 'config with activation = "Dynamic" or "float" does without.'
             ) from error
 
-    verification = samples and _verified(result, samples, opened if is_qat(opened) else None)
     result.save(output)
+    verification = samples and _verified(result, samples, opened if is_qat(opened) else None)
     document = {"output": output, "target": result.plan.target, "verified": bool(verification)}
+    document["check"] = asdict(result.check)
+    repairs = [("Repaired", repair) for repair in result.check.repairs]
     written = f"Wrote {output} for {result.plan.target}."
     if verification:
-        return Outcome(document | verification.to_dict(), [written, summary(verification.rows())])
+        return Outcome(
+            document | verification.to_dict(), [written, summary([*verification.rows(), *repairs])]
+        )
     size = output.stat().st_size
     rows = [("Size", f"{size / 1e6:.2f} MB"), ("Not measured", "`eightfold verify` does that")]
     return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])
 
 
 def _verified(result: Any, samples: Any, qat: Any) -> Any:
-    """A file that cannot be compared with its float model is still worth having, if it loads."""
+    """A file that cannot be compared with its float model is still worth having."""
     try:
         return result.verify(samples) if qat is None else ef.verify(qat, result, samples)
-    except ModelError as error:
-        if _loads(result.artifact.backend.read(result.source)) and not _loads(result.artifact):
-            remedy = "Keep the layer that it names in float with --exclude."
-            raise ModelError(f"{error}\n{remedy}") from error
+    except (DataError, MemoryError, MissingExtraError, ModelError) as error:
         _log.warning("The file could not be verified. %s", error)
         return None
-
-
-def _loads(artifact: Any) -> bool:
-    with suppress(ModelError):
-        return bool(artifact.session())
-    return False

@@ -32,6 +32,7 @@ class Settings:
         float16: bool = False,
         min_weight_elements: int = 0,
         calibration_share: float = 1.0,
+        repair: bool = True,
     ) -> None:
         self.activation = _checked_quanter(activation, "activation")
         self.weight = _checked_quanter(weight, "weight")
@@ -49,6 +50,7 @@ class Settings:
             )
         self.min_weight_elements: int = int(min_weight_elements)
         self.calibration_share: float = float(calibration_share)
+        self.repair = repair
         self.rules: list[Rule] = []
         self.leaves: list[Selector] = []
         self.mappings: dict[type, type] = {}
@@ -136,7 +138,8 @@ class Settings:
     def __str__(self) -> str:
         lines = ["Global config:"]
         for name, value in self.globals().items():
-            lines.append(f"  {name}: {'float' if value is None else value}")
+            if name != "repair" or not value:
+                lines.append(f"  {name}: {'float' if value is None else value}")
         for kind in PRIORITY:
             if rules := [rule for rule in self.rules if rule.kind == kind]:
                 lines.append(f"{kind.capitalize()} rules:")

@@ -20,7 +20,7 @@ from eightfold.quanters.base import bare_name, registered, registered_name
 
 S = TypeVar("S", bound=Settings)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_FILE = 4 << 20
 
 _ROLES = ("activation", "weight")
@@ -31,6 +31,7 @@ _PLAIN_SETTINGS = {
     "float16": bool,
     "min_weight_elements": int,
     "calibration_share": float,
+    "repair": bool,
 }
 _TYPE_WORDS = {
     str: "a quoted word",
@@ -52,7 +53,8 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
 
     With `portable`, it loads without the user's own classes: their quanters become `Auto`.
     """
-    head: dict[str, Any] = {"version": FORMAT_VERSION}
+    # Version 2 only adds `repair`, so a config that leaves it alone opens in older releases too.
+    head: dict[str, Any] = {"version": 1 if config.repair else FORMAT_VERSION}
     defaults = type(config)()
     for name in _PLAIN_SETTINGS:
         if name in ("target", "effort") or getattr(config, name) != getattr(defaults, name):

@@ -8,10 +8,10 @@ from typing import IO, Any
 
 from eightfold import stages
 from eightfold.analysis.debug_session import DebugSession
+from eightfold.analysis.findings import Finding, with_rules
 from eightfold.analysis.layer_map import LayerMap
 from eightfold.analysis.layer_statistics import LayerStatistics, int8_shift
 from eightfold.analysis.reference_model import Probes
-from eightfold.analysis.remedies import Finding, with_rules
 from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset, Source
 from eightfold.data.sources import yields_samples

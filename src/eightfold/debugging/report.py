@@ -13,8 +13,8 @@ import numpy as np
 from eightfold import __version__
 from eightfold.analysis.accumulators import ActivationStatistics
 from eightfold.analysis.debug_session import DebugSession
+from eightfold.analysis.findings import Finding, with_rules
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.remedies import Finding, with_rules
 from eightfold.analysis.verification import POOR_SQNR
 from eightfold.backends.base import cpu_saturates
 from eightfold.config import toml

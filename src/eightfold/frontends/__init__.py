@@ -39,7 +39,7 @@ def keras_frontend() -> KerasFrontend:
 class Registration:
     """What a front end takes, told without importing its framework.
 
-    It takes the objects and the classes that derive from its `packages`, and the `paths` that it knows.
+    It takes the objects and classes that derive from its `packages`, and the `paths` it knows.
     """
 
     load: Callable[[], Frontend]

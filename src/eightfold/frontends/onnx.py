@@ -14,6 +14,7 @@ from eightfold.errors import ModelError
 from eightfold.files import PathLike
 from eightfold.frontends.base import Frontend
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
 from eightfold.graph.simplify import normalize
 from eightfold.graph.storage import (
@@ -47,7 +48,7 @@ class OnnxFrontend(Frontend):
         return graph
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
-        return Session(model, lean=True)
+        return Session(repeatable(model), lean=True)
 
     def describe(self, item: Any) -> Selector | None:
         return Selector(item.name or "") if isinstance(item, ir.Node | onnx.NodeProto) else None

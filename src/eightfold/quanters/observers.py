@@ -20,6 +20,10 @@ class Auto(QuanterFactory):
 AUTO = Auto()
 
 
+class Equalized(Auto):
+    """`Auto`, with a gain for each channel wherever that evens them out, at the default effort."""
+
+
 class MinMax(QuanterFactory):
     """The smallest and largest values seen."""
 

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from eightfold.analysis.findings import Finding, the_few, with_rules
 from eightfold.analysis.prediction import Evaluate, require_tensor_output
-from eightfold.analysis.remedies import Finding, with_rules
-from eightfold.data import Dataset, Source
+from eightfold.analysis.remedies import IN_INTEGERS
+from eightfold.backends.base import Artifact
+from eightfold.calibration.collect import Calibration
+from eightfold.data import Batch, Dataset, Source
 from eightfold.data.dataset import part_of
 from eightfold.data.sources import yields_samples
-from eightfold.errors import ConfigError, DataError
+from eightfold.errors import ConfigError, DataError, listing
 from eightfold.files import PathLike
-from eightfold.frontends import open_float
+from eightfold.frontends import open_model
 from eightfold.graph.storage import inputs_of
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
-from eightfold.result import QuantizedModel
-from eightfold.tuning.candidates import Candidates
+from eightfold.repair.candidates import Candidates, Costs
+from eightfold.repair.check import Checker, check_only
+from eightfold.result import QuantizedModel, announced
 from eightfold.tuning.scoring import Budget, Evaluator, LimitReached, Limits, Scores
 
 _log = logging.getLogger(__name__)
@@ -47,18 +51,25 @@ class Trial:
 @dataclass(frozen=True)
 class Candidate:
     trial: Trial
-    model: QuantizedModel
+    artifact: Artifact
+    config: QuantConfig
 
 
 class Search:
     """`best` is whole at every moment, so the search can be stopped at any."""
 
     def __init__(
-        self, candidates: Candidates, evaluator: Evaluator, budget: Budget, limits: Limits
+        self,
+        candidates: Candidates,
+        rows: Sequence[Batch],
+        evaluator: Evaluator,
+        budget: Budget,
+        limits: Limits,
     ) -> None:
         self._candidates, self._evaluator, self._budget = candidates, evaluator, budget
-        self._limits = limits
-        self._costs: Counter[str] = Counter()
+        self._limits, self._rows = limits, rows
+        self._costs = Costs(candidates.source, rows[0])
+        self._ranked: tuple[Candidate, list[Finding]] | None = None
         self.trials: list[Trial] = []
         self.best: Candidate | None = None
 
@@ -72,26 +83,35 @@ class Search:
             self._leave_in_float(base)
 
     def _remedies(self, base: Candidate) -> Iterator[Candidate]:
-        """The changes that cost no speed, quickest first."""
-        config, first_took = base.model.config, self._limits.elapsed
+        """The changes that cost no speed, starting with those that the diagnosis points to."""
+        first, first_took = base, self._limits.elapsed
+        culprits = the_few(self._ranking(base))
+        for remedy in IN_INTEGERS:
+            if helped := [x for x in culprits if remedy in x.options]:
+                change = f"{remedy.action} for {listing((x.name for x in helped), 3)}"
+                config = with_rules(base.config, (x.options[remedy] for x in helped))
+                yield (tried := self._try(change, config))
+                base = _better(base, tried)
+        if base is first and any(finding.alarm for finding in culprits):
+            return  # Changes to every layer would not mend the few that do real harm.
+        config = base.config
         if isinstance(config.activation, Auto):
             for observer in (Percentile, MSE):
                 quanter = observer(**config.activation.settings())
                 yield self._try(f"activation {quanter!r}", config.replace(activation=quanter))
-        # The debugger's changes are cheap where they keep a layer in integers.
-        alarms = (finding for finding in self._candidates.rank(base.model) if finding.alarm)
-        if mends := [x for x in alarms if all(rule.weight for rule in x.rules.values())]:
-            change = ", ".join(f"{finding.cause} of {finding.name} mended" for finding in mends)
-            mended = self._try(change, with_rules(config, (finding.rules for finding in mends)))
-            config = _better(base, mended).model.config
-            yield mended
         if config.effort != "high" and self._limits.seconds_left > _HIGH_EFFORT_COST * first_took:
             yield self._try("effort high", config.replace(effort="high"))
 
+    def _ranking(self, candidate: Candidate) -> list[Finding]:
+        if self._ranked is None or self._ranked[0] is not candidate:
+            findings = self._candidates.rank(candidate.artifact, candidate.config, self._rows)
+            self._ranked = candidate, findings
+        return self._ranked[1]
+
     def _leave_in_float(self, base: Candidate) -> None:
         """Find the shortest start of the order that meets the budget, then thin that out."""
-        ranking, self._costs = self._candidates.rank(base.model), self._candidates.costs()
-        order = self._by_harm_for_cost(ranking)
+        harmful = self._costs.by_harm_for_cost(x for x in self._ranking(base) if x.score > 0)
+        order = list(dict.fromkeys(layer for finding in harmful for layer in finding.float_layers))
         too_few, enough = 0, len(order) + 1
         while enough - too_few > 1:
             count = min(max(2 * too_few, 1), (too_few + enough) // 2)
@@ -102,29 +122,12 @@ class Search:
         assert self.best is not None
         needed = self.best.trial.float_layers if self.best.trial.met_budget else ()
         # Without its last layer, the list is known to fall short.
-        for layer in sorted(needed[:-1], key=lambda name: -self._costs[name]):
+        for layer in sorted(needed[:-1], key=lambda name: -self._costs.of([name])):
             self._falls_short(base, [x for x in self.best.trial.float_layers if x != layer])
-
-    def _by_harm_for_cost(self, findings: Sequence[Finding]) -> list[str]:
-        harmful = [finding for finding in findings if finding.score > 0]
-        order: dict[str, None] = {}
-
-        def worth(finding: Finding) -> float:
-            return finding.score / self._cost([x for x in finding.float_layers if x not in order])
-
-        while harmful:
-            harmful.remove(chosen := max(harmful, key=worth))
-            order |= dict.fromkeys(chosen.float_layers)
-        return list(order)
-
-    def _cost(self, layers: Sequence[str]) -> float:
-        """Even the lightest layer in float costs a conversion on each side."""
-        toll = self._costs.total() / max(len(self._costs), 1) / 2
-        return sum(self._costs[layer] + toll for layer in layers) + 1e-9
 
     def _falls_short(self, base: Candidate, layers: Sequence[str]) -> bool:
         """A model with nothing left to quantize would meet any budget, but is no answer."""
-        config = base.model.config.replace()
+        config = base.config.replace()
         config.add_layer_config(layers, activation=None, weight=None)
         if not self._candidates.quantizes_weights(config):
             return False
@@ -133,10 +136,10 @@ class Search:
 
     def _try(self, change: str, config: QuantConfig, layers: tuple[str, ...] = ()) -> Candidate:
         self._limits.check()
-        model = self._candidates.build(config)
-        scores = self._evaluator.scores(model.artifact)
+        artifact = self._candidates.build(config)
+        scores = self._evaluator.scores(artifact)
         tried = Candidate(
-            Trial(change, scores, not any(self._budget.shortfall(scores)), layers), model
+            Trial(change, scores, not any(self._budget.shortfall(scores)), layers), artifact, config
         )
         self.best = min(self.best or tried, tried, key=self._badness)
         self.trials.append(tried.trial)
@@ -148,7 +151,7 @@ class Search:
         """The nearest to the budget wins, and among those that are as near, the fastest."""
         trial = candidate.trial
         shortfall = self._budget.shortfall(trial.scores)
-        return *shortfall, self._cost(trial.float_layers), -trial.scores.sqnr
+        return *shortfall, self._costs.of(trial.float_layers), -trial.scores.sqnr
 
 
 def _better(base: Candidate, tried: Candidate) -> Candidate:
@@ -172,11 +175,17 @@ class TunedModel(QuantizedModel):
     """
 
     def __init__(
-        self, search: Search, float_score: float | None, stopped_by: str | None, seconds: float
+        self,
+        search: Search,
+        checker: Checker,
+        float_score: float | None,
+        stopped_by: str | None,
+        seconds: float,
     ) -> None:
         assert search.best is not None
-        model, trial = search.best.model, search.best.trial
-        super().__init__(model.artifact, model.config, model.source)
+        (artifact, check), trial = check_only(search.best.artifact, checker), search.best.trial
+        # The search has chosen, so `quantize` must not mend what this config gives.
+        super().__init__(artifact, search.best.config.replace(repair=False), checker.source, check)
         self.met_budget, self.float_layers = trial.met_budget, trial.float_layers
         self.float_score, self.score = float_score, trial.scores.score
         self.drop, self.sqnr = trial.scores.drop, trial.scores.sqnr
@@ -222,7 +231,8 @@ def tune(
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
     settings, source = resolve_config(config, target=target), Source.of(data)
-    graph = open_float(model, source)
+    frontend, opened = open_model(model)
+    graph = frontend.to_graph(opened, source)
     require_tensor_output(graph.model)
     inputs = inputs_of(graph.model)
     if yields_samples(data):
@@ -237,9 +247,10 @@ def tune(
     if max_drop is not None:
         evaluator.require_score()
     calibration = Dataset(part_of(source, settings.calibration_share), inputs)
-    search = Search(
-        Candidates(graph, settings, calibration, limits.check), evaluator, budget, limits
-    )
+    checker = Checker(graph.model, calibration, partial(frontend.run, opened, source))
+    candidates = Candidates(graph, Calibration(calibration), thorough=True, checkpoint=limits.check)
+    # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
+    search = Search(candidates, checker.rows, evaluator, budget, limits)
     stopped_by = None
     try:
         search.run(settings)
@@ -249,10 +260,10 @@ def tune(
         if search.best is None:
             raise
         stopped_by = "interrupt"
-    result = TunedModel(search, evaluator.float_score, stopped_by, limits.elapsed)
+    result = TunedModel(search, checker, evaluator.float_score, stopped_by, limits.elapsed)
     if not result.met_budget:
         _log.warning("No model that was tried meets the budget. This one came nearest.")
-    return result
+    return announced(result)
 
 
 def _holding_out(config: QuantConfig, dataset: Dataset) -> QuantConfig:

@@ -16,7 +16,7 @@ from eightfold.backends.onnxruntime.rewrites import hoist_transposes, unroll_ste
 from eightfold.errors import ModelError
 from eightfold.graph.editing import operand, rank_of
 from eightfold.graph.folding import affine_of
-from eightfold.graph.qdq.reader import INTEGER_LAYERS
+from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import Run, Session
 from eightfold.placement.target import Kernel, Target, kernels_for
@@ -52,7 +52,12 @@ class OnnxRuntimeArtifact(OnnxArtifact):
         ]
         operators = Counter(node.op_type for node in nodes)
         integer = sum(operators[name] for name in INTEGER_LAYERS)
-        return Kernels(integer, tuple(names), len(floats) - len(names), operators)
+        dequantized = (
+            node.name or ""
+            for node in nodes
+            if not quantized_kind(node) and any(map(QdqNode.feeding, node.inputs[:1]))
+        )
+        return Kernels(integer, tuple(names), len(floats) - len(names), operators, (*dequantized,))
 
 
 def _is_plain_average(pool: ir.Node) -> bool:
@@ -75,10 +80,11 @@ _TARGET = Target(
         **kernels_for("Gemm MatMul", Kernel("optional")),
         **kernels_for("HardSigmoid Sigmoid", Kernel("required", scale=(0, 1))),
         **kernels_for(
-            "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile "
+            "DepthToSpace Expand Flatten Gather MaxPool Reshape Slice Split Squeeze Tile "
             "Transpose Unsqueeze",
             Kernel("required", scale="input"),
         ),
+        "Resize": Kernel("required", "input", takes=lambda node: "axes" not in node.attributes),
         "AveragePool": Kernel("required", takes=_is_plain_average),
         "BatchNormalization": Kernel("required", takes=_is_convolution),
     },
@@ -92,7 +98,13 @@ _TYPES = ("INT8", "UINT8", "INT16", "UINT16")
 ONNXRUNTIME = OnnxBackend(
     _TARGET,
     (slice_tokens, unflatten_softmaxes, hoist_transposes, unroll_stems),
-    Encoding(_TARGET.integer_bias, clip_codes=True, guard_float=True, normalize_by_conv=True),
+    Encoding(
+        _TARGET.integer_bias,
+        clip_codes=True,
+        guard_float=True,
+        guard_layout=True,
+        normalize_by_conv=True,
+    ),
     FileRules(_TYPES, (*_TYPES, "INT4", "UINT4", "INT32"), block_bits=8),
     OnnxRuntimeArtifact,
 )

@@ -10,6 +10,7 @@ from eightfold.frontends import keras_frontend
 if not TYPE_CHECKING:
     keras_frontend()  # Chooses a backend, or names the missing extra.
 
+from eightfold.compat.tensorflow_quantization import custom_qdq_cases, quantizers
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
 from eightfold.compat.tensorflow_quantization.quantize import QuantizationSpec, quantize_model
 from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper

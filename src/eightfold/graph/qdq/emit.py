@@ -1,5 +1,7 @@
 """Writes a calibrated plan into a copy of the float graph, as Q/DQ."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from eightfold import __version__
@@ -42,12 +44,15 @@ def emit(
         if node.inputs and node.inputs[0] is not None
     }
     ranks = {name: rank_of(input_of(node, 0)) or 0 for name, node in writer.nodes.items()}
+    at_risk = list(_at_risk_from_layouts(writer)) if encoding.guard_layout else []
     quantize_activations(writer, sources)
     store_weights(writer, sources)
     if encoding.normalize_by_conv:
         normalize_by_conv(writer, sources, ranks)
     if encoding.guard_float:
         guard_float_layers(writer)
+    for node in at_risk:
+        _guard_layout(writer, node)
     if integer_io:
         expose_codes(writer)
     writer.finish()
@@ -72,6 +77,29 @@ def guard_float_layers(writer: Writer) -> None:
         is_at_risk = writer.layers[name].pinned or node.op_type in _FUSED_AT_LOAD
         if is_at_risk and _reads_codes(input_of(node, 0)):
             node.replace_input_with(0, writer.add("Sum", node.inputs[:1], f"{name}/float"))
+
+
+def _at_risk_from_layouts(writer: Writer) -> Iterator[ir.Node]:
+    """The nodes that ONNX Runtime would break, as it pushes Transposes down from integer kernels.
+
+    Its optimizer ignores `axes`, and it has no channels-last kernel for a bicubic downscale.
+    """
+    downstream: set[ir.Node] = set()
+    for node in writer.graph:
+        if writer.status(node) == "integer" or not downstream.isdisjoint(node.predecessors()):
+            downstream.add(node)
+            operator, attributes = operator_of(node), node.attributes
+            is_cubic = operator == "Resize" and attributes.get_string("mode") == "cubic"
+            has_axes = "axes" in attributes if operator == "Resize" else input_of(node, 3)
+            if is_cubic or (operator in ("Pad", "Resize") and has_axes):
+                yield node
+
+
+def _guard_layout(writer: Writer, node: ir.Node) -> None:
+    """No Transpose is pushed through a Flatten, and a Reshape undoes that without a copy."""
+    shape = writer.add("Shape", node.inputs[:1], f"{node.name}/shape")
+    flat = writer.add("Flatten", node.inputs[:1], f"{node.name}/flat")
+    node.replace_input_with(0, writer.add("Reshape", [flat, shape], f"{node.name}/whole"))
 
 
 def expose_codes(writer: Writer) -> None:

@@ -41,12 +41,14 @@ class Encoding:
         integer_bias: Biases as int32 behind a DQ, rather than as floats.
         clip_codes: Narrow activations as a Clip between Q and DQ, rather than before Q.
         guard_float: A one-input Sum before float layers, so that the runtime leaves them float.
+        guard_layout: A barrier before the nodes that the runtime's layout optimizer would break.
         normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
     """
 
     integer_bias: bool = False
     clip_codes: bool = False
     guard_float: bool = False
+    guard_layout: bool = False
     normalize_by_conv: bool = False
 
 

@@ -1,4 +1,4 @@
-"""`read_quantizers`: takes the quantizers that a trace meets out of the graph, and makes a plan of them."""
+"""Takes the quantizers that a trace meets out of the graph, and makes a plan of them."""
 
 from dataclasses import dataclass, replace
 from typing import Any

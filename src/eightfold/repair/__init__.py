@@ -1,0 +1,1 @@
+"""Closes the loop: runs what was written, and mends what that shows."""

@@ -1,0 +1,171 @@
+"""A poor result is mended by the cheapest remedy that helps, and never against the user's word."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import eightfold as ef
+from eightfold.algorithms.noise_model import Problem
+from eightfold.cli import main
+from eightfold.quanters import AUTO, Auto, FixedRange, MinMax
+from tests.debugging.cases import IMAGES, chain
+from tests.support import Graph, float_kernels, kernels, model_from, normal, run, sqnr
+
+UNREPAIRED = ef.QuantConfig(repair=False)
+
+
+def outlier_channel():
+    return chain(outlier=300), IMAGES
+
+
+def outlier_after_a_float_layer():
+    """No layer before `second` can take its gains, so they need a Mul of their own."""
+    wide = np.where(np.arange(16) == 3, 300, 1).astype("f")[:, None]
+    text = """g (float[N, 16, 32] x) => (y) {
+        first = Conv(x, w1) bent = Erf(first) wide = Mul(bent, gains) y = Conv(wide, w2) }"""
+    weights = {"w1": (16, 16, 3), "gains": wide, "w2": normal(16, 16, 3) / wide}
+    return model_from(text, **weights), normal(32, 16, 32)
+
+
+def samples_of_unlike_sizes():
+    """Only a range for each sample suits them all."""
+    text = """g (float[1, 4, 64] x) => (y) {
+        first = MatMul(x, w1) norm = LayerNormalization(first, ones) y = MatMul(norm, w2) }"""
+    model = model_from(text, w1=(64, 64), ones=np.ones(64, "f"), w2=(64, 64))
+    return model, normal(16, 4, 64) * np.geomspace(0.1, 1000, 16, dtype="f")[:, None, None]
+
+
+def logarithm_of_an_energy():
+    """The smallest values of `bands` matter most, in every channel."""
+    text = """g (float[N, 16, 32] x) => (y) {
+        bands = Conv(x, w1) size = Abs(bands) lifted = Add(size, floor) logs = Log(lifted)
+        hidden = Conv(logs, w2) y = Conv(hidden, w3) }"""
+    weights = {"w1": (32, 16, 1), "floor": np.float32(1e-4), "w2": (32, 32, 3), "w3": (16, 32, 1)}
+    loudness = np.geomspace(0.001, 1, 32, dtype="f")
+    return model_from(text, **weights), normal(16, 16, 32) * loudness
+
+
+def fidelity(model, result, x):
+    rows = [x[index : index + 1] for index in range(len(x))]
+    return sqnr(*([run(each, row) for row in rows] for each in (model, result)))
+
+
+@pytest.mark.parametrize(
+    ("case", "remedy", "in_float"),
+    [
+        (outlier_channel, "'c3': a gain for each input channel", 0),
+        (outlier_after_a_float_layer, "'y': a gain for each input channel", 0),
+        (samples_of_unlike_sizes, "'first': a dynamic range", 0),
+        (logarithm_of_an_energy, "'bands': float activations, with integer weights", 1),
+    ],
+)
+def test_the_cheapest_remedy_that_helps_is_taken(case, remedy, in_float, tmp_path):
+    model, x = case()
+    with pytest.warns(ef.EightfoldWarning, match="is poor.*noise comes from.*turned off"):
+        assert fidelity(model, ef.quantize(model, x, config=UNREPAIRED), x) < 15
+    result = ef.quantize(model, x)
+    assert fidelity(model, result, x) > 20
+    assert [repair.startswith(remedy) for repair in result.check.repairs] == [True]
+    assert not any("poor" in warning for warning in result.check.warnings)
+    assert float_kernels(result) == in_float
+    assert all(site.kind != "weight" or site.format.bits == 8 for site in result.plan.sites)
+    result.config.save(tmp_path / "repaired.toml")
+    for config in (None, result.config, tmp_path / "repaired.toml"):
+        assert ef.quantize(model, x, config=config).model == result.model
+
+
+def test_the_debugger_can_follow_the_gains():
+    model, x = outlier_after_a_float_layer()
+    verdict = ef.QuantizationDebugger(
+        model, x, quantized_model=ef.quantize(model, x).model
+    ).verdict()
+    assert verdict.healthy and not verdict.notes
+
+
+def test_weights_that_are_the_trouble_become_float():
+    """Each output is a small difference of large weights."""
+    text = """g (float[N, 32] x) => (y) {
+        twice = Concat<axis = 1>(x, x) fine = Gemm(twice, w1)
+        bent = Tanh(fine) y = Gemm(bent, w2) }"""
+    large = normal(32, 32, scale=30)
+    model = model_from(
+        text, w1=np.vstack([large + normal(32, 32, seed=1, scale=0.2), -large]), w2=(32, 32)
+    )
+    result = ef.quantize(model, normal(32, 32))
+    assert result.plan.weight_site("fine") is None and result.plan.weight_site("y")
+    assert fidelity(model, result, normal(32, 32)) > 30
+
+
+def test_smoothing_that_hurts_is_undone(monkeypatch):
+    def spoiled(problem):
+        choice = best(problem)
+        return replace(choice, noise=0, low=choice.low / 20, high=choice.high / 20)
+
+    best = Problem.best
+    monkeypatch.setattr(Problem, "best", spoiled)
+    text = "g (float[N, 4, 64] x) => (y) { a = MatMul(x, w1) b = Tanh(a) y = MatMul(b, w2) }"
+    model, x = model_from(text, w1=(64, 64), w2=(64, 64)), normal(16, 4, 64)
+    result = ef.quantize(model, x)
+    assert fidelity(model, result, x) > 30
+    assert kernels(result)["MatMulIntegerToFloat"] == 2 and result.check.repairs
+
+
+def test_flipped_decisions_are_poor_whatever_the_sqnr():
+    text = """g (float[N, 16, 32] x) => (yes) {
+        wide = Mul(x, gains) logits = Conv(wide, w) yes = Sigmoid(logits) }"""
+    gains = np.where(np.arange(16) == 3, 6, 1).astype("f")[:, None]
+    model = model_from(text, gains=gains, w=normal(16, 16, 3, seed=1) / gains)
+    x = normal(16, 16, 32)
+    with pytest.warns(ef.EightfoldWarning, match=r"changes \d.\d% of the decisions"):
+        plain = ef.quantize(model, x, config=UNREPAIRED)
+    flips = [
+        np.mean((run(model, x) > 0.5) != (run(y, x) > 0.5)) for y in (plain, ef.quantize(model, x))
+    ]
+    assert plain.check.sqnr > 17 and flips[0] > 0.01 > flips[1]
+
+
+def test_a_users_rule_stays_and_is_named():
+    config = ef.QuantConfig()
+    config.add_name_config("c2", FixedRange(0, 0.1), AUTO)
+    with pytest.warns(ef.EightfoldWarning, match=r"In 'c2'.*too narrow.*rule \(name 'c2'\)"):
+        result = ef.quantize(chain(), IMAGES, config=config)
+    assert Graph(result).scale("c2") == pytest.approx(0.1 / 255)
+    assert (result.check.repairs, result.config) == ((), config)
+
+
+@pytest.mark.parametrize(
+    ("config", "limit"),
+    [
+        (ef.QuantConfig(MinMax()), "no quanter that you chose"),
+        (ef.QuantConfig(integer_io=True), "integer_io whole"),
+    ],
+)
+def test_a_users_quanter_and_integer_io_stay(config, limit):
+    model, x = logarithm_of_an_energy()
+    with pytest.warns(ef.EightfoldWarning, match=f"'bands'.*{limit}"):
+        result = ef.quantize(model, x, config=config)
+    assert float_kernels(result) == 0 and result.check.sqnr < 15
+
+
+def test_low_widths_that_the_user_chose_stay():
+    with pytest.warns(ef.EightfoldWarning, match="too coarse"):
+        result = ef.quantize(chain(), IMAGES, config=ef.QuantConfig(weight=Auto(bits=2)))
+    assert {site.format.bits for site in result.plan.sites if site.kind == "weight"} == {2}
+    assert result.check.repairs == ()
+
+
+def test_the_command_repairs_unless_told_not_to(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model, x = outlier_channel()
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", x)
+    command = "quantize m.onnx --data x.npy -o q.onnx".split()
+    assert main(command) == 0 and "Repaired" in capsys.readouterr().out
+    assert fidelity(model, "q.onnx", x) > 25
+    assert main([*command, "--no-repair", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert "Warning: The file is poor" in printed.err and "'c2'" in printed.err
+    assert json.loads(printed.out)["check"]["sqnr"] < 15
