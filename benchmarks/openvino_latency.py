@@ -18,7 +18,7 @@ import peers_recipes
 import samples
 
 import eightfold as ef
-from eightfold.analysis.verification import interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 from eightfold.arithmetic import decibels
 from eightfold.backends.openvino import OpenVinoSession
 from eightfold.graph.storage import read_onnx

@@ -21,7 +21,7 @@ from peers_cases import CASES
 from peers_recipes import RECIPES, import_tools, recipes_for
 from peers_report import write_report
 
-from eightfold.analysis.verification import interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 
 # Makes x86 without VNNI multiply without saturating, as every other CPU does by itself.
 EXACT = {"session.x64quantprecision": "1"}

@@ -12,7 +12,7 @@ import numpy as np
 from keras import layers
 
 import eightfold as ef
-from eightfold.analysis.verification import interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 from eightfold.quanters import LearnedStep
 
 

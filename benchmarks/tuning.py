@@ -18,7 +18,7 @@ import samples
 from onnx import numpy_helper
 
 import eightfold as ef
-from eightfold.analysis.verification import interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 
 MAX_DROP = 0.01
 FACTOR = 100

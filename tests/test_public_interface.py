@@ -20,7 +20,7 @@ SIGNATURES = {
     "convert": "qat",
     "export_float": "keras_model, path, data=None",
     "register_lowering": "layer_class, lowering=None",
-    "verify": "float_model, quantized_model, data, *, target=None",
+    "verify": "float_model, quantized_model, data, *, target=None, evaluate=None",
     "tune": "model, data, *, max_drop=None, evaluate=None, min_sqnr=None, max_seconds=None, "
     "config=None, target=None, max_evaluations=32",
     "QuantConfig": "activation=Auto(), weight=Auto(), *, target='onnxruntime', effort='default', "
@@ -34,7 +34,7 @@ SIGNATURES = {
     "SingleLayerConfig": "activation, weight, inputs=None",
     "QuantizedModel.save": "self, path",
     "QuantizedModel.predict": "self, batch",
-    "QuantizedModel.verify": "self, data",
+    "QuantizedModel.verify": "self, data, *, evaluate=None",
     "QuantizationDebugger": "float_model, debug_dataset, debug_options=None, *, "
     "quantized_model=None, config=None, target=None",
     "QuantizationDebugOptions": "layer_debug_metrics=None, model_debug_metrics=None, "

@@ -85,7 +85,7 @@ def random_model(seed):
 
 @pytest.mark.parametrize("seed", range(54))
 def test_random_graph(seed, monkeypatch):
-    monkeypatch.setattr("eightfold.analysis.verification._MOST_ROUNDS", 7)
+    monkeypatch.setattr("eightfold.analysis.timing._MOST_ROUNDS", 7)
     model, config = random_model(seed), CONFIGS[seed % len(CONFIGS)]
     result = ef.quantize(model, X, config=config)
     onnx.checker.check_model(result.model, full_check=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from eightfold import stages
+from eightfold.analysis.prediction import Evaluate
 from eightfold.analysis.verification import Verification, measure, steps_apart
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
@@ -121,18 +122,24 @@ def export_float(keras_model: Any, path: PathLike, data: Any = None) -> None:
 
 
 def verify(
-    float_model: Any, quantized_model: Any, data: Any, *, target: str | None = None
+    float_model: Any,
+    quantized_model: Any,
+    data: Any,
+    *,
+    target: str | None = None,
+    evaluate: Evaluate | None = None,
 ) -> Verification:
     """Measure any tool's quantized file against its float model, as it will really run.
 
     The target defaults to the one that the file was made for, or else to `onnxruntime`.
+    `evaluate(predict)` is a score of your own, as in `tune`, and is called once for each model.
     """
     source, artifact = Source.of(data), open_quantized(quantized_model, target)
     frontend, opened = open_model(float_model)
     reference = frontend.to_onnx(opened, source)
     if quantized_node(reference):
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
-    result = measure(reference, artifact, source)
+    result = measure(reference, artifact, source, evaluate)
     if is_qat(opened):
         steps = steps_apart(frontend.run(opened, source), reference, artifact, source)
         return replace(result, steps_from_training=steps)

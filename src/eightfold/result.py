@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from eightfold.analysis.prediction import predict_given
+from eightfold.analysis.prediction import Evaluate, predict_given
 from eightfold.analysis.verification import Verification, measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
@@ -54,9 +54,9 @@ class QuantizedModel:
                 ]
         return predict_given(lambda feeds: self._session(io.encode(feeds)), specs, batch)
 
-    def verify(self, data: Any) -> Verification:
+    def verify(self, data: Any, *, evaluate: Evaluate | None = None) -> Verification:
         """Measure this model against the float model that it came from."""
-        return measure(self.source, self.artifact, data)
+        return measure(self.source, self.artifact, data, evaluate)
 
     @cached_property
     def _session(self) -> Run:

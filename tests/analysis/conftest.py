@@ -2,10 +2,10 @@ from functools import partial
 
 import pytest
 
-from eightfold.analysis import verification
+from eightfold.analysis import timing
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    brief = partial(verification.interleaved_medians, seconds=0)
-    monkeypatch.setattr(verification, "interleaved_medians", brief)
+    brief = partial(timing.idle_times, seconds=0)
+    monkeypatch.setattr(timing, "idle_times", brief)

@@ -10,7 +10,7 @@ import pytest
 from onnxruntime import quantization as peer
 
 import eightfold as ef
-from eightfold.analysis import verification
+from eightfold.analysis import timing
 from eightfold.backends.base import cpu_saturates
 from eightfold.graph import session
 from tests.placement import networks
@@ -83,7 +83,7 @@ def test_tensorrts_figures_are_marked_as_a_stand_ins(float16):
 def test_a_slower_file_gets_a_warning(monkeypatch):
     result = ef.quantize(residual_network(), X)
     for times, warns in (([1.0, 1.5], True), ([1.0, 0.5], False)):
-        monkeypatch.setattr(verification, "interleaved_medians", lambda runs, times=times: times)
+        monkeypatch.setattr(timing, "idle_times", lambda runs, times=times: times)
         assert any("slower than float: 1.50" in w for w in result.verify(X).warnings) == warns
 
 
@@ -164,3 +164,19 @@ def test_large_models_run_from_files(threshold, tmp_path, monkeypatch):
     onnx.save(model, path, save_as_external_data=True, size_threshold=threshold)
     monkeypatch.setattr(session, "_LARGEST_IN_MEMORY", 2000)
     assert ef.verify(path, quantized, X).sqnr == pytest.approx(expected)
+
+
+def test_the_users_own_score_is_given_for_both_models():
+    def evaluate(predict):
+        return predict(X[:5])[0].max()
+
+    result = ef.quantize(model := residual_network(), X, config=ef.QuantConfig(integer_io=True))
+    for report in (
+        result.verify(X, evaluate=evaluate),
+        ef.verify(model, result.model, X, evaluate=evaluate),
+    ):
+        assert report.float_score == pytest.approx(run(model, X[:5]).max())
+        assert 0 < abs(report.quantized_score / report.float_score - 1) < 0.05
+        assert f"-> {report.quantized_score:.4g}" in dict(report.rows())["Score"]
+    with pytest.raises(ef.EightfoldError, match="must be a function"):
+        result.verify(X, evaluate=0.9)

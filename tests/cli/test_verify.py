@@ -75,3 +75,15 @@ def test_a_warning_is_shown_once(eightfold):
     assert done.status == 0
     assert done.err.count("much less accurate") == 1
     assert "much less accurate" not in done.out
+
+
+@pytest.mark.parametrize("option", ["--min-sqnr", "--max-drop", "--min-agreement", "--max-latency"])
+def test_a_threshold_of_nan_is_bad_input(eightfold, option):
+    eightfold(f"{VERIFY} --data labelled.npz {option} nan").refused(option)
+
+
+def test_what_was_not_measured_meets_no_threshold(measured):
+    failed = replace(measured, length_mismatch=0.6, unmeasured={"latency": "", "kernels": ""})
+    lengths, latency, kernels = Thresholds(20, max_latency=1, strict=True).missed_by(failed)
+    assert "60% of the batches" in lengths and "--max-latency" in latency and "--strict" in kernels
+    assert not list(Thresholds(20).missed_by(replace(measured, length_mismatch=0.4)))

@@ -199,7 +199,7 @@ class Fidelity:
         mask = (feeds or {}).get(_TOKEN_MASK)
         is_plain = mask is not None and mask.ndim == 2 and np.isin(mask, (0, 1)).all()
         for (name, distance), a, b in zip(self.outputs.items(), expected, actual, strict=True):
-            if not is_numeric(a):
+            if not (is_numeric(a) and is_numeric(b)):
                 continue
             distance.add(a, b)
             if name == self._scored and not is_named_as_signal(name):
@@ -220,8 +220,12 @@ class Fidelity:
     @property
     def is_representative(self) -> bool:
         """Whether `sqnr` covers enough of the data to be held against a threshold."""
-        shares = (each.mismatches.value or 0 for each in self.headline.values())
-        return self.is_comparable and max(shares) <= MOST_MISMATCHED
+        return self.is_comparable and self.length_mismatch <= MOST_MISMATCHED
+
+    @property
+    def length_mismatch(self) -> float:
+        """The largest share of batches in which a `headline` output's shapes differed."""
+        return max(each.mismatches.value or 0.0 for each in self.headline.values())
 
     @property
     def sqnr(self) -> float:

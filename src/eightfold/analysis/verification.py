@@ -1,27 +1,26 @@
-"""`Verification`: what a quantized file costs and gains, as it really runs."""
-
-from __future__ import annotations
+"""Measures what a quantized file costs and gains, as it really runs."""
 
 import logging
-import statistics
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.analysis.metrics import Fidelity
-from eightfold.analysis.prediction import predictor, shared_inputs
-from eightfold.backends.base import Artifact, cpu_saturates
+from eightfold.analysis.prediction import Evaluate, evaluated, predictor, shared_inputs
+from eightfold.analysis.summary import Verification as Verification, shares
+from eightfold.analysis.timing import latencies, slowest_operators
+from eightfold.backends.base import Artifact, Kernels, cpu_saturates
 from eightfold.data import Batch, Dataset, Source
-from eightfold.errors import listing
-from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.errors import ConfigError, EightfoldError, listing
 from eightfold.graph.randomness import randomness_notes
 from eightfold.graph.session import Run
-from eightfold.graph.storage import output_names
+from eightfold.graph.storage import output_names, source_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -29,110 +28,38 @@ _FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncom
 POOR_SQNR = 12.0
 POOR_ACCURACY_DROP = 0.02
 _SATURATION_DB = 1.0
-_FEWEST_ROUNDS = 7
-_MOST_ROUNDS = 1000
+_SLOW_RATIO = 0.8  # Files that run well take 0.3 to 0.75 of float's time.
+
+_Figure = TypeVar("_Figure")
 
 
-@dataclass(frozen=True)
-class Verification:
-    """A quantized model, measured against its float model.
+def measure(
+    float_model: ir.Model, artifact: Artifact, data: Any, evaluate: Evaluate | None = None
+) -> Verification:
+    """Run both models in the artifact's runtime.
 
-    Attributes:
-        runtime: The runtime that was measured, and its version.
-        sqnr: The signal-to-noise ratio of the worst output, in dB. `output_sqnr` has each one's.
-        cosine: The mean cosine similarity of the samples, for the worst output.
-        top1_agreement: How often both models pick the same class, if the output is class scores.
-        float_accuracy: The float model's accuracy, if the data has labels.
-        float_latency_ms: The median time for one sample on one thread.
-        integer_kernels: How many convolutions and matrix products run in integers.
-        float_layers: The layers with weights that run in float, each with the reason if known.
-        float_products: How many products without weights, as in attention, run in float.
-        operators: A count of each operator in the runtime's optimised graph.
-        saturation_db: How much SQNR this CPU loses to products that saturate 16 bits.
-        steps_from_training: If a QAT model was given as the float one: how far the file's outputs
-            are from that model's own, in 8-bit steps of their range.
-        violations: Where the file breaks the target's rules.
-        warnings: What the user should know before shipping the file.
+    It raises if they cannot be compared. Any other measurement that fails is only left out.
     """
+    if evaluate is not None and not callable(evaluate):
+        raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
+    runtime, unmeasured = artifact.runtime(), dict[str, str]()
 
-    target: str
-    runtime: str
-    samples: int
-    sqnr: float
-    output_sqnr: dict[str, float]
-    cosine: float
-    top1_agreement: float | None
-    float_accuracy: float | None
-    quantized_accuracy: float | None
-    float_bytes: int
-    quantized_bytes: int
-    float_latency_ms: float
-    quantized_latency_ms: float
-    integer_kernels: int
-    float_layers: dict[str, str]
-    float_products: int
-    operators: dict[str, int]
-    saturation_db: float = 0.0
-    violations: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    steps_from_training: float | None = None
+    def attempt(name: str, measurement: Callable[[], _Figure], otherwise: _Figure) -> _Figure:
+        try:
+            return measurement()
+        except (EightfoldError, MemoryError, OSError) as error:
+            unmeasured[name] = str(error) or type(error).__name__
+            return otherwise
 
-    @property
-    def size_ratio(self) -> float:
-        return self.quantized_bytes / self.float_bytes
-
-    @property
-    def latency_ratio(self) -> float:
-        return self.quantized_latency_ms / self.float_latency_ms
-
-    @property
-    def float_kernels(self) -> int:
-        return len(self.float_layers)
-
-    def to_dict(self) -> dict[str, Any]:
-        derived = ("size_ratio", "latency_ratio", "float_kernels")
-        return asdict(self) | {name: getattr(self, name) for name in derived}
-
-    def rows(self) -> list[tuple[str, str]]:
-        """The summary as pairs of a heading and a line of text."""
-        rows = [
-            (
-                "Fidelity",
-                f"{self.sqnr:.1f} dB SQNR, cosine {self.cosine:.4f}, on {self.samples} samples",
-            )
-        ]
-        if self.top1_agreement is not None:
-            rows.append(("Top-1 agreement", f"{self.top1_agreement:.2%}"))
-        if self.float_accuracy is not None and self.quantized_accuracy is not None:
-            rows.append(("Accuracy", f"{self.float_accuracy:.2%} -> {self.quantized_accuracy:.2%}"))
-        if self.steps_from_training is not None:
-            rows.append(("As trained", f"{self.steps_from_training:.2f} steps from the QAT model"))
-        sizes = f"{self.float_bytes / 1e6:.2f} MB -> {self.quantized_bytes / 1e6:.2f} MB"
-        times = f"{self.float_latency_ms:.3f} ms -> {self.quantized_latency_ms:.3f} ms"
-        kernels = f"{self.integer_kernels} of {self.integer_kernels + self.float_kernels} layers"
-        if self.float_products:
-            kernels += f"; {self.float_products} products without weights run in float"
-        return [
-            *rows,
-            ("Size", f"{sizes} ({self.size_ratio:.2f} of float)"),
-            ("Latency", f"{times} ({self.latency_ratio:.2f} of float; {self.runtime}, one thread)"),
-            ("Integer kernels", kernels),
-            *(("In float", f"{name}: {why}") for name, why in self.float_layers.items()),
-            *((f"Breaks {self.target}", violation) for violation in self.violations),
-            *(("Warning", warning) for warning in self.warnings),
-        ]
-
-    def __str__(self) -> str:
-        return "\n".join(f"{heading:<16} {text}" for heading, text in self.rows())
-
-
-def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verification:
-    """Run both models in the artifact's runtime."""
-    runtime, reference = artifact.runtime(), artifact.backend.read(float_model)
     dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
-    sizes, kernels = (reference.size(), artifact.size()), artifact.kernels()
-    fidelity, saturation = _compare(reference, artifact, dataset)
-    latencies = _latencies(reference, artifact, dataset)
+    pair = _Pair(artifact.backend.read(float_model), artifact, dataset)
+    scores = pair.scores(evaluate) if evaluate else [None, None]
+    fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
+    saturation = attempt("saturation", lambda: pair.saturation(early_sqnr), 0.0)
+    kernels = attempt("kernels", artifact.kernels, Kernels(0, (), 0, Counter()))
+    times, slowest = attempt("latency", pair.latencies, [math.nan] * 2), dict[str, float]()
+    if times[1] > _SLOW_RATIO * times[0]:
+        slowest = attempt("profile", pair.slowest_operators, {})
     reasons = artifact.plan.float_layers if artifact.plan else {}
     result = Verification(
         target=artifact.backend.target.name,
@@ -144,10 +71,10 @@ def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verificatio
         top1_agreement=fidelity.agreement.value,
         float_accuracy=fidelity.float_accuracy.value,
         quantized_accuracy=fidelity.accuracy.value,
-        float_bytes=sizes[0],
-        quantized_bytes=sizes[1],
-        float_latency_ms=latencies[0],
-        quantized_latency_ms=latencies[1],
+        float_bytes=source_bytes(float_model),
+        quantized_bytes=artifact.size(),
+        float_latency_ms=times[0],
+        quantized_latency_ms=times[1],
         integer_kernels=kernels.integer,
         float_layers={
             name: reasons.get(name, "the runtime has no integer kernel for it as it is written")
@@ -157,6 +84,13 @@ def measure(float_model: ir.Model, artifact: Artifact, data: Any) -> Verificatio
         operators=dict(sorted(kernels.operators.items())),
         saturation_db=saturation,
         violations=artifact.violations(),
+        kl_divergence=fidelity.kl_divergence,
+        float_score=scores[0],
+        quantized_score=scores[1],
+        state_outputs=tuple(name for name, each in fidelity.outputs.items() if each.is_state),
+        length_mismatch=fidelity.length_mismatch,
+        slowest_operators=slowest,
+        unmeasured=unmeasured,
     )
     warnings = tuple(advice(result, fidelity, artifact))
     for warning in warnings:
@@ -180,37 +114,47 @@ def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: S
     return worst
 
 
-def _compare(reference: Artifact, artifact: Artifact, dataset: Dataset) -> tuple[Fidelity, float]:
-    """The fidelity, and the dB of it that are lost to saturation on this CPU."""
-    names = output_names(reference.as_qdq())
-    reference, artifact = reference.repeatable(), artifact.repeatable()
-    expected = predictor(reference.as_qdq(), reference.session())
+class _Pair:
+    """A float and a quantized model that draw the same noise. At most two sessions are alive."""
 
-    def run(session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
-        """Also gives the SQNR of the first batches alone."""
-        actual, early = predictor(artifact.as_qdq(), session, names), 0.0
-        fidelity = Fidelity.of(reference.as_qdq())
+    def __init__(self, reference: Artifact, artifact: Artifact, dataset: Dataset) -> None:
+        self.reference, self.quantized = reference.repeatable(), artifact.repeatable()
+        self._dataset, self._names = dataset, output_names(reference.as_qdq())
+
+    def scores(self, evaluate: Evaluate) -> list[float]:
+        inputs = self._dataset.inputs
+        return [
+            evaluated(evaluate, predictor(model.as_qdq(), model.session(), self._names), inputs)
+            for model in (self.reference, self.quantized)
+        ]
+
+    def compare(self, session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
+        """The fidelity of a session of the quantized model, and its SQNR on the first batches."""
+        expected = predictor(self.reference.as_qdq(), self.reference.session())
+        actual = predictor(self.quantized.as_qdq(), session, self._names)
+        fidelity, early = Fidelity.of(self.reference.as_qdq()), 0.0
         for number, batch in enumerate(batches):
             fidelity.add(expected(batch), actual(batch), batch.labels, batch.feeds)
             fidelity.samples += batch.size
             early = fidelity.sqnr if number < _FEW_BATCHES else early
         return fidelity, early
 
-    fidelity, as_run = run(artifact.session(), dataset.tracked("Verifying"))
-    if artifact.caveat or not cpu_saturates():
-        return fidelity, 0.0
-    _, if_exact = run(artifact.exact_session(), islice(dataset, _FEW_BATCHES))
-    return fidelity, if_exact - as_run if if_exact > as_run else 0.0
+    def saturation(self, early_sqnr: float) -> float:
+        """The dB that the first batches lose to saturation on this CPU."""
+        if self.quantized.caveat or not cpu_saturates():
+            return 0.0
+        batches = islice(self._dataset, _FEW_BATCHES)
+        _, if_exact = self.compare(self.quantized.exact_session(), batches)
+        return if_exact - early_sqnr if if_exact > early_sqnr else 0.0
 
+    def latencies(self) -> list[float]:
+        return latencies([self.reference, self.quantized], self._first_row().feeds)
 
-def _latencies(reference: Artifact, artifact: Artifact, dataset: Dataset) -> list[float]:
-    feeds = next(dataset.rows_of(next(iter(dataset)))).feeds
+    def slowest_operators(self) -> dict[str, float]:
+        return slowest_operators(self.quantized, self._first_row().feeds)
 
-    def timed(model: Artifact) -> Callable[[], object]:
-        session, encoded = model.session(threads=1), IntegerIO(model.as_qdq()).encode(feeds)
-        return lambda: session(encoded)
-
-    return interleaved_medians([timed(reference), timed(artifact)])
+    def _first_row(self) -> Batch:
+        return next(self._dataset.rows_of(next(iter(self._dataset))))
 
 
 def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iterator[str]:
@@ -218,10 +162,13 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
         yield artifact.caveat
     elif result.latency_ratio > 1:
         cause = "Some layers run in float" if result.float_layers else "Its layers may be too small"
+        spent = f" Its time goes to {shares(result.slowest_operators)}."
         yield (
             f"The INT8 file is slower than float: {result.latency_ratio:.2f} times its latency. "
-            f"{cause}."
+            f"{cause}.{spent if result.slowest_operators else ''}"
         )
+    for name, why in result.unmeasured.items():
+        yield f"The {name} could not be measured. {why}"
     yield from randomness_notes(artifact.as_qdq())
     yield from fidelity.length_notes()
     drop = (result.float_accuracy or 0) - (result.quantized_accuracy or 0)
@@ -245,19 +192,3 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
                 f"{axis}. Values of unlike ranges share a scale there: keep the last layers in "
                 "float."
             )
-
-
-def interleaved_medians(runs: Sequence[Callable[[], object]], seconds: float = 1.0) -> list[float]:
-    """The median time of each run in milliseconds, taking turns for about `seconds`."""
-    for run in (*runs, *runs):
-        run()
-    times: list[list[float]] = [[] for _ in runs]
-    deadline = time.perf_counter() + seconds
-    for done in range(_MOST_ROUNDS):
-        if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
-            break
-        for run, samples in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            samples.append(time.perf_counter() - start)
-    return [1000 * statistics.median(samples) for samples in times]

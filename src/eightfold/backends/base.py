@@ -6,12 +6,14 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.arithmetic import Array
 from eightfold.errors import MissingExtraError
 from eightfold.files import PathLike
 from eightfold.graph.editing import name_of
@@ -68,7 +70,7 @@ class Artifact(ABC):
 
     @abstractmethod
     def size(self) -> int:
-        """The bytes that `save` writes."""
+        """The bytes of the files that it was read from, or else those that `save` writes."""
 
     @abstractmethod
     def as_qdq(self) -> ir.Model:
@@ -110,6 +112,10 @@ class Artifact(ABC):
         """Itself, or if it draws noise, a copy with the draws fixed: to measure, never to save."""
         model = repeatable(self.as_qdq())
         return self if model is self.as_qdq() else self.backend.read(model)
+
+    def operator_times(self, feeds: Mapping[str, Array]) -> Counter[str]:
+        """The microseconds of each operator that the runtime runs. Empty without its profiler."""
+        return Counter()
 
 
 @dataclass(frozen=True)

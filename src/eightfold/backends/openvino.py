@@ -14,7 +14,7 @@ from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifa
 from eightfold.errors import import_extra
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.writer import Encoding
-from eightfold.graph.session import Run, runtime_errors, serialized
+from eightfold.graph.session import PROFILED_RUNS, Run, runtime_errors, serialized
 from eightfold.placement.operators import is_light
 from eightfold.placement.target import Target
 
@@ -31,10 +31,11 @@ def _openvino() -> Any:
 class OpenVinoSession:
     """A model compiled for the CPU. `threads` of 0 means all the cores."""
 
-    def __init__(self, model: ir.Model, threads: int = 0) -> None:
+    def __init__(self, model: ir.Model, threads: int = 0, profile: bool = False) -> None:
         core = _openvino().Core()
         # Left alone, some CPUs would run the float parts in 16 bits.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        settings["PERF_COUNT"] = profile
         source = serialized(model, self)
         with runtime_errors("OpenVINO cannot load the model"):
             self._compiled = core.compile_model(core.read_model(source), "CPU", settings)
@@ -52,6 +53,13 @@ class OpenVinoSession:
         """What OpenVINO records of each node that it runs."""
         nodes = self._compiled.get_runtime_model().get_ordered_ops()
         return [{key: value.astype(str) for key, value in n.get_rt_info().items()} for n in nodes]
+
+    def operator_times(self) -> Counter[str]:
+        """With `profile`, the mean microseconds of each operator in the runs so far."""
+        times = Counter[str]()
+        for node in self._request.profiling_info:
+            times[node.node_type] += round(node.real_time.total_seconds() * 1e6)
+        return times
 
 
 class OpenVinoArtifact(OnnxArtifact):
@@ -72,6 +80,12 @@ class OpenVinoArtifact(OnnxArtifact):
         )
         operators = Counter(node["layerType"] for node in nodes if node["layerType"] != "Const")
         return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
+
+    def operator_times(self, feeds: Mapping[str, Array]) -> Counter[str]:
+        session = OpenVinoSession(self.model, threads=1, profile=True)
+        for _ in range(PROFILED_RUNS):
+            session(feeds)
+        return session.operator_times()
 
 
 OPENVINO = OnnxBackend(

@@ -1,5 +1,6 @@
 """`eightfold verify`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typer import Argument, Option
 import eightfold as ef
 from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary
-from eightfold.errors import DataError, ModelError, listing
+from eightfold.errors import ConfigError, DataError, ModelError, listing
 
 Quantized = Annotated[
     Path,
@@ -59,10 +60,10 @@ def verify(
     Shows fidelity, accuracy if the data has labels, size, latency, and which layers really run on
     integer kernels. A missed threshold gives exit status 1.
     """
+    thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
     samples = options.open_data(data, resize, mean, std)
     reference, candidate = (options.load_model(path, trust) for path in (float_model, quantized))
     result = ef.verify(reference, candidate, samples, target=target)
-    thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
     missed = list(thresholds.missed_by(result))
     document = result.to_dict() | {"passed": not missed, "missed": missed}
     return Outcome(document, [summary(result.rows())], missed)
@@ -78,20 +79,42 @@ class Thresholds:
     max_latency: float | None = None
     strict: bool = False
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and math.isnan(value):
+                raise ConfigError(f"--{name.replace('_', '-')} must be a number, not nan.")
+
     def missed_by(self, result: "ef.Verification") -> Iterator[str]:
-        if self.min_sqnr is not None and not result.sqnr >= self.min_sqnr:
-            yield f"SQNR is {result.sqnr:.2f} dB, below --min-sqnr {self.min_sqnr:g}."
+        if self.min_sqnr is not None:
+            yield from _sqnr_misses(result, self.min_sqnr)
         if self.max_drop is not None and not (drop := _drop(result)) <= self.max_drop:
             yield f"Accuracy dropped by {drop:.4f}, above --max-drop {self.max_drop:g}."
         least = self.min_agreement
         if least is not None and not (agreement := _agreement(result)) >= least:
             yield f"Top-1 agreement is {agreement:.4f}, below --min-agreement {least:g}."
-        if self.max_latency is not None and not (ratio := result.latency_ratio) <= self.max_latency:
-            yield f"Latency is {ratio:.2f} of float's, above --max-latency {self.max_latency:g}."
+        most = self.max_latency
+        if most is not None and "latency" in result.unmeasured:
+            yield "The latency could not be measured, so --max-latency is not met."
+        elif most is not None and not (ratio := result.latency_ratio) <= most:
+            yield f"Latency is {ratio:.2f} of float's, above --max-latency {most:g}."
+        if self.strict and "kernels" in result.unmeasured:
+            yield "The kernels could not be measured, so --strict is not met."
         if self.strict and result.float_layers:
             yield f"These layers run in float: {listing(result.float_layers)}."
         if self.strict and result.violations:
             yield f"The file breaks the rules of {result.target}."
+
+
+def _sqnr_misses(result: "ef.Verification", least: float) -> Iterator[str]:
+    if math.isnan(result.sqnr):
+        yield "No output could be compared, so --min-sqnr is not met."
+    elif not result.is_representative:
+        yield (
+            f"The outputs' lengths differ in {result.length_mismatch:.0%} of the batches, which "
+            "leaves too few to meet --min-sqnr."
+        )
+    elif result.sqnr < least:
+        yield f"SQNR is {result.sqnr:.2f} dB, below --min-sqnr {least:g}."
 
 
 def _drop(result: "ef.Verification") -> float:

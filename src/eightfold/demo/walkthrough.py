@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import eightfold as ef
-from eightfold.analysis.verification import interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 from eightfold.arithmetic import Array
 from eightfold.demo import assets
 from eightfold.errors import OutputError

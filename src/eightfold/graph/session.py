@@ -1,8 +1,10 @@
 """Runs in-memory graphs in ONNX Runtime, which evaluates the float model for every backend."""
 
+import re
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +21,10 @@ from eightfold.graph.storage import to_proto, weight_bytes
 _LARGEST_IN_MEMORY = 128 << 20
 _LARGEST_TO_PACK = 256 << 20
 _FATAL_ONLY = 4
+PROFILED_RUNS = 3  # The first one also allocates.
+# The runtime writes node names into its JSON unescaped, so that cannot be parsed.
+_KERNEL_EVENT = re.compile(r'"dur" *: *(\d+).*_kernel_time".*"op_name" *: *"(\w+)"')
+_CONTROL_FLOW = ("If", "Loop", "Scan")  # Their time is that of the nodes inside them.
 
 UNFUSED = {"session.disable_quant_qdq": "1"}
 """The settings that run Q and DQ as they are written, with float kernels between them."""
@@ -37,7 +43,8 @@ class Session:
         settings: Session configuration entries.
         lean: Whether to leave a large model's matrices unpacked, which saves a copy of them.
         save_optimized: Where to write the graph as the runtime has fused it.
-        profile: Where to record each node's time, for `end_profile`. Nothing is fused then.
+        profile: Where to record each node's time, for `end_profile`.
+        profile_fused: Whether to profile the optimised graph, and not the nodes as they are given.
     """
 
     def __init__(
@@ -50,6 +57,7 @@ class Session:
         lean: bool = False,
         save_optimized: Path | None = None,
         profile: Path | None = None,
+        profile_fused: bool = False,
     ) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
@@ -62,8 +70,9 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_optimized)
             entries["session.optimized_model_external_initializers_file_name"] = "optimized.data"
-        if profile:
+        if profile and not profile_fused:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
         with _exposing(model, self.outputs):
@@ -82,6 +91,21 @@ class Session:
 
     def end_profile(self) -> str:
         return Path(self._session.end_profiling()).read_text("utf-8", "replace")
+
+
+def operator_times(model: ir.Model, feeds: Mapping[str, Array]) -> Counter[str]:
+    """The microseconds of each operator in the optimised graph, on one thread, in its best run."""
+    with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
+        session = Session(model, threads=1, profile=Path(folder, "profile"), profile_fused=True)
+        for _ in range(PROFILED_RUNS):
+            session(feeds)
+        runs = session.end_profile().split('"model_run"')[:PROFILED_RUNS]
+    totals = [Counter[str]() for _ in runs]
+    for total, run in zip(totals, runs, strict=True):
+        for duration, operator in _KERNEL_EVENT.findall(run):
+            total[operator] += int(duration)
+    operators = (name for name in totals[0] if name not in _CONTROL_FLOW)
+    return Counter({name: min(total[name] for total in totals) for name in operators})
 
 
 def serialized(model: ir.Model, owner: object) -> bytes | str:

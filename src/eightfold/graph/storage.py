@@ -4,6 +4,7 @@ import copy
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -16,6 +17,7 @@ from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgr
 from eightfold.graph.weights import WEIGHT_INPUTS
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
+_GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
 DEEPEST_NESTING = 24
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
@@ -55,6 +57,12 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         raise ModelError(f"{name} is not a valid ONNX model: {cause.__cause__ or cause}") from cause
     path = None if isinstance(source, onnx.ModelProto) else Path(name).absolute()
     model.meta[SOURCE_FILES] = [path, *_external_files(model, path)]
+    if path:
+        model.meta[_GIVEN_BYTES] = sum(file.stat().st_size for file in model.meta[SOURCE_FILES])
+    elif weight_bytes(model) <= _LARGEST_TO_SERIALIZE:
+        model.meta[_GIVEN_BYTES] = proto.ByteSize()
+    else:
+        model.meta[_GIVEN_BYTES] = weight_bytes(model)
     if weight_bytes(model) <= LARGEST_SINGLE_FILE:  # Then a result does not depend on the files.
         ir.external_data.load_to_model(model)
     # Old exporters list weights among the inputs, which would stop them being constants.
@@ -97,9 +105,28 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def stored_bytes(model: ir.Model) -> int:
-    """The size that `write_onnx` gives, to within the graph's own bytes for large models."""
+    """The size of the files that the model was read from, or else of those that it would make.
+
+    The latter leaves out the graph's own bytes for large models.
+    """
+    if _GIVEN_BYTES in model.meta:
+        return int(model.meta[_GIVEN_BYTES])
     weights = weight_bytes(model)
     return weights if weights > _LARGEST_TO_SERIALIZE else to_proto(model).ByteSize()
+
+
+def source_bytes(model: ir.Model) -> int:
+    """The size of the user's float model. Our export repeats shared weights, which count once."""
+    if _GIVEN_BYTES in model.meta:
+        return stored_bytes(model)
+    floats = [x for x in _tensors(model) if x.dtype == ir.DataType.FLOAT]
+    distinct = {}
+    for tensor in floats:
+        # These do not depend on the order, so a tied table and its transpose match.
+        bits = tensor.numpy().view(np.uint32)
+        key = tensor.size, int(bits.sum(dtype=np.uint64)), int(np.bitwise_xor.reduce(bits, None))
+        distinct[key] = tensor.nbytes
+    return stored_bytes(model) - sum(x.nbytes for x in floats) + sum(distinct.values())
 
 
 def inputs_of(model: ir.Model) -> list[InputSpec]:

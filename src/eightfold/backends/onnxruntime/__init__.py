@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
-from eightfold.arithmetic import Format
+from eightfold.arithmetic import Array, Format
 from eightfold.backends.base import FLOAT_LAYERS, Kernels, Originals, clues_of, has_weights
 from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
 from eightfold.backends.onnxruntime.rewrites import hoist_transposes, unroll_stems
@@ -18,7 +19,7 @@ from eightfold.graph.editing import operand, rank_of
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.reader import INTEGER_LAYERS
 from eightfold.graph.qdq.writer import Encoding
-from eightfold.graph.session import Run, Session
+from eightfold.graph.session import Run, Session, operator_times
 from eightfold.placement.target import Kernel, Target, kernels_for
 
 
@@ -53,6 +54,9 @@ class OnnxRuntimeArtifact(OnnxArtifact):
         operators = Counter(node.op_type for node in nodes)
         integer = sum(operators[name] for name in INTEGER_LAYERS)
         return Kernels(integer, tuple(names), len(floats) - len(names), operators)
+
+    def operator_times(self, feeds: Mapping[str, Array]) -> Counter[str]:
+        return operator_times(self.model, feeds)
 
 
 def _is_plain_average(pool: ir.Node) -> bool:
