@@ -68,9 +68,12 @@ class DebugSession:
         return statistics
 
     def rank(
-        self, statistics: LayerStatistics, checkpoint: Callable[[], None] = lambda: None
+        self,
+        statistics: LayerStatistics,
+        checkpoint: Callable[[], None] = lambda: None,
+        quick: bool = False,
     ) -> list[Finding]:
-        sensitivities = measure_sensitivity(statistics, self._predictor(), checkpoint)
+        sensitivities = measure_sensitivity(statistics, self._predictor(), checkpoint, quick)
         return findings_of(statistics, sensitivities, self.config)
 
     def kernel_loss(self, statistics: LayerStatistics) -> float:

@@ -1,34 +1,30 @@
 """Sensitivity analysis: the noise at the model's output with only one layer quantized.
 
 It uses successive halving: every layer is tried on one or two samples, and only the worst go on to
-more.
+more. In a large model, group testing stands in for that first round.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 
-from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
+from eightfold.analysis.group_testing import group_test
+from eightfold.analysis.layer_map import QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.analysis.metrics import is_numeric, row_sums
-from eightfold.analysis.pairing import PairedConstant
 from eightfold.analysis.prediction import Predict
-from eightfold.analysis.reference_model import ReferenceModel
+from eightfold.analysis.switched_model import Quantizer, SwitchedModel
 from eightfold.arithmetic import Array
 from eightfold.data import Batch
-from eightfold.graph.editing import name_of
-from eightfold.graph.qdq.pairs import QdqPair
-from eightfold.graph.session import Session
 from eightfold.progress import track
 
 _FINALISTS = 3
 _SUSPECTS = 3
 _SECOND_ROUND_LAYERS = 8
 _SECOND_ROUND_SAMPLES = 6
-Quantizer = PairedConstant | QdqPair
+_MOST_TRIED_ALONE = 64  # Up to here, a run for each layer takes under twice group testing's runs.
+_THINNING = 4  # A quick analysis takes one in this many of the samples that were kept.
 
 
 @dataclass
@@ -36,6 +32,7 @@ class Sensitivity:
     """Noise at the output, relative to the signal there, with only one layer quantized.
 
     Attributes:
+        samples: How many samples it was measured on. With none, `noise` is its share of a group's.
         parts: For the worst layers, the noise of the weights alone (`None`) and of each Q/DQ pair.
     """
 
@@ -45,24 +42,39 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    statistics: LayerStatistics, untouched: Predict, checkpoint: Callable[[], None]
+    statistics: LayerStatistics,
+    untouched: Predict,
+    checkpoint: Callable[[], None],
+    quick: bool = False,
 ) -> dict[QuantizedLayer, Sensitivity]:
-    """`checkpoint` is called between runs, and may raise to stop the work."""
-    halving = _SuccessiveHalving(statistics, untouched, checkpoint)
+    """Every layer's sensitivity.
+
+    Args:
+        checkpoint: Called between runs. It may raise to stop the work.
+        quick: Whether to take few runs, as for a large model, however few the layers are.
+    """
     layers = [layer for layer in statistics.layers if layer.constants or layer.pairs]
-    count = len(halving.rows)
-    halving.advance(layers, 2 if count >= 16 else 1)
+    local = {layer: _local_sqnr(statistics, layer) for layer in layers}
     # One sample can miss a fault that only some samples show, but the statistics saw them all.
-    suspects = sorted(layers, key=lambda layer: _local_sqnr(statistics, layer))[:_SUSPECTS]
-    second = min(_SECOND_ROUND_SAMPLES, count)
-    halving.advance([*halving.leaders(_SECOND_ROUND_LAYERS), *suspects], second)
-    while behind := [
-        x for x in halving.leaders(_FINALISTS) if halving.sensitivities[x].samples < count
-    ]:
-        halving.advance(behind, count)
+    suspects = sorted(layers, key=local.__getitem__)[:_SUSPECTS]
+    rows = statistics.kept.rows()
+    if layers and (quick or len(layers) > _MOST_TRIED_ALONE):
+        rows = rows[: max(len(rows) // _THINNING, 2)]
+        halving = _SuccessiveHalving(statistics, rows, untouched, checkpoint)
+        halving.try_in_groups(layers, [10 ** (-local[layer] / 10) for layer in layers])
+        halving.advance(suspects, len(rows))
+        second = max(len(rows) // 2, 1)
+    else:
+        halving = _SuccessiveHalving(statistics, rows, untouched, checkpoint)
+        halving.advance(layers, 2 if len(rows) >= 16 else 1)
+        second = min(_SECOND_ROUND_SAMPLES, len(rows))
+        halving.advance([*halving.leaders(_SECOND_ROUND_LAYERS), *suspects], second)
+    found = halving.sensitivities
+    while behind := [x for x in halving.leaders(_FINALISTS) if found[x].samples < len(rows)]:
+        halving.advance(behind, len(rows))
     for layer in halving.leaders(_FINALISTS):
         halving.take_apart(layer, second)
-    return halving.sensitivities
+    return found
 
 
 def _local_sqnr(statistics: LayerStatistics, layer: QuantizedLayer) -> float:
@@ -72,9 +84,13 @@ def _local_sqnr(statistics: LayerStatistics, layer: QuantizedLayer) -> float:
 
 class _SuccessiveHalving:
     def __init__(
-        self, statistics: LayerStatistics, untouched: Predict, checkpoint: Callable[[], None]
+        self,
+        statistics: LayerStatistics,
+        rows: list[Batch],
+        untouched: Predict,
+        checkpoint: Callable[[], None],
     ) -> None:
-        self.rows, self._checkpoint = statistics.kept.rows(), checkpoint
+        self.rows, self._checkpoint = rows, checkpoint
         self._switched = SwitchedModel(statistics.layer_map)
         names = list(statistics.fidelity.outputs)
         self._collapsed = {
@@ -92,7 +108,9 @@ class _SuccessiveHalving:
         self._noise: dict[QuantizedLayer, list[Array]] = {layer: [] for layer in statistics.layers}
 
     def leaders(self, count: int) -> list[QuantizedLayer]:
-        tried = (layer for layer, sensitivity in self.sensitivities.items() if sensitivity.samples)
+        tried = (
+            layer for layer, found in self.sensitivities.items() if found.samples or found.noise
+        )
         return sorted(tried, key=lambda layer: -self.sensitivities[layer].noise)[:count]
 
     def advance(self, layers: Sequence[QuantizedLayer], samples: int) -> None:
@@ -102,6 +120,18 @@ class _SuccessiveHalving:
                 model = self._switched.with_only([*layer.constants, *layer.pairs])
                 noise += self._noises(model, range(len(noise), samples))
                 self.sensitivities[layer] = Sensitivity(self._estimate(noise), samples)
+
+    def try_in_groups(self, layers: Sequence[QuantizedLayer], own_noise: Sequence[float]) -> None:
+        def measure(positions: list[int]) -> float:
+            group = [layers[position] for position in positions]
+            model = self._switched.with_only(q for x in group for q in (*x.constants, *x.pairs))
+            noises = self._noises(model, range(1))
+            if len(group) == 1:
+                self._noise[group[0]] = noises
+            return self._estimate(noises)
+
+        for layer, noise in zip(layers, group_test(own_noise, measure), strict=True):
+            self.sensitivities[layer] = Sensitivity(noise, len(self._noise[layer]))
 
     def take_apart(self, layer: QuantizedLayer, samples: int) -> None:
         groups: dict[Quantizer | None, Sequence[Quantizer]] = {r: [r] for r in layer.pairs}
@@ -148,72 +178,3 @@ def _noise(exact: Array, actual: Array) -> float:
         change = (actual.size - exact.size) / max(actual.size, exact.size, 1)
         return _noise(exact, np.zeros_like(exact)) * (change**2 or 1)
     return float(row_sums(exact.reshape(1, -1), actual.reshape(1, -1))[1, 0])
-
-
-class SwitchedModel:
-    """The reference model with a switch on each quantizer, so that one session can try them all.
-
-    A switch is an input with a default: a Q/DQ pair's flag, or the float weights themselves.
-    """
-
-    def __init__(self, layer_map: LayerMap) -> None:
-        self._reference = reference = ReferenceModel(layer_map)
-        switches: dict[Quantizer, ir.Value] = {
-            c: v for c, v in reference.constants.items() if c.exact
-        }
-        owned = {pair for layer in layer_map.layers for pair in layer.pairs}
-        for pair in layer_map.pairs:
-            value = reference[pair.source]
-            if pair in owned:
-                switches[pair] = reference.editor.constant("is_quantized", np.array(False))
-                value = self._switch(value, pair, switches[pair])
-            reference.reroute(pair, value)
-        model = reference.finish()
-        self._names = {key: name_of(v) for key, v in switches.items() if v.uses()}
-        model.graph.inputs.extend(switches[key] for key in self._names)
-        model.ir_version = max(model.ir_version, 4)  # Older files cannot override a default.
-        self._session = Session(model, lean=True)
-
-    def with_only(self, quantizers: Iterable[Quantizer]) -> Callable[[Batch], list[Array]]:
-        """The model with only these quantizers."""
-        feeds = {
-            self._names[each]: each.stored.values()
-            if isinstance(each, PairedConstant)
-            else np.array(True)
-            for each in quantizers
-            if each in self._names
-        }
-        return partial(self._run, feeds)
-
-    def _run(self, switches: dict[str, Array], batch: Batch) -> list[Array]:
-        return self._session(batch.feeds | switches)
-
-    def _switch(self, value: ir.Value, pair: QdqPair, flag: ir.Value) -> ir.Value:
-        editor, nodes = self._reference.editor, list[ir.Node]()
-
-        def step(op_type: str, *inputs: ir.Value | float, count: int = 1) -> ir.Node:
-            operands = [
-                x if isinstance(x, ir.Value) else editor.constant("qparams", np.float32(x))
-                for x in inputs
-            ]
-            nodes.append(editor.node(op_type, operands, "switched", count))
-            editor.graph.remove(nodes[-1])
-            return nodes[-1]
-
-        def branch() -> ir.Graph:
-            result = nodes[-1].outputs[0]
-            result.dtype = ir.DataType.FLOAT
-            graph = ir.Graph([], [result], nodes=nodes, name=name_of(result))
-            nodes.clear()
-            return graph
-
-        if qparams := pair.qparams:
-            # Plain arithmetic, which the runtime cannot mistake for something to fuse.
-            clipped = step("Clip", value, qparams.low, qparams.high).outputs[0]
-            steps = step("Round", step("Div", clipped, qparams.scale).outputs[0]).outputs[0]
-            step("Mul", steps, qparams.scale)
-        else:
-            step("DequantizeLinear", *step("DynamicQuantizeLinear", value, count=3).outputs)
-        rounded = branch()
-        step("Identity", value)
-        return editor.add("If", [flag], "switch", then_branch=rounded, else_branch=branch())

@@ -62,9 +62,9 @@ def debug(
         debugger.suggested_config().save(save_config)
 
     rows = (
-        (rank, x.name, x.op_type, f"{x.score:.1%}", f"{x.sqnr:.1f} dB", x.cause)
+        (rank, x.name, x.op_type, f"{x.score:.1%}", _sqnr_alone(x.sqnr, x.samples), x.cause)
         for rank, x in enumerate(ranking[:top], 1)
-        if x.samples
+        if x.samples or x.score
     )
     headings = ("Rank", "Layer", "Operator", "Share of noise", "Output SQNR alone", "Cause")
     blocks: list[str | Table] = [
@@ -90,3 +90,7 @@ def debug(
         "layer_statistics": debugger.layer_statistics,
     }
     return Outcome(document, blocks)
+
+
+def _sqnr_alone(sqnr: float, samples: int) -> str:
+    return f"{sqnr:.1f} dB" if samples else f"about {sqnr:.0f} dB"
