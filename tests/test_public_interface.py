@@ -44,6 +44,9 @@ SIGNATURES = {
     "TfRecordRepresentativeDatasetLoader": "file_map",
     "RepresentativeDatasetFile": "tfrecord_file_path=''",
     "PhotoFolder": "path, *, resize=None, mean=0, std=1",
+    "Feeds": "items_or_folder",
+    "Recorder": "session, folder, max_feeds=256",
+    "Recorder.run": "self, output_names, input_feed, run_options=None",
     "qat.Freeze": "epoch, *, ranges=True, batch_normalization=True",
     "qat.float_layers": "model",
     "qat.freeze": "model, *, ranges=True, batch_normalization=True",
@@ -97,7 +100,9 @@ NVIDIA_SIGNATURES = {
     "utils.KerasModelTraveller.get_layer_information": "self, keras_model, filter_by_class=None",
 }
 NAMES = {
-    "": "AUTO EightfoldError EightfoldWarning Plan Statistics TunedModel Verification quanters",
+    "": "AUTO EightfoldError EightfoldWarning Plan Statistics TunedModel Verification quanters "
+    "ConfigError DataError MissingExtraError ModelError OutputError Finding Format Observation "
+    "Site",
     "quanters": "AUTO MSE AbsmaxObserver Auto AverageMinMax Dynamic Entropy "
     "FakeQuanterWithAbsMaxObserver FixedRange LearnedStep MinMax MovingAverage Percentile "
     "QuanterFactory",

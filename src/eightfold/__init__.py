@@ -11,19 +11,28 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from eightfold import qat as qat, quanters as quanters
+    from eightfold.analysis.remedies import Finding as Finding
     from eightfold.analysis.verification import Verification as Verification
+    from eightfold.arithmetic import Format as Format
     from eightfold.config.rules import SingleLayerConfig as SingleLayerConfig
     from eightfold.data.photos import PhotoFolder as PhotoFolder
+    from eightfold.data.recorder import Recorder as Recorder
     from eightfold.data.representative import (
         RepresentativeDatasetFile as RepresentativeDatasetFile,
         TfRecordRepresentativeDatasetLoader as TfRecordRepresentativeDatasetLoader,
         TfRecordRepresentativeDatasetSaver as TfRecordRepresentativeDatasetSaver,
     )
+    from eightfold.data.sources import Feeds as Feeds
     from eightfold.debugging.debugger import QuantizationDebugger as QuantizationDebugger
     from eightfold.debugging.options import QuantizationDebugOptions as QuantizationDebugOptions
     from eightfold.errors import (
+        ConfigError as ConfigError,
+        DataError as DataError,
         EightfoldError as EightfoldError,
         EightfoldWarning as EightfoldWarning,
+        MissingExtraError as MissingExtraError,
+        ModelError as ModelError,
+        OutputError as OutputError,
     )
     from eightfold.frontends.keras.registry import register_lowering as register_lowering
     from eightfold.pipeline import (
@@ -35,30 +44,35 @@ if TYPE_CHECKING:
         quantize as quantize,
         verify as verify,
     )
-    from eightfold.plan import Plan as Plan
+    from eightfold.plan import Plan as Plan, Site as Site
     from eightfold.quant_config import QuantConfig as QuantConfig
     from eightfold.quanters import AUTO as AUTO
     from eightfold.result import QuantizedModel as QuantizedModel
-    from eightfold.statistics import Statistics as Statistics
+    from eightfold.statistics import Observation as Observation, Statistics as Statistics
     from eightfold.tuning.search import TunedModel as TunedModel, tune as tune
 
 # Names load on first use, so that `import eightfold` is instant and needs no Keras.
 _EXPORTS = {
+    "analysis.remedies": "Finding",
+    "arithmetic": "Format",
     "config.rules": "SingleLayerConfig",
     "data.photos": "PhotoFolder",
+    "data.recorder": "Recorder",
+    "data.sources": "Feeds",
     "data.representative": "RepresentativeDatasetFile TfRecordRepresentativeDatasetLoader "
     "TfRecordRepresentativeDatasetSaver",
     "debugging.debugger": "QuantizationDebugger",
     "debugging.options": "QuantizationDebugOptions",
-    "errors": "EightfoldError EightfoldWarning",
+    "errors": "ConfigError DataError EightfoldError EightfoldWarning MissingExtraError ModelError "
+    "OutputError",
     "frontends.keras.registry": "register_lowering",
     "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
-    "plan": "Plan",
+    "plan": "Plan Site",
     "quant_config": "QuantConfig",
     "quanters": "AUTO",
     "result": "QuantizedModel",
     "analysis.verification": "Verification",
-    "statistics": "Statistics",
+    "statistics": "Observation Statistics",
     "tuning.search": "TunedModel tune",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

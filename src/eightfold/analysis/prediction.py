@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.data import Batch, Dataset, InputSpec
+from eightfold.data.batch import joined_outputs
 from eightfold.errors import ConfigError, ModelError, listing
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import IntegerIO
@@ -38,13 +38,7 @@ def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Pre
 def predict_given(run: Run, inputs: Sequence[InputSpec], batch: Any) -> list[Array]:
     """The outputs for one batch in any form that a user may give it."""
     dataset = Dataset([batch] if len(inputs) == 1 else lambda: iter([batch]), inputs)
-    results, samples = [], 0
-    for part in dataset:
-        results.append(run(part.feeds))
-        samples += part.size
-    if dataset.fixed_batch_size in (None, samples):
-        return results[0]
-    return [np.concatenate(parts)[:samples] for parts in zip(*results, strict=True)]
+    return joined_outputs([(part, run(part.feeds)) for part in dataset])
 
 
 def evaluated(
@@ -57,8 +51,8 @@ def evaluated(
 
     def predict_any(batch: Any) -> list[Array]:
         checkpoint()
-        parts = list(map(predict, Dataset(lambda: iter([batch]), inputs)))
-        return parts[0] if len(parts) == 1 else [*map(np.concatenate, zip(*parts, strict=True))]
+        parts = Dataset(lambda: iter([batch]), inputs)
+        return joined_outputs([(part, predict(part)) for part in parts])
 
     score = evaluate(predict_any)
     try:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.calibration.data_checks import DataChecks
+from eightfold.calibration.masks import Masks, Padding, Sense
 from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
@@ -18,37 +19,42 @@ from eightfold.graph.weights import Weights, matrix_rows, windows
 from eightfold.plan import Plan
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
 
-_log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Calibration:
     """`dataset` is `None` for a config that needs no data, or when statistics stand in for it."""
 
     dataset: Dataset | None = None
+    _senses: dict[str, Sense | None] = field(default_factory=dict, init=False, compare=False)
+
+    def masks(self, graph: FloatGraph) -> Masks:
+        """The graph's padding masks. Each one's sense is decided once, for all graphs."""
+        assert self.dataset is not None
+        return Masks(graph, self.dataset, self._senses)
 
     def stream(
         self, graph: FloatGraph, tensors: Sequence[str], description: str
     ) -> Iterator[tuple[Batch, dict[str, Array]]]:
         """Each batch with the values of `tensors`. Sequences come joined, without padding."""
+        for batch, seen, _ in self.stream_with_lengths(graph, tensors, description):
+            yield batch, seen
+
+    def stream_with_lengths(
+        self, graph: FloatGraph, tensors: Sequence[str], description: str
+    ) -> Iterator[tuple[Batch, dict[str, Array], dict[str, Array | None]]]:
+        """As `stream`, and the tokens that each sample has left in each tensor that was padded."""
         assert self.dataset is not None
-        values = values_by_name(graph.graph)
-        mask = [graph.padding_mask] if graph.padding_mask in values else []
-        inner = [name for name in dict.fromkeys([*tensors, *mask]) if values[name].producer()]
+        values, masks = values_by_name(graph.graph), self.masks(graph)
+        inner = [x for x in dict.fromkeys([*tensors, *masks.tensors]) if values[x].producer()]
         session = Session(graph.model, inner) if inner else None
         for batch in self.dataset.tracked(description):
             seen = batch.feeds | dict(
                 zip(inner, session(batch.feeds) if session else (), strict=True)
             )
-            real = seen[mask[0]] != 0 if mask else None
-            yield batch, {name: _without_padding(seen[name], real) for name in tensors}
+            padding = Padding(masks, {x: seen[x] for x in (*batch.feeds, *masks.tensors)})
+            lengths = {name: padding.tokens_per_sample(seen[name], name) for name in tensors}
+            yield batch, {name: padding.removed(seen[name], name) for name in tensors}, lengths
             del seen
-
-
-def _without_padding(tensor: Array, real: Array | None) -> Array:
-    if real is None or tensor.ndim != 3 or tensor.shape[:2] != real.shape or not real.any():
-        return tensor
-    return tensor if real.all() else np.asarray(tensor[real][None])
 
 
 @dataclass(frozen=True)
@@ -97,14 +103,15 @@ def collect(
         and not is_constant(node.inputs[0])
     ]
     observed = {*watch.tensors, *(layer.tensor for layer in layers)}
-    tensors = [x for x in values_by_name(graph.graph) if x in observed or x == graph.padding_mask]
+    tensors = [x for x in values_by_name(graph.graph) if x in observed]
     unusable: set[str] = set()
-    is_blank = True
-    for number, (batch, seen) in enumerate(calibration.stream(graph, tensors, "Calibrating")):
+    checks = DataChecks(graph, watch.tensors)
+    batches = calibration.stream_with_lengths(graph, tensors, "Calibrating")
+    for number, (batch, seen, tokens) in enumerate(batches):
         statistics.samples += batch.size
-        is_blank = is_blank and all((x == x.flat[:1]).all() for x in batch.feeds.values() if x.size)
+        checks.add(batch)
         for name, values in seen.items():
-            if not values.size or name in unusable or name not in observed:
+            if not values.size or name in unusable:
                 continue
             extremes = Extremes.of(values)
             if not np.isfinite(extremes.overall).all():
@@ -120,12 +127,11 @@ def collect(
                 accumulate(statistics.histograms, name, Histogram.of(values))
         for layer in layers:
             if seen[layer.tensor].size and layer.tensor not in unusable:
-                layer.add(seen[layer.tensor], batch.size, seen.get(graph.padding_mask or ""))
+                layer.add(seen[layer.tensor], batch.size, tokens[layer.tensor])
         seen.clear()
     for layer in layers:
         layer.flush()
-    if is_blank:
-        _log.warning("Each input of the calibration data holds one value only. Pass real inputs.")
+    checks.warn()
     return statistics
 
 
@@ -145,12 +151,12 @@ class _LayerInputs:
     def tensor(self) -> str:
         return name_of(operand(self.weights.node))
 
-    def add(self, x: Array, samples: int, mask: Array | None) -> None:
+    def add(self, x: Array, samples: int, tokens: Array | None) -> None:
         if self.weights.node.op_type != "Conv":
             rows = matrix_rows(self.weights, x)
             total, squares = rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)
             sums = total.astype(float), squares.astype(float)
-            parts = _by_sample(rows, samples, mask)
+            parts = _by_sample(rows, samples, tokens)
             lows, highs = (np.array([end(part, 0) for part in parts]) for end in (np.min, np.max))
             self._record(Moments.of(lows, highs, *sums, len(rows)))
             return
@@ -182,9 +188,9 @@ class _LayerInputs:
         accumulate(self.moments, name_of(self.weights.node), moments)
 
 
-def _by_sample(rows: Array, samples: int, mask: Array | None) -> list[Array]:
-    if mask is not None and np.count_nonzero(mask) == len(rows):
-        parts = np.split(rows, np.count_nonzero(mask.reshape(len(mask), -1), axis=1).cumsum()[:-1])
+def _by_sample(rows: Array, samples: int, tokens: Array | None) -> list[Array]:
+    if tokens is not None and tokens.sum() == len(rows):
+        parts = np.split(rows, tokens.cumsum()[:-1])
     else:
         parts = np.array_split(rows, max(samples, 1))
     return [part for part in parts if len(part)]

@@ -1,6 +1,7 @@
 """Samples, from wherever users keep them, as batches that fit a model."""
 
-from eightfold.data.dataset import Batch, Dataset
+from eightfold.data.batch import Batch
+from eightfold.data.dataset import Dataset
 from eightfold.data.sources import Source
 from eightfold.data.spec import InputSpec, is_structure, to_numpy
 

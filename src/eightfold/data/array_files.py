@@ -6,7 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -15,11 +15,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from eightfold.arithmetic import Array
-from eightfold.data.spec import Inputs, InputSpec, is_structure, to_numpy
-from eightfold.errors import DataError, EightfoldError, listing
+from eightfold.data.spec import Inputs
+from eightfold.errors import DataError, EightfoldError
 from eightfold.files import read_head
 
 LARGEST_READ = 2 << 30
+
+ONE_CALL = b"eightfold: one call"
+"""The zip comment of a `.npz` file whose arrays are the inputs of one call."""
 
 LABEL_NAMES = ("labels", "label", "y", "targets", "target")
 _CUSTOMARY_INPUT_NAMES = ("x", "arr_0", "data", "images", "input", "inputs", "samples")
@@ -28,14 +31,10 @@ _READ_ERRORS = (
     *(EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
-# Arrays are cut into batches of about this many numbers, which bounds the activations' memory.
-_BATCH_ELEMENTS = 200_000
-_LARGEST_BATCH = 64
-_ELEMENTS_PER_TOKEN = 256
 
 
 class LazyArray(ABC):
-    """An array on disk that can be sliced along its first axis."""
+    """An array on disk that can be sliced, most cheaply along its first axis."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -77,7 +76,7 @@ class _Member(LazyArray):
             raise ValueError(f"it has the shape {self.shape}")
 
     def __getitem__(self, rows: Any) -> Array:
-        if self._is_fortran or rows is ... or not self.shape:
+        if self._is_fortran or rows is ... or isinstance(rows, tuple) or not self.shape:
             if self._whole is None:
                 self._whole = self._read(0, self.shape)
             return np.asarray(self._whole[rows])
@@ -108,6 +107,11 @@ def open_archive(path: Path) -> Iterator[dict[str, LazyArray]]:
                 for name in members
             }
         yield arrays
+
+
+def is_one_call(path: Path) -> bool:
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        return archive.comment == ONE_CALL
 
 
 def inputs_and_labels(named: Mapping[str, Any], inputs: Inputs) -> tuple[Any, Any]:
@@ -149,68 +153,3 @@ def _reading(path: Path) -> Iterator[None]:
             f"Cannot read {path}: {cause}. It must be a whole NumPy file of plain numbers; "
             "pickled objects are never loaded."
         ) from cause
-
-
-class UnevenArraysError(DataError):
-    """Whoever read the arrays from a file adds its name."""
-
-
-def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
-    """The batches of an array or a dict of arrays, each with its labels if there are any."""
-    if not isinstance(table, Mapping):
-        require_one_input(inputs, "An array without a name")
-    by_name = table if isinstance(table, Mapping) else {None: table}
-    columns = {name: _sliceable(column) for name, column in by_name.items()}
-    labels = _label_column(labels)
-
-    def item(rows: Any) -> Any:
-        part = {name: to_numpy(c[rows if c.shape else ...]) for name, c in columns.items()}
-        feeds = part.get(None, part)
-        return feeds if labels is None else (feeds, to_numpy(labels[rows]))
-
-    specs: dict[str | None, InputSpec] = {None: inputs[0]} if inputs else {}
-    specs |= {spec.name: spec for spec in inputs or ()}
-    known = [(specs[n], c.shape) for n, c in columns.items() if n in specs and c.shape]
-    lengths = {name or "inputs": c.shape[0] for name, c in columns.items() if c.shape}
-    if not lengths or (known and all(spec.lacks_batch_axis(shape) for spec, shape in known)):
-        yield item(...)
-        return
-    if labels is not None:
-        lengths["labels"] = labels.shape[0] if labels.shape else 0
-    if len(set(lengths.values())) > 1:
-        raise UnevenArraysError(f"The arrays hold different numbers of samples: {lengths}.")
-    count = max(lengths.values())
-    if any(spec.has_extra_axis(shape) for spec, shape in known):
-        yield from map(item, range(count))
-        return
-    step = _batch_size(columns.values())
-    yield from (item(slice(start, start + step)) for start in range(0, count, step))
-
-
-def require_one_input(inputs: Inputs, what: str) -> None:
-    if inputs and len(inputs) > 1:
-        raise DataError(
-            f"{what} is ambiguous for a model with several inputs. Pass a dict of arrays, or an "
-            f".npz file, with the keys {listing((spec.name for spec in inputs), 32)}."
-        )
-
-
-def _sliceable(column: Any) -> Any:
-    return column if isinstance(column, LazyArray) else to_numpy(column)
-
-
-def _label_column(labels: Any) -> Any:
-    """A model with several heads has no one accuracy, so its labels are dropped."""
-    if isinstance(labels, Mapping):
-        return _label_column(*labels.values()) if len(labels) == 1 else None
-    if labels is None or (isinstance(labels, tuple) and is_structure(labels)):
-        return None
-    return _sliceable(labels)
-
-
-def _batch_size(columns: Iterable[Any]) -> int:
-    cost = sum(
-        math.prod(c.shape[1:]) * (_ELEMENTS_PER_TOKEN if c.dtype.kind == "i" else 1)
-        for c in columns
-    )
-    return max(1, min(_LARGEST_BATCH, _BATCH_ELEMENTS // max(cost, 1)))

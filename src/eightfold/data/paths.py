@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from eightfold.data import array_files
-from eightfold.data.array_files import UnevenArraysError, read_table
 from eightfold.data.photos import PhotoFolder, is_photo
 from eightfold.data.representative import StoredSamples
 from eightfold.data.spec import Inputs
+from eightfold.data.tables import UnevenArraysError, read_call, read_table
 from eightfold.data.tfrecord import is_tfrecord
 from eightfold.errors import DataError
 from eightfold.files import read_head
 
 ReadItems = Callable[[Inputs], Iterator["FromFile"]]
+ReadArrays = Callable[[Any, Any, Inputs], Iterator[Any]]
 
 _TFRECORD_NAME = re.compile(r"\.(tf_?rec(ords?)?|tfr|records?)\b", re.IGNORECASE)
 _OTHER_FORMATS = {
@@ -39,21 +40,26 @@ class FromFile:
     path: Path
 
 
-def open_path(path: Path) -> ReadItems | PhotoFolder:
+def open_path(path: Path, cut: ReadArrays = read_table) -> ReadItems | PhotoFolder:
+    """`cut` makes items of the arrays in a NumPy file."""
     if not path.is_dir():
-        return open_files([path])
+        return open_files([path], cut)
     files = array_files.visible_files(path)
     others = [file for file in files if not is_photo(file) and _reader_of(file)]
     if sum(map(is_photo, files)) > len(others) or not others:
         return PhotoFolder(path)
-    return partial(_read_folder, path, others)
+    return partial(_read_folder, path, others, cut)
 
 
-def open_files(paths: Sequence[Path]) -> ReadItems:
+def holds_samples(folder: Path) -> bool:
+    return any(is_photo(file) or _reader_of(file) for file in array_files.visible_files(folder))
+
+
+def open_files(paths: Sequence[Path], cut: ReadArrays = read_table) -> ReadItems:
     readers = [(path, _reader_of(path) or _refuse(path)) for path in paths]
 
     def read_all(inputs: Inputs) -> Iterator[FromFile]:
-        items = (FromFile(item, path) for path, read in readers for item in read(path, inputs))
+        items = (FromFile(item, path) for path, read in readers for item in read(path, cut, inputs))
         if (first := next(items, None)) is None:
             raise DataError(f"{paths[0]} holds no samples. Save about 100 real inputs.")
         return itertools.chain([first], items)
@@ -61,41 +67,46 @@ def open_files(paths: Sequence[Path]) -> ReadItems:
     return read_all
 
 
-def _read_folder(folder: Path, files: list[Path], inputs: Inputs) -> Iterator[FromFile]:
+def _read_folder(
+    folder: Path, files: list[Path], cut: ReadArrays, inputs: Inputs
+) -> Iterator[FromFile]:
     """Each file holds samples of its own, unless the files are named like an archive's arrays."""
     columns = {file.stem: file for file in files if file.suffix.lower() == ".npy"}
     names = {spec.name for spec in inputs or ()}
     is_labelled = len(columns) == 2 and any(n.lower() in array_files.LABEL_NAMES for n in columns)
     if len(columns) == len(files) and (is_labelled or (len(names) > 1 and names <= set(columns))):
         arrays = {name: array_files.MappedArray(file) for name, file in columns.items()}
-        return (FromFile(item, folder) for item in _read_named(folder, arrays, inputs))
-    return open_files(files)(inputs)
+        return (FromFile(item, folder) for item in _read_named(folder, arrays, cut, inputs))
+    return open_files(files, cut)(inputs)
 
 
-def _read_npy(path: Path, inputs: Inputs) -> Iterator[Any]:
-    return read_table(array_files.MappedArray(path), None, inputs)
+def _read_npy(path: Path, cut: ReadArrays, inputs: Inputs) -> Iterator[Any]:
+    return cut(array_files.MappedArray(path), None, inputs)
 
 
-def _read_npz(path: Path, inputs: Inputs) -> Iterator[Any]:
+def _read_npz(path: Path, cut: ReadArrays, inputs: Inputs) -> Iterator[Any]:
     with array_files.open_archive(path) as arrays:
-        yield from _read_named(path, arrays, inputs)
+        cut = read_call if array_files.is_one_call(path) else cut
+        yield from _read_named(path, arrays, cut, inputs)
 
 
-def _read_named(path: Path, arrays: Mapping[str, Any], inputs: Inputs) -> Iterator[Any]:
+def _read_named(
+    path: Path, arrays: Mapping[str, Any], cut: ReadArrays, inputs: Inputs
+) -> Iterator[Any]:
     try:
-        yield from read_table(*array_files.inputs_and_labels(arrays, inputs), inputs)
+        yield from cut(*array_files.inputs_and_labels(arrays, inputs), inputs)
     except UnevenArraysError as error:
         raise DataError(f"{path}: {error}") from None
 
 
-def _read_tfrecord(path: Path, inputs: Inputs) -> Iterator[Any]:
+def _read_tfrecord(path: Path, cut: ReadArrays, inputs: Inputs) -> Iterator[Any]:
     samples = StoredSamples(path)
     if path.stat().st_size:  # An empty file is an empty dataset.
         read_head(path, DataError)
     return iter(samples)
 
 
-def _reader_of(path: Path) -> Callable[[Path, Inputs], Iterator[Any]] | None:
+def _reader_of(path: Path) -> Callable[[Path, ReadArrays, Inputs], Iterator[Any]] | None:
     if not path.is_file():
         return None
     if path.suffix.lower() in (".npy", ".npz"):

@@ -12,12 +12,14 @@ from typing import Any
 
 from numpy.lib.npyio import NpzFile
 
-from eightfold.data.array_files import inputs_and_labels, read_table, require_one_input
-from eightfold.data.paths import FromFile, open_files, open_path
+from eightfold.data.array_files import inputs_and_labels
+from eightfold.data.binding import split_item
+from eightfold.data.paths import FromFile, ReadArrays, open_files, open_path
 from eightfold.data.photos import PhotoFolder
 from eightfold.data.representative import TfRecordRepresentativeDatasetLoader, path_of
-from eightfold.data.spec import Inputs, is_structure
+from eightfold.data.spec import Inputs, WholeCall, is_structure
 from eightfold.data.spool import Spool
+from eightfold.data.tables import read_call, read_table, require_one_input
 from eightfold.errors import DataError, listing
 
 _ENDLESS = -1  # What tf.data gives as the cardinality of a dataset that repeats.
@@ -49,6 +51,44 @@ class Source:
     def read_with_files(self, inputs: Inputs) -> Iterator[tuple[Any, Path | None]]:
         for item in self.items_for(inputs):
             yield (item.item, item.path) if isinstance(item, FromFile) else (item, None)
+
+
+class Feeds(Source):
+    """Data in which each item is the inputs of one whole call, which is never cut or regrouped.
+
+    Args:
+        items_or_folder: Dicts of arrays by input name, from a list, a generator or a function that
+            returns one; or a folder with a `.npz` file for each call.
+    """
+
+    def __init__(self, items_or_folder: Any) -> None:
+        source = _of_calls(items_or_folder)
+        super().__init__(partial(_as_whole_calls, source), source.length)
+
+
+def _of_calls(data: Any) -> Source:
+    if _is_path_list(data):
+        return Source(open_files([Path(path_of(file)) for file in data], read_call))
+    if _is_path(data):
+        return _from_path(data, read_call)
+    if _is_table(data):
+        raise DataError(
+            f"Feeds takes many calls, not one {type(data).__name__}. Pass a list with a dict of "
+            "inputs for each call, or a folder with a .npz file for each."
+        )
+    return Source.of(list(data) if isinstance(data, tuple) else data)
+
+
+def _as_whole_calls(source: Source, inputs: Inputs) -> Iterator[Any]:
+    if inputs is None:
+        yield from source.items_for(None)
+        return
+    for number, (item, file) in enumerate(source.read_with_files(inputs)):
+        where = str(file or f"Call {number}")
+        by_name, labels = split_item(item, [spec.name for spec in inputs], where)
+        feeds = WholeCall({spec.name: by_name[spec.name] for spec in inputs})
+        call = feeds if labels is None else (feeds, labels)
+        yield call if file is None else FromFile(call, file)
 
 
 def _is_array(data: Any) -> bool:
@@ -90,8 +130,8 @@ def _needs_no_arguments(data: Any) -> bool:
     return not hasattr(data, "layers")  # A Keras model, given in the place of its data.
 
 
-def _from_path(location: Any) -> Source:
-    opened = open_path(Path(path_of(location)))
+def _from_path(location: Any, cut: ReadArrays = read_table) -> Source:
+    opened = open_path(Path(path_of(location)), cut)
     return Source.of(opened) if isinstance(opened, PhotoFolder) else Source(opened)
 
 
@@ -206,4 +246,5 @@ def yields_samples(data: Any) -> bool:
     """As in TFLite, whatever an iterable yields is one sample. Arrays and files hold one a row."""
     table = data[0] if isinstance(data, tuple) and len(data) == 2 else data
     is_table = hasattr(table, "shape") or isinstance(table, Mapping)
-    return not (is_table or isinstance(data, str | os.PathLike | PhotoFolder | Source))
+    is_stored = isinstance(data, str | os.PathLike | PhotoFolder | Source)
+    return isinstance(data, Feeds) or not (is_table or is_stored)

@@ -1,7 +1,8 @@
 """What a model input accepts, and how an array is made to fit it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,76 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.errors import DataError
 
+Dims = tuple[int | str | None, ...]
+"""A declared shape: for each axis its size, its symbolic name, or `None`."""
+
+
+class WholeCall(dict[str, Any]):
+    """Arrays by input name that go to the model together, and are never cut or regrouped."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of one call's activations: the largest, and all around the layers with weights."""
+
+    largest: int
+    total: int
+
 
 @dataclass(frozen=True)
 class InputSpec:
-    """A model input. `None` stands for a size, or a whole shape, that is free."""
+    """A model input. `None` stands for a size, or a whole shape, that is free.
+
+    The attributes after `shape` are what the model's graph shows, where there is a graph.
+
+    Attributes:
+        axis_names: The symbolic name of each axis that has one.
+        outputs: The declared shapes of the model's outputs.
+        recurrent_axis: The batch axis of a recurrent layer that reads this input as it is.
+        is_additive_mask: Whether it only shifts a softmax's scores, so may hold minus infinity.
+        footprint: Estimates the model's activations from the shapes of all its inputs.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
+    axis_names: tuple[str | None, ...] = ()
+    outputs: tuple[Dims | None, ...] = ()
+    recurrent_axis: int | None = None
+    is_additive_mask: bool = False
+    footprint: Callable[[Mapping[str, tuple[int, ...]]], Footprint] | None = field(
+        default=None, compare=False, repr=False
+    )
 
-    @property
-    def batch_size(self) -> int | None:
-        return self.shape[0] if self.shape else None
+    def size(self, axis: int) -> int | None:
+        return self.shape[axis] if self.shape and axis < len(self.shape) else None
 
-    def lacks_batch_axis(self, shape: tuple[int, ...]) -> bool:
-        return bool(self.shape) and self._fits((1, *shape))
+    def axis_name(self, axis: int) -> str | None:
+        return self.axis_names[axis] if axis < len(self.axis_names) else None
 
-    def has_extra_axis(self, shape: tuple[int, ...]) -> bool:
-        return self.shape is not None and len(shape) > 0 and self._fits(shape[1:])
+    def fits(self, shape: tuple[int, ...], free_axis: int | None = None) -> bool:
+        """Whether the model takes this shape, whatever its length along `free_axis`."""
+        if self.shape is None:
+            return True
+        sizes = enumerate(zip(self.shape, shape, strict=False))
+        return len(shape) == len(self.shape) and all(
+            axis == free_axis or want in (None, got) for axis, (want, got) in sizes
+        )
 
-    def conform(self, tensor: Any, first_sample: int) -> Array:
-        """`tensor` as a batch of this input's type. Its batch size is left to the caller."""
+    def lacks_batch_axis(self, shape: tuple[int, ...], axis: int | None) -> bool:
+        at = axis or 0
+        return bool(self.shape) and self.fits((*shape[:at], 1, *shape[at:]), axis)
+
+    def has_extra_axis(self, shape: tuple[int, ...], axis: int | None) -> bool:
+        return self.shape is not None and len(shape) > 0 and self.fits(shape[1:], axis)
+
+    def conform(self, tensor: Any, first_sample: int, axis: int | None) -> Array:
+        """`tensor` as a batch of this input's type. Its length along `axis` is left unchecked."""
         where = f"Sample {first_sample}, input {self.name!r}"
-        try:
-            array = to_numpy(tensor)
-        except DataError as error:
-            raise DataError(f"{where}: {error}") from error.__cause__
-        if self.lacks_batch_axis(array.shape):
-            array = array[None]
-        if not self._fits(array.shape):
+        array = to_numpy(tensor)
+        if self.lacks_batch_axis(array.shape, axis):
+            array = np.expand_dims(array, axis or 0)
+        if not self.fits(array.shape, axis):
             wanted = ", ".join("?" if size is None else str(size) for size in self.shape or ())
             raise DataError(
                 f"{where}: the model takes the shape ({wanted}), but the batch has "
@@ -51,31 +93,26 @@ class InputSpec:
             converted = np.asarray(array, self.dtype, order="C")
         if self.dtype.kind in "biu":
             good, fault = converted == array, f"a value that {self.dtype} cannot hold"
+        elif self.is_additive_mask:
+            good, fault = converted < np.inf, "NaN or plus infinity"
         else:
             good, fault = np.isfinite(converted), "NaN or infinity"
         if not good.all():
-            row = int(np.argwhere(~good)[0, 0]) if array.ndim else 0
+            row = int(np.argwhere(~good)[0, axis]) if array.ndim and axis is not None else 0
             raise DataError(
                 f"Sample {first_sample + row}, input {self.name!r} holds {fault}. "
                 "Mend or remove that sample."
             )
         return converted
 
-    def _fits(self, shape: tuple[int, ...]) -> bool:
-        return self.shape is None or (
-            len(shape) == len(self.shape)
-            and all(
-                want in (None, got) for want, got in zip(self.shape[1:], shape[1:], strict=True)
-            )
-        )
-
     def _shape_hint(self, shape: tuple[int, ...]) -> str:
+        fits = partial(self.fits, free_axis=0)
         for batch in (shape, (1, *shape)):
-            if len(batch) > 2 and self._fits((batch[0], batch[-1], *batch[1:-1])):
+            if len(batch) > 2 and fits((batch[0], batch[-1], *batch[1:-1])):
                 return " It looks like NHWC data for an NCHW model: use np.moveaxis(x, -1, 1)."
-            if len(batch) > 2 and self._fits((batch[0], *batch[2:], batch[1])):
+            if len(batch) > 2 and fits((batch[0], *batch[2:], batch[1])):
                 return " It looks like NCHW data for an NHWC model: use np.moveaxis(x, 1, -1)."
-        if self._fits((*shape, 1)) or self._fits((*shape[:1], 1, *shape[1:])):
+        if fits((*shape, 1)) or fits((*shape[:1], 1, *shape[1:])):
             return " It seems to lack a channel axis of size 1."
         if self.shape and len(shape) == len(self.shape):
             return " Preprocess the data to that size, or export the model with that axis dynamic."

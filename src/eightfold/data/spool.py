@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.data.spec import as_text, is_structure, to_numpy
+from eightfold.data.spec import WholeCall, as_text, is_structure, to_numpy
 from eightfold.errors import DataError, OutputError
 
 _END = object()
-_ARRAY = "array"
+_ARRAY, _WHOLE_CALL = "array", "call"
 
 
 class Spool:
@@ -52,7 +52,7 @@ class Spool:
         try:
             self._file.seek(0, os.SEEK_END)
             for array in (outline, *arrays):
-                np.save(self._file, _plain(array), allow_pickle=False)
+                np.save(self._file, storable(array), allow_pickle=False)
         except ValueError as cause:
             raise DataError(
                 f"Batch {self._count} holds Python objects. Yield arrays of numbers."
@@ -70,6 +70,8 @@ class Spool:
     def _rebuild(self, outline: Any) -> Any:
         if isinstance(outline, dict):
             return {name: self._rebuild(part) for name, part in outline.items()}
+        if isinstance(outline, list) and outline[:1] == [_WHOLE_CALL]:
+            return WholeCall(self._rebuild(outline[1]))
         if isinstance(outline, list):
             return [self._rebuild(part) for part in outline]
         return self._load() if outline == _ARRAY else None
@@ -79,6 +81,8 @@ def _outline(item: Any, arrays: list[Array]) -> Any:
     """The nesting of `item` with a mark for each array, the arrays being appended in order."""
     if item is None:
         return None
+    if isinstance(item, WholeCall):
+        return [_WHOLE_CALL, _outline(dict(item), arrays)]
     if isinstance(item, Mapping):
         return {str(name): _outline(part, arrays) for name, part in item.items()}
     if is_structure(item):
@@ -87,8 +91,8 @@ def _outline(item: Any, arrays: list[Array]) -> Any:
     return _ARRAY
 
 
-def _plain(array: Array) -> Array:
-    """NumPy's format has no place for bfloat16, nor for text held as objects."""
+def storable(array: Array) -> Array:
+    """The array in a type that NumPy's format has: not bfloat16, nor text held as objects."""
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)
     is_text = array.dtype.hasobject and all(isinstance(x, str | bytes) for x in array.flat)

@@ -29,23 +29,28 @@ class FloatGraph:
         scopes: For each node, the layers around it, from the outside in.
         layers: The scope chain of every layer, also of those that left no node.
         folds: The nodes that simplification removed, by name.
-        padding_mask: A tensor of shape (batch, tokens) that is zero at padding.
+        token_ids: A tensor of shape (batch, tokens) that the model declares to be zero at padding.
     """
 
     model: ir.Model
     scopes: dict[str, tuple[Scope, ...]]
     layers: list[tuple[Scope, ...]]
     folds: dict[str, Fold] = field(default_factory=dict)
-    padding_mask: str | None = None
+    token_ids: str | None = None
 
     @classmethod
     def from_onnx(cls, model: ir.Model) -> FloatGraph:
         scopes = {name_of(node): _scopes_of(node) for node in model.graph.all_nodes()}
-        return cls(model, scopes, list(scopes.values()), padding_mask=_mask_input(model.graph))
+        return cls(model, scopes, list(scopes.values()))
 
     @property
     def graph(self) -> ir.Graph:
         return self.model.graph
+
+    @property
+    def padding_mask(self) -> str | None:
+        """The tensor that its name alone suggests is zero at padding. `Masks` has the evidence."""
+        return self.token_ids or _mask_input(self.graph)
 
     def copy(self) -> FloatGraph:
         """A copy to edit. The weights' memory is shared, so replace arrays; never write to them."""

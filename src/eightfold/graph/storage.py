@@ -13,6 +13,8 @@ from eightfold.data import InputSpec
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
+from eightfold.graph.footprint import footprint_of
+from eightfold.graph.input_uses import dims_of, is_additive_mask, recurrent_axis
 from eightfold.graph.weights import WEIGHT_INPUTS
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
@@ -103,14 +105,24 @@ def stored_bytes(model: ir.Model) -> int:
 
 
 def inputs_of(model: ir.Model) -> list[InputSpec]:
-    specs = []
+    """The model's inputs, with what its graph shows about how data must be fed to them."""
+    specs, footprint = [], footprint_of(model)
+    outputs = tuple(map(dims_of, model.graph.outputs))
     for value in model.graph.inputs:
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"The input {value.name!r} is not a tensor, so data cannot feed it.")
-        shape = None
-        if value.shape is not None:
-            shape = tuple(d if isinstance(d, int) and d > 0 else None for d in value.shape)
-        specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+        dims = dims_of(value)
+        spec = InputSpec(
+            name_of(value),
+            value.type.dtype.numpy(),
+            None if dims is None else tuple(d if isinstance(d, int) else None for d in dims),
+            axis_names=tuple(d if isinstance(d, str) else None for d in dims or ()),
+            outputs=outputs,
+            recurrent_axis=recurrent_axis(value),
+            is_additive_mask=is_additive_mask(value),
+            footprint=footprint,
+        )
+        specs.append(spec)
     return specs
 
 

@@ -94,7 +94,7 @@ def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any])
     lowered = Lowered(FloatGraph(model, {}, []), tracer, signature, owners, originals, call_named)
     _describe_scopes(lowered)
     ids = [x.value.name for x in tracer.token_ids if isinstance(x, Tensor) and x.ndim == 2]
-    lowered.graph.padding_mask = ids[0] if len(set(ids)) == 1 else None
+    lowered.graph.token_ids = ids[0] if len(set(ids)) == 1 else None
     return lowered
 
 

@@ -1,0 +1,112 @@
+"""Warns of calibration data that fits the model, but that will give it the wrong ranges."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.calibration.mask_tracing import trace
+from eightfold.data import Batch
+from eightfold.errors import EightfoldWarning, listing
+from eightfold.graph.editing import name_of
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.input_uses import SHAPE_READERS, is_additive_mask, rescales_pixels
+
+# Settings are a few numbers, such as Piper's three scales. A state has dozens at the least.
+_LARGEST_SETTING = 8
+
+
+@dataclass
+class _Variation:
+    """Whether an input has held one value only, and whether all its samples have been the same."""
+
+    first: Array
+    is_uniform: bool = True
+    is_repeated: bool = True
+
+    def add(self, array: Array, axis: int | None) -> None:
+        self.is_uniform = self.is_uniform and bool((array == self.first.flat[0]).all())
+        samples = None if axis is None else np.moveaxis(array, axis, 0)
+        self.is_repeated = (
+            self.is_repeated
+            and samples is not None
+            and all(np.array_equal(sample, self.first) for sample in samples)
+        )
+
+
+class DataChecks:
+    """Watches the batches of one pass. `ranged` are the tensors that get a static range from it."""
+
+    def __init__(self, graph: FloatGraph, ranged: Collection[str]) -> None:
+        self._graph, self._ranged = graph.graph, ranged
+        self._variations: dict[str, _Variation] = {}
+        self._pixels: set[str] = set()
+        self._samples = 0
+
+    def add(self, batch: Batch) -> None:
+        self._samples += batch.size
+        # Zeros and ones in uint8 are a mask, or pixels that need no scaling.
+        self._pixels.update(n for n in batch.from_uint8 if batch.feeds[n].max(initial=0) > 1)
+        for name, array in batch.feeds.items():
+            if array.size:
+                axis = batch.axes.inputs.get(name)
+                if name not in self._variations:
+                    first = array if axis is None else array.take(0, axis)
+                    self._variations[name] = _Variation(np.array(first))
+                self._variations[name].add(array, axis)
+
+    def warn(self) -> None:
+        if self._ranged:
+            for message in self._messages():
+                warnings.warn(message, EightfoldWarning, stacklevel=2)
+
+    def _messages(self) -> Iterator[str]:
+        inputs = [value for value in self._graph.inputs if value.name in self._variations]
+        if self._samples == 1:
+            yield (
+                f"The calibration data holds a single sample of {listing(map(name_of, inputs))}, "
+                "so whatever exceeds its ranges will be clipped. Pass about 100 real inputs."
+            )
+        is_blank = all(seen.is_uniform for seen in self._variations.values())
+        if still := [name_of(value) for value in inputs if is_blank or self._is_stuck(value)]:
+            is_uniform = all(self._variations[name].is_uniform for name in still)
+            what = "one value only" if is_uniform else "the same values in every sample"
+            yield (
+                f"The input {listing(still)} never varied in the calibration data: it holds "
+                f"{what}, so the ranges after it will not fit real use. Pass real inputs. For a "
+                "state or a cache, record real calls with ef.Recorder(session, folder)."
+            )
+        if raw := [name_of(v) for v in inputs if v.name in self._pixels and not rescales_pixels(v)]:
+            yield (
+                f"The float input {listing(raw)} was given uint8 values, and the model does not "
+                "rescale them. Preprocess pixels as for the float model, such as x / 255. If it "
+                "does take 0 to 255, pass them as float32."
+            )
+
+    def _is_stuck(self, value: ir.Value) -> bool:
+        """Whether an input never varied that should have: not a mask, nor a setting."""
+        seen = self._variations[name_of(value)]
+        is_still = seen.is_uniform or (seen.is_repeated and self._samples > 1)
+        if not is_still or seen.first.dtype.kind != "f":
+            return False
+        if value.name in self._ranged and not seen.first.any():
+            return True
+        is_setting = seen.first.size <= _LARGEST_SETTING
+        return not (is_setting or self._is_mask(value, seen.first)) and self._is_ranged(value)
+
+    def _is_mask(self, value: ir.Value, sample: Array) -> bool:
+        use = trace(self._graph, value, (0, 1))
+        is_open_gate = bool(use.zeroed) and bool(sample.any()) and np.isin(sample, (0, 1)).all()
+        is_named = "mask" in name_of(value).lower()
+        return bool(is_named or use.hidden or is_open_gate or is_additive_mask(value))
+
+    def _is_ranged(self, value: ir.Value) -> bool:
+        """Whether a tensor with a static range depends on the values of this input."""
+        reached = {value}
+        for node in self._graph:
+            if node.op_type not in SHAPE_READERS and not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return any(tensor.name in self._ranged for tensor in reached)

@@ -1,0 +1,172 @@
+"""Finds the axis along which each input and output of a model holds its samples, if it has one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from eightfold.data.spec import Dims, InputSpec
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# What exporters and their users call these axes. N is also a count of points, boxes or frames.
+_BATCH = re.compile(r"batch|^bs?z?$", re.IGNORECASE)
+_TIME = re.compile(r"seq|time|len|step|token|^t$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class BatchAxes:
+    """Where a model's samples lie. By default it has no batch axis, and each call is one sample.
+
+    Attributes:
+        inputs: The batch axis of each input that has one.
+        outputs: For each output, the axes that may be its batch axis, the likeliest first.
+        fixed_size: The batch size, if the model takes only one.
+        is_divisible: Whether the evidence is good enough to cut batches and to join them.
+        is_named: Whether the model gives all these axes one name, so that their lengths must agree.
+    """
+
+    inputs: Mapping[str, int] = field(default_factory=dict)
+    outputs: tuple[tuple[int, ...], ...] = ()
+    fixed_size: int | None = None
+    is_divisible: bool = False
+    is_named: bool = False
+
+    @classmethod
+    def of(cls, inputs: Sequence[InputSpec]) -> BatchAxes:
+        """What the model alone shows."""
+        arrays = [spec for spec in inputs if spec.shape != ()]
+        if not arrays:
+            return cls()
+        if name := _batch_name(arrays):
+            found = {spec.name: _axis_named(spec, name) for spec in arrays}
+        elif any(spec.recurrent_axis for spec in arrays):
+            found = {spec.name: spec.recurrent_axis for spec in arrays}
+        elif any(spec.size(0) is None for spec in arrays):
+            found = {spec.name: _free_axis(spec) for spec in arrays}
+        else:
+            return _fixed(arrays)
+        axes = {key: axis for key, axis in found.items() if axis is not None}
+        # Beside a state that has no batch axis, a free axis is more likely to be time.
+        has_state = any(spec.name not in axes and not _is_setting(spec) for spec in arrays)
+        if not axes or (has_state and not _BATCH.search(name or "")):
+            return cls()
+        return _along(arrays, axes)
+
+    def for_shapes(self, inputs: Sequence[InputSpec], shapes: Shapes) -> BatchAxes:
+        """These axes, unless the arrays can only be read as one sample a row."""
+        arrays = [spec for spec in inputs if spec.shape != () and spec.name in shapes]
+        free = self.inputs if self.is_divisible else {}
+        if any(self.inputs.values()) or all(
+            spec.fits(shapes[spec.name], free.get(spec.name)) for spec in arrays
+        ):
+            return self
+        is_table = all(spec.fits(shapes[spec.name], 0) for spec in arrays)
+        if not is_table or len({shapes[spec.name][:1] for spec in arrays}) > 1:
+            return self
+        rows = _along(arrays, {spec.name: 0 for spec in arrays})
+        return rows if rows.is_divisible else self
+
+    def lengths(self, shapes: Shapes) -> dict[str, int]:
+        """How many samples each array holds, of those that have a batch axis."""
+        known = ((name, shapes.get(name, ()), axis) for name, axis in self.inputs.items())
+        return {name: shape[axis] for name, shape, axis in known if axis < len(shape)}
+
+    def whole(self) -> BatchAxes:
+        return replace(self, is_divisible=False)
+
+    def describe(self, inputs: Sequence[InputSpec]) -> str:
+        axes = ", ".join(f"{spec.name!r}: {self.inputs.get(spec.name, 'none')}" for spec in inputs)
+        if self.is_divisible:
+            return f"Batch axes: {axes}. If that is wrong, pass ef.Feeds(data)."
+        return f"Batch axes: {axes}. Each item is run as one whole call."
+
+
+def _along(arrays: Sequence[InputSpec], axes: Mapping[str, int]) -> BatchAxes:
+    batched = [(spec, axes[spec.name]) for spec in arrays if spec.name in axes]
+    sizes = {spec.size(axis) for spec, axis in batched} - {None}
+    names = {spec.axis_name(axis) for spec, axis in batched}
+    if len(sizes) > 1:
+        return BatchAxes()
+    size = sizes.pop() if sizes else None
+    states = {spec.shape: axis for spec, axis in batched if axis}
+    outputs = tuple(_output_axes(dims, names, size, states) for dims in arrays[0].outputs)
+    return BatchAxes(axes, outputs, size, True, len(names) == 1 and None not in names)
+
+
+def _batch_name(arrays: Sequence[InputSpec]) -> str | None:
+    """The symbolic size that the model's inputs and outputs show to be the batch."""
+    names = [name for spec in arrays for name in spec.axis_names if name]
+    first = [name for spec in arrays if (name := spec.axis_name(0))]
+    if called := [name for name in (*first, *names) if _BATCH.search(name)]:
+        return called[0]
+    if recurrent := [s.axis_name(s.recurrent_axis) for s in arrays if s.recurrent_axis]:
+        return recurrent[0]
+    outputs = [dims for dims in arrays[0].outputs if dims]
+    kept = {dim for dims in outputs for dim in dims}
+    second = [name for spec in arrays if spec.axis_name(0) and (name := spec.axis_name(1))]
+    # Time comes first if it is called so, or if the outputs keep only the axis after it.
+    later = [
+        name
+        for name in second
+        if all(map(_TIME.search, first))
+        or (kept.isdisjoint(first) and any(dims[0] == name for dims in outputs))
+    ]
+    likely = [name for name in (*later, *first) if not _TIME.search(name)]
+    return max(likely, key=lambda name: (name in later, names.count(name)), default=None)
+
+
+def _axis_named(spec: InputSpec, name: str) -> int | None:
+    if name not in spec.axis_names:
+        return _free_axis(spec)
+    # An input with the axis twice pairs the samples with each other.
+    return spec.axis_names.index(name) if spec.axis_names.count(name) == 1 else None
+
+
+def _free_axis(spec: InputSpec) -> int | None:
+    """A guess for the data to check: a free first axis, or a free second, as in (2, batch, 128)."""
+    axes = (0, 1) if len(spec.shape or ()) > 2 and spec.size(0) not in (None, 1) else (0,)
+    free = (a for a in axes if spec.size(a) is None and not _TIME.search(spec.axis_name(a) or ""))
+    return next(free, None)
+
+
+def _is_setting(spec: InputSpec) -> bool:
+    return spec.shape is not None and len(spec.shape) == 1 and spec.size(0) is not None
+
+
+def _fixed(arrays: Sequence[InputSpec]) -> BatchAxes:
+    """With every first axis fixed, the batch size is one of those that every input has."""
+    main = [spec for spec in arrays if not _is_setting(spec)] or arrays
+    shared = (x.size(0) for x in main if all(x.size(0) in (s.shape or ())[:2] for s in main))
+    if (size := next(shared, None)) is None:
+        return BatchAxes()
+    starts = {spec.name: (spec.shape or ())[:2] for spec in arrays}
+    found = _along(arrays, {name: two.index(size) for name, two in starts.items() if size in two})
+    doubts = (
+        any(found.inputs.values()),
+        bool(found.outputs) and not any(axes[:1] == (0,) for axes in found.outputs),
+        any(len(s.shape or ()) == 3 and s.size(1) == 1 for s in arrays),  # Time, then one sample.
+        len(arrays) > 1 and any(len(s.shape or ()) > 2 and s.size(1) == size for s in arrays),
+        any(_is_setting(s) and s.dtype.kind == "f" and s.name in found.inputs for s in arrays),
+    )
+    return found.whole() if size > 1 and any(doubts) else found
+
+
+def _output_axes(
+    dims: Dims | None,
+    names: set[str | None],
+    size: int | None,
+    states: Mapping[tuple[int | None, ...] | None, int],
+) -> tuple[int, ...]:
+    if dims is None:
+        return (0,)
+    if named := [axis for axis, dim in enumerate(dims) if dim and dim in names]:
+        return (named[0],)
+    sizes = tuple(dim if isinstance(dim, int) else None for dim in dims)
+    if sizes in states:  # The next state, which is laid out as the last.
+        return (states[sizes],)
+    first = next((axis for axis, length in enumerate(sizes) if length in (size, None)), None)
+    if first is None:
+        return ()
+    return (first, *(a for a in range(first + 1, len(sizes)) if size and sizes[a] == size))
