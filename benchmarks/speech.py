@@ -24,7 +24,7 @@ from peers import session
 from scipy.signal import resample_poly, stft
 
 import eightfold as ef
-from eightfold.analysis.verification import interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 
 RATE = 16000
 FRAME, CONTEXT = 512, 64  # Silero's.

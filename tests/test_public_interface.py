@@ -103,7 +103,7 @@ NAMES = {
     "": "AUTO EightfoldError EightfoldWarning Plan Statistics TunedModel Verification quanters "
     "ConfigError DataError MissingExtraError ModelError OutputError Finding Format Observation "
     "Site",
-    "quanters": "AUTO MSE AbsmaxObserver Auto AverageMinMax Dynamic Entropy "
+    "quanters": "AUTO MSE AbsmaxObserver Auto AverageMinMax Dynamic Entropy Equalized "
     "FakeQuanterWithAbsMaxObserver FixedRange LearnedStep MinMax MovingAverage Percentile "
     "QuanterFactory",
     "compat.tensorflow_quantization": "G_NARROW_RANGE G_NUM_BITS G_SYMMETRIC BaseQuantizeWrapper "
@@ -127,7 +127,8 @@ NAMES = {
     "UnitWiseQuantizationSpec quantize_saved_model",
 }
 FIELDS = {
-    "result": "save predict verify model plan config",
+    "result": "save predict verify model plan config check",
+    "check": "sqnr samples repairs warnings",
     "tuned": "save predict verify model plan config met_budget float_score score drop sqnr "
     "float_layers trials stopped_by seconds",
     "plan": "target sites layers float_layers is_trained",
@@ -150,7 +151,7 @@ FIELDS = {
 }
 FLAGS = {
     "quantize": "--output -o --data --resize --mean --std --config --target --effort --exclude "
-    "--statistics --integer-io --trust --json --verbose -v",
+    "--statistics --integer-io --no-repair --trust --json --verbose -v",
     "verify": "--data --resize --mean --std --target --min-sqnr --max-drop --min-agreement "
     "--max-latency --strict --trust --json --verbose -v",
     "inspect": "--config --target --exclude --trust --json --verbose -v",
@@ -223,6 +224,7 @@ def test_the_results_fields():
     debugger = ef.QuantizationDebugger(model, x, quantized_model=result)
     results = {
         "result": result,
+        "check": result.check,
         "tuned": ef.tune(model, x, min_sqnr=10),
         "plan": result.plan,
         "site": result.plan.sites[0],

@@ -11,8 +11,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from eightfold import qat as qat, quanters as quanters
-    from eightfold.analysis.remedies import Finding as Finding
-    from eightfold.analysis.verification import Verification as Verification
+    from eightfold.analysis.findings import Finding as Finding
+    from eightfold.analysis.summary import Verification as Verification
     from eightfold.arithmetic import Format as Format
     from eightfold.config.rules import SingleLayerConfig as SingleLayerConfig
     from eightfold.data.photos import PhotoFolder as PhotoFolder
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `import eightfold` is instant and needs no Keras.
 _EXPORTS = {
-    "analysis.remedies": "Finding",
+    "analysis.findings": "Finding",
     "arithmetic": "Format",
     "config.rules": "SingleLayerConfig",
     "data.photos": "PhotoFolder",

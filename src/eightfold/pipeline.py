@@ -9,7 +9,8 @@ from typing import Any
 
 from eightfold import stages
 from eightfold.analysis.prediction import Evaluate
-from eightfold.analysis.verification import Verification, measure, steps_apart
+from eightfold.analysis.summary import Verification
+from eightfold.analysis.verification import measure, steps_apart
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect

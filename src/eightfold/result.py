@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from eightfold.analysis.prediction import Evaluate, predict_given
-from eightfold.analysis.verification import Verification, measure
+from eightfold.analysis.summary import Verification
+from eightfold.analysis.verification import measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.data import to_numpy

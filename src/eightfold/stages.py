@@ -1,5 +1,6 @@
 """The stages of post-training quantization, and the passes that each effort runs."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,11 +15,12 @@ from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
-from eightfold.errors import DataError
+from eightfold.errors import ConfigError, DataError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.passes import Draft, Pass, run_passes
 from eightfold.placement.place import place
+from eightfold.plan import Plan
 from eightfold.quanters.observers import Equalized
 from eightfold.statistics import Statistics
 
@@ -71,7 +73,19 @@ def watchlist(draft: Draft, thorough: bool = False) -> Watchlist:
     effort = EFFORTS[draft.config.effort]
     watch = Watchlist.for_plan(draft.plan, effort.moments or thorough, effort.thorough or thorough)
     equalizes = any(isinstance(site.quanter, Equalized) for site in draft.plan.sites)
-    return replace(watch, channels=watch.channels or equalizes)
+    exposed = _quantized_tensors(draft.plan)
+    # Repair and `tune` add rules by layer to one calibration. Exposing the same tensors with and
+    # without such rules makes their config give the same bytes again.
+    plain = draft.config.replace()
+    plain.rules = [rule for rule in plain.rules if rule.kind != "layer"]
+    with suppress(ConfigError):  # Then no search can have started from it.
+        if plain != draft.config:
+            exposed |= _quantized_tensors(decide(draft.source, plain).plan)
+    return replace(watch, channels=watch.channels or equalizes, exposed=exposed)
+
+
+def _quantized_tensors(plan: Plan) -> frozenset[str]:
+    return frozenset(Watchlist.for_plan(plan, moments=False).tensors)
 
 
 def observe(draft: Draft, calibration: Calibration, watch: Watchlist) -> Statistics:

@@ -9,10 +9,24 @@ import pytest
 
 import eightfold as ef
 from eightfold.algorithms.noise_model import Problem
+from eightfold.calibration.collect import Calibration
 from eightfold.cli import main
+from eightfold.data import Dataset
+from eightfold.frontends import open_float
+from eightfold.graph.storage import inputs_of, to_proto
 from eightfold.quanters import AUTO, Auto, FixedRange, MinMax
+from eightfold.repair.candidates import Candidates
 from tests.debugging.cases import IMAGES, chain
-from tests.support import Graph, float_kernels, kernels, model_from, normal, run, sqnr
+from tests.support import (
+    Graph,
+    float_kernels,
+    kernels,
+    model_from,
+    normal,
+    residual_network,
+    run,
+    sqnr,
+)
 
 UNREPAIRED = ef.QuantConfig(repair=False)
 
@@ -169,3 +183,22 @@ def test_the_command_repairs_unless_told_not_to(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "Warning: The file is poor" in printed.err and "'c2'" in printed.err
     assert json.loads(printed.out)["check"]["sqnr"] < 15
+
+
+def test_a_candidate_has_the_bytes_that_its_config_gives_alone():
+    """In float, the runtime would fuse conv2 and add, and sum in another order."""
+    model, x, config = residual_network(), normal(8, 3, 16, 16), ef.QuantConfig(repair=False)
+    graph = open_float(model)
+    candidates = Candidates(graph, Calibration(Dataset(x, inputs_of(graph.model))))
+    candidates.build(config)
+    config.add_layer_config(["conv2", "add"])
+    assert to_proto(candidates.build(config).as_qdq()) == ef.quantize(model, x, config=config).model
+
+
+def test_a_model_that_draws_noise_is_not_repaired_and_gives_the_same_bytes():
+    text = """g (float[N, 64] x) => (y) {
+        mean = Gemm(x, w1) draw = RandomNormalLike(mean) z = Add(mean, draw) y = Gemm(z, w2) }"""
+    model, x = model_from(text, w1=(64, 64), w2=(64, 64)), normal(16, 64)
+    first, second = ef.quantize(model, x), ef.quantize(model, x)
+    assert first.check.sqnr > 30 and not first.check.repairs
+    assert first.model == second.model and "RandomNormalLike" in kernels(first)

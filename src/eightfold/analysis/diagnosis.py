@@ -30,8 +30,6 @@ _MOST_OVERSHOOT = 2.0
 _FEWEST_STEPS = 5
 # How many times the median, or the smallest, makes a channel or a branch stand out.
 _OUTLIER, _UNLIKE = 12.0, 8.0
-# Each of these could win back a bit or two, and less would not pay for a trial.
-_UNEVEN, _WORTH_CLIPPING = 4.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -200,15 +198,16 @@ def _span(low: float, high: float) -> str:
     return f"{low + 0.0:.3g} to {high:.3g}"
 
 
-def gains_by_clipping(seen: ActivationStatistics) -> bool:
-    """Whether an MSE range would be so much narrower that it is worth a trial."""
+def narrowing_by_mse(seen: ActivationStatistics) -> float:
+    """How many times finer an MSE range would make the scale."""
     if (histogram := seen.histogram()) is None:
-        return False
+        return 1
     observed = Observation(Extremes.of(np.array([seen.low, seen.high])), histogram)
     low, high = MSE().choose_range(observed, Format(seen.qparams.bits))
-    return high - low < _WORTH_CLIPPING * (seen.qparams.high - seen.qparams.low)
+    return (seen.qparams.high - seen.qparams.low) / (max(high, 0) - min(low, 0) or np.inf)
 
 
-def has_uneven_channels(seen: ActivationStatistics) -> bool:
-    _, peak, median = seen.outlier_channel() or (0, 0, 0)
-    return peak > _UNEVEN * median
+def narrowing_by_gains(seen: ActivationStatistics) -> float:
+    """How many times finer a gain for each channel would make the median channel's scale."""
+    _, peak, median = seen.outlier_channel() or (0, 1, 1)
+    return peak / median

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,8 @@ from eightfold.analysis.diagnosis import (
     Cause,
     cause_in_range,
     cause_in_weights,
-    gains_by_clipping,
-    has_uneven_channels,
+    narrowing_by_gains,
+    narrowing_by_mse,
 )
 from eightfold.analysis.layer_map import QuantizedLayer
 from eightfold.analysis.layer_statistics import LayerStatistics
@@ -44,11 +45,20 @@ _ALARM_IF_EXPLAINED = 18.0
 _ALARM_IF_MAIN_FAULT = 60.0
 _MAIN_SHARE = 0.3
 _LEAST_SHARE = 0.1  # Of the noise that is left. A layer with less is one of many, not of a few.
+_LEAST_NARROWING = 2.0  # A remedy that wins back less than a bit is not worth a trial.
 _NEGLIGIBLE = 1e-3  # Of all the noise.
 
 _LOSSLESS = Cause("none", "It adds no rounding of its own.", "Nothing to change.")
 
 Rules = Mapping[str, SingleLayerConfig]
+
+
+@dataclass(frozen=True)
+class Option:
+    """A remedy as settings by layer, and the most that it can make of the layer's SQNR, in dB."""
+
+    rules: Rules
+    at_best: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ class Finding:
         cause: A short label for the `diagnosis`.
         remedy: In words, the change that `rules` makes.
         rules: The settings that mend it, by layer.
-        options: The settings for each remedy that could help it.
+        options: Each remedy that could help it.
         rule: The user's rule that governs it, if any.
         float_layers: The layers to keep in float so that none of its quantizers is left.
     """
@@ -83,7 +93,7 @@ class Finding:
     remedy: str
     rules: Rules = field(repr=False, hash=False)
     float_layers: tuple[str, ...] = field(repr=False)
-    options: Mapping[Remedy, Rules] = field(repr=False, compare=False)
+    options: Mapping[Remedy, Option] = field(repr=False, compare=False)
     rule: str | None = field(repr=False)
     _base: QuantConfig = field(repr=False, compare=False)
 
@@ -138,7 +148,7 @@ def findings_of(
                 cause.remedy,
                 {} if cause is _LOSSLESS else advisor.rules(layer, cause.cure, culprit),
                 advisor.float_layers(layer),
-                {} if cause is _LOSSLESS else advisor.options(layer, cause, culprit),
+                {} if cause is _LOSSLESS else advisor.options(layer, sensitivity, cause, culprit),
                 advisor.rule_of(layer, culprit),
                 base,
             )
@@ -188,27 +198,35 @@ class _Advisor:
         return self._changed(consumers, remedy) or self._changed(keepers, FLOAT)
 
     def options(
-        self, layer: QuantizedLayer, cause: Cause, culprit: QdqPair | None
-    ) -> dict[Remedy, Rules]:
+        self, layer: QuantizedLayer, sensitivity: Sensitivity, cause: Cause, culprit: QdqPair | None
+    ) -> dict[Remedy, Option]:
         consumers = list(self._consumers(culprit, computing=True)) if culprit else []
         family = self._smoothed.get(name_of((consumers or layer.nodes)[0]), [])
-        seen = self._statistics.pairs.get(culprit) if culprit else None
-        operators = {node.op_type for node in consumers}
-        suits = {
-            MSE_RANGE: seen and gains_by_clipping(seen),
-            CHANNEL_GAINS: seen and not family and has_uneven_channels(seen),
+        options = {
+            x: Option(self._changed(self._around(layer), x)) for x in (FLOAT_ACTIVATIONS, FLOAT)
+        }
+        if culprit and consumers and (seen := self._statistics.pairs.get(culprit)):
             # A dynamic convolution is slower than a float one.
-            DYNAMIC_RANGE: seen and self._takes_dynamic and operators <= {"Gemm", "MatMul"},
-        }
-        options = {x: self._changed(consumers, x) for x in suits if suits[x] and consumers}
+            are_products = all(node.op_type in ("Gemm", "MatMul") for node in consumers)
+            narrowings = {
+                MSE_RANGE: narrowing_by_mse(seen),
+                CHANNEL_GAINS: 1 if family else narrowing_by_gains(seen),
+                DYNAMIC_RANGE: math.inf if are_products and self._takes_dynamic else 1,
+            }
+            own = sensitivity.parts.get(culprit, sensitivity.noise)
+            others = sum(noise for part, noise in sensitivity.parts.items() if part is not culprit)
+            options |= {
+                remedy: Option(
+                    self._changed(consumers, remedy), decibels(1, others + own / times**2)
+                )
+                for remedy, times in narrowings.items()
+                if times > _LEAST_NARROWING
+            }
         if cause.cure.is_static and (culprit is None or consumers):
-            options[cause.cure] = self.rules(layer, cause.cure, culprit)
+            options[cause.cure] = Option(self.rules(layer, cause.cure, culprit))
         if family:
-            options[NO_SMOOTHING] = self._changed(family, NO_SMOOTHING)
-        everything = self._around(layer)
-        return options | {
-            each: self._changed(everything, each) for each in (FLOAT_ACTIVATIONS, FLOAT)
-        }
+            options[NO_SMOOTHING] = Option(self._changed(family, NO_SMOOTHING))
+        return options
 
     def rule_of(self, layer: QuantizedLayer, culprit: QdqPair | None) -> str | None:
         own = self._resolver(self._layer_map.float_name(layer.nodes[0]))

@@ -14,6 +14,7 @@ from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Session
 from eightfold.graph.weights import Weights, matrix_rows, windows
 from eightfold.plan import Plan
@@ -46,7 +47,7 @@ class Calibration:
         assert self.dataset is not None
         values, masks = values_by_name(graph.graph), self.masks(graph)
         inner = [x for x in dict.fromkeys([*tensors, *masks.tensors]) if values[x].producer()]
-        session = Session(graph.model, inner) if inner else None
+        session = Session(repeatable(graph.model), inner) if inner else None
         for batch in self.dataset.tracked(description):
             seen = batch.feeds | dict(
                 zip(inner, session(batch.feeds) if session else (), strict=True)
@@ -63,6 +64,8 @@ class Watchlist:
 
     A tensor that is not `required` may hold infinities, and is refused only when it is used.
     With `channels`, convolutions get the range and the energy of each input channel as well.
+    The runtime also gives out the `exposed` tensors. That decides what it fuses, and so the last
+    bits of every value.
     """
 
     tensors: Collection[str] = ()
@@ -70,6 +73,7 @@ class Watchlist:
     layers: Collection[str] = ()
     required: bool = True
     channels: bool = False
+    exposed: frozenset[str] = frozenset()
 
     @classmethod
     def for_plan(cls, plan: Plan, moments: bool, thorough: bool = False) -> Watchlist:
@@ -83,10 +87,10 @@ class Watchlist:
         )
 
     def covers(self, other: Watchlist) -> bool:
-        """Whether its statistics hold all that `other` asks for."""
+        """Whether its statistics hold all that `other` asks for, to the bit."""
         parts = ("tensors", "histograms", "layers")
         has_all = all(set(getattr(self, x)).issuperset(getattr(other, x)) for x in parts)
-        return has_all and self.channels >= other.channels
+        return has_all and self.channels >= other.channels and self.exposed == other.exposed
 
     @classmethod
     def everything(cls, graph: FloatGraph) -> Watchlist:
@@ -109,7 +113,7 @@ def collect(
         and not is_constant(node.inputs[0])
     ]
     observed = {*watch.tensors, *(layer.tensor for layer in layers)}
-    tensors = [x for x in values_by_name(graph.graph) if x in observed]
+    tensors = [x for x in values_by_name(graph.graph) if x in observed or x in watch.exposed]
     unusable: set[str] = set()
     checks = DataChecks(graph, watch.tensors)
     batches = calibration.stream_with_lengths(graph, tensors, "Calibrating")
@@ -117,7 +121,7 @@ def collect(
         statistics.samples += batch.size
         checks.add(batch)
         for name, values in seen.items():
-            if not values.size or name in unusable:
+            if not values.size or name in unusable or name not in observed:
                 continue
             extremes = Extremes.of(values)
             if not np.isfinite(extremes.overall).all():

@@ -137,7 +137,8 @@ class Checker:
                 if expected:
                     fidelity.add(expected[index], actual, None)
                     for a, b in ((expected[index][at], actual[at]) for at in self._decisions):
-                        flips.add((a > 0.5) != (b > 0.5) if a.shape == b.shape else None)
+                        if a.shape == b.shape:
+                            flips.add((a > 0.5) != (b > 0.5))
         except ModelError as error:
             self._explain(error, artifact)
             return Measured()

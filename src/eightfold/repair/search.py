@@ -37,6 +37,7 @@ _log = logging.getLogger(__name__)
 _ENOUGH_DB = 20.0  # Repair stops here: each further decibel costs ever more speed.
 _AIM_DB = 23.0  # Noises add up only roughly, so layers are chosen with a margin.
 _LEAST_CURE = 0.3  # A remedy must remove this share of the noise that its layers were blamed for.
+_LEAST_BLAME = 0.1  # Of all the noise, for the remedies that may or may not help.
 _MOST_ROUNDS = 4
 _RANKING_ROWS = 2
 _SAME_FUNCTION_DB = 30.0
@@ -91,8 +92,10 @@ class Repair:
     def _mended(self, best: Attempt) -> Attempt:
         for _ in range(_MOST_ROUNDS):
             culprits, before = self._culprits(best), best
+            # Beside far larger noises, a cure for a small one could not be measured.
+            leaders = [finding for finding in culprits if finding.score > _LEAST_BLAME]
             for remedy in IN_INTEGERS:
-                best = self._try(best, dict.fromkeys(culprits, remedy))
+                best = self._try(best, dict.fromkeys(leaders, remedy))
                 if best is not before:
                     break  # The blame has moved, so rank again.
             else:
@@ -150,8 +153,10 @@ class Repair:
         """`best` with those of the remedies that apply, if together they measurably help."""
         changes, repairs, blamed = [], [], 0.0
         for finding, remedy in wishes.items():
-            rules = finding.options.get(remedy, {})
-            rules = {path: setting for path, setting in rules.items() if self._is_ours(path)}
+            option = finding.options.get(remedy)
+            if option is None or option.at_best < _AIM_DB:
+                continue
+            rules = {path: setting for path, setting in option.rules.items() if self._is_ours(path)}
             is_new = again or (remedy, finding.name) not in self._tried
             if rules and is_new and self._is_allowed(remedy):
                 self._tried.add((remedy, finding.name))

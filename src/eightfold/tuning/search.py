@@ -89,7 +89,7 @@ class Search:
         for remedy in IN_INTEGERS:
             if helped := [x for x in culprits if remedy in x.options]:
                 change = f"{remedy.action} for {listing((x.name for x in helped), 3)}"
-                config = with_rules(base.config, (x.options[remedy] for x in helped))
+                config = with_rules(base.config, (x.options[remedy].rules for x in helped))
                 yield (tried := self._try(change, config))
                 base = _better(base, tried)
         if base is first and any(finding.alarm for finding in culprits):
