@@ -55,18 +55,22 @@ class BatchAxes:
         return _along(arrays, axes)
 
     def for_shapes(self, inputs: Sequence[InputSpec], shapes: Shapes) -> BatchAxes:
-        """These axes, unless the arrays can only be read as one sample a row."""
+        """These axes, unless the arrays fit the model only when they are regrouped otherwise."""
         arrays = [spec for spec in inputs if spec.shape != () and spec.name in shapes]
         free = self.inputs if self.is_divisible else {}
-        if any(self.inputs.values()) or all(
-            spec.fits(shapes[spec.name], free.get(spec.name)) for spec in arrays
-        ):
+        misfits = [x for x in arrays if not x.fits(shapes[x.name], free.get(x.name))]
+        if not misfits or any(free.values()):
             return self
-        is_table = all(spec.fits(shapes[spec.name], 0) for spec in arrays)
-        if not is_table or len({shapes[spec.name][:1] for spec in arrays}) > 1:
-            return self
-        rows = _along(arrays, {spec.name: 0 for spec in arrays})
-        return rows if rows.is_divisible else self
+        # One sample a row; or else, where every size is fixed, the axis on which each one differs.
+        guesses = [{spec.name: 0 for spec in arrays}]
+        if all(spec in misfits or _is_setting(spec) for spec in arrays):
+            guesses.append({x.name: 0 if x.fits(shapes[x.name], 0) else 1 for x in misfits})
+        for axes in guesses:
+            found = _along(arrays, axes)
+            is_even = len(set(found.lengths(shapes).values())) == 1 and 0 in axes.values()
+            if is_even and all(x.fits(shapes[x.name], axes.get(x.name)) for x in arrays):
+                return found
+        return self
 
     def lengths(self, shapes: Shapes) -> dict[str, int]:
         """How many samples each array holds, of those that have a batch axis."""
