@@ -1,4 +1,4 @@
-"""Checks that quantizing takes time in proportion to depth."""
+"""Checks that quantizing, and the debugger's ranking, take time in proportion to depth."""
 
 import argparse
 import tempfile
@@ -61,10 +61,28 @@ def time_by_depth(path: Path, depth: int) -> None:
             print(f"{block.__name__}, {effort}: {short:.2f} s, {long:.2f} s, {long / short:.1f}x")
 
 
+def ranking_by_depth(depth: int) -> None:
+    shape, seconds = (16, 8, 8), []
+    samples = RANDOM.standard_normal((8, *shape), np.float32)
+    for blocks in (2, depth, 10 * depth):
+        model, config = chain(blocks, shape, convolutions), ef.QuantConfig(effort="fast")
+        debugger = ef.QuantizationDebugger(ir.to_proto(model), samples, config=config)
+        debugger.run()
+        start = time.process_time()
+        debugger.ranking()
+        seconds.append(time.process_time() - start)
+    _, short, long = seconds
+    print(f"ranking: {short:.2f} CPU s, {long:.2f} CPU s, {long / short:.1f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--depth", type=int, default=20, help="blocks in the shallower model")
+    parser.add_argument("--ranking", action="store_true", help="time the ranking instead")
     options = parser.parse_args()
+    if options.ranking:
+        ranking_by_depth(options.depth)
+        return
     with tempfile.TemporaryDirectory() as folder:
         time_by_depth(Path(folder, "model.onnx"), options.depth)
 

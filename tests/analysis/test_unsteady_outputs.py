@@ -110,7 +110,25 @@ def test_outputs_that_never_compare_are_not_called_healthy():
     assert np.isnan(ef.verify(selector(200), file, X).sqnr)
     debugger = ef.QuantizationDebugger(selector(200), X, quantized_model=file)
     assert not debugger.verdict().healthy
-    assert "no output could be compared" in debugger.report()
+    assert "too few outputs could be compared" in debugger.report()
+
+
+def test_the_debugger_runs_a_file_whose_inner_lengths_are_not_the_float_models():
+    model = model_from(
+        """m (float[1, 32] x) => (float[K] y)
+        <float[K] kept, float[K] a, float[K] b, float[K] c> {
+            scores = Gemm(x, w)
+            flat = Squeeze(scores)
+            is_kept = Greater(flat, zero)
+            kept = Compress(flat, is_kept)
+            a = Sin(kept) b = Cos(a) c = Sin(b) y = Cos(c)
+        }""",
+        w=(32, 8000),
+        zero=np.float32(0),
+    )
+    debugger = ef.QuantizationDebugger(model, X)
+    assert [finding.name for finding in debugger.ranking()] == ["scores"]
+    assert any("another length" in note for note in debugger.verdict().notes)
 
 
 def test_tune_takes_a_score_but_no_sqnr_from_lengths_that_mostly_differ():

@@ -52,7 +52,7 @@ class ReferenceModel:
             self.constants[constant] = value
         if table := looked_up(layer.nodes[0]):
             rows = self.node(layer.nodes[0]).outputs[0]
-            rows.type = None
+            rows.type = rows.shape = None
             self._replace(table[1], rows)
 
     def _replace(self, original: ir.Value, new: ir.Value) -> None:
@@ -121,6 +121,10 @@ class Probes:
             value = reference.initializers.pop(name)
             value.name = self._editor.value_names.fresh(name)
             graph.register_initializer(value)
+        # Its lengths may differ from the file's, and the runtime shares buffers by their names.
+        for node in reference.all_nodes():
+            for value in node.outputs:
+                value.shape = value.shape if value.shape and value.shape.is_static() else None
         for node in list(reference):
             reference.remove(node)
             node.name = self._editor.node_names.fresh(f"{node.name}/exact")

@@ -15,6 +15,9 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.graph.session import Session
 
+# An If skips the rounding that is off, but the runtime's time for each grows with the graph's size.
+_MOST_BRANCHES = 256
+
 Quantizer = PairedConstant | QdqPair
 
 
@@ -30,6 +33,7 @@ class SwitchedModel:
             c: v for c, v in reference.constants.items() if c.exact
         }
         owned = {pair for layer in layer_map.layers for pair in layer.pairs}
+        self._branches = len(owned) <= _MOST_BRANCHES
         for pair in layer_map.pairs:
             value = reference[pair.source]
             if pair in owned:
@@ -65,12 +69,12 @@ class SwitchedModel:
                 for x in inputs
             ]
             nodes.append(editor.node(op_type, operands, "switched", count))
-            editor.graph.remove(nodes[-1])
             return nodes[-1]
 
         def branch() -> ir.Graph:
             result = nodes[-1].outputs[0]
             result.dtype = ir.DataType.FLOAT
+            editor.graph.remove(nodes)
             graph = ir.Graph([], [result], nodes=nodes, name=name_of(result))
             nodes.clear()
             return graph
@@ -82,6 +86,8 @@ class SwitchedModel:
             step("Mul", steps, qparams.scale)
         else:
             step("DequantizeLinear", *step("DynamicQuantizeLinear", value, count=3).outputs)
+        if not self._branches:
+            return editor.add("Where", [flag, nodes[-1].outputs[0], value], "switch")
         rounded = branch()
         step("Identity", value)
         return editor.add("If", [flag], "switch", then_branch=rounded, else_branch=branch())

@@ -172,7 +172,8 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
     yield from randomness_notes(artifact.as_qdq())
     yield from fidelity.length_notes()
     drop = (result.float_accuracy or 0) - (result.quantized_accuracy or 0)
-    if result.sqnr < POOR_SQNR or drop > POOR_ACCURACY_DROP:
+    # Where most lengths differ, the rest agree by luck, and their values do not line up either.
+    if (result.is_representative and result.sqnr < POOR_SQNR) or drop > POOR_ACCURACY_DROP:
         lost = f", and {100 * drop:.1f} points lost" if drop > 0 else ""
         yield (
             f"The INT8 file is much less accurate than float: {result.sqnr:.1f} dB SQNR{lost}. "

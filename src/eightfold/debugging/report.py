@@ -65,8 +65,8 @@ def verdict_on(
         headline = f"{len(alarms)} layers hurt this model: {names}{rest}."
     elif collapses:
         headline = "A part of the output is lost."
-    elif not statistics.fidelity.is_comparable:
-        headline = "No layer stands out, but no output could be compared with the float model's."
+    elif not statistics.fidelity.is_representative:
+        headline = "No layer stands out, but too few outputs could be compared to judge the model."
     elif sqnr < POOR_SQNR:
         headline = f"The output keeps only {sqnr:.1f} dB, and no one layer is to blame."
         notes = [
@@ -76,6 +76,7 @@ def verdict_on(
     else:
         headline = f"No layer does real harm: the output keeps {sqnr:.1f} dB."
     healthy = not alarms and not collapses and sqnr >= POOR_SQNR
+    healthy &= statistics.fidelity.is_representative
     return Verdict(healthy, headline, (*collapses, *notes, *_caveats(statistics)))
 
 
