@@ -115,13 +115,13 @@ def test_outputs_that_never_compare_are_not_called_healthy():
 
 def test_the_debugger_runs_a_file_whose_inner_lengths_are_not_the_float_models():
     model = model_from(
-        """m (float[1, 32] x) => (float[K] y)
-        <float[K] kept, float[K] a, float[K] b, float[K] c> {
+        """m (float[1, 32] x) => (float[K] y) {
             scores = Gemm(x, w)
             flat = Squeeze(scores)
             is_kept = Greater(flat, zero)
-            kept = Compress(flat, is_kept)
-            a = Sin(kept) b = Cos(a) c = Sin(b) y = Cos(c)
+            kept = Compress<axis = 0>(flat, is_kept)
+            draw = RandomNormalLike(kept)
+            a = Add(kept, draw) b = Softmax(a) c = Softmax(b) y = Softmax(c)
         }""",
         w=(32, 8000),
         zero=np.float32(0),

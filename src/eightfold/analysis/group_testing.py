@@ -13,7 +13,7 @@ import numpy as np
 from eightfold.arithmetic import Array
 
 _WANTED = 10  # How many of the worst layers to measure alone.
-# These were chosen on wav2vec2, EfficientNet-Lite0 and MiniLM, to find 9 of the 10 worst layers.
+# These were chosen on wav2vec2, EfficientNet-Lite0 and MiniLM, to find the most of the 10 worst.
 _FIRST_GROUPS = 8
 _RUNS_A_DOUBLING = 5.5
 _LEAST_REMAINDER = 0.1  # Powers add only roughly, so a smaller difference is mostly error.
