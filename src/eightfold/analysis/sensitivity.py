@@ -77,6 +77,10 @@ def measure_sensitivity(
     return found
 
 
+def _quantizers_of(layer: QuantizedLayer) -> list[Quantizer]:
+    return [*layer.constants, *layer.pairs]
+
+
 def _local_sqnr(statistics: LayerStatistics, layer: QuantizedLayer) -> float:
     pairs = (statistics.pairs[r].error.sqnr for r in layer.pairs if r.qparams)
     return min([statistics.layers[layer].own.sqnr, *pairs])
@@ -117,15 +121,15 @@ class _SuccessiveHalving:
         for layer in track(layers, "Ranking", len(layers)):
             noise = self._noise[layer]
             if len(noise) < samples:
-                model = self._switched.with_only([*layer.constants, *layer.pairs])
+                model = self._switched.with_only(_quantizers_of(layer))
                 noise += self._noises(model, range(len(noise), samples))
                 self.sensitivities[layer] = Sensitivity(self._estimate(noise), samples)
 
     def try_in_groups(self, layers: Sequence[QuantizedLayer], own_noise: Sequence[float]) -> None:
         def measure(positions: list[int]) -> float:
             group = [layers[position] for position in positions]
-            model = self._switched.with_only(q for x in group for q in (*x.constants, *x.pairs))
-            noises = self._noises(model, range(1))
+            quantizers = (q for x in group for q in _quantizers_of(x))
+            noises = self._noises(self._switched.with_only(quantizers), range(1))
             if len(group) == 1:
                 self._noise[group[0]] = noises
             return self._estimate(noises)
