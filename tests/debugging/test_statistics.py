@@ -7,6 +7,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.quanters import Auto, FixedRange
+from tests.calibration.test_masks import REAL, attention, tokens
 from tests.debugging.cases import IMAGES, chain, debugged, encoder, planted, sentences
 from tests.support import Graph, model_from, normal, run, run_all, sqnr
 
@@ -176,6 +177,12 @@ def test_an_encoders_embedding_and_padded_tokens():
     assert list(layers) == ["embed", "up", "down"]
     assert all(30 < layer["sqnr"] < 60 for layer in layers.values())
     assert layers["up"]["clipped_share"] == 0
+
+
+def test_padding_is_passed_over_whatever_its_mask_is_called():
+    model = attention("bool[N, T] m", "r = Unsqueeze(m, middle) masked = Where(r, low, s)")
+    layers = debugged(model, {"x": tokens(REAL), "m": ~REAL}).layer_statistics
+    assert layers["v"]["clipped_share"] == 0 and layers["v"]["sqnr"] > 35
 
 
 def test_a_fixed_batch_size_and_varying_shapes():

@@ -73,7 +73,7 @@ class LayerMap:
         for pair in self.pairs:
             self._pairs_from.setdefault(pair.source, []).append(pair)
         self._pairing = Pairing(self.float_graph, self.pairs, trust_names=self.plan is not None)
-        self.sites = {r: site for r in self.pairs if (site := self._site_of(r))}
+        self.sites = {pair: site for pair in self.pairs if (site := self._site_of(pair))}
         self.clamps = {
             value: bounds
             for value in self._pairs_from
@@ -135,7 +135,9 @@ class LayerMap:
         return _CHANNEL_AXES[node.op_type] if node else -1
 
     def _find_layers(self) -> Iterator[QuantizedLayer]:
-        plumbing = {value.producer() for r in self.pairs for value in (r.codes, *r.results)}
+        plumbing = {
+            value.producer() for pair in self.pairs for value in (pair.codes, *pair.results)
+        }
         taken: set[str] = set()
         for node in self.model.graph:
             is_plumbing = node in plumbing or node.op_type.endswith("uantizeLinear")
@@ -172,7 +174,7 @@ class LayerMap:
         # A reader's input range that nothing bypasses is fused into the layer, like its own.
         is_alone = sole_consumer(layer.result) is not None
         pairs = self.pairs_after(layer.result)
-        outputs = [r for r in pairs if r.qparams and (is_alone or not self.is_input(r))]
+        outputs = [pair for pair in pairs if pair.qparams and (is_alone or not self.is_input(pair))]
         layer.output = outputs[0] if outputs else None
         return layer
 

@@ -23,6 +23,7 @@ from eightfold.analysis.metrics import Fidelity, is_numeric
 from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array
+from eightfold.calibration.masks import Masks, Padding
 from eightfold.data import Batch, Dataset
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.graph.qdq.reader import QParams
@@ -68,12 +69,14 @@ class LayerStatistics:
             x: LayerAccumulator(WeightStatistics.of(x.weights) if x.weights else None)
             for x in layer_map.layers
         }
-        self.pairs = {r: ActivationStatistics(r.qparams) for r in layer_map.pairs if r.qparams}
+        self.pairs = {
+            pair: ActivationStatistics(pair.qparams) for pair in layer_map.pairs if pair.qparams
+        }
         self.fidelity, self.probed = (Fidelity.of(layer_map.float_graph.model) for _ in range(2))
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
-        values = {*(x.result for x in layer_map.layers), *(r.source for r in self.pairs)}
+        values = {*(x.result for x in layer_map.layers), *(pair.source for pair in self.pairs)}
         self._axes = {value: layer_map.activation_axis(value) for value in values}
-        self._padding: Array | None = None
+        self._padding: Padding | None = None
         self._turn, self._alike = 0, 0.0
 
     def run(
@@ -81,6 +84,7 @@ class LayerStatistics:
     ) -> None:
         """`exact` runs the float model, unless the reference model is known to give the same."""
         probes = Probes(self.layer_map)
+        masks = Masks(self.layer_map.float_graph, dataset, {})
         session = self.layer_map.artifact.simulate(probes.model, lean=True)
         options = self._options
         needs_whole = whole_batches and (
@@ -98,6 +102,7 @@ class LayerStatistics:
                 actual = probed if self._alike >= _ALIKE_FOR_TRUST else untouched(row)
                 self._alike += 1 if all(map(np.array_equal, actual, probed)) else -math.inf
                 self._add_outputs(row, exact(row) if exact else reference, actual, probed)
+                self._padding = Padding(masks, row.feeds)
                 self._add_tensors(row, seen, probes)
                 del seen
                 if not whole_batches:
@@ -108,8 +113,10 @@ class LayerStatistics:
     def pairs_of(self, layer: QuantizedLayer) -> list[QdqPair]:
         """The static pairs that describe a layer: its own, its output's, or else its inputs'."""
         inputs = (self.layer_map.pair_of.get(value) for value in layer.nodes[0].inputs if value)
-        own = [r for r in dict.fromkeys([*layer.pairs, layer.output]) if r and r.qparams]
-        return own or [r for r in inputs if r and r.qparams]
+        own = [
+            pair for pair in dict.fromkeys([*layer.pairs, layer.output]) if pair and pair.qparams
+        ]
+        return own or [pair for pair in inputs if pair and pair.qparams]
 
     def of(self, layer: QuantizedLayer) -> dict[str, float]:
         """A layer's metrics. Those that do not apply to it are left out."""
@@ -120,10 +127,10 @@ class LayerStatistics:
             "sqnr": accumulator.own.sqnr,
             "accumulated_sqnr": accumulator.accumulated.sqnr,
             "weight_sqnr": accumulator.weights.sqnr if accumulator.weights else None,
-            "activation_sqnr": min((r.error.sqnr for r in pairs), default=None),
+            "activation_sqnr": min((pair.error.sqnr for pair in pairs), default=None),
             "rmse_over_scale": None,
-            "clipped_share": max((r.clipped_share for r in pairs), default=None),
-            "codes_used": min((r.codes_used for r in pairs), default=None),
+            "clipped_share": max((pair.clipped_share for pair in pairs), default=None),
+            "codes_used": min((pair.codes_used for pair in pairs), default=None),
             "worst_channel": worst[0],
             "worst_channel_sqnr": worst[1],
         }
@@ -143,8 +150,6 @@ class LayerStatistics:
             self.model_means.add(name, metric(exact, actual))
 
     def _add_tensors(self, row: Batch, seen: Mapping[str, Array], probes: Probes) -> None:
-        mask = row.feeds.get(self.layer_map.float_graph.padding_mask or "")
-        self._padding = None if mask is None or mask.all() or not mask.any() else mask == 0
         self._turn = row.first_sample
         with np.errstate(invalid="ignore", over="ignore"):
             for layer, probe in probes.layers.items():
@@ -192,9 +197,7 @@ class LayerStatistics:
 
     def _unpadded(self, x: Array) -> Array:
         """Calibration passes over padding, so a range is not to blame for what it holds."""
-        if self._padding is None or x.ndim != 3 or x.shape[:2] != self._padding.shape:
-            return x
-        return np.asarray(x[~self._padding][None])
+        return self._padding.removed(x) if self._padding else x
 
     def _thinned(self, x: Array, value: ir.Value) -> Array:
         return thinned(x, self._axes[value], self._turn)

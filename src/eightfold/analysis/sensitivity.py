@@ -82,7 +82,7 @@ def _quantizers_of(layer: QuantizedLayer) -> list[Quantizer]:
 
 
 def _local_sqnr(statistics: LayerStatistics, layer: QuantizedLayer) -> float:
-    pairs = (statistics.pairs[r].error.sqnr for r in layer.pairs if r.qparams)
+    pairs = (statistics.pairs[pair].error.sqnr for pair in layer.pairs if pair.qparams)
     return min([statistics.layers[layer].own.sqnr, *pairs])
 
 
@@ -138,7 +138,7 @@ class _SuccessiveHalving:
             self.sensitivities[layer] = Sensitivity(noise, len(self._noise[layer]))
 
     def take_apart(self, layer: QuantizedLayer, samples: int) -> None:
-        groups: dict[Quantizer | None, Sequence[Quantizer]] = {r: [r] for r in layer.pairs}
+        groups: dict[Quantizer | None, Sequence[Quantizer]] = {pair: [pair] for pair in layer.pairs}
         if layer.constants:
             groups[None] = layer.constants
         sensitivity = self.sensitivities[layer]

@@ -52,6 +52,7 @@ def debug(
         options.open_data(data, resize, mean, std),
         quantized_model=quantized and options.load_model(quantized, trust),
         config=options.open_config(config, target, effort, exclude) if is_configured else None,
+        target=target,
     )
     ranking, verdict = debugger.ranking(), debugger.verdict()
     if html:

@@ -178,7 +178,7 @@ class QuantizationDebugger:
         if isinstance(model, QuantizedModel):
             config, made_from = config or model.config, model.source
         artifact = open_quantized(model, target)
-        config = config or QuantConfig(target=artifact.backend.target.name)
+        config = (config or QuantConfig()).replace(target=artifact.backend.target.name)
         return DebugSession(self._float, artifact, self._dataset.source, config, made_from)
 
     def _clear(self) -> None:

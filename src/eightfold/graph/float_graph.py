@@ -47,11 +47,6 @@ class FloatGraph:
     def graph(self) -> ir.Graph:
         return self.model.graph
 
-    @property
-    def padding_mask(self) -> str | None:
-        """The tensor that its name alone suggests is zero at padding. `Masks` has the evidence."""
-        return self.token_ids or _mask_input(self.graph)
-
     def copy(self) -> FloatGraph:
         """A copy to edit. The weights' memory is shared, so replace arrays; never write to them."""
         model = self.model.clone()
@@ -76,12 +71,3 @@ def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:
     names = (name, *(value.name for value in node.outputs if value.name))
     entries = {i: i for i, value in enumerate(node.inputs) if value is not None}
     return (*blocks, Scope(names, (node.op_type, operator_of(node)), entries=entries))
-
-
-def _mask_input(graph: ir.Graph) -> str | None:
-    for value in graph.inputs:
-        words = name_of(value).lower()
-        is_mask = "mask" in words and any(w in words for w in ("attention", "pad", "input"))
-        if (is_mask or words == "mask") and value.shape is not None and len(value.shape) == 2:
-            return value.name
-    return None
