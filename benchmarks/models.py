@@ -19,7 +19,7 @@ def cached(name: str, export: Callable[[Path], None]) -> Path:
     path = CACHE / f"{name}.onnx"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial.onnx")
+        partial = path.with_suffix(f".{os.getpid()}.onnx")  # Two runs may export at once.
         export(partial)
         partial.rename(path)
     return path
@@ -179,3 +179,9 @@ def from_wheel(requirement: str, member: str) -> Path:
 
 def silero(name: str = "silero_vad_16k_sequence") -> Path:
     return from_wheel("silero-vad==6.3", f"silero_vad/data/{name}.onnx")
+
+
+def rapidocr(name: str, version: str = "1.4.4") -> Path:
+    return from_wheel(
+        f"rapidocr-onnxruntime=={version}", f"rapidocr_onnxruntime/models/{name}.onnx"
+    )

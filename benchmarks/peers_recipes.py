@@ -12,14 +12,14 @@ import samples
 from peers_cases import CASES
 
 
-def _with_per_channel_opset(source: Path) -> onnx.ModelProto:
+def with_per_channel_opset(source: Path) -> onnx.ModelProto:
     model = onnx.load(source)
     opset = next(entry.version for entry in model.opset_import if not entry.domain)
     return model if opset >= 13 else onnx.version_converter.convert_version(model, 13)
 
 
 @contextmanager
-def _pre_processed(source: Path) -> Iterator[Path]:
+def pre_processed(source: Path) -> Iterator[Path]:
     from onnxruntime.quantization import quant_pre_process
 
     with tempfile.TemporaryDirectory() as folder:
@@ -32,7 +32,7 @@ def ort_best(source: Path, batches: list[dict], output: Path, is_transformer: bo
     """Pre-processing, then Q/DQ with per-channel int8 weights, uint8 activations and MinMax."""
     from onnxruntime import quantization as q
 
-    with _pre_processed(source) as prepared:
+    with pre_processed(source) as prepared:
         q.quantize_static(
             prepared,
             output,
@@ -48,7 +48,7 @@ def ort_dynamic(source: Path, batches: list[dict], output: Path, is_transformer:
     """Per-channel weights. Convolutions stay float, since ConvInteger is slower than they are."""
     from onnxruntime import quantization as q
 
-    with _pre_processed(source) as prepared:
+    with pre_processed(source) as prepared:
         operators = ["MatMul", "Gemm", "Gather"]
         q.quantize_dynamic(prepared, output, op_types_to_quantize=operators, per_channel=True)
 
@@ -57,7 +57,7 @@ def nncf(source: Path, batches: list[dict], output: Path, is_transformer: bool) 
     import nncf
 
     quantized = nncf.quantize(
-        _with_per_channel_opset(source),
+        with_per_channel_opset(source),
         nncf.Dataset(batches),
         subset_size=len(batches),
         preset=nncf.QuantizationPreset.MIXED,

@@ -21,7 +21,7 @@ def write_report(results: dict[str, dict[str, dict]], docs: Path) -> None:
         for model, rows in results.items()
         if "milliseconds" in rows["Float"]
     }
-    text = f"{_table(measured)}\n\n{_machine()}\n"
+    text = f"{_table(measured)}\n\n{machine()}\n"
     page = docs / PAGE
     page.write_text(GENERATED.sub(lambda found: found[1] + text + found[2], page.read_text()))
     _chart(measured, docs / CHART)
@@ -56,7 +56,7 @@ def _fidelity(model: str, figures: dict | None) -> str:
     return f"{figures['sqnr']:.1f} dB{cosine}"
 
 
-def _machine() -> str:
+def machine() -> str:
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     name = re.search(r"model name\s*: (.*)", info)
     packages = ("eightfold", "onnxruntime", "nncf", "onnx")

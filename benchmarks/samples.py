@@ -10,9 +10,9 @@ IMAGENET = (255 * np.array([0.485, 0.456, 0.406]), 255 * np.array([0.229, 0.224,
 NORMALIZATION = {"resnet18": IMAGENET, "lite0": (127, 128), "vit": (127.5, 127.5)}
 
 
-def photos(data: Path, split: str, model: str, count: int | None = None):
+def photos(data: Path, split: str, model: str, count: int | None = None, step: int = 1):
     """NCHW images and their ImageNet classes, which the file names give."""
-    files = sorted((data / "photos" / split).glob("*.jpg"))[:count]
+    files = sorted((data / "photos" / split).glob("*.jpg"))[::step][:count]
     mean, std = NORMALIZATION[model]
     pixels = [(np.asarray(Image.open(file).convert("RGB"), float) - mean) / std for file in files]
     images = np.ascontiguousarray(np.array(pixels, np.float32).transpose(0, 3, 1, 2))
@@ -22,6 +22,12 @@ def photos(data: Path, split: str, model: str, count: int | None = None):
 def table(data: Path, name: str) -> list[dict[str, str]]:
     with (data / "text" / f"{name}.tsv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def sentences(data: Path, split: str, count: int | None = None) -> list[str]:
+    """Different sentences, from all parts of the split."""
+    texts = list(dict.fromkeys(row["sentence1"] for row in table(data, f"stsb_{split}")))
+    return texts[:: max(len(texts) // count, 1)][:count] if count else texts
 
 
 def tokenized(tokenizer: str, texts: list[str], inputs: list[str], size: int = 8, **options):

@@ -1,0 +1,164 @@
+"""Models of text: encoders at fixed shapes, language models, and translation."""
+
+from functools import partial
+from pathlib import Path
+
+import models
+import numpy as np
+import samples
+from real_scores import agreement, cosine
+from real_task import Run, Samples, Task, Trial, exported, runner, tokenizer
+from scipy.special import log_softmax
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+T5 = "google-t5/t5-small"
+INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
+PROMPT = 64
+
+smollm2 = exported("smollm2", "cached_causal", SMOLLM2)
+t5 = exported("t5", "t5", T5)
+
+
+def padded(name: str, texts: list[str], inputs: list[str], tokens: int) -> Samples:
+    options = {"padding": "max_length", "max_length": tokens, "return_token_type_ids": True}
+    return Samples(samples.tokenized(name, texts, inputs, size=1, **options))
+
+
+def similar_sentences(tokens: int, data: Path, split: str) -> Samples:
+    return padded(MINILM, samples.sentences(data, split, 24), INPUTS, tokens)
+
+
+def reviews(tokens: int, data: Path, split: str) -> Samples:
+    rows = samples.table(data, "sst2_dev" if split == "test" else "sst2_calibration")[:24]
+    return padded(models.DISTILBERT, [row["sentence"] for row in rows], INPUTS[:2], tokens)
+
+
+def embeddings(run: Run, feeds: list[dict]) -> list[np.ndarray]:
+    return [run(each)[0][each["attention_mask"] == 1].mean(axis=0) for each in feeds]
+
+
+def passages(name: str, data: Path, split: str, count: int, tokens: int) -> np.ndarray:
+    ids = tokenizer(name)(" ".join(samples.sentences(data, split, 128))).input_ids
+    return np.array(ids[: count * tokens]).reshape(count, 1, tokens)
+
+
+def fixed_passages(data: Path, split: str) -> Samples:
+    texts = passages(GPT2, data, split, 16, PROMPT)
+    return Samples([{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in texts])
+
+
+def causal_feeds(ids: np.ndarray, past: list[np.ndarray]) -> dict:
+    seen, total = past[0].shape[2], past[0].shape[2] + ids.shape[1]
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((1, total), np.int64),
+        "position_ids": np.arange(seen, total)[None],
+        **{f"past.{i // 2}.{('key', 'value')[i % 2]}": x for i, x in enumerate(past)},
+    }
+
+
+def prompts_and_steps(data: Path, split: str) -> Samples:
+    """Prompts, then four decoding steps. The test's are longer than any that was calibrated."""
+    count, tokens = (20, PROMPT) if split == "calibration" else (8, 2 * PROMPT)
+    texts, run = passages(SMOLLM2, data, split, count, tokens), runner(smollm2())
+    empty = [np.zeros((1, 3, 0, 64), np.float32)] * 60
+    feeds = [causal_feeds(ids, empty) for ids in texts]
+    for ids in texts[:4]:
+        past = run(causal_feeds(ids[:, : PROMPT - 1], empty))[1:]
+        feeds.append(causal_feeds(ids[:, PROMPT - 1 : PROMPT], past))
+    return Samples(feeds)
+
+
+def step_and_prompt(feeds: list[dict]) -> dict[str, dict]:
+    empty = [x for name, x in feeds[0].items() if name.startswith("past")]
+    return {"step": feeds[-1], "prompt": causal_feeds(feeds[0]["input_ids"][:, :PROMPT], empty)}
+
+
+def perplexity(trial: Trial) -> float:
+    logs = [
+        np.take_along_axis(log_softmax(logits[0, :-1], axis=1), each["input_ids"].T[1:], axis=1)
+        for logits, each in zip(trial.outputs, trial.feeds, strict=True)
+    ]
+    return float(np.exp(-np.concatenate(logs).mean()))
+
+
+def translations(data: Path, split: str) -> Samples:
+    """Float's greedy translations. A file that agrees at every position would write the same."""
+    texts = [f"translate English to German: {x}" for x in samples.sentences(data, split, 16)]
+    run, feeds = runner(t5()), samples.tokenized(T5, texts, INPUTS[:2], size=1)
+    for each in feeds:
+        decoded = [0]
+        while decoded[-1] != tokenizer(T5).eos_token_id and len(decoded) < 48:
+            each["decoder_ids"] = np.array([decoded])
+            decoded.append(int(run(each)[0][0, -1].argmax()))
+    return Samples(feeds)
+
+
+minilm = partial(Task, score=cosine, unit="cosine", slack=-0.02, read=embeddings)
+distilbert = partial(Task, score=agreement, unit="% of labels as float", slack=-5)
+language_model = partial(Task, score=perplexity, unit="perplexity")
+
+
+def fixed_minilm(tokens: int) -> Task:
+    name = f"minilm-{tokens}"
+    path = exported(name, "text_encoder", "AutoModel", MINILM, INPUTS, tokens)
+    return minilm(name, f"MiniLM-L6, {tokens} tokens", path, partial(similar_sentences, tokens))
+
+
+def fixed_distilbert(tokens: int, dynamo: bool = False) -> Task:
+    name, kind = f"distilbert-{tokens}{'-dynamo' * dynamo}", "AutoModelForSequenceClassification"
+    path = exported(name, "text_encoder", kind, models.DISTILBERT, INPUTS[:2], tokens, dynamo)
+    title = f"DistilBERT, {tokens} tokens{', dynamo' * dynamo}"
+    return distilbert(name, title, path, partial(reviews, tokens))
+
+
+TASKS = [
+    fixed_minilm(16),
+    fixed_minilm(128),
+    minilm(
+        "minilm-any",
+        "MiniLM-L6, dynamic shapes",
+        models.minilm,
+        partial(similar_sentences, 128),
+        is_optional=True,
+    ),
+    fixed_distilbert(16),
+    fixed_distilbert(128),
+    fixed_distilbert(128, dynamo=True),
+    distilbert(
+        "distilbert-any",
+        "DistilBERT, dynamic shapes",
+        models.distilbert,
+        partial(reviews, 128),
+        is_optional=True,
+    ),
+    language_model(
+        "smollm2",
+        "SmolLM2-135M with a cache",
+        smollm2,
+        prompts_and_steps,
+        slack=5,
+        timed=step_and_prompt,
+        recipes=("dynamic", "default"),
+    ),
+    language_model(
+        "smollm2-4bit",
+        "SmolLM2-135M, 4-bit blocks of 32",
+        smollm2,
+        prompts_and_steps,
+        slack=25,
+        timed=step_and_prompt,
+        recipes=("nbits", "blocks", "blocks-high"),
+    ),
+    Task("t5", "T5-small", t5, translations, agreement, "% of translations as float", -25),
+    language_model(
+        "distilgpt2",
+        f"DistilGPT2, {PROMPT} tokens",
+        exported("distilgpt2", "fixed_causal", GPT2, PROMPT),
+        fixed_passages,
+        slack=10,
+        is_stranger=True,
+    ),
+]

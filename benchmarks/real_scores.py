@@ -1,0 +1,40 @@
+"""Scores that several tasks share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from real_task import Trial
+
+
+def edit_distance(a: Sequence, b: Sequence) -> int:
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a, 1):
+        before, row = row, [i]
+        for j, y in enumerate(b):
+            row.append(min(before[j] + (x != y), before[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+def error_rate(found: list[Sequence], truths: list[Sequence]) -> float:
+    return 100 * sum(map(edit_distance, found, truths)) / sum(map(len, truths))
+
+
+def agreement(trial: Trial) -> float:
+    """The percentage of samples in which every top class is float's."""
+    pairs = zip(trial.outputs, trial.exact, strict=True)
+    return 100 * float(np.mean([np.array_equal(a.argmax(-1), b.argmax(-1)) for a, b in pairs]))
+
+
+def cosine(trial: Trial) -> float:
+    pairs = zip(trial.outputs, trial.exact, strict=True)
+    return float(np.mean([np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs]))
+
+
+def sqnr(trial: Trial) -> float | None:
+    """None where there is no noise, or where the outputs' lengths differ from float's."""
+    pairs = list(zip(trial.outputs, trial.exact, strict=True))
+    if any(a.shape != b.shape for a, b in pairs):
+        return None
+    signal = sum(np.square(b).sum(dtype=float) for _, b in pairs)
+    noise = sum(np.square(a - b).sum(dtype=float) for a, b in pairs)
+    return float(10 * np.log10(signal / noise)) if noise else None
