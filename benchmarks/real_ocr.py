@@ -10,7 +10,7 @@ import onnx
 import samples
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from real_scores import error_rate
-from real_task import Samples, Task, Trial
+from real_task import CONVOLUTIONAL, Samples, Task, Trial
 from scipy import ndimage
 
 FONTS = ("DejaVuSans", "DejaVuSerif", "DejaVuSans-Bold", "DejaVuSansMono", "STIXGeneral")
@@ -101,11 +101,11 @@ def directions_right(trial: Trial) -> float:
     return int(np.sum(np.concatenate(trial.outputs).argmax(axis=-1) == trial.truths))
 
 
-ocr = partial(Task, dynamic_operators=None)
+ocr = partial(Task, recipes=CONVOLUTIONAL)
 detection = partial(ocr, samples=pages, score=lines_found, unit="of 60 lines", slack=-2)
 
 TASKS = [
-    ocr("ocr-rec", "PP-OCRv4 recogniser", recogniser, lines, character_errors, "% CER", 1),
+    ocr("ocr-rec", "PP-OCRv4 recogniser", recogniser, lines, character_errors, "% CER", 3),
     detection("ocr-det", "PP-OCRv4 detector", partial(models.rapidocr, "ch_PP-OCRv4_det_infer")),
     ocr(
         "ocr-cls",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 import peers_recipes
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from real_task import Task
 
@@ -25,15 +25,20 @@ def _per_channel(source: Path) -> Iterator[Path]:
         yield Path(folder, "source.onnx")
 
 
-def dynamic(task: Task, data: Path, feeds: list[dict], to: Path) -> None:
+def _dynamic(task: Task, to: Path, **options) -> None:
     with peers_recipes.pre_processed(task.path()) as source:
-        quantize_dynamic(
-            source,
-            to,
-            op_types_to_quantize=task.dynamic_operators,
-            per_channel=True,
-            extra_options={"EnableSubgraph": True},
-        )
+        everywhere = {"EnableSubgraph": True}
+        quantize_dynamic(source, to, per_channel=True, extra_options=everywhere, **options)
+
+
+def dynamic(task: Task, data: Path, feeds: list[dict], to: Path) -> None:
+    """Convolutions stay float, since ConvInteger is slower than they are."""
+    _dynamic(task, to, op_types_to_quantize=["MatMul", "Gemm", "Gather", "LSTM"])
+
+
+def dynamic_conv(task: Task, data: Path, feeds: list[dict], to: Path) -> None:
+    """The small file of a convolutional model. ConvInteger is fastest with unsigned weights."""
+    _dynamic(task, to, weight_type=QuantType.QUInt8)
 
 
 def static(task: Task, data: Path, feeds: list[dict], to: Path) -> None:
@@ -80,7 +85,7 @@ def blocks_high(task: Task, data: Path, feeds: list[dict], to: Path) -> None:
     ef.quantize(task.path(), feeds, config=_in_blocks(), effort="high").save(to)
 
 
-PEERS = {"dynamic": dynamic, "static": static, "nbits": nbits}
+PEERS = {"dynamic": dynamic, "dynamic-conv": dynamic_conv, "static": static, "nbits": nbits}
 OURS = {
     "unrepaired": unrepaired,
     "default": default,

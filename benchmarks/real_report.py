@@ -10,6 +10,7 @@ COLUMNS = "Model|Recipe|Score|SQNR dB|MB|Size of float|Latency of float|Of the p
 TITLES = {
     "float": "Float",
     "dynamic": "`quantize_dynamic`",
+    "dynamic-conv": "`quantize_dynamic`, Conv too",
     "static": "`quantize_static`",
     "nbits": "`MatMulNBitsQuantizer`",
     "default": "Eightfold",

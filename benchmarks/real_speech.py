@@ -13,7 +13,7 @@ import models
 import numpy as np
 import samples
 from real_scores import error_rate
-from real_task import Run, Samples, Task, Trial, runner, tokenizer
+from real_task import CONVOLUTIONAL, Run, Samples, Task, Trial, runner, tokenizer
 from scipy.signal import resample_poly, stft
 
 RATE = 16000
@@ -108,14 +108,13 @@ def spectral_distance(trial: Trial) -> float:
     return float(np.mean(distances))
 
 
-RECIPES = ("dynamic", "static", "unrepaired", "default")
-tunable = partial(Task, recipes=(*RECIPES, "tune"), dynamic_operators=None)
+tunable = partial(Task, recipes=(*CONVOLUTIONAL, "unrepaired", "tune"))
 silero = partial(tunable, score=changed_decisions, unit="% of decisions changed", slack=2)
 
 
 def silero_stream(name: str, title: str, file: str) -> Task:
     path, frames = partial(models.silero, file), partial(silero_frames, file)
-    return silero(name, title, path, frames, read=streamed, recipes=Task.recipes)
+    return silero(name, title, path, frames, read=streamed, recipes=CONVOLUTIONAL)
 
 
 TASKS = [
@@ -127,7 +126,7 @@ TASKS = [
         character_errors,
         "% CER",
         3,
-        recipes=RECIPES,
+        recipes=(*Task.recipes, "unrepaired"),
     ),
     silero_stream("silero-if", "Silero VAD, with `If`", "silero_vad"),
     silero_stream("silero-op15", "Silero VAD, opset 15", "silero_vad_16k_op15"),

@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from peers import session
 
 SHARED = models.CACHE / "real"
+CONVOLUTIONAL = ("dynamic", "dynamic-conv", "static", "default")
 
 Run = Callable[[dict], list[np.ndarray]]
 
@@ -41,7 +42,8 @@ class Task:
     """`samples(data, split)` makes the samples, and `read(run, feeds)` the outputs to compare.
 
     A file keeps the task if its score is within `slack` of float's. The slack is negative where a
-    higher score is better. `budget` is how much of a loss `tune` may add.
+    higher score is better. `budget` is how much of a loss `tune` may add. No constant of
+    Eightfold was fitted to a stranger. An optional task runs only when it is named.
     """
 
     name: str
@@ -54,11 +56,9 @@ class Task:
     read: Callable[[Run, list[dict]], list[np.ndarray]] = first_outputs
     timed: Callable[[list[dict]], dict[str, dict]] = lambda feeds: {"": feeds[0]}
     recipes: tuple[str, ...] = ("dynamic", "static", "default")
-    # ConvInteger is slower than float, so it suits only models that have little else.
-    dynamic_operators: tuple[str, ...] | None = ("MatMul", "Gemm", "Gather")
     budget: float | None = None
-    is_stranger: bool = field(default=False, kw_only=True)
-    is_optional: bool = field(default=False, kw_only=True)
+    is_stranger: bool = False
+    is_optional: bool = False
 
     def split(self, data: Path | str, split: str) -> Samples:
         made = stored(SHARED / self.name / f"{split}.pickle", self.samples, Path(data), split)

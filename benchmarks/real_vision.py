@@ -7,7 +7,7 @@ import models
 import numpy as np
 import samples
 from real_scores import agreement, cosine
-from real_task import Run, Samples, Task, Trial, exported
+from real_task import CONVOLUTIONAL, Run, Samples, Task, Trial, exported
 from scipy import ndimage, special
 
 VIT = "google/vit-base-patch16-224"
@@ -58,7 +58,7 @@ TASKS = [
         "ResNet-50",
         exported("resnet50", "resnet50"),
         partial(photos, "resnet18", (24, 24)),
-        dynamic_operators=None,
+        recipes=CONVOLUTIONAL,
     ),
     vit(
         "vit",
