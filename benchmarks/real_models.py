@@ -157,6 +157,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = arguments()
+    logging.disable(logging.INFO)  # Importing ONNX Runtime's 4-bit tool turns every logger on.
     multiprocessing.set_forkserver_preload(["real_recipes", "real_tasks"])
     for name in options.models:
         bench = Bench(TASKS[name], options.data, options.out)
