@@ -99,9 +99,14 @@ def kernels(model):
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
         session(model, options)
-        return Counter(
-            node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node
-        )
+        return Counter(_operators(onnx.load(options.optimized_model_filepath).graph))
+
+
+def _operators(graph):
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g)
 
 
 def float_kernels(model):

@@ -66,7 +66,7 @@ class Format:
         return self.type != self.storage.name
 
     def packed(self) -> "Format":
-        return replace(self, type="int4")
+        return replace(self, type="int4")  # Or uint4, as `signed` says.
 
     def __str__(self) -> str:
         traits = {

@@ -73,7 +73,8 @@ def quantize(
     dataset = Dataset(source, inputs_of(graph.model)) if source else None
     candidates = Candidates(graph, Calibration(dataset), statistics)
     own = None if settings.effort == "fast" else partial(frontend.run, opened, source)
-    repair = Repair(candidates, Checker(graph.model, dataset, own), settings)
+    masks = candidates.calibration.masks(graph) if dataset and own else None
+    repair = Repair(candidates, Checker(graph.model, dataset, own, masks), settings)
     artifact, settings, check = repair.run(candidates.build(settings))
     return announced(QuantizedModel(artifact, settings, graph.model, check))
 
@@ -83,7 +84,8 @@ def collect_statistics(model: Any, data: Any) -> Statistics:
     source = Source.of(data)
     graph = open_float(model, source)
     calibration = Calibration(Dataset(source, inputs_of(graph.model)))
-    return collect(graph, calibration, Watchlist.everything(graph), graph.fingerprint())
+    flat = graph.flat()
+    return collect(flat, calibration, Watchlist.everything(flat), graph.fingerprint())
 
 
 def prepare_qat(

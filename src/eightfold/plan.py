@@ -85,7 +85,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Layer:
-    """What becomes of one node, with the reason unless it runs in integers.
+    """What becomes of one node, with the reason unless it runs in integers as its rule asked.
 
     A `partial` layer computes in float, on weights or inputs that were rounded. A `pinned`
     layer is one that a rule keeps out of integer kernels.

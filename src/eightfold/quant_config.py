@@ -31,6 +31,7 @@ class QuantConfig(Settings):
         calibration_share: The share of the samples, evenly spread, that calibrate. `tune` sets it,
             so that its config reproduces its result from the same data.
         repair: Whether `quantize` mends a result that its check finds poor.
+        contrib_ops: Whether the file may hold ONNX Runtime's own integer LSTM.
     """
 
     @property

@@ -10,6 +10,8 @@ from eightfold.algorithms.patch_embedding import patches_to_matmul
 from eightfold.algorithms.qparams import scale_activations, scale_weights
 from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
 from eightfold.algorithms.smooth_quant import equalize, smooth_quant
+from eightfold.algorithms.tied_weights import share_tables
+from eightfold.algorithms.untaken_branches import fall_back_to_dynamic
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect
@@ -62,7 +64,7 @@ def quantize_graph(
 
 def decide(source: FloatGraph, config: Settings) -> Draft:
     """Fold a copy of the graph, and place the sites."""
-    graph, target = source.copy(), backend_named(config.target).target
+    graph, target = source.flat(), backend_named(config.target).target
     resolver = Resolver(config, graph.scopes)
     fold(graph, partial(rules_allow_merge, resolver))
     return Draft(source, graph, place(graph, resolver, target), config, target)
@@ -101,7 +103,8 @@ def observe(draft: Draft, calibration: Calibration, watch: Watchlist) -> Statist
 
 def run_effort(draft: Draft, calibration: Calibration) -> Draft:
     """Run the effort's passes, which fill in the qparams."""
-    return run_passes(EFFORTS[draft.config.effort].passes, draft, calibration)
+    passes = (fall_back_to_dynamic, *EFFORTS[draft.config.effort].passes, share_tables)
+    return run_passes(passes, draft, calibration)
 
 
 def speed_up(draft: Draft) -> Draft:

@@ -22,6 +22,7 @@ def said(inputs, body, data, **settings):
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "The file is no smaller")
         ef.quantize(model, data, config=ef.QuantConfig(**settings))
     return [str(w.message) for w in caught if w.category is ef.EightfoldWarning]
 

@@ -11,7 +11,7 @@ from eightfold.backends import onnx_file
 from eightfold.errors import ModelError
 from eightfold.graph.editing import Editor
 from eightfold.graph.qdq.emit import emit
-from eightfold.graph.simplify import normalize
+from eightfold.graph.simplify import normalized
 from tests.support import Graph, float_kernels, kernels, model_from, normal, run, sqnr
 
 X = normal(8, 32, 8, 8)
@@ -149,10 +149,11 @@ def test_a_file_that_is_no_smaller_names_the_layers_that_keep_it_large():
 
 def test_the_reference_is_the_users_own_model_and_not_our_float_graph(monkeypatch):
     def spoiling(model):
-        normalize(model)
+        model = normalized(model)
         next(node for node in model.graph if node.name == "middle").op_type = "Sigmoid"
+        return model
 
-    monkeypatch.setattr("eightfold.frontends.onnx.normalize", spoiling)
+    monkeypatch.setattr("eightfold.frontends.onnx.normalized", spoiling)
     with pytest.warns(ef.EightfoldWarning, match="Even before quantization"):
         assert ef.quantize(between_convolutions(), X).check.sqnr < 5
 

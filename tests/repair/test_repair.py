@@ -16,6 +16,7 @@ from eightfold.frontends import open_float
 from eightfold.graph.storage import inputs_of, to_proto
 from eightfold.quanters import AUTO, Auto, FixedRange, MinMax
 from eightfold.repair.candidates import Candidates
+from tests.calibration.test_masks import REAL, attention, tokens
 from tests.debugging.cases import IMAGES, chain
 from tests.support import (
     Graph,
@@ -202,3 +203,10 @@ def test_a_model_that_draws_noise_is_not_repaired_and_gives_the_same_bytes():
     first, second = ef.quantize(model, x), ef.quantize(model, x)
     assert first.check.sqnr > 30 and not first.check.repairs
     assert first.model == second.model and "RandomNormalLike" in kernels(first)
+
+
+def test_what_a_model_gives_for_padding_is_no_reason_to_repair():
+    model = attention("bool[N, T] m", "r = Unsqueeze(m, middle) masked = Where(r, s, low)")
+    model.graph.output[0].name = "v"
+    check = ef.quantize(model, {"x": tokens(REAL), "m": REAL}).check
+    assert check.sqnr > 35 and not check.repairs

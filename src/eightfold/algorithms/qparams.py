@@ -10,7 +10,7 @@ from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
 from eightfold.errors import ConfigError, ModelError
-from eightfold.graph.weights import Weights, slabs, weighted_layers
+from eightfold.graph.weights import Weights, slabs, weight_sites, weighted_layers
 from eightfold.passes import Draft
 from eightfold.plan import Plan, Site
 from eightfold.statistics import Statistics
@@ -50,7 +50,7 @@ def scale_activations(draft: Draft, calibration: Calibration) -> Draft:
 def scale_weights(draft: Draft, calibration: Calibration) -> Draft:
     """Fill in the weight sites. Activations come first, since a bias's scale depends on them."""
     sites = []
-    for weights, site, _ in weighted_layers(draft.graph, draft.plan):
+    for weights, site in weight_sites(draft.graph.graph, draft.plan):
         scale, zero_point = _weight_qparams(weights, site)
         sites.append(site.with_qparams(storable(scale, draft.config.float16), zero_point))
     return widen_for_biases(replace(draft, plan=draft.plan.updated(sites)))
@@ -98,6 +98,6 @@ def _weight_qparams(weights: Weights, site: Site) -> tuple[Array, Array]:
         )
         scale = np.maximum(scale, floor if format.per_channel else floor.max())
     if format.block_size:
-        blocks = scale.reshape(len(rows), -1)
-        return blocks.T if weights.axis else blocks, np.zeros(())
+        scale, zero_point = (x.reshape(len(rows), -1) for x in (scale, zero_point))
+        return (scale.T, zero_point.T) if weights.axis else (scale, zero_point)
     return (scale, zero_point) if format.per_channel else (scale[0], zero_point[0])

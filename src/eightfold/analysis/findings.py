@@ -185,7 +185,7 @@ class _Advisor:
         artifact = self._layer_map.artifact
         steps = (given for name, given in steps_of(artifact.as_qdq()) if name == "rescale")
         self._smoothed = {name: given["readers"] for given in steps for name in given["readers"]}
-        self._takes_dynamic = any(x.dynamic for x in artifact.backend.target.activations)
+        self._takes_dynamic = artifact.backend.target.takes_dynamic
 
     def rules(self, layer: QuantizedLayer, remedy: Remedy, culprit: QdqPair | None) -> Rules:
         keepers = self._keepers(culprit) if culprit else []

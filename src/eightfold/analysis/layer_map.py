@@ -15,7 +15,7 @@ from eightfold.graph.qdq.canonical import canonical
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up, pairs_of
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.storage import output_names
-from eightfold.graph.weights import PRODUCTS
+from eightfold.graph.weights import PRODUCTS, RECURRENT, WEIGHT_INPUTS
 from eightfold.placement.operators import Role, operator_for
 from eightfold.plan import Origin, Site
 
@@ -48,7 +48,7 @@ class QuantizedLayer:
     @property
     def weights(self) -> PairedConstant | None:
         rounded = (c for c in self.constants if c.node is self.nodes[0] and c.index < 2)
-        return next(rounded, None) if self.op_type in (*PRODUCTS, "Gather") else None
+        return next(rounded, None) if self.op_type in (*WEIGHT_INPUTS, *RECURRENT) else None
 
 
 class LayerMap:

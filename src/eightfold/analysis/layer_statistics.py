@@ -76,6 +76,7 @@ class LayerStatistics:
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
         values = {*(x.result for x in layer_map.layers), *(pair.source for pair in self.pairs)}
         self._axes = {value: layer_map.activation_axis(value) for value in values}
+        self.masks: Masks | None = None
         self._padding: Padding | None = None
         self._turn, self._alike = 0, 0.0
 
@@ -84,7 +85,7 @@ class LayerStatistics:
     ) -> None:
         """`exact` runs the float model, unless the reference model is known to give the same."""
         probes = Probes(self.layer_map)
-        masks = Masks(self.layer_map.float_graph, dataset, {})
+        self.masks = masks = Masks(self.layer_map.float_graph, dataset, {})
         session = self.layer_map.artifact.simulate(probes.model, lean=True)
         options = self._options
         needs_whole = whole_batches and (
@@ -178,7 +179,7 @@ class LayerStatistics:
         for name, compare in (self._options.layer_direct_compare_metrics or {}).items():
             if qparams:
                 shift = int8_shift(qparams)
-                codes = (raw.astype(np.int32) - shift).astype(f"i{raw.itemsize}")
+                codes = (raw.astype(np.int32) - shift).astype(f"i{qparams.dtype.itemsize}")
                 qparam_arguments = np.float32(qparams.scale), np.int32(qparams.zero_point - shift)
                 accumulator.means.add(name, compare(alone, codes, *qparam_arguments))
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from eightfold.algorithms.equalization import rescale
 from eightfold.algorithms.patch_embedding import multiply_patches
+from eightfold.algorithms.tied_weights import rescale_table
 from eightfold.algorithms.transformer_speed import select_token, unflatten_softmax
 from eightfold.arithmetic import Array
 from eightfold.backends.onnxruntime.rewrites import transpose_early, unroll_rows
@@ -30,6 +31,7 @@ from eightfold.passes import Rewriter, steps_of
 _REWRITES: dict[str, Callable[..., object]] = {
     "multiply_patches": multiply_patches,
     "rescale": rescale,
+    "rescale_table": rescale_table,
     "select_token": select_token,
     "transpose_early": transpose_early,
     "unflatten_softmax": unflatten_softmax,
@@ -39,8 +41,8 @@ _REWRITES: dict[str, Callable[..., object]] = {
 
 def replay(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
     """The folded and rewritten, but unrounded, graph whose names match the file's."""
-    graph = float_graph.copy()
-    kept = {node.name for node in quantized.graph}
+    graph = float_graph.flat()
+    kept = {node.name for node in quantized.graph.all_nodes()}
     fold(graph, lambda host, guest: guest.name not in kept)
     try:
         steps = steps_of(quantized)

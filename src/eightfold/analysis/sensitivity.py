@@ -16,6 +16,7 @@ from eightfold.analysis.metrics import is_numeric, row_sums
 from eightfold.analysis.prediction import Predict
 from eightfold.analysis.switched_model import Quantizer, SwitchedModel
 from eightfold.arithmetic import Array
+from eightfold.calibration.masks import Padding
 from eightfold.data import Batch
 from eightfold.progress import track
 
@@ -94,7 +95,7 @@ class _SuccessiveHalving:
         untouched: Predict,
         checkpoint: Callable[[], None],
     ) -> None:
-        self.rows, self._checkpoint = rows, checkpoint
+        self.rows, self._checkpoint, self._masks = rows, checkpoint, statistics.masks
         self._switched = SwitchedModel(statistics.layer_map)
         names = list(statistics.fidelity.outputs)
         self._collapsed = {
@@ -167,7 +168,8 @@ class _SuccessiveHalving:
         """Each headline output, and each collapsed slice, which the whole output would hide."""
         self._checkpoint()
         outputs = row.real_rows(model(row))
-        views = [outputs[index] for index in self._collapsed if is_numeric(outputs[index])]
+        real = Padding(self._masks, row.feeds).outputs(outputs) if self._masks else outputs
+        views = [real[index] for index in self._collapsed if is_numeric(real[index])]
         for index, collapsed in self._collapsed.items():
             if collapsed:
                 axis, positions = collapsed

@@ -42,8 +42,7 @@ class OnnxBackend(Backend):
     artifact: type[OnnxArtifact]
 
     def write(self, draft: Draft) -> Artifact:
-        config = draft.config
-        model = emit(draft.graph, draft.plan, self.encoding, config.integer_io, config.float16)
+        model = emit(draft.graph, draft.plan, self.encoding, draft.config)
         return self.artifact(self, draft.plan, model)
 
     def read(self, model: ir.Model) -> Artifact:
@@ -114,10 +113,7 @@ def _qparams(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
     if scale is not None:
         scale = scale.astype(np.float32)
         yield "Scales must be positive and finite", not (np.isfinite(scale) & (scale > 0)).all()
-    yield (
-        "Scales must be constants",
-        scale is None and not any(x.dynamic for x in target.activations),
-    )
+    yield "Scales must be constants", scale is None and not target.takes_dynamic
     if target.activations[0].symmetric:
         yield "Zero points must be 0", zero_point is None or zero_point.astype(np.float32).any()
     if code_type is None:

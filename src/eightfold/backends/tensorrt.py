@@ -59,6 +59,7 @@ TENSORRT = OnnxBackend(
         attention=True,
         grouped_transposes=False,
         embeddings=False,
+        folds_weights=False,
     ),
     (slice_tokens, unflatten_softmaxes),
     Encoding(),

@@ -74,10 +74,11 @@ class DataChecks:
         if still := [name_of(value) for value in inputs if is_blank or self._is_stuck(value)]:
             is_uniform = all(self._variations[name].is_uniform for name in still)
             what = "one value only" if is_uniform else "the same values in every sample"
+            noun, each = ("inputs", "each") if len(still) > 1 else ("input", "it")
             yield (
-                f"The input {listing(still)} never varied in the calibration data: it holds "
-                f"{what}, so the ranges after it will not fit real use. Pass real inputs. For a "
-                "state or a cache, record real calls with ef.Recorder(session, folder)."
+                f"The {noun} {listing(still)} never varied in the calibration data: {each} "
+                f"holds {what}, so the ranges after it will not fit real use. Pass real inputs. "
+                "For a state or a cache, record real calls with ef.Recorder(session, folder)."
             )
         if raw := [name_of(v) for v in inputs if v.name in self._pixels and not rescales_pixels(v)]:
             yield (

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -103,6 +104,12 @@ class Padding:
             return np.asarray(tensor[real.ravel()])
         batch_major = tensor if tensor.shape[:2] == real.shape else tensor.swapaxes(0, 1)
         return np.asarray(batch_major[real][None])
+
+    def outputs(self, outputs: Sequence[Any]) -> list[Any]:
+        """A model's outputs, with those that have a vector for each token as `removed` gives."""
+        return [
+            self.removed(x) if isinstance(x, np.ndarray) and x.ndim == 3 else x for x in outputs
+        ]
 
     def tokens_per_sample(self, tensor: Array, name: str) -> Array | None:
         real = self._tokens_of(tensor.shape, name)

@@ -33,6 +33,7 @@ class Settings:
         min_weight_elements: int = 0,
         calibration_share: float = 1.0,
         repair: bool = True,
+        contrib_ops: bool = False,
     ) -> None:
         self.activation = _checked_quanter(activation, "activation")
         self.weight = _checked_quanter(weight, "weight")
@@ -50,7 +51,7 @@ class Settings:
             )
         self.min_weight_elements: int = int(min_weight_elements)
         self.calibration_share: float = float(calibration_share)
-        self.repair = repair
+        self.repair, self.contrib_ops = repair, contrib_ops
         self.rules: list[Rule] = []
         self.leaves: list[Selector] = []
         self.mappings: dict[type, type] = {}
@@ -138,7 +139,7 @@ class Settings:
     def __str__(self) -> str:
         lines = ["Global config:"]
         for name, value in self.globals().items():
-            if name != "repair" or not value:
+            if (name, value) not in (("repair", True), ("contrib_ops", False)):
                 lines.append(f"  {name}: {'float' if value is None else value}")
         for kind in PRIORITY:
             if rules := [rule for rule in self.rules if rule.kind == kind]:

@@ -32,6 +32,7 @@ _PLAIN_SETTINGS = {
     "min_weight_elements": int,
     "calibration_share": float,
     "repair": bool,
+    "contrib_ops": bool,
 }
 _TYPE_WORDS = {
     str: "a quoted word",
@@ -53,8 +54,9 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
 
     With `portable`, it loads without the user's own classes: their quanters become `Auto`.
     """
-    # Version 2 only adds `repair`, so a config that leaves it alone opens in older releases too.
-    head: dict[str, Any] = {"version": 1 if config.repair else FORMAT_VERSION}
+    # Version 2 only adds two settings, so a config without them opens in older releases too.
+    is_older = config.repair and not config.contrib_ops
+    head: dict[str, Any] = {"version": 1 if is_older else FORMAT_VERSION}
     defaults = type(config)()
     for name in _PLAIN_SETTINGS:
         if name in ("target", "effort") or getattr(config, name) != getattr(defaults, name):

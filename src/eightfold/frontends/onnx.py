@@ -16,7 +16,7 @@ from eightfold.frontends.base import Frontend
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
-from eightfold.graph.simplify import normalize
+from eightfold.graph.simplify import normalized
 from eightfold.graph.storage import (
     LARGEST_SINGLE_FILE,
     SOURCE_FILES,
@@ -39,10 +39,8 @@ class OnnxFrontend(Frontend):
         return model
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
-        before, normalized = FloatGraph.from_onnx(model), model.clone()
-        normalized.meta.update(model.meta)
-        normalize(normalized)
-        graph = FloatGraph.from_onnx(normalized)
+        before, graph = FloatGraph.from_onnx(model), FloatGraph.from_onnx(normalized(model))
+        graph.model.meta.update(model.meta)
         # A rule may name a node that normalization has dropped, such as a Dropout.
         graph.layers += [chain for name, chain in before.scopes.items() if name not in graph.scopes]
         return graph

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.config.rules import Scope
+from eightfold.graph.control_flow import flatten
 from eightfold.graph.editing import name_of, operator_of
 
 
@@ -51,6 +52,12 @@ class FloatGraph:
         """A copy to edit. The weights' memory is shared, so replace arrays; never write to them."""
         model = self.model.clone()
         return replace(self, model=model, scopes=dict(self.scopes), folds=dict(self.folds))
+
+    def flat(self) -> FloatGraph:
+        """A copy with the layers inside control flow in its main graph."""
+        copy = self.copy()
+        flatten(copy.model)
+        return copy
 
     def fingerprint(self) -> str:
         """Tells models apart by their nodes and a sample of their weights."""

@@ -11,7 +11,7 @@ from eightfold.graph.editing import Use, constant_of
 REARRANGING = frozenset(
     {
         *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "GatherElements"),
-        *("GatherND", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
+        *("GatherND", "Identity", "Enter", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
         *("Transpose", "Unsqueeze"),
     }
 )

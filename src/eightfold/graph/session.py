@@ -14,6 +14,7 @@ import onnxruntime as ort
 
 from eightfold.arithmetic import Array
 from eightfold.errors import ModelError
+from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import name_of, values_by_name
 from eightfold.graph.storage import to_proto, weight_bytes
 
@@ -75,9 +76,11 @@ class Session:
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
-        with _exposing(model, self.outputs):
-            folder = _folder_of_weights(model)
-            source = ir.to_proto(model).SerializeToString() if folder else serialized(model, self)
+        with _exposing(model, self.outputs) as exposed:
+            folder = _folder_of_weights(exposed)
+            source = (
+                ir.to_proto(exposed).SerializeToString() if folder else serialized(exposed, self)
+            )
         if folder:
             entries["session.model_external_initializers_file_folder_path"] = folder
         for key, value in entries.items():
@@ -121,7 +124,7 @@ def serialized(model: ir.Model, owner: object) -> bytes | str:
 
 def _folder_of_weights(model: ir.Model) -> str | None:
     """Where a large model's weights lie already, so that they need not be read and written."""
-    tensors = [value.const_value for value in model.graph.initializers.values()]
+    tensors = [x.const_value for graph in model.graphs() for x in graph.initializers.values()]
     external = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
     folders, sizes = {str(t.base_dir) for t in external}, [t.nbytes for t in external]
     in_memory = weight_bytes(model) - sum(sizes)
@@ -132,12 +135,12 @@ def _folder_of_weights(model: ir.Model) -> str | None:
 
 
 @contextmanager
-def _exposing(model: ir.Model, names: Sequence[str]) -> Iterator[None]:
+def _exposing(model: ir.Model, names: Sequence[str]) -> Iterator[ir.Model]:
     outputs, values = model.graph.outputs, values_by_name(model.graph)
     hidden = [values[name] for name in dict.fromkeys(names) if not values[name].is_graph_output()]
     outputs.extend(hidden)
     try:
-        yield
+        yield nested(model)
     finally:
         for _ in hidden:
             outputs.pop()

@@ -13,6 +13,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, version_converter
 
 from eightfold.errors import ModelError
+from eightfold.graph.control_flow import flatten, nested
 from eightfold.graph.editing import (
     Editor,
     constant_of,
@@ -25,12 +26,17 @@ from eightfold.graph.editing import (
     rank_of,
     reduced_axes,
 )
+from eightfold.graph.folding import SMALLEST_SENTINEL
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
-from eightfold.graph.storage import name_everything
-from eightfold.graph.weights import BIAS, Weights
+from eightfold.graph.storage import name_everything, weight_bytes
+from eightfold.graph.unfusing import unfuse
+from eightfold.graph.weights import BIAS, PRODUCTS, Weights
 
 PER_CHANNEL_OPSET = 13
+
+# A constant that is added to tokens is worth quantizing from this size, and this share of a model.
+_SMALLEST_TABLE, _TABLE_SHARE = 64 << 10, 0.01
 
 # Worth folding at any size, since the result may be a layer's weights.
 _WEIGHT_PREPARATION = {
@@ -98,20 +104,21 @@ def make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
         product.shape = ir.Shape([None] * len(kept) + [math.prod(columns)])
 
 
-def normalize(model: ir.Model) -> None:
-    """Inline functions, reach opset 13 and float32, fold constants, and infer shapes."""
+def normalized(model: ir.Model) -> ir.Model:
+    """A copy with functions inlined, opset 13 and float32, constants folded, and shapes."""
     if found := quantized_node(model):
         raise ModelError(
             f"The model is already quantized: node {found.name!r} is a {found.op_type}. Pass the "
             "float model, or use `verify` to measure this one."
         )
+    model = model.clone()
     declared_shapes = [value.shape and value.shape.copy() for value in model.graph.outputs]
     with _library_passes():
         passes.InlinePass()(model)
         require_opset(model, PER_CHANNEL_OPSET)
         _lift_constants(model)
         passes.ShapeInferencePass(strict_mode=False)(model)
-        for other in _other_float_types(model.graph):
+        for other in _other_float_types(model):
             retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         _lift_constants(model)
@@ -121,12 +128,18 @@ def normalize(model: ir.Model) -> None:
         name_everything(model)
     for value, shape in zip(model.graph.outputs, declared_shapes, strict=True):
         value.shape = value.shape if shape is None else shape
+    flatten(model)
     editor = Editor(model.graph)
+    unfuse(editor)
     for node in model.graph:
         _assume_float_around_weights(node)
         if make_plain := _PLAINER.get(operator_of(node)):
             make_plain(node, editor)
+    _look_up_position_tables(editor, weight_bytes(model))
     editor.finish()
+    for node in model.graph:
+        _assume_float_around_weights(node)
+    return nested(model)
 
 
 def require_opset(model: ir.Model, version: int) -> None:
@@ -145,12 +158,10 @@ def require_opset(model: ir.Model, version: int) -> None:
     model.ir_version = max(model.ir_version, oldest_format)
 
 
-def _other_float_types(graph: ir.Graph) -> list[ir.DataType]:
+def _other_float_types(model: ir.Model) -> list[ir.DataType]:
     """A few float64 constants may be there for their precision, so only its layers count."""
-    stored = {value.dtype for value in graph.initializers.values()}
-    in_layers = {
-        node.outputs[0].dtype for node in graph if node.op_type in ("Conv", "Gemm", "MatMul")
-    }
+    stored = {value.dtype for graph in model.graphs() for value in graph.initializers.values()}
+    in_layers = {x.outputs[0].dtype for x in model.graph.all_nodes() if x.op_type in PRODUCTS}
     halves = [kind for kind in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if kind in stored]
     return halves + [ir.DataType.DOUBLE] * (ir.DataType.DOUBLE in in_layers)
 
@@ -171,14 +182,87 @@ def _assume_float_around_weights(node: ir.Node) -> None:
     source = input_of(node, 0)
     if source is None or not node.outputs:
         return
-    if Weights.of(node) and node.op_type != "Gather":
+    if Weights.all_of(node) and node.op_type != "Gather":
         source.dtype = node.outputs[0].dtype = ir.DataType.FLOAT
     elif node.outputs[0].dtype is None and source.dtype and operator_of(node) in ("Relu", "Clip"):
         node.outputs[0].dtype = source.dtype
 
 
+def _look_up_position_tables(editor: Editor, model_bytes: int) -> None:
+    """With fixed shapes, exporters fold an embedding of positions into a constant. Undo that."""
+    for add in [node for node in editor.graph if operator_of(node) == "Add"]:
+        for index, value in enumerate(add.inputs):
+            if not (value and value.const_value and is_float(value)):
+                continue
+            if value.const_value.nbytes < max(_SMALLEST_TABLE, _TABLE_SHARE * model_bytes):
+                continue
+            table = value.const_value.numpy()
+            if table.size > math.prod(table.shape[-2:]) or not abs(table).max() < SMALLEST_SENTINEL:
+                continue
+            rows = np.arange(math.prod(table.shape[:-1]), dtype=np.int32).reshape(table.shape[:-1])
+            name = f"{add.name}/positions"
+            stored = editor.constant(f"{name}/table", table.reshape(rows.size, -1))
+            result = editor.add("Gather", [stored, editor.constant(f"{name}/rows", rows)], name)
+            result.type, result.shape = value.type, value.shape
+            add.replace_input_with(index, result)
+
+
+def _fold_transpose(node: ir.Node, editor: Editor) -> None:
+    """The library leaves this to keep tied weights stored once, which the writer sees to."""
+    array, result = constant_of(node.inputs[0]), node.outputs[0]
+    if array is not None and is_float(node.inputs[0]) and not result.is_graph_output():
+        turned = array.transpose(node.attributes.get_ints("perm"))
+        result.replace_all_uses_with(editor.constant(f"{result.name}/folded", turned))
+
+
+def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
+    """Integer kernels need their weights on the right, as one matrix."""
+    for index, array in enumerate(map(constant_of, node.inputs)):
+        has_spare_axes = array is not None and array.ndim > 2 and set(array.shape[:-2]) == {1}
+        if (
+            array is not None
+            and has_spare_axes
+            and array.ndim <= (rank_of(node.inputs[1 - index]) or 0)
+        ):
+            editor.set_constant(node, index, array.reshape(array.shape[-2:]), "weight")
+    if _has_weights_on_left(node) and (rank := rank_of(node.inputs[1]) or 0) > 1:
+        _swap_operands(node, editor, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _has_weights_on_left(node: ir.Node) -> bool:
+    left, right = node.inputs[:2]
+    return is_constant(left) and is_float(left) and rank_of(left) == 2 and not is_constant(right)
+
+
+def _swap_operands(node: ir.Node, editor: Editor, turn: list[int]) -> None:
+    """W @ x = (x' @ W')', where ' swaps the last two axes."""
+
+    def turned(value: ir.Value) -> ir.Value:
+        result = editor.add("Transpose", [value], f"{node.name}/Transpose", perm=turn)
+        result.dtype = value.dtype = ir.DataType.FLOAT
+        result.shape = value.shape and ir.Shape([value.shape[axis] for axis in turn])
+        return result
+
+    (weights, x), product = (operand(node), operand(node, 1)), node.outputs[0]
+    readers = list(product.uses())
+    node.replace_input_with(0, turned(x))
+    node.replace_input_with(1, weights)
+    editor.set_constant(node, 1, np.asarray(constant_of(weights)).T, "weight")
+    result, shape = turned(product), product.shape
+    editor.reroute(product, result, readers)
+    product.shape, result.shape = shape and ir.Shape([shape[axis] for axis in turn]), shape
+
+
 def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
     """Integer kernels need alpha and beta of one, and a bias with one value for each channel."""
+    bias = constant_of(input_of(node, BIAS))
+    if _has_weights_on_left(node) and (bias is not None or not input_of(node, BIAS)):
+        _swap_operands(node, editor, [1, 0])
+        flags = {"transA": "transB", "transB": "transA"}
+        old = {name: node.attributes.get_int(other, 0) for name, other in flags.items()}
+        node.attributes.update({name: ir.AttrInt64(name, flag) for name, flag in old.items()})
+        if bias is not None:
+            editor.set_constant(node, BIAS, np.atleast_2d(bias).T, "bias")
     if not (weights := Weights.of(node)):
         return
     if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
@@ -224,7 +308,9 @@ _PLAINER = {
     "AveragePool": _make_pooling_plain,
     "Einsum": make_einsum_a_matmul,
     "Gemm": _make_gemm_plain,
+    "MatMul": _make_matmul_plain,
     "ReduceMean": _make_mean_a_pooling,
+    "Transpose": _fold_transpose,
 }
 
 

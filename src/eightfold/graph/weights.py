@@ -14,6 +14,7 @@ from eightfold.arithmetic import Array
 from eightfold.graph.editing import (
     constant_of,
     input_of,
+    is_constant,
     is_float,
     name_of,
     operand,
@@ -27,6 +28,9 @@ BIAS = 2
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 WEIGHT_INPUTS = {**dict.fromkeys(PRODUCTS, 1), "Gather": 0}
 """The operators that can have weights, each with the index of that input."""
+
+RECURRENT = ("GRU", "LSTM", "RNN")
+"""Their inputs 1 and 2 are weights, as (directions, channels, inputs)."""
 
 _NARROWEST_TABLE = 8  # Narrower rows would cost as much in scales as they save.
 _SLAB_ELEMENTS = 1 << 20
@@ -59,6 +63,14 @@ class Weights:
             return None
         return weights if value.const_value.size else None
 
+    @staticmethod
+    def all_of(node: ir.Node) -> list[Weights]:
+        """As `of`, which knows only the layers that have one matrix, kernel or table."""
+        if operator_of(node) not in RECURRENT:
+            return [weights] if (weights := Weights.of(node)) else []
+        are_stored = all(is_float(v) and is_constant(v) for v in node.inputs[1:3])
+        return [Weights(node, index, axis=1) for index in (1, 2)] if are_stored else []
+
     @property
     def value(self) -> ir.Value:
         return operand(self.node, self.index)
@@ -80,7 +92,7 @@ class Weights:
     @property
     def input_channels(self) -> int:
         """How many inputs of one tap each output reads."""
-        return self.shape[1 - self.axis]
+        return self.shape[self._row_order[-1]]
 
     @property
     def takes_bias(self) -> bool:
@@ -108,6 +120,8 @@ class Weights:
 
     @property
     def _row_order(self) -> list[int]:
+        if self.node.op_type in RECURRENT:
+            return [1, 0, 2]
         return [self.axis, *range(2, len(self.shape)), 1 - self.axis]
 
 
@@ -117,6 +131,14 @@ def weighted_layers(graph: FloatGraph, plan: Plan) -> Iterator[tuple[Weights, Si
         if (site := plan.weight_site(name_of(node))) and (weights := Weights.of(node)):
             source = plan.site_for((name_of(node), 0), operand(node).name)
             yield weights, site, None if source is site else source
+
+
+def weight_sites(graph: ir.Graph, plan: Plan) -> Iterator[tuple[Weights, Site]]:
+    """All the weights that have a site, those of recurrent layers too."""
+    for node in graph:
+        for weights in Weights.all_of(node):
+            if site := plan.site_for((name_of(node), weights.index), None):
+                yield weights, site
 
 
 def slabs(rows: Array) -> Iterator[slice]:
@@ -129,8 +151,11 @@ def row_qparams(site: Site, weights: Weights, part: slice = slice(None)) -> tupl
     """A weight site's scale and zero point, shaped to broadcast over `weights.rows()[part]`."""
     scale, zero_point = site.qparams
     if size := site.format.block_size:
-        blocks = (scale.T if weights.axis else scale)[part]
-        return np.repeat(blocks, size, 1)[:, : weights.input_channels], np.zeros((1, 1), np.float32)
+        blocks = (
+            (x.T if weights.axis else x)[part] for x in (scale, zero_point.astype(np.float32))
+        )
+        scale, zero_point = (np.repeat(x, size, 1)[:, : weights.input_channels] for x in blocks)
+        return scale, zero_point
     shape = (weights.shape[weights.axis], 1)
     scale, zero_point = (
         np.broadcast_to(x.reshape(-1, 1), shape)[part] for x in (scale, zero_point)

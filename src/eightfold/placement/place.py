@@ -12,6 +12,7 @@ import onnx_ir as ir
 from eightfold import arithmetic
 from eightfold.config.resolution import Resolver
 from eightfold.errors import ConfigError, ModelError, listing
+from eightfold.graph.control_flow import is_flattened, is_marker
 from eightfold.graph.editing import (
     clamp_bounds,
     constant_of,
@@ -22,7 +23,7 @@ from eightfold.graph.editing import (
     subgraphs_of,
 )
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import RECURRENT, Weights
 from eightfold.placement.operators import Role, activations, data_inputs, operator_for
 from eightfold.placement.regions import Reach, Regions
 from eightfold.placement.sites import sites_for
@@ -30,6 +31,9 @@ from eightfold.placement.target import Target
 from eightfold.plan import Edge, Layer, Origin, Plan, Site, Status
 
 EVERYWHERE = Reach()
+_RECURRENT_IN_FLOAT = (
+    "its weights are stored as integers, but only an LSTM has an integer kernel, with contrib_ops"
+)
 
 
 class NothingToQuantizeError(ConfigError):
@@ -45,7 +49,7 @@ def place(graph: FloatGraph, resolver: Resolver, target: Target, reach: Reach = 
     regions = Regions(graph.graph, resolver, target, reach)
     sites = sites_for(regions)
     if not sites:
-        if any(map(Weights.of, graph.graph)):
+        if any(map(Weights.all_of, graph.graph)):
             raise NothingToQuantizeError(
                 "Nothing is left to quantize: every layer stays float "
                 f"({next(iter(regions.reasons.values()), 'no rule quantizes it')})."
@@ -53,12 +57,11 @@ def place(graph: FloatGraph, resolver: Resolver, target: Target, reach: Reach = 
         if inner := [node.name for node in graph.graph.all_nodes() if Weights.of(node)]:
             raise ModelError(
                 f"The model has nothing to quantize: its only layers, {listing(inner)}, are inside "
-                "If, Loop or Scan, and subgraphs stay float. Export each branch, or the body of "
-                "the loop, as a model of its own."
+                "a subgraph that training cannot reach. Use `quantize` for this model."
             )
         raise ModelError(
-            "The model has nothing to quantize: it has no Conv, Gemm, MatMul or embedding with "
-            "constant float weights."
+            "The model has nothing to quantize: it has no Conv, Gemm, MatMul, recurrent layer or "
+            "embedding with constant float weights."
         )
     return complete(graph, sites, target, regions.reasons, regions.pinned)
 
@@ -129,9 +132,11 @@ class _Completion:
             name = name_of(node)
             if node in absorbed:
                 yield Layer(name, node.op_type, "folded", f"absorbed into {absorbed[node]}")
+            elif is_marker(node):
+                continue
             elif node.op_type != "Shape" and any(map(_may_be_float, (*node.inputs, *node.outputs))):
                 status, reason = self._status(node)
-                yield Layer(name, operator_of(node), status, reason, name in self.pinned)
+                yield Layer(name, _operator_in_file(node), status, reason, name in self.pinned)
                 if status == "integer":
                     self._add_scalar_sites(node)
                     if self.target.writes_codes(node) and self._clamp_site(node):
@@ -145,6 +150,11 @@ class _Completion:
         sites = [site for site in (*inputs, weight, result) if site]
         if weight and node.op_type == "Gather":
             return "integer", ""
+        if node.op_type in RECURRENT and (name, 1) in self.by_edge:
+            is_integer = any(site.format.dynamic for site in sites)
+            return ("integer", "") if is_integer else ("partial", _RECURRENT_IN_FLOAT)
+        if is_flattened(node):
+            return "float", "it only runs the layers inside it"
         is_partial = weight or any((name, index) in self.by_edge for index in activations(node))
         is_product = node.op_type == "MatMul" and len(inputs) == 2
         is_dynamic = any(site.format.dynamic for site in sites)
@@ -168,7 +178,7 @@ class _Completion:
         if name in self.pinned:
             why = "kept in float by a rule"
         if why is None:
-            return "integer", ""
+            return "integer", self.reasons.get(name, "") if is_dynamic else ""
         return "partial" if is_partial else "float", self.reasons.get(name, why)
 
     def _add_scalar_sites(self, node: ir.Node) -> None:
@@ -205,6 +215,10 @@ class _Completion:
         return self.by_output.get(node.outputs[0].name or "") or self._clamp_site(node)
 
 
+def _operator_in_file(node: ir.Node) -> str:
+    return node.op_type if is_flattened(node) else operator_of(node)
+
+
 def _may_be_float(value: ir.Value | None) -> bool:
     return value is not None and (value.dtype is None or value.dtype.is_floating_point())
 
@@ -213,5 +227,5 @@ def _inner_layers(node: ir.Node) -> Iterator[Layer]:
     for subgraph in subgraphs_of(node):
         for inner in subgraph.all_nodes():
             if operator_for(inner).role is Role.WEIGHTED:
-                why = f"it is inside {node.op_type} {node.name!r}, and subgraphs stay float"
+                why = f"it is inside {node.op_type} {node.name!r}, which training cannot reach"
                 yield Layer(name_of(inner), inner.op_type, "float", why)

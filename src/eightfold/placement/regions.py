@@ -7,14 +7,15 @@ residual stream and a detector's decoding in float without recognising any of th
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from eightfold.config.resolution import Resolution, Resolver
+from eightfold.graph.control_flow import Body, bodies_of, owner_name, repeats
 from eightfold.graph.editing import clamp_bounds, name_of, operator_of, sole_consumer
 from eightfold.graph.folding import rules_allow_merge
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import RECURRENT, Weights
 from eightfold.placement.operators import (
     Role,
     activations,
@@ -23,8 +24,9 @@ from eightfold.placement.operators import (
     normalizes_joined_branches,
     operator_for,
 )
+from eightfold.placement.positions import position_products
 from eightfold.placement.target import Target
-from eightfold.quanters import Dynamic
+from eightfold.quanters import Auto, Dynamic
 
 # Their range is known whatever feeds them, so a squeeze-excite gate is always safe to quantize.
 _GATES = ("HardSigmoid", "Sigmoid")
@@ -32,11 +34,12 @@ _GATES = ("HardSigmoid", "Sigmoid")
 
 @dataclass(frozen=True)
 class Reach:
-    """Where a quantizer can be put. After training that is everywhere; during it, it is not."""
+    """Where a quantizer can be put: after training, everywhere. And where ranges can be seen."""
 
     output: Callable[[ir.Value], bool] = lambda value: True
     edge: Callable[[ir.Node, int], bool] = lambda node, index: True
     weight: Callable[[ir.Node], bool] = lambda node: True
+    calibration: Callable[[Body], bool] = lambda body: not repeats(body)
 
 
 class Regions:
@@ -52,12 +55,18 @@ class Regions:
     def __init__(self, graph: ir.Graph, resolver: Resolver, target: Target, reach: Reach) -> None:
         self.graph, self.resolver, self.target, self.reach = graph, resolver, target, reach
         self.rules: dict[ir.Node, Resolution] = {node: resolver(name_of(node)) for node in graph}
-        self.weighted: dict[ir.Node, Weights] = {}
+        self.weighted: dict[ir.Node, list[Weights]] = {}
         self.integer: set[ir.Node] = set()
         self.reasons: dict[str, str] = {}
         self.pinned: set[str] = set()
+        is_ort_model = any(node.domain == "com.microsoft" for node in graph.all_nodes())
+        self._has_contrib_ops = target.contrib_ops and (resolver.config.contrib_ops or is_ort_model)
+        bodies, self._positional = bodies_of(graph), position_products(graph)
         for node in graph:
-            self._decide_by_rule(node)
+            if bodies[node] and not reach.calibration(bodies[node]):
+                self._decide_without_ranges(node, bodies[node])
+            else:
+                self._decide_by_rule(node)
         self._keep_wanted(self._grow())
 
     def result_of(self, node: ir.Node) -> ir.Value:
@@ -76,16 +85,40 @@ class Regions:
             return False
         return node.op_type in ("Add", "Mul") or not self.target.kernel(node)
 
+    def _decide_without_ranges(self, node: ir.Node, body: Body) -> None:
+        """A product gets a dynamic range. A dynamic convolution is slower than a float one."""
+        rule = self.rules[node]
+        if rule.setting.activation is None or self.is_dynamic(node):
+            self._decide_by_rule(node)
+            return
+        is_product = Weights.of(node) and node.op_type in ("Gemm", "MatMul")
+        quanter = Dynamic() if is_product and self.target.takes_dynamic else None
+        self.rules[node] = replace(rule, setting=replace(rule.setting, activation=quanter))
+        self._decide_by_rule(node)
+        if rule.setting.weight and (node in self.weighted or not Weights.all_of(node)):
+            where = "does not see inside" if repeats(body) else "never took its branch of"
+            self.reasons[name_of(node)] = f"calibration {where} {owner_name(body)}"
+            self.pinned.discard(name_of(node))
+
     def _decide_by_rule(self, node: ir.Node) -> None:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
+        if node in self._positional and not (rule.singled_out or rule.forced):
+            self.reasons[name] = "it computes positions, which a longer input takes past any range"
+            return
         has_kernel = self.target.kernel(node)
         is_allowed = bool(inputs) and all(rule.activation(index) for index in inputs)
-        if weights := Weights.of(node):
+        if weights := Weights.all_of(node):
             if why := self._why_weights_stay_float(weights):
                 self.reasons[name] = why
             else:
                 self.weighted[node] = weights
             if has_kernel and is_allowed and not why:
+                self.integer.add(node)
+            elif is_allowed and not why and self._has_contrib_ops and _fits_integer_lstm(node):
+                dynamic = replace(rule.setting, activation=Dynamic())
+                self.rules[node] = replace(
+                    rule, setting=dynamic, forced=frozenset([0]), forced_only=True
+                )
                 self.integer.add(node)
         elif has_kernel and is_allowed and has_plain_operands(node):
             is_product = operator_for(node).role is Role.WEIGHTED
@@ -96,10 +129,11 @@ class Regions:
             if operator_of(node) in self.target.kernels and (weights or rule.layer):
                 self.pinned.add(name)
 
-    def _why_weights_stay_float(self, weights: Weights) -> str:
-        node, rule = weights.node, self.rules[weights.node]
-        is_grouped_transpose = node.op_type == "ConvTranspose" and weights.groups > 1
-        is_small = math.prod(weights.shape) < self.resolver.config.min_weight_elements
+    def _why_weights_stay_float(self, weights: list[Weights]) -> str:
+        rule = self.rules[node := weights[0].node]
+        is_grouped_transpose = node.op_type == "ConvTranspose" and weights[0].groups > 1
+        size = sum(math.prod(each.shape) for each in weights)
+        is_small = size < self.resolver.config.min_weight_elements
         quanter = rule.setting.weight
         obstacles = {
             "its rule keeps its weights in float": quanter is None,
@@ -108,8 +142,11 @@ class Regions:
             and not self.target.grouped_transposes,
             "the target cannot look up rows in a table of integers": node.op_type == "Gather"
             and not self.target.embeddings,
+            "the target reads a recurrent layer's weights only as floats": node.op_type in RECURRENT
+            and not self.target.folds_weights,
             "blocks are for MatMul weights only": quanter
             and quanter.block_size
+            and not isinstance(quanter, Auto)
             and node.op_type not in ("Gemm", "MatMul"),
             "training cannot reach its weights": not self.reach.weight(node),
         }
@@ -166,3 +203,7 @@ class Regions:
                 wanted.update(activations(node).values())
             if has_layer_after or node in self.weighted:
                 before_layer.update(node.inputs)
+
+
+def _fits_integer_lstm(node: ir.Node) -> bool:
+    return node.op_type == "LSTM" and not node.attributes.get_int("layout", 0)

@@ -64,7 +64,7 @@ class _Placer:
             for value in _ends_to_expose(graph.outputs):
                 if value not in self.outputs:
                     self._own(value, name_of(value.producer() or value))
-        weights = [self._weight_site(weights) for weights in self.regions.weighted.values()]
+        weights = [self._weight_site(x) for each in self.regions.weighted.values() for x in each]
         return [*grouped([*self.outputs.values(), *self.inputs.values()], self.regions), *weights]
 
     def _annotate(self, node: ir.Node) -> None:
@@ -161,6 +161,8 @@ class _Placer:
         node, rule = weights.node, self.regions.rules[weights.node]
         quanter = rule.setting.weight
         assert quanter is not None
+        if quanter.block_size and node.op_type not in ("Gemm", "MatMul"):
+            quanter = AUTO
         format = self.target.weight_format(quanter, rule.rule)
         if format.block_size and node in self.regions.integer:
             raise ConfigError(

@@ -48,6 +48,8 @@ class Target:
         attention: Whether products of two activations are quantized without a rule that asks.
         grouped_transposes: Whether it takes a ConvTranspose with groups and integer weights.
         embeddings: Whether it can look up rows in a table of integers.
+        folds_weights: Whether it turns integer weights that a Cast reads into floats as it loads.
+        contrib_ops: Whether it has ONNX Runtime's own operators.
     """
 
     name: str
@@ -62,6 +64,12 @@ class Target:
     attention: bool = False
     grouped_transposes: bool = True
     embeddings: bool = True
+    folds_weights: bool = True
+    contrib_ops: bool = False
+
+    @property
+    def takes_dynamic(self) -> bool:
+        return any(format.dynamic for format in self.activations)
 
     def kernel(self, node: ir.Node) -> Kernel | None:
         kernel = self.kernels.get(operator_of(node))
@@ -93,7 +101,7 @@ class Target:
             "activations have one scale a tensor": quanter.per_channel or quanter.block_size,
             "activations must be symmetric": usual.symmetric and quanter.symmetric is False,
             "it has no 16-bit activations": all(x.bits < quanter.bits for x in self.activations),
-            "it has no dynamic ranges": dynamic and not any(x.dynamic for x in self.activations),
+            "it has no dynamic ranges": dynamic and not self.takes_dynamic,
             "dynamic ranges are asymmetric, of 8 bits": dynamic
             and (quanter.bits != 8 or quanter.symmetric),
         }
@@ -106,12 +114,15 @@ class Target:
         refusals = {
             "weights have at most 8 bits": quanter.bits > 8,
             "weights are not dynamic": isinstance(quanter, Dynamic),
-            "weights must be symmetric": asymmetric
-            and (quanter.block_size or not self.asymmetric_weights),
-            "asymmetric weights have one scale a tensor": asymmetric and quanter.per_channel,
+            "weights must be symmetric": asymmetric and not self.asymmetric_weights,
+            "asymmetric weights have one scale a tensor": asymmetric
+            and quanter.per_channel
+            and not quanter.block_size,
             "blocks are for 4-bit weights": quanter.block_size and quanter.bits != 4,
         }
         self._refuse(refusals, quanter, rule)
+        if quanter.block_size and self.asymmetric_weights and not quanter.symmetric:
+            return Format(quanter.bits, per_channel=True, block_size=quanter.block_size).packed()
         bits = min(quanter.bits, self.weights.bits)
         symmetric = replace(
             self.weights,

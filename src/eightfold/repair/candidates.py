@@ -74,6 +74,7 @@ class Costs:
     """What it costs to run each layer in float, counted in multiplications on one batch."""
 
     def __init__(self, graph: FloatGraph, batch: Batch) -> None:
+        graph = graph.flat()
         layers = [x for node in graph.graph if (x := Weights.of(node)) and node.op_type != "Gather"]
         # A transposed convolution multiplies each input by its weights, and the others each output.
         tensors = [

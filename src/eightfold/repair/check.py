@@ -15,6 +15,7 @@ from eightfold.analysis.metrics import Fidelity, is_numeric
 from eightfold.analysis.prediction import predictor
 from eightfold.arithmetic import Array
 from eightfold.backends.base import LAYER_OPERATORS, Artifact
+from eightfold.calibration.masks import Masks, Padding
 from eightfold.data import Batch, Dataset
 from eightfold.errors import MissingExtraError, ModelError, listing
 from eightfold.graph.editing import name_of
@@ -82,15 +83,20 @@ class Checker:
 
     Args:
         own: Loads the user's own model. Without it, artifacts are run but not measured.
+        masks: What marks the padding in the data.
 
     Attributes:
         notes: What could not be checked, and why.
     """
 
     def __init__(
-        self, source: ir.Model, dataset: Dataset | None = None, own: Callable[[], Run] | None = None
+        self,
+        source: ir.Model,
+        dataset: Dataset | None = None,
+        own: Callable[[], Run] | None = None,
+        masks: Masks | None = None,
     ) -> None:
-        self.source, self._dataset, self._own = source, dataset, own
+        self.source, self._dataset, self._own, self._masks = source, dataset, own, masks
         self.notes: list[str] = []
         self._measured = 0
 
@@ -133,7 +139,7 @@ class Checker:
             session = artifact.repeatable().session_or_simulation(lean=True)
             predict = predictor(artifact.as_qdq(), session)
             for index, row in enumerate(self.rows[: len(expected) or 1]):
-                actual = predict(row)
+                actual = self._unpadded(predict(row), row)
                 if expected:
                     fidelity.add(expected[index], actual, None)
                     for a, b in ((expected[index][at], actual[at]) for at in self._decisions):
@@ -170,11 +176,15 @@ class Checker:
     def _outputs_of(self, run: Run) -> list[list[Array]]:
         outputs, size = [], 0
         for row in self.rows:
-            outputs.append(row.real_rows(run(row.feeds)))
+            outputs.append(self._unpadded(row.real_rows(run(row.feeds)), row))
             size += sum(x.nbytes for x in outputs[-1] if is_numeric(x))
             if size > _MOST_BYTES:
                 break
         return outputs
+
+    def _unpadded(self, outputs: list[Array], row: Batch) -> list[Array]:
+        """Nobody reads what a model gives for padding, and no range was calibrated for it."""
+        return Padding(self._masks, row.feeds).outputs(outputs) if self._masks else outputs
 
     def _explain(self, error: ModelError, artifact: Artifact) -> None:
         """Raise if the file is at fault: not if the float model fails too, or a stand-in does."""
@@ -229,6 +239,8 @@ def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
     heavy = [
         x.name for x in artifact.plan.layers if x.status == "float" and x.op_type in LAYER_OPERATORS
     ]
+    if artifact.plan.is_trained and not heavy:
+        return []  # Its source is our own export of a toy model, which the user never had.
     cause = (
         f"the weights of {listing(heavy)} stay float (`inspect` says why)"
         if heavy

@@ -247,8 +247,9 @@ def tune(
     if max_drop is not None:
         evaluator.require_score()
     calibration = Dataset(part_of(source, settings.calibration_share), inputs)
-    checker = Checker(graph.model, calibration, partial(frontend.run, opened, source))
     candidates = Candidates(graph, Calibration(calibration), thorough=True, checkpoint=limits.check)
+    own, masks = partial(frontend.run, opened, source), candidates.calibration.masks(graph)
+    checker = Checker(graph.model, calibration, own, masks)
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
     search = Search(candidates, checker.rows, evaluator, budget, limits)
     stopped_by = None

@@ -96,6 +96,7 @@ _TARGET = Target(
     weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),
     integer_bias=True,
     packs_weights=True,
+    contrib_ops=True,
 )
 _TYPES = ("INT8", "UINT8", "INT16", "UINT16")
 
@@ -107,6 +108,8 @@ ONNXRUNTIME = OnnxBackend(
         clip_codes=True,
         guard_float=True,
         guard_layout=True,
+        guard_fixed_shapes=True,
+        fold_weights=True,
         normalize_by_conv=True,
     ),
     FileRules(_TYPES, (*_TYPES, "INT4", "UINT4", "INT32"), block_bits=8),

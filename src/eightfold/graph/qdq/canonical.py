@@ -5,18 +5,21 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from eightfold.errors import ModelError
+from eightfold.graph.control_flow import flatten
 from eightfold.graph.editing import (
     Editor,
     constant_of,
     input_of,
+    is_constant,
     name_of,
     operand,
+    rank_of,
     sole_consumer,
     swap_with_reader,
 )
 from eightfold.graph.precision import retype
-from eightfold.graph.qdq.reader import IntegerIO, QParams, quantized_kind
-from eightfold.graph.weights import channel_axis
+from eightfold.graph.qdq.reader import IntegerIO, QParams, quantized_kind, stored_source
+from eightfold.graph.weights import BIAS, channel_axis
 from eightfold.plan import METADATA_KEY
 
 _DYNAMIC = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
@@ -29,11 +32,25 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     if any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT)
+    flatten(model)
     editor = Editor(model.graph)
     _float_ends(model, editor)
     gates = {node.name: node for node in reference if node.op_type in _GATES}
     norms = {node.name: node for node in reference if node.op_type == "BatchNormalization"}
+    products = {node.name for node in reference if node.op_type == "MatMul"}
     for node in list(model.graph):
+        if node.op_type == "DynamicQuantizeLSTM":
+            _restore_lstm(node, editor)
+        if node.op_type == "Transpose" and METADATA_KEY in model.metadata_props:
+            _fold_transposed_codes(node, editor)
+        if node.op_type == "Mul":
+            _restore_dequantize(node)
+        if (
+            node.name in products
+            and node.op_type == "Gemm"
+            and METADATA_KEY in model.metadata_props
+        ):
+            _restore_matmul(node)
         if node.name in norms and node.op_type == "Conv" and METADATA_KEY in model.metadata_props:
             _restore_normalization(node, norms[node.name], editor)
         if node.name in gates and node.op_type in ("Add", "Mul"):
@@ -89,6 +106,55 @@ def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:
     if bias is not None and axes is not None and reader and reader.op_type == "Add":
         shaped = editor.constant(name_of(node), np.expand_dims(bias, tuple(axes.flat)))
         node.outputs[0].replace_all_uses_with(shaped)
+
+
+def _fold_transposed_codes(node: ir.Node, editor: Editor) -> None:
+    """A layer that shares its codes or its scales may read them through a Transpose."""
+    stored = constant_of(node.inputs[0])
+    if stored is not None and stored.ndim < 3 and not node.outputs[0].is_graph_output():
+        turned = stored.transpose(node.attributes.get_ints("perm"))
+        node.outputs[0].replace_all_uses_with(editor.constant(name_of(node), turned))
+
+
+def _restore_dequantize(mul: ir.Node) -> None:
+    """The writer gives a float layer's weights as a Cast and a Mul by the reshaped scales."""
+    cast, reshape = operand(mul).producer(), operand(mul, 1).producer()
+    codes = stored_source(mul.inputs[0])
+    if not (cast and cast.op_type == "Cast" and codes and codes.dtype.name in ("INT4", "INT8")):
+        return
+    shape = constant_of(reshape.inputs[1]) if reshape and reshape.op_type == "Reshape" else None
+    scale = operand(reshape) if reshape and shape is not None else operand(mul, 1)
+    if is_constant(scale) and (shape is not None or rank_of(scale) == 0):
+        mul.op_type = "DequantizeLinear"
+        mul.attributes["axis"] = ir.AttrInt64("axis", 0 if shape is None else int(shape.argmax()))
+        mul.replace_input_with(0, cast.inputs[0])
+        mul.replace_input_with(1, scale)
+
+
+def _restore_lstm(node: ir.Node, editor: Editor) -> None:
+    """Only its weights' error is kept: it rounds its inputs and its state out of sight."""
+    for index in (1, 2):
+        steps = [operand(node, at).producer() for at in (index, 6 + 2 * index, 7 + 2 * index)]
+        if [step and step.op_type for step in steps] != ["Transpose", "Expand", "Expand"]:
+            return
+        stored = [operand(step) for step in steps if step]
+        node.replace_input_with(
+            index, editor.add("DequantizeLinear", stored, f"{node.name}/w", axis=1)
+        )
+    node.domain, node.op_type = "", "LSTM"
+    node.resize_inputs(8)
+
+
+def _restore_matmul(gemm: ir.Node) -> None:
+    """With fixed shapes, the writer gives a MatMul and its Add as a Gemm between two Reshapes."""
+    dequantize, add = operand(gemm).producer(), sole_consumer(gemm.outputs[0])
+    if not (dequantize and add and add.op_type == "Reshape" and input_of(gemm, BIAS)):
+        return
+    if (flatten := operand(dequantize).producer()) and flatten.op_type == "Reshape":
+        dequantize.replace_input_with(0, flatten.inputs[0])
+    gemm.op_type, add.op_type = "MatMul", "Add"
+    add.replace_input_with(1, gemm.inputs[BIAS])
+    gemm.resize_inputs(BIAS)
 
 
 def _restore_gate(node: ir.Node, original: ir.Node) -> None:

@@ -217,7 +217,8 @@ def stored_plan(model: ir.Model) -> Plan | None:
     """The plan in a file's metadata, if Eightfold wrote the file and it still fits."""
     if METADATA_KEY not in model.metadata_props:
         return None
-    tensors = {name: value.const_value for name, value in model.graph.initializers.items()}
+    stored = (item for graph in model.graphs() for item in graph.initializers.items())
+    tensors = {name: value.const_value for name, value in stored}
     try:
         return Plan.from_json(model.metadata_props[METADATA_KEY], tensors, "The file's plan")
     except StalePlanError:

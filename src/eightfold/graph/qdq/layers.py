@@ -1,0 +1,195 @@
+"""Writes the layers that have weights: static, dynamic, weight-only, tables and recurrent."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold import arithmetic
+from eightfold.arithmetic import Array, Format
+from eightfold.graph.editing import (
+    input_of,
+    name_of,
+    operand,
+)
+from eightfold.graph.folding import affine_of
+from eightfold.graph.qdq.writer import Writer
+from eightfold.graph.weights import BIAS, RECURRENT, Weights, code_rows, weight_sites
+from eightfold.plan import Site
+
+_INT32 = Format(32, signed=True)
+_GAINS = Format(signed=True, symmetric=True, narrow=True)
+_LSTM_INPUTS = 8
+
+
+def store_weights(writer: Writer, sources: Mapping[str, Site | None], for_speed: bool) -> None:
+    """`sources` holds the site that each node's first input is rounded by.
+
+    Without `for_speed`, a float layer keeps its weights as integers in memory too.
+    """
+    layers = list(weight_sites(writer.graph, writer.plan))
+    tables = {weights.shape for weights, _ in layers if weights.node.op_type == "Gather"}
+    # Tables go first, since a tied head can read their codes through a Transpose.
+    for weights, site in sorted(layers, key=lambda layer: layer[0].node.op_type != "Gather"):
+        node, source = weights.node, sources[site.layer]
+        codes = _codes(writer, weights, site, may_be_tied=weights.shape[::-1] in tables)
+        is_dynamic = source and source.format.dynamic
+        # The runtime has a kernel for a MatMul on integer weights, and for no other layer.
+        is_slow = for_speed and writer.encoding.fold_weights and node.op_type != "MatMul"
+        if node.op_type == "Gather":
+            _look_up(writer, node, codes, site)
+        elif is_dynamic:
+            (_dynamic if Weights.of(node) else _integer_lstm)(writer, weights, codes, site)
+        elif (node.op_type in RECURRENT or (is_slow and not source)) and _is_plain(site.format):
+            _folded(writer, weights, codes, site)
+        else:
+            _static(writer, weights, codes, site, source)
+
+
+def normalize_by_conv(
+    writer: Writer, sources: Mapping[str, Site | None], ranks: Mapping[str, int]
+) -> None:
+    """A kernel of one weight, with a scale of its own, holds each channel's gain exactly."""
+    for name, node in writer.nodes.items():
+        if node.op_type != "BatchNormalization" or writer.status(node) != "integer":
+            continue
+        affine, source = affine_of(node), sources[name]
+        assert affine is not None and source is not None
+        (gain, shift), step = affine, source.qparams[0]
+        scale, _ = arithmetic.qparams(gain, gain, _GAINS)
+        scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
+        codes = arithmetic.quantize(gain, scale, 0, _GAINS).astype(np.int8)
+        stored = [
+            writer.store(f"{name}/codes", codes.reshape(-1, *[1] * (ranks[name] - 1))),
+            writer.store(f"{name}/scale", scale),
+            writer.store(f"{name}/zero", np.zeros_like(codes), private_to=name),
+        ]
+        node.op_type = "Conv"
+        node.attributes.clear()
+        node.attributes["group"] = ir.AttrInt64("group", len(gain))
+        node.resize_inputs(3)
+        node.replace_input_with(1, writer.add("DequantizeLinear", stored, f"{name}/dq", axis=0))
+        store_bias(writer, node, shift, step * scale)
+
+
+def _codes(writer: Writer, weights: Weights, site: Site, may_be_tied: bool) -> ir.Value:
+    name, codes = f"{site.tensor}/codes", weights.from_rows(code_rows(site, weights))
+    if may_be_tied and weights.axis and (table := writer.stored(codes.T)):
+        return writer.add("Transpose", [table], name)
+    if not site.format.is_packed:
+        return writer.store(name, codes)
+    packed = writer.store(name, codes, ir.DataType[site.format.type.upper()])
+    if site.format.block_size:
+        return packed
+    return writer.add("Cast", [packed], f"{name}/cast", to=ir.DataType.from_numpy(codes.dtype))
+
+
+def _static(
+    writer: Writer, weights: Weights, codes: ir.Value, site: Site, source: Site | None
+) -> None:
+    node, bias = weights.node, weights.bias
+    name = f"{node.name}/weight"
+    if size := site.format.block_size:
+        qparams = [writer.store(f"{name}/scale", site.qparams[0])]
+        if not site.format.symmetric:
+            qparams.append(writer.store(f"{name}/zero", site.qparams[1], ir.DataType.UINT4))
+        writer.stored_as[site.name] = name_of(qparams[0]), "".join(map(name_of, qparams[1:]))
+        options = {"axis": 1 - weights.axis, "block_size": size}
+    else:
+        qparams = list(writer.qparams(site))
+        options = {"axis": weights.axis} if site.format.per_channel else {}
+    rounded = writer.add("DequantizeLinear", [codes, *qparams], f"{name}/dq", **options)
+    node.replace_input_with(weights.index, rounded)
+    is_integer = writer.status(node) == "integer"
+    if source and bias is not None and is_integer and writer.encoding.integer_bias:
+        store_bias(writer, node, bias, source.qparams[0] * site.qparams[0])
+
+
+def _is_plain(format: Format) -> bool:
+    return format.symmetric and not format.block_size
+
+
+def _folded(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+    """A runtime would run a DQ on every call, but it computes a Cast and a Mul as it loads."""
+    name, scale = (
+        f"{weights.node.name}/weight",
+        writer.store(f"{site.tensor}/scale", site.qparams[0]),
+    )
+    writer.stored_as[site.name] = name_of(scale), ""
+    if site.format.per_channel:
+        shape = writer.store("shape", weights.per_channel(site.qparams[0]).shape)
+        scale = writer.add("Reshape", [scale, shape], f"{name}/scales")
+    floats = writer.add("Cast", [codes], f"{name}/cast", to=ir.DataType.FLOAT)
+    weights.node.replace_input_with(weights.index, writer.add("Mul", [floats, scale], f"{name}/dq"))
+
+
+def _integer_lstm(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+    """One of the two weights of ONNX Runtime's own LSTM, which finds its ranges at each step."""
+    node, name = weights.node, f"{weights.node.name}/weight"
+    shape = writer.store("shape", weights.shape[: 1 + site.format.per_channel])
+    qparams = [writer.add("Expand", [x, shape], f"{name}/qparams") for x in writer.qparams(site)]
+    node.resize_inputs(_LSTM_INPUTS + 4)
+    node.replace_input_with(weights.index, writer.add("Transpose", [codes], name, perm=[0, 2, 1]))
+    for index, value in enumerate(qparams, _LSTM_INPUTS + 2 * (weights.index - 1)):
+        node.replace_input_with(index, value)
+    if weights.index == 2:
+        node.domain, node.op_type = "com.microsoft", "DynamicQuantizeLSTM"
+        node.attributes.pop("layout", None)
+        writer.graph.opset_imports[node.domain] = 1
+
+
+def store_bias(writer: Writer, node: ir.Node, bias: Array, scale: Array) -> None:
+    name = f"{node.name}/bias"
+    codes = arithmetic.quantize(bias.astype(float), scale, 0, _INT32).astype(np.int32)
+    inputs = [writer.store(f"{name}/codes", codes), writer.store(f"{name}/scale", scale)]
+    options = {"axis": 0} if scale.ndim else {}
+    node.replace_input_with(BIAS, writer.add("DequantizeLinear", inputs, f"{name}/dq", **options))
+
+
+def _look_up(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None:
+    """Gather first and scale after, so that only the rows in use become floats."""
+    add, name, rows = writer.add, name_of(node), node.outputs[0]
+    readers = list(rows.uses())
+    scale, zero_point = writer.qparams(site)
+    node.replace_input_with(0, codes)
+    if site.format.per_channel:
+        writer.stored_as[site.name] = name_of(scale), ""
+        column = add("Unsqueeze", [scale, writer.store("axis", [1])], f"{name}/scales")
+        scales = add("Gather", [column, node.inputs[1]], f"{name}/row_scales")
+        floats = add("Cast", [rows], f"{name}/cast", to=ir.DataType.FLOAT)
+        result = add("Mul", [floats, scales], f"{name}/dq")
+    else:
+        result = add("DequantizeLinear", [rows, scale, zero_point], f"{name}/dq")
+    writer.reroute(rows, result, readers)
+    rows.type = None
+
+
+def _dynamic(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+    """The integer operators that ONNX Runtime fuses around DynamicQuantizeLinear."""
+    node, add = weights.node, writer.add
+    name, product, bias = name_of(node), node.outputs[0], input_of(node, BIAS)
+    readers = list(product.uses())
+    source = operand(node)
+    if node.op_type != "Conv":
+        if node.attributes.get_int("transA", 0):
+            source = add("Transpose", [source], f"{name}/transposed")
+        if weights.axis == 0:
+            codes = add("Transpose", [codes], f"{name}/weight/transposed")
+        node.attributes.clear()
+    found = writer.node("DynamicQuantizeLinear", [source], f"{name}/q", 3).outputs
+    scale, zero_point = writer.qparams(site)
+    if node.op_type == "Conv":
+        column = writer.store("axes", np.arange(1, len(weights.shape) - 1))
+        if site.format.per_channel:
+            scale = add("Unsqueeze", [scale, column], f"{name}/scales")
+        bias = bias and add("Unsqueeze", [bias, column], f"{name}/bias")
+        zero_point = writer.store("zero", site.qparams[1].flat[0])
+        writer.stored_as[site.name] = writer.stored_as[site.name][0], name_of(zero_point)
+    node.op_type = "ConvInteger" if node.op_type == "Conv" else "MatMulInteger"
+    node.resize_inputs(4)
+    for index, value in enumerate([found[0], codes, found[2], zero_point]):
+        node.replace_input_with(index, value)
+    floats = add("Cast", [product], f"{name}/cast", to=ir.DataType.FLOAT)
+    result = add("Mul", [floats, add("Mul", [found[1], scale], f"{name}/scale")], f"{name}/dq")
+    writer.reroute(product, add("Add", [result, bias], f"{name}/add") if bias else result, readers)
+    product.type = None
