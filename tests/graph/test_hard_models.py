@@ -201,7 +201,8 @@ def test_batch_normalization_folds_into_transposed_convolutions(groups):
     assert "BatchNormalization" not in kernels(quantized(model, IMAGES))
 
 
-def test_if_and_loop_stay_valid_and_are_reported():
+@pytest.mark.filterwarnings("ignore:The calibration data never took")
+def test_if_and_loop_share_a_weight_with_the_main_graph():
     model = model_from(
         """g (float[N, 16] x) => (float[N, 16] y) {
             first = MatMul(x, w)
@@ -224,11 +225,11 @@ def test_if_and_loop_stay_valid_and_are_reported():
         count=np.array(2),
     )
     result = quantized(model, ROWS)
-    assert all("subgraphs stay float" in result.plan.float_layers[f"inner_{x}"] for x in "abc")
-    assert set(result.verify(ROWS).float_layers) == {"inner_a", "inner_b", "inner_c"}
+    report = result.verify(ROWS)
+    assert report.integer_kernels == 5 and not report.float_layers
 
 
-def test_a_model_whose_layers_are_all_inside_control_flow_is_told_so():
+def test_a_model_whose_layers_are_all_inside_control_flow():
     model = model_from(
         """g (float[N, 16] x, bool first) => (float[N, 16] y) {
             y = If<
@@ -238,8 +239,8 @@ def test_a_model_whose_layers_are_all_inside_control_flow_is_told_so():
         }""",
         w=(16, 16),
     )
-    with pytest.raises(ef.EightfoldError, match="'inner_a', 'inner_b', are inside If.*Export each"):
-        ef.quantize(model, [{"x": ROWS, "first": np.array(True)}])
+    data = [{"x": ROWS, "first": np.array(flag)} for flag in (True, False)]
+    assert ef.quantize(model, data).verify(data).integer_kernels == 2
 
 
 def test_an_operator_of_another_domain_stays_float_and_the_plan_says_so():

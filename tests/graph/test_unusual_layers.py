@@ -26,8 +26,15 @@ def network(body, dtype="float", **weights):
 @pytest.mark.parametrize(
     ("product", "shape"), [("MatMul(w, x)", (16, 16)), ("MatMul(x, w)", (1, 16, 16))]
 )
-def test_weights_on_the_left_or_in_a_stack_are_reported_as_float(product, shape):
+def test_weights_on_the_left_or_with_a_spare_axis_run_in_integers(product, shape):
     model = network(f"odd = {product} relu = Relu(odd) y = MatMul(relu, v)", w=shape, v=(16, 16))
+    report = faithful(model, X).verify(X)
+    assert (report.integer_kernels, list(report.float_layers)) == (2, [])
+
+
+def test_a_stack_of_matrices_is_reported_as_float():
+    body = "u = Unsqueeze(x, one) odd = MatMul(u, w) m = ReduceMax<axes = [1], keepdims = 0>(odd)"
+    model = network(f"{body} y = MatMul(m, v)", w=(2, 16, 16), v=(16, 16), one=np.array([1]))
     report = faithful(model, X).verify(X)
     assert (report.integer_kernels, list(report.float_layers)) == (1, ["odd"])
 
@@ -45,7 +52,7 @@ def test_a_constant_causal_mask_sets_no_range(masking, sentinel):
     assert not Graph(faithful(model, X)).is_quantized("p")
 
 
-def test_a_scan_stays_valid_and_its_layer_is_reported():
+def test_a_scan_along_another_axis():
     model = network(
         """first = MatMul(x, w)
         start = ReduceMean<axes = [1], keepdims = 0>(first)
@@ -57,18 +64,7 @@ def test_a_scan_stays_valid_and_its_layer_is_reported():
             }>(start, first)""",
         w=normal(16, 16, scale=0.1),
     )
-    assert list(faithful(model, X).verify(X).float_layers) == ["inner"]
-
-
-def test_a_model_whose_layers_are_all_inside_a_branch_is_told_so():
-    model = network(
-        """y = If<then_branch = a () => (float[N, 16, 16] p) { [inner] p = MatMul(x, w) },
-            else_branch = b () => (float[N, 16, 16] q) { q = Neg(x) }>(up)""",
-        w=(16, 16),
-    )
-    model.graph.input.append(onnx.helper.make_tensor_value_info("up", onnx.TensorProto.BOOL, []))
-    with pytest.raises(ef.EightfoldError, match="'inner'.*inside If"):
-        ef.quantize(model, {"x": X, "up": np.array(True)})
+    assert faithful(model, X).verify(X).integer_kernels == 2
 
 
 @pytest.mark.parametrize("target", TARGETS)

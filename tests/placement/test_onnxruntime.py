@@ -124,14 +124,15 @@ def test_a_detectors_scores_do_not_share_a_scale_with_its_boxes(target):
     assert sqnr(expected[:, 8:], actual[:, 8:]) > 30
 
 
-def test_layers_inside_control_flow_are_reported():
+@pytest.mark.filterwarnings("ignore:The calibration data never took")
+def test_branches_that_read_an_integer_layers_result():
     branch = "= g{0} () => (float[N, 8, 8, 8] o{0}) {{ o{0} = MatMul(c, w1) }}"
     body = f"""c = Conv(x, w0) total = ReduceSum<keepdims = 0>(c) up = Greater(total, zero)
         y = If<then_branch {branch.format(1)}, else_branch {branch.format(2)}>(up)"""
     model = network(body, w1=(8, 8), zero=np.float32(0))
     result = ef.quantize(model, X)
     onnx.checker.check_model(result.model, full_check=True)
-    assert sum("inside If" in why for why in result.verify(X).float_layers.values()) == 2
+    assert result.verify(X).integer_kernels == 3
     assert sqnr(run(model, X), run(result, X)) > 30
 
 

@@ -214,14 +214,13 @@ class _Advisor:
                 DYNAMIC_RANGE: math.inf if are_products and self._takes_dynamic else 1,
             }
             own = sensitivity.parts.get(culprit, sensitivity.noise)
-            others = sum(noise for part, noise in sensitivity.parts.items() if part is not culprit)
-            options |= {
-                remedy: Option(
-                    self._changed(consumers, remedy), decibels(1, others + own / times**2)
-                )
-                for remedy, times in narrowings.items()
-                if times > _LEAST_NARROWING
-            }
+            for remedy, times in narrowings.items():
+                # Gains even out the weights as well.
+                mended = (culprit, None) if remedy is CHANNEL_GAINS else (culprit,)
+                left = sum(x for part, x in sensitivity.parts.items() if part not in mended)
+                if times > _LEAST_NARROWING:
+                    at_best = decibels(1, left + own / times**2)
+                    options[remedy] = Option(self._changed(consumers, remedy), at_best)
         if cause.cure.is_static and (culprit is None or consumers):
             options[cause.cure] = Option(self.rules(layer, cause.cure, culprit))
         if family:

@@ -107,9 +107,7 @@ class Padding:
 
     def outputs(self, outputs: Sequence[Any]) -> list[Any]:
         """A model's outputs, with those that have a vector for each token as `removed` gives."""
-        return [
-            self.removed(x) if isinstance(x, np.ndarray) and x.ndim == 3 else x for x in outputs
-        ]
+        return [self.removed(x) if getattr(x, "ndim", 0) == 3 else x for x in outputs]
 
     def tokens_per_sample(self, tensor: Array, name: str) -> Array | None:
         real = self._tokens_of(tensor.shape, name)

@@ -215,7 +215,7 @@ def _fold_transpose(node: ir.Node, editor: Editor) -> None:
         result.replace_all_uses_with(editor.constant(f"{result.name}/folded", turned))
 
 
-def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
+def make_matmul_plain(node: ir.Node, editor: Editor) -> None:
     """Integer kernels need their weights on the right, as one matrix."""
     for index, array in enumerate(map(constant_of, node.inputs)):
         has_spare_axes = array is not None and array.ndim > 2 and set(array.shape[:-2]) == {1}
@@ -308,7 +308,7 @@ _PLAINER = {
     "AveragePool": _make_pooling_plain,
     "Einsum": make_einsum_a_matmul,
     "Gemm": _make_gemm_plain,
-    "MatMul": _make_matmul_plain,
+    "MatMul": make_matmul_plain,
     "ReduceMean": _make_mean_a_pooling,
     "Transpose": _fold_transpose,
 }
