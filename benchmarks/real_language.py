@@ -40,7 +40,7 @@ def embeddings(run: Run, feeds: list[dict]) -> list[np.ndarray]:
 
 
 def passages(name: str, data: Path, split: str, count: int, tokens: int) -> np.ndarray:
-    ids = tokenizer(name)(" ".join(samples.sentences(data, split, 128))).input_ids
+    ids = tokenizer(name)(" ".join(samples.sentences(data, split, 128)), verbose=False).input_ids
     return np.array(ids[: count * tokens]).reshape(count, 1, tokens)
 
 

@@ -70,7 +70,11 @@ def word_errors(decoder: Run, starts, texts: list[str]) -> float:
     def words(text: str) -> list[str]:
         return re.findall(r"[\w']+", text.lower())
 
-    decode = partial(tokenizer("openai/whisper-tiny").decode, skip_special_tokens=True)
+    decode = partial(
+        tokenizer("openai/whisper-tiny").decode,
+        skip_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+    )
     heard = [decode([token for _, token in greedy(decoder, start)]) for start in starts]
     return error_rate([*map(words, heard)], [*map(words, texts)])
 
