@@ -11,6 +11,7 @@ import logging
 import multiprocessing
 import os
 import shutil
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from real_scores import sqnr
 from real_task import SHARED, Task, replace_file, runner
 from real_tasks import TASKS
 
-from eightfold.analysis.timing import idle_times, interleaved_medians
+from eightfold.analysis.timing import interleaved_medians
 
 STAGES = ["files", "scores", "latency", "report"]
 
@@ -34,6 +35,19 @@ def quantize(model: str, recipe: str, data: Path, to: Path) -> float:
     feeds, start = TASKS[model].calibration(data), time.process_time()
     RECIPES[recipe](TASKS[model], data, feeds, to)
     return time.process_time() - start
+
+
+def cpu_medians(runs: list, seconds: float) -> list[float]:
+    """As `interleaved_medians`, less the waits for a core. Needs a fine CPU clock, as Linux has."""
+    times = [[] for _ in runs]
+
+    def timed(run, record: list) -> None:
+        start = time.thread_time()
+        run()
+        record.append(1000 * (time.thread_time() - start))
+
+    interleaved_medians([partial(timed, *each) for each in zip(runs, times, strict=True)], seconds)
+    return [statistics.median(each) for each in times]
 
 
 def failure(what: str, error: Exception) -> dict:
@@ -120,7 +134,7 @@ class Bench:
                 runs[recipe] = run
             except Exception as error:
                 self.record(recipe, failure("Does not run", error))
-        measure = idle_times if is_busy else interleaved_medians
+        measure = cpu_medians if is_busy else interleaved_medians
         times = [measure([partial(run, x) for run in runs.values()], seconds) for x in cases]
         timings = {
             recipe: {"ms": row, "digest": self.figures(recipe).get("digest")}
@@ -149,7 +163,7 @@ def arguments() -> argparse.Namespace:
     add("--stages", nargs="+", choices=STAGES, default=STAGES[:-1], help="all but report if unset")
     add("--out", type=Path, default=out, help="for Eightfold's files; or set EIGHTFOLD_BENCH_OUT")
     add("--seconds", type=float, default=3, help="for each timing")
-    add("--busy", action="store_true", help="leave out of each latency the wait for a core")
+    add("--busy", action="store_true", help="time on the CPU's clock, for a shared machine")
     add("--fresh", action="store_true", help="forget these models' samples, peers and scores")
     add("--page", type=Path, default=page, help="whose table the report rewrites")
     return parser.parse_args()

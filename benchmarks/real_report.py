@@ -59,7 +59,7 @@ def _lines(task: Task, rows: dict[str, dict]) -> list[list[str]]:
             lines.append(["", title, row["error"].replace("|", "/"), *[""] * 7])
         elif "score" in row:
             is_float, times = recipe == "float", row.get("ms", [])
-            in_ms = " / ".join(f"{x:.3g} ms" for x in times)
+            in_ms = " / ".join(f"{x:.4g} ms" for x in times)
             lines.append(
                 [
                     task.title + " †" * task.is_stranger if is_float else "",
