@@ -4,10 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from eightfold.algorithms.affines import absorb_affines
+from eightfold.algorithms.balancing import balance_streams, tensors_to_balance, trim_ranges
 from eightfold.algorithms.bias_correction import correct_biases
 from eightfold.algorithms.gptq import gptq
 from eightfold.algorithms.patch_embedding import patches_to_matmul
 from eightfold.algorithms.qparams import scale_activations, scale_weights
+from eightfold.algorithms.respelling import describe_new_tensors, respell
 from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
 from eightfold.algorithms.smooth_quant import equalize, smooth_quant
 from eightfold.backends import backend_named
@@ -32,18 +35,25 @@ class Effort:
     passes: tuple[Pass, ...]
     moments: bool = False
     thorough: bool = False
+    respells: bool = False
 
 
+_GAINS = (describe_new_tensors, absorb_affines, trim_ranges, balance_streams)
 _QPARAMS = (scale_activations, scale_weights)
 _BIASES = (correct_biases, patches_to_matmul)
 
 EFFORTS = {
     "fast": Effort(_QPARAMS),
-    "default": Effort((smooth_quant, *_QPARAMS, search_weight_scales, *_BIASES), moments=True),
+    "default": Effort(
+        (*_GAINS, smooth_quant, *_QPARAMS, search_weight_scales, *_BIASES),
+        moments=True,
+        respells=True,
+    ),
     "high": Effort(
-        (equalize, choose_mse_ranges, *_QPARAMS, search_weight_scales, gptq, *_BIASES),
+        (*_GAINS, equalize, choose_mse_ranges, *_QPARAMS, search_weight_scales, gptq, *_BIASES),
         moments=True,
         thorough=True,
+        respells=True,
     ),
 }
 
@@ -65,7 +75,8 @@ def decide(source: FloatGraph, config: Settings) -> Draft:
     graph, target = source.copy(), backend_named(config.target).target
     resolver = Resolver(config, graph.scopes)
     fold(graph, partial(rules_allow_merge, resolver))
-    return Draft(source, graph, place(graph, resolver, target), config, target)
+    draft = Draft(source, graph, place(graph, resolver, target), config, target)
+    return respell(draft) if EFFORTS[config.effort].respells else draft
 
 
 def watchlist(draft: Draft, thorough: bool = False) -> Watchlist:
@@ -81,7 +92,8 @@ def watchlist(draft: Draft, thorough: bool = False) -> Watchlist:
     with suppress(ConfigError):  # Then no search can have started from it.
         if plain != draft.config:
             exposed |= _quantized_tensors(decide(draft.source, plain).plan)
-    return replace(watch, channels=watch.channels or equalizes, exposed=exposed)
+    planes = tensors_to_balance(draft) if effort.moments or thorough else ()
+    return replace(watch, channels=watch.channels or equalizes, exposed=exposed, planes=planes)
 
 
 def _quantized_tensors(plan: Plan) -> frozenset[str]:

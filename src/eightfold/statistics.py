@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import zipfile
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from eightfold.arithmetic import Array
 from eightfold.errors import DataError, EightfoldError, check_version
 from eightfold.files import PathLike, atomic_write, read_head
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BINS = 8192
 RECENT_BATCHES = 512
 LARGEST_FILE = 8 << 30
@@ -39,10 +39,14 @@ class Extremes:
     @classmethod
     def of(cls, values: Array) -> Extremes:
         rows = values.reshape(len(values) if values.ndim > 1 else 1, -1)
-        lows, highs = rows.min(axis=1), rows.max(axis=1)
+        return cls.between(rows.min(axis=1), rows.max(axis=1))
+
+    @classmethod
+    def between(cls, lows: Array, highs: Array) -> Extremes:
+        """From each sample's own."""
         overall = np.array([lows.min(), highs.max()], np.float32)
         total = np.array([lows.sum(dtype=float), highs.sum(dtype=float)])
-        return cls(overall, total, len(rows), overall[None])
+        return cls(overall, total, len(lows), overall[None])
 
     def merge(self, later: Extremes) -> Extremes:
         both = np.stack([self.overall, later.overall])
@@ -130,6 +134,17 @@ class Moments:
             self.count + later.count,
         )
 
+    def mapped(self, gain: Array, shift: Array | float = 0) -> Moments:
+        """The moments of `gain * x + shift`, with a gain and a shift for each channel."""
+        total = self.total * gain + self.count * shift
+        if not self.lows.size:
+            return replace(self, total=total)
+        ends = self.lows * gain + shift, self.highs * gain + shift
+        cross = 2 * gain * np.atleast_2d(self.total).mean(axis=0) + self.count * shift
+        squares = self.squares * gain**2 + cross * shift
+        lows, highs = np.where(gain < 0, ends[::-1], ends)
+        return Moments(lows, highs, total, squares, self.count)
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -152,7 +167,12 @@ class Observation:
 
 
 State = TypeVar("State", Extremes, Histogram, Moments)
-_KINDS: dict[str, Any] = {"extremes": Extremes, "histograms": Histogram, "moments": Moments}
+_KINDS: dict[str, Any] = {
+    "extremes": Extremes,
+    "histograms": Histogram,
+    "moments": Moments,
+    "channels": Moments,
+}
 
 
 def accumulate(states: dict[str, State], name: str, state: State) -> None:
@@ -161,13 +181,26 @@ def accumulate(states: dict[str, State], name: str, state: State) -> None:
 
 @dataclass
 class Statistics:
-    """A model's calibration statistics: by tensor name, and for `moments` by layer name."""
+    """A model's calibration statistics: by tensor name, and for `moments` by layer name.
+
+    `channels` describes the second axis of the tensors around convolutions.
+    """
 
     fingerprint: str
     samples: int = 0
     extremes: dict[str, Extremes] = field(default_factory=dict, repr=False)
     histograms: dict[str, Histogram] = field(default_factory=dict, repr=False)
     moments: dict[str, Moments] = field(default_factory=dict, repr=False)
+    channels: dict[str, Moments] = field(default_factory=dict, repr=False)
+
+    def copy(self) -> Statistics:
+        """A copy whose states can be replaced, though not written to."""
+        return replace(self, **{kind: dict(getattr(self, kind)) for kind in _KINDS})
+
+    def set_range(self, tensor: str, low: float, high: float) -> None:
+        """For a tensor that a pass has changed, so that its histogram no longer holds."""
+        self.extremes[tensor] = Extremes.of(np.array([low, high]))
+        self.histograms.pop(tensor, None)
 
     def __getitem__(self, tensor: str) -> Observation:
         if tensor not in self.extremes:
@@ -237,6 +270,8 @@ class Statistics:
         check_version(header["version"], FORMAT_VERSION, name, DataError)
         if header["version"] == 1:
             archive = _with_runners_up(archive)
+        if header["version"] < 3:
+            header["channels"] = []
         loaded = cls(header["fingerprint"], header["samples"])
         for kind, state_class in _KINDS.items():
             for index, key in enumerate(header[kind]):

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.algorithms.affines import per_input
 from eightfold.arithmetic import Array
 from eightfold.graph.editing import (
     Use,
@@ -95,7 +96,7 @@ def rescale(rewriter: Rewriter, readers: list[str], gain: Array, folded: bool) -
         for layer in siblings:
             layer.node.replace_input_with(0, product)
     for value, layer in {layer.value: layer for layer in layers}.items():
-        derive(value, partial(np.multiply, _per_input(layer, 1 / gain)))
+        derive(value, partial(np.multiply, per_input(layer, 1 / gain)))
     return added
 
 
@@ -111,16 +112,6 @@ def _fold(rewriter: Rewriter, upstream: Upstream, gain: Array) -> None:
         rewriter.set_constant(node, index, gain * constant_of(node.inputs[index]), "scaled")
     if upstream.layer:
         derive(upstream.layer.value, partial(np.multiply, upstream.layer.per_channel(gain)))
-
-
-def _per_input(weights: Weights, vector: Array) -> Array:
-    """A value for each input channel, shaped to multiply the weights."""
-    if weights.axis == 1:
-        return vector[:, None]
-    by_group = vector.reshape(weights.groups, -1, *[1] * (len(weights.shape) - 2))
-    if weights.groups == 1:
-        return by_group
-    return np.repeat(by_group, weights.shape[0] // weights.groups, axis=0)
 
 
 def _only_read_by(value: ir.Value, readers: Collection[ir.Node]) -> bool:

@@ -18,6 +18,9 @@ from eightfold.graph.weights import Weights
 from eightfold.passes import recordable
 from eightfold.statistics import Moments
 
+FEWEST_VALUES = 8
+"""Fewer say nothing of a channel's range."""
+
 _STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)
 _SHRUNK_SHARES = np.array([0.002, 0.01, 0.05, 0.2, 0.5, 0.8])
 _LARGEST_GAIN = 2.0**12
@@ -57,7 +60,7 @@ class Channels:
         centre = np.clip(self.mean, self.low, self.high)
         reach = np.array([centre - self.low, self.high - centre])
         # No channel leaps by more than the largest factor that one was seen to, on that side.
-        leaps = (reach / _floored(np.abs(self.usual - centre))).max(axis=1, keepdims=True)
+        leaps = (reach / floored(np.abs(self.usual - centre))).max(axis=1, keepdims=True)
         reserves = np.minimum(reserve, reach * leaps)
         below, above = np.maximum([self._widened(side) for side in reach], reserves)
         # A bound that most channels meet is the activation function's own.
@@ -108,11 +111,18 @@ class Consumer:
         squares = np.square(kernels).sum(axis=2)
         # Noise counts against its output's own size, or a few huge outputs would decide alone.
         sizes = np.einsum("goi,gi->go", squares, channels.variance.reshape(groups, -1))
-        shares = stride / (_floored(sizes) + np.median(sizes))
+        shares = stride / (floored(sizes) + np.median(sizes))
         energy = np.einsum("goi,go->gi", squares, shares).ravel()
         # Bias correction cancels the noise that comes through the mean.
         power = channels.variance + (0 if has_bias else channels.mean**2)
         return cls(np.abs(kernels).max(axis=2), shares * kernels.shape[2], energy, power, format)
+
+    def blame(self) -> Array:
+        """How much of the squared steps each input channel answers for, near a gain of one."""
+        largest = self.peaks.max(axis=2, keepdims=True) + 1e-30
+        blame = np.square(np.square(self.peaks / largest)) + 1e-30
+        steps = self.shares * (largest[..., 0] / self.format.highest) ** 2 / blame.sum(axis=2)
+        return np.asarray(np.einsum("go,goi->gi", steps, blame).ravel() / len(self.peaks))
 
     def noise(self, input_noise: float, gain: Array) -> float:
         groups = len(self.peaks)
@@ -185,23 +195,23 @@ class Problem:
     @cached_property
     def _peaks(self) -> Array:
         """The largest weight that reads each channel."""
-        return _floored(np.max([r.peaks.max(axis=1).ravel() for r in self.consumers], axis=0))
+        return floored(np.max([r.peaks.max(axis=1).ravel() for r in self.consumers], axis=0))
 
     def _best_with(self, reserve: float) -> Choice:
         roomy = self.channels.with_room(self.ceiling, reserve)
-        reach = _floored(np.maximum(roomy.high, -roomy.low))
+        reach = floored(np.maximum(roomy.high, -roomy.low))
         choices = (self._evaluate(roomy, self._gain(size, reach)) for size in self._sizes(reach))
         return min(choices, key=lambda choice: choice.noise)
 
     def _sizes(self, reach: Array) -> Iterator[Array]:
         """Candidates for what to divide each channel by, up to a common factor."""
-        peaks, energy = self._peaks, _floored(self._energy)
+        peaks, energy = self._peaks, floored(self._energy)
         for strength in _STRENGTHS:
             yield reach**strength / peaks ** (1 - strength)
         # These shrink only the widest channels, and give the rest what suits the weights.
-        bases = [np.ones_like(reach), (_floored(self.channels.variance) / energy) ** 0.25]
+        bases = [np.ones_like(reach), (floored(self.channels.variance) / energy) ** 0.25]
         if self.producer:
-            bases.append(np.sqrt(_floored(self.producer.steps) / peaks))
+            bases.append(np.sqrt(floored(self.producer.steps) / peaks))
         for base in bases:
             for limit in np.quantile(reach / base, 1 - _SHRUNK_SHARES):
                 yield np.maximum(base, reach / limit)
@@ -226,6 +236,6 @@ class Problem:
         )
 
 
-def _floored(magnitudes: Array) -> Array:
+def floored(magnitudes: Array) -> Array:
     """Dead channels would otherwise get boundless gains."""
     return np.maximum(magnitudes, max(float(np.max(magnitudes)) * 1e-8, 1e-20))

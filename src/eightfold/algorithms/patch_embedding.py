@@ -37,6 +37,13 @@ def patches_to_matmul(draft: Draft, calibration: Calibration) -> Draft:
     return replace(draft, plan=plan)
 
 
+def has_float_result(draft: Draft, node: ir.Node) -> bool:
+    """Whether `patches_to_matmul` will spare the layer the rounding of its result."""
+    weights = Weights.of(node)
+    is_patches = weights and _cuts_patches(weights) and _needless_site(node, draft.plan)
+    return bool(is_patches and is_transformer(draft.graph.graph))
+
+
 def multiply_patches(rewriter: Rewriter, conv: str) -> list[ir.Node]:
     """Turn the convolution into a MatMul. Returns the new nodes that carry floats."""
     rewriter.note("multiply_patches", conv=conv)

@@ -13,8 +13,15 @@ import onnx_ir as ir
 
 from eightfold.algorithms.bias_correction import bias_slot
 from eightfold.algorithms.equalization import Upstream, by_input, rescale, upstream_of
-from eightfold.algorithms.noise_model import Channels, Choice, Consumer, Problem, Producer
-from eightfold.arithmetic import Array, peaks
+from eightfold.algorithms.noise_model import (
+    FEWEST_VALUES,
+    Channels,
+    Choice,
+    Consumer,
+    Problem,
+    Producer,
+)
+from eightfold.arithmetic import peaks
 from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
@@ -24,7 +31,7 @@ from eightfold.placement.operators import is_transformer
 from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto
 from eightfold.quanters.observers import Equalized
-from eightfold.statistics import Extremes, Moments, Statistics
+from eightfold.statistics import Moments, Statistics
 
 # The share of a layer's noise that may remain, for a change that is free or that adds an operator.
 _WORTH_FOLDING = 0.8
@@ -32,7 +39,6 @@ _WORTH_AN_OPERATOR = 0.6
 # Outside transformers. One unusual sample can drive a channel far beyond calibration, which costs
 # more than a small gain.
 _WORTH_ELSEWHERE = 0.15
-_FEWEST_VALUES = 8  # Fewer say nothing of a channel's range.
 
 
 def smooth_quant(draft: Draft, calibration: Calibration) -> Draft:
@@ -73,12 +79,7 @@ def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:
 class _Smoother:
     def __init__(self, graph: FloatGraph, plan: Plan, statistics: Statistics) -> None:
         self.rewriter, self.plan = Rewriter(graph), plan
-        self.statistics = replace(
-            statistics,
-            extremes=dict(statistics.extremes),
-            histograms=dict(statistics.histograms),
-            moments=dict(statistics.moments),
-        )
+        self.statistics = statistics.copy()
         self._is_transformer = is_transformer(graph.graph)
         self.moved: list[Site] = []
         self.added: list[Layer] = []
@@ -102,7 +103,7 @@ class _Smoother:
         if not (folds or are_floats):
             return
         channels = Channels.of(reduce(Moments.merge, moments))
-        if channels.count < _FEWEST_VALUES:
+        if channels.count < FEWEST_VALUES:
             return
         problem = Problem(
             channels,
@@ -130,11 +131,9 @@ class _Smoother:
             self.moved.append(replace(site, tensor=name_of(operand(layer.node))))
             depths[self.moved[-1].tensor] = 1
         for tensor, depth in depths.items():
-            bounds = np.array([choice.low * (depth or 1), choice.high])
-            self.statistics.extremes[tensor] = Extremes.of(bounds)
-            self.statistics.histograms.pop(tensor, None)
+            self.statistics.set_range(tensor, choice.low * (depth or 1), choice.high)
         for name in names:
-            self.statistics.moments[name] = _times(self.statistics.moments[name], choice.gain)
+            self.statistics.moments[name] = self.statistics.moments[name].mapped(choice.gain)
 
     def _input_site(self, layer: Weights) -> Site:
         site = self.plan.site_for((name_of(layer.node), 0), operand(layer.node).name)
@@ -178,8 +177,3 @@ class _Smoother:
         rows = layer.rows()
         steps = peaks(rows.T) / site.format.highest
         return Producer(steps, float(Channels.of(moments).variance.mean()) * rows.shape[1])
-
-
-def _times(moments: Moments, gain: Array) -> Moments:
-    linear = (moments.lows * gain, moments.highs * gain, moments.total * gain)
-    return Moments(*linear, moments.squares * gain**2, moments.count)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.algorithms.affines import fold_forward
 from eightfold.algorithms.equalization import rescale
 from eightfold.algorithms.patch_embedding import multiply_patches
+from eightfold.algorithms.respelling import inherit_scopes, spell
+from eightfold.algorithms.streams import regain
 from eightfold.algorithms.transformer_speed import select_token, unflatten_softmax
 from eightfold.arithmetic import Array
 from eightfold.backends.onnxruntime.rewrites import transpose_early, unroll_rows
@@ -28,9 +31,12 @@ from eightfold.passes import Rewriter, steps_of
 
 # Files hold these names, so they never change.
 _REWRITES: dict[str, Callable[..., object]] = {
+    "fold_forward": fold_forward,
     "multiply_patches": multiply_patches,
+    "regain": regain,
     "rescale": rescale,
     "select_token": select_token,
+    "spell": spell,
     "transpose_early": transpose_early,
     "unflatten_softmax": unflatten_softmax,
     "unroll_rows": unroll_rows,
@@ -55,6 +61,7 @@ def replay(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
             "Pass the model that the file was made from."
         ) from cause
     rewriter.finish()
+    inherit_scopes(graph)
     return graph
 
 

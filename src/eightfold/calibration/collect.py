@@ -12,6 +12,7 @@ from eightfold.calibration.data_checks import DataChecks
 from eightfold.calibration.masks import Masks, Padding, Sense
 from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
+from eightfold.graph.curves import layout_of
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import repeatable
@@ -64,6 +65,7 @@ class Watchlist:
 
     A tensor that is not `required` may hold infinities, and is refused only when it is used.
     With `channels`, convolutions get the range and the energy of each input channel as well.
+    The `planes` are the tensors that get those for each channel of their own.
     The runtime also gives out the `exposed` tensors. That decides what it fuses, and so the last
     bits of every value.
     """
@@ -74,6 +76,7 @@ class Watchlist:
     required: bool = True
     channels: bool = False
     exposed: frozenset[str] = frozenset()
+    planes: Collection[str] = ()
 
     @classmethod
     def for_plan(cls, plan: Plan, moments: bool, thorough: bool = False) -> Watchlist:
@@ -88,7 +91,7 @@ class Watchlist:
 
     def covers(self, other: Watchlist) -> bool:
         """Whether its statistics hold all that `other` asks for, to the bit."""
-        parts = ("tensors", "histograms", "layers")
+        parts = ("tensors", "histograms", "layers", "planes")
         has_all = all(set(getattr(self, x)).issuperset(getattr(other, x)) for x in parts)
         return has_all and self.channels >= other.channels and self.exposed == other.exposed
 
@@ -97,7 +100,10 @@ class Watchlist:
         values = values_by_name(graph.graph).items()
         tensors = {name for name, value in values if is_float(value) and not is_constant(value)}
         layers = {name_of(node) for node in graph.graph}
-        return cls(tensors, tensors, layers, required=False, channels=True)
+        planes = {name for name, value in values if name in tensors and layout_of(value)}
+        is_convolutional = any(node.op_type == "Conv" for node in graph.graph)
+        planes = planes if is_convolutional else set()
+        return cls(tensors, tensors, layers, required=False, channels=True, planes=planes)
 
 
 def collect(
@@ -123,7 +129,9 @@ def collect(
         for name, values in seen.items():
             if not values.size or name in unusable or name not in observed:
                 continue
-            extremes = Extremes.of(values)
+            # Removing padding joins the first two axes, which leaves no channels to tell apart.
+            is_planar = name in watch.planes and tokens[name] is None and values.ndim > 1
+            extremes, planes = _of_planes(values) if is_planar else (Extremes.of(values), None)
             if not np.isfinite(extremes.overall).all():
                 if watch.required:
                     raise DataError(
@@ -133,6 +141,8 @@ def collect(
                     )
                 unusable.add(name)
             accumulate(statistics.extremes, name, extremes)
+            if planes and name not in unusable:
+                accumulate(statistics.channels, name, planes)
             if name in watch.histograms and name not in unusable:
                 accumulate(statistics.histograms, name, Histogram.of(values))
         for layer in layers:
@@ -143,6 +153,22 @@ def collect(
         layer.flush()
     checks.warn()
     return statistics
+
+
+def _of_planes(x: Array) -> tuple[Extremes, Moments]:
+    """A tensor's extremes follow from its channels', which spares two of the passes over it."""
+    flat, size = x.reshape(-1), x.size // (x.shape[0] * x.shape[1])
+    # `reduceat` is several times faster than a reduction along a short last axis.
+    starts = np.arange(0, x.size, size)
+    lows, highs = (
+        end.reduceat(flat, starts).reshape(len(x), -1) for end in (np.minimum, np.maximum)
+    )
+    planes = x.reshape(*x.shape[:2], size)
+    with np.errstate(all="ignore"):  # Values that are not finite are reported by the caller.
+        sums = np.einsum("ncp->nc", planes), np.einsum("ncp,ncp->nc", planes, planes)
+        total, squares = (each.sum(axis=0, dtype=float) for each in sums)
+    moments = Moments.of(lows, highs, total, squares, len(x) * size)
+    return Extremes.between(lows.min(axis=1), highs.max(axis=1)), moments
 
 
 @dataclass
