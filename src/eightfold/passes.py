@@ -20,7 +20,7 @@ from eightfold.placement.target import Target
 from eightfold.plan import Plan
 from eightfold.statistics import Statistics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "eightfold.rewrites"
 
 Step = tuple[str, dict[str, Any]]

@@ -18,6 +18,7 @@ from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
 from eightfold.graph.curves import floor_of
 from eightfold.graph.editing import name_of, operand, operator_of, values_by_name
+from eightfold.graph.storage import weight_bytes
 from eightfold.graph.weights import Weights
 from eightfold.passes import Draft, Rewriter
 from eightfold.plan import Layer, Plan, Site
@@ -31,6 +32,8 @@ _WORTH_AN_OPERATOR = 0.5
 # times: a slope for each channel adds 0.2 ns a value to a gate, and a float Mul takes 0.6.
 _GATE_PRICE = 1e-4
 _MUL_PRICE = 3e-4
+# They also store about 16 bytes a channel, which count in a small file: 1% of it is worth this.
+_BYTES_A_CHANNEL, _PRICE_OF_A_PERCENT = 16, 1e-3
 
 
 def tensors_to_balance(draft: Draft) -> frozenset[str]:
@@ -97,6 +100,7 @@ class _Balancer:
     def __init__(self, draft: Draft) -> None:
         self._draft, self._plan = draft, draft.plan
         self._integer = {x.name for x in draft.plan.layers if x.status in ("integer", "folded")}
+        self._file_bytes = weight_bytes(draft.graph.model) / 4
         self._sites: dict[str | None, list[Site]] = {}
         self._groups: dict[str | None, set[str]] = {}
         for site in draft.plan.sites:
@@ -126,6 +130,8 @@ class _Balancer:
         problem = StreamProblem(tensors, consumers)
         muls = len(stream.entries) + len(stream.exits)
         price = _GATE_PRICE * len(stream.gates) + _MUL_PRICE * muls
+        added = _BYTES_A_CHANNEL * (len(stream.gates) + muls) * len(energies[stream.tensors[0]])
+        price += _PRICE_OF_A_PERCENT * 100 * added / self._file_bytes
         before = problem.unchanged().noise
         enough = min(before * (_WORTH_AN_OPERATOR if price else _WORTH_FOLDING), before - price)
         return best if enough > 0 and (best := problem.best()).noise < enough else None

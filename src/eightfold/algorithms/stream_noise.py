@@ -4,7 +4,7 @@ As in `noise_model`, with t for a tensor, c for a channel and e for how much of 
 
     12 noise(g) = sum_t step_t(g)² sum_c e_tc / g_c²  +  the noise of the readers' weights
 
-That is convex in log g. A descent on a smooth form of it gives candidates, and the exact form picks.
+That is convex in log g. Descent on a smooth form gives candidates, and the exact form picks.
 """
 
 from collections.abc import Sequence

@@ -99,6 +99,10 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in _tensors(model)):
         model = ir.external_data.load_to_model(model.clone())
     proto: onnx.ModelProto = ir.to_proto(model)
+    # The library declares each constant's type a second time, which only costs bytes.
+    declared = [x for x in proto.graph.value_info if x.name not in model.graph.initializers]
+    proto.graph.ClearField("value_info")
+    proto.graph.value_info.extend(declared)
     return proto
 
 

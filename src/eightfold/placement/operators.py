@@ -77,8 +77,8 @@ OPERATORS: dict[str, Operator] = {
         "RMSNormalization",
         "normalization needs more than 8 bits",
     ),
-    **_float("GRU LSTM RNN", "recurrent layers stay float"),
-    **_float("If Loop Scan", "control flow stays float, with all that is inside it"),
+    **_float("GRU LSTM RNN", "no standard integer kernel: its weights are stored as codes"),
+    **_float("If Loop Scan", "it only steers the layers inside it"),
     **_float(
         "Abs Cast Cos Div Einsum Exp GlobalMaxPool Identity Log Max Mean Min Neg Pad Pow "
         "Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Sin Sqrt Sub Sum Where",

@@ -20,7 +20,9 @@ from eightfold.frontends.keras.qat.model import QatModel, preparation_of, withou
 from eightfold.frontends.keras.qat.prepare import prepare
 from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
 from eightfold.frontends.keras.signature import Signature
+from eightfold.graph.editing import Editor
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.plain_forms import make_plain
 from eightfold.graph.session import Run
 
 
@@ -42,7 +44,7 @@ class KerasFrontend(TrainingFrontend):
         """A QAT model gives its trained weights, unquantized."""
         signature = _signature_of(model, data)
         if not self.is_qat(model):
-            return lower(model, signature).graph
+            return _with_plain_products(lower(model, signature).graph)
         clone = without_quantizers(model)
         return lower(clone, signature, lambda traced: preparation_of(traced).wiring).graph
 
@@ -71,6 +73,15 @@ class KerasFrontend(TrainingFrontend):
         model = _load(Path(path), custom_objects, compile, safe_mode)
         preparation_of(model)
         return model
+
+
+def _with_plain_products(graph: FloatGraph) -> FloatGraph:
+    """Training cannot take this step, since its quantizers sit on the weights as Keras has them."""
+    editor = Editor(graph.graph)
+    for node in [node for node in graph.graph if node.op_type == "MatMul"]:
+        make_plain(node, editor)
+    editor.finish()
+    return graph
 
 
 def _signature_of(model: Any, source: Source | None) -> Signature:

@@ -12,7 +12,7 @@ from eightfold.frontends.keras.lowering.elementwise import builder_for, cast
 from eightfold.frontends.keras.lowering.shapes import reshape
 from eightfold.frontends.keras.registry import lowers
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array, builder_of
-from eightfold.graph.simplify import spelled_out
+from eightfold.graph.plain_forms import spelled_out
 
 
 @lowers("matmul")

@@ -1,0 +1,215 @@
+"""Exporters spell one layer in many ways. This brings each to the form that has integer kernels."""
+
+import math
+import string
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.graph.editing import (
+    Editor,
+    constant_of,
+    input_of,
+    is_constant,
+    is_float,
+    is_padded,
+    operand,
+    operator_of,
+    rank_of,
+    reduced_axes,
+)
+from eightfold.graph.folding import SMALLEST_SENTINEL
+from eightfold.graph.weights import BIAS, Weights
+
+# A constant that is added to tokens is worth quantizing from this size, and this share of a model.
+_SMALLEST_TABLE, _TABLE_SHARE = 64 << 10, 0.01
+
+
+def make_plain(node: ir.Node, editor: Editor) -> None:
+    if rewrite := _PLAINER.get(operator_of(node)):
+        rewrite(node, editor)
+
+
+def spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str | None]:
+    """The terms and the result, with digits for the axes that `...` stands for."""
+    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
+    terms, widest = [], ""
+    for term, rank in zip(inputs.split(","), ranks, strict=True):
+        hidden = string.digits[: rank - len(term) + 3][::-1] if "..." in term else ""
+        terms.append(term.replace("...", hidden))
+        widest = max(widest, hidden, key=len)
+    return terms, result.replace("...", widest) if arrow else None
+
+
+def _make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
+    """If constant weights replace the last axes of one input by axes of their own."""
+    given, arrow, result = (
+        node.attributes.get_string("equation", "").replace(" ", "").partition("->")
+    )
+    if not arrow or sorted(map(is_constant, node.inputs)) != [False, True]:
+        return
+    data, weights = (1, 0) if is_constant(node.inputs[0]) else (0, 1)
+    x, kernel, terms = operand(node, data), constant_of(node.inputs[weights]), given.split(",")
+    left, right = terms[data], terms[weights]
+    if "..." in left and (rank := rank_of(x)) is not None:
+        (left,), spelled = spelled_out(f"{left}->{result}", [rank])
+        result = spelled or ""
+    kept = "".join(letter for letter in left if letter not in right)
+    summed, made = left[len(kept) :], result[len(kept) :]
+    is_dense = (left, result) == (kept + summed, kept + made) and kept and summed and made
+    is_plain = sorted(right) == sorted(summed + made) and (kept + right).isalnum()
+    if kernel is None or not (is_dense and is_plain and is_float(node.inputs[weights])):
+        return
+    if len(set(kept + right)) < len(kept + right):
+        return
+    kernel = kernel.transpose([right.index(letter) for letter in summed + made])
+    sizes = [None] * len(summed) if x.shape is None else x.shape[len(kept) :]
+    if any(a != b and 1 in (a, b) for a, b in zip(sizes, kernel.shape, strict=False)):
+        return  # The sum broadcasts one side.
+    rows, columns = math.prod(kernel.shape[: len(summed)]), kernel.shape[len(summed) :]
+
+    def reshaped(value: ir.Value, sizes: tuple[int, ...]) -> ir.Value:
+        shape = editor.constant(
+            f"{node.name}/shape", np.array([0] * len(kept) + [*sizes], np.int64)
+        )
+        output = editor.add("Reshape", [value, shape], f"{node.name}/Reshape")
+        output.dtype, output.shape = ir.DataType.FLOAT, ir.Shape([None] * len(kept) + [*sizes])
+        return output
+
+    matrix = editor.constant(f"{node.name}/weight", np.ascontiguousarray(kernel.reshape(rows, -1)))
+    node.op_type = "MatMul"
+    node.attributes.clear()
+    node.replace_input_with(0, x if len(summed) == 1 else reshaped(x, (rows,)))
+    node.replace_input_with(1, matrix)
+    product = node.outputs[0]
+    operand(node).dtype = product.dtype = ir.DataType.FLOAT
+    if len(made) > 1:
+        readers = list(product.uses())
+        editor.reroute(product, reshaped(product, columns), readers)
+        product.shape = ir.Shape([None] * len(kept) + [math.prod(columns)])
+
+
+def look_up_position_tables(editor: Editor, model_bytes: int) -> None:
+    """With fixed shapes, exporters fold an embedding of positions into a constant. Undo that."""
+    for add in [node for node in editor.graph if operator_of(node) == "Add"]:
+        for index, value in enumerate(add.inputs):
+            if not (value and value.const_value and is_float(value)):
+                continue
+            if value.const_value.nbytes < max(_SMALLEST_TABLE, _TABLE_SHARE * model_bytes):
+                continue
+            table = value.const_value.numpy()
+            if table.size > math.prod(table.shape[-2:]) or not abs(table).max() < SMALLEST_SENTINEL:
+                continue
+            rows = np.arange(math.prod(table.shape[:-1]), dtype=np.int32).reshape(table.shape[:-1])
+            name = f"{add.name}/positions"
+            stored = editor.constant(f"{name}/table", table.reshape(rows.size, -1))
+            result = editor.add("Gather", [stored, editor.constant(f"{name}/rows", rows)], name)
+            result.type, result.shape = value.type, value.shape
+            add.replace_input_with(index, result)
+
+
+def _fold_transpose(node: ir.Node, editor: Editor) -> None:
+    """The library leaves this to keep tied weights stored once, which the writer sees to."""
+    array, result = constant_of(node.inputs[0]), node.outputs[0]
+    if array is not None and is_float(node.inputs[0]) and not result.is_graph_output():
+        turned = array.transpose(node.attributes.get_ints("perm"))
+        result.replace_all_uses_with(editor.constant(f"{result.name}/folded", turned))
+
+
+def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
+    """Integer kernels need their weights on the right, as one matrix."""
+    for index, array in enumerate(map(constant_of, node.inputs)):
+        has_spare_axes = array is not None and array.ndim > 2 and set(array.shape[:-2]) == {1}
+        if (
+            array is not None
+            and has_spare_axes
+            and array.ndim <= (rank_of(node.inputs[1 - index]) or 0)
+        ):
+            editor.set_constant(node, index, array.reshape(array.shape[-2:]), "weight")
+    if _has_weights_on_left(node) and (rank := rank_of(node.inputs[1]) or 0) > 1:
+        _swap_operands(node, editor, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _has_weights_on_left(node: ir.Node) -> bool:
+    left, right = node.inputs[:2]
+    return is_constant(left) and is_float(left) and rank_of(left) == 2 and not is_constant(right)
+
+
+def _swap_operands(node: ir.Node, editor: Editor, turn: list[int]) -> None:
+    """W @ x = (x' @ W')', where ' swaps the last two axes."""
+
+    def turned(value: ir.Value) -> ir.Value:
+        result = editor.add("Transpose", [value], f"{node.name}/Transpose", perm=turn)
+        result.dtype = value.dtype = ir.DataType.FLOAT
+        result.shape = value.shape and ir.Shape([value.shape[axis] for axis in turn])
+        return result
+
+    (weights, x), product = (operand(node), operand(node, 1)), node.outputs[0]
+    readers = list(product.uses())
+    node.replace_input_with(0, turned(x))
+    node.replace_input_with(1, weights)
+    editor.set_constant(node, 1, np.asarray(constant_of(weights)).T, "weight")
+    result, shape = turned(product), product.shape
+    editor.reroute(product, result, readers)
+    product.shape, result.shape = shape and ir.Shape([shape[axis] for axis in turn]), shape
+
+
+def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
+    """Integer kernels need alpha and beta of one, and a bias with one value for each channel."""
+    bias = constant_of(input_of(node, BIAS))
+    if _has_weights_on_left(node) and (bias is not None or not input_of(node, BIAS)):
+        _swap_operands(node, editor, [1, 0])
+        flags = {"transA": "transB", "transB": "transA"}
+        old = {name: node.attributes.get_int(other, 0) for name, other in flags.items()}
+        node.attributes.update({name: ir.AttrInt64(name, flag) for name, flag in old.items()})
+        if bias is not None:
+            editor.set_constant(node, BIAS, np.atleast_2d(bias).T, "bias")
+    if not (weights := Weights.of(node)):
+        return
+    if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
+        editor.set_constant(node, weights.index, weights.array * np.float32(alpha), "weight")
+        del node.attributes["alpha"]
+    bias, channels = constant_of(input_of(node, BIAS)), weights.shape[weights.axis]
+    if input_of(node, BIAS) is None:
+        node.attributes.pop("beta", None)  # It would scale a bias that is folded in later.
+    elif bias is not None and (bias.ndim < 2 or len(bias) == 1):
+        beta = np.float32(node.attributes.get_float("beta", 1.0))
+        editor.set_constant(node, BIAS, np.resize(bias, channels) * beta, "bias")
+        node.attributes.pop("beta", None)
+
+
+def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
+    """A mean over an image's height and width has integer kernels only as GlobalAveragePool."""
+    if rank_of(node.inputs[0]) != 4 or sorted(axis % 4 for axis in reduced_axes(node)) != [2, 3]:
+        return
+    if not is_float(mean := node.outputs[0]):
+        return
+    keeps_axes = node.attributes.get_int("keepdims", 1)
+    node.op_type = "GlobalAveragePool"
+    node.attributes.clear()
+    node.resize_inputs(1)
+    if not keeps_axes:
+        readers = list(mean.uses())
+        flat = editor.add("Flatten", [mean], f"{node.name}/Flatten")
+        flat.type, flat.shape = mean.type, mean.shape
+        editor.reroute(mean, flat, readers)
+        mean.shape = ir.Shape([*(flat.shape or [None, None]), 1, 1])
+
+
+def _make_pooling_plain(node: ir.Node, _: Editor) -> None:
+    """Drop the settings that change nothing, but that the integer kernel gets wrong or refuses."""
+    attributes = node.attributes
+    if set(attributes.get_ints("dilations", [1])) == {1}:
+        attributes.pop("dilations", None)
+    if not is_padded(node):
+        attributes.pop("count_include_pad", None)
+
+
+_PLAINER = {
+    "AveragePool": _make_pooling_plain,
+    "Einsum": _make_einsum_a_matmul,
+    "Gemm": _make_gemm_plain,
+    "MatMul": _make_matmul_plain,
+    "ReduceMean": _make_mean_a_pooling,
+    "Transpose": _fold_transpose,
+}

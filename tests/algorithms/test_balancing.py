@@ -1,0 +1,101 @@
+"""One gain a channel across a whole stream: it wins precision, and keeps the function."""
+
+import numpy as np
+import pytest
+
+import eightfold as ef
+from tests.algorithms.networks import replayed
+from tests.support import Graph, float_kernels, kernels, model_from, normal, run, run_all, sqnr
+
+X, UNSEEN = normal(32, 8, 12, 12), normal(8, 8, 12, 12, seed=9)
+SIZES = np.geomspace(0.02, 1, 16, dtype="f")
+PADS = "<pads = [1, 1, 1, 1]>"
+
+
+def uneven(body, outputs="y"):
+    """`make` and `again` write channels of unlike sizes, and `read` and `head` even them out."""
+    rows, columns = SIZES.reshape(-1, 1, 1, 1), SIZES.reshape(1, -1, 1, 1)
+    return model_from(
+        f"m (float[N, 8, 12, 12] x) => ({outputs}) {{ c = Conv{PADS}(x, make)  {body} }}",
+        opset=20,
+        make=normal(16, 8, 3, 3, seed=1, scale=0.2) * rows,
+        again=normal(16, 16, 1, 1, seed=2, scale=0.2) * rows,
+        read=normal(16, 16, 1, 1, seed=3, scale=0.2) / columns,
+        head=normal(16, 16, 1, 1, seed=4, scale=0.2) / columns,
+        single=(1, 8, 1, 1),
+        ones=np.ones(16, "f"),
+        zeros=np.zeros(16, "f"),
+    )
+
+
+RESIDUAL = """r = Relu(c)  p = MaxPool<kernel_shape = [2, 2]>(r)  i = Conv(p, read)  j = Relu(i)
+    k = Conv(j, again)  s = Add(k, p)  t = Relu(s)  y = Conv(t, head)"""
+STREAMS = {
+    "residual": RESIDUAL,
+    "hard-swish": "a = HardSwish(c)  y = Conv(a, head)",
+    "SiLU": "g = Sigmoid(c)  a = Mul(c, g)  y = Conv(a, head)",
+    "a normalization": "y = InstanceNormalization(c, ones, zeros)",
+    "GELU": "a = Gelu(c)  y = Conv(a, head)",
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_quiet_channels_keep_their_precision(name):
+    model = uneven(STREAMS[name])
+    plain, balanced = (
+        ef.quantize(model, X, config=ef.QuantConfig(effort=effort, repair=False))
+        for effort in ("fast", "default")
+    )
+    before, after = (sqnr(run(model, UNSEEN), run(x, UNSEEN)) for x in (plain, balanced))
+    assert after > max(before + 6, 26) and not float_kernels(balanced)
+    assert sqnr(run(model, 20 * X), run(replayed(model, balanced), 20 * X)) > 90
+
+
+def test_a_residual_stream_needs_no_new_operator():
+    model = uneven(RESIDUAL)
+    plain, balanced = (ef.quantize(model, X, effort=effort) for effort in ("fast", "default"))
+    assert kernels(plain) == kernels(balanced)
+
+
+def test_saved_statistics_give_the_same_gains(tmp_path):
+    model = uneven(RESIDUAL)
+    ef.collect_statistics(model, X).save(tmp_path / "statistics.npz")
+    saved = ef.quantize(model, statistics=tmp_path / "statistics.npz")
+    assert sqnr(run(ef.quantize(model, X), UNSEEN), run(saved, UNSEEN)) > 40
+
+
+@pytest.mark.filterwarnings("ignore:The file is poor")
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        (RESIDUAL, "y, s"),
+        (f"{RESIDUAL}  z = ReduceMax(p)", "y, z"),
+        (f"{RESIDUAL}  z = Concat<axis = 1>(t, j)", "y, z"),
+        ("o = Conv(x, single)  s = Add(c, o)  y = Conv(s, head)", "y"),
+        ("r = Relu(c)  y = Conv(r, head)  f = Conv(r, read)  z = Conv(f, head)", "y, z"),
+    ],
+    ids=["an output", "a float reader", "a Concat", "a sum that broadcasts", "shared weights"],
+)
+def test_no_other_reader_sees_the_gains(body, outputs):
+    model = uneven(body, outputs)
+    result = ef.quantize(model, X, config=ef.QuantConfig(repair=False))
+    assert min(map(sqnr, run_all(model, X), run_all(replayed(model, result), X))) > 90
+
+
+@pytest.mark.filterwarnings("ignore:The file is poor")
+def test_a_range_that_the_user_chose_is_kept():
+    config = ef.QuantConfig(repair=False)
+    config.add_name_config("y", ef.quanters.FixedRange(0, 2.55), ef.AUTO)
+    model = uneven(RESIDUAL)
+    result = ef.quantize(model, X, config=config)
+    assert Graph(result).scale("y") == pytest.approx(0.01)
+    np.testing.assert_array_equal(
+        *(Graph(x).constants["head"] for x in (model, replayed(model, result)))
+    )
+
+
+def test_no_codes_are_spent_where_hard_swish_is_flat():
+    text = "m (float[N, 8, 12, 12] x) => (y) { c = Conv(x, w)  a = HardSwish(c)  y = Conv(a, v) }"
+    model = model_from(text, w=normal(16, 8, 1, 1, scale=3), v=(8, 16, 1, 1))
+    site = ef.quantize(model, X).plan.output_site("c")
+    assert site.scale * site.zero_point == pytest.approx(3, abs=site.scale)
