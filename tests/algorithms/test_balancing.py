@@ -39,6 +39,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The file is poor")
 @pytest.mark.parametrize("name", STREAMS)
 def test_quiet_channels_keep_their_precision(name):
     model = uneven(STREAMS[name])
@@ -98,4 +99,4 @@ def test_no_codes_are_spent_where_hard_swish_is_flat():
     text = "m (float[N, 8, 12, 12] x) => (y) { c = Conv(x, w)  a = HardSwish(c)  y = Conv(a, v) }"
     model = model_from(text, w=normal(16, 8, 1, 1, scale=3), v=(8, 16, 1, 1))
     site = ef.quantize(model, X).plan.output_site("c")
-    assert site.scale * site.zero_point == pytest.approx(3, abs=site.scale)
+    assert site.scale * site.zero_point == pytest.approx(3, abs=float(site.scale))

@@ -30,10 +30,12 @@ _WORTH_FOLDING = 0.8
 _WORTH_AN_OPERATOR = 0.5
 # The noise, as a share of the signal, that each must also remove. They are in the ratio of their
 # times: a slope for each channel adds 0.2 ns a value to a gate, and a float Mul takes 0.6.
+# A sigmoid pays twice, since it had no line of its own before.
 _GATE_PRICE = 1e-4
 _MUL_PRICE = 3e-4
 # They also store about 16 bytes a channel, which count in a small file: 1% of it is worth this.
 _BYTES_A_CHANNEL, _PRICE_OF_A_PERCENT = 16, 1e-3
+_SMALLEST_FILE = 1e6  # Below this, a percent is too few bytes to matter.
 
 
 def tensors_to_balance(draft: Draft) -> frozenset[str]:
@@ -78,21 +80,29 @@ def balance_streams(draft: Draft, calibration: Calibration) -> Draft:
 def _with_nodes(plan: Plan, statistics: Statistics, nodes: list[ir.Node]) -> Plan:
     """The plan with the nodes that `regain` has made, and a site for each gate that lacks one."""
     layers, sites = {layer.name: layer for layer in plan.layers}, list(plan.sites)
+
+    def add_site(value: ir.Value, layer: str, like: Site, low: float, high: float) -> None:
+        quanter = FixedRange(low, high)
+        sites.append(Site("output", name_of(value), like.format, layer, quanter=quanter))
+        statistics.set_range(name_of(value), low, high)
+
     for node in nodes:
         name, result = name_of(node), node.outputs[0]
         if node.op_type == "Mul" and name not in layers:
             why = "evens out the channels while they are rounded"
             layers[name] = Layer(name, node.op_type, "float", why)
-        elif node.op_type != "Clip":
-            layers[name] = Layer(name, node.op_type, "integer")
-        else:
+        elif node.op_type == "Clip":
             host, product = name_of(node.predecessors()[0]), next(iter(result.consumers()), node)
             layers[name] = Layer(name, node.op_type, "folded", f"absorbed into {host}")
             like = plan.site_for((name_of(product), 0), operand(product).name)
             if like and not plan.output_site(result.name):
-                unit = FixedRange(0, 1)
-                sites.append(Site("output", name_of(result), like.format, host, quanter=unit))
-                statistics.set_range(name_of(result), 0, 1)
+                add_site(result, host, like, 0, 1)
+        else:
+            layers[name] = Layer(name, node.op_type, "integer")
+            is_logit = {"Sigmoid"} == {reader.op_type for reader in result.consumers()}
+            if is_logit and (like := plan.output_site(result.consumers()[0].outputs[0].name)):
+                limit = (like.format.bits + 1) * np.log(2)  # Then a sigmoid is at its last code.
+                add_site(result, name, like, -limit, limit)
     return replace(plan, sites=tuple(sites), layers=tuple(layers.values()))
 
 
@@ -100,7 +110,7 @@ class _Balancer:
     def __init__(self, draft: Draft) -> None:
         self._draft, self._plan = draft, draft.plan
         self._integer = {x.name for x in draft.plan.layers if x.status in ("integer", "folded")}
-        self._file_bytes = weight_bytes(draft.graph.model) / 4
+        self._file_bytes = max(weight_bytes(draft.graph.model) / 4, _SMALLEST_FILE)
         self._sites: dict[str | None, list[Site]] = {}
         self._groups: dict[str | None, set[str]] = {}
         for site in draft.plan.sites:
@@ -130,6 +140,7 @@ class _Balancer:
         problem = StreamProblem(tensors, consumers)
         muls = len(stream.entries) + len(stream.exits)
         price = _GATE_PRICE * len(stream.gates) + _MUL_PRICE * muls
+        price += _GATE_PRICE * sum(gate.op_type == "Sigmoid" for gate in stream.gates)
         added = _BYTES_A_CHANNEL * (len(stream.gates) + muls) * len(energies[stream.tensors[0]])
         price += _PRICE_OF_A_PERCENT * 100 * added / self._file_bytes
         before = problem.unchanged().noise

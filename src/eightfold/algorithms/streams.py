@@ -32,8 +32,8 @@ _HOMOGENEOUS = {
     *("Flatten", "Reshape", "Squeeze"),
 }
 _RESHAPES = ("Flatten", "Reshape", "Squeeze")
-GATES = {"HardSigmoid": (0.2, 0.5), "HardSwish": (1 / 6, 0.5)}
-"""The operators whose clipped line can undo a gain, each with its usual slope and offset."""
+GATES = {"HardSigmoid": (0.2, 0.5), "HardSwish": (1 / 6, 0.5), "Sigmoid": (1.0, 0.0)}
+"""The operators that start with a line, which can undo a gain, and its usual slope and offset."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Stream:
     Attributes:
         makers: The layers whose weights take the gain.
         readers: The layers whose weights undo it.
-        gates: The hard gates that undo it, by a slope for each channel.
+        gates: The gates that undo it, by a slope for each channel.
         entries: The tensors that need a Mul to take it.
         exits: The readers that need a Mul to undo it, by the tensor that they read.
     """
@@ -181,6 +181,9 @@ def _slope_by_channel(rewriter: Rewriter, node: ir.Node, gain: Array) -> None:
     """HardSigmoid(x / g) = Clip(x * slope / g + offset, 0, 1). HardSwish is `x` times that."""
     x, name, is_swish = operand(node), name_of(node), node.op_type == "HardSwish"
     slope, offset = map(node.attributes.get_float, ("alpha", "beta"), GATES[node.op_type])
+    if node.op_type == "Sigmoid":
+        node.replace_input_with(0, new_affine(rewriter, x, f"{name}/gate", slope / gain, offset))
+        return
     limits = [rewriter.constant(f"{name}/limit", np.float32(end)) for end in (0, 1)]
     if is_swish:
         line = new_affine(rewriter, x, f"{name}/gate", slope / gain, offset)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from eightfold.data.spec import Dims, InputSpec
+from eightfold.errors import listing
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -81,7 +82,10 @@ class BatchAxes:
         return replace(self, is_divisible=False)
 
     def describe(self, inputs: Sequence[InputSpec]) -> str:
-        axes = ", ".join(f"{spec.name!r}: {self.inputs.get(spec.name, 'none')}" for spec in inputs)
+        names: dict[int | str, list[str]] = {}
+        for spec in inputs:
+            names.setdefault(self.inputs.get(spec.name, "none"), []).append(spec.name)
+        axes = "; ".join(f"{axis} for {listing(each)}" for axis, each in names.items())
         if self.is_divisible:
             return f"Batch axes: {axes}. If that is wrong, pass ef.Feeds(data)."
         return f"Batch axes: {axes}. Each item is run as one whole call."
