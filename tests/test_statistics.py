@@ -93,7 +93,7 @@ def changed_header(**changes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (changed_header(version=3), "version 3.*Upgrade"),
+        (changed_header(version=99), "version 99.*Upgrade"),
         (changed_header(extremes=None), "not a whole"),
         (lambda _: {"header": "[]"}, "not a whole"),
         (lambda _: {"histograms.0.counts": np.ones(7, int)}, "8192 bins"),

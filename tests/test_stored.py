@@ -47,7 +47,7 @@ def test_qat_weights(folder, recorded):
     assert sqnr(recorded["qat_outputs"], outputs_of(qat, recorded["images"])[0]) > 35
 
 
-@pytest.mark.parametrize("name", ["statistics.npz", "statistics-v2.npz"])
+@pytest.mark.parametrize("name", ["statistics.npz", "statistics-v2.npz", "statistics-v3.npz"])
 def test_config_and_statistics(folder, recorded, name):
     config = ef.QuantConfig.load(folder / "config.toml")
     assert config.details() == (folder / "config.txt").read_text(encoding="utf-8")
@@ -115,6 +115,24 @@ def test_record_of_rewrites(folder):
     assert debugger.verdict().healthy and not debugger.verdict().notes
     for layer in ("stem", "patch", "up", "down"):
         assert 40 < debugger.layer_statistics[layer]["weight_sqnr"] < 45
+
+
+def test_record_of_rewrites_of_version_2(folder):
+    source, file = folder / "rewrites-v2-float.onnx", folder / "rewrites-v2-int8.onnx"
+    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
+    steps = json.loads(metadata["eightfold.rewrites"])["steps"]
+    assert {name for name, _ in steps} >= {"fold_forward", "regain", "rescale_table", "spell"}
+    data = {"x": normal(16, 8, 8, 8), "ids": np.arange(16 * 8).reshape(16, 8) % 64}
+    debugger = ef.QuantizationDebugger(source, data, quantized_model=file)
+    assert debugger.verdict().healthy and not debugger.verdict().notes
+    for layer in ("make", "read", "rows", "logits"):
+        assert debugger.layer_statistics[layer]["weight_sqnr"] > 30
+
+
+def test_statistics_of_version_3_hold_the_channels(folder):
+    assert not ef.Statistics.load(folder / "statistics-v2.npz").channels
+    seen = ef.Statistics.load(folder / "statistics-v3.npz")
+    assert seen.channels["relu1"].highs.max() == seen["relu1"].high > 0
 
 
 def test_tfrecord(folder, recorded):

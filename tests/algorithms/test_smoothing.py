@@ -86,14 +86,15 @@ def test_a_shared_weight_is_smoothed_once_and_stays_tied(effort):
     ("between", "groups"),
     [("Relu(conv1)", 1), ("MaxPool<kernel_shape = [2, 2]>(relu)", 4), ("LeakyRelu(conv1)", 16)],
 )
-def test_high_effort_mends_a_wide_channel_between_convolutions(between, groups, target):
+@pytest.mark.parametrize("effort", ["default", "high"])
+def test_a_wide_channel_between_convolutions_is_mended(between, groups, target, effort):
     model = two_convolutions(ONE_WIDE_CHANNEL, between, groups)
     config = ef.QuantConfig(target=target, repair=False)
-    plain, high = (ef.quantize(model, IMAGES, config=config, effort=e) for e in ("default", "high"))
+    plain, mended = (ef.quantize(model, IMAGES, config=config, effort=e) for e in ("fast", effort))
     expected = run(model, UNSEEN)
     assert sqnr(expected, plain.predict(UNSEEN)[0]) < 20
-    assert sqnr(expected, high.predict(UNSEEN)[0]) > 28
-    assert sqnr(expected, run(replayed(model, high), UNSEEN)) > 100
+    assert sqnr(expected, mended.predict(UNSEEN)[0]) > 28
+    assert sqnr(expected, run(replayed(model, mended), UNSEEN)) > 100
 
 
 @pytest.mark.parametrize("groups", [1, 16])

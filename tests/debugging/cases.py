@@ -35,6 +35,21 @@ def chain(outlier=1.0):
     )
 
 
+def outlier_behind_relu6():
+    """`chain` with one wide channel in c2, which the default effort's gains cannot reach."""
+    model = chain(outlier=300)
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    for name, factor in {"w2": 1 / 300, "w3": 300}.items():
+        scaled = numpy_helper.to_array(tensors[name]) * np.float32(factor)
+        tensors[name].CopyFrom(numpy_helper.from_array(scaled, name))
+    limits = [numpy_helper.from_array(np.array(end, "f"), f"limit{end}") for end in (0, 6)]
+    model.graph.initializer.extend(limits)
+    (clamp,) = (node for node in model.graph.node if node.name == "r2")
+    clamp.op_type = "Clip"
+    clamp.input.extend(limit.name for limit in limits)
+    return model
+
+
 def encoder():
     """An embedding, a normalization and a feed-forward block, with a padding mask."""
     return model_from(

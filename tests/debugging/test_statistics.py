@@ -75,9 +75,10 @@ def test_the_first_layer_includes_input_rounding_and_moving_data_is_exact(result
     assert layers["c3"]["accumulated_sqnr"] < layers["c3"]["sqnr"] - 2
 
 
-def test_weights_and_activations_are_measured_apart(result):
-    healthy = debugged(quantized_model=result).layer_statistics["c2"]
-    coarse = debugged(quantized_model=planted("c2", weight=Auto(bits=4))).layer_statistics["c2"]
+def test_weights_and_activations_are_measured_apart():
+    """At fast effort, since the gains of the default one depend on the weights' width."""
+    result, faulty = (planted("c2", weight=Auto(bits=bits), effort="fast") for bits in (8, 4))
+    healthy, coarse = (debugged(quantized_model=x).layer_statistics["c2"] for x in (result, faulty))
     graph = Graph(result)
     stored = graph.codes("c2") * graph.scale("c2", 1).reshape(-1, 1, 1, 1)
     assert healthy["weight_sqnr"] == pytest.approx(

@@ -17,7 +17,7 @@ from eightfold.graph.storage import inputs_of, to_proto
 from eightfold.quanters import AUTO, Auto, FixedRange, MinMax
 from eightfold.repair.candidates import Candidates
 from tests.calibration.test_masks import REAL, attention, tokens
-from tests.debugging.cases import IMAGES, chain
+from tests.debugging.cases import IMAGES, chain, outlier_behind_relu6
 from tests.support import (
     Graph,
     float_kernels,
@@ -33,13 +33,13 @@ UNREPAIRED = ef.QuantConfig(repair=False)
 
 
 def outlier_channel():
-    return chain(outlier=300), IMAGES
+    return outlier_behind_relu6(), IMAGES
 
 
 def outlier_after_a_float_layer():
-    """No layer before `second` can take its gains, so they need a Mul of their own."""
+    """No layer before `y` can take its gains, and an output must not, so they need a Mul."""
     wide = np.where(np.arange(16) == 3, 300, 1).astype("f")[:, None]
-    text = """g (float[N, 16, 32] x) => (y) {
+    text = """g (float[N, 16, 32] x) => (y, wide) {
         first = Conv(x, w1) bent = Erf(first) wide = Mul(bent, gains) y = Conv(wide, w2) }"""
     weights = {"w1": (16, 16, 3), "gains": wide, "w2": normal(16, 16, 3) / wide}
     return model_from(text, **weights), normal(32, 16, 32)

@@ -13,7 +13,7 @@ from eightfold.frontends import open_float
 from eightfold.graph.storage import inputs_of
 from eightfold.repair.candidates import Costs
 from eightfold.tuning import scoring
-from tests.debugging.cases import chain
+from tests.debugging.cases import chain, outlier_behind_relu6
 from tests.support import float_kernels, model_from, normal, run, sqnr
 
 IMAGES = normal(120, 3, 8, 8)
@@ -68,7 +68,7 @@ def test_held_out_samples_do_not_calibrate():
 
 
 def test_outlier_channels_are_mended_with_no_layer_in_float():
-    model = chain(outlier=300)
+    model = outlier_behind_relu6()
     result = ef.tune(model, (IMAGES, LABELS), max_drop=0.05)
     assert result.trials[0].scores.drop > 0.1
     assert result.met_budget and result.drop <= 0.05

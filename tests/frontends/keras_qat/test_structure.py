@@ -99,9 +99,9 @@ def test_arithmetic_and_splits_between_layers():
 )
 def test_batch_normalization_folds_into_every_kind_of_convolution(make):
     model = functional(lambda x: L.ReLU()(L.BatchNormalization()(make()(x))), (8, 8, 3))
-    graph = Graph(prepared_and_shipped(model, IMAGES)[1])
-    assert "BatchNormalization" not in {node.op_type for node in graph.nodes.values()}
-    assert graph.scale("conv", 1).shape == (model.output_shape[-1],)
+    _, result = prepared_and_shipped(model, IMAGES)
+    assert "BatchNormalization" not in {node.op_type for node in result.model.graph.node}
+    assert result.plan.weight_site("conv").scale.shape == (model.output_shape[-1],)
 
 
 def test_depthwise_scales_follow_the_exported_channel_order():
@@ -169,7 +169,7 @@ def test_integer_inputs_and_outputs(target):
 def test_recurrent_layers_stay_float_and_say_so():
     model = functional(lambda x: L.Dense(2)(L.GRU(4, name="gru")(x)), (3, 5))
     _, result = prepared_and_shipped(model, normal(8, 3, 5))
-    assert "recurrent" in result.plan.float_layers["gru"]
+    assert result.plan.float_layers["gru"] == "training cannot reach its weights"
 
 
 def test_weights_of_a_custom_layer_train_quantized():
