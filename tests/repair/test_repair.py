@@ -129,7 +129,7 @@ def test_smoothing_that_hurts_is_undone(monkeypatch):
 
 
 def test_flipped_decisions_are_poor_whatever_the_sqnr():
-    text = """g (float[N, 16, 32] x) => (yes) {
+    text = """g (float[N, 16, 32] x) => (yes, wide) {
         wide = Mul(x, gains) logits = Conv(wide, w) yes = Sigmoid(logits) }"""
     gains = np.where(np.arange(16) == 3, 6, 1).astype("f")[:, None]
     model = model_from(text, gains=gains, w=normal(16, 16, 3, seed=1) / gains)

@@ -34,7 +34,7 @@ _WORTH_AN_OPERATOR = 0.5
 _GATE_PRICE = 1e-4
 _MUL_PRICE = 3e-4
 # They also store about 16 bytes a channel, which count in a small file: 1% of it is worth this.
-_BYTES_A_CHANNEL, _PRICE_OF_A_PERCENT = 16, 1e-3
+_BYTES_A_CHANNEL, _PRICE_OF_A_PERCENT = 16, 2e-3
 _SMALLEST_FILE = 1e6  # Below this, a percent is too few bytes to matter.
 
 
