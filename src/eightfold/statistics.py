@@ -195,7 +195,8 @@ class Statistics:
 
     def copy(self) -> Statistics:
         """A copy whose states can be replaced, though not written to."""
-        return replace(self, **{kind: dict(getattr(self, kind)) for kind in _KINDS})
+        states: dict[str, Any] = {kind: dict(getattr(self, kind)) for kind in _KINDS}
+        return replace(self, **states)
 
     def set_range(self, tensor: str, low: float, high: float) -> None:
         """For a tensor that a pass has changed, so that its histogram no longer holds."""

@@ -100,3 +100,11 @@ def test_no_codes_are_spent_where_hard_swish_is_flat():
     model = model_from(text, w=normal(16, 8, 1, 1, scale=3), v=(8, 16, 1, 1))
     site = ef.quantize(model, X).plan.output_site("c")
     assert site.scale * site.zero_point == pytest.approx(3, abs=float(site.scale))
+
+
+@pytest.mark.parametrize("name", ["hard-swish", "SiLU", "GELU"])
+def test_the_debugger_does_not_blame_clipping_that_the_activation_hides(name):
+    model, x = uneven(STREAMS[name]), 10 * X
+    debugger = ef.QuantizationDebugger(model, x, quantized_model=ef.quantize(model, x))
+    assert "narrow range" not in {finding.cause for finding in debugger.ranking()}
+    assert min(debugger.layer_statistics["c"][key] for key in ("sqnr", "activation_sqnr")) > 30

@@ -16,7 +16,7 @@ from eightfold.algorithms.stream_noise import Gains, Rounded, StreamProblem
 from eightfold.algorithms.streams import GATES, Stream, carried, regain, streams_of
 from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
-from eightfold.graph.curves import floor_of
+from eightfold.graph.curves import floor_of, largest_logit
 from eightfold.graph.editing import name_of, operand, operator_of, values_by_name
 from eightfold.graph.storage import weight_bytes
 from eightfold.graph.weights import Weights
@@ -101,7 +101,7 @@ def _with_nodes(plan: Plan, statistics: Statistics, nodes: list[ir.Node]) -> Pla
             layers[name] = Layer(name, node.op_type, "integer")
             is_logit = {"Sigmoid"} == {reader.op_type for reader in result.consumers()}
             if is_logit and (like := plan.output_site(result.consumers()[0].outputs[0].name)):
-                limit = (like.format.bits + 1) * np.log(2)  # Then a sigmoid is at its last code.
+                limit = largest_logit(like.format.bits)
                 add_site(result, name, like, -limit, limit)
     return replace(plan, sites=tuple(sites), layers=tuple(layers.values()))
 

@@ -156,7 +156,7 @@ def _has_own_constants(node: ir.Node) -> bool:
     if operator_of(node) == "BatchNormalization":
         return len(node.outputs) == 1 and affine_of(node) is not None
     weights = Weights.of(node)
-    if weights is None or not weights.takes_bias or node.attributes.get_int("transA", 0):
+    if weights is None or not weights.takes_bias or node.attributes.get_int("transA"):
         return False
     return sole_consumer(weights.value) is node and not (weights.axis and weights.groups > 1)
 

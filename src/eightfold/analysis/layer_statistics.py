@@ -1,7 +1,7 @@
 """One streaming pass over the data, which measures every layer and the whole model."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,6 +25,8 @@ from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array
 from eightfold.calibration.masks import Masks, Padding
 from eightfold.data import Batch, Dataset
+from eightfold.graph.curves import floors_of, largest_logit
+from eightfold.graph.editing import values_by_name
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.graph.qdq.reader import QParams
 
@@ -76,6 +78,7 @@ class LayerStatistics:
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
         values = {*(x.result for x in layer_map.layers), *(pair.source for pair in self.pairs)}
         self._axes = {value: layer_map.activation_axis(value) for value in values}
+        self._ends = dict(_flat_ends(layer_map))
         self.masks: Masks | None = None
         self._padding: Padding | None = None
         self._turn, self._alike = 0, 0.0
@@ -155,9 +158,12 @@ class LayerStatistics:
         with np.errstate(invalid="ignore", over="ignore"):
             for layer, probe in probes.layers.items():
                 if seen[probe.actual].size:
-                    self._add_layer(layer, seen[probe.actual], seen[probe.alone], seen[probe.exact])
+                    floats = (
+                        self._clamped(seen[x], layer.result) for x in (probe.alone, probe.exact)
+                    )
+                    self._add_layer(layer, seen[probe.actual], *floats)
             for pair, name in probes.pairs.items():
-                if (values := self._unpadded(seen[name])).size:
+                if (values := self._unpadded(self._clamped(seen[name], pair.source))).size:
                     self.pairs[pair].add(values, self._axes[pair.source], self._turn)
 
     def _add_layer(self, layer: QuantizedLayer, raw: Array, alone: Array, exact: Array) -> None:
@@ -167,6 +173,7 @@ class LayerStatistics:
             if qparams.zero_point:
                 error -= np.float32(qparams.zero_point)
             error *= np.float32(qparams.scale)
+        error = self._clamped(error, layer.result)
         error -= alone
         accumulator.errors.add(error)
         some, own = (self._thinned(self._unpadded(x), layer.result) for x in (alone, error))
@@ -196,12 +203,33 @@ class LayerStatistics:
                         accumulator.means.add(name, value)
                 accumulator.errors = Errors()
 
+    def _clamped(self, x: Array, value: ir.Value) -> Array:
+        """Clipping is no error where the activation after it is flat."""
+        if value not in self._ends:
+            return x
+        floors, ceiling = self._ends[value]
+        return x.clip(floors.reshape(-1, *[1] * (x.ndim - 2)), ceiling)
+
     def _unpadded(self, x: Array) -> Array:
         """Calibration passes over padding, so a range is not to blame for what it holds."""
         return self._padding.removed(x) if self._padding else x
 
     def _thinned(self, x: Array, value: ir.Value) -> Array:
         return thinned(x, self._axes[value], self._turn)
+
+
+def _flat_ends(layer_map: LayerMap) -> Iterator[tuple[ir.Value, tuple[Array, float]]]:
+    """The values beyond which a quantizer's readers give the same: by channel below, and above."""
+    originals = values_by_name(layer_map.float_graph.graph)
+    for pair, site in layer_map.sites.items():
+        if site.kind != "output" or (value := originals.get(site.tensor)) is None:
+            continue
+        rounded = {x.op_type if layer_map.pairs_after(x.outputs[0]) else "" for x in pair.readers}
+        if rounded == {"Sigmoid"}:
+            limit = largest_logit(site.format.bits)
+            yield pair.source, (np.array([-limit], np.float32), limit)
+        elif np.isfinite(floors := floors_of(value)).any():
+            yield pair.source, (floors.astype(np.float32), math.inf)
 
 
 def int8_shift(qparams: QParams) -> int:

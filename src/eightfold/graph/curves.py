@@ -18,7 +18,7 @@ from eightfold.graph.folding import SMALLEST_SENTINEL, affine_of
 from eightfold.graph.weights import Weights
 
 # Dense where activations bend, and far enough out to meet any clamp of a sane activation.
-_POSITIVE = np.concatenate([np.arange(1, 33) / 4, [0.01, 0.1, 10, 12, 16, 64, 1e3, 1e6, 1e12]])
+_POSITIVE = np.r_[0.01, 0.1, np.arange(1, 33) / 4, 2 ** (np.arange(13, 41) / 4), 1e6, 1e12]
 GRID = np.sort(np.concatenate([-_POSITIVE, [0], _POSITIVE]))[:, None]
 _ZERO = len(_POSITIVE)
 _MOST_NODES = 10  # GELU by tanh takes nine.
@@ -89,11 +89,11 @@ class Curve:
         slopes: Array = self.values[0] / GRID[0]
         return slopes if self._equals(_FUNCTIONS["PRelu"](GRID, slopes)) else None
 
-    def floor(self, tolerance: float) -> float:
-        """The highest point of the grid, up to zero, below which the result no longer changes."""
-        is_flat = np.abs(self.values - self.values[0]).max(axis=1) <= tolerance
-        last = min(int(np.argmin([*is_flat, False])) - 1, _ZERO)
-        return float(GRID[last, 0]) if last > 0 else -np.inf
+    def floors(self, tolerance: float) -> Array:
+        """Each column's highest point of the grid, up to zero, below which nothing changes."""
+        is_flat = np.abs(self.values[: _ZERO + 1] - self.values[0]) <= tolerance
+        last = np.logical_and.accumulate(is_flat).sum(axis=0) - 1
+        return np.where(last > 0, GRID[last, 0], -np.inf)
 
     def _equals(self, expected: Array) -> bool:
         return bool(np.allclose(self.values, expected, rtol=_TOLERANCE, atol=_TOLERANCE / 10))
@@ -120,12 +120,22 @@ def curves_from(source: ir.Value) -> Iterator[Curve]:
 
 def floor_of(source: ir.Value) -> float:
     """The value below which all its readers give the same, as hard-swish does below -3."""
+    return float(floors_of(source).min())
+
+
+def floors_of(source: ir.Value) -> Array:
+    """As `floor_of`, for each channel if they differ."""
     for curve in () if source.is_graph_output() else curves_from(source):
         # A curve that levels off, such as a sigmoid, may be read for its smallest values.
         slope = np.abs(curve.values[-1] / GRID[-1]).min()
         if {*source.consumers()} <= {*curve.nodes} and slope > _TOLERANCE:
-            return curve.floor(_FLAT * slope)
-    return -np.inf
+            return curve.floors(_FLAT * slope)
+    return np.array([-np.inf])
+
+
+def largest_logit(bits: int) -> float:
+    """Beyond this, a sigmoid that is rounded to `bits` is at its last code."""
+    return (bits + 1) * math.log(2)
 
 
 def layout_of(value: ir.Value) -> tuple[int, int] | None:

@@ -38,6 +38,7 @@ _ENOUGH_DB = 20.0  # Repair stops here: each further decibel costs ever more spe
 _AIM_DB = 23.0  # Noises add up only roughly, so layers are chosen with a margin.
 _LEAST_CURE = 0.3  # A remedy must remove this share of the noise that its layers were blamed for.
 _LEAST_BLAME = 0.1  # Of all the noise, for the remedies that may or may not help.
+_HARMLESS_DB = 30.0  # A layer above this makes a tenth of the noise that `_ENOUGH_DB` allows.
 _MOST_ROUNDS = 4
 _RANKING_ROWS = 2
 _SAME_FUNCTION_DB = 30.0
@@ -125,7 +126,7 @@ class Repair:
     def _culprits(self, best: Attempt) -> list[Finding]:
         """The few layers that must be mended to reach the aim, those that cost least first."""
         findings = self._ranking(best)
-        few = [finding for finding in the_few(findings) if not finding.rule]
+        few = [x for x in the_few(findings) if not x.rule and x.sqnr < _HARMLESS_DB]
         costs = Costs(self._candidates.source, self._checker.rows[0])
         # Heavy noises do not add up, so the layers' own say how much there is to remove.
         total = max(best.noise, sum(10 ** (-finding.sqnr / 10) for finding in findings))
