@@ -19,8 +19,8 @@ from eightfold.analysis.prediction import predictor
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset
 from eightfold.frontends import open_float
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Session
-from eightfold.graph.storage import inputs_of
 from eightfold.quanters import AUTO, Auto, FixedRange
 from eightfold.repair.check import Check
 

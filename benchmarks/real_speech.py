@@ -99,7 +99,7 @@ def spectral_distance(trial: Trial) -> float:
     """The mean distance in dB between log spectra, with each frame matched to its nearest."""
 
     def spectrum(sound: np.ndarray) -> np.ndarray:
-        return 20 * np.log10(np.abs(stft(sound.ravel(), nperseg=512)[2].T) + 1e-4)
+        return 20 * np.log10(np.abs(stft(sound.ravel().astype(float), nperseg=512)[2].T) + 1e-4)
 
     distances = []
     for ours, theirs in zip(map(spectrum, trial.outputs), map(spectrum, trial.exact), strict=True):
@@ -145,6 +145,6 @@ TASKS = [
         spectral_distance,
         "dB from float's spectrum",
         6,
-        budget=4,
+        budget=2.5,
     ),
 ]

@@ -74,7 +74,8 @@ def nncf(images, labels) -> dict:
 
     from eightfold.data import Source
     from eightfold.data.dataset import part_of
-    from eightfold.graph.storage import inputs_of, read_onnx
+    from eightfold.graph.inputs import inputs_of
+    from eightfold.graph.storage import read_onnx
 
     share, inputs = min(0.5, 128 / len(images)), inputs_of(read_onnx(PLANTED))
     calibration, validation = (

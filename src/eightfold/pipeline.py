@@ -28,8 +28,9 @@ from eightfold.frontends import (
     open_trainable,
     training_frontend,
 )
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import quantized_node, stored_plan
-from eightfold.graph.storage import inputs_of, write_onnx
+from eightfold.graph.storage import write_onnx
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.repair.candidates import Candidates
 from eightfold.repair.check import Checker, check_only
@@ -72,9 +73,9 @@ def quantize(
         raise DataError("These statistics come from another model. Collect them for this one.")
     dataset = Dataset(source, inputs_of(graph.model)) if source else None
     candidates = Candidates(graph, Calibration(dataset), statistics)
-    own = None if settings.effort == "fast" else partial(frontend.run, opened, source)
-    masks = candidates.calibration.masks(graph) if dataset and own else None
-    repair = Repair(candidates, Checker(graph.model, dataset, own, masks), settings)
+    own, measures = partial(frontend.run, opened, source), settings.effort != "fast"
+    masks = candidates.calibration.masks(graph) if dataset and measures else None
+    repair = Repair(candidates, Checker(graph.model, dataset, own, masks, measures), settings)
     artifact, settings, check = repair.run(candidates.build(settings))
     return announced(QuantizedModel(artifact, settings, graph.model, check))
 

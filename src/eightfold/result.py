@@ -18,9 +18,10 @@ from eightfold.backends.base import Artifact
 from eightfold.data import to_numpy
 from eightfold.errors import EightfoldWarning
 from eightfold.files import PathLike, check_writable
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
-from eightfold.graph.storage import SOURCE_FILES, inputs_of, to_proto
+from eightfold.graph.storage import SOURCE_FILES, to_proto
 from eightfold.quant_config import QuantConfig
 from eightfold.repair.check import Check
 

@@ -9,8 +9,9 @@ import eightfold as ef
 from eightfold.analysis.prediction import evaluated, predict_given, predictor
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Session
-from eightfold.graph.storage import inputs_of, read_onnx
+from eightfold.graph.storage import read_onnx
 from tests.support import model_from, normal, run, sqnr
 
 SCALES = np.float32([0.1, 1, 0.2])

@@ -8,7 +8,8 @@ import pytest
 import eightfold as ef
 from eightfold.cli import main
 from eightfold.data import Dataset
-from eightfold.graph.storage import inputs_of, read_onnx
+from eightfold.graph.inputs import inputs_of
+from eightfold.graph.storage import read_onnx
 from tests.support import Graph, model_from, normal, session
 
 MODEL = model_from("m (float[N, 8] file) => (float[N, 4] y) { y = MatMul(file, w) }", w=(8, 4))

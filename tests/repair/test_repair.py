@@ -13,7 +13,8 @@ from eightfold.calibration.collect import Calibration
 from eightfold.cli import main
 from eightfold.data import Dataset
 from eightfold.frontends import open_float
-from eightfold.graph.storage import inputs_of, to_proto
+from eightfold.graph.inputs import inputs_of
+from eightfold.graph.storage import to_proto
 from eightfold.quanters import AUTO, Auto, FixedRange, MinMax
 from eightfold.repair.candidates import Candidates
 from tests.calibration.test_masks import REAL, attention, tokens

@@ -10,7 +10,7 @@ from eightfold.cli import main
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
 from eightfold.frontends import open_float
-from eightfold.graph.storage import inputs_of
+from eightfold.graph.inputs import inputs_of
 from eightfold.repair.candidates import Costs
 from eightfold.tuning import scoring
 from tests.debugging.cases import chain, outlier_behind_relu6

@@ -109,9 +109,7 @@ class ClassScores:
             picks[0][block], picks[1][block] = a.argmax(axis=-1), b.argmax(axis=-1)
             self._add_divergence(a[real[block]].astype(float), b[real[block]].astype(float))
         self._agreement.add((picks[0] == picks[1])[real])
-        if labels is not None and labels.shape == expected.shape and labels.dtype.kind in "biuf":
-            is_one_hot = (labels.max(axis=axis) == 1) & (np.count_nonzero(labels, axis=axis) == 1)
-            self._labels_are_classes &= bool(is_one_hot.all())
+        if labels is not None and _is_one_hot(labels, axis, expected.ndim):
             labels = labels.argmax(axis=axis)
         self._add_classes(picks[0], picks[1], labels, self._classes)
 
@@ -184,6 +182,12 @@ def _class_axis(scores: Array, labels: Array | None, dynamic: tuple[int, ...]) -
     return -1 if axis == last else axis
 
 
+def _is_one_hot(labels: Array, axis: int, rank: int) -> bool:
+    if labels.ndim != rank or labels.shape[axis] < 2 or labels.dtype.kind not in "biuf":
+        return False
+    return bool(((labels.max(axis) == 1) & (np.count_nonzero(labels, axis=axis) == 1)).all())
+
+
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
@@ -194,10 +198,8 @@ def _sum_to_one(scores: Array, axis: int) -> bool:
 
 
 def _real(tokens: Array | None, shape: tuple[int, ...]) -> Array:
-    """Which positions are no padding. A mask that covers a cache too ends with the new tokens."""
-    if tokens is None or len(shape) != 2 or len(tokens) != shape[0] or tokens.shape[1] < shape[1]:
-        return np.ones(shape, bool)
-    return tokens[:, -shape[1] :]
+    """Which positions are no padding."""
+    return tokens if tokens is not None and tokens.shape == shape else np.ones(shape, bool)
 
 
 def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:

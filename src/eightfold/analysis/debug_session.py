@@ -16,6 +16,7 @@ from eightfold.analysis.prediction import Predict, predictor, shared_inputs
 from eightfold.analysis.reference_model import reference_model
 from eightfold.analysis.sensitivity import measure_sensitivity
 from eightfold.backends.base import Artifact
+from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes, repeatable
@@ -62,7 +63,8 @@ class DebugSession:
             self._check_reference(next(dataset.rows_of(next(iter(dataset)))), origin is source)
 
     def measure(self, metrics: CustomMetrics, whole_batches: bool = False) -> LayerStatistics:
-        statistics = LayerStatistics(self.layer_map, metrics)
+        masks = Masks(self.layer_map.float_graph, self.dataset, {})
+        statistics = LayerStatistics(self.layer_map, metrics, masks)
         exact = None if self.reference_is_exact else self._float_predictor()
         statistics.run(self.dataset, whole_batches, self._predictor(), exact)
         return statistics

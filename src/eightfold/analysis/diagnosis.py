@@ -28,6 +28,7 @@ _MOST_CLIPPED = 0.005
 _LEAST_FILLED = 0.2
 _MOST_OVERSHOOT = 2.0
 _FEWEST_STEPS = 5
+_FEWEST_SAMPLES = 4
 # How many times the median, or the smallest, makes a channel or a branch stand out.
 _OUTLIER, _UNLIKE = 12.0, 8.0
 
@@ -97,7 +98,8 @@ def cause_in_range(statistics: LayerStatistics, layer: QuantizedLayer, pair: Qdq
         _coarse(seen, side, origin),
         narrow if narrow and narrow.is_abnormal else None,
         _unlike_ranges(statistics, pair),
-        _wide(seen, side, origin),
+        # A few samples need not fill a range that was calibrated on many.
+        _wide(seen, side, origin) if origin or statistics.samples >= _FEWEST_SAMPLES else None,
         _outlier(seen, side),
         narrow,
     )

@@ -65,7 +65,7 @@ class LayerStatistics:
         kept: A few rows for the ranking.
     """
 
-    def __init__(self, layer_map: LayerMap, options: CustomMetrics) -> None:
+    def __init__(self, layer_map: LayerMap, options: CustomMetrics, masks: Masks) -> None:
         self.layer_map, self._options = layer_map, options
         self.layers = {
             x: LayerAccumulator(WeightStatistics.of(x.weights) if x.weights else None)
@@ -74,12 +74,12 @@ class LayerStatistics:
         self.pairs = {
             pair: ActivationStatistics(pair.qparams) for pair in layer_map.pairs if pair.qparams
         }
-        self.fidelity, self.probed = (Fidelity.of(layer_map.float_graph.model) for _ in range(2))
+        model, self.masks = layer_map.float_graph.model, masks
+        self.fidelity, self.probed = Fidelity.of(model, masks), Fidelity.of(model, masks)
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
         values = {*(x.result for x in layer_map.layers), *(pair.source for pair in self.pairs)}
         self._axes = {value: layer_map.activation_axis(value) for value in values}
         self._ends = dict(_flat_ends(layer_map))
-        self.masks: Masks | None = None
         self._padding: Padding | None = None
         self._turn, self._alike = 0, 0.0
 
@@ -88,7 +88,6 @@ class LayerStatistics:
     ) -> None:
         """`exact` runs the float model, unless the reference model is known to give the same."""
         probes = Probes(self.layer_map)
-        self.masks = masks = Masks(self.layer_map.float_graph, dataset, {})
         session = self.layer_map.artifact.simulate(probes.model, lean=True)
         options = self._options
         needs_whole = whole_batches and (
@@ -106,7 +105,7 @@ class LayerStatistics:
                 actual = probed if self._alike >= _ALIKE_FOR_TRUST else untouched(row)
                 self._alike += 1 if all(map(np.array_equal, actual, probed)) else -math.inf
                 self._add_outputs(row, exact(row) if exact else reference, actual, probed)
-                self._padding = Padding(masks, row.feeds)
+                self._padding = Padding(self.masks, row.feeds)
                 self._add_tensors(row, seen, probes)
                 del seen
                 if not whole_batches:
@@ -146,8 +145,8 @@ class LayerStatistics:
         self, row: Batch, exact: list[Array], actual: list[Array], probed: list[Array]
     ) -> None:
         before = {name: distance.noise for name, distance in self.fidelity.outputs.items()}
-        self.fidelity.add(exact, actual, row.labels, row.feeds)
-        self.probed.add(exact, probed, None)
+        self.fidelity.add(exact, actual, row.labels, row)
+        self.probed.add(exact, probed, None, row)
         noise = sum(each.noise - before[name] for name, each in self.fidelity.headline.items())
         self.kept.add(row, noise, sum(output.nbytes for output in exact if is_numeric(output)))
         for name, metric in (self._options.model_debug_metrics or {}).items():

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.analysis.class_scores import BLOCK, ClassScores, Share
-from eightfold.analysis.output_roles import is_named_as_signal, state_outputs
+from eightfold.analysis.output_roles import is_named_as_signal, scored_output, state_outputs
 from eightfold.arithmetic import Array, decibels
+from eightfold.calibration.masks import Masks, Padding
+from eightfold.data import Batch
 from eightfold.graph.storage import output_names
 
 MOST_MISMATCHED = 0.5  # Beyond this share of batches, an SQNR describes only the lucky ones.
 _SAMPLES_TO_JUDGE_A_SLICE = 16
 _MOST_SLICES = 4096  # A longer axis holds time or a vocabulary, not channels of unlike ranges.
-_TOKEN_MASK = "attention_mask"  # Hugging Face's name, which is always 0 at padding.
 
 
 def energies(expected: Array, actual: Array) -> Array:
@@ -100,19 +101,18 @@ class Distance(SignalNoise):
     # By axis and its length: the float and the quantized extremes of each slice, and a count.
     _slices: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
 
-    def add(self, expected: Array, actual: Array) -> None:
+    def add(self, expected: Array, actual: Array, tokens: Array | None = None) -> None:
+        """`tokens` has the shape of the first two axes, and is false at padding."""
         self.is_float = expected.dtype.kind == "f"
         self.mismatches.add(np.array(expected.shape != actual.shape))
         if expected.shape != actual.shape or not expected.size:
             return
-        self.values += expected.size
-        table = (len(expected) if expected.ndim > 1 else 1, -1)
-        tables = expected.reshape(table), actual.reshape(table)
-        for top in range(0, table[0], BLOCK):
-            self._add_rows(*(x[top : top + BLOCK] for x in tables))
-        for axis in {1, expected.ndim - 1} if expected.ndim > 1 and not self.is_state else ():
-            if expected.shape[axis] <= _MOST_SLICES:
-                self._add_slices(expected, actual, axis)
+        if tokens is None:
+            self._add_samples(expected, actual)
+            return
+        for a, b, real in zip(expected, actual, tokens, strict=True):
+            if real.any():
+                self._add_samples(a[real][None], b[real][None])
 
     @property
     def sqnr(self) -> float:
@@ -134,6 +134,16 @@ class Distance(SignalNoise):
             if len(positions) and count >= _SAMPLES_TO_JUDGE_A_SLICE:
                 return axis, positions.tolist()
         return None
+
+    def _add_samples(self, expected: Array, actual: Array) -> None:
+        self.values += expected.size
+        table = (len(expected) if expected.ndim > 1 else 1, -1)
+        tables = expected.reshape(table), actual.reshape(table)
+        for top in range(0, table[0], BLOCK):
+            self._add_rows(*(x[top : top + BLOCK] for x in tables))
+        for axis in {1, expected.ndim - 1} if expected.ndim > 1 and not self.is_state else ():
+            if expected.shape[axis] <= _MOST_SLICES:
+                self._add_slices(expected, actual, axis)
 
     def _add_rows(self, expected: Array, actual: Array) -> None:
         sums = row_sums(expected, actual)
@@ -175,17 +185,18 @@ class Fidelity:
 
     def __init__(self, output_names: Sequence[str], states: Collection[str] = ()) -> None:
         self.outputs = {name: Distance(is_state=name in states) for name in output_names}
-        self._scored = next(name for name in output_names if name not in states)
+        self._scored = scored_output([name for name in output_names if name not in states])
+        self._masks: Masks | None = None
         self._scores, self.samples = ClassScores(self._scored), 0
 
     @classmethod
-    def of(cls, float_model: ir.Model) -> Fidelity:
+    def of(cls, float_model: ir.Model, masks: Masks | None = None) -> Fidelity:
         """For a model's outputs, with what their names and declared shapes say of them."""
         names = output_names(float_model)
         fidelity = cls(names, state_outputs(float_model))
         shape = float_model.graph.outputs[names.index(fidelity._scored)].shape or ()
         dynamic = tuple(axis for axis, size in enumerate(shape) if not isinstance(size, int))
-        fidelity._scores = ClassScores(fidelity._scored, dynamic)
+        fidelity._scores, fidelity._masks = ClassScores(fidelity._scored, dynamic), masks
         return fidelity
 
     def add(
@@ -193,17 +204,20 @@ class Fidelity:
         expected: Sequence[Array],
         actual: Sequence[Array],
         labels: Array | None,
-        feeds: Mapping[str, Array] | None = None,
+        batch: Batch | None = None,
     ) -> None:
-        """Add one batch. With its `feeds`, padded tokens count in no agreement or divergence."""
-        mask = (feeds or {}).get(_TOKEN_MASK)
-        is_plain = mask is not None and mask.ndim == 2 and np.isin(mask, (0, 1)).all()
-        for (name, distance), a, b in zip(self.outputs.items(), expected, actual, strict=True):
+        """Add one batch's outputs. With the `batch`, samples come first and padding is left out."""
+        axes = batch.output_axes(expected) if batch else [0] * len(expected)
+        padding = Padding(self._masks, batch.real_feeds) if self._masks and batch else None
+        outputs = zip(self.outputs.items(), expected, actual, axes, strict=True)
+        for (name, distance), a, b, axis in outputs:
             if not (is_numeric(a) and is_numeric(b)):
                 continue
-            distance.add(a, b)
+            if axis == 1 and b.ndim > 1:
+                a, b = a.swapaxes(0, 1), b.swapaxes(0, 1)
+            tokens = padding.in_output(a) if padding else None
+            distance.add(a, b, tokens)
             if name == self._scored and not is_named_as_signal(name):
-                tokens = mask[: len(a)] != 0 if mask is not None and is_plain and a.ndim else None
                 self._scores.add(a, b, labels, tokens)
 
     @property
@@ -238,7 +252,7 @@ class Fidelity:
 
     @property
     def agreement(self) -> Share:
-        """Like all the scores, that of the first output which is no state."""
+        """Like all the scores, that of one output, which `scored_output` picks."""
         return self._scores.agreement
 
     @property

@@ -16,7 +16,7 @@ _TIME_WORDS = {
 _SCORE_WORDS = {"class", "logit", "prob", "probabilitie", "score"}
 _SIGNAL_WORDS = {
     *("audio", "box", "boxe", "depth", "embed", "embedding", "feature", "hidden", "image"),
-    *("latent", "mel", "pooler", "wav", "waveform"),
+    *("latent", "mel", "pooled", "pooler", "wav", "waveform"),
 }
 _RECURRENT = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}  # PyTorch's names for an LSTM's states.
 
@@ -34,6 +34,11 @@ def state_outputs(model: ir.Model) -> list[str]:
 
     states = [name_of(value) for value in outputs if is_state(value)]
     return states[1:] if len(states) == len(outputs) else states
+
+
+def scored_output(names: list[str]) -> str:
+    """The output that labels are for: the first that is named as class scores, or else may be."""
+    return min(names, key=lambda x: (_SCORE_WORDS.isdisjoint(_words(x)), is_named_as_signal(x)))
 
 
 def is_named_as_signal(name: str) -> bool:

@@ -11,9 +11,10 @@ from eightfold.data import Batch, Dataset, InputSpec
 from eightfold.data.batch import joined_outputs
 from eightfold.errors import ConfigError, ModelError, listing
 from eightfold.graph.editing import name_of
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
-from eightfold.graph.storage import inputs_of, output_names
+from eightfold.graph.storage import output_names
 
 Predict = Callable[[Batch], list[Array]]
 Evaluate = Callable[[Callable[[Any], list[Array]]], float]

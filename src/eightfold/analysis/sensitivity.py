@@ -168,7 +168,7 @@ class _SuccessiveHalving:
         """Each headline output, and each collapsed slice, which the whole output would hide."""
         self._checkpoint()
         outputs = row.real_rows(model(row))
-        real = Padding(self._masks, row.feeds).outputs(outputs) if self._masks else outputs
+        real = Padding(self._masks, row.real_feeds).outputs(outputs)
         views = [real[index] for index in self._collapsed if is_numeric(real[index])]
         for index, collapsed in self._collapsed.items():
             if collapsed:

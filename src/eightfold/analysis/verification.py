@@ -16,10 +16,13 @@ from eightfold.analysis.prediction import Evaluate, evaluated, predictor, shared
 from eightfold.analysis.summary import Verification as Verification, shares
 from eightfold.analysis.timing import latencies, slowest_operators
 from eightfold.backends.base import Artifact, Kernels, cpu_saturates
+from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import ConfigError, EightfoldError, listing
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes
 from eightfold.graph.session import Run
+from eightfold.graph.simplify import normalized
 from eightfold.graph.storage import output_names, source_bytes
 
 _log = logging.getLogger(__name__)
@@ -52,7 +55,8 @@ def measure(
             return otherwise
 
     dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
-    pair = _Pair(artifact.backend.read(float_model), artifact, dataset)
+    masks = attempt("padding", lambda: _masks_of(float_model, dataset), None)
+    pair = _Pair(artifact.backend.read(float_model), artifact, dataset, masks)
     scores = pair.scores(evaluate) if evaluate else [None, None]
     fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
     saturation = attempt("saturation", lambda: pair.saturation(early_sqnr), 0.0)
@@ -98,6 +102,13 @@ def measure(
     return replace(result, warnings=warnings)
 
 
+def _masks_of(model: ir.Model, dataset: Dataset) -> Masks | None:
+    """A mask is an input beside another, and its sense is traced in the simplified graph."""
+    if len(dataset.inputs) < 2:
+        return None
+    return Masks(FloatGraph.from_onnx(normalized(model)), dataset, {})
+
+
 def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: Source) -> float:
     """How far an artifact is from its QAT model, whose float export is `float_model`.
 
@@ -117,9 +128,12 @@ def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: S
 class _Pair:
     """A float and a quantized model that draw the same noise. At most two sessions are alive."""
 
-    def __init__(self, reference: Artifact, artifact: Artifact, dataset: Dataset) -> None:
+    def __init__(
+        self, reference: Artifact, artifact: Artifact, dataset: Dataset, masks: Masks | None
+    ) -> None:
         self.reference, self.quantized = reference.repeatable(), artifact.repeatable()
         self._dataset, self._names = dataset, output_names(reference.as_qdq())
+        self._masks = masks
 
     def scores(self, evaluate: Evaluate) -> list[float]:
         inputs = self._dataset.inputs
@@ -132,9 +146,9 @@ class _Pair:
         """The fidelity of a session of the quantized model, and its SQNR on the first batches."""
         expected = predictor(self.reference.as_qdq(), self.reference.session())
         actual = predictor(self.quantized.as_qdq(), session, self._names)
-        fidelity, early = Fidelity.of(self.reference.as_qdq()), 0.0
+        fidelity, early = Fidelity.of(self.reference.as_qdq(), self._masks), 0.0
         for number, batch in enumerate(batches):
-            fidelity.add(expected(batch), actual(batch), batch.labels, batch.feeds)
+            fidelity.add(expected(batch), actual(batch), batch.labels, batch)
             fidelity.samples += batch.size
             early = fidelity.sqnr if number < _FEW_BATCHES else early
         return fidelity, early

@@ -109,6 +109,15 @@ class Padding:
         """A model's outputs, with those that have a vector for each token as `removed` gives."""
         return [self.removed(x) if getattr(x, "ndim", 0) == 3 else x for x in outputs]
 
+    def in_output(self, output: Array) -> Array | None:
+        """Where the tokens are along its first two axes, if it has a vector or a class for each."""
+        is_classes = output.ndim == 2 and output.dtype.kind != "f"
+        shape = (*output.shape, 1) if is_classes else output.shape
+        real = self._tokens_of(shape, None) if len(shape) == 3 else None
+        if real is None or real.all():
+            return None
+        return real if real.shape == shape[:2] else real.T
+
     def tokens_per_sample(self, tensor: Array, name: str) -> Array | None:
         real = self._tokens_of(tensor.shape, name)
         return None if real is None or real.all() else real.sum(axis=1)

@@ -47,6 +47,11 @@ class Batch:
         labels = None if self.labels is None else self.labels[rows]
         return replace(self, feeds=self.feeds | cut, size=count, labels=labels, filled_to=None)
 
+    @property
+    def real_feeds(self) -> dict[str, Array]:
+        """The feeds, without the rows that only filled the batch."""
+        return self.rows(0, self.size).feeds if self.filled_to else self.feeds
+
     def real_rows(self, outputs: Iterable[Array]) -> list[Array]:
         """A model's outputs for this batch, without the rows that only filled it."""
         outputs = list(outputs)

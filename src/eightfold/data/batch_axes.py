@@ -51,7 +51,8 @@ class BatchAxes:
         axes = {key: axis for key, axis in found.items() if axis is not None}
         # Beside a state that has no batch axis, a free axis is more likely to be time.
         has_state = any(spec.name not in axes and not _is_setting(spec) for spec in arrays)
-        if not axes or (has_state and not _BATCH.search(name or "")):
+        is_sure = bool(_BATCH.search(name or ""))
+        if not axes or (not is_sure and (has_state or arrays[0].mixes_rows((*axes.items(),)))):
             return cls()
         return _along(arrays, axes)
 
@@ -127,7 +128,9 @@ def _batch_name(arrays: Sequence[InputSpec]) -> str | None:
 
 def _axis_named(spec: InputSpec, name: str) -> int | None:
     if name not in spec.axis_names:
-        return _free_axis(spec)
+        # Floats along one axis that has another name may be settings, however many there are.
+        is_list = len(spec.shape or ()) == 1 and spec.dtype.kind == "f" and spec.axis_name(0)
+        return None if is_list else _free_axis(spec)
     # An input with the axis twice pairs the samples with each other.
     return spec.axis_names.index(name) if spec.axis_names.count(name) == 1 else None
 

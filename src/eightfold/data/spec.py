@@ -38,6 +38,7 @@ class InputSpec:
         recurrent_axis: The batch axis of a recurrent layer that reads this input as it is.
         is_additive_mask: Whether it only shifts a softmax's scores, so may hold minus infinity.
         footprint: Estimates the model's activations from the shapes of all its inputs.
+        mixes_rows: Tries whether rows affect each other, along the axes given by input name.
     """
 
     name: str
@@ -49,6 +50,9 @@ class InputSpec:
     is_additive_mask: bool = False
     footprint: Callable[[Mapping[str, tuple[int, ...]]], Footprint] | None = field(
         default=None, compare=False, repr=False
+    )
+    mixes_rows: Callable[[tuple[tuple[str, int], ...]], bool] = field(
+        default=lambda axes: False, compare=False, repr=False
     )
 
     def size(self, axis: int) -> int | None:

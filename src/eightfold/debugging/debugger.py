@@ -20,7 +20,8 @@ from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import ConfigError, DataError, printable
 from eightfold.files import PathLike, atomic_write
 from eightfold.frontends import open_float, training_frontend
-from eightfold.graph.storage import inputs_of, to_proto
+from eightfold.graph.inputs import inputs_of
+from eightfold.graph.storage import to_proto
 from eightfold.pipeline import convert, open_quantized
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.result import QuantizedModel

@@ -12,8 +12,8 @@ from eightfold.demo import assets
 from eightfold.errors import OutputError
 from eightfold.files import check_writable
 from eightfold.frontends import open_onnx
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Session
-from eightfold.graph.storage import inputs_of
 from eightfold.progress import track
 
 FILES = ("float.onnx", "int8.onnx", "report.html")

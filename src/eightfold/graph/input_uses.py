@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.data.spec import Dims
-from eightfold.graph.editing import Use, constant_of
+from eightfold.graph.editing import Use, constant_of, reduced_axes
 
 REARRANGING = frozenset(
     {
@@ -49,6 +49,17 @@ def recurrent_axis(value: ir.Value) -> int | None:
         if node.op_type in _RECURRENT and not node.attributes.get_int("layout", 0):
             return _RECURRENT_BATCH_AXES.get(index)
     return None
+
+
+def may_mix_rows(node: ir.Node) -> bool:
+    """Whether the node may let one row along the first axis reach another."""
+    if node.op_type == "Transpose":
+        return list(node.attributes.get_ints("perm", [1]))[:1] != [0]
+    if node.op_type in SOFTMAXES:
+        return node.attributes.get_int("axis") == 0
+    if node.op_type.startswith("Reduce") or node.op_type == "Unsqueeze":
+        return 0 in (reduced_axes(node) or [0])
+    return node.op_type in (*_RECURRENT, "CumSum", "Einsum", "Loop", "Scan", "ScatterElements")
 
 
 def is_additive_mask(value: ir.Value) -> bool:

@@ -50,6 +50,7 @@ def normalized(model: ir.Model) -> ir.Model:
         for other in _other_float_types(model):
             retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+        _mend_splits(model)
         _lift_constants(model)
         passes.IdentityEliminationPass()(model)
         passes.RemoveUnusedNodesPass()(model)
@@ -92,6 +93,13 @@ def _other_float_types(model: ir.Model) -> list[ir.DataType]:
     in_layers = {x.outputs[0].dtype for x in model.graph.all_nodes() if x.op_type in PRODUCTS}
     halves = [kind for kind in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if kind in stored]
     return halves + [ir.DataType.DOUBLE] * (ir.DataType.DOUBLE in in_layers)
+
+
+def _mend_splits(model: ir.Model) -> None:
+    """The library makes an even Split of a SplitToSequence, in the form of opset 18 for any."""
+    for node in model.graph.all_nodes() if model.opset_imports[""] < 18 else ():
+        if node.op_type == "Split":
+            node.attributes.pop("num_outputs", None)
 
 
 def _lift_constants(model: ir.Model) -> None:

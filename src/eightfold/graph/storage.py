@@ -10,12 +10,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from eightfold.data import InputSpec
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
-from eightfold.graph.footprint import footprint_of
-from eightfold.graph.input_uses import dims_of, is_additive_mask, recurrent_axis
 from eightfold.graph.weights import WEIGHT_INPUTS
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
@@ -133,28 +130,6 @@ def source_bytes(model: ir.Model) -> int:
         key = tensor.size, int(bits.sum(dtype=np.uint64)), int(np.bitwise_xor.reduce(bits, None))
         distinct[key] = tensor.nbytes
     return stored_bytes(model) - sum(x.nbytes for x in floats) + sum(distinct.values())
-
-
-def inputs_of(model: ir.Model) -> list[InputSpec]:
-    """The model's inputs, with what its graph shows about how data must be fed to them."""
-    specs, footprint = [], footprint_of(model)
-    outputs = tuple(map(dims_of, model.graph.outputs))
-    for value in model.graph.inputs:
-        if not isinstance(value.type, ir.TensorType):
-            raise ModelError(f"The input {value.name!r} is not a tensor, so data cannot feed it.")
-        dims = dims_of(value)
-        spec = InputSpec(
-            name_of(value),
-            value.type.dtype.numpy(),
-            None if dims is None else tuple(d if isinstance(d, int) else None for d in dims),
-            axis_names=tuple(d if isinstance(d, str) else None for d in dims or ()),
-            outputs=outputs,
-            recurrent_axis=recurrent_axis(value),
-            is_additive_mask=is_additive_mask(value),
-            footprint=footprint,
-        )
-        specs.append(spec)
-    return specs
 
 
 def output_names(model: ir.Model) -> list[str]:

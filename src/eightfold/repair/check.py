@@ -82,7 +82,8 @@ class Checker:
     """Runs the artifacts of one float model, each on the same few rows.
 
     Args:
-        own: Loads the user's own model. Without it, artifacts are run but not measured.
+        own: Loads the user's own model.
+        measures: Whether artifacts are compared with that, or only run.
         masks: What marks the padding in the data.
 
     Attributes:
@@ -95,8 +96,10 @@ class Checker:
         dataset: Dataset | None = None,
         own: Callable[[], Run] | None = None,
         masks: Masks | None = None,
+        measures: bool = True,
     ) -> None:
         self.source, self._dataset, self._own, self._masks = source, dataset, own, masks
+        self._measures = measures and own is not None
         self.notes: list[str] = []
         self._measured = 0
 
@@ -114,12 +117,12 @@ class Checker:
                 size += sum(array.nbytes for array in row.feeds.values())
             if len(rows) > 1 and (len(rows) > _MOST_ROWS or size > _MOST_BYTES):
                 rows, stride, size = rows[::2], 2 * stride, size // 2
-        return (rows[::4] + rows[2::4] + rows[1::2])[: _MOST_ROWS if self._own else 1]
+        return (rows[::4] + rows[2::4] + rows[1::2])[: _MOST_ROWS if self._measures else 1]
 
     @cached_property
     def expected(self) -> list[list[Array]]:
         """The outputs of the user's own model for the first rows, as many as are worth keeping."""
-        if self._own is None or not self.rows:
+        if not (self._own and self._measures and self.rows):
             return []
         try:
             return self._outputs_of(self._own())
@@ -184,20 +187,31 @@ class Checker:
 
     def _unpadded(self, outputs: list[Array], row: Batch) -> list[Array]:
         """Nobody reads what a model gives for padding, and no range was calibrated for it."""
-        return Padding(self._masks, row.feeds).outputs(outputs) if self._masks else outputs
+        return Padding(self._masks, row.real_feeds).outputs(outputs) if self._masks else outputs
 
     def _explain(self, error: ModelError, artifact: Artifact) -> None:
         """Raise if the file is at fault: not if the float model fails too, or a stand-in does."""
-        try:
-            run = artifact.backend.read(self.source).session_or_simulation(lean=True)
-            for row in self.rows[:1]:
-                run(row.feeds)
-        except ModelError:
+        if self._fails(lambda: artifact.backend.read(self.source).session_or_simulation(lean=True)):
+            is_broken = self._fails(lambda: Session(self.source, lean=True))
+            if is_broken and self._own and not self._fails(self._own):
+                raise ModelError(
+                    f"Your model runs, but not in the form that Eightfold simplifies it to. {error}"
+                    "\nExport it with a later opset, and please report this."
+                ) from error
             self.notes = [f"The file could not be checked, as the float model fails too. {error}"]
             return
         if not artifact.caveat:
             raise CannotRunError(str(error)) from error
         self.notes = [f"The file could not be checked: its own runtime is not here, and {error}"]
+
+    def _fails(self, load: Callable[[], Run]) -> bool:
+        try:
+            run = load()
+            for row in self.rows[:1]:
+                run(row.feeds)
+        except ModelError:
+            return True
+        return False
 
 
 def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:

@@ -12,6 +12,7 @@ from eightfold.analysis.metrics import Fidelity, is_numeric
 from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
+from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.graph.randomness import randomness_notes, repeatable
@@ -70,11 +71,12 @@ class Evaluator:
         self,
         float_model: ir.Model,
         samples: Dataset,
+        masks: Masks,
         evaluate: Evaluate | None,
         checkpoint: Callable[[], None],
     ) -> None:
         self._samples, self._evaluate, self._checkpoint = samples, evaluate, checkpoint
-        self._model, self._has_warned = float_model, False
+        self._model, self._masks, self._has_warned = float_model, masks, False
         self._float = predictor(float_model, Session(repeatable(float_model)))
         for note in randomness_notes(float_model):
             _log.warning(note)
@@ -83,7 +85,7 @@ class Evaluator:
         for batch in samples.tracked("Scoring the float model"):
             outputs = self._float(batch)
             if batch.labels is not None and not evaluate:
-                own.add(outputs, outputs, batch.labels)
+                own.add(outputs, outputs, batch.labels, batch)
             self.samples += batch.size
             cached += sum(output.nbytes for output in outputs if is_numeric(output))
             if cached <= _MOST_CACHED_BYTES:
@@ -102,10 +104,10 @@ class Evaluator:
     def scores(self, artifact: Artifact) -> Scores:
         """Run it in its own runtime."""
         predict = predictor(artifact.as_qdq(), artifact.repeatable().session_or_simulation())
-        fidelity = Fidelity.of(self._model)
+        fidelity = Fidelity.of(self._model, self._masks)
         for batch, expected in self._expected():
             self._checkpoint()
-            fidelity.add(expected, predict(batch), None if self._evaluate else batch.labels)
+            fidelity.add(expected, predict(batch), None if self._evaluate else batch.labels, batch)
         sqnr = fidelity.sqnr if fidelity.is_representative else math.nan
         if not (self._evaluate or self._has_warned) and (notes := fidelity.length_notes()):
             _log.warning(notes[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,7 @@ from eightfold.data.sources import yields_samples
 from eightfold.errors import ConfigError, DataError, listing
 from eightfold.files import PathLike
 from eightfold.frontends import open_model
-from eightfold.graph.storage import inputs_of
+from eightfold.graph.inputs import inputs_of
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
 from eightfold.repair.candidates import Candidates, Costs
@@ -192,10 +193,11 @@ class TunedModel(QuantizedModel):
         self.trials, self.stopped_by, self.seconds = tuple(search.trials), stopped_by, seconds
 
     def __repr__(self) -> str:
-        drop = "" if self.drop is None else f", drop {self.drop:.4g}"
+        sqnr = "" if math.isnan(self.sqnr) else f"{self.sqnr:.1f} dB, "
+        drop = "" if self.drop is None else f"drop {self.drop:.4g}, "
         return (
             f"<TunedModel that {'meets' if self.met_budget else 'MISSES'} its budget: "
-            f"{self.sqnr:.1f} dB{drop}, {len(self.float_layers)} layers left in float>"
+            f"{sqnr}{drop}{len(self.float_layers)} layers left in float>"
         )
 
 
@@ -243,12 +245,12 @@ def tune(
     else:
         settings = _holding_out(settings, Dataset(source, inputs))
         scored = part_of(source, settings.calibration_share, held_out=True)
-    evaluator = Evaluator(graph.model, Dataset(scored, inputs), evaluate, limits.check)
-    if max_drop is not None:
-        evaluator.require_score()
     calibration = Dataset(part_of(source, settings.calibration_share), inputs)
     candidates = Candidates(graph, Calibration(calibration), thorough=True, checkpoint=limits.check)
     own, masks = partial(frontend.run, opened, source), candidates.calibration.masks(graph)
+    evaluator = Evaluator(graph.model, Dataset(scored, inputs), masks, evaluate, limits.check)
+    if max_drop is not None:
+        evaluator.require_score()
     checker = Checker(graph.model, calibration, own, masks)
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
     search = Search(candidates, checker.rows, evaluator, budget, limits)

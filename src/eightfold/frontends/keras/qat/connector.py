@@ -21,7 +21,7 @@ from eightfold.frontends.keras.qat.reach import Point, Taps
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import clamp_bounds, name_of, sole_consumer
-from eightfold.graph.storage import inputs_of
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.weights import Weights, weighted_layers
 from eightfold.placement.target import Target
 from eightfold.plan import Plan, Site
