@@ -9,7 +9,7 @@ from eightfold.algorithms.balancing import balance_streams, tensors_to_balance, 
 from eightfold.algorithms.bias_correction import correct_biases
 from eightfold.algorithms.gptq import gptq
 from eightfold.algorithms.patch_embedding import patches_to_matmul
-from eightfold.algorithms.qparams import scale_activations, scale_weights
+from eightfold.algorithms.qparams import scale_activations, scale_weights, untranspose_blocks
 from eightfold.algorithms.respelling import describe_new_tensors, respell
 from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
 from eightfold.algorithms.smooth_quant import equalize, smooth_quant
@@ -41,7 +41,7 @@ class Effort:
 
 
 _GAINS = (describe_new_tensors, absorb_affines, trim_ranges, balance_streams)
-_QPARAMS = (scale_activations, scale_weights)
+_QPARAMS = (scale_activations, untranspose_blocks, scale_weights)
 _BIASES = (correct_biases, patches_to_matmul)
 
 EFFORTS = {

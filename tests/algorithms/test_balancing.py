@@ -74,13 +74,22 @@ def test_saved_statistics_give_the_same_gains(tmp_path):
         (f"{RESIDUAL}  z = Concat<axis = 1>(t, j)", "y, z"),
         ("o = Conv(x, single)  s = Add(c, o)  y = Conv(s, head)", "y"),
         ("r = Relu(c)  y = Conv(r, head)  f = Conv(r, read)  z = Conv(f, head)", "y, z"),
+        ("g = HardSigmoid(c)  a = Mul(c, g)  y = Conv(a, head)", "y, g"),
     ],
-    ids=["an output", "a float reader", "a Concat", "a sum that broadcasts", "shared weights"],
+    ids=[
+        "an output",
+        "a float reader",
+        "a Concat",
+        "a sum that broadcasts",
+        "shared weights",
+        "a gate",
+    ],
 )
 def test_no_other_reader_sees_the_gains(body, outputs):
     model = uneven(body, outputs)
     result = ef.quantize(model, X, config=ef.QuantConfig(repair=False))
     assert min(map(sqnr, run_all(model, X), run_all(replayed(model, result), X))) > 90
+    assert all(output.HasField("type") for output in result.model.graph.output)
 
 
 @pytest.mark.filterwarnings("ignore:The file is poor")

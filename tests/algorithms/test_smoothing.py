@@ -12,7 +12,7 @@ from tests.algorithms.networks import (
     tokens,
     two_convolutions,
 )
-from tests.support import Graph, float_kernels, model_from, normal, run, sqnr
+from tests.support import Graph, float_kernels, model_from, normal, run, run_all, sqnr
 
 IMAGES, UNSEEN = normal(32, 8, 12, 12), normal(8, 8, 12, 12, seed=5)
 ONE_WIDE_CHANNEL = np.where(np.arange(16) == 5, 80, 1).astype(np.float32)
@@ -181,3 +181,12 @@ def test_too_few_values_to_judge_a_channel_leave_it_alone(count):
     model = block(residual="norm")
     result = ef.quantize(model, tokens(count, length=1), config=ef.QuantConfig(repair=False))
     assert added_nodes(model, result) == []
+
+
+def test_gains_for_one_reader_of_a_shared_weight_do_not_cost_the_other():
+    text = """f (float[N, 32] x) => (first, second) {
+        a = Mul(x, wide)  first = Gemm(a, w)  b = Tanh(x)  second = Gemm(b, w) }"""
+    wide = np.where(np.arange(32) == 3, 1000, 1).astype("f")
+    model, x = model_from(text, wide=wide, w=normal(32, 32) / wide[:, None] ** 0.5), normal(256, 32)
+    result = ef.quantize(model, x)
+    assert sqnr(run_all(model, x)[1], run_all(result, x)[1]) > 35

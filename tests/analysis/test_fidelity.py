@@ -15,7 +15,7 @@ SCORES = np.float32([[0.1, 0.9], [0.8, 0.2], [0.3, 0.7]])
 
 
 def compared(*batches, name="y"):
-    """Each batch is the float output, the quantized one, and perhaps labels and feeds."""
+    """Each batch is the float output, the quantized one, and perhaps labels."""
     fidelity = Fidelity([name])
     for expected, actual, *rest in batches:
         fidelity.add([expected], [actual], *(rest or [None]))
@@ -132,13 +132,15 @@ def test_agreement_and_divergence_count_every_token_of_every_batch():
     assert fidelity.kl_divergence == pytest.approx(divergences(softmax(a), softmax(b)).mean())
 
 
-def test_padded_tokens_do_not_count_even_behind_a_cache():
-    a, b = noisy(2, 3, 50)
-    b[0, 2], mask = -a[0, 2], np.array([[0, 1, 1, 1, 0], [1, 1, 1, 1, 1]])
-    fidelity, real = compared((a, b, None, {"attention_mask": mask})), mask[:, 2:] == 1
-    assert fidelity.agreement.count == 5
-    expected = divergences(softmax(a), softmax(b))[real].mean()
-    assert fidelity.kl_divergence == pytest.approx(expected, rel=1e-4)
+def test_labels_go_with_the_output_that_is_named_as_scores():
+    fidelity = Fidelity(["y", "logits"])
+    fidelity.add([normal(3, 8), SCORES], [normal(3, 8), SCORES], np.array([1, 0, 0]))
+    assert fidelity.accuracy.value == pytest.approx(2 / 3)
+
+
+def test_one_hot_labels_beyond_the_classes_are_refused():
+    with pytest.raises(DataError, match="the label 2"):
+        compared((SCORES, SCORES, np.eye(3)))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2, 5, 16, 16), 1), ((2, 16, 16, 5), -1)])

@@ -88,3 +88,24 @@ def test_without_openvino_onnx_runtime_stands_in_and_says_so(monkeypatch, caplog
     monkeypatch.setitem(sys.modules, "openvino", None)
     assert ef.tune(residual_network(), X, min_sqnr=25, target="openvino").met_budget
     assert "ONNX Runtime stands in" in caplog.text
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layer_keeps_the_float_weights_that_it_needs(kind):
+    text = f"""m (float[T, N, 32] x) => (y) {{
+        a = MatMul(x, u)  y = {kind}<hidden_size = 16>(a, w, r) }}"""
+    gates = {"LSTM": 64, "GRU": 48}[kind]
+    model, x = model_from(text, u=(32, 32), w=(1, gates, 32), r=(1, gates, 16)), normal(9, 8, 32)
+    result = ef.quantize(model, x, target="openvino")
+    assert sqnr(run(model, x), result.predict(x)[0]) > 25
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(("inputs", "bits"), [(64, 4), (50, 8)])
+def test_only_whole_blocks_get_4_bits(inputs, bits):
+    model = model_from(f"m (float[N, 7, {inputs}] x) => (y) {{ y = MatMul(x, w) }}", w=(inputs, 32))
+    weight, x = ef.quanters.Auto(bits=4, block_size=32), normal(4, 7, inputs)
+    result = ef.quantize(model, config=ef.QuantConfig(None, weight, target="openvino"))
+    assert result.plan.weight_site("y").format.bits == bits
+    assert sqnr(run(model, x), result.predict(x)[0]) > 20

@@ -22,11 +22,11 @@ def tokens(real, seed=0):
     return np.where(real[..., None], normal(*real.shape, 8, seed=seed).clip(-1, 1), np.float32(50))
 
 
-def attention(mask, masking):
+def attention(mask, masking, end="y = MatMul(p, v)"):
     return model_from(
         f"""m (float[N, T, 8] x, {mask}) => (float[N, T, 8] y) {{
             v = MatMul(x, w)  k = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, k)
-            {masking}  p = Softmax(masked)  y = MatMul(p, v)
+            {masking}  p = Softmax(masked)  {end}
         }}""",
         **CONSTANTS,
     )
@@ -69,6 +69,26 @@ def test_the_graph_shows_a_masks_sense(kind):
     assert highs(attention(mask, masking), data, "x") == [1]
 
 
+def assert_only_tokens_count(model, data):
+    result = ef.quantize(model, data)
+    expected, actual = run(model, data)[REAL], run(result, data)[REAL]
+    report = result.verify(data)
+    assert report.sqnr == pytest.approx(sqnr(expected, actual), abs=0.01)
+    assert report.top1_agreement == np.mean(expected.argmax(-1) == actual.argmax(-1))
+    debugger = ef.QuantizationDebugger(model, data, quantized_model=result)
+    debugger.run()
+    assert debugger.model_statistics["sqnr"] == pytest.approx(report.sqnr, abs=0.01)
+    assert ef.tune(model, data, min_sqnr=-99).sqnr == pytest.approx(report.sqnr, abs=12)
+    assert report.sqnr > 30 > sqnr(run(model, data), run(result, data)) + 18
+
+
+@pytest.mark.parametrize("kind", ["true at tokens", "against its name", "large negatives"])
+def test_no_figure_counts_padding(kind):
+    mask, masking, values = MASKS[kind]
+    model = attention(mask, masking, "mixed = MatMul(p, v)  y = Add(mixed, v)")
+    assert_only_tokens_count(model, {"x": tokens(REAL), mask.split()[-1]: values})
+
+
 @pytest.mark.parametrize(
     ("name", "body", "high"),
     [
@@ -97,7 +117,7 @@ def test_a_mask_that_also_spans_a_cache_applies_by_its_end():
             new = MatMul(x, w)  v = Concat<axis = 1>(past, new)
             k = Transpose<perm = [0, 2, 1]>(v)  s = MatMul(x, k)
             r = Unsqueeze(m, middle)  masked = Where(r, s, low)
-            p = Softmax(masked)  y = MatMul(p, v)
+            p = Softmax(masked)  mixed = MatMul(p, v)  y = Add(mixed, new)
         }""",
         **CONSTANTS,
     )
@@ -105,6 +125,7 @@ def test_a_mask_that_also_spans_a_cache_applies_by_its_end():
     past[1, 5] = 7  # Where the mask's end marks padding, which says nothing of the cache.
     data = {"x": tokens(REAL), "past": past, "m": np.hstack([np.ones_like(REAL), REAL])}
     assert highs(model, data, "x", "past") == [1, 7]
+    assert_only_tokens_count(model, data)
 
 
 @pytest.mark.parametrize("has_own_mask", [True, False])

@@ -21,6 +21,28 @@ def declared(inputs, outputs="float[] y"):
     return inputs_of(read_onnx(model_from(f"m ({inputs}) => ({outputs}) {{ y = Identity(x) }}")))
 
 
+@pytest.mark.parametrize("shape", ["L, N, 16", "frames, 16"])
+@pytest.mark.parametrize(("step", "calls"), [("CumSum(a, zero)", 1), ("CumSum(a, last)", 200)])
+def test_an_axis_is_cut_only_if_its_rows_are_independent(shape, step, calls):
+    text = f"m (float[{shape}] x) => (float[{shape}] y) {{ a = MatMul(x, w)  y = {step} }}"
+    model = read_onnx(model_from(text, w=(16, 16), zero=np.array(0), last=np.array(-1)))
+    dataset = Dataset(normal(200, *[4] * (shape.count(",") - 1), 16), inputs_of(model))
+    assert sum(len(list(dataset.rows_of(batch))) for batch in dataset) == calls
+
+
+def test_settings_of_a_free_length_stay_whole_in_a_batch_as_long():
+    dataset = Dataset([{"x": normal(3, 4), "s": SCALES}], declared("float[N, 4] x, float[K] s"))
+    (row,) = dataset.rows_of(next(iter(dataset)))
+    np.testing.assert_array_equal(row.feeds["s"], SCALES)
+
+
+def test_labels_of_a_time_major_model_have_their_samples_first():
+    text = "m (float[seq, batch, 16] x) => (float[seq, batch, 5] y) { y = MatMul(x, w) }"
+    model, x = model_from(text, w=(16, 5)), normal(12, 12, 16)
+    labels = run(model, x).argmax(axis=-1).T
+    assert ef.quantize(model, x).verify((x, labels)).float_accuracy == 1
+
+
 def streaming(batch):
     """Returns twice `x`, the state plus one, and the scales as they are."""
     return read_onnx(
@@ -186,7 +208,7 @@ def test_tune_meets_its_budget_on_a_folder_of_calls_and_logs_the_axes(tmp_path, 
     with caplog.at_level(logging.INFO, "eightfold"):
         result = ef.tune(model, tmp_path, min_sqnr=20)
     assert result.met_budget and sqnr(run(model, calls[0]), run(result, calls[0])) > 20
-    assert "'x': none, 'state': none. Each item is run as one whole call" in caplog.text
+    assert "none for 'x', 'state'. Each item is run as one whole call" in caplog.text
 
 
 @pytest.mark.parametrize(("factor", "size"), [(1, 64), (32, 8), (96, 1)])

@@ -169,6 +169,28 @@ def test_a_branch_that_the_data_never_took_is_dynamic_and_says_so():
     assert result.model.ByteSize() < 0.33 * decoder().ByteSize()
 
 
+def test_the_layers_after_such_a_branch_are_dynamic_too():
+    model = model_from(
+        """m (float[N, 64] x, bool flag) => (float[N, 64] y) {
+            v = If(flag) <
+                then_branch = a () => (float[N, 64] u) { p = MatMul(x, w1)  u = Relu(p) },
+                else_branch = b () => (float[N, 64] u) { u = MatMul(x, w2) }>
+            y = MatMul(v, w3)
+        }""",
+        **dict.fromkeys(("w1", "w2", "w3"), (64, 64)),
+    )
+    taken, other = ({"x": normal(16, 64), "flag": np.array(flag)} for flag in (True, False))
+    with pytest.warns(ef.EightfoldWarning, match="never took"):
+        result = ef.quantize(model, taken)
+    assert worst_sqnr(model, result, [taken, other]) > 30 and not float_kernels(result)
+
+
+@pytest.mark.parametrize("make", [loop, scan])
+def test_the_debugger_runs_beside_a_loop(make):
+    debugger = ef.QuantizationDebugger(make(), X, quantized_model=ef.quantize(make(), X))
+    assert debugger.verdict().healthy
+
+
 def test_convolutions_that_the_data_never_reached_get_integer_weights():
     with pytest.warns(ef.EightfoldWarning, match="never took"):
         result = ef.quantize(two_deep(), ef.Feeds(images((False, True))))

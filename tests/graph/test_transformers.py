@@ -95,6 +95,18 @@ def test_blocks_run_on_the_4_bit_kernel(shape, symmetric):
     assert len(Graph(result).feeder("q_p", 1).input) == (2 if symmetric else 3)
 
 
+@pytest.mark.parametrize("effort", ["default", "high"])
+def test_blocks_of_a_transposed_gemm_run_on_that_kernel_too(effort):
+    text = "m (float[N, 64] x) => (y) { y = Gemm<transB = 1>(x, w, b) }"
+    model, x = model_from(text, w=(48, 64), b=(48,)), normal(256, 64)
+    config = ef.QuantConfig(None, Auto(bits=4, block_size=32), effort=effort)
+    result = ef.quantize(model, x, config=config)
+    assert kernels(result) == {"MatMulNBits": 1} and sqnr(run(model, x), run(result, x)) > 20
+    debugger = ef.QuantizationDebugger(model, x[:4], quantized_model=result.model)
+    debugger.run()
+    assert 19 < debugger.layer_statistics["y"]["weight_sqnr"] < 25
+
+
 def test_blocks_have_zero_points_where_the_target_takes_them(tmp_path):
     skewed = normal(96, WIDTH) + np.repeat(normal(3, WIDTH, seed=1, scale=3), 32, axis=0)
     model, x = (
@@ -164,6 +176,14 @@ def test_a_folded_table_of_positions_is_stored_as_codes_but_a_mask_is_not():
     assert sqnr(run(model, x[:1]), run(result, x[:1])) > 28
 
 
+def test_high_effort_does_not_spoil_a_table_through_its_head():
+    text = "m (int64[N, T] ids) => (e, y) { e = Gather(table, ids)  h = MatMul(e, w)  "
+    narrow = normal(WIDTH, 4) @ normal(4, WIDTH, seed=1) + normal(WIDTH, WIDTH, scale=0.05)
+    model = model_from(text + HEADS["behind a Transpose"] + "}", table=(500, WIDTH), w=narrow)
+    ids = np.random.default_rng(0).integers(500, size=(32, 24))
+    assert sqnr(run(model, ids), run(ef.quantize(model, ids, effort="high"), ids)) > 35
+
+
 def test_a_head_that_only_has_the_tables_shape_keeps_its_own_codes():
     text = "m (int64[N, T] ids) => (y) { e = Gather(table, ids)  y = MatMul(e, head) }"
     model = model_from(text, table=(500, WIDTH), head=(WIDTH, 500))
@@ -177,6 +197,7 @@ def test_a_head_that_only_has_the_tables_shape_keeps_its_own_codes():
         ((8, WIDTH, 5), "MatMul(w, x)"),
         ((8, 2, WIDTH, 5), "MatMul(w, x)"),
         ((WIDTH, 40), "MatMul(w, x)"),
+        ((WIDTH,), "MatMul(w, x)"),
         ((WIDTH, 40), "Gemm(w, x, column)"),
         ((40, WIDTH), "Gemm<transA = 1, transB = 1, alpha = 2.0>(turned, x)"),
     ],
@@ -194,6 +215,8 @@ COUNT = "n = Shape<start = 1, end = 2>(x)  t = Squeeze(n)  r = Range(zero, t, on
 ANGLES = {
     "counted": f"{COUNT} f = Cast<to = 1>(r)  c = Unsqueeze(f, last)  angles = MatMul(c, rates)",
     "given": "f = Cast<to = 1>(at)  c = Unsqueeze(f, last)  angles = MatMul(c, rates)",
+    "wrapped": "f = Cast<to = 1>(at)  c = Unsqueeze(f, last)  p = MatMul(c, rates)  "
+    "angles = Mod<fmod = 1>(p, circle)",
     "as Llama has them": "f = Cast<to = 1>(at)  row = Unsqueeze(f, middle)  "
     "p = MatMul(column, row)  angles = Transpose<perm = [0, 2, 1]>(p)",
 }
@@ -209,6 +232,7 @@ def test_rotary_angles_hold_on_longer_inputs_than_were_calibrated(angles, target
         }}""",
         w=(WIDTH, WIDTH),
         rates=rates[None],
+        circle=np.float32(2 * np.pi),
         column=rates[None, :, None],
         **{
             name: np.array(x)
@@ -268,3 +292,18 @@ def test_the_weights_of_the_runtimes_fused_operators_are_quantized(name):
     assert integer_kernels(result) == 1 and sqnr(run(model, feeds), run(result, feeds)) > 25
     floats = (x for x in Graph(result).constants.values() if x.dtype == np.float32 and x.ndim == 2)
     assert not list(floats)
+
+
+@pytest.mark.parametrize("mask", [np.int32([[1], [1]]), np.int32([9, 7, 2, 3])], ids=np.shape)
+def test_attention_stays_whole_if_only_it_can_read_its_mask(mask):
+    model = model_from(
+        f"""m (float[2, 9, {WIDTH}] x, int32{list(mask.shape)} given) => (y) {{
+            mask = Abs(given)  a = com.microsoft.Attention<num_heads = 4>(x, qkv, b, mask)
+            y = MatMul(a, w)
+        }}""",
+        qkv=normal(WIDTH, 3 * WIDTH, scale=0.1),
+        b=(3 * WIDTH,),
+        w=(WIDTH, WIDTH),
+    )
+    feeds = {"x": normal(2, 9, WIDTH), "given": mask}
+    assert sqnr(run(model, feeds), run(ef.quantize(model, ef.Feeds([feeds])), feeds)) > 30

@@ -187,3 +187,19 @@ def test_convert_refuses_a_file_that_does_not_load(monkeypatch):
     monkeypatch.setattr(onnx_file, "emit", broken)
     with pytest.raises(ModelError, match="fails at the node 'dense'"):
         ef.convert(qat)
+
+
+SPLIT = """g (float[N, 64] x) => (y) { a = MatMul(x, w)  s = SplitToSequence<axis = 1>(a, half)
+    p = SequenceAt(s, zero)  y = Tanh(p) }"""
+
+
+def test_a_split_into_a_sequence_runs_in_an_old_opset():
+    model, x = model_from(SPLIT, w=(64, 64), half=np.array(32), zero=np.array(0)), normal(32, 64)
+    assert sqnr(run(model, x), run(ef.quantize(model, x), x)) > 25
+
+
+def test_a_model_that_simplification_breaks_is_refused_even_without_data(monkeypatch):
+    monkeypatch.setattr("eightfold.graph.simplify._mend_splits", lambda model: None)
+    model = model_from(SPLIT, w=(64, 64), half=np.array(32), zero=np.array(0))
+    with pytest.raises(ModelError, match="Your model runs, but not"):
+        ef.quantize(model, config=ef.QuantConfig(ef.quanters.Dynamic()))

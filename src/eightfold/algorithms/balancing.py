@@ -207,8 +207,9 @@ class _Balancer:
         names, plan = {name_of(value) for value in stream.tensors}, self._plan
         groups = {site.group for name in names for site in self._sites.get(name, ())} - {None}
         exits = [use for uses in stream.exits.values() for use in uses]
+        gates = [node.outputs[0] for node in stream.gates]
         obstacles = (
-            any(value.is_graph_output() for value in stream.tensors),
+            any(x.is_graph_output() for x in (*stream.tensors, *gates)),
             any(not self._groups[group] <= names for group in groups),
             any(plan.output_site(x.name) or x in stream.exits for x in stream.entries),
             any(node.graph is not self._draft.graph.graph for node, _ in exits),

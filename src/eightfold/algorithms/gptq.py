@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from eightfold.algorithms.bias_correction import bias_slot, mean_output, shift_bias
+from eightfold.algorithms.tied_weights import tied_heads
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
 from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import Editor, name_of, operand
@@ -39,8 +40,10 @@ def gptq(draft: Draft, calibration: Calibration) -> Draft:
         return draft
     graph, plan, statistics = draft.graph, draft.plan, draft.statistics
     sharing: dict[str, list[tuple[Weights, Site]]] = {}
+    # Errors that cancel in a head's products would all show in the table that reads its codes.
+    known = statistics.moments.keys() - tied_heads(draft)
     for weights, site, _ in weighted_layers(graph, plan):
-        if site.layer in statistics.moments and Covariance.bytes_for(weights) <= MEMORY_BUDGET:
+        if site.layer in known and Covariance.bytes_for(weights) <= MEMORY_BUDGET:
             sharing.setdefault(site.tensor, []).append((weights, site))
     tied = [uses for uses in sharing.values() if _are_alike(uses)]
     # Every pass runs on the unrounded weights, so that the budget cannot change the result.

@@ -172,7 +172,10 @@ class Problem:
     ceiling: float = np.inf
 
     def unchanged(self) -> Choice:
-        return self._evaluate(self.channels, np.ones(len(self.channels.low), np.float32))
+        return self.with_gain(np.ones(len(self.channels.low), np.float32))
+
+    def with_gain(self, gain: Array) -> Choice:
+        return self._evaluate(self.channels, gain)
 
     def best(self) -> Choice:
         """Bursts in the calibration data show how often new data will bring more of them."""

@@ -10,6 +10,7 @@ from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
 from eightfold.errors import ConfigError, ModelError
+from eightfold.graph.editing import Editor
 from eightfold.graph.weights import Weights, slabs, weight_sites, weighted_layers
 from eightfold.passes import Draft
 from eightfold.plan import Plan, Site
@@ -26,6 +27,17 @@ def activation_ranges(plan: Plan, statistics: Statistics) -> dict[str, tuple[flo
                 raise ConfigError(f"{site.quanter!r} chose {low}..{high} for {site.tensor!r}.")
             ranges[site.name] = float(low), float(high)
     return ranges
+
+
+def untranspose_blocks(draft: Draft, calibration: Calibration) -> Draft:
+    """ONNX Runtime's 4-bit kernel takes no Gemm with transB, as PyTorch's Linear exports."""
+    editor = Editor(draft.graph.graph)
+    for weights, site in list(weight_sites(draft.graph.graph, draft.plan)):
+        if site.format.block_size and weights.axis == 0:
+            editor.set_constant(weights.node, weights.index, weights.rows().T, "weight")
+            del weights.node.attributes["transB"]
+    editor.finish()
+    return draft
 
 
 def scale_activations(draft: Draft, calibration: Calibration) -> Draft:

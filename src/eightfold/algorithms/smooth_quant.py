@@ -39,6 +39,8 @@ _WORTH_AN_OPERATOR = 0.6
 # Outside transformers. One unusual sample can drive a channel far beyond calibration, which costs
 # more than a small gain.
 _WORTH_ELSEWHERE = 0.15
+_MOST_HARM = 2  # Times its noise, or half a bit, to any one input of a shared weight.
+_TINY = 1e-30
 
 
 def smooth_quant(draft: Draft, calibration: Calibration) -> Draft:
@@ -115,25 +117,36 @@ class _Smoother:
         choice, worth = problem.best(), _WORTH_FOLDING if folds else _WORTH_AN_OPERATOR
         if not (is_asked or (are_floats and self._is_transformer)):
             worth = _WORTH_ELSEWHERE
-        if choice.noise < worth * problem.unchanged().noise:
+        is_fair = len(groups) == 1 or not any(self._harms(choice, each) for each in groups)
+        if choice.noise < worth * problem.unchanged().noise and is_fair:
             self._apply(layers, choice, upstreams if folds else [])
+
+    def _harms(self, choice: Choice, siblings: list[Weights]) -> bool:
+        """Whether gains that suit one reader of a shared weight would cost these others dearly."""
+        channels = Channels.of(self.statistics.moments[name_of(siblings[0].node)])
+        consumers = [self._consumer(layer, channels) for layer in siblings]
+        own = Problem(channels, self._input_site(siblings[0]).format, consumers)
+        return own.with_gain(choice.gain).noise > _MOST_HARM * own.unchanged().noise
 
     def _apply(self, layers: list[Weights], choice: Choice, upstreams: list[Upstream]) -> None:
         names = [name_of(layer.node) for layer in layers]
-        sites = {self._input_site(layer).name: (self._input_site(layer), layer) for layer in layers}
+        firsts = [siblings[0] for siblings in by_input(layers).values()]
+        sites = list(map(self._input_site, firsts))
         for node in rescale(self.rewriter, names, choice.gain, bool(upstreams)):
             why = "evens out the channels before they are rounded"
             self.added.append(Layer(name_of(node), node.op_type, "float", why))
-        depths = {
-            name_of(v): depth for upstream in upstreams for v, depth in upstream.tensors.items()
-        }
-        for site, layer in () if upstreams else sites.values():
-            self.moved.append(replace(site, tensor=name_of(operand(layer.node))))
-            depths[self.moved[-1].tensor] = 1
-        for tensor, depth in depths.items():
-            self.statistics.set_range(tensor, choice.low * (depth or 1), choice.high)
-        for name in names:
-            self.statistics.moments[name] = self.statistics.moments[name].mapped(choice.gain)
+        moments = self.statistics.moments
+        moments.update({name: moments[name].mapped(choice.gain) for name in names})
+        # Layers that share a weight may read tensors of unlike sizes, so each keeps its own share.
+        seen = [moments[name_of(layer.node)] for layer in firsts]
+        reaches = np.array([[-x.lows.min(), x.highs.max()] for x in seen]).clip(_TINY)
+        for at, (low, high) in enumerate(reaches / reaches.max(axis=0) * (choice.low, choice.high)):
+            depths = upstreams[at].tensors if upstreams else {operand(firsts[at].node): 1}
+            for value, depth in depths.items():
+                self.statistics.set_range(name_of(value), low * (depth or 1), high)
+        if not upstreams:
+            tensors = (name_of(operand(layer.node)) for layer in firsts)
+            self.moved += (replace(site, tensor=x) for site, x in zip(sites, tensors, strict=True))
 
     def _input_site(self, layer: Weights) -> Site:
         site = self.plan.site_for((name_of(layer.node), 0), operand(layer.node).name)

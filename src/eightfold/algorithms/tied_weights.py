@@ -4,6 +4,7 @@ Exporters often store the two apart, so ties are found by value. If smoothing ha
 inputs by gains g, the table is head * g, and one Mul on the rows that are looked up restores it.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -26,27 +27,32 @@ _LEAST_DB = 25.0
 
 
 def share_tables(draft: Draft, calibration: Calibration) -> Draft:
-    layers = [
-        (w, site) for w, site, _ in weighted_layers(draft.graph, draft.plan) if _may_share(site)
-    ]
-    heads = [(w, site) for w, site in layers if w.node.op_type in ("Gemm", "MatMul")]
     rewriter, plan = Rewriter(draft.graph), draft.plan
-    for table, own in (layer for layer in layers if layer[0].node.op_type == "Gather"):
-        for head, site in heads:
-            if (gain := _gain_between(table, head, site)) is None:
-                continue
-            if (gain != 1).any():
-                mul = rescale_table(rewriter, own.layer, gain)
-                why = f"lets {own.layer} read the codes of {site.layer}"
-                plan = replace(
-                    plan, layers=(*plan.layers, Layer(name_of(mul), "Mul", "float", why))
-                )
-            rewriter.set_constant(table.node, table.index, head.rows(), "table")
-            shared = replace(own, format=site.format).with_qparams(*site.qparams)
-            plan = plan.updated([shared])
-            break
+    for table, own, head, site, gain in list(_ties(draft)):
+        if (gain != 1).any():
+            mul = rescale_table(rewriter, own.layer, gain)
+            why = f"lets {own.layer} read the codes of {site.layer}"
+            plan = replace(plan, layers=(*plan.layers, Layer(name_of(mul), "Mul", "float", why)))
+        rewriter.set_constant(table.node, table.index, head.rows(), "table")
+        plan = plan.updated([replace(own, format=site.format).with_qparams(*site.qparams)])
     rewriter.finish()
     return replace(draft, plan=plan)
+
+
+def tied_heads(draft: Draft) -> set[str]:
+    """The layers whose codes a table will read too."""
+    return {site.layer for *_, site, _ in _ties(draft)}
+
+
+def _ties(draft: Draft) -> Iterator[tuple[Weights, Site, Weights, Site, Array]]:
+    """Each table and its site, its head and that one's site, and the gains between them."""
+    layers = [(w, x) for w, x, _ in weighted_layers(draft.graph, draft.plan) if _may_share(x)]
+    heads = [(w, site) for w, site in layers if w.node.op_type in ("Gemm", "MatMul")]
+    for table, own in (layer for layer in layers if layer[0].node.op_type == "Gather"):
+        for head, site in heads:
+            if (gain := _gain_between(table, head, site)) is not None:
+                yield table, own, head, site, gain
+                break
 
 
 def rescale_table(rewriter: Rewriter, gather: str, gain: Array) -> ir.Node:

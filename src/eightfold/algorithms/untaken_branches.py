@@ -3,10 +3,12 @@
 import warnings
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from eightfold.calibration.collect import Calibration
 from eightfold.config.resolution import Resolver
 from eightfold.errors import EightfoldWarning, listing
-from eightfold.graph.control_flow import Body, bodies_of, repeats
+from eightfold.graph.control_flow import Body, bodies_of
 from eightfold.graph.editing import name_of, values_by_name
 from eightfold.passes import Draft
 from eightfold.placement.place import place
@@ -27,11 +29,17 @@ def fall_back_to_dynamic(draft: Draft, calibration: Calibration) -> Draft:
         return draft
     warnings.warn(
         f"The calibration data never took {listing(name_of(body[-1]) for body in missed)}. Its "
-        "layers get integer weights, and its matrix products dynamic ranges where the target has "
-        "them. If that branch runs in production, add samples that take it.",
+        "layers, and those after it, get integer weights, and dynamic ranges for matrix products "
+        "where the target has them. If that branch runs in production, add samples that take it.",
         EightfoldWarning,
         stacklevel=2,
     )
-    reach = Reach(calibration=lambda body: body not in missed and not repeats(body))
+    unseen: set[ir.Node] = set()
+    for node in draft.graph.graph:
+        # After the If, the other branch's values fit the ranges no better.
+        is_after = any(x in unseen for x in node.predecessors())
+        if is_after or any(bodies[node][: len(body)] == body for body in missed):
+            unseen.add(node)
+    reach = Reach(calibration=lambda node: node not in unseen)
     resolver = Resolver(draft.config, draft.graph.scopes)
     return replace(draft, plan=place(draft.graph, resolver, draft.target, reach))

@@ -124,7 +124,8 @@ class Probes:
         # Its lengths may differ from the file's, and the runtime shares buffers by their names.
         for node in reference.all_nodes():
             for value in node.outputs:
-                value.shape = value.shape if value.shape and value.shape.is_static() else None
+                if value.shape is not None and not value.shape.is_static():
+                    value.shape = None
         for node in list(reference):
             reference.remove(node)
             node.name = self._editor.node_names.fresh(f"{node.name}/exact")

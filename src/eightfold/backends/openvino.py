@@ -95,6 +95,8 @@ OPENVINO = OnnxBackend(
         activations=(Format(),),
         weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),
         fuses=is_light,
+        folds_weights=False,
+        partial_blocks=False,
     ),
     (slice_tokens, unflatten_softmaxes),
     Encoding(),

@@ -60,6 +60,7 @@ TENSORRT = OnnxBackend(
         grouped_transposes=False,
         embeddings=False,
         folds_weights=False,
+        partial_blocks=False,
     ),
     (slice_tokens, unflatten_softmaxes),
     Encoding(),

@@ -126,8 +126,8 @@ def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
             and array.ndim <= (rank_of(node.inputs[1 - index]) or 0)
         ):
             editor.set_constant(node, index, array.reshape(array.shape[-2:]), "weight")
-    if _has_weights_on_left(node) and (rank := rank_of(node.inputs[1]) or 0) > 1:
-        _swap_operands(node, editor, [*range(rank - 2), rank - 1, rank - 2])
+    if _has_weights_on_left(node) and (rank := rank_of(node.inputs[1])):
+        _swap_operands(node, editor, [*range(rank - 2), rank - 1, rank - 2][:rank])
 
 
 def _has_weights_on_left(node: ir.Node) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.graph.editing import Editor, constant_of, input_of, is_constant, operand, rank_of
+from eightfold.graph.editing import Editor, constant_of, input_of, is_constant, operand, operator_of
 
 _DOMAIN = "com.microsoft"
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("Clip", "Relu", "Sigmoid", "Tanh"), ()),
+    **dict.fromkeys(("Clip", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
     "HardSigmoid": ("alpha", "beta"),
-    "LeakyRelu": ("alpha",),
+    **dict.fromkeys(("Elu", "LeakyRelu"), ("alpha",)),
 }
 """Each with the names of its attributes."""
 
@@ -74,7 +74,7 @@ def _attention(op: _Unfuser) -> None:
     x, weights, bias, mask, past, scores = op.inputs[:6]
     attributes, matrix = op.node.attributes, constant_of(weights)
     is_special = any(attributes.get_int(n, 0) for n in ("do_rotary", "past_present_share_buffer"))
-    if matrix is None or is_special or _has_starts(mask):
+    if matrix is None or is_special or _is_special_mask(mask):
         return
     sizes = list(attributes.get_ints("qkv_hidden_sizes", [matrix.shape[1] // 3] * 3))
     projected = op.become("MatMul", x, weights)
@@ -91,9 +91,13 @@ def _attention(op: _Unfuser) -> None:
     op.gives(result, *stacked)
 
 
-def _has_starts(mask: ir.Value | None) -> bool:
-    """Whether a mask may be of a kind that only the fused operator reads."""
-    return rank_of(mask) == 4 or bool(mask and mask.is_graph_input() and rank_of(mask) == 1)
+def _is_special_mask(mask: ir.Value | None) -> bool:
+    """Whether it may be of a kind that only the fused operator reads, such as ends and starts."""
+    if mask is None or operator_of(node := mask.producer()) == "ReduceSum":
+        return False  # A sum of a mask is each sample's length.
+    if node and operator_of(node) == "Cast":
+        return _is_special_mask(operand(node))
+    return mask.shape is None or len(mask.shape) not in (2, 3) or mask.shape[-1] == 1
 
 
 def _matmul(op: _Unfuser) -> None:

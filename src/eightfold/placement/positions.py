@@ -10,7 +10,7 @@ from eightfold.graph.editing import is_constant, is_float, operand, operator_of
 from eightfold.graph.input_uses import REARRANGING, SHAPE_READERS, readers_beyond
 
 _COUNTERS = SHAPE_READERS | {"Range", "CumSum"}
-_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Neg", "Sub"})
+_ARITHMETIC = frozenset({"Add", "Div", "Mod", "Mul", "Neg", "Sub"})
 _PRODUCTS = ("Gemm", "MatMul")
 _MOST_COORDINATES = 4  # A layer with more inputs is a learned one, whatever follows it.
 

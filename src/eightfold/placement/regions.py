@@ -39,7 +39,7 @@ class Reach:
     output: Callable[[ir.Value], bool] = lambda value: True
     edge: Callable[[ir.Node, int], bool] = lambda node, index: True
     weight: Callable[[ir.Node], bool] = lambda node: True
-    calibration: Callable[[Body], bool] = lambda body: not repeats(body)
+    calibration: Callable[[ir.Node], bool] = lambda node: True
 
 
 class Regions:
@@ -63,7 +63,7 @@ class Regions:
         self._has_contrib_ops = target.contrib_ops and (resolver.config.contrib_ops or is_ort_model)
         bodies, self._positional = bodies_of(graph), position_products(graph)
         for node in graph:
-            if bodies[node] and not reach.calibration(bodies[node]):
+            if repeats(bodies[node]) or not reach.calibration(node):
                 self._decide_without_ranges(node, bodies[node])
             else:
                 self._decide_by_rule(node)
@@ -97,7 +97,8 @@ class Regions:
         self._decide_by_rule(node)
         if rule.setting.weight and (node in self.weighted or not Weights.all_of(node)):
             where = "does not see inside" if repeats(body) else "never took its branch of"
-            self.reasons[name_of(node)] = f"calibration {where} {owner_name(body)}"
+            why = f"{where} {owner_name(body)}" if body else "never took a branch that feeds it"
+            self.reasons[name_of(node)] = f"calibration {why}"
             self.pinned.discard(name_of(node))
 
     def _decide_by_rule(self, node: ir.Node) -> None:

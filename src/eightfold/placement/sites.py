@@ -161,8 +161,10 @@ class _Placer:
         node, rule = weights.node, self.regions.rules[weights.node]
         quanter = rule.setting.weight
         assert quanter is not None
-        if quanter.block_size and node.op_type not in ("Gemm", "MatMul"):
-            quanter = AUTO
+        if size := quanter.block_size:
+            is_product = node.op_type in ("Gemm", "MatMul")
+            if not is_product or (weights.input_channels % size and not self.target.partial_blocks):
+                quanter = AUTO
         format = self.target.weight_format(quanter, rule.rule)
         if format.block_size and node in self.regions.integer:
             raise ConfigError(

@@ -49,6 +49,7 @@ class Target:
         grouped_transposes: Whether it takes a ConvTranspose with groups and integer weights.
         embeddings: Whether it can look up rows in a table of integers.
         folds_weights: Whether it turns integer weights that a Cast reads into floats as it loads.
+        partial_blocks: Whether a weight's last block may be shorter than the others.
         contrib_ops: Whether it has ONNX Runtime's own operators.
     """
 
@@ -65,6 +66,7 @@ class Target:
     grouped_transposes: bool = True
     embeddings: bool = True
     folds_weights: bool = True
+    partial_blocks: bool = True
     contrib_ops: bool = False
 
     @property

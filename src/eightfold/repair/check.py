@@ -14,7 +14,7 @@ from eightfold.analysis.class_scores import Share
 from eightfold.analysis.metrics import Fidelity, is_numeric
 from eightfold.analysis.prediction import predictor
 from eightfold.arithmetic import Array
-from eightfold.backends.base import LAYER_OPERATORS, Artifact
+from eightfold.backends.base import LAYER_OPERATORS, Artifact, Backend
 from eightfold.calibration.masks import Masks, Padding
 from eightfold.data import Batch, Dataset
 from eightfold.errors import MissingExtraError, ModelError, listing
@@ -22,14 +22,15 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import weight_bytes
+from eightfold.graph.weights import Weights
 from eightfold.placement.operators import OPERATORS, Role
 
 POOR_DB = 17.0
 """Speech and OCR models lost their tasks at 7 to 12 dB. Those above this kept them."""
-POOR_FLIPS = 0.01
-"""Of yes-or-no decisions. A voice detector changed 3% of them at 19 dB, so SQNR flatters these."""
+POOR_FLIPS = 0.005
+"""Of yes-or-no decisions. A voice detector that changed 0.7% here changed 2.5% on unseen speech."""
 
-_FEWEST_DECISIONS = 200  # So that three flips are needed to pass `POOR_FLIPS`.
+_FEWEST_DECISIONS = 400  # So that three flips are needed to pass `POOR_FLIPS`.
 _MOST_ROWS = 8
 _MOST_BATCHES = 32  # The rows come from these, since reading all the data again can be slow.
 # The rows' float outputs stay in memory, and each row is run several times.
@@ -168,10 +169,10 @@ class Checker:
                     found += [at] if np.median(distances) > 0.4 else []
         return found
 
-    def float_graph_sqnr(self) -> float:
-        """How near the float graph is to the user's own model, before any quantization."""
-        fidelity = Fidelity.of(self.source)
-        actual = self._outputs_of(Session(repeatable(self.source), lean=True))
+    def float_graph_sqnr(self, backend: Backend) -> float:
+        """How near the float graph is to the user's own model, in the backend's runtime."""
+        fidelity, unquantized = Fidelity.of(self.source), backend.read(self.source).repeatable()
+        actual = self._outputs_of(unquantized.session_or_simulation(lean=True))
         for pair in zip(self.expected, actual, strict=False):
             fidelity.add(*pair, None)
         return fidelity.sqnr
@@ -250,9 +251,9 @@ def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
     if size < before:
         return []
     assert artifact.plan is not None
-    heavy = [
-        x.name for x in artifact.plan.layers if x.status == "float" and x.op_type in LAYER_OPERATORS
-    ]
+    tables = {node.name for node in source.graph if Weights.of(node)}
+    floats = (x for x in artifact.plan.layers if x.status == "float")
+    heavy = [x.name for x in floats if x.op_type in LAYER_OPERATORS or x.name in tables]
     if artifact.plan.is_trained and not heavy:
         return []  # Its source is our own export of a toy model, which the user never had.
     cause = (

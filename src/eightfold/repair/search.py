@@ -207,11 +207,11 @@ class Repair:
 
     def _why_poor(self, best: Attempt) -> str:
         start = f"The file is poor: on its own calibration data it {best.measured}."
-        if (exported := self._checker.float_graph_sqnr()) < _SAME_FUNCTION_DB:
+        if (exported := self._checker.float_graph_sqnr(best.artifact.backend)) < _SAME_FUNCTION_DB:
             return (
                 f"{start} Even before quantization, the float graph is only {exported:.1f} dB from "
-                "your model. Check that the model draws no random numbers at inference, and export "
-                "it with a recent opset."
+                "your model in the target's runtime. Check that the model draws no random numbers "
+                "at inference, and export it with a recent opset, or choose another target."
             )
         findings = self._ranking(best)
         if not (worst := the_few(findings)[:3]):
