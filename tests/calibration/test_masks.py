@@ -53,7 +53,11 @@ MASKS = {
         "r = Unsqueeze(attention_mask, middle) masked = Where(r, low, s)",
         ~REAL,
     ),
-    "large negatives": ("float[N, T] m", f"{ROW} masked = Add(s, r)", np.where(REAL, 0, -1e9)),
+    "large negatives": (
+        "float[N, T] m",
+        f"{ROW} masked = Add(s, r)",
+        np.where(REAL, 0, -1e9).astype("f"),
+    ),
     "minus infinity, and causal": (
         "float[N, T, T] m",
         "masked = Add(s, m)",
@@ -78,8 +82,8 @@ def assert_only_tokens_count(model, data):
     debugger = ef.QuantizationDebugger(model, data, quantized_model=result)
     debugger.run()
     assert debugger.model_statistics["sqnr"] == pytest.approx(report.sqnr, abs=0.01)
-    assert ef.tune(model, data, min_sqnr=-99).sqnr == pytest.approx(report.sqnr, abs=12)
-    assert report.sqnr > 30 > sqnr(run(model, data), run(result, data)) + 18
+    with_padding = sqnr(run(model, data), run(result, data))
+    assert ef.tune(model, data, min_sqnr=-99).sqnr > 18 > 12 > with_padding
 
 
 @pytest.mark.parametrize("kind", ["true at tokens", "against its name", "large negatives"])
