@@ -143,6 +143,16 @@ def test_flipped_decisions_are_poor_whatever_the_sqnr():
     assert plain.check.sqnr > 17 and flips[0] > 0.01 > flips[1]
 
 
+def test_a_model_with_one_decision_a_call_is_checked_on_enough_calls():
+    text = """g (float[1, 32] x) => (float[1, 1] yes) {
+        wide = Mul(x, gains) logit = Gemm(wide, w) yes = Sigmoid(logit) }"""
+    gains = np.where(np.arange(32) == 3, 20, 1).astype("f")
+    model = model_from(text, gains=gains, w=normal(32, 1, seed=1) / gains[:, None])
+    config = ef.QuantConfig(MinMax(), repair=False)
+    with pytest.warns(ef.EightfoldWarning, match=r"changes \d.\d% of the decisions"):
+        assert ef.quantize(model, normal(600, 32), config=config).check.samples == 600
+
+
 def test_a_users_rule_stays_and_is_named():
     config = ef.QuantConfig()
     config.add_name_config("c2", FixedRange(0, 0.1), AUTO)

@@ -19,6 +19,7 @@ from eightfold.calibration.masks import Masks, Padding
 from eightfold.data import Batch, Dataset
 from eightfold.errors import MissingExtraError, ModelError, listing
 from eightfold.graph.editing import name_of
+from eightfold.graph.input_uses import dims_of
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import weight_bytes
@@ -35,6 +36,8 @@ _MOST_ROWS = 8
 _MOST_BATCHES = 32  # The rows come from these, since reading all the data again can be slow.
 # The rows' float outputs stay in memory, and each row is run several times.
 _MOST_BYTES = 32 << 20
+# A small model with one number for each call, such as a voice detector, is run on more of them.
+_MOST_FRAMES, _SMALL_MODEL = 1024, 8 << 20
 _UNFUSED = "the runtime did not fuse it with its Q/DQ"
 _MOVERS = {name for name, operator in OPERATORS.items() if operator.role is Role.PASSES}
 
@@ -107,18 +110,23 @@ class Checker:
     @cached_property
     def rows(self) -> list[Batch]:
         """Spread evenly over the data, in an order that keeps any first few spread too."""
+        if self._measures and _decides_frames(self.source):
+            return self._spread(_MOST_FRAMES, 2 * _MOST_FRAMES)
+        return self._spread(_MOST_ROWS, _MOST_BATCHES)[: None if self._measures else 1]
+
+    def _spread(self, most: int, batches: int) -> list[Batch]:
         if (dataset := self._dataset) is None:
             return []
         rows: list[Batch] = []
         stride, size = 1, 0
-        every = (row for batch in islice(dataset, _MOST_BATCHES) for row in dataset.rows_of(batch))
+        every = (row for batch in islice(dataset, batches) for row in dataset.rows_of(batch))
         for number, row in enumerate(every):
             if number % stride == 0:
                 rows.append(row)
                 size += sum(array.nbytes for array in row.feeds.values())
-            if len(rows) > 1 and (len(rows) > _MOST_ROWS or size > _MOST_BYTES):
+            if len(rows) > 1 and (len(rows) > most or size > _MOST_BYTES):
                 rows, stride, size = rows[::2], 2 * stride, size // 2
-        return (rows[::4] + rows[2::4] + rows[1::2])[: _MOST_ROWS if self._measures else 1]
+        return rows[::4] + rows[2::4] + rows[1::2]
 
     @cached_property
     def expected(self) -> list[list[Array]]:
@@ -213,6 +221,14 @@ class Checker:
         except ModelError:
             return True
         return False
+
+
+def _decides_frames(model: ir.Model) -> bool:
+    """Whether it is cheap to run, and may give one probability for each sample."""
+    shapes = (dims_of(value) or () for value in model.graph.outputs)
+    is_single = any(dims[1:] == (1,) for dims in shapes)
+    has_sigmoid = any(node.op_type == "Sigmoid" for node in model.graph.all_nodes())
+    return is_single and has_sigmoid and weight_bytes(model) < _SMALL_MODEL
 
 
 def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:

@@ -39,6 +39,7 @@ _AIM_DB = 23.0  # Noises add up only roughly, so layers are chosen with a margin
 _LEAST_CURE = 0.3  # A remedy must remove this share of the noise that its layers were blamed for.
 _LEAST_BLAME = 0.1  # Of all the noise, for the remedies that may or may not help.
 _HARMLESS_DB = 30.0  # A layer above this makes a tenth of the noise that `_ENOUGH_DB` allows.
+_WORTH_FLOAT_WEIGHTS_DB = 3.0  # They take four times the bytes.
 _MOST_ROUNDS = 4
 _RANKING_ROWS = 2
 _SAME_FUNCTION_DB = 30.0
@@ -115,7 +116,9 @@ class Repair:
         if not small.is_below(_ENOUGH_DB) or FLOAT_ACTIVATIONS not in remedies.values():
             return small
         plain = self._try(best, dict.fromkeys(culprits, FLOAT), again=True)
-        return plain if plain.noise < (1 - _LEAST_CURE) * small.noise else small
+        # By SQNR, since a few decisions flip by chance.
+        gained = (plain.measured.sqnr or 0) - (small.measured.sqnr or 0)
+        return plain if gained > _WORTH_FLOAT_WEIGHTS_DB else small
 
     def _without_passes(self, best: Attempt) -> Attempt:
         """Where no few layers are to blame, the accuracy passes themselves may be."""
@@ -126,7 +129,9 @@ class Repair:
     def _culprits(self, best: Attempt) -> list[Finding]:
         """The few layers that must be mended to reach the aim, those that cost least first."""
         findings = self._ranking(best)
-        few = [x for x in the_few(findings) if not x.rule and x.sqnr < _HARMLESS_DB]
+        # Where decisions flip, every SQNR flatters as much as the whole file's does.
+        harmless = _HARMLESS_DB + (best.measured.sqnr or 0) - best.measured.decibels
+        few = [x for x in the_few(findings) if not x.rule and x.sqnr < harmless]
         costs = Costs(self._candidates.source, self._checker.rows[0])
         # Heavy noises do not add up, so the layers' own say how much there is to remove.
         total = max(best.noise, sum(10 ** (-finding.sqnr / 10) for finding in findings))

@@ -37,6 +37,7 @@ _HIGH_EFFORT_COST = 2
 
 _CALIBRATION_SAMPLES = 128
 _BATCHES_FOR_SQNR = 32
+_RANKING_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -253,7 +254,7 @@ def tune(
         evaluator.require_score()
     checker = Checker(graph.model, calibration, own, masks)
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
-    search = Search(candidates, checker.rows, evaluator, budget, limits)
+    search = Search(candidates, checker.rows[:_RANKING_ROWS], evaluator, budget, limits)
     stopped_by = None
     try:
         search.run(settings)
