@@ -40,18 +40,21 @@ class Candidates:
         self.source, self.calibration, self.checkpoint = source, calibration, checkpoint
         self._saved, self._thorough = saved, thorough
         self._seen: tuple[Draft, Watchlist] | None = None
+        self._asked: Draft | None = None  # The config that is asked about is usually built next.
 
     def build(self, config: Settings) -> Artifact:
         """The same bytes as `stages.quantize_graph` gives."""
-        draft = stages.decide(self.source, config)
+        asked, self._asked = self._asked, None
+        draft = asked if asked and asked.config is config else stages.decide(self.source, config)
         draft = replace(draft, statistics=self._saved or self._statistics_for(draft))
         return stages.write(stages.run_effort(draft, self.calibration))
 
     def quantizes_weights(self, config: Settings) -> bool:
         try:
-            return any(s.kind == "weight" for s in stages.decide(self.source, config).plan.sites)
+            self._asked = stages.decide(self.source, config)
         except NothingToQuantizeError:
             return False
+        return any(site.kind == "weight" for site in self._asked.plan.sites)
 
     def rank(self, artifact: Artifact, config: QuantConfig, rows: Sequence[Batch]) -> list[Finding]:
         self.checkpoint()
