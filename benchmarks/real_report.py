@@ -56,7 +56,7 @@ def _lines(task: Task, rows: dict[str, dict]) -> list[list[str]]:
     for recipe, row in rows.items():
         title = TITLES.get(recipe, f"Eightfold, {recipe}")
         if "error" in row:
-            lines.append(["", title, row["error"].replace("|", "/"), *[""] * 7])
+            lines.append(["", title, row["error"].partition(":")[0], *[""] * 7])
         elif "score" in row:
             is_float, times = recipe == "float", row.get("ms", [])
             in_ms = " / ".join(f"{x:.4g} ms" for x in times)
@@ -64,7 +64,7 @@ def _lines(task: Task, rows: dict[str, dict]) -> list[list[str]]:
                 [
                     task.title + " †" * task.is_stranger if is_float else "",
                     f"**{title}**{mark}" if recipe == peer else title,
-                    f"{row['score']:.4g}" + f" {task.unit}" * is_float,
+                    f"{round(row['score'], 4):.4g}" + f" {task.unit}" * is_float,
                     "" if row["sqnr"] is None else f"{row['sqnr']:.1f}",
                     f"{row['bytes'] / 1e6:.2f}",
                     "" if is_float else f"{row['bytes'] / exact['bytes']:.3f}",
