@@ -63,12 +63,15 @@ def test_a_source_with_the_runtimes_own_operators_gets_it_unasked():
     assert "DynamicQuantizeLSTM" in kernels(ef.quantize(recurrent(before="com.microsoft.Gelu")))
 
 
-def test_rules_and_other_targets_keep_to_standard_operators():
-    weights_only = ef.quantize(recurrent(), config=ef.QuantConfig(None, contrib_ops=True))
-    openvino = ef.quantize(recurrent(), config=ef.QuantConfig(target="openvino", contrib_ops=True))
-    assert kernels(weights_only) == kernels(openvino) == {"LSTM": 1}
+def test_a_weight_only_rule_keeps_to_standard_operators():
+    result = ef.quantize(recurrent(), config=ef.QuantConfig(None, contrib_ops=True))
+    assert kernels(result) == {"LSTM": 1}
+
+
+@pytest.mark.parametrize("target", ["openvino", "tensorrt"])
+def test_other_targets_leave_recurrent_weights_in_float(target):
     with pytest.raises(ef.ConfigError, match="reads a recurrent layer's weights only as floats"):
-        ef.quantize(recurrent(), target="tensorrt")
+        ef.quantize(recurrent(), config=ef.QuantConfig(target=target, contrib_ops=True))
 
 
 @pytest.mark.parametrize("outputs", ["y, h", '"", h'])
