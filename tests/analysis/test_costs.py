@@ -93,7 +93,11 @@ def test_waiting_for_a_busy_core_is_not_latency(work, waits, tick, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "convolution"), [("onnxruntime", "QLinearConv"), ("openvino", "Convolution")]
+    ("target", "convolution"),
+    [
+        ("onnxruntime", "QLinearConv"),
+        pytest.param("openvino", "Convolution", marks=pytest.mark.extras),
+    ],
 )
 def test_a_slow_file_names_the_operators_that_the_runtime_runs(target, convolution, monkeypatch):
     text = "m (float[N, 32, 48, 48] x) => (y) { a = Conv(x, w) y = Conv(a, w) }"

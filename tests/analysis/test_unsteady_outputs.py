@@ -47,7 +47,9 @@ def shifted(result):
     return file
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    "target", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.extras)]
+)
 def test_a_models_own_noise_is_not_blamed_on_quantization(target):
     result = ef.quantize(sampler(), X, target=target)
     first, second = (ef.verify(sampler(), result.model, X) for _ in range(2))

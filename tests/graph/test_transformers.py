@@ -244,7 +244,9 @@ def test_rotary_angles_hold_on_longer_inputs_than_were_calibrated(angles, target
         for n in (16, 200)
     )
     result = ef.quantize(model, short, config=ef.QuantConfig(target=target, repair=False))
-    assert sqnr(run(model, long), run(result, long)) > 35
+    # TensorRT's full-range weights saturate ONNX Runtime's kernels on x86 without VNNI.
+    (y,) = run_all(result, long, fuse=target == "onnxruntime")
+    assert sqnr(run(model, long), y) > 35
     assert any("positions" in reason for reason in result.plan.float_layers.values())
 
 
