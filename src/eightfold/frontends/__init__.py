@@ -54,9 +54,10 @@ class Registration:
 
 
 REGISTRY = (
+    # A folder comes first, whatever its name ends with.
+    Registration(SavedModelFrontend, paths=is_saved_model),
     # Keras 2 is here so that it can be refused by name.
     Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() == ".keras"),
-    Registration(SavedModelFrontend, paths=is_saved_model),
     # Reading ONNX comes last, since it can name every other kind of file.
     Registration(OnnxFrontend, ("onnx", "onnx_ir"), lambda path: True),
 )
