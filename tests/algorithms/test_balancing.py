@@ -58,6 +58,26 @@ def test_a_residual_stream_needs_no_new_operator():
     assert kernels(plain) == kernels(balanced)
 
 
+@pytest.mark.parametrize(
+    ("smallest", "tail", "is_gated"), [(0.2, 0, True), (0.2, 24, False), (0.02, 24, True)]
+)
+def test_a_silu_that_takes_much_of_the_time_needs_more_to_gain(smallest, tail, is_gated):
+    sizes = np.geomspace(smallest, 1, 16, dtype="f")
+    cheap = "".join(f"p{i} = Conv(t{i}, w{i})  t{i + 1} = Relu(p{i})  " for i in range(tail))
+    model = model_from(
+        f"""m (float[N, 8, 12, 12] x) => (y) {{
+            c = Conv(x, make)  g = Sigmoid(c)  a = Mul(c, g)
+            t0 = Conv<strides = [4, 4]>(a, read)  {cheap}  y = Conv(t{tail}, head)
+        }}""",
+        make=normal(16, 8, 1, 1, seed=1) * sizes.reshape(-1, 1, 1, 1),
+        read=normal(16, 16, 1, 1, seed=2, scale=0.2) / sizes.reshape(1, -1, 1, 1),
+        head=(16, 16, 1, 1),
+        **{f"w{i}": np.eye(16, dtype="f")[..., None, None] for i in range(tail)},
+    )
+    result = ef.quantize(model, X, config=ef.QuantConfig(repair=False))
+    assert kernels(result)["QLinearConv"] == 3 + tail + is_gated
+
+
 def test_saved_statistics_give_the_same_gains(tmp_path):
     model = uneven(RESIDUAL)
     ef.collect_statistics(model, X).save(tmp_path / "statistics.npz")

@@ -6,6 +6,8 @@ them. This decides where they are allowed and worth their cost, and keeps the pl
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 import onnx_ir as ir
@@ -30,7 +32,7 @@ _WORTH_FOLDING = 0.8
 _WORTH_AN_OPERATOR = 0.5
 # The noise, as a share of the signal, that each must also remove. They are in the ratio of their
 # times: a slope for each channel adds 0.2 ns a value to a gate, and a float Mul takes 0.6.
-# A sigmoid pays twice, since it had no line of its own before.
+# A sigmoid had no line before, so it pays twice, and more on a tensor larger than the mean.
 _GATE_PRICE = 1e-4
 _MUL_PRICE = 3e-4
 # They also store about 16 bytes a channel, which count in a small file: 1% of it is worth this.
@@ -139,13 +141,23 @@ class _Balancer:
         tensors = [Rounded(channels[x], sites[x].format, energies[x], floor_of(x)) for x in sites]
         problem = StreamProblem(tensors, consumers)
         muls = len(stream.entries) + len(stream.exits)
-        price = _GATE_PRICE * len(stream.gates) + _MUL_PRICE * muls
-        price += _GATE_PRICE * sum(gate.op_type == "Sigmoid" for gate in stream.gates)
+        price = sum(map(self._gate_price, stream.gates)) + _MUL_PRICE * muls
         added = _BYTES_A_CHANNEL * (len(stream.gates) + muls) * len(energies[stream.tensors[0]])
         price += _PRICE_OF_A_PERCENT * 100 * added / self._file_bytes
         before = problem.unchanged().noise
         enough = min(before * (_WORTH_AN_OPERATOR if price else _WORTH_FOLDING), before - price)
         return best if enough > 0 and (best := problem.best()).noise < enough else None
+
+    def _gate_price(self, gate: ir.Node) -> float:
+        if gate.op_type != "Sigmoid":
+            return _GATE_PRICE
+        size = self._sizes.get(name_of(operand(gate)), 0)
+        return 2 * _GATE_PRICE * max(1, size / fmean(self._sizes.values()))
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """How many values of each tensor calibration saw."""
+        return {name: x.count * x.total.size for name, x in self._draft.statistics.channels.items()}
 
     def _energies(
         self, stream: Stream, channels: dict[ir.Value, Channels]
