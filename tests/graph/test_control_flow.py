@@ -191,6 +191,25 @@ def test_the_debugger_runs_beside_a_loop(make):
     assert debugger.verdict().healthy
 
 
+@pytest.mark.parametrize("make", [loop, scan])
+def test_a_layer_that_cannot_be_probed_shows_no_false_sqnr(make):
+    debugger = ef.QuantizationDebugger(make(), X, quantized_model=ef.quantize(make(), X))
+    debugger.run()
+    inner = [x for x in debugger.layer_statistics.values() if "num_elements" not in x]
+    assert inner and all(list(figures) == ["weight_sqnr"] for figures in inner)
+    assert "own 0.0 dB" not in debugger.report()
+
+
+def test_nor_does_a_branch_that_only_calibration_took():
+    quantized = ef.quantize(two_deep(), ef.Feeds(EVERY_WAY))
+    debugger = ef.QuantizationDebugger(
+        two_deep(), ef.Feeds(EVERY_WAY[1:3]), quantized_model=quantized
+    )
+    assert debugger.verdict().healthy
+    figures = debugger.layer_statistics.values()
+    assert [list(x) for x in figures] == [["weight_sqnr"]] * 2
+
+
 def test_convolutions_that_the_data_never_reached_get_integer_weights():
     with pytest.warns(ef.EightfoldWarning, match="never took"):
         result = ef.quantize(two_deep(), ef.Feeds(images((False, True))))

@@ -68,6 +68,11 @@ class ChannelSignalNoise(SignalNoise):
             is_steady = self.channels.shape == by_channel.shape
             self.channels = self.channels + by_channel if is_steady else np.empty((2, 0))
 
+    @property
+    def measured(self) -> float | None:
+        """The SQNR, or None if no value was seen, as inside a loop or an untaken branch."""
+        return None if self.channels is None else self.sqnr
+
     def worst_channel(self) -> tuple[int, float] | None:
         """The channel with the lowest SQNR, and that SQNR. Dead channels do not count."""
         if self.channels is None or not self.channels[0].any():

@@ -125,10 +125,11 @@ class LayerStatistics:
         """A layer's metrics. Those that do not apply to it are left out."""
         accumulator, means = self.layers[layer], self.layers[layer].means.values()
         pairs = [self.pairs[pair] for pair in self.pairs_of(layer)]
+        pairs = [pair for pair in pairs if pair.error.measured is not None]
         worst = accumulator.own.worst_channel() or (None, None)
         more = {
-            "sqnr": accumulator.own.sqnr,
-            "accumulated_sqnr": accumulator.accumulated.sqnr,
+            "sqnr": accumulator.own.measured,
+            "accumulated_sqnr": accumulator.accumulated.measured,
             "weight_sqnr": accumulator.weights.sqnr if accumulator.weights else None,
             "activation_sqnr": min((pair.error.sqnr for pair in pairs), default=None),
             "rmse_over_scale": None,

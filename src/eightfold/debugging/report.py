@@ -91,7 +91,7 @@ def _collapses(statistics: LayerStatistics) -> Iterator[str]:
 
 def _kernel_trouble(session: DebugSession, statistics: LayerStatistics) -> Iterator[str]:
     if (loss := session.kernel_loss(statistics)) > _NOTABLE_KERNEL_DB:
-        weighted = [layer for layer in statistics.layers if layer.weights]
+        weighted = [x for x, seen in statistics.layers.items() if x.weights and seen.own.signal]
         worst = sorted(weighted, key=lambda layer: statistics.layers[layer].own.sqnr)[:3]
         hint = " This CPU has no VNNI, so products can saturate 16 bits." if cpu_saturates() else ""
         yield (
@@ -150,7 +150,7 @@ def render(
         alarms=alarms,
         cards=alarms[:_MOST_CARDS] or ranked[:1],
         depth=depth_chart(
-            *([row.statistics[key] for row in rows] for key in ("sqnr", "accumulated_sqnr"))
+            *([row.statistics.get(key) for row in rows] for key in ("sqnr", "accumulated_sqnr"))
         ),
         config_lines=toml.dumps(mended, portable=True).splitlines(),
         bars=BARS,
@@ -227,15 +227,17 @@ class DepthChart:
     ticks: list[tuple[int, float]]
 
 
-def depth_chart(own: Sequence[float], accumulated: Sequence[float]) -> DepthChart:
-    """A layer that adds no error has no `own` point on the chart: its height is negative."""
-    shown = [value for value in (*own, *accumulated) if value <= _HIGHEST_DB] or [_HIGHEST_DB]
+def depth_chart(own: Sequence[float | None], accumulated: Sequence[float | None]) -> DepthChart:
+    """A layer with no error, or none measured, has no `own` point: its height is negative."""
+    known = {index: value for index, value in enumerate(accumulated) if value is not None}
+    values = (*own, *known.values())
+    shown = [x for x in values if x is not None and x <= _HIGHEST_DB] or [_HIGHEST_DB]
     bottom = 10 * math.floor(max(min(shown), -30) / 10)
     top = 10 * math.floor(max(*shown, bottom) / 10) + 10
 
     def height(value: float) -> float:
         return round((top - max(value, bottom)) / (top - bottom) * _HEIGHT, 1)
 
-    points = (f"{index + 0.5},{max(height(value), 0)}" for index, value in enumerate(accumulated))
+    points = (f"{index + 0.5},{max(height(value), 0)}" for index, value in known.items())
     ticks = [(value, height(value)) for value in range(bottom, top + 1, 10)]
-    return DepthChart(list(map(height, own)), " ".join(points), ticks)
+    return DepthChart([-1 if x is None else height(x) for x in own], " ".join(points), ticks)
