@@ -151,13 +151,15 @@ class _Balancer:
     def _gate_price(self, gate: ir.Node) -> float:
         if gate.op_type != "Sigmoid":
             return _GATE_PRICE
-        size = self._sizes.get(name_of(operand(gate)), 0)
-        return 2 * _GATE_PRICE * max(1, size / fmean(self._sizes.values()))
+        return 2 * _GATE_PRICE * max(1, self._relative_sizes.get(name_of(operand(gate)), 0))
 
     @cached_property
-    def _sizes(self) -> dict[str, int]:
-        """How many values of each tensor calibration saw."""
-        return {name: x.count * x.total.size for name, x in self._draft.statistics.channels.items()}
+    def _relative_sizes(self) -> dict[str, float]:
+        """How many values of each tensor calibration saw, over the mean of all tensors."""
+        channels = self._draft.statistics.channels
+        sizes = {name: x.count * x.total.size for name, x in channels.items()}
+        mean = fmean(sizes.values())
+        return {name: size / mean for name, size in sizes.items()}
 
     def _energies(
         self, stream: Stream, channels: dict[ir.Value, Channels]

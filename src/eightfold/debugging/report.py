@@ -91,8 +91,9 @@ def _collapses(statistics: LayerStatistics) -> Iterator[str]:
 
 def _kernel_trouble(session: DebugSession, statistics: LayerStatistics) -> Iterator[str]:
     if (loss := session.kernel_loss(statistics)) > _NOTABLE_KERNEL_DB:
-        weighted = [x for x, seen in statistics.layers.items() if x.weights and seen.own.signal]
-        worst = sorted(weighted, key=lambda layer: statistics.layers[layer].own.sqnr)[:3]
+        own = {x: seen.own.measured for x, seen in statistics.layers.items() if x.weights}
+        known = {layer: sqnr for layer, sqnr in own.items() if sqnr is not None}
+        worst = sorted(known, key=known.__getitem__)[:3]
         hint = " This CPU has no VNNI, so products can saturate 16 bits." if cpu_saturates() else ""
         yield (
             f"The runtime's kernels lose {loss:.1f} dB against the file's own arithmetic.{hint} "
