@@ -223,11 +223,15 @@ def test_a_layer_that_cannot_be_opened_needs_a_lowering(lowering):
         del LAYERS[Foreign]
 
 
+def backend_add():
+    return getattr(keras.src.backend, "ops", keras.src.backend).numpy.add
+
+
 def test_exporting_leaves_the_model_and_keras_as_they_were():
     model = small_cnn()
-    before = model.to_json(), keras.src.backend.ops.numpy.add
+    before = model.to_json(), backend_add()
     exported(model)
-    assert (model.to_json(), keras.src.backend.ops.numpy.add) == before
+    assert (model.to_json(), backend_add()) == before
     assert all("call" not in vars(layer) for layer in model.layers)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
@@ -140,6 +141,8 @@ def _each_float(structure: Any, side: str, tap: Tap) -> Any:
 
 def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: Any) -> Any:
     """The layer's `call`, with taps on the named `weights` and on the tensors between its steps."""
+    if type(layer).call is layers.TimeDistributed.call:
+        return partial(_all_steps_at_once, layer)
     attributes |= {name: tap(f"weight:{name}", vars(layer)[name]) for name in weights}
     activation = vars(layer).get("activation")
     is_built_in = internals.has_built_in_call(layer)
@@ -154,6 +157,18 @@ def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: An
     if is_built_in and isinstance(layer, _SEPARABLE):
         return lambda inputs: _separable(clone, inputs, tap)
     return own_call(clone)
+
+
+def _all_steps_at_once(wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """TimeDistributed as one call of its layer, on the steps of all samples as one batch."""
+
+    def joined(x: Any) -> Any:
+        return ops.reshape(x, (-1, *ops.shape(x)[2:]))
+
+    takes = inspect.signature(own_call(wrapper.layer)).parameters
+    options = {"training": training, "mask": None if mask is None else joined(mask)}
+    steps = wrapper.layer.call(joined(inputs), **{k: v for k, v in options.items() if k in takes})
+    return ops.reshape(steps, (*ops.shape(inputs)[:2], *ops.shape(steps)[1:]))
 
 
 def _activate(activation: Any, x: Any, tap: Tap) -> Any:

@@ -1,10 +1,12 @@
 """Everything that we need from Keras and that it has no public interface for.
 
-No other module imports `keras.src` or touches a private attribute of a Keras object.
+No other module imports `keras.src`, touches a private attribute of a Keras object, or depends on
+the version of Keras.
 """
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,12 +14,11 @@ from typing import Any
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import AutocastScope, global_state
+from keras.src.backend.common import AutocastScope, dtypes, global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
-from keras.src.saving.serialization_lib import DeferredBuildScope
 from keras.src.utils.tracking import Tracker
 
 __all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
@@ -36,6 +37,16 @@ _RUN_TIME_STATE: dict[str, Callable[[], Any]] = {
     "_loss_ids": set,
     "compiled": bool,
 }
+# What TensorFlow notes on each layer. keras-hub's own `_self_attention_layer` has the same prefix.
+_TRACKABLE_STATE = {
+    f"_self_{name}"
+    for name in (
+        *("setattr_tracking", "update_uid", "name_based_restores", "saveable_object_factories"),
+        *("unconditional_checkpoint_dependencies", "unconditional_dependency_names"),
+        *("unconditional_deferred_dependencies",),
+    )
+}
+_DEFERRED_BUILDS = "serialization_deferred_build_state"  # Since 3.16.
 _patch_lock = threading.RLock()
 
 
@@ -112,6 +123,11 @@ def training_flag() -> bool | None:
     return None if context is None else context.get_value("training")
 
 
+def accept_as_length(cls: type) -> None:
+    """Let a subclass of `int` stand in a shape. Older versions look its type up in a table."""
+    dtypes.PYTHON_DTYPES_MAP.setdefault(cls, dtypes.PYTHON_DTYPES_MAP[int])
+
+
 def compute_in_float32(layer: Any) -> None:
     if isinstance(layer, keras.Layer) and layer.compute_dtype in ("float16", "bfloat16"):
         vars(layer)["_dtype_policy"] = keras.DTypePolicy("float32")
@@ -147,13 +163,12 @@ def attach_sublayer(model: Any, attribute: str, layer: Any) -> None:
 
 def deserialize_and_build(config: Any, custom_objects: Any) -> Any:
     """Inside another object's `from_config`, Keras would put the build off until that returns."""
-    scope = DeferredBuildScope()
-    outer = scope.get_state()
-    scope.set_state(None)
+    outer = global_state.get_global_attribute(_DEFERRED_BUILDS)
+    global_state.set_global_attribute(_DEFERRED_BUILDS, None)
     try:
         return keras.saving.deserialize_keras_object(config, custom_objects)
     finally:
-        scope.set_state(outer)
+        global_state.set_global_attribute(_DEFERRED_BUILDS, outer)
 
 
 def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
@@ -186,7 +201,7 @@ def compiled_parts(operation: Any) -> list[Any]:
 
 def state_to_copy(part: Any) -> dict[str, Any]:
     """The attributes of a model's part, as they were before it was compiled and run."""
-    state = {name: value for name, value in vars(part).items() if not name.startswith("_self_")}
+    state = {name: value for name, value in vars(part).items() if name not in _TRACKABLE_STATE}
     if isinstance(part, keras.Operation):
         is_model = isinstance(part, keras.Model)
         for name in state.keys() & _RUN_TIME_STATE.keys():
@@ -266,13 +281,13 @@ def backend_redirected(redirect: Callable[[str, Any, Any, Any], Any]) -> Iterato
 def _backend_functions() -> Iterator[tuple[Any, str, str, Any]]:
     """Each place that holds a backend operation: owner, attribute, the operation's name, value."""
     groups = ("core", "numpy", "nn", "math", "image", "linalg")
-    names = {}
-    for module in (backend.ops, backend.random, *(getattr(backend.ops, group) for group in groups)):
+    package, names = f"keras.src.backend.{keras.backend.backend()}", {}
+    # Before 3.16 the operations lie in the backend's package itself, and in a copy of its names.
+    roots = [backend.ops] if hasattr(backend, "ops") else [backend, sys.modules[package]]
+    for module in (*roots, backend.random, *(getattr(roots[0], group) for group in groups)):
         for name, function in vars(module).items():
             is_public = inspect.isfunction(function) and not name.startswith("_")
-            if is_public and function.__module__.startswith(
-                f"keras.src.backend.{keras.backend.backend()}"
-            ):
+            if is_public and function.__module__.startswith(package):
                 names[function] = name
                 yield module, name, name, function
     classes = [keras.Operation]

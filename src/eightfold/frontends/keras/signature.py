@@ -93,6 +93,10 @@ class Signature:
     def packed(self, by_name: Mapping[str, Any]) -> Any:
         return keras.tree.map_structure(by_name.__getitem__, self.structure)
 
+    def call(self, model: Any, by_name: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Call the model as the file runs it. Returns its outputs, and its new states by name."""
+        return model(self.packed(by_name), training=False), {}
+
     @property
     def has_lengths(self) -> bool:
         """Whether any axis but the batch is dynamic."""

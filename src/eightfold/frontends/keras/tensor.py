@@ -18,6 +18,7 @@ import onnx
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.registry import OPERATIONS
 
 OPSET = 21
@@ -268,6 +269,7 @@ def _size_operator(size: Size, name: str, left: Any, right: Any) -> Any:
 
 
 _define_operators()
+internals.accept_as_length(Size)
 
 
 def samples_of(size: Any) -> tuple[int, int]:

@@ -88,6 +88,7 @@ class Tracer(Interceptor):
         self.inputs: dict[str, Tensor] = {}
         self.token_ids: list[Any] = []  # The inputs of embeddings that take zero for padding.
         self.outputs: Any = None
+        self.states: dict[str, Tensor] = {}  # The new states of stateful layers, by output name.
         self._current: Call | None = None
         self._active = False
         self._failure: ModelError | None = None
@@ -106,7 +107,7 @@ class Tracer(Interceptor):
             self._activated(True),
         ):
             try:
-                self.outputs = self.model(signature.packed(as_traced), training=False)
+                self.outputs, self.states = signature.call(self.model, as_traced)
             except Exception as cause:  # Keras has wrapped it in the arguments of every layer.
                 raise self._failure or ModelError(
                     f"Cannot call the model {self.model.name!r}: {_reason(cause)}. Its `call` must "

@@ -7,7 +7,7 @@ from keras import layers, ops, tree
 
 from eightfold.arithmetic import Array
 from eightfold.frontends.keras.calls import own_call
-from eightfold.frontends.keras.lowering.shapes import move_axis, reshape
+from eightfold.frontends.keras.lowering.shapes import move_axis
 from eightfold.frontends.keras.registry import register_lowering
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array
 
@@ -41,12 +41,6 @@ def upsampling(layer: Any, inputs: Tensor) -> Any:
     return move_axis(move_axis(inputs, axis, 1).onnx("Resize", None, scales, **options), 1, axis)
 
 
-@register_lowering(layers.TimeDistributed)
-def time_distributed(layer: Any, inputs: Tensor, **_: Any) -> Any:
-    steps = layer.layer(reshape(inputs, (-1, *inputs.shape[2:])))
-    return ops.reshape(steps, (*inputs.shape[:2], *steps.shape[1:]))
-
-
 @register_lowering(layers.PReLU)
 def prelu(layer: Any, inputs: Tensor) -> Any:
     slopes = as_array(layer.alpha)[None].transpose(inputs.order)
@@ -67,8 +61,8 @@ for _name in dir(layers):
 def recurrent(
     layer: Any, sequences: Tensor, initial_state: Any = None, mask: Any = None, **_: Any
 ) -> Any:
-    if layer.stateful:
-        raise Untraceable("a stateful recurrent layer keeps state between runs, which ONNX cannot")
+    if layer.stateful and initial_state is None:
+        initial_state = layer.states  # The signature has put the file's inputs there.
     op_type, gates = next(entry for cls, entry in _OPERATORS.items() if isinstance(layer, cls))
     mask = tree.flatten(mask)[0]
     if layer.go_backwards:
@@ -93,6 +87,8 @@ def recurrent(
         **_attributes(layer.cell, op_type),
     )
     states = [ops.squeeze(state, 0) for state in states]
+    if layer.stateful:
+        vars(layer)["states"] = states
     output = states[0]
     if layer.return_sequences:
         output = ops.swapaxes(ops.squeeze(all_steps, 1), 0, 1)
