@@ -58,7 +58,7 @@ class Rewriter(Editor):
     def __init__(self, graph: FloatGraph) -> None:
         super().__init__(graph.graph)
         self.nodes = {name_of(node): node for node in graph.graph}
-        self._model = graph.model
+        self._model, self._gains = graph.model, graph.gains
         self._steps: list[Step] = []
 
     def node(self, *arguments: Any, **attributes: Any) -> ir.Node:
@@ -68,6 +68,11 @@ class Rewriter(Editor):
 
     def note(self, rewrite: str, **arguments: Any) -> None:
         self._steps.append((rewrite, arguments))
+
+    def note_gain(self, kind: str, items: Iterable[ir.Node | ir.Value], gain: Array) -> None:
+        """Add to the graph's `gains`, which training starts from."""
+        for name in map(name_of, items):
+            self._gains[kind, name] = self._gains.get((kind, name), 1) * gain
 
     def finish(self) -> None:
         if self._steps:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,12 +18,11 @@ from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
-from eightfold.errors import DataError, ModelError
+from eightfold.errors import DataError, EightfoldWarning, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends import (
     is_qat,
     keras_frontend,
-    open_float,
     open_model,
     open_onnx,
     open_trainable,
@@ -35,6 +35,7 @@ from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.repair.candidates import Candidates
 from eightfold.repair.check import Checker, check_only
 from eightfold.repair.search import Repair
+from eightfold.repair.training import start_training
 from eightfold.result import QuantizedModel, announced
 from eightfold.statistics import Statistics
 
@@ -55,8 +56,8 @@ def quantize(
     """Quantize a trained model, run the result, and mend it if that shows it to be poor.
 
     Args:
-        model: A Keras 3 model, an `onnx.ModelProto`, or the path of an `.onnx` file, a `.keras`
-            file or a SavedModel folder.
+        model: A Keras 3 model, an `onnx.ModelProto`, or the path of an `.onnx`, `.keras` or
+            `.h5` file or a SavedModel folder.
         data: About 100 real inputs. Only dynamic-range and weight-only configs need none.
         config: The settings, or the path of a TOML file of them.
         target: Overrides the config's runtime.
@@ -64,8 +65,8 @@ def quantize(
         statistics: From `collect_statistics`, to calibrate without running the model again.
     """
     settings = resolve_config(config, target=target, effort=effort)
-    source = _calibration_source(data, settings)
     frontend, opened = open_model(model)
+    source = _calibration_source(frontend.source(opened, data), settings)
     graph = frontend.to_graph(opened, source)
     if isinstance(statistics, str | os.PathLike):
         statistics = Statistics.load(statistics)
@@ -77,13 +78,15 @@ def quantize(
     masks = candidates.calibration.masks(graph) if dataset and measures else None
     repair = Repair(candidates, Checker(graph.model, dataset, own, masks, measures), settings)
     artifact, settings, check = repair.run(candidates.build(settings))
-    return announced(QuantizedModel(artifact, settings, graph.model, check))
+    users = frontend.users_model(opened, source, graph.model)
+    return announced(QuantizedModel(artifact, settings, graph.model, check, users))
 
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
     """Observe every tensor once, for `quantize` to use with any config. Shards can be merged."""
-    source = Source.of(data)
-    graph = open_float(model, source)
+    frontend, opened = open_model(model)
+    source = Source.of(frontend.adapted(opened, data))
+    graph = frontend.to_graph(opened, source)
     calibration = Calibration(Dataset(source, inputs_of(graph.model)))
     flat = graph.flat()
     return collect(flat, calibration, Watchlist.everything(flat), graph.fingerprint())
@@ -95,15 +98,17 @@ def prepare_qat(
     *,
     config: QuantConfig | PathLike | None = None,
     target: str | None = None,
+    effort: str | None = None,
 ) -> Any:
     """A copy of a Keras model that trains with quantization. Compile it, fit it, then `convert` it.
 
-    With `data` it starts calibrated. Without, the first training steps set its ranges.
+    With `data` it starts from what `quantize` gives at that effort. Without, the first training
+    steps set its ranges.
     """
-    settings = resolve_config(config, target=target)
-    source = _calibration_source(data, settings)
+    settings = resolve_config(config, target=target, effort=effort)
     frontend, opened = open_trainable(keras_model)
-    return frontend.prepare_qat(opened, source, settings)
+    source = _calibration_source(frontend.source(opened, data), settings)
+    return start_training(frontend.trainee(opened, source, settings), settings)
 
 
 def load_qat(
@@ -123,15 +128,21 @@ def convert(qat: Any) -> QuantizedModel:
     draft = frontend.read_back(opened)
     config, source = QuantConfig.copy_of(draft.config), draft.source.model
     artifact, check = check_only(stages.write(draft), Checker(source))
-    return announced(QuantizedModel(artifact, config, source, check))
+    check = replace(check, repairs=frontend.repairs(opened))
+    return announced(
+        QuantizedModel(artifact, config, source, check, frontend.users_model(opened, None, source))
+    )
 
 
 def export_float(keras_model: Any, path: PathLike, data: Any = None) -> None:
     """Write a Keras model as float ONNX. `data` gives a subclassed model its input shapes."""
     check_writable(path, keras_model if isinstance(keras_model, str | os.PathLike) else None)
-    source = None if data is None else Source.of(data)
     frontend, opened = open_trainable(keras_model)
-    write_onnx(frontend.to_onnx(opened, source), path)
+    exported = frontend.to_onnx(opened, source := frontend.source(opened, data))
+    write_onnx(exported, path)
+    users = frontend.users_model(opened, source, exported)
+    for note in users.notes if users else ():
+        warnings.warn(note, EightfoldWarning, stacklevel=2)
 
 
 def verify(
@@ -147,12 +158,13 @@ def verify(
     The target defaults to the one that the file was made for, or else to `onnxruntime`.
     `evaluate(predict)` is a score of your own, as in `tune`, and is called once for each model.
     """
-    source, artifact = Source.of(data), open_quantized(quantized_model, target)
-    frontend, opened = open_model(float_model)
+    artifact, (frontend, opened) = open_quantized(quantized_model, target), open_model(float_model)
+    source = Source.of(frontend.adapted(opened, data))
     reference = frontend.to_onnx(opened, source)
     if quantized_node(reference):
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
-    result = measure(reference, artifact, source, evaluate)
+    users = frontend.users_model(opened, source, reference)
+    result = measure(reference, artifact, source, evaluate, users.reference() if users else None)
     if is_qat(opened):
         steps = steps_apart(frontend.run(opened, source), reference, artifact, source)
         return replace(result, steps_from_training=steps)
@@ -179,5 +191,5 @@ def open_quantized(model: Any, target: str | None = None) -> Artifact:
     return backend_named(target or (plan or Settings()).target).read(opened)
 
 
-def _calibration_source(data: Any, config: QuantConfig) -> Source | None:
-    return None if data is None else part_of(Source.of(data), config.calibration_share)
+def _calibration_source(source: Source | None, config: QuantConfig) -> Source | None:
+    return None if source is None else part_of(source, config.calibration_share)

@@ -15,9 +15,10 @@ from eightfold.analysis.summary import Verification
 from eightfold.analysis.verification import measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
-from eightfold.data import to_numpy
+from eightfold.data import Source, is_structure, to_numpy
 from eightfold.errors import EightfoldWarning
 from eightfold.files import PathLike, check_writable
+from eightfold.frontends.base import UsersModel
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
@@ -32,12 +33,18 @@ class QuantizedModel:
     """An INT8 ONNX model, with the `plan` and the `config` that made it, and its `check`."""
 
     def __init__(
-        self, artifact: Artifact, config: QuantConfig, source: ir.Model, check: Check
+        self,
+        artifact: Artifact,
+        config: QuantConfig,
+        source: ir.Model,
+        check: Check,
+        users: UsersModel | None = None,
     ) -> None:
         assert artifact.plan is not None
         self.artifact, self.source = artifact, source
         self.plan, self.config = artifact.plan, config
-        self.check = check
+        self.check = replace(check, warnings=(*check.warnings, *users.notes)) if users else check
+        self._users = users
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -55,7 +62,12 @@ class QuantizedModel:
         With `integer_io`, float inputs are quantized and clipped, and the outputs are codes.
         """
         io, specs = IntegerIO(self.artifact.as_qdq()), inputs_of(self.artifact.as_qdq())
-        if io.inputs:
+        if self._users:
+            data = (
+                [batch] if is_structure(batch) else batch
+            )  # A list of arrays is no list of batches.
+            batch = batch if (adapted := self._users.adapted(data)) is data else adapted
+        if io.inputs and not isinstance(batch, Source):
             parts = batch.values() if isinstance(batch, Mapping) else batch
             arrays = [batch] if hasattr(batch, "shape") else parts
             if any(to_numpy(array).dtype.kind == "f" for array in arrays):
@@ -66,7 +78,10 @@ class QuantizedModel:
 
     def verify(self, data: Any, *, evaluate: Evaluate | None = None) -> Verification:
         """Measure this model against the float model that it came from."""
-        return measure(self.source, self.artifact, data, evaluate)
+        if self._users is None:
+            return measure(self.source, self.artifact, data, evaluate)
+        data, own = self._users.adapted(data), self._users.reference()
+        return measure(self.source, self.artifact, data, evaluate, own)
 
     @cached_property
     def _session(self) -> Run:

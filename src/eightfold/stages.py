@@ -39,6 +39,11 @@ class Effort:
     thorough: bool = False
     respells: bool = False
 
+    @property
+    def trainable_passes(self) -> tuple[Pass, ...]:
+        """Training keeps each BatchNormalization, so it cannot fold one into the layer after it."""
+        return tuple(each for each in self.passes if each is not absorb_affines)
+
 
 _GAINS = (describe_new_tensors, absorb_affines, trim_ranges, balance_streams)
 _QPARAMS = (scale_activations, untranspose_blocks, scale_weights)

@@ -4,7 +4,7 @@
 them. This decides where they are allowed and worth their cost, and keeps the plan in step.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -61,22 +61,38 @@ def balance_streams(draft: Draft, calibration: Calibration) -> Draft:
     balancer = _Balancer(draft)
     # All are chosen first, since the statistics describe the weights as they are now.
     chosen = [(stream, gains) for stream in balancer.streams() if (gains := balancer.best(stream))]
+    rounded = [list(map(name_of, balancer.rounded(stream))) for stream, _ in chosen]
+    draft = apply_gains(draft, [(stream, gains.gain) for stream, gains in chosen])
+    for (stream, gains), names in zip(chosen, rounded, strict=True):
+        moved = _moved_entries(stream)
+        for name, ends in zip(names, gains.ranges, strict=True):
+            draft.statistics.set_range(moved.get(name, name), *ends)
+    return draft
+
+
+def streams_to_balance(draft: Draft) -> list[Stream]:
+    return list(_Balancer(draft).streams())
+
+
+def apply_gains(draft: Draft, chosen: Sequence[tuple[Stream, Array]]) -> Draft:
+    """Rewrite each stream for its gains, and keep the plan and the moments in step."""
     rewriter, plan, statistics = Rewriter(draft.graph), draft.plan, draft.statistics.copy()
-    for stream, gains in chosen:
+    for stream, gain in chosen:
         tensors, gates = list(map(name_of, stream.tensors)), list(map(name_of, stream.gates))
-        added = regain(rewriter, tensors, gates, gains.gain)
-        # An entry's only reader is now its Mul, whose result is what gets rounded.
-        moved = {name_of(x): name_of(x.consumers()[0].outputs[0]) for x in stream.entries}
-        for name, ends in zip(map(name_of, balancer.rounded(stream)), gains.ranges, strict=True):
-            statistics.set_range(moved.get(name, name), *ends)
+        added, moved = regain(rewriter, tensors, gates, gain), _moved_entries(stream)
         for name in statistics.moments.keys() & set(map(name_of, stream.readers)):
-            statistics.moments[name] = statistics.moments[name].mapped(gains.gain)
+            statistics.moments[name] = statistics.moments[name].mapped(gain)
         plan = plan.updated(
             replace(s, tensor=moved[s.tensor]) for s in plan.sites if s.tensor in moved
         )
         plan = _with_nodes(plan, statistics, [*stream.gates, *added])
     rewriter.finish()
     return replace(draft, plan=plan, statistics=statistics)
+
+
+def _moved_entries(stream: Stream) -> dict[str, str]:
+    """After the rewrite an entry's only reader is its Mul, whose result is what gets rounded."""
+    return {name_of(x): name_of(x.consumers()[0].outputs[0]) for x in stream.entries}
 
 
 def _with_nodes(plan: Plan, statistics: Statistics, nodes: list[ir.Node]) -> Plan:

@@ -82,6 +82,7 @@ def rescale(rewriter: Rewriter, readers: list[str], gain: Array, folded: bool) -
     """Have the layers `readers` read their input times `gain`. Returns the nodes that this adds."""
     rewriter.note("rescale", readers=readers, gain=gain, folded=folded)
     layers = [weights for name in readers if (weights := Weights.of(rewriter.nodes[name]))]
+    rewriter.note_gain("input", (layer.node for layer in layers), gain)
     added = []
     for value, siblings in by_input(layers).items():
         if folded and (upstream := upstream_of(siblings)):
@@ -93,6 +94,7 @@ def rescale(rewriter: Rewriter, readers: list[str], gain: Array, folded: bool) -
         added.append(rewriter.node("Mul", [value, constant], name))
         product = added[-1].outputs[0]
         product.type, product.shape = value.type, value.shape
+        rewriter.note_gain("tensor", [product], gain)
         for layer in siblings:
             layer.node.replace_input_with(0, product)
     for value, layer in {layer.value: layer for layer in layers}.items():
@@ -108,9 +110,13 @@ def by_input(layers: Sequence[Weights]) -> dict[ir.Value, list[Weights]]:
 
 
 def _fold(rewriter: Rewriter, upstream: Upstream, gain: Array) -> None:
+    rewriter.note_gain("tensor", upstream.tensors, gain)
+    if upstream.ceiling < np.inf:
+        rewriter.note_gain("ceiling", upstream.tensors, np.array([upstream.ceiling], np.float32))
     for node, index in upstream.vectors:
         rewriter.set_constant(node, index, gain * constant_of(node.inputs[index]), "scaled")
     if upstream.layer:
+        rewriter.note_gain("output", [upstream.layer.node], gain)
         derive(upstream.layer.value, partial(np.multiply, upstream.layer.per_channel(gain)))
 
 

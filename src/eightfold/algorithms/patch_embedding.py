@@ -4,6 +4,7 @@ An integer convolution must quantize its result, but an integer MatMul need not.
 windows do not overlap is a MatMul over patches, on the same codes.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -19,28 +20,32 @@ from eightfold.quanters import Auto
 
 
 def patches_to_matmul(draft: Draft, calibration: Calibration) -> Draft:
-    graph, plan = draft.graph, draft.plan
-    if not is_transformer(graph.graph):
-        return draft
-    rewriter = Rewriter(graph)
-    for weights, site, source in list(weighted_layers(graph, plan)):
-        is_private = source and source.edges == ((site.layer, 0),) and not source.group
-        result = _cuts_patches(weights) and _needless_site(weights.node, plan)
-        if source and is_private and result:
-            added = multiply_patches(rewriter, site.layer)
-            plan = plan.updated([replace(source, tensor=name_of(operand(weights.node)))])
-            why = f"lets {site.layer} run as a MatMul, whose result needs no rounding"
-            layers = (*plan.layers, *(Layer(name_of(x), x.op_type, "float", why) for x in added))
-            sites = tuple(each for each in plan.sites if each is not result)
-            plan = replace(plan, sites=sites, layers=layers)
+    rewriter, plan = Rewriter(draft.graph), draft.plan
+    for conv, source, result in list(patch_embeddings(draft)):
+        added = multiply_patches(rewriter, name_of(conv))
+        plan = plan.updated([replace(source, tensor=name_of(operand(conv)))])
+        why = f"lets {conv.name} run as a MatMul, whose result needs no rounding"
+        layers = (*plan.layers, *(Layer(name_of(x), x.op_type, "float", why) for x in added))
+        sites = tuple(each for each in plan.sites if each is not result)
+        plan = replace(plan, sites=sites, layers=layers)
     rewriter.finish()
     return replace(draft, plan=plan)
+
+
+def patch_embeddings(draft: Draft) -> Iterator[tuple[ir.Node, Site, Site]]:
+    """Each convolution that becomes a MatMul, its input's site, and the site that it is spared."""
+    if is_transformer(draft.graph.graph):
+        for weights, site, source in weighted_layers(draft.graph, draft.plan):
+            is_private = source and source.edges == ((site.layer, 0),) and not source.group
+            result = cuts_patches(weights) and _needless_site(weights.node, draft.plan)
+            if source and is_private and result:
+                yield weights.node, source, result
 
 
 def has_float_result(draft: Draft, node: ir.Node) -> bool:
     """Whether `patches_to_matmul` will spare the layer the rounding of its result."""
     weights = Weights.of(node)
-    is_patches = weights and _cuts_patches(weights) and _needless_site(node, draft.plan)
+    is_patches = weights and cuts_patches(weights) and _needless_site(node, draft.plan)
     return bool(is_patches and is_transformer(draft.graph.graph))
 
 
@@ -83,7 +88,7 @@ def _whole_patches(rewriter: Rewriter, image: ir.Value, size: int, conv: str) ->
     return [starts, rewriter.add("Sub", [sizes, spare], f"{conv}/ends")]
 
 
-def _cuts_patches(weights: Weights) -> bool:
+def cuts_patches(weights: Weights) -> bool:
     node, attributes = weights.node, weights.node.attributes
     if node.op_type != "Conv" or len(weights.shape) != 4 or weights.groups > 1:
         return False

@@ -63,6 +63,11 @@ def _smooth(draft: Draft, everywhere: bool) -> Draft:
     return replace(draft, plan=plan, statistics=smoother.statistics)
 
 
+def layer_for_gain(mul: ir.Node) -> Layer:
+    why = "evens out the channels before they are rounded"
+    return Layer(name_of(mul), mul.op_type, "float", why)
+
+
 def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:
     """The layers that must share their gains: those with one input, and those with one weight."""
     layers = [w for w, _, source in weighted_layers(graph, plan) if source]
@@ -132,9 +137,8 @@ class _Smoother:
         names = [name_of(layer.node) for layer in layers]
         firsts = [siblings[0] for siblings in by_input(layers).values()]
         sites = list(map(self._input_site, firsts))
-        for node in rescale(self.rewriter, names, choice.gain, bool(upstreams)):
-            why = "evens out the channels before they are rounded"
-            self.added.append(Layer(name_of(node), node.op_type, "float", why))
+        added = rescale(self.rewriter, names, choice.gain, bool(upstreams))
+        self.added += map(layer_for_gain, added)
         moments = self.statistics.moments
         moments.update({name: moments[name].mapped(choice.gain) for name in names})
         # Layers that share a weight may read tensors of unlike sizes, so each keeps its own share.

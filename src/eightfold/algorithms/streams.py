@@ -141,8 +141,13 @@ def regain(rewriter: Rewriter, tensors: list[str], gates: list[str], gain: Array
         _slope_by_channel(rewriter, node, gain)
     for value, uses in stream.exits.items():
         _multiply(rewriter, value, uses, 1 / gain, "restored")
-    for value in stream.entries:
-        _multiply(rewriter, value, list(value.uses()), gain, "balanced")
+    scaled = [
+        _multiply(rewriter, x, list(x.uses()), gain, "balanced") if x in stream.entries else x
+        for x in stream.tensors
+    ]
+    rewriter.note_gain("tensor", scaled, gain)
+    rewriter.note_gain("input", stream.readers, gain)
+    rewriter.note_gain("output", stream.makers, gain)
     return list(rewriter.nodes.values())[before:]
 
 
@@ -198,7 +203,9 @@ def _slope_by_channel(rewriter: Rewriter, node: ir.Node, gain: Array) -> None:
     gate.type, gate.shape = line.type, line.shape
 
 
-def _multiply(rewriter: Rewriter, value: ir.Value, uses: list[Use], by: Array, role: str) -> None:
+def _multiply(
+    rewriter: Rewriter, value: ir.Value, uses: list[Use], by: Array, role: str
+) -> ir.Value:
     layout, name = layout_of(value), f"{(value.producer() or value).name}/{role}"
     assert layout is not None
     constant = rewriter.constant(f"{name}/gain", by.reshape(-1, *[1] * (layout[0] - 2)))
@@ -206,3 +213,4 @@ def _multiply(rewriter: Rewriter, value: ir.Value, uses: list[Use], by: Array, r
     product.type, product.shape = value.type, value.shape
     for node, index in uses:
         node.replace_input_with(index, product)
+    return product

@@ -17,7 +17,7 @@ from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of
 from eightfold.graph.weights import Weights, row_qparams, weighted_layers
 from eightfold.passes import Draft, Rewriter, derive, recordable
-from eightfold.plan import Layer, Site
+from eightfold.plan import Layer, Plan, Site
 from eightfold.quanters import Auto
 
 _SAMPLED_ROWS = 1024
@@ -30,13 +30,24 @@ def share_tables(draft: Draft, calibration: Calibration) -> Draft:
     rewriter, plan = Rewriter(draft.graph), draft.plan
     for table, own, head, site, gain in list(_ties(draft)):
         if (gain != 1).any():
-            mul = rescale_table(rewriter, own.layer, gain)
-            why = f"lets {own.layer} read the codes of {site.layer}"
-            plan = replace(plan, layers=(*plan.layers, Layer(name_of(mul), "Mul", "float", why)))
+            plan = read_codes_of_head(rewriter, plan, own.layer, gain, site.layer)
         rewriter.set_constant(table.node, table.index, head.rows(), "table")
         plan = plan.updated([replace(own, format=site.format).with_qparams(*site.qparams)])
     rewriter.finish()
     return replace(draft, plan=plan)
+
+
+def read_codes_of_head(
+    rewriter: Rewriter, plan: Plan, table: str, gain: Array, head: str = "its head"
+) -> Plan:
+    """Give a table its head's gains, and return the plan with the Mul that undoes them."""
+    mul, why = rescale_table(rewriter, table, gain), f"lets {table} read the codes of {head}"
+    return replace(plan, layers=(*plan.layers, Layer(name_of(mul), "Mul", "float", why)))
+
+
+def tied_tables(draft: Draft) -> set[str]:
+    """The tables that would read a head's codes."""
+    return {own.layer for _, own, *_ in _ties(draft)}
 
 
 def tied_heads(draft: Draft) -> set[str]:
@@ -46,7 +57,7 @@ def tied_heads(draft: Draft) -> set[str]:
 
 def _ties(draft: Draft) -> Iterator[tuple[Weights, Site, Weights, Site, Array]]:
     """Each table and its site, its head and that one's site, and the gains between them."""
-    layers = [(w, x) for w, x, _ in weighted_layers(draft.graph, draft.plan) if _may_share(x)]
+    layers = [(w, x) for w, x, _ in weighted_layers(draft.graph, draft.plan) if may_share(x)]
     heads = [(w, site) for w, site in layers if w.node.op_type in ("Gemm", "MatMul")]
     for table, own in (layer for layer in layers if layer[0].node.op_type == "Gather"):
         for head, site in heads:
@@ -62,6 +73,7 @@ def rescale_table(rewriter: Rewriter, gather: str, gain: Array) -> ir.Node:
     assert table is not None
     rewriter.set_constant(node, table.index, table.array, "table")
     derive(table.value, partial(np.multiply, 1 / gain))
+    rewriter.note_gain("input", [node], gain)
     rows, constant = node.outputs[0], rewriter.constant(f"{gather}/gain", gain)
     mul = rewriter.node("Mul", [None, constant], f"{gather}/restored")
     restored = mul.outputs[0]
@@ -72,7 +84,7 @@ def rescale_table(rewriter: Rewriter, gather: str, gain: Array) -> ir.Node:
     return mul
 
 
-def _may_share(site: Site) -> bool:
+def may_share(site: Site) -> bool:
     """A table has a scale for each row, as a head has for each output."""
     format = site.format
     is_plain = format.per_channel and format.symmetric and not format.is_packed

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.data import Batch, Dataset, InputSpec
+from eightfold.data import Batch, Dataset, InputSpec, Source
 from eightfold.data.batch import joined_outputs
 from eightfold.errors import ConfigError, ModelError, listing
 from eightfold.graph.editing import name_of
@@ -38,8 +39,9 @@ def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Pre
 
 def predict_given(run: Run, inputs: Sequence[InputSpec], batch: Any) -> list[Array]:
     """The outputs for one batch in any form that a user may give it."""
-    dataset = Dataset([batch] if len(inputs) == 1 else lambda: iter([batch]), inputs)
-    return joined_outputs([(part, run(part.feeds)) for part in dataset])
+    if not isinstance(batch, Source):
+        batch = [batch] if len(inputs) == 1 else partial(iter, [batch])
+    return joined_outputs([(part, run(part.feeds)) for part in Dataset(batch, inputs)])
 
 
 def evaluated(

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.analysis.metrics import Fidelity
-from eightfold.analysis.prediction import Evaluate, evaluated, predictor, shared_inputs
+from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
 from eightfold.analysis.summary import Verification as Verification, shares
 from eightfold.analysis.timing import latencies, slowest_operators
 from eightfold.backends.base import Artifact, Kernels, cpu_saturates
@@ -37,9 +37,13 @@ _Figure = TypeVar("_Figure")
 
 
 def measure(
-    float_model: ir.Model, artifact: Artifact, data: Any, evaluate: Evaluate | None = None
+    float_model: ir.Model,
+    artifact: Artifact,
+    data: Any,
+    evaluate: Evaluate | None = None,
+    own: Run | None = None,
 ) -> Verification:
-    """Run both models in the artifact's runtime.
+    """Run both models in the artifact's runtime. `own` gives the float outputs in its place.
 
     It raises if they cannot be compared. Any other measurement that fails is only left out.
     """
@@ -56,7 +60,7 @@ def measure(
 
     dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
     masks = attempt("padding", lambda: _masks_of(float_model, dataset), None)
-    pair = _Pair(artifact.backend.read(float_model), artifact, dataset, masks)
+    pair = _Pair(artifact.backend.read(float_model), artifact, dataset, masks, own)
     scores = pair.scores(evaluate) if evaluate else [None, None]
     fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
     saturation = attempt("saturation", lambda: pair.saturation(early_sqnr), 0.0)
@@ -129,22 +133,29 @@ class _Pair:
     """A float and a quantized model that draw the same noise. At most two sessions are alive."""
 
     def __init__(
-        self, reference: Artifact, artifact: Artifact, dataset: Dataset, masks: Masks | None
+        self,
+        reference: Artifact,
+        artifact: Artifact,
+        dataset: Dataset,
+        masks: Masks | None,
+        own: Run | None,
     ) -> None:
         self.reference, self.quantized = reference.repeatable(), artifact.repeatable()
         self._dataset, self._names = dataset, output_names(reference.as_qdq())
-        self._masks = masks
+        self._masks, self._own = masks, own
 
     def scores(self, evaluate: Evaluate) -> list[float]:
         inputs = self._dataset.inputs
-        return [
-            evaluated(evaluate, predictor(model.as_qdq(), model.session(), self._names), inputs)
-            for model in (self.reference, self.quantized)
-        ]
+        first = evaluated(evaluate, self._float_predictor(), inputs)
+        actual = predictor(self.quantized.as_qdq(), self.quantized.session(), self._names)
+        return [first, evaluated(evaluate, actual, inputs)]
+
+    def _float_predictor(self) -> Predict:
+        return predictor(self.reference.as_qdq(), self._own or self.reference.session())
 
     def compare(self, session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
         """The fidelity of a session of the quantized model, and its SQNR on the first batches."""
-        expected = predictor(self.reference.as_qdq(), self.reference.session())
+        expected = self._float_predictor()
         actual = predictor(self.quantized.as_qdq(), session, self._names)
         fidelity, early = Fidelity.of(self.reference.as_qdq(), self._masks), 0.0
         for number, batch in enumerate(batches):

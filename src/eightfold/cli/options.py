@@ -84,7 +84,8 @@ def open_data(path: Path | None, resize: str | None, mean: str | None, std: str 
         if text is not None:
             photo_options[name] = _numbers(text, f"--{name}")
     if not photo_options:
-        return None if path is None else Source.of(path)
+        # Only a model with a tokenizer can read text.
+        return path if path is None or path.suffix.lower() == ".txt" else Source.of(path)
     if path is None or path.is_file():
         raise DataError(
             f"--resize, --mean and --std are for a folder of photos, but --data is "

@@ -19,7 +19,7 @@ from eightfold.debugging.options import QuantizationDebugOptions, configured
 from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import ConfigError, DataError, printable
 from eightfold.files import PathLike, atomic_write
-from eightfold.frontends import open_float, training_frontend
+from eightfold.frontends import open_model, training_frontend
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import to_proto
 from eightfold.pipeline import convert, open_quantized
@@ -68,8 +68,12 @@ class QuantizationDebugger:
     ) -> None:
         if debug_dataset is None:
             raise DataError("The debugger needs data: pass some real inputs as `debug_dataset`.")
-        source, self._whole_batches = Source.of(debug_dataset), yields_samples(debug_dataset)
-        self._float = open_float(float_model, source)
+        frontend, opened = open_model(float_model)
+        source = Source.of(frontend.adapted(opened, debug_dataset))
+        self._float, self._whole_batches = (
+            frontend.to_graph(opened, source),
+            yields_samples(debug_dataset),
+        )
         self._dataset = Dataset(source, inputs_of(self._float.model))
         self._is_given, self._base = (
             quantized_model is not None,

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from eightfold.frontends.keras.frontend import KerasFrontend
 
 
+_KERAS_FILES = (".keras", ".h5", ".hdf5")
+
+
 def keras_frontend() -> KerasFrontend:
     """Choose a backend and import Keras, or name the missing extra."""
     if "keras" not in sys.modules and not importlib.util.find_spec("tensorflow"):
@@ -30,9 +33,9 @@ def keras_frontend() -> KerasFrontend:
         backend = "jax" if importlib.util.find_spec("jax") else "torch"
         os.environ.setdefault("KERAS_BACKEND", backend)
     import_extra("keras", "keras", "A Keras model")
-    from eightfold.frontends.keras.frontend import KerasFrontend
+    from eightfold.frontends.keras.versions import checked_frontend
 
-    return KerasFrontend()
+    return checked_frontend()
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ REGISTRY = (
     # A folder comes first, whatever its name ends with.
     Registration(SavedModelFrontend, paths=is_saved_model),
     # Keras 2 is here so that it can be refused by name.
-    Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() == ".keras"),
+    Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() in _KERAS_FILES),
     # Reading ONNX comes last, since it can name every other kind of file.
     Registration(OnnxFrontend, ("onnx", "onnx_ir"), lambda path: True),
 )

@@ -1,6 +1,8 @@
 """`Frontend`: all that the rest of Eightfold knows about a kind of model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -11,6 +13,22 @@ from eightfold.data import Source
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Run
 from eightfold.passes import Draft
+from eightfold.training.start import Trainee
+
+
+@dataclass(frozen=True)
+class UsersModel:
+    """What a result keeps of a model whose graph is only our translation of it.
+
+    Attributes:
+        reference: Loads its float form, or gives `None` if the user has since changed its weights.
+        adapted: As `Frontend.adapted`.
+        notes: What the user must know to feed the file.
+    """
+
+    reference: Callable[[], Run | None]
+    adapted: Callable[[Any], Any]
+    notes: Sequence[str]
 
 
 class Frontend(ABC):
@@ -35,6 +53,17 @@ class Frontend(ABC):
     def run(self, model: Any, data: Source | None) -> Run:
         """The user's own model, taking and giving arrays as its float graph does."""
 
+    def adapted(self, model: Any, data: Any) -> Any:
+        """The data as the float graph takes it, where the user's model takes something else."""
+        return data
+
+    def source(self, model: Any, data: Any) -> Source | None:
+        return None if data is None else Source.of(self.adapted(model, data))
+
+    def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel | None:
+        """`None` if the graph says it all, which lets a large model go."""
+        return None
+
     @abstractmethod
     def describe(self, item: object) -> Selector | None:
         """What a rule holds for a layer of this framework, or for a class as `module:name`."""
@@ -44,8 +73,12 @@ class TrainingFrontend(Frontend):
     """A front end whose models can also train with quantization."""
 
     @abstractmethod
-    def prepare_qat(self, model: Any, data: Source | None, config: Settings, /) -> Any:
-        """A copy of the model with quantizers, calibrated if there is data."""
+    def trainee(self, model: Any, data: Source | None, config: Settings, /) -> Trainee:
+        """A traced copy of the model, ready for its quantizers."""
+
+    @abstractmethod
+    def repairs(self, model: Any) -> tuple[str, ...]:
+        """What repair changed before a QAT model was trained."""
 
     @abstractmethod
     def is_qat(self, model: Any) -> bool: ...

@@ -12,6 +12,9 @@ from eightfold.config.rules import Scope
 from eightfold.graph.control_flow import flatten
 from eightfold.graph.editing import name_of, operator_of
 
+GainKey = tuple[str, str]
+"""`tensor` or `ceiling` with a tensor's name, or `input` or `output` with a layer's."""
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -31,6 +34,8 @@ class FloatGraph:
         layers: The scope chain of every layer, also of those that left no node.
         folds: The nodes that simplification removed, by name.
         token_ids: A tensor of shape (batch, tokens) that the model declares to be zero at padding.
+        gains: What rewrites have multiplied each channel by: of a tensor, and of what a layer reads
+            and writes. A ceiling is the limit of a Clip that a tensor's gain has moved across.
     """
 
     model: ir.Model
@@ -38,6 +43,7 @@ class FloatGraph:
     layers: list[tuple[Scope, ...]]
     folds: dict[str, Fold] = field(default_factory=dict)
     token_ids: str | None = None
+    gains: dict[GainKey, Array] = field(default_factory=dict)
 
     @classmethod
     def from_onnx(cls, model: ir.Model) -> FloatGraph:
@@ -51,7 +57,21 @@ class FloatGraph:
     def copy(self) -> FloatGraph:
         """A copy to edit. The weights' memory is shared, so replace arrays; never write to them."""
         model = self.model.clone()
-        return replace(self, model=model, scopes=dict(self.scopes), folds=dict(self.folds))
+        return replace(
+            self,
+            model=model,
+            scopes=dict(self.scopes),
+            folds=dict(self.folds),
+            gains=dict(self.gains),
+        )
+
+    def folded_gains(self) -> dict[str, Array]:
+        """What folding has multiplied each channel of a layer by."""
+        gains: dict[str, Array] = {}
+        for folded in self.folds.values():
+            if folded.gain is not None:
+                gains[folded.host] = gains.get(folded.host, 1) * folded.gain
+        return gains
 
     def flat(self) -> FloatGraph:
         """A copy with the layers inside control flow in its main graph."""

@@ -24,9 +24,7 @@ _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two 
 _FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
 _OTHER_FORMATS = {
     (4, b"TFL3"): "a TFLite file. Pass the Keras model or SavedModel that it was converted from",
-    (0, b"\x89HDF"): (
-        "an HDF5 file, as Keras 2 wrote. Load it with keras.saving.load_model and save it as .keras"
-    ),
+    (0, b"\x89HDF"): "an HDF5 file. Name it .h5 if Keras wrote it",
     (0, b"PK\x03\x04"): "a zip archive. Unpack it, or name it .keras if Keras wrote it",
     (0, b"GGUF"): "a GGUF file. Export the original model to ONNX",
     (8, b'{"'): "a safetensors file, which holds weights but no graph. Export the model to ONNX",

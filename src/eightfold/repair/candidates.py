@@ -9,6 +9,7 @@ from eightfold import stages
 from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.findings import Finding
 from eightfold.analysis.layer_statistics import CustomMetrics
+from eightfold.analysis.remedies import IN_INTEGERS, Remedy
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.config.settings import Settings
@@ -29,6 +30,9 @@ class Candidates:
     With `thorough`, the first pass over the data gathers all that any later config can need.
     """
 
+    remedies: tuple[Remedy, ...] = IN_INTEGERS
+    """Those that repair may try before it keeps a layer in float."""
+
     def __init__(
         self,
         source: FloatGraph,
@@ -44,14 +48,20 @@ class Candidates:
 
     def build(self, config: Settings) -> Artifact:
         """The same bytes as `stages.quantize_graph` gives."""
+        return stages.write(stages.run_effort(self.observed(config), self.calibration))
+
+    def decide(self, config: Settings) -> Draft:
+        return stages.decide(self.source, config)
+
+    def observed(self, config: Settings) -> Draft:
+        """The config's draft, with its statistics."""
         asked, self._asked = self._asked, None
-        draft = asked if asked and asked.config is config else stages.decide(self.source, config)
-        draft = replace(draft, statistics=self._saved or self._statistics_for(draft))
-        return stages.write(stages.run_effort(draft, self.calibration))
+        draft = asked if asked and asked.config is config else self.decide(config)
+        return replace(draft, statistics=self._saved or self._statistics_for(draft))
 
     def quantizes_weights(self, config: Settings) -> bool:
         try:
-            self._asked = stages.decide(self.source, config)
+            self._asked = self.decide(config)
         except NothingToQuantizeError:
             return False
         return any(site.kind == "weight" for site in self._asked.plan.sites)

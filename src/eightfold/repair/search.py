@@ -10,7 +10,7 @@ from itertools import islice
 import onnx_ir as ir
 
 from eightfold.analysis.findings import Finding, the_few, with_rules
-from eightfold.analysis.remedies import FLOAT, FLOAT_ACTIVATIONS, IN_INTEGERS, Remedy
+from eightfold.analysis.remedies import FLOAT, FLOAT_ACTIVATIONS, Remedy
 from eightfold.backends.base import Artifact
 from eightfold.config.resolution import Resolver
 from eightfold.errors import ModelError, listing
@@ -76,12 +76,7 @@ class Repair:
 
     def run(self, artifact: Artifact) -> tuple[Artifact, QuantConfig, Check]:
         """Check the config's own artifact, and mend it if it needs that and the config allows."""
-        try:
-            best = Attempt(artifact, self._config, self._checker.measure(artifact))
-        except CannotRunError as error:
-            best = self._around_failure(artifact, error)
-        if self._config.repair and best.is_below(POOR_DB):
-            best = self._mended(best)
+        best = self.best(artifact)
         artifact, warnings = reconciled(best.artifact)
         if best.is_below(POOR_DB):
             warnings.append(self._why_poor(best))
@@ -91,12 +86,20 @@ class Repair:
         check = Check(best.measured.sqnr, self._checker.samples, best.repairs, tuple(warnings))
         return artifact, config, check
 
+    def best(self, artifact: Artifact) -> Attempt:
+        """The search alone, with no warnings."""
+        try:
+            best = Attempt(artifact, self._config, self._checker.measure(artifact))
+        except CannotRunError as error:
+            best = self._around_failure(artifact, error)
+        return self._mended(best) if self._config.repair and best.is_below(POOR_DB) else best
+
     def _mended(self, best: Attempt) -> Attempt:
         for _ in range(_MOST_ROUNDS):
             culprits, before = self._culprits(best), best
             # Beside far larger noises, a cure for a small one could not be measured.
             leaders = [finding for finding in culprits if finding.score > _LEAST_BLAME]
-            for remedy in IN_INTEGERS:
+            for remedy in self._candidates.remedies:
                 best = self._try(best, dict.fromkeys(leaders, remedy))
                 if best is not before:
                     break  # The blame has moved, so rank again.

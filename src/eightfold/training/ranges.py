@@ -1,6 +1,7 @@
 """How training chooses and moves ranges. `xp` is NumPy, or a framework's namespace like it."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,13 @@ class WeightRange:
         full, _ = arithmetic.qparams(rows.min(axis=1), rows.max(axis=1), self.format)
         return np.asarray(np.log(chosen / full), np.float32)
 
-    def qparams(self, columns: Any, gain: Any, adjustment: Any, floor: Any, xp: Any) -> Any:
-        """The scale and zero point once folded. `floor`, if any, has each least scale."""
+    def qparams(
+        self, columns: Any, gain: Any, adjustment: Any, floor: Any, xp: Any, widening: Any = None
+    ) -> Any:
+        """The scale and zero point once folded. `floor`, if any, has each least scale.
+
+        `widening` is how far the post-training passes moved each scale from the weights' own.
+        """
         format = self.format
         if format.symmetric:
             high = arithmetic.peaks(columns, xp) * xp.abs(gain)
@@ -80,6 +86,8 @@ class WeightRange:
             floors.append(
                 arithmetic.pair_safe_scale(columns, self.input_channels, xp) * xp.abs(gain)
             )
-        for each in floors:
-            scale = xp.maximum(scale, each if format.per_channel else xp.max(each))
+        floors = [each if format.per_channel else xp.max(each) for each in floors]
+        scale = reduce(xp.maximum, floors, scale)
+        if widening is not None:  # It may narrow a scale, though never below a floor.
+            scale = reduce(xp.maximum, floors, scale * widening)
         return scale, zero_point

@@ -21,6 +21,7 @@ from eightfold.data.sources import yields_samples
 from eightfold.errors import ConfigError, DataError, listing
 from eightfold.files import PathLike
 from eightfold.frontends import open_model
+from eightfold.frontends.base import UsersModel
 from eightfold.graph.inputs import inputs_of
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
@@ -183,11 +184,14 @@ class TunedModel(QuantizedModel):
         float_score: float | None,
         stopped_by: str | None,
         seconds: float,
+        users: UsersModel | None,
     ) -> None:
         assert search.best is not None
         (artifact, check), trial = check_only(search.best.artifact, checker), search.best.trial
         # The search has chosen, so `quantize` must not mend what this config gives.
-        super().__init__(artifact, search.best.config.replace(repair=False), checker.source, check)
+        super().__init__(
+            artifact, search.best.config.replace(repair=False), checker.source, check, users
+        )
         self.met_budget, self.float_layers = trial.met_budget, trial.float_layers
         self.float_score, self.score = float_score, trial.scores.score
         self.drop, self.sqnr = trial.scores.drop, trial.scores.sqnr
@@ -233,8 +237,8 @@ def tune(
     budget, limits = Budget(max_drop, min_sqnr), Limits(max_seconds, max_evaluations)
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
-    settings, source = resolve_config(config, target=target), Source.of(data)
-    frontend, opened = open_model(model)
+    settings, (frontend, opened) = resolve_config(config, target=target), open_model(model)
+    source = Source.of(frontend.adapted(opened, data))
     graph = frontend.to_graph(opened, source)
     require_tensor_output(graph.model)
     inputs = inputs_of(graph.model)
@@ -264,7 +268,8 @@ def tune(
         if search.best is None:
             raise
         stopped_by = "interrupt"
-    result = TunedModel(search, checker, evaluator.float_score, stopped_by, limits.elapsed)
+    users = frontend.users_model(opened, source, graph.model)
+    result = TunedModel(search, checker, evaluator.float_score, stopped_by, limits.elapsed, users)
     if not result.met_budget:
         _log.warning("No model that was tried meets the budget. This one came nearest.")
     return announced(result)

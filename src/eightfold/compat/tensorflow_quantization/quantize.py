@@ -59,7 +59,7 @@ def quantize_model(
     config = QuantConfig(activation=None, weight=None, target="tensorrt")
     if not add_rules(config, model, entries, _quanter(), defaults=quantization_mode == "full"):
         return copy_model(model)
-    return prepare_qat(model, config=config)
+    return prepare_qat(model, config=config, effort="fast")
 
 
 def _checked_model(given: Any) -> Any:

@@ -103,7 +103,8 @@ def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
     has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
     wishes = graph.output_names if has_names else names_for(tracer.outputs, "output")
     names, outputs = Names(), dict[str, ir.Value]()
-    for wish, given in zip(wishes, keras.tree.flatten(tracer.outputs), strict=True):
+    named = zip(wishes, keras.tree.flatten(tracer.outputs), strict=True)
+    for wish, given in (*named, *tracer.states.items()):
         if given is None:
             continue
         tensor = tracer.builder.tensor(given).plain()

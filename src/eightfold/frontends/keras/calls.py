@@ -106,6 +106,35 @@ class _Hook(CopiedWithModel):
                 del active[key]
 
 
+class Recorder(Interceptor):
+    """Keeps the outputs of some calls, each given as an operation and its number."""
+
+    def __init__(self, calls: Collection[tuple[Any, int]]) -> None:
+        self.outputs: dict[tuple[Any, int], list[Any]] = {call: [] for call in calls}
+
+    @contextmanager
+    def on(self, model: Any) -> Iterator["Recorder"]:
+        """For the length of the block. The hooks that the model has go on working."""
+        self._hooks = {op: vars(op).get("call") for _, op in walk(model)}
+        self.install(model)
+        try:
+            yield self
+        finally:
+            for operation, hook in self._hooks.items():
+                remove_hook(operation)
+                vars(operation).update({"call": hook} if hook else {})
+
+    def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
+        outputs = (self._hooks[operation] or own_call(operation))(*args, **kwargs)
+        if (operation, number) in self.outputs:
+            self.outputs[operation, number] = keras.tree.flatten(outputs)
+        return outputs
+
+
+def remove_hook(operation: Any) -> None:
+    vars(operation).pop("call", None)
+
+
 def is_intercepted(operation: Any) -> bool:
     return isinstance(vars(operation).get("call"), _Hook)
 
@@ -141,9 +170,10 @@ def _each_float(structure: Any, side: str, tap: Tap) -> Any:
 
 def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: Any) -> Any:
     """The layer's `call`, with taps on the named `weights` and on the tensors between its steps."""
-    if type(layer).call is layers.TimeDistributed.call:
+    if is_time_distributed(layer):
         return partial(_all_steps_at_once, layer)
-    attributes |= {name: tap(f"weight:{name}", vars(layer)[name]) for name in weights}
+    rounded = {path: tap(f"weight:{path}", internals.weight_at(layer, path)) for path in weights}
+    attributes |= internals.with_weights(layer, rounded)
     activation = vars(layer).get("activation")
     is_built_in = internals.has_built_in_call(layer)
     if is_built_in and inspect.isfunction(activation) and not isinstance(layer, layers.RNN):
@@ -157,6 +187,10 @@ def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: An
     if is_built_in and isinstance(layer, _SEPARABLE):
         return lambda inputs: _separable(clone, inputs, tap)
     return own_call(clone)
+
+
+def is_time_distributed(layer: Any) -> bool:
+    return type(layer).call is layers.TimeDistributed.call
 
 
 def _all_steps_at_once(wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -173,7 +207,8 @@ def _all_steps_at_once(wrapper: Any, inputs: Any, training: Any = None, mask: An
 
 def _activate(activation: Any, x: Any, tap: Tap) -> Any:
     gate = _GATES.get(activation)
-    return x * tap("gate", gate(x)) if gate else activation(x)
+    inner = tap("logit", x) if activation in (activations.sigmoid, activations.silu) else x
+    return x * tap("gate", gate(inner)) if gate else activation(inner)
 
 
 def _separable(layer: Any, x: Any, tap: Tap) -> Any:

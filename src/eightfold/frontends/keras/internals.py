@@ -19,6 +19,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
+from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.utils.tracking import Tracker
 
 __all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
@@ -47,6 +48,7 @@ _TRACKABLE_STATE = {
     )
 }
 _DEFERRED_BUILDS = "serialization_deferred_build_state"  # Since 3.16.
+_FLOAT32 = keras.DTypePolicy("float32")
 _patch_lock = threading.RLock()
 
 
@@ -128,9 +130,25 @@ def accept_as_length(cls: type) -> None:
     dtypes.PYTHON_DTYPES_MAP.setdefault(cls, dtypes.PYTHON_DTYPES_MAP[int])
 
 
+def cause_in(error: BaseException) -> str:
+    """Keras wraps a layer's errors in a list of its arguments; the line in bold is the cause."""
+    text = str(error).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
+    return text.strip().partition("\n")[0].rstrip(".")[:300]
+
+
+def load_model(path: Any, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
+    """Before 3.11.3, Keras ignores `safe_mode` for an `.h5` file, but not this scope."""
+    with SafeModeScope(safe_mode):
+        return keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=safe_mode)
+
+
+def is_saving_as_h5() -> bool:
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
 def compute_in_float32(layer: Any) -> None:
     if isinstance(layer, keras.Layer) and layer.compute_dtype in ("float16", "bfloat16"):
-        vars(layer)["_dtype_policy"] = keras.DTypePolicy("float32")
+        vars(layer)["_dtype_policy"] = _FLOAT32
 
 
 def full_precision() -> Any:
@@ -143,6 +161,36 @@ def stand_in_for(layer: Any, attributes: Mapping[str, Any], cls: type | None = N
     clone: Any = object.__new__(cls or type(layer))
     vars(clone).update(vars(layer) | attributes)
     return clone
+
+
+def weight_at(layer: Any, path: str) -> Any:
+    """The variable at a dotted path of attributes; or with LoRA, the float32 sum that is used."""
+    *parents, name = path.split(".")
+    holder = functools.reduce(lambda outer, inner: vars(outer)[inner], parents, layer)
+    if not _has_lora(holder, name):
+        return vars(holder)[name]
+    with full_precision():
+        return getattr(stand_in_for(holder, {"_dtype_policy": _FLOAT32}), name.lstrip("_"))
+
+
+def with_weights(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that make a stand-in use these tensors as its `weight_at` their paths."""
+    attributes: dict[str, Any] = {}
+    for path, tensor in weights.items():
+        name, _, rest = path.partition(".")
+        if rest:
+            inner = attributes.get(name, vars(layer)[name])
+            tensor = stand_in_for(inner, with_weights(inner, {rest: tensor}))
+        elif _has_lora(layer, name):
+            attributes["lora_enabled"] = False
+            if layer.compute_dtype != "float32":
+                tensor = keras.ops.cast(tensor, layer.compute_dtype)
+        attributes[name] = tensor
+    return attributes
+
+
+def _has_lora(layer: Any, name: str) -> bool:
+    return name in ("_kernel", "_embeddings") and bool(vars(layer).get("lora_enabled"))
 
 
 def without_sublayer(model: Any, attribute: str, cls: type) -> Any:

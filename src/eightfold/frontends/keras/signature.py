@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,14 @@ from eightfold.arithmetic import Array
 from eightfold.data import Dataset, InputSpec, Source, is_structure, to_numpy
 from eightfold.errors import DataError, ModelError
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.preprocessing import (
+    has_tokenizer,
+    image_size_of,
+    preprocessed,
+    preprocessor_of,
+)
+from eightfold.frontends.keras.states import states_of, with_states
+from eightfold.frontends.keras.tensor import Tensor
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -26,35 +35,82 @@ _LENGTH_CHANGES: tuple[Callable[[int], int], ...] = (
 
 @dataclass(frozen=True)
 class Signature:
-    """`structure` nests the input names as the model takes them. `seen` has shapes known to fit."""
+    """What the file takes.
+
+    Attributes:
+        structure: The input names, nested as the model takes them.
+        seen: Shapes that are known to fit.
+        preprocesses: Whether the inputs go through the model's preprocessor first.
+        states: The names of the last inputs, which are the states of stateful layers.
+    """
 
     inputs: tuple[InputSpec, ...]
     structure: Any
     seen: Shapes = field(default_factory=dict)
+    preprocesses: bool = False
+    states: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: Any, source: Source | None) -> Signature:
-        signature = cls._of(model, source)
+        signature = cls._without_states(model, source).with_states_of(model)
         if source is None or not signature.has_lengths:
             return signature
         feeds = next(iter(Dataset(source, signature.inputs))).feeds
         return replace(signature, seen={name: array.shape for name, array in feeds.items()})
 
     @classmethod
+    def _without_states(cls, model: Any, source: Source | None) -> Signature:
+        preprocessor = preprocessor_of(model)
+        if preprocessor is None or has_tokenizer(model):
+            return cls._of(model, source)
+        return replace(cls._before(preprocessor, model, source), preprocesses=True)
+
+    @classmethod
+    def _before(cls, preprocessor: Any, model: Any, source: Source | None) -> Signature:
+        """A preprocessor may change the shape, so the data has the last word."""
+        signature, size = cls._of(model, source), image_size_of(preprocessor)
+        spec, *others = signature.inputs
+        if others or not spec.shape:
+            return signature
+        if size and len(spec.shape) == 4:
+            is_last = keras.config.image_data_format() == "channels_last"
+            shape = (None, *size, spec.shape[3]) if is_last else (None, spec.shape[1], *size)
+            spec = replace(spec, shape=shape)
+        with suppress(DataError):  # A folder of photos must be told its size.
+            seen = cls._from_data(source, model).inputs[0].shape if source else None
+            if (
+                seen
+                and len(seen) == len(spec.shape or ())
+                and not spec.fits(tuple(n or 0 for n in seen), 0)
+            ):
+                spec = replace(spec, shape=seen)
+        return replace(signature, inputs=(spec,))
+
+    def with_states_of(self, model: Any) -> Signature:
+        states = tuple(_spec(name, variable) for name, _, variable in states_of(model))
+        return replace(self, inputs=self.inputs + states, states=tuple(x.name for x in states))
+
+    @classmethod
     def _of(cls, model: Any, source: Source | None) -> Signature:
         if (graph := internals.graph_of(model)) is not None:
             return cls._declared(internals.declared_inputs(graph))
         if source is not None:
-            return cls._from_data(source, internals.built_shapes(model))
+            return cls._from_data(source, model).batched_as_states(model)
         if (shapes := internals.built_shapes(model)) is not None:
             tensors = keras.tree.map_shape_structure(
                 lambda s: keras.KerasTensor((None, *s[1:])), shapes
             )
-            return cls._named(tensors)
+            return cls._named(tensors).batched_as_states(model)
         raise ModelError(
             f"The model {model.name!r} does not know its input shapes. Pass `data`, or call the "
             "model once on a batch."
         )
+
+    def batched_as_states(self, model: Any) -> Signature:
+        for *_, state in states_of(model):
+            specs = (replace(x, shape=(state.shape[0], *(x.shape or ())[1:])) for x in self.inputs)
+            return replace(self, inputs=tuple(specs))
+        return self
 
     @classmethod
     def _declared(cls, tensors: Any) -> Signature:
@@ -70,11 +126,14 @@ class Signature:
         return cls(specs, keras.tree.pack_sequence_as(tensors, names))
 
     @classmethod
-    def _from_data(cls, source: Source, built: Any) -> Signature:
+    def _from_data(cls, source: Source, model: Any) -> Signature:
         """The batch axis is dynamic, and so is any axis on which the batches differ."""
         shapes: list[list[int | None]] = []
+        built, states = internals.built_shapes(model), {name for name, *_ in states_of(model)}
         for item in source.read(None):
             inputs = _inputs_in(item, built)
+            if isinstance(inputs, Mapping):
+                inputs = {name: x for name, x in inputs.items() if name not in states}
             arrays = keras.tree.flatten(inputs)
             shapes = shapes or [[None, *array.shape[1:]] for array in arrays]
             for shape, array in zip(shapes, arrays, strict=False):
@@ -90,12 +149,20 @@ class Signature:
         structure = list(inputs) if _lists_shapes(built) else next(iter(inputs))
         return cls(tuple(specs[name] for name in inputs), structure)
 
-    def packed(self, by_name: Mapping[str, Any]) -> Any:
-        return keras.tree.map_structure(by_name.__getitem__, self.structure)
-
-    def call(self, model: Any, by_name: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def call(
+        self, model: Any, by_name: Mapping[str, Any], training: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
         """Call the model as the file runs it. Returns its outputs, and its new states by name."""
-        return model(self.packed(by_name), training=False), {}
+        tensors = {
+            name: x if isinstance(x, Tensor) else keras.ops.convert_to_tensor(x)
+            for name, x in by_name.items()
+        }
+        inputs = keras.tree.map_structure(tensors.__getitem__, self.structure)
+        inputs = preprocessed(model, inputs) if self.preprocesses else inputs
+        if not self.states or training:
+            return model(inputs, training=training), {}
+        states = {name: tensors[name] for name in self.states}
+        return with_states(model, states, lambda: model(inputs, training=False))
 
     @property
     def has_lengths(self) -> bool:
@@ -150,15 +217,26 @@ class Signature:
         }
 
     def to_config(self) -> dict[str, Any]:
-        inputs = [[spec.name, str(spec.dtype), list(spec.shape or ())] for spec in self.inputs]
+        inputs = [
+            [spec.name, str(spec.dtype), list(spec.shape or ())]
+            for spec in self.inputs
+            if spec.name not in self.states
+        ]
         seen = {name: list(shape) for name, shape in self.seen.items()}
-        return {"inputs": inputs, "structure": self.structure, "seen": seen}
+        return {
+            "inputs": inputs,
+            "structure": self.structure,
+            "seen": seen,
+            "preprocesses": self.preprocesses,
+        }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Signature:
+    def from_config(cls, config: Mapping[str, Any], model: Any) -> Signature:
         specs = (InputSpec(n, np.dtype(t), tuple(shape)) for n, t, shape in config["inputs"])
         seen = {name: tuple(shape) for name, shape in config["seen"].items()}
-        return cls(tuple(specs), config["structure"], seen)
+        return cls(
+            tuple(specs), config["structure"], seen, config.get("preprocesses", False)
+        ).with_states_of(model)
 
 
 def names_for(structure: Any, stem: str) -> list[str]:
@@ -173,7 +251,8 @@ def _spec(name: str, tensor: Any) -> InputSpec:
     dtype = "float32" if tensor.dtype in ("float64", "bfloat16") else tensor.dtype
     if dtype == "string":
         raise ModelError(
-            f"The input {name!r} takes text. Export the model after its vectorization."
+            f"The input {name!r} takes strings, which a quantized file cannot. Make a model of the "
+            "layers after the TextVectorization or StringLookup, and feed that numbers."
         )
     return InputSpec(name, np.dtype(dtype), tuple(tensor.shape))
 

@@ -56,7 +56,7 @@ def normalize_by_conv(
         affine, source = affine_of(node), sources[name]
         assert affine is not None and source is not None
         (gain, shift), step = affine, source.qparams[0]
-        scale, _ = arithmetic.qparams(gain, gain, _GAINS)
+        scale = np.maximum(np.abs(gain) / _code_for(gain * step, shift), arithmetic.SMALLEST_SCALE)
         scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
         codes = arithmetic.quantize(gain, scale, 0, _GAINS).astype(np.int8)
         stored = [
@@ -70,6 +70,17 @@ def normalize_by_conv(
         node.resize_inputs(3)
         node.replace_input_with(1, writer.add("DequantizeLinear", stored, f"{name}/dq", axis=0))
         store_bias(writer, node, shift, step * scale)
+
+
+def _code_for(unit: Array, shift: Array) -> Array:
+    """Any code holds a gain exactly, so each channel takes the one that best holds its shift.
+
+    The shift is then as good as unrounded, as training has it. `unit` is one input step's gain.
+    """
+    codes = np.arange(_GAINS.highest, 0, -1, dtype=np.float32)
+    steps = shift / np.maximum(np.abs(unit), arithmetic.SMALLEST_SCALE).astype(float)
+    biases = steps[:, None] * codes
+    return np.asarray(codes[np.argmin(np.abs(biases - np.round(biases)) / codes, axis=1)])
 
 
 def _codes(writer: Writer, weights: Weights, site: Site, may_be_tied: bool) -> ir.Value:

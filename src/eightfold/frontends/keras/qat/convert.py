@@ -9,18 +9,22 @@ import onnx_ir as ir
 from eightfold.arithmetic import Array
 from eightfold.backends import backend_named
 from eightfold.errors import ModelError, listing
+from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.export import check_against_keras, has_own_code, refuse_opaque, trace
-from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in
+from eightfold.frontends.keras.checking import check_against_keras
+from eightfold.frontends.keras.export import refuse_opaque, trace
+from eightfold.frontends.keras.qat.kernels import origin_of_kernel
+from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in, refresh
 from eightfold.frontends.keras.qat.quantizers.activations import MARKER, ActivationQuantizer
 from eightfold.frontends.keras.qat.quantizers.weights import TracedWeights, WeightQuantizer
 from eightfold.frontends.keras.qat.reach import origin_of
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.signature import Signature
+from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import Editor, clamp_bounds, name_of, operand, sole_consumer
 from eightfold.passes import Draft
 from eightfold.plan import Edge, Site
-from eightfold.training.readback import TrainedWeights, read_back
+from eightfold.training.readback import TrainedActivation, read_back
 
 _IS_READ = "read by a site"
 
@@ -53,15 +57,29 @@ def trace_quantized(model: Any, signature: Signature) -> Found:
     markers = [_take_out(node, lowered) for node in list(graph) if node.op_type == MARKER]
     Editor(graph).finish()
     weights = {
-        name_of(node): (kernel.quantizer, np.asarray(kernel))
-        for node, (kernel, _) in lowered.tracer.builder.kernels.items()
-        if isinstance(kernel, TracedWeights) and node.graph is not None
+        name_of(node): found
+        for node, (kernel, axes) in lowered.tracer.builder.kernels.items()
+        if node.graph is not None and (found := _quantized_kernel(lowered, node, kernel, axes))
     }
     named = [
         Marker(quantizer, layer, name_of(value), tuple((name_of(n), i) for n, i in edges))
         for quantizer, layer, value, edges in markers
     ]
     return Found(lowered, named, weights)
+
+
+def _quantized_kernel(
+    lowered: Lowered, node: ir.Node, kernel: Any, axes: tuple[int, ...]
+) -> tuple[WeightQuantizer, Array] | None:
+    if isinstance(kernel, TracedWeights):
+        return kernel.quantizer, np.asarray(kernel)
+    # A kernel that the layer has transposed or cast no longer carries its quantizer.
+    call, wiring = lowered.owners.get(node), lowered.tracer.model._preparation.wiring
+    points = wiring.points(call.operation, call.number) if call else {}
+    origin = origin_of_kernel(call.operation, kernel, axes) if call and points else None
+    if call and origin and (quantizer := points.get(f"weight:{origin.path}")):
+        return quantizer, as_array(internals.weight_at(call.operation, origin.path))
+    return None
 
 
 def _prepared_for_tracing(clone: Any) -> Wiring:
@@ -110,6 +128,7 @@ def read_quantizers(model: Any) -> Draft:
             "The quantizers are switched off, so the model is not being trained for its INT8 file. "
             "Call eightfold.qat.set_enabled(model, True), or use `export_float`."
         )
+    refresh(model)
     found = trace_quantized(model, preparation.signature)
     refuse_opaque(found.lowered)
     if unset := [m.layer for m in found.activations if not m.quantizer.is_calibrated]:
@@ -117,23 +136,20 @@ def read_quantizers(model: Any) -> Draft:
             f"The activation ranges of {listing(dict.fromkeys(unset), 3)} have never been set. "
             "Train the model with `fit` first, or pass `data` to `prepare_qat`."
         )
-    source = found.lowered.graph
-    if has_own_code(found.lowered) or preparation.signature.has_lengths:
-        # Otherwise the graph holds only tested lowerings, and the check takes most of the time.
-        check_against_keras(found.lowered, source.model)
-
-    activations = [site for marker in found.activations for site in _sites_of(marker)]
+    check_against_keras(found.lowered, preparation.samples)
+    activations = [each for marker in found.activations for each in _sites_of(marker)]
     weights = {
-        name: TrainedWeights(quantizer.format, *quantizer.qparams(kernel, np))
-        for name, (quantizer, kernel) in found.weights.items()
+        name: quantizer.trained(kernel) for name, (quantizer, kernel) in found.weights.items()
     }
     notes = preparation.reasons, preparation.pinned
-    return read_back(source, config, target, activations, weights, *notes)
+    return read_back(found.lowered.graph, config, target, activations, weights, *notes)
 
 
-def _sites_of(marker: Marker) -> list[Site]:
+def _sites_of(marker: Marker) -> list[TrainedActivation]:
     quantizer, members = marker.quantizer, marker.quantizer.group.members
     group = members[0].name if len(members) > 1 else None
     site = Site("output", marker.tensor, quantizer.format, marker.layer, group=group)
     site = site.with_qparams(*quantizer.qparams(np))
-    return [replace(site, kind="input", edges=(edge,)) for edge in marker.edges] or [site]
+    sites = [replace(site, kind="input", edges=(edge,)) for edge in marker.edges] or [site]
+    gain, ceiling = quantizer.part("gain", np), quantizer.part("ceiling", np)
+    return [TrainedActivation(each, gain, ceiling) for each in sites]

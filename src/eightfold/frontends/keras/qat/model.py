@@ -3,11 +3,14 @@
 import copy
 import functools
 import importlib
+import json
+import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from eightfold.config import toml
 from eightfold.config.settings import Settings
@@ -15,12 +18,17 @@ from eightfold.errors import ModelError, check_version
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import is_intercepted, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel, copy_model
-from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
-from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer
+from eightfold.frontends.keras.qat.quantizers.activations import Group
+from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer
 from eightfold.frontends.keras.qat.wiring import Wiring, describe_wiring, rebuild_wiring
 from eightfold.frontends.keras.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_NO_H5 = (
+    "An .h5 file is in Keras 2's format, which cannot hold a QAT model. Save it with "
+    'save("name.keras"), or its weights with save_weights("name.weights.h5").'
+)
+_DESCRIPTION = "preparation"  # Its key among the variables of a weights file.
 
 
 @dataclass
@@ -31,22 +39,88 @@ class Preparation(CopiedWithModel):
         reasons: Why each layer that was left out of integers was, by node name.
         pinned: Those of them that a rule left out.
         opaque: Why each layer that could not be traced could not, by path.
+        repairs: A sentence for each change that repair made. `config` holds them.
+        first_release: The description that version 1 would have had, if it had other quantizers.
+        samples: A little of the data, for the export check. It is not saved.
     """
 
     wiring: Wiring
     config: Settings
     signature: Signature
-    reasons: dict[str, str]
-    pinned: list[str]
-    opaque: dict[str, str]
+    reasons: dict[str, str] = field(default_factory=dict)
+    pinned: list[str] = field(default_factory=list)
+    opaque: dict[str, str] = field(default_factory=dict)
+    repairs: list[str] = field(default_factory=list)
+    first_release: dict[str, Any] | None = None
+    samples: list[Any] = field(default_factory=list)
+
+    def describe(self, model: Any) -> dict[str, Any]:
+        """All that follows from the model and the config, as plain data."""
+        self.wiring.put_in_order(model)
+        return {
+            "version": FORMAT_VERSION,
+            **describe_wiring(model, self.wiring),
+            "config": toml.dumps(self.config, portable=True),
+            **{name: getattr(self, name) for name in _NOTES},
+        }
+
+    @classmethod
+    def rebuilt(
+        cls, model: Any, stored: Mapping[str, Any], before: "Preparation | None" = None
+    ) -> "Preparation":
+        """The one that `stored` describes: for a model being loaded, or that had one `before`."""
+        settings = toml.loads(stored["config"], Settings)
+        notes = {name: copy.copy(stored[name]) for name in _NOTES if name in stored}
+        wiring = rebuild_wiring(
+            model, stored, settings, before.wiring.replacements if before else None
+        )
+        if before is not None:
+            return replace(before, wiring=wiring, config=settings, **notes)
+        return cls(wiring, settings, Signature.from_config(stored["signature"], model), **notes)
+
+
+_NOTES = ("reasons", "pinned", "opaque", "repairs")
 
 
 class _Quantizers(keras.Layer):
-    """Holds the added layers, so that Keras trains and saves their variables."""
+    """Holds the added layers, so that Keras trains and saves their variables.
 
-    def __init__(self, members: list[Any]) -> None:
+    Repair lets the data decide which quantizers a model has. So a weights file describes its own,
+    and loading it gives the model those.
+    """
+
+    def __init__(self, model: Any, wiring: Wiring) -> None:
         super().__init__(name="quantizers")
-        self.members, self.built = members, True
+        members = [quantizer for *_, quantizer in wiring.connections()]
+        self.members = members + [each.layer for each in wiring.replacements.values()]
+        self._owner, self.built = Group([model]), True
+
+    def save_own_variables(self, store: Any) -> None:
+        (model,) = self._owner.members
+        text = json.dumps(model._preparation.describe(model))
+        store[_DESCRIPTION] = np.frombuffer(zlib.compress(text.encode()), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras calls this before it loads the members."""
+        (model,) = self._owner.members
+        ours: Preparation = model._preparation
+        if _DESCRIPTION in list(store.keys()):
+            stored = json.loads(zlib.decompress(np.asarray(store[_DESCRIPTION]).tobytes()))
+            check_version(stored["version"], FORMAT_VERSION, "The weights file", ModelError)
+            effort = toml.loads(stored["config"], Settings).effort
+            is_alike = (effort == "fast") == (ours.config.effort == "fast")
+            # Otherwise the config is the user's to change, as from 8 bits to fewer.
+            stored = None if is_alike and stored["repairs"] == ours.repairs else stored
+        else:
+            stored = ours.first_release
+        if stored is not None:
+            switches = _switches(model)
+            theirs = Preparation.rebuilt(model, stored, ours)
+            vars(model)["_preparation"] = theirs
+            theirs.wiring.install(model)
+            self.__dict__.clear()
+            _Quantizers.__init__(self, model, theirs.wiring)
+            switch(model, *switches)
 
 
 @keras.saving.register_keras_serializable("eightfold", "QatModel")
@@ -70,34 +144,40 @@ class QatModel:
         with training_step():
             return super().train_step(*args, **kwargs)  # type: ignore[misc]
 
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().load_weights(*args, **kwargs)  # type: ignore[misc]
+        _retrace(self)
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)  # type: ignore[misc]
+        if refresh(self):
+            _retrace(self)
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(filepath).endswith((".h5", ".hdf5")):  # Before Keras has emptied an older file.
+            raise ModelError(_NO_H5)
+        return super().save(filepath, *args, **kwargs)  # type: ignore[misc]
+
     def get_config(self) -> dict[str, Any]:
-        preparation, wiring = self._preparation, self._preparation.wiring
+        if internals.is_saving_as_h5():
+            raise ModelError(_NO_H5)
         source = keras.saving.serialize_keras_object(
             internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
         )
         source.pop("compile_config", None)
-        return {
-            "version": FORMAT_VERSION,
+        enabled, *frozen = _switches(self)
+        return self._preparation.describe(self) | {
             "source": source,
-            **describe_wiring(self, wiring),
-            "config": toml.dumps(preparation.config, portable=True),
-            "signature": preparation.signature.to_config(),
-            "reasons": preparation.reasons,
-            "pinned": preparation.pinned,
-            "opaque": preparation.opaque,
-            "enabled": wiring.enabled,
-            "frozen": [any(q.frozen for q in quantizers_in(self)), wiring.statistics_frozen],
+            "signature": self._preparation.signature.to_config(),
+            "enabled": enabled,
+            "frozen": frozen,
         }
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
         model = internals.deserialize_and_build(config["source"], custom_objects)
-        settings = toml.loads(config["config"], Settings)
-        wiring = rebuild_wiring(model, config, settings)
-        signature = Signature.from_config(config["signature"])
-        notes = dict(config["reasons"]), list(config["pinned"]), dict(config["opaque"])
-        adopt(model, Preparation(wiring, settings, signature, *notes))
+        adopt(model, Preparation.rebuilt(model, config))
         switch(model, config["enabled"], *config["frozen"])
         return model
 
@@ -119,11 +199,8 @@ def adopt(model: Any, preparation: Preparation) -> None:
     """Turn `model`, which is ours to change, into a QAT model."""
     wiring = preparation.wiring
     wiring.install(model)
-    # Weights are saved by position, so the order must not depend on how the model was made.
-    wiring.taps = {op: wiring.taps[op] for _, op in walk(model) if op in wiring.taps}
-    members = [quantizer for *_, quantizer in wiring.connections()]
-    members += [replacement.layer for replacement in wiring.replacements.values()]
-    internals.attach_sublayer(model, "_quantizers", _Quantizers(members))
+    wiring.put_in_order(model)
+    internals.attach_sublayer(model, "_quantizers", _Quantizers(model, wiring))
     vars(model)["_preparation"] = preparation
     object.__setattr__(model, "__class__", _qat_class(model.__class__))
 
@@ -152,7 +229,7 @@ def quantizers_in(model: Any) -> Iterator[Any]:
     """All of a model's quantizers: those on its taps, and those inside the user's own layers."""
     for root in (model, model._quantizers) if isinstance(model, QatModel) else (model,):
         for _, layer in walk(root):
-            if isinstance(layer, ActivationQuantizer | WeightQuantizer):
+            if isinstance(layer, QuantizerLayer):
                 yield layer
 
 
@@ -161,6 +238,16 @@ def switch(model: Any, enabled: bool, ranges_frozen: bool, statistics_frozen: bo
     wiring.enabled, wiring.statistics_frozen = enabled, statistics_frozen
     for quantizer in quantizers_in(model):
         quantizer.enabled, quantizer.frozen = enabled, ranges_frozen
+
+
+def _switches(model: Any) -> tuple[bool, bool, bool]:
+    wiring = preparation_of(model).wiring
+    return wiring.enabled, any(q.frozen for q in quantizers_in(model)), wiring.statistics_frozen
+
+
+def refresh(model: Any) -> bool:
+    """Have each quantizer look at its start again. Returns whether a step would now differ."""
+    return sum(quantizer.refresh() for quantizer in quantizers_in(model)) > 0
 
 
 def without_quantizers(model: Any) -> Any:
@@ -186,8 +273,7 @@ def _refuse_change(*_: Any, **__: Any) -> None:
 
 def set_enabled(model: Any, enabled: bool) -> None:
     """Turn a QAT model's quantizers on or off. Off, it gives the float model's outputs."""
-    statistics_frozen = preparation_of(model).wiring.statistics_frozen
-    switch(model, enabled, any(q.frozen for q in quantizers_in(model)), statistics_frozen)
+    switch(model, enabled, *_switches(model)[1:])
     _retrace(model)
 
 
@@ -212,7 +298,7 @@ def calibrated_on_noise(model: Any) -> Any:
     clone, signature = copy_model(model), preparation_of(model).signature
     switch(clone, enabled=True, ranges_frozen=True, statistics_frozen=True)
     shapes = next(signature.sample_sizes())[0]
-    clone(signature.packed(signature.random_feeds(shapes)), training=True)
+    signature.call(clone, signature.random_feeds(shapes), training=True)
     return clone
 
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import onnx_ir as ir
 
 from eightfold.frontends.keras.assembly import Lowered
+from eightfold.frontends.keras.calls import is_time_distributed
+from eightfold.frontends.keras.qat.kernels import origin_of_kernel
 from eightfold.frontends.keras.registry import lowering_for
 from eightfold.frontends.keras.tracer import Call
 from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer
@@ -23,20 +24,37 @@ class Point:
     clamp: tuple[float, float] | None = None
     channel_axes: tuple[int, ...] = ()
 
+    @property
+    def weight(self) -> str:
+        """The path of the weight that a weight's tap is on."""
+        return self.name.partition(":")[2]
+
 
 class Taps:
-    """Built before folding, and keyed by names, which folding keeps."""
+    """Built before folding, and keyed by names, which folding keeps.
 
-    def __init__(self, lowered: Lowered) -> None:
+    Version 1 of the QAT model reached no computed kernel, and nothing inside TimeDistributed.
+    `as_first_released` keeps to that, and `goes_further` says whether it matters for this model.
+    """
+
+    def __init__(self, lowered: Lowered, as_first_released: bool = False) -> None:
         self.outputs: dict[str, Point] = {}
         self.edges: dict[Edge, Point] = {}
         self.weights: dict[str, Point] = {}
-        self._lowered = lowered
+        self.logits: dict[str, Point] = {}  # The tap before each sigmoid, which no site is on.
+        self.goes_further = False
+        self._lowered, self._as_first_released = lowered, as_first_released
         taps = [
             (Point(call, name), tensor.value)
             for call, name, tensor in lowered.tracer.taps
-            if not call.sealed and tensor.value.graph is not None
+            if tensor.value.graph is not None and self._is_open(call)
         ]
+        for point, value in taps:
+            readers = value.consumers() if point.name == "logit" else ()
+            self.logits |= {
+                name_of(x): point for x in readers if lowered.owners.get(x) is point.call
+            }
+        taps = [tap for tap in taps if tap[0].name != "logit"]
         # The later entries win: inner calls over outer ones, and the most direct kind of tap.
         for point, value in reversed(taps):
             if not _is_input(point) and (clamp := sole_consumer(value)) and clamp_bounds(clamp):
@@ -89,15 +107,20 @@ class Taps:
         self.outputs[name_of(origin_of(value, self._lowered))] = point
 
     def _add_weight(self, node: ir.Node, kernel: Any, axes: tuple[int, ...]) -> None:
-        call = self._lowered.owners[node]
-        if (
-            isinstance(kernel, keras.Variable)
-            and not call.sealed
-            and not lowering_for(call.operation)
-        ):
-            for name, value in vars(call.operation).items():
-                if value is kernel:
-                    self.weights[name_of(node)] = Point(call, f"weight:{name}", channel_axes=axes)
+        call = self._lowered.owners.get(node)
+        if call and self._is_open(call) and not lowering_for(call.operation):
+            origin = origin_of_kernel(call.operation, kernel, axes)
+            if origin and (origin.is_plain or self._may_go_further()):
+                point = Point(call, f"weight:{origin.path}", channel_axes=origin.channel_axes)
+                self.weights[name_of(node)] = point
+
+    def _is_open(self, call: Call) -> bool:
+        is_wrapped = any(is_time_distributed(outer.operation) for outer in call.chain()[:-1])
+        return not call.sealed and (not is_wrapped or self._may_go_further())
+
+    def _may_go_further(self) -> bool:
+        self.goes_further = True
+        return not self._as_first_released
 
 
 def origin_of(value: ir.Value, lowered: Lowered) -> ir.Value:

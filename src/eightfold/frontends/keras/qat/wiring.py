@@ -21,13 +21,19 @@ from eightfold.frontends.keras.calls import (
     Address,
     Interceptor,
     Tap,
+    is_time_distributed,
     opened,
     own_call,
     tapped,
     walk,
 )
 from eightfold.frontends.keras.copying import CopiedWithModel
-from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer, Group
+from eightfold.frontends.keras.qat.kernels import variable_at
+from eightfold.frontends.keras.qat.quantizers.activations import (
+    ActivationQuantizer,
+    Group,
+    LogitQuantizer,
+)
 from eightfold.frontends.keras.qat.quantizers.base import current_target
 from eightfold.frontends.keras.qat.quantizers.weights import Surroundings, WeightQuantizer
 
@@ -60,6 +66,10 @@ class Wiring(Interceptor):
         calls = self.taps.setdefault(operation, [])
         calls += [{} for _ in range(number + 1 - len(calls))]
 
+    def put_in_order(self, model: Any) -> None:
+        """Weights are saved by position, so the order must not depend on how the model was made."""
+        self.taps = {op: self.taps[op] for _, op in walk(model) if op in self.taps}
+
     def connections(self) -> Iterator[tuple[Any, int, str, Any]]:
         for operation, calls in self.taps.items():
             for number, points in enumerate(calls):
@@ -68,16 +78,20 @@ class Wiring(Interceptor):
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
         if self.statistics_frozen and isinstance(operation, keras.layers.BatchNormalization):
             kwargs = {**kwargs, "training": False}
-        has_quantizers = self.enabled and self._points(operation, number)
-        is_touched = has_quantizers or operation in self.replacements
-        if not is_touched:
+        has_quantizers = self.enabled and bool(self.points(operation, number))
+        if self.enabled and is_time_distributed(operation):
+            # Keras calls its layer once for each step, which the file does not.
+            has_quantizers = has_quantizers or any(
+                inner in self.taps for _, inner in walk(operation)
+            )
+        if not (has_quantizers or operation in self.replacements):
             return own_call(operation)(*args, **kwargs)
         tap = self.tap(operation, number, training)
         forward = self.forward(operation, number, tap, own_call(operation), training)
         return tapped(forward, tap, operation, args, kwargs)
 
     def tap(self, operation: Any, number: int, training: bool) -> Tap:
-        points = self._points(operation, number)
+        points = self.points(operation, number)
         trainable = getattr(operation, "trainable", True)
 
         def quantize(point: str, tensor: Any) -> Any:
@@ -91,51 +105,51 @@ class Wiring(Interceptor):
     def forward(
         self, operation: Any, number: int, tap: Tap, default: Any, training: bool = True
     ) -> Any:
-        points = self._points(operation, number)
+        points = self.points(operation, number)
         weights = {
             p.partition(":")[2]: q for p, q in points.items() if isinstance(q, WeightQuantizer)
         }
         if operation in self.replacements and operation not in vars(_inside_replacement):
-            rounded = {
-                id(v): tap(f"weight:{n}", v) for n, v in vars(operation).items() if n in weights
-            }
+            rounded = {x: tap(f"weight:{x}", internals.weight_at(operation, x)) for x in weights}
             return partial(_replaced, operation, self.replacements[operation].layer, rounded)
-        if all(point.startswith(("input:", "output:")) for point in points):
+        is_at_ends = all(point.startswith(("input:", "output:")) for point in points)
+        if is_at_ends and not (self.enabled and is_time_distributed(operation)):
             return default
-        extra = {}
-        for name, quantizer in weights.items():
-            # Half a step of an int32 bias is nothing to training, but it tips later codes.
-            if quantizer.surroundings.layer is not None and quantizer.enabled and not training:
-                extra = {"bias": quantizer.rounded_bias(vars(operation)[name]), "use_bias": True}
+        extra: dict[str, Any] = {}
+        for path, quantizer in weights.items():
+            if quantizer.enabled and not quantizer.tracing:
+                bias = quantizer.bias(operation, internals.weight_at(operation, path), training)
+                extra |= {} if bias is None else {"bias": bias, "use_bias": True}
         return opened(operation, tap, weights, **extra)
 
-    def _points(self, operation: Any, number: int) -> dict[str, Any]:
+    def points(self, operation: Any, number: int) -> dict[str, Any]:
         """A call that only training makes borrows the quantizers of the last known one."""
         calls = self.taps.get(operation, [{}])
         return calls[min(number, len(calls) - 1)]
 
 
 def _replaced(
-    operation: Any, replacement: Any, rounded: dict[int, Any], *args: Any, **kwargs: Any
+    operation: Any, replacement: Any, rounded: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Run the replacement, with `rounded` tensors in place of the variables of those ids.
+    """Run the replacement, with `rounded` tensors in place of the weights at those paths.
 
-    If it calls the original layer, that is not replaced again.
+    It runs on stand-ins, since other threads may be running the same layers. If it calls the
+    original layer, that is not replaced again.
     """
     given = inspect.signature(own_call(operation)).bind(*args, **kwargs).arguments
     accepted = inspect.signature(own_call(replacement)).parameters
     first, *rest = given
-    holders = vars(operation), vars(replacement)
-    swapped = [(held, name, v) for held in holders for name, v in held.items() if id(v) in rounded]
+    if rounded:
+        swapped = {id(variable_at(operation, path)): tensor for path, tensor in rounded.items()}
+        attributes = internals.with_weights(operation, rounded)
+        swapped[id(operation)] = internals.stand_in_for(operation, attributes)
+        held = {name: swapped[id(x)] for name, x in vars(replacement).items() if id(x) in swapped}
+        replacement = internals.stand_in_for(replacement, held)
     vars(_inside_replacement)[operation] = True
-    for held, name, variable in swapped:
-        held[name] = rounded[id(variable)]
     try:
         return replacement(given[first], **{name: given[name] for name in rest if name in accepted})
     finally:
         del vars(_inside_replacement)[operation]
-        for held, name, variable in swapped:
-            held[name] = variable
 
 
 def make_replacement(target: type, layer: Any, setting: Any, config: Settings) -> Replacement:
@@ -168,15 +182,24 @@ def describe_wiring(model: Any, wiring: Wiring) -> dict[str, Any]:
     }
 
 
-def rebuild_wiring(model: Any, config: Mapping[str, Any], settings: Settings) -> Wiring:
-    wiring = Wiring()
+def rebuild_wiring(
+    model: Any,
+    config: Mapping[str, Any],
+    settings: Settings,
+    kept: dict[Any, Replacement] | None = None,
+) -> Wiring:
+    """With `kept` replacements, the model is one that is in use, so its layers keep their names."""
+    wiring = Wiring(replacements=kept or {})
     operations = [_find(model, wiring, *entry) for entry in config["operations"]]
+    for operation, (*_, name, _) in zip(operations, config["operations"], strict=True):
+        if kept is None:
+            operation.name = name  # Automatic names differ each time that a constructor runs.
     quantizers = [keras.saving.deserialize_keras_object(q["layer"]) for q in config["quantizers"]]
     for quantizer, entry in zip(quantizers, config["quantizers"], strict=True):
         _relink(quantizer, entry, operations, quantizers)
         place, number, point = entry["at"]
         wiring.connect(operations[place], number, point, quantizer)
-    for entry in config["replacements"]:
+    for entry in config["replacements"] if kept is None else ():
         operation = operations[entry["at"]]
         wiring.replacements[operation] = _rebuild_replacement(entry, operation, settings)
     return wiring
@@ -192,7 +215,6 @@ def _find(model: Any, wiring: Wiring, address: Address, kind: str, name: str, ca
             f"The QAT model had the {kind} {name!r} where the code now has something else. Load it "
             "with the layer classes as they were when it was saved."
         )
-    operation.name = name  # Automatic names differ each time that a constructor runs.
     if calls:
         wiring.reserve(operation, calls - 1)
     return operation
@@ -205,11 +227,14 @@ def _describe(quantizer: Any, places: dict[int, int], numbers: dict[int, int]) -
             "group": [numbers[id(member)] for member in quantizer.group.members],
             "served": [places[id(layer)] for layer in quantizer.served.members],
         }
+    if isinstance(quantizer, LogitQuantizer):
+        return entry | {"source": numbers[id(quantizer.source.members[0])]}
     around = quantizer.surroundings
     links = (
         places.get(id(around.layer)),
         numbers.get(id(around.source)),
         places.get(id(around.normalization)),
+        numbers.get(id(around.head)),
     )
     return entry | {"surroundings": list(links)}
 
@@ -218,8 +243,10 @@ def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[
     if isinstance(quantizer, ActivationQuantizer):
         quantizer.group = Group([quantizers[number] for number in entry["group"]])
         quantizer.served = Group([operations[place] for place in entry["served"]])
-    else:
-        links = zip(entry["surroundings"], (operations, quantizers, operations), strict=True)
+    elif isinstance(quantizer, LogitQuantizer):
+        quantizer.source = Group([quantizers[entry["source"]]])
+    else:  # Version 1 has no link to a head.
+        links = zip(entry["surroundings"], (operations, quantizers) * 2, strict=False)
         quantizer.surroundings = Surroundings(
             *(None if i is None else pool[i] for i, pool in links)
         )

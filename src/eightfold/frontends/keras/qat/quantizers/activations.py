@@ -1,6 +1,7 @@
-"""The quantizer layer for activations."""
+"""The quantizer layers for activations."""
 
 import importlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from eightfold.frontends.keras.qat.quantizers.base import (
     read,
 )
 from eightfold.frontends.keras.tensor import Tensor, as_array
+from eightfold.graph.curves import largest_logit
 from eightfold.quanters import AUTO, QuanterFactory
 from eightfold.training.ranges import calibrated_state, tracked
 
@@ -45,6 +47,7 @@ class ActivationQuantizer(QuantizerLayer):
         moving_rate: float | None = None,
         serves_output: bool = False,
         clamp: Sequence[float | None] | None = None,
+        channels: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> None:
         format = as_format(format) or current_target.get().activation_format(
@@ -59,6 +62,10 @@ class ActivationQuantizer(QuantizerLayer):
         self.group, self.served = Group([self]), Group([])
         self.state = self._state("range", (3,), 0)
         self.log_gain = self._state("log_gain", (), 0, True) if self.tracking == "learned" else None
+        # The shape in which a gain for each channel broadcasts over the tensor.
+        self.channels = None if channels is None else tuple(channels)
+        if self.channels:
+            self._add_start({"gain": math.prod(self.channels), "ceiling": 1})
         if tracking is None and self.tracking == "fixed":
             self.start_at(*quanter.choose_range(None, format))  # type: ignore[arg-type]
 
@@ -95,6 +102,11 @@ class ActivationQuantizer(QuantizerLayer):
             values = ops.clip(
                 values, self.clamp[0], np.inf if self.clamp[1] is None else self.clamp[1]
             )
+        if (gain := self.part("gain", ops)) is not None:
+            gain = ops.reshape(gain, self.channels)
+            values = values * gain
+        if (ceiling := self.part("ceiling", ops)) is not None:
+            values = ops.minimum(values, ceiling[0])
         seen = _extremes(ops.stop_gradient(values), training)
         moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
         if training:
@@ -106,7 +118,7 @@ class ActivationQuantizer(QuantizerLayer):
         else:
             scale = scale if moves else ops.stop_gradient(scale)
             rounded = fake_quant_learned_step(values, scale, zero_point, self.format)
-        return ops.cast(rounded, x.dtype)
+        return ops.cast(rounded if gain is None else rounded * (1 / gain), x.dtype)
 
     def bounds(self, xp: Any) -> tuple[Any, Any]:
         state = read(self.state, xp)
@@ -121,8 +133,30 @@ class ActivationQuantizer(QuantizerLayer):
         return Tensor(x.builder, node.outputs[0], x.stored_shapes, x.order)
 
     def get_config(self) -> dict[str, Any]:
-        own = ("moving_rate", "serves_output", "clamp")
+        own = ("moving_rate", "serves_output", "clamp", "channels")
         return super().get_config() | {name: getattr(self, name) for name in own}
+
+
+@keras.saving.register_keras_serializable("eightfold", "LogitQuantizer")
+class LogitQuantizer(QuantizerLayer):
+    """Where a sigmoid's input has gains, the file undoes them before it, and so rounds again."""
+
+    def __init__(
+        self, format: Format | dict[str, Any], tracking: str = "fixed", **kwargs: Any
+    ) -> None:
+        super().__init__(as_format(format) or Format(), tracking, **kwargs)
+        self.source = Group([])
+
+    def apply(self, x: Any, trainable: bool) -> Any:
+        is_idle = not self.enabled or isinstance(x, Tensor)
+        if is_idle or self.source.members[0].part("gain", ops) is None:
+            return x
+        limit = np.float32(largest_logit(self.format.bits))
+        scale, zero_point = map(float, arithmetic.qparams(-limit, limit, self.format))
+        rounded = fake_quant_straight_through(
+            ops.cast(x, "float32"), scale, zero_point, self.format
+        )
+        return ops.cast(rounded, x.dtype)
 
 
 @dataclass

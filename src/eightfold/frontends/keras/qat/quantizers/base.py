@@ -1,9 +1,9 @@
 """What the two quantizer layers share."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import keras
@@ -11,13 +11,14 @@ import numpy as np
 from keras import ops
 
 from eightfold import arithmetic
-from eightfold.arithmetic import Format
+from eightfold.arithmetic import Array, Format
 from eightfold.backends import backend_named
 from eightfold.config.settings import Settings
-from eightfold.errors import ConfigError
+from eightfold.frontends.keras.copying import CopiedWithModel
 from eightfold.frontends.keras.internals import full_precision
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.placement.target import Target
+from eightfold.training.start import require_trainable
 
 current_target: ContextVar[Target] = ContextVar(
     "target", default=backend_named(Settings().target).target
@@ -25,14 +26,69 @@ current_target: ContextVar[Target] = ContextVar(
 """The target of the model being prepared, for quantizers that a user's own layer makes."""
 
 
+_FACTORS = ("gain", "input_gain", "output_gain", "widening")  # The other parts start at zero.
+
+
+@dataclass
+class _Parts(CopiedWithModel):
+    places: dict[str, slice]
+    neutral: Array
+    used: set[str] = field(default_factory=set)
+
+
 class QuantizerLayer(keras.Layer):
+    """What the post-training passes chose is in one variable, `start`, which has named parts."""
+
     def __init__(self, format: Format, tracking: str, **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", **kwargs}, autocast=False)
-        if format.dynamic or format.block_size:
-            raise ConfigError(f"Training cannot simulate {format}. Use `quantize` for that format.")
+        require_trainable(format)
         self.format, self.tracking = format, tracking
         self.enabled, self.frozen, self.tracing = True, False, False
         self.supports_masking = self.built = True
+        self.start, self._parts = None, _Parts({}, np.empty(0))
+
+    def part(self, name: str, xp: Any) -> Any:
+        """A part of the start, or `None` where it changes nothing."""
+        is_used = name in self._parts.used
+        return read(self.start, xp)[self._parts.places[name]] if is_used else None
+
+    def set_start(self, **parts: Any) -> None:
+        """Assign the parts that are not `None`."""
+        given = {name: part for name, part in parts.items() if part is not None}
+        if given and self.start is not None:
+            values = as_array(self.start).copy()
+            for name, part in given.items():
+                values[self._parts.places[name]] = part
+            self.start.assign(values)
+            self.refresh()
+
+    def refresh(self) -> bool:
+        """Note which parts a step must compute with. Returns whether that has changed."""
+        before = self._parts.used
+        if self.start is not None:
+            differs = as_array(self.start) != self._parts.neutral
+            self._parts.used = {
+                name for name, at in self._parts.places.items() if differs[at].any()
+            }
+        return self._parts.used != before
+
+    def load_own_variables(self, store: Any) -> None:
+        """Weights that were saved without a start must lose the one that this model has."""
+        saved = {key: store[key] for key in list(store.keys())}
+        if self.start is not None and len(saved) == len(self.variables) - 1:
+            saved[str(len(saved))] = self._parts.neutral
+        super().load_own_variables(saved)
+        self.refresh()
+
+    def _add_start(self, sizes: Mapping[str, int]) -> None:
+        """It must be the last variable, since files of version 1 lack it."""
+        ends = np.cumsum(list(sizes.values())).tolist()
+        places = {
+            name: slice(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)
+        }
+        neutral = np.repeat(np.array([x in _FACTORS for x in sizes], "f"), list(sizes.values()))
+        self._parts = _Parts(places, neutral)
+        self.start = self._state("start", neutral.shape, neutral)
 
     def _state(self, name: str, shape: Sequence[int], value: Any, trainable: bool = False) -> Any:
         """A float32 variable that is the same on every replica."""

@@ -1,0 +1,184 @@
+"""The export check: runs a traced graph beside Keras, on the user's data and on random inputs."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.data import Dataset, Source
+from eightfold.errors import ModelError
+from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.assembly import Lowered
+from eightfold.frontends.keras.calls import Recorder, walk
+from eightfold.frontends.keras.signature import Shapes, Signature
+from eightfold.frontends.keras.tensor import as_array
+from eightfold.graph.editing import is_float, name_of
+from eightfold.graph.session import Session
+
+Feeds = Mapping[str, Array]
+
+_TOLERANCE = 1e-3  # Of an output's range.
+# A deep network can magnify rounding without bound, and a tie can tip an argmax. So an output may
+# also differ by a few times as much as it moves when the weights change by a GPU's rounding.
+_NUDGE, _NUDGES, _MARGIN = 1e-4, 3, 4
+_SPREADS = ((-1, 1), (-16, 16), (0, 255))
+
+
+def check_against_keras(lowered: Lowered, samples: Sequence[Feeds] = ()) -> None:
+    """Raise unless they agree on all inputs that both can take, at every size that could matter."""
+    check, signature = _Check(lowered), lowered.signature
+    for feeds in samples:
+        check.compare(feeds, "your data")
+    first, second = (
+        {name: x.stored_shapes[i] for name, x in lowered.tracer.inputs.items()} for i in (0, 1)
+    )
+    check.at_random(first, may_be_invalid=bool(samples))
+    reads_sizes = any(node.op_type == "Shape" for node in lowered.graph.graph)
+    if first != second and (reads_sizes or signature.has_lengths or _has_own_code(lowered)):
+        check.at_random(second)
+    if signature.has_lengths:
+        check.at_random(signature.unseen_sizes(second), may_be_invalid=True)
+
+
+def samples_of(source: Source | None, signature: Signature) -> list[Feeds]:
+    """Two rows of the data: the first traced size, which the backend has then compiled for."""
+    if source is None:
+        return []
+    batch = next(iter(Dataset(source, signature.inputs)))
+    feeds = batch.feeds if batch.axes.fixed_size else batch.rows(0, 2).feeds
+    return [{name: array.copy() for name, array in feeds.items()}]
+
+
+def run_in_keras(model: Any, signature: Signature, feeds: Feeds) -> list[Array]:
+    try:
+        outputs, states = signature.call(model, feeds)
+    except Exception as cause:  # The user's code may raise anything.
+        shapes = {name: array.shape for name, array in feeds.items()}
+        raise ModelError(
+            f"The model {model.name!r} fails on inputs of shape {shapes}: {cause}"
+        ) from cause
+    leaves = (*keras.tree.flatten(outputs), *states.values())
+    return [as_array(output) for output in leaves if output is not None]
+
+
+class _Check:
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered, self._model = lowered, lowered.graph.model
+        self._session = Session(self._model)
+
+    def at_random(self, shapes: Shapes, may_be_invalid: bool = False) -> None:
+        """Made-up values may be out of a model's domain, as for a logarithm. Those are skipped."""
+        signature, failures = self._lowered.signature, []
+        has_floats = any(spec.dtype.kind == "f" for spec in signature.inputs)
+        spreads = _SPREADS if has_floats else _SPREADS[:1]
+        for spread in spreads:
+            try:
+                self.compare(signature.random_feeds(shapes, spread), "random inputs")
+            except _Unusable as failure:
+                failures.append(failure)
+        if len(failures) == len(spreads) and not may_be_invalid:
+            raise failures[0]
+
+    def compare(self, feeds: Feeds, what: str) -> None:
+        where = f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }"
+        try:
+            expected = run_in_keras(self._lowered.tracer.model, self._lowered.signature, feeds)
+            actual = self._session(feeds)
+        except ModelError as cause:
+            raise _Unusable(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
+        for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            if not _agree(ours, theirs) and not _agree(ours, theirs, self._leeway(feeds, at, ours)):
+                layer, has_overflowed = self._first_wrong_layer(feeds)
+                is_out_of_domain = has_overflowed or np.isnan(ours.astype(float)).any()
+                raise (_Unusable if is_out_of_domain else ModelError)(
+                    f"{where}, the exported model differs from Keras in the output "
+                    f"{self._session.outputs[at]!r}{layer}. {_ADVICE}"
+                )
+
+    def _leeway(self, feeds: Feeds, output: int, ours: Array) -> Any:
+        moves: list[Array] = []
+        for session in self._nudged:
+            other = session({name: _nudge(x, len(moves)) for name, x in feeds.items()})[output]
+            moves.append(
+                np.abs(other.astype(float) - ours) if other.shape == ours.shape else 0 * ours
+            )
+        return _MARGIN * np.nan_to_num(np.max(moves, axis=0))
+
+    @cached_property
+    def _nudged(self) -> list[Session]:
+        return [Session(_with_nudged_weights(self._model, seed)) for seed in range(_NUDGES)]
+
+    def _first_wrong_layer(self, feeds: Feeds) -> tuple[str, bool]:
+        """Where the two part, for the message; and whether Keras met NaN or infinity before."""
+        tracer = self._lowered.tracer
+        taps = [
+            (call, x)
+            for call, point, x in tracer.taps
+            if point == "output:0" and x.value.graph is not None and x.value.producer()
+        ]
+        with Recorder({(call.operation, call.number) for call, _ in taps}).on(tracer.model) as seen:
+            run_in_keras(tracer.model, self._lowered.signature, feeds)
+        names = list(dict.fromkeys(name_of(x.value) for _, x in taps))
+        values = dict(zip(names, Session(self._model, names)(feeds) if names else (), strict=True))
+        for call, x in taps:
+            if outputs := seen.outputs[call.operation, call.number]:
+                ours = values[name_of(x.value)].transpose(np.argsort(x.order))
+                if not np.isfinite(theirs := as_array(outputs[0])).all():
+                    return "", True
+                if call.path and not _agree(ours, theirs):
+                    return (
+                        f", from the layer {call.path!r} ({type(call.operation).__name__}) on",
+                        False,
+                    )
+        return "", False
+
+
+class _Unusable(ModelError):
+    """One of the two cannot compute with these inputs."""
+
+
+_ADVICE = (
+    "The usual causes are a wrong lowering, a dynamic size that passes through NumPy, int() or an "
+    "`if`, and randomness at inference. Keep sizes in keras.ops and plain arithmetic, or fix the "
+    "input shape."
+)
+
+
+def _agree(ours: Array, theirs: Array, leeway: Any = 0) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    finite, theirs = np.isfinite(theirs), theirs.astype(float)
+    if not finite.any():
+        return True
+    largest, limit = np.abs(theirs[finite]).max(), _TOLERANCE * np.ptp(theirs[finite])
+    with np.errstate(invalid="ignore"):
+        is_close = np.abs(ours - theirs) <= limit + 1e-5 * largest + 1e-7 + leeway
+    return bool(is_close[finite].all())
+
+
+def _nudge(array: Array, seed: int) -> Array:
+    """Whole numbers stay, since they may be sizes or ids."""
+    if array.dtype != np.float32:
+        return array
+    noise = np.random.default_rng(seed).uniform(-_NUDGE, _NUDGE, array.shape).astype(np.float32)
+    return np.asarray(np.where(array == np.round(array), array, array * (1 + noise)))
+
+
+def _with_nudged_weights(model: ir.Model, seed: int) -> ir.Model:
+    model = model.clone()
+    for value in model.graph.initializers.values():
+        if is_float(value) and value.const_value is not None:
+            value.const_value = ir.tensor(_nudge(value.const_value.numpy(), seed))
+    return model
+
+
+def _has_own_code(lowered: Lowered) -> bool:
+    """Whether the model has any code but Keras's."""
+    return any(
+        isinstance(layer, keras.layers.Lambda) or not internals.has_built_in_call(layer)
+        for _, layer in walk(lowered.tracer.model)
+    )

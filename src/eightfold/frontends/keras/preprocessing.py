@@ -1,0 +1,163 @@
+"""A task's preprocessor, which runs in `predict` and not in `call`, as in keras-hub.
+
+A numeric one goes into the file. ONNX has no tokenizers, so one of those is applied to the data.
+"""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from eightfold.data import Source, to_numpy
+from eightfold.data.spec import as_text
+from eightfold.errors import DataError, ModelError
+from eightfold.files import read_head
+from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.tensor import builder_of
+
+_TEXTS_AT_ONCE = 16
+
+
+def preprocessor_of(model: Any) -> Any:
+    """The model's `preprocessor`, if its own `predict` applies one that its `call` does not."""
+    preprocessor = getattr(model, "preprocessor", None)
+    own = [cls for cls in type(model).__mro__ if not internals.is_built_in(cls)]
+    predicts = any({"predict", "predict_step"} & vars(cls).keys() for cls in own)
+    if not (callable(preprocessor) and predicts):
+        return None
+    graph = internals.graph_of(model)
+    in_graph = graph is not None and any(x is preprocessor for x in internals.children_of(graph))
+    in_call = "preprocessor" in inspect.unwrap(type(model).call).__code__.co_names
+    return None if in_graph or in_call else preprocessor
+
+
+def has_tokenizer(model: Any) -> bool:
+    """Whether its preprocessor takes text, which keeps that out of the file."""
+    waiting = [preprocessor := preprocessor_of(model)]
+    for layer in waiting:
+        waiting += internals.children_of(layer)
+    return any(
+        isinstance(x, layers.TextVectorization | layers.StringLookup) or hasattr(x, "tokenize")
+        for x in (*waiting, getattr(preprocessor, "tokenizer", None))
+    )
+
+
+def image_size_of(preprocessor: Any) -> tuple[int, int] | None:
+    size = getattr(getattr(preprocessor, "image_converter", preprocessor), "image_size", None)
+    return tuple(size) if size else None
+
+
+def preprocessed(model: Any, x: Any) -> Any:
+    """What `predict` would pass to `call`."""
+    if builder_of(x):
+        return _traced(model.preprocessor, x)
+    if hasattr(model, "preprocess_samples"):
+        return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x))[0]
+    return model.preprocessor(x)
+
+
+def _traced(preprocessor: Any, x: Any) -> Any:
+    """keras-hub's ImageConverter needs real tensors, so its three steps are spelled out."""
+    converter = getattr(preprocessor, "image_converter", preprocessor)
+    try:
+        if not hasattr(converter, "resizing"):
+            return x if converter is None else converter(x)
+        x = converter.resizing(x) if converter.image_size else x
+        shape = (-1, 1, 1) if converter.data_format == "channels_first" else (-1,)
+        if converter.scale is not None:
+            x = x * np.float32(converter.scale).reshape(shape)
+        return x if converter.offset is None else x + np.float32(converter.offset).reshape(shape)
+    except Exception as cause:  # The user's code may raise anything on a stand-in.
+        raise ModelError(
+            f"Cannot put the model's preprocessor in the file: {internals.cause_in(cause)}. Set "
+            "`model.preprocessor = None`, and preprocess the data yourself."
+        ) from cause
+
+
+def tokenized(model: Any, data: Any) -> Any:
+    """The data with any text in it preprocessed. A `.txt` file has a text on each line."""
+    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt":
+        data = _lines_of(Path(data))
+    texts, labels = _split(data)
+    if _is_text(texts) and not _are_files(texts):
+        return Source.of([_tokenized_item(model, item) for item in _slices(texts, labels)])
+    if isinstance(data, Mapping) or hasattr(data, "shape"):
+        return data
+    source = Source.of(data)
+    return Source(
+        lambda specs: (_tokenized_item(model, x) for x in source.items_for(specs)), source.length
+    )
+
+
+def _lines_of(path: Path) -> list[str]:
+    read_head(path, DataError)
+    try:
+        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+    except UnicodeError as cause:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
+    if not lines:
+        raise DataError(f"{path} holds no text. Give it about 100 real inputs, one on each line.")
+    return lines
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    """Two lists of texts are the two segments of each sample, and no labels."""
+    is_labelled = isinstance(item, tuple) and len(item) in (2, 3) and not _is_text(item)
+    return (item[0], item[1]) if is_labelled and _is_text(item[0]) else (item, None)
+
+
+def _is_text(x: Any) -> bool:
+    """Whether it is texts: one, a list or array of them, or a tuple or dict of such lists."""
+    if isinstance(x, tuple | Mapping):
+        parts = x.values() if isinstance(x, Mapping) else x
+        return bool(parts) and all(map(_is_text, parts))
+    if hasattr(x, "dtype"):
+        x = to_numpy(x).ravel()[:1].tolist()
+    first = x[0] if isinstance(x, list) and x else x
+    return isinstance(first, str | bytes)
+
+
+def _are_files(texts: Any) -> bool:
+    paths = texts if isinstance(texts, list) else [texts]
+    is_one_path = isinstance(texts, str)
+    return is_one_path or all(isinstance(x, str) and os.path.isfile(x) for x in paths)  # noqa: PTH113
+
+
+def _slices(texts: Any, labels: Any) -> Iterator[Any]:
+    if isinstance(texts, tuple) and isinstance(texts[0], str):
+        texts = list(texts)
+    columns = _each_column(lambda column: np.asarray(column, object), texts)
+    count = len(keras.tree.flatten(columns)[0])
+    if labels is not None and len(labels) != count:
+        raise DataError(f"The data has {count} texts, but {len(labels)} labels.")
+    for start in range(0, count, _TEXTS_AT_ONCE):
+        rows = slice(start, start + _TEXTS_AT_ONCE)
+        part = _each_column(lambda column, rows=rows: column[rows], columns)
+        yield part if labels is None else (part, to_numpy(labels)[rows])
+
+
+def _each_column(change: Any, texts: Any) -> Any:
+    if isinstance(texts, Mapping):
+        return {name: change(column) for name, column in texts.items()}
+    return tuple(map(change, texts)) if isinstance(texts, tuple) else change(texts)
+
+
+def _tokenized_item(model: Any, item: Any) -> Any:
+    texts, labels = _split(item)
+    if not _is_text(texts):
+        return item
+    try:
+        lists = _each_column(
+            lambda column: as_text(np.atleast_1d(np.asarray(column, object))).tolist(), texts
+        )
+        feeds = keras.tree.map_structure(to_numpy, preprocessed(model, lists))
+    except Exception as cause:  # The user's code may raise anything.
+        raise DataError(
+            f"The model's preprocessor fails on the data: {internals.cause_in(cause)}."
+        ) from cause
+    return feeds if labels is None else (feeds, labels)

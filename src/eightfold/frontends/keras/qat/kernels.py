@@ -1,0 +1,53 @@
+"""A layer's weights as its `call` uses them: with LoRA merged in, transposed, or another layer's.
+
+A weight goes by its path from the layer: an attribute, or `attribute.attribute` for a tied one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.tensor import as_array
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weight behind a traced kernel. Unless it `is_plain`, the kernel was computed from it."""
+
+    path: str
+    channel_axes: tuple[int, ...]
+    is_plain: bool
+
+
+def origin_of_kernel(layer: Any, kernel: Any, axes: tuple[int, ...]) -> Origin | None:
+    """A computed kernel has lost its identity on the way, so it is found by its values."""
+    variables = dict(_variables(layer))
+    if isinstance(kernel, keras.Variable):
+        paths = [path for path, variable in variables.items() if variable is kernel]
+        own = [path for path in paths if "." not in path]
+        return Origin((own or paths)[-1], axes, bool(own)) if paths else None
+    array = as_array(kernel)
+    for path, variable in variables.items():
+        if sorted(variable.shape) == sorted(array.shape):
+            weights = as_array(internals.weight_at(layer, path))
+            if np.array_equal(weights, array):
+                return Origin(path, axes, False)
+            if array.ndim == 2 and np.array_equal(weights.T, array):
+                return Origin(path, tuple(1 - axis for axis in axes), False)
+    return None
+
+
+def variable_at(layer: Any, path: str) -> Any:
+    return dict(_variables(layer))[path]
+
+
+def _variables(layer: Any, is_own: bool = True) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(layer).items():
+        if isinstance(value, keras.Variable):
+            yield name, value
+        elif is_own and isinstance(value, keras.Layer):
+            yield from ((f"{name}.{inner}", x) for inner, x in _variables(value, False))

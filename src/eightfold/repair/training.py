@@ -1,0 +1,64 @@
+"""Finds where training starts: the effort's passes and repair, on the sites that it can reach."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from eightfold import stages
+from eightfold.analysis.remedies import DYNAMIC_RANGE, IN_INTEGERS
+from eightfold.backends.base import Artifact
+from eightfold.config.settings import Settings
+from eightfold.graph.session import Session
+from eightfold.passes import Draft, run_passes
+from eightfold.quant_config import QuantConfig
+from eightfold.repair.candidates import Candidates
+from eightfold.repair.check import Checker
+from eightfold.repair.search import Repair
+from eightfold.training.start import Start, Trainee, kept_plain, require_trainable
+
+
+def start_training(trainee: Trainee, config: QuantConfig) -> Any:
+    """The QAT model. With data, it starts as the best file that `config` gives without training."""
+    candidates, dataset = _Starts(trainee), trainee.calibration.dataset
+    if dataset is None:
+        return trainee.attach(candidates.place(config), None)
+    repairs: tuple[str, ...] = ()
+    if config.repair and config.effort != "fast" and trainee.is_whole:
+        source, masks = trainee.graph.model, trainee.calibration.masks(trainee.graph)
+        checker = Checker(source, dataset, partial(Session, source, lean=True), masks)
+        best = Repair(candidates, checker, config).best(candidates.build(config))
+        config, repairs = best.config, best.repairs
+    placed = candidates.place(config)
+    return trainee.attach(placed, Start.between(placed, candidates.finished(config), repairs))
+
+
+class _Starts(Candidates):
+    """Candidates that training can simulate."""
+
+    remedies = tuple(remedy for remedy in IN_INTEGERS if remedy is not DYNAMIC_RANGE)
+
+    def __init__(self, trainee: Trainee) -> None:
+        super().__init__(trainee.graph, trainee.calibration)
+        self._trainee = trainee
+        self._placed: Draft | None = None
+        self._finished: Draft | None = None
+
+    def place(self, config: Settings) -> Draft:
+        if self._placed is None or self._placed.config is not config:
+            self._placed = self._trainee.place(config)
+            for site in self._placed.plan.sites:
+                require_trainable(site.format)
+        return self._placed
+
+    def decide(self, config: Settings) -> Draft:
+        draft = self.place(config)
+        return replace(draft, plan=kept_plain(draft.plan, self._trainee.without_gains(draft)))
+
+    def finished(self, config: Settings) -> Draft:
+        if self._finished is None or self._finished.config is not config:
+            passes = stages.EFFORTS[config.effort].trainable_passes
+            self._finished = run_passes(passes, self.observed(config), self.calibration)
+        return self._finished
+
+    def build(self, config: Settings) -> Artifact:
+        return stages.write(self.finished(config))
