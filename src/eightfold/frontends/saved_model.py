@@ -3,7 +3,7 @@
 import importlib
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,15 +97,37 @@ class SavedModel:
             key = self.signature_keys[0] if len(self.signature_keys) == 1 else DEFAULT_SIGNATURE
         self.check_has(key)
         what = f"the signature {key!r} of {self._folder}"
-        with _converting(what):
+        advice = (
+            "Check that the folder is whole, with its variables, and that tf.saved_model.load "
+            "opens it."
+        )
+        with _converting(lambda why: ModelError(f"Cannot convert {what} to ONNX: {why}. {advice}")):
             proto, frozen = _to_onnx(self._folder, sorted(self._tags), key)
         model = read_onnx(proto)
-        types = {node.op_type for node in model.graph.all_nodes() if not node.domain}
-        if foreign := sorted(op for op in types if not onnx.defs.has(op)):
+        if foreign := foreign_operators(model):
             remedy = _REMEDIES.get(foreign[0], "Export the model without those operations.")
             raise ModelError(f"tf2onnx cannot convert {listing(foreign)} in {what}. {remedy}")
         operations = {operation.name: operation for operation in frozen.node}
         return OnnxSignature(model, {name_of(n): _origins(n, operations) for n in model.graph})
+
+
+def convert_function(function: Any, specs: list[Any], opset: int, failure: Exception) -> Any:
+    """A `tf.function` as an ONNX model of `opset`. Raises `failure` if tf2onnx cannot make one."""
+    tf2onnx = import_extra("tf2onnx", "tensorflow", "Exporting this TensorFlow code")
+    tf2onnx.utils.INTERNAL_NAME = 1
+    with _converting(lambda _: failure):
+        proto, _ = tf2onnx.convert.from_function(
+            function, specs, _OPSET, custom_op_handlers=_handlers()
+        )
+        if foreign_operators(ir.from_proto(proto)):
+            return proto
+        return onnx.version_converter.convert_version(proto, opset)
+
+
+def foreign_operators(model: ir.Model) -> list[str]:
+    """The operations that tf2onnx has left as they were, for want of a conversion."""
+    types = {node.op_type for node in model.graph.all_nodes() if not node.domain}
+    return sorted(op for op in types if not onnx.defs.has(op))
 
 
 def _origins(node: ir.Node, operations: Mapping[str, Any]) -> list[Operation]:
@@ -174,9 +196,13 @@ def _to_onnx(folder: Path, tags: list[str], key: str) -> tuple[onnx.ModelProto, 
             output_names=outputs,
             tensors_to_rename=renames,
             initialized_tables=tables,
-            custom_op_handlers={"Erfc": (_lower_erfc, [])},
+            custom_op_handlers=_handlers(),
         )
         return optimizer.optimize_graph(graph).make_model(key), frozen
+
+
+def _handlers() -> dict[str, Any]:
+    return {"Erfc": (_lower_erfc, [])}
 
 
 def _lower_erfc(graph: Any, node: Any, *_: Any) -> None:
@@ -189,7 +215,7 @@ def _lower_erfc(graph: Any, node: Any, *_: Any) -> None:
 
 
 @contextmanager
-def _converting(what: str) -> Iterator[None]:
+def _converting(failure: Callable[[Exception], Exception]) -> Iterator[None]:
     """Word the libraries' failures, which tf2onnx would also log at length."""
     logger = logging.getLogger("tf2onnx")
     level = logger.level
@@ -197,9 +223,6 @@ def _converting(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as cause:  # Neither TensorFlow's errors nor tf2onnx's share a narrower base.
-        raise ModelError(
-            f"Cannot convert {what} to ONNX: {cause}. Check that the folder is whole, with its "
-            "variables, and that tf.saved_model.load opens it."
-        ) from cause
+        raise failure(cause) from cause
     finally:
         logger.setLevel(level)

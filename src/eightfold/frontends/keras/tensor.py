@@ -24,9 +24,7 @@ from eightfold.frontends.keras.registry import OPERATIONS
 OPSET = 21
 
 Shape = tuple[int, ...]
-_LARGEST_SETTING = (
-    64  # Constants up to this size may decide a shape, so inference gets to see them.
-)
+LARGEST_SETTING = 64  # Constants up to this size may decide a shape, so inference sees them.
 _ON_SIZES: dict[str, Callable[..., Array]] = {
     "Cast": np.asarray,
     "Concat": lambda *parts: np.concatenate(parts),
@@ -51,13 +49,29 @@ class Builder:
     batch: Size | None = None
     # Strides have shrunk a dynamic axis to one length at both sample sizes, so it looks static.
     lost_a_length: bool = False
+    # Random tensors. No node makes them, so the file's outputs must not depend on them.
+    draws: list[ir.Value] = field(default_factory=list)
+
+    def input(self, dtype: str, first: Any, second: Any) -> Tensor:
+        """A tensor that no node makes, of these shapes at the two sample sizes."""
+        shapes = tuple(map(int, first)), tuple(map(int, second))
+        value_type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
+        return Tensor(self, ir.Value(type=value_type, shape=symbolic_shape(*shapes)), shapes)
+
+    def draw(self, first: Any, second: Any) -> Tensor:
+        """A random tensor like these two samples of it."""
+        tensor = self.input(str(as_array(first).dtype), first.shape, second.shape)
+        self.draws.append(tensor.value)
+        return tensor
 
     def constant(self, array: Any) -> Tensor:
-        array = as_array(array)
+        return self.stored(as_array(array))
+
+    def stored(self, array: Array) -> Tensor:
         value = ir.Value(name="constant", const_value=ir.tensor(array))
         value.dtype, value.shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
         self.constants.append(value)
-        known = (array, array) if array.size <= _LARGEST_SETTING else None
+        known = (array, array) if array.size <= LARGEST_SETTING else None
         return Tensor(self, value, (array.shape, array.shape), known=known)
 
     def node(self, op_type: str, *inputs: Any, count: int = 1, **attributes: Any) -> list[Tensor]:
@@ -139,6 +153,9 @@ class Tensor:
     def shape(self) -> Shape:
         return tuple(self._length(self.order.index(axis)) for axis in range(self.ndim))
 
+    def shape_at(self, sample: int) -> Shape:
+        return tuple(self.stored_shapes[sample][self.stored_axis(a)] for a in range(self.ndim))
+
     @property
     def is_plain(self) -> bool:
         return self.order == tuple(range(self.ndim))
@@ -194,6 +211,12 @@ class Tensor:
     def __bool__(self) -> bool:
         raise Untraceable("Python control flow depends on the values of a tensor")
 
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("a traced tensor has no values to convert to a numpy array")
+
+    def __tf_tensor__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("a traced tensor was passed to TensorFlow")
+
     def __repr__(self) -> str:
         return f"<traced tensor {self.dtype} {tuple(map(int, self.shape))}>"
 
@@ -232,6 +255,8 @@ class Size(int):
 
     def __neg__(self) -> Any:
         return self.combined("subtract", 0, self)
+
+    __tf_tensor__ = Tensor.__tf_tensor__  # Or TensorFlow would take it for a constant.
 
 
 _SIZE_OPERATORS: dict[str, tuple[Callable[[int, int], int], str]] = {

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import inspect
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import keras
-import numpy as np
-import onnx_ir as ir
 
 from eightfold.errors import EightfoldError, ModelError
-from eightfold.frontends.keras import internals, lowering
-from eightfold.frontends.keras.calls import Interceptor, Tap, no_tap, opened, own_call, tapped, walk
+from eightfold.frontends.keras import failures, internals, lowering
+from eightfold.frontends.keras.calls import Interceptor, Tap, no_tap, opened, own_call, tapped
 from eightfold.frontends.keras.registry import OPERATIONS, lowering_for
 from eightfold.frontends.keras.signature import Shapes, Signature
-from eightfold.frontends.keras.tensor import (
-    Builder,
-    Tensor,
-    Untraceable,
-    as_array,
-    builder_of,
-    symbolic_shape,
-)
+from eightfold.frontends.keras.tables import tables_sliceable
+from eightfold.frontends.keras.tensor import Builder, Tensor, Untraceable, builder_of
+from eightfold.frontends.keras.unknowns import is_draw, run_for_real, sources_of, tensors_in
+
+if TYPE_CHECKING:
+    from eightfold.frontends.keras.tensorflow_code.bridge import Bridge
 
 assert lowering  # Importing it fills the tables.
 
@@ -91,50 +87,67 @@ class Tracer(Interceptor):
         self.states: dict[str, Tensor] = {}  # The new states of stateful layers, by output name.
         self._current: Call | None = None
         self._active = False
-        self._failure: ModelError | None = None
+        self._failure: EightfoldError | None = None
+        self._bridge: Bridge | None = None
+        self._needs_graph: set[Any] = set()  # The operations whose code calls TensorFlow.
+        self._uncounted: Counter[Any] = Counter()  # Calls that training will not make.
         self.install(model)
 
     def trace(self, signature: Signature, sizes: tuple[Shapes, Shapes]) -> None:
         for spec in signature.inputs:
-            tensor = self._input(str(spec.dtype), sizes[0][spec.name], sizes[1][spec.name])
+            tensor = self.builder.input(str(spec.dtype), sizes[0][spec.name], sizes[1][spec.name])
             if tensor.ndim and tensor.stored_shapes[0][0] != tensor.stored_shapes[1][0]:
                 self.builder.batch = self.builder.batch or tensor.shape[0]  # type: ignore[assignment]
             self.inputs[spec.name] = tensor
         as_traced = {name: OPERATIONS["cast"](x) for name, x in self.inputs.items()}
         with (
-            internals.backend_redirected(_redirect),
-            _tables_sliceable(self.model),
+            internals.backend_redirected(self._redirect),
+            tables_sliceable(self.model, self._redirect),
             self._activated(True),
         ):
             try:
                 self.outputs, self.states = signature.call(self.model, as_traced)
             except Exception as cause:  # Keras has wrapped it in the arguments of every layer.
-                raise self._failure or ModelError(
-                    f"Cannot call the model {self.model.name!r}: {_reason(cause)}. Its `call` must "
-                    "take all its inputs as one tensor, list or dict, as `fit` passes them."
-                ) from cause
+                self._failure = self._failure or failures.refused_inputs(
+                    self.model, sizes[0], cause
+                )
+        if self._failure:
+            raise self._failure
+        needed = sources_of((self.outputs, self.states), self.opaque)
+        self.opaque = [o for o in self.opaque if any(x.value in needed for x in o.outputs)]
+        if not needed.isdisjoint(self.builder.draws):
+            raise ModelError(export_advice(self.calls[0], failures.RANDOMNESS))
 
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
-        if not self._active:
-            forward = own_call(operation)
-            if self.attachments:
-                forward = self.attachments.forward(operation, number, no_tap, forward)
-            return forward(*args, **kwargs)
+        if self._is_tracing:
+            number -= self._uncounted[operation]
+            return self._on_stand_ins(partial(self._call, operation, number), *args, **kwargs)
+        self._uncounted[operation] += not self._active
+        forward = own_call(operation)
+        if self.attachments:
+            forward = self.attachments.forward(operation, number, no_tap, forward)
+        return forward(*args, **kwargs)
+
+    @property
+    def _is_tracing(self) -> bool:
+        return self._active and not (self._bridge and self._bridge.is_in_control_flow)
+
+    def _on_stand_ins(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._bridge:
+            return self._bridge.on_stand_ins(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _call(self, operation: Any, number: int, /, *args: Any, **kwargs: Any) -> Any:
         parent = self._current
-        call = Call(
-            operation,
-            number,
-            parent,
-            len(self.builder.nodes),
-            sealed=bool(parent and parent.sealed),
-        )
+        sealed = bool(parent and parent.sealed)
+        call = Call(operation, number, parent, len(self.builder.nodes), sealed=sealed)
         self.calls.append(call)
         self._current = call
         try:
             attached = (
                 self.attachments.tap(operation, number, False) if self.attachments else no_tap
             )
-            tap = partial(self._record, call, attached)
+            tap = partial(self._on_stand_ins, partial(self._record, call, attached))
             outputs = tapped(partial(self._forward, call, tap), tap, operation, args, kwargs)
         finally:
             self._current, call.stop = parent, len(self.builder.nodes)
@@ -149,49 +162,114 @@ class Tracer(Interceptor):
             self.taps.append((call, point, result))
         return result
 
-    def _forward(self, call: Call, tap: Tap, *args: Any, **kwargs: Any) -> Any:
-        layer, was_sealed = call.operation, call.sealed
+    def _forward(self, call: Call, tap: Tap, /, *args: Any, **kwargs: Any) -> Any:
+        layer, was_sealed, drawn = call.operation, call.sealed, len(self.builder.draws)
         entry = lowering_for(layer)
-        forward = partial(_with_known_keywords, entry, layer) if entry else opened(layer, tap)
-        if self.attachments and not entry:
-            forward = self.attachments.forward(layer, call.number, tap, forward)
         call.sealed = was_sealed or bool(entry)
         try:
-            return forward(*args, **kwargs)
-        except EightfoldError:
+            if entry:
+                outputs = _with_known_keywords(entry, layer, *args, **kwargs)
+            else:
+                outputs = self._own_code(call, tap, args, kwargs)
+        except EightfoldError as error:
+            self._failure = self._failure or error
             raise
         except Exception as cause:  # The user's code may raise anything on a stand-in.
             return self._give_up(call, cause, args, kwargs)
         finally:
             call.sealed = was_sealed
+        draws = self.builder.draws[drawn:]
+        return self._cut_off(call, draws, (args, kwargs), outputs) if draws else outputs
+
+    def _own_code(self, call: Call, tap: Tap, args: Any, kwargs: Any) -> Any:
+        """Run the layer's `call` on stand-ins; if it turns out to need TensorFlow's, on those."""
+        layer = call.operation
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            own = opened(layer, tap)
+            if self.attachments:
+                own = self.attachments.forward(layer, call.number, tap, own)
+            return own(*args, **kwargs)
+
+        if layer not in self._needs_graph:
+            records: list[list[Any]] = [self.calls, self.taps, self.token_ids]
+            before = [len(record) for record in records]
+            try:
+                return forward(*args, **kwargs)
+            except Exception as cause:
+                is_final = isinstance(cause, EightfoldError | Untraceable)
+                if is_final or keras.backend.backend() != "tensorflow":
+                    raise
+            self._needs_graph.add(layer)
+            self._uncounted.update(undone.operation for undone in self.calls[before[0] :])
+            for record, length in zip(records, before, strict=True):
+                del record[length:]
+        from eightfold.frontends.keras.tensorflow_code.bridge import Bridge
+
+        self._bridge = self._bridge or Bridge(self.builder, self.model)
+        return self._bridge.in_graph(forward, *args, **kwargs)
+
+    def _cut_off(self, call: Call, draws: list[Any], inputs: Any, outputs: Any) -> Any:
+        """Make those outputs opaque that depend on `draws`. The model may well not use them."""
+        leaves = keras.tree.flatten(outputs)
+        is_random = [not sources_of(x, self.opaque).isdisjoint(draws) for x in leaves]
+        if call.parent is None or not any(is_random):
+            return outputs
+        cut = [
+            self.builder.input(x.dtype, x.shape_at(0), x.shape_at(1))
+            for x in (self.builder.tensor(leaf) for leaf in leaves if leaf is not None)
+        ]
+        self.opaque.append(Opaque(call, failures.RANDOMNESS, tensors_in(inputs), cut))
+        fresh = iter(cut)
+        pairs = [(x, None if x is None else next(fresh)) for x in leaves]
+        kept = [pair[random] for pair, random in zip(pairs, is_random, strict=True)]
+        return keras.tree.pack_sequence_as(outputs, kept)
 
     def _give_up(self, call: Call, cause: Exception, args: Any, kwargs: Any) -> Any:
         """Run the layer for real to learn its output shapes, and go on from there."""
-        reason = _reason(cause)
-        inputs = [x for x in keras.tree.flatten((args, kwargs)) if isinstance(x, Tensor)]
+        reason, inputs = failures.reason_for(call.operation, cause), tensors_in((args, kwargs))
         try:
-            if call.parent is None:
-                raise cause
             with self._activated(False):
-                first, second = (_run_for_real(call.operation, args, kwargs, i) for i in (0, 1))
-        except Exception:
-            self._failure = ModelError(export_advice(call, reason))
-            raise self._failure from cause
-        outputs = keras.tree.map_structure(
-            lambda a, b: self._input(keras.backend.standardize_dtype(a.dtype), a.shape, b.shape),
-            first,
-            second,
-        )
-        self.opaque = [inner for inner in self.opaque if call not in inner.call.chain()]
-        self.opaque.append(Opaque(call, reason, inputs, keras.tree.flatten(outputs)))
+                first, second = run_for_real(own_call(call.operation), args, kwargs)
+        except Exception as error:
+            if isinstance(cause, Untraceable) or reason == failures.TENSORFLOW:  # Ours came first.
+                self._fail(export_advice(call, reason), cause)
+            self._fail(failures.fails_in_keras(_described(call), inputs, error), error)
+        if any(map(failures.is_text, keras.tree.flatten(first))):
+            self._fail(export_advice(call, failures.STRINGS), cause)
+        if call.parent is None:
+            self._fail(export_advice(call, reason), cause)
+
+        def unknown(a: Any, b: Any) -> Any:
+            if not hasattr(a, "dtype"):
+                return a
+            return self.builder.input(keras.backend.standardize_dtype(a.dtype), a.shape, b.shape)
+
+        outputs = keras.tree.map_structure(unknown, first, second)
+        self.opaque.append(Opaque(call, reason, inputs, tensors_in(outputs)))
         return outputs
 
-    def _input(self, dtype: str, first: Any, second: Any) -> Tensor:
-        shapes = tuple(map(int, first)), tuple(map(int, second))
-        value_type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
-        return Tensor(
-            self.builder, ir.Value(type=value_type, shape=symbolic_shape(*shapes)), shapes
-        )
+    def _fail(self, message: str, cause: Exception) -> NoReturn:
+        self._failure = ModelError(message)
+        raise self._failure from cause
+
+    def _redirect(self, name: str, original: Any, args: Any, kwargs: Any) -> Any:
+        if name == "is_tensor":
+            return isinstance(args[0], Tensor) or original(*args)
+        # The branches of `ops.cond` on a flag must run where their tensors are.
+        if not self._is_tracing or (name == "cond" and isinstance(args[0], bool)):
+            return original(*args, **kwargs)
+        return self._on_stand_ins(partial(self._lower, name, original), *args, **kwargs)
+
+    def _lower(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_draw(name, original, args, kwargs):
+            with self._activated(False):
+                return self.builder.draw(*run_for_real(original, args, kwargs))
+        if builder_of(args, kwargs) is None:
+            return original(*args, **kwargs)
+        if name not in OPERATIONS:
+            raise Untraceable(failures.without_lowering(name))
+        return OPERATIONS[name](*args, **kwargs)
 
     @contextmanager
     def _activated(self, active: bool) -> Iterator[None]:
@@ -202,53 +280,14 @@ class Tracer(Interceptor):
             self._active = before
 
 
-class _Table(np.ndarray[Any, Any]):
-    """A layer's constant array, which can be cut to a dynamic length."""
-
-    def __getitem__(self, key: Any) -> Any:
-        plain = np.asarray(self)
-        return OPERATIONS["__getitem__"](plain, key) if builder_of(key) else plain[key]
-
-
-@contextmanager
-def _tables_sliceable(model: Any) -> Iterator[None]:
-    """Position encodings are often plain tensors, whose indexing the backend does by itself."""
-    tables = [
-        (vars(layer), name, value)
-        for _, layer in walk(model)
-        if not internals.is_built_in(type(layer))
-        for name, value in vars(layer).items()
-        if (isinstance(value, np.ndarray) or keras.ops.is_tensor(value))
-        and not isinstance(value, keras.Variable)
-    ]
-    for attributes, name, value in tables:
-        attributes[name] = as_array(value).view(_Table)
-    try:
-        yield
-    finally:
-        for attributes, name, value in tables:
-            attributes[name] = value
-
-
 def export_advice(call: Call, reason: str) -> str:
-    name = type(call.operation).__name__
-    return (
-        f"Cannot export the layer {call.path or call.operation.name!r} ({name}): {reason}. "
-        "Write its `call` in the keras.ops that have lowerings, or say how it exports:\n\n"
-        f"    @eightfold.register_lowering({name})\n"
-        "    def lower(layer, x):\n"
-        '        return keras.ops.tanh(x)  # or x.onnx("Tanh"): whatever the layer computes'
-    )
+    remedy = failures.remedy_for(call.operation, reason)
+    return f"Cannot export the {_described(call)}: {reason}. {remedy}"
 
 
-def _redirect(name: str, original: Any, args: Any, kwargs: Any) -> Any:
-    if name == "is_tensor":
-        return isinstance(args[0], Tensor) or original(*args)
-    if builder_of(args, kwargs) is None:
-        return original(*args, **kwargs)
-    if name not in OPERATIONS:
-        raise Untraceable(f"there is no lowering for the operation {name!r}")
-    return OPERATIONS[name](*args, **kwargs)
+def _described(call: Call) -> str:
+    kind = "layer" if call.parent else "model"
+    return f"{kind} {call.path or call.operation.name!r} ({type(call.operation).__name__})"
 
 
 def _with_known_keywords(entry: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -260,26 +299,3 @@ def _with_known_keywords(entry: Callable[..., Any], layer: Any, *args: Any, **kw
     needed = [value for name, value in given.items() if not is_context[name] and name not in kwargs]
     keywords = {n: v for n, v in given.items() if n in names and (is_context[n] or n in kwargs)}
     return entry(layer, *needed, **keywords)
-
-
-def _run_for_real(operation: Any, args: Any, kwargs: Any, sample: int) -> Any:
-    def real(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        stored = x.stored_shapes[sample]
-        return keras.ops.ones([stored[x.stored_axis(axis)] for axis in range(x.ndim)], x.dtype)
-
-    real_args, real_kwargs = keras.tree.map_structure(real, (args, kwargs))
-    with keras.StatelessScope():
-        return own_call(operation)(*real_args, **real_kwargs)
-
-
-def _reason(cause: BaseException) -> str:
-    """Keras wraps a layer's errors in a list of its arguments; the line in bold is the cause."""
-    text = str(cause)
-    if "\x1b[1m" in text:
-        text = text.partition("\x1b[1m")[2].partition("\x1b[0m")[0]
-    line = re.sub(r"\x1b\[\d+m", "", text).strip().partition("\n")[0].rstrip(".")
-    if isinstance(cause, Untraceable):
-        return line
-    return f"its code needs real tensors ({type(cause).__name__}: {line[:200]})"

@@ -1,0 +1,1 @@
+"""Traces code that calls `tf.*` itself. Importing this package imports TensorFlow."""

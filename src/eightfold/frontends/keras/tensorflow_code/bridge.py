@@ -1,0 +1,147 @@
+"""Runs a layer's code in a TensorFlow graph, and lowers the operations that it adds there.
+
+The code sees symbolic tensors, as it does under `fit`. Wherever they return to Keras (in a
+sublayer, in `keras.ops`, or as the result) they become stand-ins again.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.tensor import Builder, Size, Tensor
+from eightfold.frontends.keras.tensorflow_code import sizes
+from eightfold.frontends.keras.tensorflow_code.groups import group_of
+from eightfold.frontends.keras.tensorflow_code.reading import lowered
+from eightfold.frontends.keras.tensorflow_code.region import Region
+
+_FUNCTION = type(tf.function(lambda: None))
+
+
+class Bridge:
+    """One trace's TensorFlow graph, and what each of its tensors stands for."""
+
+    def __init__(self, builder: Builder, model: Any) -> None:
+        self._builder, self._graph = builder, tf.__internal__.FuncGraph("traced")
+        # A stand-in, a weight, an array, or an array of sizes, by the tensor's name.
+        self._values: dict[str, Any] = {}
+        self._weights = {id(_tf_variable(v).handle): v for v in model.variables}
+
+    @property
+    def is_in_control_flow(self) -> bool:
+        """Whether this is the body of a `tf.cond` or a loop, which converts as a whole."""
+        return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is not self._graph
+
+    def in_graph(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function` on symbolic tensors, from code that has stand-ins."""
+        with self._graph.as_default(), _functions_inlined():
+            args, kwargs = _each(self._symbolic, (args, kwargs))
+            result = function(*args, **kwargs)
+        return _each(self._stand_in, result)
+
+    def on_stand_ins(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` on stand-ins, from code that may have symbolic tensors."""
+        if tf.executing_eagerly():
+            return function(*args, **kwargs)
+        with tf.init_scope():
+            args, kwargs = _each(self._stand_in, (args, kwargs))
+            result = function(*args, **kwargs)
+        return _each(self._symbolic, result)
+
+    def _symbolic(self, x: Any) -> Any:
+        if isinstance(x, Size):
+            return self._placeholder(np.array(x, object), "int32", ())
+        if isinstance(x, np.ndarray) and type(x) is not np.ndarray:  # It may carry a quantizer.
+            return self._placeholder(x, x.dtype, x.shape)
+        if not isinstance(x, Tensor):
+            return x
+        shape = [a if a == b else None for a, b in zip(*map(x.shape_at, (0, 1)), strict=True)]
+        return _with_mask(self._placeholder(x, x.dtype, shape), x, self._symbolic)
+
+    def _placeholder(self, value: Any, dtype: Any, shape: Any) -> Any:
+        placeholder = tf.compat.v1.placeholder(dtype, shape)
+        self._values[placeholder.name] = value
+        return placeholder
+
+    def _stand_in(self, x: Any) -> Any:
+        if isinstance(x, tf.TensorShape):
+            return tuple(x)
+        if not tf.is_symbolic_tensor(x):
+            return x
+        value = self._value_of(x)
+        if sizes.are_sizes(value):
+            return sizes.as_tensor(value, x.dtype.name) if value.ndim else value.item()
+        if type(value) is np.ndarray:
+            value = tf.constant(value)
+        return _with_mask(value, x, self._stand_in)
+
+    def _value_of(self, wanted: Any) -> Any:
+        """Lower the operations that a tensor needs. The others, such as assertions, drop out."""
+        waiting = [wanted]
+        while waiting:
+            tensor = waiting[-1]
+            if tensor.name in self._values:
+                waiting.pop()
+            elif tensor.op.type == "Placeholder":
+                self._values[tensor.name] = self._captured(tensor)
+            elif missing := [x for x in group_of(tensor.op).inputs if x.name not in self._values]:
+                waiting += missing
+            else:
+                self._values |= self._lower(tensor)
+        return self._values[wanted.name]
+
+    def _captured(self, placeholder: Any) -> Any:
+        outer = next(outer for outer, inner in self._graph.captures if inner is placeholder)
+        if outer.dtype != tf.resource:
+            return np.asarray(outer)
+        others = (v for v in self._graph.variables if v.handle is outer)
+        return self._weights[id(outer)] if id(outer) in self._weights else next(others, outer)
+
+    def _lower(self, tensor: Any) -> dict[str, Any]:
+        group = group_of(tensor.op)
+        region = Region(tensor, group, self._values, self._builder)
+        results = lowered(group, self._values)
+        if results is None:
+            results = region.computed() if region.is_constant else region.converted()
+        return region.with_known_values(results)
+
+
+def _tf_variable(weight: Any) -> Any:
+    with internals.full_precision():
+        return weight.value
+
+
+def _each(convert: Callable[[Any], Any], structure: Any) -> Any:
+    def leaf(x: Any) -> Any:
+        is_slice = isinstance(x, slice)
+        return slice(*map(convert, (x.start, x.stop, x.step))) if is_slice else convert(x)
+
+    return keras.tree.map_structure(leaf, structure)
+
+
+def _with_mask(new: Any, old: Any, convert: Callable[[Any], Any]) -> Any:
+    if (mask := internals.get_keras_mask(old)) is not None and mask is not old:
+        internals.set_keras_mask(new, _each(convert, mask))
+    return new
+
+
+@contextmanager
+def _functions_inlined() -> Iterator[None]:
+    """Make each `tf.function` run its Python code in this thread, so that its layers show."""
+    thread, original = threading.get_ident(), _FUNCTION.__call__
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and not tf.executing_eagerly():
+            return function.python_function(*args, **kwargs)
+        return original(function, *args, **kwargs)
+
+    _FUNCTION.__call__ = call
+    try:
+        yield
+    finally:
+        _FUNCTION.__call__ = original
