@@ -10,6 +10,7 @@ from keras import ops
 from eightfold.frontends.keras.calls import attend
 from eightfold.frontends.keras.lowering.elementwise import builder_for, cast
 from eightfold.frontends.keras.lowering.shapes import reshape
+from eightfold.frontends.keras.lowering.spectra import float_product, is_filter_bank
 from eightfold.frontends.keras.registry import lowers
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array, builder_of
 from eightfold.graph.plain_forms import spelled_out
@@ -17,6 +18,8 @@ from eightfold.graph.plain_forms import spelled_out
 
 @lowers("matmul")
 def matmul(x1: Any, x2: Any) -> Tensor:
+    if is_filter_bank(x1, x2):
+        return float_product(x1, x2)
     builder = builder_for(x1, x2)
     product = cast(builder.tensor(x1), "float32").onnx(
         "MatMul", cast(builder.tensor(x2), "float32")
