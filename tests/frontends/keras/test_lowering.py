@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from keras import layers as L, ops
 
-from tests.keras_support import assert_exports_exactly, functional
-from tests.support import normal
+from tests.keras_support import assert_exports_exactly, exported, functional, numpy
+from tests.support import normal, run
 
 pytestmark = pytest.mark.keras
 
@@ -146,10 +146,19 @@ def test_sequence_and_volume_layers():
 
 
 def test_every_activation():
-    cases = [L.Activation(name) for name in ACTIVATIONS if not name.startswith("_")]
+    names = [name for name in ACTIVATIONS if not name.startswith("_") and name != "sparsemax"]
+    cases = [L.Activation(name) for name in names]
+    if np.isclose(numpy(ops.sparsemax(np.float32([0.5, 0.25]))).sum(), 1):
+        cases.append(L.Activation("sparsemax"))  # Older Keras sums a running sum, and is wrong.
     cases.append(L.Lambda(lambda x: keras.activations.threshold(x, 0.5, -1.0)))
     model = functional(after_conv(cases), (3, 3, 3))
     assert_exports_exactly(model, normal(2, 3, 3, 3, scale=3))
+
+
+def test_sparsemax_is_the_nearest_distribution():
+    proto = exported(functional(L.Activation("sparsemax"), (3,)))
+    result = run(proto, np.float32([[0.5, 0.25, -1], [3, 0, 1]]))
+    np.testing.assert_allclose(result, [[0.625, 0.375, 0], [1, 0, 0]])
 
 
 def test_merging_layers():
@@ -192,7 +201,6 @@ def test_operations_between_layers():
         lambda x: ops.normalize(x) + ops.norm(x, axis=-1, keepdims=True),
         lambda x: ops.one_hot(ops.argmin(x, axis=1), 3),
         lambda x: ops.image.extract_patches(x, 2),
-        lambda x: ops.depth_to_space(x, 2),
         lambda x: ops.sort(x, axis=1) + ops.cast(ops.argsort(x), "float32"),
         lambda x: ops.diff(ops.append(x, ops.nan_to_num(ops.log(x)), axis=1), axis=2),
         lambda x: ops.average(x, axis=1, weights=np.float32([1, 2, 3])),
@@ -201,7 +209,26 @@ def test_operations_between_layers():
             + ops.ones_like(x) * ops.cast(ops.any(x > 1, axis=1, keepdims=True), "float32")
         ),
     ]
+    if hasattr(ops, "depth_to_space"):  # Older Keras lacks it.
+        cases.append(lambda x: ops.depth_to_space(x, 2))
     assert_exports_exactly(functional(after_conv(cases), (3, 4, 3)), normal(2, 3, 4, 3))
+
+
+class OnAWeight(keras.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.table = inner, self.add_weight((1, 3, 4), "random_normal")
+
+    def call(self, x):
+        return x + ops.ravel(self.inner(ops.convert_to_tensor(self.table)))[:4]
+
+
+def test_layers_that_export_whole_can_be_applied_to_a_weight():
+    inner = [L.LayerNormalization(), L.PReLU(), L.LSTM(4), L.Bidirectional(L.GRU(2))]
+    for layer in inner:
+        layer.build((1, 3, 4))
+    model = functional(lambda x: [OnAWeight(layer)(x) for layer in inner], (4,))
+    assert_exports_exactly(model, normal(2, 4, scale=0.01))
 
 
 def test_augmentation_and_noise_vanish():
@@ -254,3 +281,22 @@ def test_recurrent_layers_become_onnx_operators():
 
     proto = assert_exports_exactly(functional(body, (None,), dtype="int32"), TOKENS)
     assert {"GRU", "LSTM", "RNN"} <= {node.op_type for node in proto.graph.node}
+
+
+def test_bidirectional_layers_avoid_the_fused_kernel_of_a_gpu(monkeypatch):
+    def cudnn(sequences, *args, **kwargs):
+        numpy(sequences)  # Like the real one, it takes real tensors only.
+        raise NotImplementedError  # Keras then calls each direction.
+
+    for name in ("bidirectional_lstm", "bidirectional_gru"):  # Older Keras has neither.
+        monkeypatch.setattr(keras.src.backend.rnn, name, cudnn, raising=False)
+
+    def body(x, state):
+        return [
+            L.Bidirectional(L.LSTM(2, return_sequences=True))(x),
+            *L.Bidirectional(L.GRU(2, return_state=True))(x, initial_state=[state, state]),
+        ]
+
+    model = functional(body, (None, 4), (2,))
+    assert_exports_exactly(model, [normal(3, 5, 4), normal(3, 2)])
+    assert model.layers[-1].forward_layer.use_cudnn == "auto"

@@ -1,5 +1,7 @@
 """The two lowering tables: one for backend operations, and one for whole layers."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -36,7 +38,23 @@ def lowering_for(layer: Any) -> Lowering | None:
     """The entry of the layer's class, or of a base class whose `call` it still uses."""
     for cls in type(layer).__mro__:
         if cls in LAYERS:
-            return LAYERS[cls]
+            return _unless_constant(LAYERS[cls])
         if "call" in vars(cls):
             break
     return None
+
+
+def _unless_constant(lowering: Lowering) -> Lowering:
+    """A layer that is applied to constants alone, such as a weight, is computed on the spot."""
+    from eightfold.frontends.keras.tensor import builder_of  # That module imports this one.
+
+    @functools.wraps(lowering)
+    def lower(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if builder_of(args, kwargs):
+            return lowering(layer, *args, **kwargs)
+        call = type(layer).call
+        if "training" in inspect.signature(call).parameters:
+            kwargs["training"] = False
+        return call(layer, *args, **kwargs)
+
+    return lower

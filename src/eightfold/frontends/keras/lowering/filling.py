@@ -15,9 +15,11 @@ from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array, buil
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
     bounds = [*((0, start) if stop is None else (start, stop)), 1 if step is None else step]
     builder = builder_for(bounds)
+    dtype = dtype or ("float32" if any(isinstance(x, float) for x in bounds) else "int32")
+    bounds = [int(x) if isinstance(x, float) and x.is_integer() else x for x in bounds]
     if not all(isinstance(bound, int) for bound in bounds):
         raise Untraceable("`arange` needs whole numbers or sizes")
-    return cast(builder.node("Range", *bounds)[0], dtype or "int32")
+    return cast(builder.node("Range", *bounds)[0], dtype)
 
 
 @lowers("linspace")

@@ -7,6 +7,7 @@ from keras import layers, ops, tree
 
 from eightfold.arithmetic import Array
 from eightfold.frontends.keras.calls import own_call
+from eightfold.frontends.keras.lowering.elementwise import builder_for
 from eightfold.frontends.keras.lowering.shapes import move_axis
 from eightfold.frontends.keras.registry import register_lowering
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array
@@ -77,7 +78,7 @@ def recurrent(
     given = [
         ops.expand_dims(state, 0) for state in tree.flatten(initial_state) if state is not None
     ]
-    all_steps, *states = sequences.builder.node(
+    all_steps, *states = builder_for(sequences, given, mask).node(
         op_type,
         ops.swapaxes(sequences, 0, 1),
         *_weights(layer.cell, gates),
@@ -128,6 +129,15 @@ def _attributes(cell: Any, op_type: str) -> dict[str, Any]:
         raise Untraceable(f"ONNX's {op_type} has no activation {min(unknown)!r}")
     attributes = {"hidden_size": cell.units, "activations": [_ACTIVATIONS[name] for name in names]}
     return attributes | ({"linear_before_reset": int(cell.reset_after)} if op_type == "GRU" else {})
+
+
+@register_lowering(layers.Bidirectional)
+def bidirectional(
+    layer: Any, sequences: Tensor, initial_state: Any = None, mask: Any = None
+) -> Any:
+    """With a GPU, Keras would hand both directions to cuDNN and call neither layer."""
+    vars(layer.forward_layer)["use_cudnn"] = False  # The tracer works on a copy.
+    return own_call(layer)(sequences, initial_state, mask, training=False)
 
 
 for _cls in _OPERATORS:

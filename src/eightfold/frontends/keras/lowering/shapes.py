@@ -131,7 +131,9 @@ def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 @lowers("__getitem__")
 def get_item(x: Any, key: Any) -> Any:
     x = builder_for(x, key).tensor(x)
-    keys = list(key) if isinstance(key, tuple) else [key]
+    # TensorFlow and PyTorch read a list of slices as a tuple.
+    is_spelled = isinstance(key, list) and any(p is None or isinstance(p, slice) for p in key)
+    keys = list(key) if isinstance(key, tuple) or is_spelled else [key]
     spare = x.ndim - sum(part is not None and part is not ... for part in keys)
     at = next((index for index, part in enumerate(keys) if part is ...), len(keys))
     keys[at : at + 1] = [slice(None)] * spare
