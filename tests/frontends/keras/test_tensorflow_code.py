@@ -167,7 +167,8 @@ class Transformer(keras.Model):
         ahead = 1 - tf.linalg.band_part(tf.ones((length, length)), -1, 0)
         q, k, v = (self.heads(layer(x), batch) for layer in self.projections[:3])
         scores = tf.matmul(q, k, transpose_b=True) / tf.sqrt(tf.cast(tf.shape(k)[-1], tf.float32))
-        mixed = tf.nn.softmax(scores + tf.maximum(padding, ahead) * -1e4, axis=-1) @ v
+        self.last_scores = tf.nn.softmax(scores + tf.maximum(padding, ahead) * -1e4, axis=-1)
+        mixed = self.last_scores @ v
         mixed = tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), (batch, -1, 16))
         return self.wide(self.norm(x + self.projections[3](mixed)))
 
@@ -176,6 +177,7 @@ def test_a_tutorial_transformer_keeps_its_lengths_and_runs_in_integers():
     random = np.random.default_rng(0)
     data = [random.integers(1, 20, (4, length)).astype("int32") for length in (5, 9)]
     model = built(Transformer(), data[0])
+    model.predict(data[0], verbose=0)  # That leaves a symbolic tensor in `last_scores`.
     assert_exports_exactly(model, data[0][:1, :3], np.tile(data[1], (2, 3)), data=data)
     for result in (ef.quantize(model, data), ef.convert(prepared(model, data))):
         weighted = {site.layer for site in result.plan.sites if site.kind == "weight"}
@@ -244,7 +246,15 @@ def test_gelu_stays_one_operator(approximate):
     assert operators(assert_exports_exactly(model, normal(2, 64))) == ["Gelu"]
 
 
+@tf.function
+def branching(x):
+    if tf.reduce_mean(x) > 0:
+        x = x * 2
+    return x
+
+
 THROUGH_TF2ONNX = {
+    "autograph": lambda x: branching(x),
     "local response": tf.nn.local_response_normalization,
     "gather": lambda x: tf.gather(x, tf.argsort(x[:, :, 0, 0]), batch_dims=1),
     "cond": lambda x: tf.cond(tf.reduce_mean(x) > 0, lambda: x * 2, lambda: ops.tanh(x)),

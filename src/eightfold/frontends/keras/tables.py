@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
@@ -30,7 +30,9 @@ def tables_sliceable(model: Any, redirect: Callable[[str, Any, Any, Any], Any]) 
         and not isinstance(value, keras.Variable)
     ]
     for attributes, name, value in tables:
-        attributes[name] = as_array(value).view(Table)
+        # A tensor that a compiled call left behind, such as attention scores, has no values.
+        with suppress(Exception):
+            attributes[name] = as_array(value).view(Table)
     try:
         yield
     finally:

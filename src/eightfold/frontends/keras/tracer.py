@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
@@ -103,6 +103,7 @@ class Tracer(Interceptor):
         with (
             internals.backend_redirected(self._redirect),
             tables_sliceable(self.model, self._redirect),
+            self._bridged(),
             self._activated(True),
         ):
             try:
@@ -198,15 +199,13 @@ class Tracer(Interceptor):
                 return forward(*args, **kwargs)
             except Exception as cause:
                 is_final = isinstance(cause, EightfoldError | Untraceable)
-                if is_final or keras.backend.backend() != "tensorflow":
+                if is_final or self._bridge is None:
                     raise
             self._needs_graph.add(layer)
             self._uncounted.update(undone.operation for undone in self.calls[before[0] :])
             for record, length in zip(records, before, strict=True):
                 del record[length:]
-        from eightfold.frontends.keras.tensorflow_code.bridge import Bridge
-
-        self._bridge = self._bridge or Bridge(self.builder, self.model)
+        assert self._bridge is not None
         return self._bridge.in_graph(forward, *args, **kwargs)
 
     def _cut_off(self, call: Call, draws: list[Any], inputs: Any, outputs: Any) -> Any:
@@ -270,6 +269,14 @@ class Tracer(Interceptor):
         if name not in OPERATIONS:
             raise Untraceable(failures.without_lowering(name))
         return OPERATIONS[name](*args, **kwargs)
+
+    def _bridged(self) -> AbstractContextManager[None]:
+        if keras.backend.backend() != "tensorflow":
+            return nullcontext()
+        from eightfold.frontends.keras.tensorflow_code import bridge
+
+        self._bridge = bridge.Bridge(self.builder, self.model)
+        return bridge.functions_inlined()
 
     @contextmanager
     def _activated(self, active: bool) -> Iterator[None]:

@@ -6,7 +6,7 @@ sublayer, in `keras.ops`, or as the result) they become stand-ins again.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from eightfold.frontends.keras import internals
-from eightfold.frontends.keras.tensor import Builder, Size, Tensor
+from eightfold.frontends.keras.tensor import Builder, Size, Tensor, builder_of
 from eightfold.frontends.keras.tensorflow_code import sizes
 from eightfold.frontends.keras.tensorflow_code.groups import group_of
 from eightfold.frontends.keras.tensorflow_code.reading import lowered
@@ -39,7 +39,7 @@ class Bridge:
 
     def in_graph(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function` on symbolic tensors, from code that has stand-ins."""
-        with self._graph.as_default(), _functions_inlined():
+        with self._graph.as_default():
             args, kwargs = _each(self._symbolic, (args, kwargs))
             result = function(*args, **kwargs)
         return _each(self._stand_in, result)
@@ -131,13 +131,16 @@ def _with_mask(new: Any, old: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 @contextmanager
-def _functions_inlined() -> Iterator[None]:
-    """Make each `tf.function` run its Python code in this thread, so that its layers show."""
+def functions_inlined() -> Iterator[None]:
+    """Make a `tf.function` that this thread's trace meets run as Python, so its layers show."""
     thread, original = threading.get_ident(), _FUNCTION.__call__
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread and not tf.executing_eagerly():
-            return function.python_function(*args, **kwargs)
+        is_traced = builder_of(args, kwargs) or not tf.executing_eagerly()
+        if is_traced and threading.get_ident() == thread:
+            # If it needs AutoGraph for a loop or a branch, it converts as a whole.
+            with suppress(tf.errors.OperatorNotAllowedInGraphError):
+                return function.python_function(*args, **kwargs)
         return original(function, *args, **kwargs)
 
     _FUNCTION.__call__ = call
