@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Older versions of Keras lie in folders of their own, which go before the installed one.
+OLDEST_KERAS := .venv/keras-3.11.0
+HUB_KERAS := .venv/keras-3.15.1
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 export KERAS_BACKEND ?= jax
@@ -15,11 +18,14 @@ demo: .venv/.base
 test: .venv/.base
 	$(PYTEST) -m "not extras"
 
-# What `make test` leaves out: the optional runtimes, and the Keras tests on the other backends.
-test-all: .venv/.all
+# What `make test` leaves out: the optional runtimes, and the Keras tests on the other backends,
+# on the oldest Keras, and with keras-hub.
+test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
 	$(PYTEST) -m extras
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras"
 	KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
+	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
+	PYTHONPATH=$(HUB_KERAS) $(PYTEST) tests/frontends/keras/test_keras_hub.py
 
 lint: .venv/.base
 	$(BIN)/ruff check .
@@ -47,6 +53,10 @@ clean:
 
 .venv/.all: .venv/.base
 	$(INSTALL) --editable ".[keras,tensorflow,openvino]" --group backends
+	touch $@
+
+.venv/keras-%: .venv/.base
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ keras==$*
 	touch $@
 
 .venv/.bench: .venv/.all

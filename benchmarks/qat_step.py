@@ -33,15 +33,45 @@ def mobilenet():
     return keras.applications.MobileNetV2((96, 96, 3), weights=None, classes=10)
 
 
-MODELS = {"resnet": (small_resnet, 32), "mobilenet": (mobilenet, 16)}
+def efficientnet():
+    return keras.applications.EfficientNetB0(input_shape=(96, 96, 3), weights=None, classes=10)
+
+
+def transformer(width=256, tokens=64, words=8000, depth=4):
+    """Post-norm, with the outlier channels of a trained one, so that it starts smoothed."""
+
+    def normalized(x):
+        gamma = keras.initializers.Constant([8.0] * 4 + [1.0] * (width - 4))
+        return layers.LayerNormalization(gamma_initializer=gamma)(x)
+
+    inputs = keras.Input((tokens,), dtype="int32")
+    x = normalized(layers.Embedding(words, width)(inputs))
+    for _ in range(depth):
+        x = normalized(x + layers.MultiHeadAttention(width // 64, 64)(x, x))
+        x = normalized(x + layers.Dense(width)(layers.Dense(4 * width, "gelu")(x)))
+    return keras.Model(inputs, layers.Dense(10, "softmax")(x[:, 0]))
+
+
+MODELS = {
+    "resnet": (small_resnet, 32),
+    "mobilenet": (mobilenet, 16),
+    "efficientnet": (efficientnet, 16),
+    "transformer": (transformer, 32),
+    "distilbert": (lambda: transformer(768, 64, 30522, 6), 16),
+}
 
 
 def step_times(name: str, seconds: float, learned: bool) -> None:
     make, batch = MODELS[name]
     model, random = make(), np.random.default_rng(0)
     x = random.standard_normal((batch, *model.input_shape[1:]), "f")
+    x = random.integers(0, 8000, x.shape, "int32") if model.inputs[0].dtype == "int32" else x
     y = random.integers(0, 10, batch)
-    variants = {"float": model, "moving average": ef.prepare_qat(model, x)}
+    # These weights are untrained, and repair would take some of their layers out of integers.
+    variants = {
+        "float": model,
+        "default": ef.prepare_qat(model, x, config=ef.QuantConfig(repair=False)),
+    }
     if learned:
         config = ef.QuantConfig(LearnedStep(), LearnedStep())
         variants["learned step"] = ef.prepare_qat(model, x, config=config)

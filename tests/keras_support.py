@@ -145,3 +145,25 @@ def assert_ships_as_trained(qat, x, steps=3):
         step = np.ptp(np.append(theirs, 0)) / 255
         assert np.abs(ours - theirs).max() <= steps * step + 1e-6
     return result
+
+
+def stored_model():
+    """The source of the stored QAT samples of version 2, and of `qat-reach.weights.h5`.
+
+    It has what version 1 left in float, and channels that get gains. It takes (N, 4, 8).
+    """
+
+    def body(x):
+        x = layers.Dense(16, activation="gelu", name="up")(
+            layers.LayerNormalization(name="norm")(x)
+        )
+        x = layers.TimeDistributed(layers.Dense(8))(x)
+        return layers.Dense(4, name="head")(x)
+
+    model = functional(body, (4, 8))
+    for seed, weight in enumerate(model.weights):  # Each backend draws other random weights.
+        weight.assign(normal(*weight.shape, seed=seed, scale=0.5))
+    gain = np.float32([30] + [1] * 7)
+    model.get_layer("norm").gamma.assign(gain)
+    model.get_layer("up").kernel.assign(normal(8, 16, scale=0.5) / gain[:, None])
+    return model

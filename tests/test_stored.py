@@ -12,7 +12,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.pipeline import open_quantized
-from tests.keras_support import outputs_of
+from tests.keras_support import outputs_of, stored_model
 from tests.support import Graph, float_kernels, normal, run, sqnr
 
 
@@ -45,6 +45,24 @@ def test_qat_weights(folder, recorded):
         weight.assign(np.ones(weight.shape, "f"))
     qat.load_weights(folder / "qat.weights.h5")
     assert sqnr(recorded["qat_outputs"], outputs_of(qat, recorded["images"])[0]) > 35
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("qat-reach.weights.h5", "reach"), ("qat-v2.weights.h5", "v2"), ("qat-v2.keras", "v2")],
+)
+def test_qat_weights_in_a_freshly_prepared_model(folder, name, key):
+    """The files of version 2 were saved with Keras 3.11."""
+    x, expected = normal(64, 4, 8), np.load(folder / "recorded-qat-v2.npz")[key]
+    models = [ef.prepare_qat(stored_model(), data) for data in (x, None)]
+    for qat in models:
+        qat.load_weights(folder / name)
+    for qat in [*models, *([ef.load_qat(folder / name)] if name.endswith(".keras") else [])]:
+        assert sqnr(expected, outputs_of(qat, x)[0]) > 50
+        result = ef.convert(qat)
+        assert sqnr(expected, run(result, x)) > 50
+        assert float_kernels(result) == (key == "reach")
 
 
 @pytest.mark.parametrize("name", ["statistics.npz", "statistics-v2.npz", "statistics-v3.npz"])

@@ -20,16 +20,19 @@ from eightfold.quanters import Auto
 
 
 def patches_to_matmul(draft: Draft, calibration: Calibration) -> Draft:
-    rewriter, plan = Rewriter(draft.graph), draft.plan
+    rewriter, plan, statistics = Rewriter(draft.graph), draft.plan, draft.statistics.copy()
     for conv, source, result in list(patch_embeddings(draft)):
         added = multiply_patches(rewriter, name_of(conv))
         plan = plan.updated([replace(source, tensor=name_of(operand(conv)))])
+        for table in (statistics.extremes, statistics.histograms):
+            if source.tensor in table:  # The patches hold the image's values.
+                table[name_of(operand(conv))] = table[source.tensor]  # type: ignore[assignment]
         why = f"lets {conv.name} run as a MatMul, whose result needs no rounding"
         layers = (*plan.layers, *(Layer(name_of(x), x.op_type, "float", why) for x in added))
         sites = tuple(each for each in plan.sites if each is not result)
         plan = replace(plan, sites=sites, layers=layers)
     rewriter.finish()
-    return replace(draft, plan=plan)
+    return replace(draft, plan=plan, statistics=statistics)
 
 
 def patch_embeddings(draft: Draft) -> Iterator[tuple[ir.Node, Site, Site]]:

@@ -260,7 +260,9 @@ def test_fine_tuning_wins_back_what_few_bits_lose(quanter):
         normal(256, 6),
     )
     y = outputs_of(model, x)[0]
-    qat = ef.prepare_qat(model, x, config=ef.QuantConfig(type(quanter)(bits=6), quanter))
+    qat = ef.prepare_qat(
+        model, x, config=ef.QuantConfig(type(quanter)(bits=6), quanter, effort="fast")
+    )
     start = sqnr(y, ef.convert(qat).predict(x)[0])
     trained(qat, x, y, 12, keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 96)))
     assert sqnr(y, assert_ships_as_trained(qat, x, steps=8).predict(x)[0]) > start + 3

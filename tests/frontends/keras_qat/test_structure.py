@@ -28,10 +28,11 @@ def prepared_and_shipped(model, x, **options):
     return qat, assert_ships_as_trained(qat, x)
 
 
-def test_step_0_equals_calibrated_quantization():
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_step_0_equals_calibrated_quantization(effort):
     model, x = small_cnn(), normal(16, 16, 16, 3)
-    _, result = prepared_and_shipped(model, x)
-    plain = ef.quantize(model, x, effort="fast")
+    _, result = prepared_and_shipped(model, x, effort=effort)
+    plain = ef.quantize(model, x, effort=effort)
     for layer in ("conv1", "conv2", "head"):
         np.testing.assert_allclose(Graph(result).scale(layer), Graph(plain).scale(layer), rtol=1e-5)
         np.testing.assert_array_equal(Graph(result).codes(layer), Graph(plain).codes(layer))

@@ -106,7 +106,9 @@ class _Check:
             moves.append(
                 np.abs(other.astype(float) - ours) if other.shape == ours.shape else 0 * ours
             )
-        return _MARGIN * np.nan_to_num(np.max(moves, axis=0))
+        largest = np.nan_to_num(np.max(moves, axis=0), posinf=0)
+        # Where all values move, some will have stayed by chance.
+        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest))))
 
     @cached_property
     def _nudged(self) -> list[Session]:

@@ -163,10 +163,15 @@ def stand_in_for(layer: Any, attributes: Mapping[str, Any], cls: type | None = N
     return clone
 
 
+def attributes_of(layer: Any) -> dict[str, Any]:
+    """With its sublayers, which PyTorch keeps apart."""
+    return {**vars(layer).get("_modules", {}), **vars(layer)}
+
+
 def weight_at(layer: Any, path: str) -> Any:
     """The variable at a dotted path of attributes; or with LoRA, the float32 sum that is used."""
     *parents, name = path.split(".")
-    holder = functools.reduce(lambda outer, inner: vars(outer)[inner], parents, layer)
+    holder = functools.reduce(getattr, parents, layer)
     if not _has_lora(holder, name):
         return vars(holder)[name]
     with full_precision():
@@ -179,7 +184,7 @@ def with_weights(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
     for path, tensor in weights.items():
         name, _, rest = path.partition(".")
         if rest:
-            inner = attributes.get(name, vars(layer)[name])
+            inner = attributes.get(name, getattr(layer, name))
             tensor = stand_in_for(inner, with_weights(inner, {rest: tensor}))
         elif _has_lora(layer, name):
             attributes["lora_enabled"] = False

@@ -46,7 +46,7 @@ def variable_at(layer: Any, path: str) -> Any:
 
 
 def _variables(layer: Any, is_own: bool = True) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(layer).items():
+    for name, value in internals.attributes_of(layer).items():
         if isinstance(value, keras.Variable):
             yield name, value
         elif is_own and isinstance(value, keras.Layer):

@@ -143,7 +143,8 @@ def _replaced(
         swapped = {id(variable_at(operation, path)): tensor for path, tensor in rounded.items()}
         attributes = internals.with_weights(operation, rounded)
         swapped[id(operation)] = internals.stand_in_for(operation, attributes)
-        held = {name: swapped[id(x)] for name, x in vars(replacement).items() if id(x) in swapped}
+        own = internals.attributes_of(replacement).items()
+        held = {name: swapped[id(x)] for name, x in own if id(x) in swapped}
         replacement = internals.stand_in_for(replacement, held)
     vars(_inside_replacement)[operation] = True
     try:

@@ -111,7 +111,7 @@ class WeightQuantizer(QuantizerLayer):
         columns, (gain, _) = self._columns(weights, np), self._folded(weights, np)
         self.adjustment.assign(self._range.first_adjustment(columns, gain, quanter))
 
-    def start_at(self, start: WeightStart, weights: Array, variable: Any) -> None:
+    def take_over(self, start: WeightStart, weights: Array, variable: Any) -> None:
         """Take over a post-training result. GPTQ's codes go into `variable`, if there is one."""
         shift = start.bias_shift if dict(self._sizes)["bias_shift"] else None
         if start.rows is not None and variable is not None:
