@@ -15,7 +15,7 @@ from tests.support import normal, residual_network
 SIGNATURES = {
     "quantize": "model, data=None, *, config=None, target=None, effort=None, statistics=None",
     "collect_statistics": "model, data",
-    "prepare_qat": "keras_model, data=None, *, config=None, target=None",
+    "prepare_qat": "keras_model, data=None, *, config=None, target=None, effort=None",
     "load_qat": "path, custom_objects=None, *, compile=True, safe_mode=True",
     "convert": "qat",
     "export_float": "keras_model, path, data=None",

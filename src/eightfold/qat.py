@@ -16,6 +16,6 @@ __all__ = [
 if not TYPE_CHECKING:
     keras_frontend()  # Chooses a backend, or names the missing extra.
 
-from eightfold.frontends.keras.qat.model import Freeze, float_layers, freeze, set_enabled
+from eightfold.frontends.keras.qat.controls import Freeze, float_layers, freeze, set_enabled
 from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
 from eightfold.frontends.keras.qat.quantizers.weights import WeightQuantizer

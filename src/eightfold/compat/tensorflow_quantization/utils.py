@@ -16,7 +16,7 @@ from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import Neighb
 from eightfold.errors import EightfoldWarning, ModelError, OutputError
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends import is_qat, open_onnx, open_trainable
-from eightfold.frontends.keras.qat.model import calibrated_on_noise, is_calibrated
+from eightfold.frontends.keras.qat.controls import calibrated_on_noise, is_calibrated
 from eightfold.frontends.keras.structure import LayerUse, calls_in, class_of, layers_by_path
 from eightfold.frontends.onnx import write_in_opset
 from eightfold.pipeline import open_quantized

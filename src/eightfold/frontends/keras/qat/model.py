@@ -1,4 +1,4 @@
-"""The QAT model, which is the user's own class plus quantizers, and its switches."""
+"""The QAT model, which is the user's own class plus quantizers, and how it is stored."""
 
 import copy
 import functools
@@ -114,13 +114,13 @@ class _Quantizers(keras.Layer):
         else:
             stored = ours.first_release
         if stored is not None:
-            switches = _switches(model)
+            before = switches(model)
             theirs = Preparation.rebuilt(model, stored, ours)
             vars(model)["_preparation"] = theirs
             theirs.wiring.install(model)
             self.__dict__.clear()
             _Quantizers.__init__(self, model, theirs.wiring)
-            switch(model, *switches)
+            switch(model, *before)
 
 
 @keras.saving.register_keras_serializable("eightfold", "QatModel")
@@ -146,12 +146,12 @@ class QatModel:
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         super().load_weights(*args, **kwargs)  # type: ignore[misc]
-        _retrace(self)
+        retrace(self)
 
     def set_weights(self, weights: Any) -> None:
         super().set_weights(weights)  # type: ignore[misc]
         if refresh(self):
-            _retrace(self)
+            retrace(self)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         if str(filepath).endswith((".h5", ".hdf5")):  # Before Keras has emptied an older file.
@@ -165,7 +165,7 @@ class QatModel:
             internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
         )
         source.pop("compile_config", None)
-        enabled, *frozen = _switches(self)
+        enabled, *frozen = switches(self)
         return self._preparation.describe(self) | {
             "source": source,
             "signature": self._preparation.signature.to_config(),
@@ -240,7 +240,8 @@ def switch(model: Any, enabled: bool, ranges_frozen: bool, statistics_frozen: bo
         quantizer.enabled, quantizer.frozen = enabled, ranges_frozen
 
 
-def _switches(model: Any) -> tuple[bool, bool, bool]:
+def switches(model: Any) -> tuple[bool, bool, bool]:
+    """The arguments of `switch` as they stand."""
     wiring = preparation_of(model).wiring
     return wiring.enabled, any(q.frozen for q in quantizers_in(model)), wiring.statistics_frozen
 
@@ -271,57 +272,7 @@ def _refuse_change(*_: Any, **__: Any) -> None:
     raise ModelError("A QAT model's layers are fixed. Change the model before `prepare_qat`.")
 
 
-def set_enabled(model: Any, enabled: bool) -> None:
-    """Turn a QAT model's quantizers on or off. Off, it gives the float model's outputs."""
-    switch(model, enabled, *_switches(model)[1:])
-    _retrace(model)
-
-
-def freeze(model: Any, *, ranges: bool = True, batch_normalization: bool = True) -> None:
-    """Stop the ranges and BatchNormalization's statistics from moving. The weights still train."""
-    switch(model, preparation_of(model).wiring.enabled, ranges, batch_normalization)
-    _retrace(model)
-
-
-def float_layers(model: Any) -> dict[str, str]:
-    """The reason for each layer that a QAT model trains in float, or could not open."""
-    preparation = preparation_of(model)
-    return preparation.opaque | preparation.reasons
-
-
-def is_calibrated(model: Any) -> bool:
-    return all(getattr(quantizer, "is_calibrated", True) for quantizer in quantizers_in(model))
-
-
-def calibrated_on_noise(model: Any) -> Any:
-    """A copy of a QAT model, with its unset ranges set by one batch of random inputs."""
-    clone, signature = copy_model(model), preparation_of(model).signature
-    switch(clone, enabled=True, ranges_frozen=True, statistics_frozen=True)
-    shapes = next(signature.sample_sizes())[0]
-    signature.call(clone, signature.random_feeds(shapes), training=True)
-    return clone
-
-
-class Freeze(keras.callbacks.Callback):
-    """Calls `freeze` when `fit` reaches `epoch`, counted from 0, so that the weights can settle."""
-
-    def __init__(
-        self, epoch: int, *, ranges: bool = True, batch_normalization: bool = True
-    ) -> None:
-        super().__init__()
-        self._epoch, self._done = epoch, False
-        self._options = {"ranges": ranges, "batch_normalization": batch_normalization}
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._done = False
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if epoch >= self._epoch and not self._done:
-            freeze(self.model, **self._options)
-            self._done = True
-
-
-def _retrace(model: Any) -> None:
+def retrace(model: Any) -> None:
     """The switches are Python values, which compiled steps have baked in."""
     if keras.backend.backend() == "jax":
         importlib.import_module("jax").clear_caches()
