@@ -240,6 +240,16 @@ def test_common_code_follows_dynamic_sizes_without_tf2onnx(name, monkeypatch):
     assert_exports_exactly(model, normal(1, 6, 10, 3), normal(4, 7, 5, 3))
 
 
+def spectrogram(x):
+    spectrum = tf.abs(tf.signal.stft(x, 16, 8))
+    return tf.math.log(spectrum @ tf.signal.linear_to_mel_weight_matrix(4, 9) + 1e-3)
+
+
+def test_a_mel_front_end_takes_sound_of_any_length():
+    model = functional(L.Lambda(spectrogram), (None,))
+    assert_exports_exactly(model, normal(2, 40), normal(1, 333), data=normal(2, 64))
+
+
 @pytest.mark.parametrize("approximate", [False, True])
 def test_gelu_stays_one_operator(approximate):
     model = functional(L.Lambda(lambda x: tf.nn.gelu(x, approximate)), (64,))

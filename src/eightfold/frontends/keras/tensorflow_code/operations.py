@@ -1,6 +1,5 @@
 """TensorFlow's common graph operations, said in `keras.ops`, whose lowerings keep layouts lazy."""
 
-import itertools
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -119,13 +118,6 @@ def _windows(x: Any, axis: int, size: int, stride: int, rate: int, padding: str)
     return ops.take(x, ops.add(starts, np.arange(0, span, rate, dtype=np.int32)), axis)
 
 
-def _split(op: Any) -> Any:
-    lengths, total = op.size_splits, op.value.shape[op.split_dim]
-    rest = total - sum(lengths) - 1 if -1 in lengths else None
-    cuts = itertools.accumulate(rest if n == -1 else n for n in lengths[:-1])
-    return OPERATIONS["split"](op.value, list(cuts), op.split_dim)
-
-
 def _gather(table: Any, op: Any, axis: int) -> Any:
     require(op.batch_dims == 0)
     return ops.take(table, op.indices, axis)
@@ -212,7 +204,7 @@ ON_TENSORS: dict[str, Callable[[Any], Any]] = {
     "Select": _select,
     "SpaceToDepth": partial(_between_depth_and_space, "SpaceToDepth"),
     "Split": lambda op: ops.split(op.value, op.num_split, op.split_dim),
-    "SplitV": _split,
+    "SplitV": lambda op: OPERATIONS["split"](op.value, sizes.cuts_of(op), op.split_dim),
     "SquaredDifference": lambda op: ops.square(ops.subtract(op.x, op.y)),
     "Squeeze": lambda op: ops.squeeze(op.input, op.squeeze_dims or None),
     "StridedSlice": lambda op: OPERATIONS["__getitem__"](op.input, sizes.key_of(op)),

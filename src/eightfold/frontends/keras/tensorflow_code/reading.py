@@ -73,7 +73,7 @@ def _changes_nothing(op: Any, operands: list[Any]) -> bool:
 
 
 def _stays_in_sizes(op: Any, operands: list[Any]) -> bool:
-    moves = op.type in ("ExpandDims", "GatherV2", "Reshape", "StridedSlice")
+    moves = op.type in ("ExpandDims", "GatherV2", "Reshape", "SplitV", "StridedSlice")
     return (
         op.type in sizes.ON_SIZES
         and op.outputs[0].dtype in (tf.int32, tf.int64)

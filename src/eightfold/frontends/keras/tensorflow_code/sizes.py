@@ -1,5 +1,6 @@
 """Arithmetic on what `tf.shape` returns, kept as arrays of `Size` so that it can shape tensors."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -68,6 +69,13 @@ def key_of(op: Any) -> tuple[Any, ...]:
     return tuple(map(part, range(len(op.begin)), op.begin, op.end, op.strides))
 
 
+def cuts_of(op: Any) -> list[int]:
+    """Where a SplitV cuts. One of its lengths may be -1, for the rest."""
+    lengths, total = op.size_splits, op.value.shape[op.split_dim]
+    rest = total - sum(lengths) - 1 if -1 in lengths else 0
+    return list(itertools.accumulate(rest if n == -1 else n for n in lengths[:-1]))
+
+
 def _extreme(name: str, python: Callable[..., int], op: Any) -> Any:
     def pick(*pair: int) -> Any:
         return getattr(ops, name)(*pair) if builder_of(pair) else python(pair)
@@ -90,6 +98,7 @@ ON_SIZES: dict[str, Callable[[Any], Any]] = {
     "Pack": lambda op: np.stack(op.values, op.axis),
     "Prod": lambda op: np.prod(op.input, tuple(np.ravel(op.axis)), keepdims=op.keep_dims),
     "Reshape": lambda op: op.tensor.reshape(op.shape),
+    "SplitV": lambda op: np.split(op.value, cuts_of(op), op.split_dim),
     "StridedSlice": lambda op: op.input[key_of(op)],
     "Sub": lambda op: op.x - op.y,
     "Unpack": lambda op: list(np.moveaxis(op.value, op.axis, 0)),
