@@ -27,9 +27,10 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "hf://timm/resnet18.a1_in1k"
 
 
-def report(name: str, result, feeds: dict, expected, labels) -> None:
+def report(name: str, result, feeds, expected, labels) -> None:
     proto = result.model.SerializeToString()
     session, rows = ort.InferenceSession(proto), range(0, len(labels), 50)
+    feeds = feeds if isinstance(feeds, dict) else {session.get_inputs()[0].name: feeds}
     parts = [session.run(None, {k: x[at : at + 50] for k, x in feeds.items()})[0] for at in rows]
     actual = np.concatenate(parts)
     sqnr = 10 * np.log10(np.square(expected).sum() / np.square(expected - actual).sum())
@@ -101,7 +102,7 @@ def resnet(data: Path) -> None:
     (calibration, _), (images, labels) = photos("calibration"), photos("test")
     expected = task.predict(images, verbose=0)
     print(f"ResNet-18, float: accuracy {np.mean(expected.argmax(1) == labels):.2%}")
-    scoring = {task.input.name: images}, expected, labels
+    scoring = images, expected, labels
     report("quantize", ef.quantize(task, calibration), *scoring)
     report("QAT, step 0", ef.convert(ef.prepare_qat(task, calibration)), *scoring)
 
@@ -114,24 +115,24 @@ def cifar_part(data: Path, part: str, count: int):
     return np.array([Image.open(io.BytesIO(x)).convert("RGB") for _, x in files], "f"), labels
 
 
-def cifar(data: Path, bits: int = 2) -> None:
+def cifar(data: Path) -> None:
     """ResNet-18, fine-tuned on CIFAR-10 at 64 pixels, with weights of few bits."""
     (images, labels), (test, truth) = (
-        cifar_part(data, "train", 12800),
-        cifar_part(data, "test", 4000),
+        cifar_part(data, "train", 9600),
+        cifar_part(data, "test", 3000),
     )
     task = keras_hub.models.ImageClassifier.from_preset(RESNET, num_classes=10)
     task.preprocessor.image_size = (64, 64)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     expected = trained(task, images, labels, loss, 1e-3, 32).predict(test, verbose=0)
     print(f"ResNet-18 on CIFAR-10, float: accuracy {np.mean(expected.argmax(1) == truth):.2%}")
-    scoring, calibration = ({task.input.name: test}, expected, truth), images[:256]
-    for width in (8, 4, 3, 2):
+    scoring, calibration = (test, expected, truth), images[:256]
+    for width in (4, 3, 2):
         config = ef.QuantConfig(weight=ef.quanters.Auto(bits=width), effort="high")
         report(
             f"{width} bits, high effort", ef.quantize(task, calibration, config=config), *scoring
         )
-    for width in (3, 2):
+    for width in (2, 3):
         config = ef.QuantConfig(weight=ef.quanters.Auto(bits=width), effort="high")
         qat = ef.prepare_qat(task, calibration, config=config)
         report(f"{width} bits, QAT, step 0", ef.convert(qat), *scoring)

@@ -60,6 +60,21 @@ def test_a_relu_of_tensorflows_is_absorbed_by_its_integer_kernel():
         assert float_kernels(result) == 0
 
 
+def test_tensorflows_swish_and_a_compiled_call_train_in_integers():
+    class Compiled(keras.Layer):
+        def build(self, shape):
+            self.conv = L.Conv2D(8, 3, activation=tf.nn.swish)
+            self.conv.build(shape)
+
+        @tf.function
+        def call(self, x):
+            return self.conv(x)
+
+    model, x = functional(lambda x: L.Conv2D(4, 1)(Compiled()(x)), (8, 8, 3)), normal(16, 8, 8, 3)
+    counts = kernels(assert_ships_as_trained(prepared(model, x), x))
+    assert [counts[f"QLinear{name}"] for name in ("Conv", "Sigmoid", "Mul")] == [2, 1, 1]
+
+
 class Residual(keras.Layer):
     """A residual block with squeeze-and-excite, which calls a layer before its first `tf.*`."""
 

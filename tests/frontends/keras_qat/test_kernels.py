@@ -18,7 +18,7 @@ from tests.keras_support import (
     outputs_of,
     trained,
 )
-from tests.support import Graph, float_kernels, normal, run, sqnr
+from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
 
 pytestmark = pytest.mark.keras
 
@@ -76,6 +76,24 @@ def test_a_tied_head_shares_its_codes_with_its_table(kind):
     result = assert_ships_as_trained(qat, IDS, steps=1)
     assert float_kernels(result) == 0
     assert sum(np.prod(x.dims) == 500 * 64 for x in result.model.graph.initializer) == 1
+
+
+@pytest.mark.parametrize("kind", [L.GRUCell, L.LSTMCell])
+def test_a_recurrent_cell_in_a_layer_of_the_users(kind):
+    """It has two kernels, and a bias that belongs to neither."""
+
+    class Twice(keras.Layer):
+        def build(self, shape):
+            self.cell = kind(8)
+            self.cell.build(shape)
+
+        def call(self, x):
+            states = [x] * len(keras.tree.flatten(self.cell.state_size))
+            return self.cell(x, self.cell(x, states)[1])[0]
+
+    x = normal(16, 8)
+    qat = trained(ef.prepare_qat(functional(Twice(), (8,)), x), x, x)
+    assert kernels(assert_ships_as_trained(qat, x))["QGemm"] >= 2
 
 
 def test_layers_inside_time_distributed():

@@ -140,7 +140,8 @@ def is_intercepted(operation: Any) -> bool:
 
 
 def own_call(operation: Any) -> Any:
-    return type(operation).call.__get__(operation)
+    call = type(operation).call
+    return getattr(call, "python_function", call).__get__(operation)  # It may be a tf.function.
 
 
 def no_tap(point: str, tensor: Any) -> Any:
@@ -206,6 +207,9 @@ def _all_steps_at_once(wrapper: Any, inputs: Any, training: Any = None, mask: An
 
 
 def _activate(activation: Any, x: Any, tap: Tap) -> Any:
+    # By name, since the model's copy has a copy of TensorFlow's function.
+    if activation.__module__.startswith("tensorflow.") and activation.__name__ == "swish":
+        activation = activations.silu
     gate = _GATES.get(activation)
     inner = tap("logit", x) if activation in (activations.sigmoid, activations.silu) else x
     return x * tap("gate", gate(inner)) if gate else activation(inner)

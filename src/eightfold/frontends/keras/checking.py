@@ -14,6 +14,7 @@ from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.calls import Recorder, walk
+from eightfold.frontends.keras.failures import first_line
 from eightfold.frontends.keras.signature import Shapes, Signature
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import is_float, name_of
@@ -59,7 +60,7 @@ def run_in_keras(model: Any, signature: Signature, feeds: Feeds) -> list[Array]:
     except Exception as cause:  # The user's code may raise anything.
         shapes = {name: array.shape for name, array in feeds.items()}
         raise ModelError(
-            f"The model {model.name!r} fails on inputs of shape {shapes}: {cause}"
+            f"The model {model.name!r} fails on inputs of shape {shapes}: {first_line(cause)}."
         ) from cause
     leaves = (*keras.tree.flatten(outputs), *states.values())
     return [as_array(output) for output in leaves if output is not None]

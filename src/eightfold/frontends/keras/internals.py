@@ -130,12 +130,6 @@ def accept_as_length(cls: type) -> None:
     dtypes.PYTHON_DTYPES_MAP.setdefault(cls, dtypes.PYTHON_DTYPES_MAP[int])
 
 
-def cause_in(error: BaseException) -> str:
-    """Keras wraps a layer's errors in a list of its arguments; the line in bold is the cause."""
-    text = str(error).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
-    return text.strip().partition("\n")[0].rstrip(".")[:300]
-
-
 def load_model(path: Any, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
     """Before 3.11.3, Keras ignores `safe_mode` for an `.h5` file, but not this scope."""
     with SafeModeScope(safe_mode):

@@ -18,6 +18,7 @@ from eightfold.data.spec import as_text
 from eightfold.errors import DataError, ModelError
 from eightfold.files import read_head
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.failures import first_line
 from eightfold.frontends.keras.tensor import builder_of
 
 _TEXTS_AT_ONCE = 16
@@ -74,7 +75,7 @@ def _traced(preprocessor: Any, x: Any) -> Any:
         return x if converter.offset is None else x + np.float32(converter.offset).reshape(shape)
     except Exception as cause:  # The user's code may raise anything on a stand-in.
         raise ModelError(
-            f"Cannot put the model's preprocessor in the file: {internals.cause_in(cause)}. Set "
+            f"Cannot put the model's preprocessor in the file: {first_line(cause)}. Set "
             "`model.preprocessor = None`, and preprocess the data yourself."
         ) from cause
 
@@ -158,6 +159,6 @@ def _tokenized_item(model: Any, item: Any) -> Any:
         feeds = keras.tree.map_structure(to_numpy, preprocessed(model, lists))
     except Exception as cause:  # The user's code may raise anything.
         raise DataError(
-            f"The model's preprocessor fails on the data: {internals.cause_in(cause)}."
+            f"The model's preprocessor fails on the data: {first_line(cause)}."
         ) from cause
     return feeds if labels is None else (feeds, labels)

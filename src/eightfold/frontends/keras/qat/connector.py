@@ -21,7 +21,11 @@ from eightfold.frontends.keras.qat.quantizers.activations import (
     Group,
     LogitQuantizer,
 )
-from eightfold.frontends.keras.qat.quantizers.weights import Surroundings, WeightQuantizer
+from eightfold.frontends.keras.qat.quantizers.weights import (
+    Surroundings,
+    WeightQuantizer,
+    default_layer_mapping,
+)
 from eightfold.frontends.keras.qat.reach import Point, Taps
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.tensor import as_array
@@ -188,6 +192,7 @@ class Connector:
         # The bias is ours to change only in a built-in layer, where we know what is done with it.
         is_known = (
             point.name != "weight:depthwise_kernel"
+            and isinstance(layer, tuple(default_layer_mapping()))
             and internals.has_built_in_call(layer)
             and layer not in self.wiring.replacements
         )

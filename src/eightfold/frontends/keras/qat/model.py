@@ -6,6 +6,7 @@ import importlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -145,13 +146,16 @@ class QatModel:
             return super().train_step(*args, **kwargs)  # type: ignore[misc]
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        super().load_weights(*args, **kwargs)  # type: ignore[misc]
-        retrace(self)
+        with _restoring(self):
+            super().load_weights(*args, **kwargs)  # type: ignore[misc]
 
     def set_weights(self, weights: Any) -> None:
-        super().set_weights(weights)  # type: ignore[misc]
-        if refresh(self):
-            retrace(self)
+        with _restoring(self):
+            super().set_weights(weights)  # type: ignore[misc]
+
+    def set_state_tree(self, state_tree: Any) -> None:
+        with _restoring(self):
+            super().set_state_tree(state_tree)  # type: ignore[misc]
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         if str(filepath).endswith((".h5", ".hdf5")):  # Before Keras has emptied an older file.
@@ -246,9 +250,19 @@ def switches(model: Any) -> tuple[bool, bool, bool]:
     return wiring.enabled, any(q.frozen for q in quantizers_in(model)), wiring.statistics_frozen
 
 
-def refresh(model: Any) -> bool:
-    """Have each quantizer look at its start again. Returns whether a step would now differ."""
-    return sum(quantizer.refresh() for quantizer in quantizers_in(model)) > 0
+def refresh(model: Any) -> None:
+    for quantizer in quantizers_in(model):
+        quantizer.refresh()
+
+
+@contextmanager
+def _restoring(model: Any) -> Iterator[None]:
+    """Other weights may bring another start, which the compiled steps do not compute with."""
+    before = [(quantizer, quantizer.used_parts) for quantizer in quantizers_in(model)]
+    yield
+    refresh(model)
+    if before != [(quantizer, quantizer.used_parts) for quantizer in quantizers_in(model)]:
+        retrace(model)
 
 
 def without_quantizers(model: Any) -> Any:

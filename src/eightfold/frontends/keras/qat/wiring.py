@@ -81,9 +81,7 @@ class Wiring(Interceptor):
         has_quantizers = self.enabled and bool(self.points(operation, number))
         if self.enabled and is_time_distributed(operation):
             # Keras calls its layer once for each step, which the file does not.
-            has_quantizers = has_quantizers or any(
-                inner in self.taps for _, inner in walk(operation)
-            )
+            has_quantizers = any(inner in self.taps for _, inner in walk(operation))
         if not (has_quantizers or operation in self.replacements):
             return own_call(operation)(*args, **kwargs)
         tap = self.tap(operation, number, training)

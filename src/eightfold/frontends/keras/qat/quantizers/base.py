@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import keras
@@ -33,7 +33,7 @@ _FACTORS = ("gain", "input_gain", "output_gain", "widening")  # The other parts 
 class _Parts(CopiedWithModel):
     places: dict[str, slice]
     neutral: Array
-    used: set[str] = field(default_factory=set)
+    used: frozenset[str] = frozenset()
 
 
 class QuantizerLayer(keras.Layer):
@@ -62,15 +62,15 @@ class QuantizerLayer(keras.Layer):
             self.start.assign(values)
             self.refresh()
 
-    def refresh(self) -> bool:
-        """Note which parts a step must compute with. Returns whether that has changed."""
-        before = self._parts.used
+    def refresh(self) -> None:
+        """Note which parts a step must compute with."""
         if self.start is not None:
-            differs = as_array(self.start) != self._parts.neutral
-            self._parts.used = {
-                name for name, at in self._parts.places.items() if differs[at].any()
-            }
-        return self._parts.used != before
+            differs, places = as_array(self.start) != self._parts.neutral, self._parts.places
+            self._parts.used = frozenset(name for name, at in places.items() if differs[at].any())
+
+    @property
+    def used_parts(self) -> frozenset[str]:
+        return self._parts.used
 
     def load_own_variables(self, store: Any) -> None:
         """Weights that were saved without a start must lose the one that this model has."""
