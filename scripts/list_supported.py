@@ -17,9 +17,9 @@ HEAD = """\
 
 A layer exports if its `call` uses only the operations below, whether it is built in or your own.
 That covers the convolution, dense, embedding, attention, normalization, pooling, reshaping,
-merging, rescaling and activation layers, and `Lambda`. For any other, see
-[`register_lowering`](qat.md#custom-layers-and-subclassed-models). Not exported: text and lookup
-layers, ConvLSTM, stateful or custom recurrent cells, and control flow such as `ops.cond`.
+merging, rescaling and activation layers, `MelSpectrogram` and `Lambda`. For any other, see
+[`register_lowering`](qat.md#custom-layers-and-subclassed-models). Not exported: text and hashing
+layers, ConvLSTM, custom recurrent cells, and control flow such as `ops.cond`.
 """
 
 
@@ -28,6 +28,8 @@ def names(items) -> str:
 
 
 def page() -> str:
+    from keras.layers import TimeDistributed
+
     from eightfold.backends import BACKENDS
     from eightfold.frontends.keras import lowering
     from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
@@ -39,10 +41,12 @@ def page() -> str:
         for cls, entry in LAYERS.items()
         if entry.__module__.startswith(lowering.__name__)
     }
+    whole = {cls for cls, entry in own.items() if entry is not lowering.categories.hashing}
+    whole.add(TimeDistributed)  # `calls.py` opens it.
     vanishing = {cls for cls, entry in own.items() if entry is lowering.layers.vanish}
     paragraphs = {
         "Weights that are quantized": {cls.__name__ for cls in default_layer_mapping()},
-        "Layers exported as a whole": {cls.__name__ for cls in own.keys() - vanishing},
+        "Layers exported as a whole": {cls.__name__ for cls in whole - vanishing},
         "Layers that vanish on export": {cls.__name__ for cls in vanishing},
         "Operations": {name for name in OPERATIONS if not name.startswith("_")},
     }

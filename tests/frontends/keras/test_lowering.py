@@ -203,6 +203,7 @@ def test_operations_between_layers():
         lambda x: ops.image.extract_patches(x, 2),
         lambda x: ops.sort(x, axis=1) + ops.cast(ops.argsort(x), "float32"),
         lambda x: ops.diff(ops.append(x, ops.nan_to_num(ops.log(x)), axis=1), axis=2),
+        lambda x: ops.logaddexp(x, -x) + ops.trunc(x * 3),
         lambda x: ops.average(x, axis=1, weights=np.float32([1, 2, 3])),
         lambda x: (
             ops.tril(x)
@@ -212,6 +213,25 @@ def test_operations_between_layers():
     if hasattr(ops, "depth_to_space"):  # Older Keras lacks it.
         cases.append(lambda x: ops.depth_to_space(x, 2))
     assert_exports_exactly(functional(after_conv(cases), (3, 4, 3)), normal(2, 3, 4, 3))
+
+
+def test_writing_into_tensors():
+    def write(x):
+        ids = ops.cast(x[0, :, 0] > 0, "int32")
+        return [
+            ops.slice_update(x, [0, ids[0], 1], x[:, 1:, :2] * 2),
+            ops.scatter_update(x[0], np.array([[2], [0]]), x[0, :2] * 2),
+            ops.scatter(ids[:, None], x[0], (2, 4)),
+            ops.segment_sum(x[0], ids * 3 - 1, num_segments=3),
+            ops.arange(ops.shape(x)[1], -2, -1.0, dtype="float32"),
+        ]
+
+    class Writer(keras.Model):
+        def call(self, x):
+            return write(x)
+
+    x = normal(2, 5, 4)
+    assert_exports_exactly(Writer(), x, -x[:, :4], data=[x, x[:, :3]])
 
 
 class OnAWeight(keras.Layer):

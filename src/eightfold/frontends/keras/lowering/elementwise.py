@@ -197,11 +197,13 @@ _COMPOSED: dict[str, Any] = {
     "log10": lambda x: keras.ops.log(x) / np.log(10),
     "log1p": lambda x: keras.ops.log(x + 1),
     "log2": lambda x: keras.ops.log(x) / np.log(2),
+    "logaddexp": lambda x1, x2: ops.maximum(x1, x2) + ops.softplus(-abs(ops.subtract(x1, x2))),
     "logical_not": lambda x: unary("Not", cast(x, "bool")),
     "maximum": partial(_extreme, "maximum", "Max"),
     "minimum": partial(_extreme, "minimum", "Min"),
     "rsqrt": lambda x: real("Reciprocal", real("Sqrt", x)),
     "square": lambda x: binary("Mul", x, x),
+    "trunc": lambda x: ops.sign(x) * ops.floor(abs(x)) if x.dtype == "float32" else x,
 }
 
 OPERATIONS.update({name: partial(real, op_type) for name, op_type in _REAL.items()})
