@@ -117,6 +117,10 @@ def conv_transpose(
         total = spans - steps if extra is None else spans // 2 * 2 - extra
         before = np.maximum(total, 0) // 2
     after = total - before
+    if keras.backend.backend() == "torch" and padding.lower() == "same":
+        extras = [None] * len(steps) if extra is None else extra.tolist()
+        settings = zip(kernel.shape[:-2], steps.tolist(), dilations, extras, strict=True)
+        before, after = np.transpose([_measured_crops(*each) for each in settings])
     y = x.onnx(
         "ConvTranspose",
         _onnx_kernel(as_array(kernel)),
@@ -127,6 +131,17 @@ def conv_transpose(
     )
     x.builder.kernels[x.builder.nodes[-1]] = kernel, (x.ndim - 2,)
     return move_axis(y, 1, axis)
+
+
+def _measured_crops(taps: int, stride: int, dilation: int, extra: int | None) -> tuple[int, int]:
+    """What the backend crops at each end, from an impulse. On PyTorch, older Keras is one off."""
+    span = (taps - 1) * dilation + 1
+    impulse = np.eye(2 * span + 1, dtype=np.float32)[span].reshape(1, -1, 1)
+    kernel = np.ones((taps, 1, 1), np.float32)
+    settings = (stride, "same", extra, "channels_last", dilation)
+    response = as_array(ops.conv_transpose(impulse, kernel, *settings)).ravel()
+    before = span * stride - int(np.argmax(response > 0.5))
+    return before, 2 * span * stride + span - before - len(response)
 
 
 def _pool(
