@@ -202,7 +202,8 @@ def test_operations_between_layers():
         lambda x: ops.einsum("bijc,bikc->bjk", x, x),
         lambda x: ops.tensordot(x, np.ones((4, 4, 2), "f"), 2),
         lambda x: ops.clip(x, -0.2, 0.4) + ops.mod(x, 0.7) + x // 0.5 + ops.round(x, 1),
-        lambda x: ops.normalize(x) + ops.norm(x, axis=-1, keepdims=True),
+        # In a Lambda, as older Keras on JAX fails on a `norm` between layers.
+        L.Lambda(lambda x: ops.normalize(x) + ops.norm(x, axis=-1, keepdims=True)),
         lambda x: ops.one_hot(ops.argmin(x, axis=1), 3),
         lambda x: ops.image.extract_patches(x, 2),
         lambda x: ops.sort(x, axis=1) + ops.cast(ops.argsort(x), "float32"),
@@ -288,7 +289,8 @@ def test_attention_with_masks():
             *L.MultiHeadAttention(2, 4)(bare, bare, return_attention_scores=True),
             L.GroupQueryAttention(4, 4, 2)(x, x),
             L.GroupQueryAttention(4, 4, 2, dropout=0.1)(bare, bare, use_causal_mask=True),
-            L.GlobalAveragePooling1D()(x),
+            # On PyTorch, older Keras masks this layer's input in place, so it has its own.
+            L.GlobalAveragePooling1D()(L.Embedding(9, 8, mask_zero=True)(tokens)),
         ]
 
     assert_exports_exactly(functional(body, (None,), dtype="int32"), TOKENS)
