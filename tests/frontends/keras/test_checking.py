@@ -60,7 +60,7 @@ def test_a_wrong_lowering_stops_every_export(fault, monkeypatch):
 
 def test_the_error_names_the_layer(monkeypatch):
     monkeypatch.setitem(OPERATIONS, "softplus", lambda x: x.onnx("Relu"))
-    with pytest.raises(ef.ModelError, match=r"from the layer 'soft' \(Activation\) on"):
+    with pytest.raises(ef.ModelError, match=r"already after 'soft' \(Activation\)"):
         exported(around(L.Activation("softplus", name="soft")))
 
 

@@ -8,10 +8,11 @@ import pytest
 
 import eightfold as ef
 from tests.keras_support import assert_exports_exactly, feeds_for, outputs_of, seasoned
-from tests.support import run_all, sqnr
+from tests.support import run, run_all, sqnr
 
 pytestmark = pytest.mark.keras
-hub = pytest.importorskip("keras_hub", exc_type=ImportError).models
+keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
+hub = keras_hub.models
 
 SHAPE = (32, 32, 3)
 TEXT = {"vocabulary_size": 50, "num_layers": 1, "hidden_dim": 16, "intermediate_dim": 32}
@@ -77,9 +78,38 @@ def test_a_task_exports_exactly_with_its_dynamic_sizes(name):
 @pytest.mark.parametrize("way", ["ptq", "qat"])
 @pytest.mark.parametrize("name", TASKS)
 def test_a_task_runs_in_integers(name, way):
-    model = task(name).backbone if (name, way) == ("gpt2", "qat") else task(name)
+    model = task(name)
     x = batch(model, 2, 8, 64)
     result = ef.quantize(model, x) if way == "ptq" else ef.convert(ef.prepare_qat(model, x))
     assert all("positions" in why for why in result.verify(x).float_layers.values())
     ours = run_all(result, feeds_for(result.model, x))
     assert min(map(sqnr, outputs_of(model, x), ours)) > 25
+
+
+def test_raw_photos_of_any_size_go_through_the_converter_in_the_file(tmp_path):
+    converter = keras_hub.layers.ResNetImageConverter((32, 32), [0.02, 0.01, 0.015], [-2, -1, -1.5])
+    preprocessor = hub.ResNetImageClassifierPreprocessor(converter)
+    model = seasoned(hub.ResNetImageClassifier(resnet([1]), 5, preprocessor=preprocessor))
+    random = np.random.default_rng(0)
+    photos = [random.uniform(0, 255, (2, *x, 3)).astype("f") for x in ((40, 61), (52, 35))]
+    qat = ef.prepare_qat(model, photos)
+    qat.compile(optimizer=keras.optimizers.SGD(0.0), loss="mse", metrics=None)
+    ef.qat.freeze(qat)
+    qat.fit(photos[0], np.zeros((2, 5), "f"), verbose=0)
+    qat.save(tmp_path / "qat.keras")
+    for result in (ef.quantize(model, photos), ef.convert(tmp_path / "qat.keras")):
+        for x in photos:
+            assert sqnr(model.predict(x, verbose=0), run(result, x)) > 30
+
+
+def test_a_tokenizer_is_applied_to_texts_and_pairs(tmp_path):
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] a good bad film not".split()
+    preprocessor = hub.BertTextClassifierPreprocessor(hub.BertTokenizer(words), sequence_length=8)
+    model = hub.BertTextClassifier(task("bert").backbone, 3, preprocessor=preprocessor)
+    texts = ["a good film", "not a bad film", "bad", "good good film"]
+    with pytest.warns(ef.EightfoldWarning, match="no tokenizer.*'token_ids'"):
+        result = ef.quantize(model, (texts, texts[::-1]))
+    assert sqnr(model.predict(texts, verbose=0), result.predict(texts)[0]) > 25
+    ef.prepare_qat(model, texts).save(tmp_path / "qat.keras")
+    with pytest.warns(ef.EightfoldWarning, match="no tokenizer"):
+        assert ef.convert(tmp_path / "qat.keras").verify(texts).sqnr > 25

@@ -1,5 +1,6 @@
 """The export check: runs a traced graph beside Keras, on the user's data and on random inputs."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,8 @@ from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import is_float, name_of
 from eightfold.graph.session import Session
 
+_log = logging.getLogger(__name__)
+
 Feeds = Mapping[str, Array]
 
 _TOLERANCE = 1e-3  # Of an output's range.
@@ -37,7 +40,8 @@ def check_against_keras(lowered: Lowered, samples: Sequence[Feeds] = ()) -> None
     first, second = (
         {name: x.stored_shapes[i] for name, x in lowered.tracer.inputs.items()} for i in (0, 1)
     )
-    check.at_random(first, may_be_invalid=bool(samples))
+    if not check.at_random(first, may_be_invalid=bool(samples)) and not samples:
+        _log.warning("The export was not checked, as the model refuses random inputs. Pass data.")
     reads_sizes = any(node.op_type == "Shape" for node in lowered.graph.graph)
     if first != second and (reads_sizes or signature.has_lengths or _has_own_code(lowered)):
         check.at_random(second)
@@ -71,8 +75,8 @@ class _Check:
         self._lowered, self._model = lowered, lowered.graph.model
         self._session = Session(self._model)
 
-    def at_random(self, shapes: Shapes, may_be_invalid: bool = False) -> None:
-        """Made-up values may be out of a model's domain, as for a logarithm. Those are skipped."""
+    def at_random(self, shapes: Shapes, may_be_invalid: bool = False) -> bool:
+        """Whether any could be compared: they may be out of the domain of a logarithm, say."""
         signature, failures = self._lowered.signature, []
         has_floats = any(spec.dtype.kind == "f" for spec in signature.inputs)
         spreads = _SPREADS if has_floats else _SPREADS[:1]
@@ -81,13 +85,18 @@ class _Check:
                 self.compare(signature.random_feeds(shapes, spread), "random inputs")
             except _Unusable as failure:
                 failures.append(failure)
-        if len(failures) == len(spreads) and not may_be_invalid:
-            raise failures[0]
+        ours = [failure for failure in failures if not isinstance(failure, _RefusedByKeras)]
+        if len(failures) == len(spreads) and ours and not may_be_invalid:
+            raise ours[0]
+        return len(failures) < len(spreads)
 
     def compare(self, feeds: Feeds, what: str) -> None:
         where = f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }"
         try:
             expected = run_in_keras(self._lowered.tracer.model, self._lowered.signature, feeds)
+        except ModelError as cause:
+            raise _RefusedByKeras(str(cause)) from cause
+        try:
             actual = self._session(feeds)
         except ModelError as cause:
             raise _Unusable(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
@@ -134,7 +143,7 @@ class _Check:
                     return "", True
                 if call.path and not _agree(ours, theirs):
                     return (
-                        f", from the layer {call.path!r} ({type(call.operation).__name__}) on",
+                        f", and already after {call.path!r} ({type(call.operation).__name__})",
                         False,
                     )
         return "", False
@@ -142,6 +151,10 @@ class _Check:
 
 class _Unusable(ModelError):
     """One of the two cannot compute with these inputs."""
+
+
+class _RefusedByKeras(_Unusable):
+    pass
 
 
 _ADVICE = (

@@ -9,7 +9,8 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -130,9 +131,9 @@ def accept_as_length(cls: type) -> None:
     dtypes.PYTHON_DTYPES_MAP.setdefault(cls, dtypes.PYTHON_DTYPES_MAP[int])
 
 
-def load_model(path: Any, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
+def load_model(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
     """Before 3.11.3, Keras ignores `safe_mode` for an `.h5` file, but not this scope."""
-    with SafeModeScope(safe_mode):
+    with SafeModeScope(safe_mode) if path.suffix in (".h5", ".hdf5") else nullcontext():
         return keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=safe_mode)
 
 

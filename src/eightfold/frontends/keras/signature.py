@@ -181,6 +181,8 @@ class Signature:
             yield self._filled(2, first), self._filled(3, second)
             if not self.has_lengths:
                 return
+        if self.seen:  # The model declares a free length, but takes only one.
+            yield self._filled(2, self.seen), self._filled(3, self.seen)
 
     def unseen_sizes(self, traced: Shapes) -> Shapes:
         """Larger, odd and unequal lengths, which may take branches that the trace did not."""

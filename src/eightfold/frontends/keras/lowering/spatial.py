@@ -190,6 +190,10 @@ _RESIZE_MODES: dict[str, dict[str, Any]] = {
 }
 
 
+def _smaller(a: int, b: int) -> Any:
+    return OPERATIONS["minimum"](a, b) if builder_of(a, b) else min(a, b)
+
+
 @lowers("resize")
 def resize(
     images: Tensor,
@@ -209,12 +213,12 @@ def resize(
     axis = _channel_axis(data_format)
     x = move_axis(ops.cast(images, "float32"), axis, 1)
     if crop_to_aspect_ratio:
-        if builder_of(x.shape[2:], size):
-            raise Untraceable("cropping to an aspect ratio needs fixed sizes")
+        if builder_of(size):
+            raise Untraceable("cropping to an aspect ratio needs a fixed size to resize to")
         height, width = x.shape[2:]
         rows, columns = (
-            min(height, width * size[0] // size[1]),
-            min(width, height * size[1] // size[0]),
+            _smaller(height, width * size[0] // size[1]),
+            _smaller(width, height * size[1] // size[0]),
         )
         top, left = (height - rows) // 2, (width - columns) // 2
         x = x[:, :, top : top + rows, left : left + columns]
