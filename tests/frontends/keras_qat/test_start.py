@@ -140,6 +140,19 @@ def test_biases_are_corrected():
     assert drifts[1] < drifts[0] / 20
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_normalization_trains_with_the_corrected_bias(frozen):
+    def body(x):
+        return L.BatchNormalization(momentum=0.5)(L.Dense(16, use_bias=False)(x))
+
+    x, config = 5 + normal(256, 64, scale=0.1), ef.QuantConfig(None, Auto(bits=3))
+    qat = ef.prepare_qat(functional(body, (64,)), x, config=config)
+    ef.qat.freeze(qat, batch_normalization=frozen)
+    for _ in range(30):
+        in_training = numpy(qat(x, training=True))
+    assert sqnr(in_training, outputs_of(qat, x)[0]) > 50
+
+
 def test_the_start_is_in_the_record_that_the_debugger_replays():
     model, x = transformer()
     result = ef.convert(ef.prepare_qat(model, x))

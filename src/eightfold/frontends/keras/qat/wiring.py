@@ -82,10 +82,13 @@ class Wiring(Interceptor):
         if self.enabled and is_time_distributed(operation):
             # Keras calls its layer once for each step, which the file does not.
             has_quantizers = any(inner in self.taps for _, inner in walk(operation))
+        own = own_call(operation)
+        if training and (shift := self._shift_before(operation)) is not None:
+            own = partial(_normalize_shifted, operation, shift)
         if not (has_quantizers or operation in self.replacements):
-            return own_call(operation)(*args, **kwargs)
+            return own(*args, **kwargs)
         tap = self.tap(operation, number, training)
-        forward = self.forward(operation, number, tap, own_call(operation), training)
+        forward = self.forward(operation, number, tap, own, training)
         return tapped(forward, tap, operation, args, kwargs)
 
     def tap(self, operation: Any, number: int, training: bool) -> Tap:
@@ -115,15 +118,47 @@ class Wiring(Interceptor):
             return default
         extra: dict[str, Any] = {}
         for path, quantizer in weights.items():
-            if quantizer.enabled and not quantizer.tracing:
+            is_left = (
+                training and self._shift_before(quantizer.surroundings.normalization) is not None
+            )
+            if quantizer.enabled and not quantizer.tracing and not is_left:
                 bias = quantizer.bias(operation, internals.weight_at(operation, path), training)
                 extra |= {} if bias is None else {"bias": bias, "use_bias": True}
         return opened(operation, tap, weights, **extra)
+
+    def _shift_before(self, operation: Any) -> Any:
+        """The bias correction of the layer before a BatchNormalization, which training leaves to it.
+
+        Given to a convolution that had no bias, it costs a quarter of a step on JAX.
+        """
+        if not (self.enabled and isinstance(operation, keras.layers.BatchNormalization)):
+            return None
+        feeding = [
+            quantizer
+            for *_, quantizer in self.connections()
+            if isinstance(quantizer, WeightQuantizer)
+            and quantizer.surroundings.normalization is operation
+        ]
+        is_plain = internals.has_built_in_call(operation) and operation not in self.replacements
+        is_alone = len(feeding) == 1 and len(self.taps.get(operation, [{}])) == 1
+        return feeding[0].part("bias_shift", keras.ops) if is_plain and is_alone else None
 
     def points(self, operation: Any, number: int) -> dict[str, Any]:
         """A call that only training makes borrows the quantizers of the last known one."""
         calls = self.taps.get(operation, [{}])
         return calls[min(number, len(calls) - 1)]
+
+
+def _normalize_shifted(
+    norm: Any, shift: Any, inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    """Normalize `inputs + shift`. A batch's own mean takes the shift away again."""
+    if not (training and norm.trainable):
+        norm = internals.stand_in_for(norm, {"moving_mean": norm.moving_mean - shift})
+        return own_call(norm)(inputs, training=False, mask=mask)
+    outputs = own_call(norm)(inputs, training=True, mask=mask)
+    norm.moving_mean.assign(norm.moving_mean + (1 - norm.momentum) * shift)
+    return outputs
 
 
 def _replaced(

@@ -102,23 +102,24 @@ class ActivationQuantizer(QuantizerLayer):
             values = ops.clip(
                 values, self.clamp[0], np.inf if self.clamp[1] is None else self.clamp[1]
             )
-        if (gain := self.part("gain", ops)) is not None:
-            gain = ops.reshape(gain, self.channels)
-            values = values * gain
-        if (ceiling := self.part("ceiling", ops)) is not None:
-            values = ops.minimum(values, ceiling[0])
-        seen = _extremes(ops.stop_gradient(values), training)
+        gain, ceiling = self.part("gain", ops), self.part("ceiling", ops)
+        gain = None if gain is None else ops.reshape(gain, self.channels)
+        if ceiling is not None:
+            values = ops.minimum(values, ceiling[0] / gain)
+        seen = _extremes(ops.stop_gradient(values), gain, training)
         moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
         if training:
             state = ops.convert_to_tensor(self.state)
             self.state.assign(tracked(state, seen, self.tracking, self.moving_rate, moves, ops))
         scale, zero_point = self.qparams(fallback=None if training else seen)
+        scale = scale if gain is None else scale / gain
         if self.log_gain is None:
-            rounded = fake_quant_straight_through(values, scale, zero_point, self.format, training)
+            any_tie = training and gain is None
+            rounded = fake_quant_straight_through(values, scale, zero_point, self.format, any_tie)
         else:
             scale = scale if moves else ops.stop_gradient(scale)
             rounded = fake_quant_learned_step(values, scale, zero_point, self.format)
-        return ops.cast(rounded if gain is None else rounded * (1 / gain), x.dtype)
+        return ops.cast(rounded, x.dtype)
 
     def bounds(self, xp: Any) -> tuple[Any, Any]:
         state = read(self.state, xp)
@@ -166,8 +167,17 @@ class Group(CopiedWithModel):
     members: list[Any]
 
 
-def _extremes(x: Any, across_replicas: bool) -> Any:
-    bounds = ops.stack([ops.min(x), ops.max(x)])
+def _extremes(x: Any, gain: Any, across_replicas: bool) -> Any:
+    """Of `x` times its gains, found without making that product."""
+    lows = highs = x
+    if gain is not None:
+        others = [
+            axis
+            for axis in range(-len(x.shape), 0)
+            if axis < -len(gain.shape) or gain.shape[axis] == 1
+        ]
+        lows, highs = (end(x, others, keepdims=True) * gain for end in (ops.min, ops.max))
+    bounds = ops.stack([ops.min(lows), ops.max(highs)])
     if across_replicas and keras.backend.backend() == "tensorflow":
         # JAX shards one global tensor, but TensorFlow's replicas each see only their own part.
         context = importlib.import_module("tensorflow").distribute.get_replica_context()
