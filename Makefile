@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Older versions of Keras lie in folders of their own, which go before the installed one.
 OLDEST_KERAS := .venv/keras-3.11.0
 HUB_KERAS := .venv/keras-3.15.1
+SMOKE := -m keras tests/test_stored.py tests/frontends/keras/test_inputs.py
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 export KERAS_BACKEND ?= jax
@@ -16,16 +17,19 @@ demo: .venv/.base
 	$(BIN)/eightfold demo
 
 test: .venv/.base
-	$(PYTEST) -m "not extras"
+	$(PYTEST) -m "not extras and not slow"
 
-# What `make test` leaves out: the optional runtimes, and the Keras tests on the other backends,
-# on the oldest Keras, and with keras-hub.
+# What `make test` leaves out: the optional runtimes, the slow tests, and the Keras tests on the
+# other backends, on the oldest Keras, and with keras-hub.
 test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
-	$(PYTEST) -m extras
+	$(PYTEST) -m "extras or slow"
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras"
 	KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
 	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
-	PYTHONPATH=$(HUB_KERAS) $(PYTEST) tests/frontends/keras/test_keras_hub.py
+	PYTHONPATH=$(OLDEST_KERAS) $(PYTEST) $(SMOKE)
+	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=tensorflow $(PYTEST) $(SMOKE)
+	PYTHONPATH=$(HUB_KERAS) $(BIN)/python -c 'import keras_hub'
+	PYTHONPATH=$(HUB_KERAS) $(PYTEST) --dist=load tests/frontends/keras/test_keras_hub.py
 
 lint: .venv/.base
 	$(BIN)/ruff check .
@@ -52,7 +56,8 @@ clean:
 	touch $@
 
 .venv/.all: .venv/.base
-	$(INSTALL) --editable ".[keras,tensorflow,openvino]" --group backends
+	$(INSTALL) --editable ".[keras,tensorflow,openvino]" --group backends --group hub
+	$(INSTALL) --no-deps keras-hub
 	touch $@
 
 .venv/keras-%: .venv/.base

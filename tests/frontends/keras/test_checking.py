@@ -10,7 +10,7 @@ from eightfold.frontends.keras.registry import OPERATIONS
 from tests.keras_support import exported, functional
 from tests.support import normal
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 X = normal(16, 8)
 

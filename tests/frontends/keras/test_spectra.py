@@ -9,7 +9,7 @@ import eightfold as ef
 from tests.keras_support import assert_exports_exactly, exported, functional, outputs_of
 from tests.support import normal, run, run_all, sqnr
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 MEL = {"sequence_stride": 16, "sampling_rate": 8000, "num_mel_bins": 8}
 

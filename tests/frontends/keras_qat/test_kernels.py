@@ -20,7 +20,7 @@ from tests.keras_support import (
 )
 from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 IDS = np.random.default_rng(0).integers(1, 500, (16, 6)).astype("int32")
 

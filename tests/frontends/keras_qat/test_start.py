@@ -12,7 +12,7 @@ from eightfold.quanters import Auto
 from tests.keras_support import assert_ships_as_trained, functional, numpy, outputs_of, trained
 from tests.support import kernels, normal, run, sqnr
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 TOKENS, IMAGES = normal(64, 8, 32), normal(32, 8, 8, 3)
 
