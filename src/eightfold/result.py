@@ -63,9 +63,8 @@ class QuantizedModel:
         """
         io, specs = IntegerIO(self.artifact.as_qdq()), inputs_of(self.artifact.as_qdq())
         if self._users:
-            data = (
-                [batch] if is_structure(batch) else batch
-            )  # A list of arrays is no list of batches.
+            # Else a list of arrays would be taken for batches, and one text for a path.
+            data = [batch] if is_structure(batch) or isinstance(batch, str) else batch
             batch = batch if (adapted := self._users.adapted(data)) is data else adapted
         if io.inputs and not isinstance(batch, Source):
             parts = batch.values() if isinstance(batch, Mapping) else batch
@@ -86,6 +85,10 @@ class QuantizedModel:
     @cached_property
     def _session(self) -> Run:
         return self.artifact.session_or_simulation()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds neither the user's model nor a session."""
+        return {name: x for name, x in vars(self).items() if name != "_session"} | {"_users": None}
 
     def __repr__(self) -> str:
         integer = sum(layer.status == "integer" for layer in self.plan.layers)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -43,6 +43,12 @@ class Backend(ABC):
 
     target: Target
     rewrites: tuple[Pass, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled by name, since its tables hold functions."""
+        from eightfold.backends import backend_named
+
+        return backend_named, (self.target.name,)
 
     @abstractmethod
     def write(self, draft: Draft) -> Artifact:

@@ -23,7 +23,9 @@ def start_training(trainee: Trainee, config: QuantConfig) -> Any:
     if dataset is None:
         return trainee.attach(candidates.place(config), None)
     repairs: tuple[str, ...] = ()
-    if config.repair and config.effort != "fast" and trainee.is_whole:
+    # Few bits start poor by design. Training is their remedy, and float layers would only be slow.
+    has_few_bits = any(x and x.bits < 8 for x in (config.activation, config.weight))
+    if config.repair and config.effort != "fast" and trainee.is_whole and not has_few_bits:
         source, masks = trainee.graph.model, trainee.calibration.masks(trainee.graph)
         checker = Checker(source, dataset, partial(Session, source, lean=True), masks)
         best = Repair(candidates, checker, config).best(candidates.build(config))

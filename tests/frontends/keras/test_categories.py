@@ -9,7 +9,7 @@ import eightfold as ef
 from tests.keras_support import assert_exports_exactly, exported, functional, outputs_of
 from tests.support import normal, run, run_all, sqnr
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 needs_tensorflow = pytest.mark.extras  # Keras's lookups run in it, on every backend.
 both_ways = pytest.mark.parametrize(
     "quantize", [ef.quantize, lambda *both: ef.convert(ef.prepare_qat(*both))], ids=["ptq", "qat"]

@@ -33,6 +33,12 @@ FAULTS = {
         one_wrong_output,
     ),
     "right for small inputs": (lambda: around(ops.abs), lambda x: ops.minimum(x.onnx("Abs"), 6)),
+    "beside large values": (
+        lambda: functional(
+            lambda x: ops.concatenate([640 * x, ops.abs(L.Dense(4)(x) / 9)], 1), (8,)
+        ),
+        lambda x: x.onnx("Abs") * 0.9,
+    ),
     "three percent": (lambda: around(ops.abs), lambda x: x.onnx("Abs") * 1.03),
     "before an argmax": (
         lambda: functional(lambda x: ops.argmax(ops.abs(L.Dense(9)(x)), 1), (8,)),
@@ -105,6 +111,11 @@ def chaotic(x):
 def test_a_true_export_passes(middle):
     model = functional(lambda x: middle(L.Dense(64)(x) ** 2 - 1e-3), (8,))
     assert len(exported(model).graph.output) == 1
+
+
+def test_the_runtimes_inexact_tails_are_no_fault_of_the_export():
+    model = functional(lambda x: ops.log(ops.sigmoid(3 * L.Dense(32)(x))), (8,))
+    assert len(exported(model, X).graph.output) == 1
 
 
 def test_ids_given_as_floats():

@@ -18,7 +18,7 @@ from tests.keras_support import (
 )
 from tests.support import float_kernels, normal, run_all
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 BACKEND = keras.backend.backend()
 
 

@@ -1,5 +1,7 @@
 """What the file takes where that is not what `call` takes: preprocessors, and states."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from eightfold.cli import main
 from tests.keras_support import exported, functional, numpy
 from tests.support import float_kernels, normal, run, run_all, sqnr
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 PHOTOS = np.random.default_rng(0).uniform(0, 255, (16, 12, 12, 3)).astype("f")
 
@@ -51,7 +53,10 @@ def test_a_preprocessor_that_call_runs_is_not_applied_twice():
             self.preprocessor, self.dense = L.Rescaling(0.1, 1), L.Dense(2)
 
         def call(self, x):
-            return self.dense(self.preprocessor(x))
+            return self.dense(self.features(x))
+
+        def features(self, x):
+            return self.preprocessor(x)
 
         def predict(self, x):
             return super().predict(x, verbose=0)
@@ -85,6 +90,7 @@ def test_a_tokenizer_is_applied_to_the_data(tmp_path):
     with pytest.warns(ef.EightfoldWarning, match="no tokenizer.*'ids'"):
         result = ef.quantize(model, texts)
     assert sqnr(expected, result.predict(texts)[0]) > 30
+    assert sqnr(expected[:1], result.predict(texts[0])[0]) > 30
     assert result.verify((texts, expected.argmax(1))).float_accuracy == 1
     batches = [np.array(texts[:16]), np.char.encode(texts[16:])]
     for data in (np.array(texts), batches, tmp_path / "texts.txt", model.preprocessor(texts)):
@@ -130,7 +136,7 @@ def test_a_stateful_model_is_verified_on_its_inputs_alone():
     report = result.verify(x)
     assert (report.samples, len(report.state_outputs)) == (8, 3)
     assert report.sqnr > 25
-    assert [each.shape for each in result.predict(x[:2])] == [(2, 3), *[(2, 8)] * 3]
+    assert [each.shape for each in result.predict(x[:3])] == [(3, 3), *[(3, 8)] * 3]
 
 
 def test_an_h5_file_is_a_model_unless_it_holds_code(tmp_path):
@@ -148,6 +154,14 @@ def test_an_h5_file_is_a_model_unless_it_holds_code(tmp_path):
     model.save_weights(tmp_path / "model.weights.h5")
     with pytest.raises(ef.ModelError, match="only weights"):
         ef.quantize(tmp_path / "model.weights.h5", x)
+
+
+def test_a_result_can_be_pickled():
+    x = normal(8, 8)
+    result = ef.quantize(functional(L.Dense(4), (8,)), x)
+    expected, loaded = result.predict(x), pickle.loads(pickle.dumps(result))
+    np.testing.assert_array_equal(loaded.predict(x), expected)
+    assert loaded.verify(x).sqnr > 30
 
 
 def test_a_model_that_keras_has_quantized_is_refused():

@@ -182,6 +182,8 @@ def test_repairs_are_in_force():
     result = assert_ships_as_trained(qat, x)
     assert "'middle'" in result.check.repairs[0]
     assert "middle" in ef.qat.float_layers(qat)
+    few_bits = ef.prepare_qat(model, x, config=ef.QuantConfig(weight=Auto(bits=6)))
+    assert "middle" not in ef.qat.float_layers(few_bits)
     assert kernels(result)["MatMulIntegerToFloat"] == 2
 
 
@@ -210,6 +212,27 @@ def test_weights_load_into_a_model_of_fewer_bits(tmp_path):
     narrow = ef.prepare_qat(model, config=ef.QuantConfig(weight=Auto(bits=4)))
     narrow.load_weights(tmp_path / "qat.weights.h5")
     assert assert_ships_as_trained(narrow, x).plan.weight_site("up").format.bits == 4
+    narrow = ef.prepare_qat(model, config=ef.QuantConfig(weight=Auto(bits=4), effort="fast"))
+    with pytest.raises(ValueError, match="another weight, and with another effort"):
+        narrow.load_weights(tmp_path / "qat.weights.h5")
+
+
+def test_weights_without_a_start(tmp_path):
+    model, x = transformer()
+    qat, plain = ef.prepare_qat(model, x), ef.prepare_qat(model, x, effort="fast")
+    expected = outputs_of(qat, x)
+    model.save_weights(tmp_path / "float.weights.h5")
+    qat.load_weights(tmp_path / "float.weights.h5", skip_mismatch=True)
+    np.testing.assert_array_equal(outputs_of(qat, x), expected)
+    qat.set_weights(plain.get_weights())
+    np.testing.assert_array_equal(outputs_of(qat, x), outputs_of(plain, x))
+
+
+def test_gptq_leaves_a_frozen_layer_alone():
+    model, x = convolutions("relu", np.ones(16, "f"))
+    model.get_layer("reader").trainable = False
+    qat = ef.prepare_qat(model, x, effort="high")
+    np.testing.assert_array_equal(*(numpy(m.get_layer("reader").kernel) for m in (model, qat)))
 
 
 def test_a_normalization_with_no_layer_to_fold_into_ships_code_for_code():

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
 
 from eightfold.arithmetic import Array
 from eightfold.data import Dataset, Source
@@ -20,6 +21,7 @@ from eightfold.frontends.keras.signature import Shapes, Signature
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import is_float, name_of
 from eightfold.graph.session import Session
+from eightfold.graph.storage import to_proto
 
 _log = logging.getLogger(__name__)
 
@@ -78,11 +80,15 @@ class _Check:
     def at_random(self, shapes: Shapes, may_be_invalid: bool = False) -> bool:
         """Whether any could be compared: they may be out of the domain of a logarithm, say."""
         signature, failures = self._lowered.signature, []
-        has_floats = any(spec.dtype.kind == "f" for spec in signature.inputs)
+        has_floats = any(
+            spec.dtype.kind == "f" or spec.dtype == np.uint8 for spec in signature.inputs
+        )
         spreads = _SPREADS if has_floats else _SPREADS[:1]
         for spread in spreads:
             try:
-                self.compare(signature.random_feeds(shapes, spread), "random inputs")
+                self.compare(
+                    signature.random_feeds(shapes, spread), "random inputs", spread != spreads[0]
+                )
             except _Unusable as failure:
                 failures.append(failure)
         ours = [failure for failure in failures if not isinstance(failure, _RefusedByKeras)]
@@ -90,7 +96,7 @@ class _Check:
             raise ours[0]
         return len(failures) < len(spreads)
 
-    def compare(self, feeds: Feeds, what: str) -> None:
+    def compare(self, feeds: Feeds, what: str, is_extreme: bool = False) -> None:
         where = f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }"
         try:
             expected = run_in_keras(self._lowered.tracer.model, self._lowered.signature, feeds)
@@ -101,7 +107,11 @@ class _Check:
         except ModelError as cause:
             raise _Unusable(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
         for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            if not _agree(ours, theirs) and not _agree(ours, theirs, self._leeway(feeds, at, ours)):
+            if not _agree(ours, theirs) and not _agree(
+                ours, theirs, self._leeway(feeds, at, ours, theirs)
+            ):
+                if is_extreme and self._agrees_by_definition(feeds, at, theirs):
+                    continue
                 layer, has_overflowed = self._first_wrong_layer(feeds)
                 is_out_of_domain = has_overflowed or np.isnan(ours.astype(float)).any()
                 raise (_Unusable if is_out_of_domain else ModelError)(
@@ -109,7 +119,9 @@ class _Check:
                     f"{self._session.outputs[at]!r}{layer}. {_ADVICE}"
                 )
 
-    def _leeway(self, feeds: Feeds, output: int, ours: Array) -> Any:
+    def _leeway(self, feeds: Feeds, output: int, ours: Array, theirs: Array) -> Any:
+        if ours.shape != theirs.shape:
+            return 0
         moves: list[Array] = []
         for session in self._nudged:
             other = session({name: _nudge(x, len(moves)) for name, x in feeds.items()})[output]
@@ -118,7 +130,17 @@ class _Check:
             )
         largest = np.nan_to_num(np.max(moves, axis=0), posinf=0)
         # Where all values move, some will have stayed by chance.
-        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest))))
+        sizes = np.maximum(_sizes(ours), _sizes(theirs))
+        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest / sizes))) * sizes)
+
+    def _agrees_by_definition(self, feeds: Feeds, output: int, theirs: Array) -> bool:
+        """ONNX Runtime's sigmoid and the like are inexact in their far tails. NumPy's are not."""
+        try:
+            with np.errstate(all="ignore"):
+                outputs: Any = ReferenceEvaluator(to_proto(self._model)).run(None, dict(feeds))
+        except Exception:  # It lacks some operators' settings, and has no error class.
+            return False
+        return _agree(np.asarray(outputs[output]), theirs)
 
     @cached_property
     def _nudged(self) -> list[Session]:
@@ -139,7 +161,7 @@ class _Check:
         for call, x in taps:
             if outputs := seen.outputs[call.operation, call.number]:
                 ours = values[name_of(x.value)].transpose(np.argsort(x.order))
-                if not np.isfinite(theirs := as_array(outputs[0])).all():
+                if not ((theirs := as_array(outputs[0])) < np.inf).all():  # A mask may hold -inf.
                     return "", True
                 if call.path and not _agree(ours, theirs):
                     return (
@@ -170,10 +192,18 @@ def _agree(ours: Array, theirs: Array, leeway: Any = 0) -> bool:
     finite, theirs = np.isfinite(theirs), theirs.astype(float)
     if not finite.any():
         return True
-    largest, limit = np.abs(theirs[finite]).max(), _TOLERANCE * np.ptp(theirs[finite])
+    largest = np.abs(theirs[finite]).max()
+    limit = _TOLERANCE * np.minimum(np.ptp(theirs[finite]), 2 * _sizes(theirs))
     with np.errstate(invalid="ignore"):
-        is_close = np.abs(ours - theirs) <= limit + 1e-5 * largest + 1e-7 + leeway
+        is_close = np.abs(ours - theirs) <= limit + 4e-6 * largest + 1e-7 + leeway
     return bool(is_close[finite].all())
+
+
+def _sizes(x: Array) -> Array:
+    """Each channel's largest value, since one output may hold both boxes and scores."""
+    values = np.abs(np.nan_to_num(x.astype(float), posinf=0, neginf=0))
+    sizes = values.max(axis=tuple(range(x.ndim - 1)), initial=0)
+    return np.asarray(np.maximum(sizes, 1e-3 * values.max(initial=0) + 1e-30))
 
 
 def _nudge(array: Array, seed: int) -> Array:

@@ -15,7 +15,6 @@ import onnx_ir as ir
 from eightfold.config.rules import Selector
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
-from eightfold.data.sources import Feeds
 from eightfold.errors import EightfoldError, ModelError, listing
 from eightfold.files import PathLike, read_head
 from eightfold.frontends.base import TrainingFrontend, UsersModel
@@ -136,13 +135,12 @@ def _with_states_carried(model: Any, source: Source) -> Source:
     def calls() -> Iterator[Any]:
         states = zeros
         for batch in Dataset(source, [x for x in signature.inputs if x.name not in zeros]):
-            feeds = batch.feeds | states
-            yield feeds if batch.labels is None or batch.filled_to else (feeds, batch.labels)
-            states = dict(
-                zip(zeros, run_in_keras(model, signature, feeds)[-len(zeros) :], strict=True)
-            )
+            real = batch.real_feeds | {name: x[: batch.size] for name, x in states.items()}
+            yield real if batch.labels is None else (real, batch.labels)
+            outputs = run_in_keras(model, signature, batch.feeds | states)
+            states = dict(zip(zeros, outputs[-len(zeros) :], strict=True))
 
-    return Feeds(calls)
+    return Source.of(calls)
 
 
 def _keys_of(item: Any) -> list[Any]:

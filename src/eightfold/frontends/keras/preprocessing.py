@@ -3,9 +3,11 @@
 A numeric one goes into the file. ONNX has no tokenizers, so one of those is applied to the data.
 """
 
+import functools
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from eightfold.data.spec import as_text
 from eightfold.errors import DataError, ModelError
 from eightfold.files import read_head
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.failures import first_line
 from eightfold.frontends.keras.tensor import builder_of
 
@@ -25,16 +28,37 @@ _TEXTS_AT_ONCE = 16
 
 
 def preprocessor_of(model: Any) -> Any:
-    """The model's `preprocessor`, if its own `predict` applies one that its `call` does not."""
+    """The model's `preprocessor`, if it has a `predict` of its own that may apply it."""
     preprocessor = getattr(model, "preprocessor", None)
     own = [cls for cls in type(model).__mro__ if not internals.is_built_in(cls)]
-    predicts = any({"predict", "predict_step"} & vars(cls).keys() for cls in own)
-    if not (callable(preprocessor) and predicts):
-        return None
-    graph = internals.graph_of(model)
-    in_graph = graph is not None and any(x is preprocessor for x in internals.children_of(graph))
-    in_call = "preprocessor" in inspect.unwrap(type(model).call).__code__.co_names
-    return None if in_graph or in_call else preprocessor
+    methods = [(name, x) for cls in own for name, x in vars(cls).items() if inspect.isfunction(x)]
+    predicts = any(name in ("predict", "predict_step") for name, _ in methods)
+    reads = any(
+        "preprocessor" in inspect.unwrap(method).__code__.co_names
+        for name, method in methods
+        if name not in ("__init__", "build", "get_config")
+    )
+    return preprocessor if callable(preprocessor) and predicts and reads else None
+
+
+def is_run_by_call(model: Any, call: Callable[[Any], Any]) -> bool:
+    """Whether the model applies its preprocessor itself, as one `call` of a copy shows."""
+    if hasattr(model, "preprocess_samples"):  # keras-hub's never do.
+        return False
+    clone, seen = copy_model(model, share_weights=True), []
+    is_layer = isinstance(clone.preprocessor, keras.Layer)
+    holder, name = (clone.preprocessor, "call") if is_layer else (clone, "preprocessor")
+    inner = getattr(holder, name)
+
+    @functools.wraps(inner)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        seen.append(True)
+        return inner(*args, **kwargs)
+
+    vars(holder)[name] = noted
+    with suppress(Exception):  # It may well need preprocessed inputs.
+        call(clone)
+    return bool(seen)
 
 
 def has_tokenizer(model: Any) -> bool:

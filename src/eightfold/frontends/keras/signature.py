@@ -17,6 +17,7 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.preprocessing import (
     has_tokenizer,
     image_size_of,
+    is_run_by_call,
     preprocessed,
     preprocessor_of,
 )
@@ -63,6 +64,10 @@ class Signature:
         preprocessor = preprocessor_of(model)
         if preprocessor is None or has_tokenizer(model):
             return cls._of(model, source)
+        plain = cls._of(model, source)
+        feeds = plain.random_feeds(next(plain.sample_sizes())[0])
+        if is_run_by_call(model, lambda clone: plain.call(clone, feeds)):
+            return plain
         return replace(cls._before(preprocessor, model, source), preprocesses=True)
 
     @classmethod
@@ -207,12 +212,12 @@ class Signature:
         }
 
     def random_feeds(self, shapes: Shapes, spread: tuple[int, int] = (-1, 1)) -> dict[str, Array]:
-        """Whole-number inputs are 0 or 1, which any embedding table and any mask accepts."""
+        """Whole-number inputs are 0 or 1, which any table and any mask accepts; or else pixels."""
         random = np.random.default_rng(0)
         return {
             spec.name: (
                 random.uniform(*spread, shapes[spec.name])
-                if spec.dtype.kind == "f"
+                if spec.dtype.kind == "f" or (spec.dtype == np.uint8 and spread == (0, 255))
                 else random.uniform(0, 1, shapes[spec.name]) < 0.8
             ).astype(spec.dtype)
             for spec in self.inputs

@@ -117,10 +117,11 @@ class Connector:
         readers = Counter(id(self._variable(point)) for *_, point in self._layers)
         for _, site, _, point in self._layers if self._has_passes else ():
             variable, quantizer = self._variable(point), self._by_layer[site.layer]
+            may_change = readers[id(variable)] == 1 and point.call.operation.trainable
             quantizer.take_over(
                 start.weights[site.layer],
                 self._weights(point),
-                variable if readers[id(variable)] == 1 else None,
+                variable if may_change else None,
             )
 
     def _is_users(self, call: Any) -> bool:

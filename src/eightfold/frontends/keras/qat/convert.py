@@ -1,5 +1,6 @@
 """Takes the quantizers that a trace meets out of the graph, and makes a plan of them."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.backends import backend_named
-from eightfold.errors import ModelError, listing
+from eightfold.errors import EightfoldWarning, ModelError, listing
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.checking import check_against_keras
@@ -128,7 +129,12 @@ def read_quantizers(model: Any) -> Draft:
             "The quantizers are switched off, so the model is not being trained for its INT8 file. "
             "Call eightfold.qat.set_enabled(model, True), or use `export_float`."
         )
-    refresh(model)
+    if refresh(model):
+        message = (
+            "The model's variables were assigned one by one, so it has run without the start that "
+            "they hold. Restore a QAT model with its own load_weights or set_weights."
+        )
+        warnings.warn(message, EightfoldWarning, stacklevel=3)
     found = trace_quantized(model, preparation.signature)
     refuse_opaque(found.lowered)
     if unset := [m.layer for m in found.activations if not m.quantizer.is_calibrated]:

@@ -20,7 +20,7 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import is_intercepted, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel, copy_model
 from eightfold.frontends.keras.qat.quantizers.activations import Group
-from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer
+from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer, skipping_mismatches
 from eightfold.frontends.keras.qat.wiring import Wiring, describe_wiring, rebuild_wiring
 from eightfold.frontends.keras.signature import Signature
 
@@ -108,12 +108,9 @@ class _Quantizers(keras.Layer):
         if _DESCRIPTION in list(store.keys()):
             stored = json.loads(zlib.decompress(np.asarray(store[_DESCRIPTION]).tobytes()))
             check_version(stored["version"], FORMAT_VERSION, "The weights file", ModelError)
-            effort = toml.loads(stored["config"], Settings).effort
-            is_alike = (effort == "fast") == (ours.config.effort == "fast")
-            # Otherwise the config is the user's to change, as from 8 bits to fewer.
-            stored = None if is_alike and stored["repairs"] == ours.repairs else stored
+            stored = stored if _needs_other_quantizers(stored, ours) else None
         else:
-            stored = ours.first_release
+            stored = None if skipping_mismatches.get() else ours.first_release
         if stored is not None:
             before = switches(model)
             theirs = Preparation.rebuilt(model, stored, ours)
@@ -122,6 +119,23 @@ class _Quantizers(keras.Layer):
             self.__dict__.clear()
             _Quantizers.__init__(self, model, theirs.wiring)
             switch(model, *before)
+
+
+def _needs_other_quantizers(stored: Mapping[str, Any], ours: Preparation) -> bool:
+    """If not, the config is the user's to change, as from 8 bits to fewer."""
+    theirs = toml.loads(stored["config"], Settings)
+    was_fast, is_fast = theirs.effort == "fast", ours.config.effort == "fast"
+    has_room = was_fast == is_fast or (was_fast and ours.first_release is None)
+    if has_room and stored["repairs"] == ours.repairs:
+        return False
+    names = ("activation", "weight", "target", "integer_io", "float16", "min_weight_elements")
+    mine = toml.loads(toml.dumps(ours.config, portable=True), Settings)
+    if changed := [name for name in names if getattr(theirs, name) != getattr(mine, name)]:
+        raise ModelError(
+            f"These weights were trained with another {changed[0]}, and with another effort or "
+            "other repairs too. Prepare both models with the same effort and with repair=False."
+        )
+    return True
 
 
 @keras.saving.register_keras_serializable("eightfold", "QatModel")
@@ -145,11 +159,20 @@ class QatModel:
         with training_step():
             return super().train_step(*args, **kwargs)  # type: ignore[misc]
 
-    def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        with _restoring(self):
-            super().load_weights(*args, **kwargs)  # type: ignore[misc]
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        token = skipping_mismatches.set(skip_mismatch)
+        try:
+            with _restoring(self):
+                super().load_weights(filepath, skip_mismatch, **kwargs)  # type: ignore[misc]
+        finally:
+            skipping_mismatches.reset(token)
 
     def set_weights(self, weights: Any) -> None:
+        """A list from a model without a start fits too, and this one then has none."""
+        starts = {id(q.start): q.neutral_start for q in quantizers_in(self) if q.start is not None}
+        own, given = self.weights, iter(weights)  # type: ignore[attr-defined]
+        if starts and len(weights) == len(own) - len(starts):
+            weights = [starts[id(x)] if id(x) in starts else next(given) for x in own]
         with _restoring(self):
             super().set_weights(weights)  # type: ignore[misc]
 
@@ -250,9 +273,12 @@ def switches(model: Any) -> tuple[bool, bool, bool]:
     return wiring.enabled, any(q.frozen for q in quantizers_in(model)), wiring.statistics_frozen
 
 
-def refresh(model: Any) -> None:
+def refresh(model: Any) -> bool:
+    """Have each quantizer read its start again. Returns whether a step would now differ."""
+    before = [quantizer.used_parts for quantizer in quantizers_in(model)]
     for quantizer in quantizers_in(model):
         quantizer.refresh()
+    return before != [quantizer.used_parts for quantizer in quantizers_in(model)]
 
 
 @contextmanager

@@ -127,7 +127,7 @@ class Wiring(Interceptor):
         return opened(operation, tap, weights, **extra)
 
     def _shift_before(self, operation: Any) -> Any:
-        """The bias correction of the layer before a BatchNormalization, which training leaves to it.
+        """The bias correction of the layer before a BatchNormalization, which that adds for it.
 
         Given to a convolution that had no bias, it costs a quarter of a step on JAX.
         """

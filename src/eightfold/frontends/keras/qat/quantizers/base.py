@@ -26,6 +26,8 @@ current_target: ContextVar[Target] = ContextVar(
 """The target of the model being prepared, for quantizers that a user's own layer makes."""
 
 
+skipping_mismatches = ContextVar("skipping mismatches", default=False)
+
 _FACTORS = ("gain", "input_gain", "output_gain", "widening")  # The other parts start at zero.
 
 
@@ -75,10 +77,16 @@ class QuantizerLayer(keras.Layer):
     def load_own_variables(self, store: Any) -> None:
         """Weights that were saved without a start must lose the one that this model has."""
         saved = {key: store[key] for key in list(store.keys())}
+        if not saved and skipping_mismatches.get():
+            return  # The file may well be the float model's.
         if self.start is not None and len(saved) == len(self.variables) - 1:
-            saved[str(len(saved))] = self._parts.neutral
+            saved[str(len(saved))] = self.neutral_start
         super().load_own_variables(saved)
         self.refresh()
+
+    @property
+    def neutral_start(self) -> Array:
+        return self._parts.neutral
 
     def _add_start(self, sizes: Mapping[str, int]) -> None:
         """It must be the last variable, since files of version 1 lack it."""
