@@ -6,9 +6,11 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import onnx
 import pytest
+from packaging.version import Version
 
 import eightfold as ef
 from eightfold.pipeline import open_quantized
@@ -26,7 +28,14 @@ def recorded(folder):
     return np.load(folder / "recorded.npz")
 
 
+needs_keras_316 = pytest.mark.skipif(
+    Version(keras.__version__) < Version("3.16"),
+    reason="Keras 3.16 saved the sample, and no older Keras loads its layers.",
+)
+
+
 @pytest.mark.keras
+@needs_keras_316
 def test_qat_model(folder, recorded):
     qat = ef.load_qat(folder / "qat.keras")
     assert sqnr(recorded["qat_outputs"], outputs_of(qat, recorded["images"])[0]) > 35
@@ -39,6 +48,7 @@ def test_qat_model(folder, recorded):
 
 
 @pytest.mark.keras
+@needs_keras_316
 def test_qat_weights(folder, recorded):
     qat = ef.load_qat(folder / "qat.keras", compile=False)
     for weight in qat.weights:

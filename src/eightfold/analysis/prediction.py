@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -39,9 +38,9 @@ def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Pre
 
 def predict_given(run: Run, inputs: Sequence[InputSpec], batch: Any) -> list[Array]:
     """The outputs for one batch in any form that a user may give it."""
-    if not isinstance(batch, Source):
-        batch = [batch] if len(inputs) == 1 else partial(iter, [batch])
-    return joined_outputs([(part, run(part.feeds)) for part in Dataset(batch, inputs)])
+    alone = [batch] if len(inputs) == 1 else lambda: iter([batch])
+    dataset = Dataset(batch if isinstance(batch, Source) else alone, inputs)
+    return joined_outputs([(part, run(part.feeds)) for part in dataset])
 
 
 def evaluated(

@@ -186,4 +186,5 @@ def _load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> An
                 "it holds Python code, such as a Lambda. If you trust it, pass safe_mode=False to "
                 "load_qat or keras.saving.load_model, or --trust on the command line"
             )
-        raise ModelError(f"Cannot load {path}: {text[:600]}") from cause
+        remedy = " Load it with the Keras that wrote it, and save it as .keras." * is_hdf5
+        raise ModelError(f"Cannot load {path}: {text[:600].rstrip('.')}.{remedy}") from cause
