@@ -10,7 +10,7 @@ from keras import layers as L
 import eightfold as ef
 from eightfold.quanters import Auto
 from tests.keras_support import assert_ships_as_trained, functional, numpy, outputs_of, trained
-from tests.support import kernels, normal, run, sqnr
+from tests.support import Graph, kernels, normal, run, sqnr
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
@@ -235,11 +235,19 @@ def test_gptq_leaves_a_frozen_layer_alone():
     np.testing.assert_array_equal(*(numpy(m.get_layer("reader").kernel) for m in (model, qat)))
 
 
-def test_a_normalization_with_no_layer_to_fold_into_ships_code_for_code():
+def test_a_normalization_with_no_layer_to_fold_into_ships_its_shift_as_trained():
+    """With the code 127 for every gain, the int32 bias is a median 0.002 input steps off."""
+
     def body(x):
-        x = L.BatchNormalization()(L.Conv2D(16, 3, activation="relu")(x))
+        x = L.BatchNormalization(name="norm")(L.Conv2D(16, 3, activation="relu")(x))
         return L.Conv2D(8, 3, padding="same")(x)
 
     qat = ef.prepare_qat(functional(body, (8, 8, 3)), IMAGES)
-    (expected,), actual = outputs_of(qat, IMAGES), run(ef.convert(qat), IMAGES)
-    assert np.mean(np.abs(expected - actual) > np.ptp(expected) / 510) < 0.003
+    graph = Graph(assert_ships_as_trained(qat, IMAGES, steps=2))
+    gamma, beta, mean, variance = map(numpy, qat.get_layer("norm").weights)
+    gain = gamma / np.sqrt(variance + 1e-3)
+    np.testing.assert_allclose(
+        graph.codes("norm").ravel() * graph.scale("norm", 1), gain, rtol=1e-5
+    )
+    error = graph.codes("norm", 2) * graph.scale("norm", 2) - (beta - mean * gain)
+    assert np.median(np.abs(error / (gain * graph.scale("norm", 0)))) < 2e-4
