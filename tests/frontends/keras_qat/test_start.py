@@ -242,7 +242,7 @@ def test_a_normalization_with_no_layer_to_fold_into_ships_its_shift_as_trained()
         x = L.BatchNormalization(name="norm")(L.Conv2D(16, 3, activation="relu")(x))
         return L.Conv2D(8, 3, padding="same")(x)
 
-    qat = ef.prepare_qat(functional(body, (8, 8, 3)), IMAGES)
+    qat = ef.prepare_qat(functional(body, (8, 8, 3)), IMAGES, effort="fast")
     graph = Graph(assert_ships_as_trained(qat, IMAGES, steps=2))
     gamma, beta, mean, variance = map(numpy, qat.get_layer("norm").weights)
     gain = gamma / np.sqrt(variance + 1e-3)
