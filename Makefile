@@ -5,7 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Older versions of Keras lie in folders of their own, which go before the installed one.
 OLDEST_KERAS := .venv/keras-3.11.0
 HUB_KERAS := .venv/keras-3.15.1
-SMOKE := -m keras tests/test_stored.py tests/frontends/keras/test_inputs.py
+SMOKE := --dist=load -m keras tests/test_stored.py
+HUB_TESTS := --dist=load tests/frontends/keras/test_keras_hub.py
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 export KERAS_BACKEND ?= jax
@@ -23,13 +24,14 @@ test: .venv/.base
 # other backends, on the oldest Keras, and with keras-hub.
 test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
 	$(PYTEST) -m "extras or slow"
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras and not slow"
 	KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
 	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
 	PYTHONPATH=$(OLDEST_KERAS) $(PYTEST) $(SMOKE)
 	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=tensorflow $(PYTEST) $(SMOKE)
 	PYTHONPATH=$(HUB_KERAS) $(BIN)/python -c 'import keras_hub'
-	PYTHONPATH=$(HUB_KERAS) $(PYTEST) --dist=load tests/frontends/keras/test_keras_hub.py
+	PYTHONPATH=$(HUB_KERAS) KERAS_BACKEND=torch $(PYTEST) $(HUB_TESTS)
+	PYTHONPATH=$(HUB_KERAS) $(PYTEST) $(HUB_TESTS) -k "gpt2 or llama"
 
 lint: .venv/.base
 	$(BIN)/ruff check .

@@ -50,6 +50,9 @@ class Candidates:
         """The same bytes as `stages.quantize_graph` gives."""
         return stages.write(stages.run_effort(self.observed(config), self.calibration))
 
+    def to_repair(self, culprits: list[Finding]) -> list[Finding]:
+        return culprits
+
     def decide(self, config: Settings) -> Draft:
         return stages.decide(self.source, config)
 

@@ -143,7 +143,7 @@ class Repair:
             if left * total > 10 ** (-_AIM_DB / 10):
                 left -= finding.score
                 needed.append(finding)
-        return needed
+        return self._candidates.to_repair(needed)
 
     def _ranking(self, attempt: Attempt) -> list[Finding]:
         if self._ranked is None or self._ranked[0] is not attempt:

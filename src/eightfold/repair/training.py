@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from eightfold import stages
+from eightfold.analysis.findings import Finding
 from eightfold.analysis.remedies import DYNAMIC_RANGE, IN_INTEGERS
 from eightfold.backends.base import Artifact
 from eightfold.config.settings import Settings
@@ -15,6 +16,8 @@ from eightfold.repair.candidates import Candidates
 from eightfold.repair.check import Checker
 from eightfold.repair.search import Repair
 from eightfold.training.start import Start, Trainee, kept_plain, require_trainable
+
+_FEW_LAYERS = 2
 
 
 def start_training(trainee: Trainee, config: QuantConfig) -> Any:
@@ -51,6 +54,11 @@ class _Starts(Candidates):
             for site in self._placed.plan.sites:
                 require_trainable(site.format)
         return self._placed
+
+    def to_repair(self, culprits: list[Finding]) -> list[Finding]:
+        """Ordinary rounding in many layers is what training is for, so they stay in integers."""
+        faults = [finding for finding in culprits if finding.cause != "rounding"]
+        return culprits if len(culprits) - len(faults) <= _FEW_LAYERS else faults
 
     def decide(self, config: Settings) -> Draft:
         draft = self.place(config)

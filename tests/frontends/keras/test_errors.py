@@ -18,7 +18,7 @@ from tests.keras_support import (
 )
 from tests.support import float_kernels, normal, run_all
 
-pytestmark = [pytest.mark.keras, pytest.mark.slow]
+pytestmark = pytest.mark.keras
 BACKEND = keras.backend.backend()
 
 

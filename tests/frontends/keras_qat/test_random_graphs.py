@@ -9,6 +9,8 @@ import eightfold as ef
 from tests.keras_support import assert_exports_exactly, assert_ships_as_trained, functional
 from tests.support import float_kernels, normal
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 4
 ACTIVATIONS = [None, "relu", "relu6", "silu", "hard_silu", "sigmoid", "leaky_relu", "gelu"]
 

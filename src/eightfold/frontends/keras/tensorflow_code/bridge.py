@@ -30,7 +30,7 @@ class Bridge:
         self._builder, self._graph = builder, tf.__internal__.FuncGraph("traced")
         # A stand-in, a weight, an array, or an array of sizes, by the tensor's name.
         self._values: dict[str, Any] = {}
-        self._weights = {id(_tf_variable(v).handle): v for v in model.variables}
+        self._weights = {id(x.handle): v for v in model.variables for x in _tf_variables(v)}
 
     @property
     def is_in_control_flow(self) -> bool:
@@ -111,9 +111,10 @@ class Bridge:
         return region.with_known_values(results)
 
 
-def _tf_variable(weight: Any) -> Any:
+def _tf_variables(weight: Any) -> Any:
+    """Under a distribution strategy, each replica has its own."""
     with internals.full_precision():
-        return weight.value
+        return getattr(weight.value, "values", [weight.value])
 
 
 def _each(convert: Callable[[Any], Any], structure: Any) -> Any:
