@@ -109,7 +109,8 @@ def test_a_tokenizer_is_applied_to_texts_and_pairs(tmp_path):
     texts = ["a good film", "not a bad film", "bad", "good good film"]
     with pytest.warns(ef.EightfoldWarning, match="no tokenizer.*'token_ids'"):
         result = ef.quantize(model, (texts, texts[::-1]))
-    assert sqnr(model.predict(texts, verbose=0), result.predict(texts)[0]) > 25
+    (expected,) = outputs_of(model, preprocessor(texts))  # `predict` needs TensorFlow Text.
+    assert sqnr(expected, result.predict(texts)[0]) > 25
     ef.prepare_qat(model, texts).save(tmp_path / "qat.keras")
     with pytest.warns(ef.EightfoldWarning, match="no tokenizer"):
         assert ef.convert(tmp_path / "qat.keras").verify(texts).sqnr > 25
