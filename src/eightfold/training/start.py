@@ -27,7 +27,8 @@ from eightfold.passes import Draft
 from eightfold.plan import Plan
 from eightfold.quanters import Auto, MinMax
 
-_SMALLEST_GAIN = 1e-12
+SMALLEST_GAIN = 1e-12
+"""Folding a gain below this makes a channel dead: it ships as zeros."""
 
 
 class Trainee(ABC):
@@ -109,7 +110,7 @@ class Start:
             inputs, outputs = gains.get(("input", name)), gains.get(("output", name))
             outer = 1 if outputs is None else outputs
             fold = np.broadcast_to(folded.get(name, 1), old.shape[old.axis])
-            undo = 1 / np.where(np.abs(fold) < _SMALLEST_GAIN, np.nan, fold)
+            undo = 1 / np.where(np.abs(fold) < SMALLEST_GAIN, np.nan, fold)
             shift = np.nan_to_num((_bias_of(after) / outer - _bias_of(old)) * undo)
             rows = None
             if final.config.effort == "high" and name in final.statistics.moments:

@@ -106,14 +106,14 @@ class _Hook(CopiedWithModel):
                 del active[key]
 
 
-class Recorder(Interceptor):
+class OutputRecorder(Interceptor):
     """Keeps the outputs of some calls, each given as an operation and its number."""
 
     def __init__(self, calls: Collection[tuple[Any, int]]) -> None:
         self.outputs: dict[tuple[Any, int], list[Any]] = {call: [] for call in calls}
 
     @contextmanager
-    def on(self, model: Any) -> Iterator["Recorder"]:
+    def on(self, model: Any) -> Iterator["OutputRecorder"]:
         """For the length of the block. The hooks that the model has go on working."""
         self._hooks = {op: vars(op).get("call") for _, op in walk(model)}
         self.install(model)

@@ -15,7 +15,7 @@ from eightfold.data import Dataset, Source
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.calls import Recorder, walk
+from eightfold.frontends.keras.calls import OutputRecorder, walk
 from eightfold.frontends.keras.failures import first_line
 from eightfold.frontends.keras.signature import Shapes, Signature
 from eightfold.frontends.keras.tensor import as_array
@@ -154,7 +154,9 @@ class _Check:
             for call, point, x in tracer.taps
             if point == "output:0" and x.value.graph is not None and x.value.producer()
         ]
-        with Recorder({(call.operation, call.number) for call, _ in taps}).on(tracer.model) as seen:
+        with OutputRecorder({(call.operation, call.number) for call, _ in taps}).on(
+            tracer.model
+        ) as seen:
             run_in_keras(tracer.model, self._lowered.signature, feeds)
         names = list(dict.fromkeys(name_of(x.value) for _, x in taps))
         values = dict(zip(names, Session(self._model, names)(feeds) if names else (), strict=True))

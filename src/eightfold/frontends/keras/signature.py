@@ -61,19 +61,20 @@ class Signature:
 
     @classmethod
     def _without_states(cls, model: Any, source: Source | None) -> Signature:
-        preprocessor = preprocessor_of(model)
+        plain, preprocessor = cls._of(model, source), preprocessor_of(model)
         if preprocessor is None or has_tokenizer(model):
-            return cls._of(model, source)
-        plain = cls._of(model, source)
+            return plain
         feeds = plain.random_feeds(next(plain.sample_sizes())[0])
         if is_run_by_call(model, lambda clone: plain.call(clone, feeds)):
             return plain
-        return replace(cls._before(preprocessor, model, source), preprocesses=True)
+        return replace(cls._before_preprocessor(plain, model, source), preprocesses=True)
 
     @classmethod
-    def _before(cls, preprocessor: Any, model: Any, source: Source | None) -> Signature:
+    def _before_preprocessor(
+        cls, signature: Signature, model: Any, source: Source | None
+    ) -> Signature:
         """A preprocessor may change the shape, so the data has the last word."""
-        signature, size = cls._of(model, source), image_size_of(preprocessor)
+        size = image_size_of(model.preprocessor)
         spec, *others = signature.inputs
         if others or not spec.shape:
             return signature

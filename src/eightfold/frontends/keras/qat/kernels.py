@@ -15,7 +15,7 @@ from eightfold.frontends.keras.tensor import as_array
 
 
 @dataclass(frozen=True)
-class Origin:
+class KernelOrigin:
     """The weight behind a traced kernel. Unless it `is_plain`, the kernel was computed from it."""
 
     path: str
@@ -23,21 +23,21 @@ class Origin:
     is_plain: bool
 
 
-def origin_of_kernel(layer: Any, kernel: Any, axes: tuple[int, ...]) -> Origin | None:
+def origin_of_kernel(layer: Any, kernel: Any, axes: tuple[int, ...]) -> KernelOrigin | None:
     """A computed kernel has lost its identity on the way, so it is found by its values."""
     variables = dict(_variables(layer))
     if isinstance(kernel, keras.Variable):
         paths = [path for path, variable in variables.items() if variable is kernel]
         own = [path for path in paths if "." not in path]
-        return Origin((own or paths)[-1], axes, bool(own)) if paths else None
+        return KernelOrigin((own or paths)[-1], axes, bool(own)) if paths else None
     array = as_array(kernel)
     for path, variable in variables.items():
         if sorted(variable.shape) == sorted(array.shape):
             weights = as_array(internals.weight_at(layer, path))
             if np.array_equal(weights, array):
-                return Origin(path, axes, False)
+                return KernelOrigin(path, axes, False)
             if array.ndim == 2 and np.array_equal(weights.T, array):
-                return Origin(path, tuple(1 - axis for axis in axes), False)
+                return KernelOrigin(path, tuple(1 - axis for axis in axes), False)
     return None
 
 

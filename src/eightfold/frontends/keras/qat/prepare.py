@@ -13,7 +13,7 @@ from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.errors import ConfigError, EightfoldWarning, ModelError
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.calls import Recorder, walk
+from eightfold.frontends.keras.calls import OutputRecorder, walk
 from eightfold.frontends.keras.checking import check_against_keras, samples_of
 from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.export import build
@@ -175,7 +175,9 @@ def _with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
     tracer = lowered.tracer
     if not tracer.opaque:
         return Dataset(source, inputs_of(lowered.graph.model))
-    recorder = Recorder({(opaque.call.operation, opaque.call.number) for opaque in tracer.opaque})
+    recorder = OutputRecorder(
+        {(opaque.call.operation, opaque.call.number) for opaque in tracer.opaque}
+    )
 
     def batches() -> Iterator[dict[str, Any]]:
         for batch in Dataset(source, lowered.signature.inputs):

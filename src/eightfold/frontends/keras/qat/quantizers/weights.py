@@ -27,9 +27,8 @@ from eightfold.frontends.keras.tensor import as_array
 from eightfold.quanters import AUTO, QuanterFactory
 from eightfold.training.ranges import WeightRange
 from eightfold.training.readback import TrainedWeights
-from eightfold.training.start import WeightStart
+from eightfold.training.start import SMALLEST_GAIN, WeightStart
 
-_SMALLEST_GAIN = 1e-12
 _SAME_SCALE = 1e-5
 
 
@@ -61,7 +60,7 @@ class Surroundings(CopiedWithModel):
         bias = (bias - read(norm.moving_mean, xp)) * gain
         bias = bias + read(norm.beta, xp) if norm.center else bias
         # A channel with no gain ships as zeros, but must still train.
-        is_dead = xp.abs(gain) < _SMALLEST_GAIN
+        is_dead = xp.abs(gain) < SMALLEST_GAIN
         return xp.where(is_dead, 1.0, gain), xp.where(is_dead, 0.0, bias)
 
 
