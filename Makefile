@@ -54,7 +54,7 @@ clean:
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(INSTALL) --editable ".[keras]" --group dev
+	$(INSTALL) --editable ".[keras,litert]" --group dev
 	touch $@
 
 .venv/.all: .venv/.base

@@ -1,0 +1,1 @@
+"""The backends for LiteRT, and for LiteRT on microcontrollers."""

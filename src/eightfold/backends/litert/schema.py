@@ -1,0 +1,18 @@
+"""LiteRT's own schema, and what we add to a file's metadata."""
+
+from typing import Any
+
+from eightfold.errors import import_extra
+
+IDENTIFIER = b"TFL3"
+ENUM_OPTIONS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunctionType"}
+"""The options that a `Model` holds by name, each with its enumeration in the schema."""
+
+OUR_METADATA = "eightfold."
+"""The entries whose names start so hold UTF-8 text, compressed with zlib."""
+OPERATOR_NAMES = "eightfold.operators"
+"""A JSON list with each operator's name, since LiteRT names only tensors."""
+
+
+def schema() -> Any:
+    return import_extra("ai_edge_litert.schema_py_generated", "litert", "A .tflite file")
