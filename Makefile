@@ -68,4 +68,5 @@ clean:
 
 .venv/.bench: .venv/.all
 	$(INSTALL) --group bench
+	$(INSTALL) --no-deps ai-edge-quantizer
 	touch $@

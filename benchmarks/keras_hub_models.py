@@ -1,14 +1,12 @@
 """Pretrained keras-hub models after training and through QAT, scored on held-out data.
 
-    python -m benchmarks.keras_hub_models --data FOLDER [distilbert] [resnet] [cifar]
+    python -m benchmarks.keras_hub_models --data FOLDER [distilbert] [two_bits] [resnet]
 
 keras-hub needs Keras 3.15: `make .venv/keras-3.15.1`, and put that folder on PYTHONPATH.
 Each file is run in a plain ONNX Runtime session, and compared with the task's own `predict`.
 """
 
 import argparse
-import io
-import tarfile
 import time
 from pathlib import Path
 
@@ -73,23 +71,38 @@ def sentiment_classifier():
     return task
 
 
-def distilbert(data: Path) -> None:
+def sentiment_task(data: Path):
+    """The classifier, sentences to calibrate and distil on, and what scores a file on others."""
     task, rows = sentiment_classifier(), table(data, "sst2_dev")
     texts, labels = [row["sentence"] for row in rows], np.array([int(x["label"]) for x in rows])
     train = [row["sentence"] for row in table(data, "sst2_calibration")]
     feeds = {name: np.asarray(x, "int32") for name, x in task.preprocessor(texts).items()}
     expected = task.predict(texts, verbose=0)
     print(f"DistilBERT, float: accuracy {np.mean(expected.argmax(1) == labels):.2%}")
-    scoring = feeds, expected, labels
+    return task, train + sentences(data, "calibration", 64), (feeds, expected, labels)
+
+
+def distilbert(data: Path) -> None:
+    task, train, scoring = sentiment_task(data)
     report("quantize", ef.quantize(task, train[:128]), *scoring)
     report(
         "QAT, fast, step 0", ef.convert(ef.prepare_qat(task, train[:128], effort="fast")), *scoring
     )
     qat = ef.prepare_qat(task, train[:128])
     report("QAT, step 0", ef.convert(qat), *scoring)
-    train += sentences(data, "calibration", 64)
+    ef.qat.freeze(qat)
     trained(qat, train, task.predict(train, verbose=0), "mse", 1e-6, 16)
     report("QAT, distilled", ef.convert(qat), *scoring)
+
+
+def two_bits(data: Path) -> None:
+    task, train, scoring = sentiment_task(data)
+    config = ef.QuantConfig(weight=ef.quanters.Auto(bits=2), effort="high")
+    report("2 bits, high effort", ef.quantize(task, train[:128], config=config), *scoring)
+    qat = ef.prepare_qat(task, train[:128], config=config)
+    report("2 bits, QAT, step 0", ef.convert(qat), *scoring)
+    trained(qat, train, task.predict(train, verbose=0), "mse", 5e-5, 16, epochs=3)
+    report("2 bits, QAT, distilled", ef.convert(qat), *scoring)
 
 
 def resnet(data: Path) -> None:
@@ -107,41 +120,8 @@ def resnet(data: Path) -> None:
     report("QAT, step 0", ef.convert(ef.prepare_qat(task, calibration)), *scoring)
 
 
-def cifar_part(data: Path, part: str, count: int):
-    with tarfile.open(data / "cifar10" / f"{part}.tar.xz") as archive:
-        files = [(x.name, archive.extractfile(x).read()) for x in archive if x.isfile()]
-    files = [files[at] for at in np.random.default_rng(0).permutation(len(files))[:count]]
-    _, labels = np.unique([Path(name).parent.name for name, _ in files], return_inverse=True)
-    return np.array([Image.open(io.BytesIO(x)).convert("RGB") for _, x in files], "f"), labels
-
-
-def cifar(data: Path) -> None:
-    """ResNet-18, fine-tuned on CIFAR-10 at 64 pixels, with weights of few bits."""
-    (images, labels), (test, truth) = (
-        cifar_part(data, "train", 9600),
-        cifar_part(data, "test", 3000),
-    )
-    task = keras_hub.models.ImageClassifier.from_preset(RESNET, num_classes=10)
-    task.preprocessor.image_size = (64, 64)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    expected = trained(task, images, labels, loss, 1e-3, 32).predict(test, verbose=0)
-    print(f"ResNet-18 on CIFAR-10, float: accuracy {np.mean(expected.argmax(1) == truth):.2%}")
-    scoring, calibration = (test, expected, truth), images[:256]
-    for width in (4, 3, 2):
-        config = ef.QuantConfig(weight=ef.quanters.Auto(bits=width), effort="high")
-        report(
-            f"{width} bits, high effort", ef.quantize(task, calibration, config=config), *scoring
-        )
-    for width in (2, 3):
-        config = ef.QuantConfig(weight=ef.quanters.Auto(bits=width), effort="high")
-        qat = ef.prepare_qat(task, calibration, config=config)
-        report(f"{width} bits, QAT, step 0", ef.convert(qat), *scoring)
-        trained(qat, images, labels, loss, 3e-4, 32)
-        report(f"{width} bits, QAT", ef.convert(qat), *scoring)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (distilbert, resnet, cifar)}
+    parts = {part.__name__: part for part in (distilbert, two_bits, resnet)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--data", type=Path, required=True)
