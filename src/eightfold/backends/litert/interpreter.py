@@ -1,0 +1,96 @@
+"""Runs a .tflite file: in LiteRT's interpreter, or in that for microcontrollers."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import Model
+from eightfold.errors import import_extra
+from eightfold.graph.session import runtime_errors
+
+_SPARE_ARENA = 1 << 20
+
+
+def litert() -> Any:
+    return import_extra("ai_edge_litert.interpreter", "litert", "Running a .tflite file")
+
+
+def has_micro() -> bool:
+    return importlib.util.find_spec("tflite_micro") is not None
+
+
+class LiteRtSession:
+    """`content` loaded on the CPU, for the signature that `model` describes.
+
+    `threads` of 0 means all the cores. Without `xnnpack`, LiteRT's built-in kernels run it.
+    """
+
+    def __init__(self, content: bytes, model: Model, threads: int = 0, xnnpack: bool = True):
+        module, self._model = litert(), model
+        resolver = "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        with runtime_errors("LiteRT cannot load the model"):
+            self._interpreter = module.Interpreter(
+                model_content=content,
+                num_threads=threads or os.cpu_count(),
+                experimental_op_resolver_type=module.OpResolverType[resolver],
+            )
+            has_signature = model.signature in self._interpreter.get_signature_list()
+            self._run = (
+                self._interpreter.get_signature_runner(model.signature)
+                if has_signature
+                else self._by_position
+            )
+
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
+        with runtime_errors("LiteRT cannot run the model on this data"):
+            results = self._run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
+        return [results[name] for name in self._model.outputs]
+
+    def _by_position(self, /, **feeds: Array) -> dict[str, Array]:
+        interpreter = self._interpreter
+        inputs = list(zip(interpreter.get_input_details(), feeds.values(), strict=True))
+        for detail, array in inputs:
+            interpreter.resize_tensor_input(detail["index"], array.shape)
+        interpreter.allocate_tensors()
+        for detail, array in inputs:
+            interpreter.set_tensor(detail["index"], array)
+        interpreter.invoke()
+        outputs = (interpreter.get_tensor(x["index"]) for x in interpreter.get_output_details())
+        return dict(zip(self._model.outputs, outputs, strict=True))
+
+    def undelegated(self) -> list[int]:
+        """The positions of the operators that XNNPACK leaves to the built-in kernels."""
+        with runtime_errors("LiteRT cannot prepare the model"):
+            self._interpreter.allocate_tensors()
+        # Only this private list shows the partitions. They come last, and so win as producers.
+        nodes = self._interpreter._get_ops_details()  # noqa: SLF001
+        producers = {tensor: node for node in nodes for tensor in node["outputs"]}
+        waiting, reached = [x["index"] for x in self._interpreter.get_output_details()], {}
+        for tensor in waiting:
+            if (node := producers.get(tensor)) and node["index"] not in reached:
+                reached[node["index"]] = node["op_name"]
+                waiting += list(node["inputs"])
+        return sorted(index for index, kind in reached.items() if kind != "DELEGATE")
+
+
+class MicroSession:
+    """`content` in `tflite-micro`, which has the kernels that a microcontroller runs."""
+
+    def __init__(self, content: bytes, model: Model) -> None:
+        runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
+        # Its own guess at the arena goes by the file's size, which is too little for large images.
+        sizes = (x.dtype.itemsize * np.prod([n or 1 for n in x.shape]) for x in model.tensors())
+        arena, self._model = int(sum(sizes)) + 4 * len(content) + _SPARE_ARENA, model
+        with runtime_errors("LiteRT for microcontrollers cannot load the model"):
+            self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
+
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
+        with runtime_errors("LiteRT for microcontrollers cannot run the model on this data"):
+            for index, name in enumerate(self._model.inputs):
+                self._interpreter.set_input(np.asarray(feeds[name], order="C"), index)
+            self._interpreter.invoke()
+        return [self._interpreter.get_output(i).copy() for i in range(len(self._model.outputs))]

@@ -1,0 +1,183 @@
+"""Writes a `Model` as a .tflite flatbuffer, through LiteRT's own schema."""
+
+import hashlib
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import Model, Operator, Tensor
+from eightfold.backends.litert.schema import ENUM_OPTIONS, IDENTIFIER, OPERATOR_NAMES, schema
+from eightfold.errors import ModelError
+
+_SCHEMA_VERSION = 3
+_ALIGNMENT = 16
+_LARGEST_OLD_CODE = 127  # The first field for an operator's code was one byte.
+_LARGEST_WEIGHTS = 2000 << 20  # A flatbuffer stops at 2 GiB.
+
+# The options whose class is not named after the operator.
+_OPTIONS = {
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("MEAN", "SUM"), "Reducer"),
+    **{f"REDUCE_{kind}": "Reducer" for kind in ("ALL", "ANY", "MAX", "MIN", "PROD")},
+    "BATCH_MATMUL": "BatchMatMul",
+    "L2_NORMALIZATION": "L2Norm",
+}
+_TWO_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEPTH_TO_SPACE
+    DEQUANTIZE GATHER LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PAD PADV2 REDUCE_MAX REDUCE_MIN
+    RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPACE_TO_DEPTH SPLIT_V
+    STRIDED_SLICE SUB SUM TANH TRANSPOSE""".split()
+
+
+def serialize(model: Model) -> bytes:
+    import flatbuffers
+
+    classes, tensors = schema(), model.tensors()
+    if sum(x.data.nbytes for x in tensors if x.data is not None) > _LARGEST_WEIGHTS:
+        raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
+    index = {tensor: number for number, tensor in enumerate(tensors)}
+    buffers, codes = _Buffers(), dict[tuple[str, int], int]()
+    graph = classes.SubGraphT(
+        name="main",
+        tensors=[_tensor(tensor, buffers) for tensor in tensors],
+        inputs=[index[tensor] for tensor in model.inputs.values()],
+        outputs=[index[tensor] for tensor in model.outputs.values()],
+        operators=[
+            classes.OperatorT(
+                opcodeIndex=codes.setdefault((each.kind, _version(each)), len(codes)),
+                inputs=[index[tensor] if tensor else -1 for tensor in each.inputs],
+                outputs=[index[tensor] for tensor in each.outputs],
+                **_options(each),
+            )
+            for each in model.operators
+        ],
+    )
+    inputs, outputs = (
+        [classes.TensorMapT(name, index[tensor]) for name, tensor in ends.items()]
+        for ends in (model.inputs, model.outputs)
+    )
+    names = json.dumps([each.name for each in model.operators])
+    metadata = [
+        classes.MetadataT(key, buffers.add(np.frombuffer(zlib.compress(text.encode()), np.uint8)))
+        for key, text in (model.metadata | {OPERATOR_NAMES: names}).items()
+    ]
+    file = classes.ModelT(
+        version=_SCHEMA_VERSION,
+        description="Eightfold",
+        operatorCodes=[_code(*each) for each in codes],
+        subgraphs=[graph],
+        buffers=buffers.all,
+        metadata=metadata,
+        signatureDefs=[classes.SignatureDefT(inputs, outputs, model.signature)],
+    )
+    builder = flatbuffers.Builder(buffers.size + (1 << 20))
+    builder.Finish(file.Pack(builder), file_identifier=IDENTIFIER)
+    return bytes(builder.Output())
+
+
+class _Buffers:
+    """Equal contents are stored once, which keeps shared weights tied. The first is empty."""
+
+    def __init__(self) -> None:
+        self.all, self.size, self._known = [schema().BufferT()], 0, dict[bytes, int]()
+
+    def add(self, array: Array) -> int:
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        number = self._known.setdefault(hashlib.sha256(content.data).digest(), len(self.all))
+        if number == len(self.all):
+            self.all.append(_AlignedBuffer(content))
+            self.size += content.size
+        return number
+
+
+class _AlignedBuffer:
+    """The schema asks for an alignment that its own Python classes do not give."""
+
+    def __init__(self, content: Array) -> None:
+        self._content = content
+
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(_ALIGNMENT, self._content.size)
+        return schema().BufferT(self._content).Pack(builder)
+
+
+def _tensor(tensor: Tensor, buffers: _Buffers) -> Any:
+    classes, data = schema(), tensor.data
+    if data is not None and tensor.is_packed:
+        halves = np.pad(data.reshape(-1).view(np.uint8) & 15, (0, data.size % 2))
+        data = halves[::2] | halves[1::2] << 4
+    stored = classes.TensorT(
+        name=tensor.name,
+        type=getattr(classes.TensorType, "INT4" if tensor.is_packed else tensor.dtype.name.upper()),
+        shape=[1 if size is None else size for size in tensor.shape],
+        buffer=0 if data is None else buffers.add(data),
+        hasRank=True,
+    )
+    if None in tensor.shape:
+        stored.shapeSignature = [-1 if size is None else size for size in tensor.shape]
+    if each := tensor.quantization:
+        stored.quantization = classes.QuantizationParametersT(
+            scale=each.scale, zeroPoint=each.zero_point, quantizedDimension=each.axis
+        )
+    return stored
+
+
+def _code(kind: str, version: int) -> Any:
+    classes = schema()
+    code = getattr(classes.BuiltinOperator, kind, classes.BuiltinOperator.CUSTOM)
+    custom = kind if code == classes.BuiltinOperator.CUSTOM else None
+    return classes.OperatorCodeT(min(code, _LARGEST_OLD_CODE), custom, version, code)
+
+
+def _options(operator: Operator) -> dict[str, Any]:
+    if not operator.options:
+        return {}
+    classes = schema()
+    wanted = f"{_OPTIONS.get(operator.kind, operator.kind.replace('_', ''))}Options".lower()
+    (name,) = (name for name in vars(classes.BuiltinOptions) if name.lower() == wanted)
+    fields = {
+        key: getattr(getattr(classes, ENUM_OPTIONS[key]), value) if key in ENUM_OPTIONS else value
+        for key, value in operator.options.items()
+    }
+    return {
+        "builtinOptionsType": getattr(classes.BuiltinOptions, name),
+        "builtinOptions": getattr(classes, f"{name}T")(**fields),
+    }
+
+
+def _version(operator: Operator) -> int:
+    """The first version with every feature that it uses, so that an older runtime says no."""
+    kind, options, x, w = operator.kind, operator.options, operator.input(0), operator.input(1)
+    if x is None:
+        return 1
+    is_int8, has_codes = x.dtype == np.int8, w is not None and w.dtype == np.int8
+    is_dynamic = has_codes and not is_int8
+    by_channel = any(t and t.quantization and t.quantization.scale.size > 1 for t in (x, w))
+    is_dilated = max(options.get(f"dilation{axis}Factor", 1) for axis in "HW") > 1
+    is_centred = options.get("halfPixelCenters") or options.get("alignCorners")
+    features: dict[str, dict[int, object]] = {
+        "CONV_2D": {
+            3: is_int8,
+            5: is_dynamic,
+            6: w and x.shape[-1:] not in (w.shape[-1:], (None,)),
+        },
+        "DEPTHWISE_CONV_2D": {2: is_dilated, 3: is_int8, 6: is_dynamic},
+        "TRANSPOSE_CONV": {3: True, 4: options.get("fusedActivationFunction", "NONE") != "NONE"},
+        "FULLY_CONNECTED": {
+            4: is_int8,
+            5: options.get("keepNumDims"),
+            6: len(operator.inputs) == 2,
+            9: is_dynamic,
+            10: w and w.is_packed,
+            12: is_dynamic and by_channel,
+        },
+        "DEQUANTIZE": {5: by_channel},
+        "BROADCAST_TO": {2: True},
+        **{name: {3: is_centred} for name in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")},
+        **{name: {4: len(x.shape) > 4} for name in ("PAD", "STRIDED_SLICE", "TRANSPOSE")},
+        "SLICE": {5: len(x.shape) > 4},
+    }
+    used = [version for version, applies in features.get(kind, {}).items() if applies]
+    return max([2 if is_int8 and kind in _TWO_FOR_INT8 else 1, *used])
