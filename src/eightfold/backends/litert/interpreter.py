@@ -38,16 +38,14 @@ class LiteRtSession:
                 num_threads=threads or os.cpu_count(),
                 experimental_op_resolver_type=module.OpResolverType[resolver],
             )
-            has_signature = model.signature in self._interpreter.get_signature_list()
-            self._run = (
-                self._interpreter.get_signature_runner(model.signature)
-                if has_signature
-                else self._by_position
-            )
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
+        interpreter, key = self._interpreter, self._model.signature
         with runtime_errors("LiteRT cannot run the model on this data"):
-            results = self._run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
+            # A runner that is kept would stop the interpreter from allocating.
+            has_key = key in interpreter.get_signature_list()
+            run = interpreter.get_signature_runner(key) if has_key else self._by_position
+            results = run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
         return [results[name] for name in self._model.outputs]
 
     def _by_position(self, /, **feeds: Array) -> dict[str, Array]:
