@@ -17,6 +17,7 @@ from eightfold.errors import ModelError, import_extra
 from eightfold.frontends.base import Frontend, TrainingFrontend
 from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.frontends.saved_model import SavedModelFrontend, is_saved_model
+from eightfold.frontends.tflite import TfliteFrontend, is_tflite
 from eightfold.graph.float_graph import FloatGraph
 
 if TYPE_CHECKING:
@@ -42,16 +43,20 @@ def keras_frontend() -> KerasFrontend:
 class Registration:
     """What a front end takes, told without importing its framework.
 
-    It takes the objects and classes that derive from its `packages`, and the `paths` it knows.
+    It takes the objects and classes that derive from its `packages`, the instances of its `types`,
+    and the `paths` it knows.
     """
 
     load: Callable[[], Frontend]
     packages: tuple[str, ...] = ()
     paths: Callable[[Path], bool] = lambda path: False
+    types: tuple[type, ...] = ()
 
     def accepts(self, item: object) -> bool:
         if isinstance(item, str | os.PathLike):
             return self.paths(Path(item))
+        if isinstance(item, self.types):
+            return True
         bases = (item if isinstance(item, type) else type(item)).__mro__
         return any(base.__module__.partition(".")[0] in self.packages for base in bases)
 
@@ -59,6 +64,7 @@ class Registration:
 REGISTRY = (
     # A folder comes first, whatever its name ends with.
     Registration(SavedModelFrontend, paths=is_saved_model),
+    Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview)),
     # Keras 2 is here so that it can be refused by name.
     Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() in _KERAS_FILES),
     # Reading ONNX comes last, since it can name every other kind of file.

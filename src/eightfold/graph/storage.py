@@ -16,14 +16,14 @@ from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgr
 from eightfold.graph.weights import WEIGHT_INPUTS
 
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
-_GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
+GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
 DEEPEST_NESTING = 24
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
 
 _FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
 _OTHER_FORMATS = {
-    (4, b"TFL3"): "a TFLite file. Pass the Keras model or SavedModel that it was converted from",
+    (4, b"TFL3"): "a .tflite file, where only ONNX will do. Pass an ONNX file",
     (0, b"\x89HDF"): "an HDF5 file. Name it .h5 if Keras wrote it",
     (0, b"PK\x03\x04"): "a zip archive. Unpack it, or name it .keras if Keras wrote it",
     (0, b"GGUF"): "a GGUF file. Export the original model to ONNX",
@@ -55,11 +55,11 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
     path = None if isinstance(source, onnx.ModelProto) else Path(name).absolute()
     model.meta[SOURCE_FILES] = [path, *_external_files(model, path)]
     if path:
-        model.meta[_GIVEN_BYTES] = sum(file.stat().st_size for file in model.meta[SOURCE_FILES])
+        model.meta[GIVEN_BYTES] = sum(file.stat().st_size for file in model.meta[SOURCE_FILES])
     elif weight_bytes(model) <= _LARGEST_TO_SERIALIZE:
-        model.meta[_GIVEN_BYTES] = proto.ByteSize()
+        model.meta[GIVEN_BYTES] = proto.ByteSize()
     else:
-        model.meta[_GIVEN_BYTES] = weight_bytes(model)
+        model.meta[GIVEN_BYTES] = weight_bytes(model)
     if weight_bytes(model) <= LARGEST_SINGLE_FILE:  # Then a result does not depend on the files.
         ir.external_data.load_to_model(model)
     # Old exporters list weights among the inputs, which would stop them being constants.
@@ -110,15 +110,15 @@ def stored_bytes(model: ir.Model) -> int:
 
     The latter leaves out the graph's own bytes for large models.
     """
-    if _GIVEN_BYTES in model.meta:
-        return int(model.meta[_GIVEN_BYTES])
+    if GIVEN_BYTES in model.meta:
+        return int(model.meta[GIVEN_BYTES])
     weights = weight_bytes(model)
     return weights if weights > _LARGEST_TO_SERIALIZE else to_proto(model).ByteSize()
 
 
 def source_bytes(model: ir.Model) -> int:
     """The size of the user's float model. Our export repeats shared weights, which count once."""
-    if _GIVEN_BYTES in model.meta:
+    if GIVEN_BYTES in model.meta:
         return stored_bytes(model)
     floats = [x for x in _tensors(model) if x.dtype == ir.DataType.FLOAT]
     distinct = {}

@@ -1,0 +1,146 @@
+"""Turns a LiteRT model into ONNX: float as float, and quantized as Q/DQ.
+
+The ends are the file's own. Inside, images are channels first, and layers that the converter
+spelled out are whole again, so that the graph is what an export from PyTorch would be.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx_ir as ir
+
+from eightfold.backends.litert.lifting import elementwise, indexing, layers, shapes
+from eightfold.backends.litert.lifting.assembly import assemble, declare_inputs
+from eightfold.backends.litert.lifting.builder import Builder, real_type
+from eightfold.backends.litert.lifting.layouts import View, held
+from eightfold.backends.litert.lifting.operands import UnreadError, activation_of
+from eightfold.backends.litert.lifting.patterns import Merger
+from eightfold.backends.litert.lifting.sizes import Sizes
+from eightfold.backends.litert.model import Model, Operator
+from eightfold.errors import ModelError
+from eightfold.graph.weights import WEIGHT_INPUTS
+
+LITERT_FILE = "litert file"
+"""A key of `model.meta`: the bytes that a model was lifted from, and their `Model`."""
+
+OPERATORS = {**elementwise.LIFTS, **indexing.LIFTS, **layers.LIFTS, **shapes.LIFTS}
+_LIFTS = {**OPERATORS, **elementwise.MERGED, **layers.MERGED}
+
+_FROM_SOURCE = "Pass the Keras model, SavedModel or ONNX file that it was converted from."
+_STATE = "ASSIGN_VARIABLE CALL_ONCE READ_VARIABLE VAR_HANDLE"
+_REFUSALS = {
+    **dict.fromkeys(
+        ("IF", "WHILE"), f"control flow, which Eightfold does not read. {_FROM_SOURCE}"
+    ),
+    **dict.fromkeys(
+        _STATE.split(),
+        "part of a state that lasts between calls. Convert the model with its state as inputs "
+        "and outputs.",
+    ),
+    "NumericVerify": "a probe of TFLite's debugger. Pass the file from "
+    "`get_nondebug_quantized_model`, or give this one to `eightfold.compat.tf_lite`.",
+    "TFLite_Detection_PostProcess": "a custom operator. Export the detector without its "
+    "post-processing.",
+}
+
+
+def lift(model: Model) -> ir.Model:
+    _check(model)
+    sizes = Sizes()
+    for operator in model.operators:
+        with _blaming(operator):
+            sizes.follow(operator)
+    merger = Merger(model, sizes)
+    for operator in model.operators:
+        with _blaming(operator):
+            merger.merge(operator)
+    b = Builder(sizes)
+    with _blaming(None):
+        inputs = declare_inputs(b, model)
+    for operator in merger.operators():
+        with _blaming(operator):
+            _lift_operator(b, operator)
+    with _blaming(None):
+        return assemble(b, model, inputs)
+
+
+def _check(model: Model) -> None:
+    for operator in model.operators:
+        if operator.kind not in OPERATORS:
+            raise ModelError(f"{_described(operator)} is {_refusal(operator.kind)}")
+    for tensor in model.tensors():
+        if tensor.dtype.kind not in "biuf":
+            kind = "complex numbers" if tensor.dtype.kind == "c" else "text or a resource"
+            raise ModelError(
+                f"The tensor {tensor.name!r} holds {kind}, which Eightfold does not read. Convert "
+                "the part of the model that works on real numbers."
+            )
+    made = {x for x in model.tensors() if x.data is not None}
+    for operator in [Operator("input", [], [*model.inputs.values()]), *model.operators]:
+        with _blaming(operator if operator.kind in OPERATORS else None):
+            for x in operator.inputs:
+                if x and x not in made:
+                    raise ValueError(f"nothing before it makes the tensor {x.name!r}")
+            if not operator.outputs or len({*operator.outputs} - made) < len(operator.outputs):
+                raise ValueError("it has no tensor of its own to write to")
+        made.update(operator.outputs)
+
+
+def _refusal(kind: str) -> str:
+    if kind in _REFUSALS:
+        return _REFUSALS[kind]
+    if kind.startswith("Flex"):
+        return (
+            "one of TensorFlow's own operators, which only the Flex delegate runs. Convert the "
+            f"model without SELECT_TF_OPS, or else: {_FROM_SOURCE.lower()[0]}{_FROM_SOURCE[1:]}"
+        )
+    is_builtin = kind.isupper() or kind.startswith("builtin ")
+    what = "not among those that Eightfold reads" if is_builtin else "a custom operator"
+    return f"{what}. {_FROM_SOURCE}"
+
+
+def _described(operator: Operator) -> str:
+    tensor = f" that makes the tensor {operator.outputs[0].name!r}" if operator.outputs else ""
+    return f"The operator {operator.kind!r}{tensor}"
+
+
+@contextmanager
+def _blaming(operator: Operator | None) -> Iterator[None]:
+    """A file can give any operator any operands, so a step that trips has met a damaged one."""
+    what = _described(operator) if operator else "An input or an output of the .tflite file"
+    try:
+        yield
+    except UnreadError as cause:
+        raise ModelError(f"{what} {cause}, which Eightfold does not read. {_FROM_SOURCE}") from None
+    except (ArithmeticError, LookupError, TypeError, ValueError) as cause:
+        raise ModelError(
+            f"{what} does not fit its tensors and options ({cause}), so the file is damaged. "
+            "Convert or download it again."
+        ) from cause
+
+
+def _lift_operator(b: Builder, operator: Operator) -> None:
+    b.scope, start = operator.name or operator.outputs[0].name, len(b.nodes)
+    found = _LIFTS[operator.kind](b, operator)
+    if operator.outputs[0] in b.stored:
+        return
+    views, new = [found] if isinstance(found, View) else found, b.nodes[start:]
+    own = [x for x in new if x.name == f"{b.scope}/{x.op_type}"]
+    has_weights = "CONV" in operator.kind or operator.kind in ("FULLY_CONNECTED", "GATHER")
+    heads = [node for node in own if has_weights and node.op_type in WEIGHT_INPUTS]
+    heads = [x for x in heads if x.op_type != "Gather" or operator.kind == "GATHER"]
+    for node in (heads or [x for x in own if x is views[0].value.producer()])[:1]:
+        b.name(node, b.scope)
+    for tensor, view in zip(operator.outputs, views, strict=True):
+        value = view.value
+        if (activation := activation_of(operator)) != "NONE":
+            value = elementwise.clamped(b, activation, value, real_type(tensor))
+        if value.producer() in b.nodes[start:] and operator.kind != "QUANTIZE":
+            b.name(value, tensor.name)
+            b.declare(value, real_type(tensor), held(b.dims(tensor), view.order))
+            value = b.rounded(value, tensor)
+        elif operator.kind == "DEQUANTIZE":
+            b.name(value, tensor.name)
+        else:
+            b.unmade[tensor] = b.scope
+        b.views[tensor] = View(value, view.order)

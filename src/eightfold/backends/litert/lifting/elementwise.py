@@ -1,0 +1,237 @@
+"""Operators that work value by value, or along some axes, in whichever order those are held."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.backends.litert.lifting.builder import Builder, Lift, real_type
+from eightfold.backends.litert.lifting.layouts import Order, View, plain, renumbered
+from eightfold.backends.litert.lifting.operands import (
+    BINARY,
+    CLAMPS,
+    REDUCTIONS,
+    UNARY,
+    axis_in,
+    is_coded,
+    operand,
+    operands,
+)
+from eightfold.backends.litert.model import Operator, Tensor
+
+_SHORTEST_NORM = 1e-6  # LiteRT's own.
+
+
+def shared_order(b: Builder, tensors: Sequence[Tensor], needed: Iterable[int] = ()) -> Order:
+    """The order that takes the fewest new Transposes. Of equals, one that a convolution chose."""
+    rank = max(map(b.rank, tensors))
+    long = {*needed} | {
+        axis for x in tensors for axis, n in enumerate(b.dims(x), rank - b.rank(x)) if n != 1
+    }
+    widest = [x for x in tensors if x in b.views and b.rank(x) == rank]
+
+    def cost(order: Order) -> tuple[int, int, bool]:
+        moved = sum(not b.is_at_hand(x, _for_rank(order, rank, b.rank(x))) for x in tensors)
+        return moved, -len(order), order == plain(rank)
+
+    return min((b.order(x, long) for x in widest), key=cost, default=plain(rank))
+
+
+def _for_rank(order: Order, rank: int, own: int) -> Order:
+    """The order for an operand of lower rank, which broadcasting lines up from the last axis."""
+    axes = [None if axis is None or axis < rank - own else axis - rank + own for axis in order]
+    while own < rank and axes and axes[0] is None:
+        axes.pop(0)
+    return tuple(axes)
+
+
+def _each(compute: Callable[..., ir.Value]) -> Lift:
+    """`compute` takes the builder, the operator, and its operands in one order."""
+
+    def lift(b: Builder, operator: Operator) -> View:
+        tensors = operands(operator)
+        order, rank = shared_order(b, tensors), max(map(b.rank, tensors))
+        values = [b.get(x, _for_rank(order, rank, b.rank(x))) for x in tensors]
+        return View(compute(b, operator, *values), order)
+
+    return lift
+
+
+def clamped(b: Builder, kind: str, x: ir.Value, dtype: Any) -> ir.Value:
+    """An activation that may be fused into another operator."""
+    if kind in ("RELU", "TANH"):
+        return b.add(kind.title(), x)
+    return b.add("Clip", x, *(np.array(limit, dtype) for limit in CLAMPS[kind]))
+
+
+def _select(b: Builder, operator: Operator, mask: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+    if operator.outputs[0].dtype != np.bool_:
+        return b.add("Where", mask, x, y)
+    return b.add("Or", b.add("And", mask, x), b.add("And", b.add("Not", mask), y))
+
+
+def _select_rows(b: Builder, operator: Operator) -> View | Sequence[View]:
+    """The first SELECT lines a vector up with the first axis, not the last."""
+    mask, x, y = operands(operator)
+    if not b.rank(mask) == 1 < b.rank(x):
+        return _each(_select)(b, operator)
+    column = b.get(mask, (0, *[None] * (b.rank(x) - 1)))
+    return View(_select(b, operator, column, b.get(x), b.get(y)), plain(b.rank(x)))
+
+
+def _floor_div(b: Builder, operator: Operator, x: ir.Value, y: ir.Value) -> ir.Value:
+    if real_type(operator.outputs[0]).kind == "f":
+        return b.add("Floor", b.add("Div", x, y))
+    return b.add("Div", b.add("Sub", x, b.add("Mod", x, y)), y)
+
+
+def _floor_mod(b: Builder, operator: Operator, x: ir.Value, y: ir.Value) -> ir.Value:
+    if real_type(operator.outputs[0]).kind == "f":
+        return b.add("Sub", x, b.add("Mul", _floor_div(b, operator, x, y), y))
+    return b.add("Mod", x, y)
+
+
+def _square(b: Builder, x: ir.Value) -> ir.Value:
+    return b.add("Mul", x, x)
+
+
+def _cast(b: Builder, operator: Operator) -> View:
+    """It sees codes, and not what they stand for."""
+    x, result = operand(operator), operator.outputs[0]
+    value = b.get(x, order := b.order(x))
+    value = b.cast(b.encoded(value, x) if is_coded(x) else value, result.dtype)
+    return View(b.decoded(value, result) if is_coded(result) else value, order)
+
+
+def _convert(b: Builder, operator: Operator) -> View | list[View]:
+    """QUANTIZE and DEQUANTIZE: the types of the two tensors say it all."""
+    x, result = operand(operator), operator.outputs[0]
+    if x.data is not None and result.dtype == np.float32:
+        b.stored[result] = x if is_coded(x) else replace(x, data=x.data.astype(np.float32))
+        return []
+    if real_type(x) != real_type(result):
+        return _cast(b, operator)
+    return View(b.get(x, b.order(x)), b.order(x))
+
+
+def _zeros_like(b: Builder, operator: Operator, x: ir.Value) -> ir.Value:
+    return b.add("Expand", np.zeros((), real_type(operator.outputs[0])), b.add("Shape", x))
+
+
+def _along(b: Builder, operator: Operator, axis: int = -1) -> tuple[ir.Value, Order, int]:
+    """The first operand, its order, and where that holds `axis`."""
+    x = operand(operator)
+    order = b.order(x, [axis := axis_in(axis, b.rank(x))])
+    return b.get(x, order), order, order.index(axis)
+
+
+def _softmax(b: Builder, operator: Operator) -> View:
+    x, order, axis = _along(b, operator)
+    if operator.kind == "LOG_SOFTMAX":
+        return View(b.add("LogSoftmax", x, axis=axis), order)
+    if (beta := operator.options.get("beta", 0.0)) != 1:
+        x = b.add("Mul", x, np.float32(beta))
+    return View(b.add("Softmax", x, axis=-1 if axis == len(order) - 1 else axis), order)
+
+
+def _unit_length(b: Builder, operator: Operator) -> View:
+    x, order, axis = _along(b, operator)
+    length = b.add("Max", b.add("ReduceL2", x, [axis]), np.float32(_SHORTEST_NORM))
+    return View(b.add("Div", x, length), order)
+
+
+def _cumulative_sum(b: Builder, operator: Operator) -> View:
+    x, order, axis = _along(b, operator, b.sizes.setting(operator, 1)[0])
+    flags = {key: int(operator.options.get(key, 0)) for key in ("exclusive", "reverse")}
+    return View(b.add("CumSum", x, axis, **flags), order)
+
+
+def _position(b: Builder, operator: Operator) -> View:
+    x, order, axis = _along(b, operator, b.sizes.setting(operator, 1)[0])
+    found = b.add(operator.kind.title().replace("_", ""), x, axis=axis, keepdims=0)
+    left = [each for each in range(b.rank(operand(operator))) if each != order[axis]]
+    order = renumbered(order[:axis] + order[axis + 1 :], left)
+    return View(_as_type(b, found, operator.outputs[0]), order)
+
+
+def _largest(b: Builder, operator: Operator) -> list[View]:
+    x, order, axis = _along(b, operator)
+    values, places = b.node("TopK", x, b.integers(operand(operator, 1)), count=2, axis=axis).outputs
+    return [View(values, order), View(_as_type(b, places, operator.outputs[1]), order)]
+
+
+def _as_type(b: Builder, positions: ir.Value, tensor: Tensor) -> ir.Value:
+    return positions if tensor.dtype == np.int64 else b.cast(positions, tensor.dtype)
+
+
+def _reduce(b: Builder, operator: Operator) -> View:
+    x, keeps = operand(operator), bool(operator.options.get("keepDims"))
+    axes = {axis_in(axis, b.rank(x)) for axis in b.sizes.setting(operator, 1)}
+    value = b.get(x, order := b.order(x, axes))
+    places = sorted(order.index(axis) for axis in axes)
+    is_image = places == [2, 3] and len(order) == 4
+    is_pooling = is_image or (places == [2] and order == (0, 2, 1))
+    if operator.kind == "MEAN" and is_pooling and real_type(x).kind == "f":
+        value = b.add("GlobalAveragePool", value)
+    elif places:
+        value = b.cast(value, np.int32) if x.dtype == np.bool_ else value
+        value = b.add(REDUCTIONS[operator.kind], value, places, keepdims=int(keeps))
+        value = b.cast(value, np.bool_) if x.dtype == np.bool_ else value
+        order = tuple(axis for axis in order if keeps or axis not in axes)
+    return View(value, renumbered(order, [i for i in range(b.rank(x)) if keeps or i not in axes]))
+
+
+def _segment_products(b: Builder, operator: Operator) -> View:
+    """The converter merges the lengths in a shape with this."""
+    x, segments, count = operands(operator)
+    wanted = b.add("Range", 0, b.add("Squeeze", b.integers(count)), 1)
+    is_in = b.add("Equal", b.add("Unsqueeze", wanted, [1]), b.integers(segments))
+    is_in = b.add("Unsqueeze", is_in, list(range(2, b.rank(x) + 1))) if b.rank(x) > 1 else is_in
+    factors = b.add("Where", is_in, b.get(x), np.ones((), x.dtype))
+    return View(b.add("ReduceProd", factors, [1], keepdims=0), plain(b.rank(x)))
+
+
+def _layer_normalization(b: Builder, operator: Operator) -> View:
+    values = [b.get(x) for x in operands(operator)]
+    result = b.add("LayerNormalization", *values, axis=-1, epsilon=operator.options["epsilon"])
+    return View(result, plain(b.rank(operand(operator))))
+
+
+_POINTWISE: dict[str, Callable[..., ir.Value]] = {
+    **dict.fromkeys(UNARY, lambda b, op, x: b.add(UNARY[op.kind], x)),
+    **dict.fromkeys(BINARY, lambda b, op, x, y: b.add(BINARY[op.kind], x, y)),
+    **dict.fromkeys(CLAMPS, lambda b, op, x: clamped(b, op.kind, x, real_type(op.outputs[0]))),
+    "ADD_N": lambda b, _, *terms: reduce(lambda x, y: b.add("Add", x, y), terms),
+    "FLOOR_DIV": _floor_div,
+    "FLOOR_MOD": _floor_mod,
+    "GELU": lambda b, op, x: b.add(
+        "Gelu", x, approximate="tanh" if op.options.get("approximate") else "none"
+    ),
+    "LEAKY_RELU": lambda b, op, x: b.add("LeakyRelu", x, alpha=float(op.options.get("alpha", 0))),
+    "NOT_EQUAL": lambda b, _, x, y: b.add("Not", b.add("Equal", x, y)),
+    "PRELU": lambda b, _, x, slope: b.add("PRelu", x, slope),
+    "RSQRT": lambda b, _, x: b.add("Reciprocal", b.add("Sqrt", x)),
+    "SELECT_V2": _select,
+    "SQUARE": lambda b, _, x: _square(b, x),
+    "SQUARED_DIFFERENCE": lambda b, _, x, y: _square(b, b.add("Sub", x, y)),
+    "ZEROS_LIKE": _zeros_like,
+}
+
+LIFTS: dict[str, Lift] = {
+    **{kind: _each(compute) for kind, compute in _POINTWISE.items()},
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _position),
+    **dict.fromkeys(("DEQUANTIZE", "QUANTIZE"), _convert),
+    **dict.fromkeys(("LOG_SOFTMAX", "SOFTMAX"), _softmax),
+    "CAST": _cast,
+    "CUMSUM": _cumulative_sum,
+    "L2_NORMALIZATION": _unit_length,
+    "SELECT": _select_rows,
+    "TOPK_V2": _largest,
+    "UNSORTED_SEGMENT_PROD": _segment_products,
+}
+MERGED: dict[str, Lift] = {"layer normalization": _layer_normalization}
+"""What `patterns` makes of several operators."""

@@ -1,0 +1,108 @@
+"""Finds layer normalization by what its operators compute, since each release spells it anew."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.lifting.operands import CLAMPS, activation_of, operand
+from eightfold.backends.litert.lifting.sizes import Sizes
+from eightfold.backends.litert.model import Operator, Tensor
+
+_MOST_OPERATORS = 20  # Keras takes twelve.
+_WIDEST = 1 << 16
+_TOLERANCE = 1e-9
+_ALL = -np.inf, np.inf
+# Rows at these scales tell it from what equals it only for some inputs, such as a clamped one.
+_SCALES = np.array([0, 1, 1, 1e-3, 1e-2, 1e2])[:, None]
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "ADD": np.add,
+    "DIV": np.divide,
+    "MAXIMUM": np.maximum,
+    "MEAN": lambda x: x.mean(-1, keepdims=True),
+    "MUL": np.multiply,
+    "NEG": np.negative,
+    "POW": np.power,
+    "RSQRT": lambda x: 1 / np.sqrt(x),
+    "SQRT": np.sqrt,
+    "SQUARE": np.square,
+    "SQUARED_DIFFERENCE": lambda x, y: np.square(x - y),
+    "SUB": np.subtract,
+}
+
+
+def layer_normalization(
+    mean: Operator, following: Sequence[Operator], sizes: Sizes, floats: Mapping[Tensor, Array]
+) -> tuple[Operator, Operator] | None:
+    """The last operator of a normalization that starts with `mean`, and one that does it all.
+
+    `following` are the operators from `mean` on, and `floats` the model's float constants.
+    """
+    x = operand(mean)
+    rank, width = len(sizes.of(x)), (1, *sizes.of(x))[-1]
+    if x.dtype != np.float32 or not isinstance(width, int) or not 1 < width <= _WIDEST:
+        return None
+    rows = np.random.default_rng(0).standard_normal((len(_SCALES), width))
+    rows[1] = np.where(np.arange(width) % 2, 1, -1)  # Far from its mean, to read the gains off.
+    known, epsilons, found = {x: rows * _SCALES}, list[float](), None
+    for operator in following:
+        if len(known) > _MOST_OPERATORS:
+            break
+        inputs = _inputs(operator, known, floats, sizes, rank, width)
+        if inputs is None:
+            continue
+        with np.errstate(all="ignore"):
+            result = _FUNCTIONS[operator.kind](*inputs)
+            known[operator.outputs[0]] = result.clip(*CLAMPS.get(activation_of(operator), _ALL))
+            if operator.kind == "ADD" and result.shape[-1] == 1:
+                epsilons += [each.item() for each in inputs if each.size == 1]
+            fit = epsilons and _fit(known[x], known[operator.outputs[0]], epsilons[0])
+        if fit:
+            gain, shift = (
+                Tensor(f"{operator.name}/{role}", x.dtype, (width,), part.astype(np.float32))
+                for role, part in zip(("gain", "shift"), fit, strict=True)
+            )
+            options, ends = {"epsilon": epsilons[0]}, operator.outputs
+            merged = Operator("layer normalization", [x, gain, shift], ends, options, operator.name)
+            found = operator, merged
+    return found
+
+
+def _inputs(
+    operator: Operator,
+    known: Mapping[Tensor, Array],
+    floats: Mapping[Tensor, Array],
+    sizes: Sizes,
+    rank: int,
+    width: int,
+) -> list[Array] | None:
+    """Its operands on the trial rows, if it only works within a row."""
+    tensors = [x for x in operator.inputs if x]
+    if operator.kind not in _FUNCTIONS or not any(x in known for x in tensors):
+        return None
+    if activation_of(operator) not in ("NONE", *CLAMPS):
+        return None
+    if operator.kind == "MEAN":
+        axes = sizes.constant(tensors.pop())
+        if axes not in ([-1], [rank - 1]) or not operator.options.get("keepDims"):
+            return None
+    inputs = []
+    for x in tensors:
+        data = floats.get(x)
+        fits = data is not None and data.ndim <= rank and data.size in (1, width)
+        if data is not None and fits and data.size == (1, *data.shape)[-1]:
+            inputs.append(data.ravel().astype(np.float64))
+        elif x in known:
+            inputs.append(known[x])
+    return inputs if len(inputs) == len(tensors) else None
+
+
+def _fit(x: Array, y: Array, epsilon: float) -> tuple[Array, Array] | None:
+    """The gain and the shift, if y = gain * (x - mean) / sqrt(variance + epsilon) + shift."""
+    if y.shape != x.shape:
+        return None
+    unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+    gain, shift = (y[1] - y[0]) / unit[1], y[0]
+    error = np.abs(unit * gain + shift - y).max()
+    return (gain, shift) if error <= _TOLERANCE * np.abs(y).max() and gain.any() else None

@@ -1,0 +1,279 @@
+"""Reads the bytes of a .tflite file into a `Model`, trusting none of its sizes and indices."""
+
+import json
+import math
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import (
+    DEFAULT_SIGNATURE,
+    Model,
+    Operator,
+    Quantization,
+    Shape,
+    Tensor,
+)
+from eightfold.backends.litert.schema import (
+    ENUM_OPTIONS,
+    IDENTIFIER,
+    OPERATOR_NAMES,
+    OUR_METADATA,
+    schema,
+)
+from eightfold.errors import EightfoldError, ModelError, listing
+from eightfold.graph.editing import Names
+
+_VERSION = 3
+_MOST_AXES = 32
+_MOST_METADATA = 256 << 20
+# Tables can point to the same bytes many times. An honest file reads few of them twice.
+_REREADING = 4
+_NUMBERS = "BOOL FLOAT16 FLOAT32 FLOAT64 COMPLEX64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32"
+_TYPES = {
+    **{name: np.dtype(name.lower()) for name in _NUMBERS.split()},
+    "INT4": np.dtype(np.int8),
+    # These hold no numbers. They are kept so that their operators can be refused by name.
+    **dict.fromkeys(("STRING", "RESOURCE", "VARIANT"), np.dtype(object)),
+}
+
+
+def parse(content: bytes, name: str = "The model", signature: str | None = None) -> Model:
+    """One signature of a file: by default `serving_default`, or else the first."""
+    if content[4:8] != IDENTIFIER:
+        raise ModelError(f"{name} is not a .tflite file: it lacks the mark 'TFL3' at its start.")
+    try:
+        return _Parser(content, name).model(signature)
+    except EightfoldError:
+        raise
+    # Flatbuffers checks no offset itself, so these are how one that is out of range shows.
+    except (struct.error, IndexError, OverflowError, TypeError, ValueError) as cause:
+        raise _damaged(name, "it points beyond its own end") from cause
+
+
+def _damaged(name: str, how: str) -> ModelError:
+    return ModelError(f"{name} is cut off or damaged: {how}. Convert or download it again.")
+
+
+@cache
+def names_in(enumeration: str) -> dict[int, str]:
+    """One of the schema's enumerations, by value."""
+    members = vars(getattr(schema(), enumeration)).items()
+    return {value: name for name, value in members if isinstance(value, int) and name[0] != "_"}
+
+
+def dtype_of(code: int) -> np.dtype[Any] | None:
+    return _TYPES.get(names_in("TensorType").get(code, ""))
+
+
+class _Parser:
+    def __init__(self, content: bytes, name: str) -> None:
+        self._content, self._name = content, name
+        self._root = schema().Model.GetRootAs(content, 0)
+        self._allowance = _REREADING * len(content)
+        self._tensors: dict[int, Tensor] = {}
+        self._unpacked: dict[int, Array] = {}
+
+    def model(self, wanted: str | None) -> Model:
+        if (version := self._root.Version()) != _VERSION:
+            raise ModelError(
+                f"{self._name} has schema version {version}, and LiteRT reads only version "
+                f"{_VERSION}. Convert the model again."
+            )
+        key, signature = self._signature(wanted)
+        index = signature.SubgraphIndex() if signature else 0
+        self._graph = self._item(self._root, "Subgraphs", index)
+        inputs, outputs = (self._ends(side, signature) for side in ("Inputs", "Outputs"))
+        operators = [self._operator(each) for each in self._items(self._graph, "Operators")]
+        metadata = dict(self._metadata())
+        for operator, name in zip(operators, _operator_names(metadata, operators), strict=False):
+            operator.name = name
+        self._check(bool(outputs), "it has no outputs")
+        return Model(inputs, outputs, operators, metadata, key)
+
+    def _check(self, holds: bool, how: str) -> None:
+        if not holds:
+            raise _damaged(self._name, how)
+
+    def _spend(self, size: int) -> None:
+        self._allowance -= size
+        self._check(self._allowance >= 0, "its lists are longer than the file itself")
+
+    def _items(self, table: Any, field: str) -> Iterator[Any]:
+        self._spend(4 * (count := getattr(table, f"{field}Length")()))
+        return map(getattr(table, field), range(count))
+
+    def _item(self, table: Any, field: str, index: int) -> Any:
+        count = getattr(table, f"{field}Length")()
+        self._check(0 <= index < count, f"it asks for number {index} of its {count} {field}")
+        return getattr(table, field)(index)
+
+    def _vector(self, table: Any, field: str) -> Array:
+        if not getattr(table, f"{field}Length")():
+            return np.zeros(0, np.int64)
+        vector: Array = getattr(table, f"{field}AsNumpy")()
+        self._spend(vector.nbytes)
+        return vector
+
+    def _text(self, raw: bytes | None) -> str:
+        self._spend(len(raw or b""))
+        return (raw or b"").decode("utf-8", "replace").replace("\0", "")
+
+    def _signature(self, wanted: str | None) -> tuple[str, Any]:
+        found = {self._text(x.SignatureKey()): x for x in self._items(self._root, "SignatureDefs")}
+        key = wanted or (DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in found else next(iter(found), ""))
+        if wanted and wanted not in (found or [DEFAULT_SIGNATURE]):
+            raise ModelError(
+                f"{self._name} has no signature {wanted!r}. It has: {listing(found) or 'none'}."
+            )
+        return key or DEFAULT_SIGNATURE, found.get(key)
+
+    def _ends(self, side: str, signature: Any) -> dict[str, Tensor]:
+        given: dict[int, list[str]] = {}
+        for end in self._items(signature, side) if signature else ():
+            given.setdefault(end.TensorIndex(), []).append(self._text(end.Name()))
+        ends, names = {}, Names()
+        for index in self._vector(self._graph, side).tolist():
+            tensor, known = self._tensor(index), given.get(index)
+            ends[names.fresh((known.pop(0) if known else "") or tensor.name)] = tensor
+        return ends
+
+    def _operator(self, table: Any) -> Operator:
+        code = self._item(self._root, "OperatorCodes", table.OpcodeIndex())
+        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+        kind = names_in("BuiltinOperator").get(number, f"builtin {number}")
+        if kind == "CUSTOM":
+            kind = self._text(code.CustomCode())
+            if kind in vars(schema().BuiltinOperator) or not kind:
+                kind = f"custom {kind}".strip()
+        indices = self._vector(table, "Inputs").tolist()
+        inputs = [None if index == -1 else self._tensor(index) for index in indices]
+        outputs = [self._tensor(index) for index in self._vector(table, "Outputs").tolist()]
+        name = outputs[0].name if outputs else kind
+        return Operator(kind, inputs, outputs, self._options(table), name)
+
+    def _options(self, table: Any) -> dict[str, Any]:
+        found = schema().BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions())
+        options = dict(vars(found)) if found else {}
+        for key, value in options.items():
+            if isinstance(value, np.ndarray):
+                self._spend(value.nbytes)
+                options[key] = value.tolist()
+            elif key in ENUM_OPTIONS:
+                self._check(value in (names := names_in(ENUM_OPTIONS[key])), f"a {key} is {value}")
+                options[key] = names[value]
+        return options
+
+    def _tensor(self, index: int) -> Tensor:
+        if index not in self._tensors:
+            self._tensors[index] = self._read_tensor(
+                self._item(self._graph, "Tensors", index), index
+            )
+        return self._tensors[index]
+
+    def _read_tensor(self, table: Any, index: int) -> Tensor:
+        name = self._text(table.Name()) or f"tensor_{index}"
+        kind = names_in("TensorType").get(table.Type(), f"number {table.Type()}")
+        coding = table.Quantization()
+        if (dtype := _TYPES.get(kind)) is None:
+            raise self._unread(name, f"has the type {kind}", "with float32 or int8 weights")
+        for found, (what, remedy) in _UNREAD.items():
+            if found(table):
+                raise self._unread(name, what, remedy)
+        sizes, signature = (self._vector(table, x).tolist() for x in ("Shape", "ShapeSignature"))
+        is_sound = len(sizes) <= _MOST_AXES and min(sizes, default=0) >= 0
+        self._check(is_sound, f"the tensor {name!r} has the shape {sizes[:_MOST_AXES]}")
+        shape: Shape = tuple(sizes)
+        tensor = Tensor(name, dtype, shape, is_packed=kind == "INT4")
+        stored = self._buffer(table.Buffer()) if table.Buffer() else np.zeros(0, np.uint8)
+        if stored.size and dtype.kind != "O":
+            tensor.data = self._data(tensor, stored, table.Buffer(), sizes)
+        elif len(signature) == len(sizes):
+            tensor.shape = tuple(
+                None if x < 0 else n for x, n in zip(signature, sizes, strict=True)
+            )
+        if coding and coding.ScaleLength() and dtype.kind in "iu":
+            tensor.quantization = self._quantization(coding, name, sizes)
+        return tensor
+
+    def _unread(self, tensor: str, what: str, remedy: str) -> ModelError:
+        return ModelError(
+            f"The tensor {tensor!r} of {self._name.replace('The m', 'the m', 1)} {what}, which "
+            f"Eightfold does not read. Convert the model {remedy}."
+        )
+
+    def _buffer(self, index: int) -> Array:
+        """A view of the file's own bytes."""
+        buffer = self._item(self._root, "Buffers", index)
+        if buffer.Offset() > 1:  # A large model keeps its weights after the flatbuffer.
+            return np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
+        return np.asarray(buffer.DataAsNumpy() if buffer.DataLength() else (), np.uint8)
+
+    def _data(self, tensor: Tensor, stored: Array, buffer: int, sizes: list[int]) -> Array:
+        count = math.prod(sizes)
+        needed = (count + 1) // 2 if tensor.is_packed else count * tensor.dtype.itemsize
+        self._check(
+            stored.size == needed,
+            f"the tensor {tensor.name!r} has {stored.size} bytes, but its shape {sizes} needs "
+            f"{needed}",
+        )
+        if not tensor.is_packed:
+            return stored.view(tensor.dtype).reshape(sizes)
+        if buffer not in self._unpacked:
+            self._spend(stored.size)
+            halves = np.stack([stored << 4, stored], -1).view(np.int8)  # The low half is first.
+            self._unpacked[buffer] = (halves >> 4).ravel()
+        return self._unpacked[buffer][:count].reshape(sizes)
+
+    def _quantization(self, coding: Any, name: str, sizes: list[int]) -> Quantization:
+        scale, zero_point = self._vector(coding, "Scale"), self._vector(coding, "ZeroPoint")
+        # Old converters gave a depthwise layer's bias the axis of its weights.
+        axis = coding.QuantizedDimension() if len(sizes) > 1 else 0
+        fits = scale.size == 1 or (axis >= 0 and sizes[axis : axis + 1] == [scale.size])
+        self._check(
+            fits and zero_point.size in (0, 1, scale.size),
+            f"the tensor {name!r} of shape {sizes} has {scale.size} scales and {zero_point.size} "
+            f"zero points on axis {axis}",
+        )
+        return Quantization.of(scale, zero_point if zero_point.size else 0, axis)
+
+    def _metadata(self) -> Iterator[tuple[str, str]]:
+        room = _MOST_METADATA
+        for entry in self._items(self._root, "Metadata"):
+            if not (key := self._text(entry.Name())).startswith(OUR_METADATA):
+                continue
+            stream, stored = zlib.decompressobj(), self._buffer(entry.Buffer())
+            self._spend(stored.size)
+            try:
+                text = stream.decompress(stored.tobytes(), room + 1)
+            except zlib.error:
+                text = b""
+            room -= len(text)
+            self._check(room >= 0, f"its metadata unpacks to over {_MOST_METADATA >> 20} MB")
+            self._check(stream.eof, f"its metadata {key!r} cannot be unpacked")
+            yield key, text.decode("utf-8", "replace")
+
+
+_UNREAD: dict[Callable[[Any], object], tuple[str, str]] = {
+    lambda x: x.Sparsity(): ("is sparse", "without Optimize.EXPERIMENTAL_SPARSITY"),
+    lambda x: x.ExternalBuffer(): ("is stored in another file", "with its weights inside"),
+    lambda x: x.Quantization() and x.Quantization().DetailsType(): (
+        "has blockwise or custom scales",
+        "with a scale for each channel",
+    ),
+}
+
+
+def _operator_names(metadata: dict[str, str], operators: list[Operator]) -> list[str]:
+    """None if another tool has since changed the operators, since the list then fits no more."""
+    try:
+        names = json.loads(metadata.pop(OPERATOR_NAMES, "[]"))
+    except (RecursionError, ValueError):
+        return []
+    fits = isinstance(names, list) and len(names) == len(operators)
+    return names if fits and all(isinstance(name, str) and name for name in names) else []
