@@ -40,7 +40,7 @@ MODELS = {
     "cut.onnx": (residual_network().SerializeToString()[:900], "cut off"),
     "cut.keras": (b"PK\x03\x04" + bytes(40), "cut off"),
     "pointer.onnx": (LFS_POINTER, "git lfs pull"),
-    "model.tflite": (b"\x1c\0\0\0TFL3" + bytes(40), "TFLite"),
+    "model.tflite": (b"\x1c\0\0\0TFL3" + bytes(40), "cut off or damaged"),
     "model.pt": (pickle.dumps({}), "torch.onnx.export"),
     "model.h5": (b"\x89HDF\r\n\x1a\n" + bytes(40), ".keras"),
 }

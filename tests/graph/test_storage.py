@@ -25,7 +25,7 @@ WHOLE = residual_network().SerializeToString()
         ("empty.onnx", b"", "is empty"),
         ("cut.onnx", WHOLE[: len(WHOLE) // 2], "cut off"),
         ("notes.onnx", b"some text\n", "not an ONNX model"),
-        ("m.tflite", b"\x1c\0\0\0TFL3" + bytes(20), "TFLite file. Pass the Keras model"),
+        ("m.tflite", b"\x1c\0\0\0TFL3" + bytes(20), "cut off or damaged"),
         ("m.pt", pickle.dumps({"weight": 1}), "torch.onnx.export"),
         ("m.h5", b"\x89HDF\r\n\x1a\n" + bytes(20), "Keras that wrote it, and save it as .keras"),
         ("m.onnx", b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),

@@ -80,7 +80,8 @@ class _Parser:
         self._unpacked: dict[int, Array] = {}
 
     def model(self, wanted: str | None) -> Model:
-        if (version := self._root.Version()) != _VERSION:
+        self._check(bool(version := self._root.Version()), "it has no schema version")
+        if version != _VERSION:
             raise ModelError(
                 f"{self._name} has schema version {version}, and LiteRT reads only version "
                 f"{_VERSION}. Convert the model again."
