@@ -1,21 +1,19 @@
 """What `inspect` shows: a row for each layer of our own files, float models and foreign files."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import onnx_ir as ir
 
 from eightfold import stages
-from eightfold.backends.base import LAYER_OPERATORS, has_weights
-from eightfold.backends.onnxruntime import ONNXRUNTIME
+from eightfold.backends import artifact_of, is_quantized
+from eightfold.backends.base import LAYER_OPERATORS, Artifact, has_weights
 from eightfold.frontends import is_qat, open_float, open_model
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import (
     QdqNode,
     quantized_kind,
-    quantized_node,
-    stored_plan,
     unquantized,
 )
 from eightfold.pipeline import convert
@@ -41,16 +39,18 @@ class Inspection:
     kind: Literal["eightfold", "float", "foreign"]
     target: str
     layers: list[Row]
+    outside_xnnpack: dict[str, str] = field(default_factory=dict)
 
 
 def inspect_model(model: Any, config: QuantConfig) -> Inspection:
     """`model` is a path, or a framework's open model. `config` matters only for a float one."""
-    model = convert(model).artifact.as_qdq() if is_qat(model) else open_model(model)[1]
-    if isinstance(model, ir.Model):
-        if plan := stored_plan(model):
-            return Inspection("eightfold", plan.target, list(_planned_rows(plan, model.graph)))
-        if quantized_node(model):
-            return Inspection("foreign", "onnxruntime", list(_foreign_rows(model)))
+    model = model if is_qat(model) else open_model(model)[1]
+    if is_qat(model) or (isinstance(model, ir.Model) and is_quantized(model)):
+        artifact = convert(model).artifact if is_qat(model) else artifact_of(model)
+        plan, graph = artifact.plan, artifact.as_qdq().graph
+        rows = list(_planned_rows(plan, graph) if plan else _foreign_rows(artifact))
+        target = artifact.backend.target.name
+        return Inspection("eightfold" if plan else "foreign", target, rows, artifact.undelegated())
     draft = stages.decide(open_float(model), config)
     return Inspection(
         "float", draft.plan.target, list(_planned_rows(draft.plan, draft.graph.graph))
@@ -81,9 +81,9 @@ def _formats(sites: Iterable[Site]) -> str:
     return "; ".join(dict.fromkeys(str(site.format) for site in sites))
 
 
-def _foreign_rows(model: ir.Model) -> Iterator[Row]:
-    in_float = set(ONNXRUNTIME.read(model).kernels().float_layers)
-    for node in model.graph.all_nodes():
+def _foreign_rows(artifact: Artifact) -> Iterator[Row]:
+    in_float = set(artifact.kernels().float_layers)
+    for node in artifact.as_qdq().graph.all_nodes():
         name = name_of(node)
         if (kind := quantized_kind(node)) in ("integer", "weights"):
             yield Row(name, node.op_type, "partial" if kind == "weights" else "integer")

@@ -12,10 +12,9 @@ from eightfold import stages
 from eightfold.analysis.prediction import Evaluate
 from eightfold.analysis.summary import Verification
 from eightfold.analysis.verification import measure, steps_apart
-from eightfold.backends import backend_named
+from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect
-from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
 from eightfold.errors import DataError, EightfoldWarning, ModelError
@@ -29,7 +28,7 @@ from eightfold.frontends import (
     training_frontend,
 )
 from eightfold.graph.inputs import inputs_of
-from eightfold.graph.qdq.reader import quantized_node, stored_plan
+from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.storage import write_onnx
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.repair.candidates import Candidates
@@ -56,8 +55,8 @@ def quantize(
     """Quantize a trained model, run the result, and mend it if that shows it to be poor.
 
     Args:
-        model: A Keras 3 model, an `onnx.ModelProto`, or the path of an `.onnx`, `.keras` or
-            `.h5` file or a SavedModel folder.
+        model: A Keras 3 model, an `onnx.ModelProto`, or the path of an `.onnx`, `.tflite`,
+            `.keras` or `.h5` file or a SavedModel folder.
         data: About 100 real inputs. Only dynamic-range and weight-only configs need none.
         config: The settings, or the path of a TOML file of them.
         target: Overrides the config's runtime.
@@ -183,12 +182,12 @@ def open_quantized(model: Any, target: str | None = None) -> Artifact:
     if isinstance(model, QuantizedModel) and not target:
         return model.artifact
     opened = model.artifact.as_qdq() if isinstance(model, QuantizedModel) else open_onnx(model)
-    if not ((plan := stored_plan(opened)) or quantized_node(opened)):
+    if not is_quantized(opened):
         raise ModelError(
             "The model given as the quantized one has no quantized operator. The float model comes "
             "first, and the quantized one second."
         )
-    return backend_named(target or (plan or Settings()).target).read(opened)
+    return artifact_of(opened, target)
 
 
 def _calibration_source(source: Source | None, config: QuantConfig) -> Source | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
@@ -18,6 +19,8 @@ from eightfold.files import PathLike, atomic_write, read_head
 
 if TYPE_CHECKING:
     from eightfold.quanters import QuanterFactory
+
+_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 METADATA_KEY = "eightfold.plan"
@@ -207,6 +210,15 @@ class Plan:
     def load(cls, path: PathLike) -> Plan:
         read_head(Path(path), ModelError)
         return cls.from_json(Path(path).read_bytes(), name=str(path))
+
+
+def readable_plan(text: str | None, arrays: Mapping[str, Any]) -> Plan | None:
+    """The plan in a file's metadata, if Eightfold wrote the file and it still fits."""
+    try:
+        return None if text is None else Plan.from_json(text, arrays, "The file's plan")
+    except StalePlanError:
+        _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
+        return None
 
 
 def _from_version_1(site: Site, target: str) -> Site:

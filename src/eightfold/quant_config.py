@@ -23,7 +23,8 @@ class QuantConfig(Settings):
     Args:
         activation: The global quanter of activations.
         weight: The global quanter of weights.
-        target: `onnxruntime`, `onnxruntime-avx2`, `openvino` or `tensorrt`.
+        target: `onnxruntime`, `onnxruntime-avx2`, `openvino`, `tensorrt`, `litert` or
+            `litert-micro`.
         effort: `fast`, `default` or `high`: how much work goes into accuracy.
         integer_io: Whether the file takes and gives integer codes instead of floats.
         float16: Whether what stays float is written as float16, as TensorRT 11 needs.
@@ -32,6 +33,7 @@ class QuantConfig(Settings):
             so that its config reproduces its result from the same data.
         repair: Whether `quantize` mends a result that its check finds poor.
         contrib_ops: Whether the file may hold ONNX Runtime's own integer LSTM.
+        channels_last: Whether a .tflite file takes and gives NHWC images where its source has NCHW.
     """
 
     @property
@@ -85,3 +87,8 @@ def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> Q
     chosen = (config or QuantConfig()).replace(**overrides)
     backend_named(chosen.target)
     return chosen
+
+
+def check_suffix(path: PathLike, config: QuantConfig) -> None:
+    """Refuse, before any long work, a name that the config's target will not write to."""
+    backend_named(config.target).check_suffix(path)

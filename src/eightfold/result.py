@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from eightfold.analysis.prediction import Evaluate, predict_given
+from eightfold.analysis.prediction import Evaluate, predict_as_stored
 from eightfold.analysis.summary import Verification
 from eightfold.analysis.verification import measure
 from eightfold.arithmetic import Array
@@ -30,7 +30,7 @@ Result = TypeVar("Result", bound="QuantizedModel")
 
 
 class QuantizedModel:
-    """An INT8 ONNX model, with the `plan` and the `config` that made it, and its `check`."""
+    """An INT8 model, with the `plan` and the `config` that made it, and its `check`."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class QuantizedModel:
 
     @property
     def model(self) -> onnx.ModelProto:
-        """A fresh copy of the ONNX model."""
+        """A fresh copy of the ONNX model. For LiteRT, it is the same function as Q/DQ."""
         return to_proto(self.artifact.as_qdq())
 
     def save(self, path: PathLike) -> None:
@@ -59,7 +59,8 @@ class QuantizedModel:
     def predict(self, batch: Any) -> list[Array]:
         """Run one batch in the target's runtime: an array, a dict by name, or a sequence in order.
 
-        With `integer_io`, float inputs are quantized and clipped, and the outputs are codes.
+        With `integer_io`, float inputs are quantized and clipped, and the outputs are codes. With
+        `channels_last`, the outputs are laid out as the file's, and the inputs as either's.
         """
         io, specs = IntegerIO(self.artifact.as_qdq()), inputs_of(self.artifact.as_qdq())
         if self._users:
@@ -73,7 +74,12 @@ class QuantizedModel:
                 specs = [
                     replace(x, dtype=np.dtype("f")) if x.name in io.inputs else x for x in specs
                 ]
-        return predict_given(lambda feeds: self._session(io.encode(feeds)), specs, batch)
+
+        def run(feeds: Mapping[str, Array]) -> list[Array]:
+            outputs = self._session(io.encode(feeds))
+            return outputs if self.config.integer_io else io.decode(outputs)
+
+        return predict_as_stored(run, specs, batch, self.artifact)
 
     def verify(self, data: Any, *, evaluate: Evaluate | None = None) -> Verification:
         """Measure this model against the float model that it came from."""

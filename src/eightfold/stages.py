@@ -79,11 +79,13 @@ def quantize_graph(
 
 def decide(source: FloatGraph, config: Settings) -> Draft:
     """Fold a copy of the graph, and place the sites."""
-    graph, target = source.flat(), backend_named(config.target).target
+    graph, backend = source.flat(), backend_named(config.target)
     resolver = Resolver(config, graph.scopes)
     fold(graph, partial(rules_allow_merge, resolver))
-    draft = Draft(source, graph, place(graph, resolver, target), config, target)
-    return respell(draft) if EFFORTS[config.effort].respells else draft
+    draft = Draft(source, graph, place(graph, resolver, backend.target), config, backend.target)
+    draft = respell(draft) if EFFORTS[config.effort].respells else draft
+    backend.admit(draft)
+    return draft
 
 
 def watchlist(draft: Draft, thorough: bool = False) -> Watchlist:

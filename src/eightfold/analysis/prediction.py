@@ -1,15 +1,17 @@
 """Runs a float model and a quantized one on the same batches, for outputs that can be compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset, InputSpec, Source
 from eightfold.data.batch import joined_outputs
-from eightfold.errors import ConfigError, ModelError, listing
+from eightfold.errors import ConfigError, DataError, ModelError, listing
 from eightfold.graph.editing import name_of
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
@@ -41,6 +43,31 @@ def predict_given(run: Run, inputs: Sequence[InputSpec], batch: Any) -> list[Arr
     alone = [batch] if len(inputs) == 1 else lambda: iter([batch])
     dataset = Dataset(batch if isinstance(batch, Source) else alone, inputs)
     return joined_outputs([(part, run(part.feeds)) for part in dataset])
+
+
+def predict_as_stored(
+    run: Run, inputs: Sequence[InputSpec], batch: Any, artifact: Artifact
+) -> list[Array]:
+    """As `predict_given`, in the file's layout. Inputs that fit only the source's are taken too."""
+    names, outputs = artifact.turned_ends()
+
+    def run_turned(feeds: Mapping[str, Array]) -> list[Array]:
+        return run({k: np.moveaxis(x, -1, 1) if k in names else x for k, x in feeds.items()})
+
+    try:
+        turned = [_channels_last(spec) if spec.name in names else spec for spec in inputs]
+        results = predict_given(run_turned, turned, batch)
+    except DataError:
+        if not names:
+            raise
+        results = predict_given(run, inputs, batch)
+    named = zip(output_names(artifact.as_qdq()), results, strict=True)
+    return [np.moveaxis(x, 1, -1) if name in outputs else x for name, x in named]
+
+
+def _channels_last(spec: InputSpec) -> InputSpec:
+    shape, names = ((x[0], *x[2:], x[1]) for x in (spec.shape or (), spec.axis_names))
+    return replace(spec, shape=shape, axis_names=names)  # type: ignore[arg-type]
 
 
 def evaluated(

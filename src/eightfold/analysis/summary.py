@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from eightfold.analysis.metrics import MOST_MISMATCHED
+from eightfold.errors import listing
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Verification:
         steps_from_training: If a QAT model was given as the float one: how far the file's outputs
             are from that model's own, in 8-bit steps of their range.
         violations: Where the file breaks the target's rules.
+        outside_xnnpack: The operator of each node that LiteRT runs on its slower built-in kernels.
         unmeasured: The measurements that failed, each with the reason.
         warnings: What the user should know before shipping the file.
     """
@@ -66,6 +68,7 @@ class Verification:
     length_mismatch: float = 0.0
     slowest_operators: dict[str, float] = field(default_factory=dict)
     unmeasured: dict[str, str] = field(default_factory=dict)
+    outside_xnnpack: dict[str, str] = field(default_factory=dict)
 
     @property
     def size_ratio(self) -> float:
@@ -136,6 +139,13 @@ class Verification:
             if self.float_products:
                 text += f"; {self.float_products} products without weights run in float"
             yield "Integer kernels", text
+        if self.outside_xnnpack:
+            yield "Outside XNNPACK", named_operators(self.outside_xnnpack)
+
+
+def named_operators(by_node: dict[str, str]) -> str:
+    kinds = dict.fromkeys(by_node.values())
+    return "; ".join(f"{k} at {listing((x for x in by_node if by_node[x] == k), 3)}" for k in kinds)
 
 
 def shares(by_name: dict[str, float]) -> str:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.graph.qdq.reader import IntegerIO
@@ -20,14 +22,20 @@ Task = Callable[[], object]
 
 def latencies(models: Sequence[Artifact], feeds: Mapping[str, Array]) -> list[float]:
     """The milliseconds that each model takes on one thread, for the same float `feeds`."""
-    return idle_times(
-        [partial(x.session(threads=1), IntegerIO(x.as_qdq()).encode(feeds)) for x in models]
-    )
+    return idle_times([partial(x.session(threads=1), _as_fed(x, feeds)) for x in models])
+
+
+def _as_fed(artifact: Artifact, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """Typed, and laid out in memory, as the file takes them, so that no conversion is timed."""
+    fed = IntegerIO(artifact.as_qdq()).encode(feeds)
+    for name in artifact.turned_ends()[0]:
+        fed[name] = np.moveaxis(np.moveaxis(fed[name], 1, -1).copy(), -1, 1)
+    return fed
 
 
 def slowest_operators(artifact: Artifact, feeds: Mapping[str, Array]) -> dict[str, float]:
     """The operators of the optimised graph that take the most time, each with its share."""
-    times = artifact.operator_times(IntegerIO(artifact.as_qdq()).encode(feeds))
+    times = artifact.operator_times(_as_fed(artifact, feeds))
     return {name: x / times.total() for name, x in times.most_common(_OPERATORS_SHOWN) if x}
 
 

@@ -15,7 +15,7 @@ from eightfold.analysis.metrics import Fidelity
 from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
 from eightfold.analysis.summary import Verification as Verification, shares
 from eightfold.analysis.timing import latencies, slowest_operators
-from eightfold.backends.base import Artifact, Kernels, cpu_saturates
+from eightfold.backends.base import Artifact, Kernels
 from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import ConfigError, EightfoldError, listing
@@ -91,6 +91,7 @@ def measure(
         float_products=kernels.float_products,
         operators=dict(sorted(kernels.operators.items())),
         saturation_db=saturation,
+        outside_xnnpack=attempt("delegation", artifact.undelegated, {}),
         violations=artifact.violations(),
         kl_divergence=fidelity.kl_divergence,
         float_score=scores[0],
@@ -166,7 +167,7 @@ class _Pair:
 
     def saturation(self, early_sqnr: float) -> float:
         """The dB that the first batches lose to saturation on this CPU."""
-        if self.quantized.caveat or not cpu_saturates():
+        if not self.quantized.may_saturate():
             return 0.0
         batches = islice(self._dataset, _FEW_BATCHES)
         _, if_exact = self.compare(self.quantized.exact_session(), batches)

@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.errors import MissingExtraError
+from eightfold.errors import MissingExtraError, OutputError
 from eightfold.files import PathLike
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import stored_source
@@ -33,6 +34,11 @@ FLOAT_LAYERS = {
 }
 
 
+_MAKERS = {
+    ".onnx": "choose the target 'onnxruntime', 'openvino' or 'tensorrt'",
+    ".tflite": "choose the target 'litert'",
+    ".keras": "save the Keras model itself",
+}
 _PROBE = """<ir_version: 9, opset_import: ["": 17]>
 probe (uint8[4, 64] x, int8[64, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"""
 
@@ -43,12 +49,25 @@ class Backend(ABC):
 
     target: Target
     rewrites: tuple[Pass, ...]
+    suffix: ClassVar[str] = ".onnx"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickled by name, since its tables hold functions."""
         from eightfold.backends import backend_named
 
         return backend_named, (self.target.name,)
+
+    def admit(self, draft: Draft) -> None:  # noqa: B027
+        """Refuse a placed draft that `write` would fail on, before it is calibrated or trained."""
+
+    def check_suffix(self, path: PathLike) -> None:
+        """Refuse a name that promises another kind of file."""
+        found = Path(path).suffix.lower()
+        if found in _MAKERS and found != self.suffix:
+            raise OutputError(
+                f"Cannot write {path}: the target {self.target.name!r} writes {self.suffix} files. "
+                f"Name it {self.suffix}, or {_MAKERS[found]}."
+            )
 
     @abstractmethod
     def write(self, draft: Draft) -> Artifact:
@@ -64,12 +83,14 @@ class Artifact(ABC):
     """A model in its runtime's format. It has a `plan` if Eightfold quantized it.
 
     Attributes:
-        caveat: What measurements cannot say, if `session` only stands in for the runtime.
+        caveat: What measurements on this machine cannot say.
+        is_simulated: Whether `session` only stands in for the runtime.
     """
 
     backend: Backend
     plan: Plan | None
     caveat: ClassVar[str] = ""
+    is_simulated: ClassVar[bool] = False
 
     @abstractmethod
     def save(self, path: PathLike) -> None: ...
@@ -101,6 +122,18 @@ class Artifact(ABC):
     @abstractmethod
     def violations(self) -> tuple[str, ...]:
         """A sentence for each of the runtime's rules that it breaks."""
+
+    def undelegated(self) -> dict[str, str]:
+        """The operator of each node that the runtime's fast library leaves to slower kernels."""
+        return {}
+
+    def turned_ends(self) -> tuple[list[str], list[str]]:
+        """The inputs and the outputs that are channels-last in the file alone, not in `session`."""
+        return [], []
+
+    def may_saturate(self) -> bool:
+        """Whether the runtime's products can saturate 16 bits on this CPU."""
+        return not self.is_simulated and cpu_saturates()
 
     def simulate(self, model: ir.Model, lean: bool = False) -> Run:
         """Load `as_qdq()`, or a copy with probes, in ONNX Runtime as a stand-in for this one."""

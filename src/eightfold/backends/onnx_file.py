@@ -55,6 +55,7 @@ class OnnxArtifact(Artifact):
     model: ir.Model
 
     def save(self, path: PathLike) -> None:
+        self.backend.check_suffix(path)
         write_onnx(self.model, path)
 
     def with_plan(self, plan: Plan) -> Artifact:

@@ -20,6 +20,7 @@ _FLOATS = ("FLOAT8E4M3FN", "FLOAT4E2M1")
 
 
 class TensorRtArtifact(OnnxArtifact):
+    is_simulated = True
     caveat = (
         "TensorRT was not run. The latency is ONNX Runtime's on this CPU, not TensorRT's, "
         "and the integer kernels are those that the file's Q/DQ ask for. Time the file with "

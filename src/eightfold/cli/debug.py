@@ -14,7 +14,7 @@ Quantized = Annotated[
     Path | None,
     Argument(
         metavar="[QUANTIZED]",
-        help="Any tool's Q/DQ .onnx file, or a QAT .keras file. Without it, FLOAT is quantized.",
+        help="Any tool's Q/DQ .onnx or .tflite file, or a QAT model. By default, FLOAT quantized.",
     ),
 ]
 Html = Annotated[Path | None, Option(metavar="FILE.html", help="Where to write the report.")]

@@ -11,13 +11,19 @@ import eightfold as ef
 from eightfold.errors import ConfigError, DataError, OutputError
 from eightfold.files import check_writable
 
-_MODEL_KINDS = "an .onnx file, a .keras file or a SavedModel folder"
+_MODEL_KINDS = "an .onnx, .tflite or .keras file, or a SavedModel folder"
 _DATA_KINDS = "a .npy, .npz or .tfrecord file, a folder of those, or a folder of photos"
 
 Model = Annotated[Path, Argument(metavar="MODEL", help=f"The model: {_MODEL_KINDS}.")]
 FloatModel = Annotated[Path, Argument(metavar="FLOAT", help=f"The float model: {_MODEL_KINDS}.")]
 Output = Annotated[
-    Path, Option("--output", "-o", metavar="OUT.onnx", help="Where to write the INT8 file.")
+    Path,
+    Option(
+        "--output",
+        "-o",
+        metavar="OUT",
+        help="Where to write the INT8 file: .onnx, or .tflite for LiteRT.",
+    ),
 ]
 Trust = Annotated[
     bool,
@@ -53,7 +59,10 @@ SaveConfig = Annotated[
 ]
 Target = Annotated[
     str | None,
-    Option(metavar="RUNTIME", help="onnxruntime, onnxruntime-avx2, openvino or tensorrt."),
+    Option(
+        metavar="RUNTIME",
+        help="onnxruntime, onnxruntime-avx2, openvino, tensorrt, litert or litert-micro.",
+    ),
 ]
 Effort = Annotated[
     str | None,
@@ -63,7 +72,7 @@ Exclude = Annotated[
     list[str] | None,
     Option(metavar="GLOB", help="Keep the layers whose names match in float. Repeatable."),
 ]
-_RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".toml")
+_RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".tflite", ".toml")
 
 
 def load_model(path: Path, trust: bool) -> Any:
@@ -104,6 +113,16 @@ def open_config(
 
     config = resolve_config(path, target=target, effort=effort)
     config.add_name_config(exclude or (), activation=None, weight=None)
+    return config
+
+
+def for_output(config: "ef.QuantConfig", output: Path, target: str | None) -> "ef.QuantConfig":
+    """A .tflite output chooses LiteRT where nothing else has chosen, and must suit the target."""
+    from eightfold.quant_config import check_suffix
+
+    if output.suffix.lower() == ".tflite" and not target and config.target == "onnxruntime":
+        config = config.replace(target="litert")
+    check_suffix(output, config)
     return config
 
 

@@ -21,6 +21,9 @@ Statistics = Annotated[
 IntegerIO = Annotated[
     bool, Option("--integer-io", help="Make the file take and give integer codes, not floats.")
 ]
+ChannelsLast = Annotated[
+    bool, Option("--channels-last", help="Give a .tflite file NHWC images where MODEL has NCHW.")
+]
 NoRepair = Annotated[
     bool, Option("--no-repair", help="Leave a poor result as it is, and only warn of it.")
 ]
@@ -40,9 +43,10 @@ def quantize(
     statistics: Statistics = None,
     integer_io: IntegerIO = False,
     no_repair: NoRepair = False,
+    channels_last: ChannelsLast = False,
     trust: options.Trust = False,
 ) -> Outcome:
-    """Write a model as an INT8 ONNX file, and measure it.
+    """Write a model as an INT8 ONNX or .tflite file, and measure it.
 
     About 100 real inputs calibrate it. A QAT .keras file keeps its trained scales, so it needs no
     data; nor do dynamic-range and weight-only configs.
@@ -53,6 +57,8 @@ def quantize(
     settings = options.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
+    if channels_last:
+        settings = settings.replace(channels_last=True)
     if no_repair:
         settings = settings.replace(repair=False)
     samples = options.open_data(data, resize, mean, std)
@@ -60,13 +66,22 @@ def quantize(
     if is_qat(opened):
         result = ef.convert(opened)
         is_retargeted = target is not None and settings.target != result.plan.target
-        if config or is_retargeted or effort or exclude or statistics or integer_io:
+        if (
+            config
+            or is_retargeted
+            or effort
+            or exclude
+            or statistics
+            or integer_io
+            or channels_last
+        ):
             raise ConfigError(
                 f"{model} was trained with its own settings, for {result.plan.target!r}. Leave out "
-                "--config, --target, --effort, --exclude, --statistics and --integer-io, or give "
-                "those settings to prepare_qat and train again."
+                "--config, --target, --effort, --exclude, --statistics, --integer-io and "
+                "--channels-last, or give those settings to prepare_qat and train again."
             )
     else:
+        settings = options.for_output(settings, output, target)
         try:
             result = ef.quantize(opened, samples, config=settings, statistics=statistics)
         except DataError as error:

@@ -55,7 +55,9 @@ def tune(
         min_sqnr=min_sqnr,
         max_seconds=max_seconds,
         max_evaluations=max_evaluations,
-        config=options.open_config(config, target, effort, exclude),
+        config=options.for_output(
+            options.open_config(config, target, effort, exclude), output, target
+        ),
     )
     result.save(output)
     if save_config:

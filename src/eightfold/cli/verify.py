@@ -15,7 +15,10 @@ from eightfold.errors import ConfigError, DataError, ModelError, listing
 
 Quantized = Annotated[
     Path,
-    Argument(metavar="QUANTIZED", help="Any tool's quantized .onnx file, or a QAT .keras file."),
+    Argument(
+        metavar="QUANTIZED",
+        help="Any tool's quantized .onnx or .tflite file, or a QAT .keras file.",
+    ),
 ]
 MinSqnr = Annotated[
     float | None, Option(metavar="DB", help="Fail if the worst output's SQNR is below this.")

@@ -14,6 +14,7 @@ from eightfold.quanters import AUTO, QuanterFactory
 
 EFFORTS = ("fast", "default", "high")
 _LISTS = ("rules", "leaves", "mappings")
+_SHOWN_IF_CHANGED = (("repair", True), ("contrib_ops", False), ("channels_last", False))
 
 Quanter = QuanterFactory | None
 
@@ -34,6 +35,7 @@ class Settings:
         calibration_share: float = 1.0,
         repair: bool = True,
         contrib_ops: bool = False,
+        channels_last: bool = False,
     ) -> None:
         self.activation = _checked_quanter(activation, "activation")
         self.weight = _checked_quanter(weight, "weight")
@@ -52,6 +54,7 @@ class Settings:
         self.min_weight_elements: int = int(min_weight_elements)
         self.calibration_share: float = float(calibration_share)
         self.repair, self.contrib_ops = repair, contrib_ops
+        self.channels_last = channels_last
         self.rules: list[Rule] = []
         self.leaves: list[Selector] = []
         self.mappings: dict[type, type] = {}
@@ -139,7 +142,7 @@ class Settings:
     def __str__(self) -> str:
         lines = ["Global config:"]
         for name, value in self.globals().items():
-            if (name, value) not in (("repair", True), ("contrib_ops", False)):
+            if (name, value) not in _SHOWN_IF_CHANGED:
                 lines.append(f"  {name}: {'float' if value is None else value}")
         for kind in PRIORITY:
             if rules := [rule for rule in self.rules if rule.kind == kind]:

@@ -20,7 +20,7 @@ from eightfold.quanters.base import bare_name, registered, registered_name
 
 S = TypeVar("S", bound=Settings)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LARGEST_FILE = 4 << 20
 
 _ROLES = ("activation", "weight")
@@ -33,6 +33,7 @@ _PLAIN_SETTINGS = {
     "calibration_share": float,
     "repair": bool,
     "contrib_ops": bool,
+    "channels_last": bool,
 }
 _TYPE_WORDS = {
     str: "a quoted word",
@@ -54,9 +55,9 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
 
     With `portable`, it loads without the user's own classes: their quanters become `Auto`.
     """
-    # Version 2 only adds two settings, so a config without them opens in older releases too.
-    is_older = config.repair and not config.contrib_ops
-    head: dict[str, Any] = {"version": 1 if is_older else FORMAT_VERSION}
+    # Later versions only add settings, so a config without those opens in older releases too.
+    version = 3 if config.channels_last else 2 if config.contrib_ops or not config.repair else 1
+    head: dict[str, Any] = {"version": version}
     defaults = type(config)()
     for name in _PLAIN_SETTINGS:
         if name in ("target", "effort") or getattr(config, name) != getattr(defaults, name):

@@ -147,6 +147,11 @@ def affine_of(normalization: ir.Node) -> Affine | None:
     return gain, beta - mean * gain
 
 
+def is_depthwise_affine(normalization: ir.Node) -> bool:
+    """Whether it can be written as a depthwise convolution of one tap."""
+    return (rank_of(operand(normalization)) or 0) > 2 and bool(affine_of(normalization))
+
+
 def _as_affine(node: ir.Node, source: ir.Value, rank: int, channels: int) -> Affine | None:
     operator = operator_of(node)
     others = [constant_of(value) for value in node.inputs if value is not source]

@@ -81,7 +81,7 @@ def name_everything(model: ir.Model) -> None:
 def write_onnx(model: ir.Model, path: PathLike) -> None:
     """Save atomically. A model too large for one file gets its weights in `<name>.data`."""
     with atomic_write(path) as temporary:
-        if temporary.suffix.lower() == ".keras":
+        if temporary.suffix.lower() in (".keras", ".tflite"):
             raise OutputError(f"Cannot write {path}: this is an ONNX model. Name it .onnx.")
         if weight_bytes(model) > LARGEST_SINGLE_FILE:
             ir.save(model, temporary, "protobuf", external_data=f"{temporary.name}.data")

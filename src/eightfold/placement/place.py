@@ -46,6 +46,8 @@ def place(graph: FloatGraph, resolver: Resolver, target: Target, reach: Reach = 
     resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
     if config.float16 and "float16" not in target.float_types:
         raise ConfigError(f"The target {target.name!r} has no float16 option; 'tensorrt' does.")
+    if config.channels_last and not target.channels_last:
+        raise ConfigError(f"The target {target.name!r} has no channels_last option; 'litert' does.")
     regions = Regions(graph.graph, resolver, target, reach)
     sites = sites_for(regions)
     if not sites:

@@ -21,12 +21,14 @@ from eightfold.placement.operators import (
     activations,
     has_plain_operands,
     is_residual,
+    is_transformer,
     normalizes_joined_branches,
     operator_for,
 )
 from eightfold.placement.positions import position_products
 from eightfold.placement.target import Target
-from eightfold.quanters import Auto, Dynamic
+from eightfold.quanters import AUTO, Auto, Dynamic
+from eightfold.quanters.observers import AutoDynamic
 
 # Their range is known whatever feeds them, so a squeeze-excite gate is always safe to quantize.
 _GATES = ("HardSigmoid", "Sigmoid")
@@ -34,12 +36,16 @@ _GATES = ("HardSigmoid", "Sigmoid")
 
 @dataclass(frozen=True)
 class Reach:
-    """Where a quantizer can be put: after training, everywhere. And where ranges can be seen."""
+    """Where a quantizer can be put: after training, everywhere. And where ranges can be seen.
+
+    Training simulates no `dynamic` range.
+    """
 
     output: Callable[[ir.Value], bool] = lambda value: True
     edge: Callable[[ir.Node, int], bool] = lambda node, index: True
     weight: Callable[[ir.Node], bool] = lambda node: True
     calibration: Callable[[ir.Node], bool] = lambda node: True
+    dynamic: bool = True
 
 
 class Regions:
@@ -62,6 +68,8 @@ class Regions:
         is_ort_model = any(node.domain == "com.microsoft" for node in graph.all_nodes())
         self._has_contrib_ops = target.contrib_ops and (resolver.config.contrib_ops or is_ort_model)
         bodies, self._positional = bodies_of(graph), position_products(graph)
+        if target.dynamic_transformers and reach.dynamic and is_transformer(graph):
+            self._prefer_dynamic_ranges()
         for node in graph:
             if repeats(bodies[node]) or not reach.calibration(node):
                 self._decide_without_ranges(node, bodies[node])
@@ -84,6 +92,13 @@ class Regions:
         if node in self.integer or not self.target.fuses(node):
             return False
         return node.op_type in ("Add", "Mul") or not self.target.kernel(node)
+
+    def _prefer_dynamic_ranges(self) -> None:
+        for node, rule in self.rules.items():
+            is_product = node.op_type in ("Gemm", "MatMul") and Weights.of(node)
+            if is_product and rule.setting.activation == AUTO:
+                setting = replace(rule.setting, activation=AutoDynamic())
+                self.rules[node] = replace(rule, setting=setting)
 
     def _decide_without_ranges(self, node: ir.Node, body: Body) -> None:
         """A product gets a dynamic range. A dynamic convolution is slower than a float one."""

@@ -52,7 +52,8 @@ class _Placer:
         graph = self.regions.graph
         for node in reversed(graph):
             self._annotate(node)
-        if self.config.integer_io:
+        has_integer_ends = self.config.integer_io or self.target.integers_only
+        if has_integer_ends:
             for value in _ends_to_expose(graph.inputs):
                 self._own(value, name_of(value))
         for node in graph:
@@ -60,7 +61,7 @@ class _Placer:
                 self._place_input(node, index)
             if node in self.regions.integer and self.target.writes_codes(node):
                 self._place_output(node)
-        if self.config.integer_io:
+        if has_integer_ends:
             for value in _ends_to_expose(graph.outputs):
                 if value not in self.outputs:
                     self._own(value, name_of(value.producer() or value))

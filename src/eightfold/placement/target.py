@@ -51,6 +51,10 @@ class Target:
         folds_weights: Whether it turns integer weights that a Cast reads into floats as it loads.
         partial_blocks: Whether a weight's last block may be shorter than the others.
         contrib_ops: Whether it has ONNX Runtime's own operators.
+        blocks: Whether weights can have a scale for each block.
+        dynamic_transformers: Whether a transformer's products get dynamic ranges by default.
+        channels_last: Whether it can move the channels of a model's ends to the last axis.
+        integers_only: Whether nothing may be float, not even the model's ends.
     """
 
     name: str
@@ -68,6 +72,10 @@ class Target:
     folds_weights: bool = True
     partial_blocks: bool = True
     contrib_ops: bool = False
+    blocks: bool = True
+    dynamic_transformers: bool = False
+    channels_last: bool = False
+    integers_only: bool = False
 
     @property
     def takes_dynamic(self) -> bool:
@@ -120,6 +128,7 @@ class Target:
             "asymmetric weights have one scale a tensor": asymmetric
             and quanter.per_channel
             and not quanter.block_size,
+            "it has no blocks of weights": quanter.block_size and not self.blocks,
             "blocks are for 4-bit weights": quanter.block_size and quanter.bits != 4,
         }
         self._refuse(refusals, quanter, rule)

@@ -36,6 +36,10 @@ class Dynamic(QuanterFactory):
     needs_histogram = False
 
 
+class AutoDynamic(Dynamic, Auto):
+    """What `Auto` means where the target prefers dynamic ranges. The passes may still smooth it."""
+
+
 class AverageMinMax(QuanterFactory):
     """The mean of the samples' minima, and of their maxima."""
 

@@ -209,7 +209,7 @@ class Checker:
                 ) from error
             self.notes = [f"The file could not be checked, as the float model fails too. {error}"]
             return
-        if not artifact.caveat:
+        if not artifact.is_simulated:
             raise CannotRunError(str(error)) from error
         self.notes = [f"The file could not be checked: its own runtime is not here, and {error}"]
 

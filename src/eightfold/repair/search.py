@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from eightfold.analysis.findings import Finding, the_few, with_rules
 from eightfold.analysis.remedies import FLOAT, FLOAT_ACTIVATIONS, Remedy
+from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.config.resolution import Resolver
 from eightfold.errors import ModelError, listing
@@ -197,7 +198,11 @@ class Repair:
         config = self._config
         chosen = ((getattr(config, role), new) for role, new in remedy.quanters.items())
         is_free = all(old == AUTO or old is new is None for old, new in chosen)
-        return is_free and (remedy.is_static or not config.integer_io)
+        return is_free and (remedy.is_static or not self._stays_whole)
+
+    @property
+    def _stays_whole(self) -> bool:
+        return self._config.integer_io or backend_named(self._config.target).target.integers_only
 
     def _around_failure(self, artifact: Artifact, error: CannotRunError) -> Attempt:
         """Keep ever more layers in float around the node that the runtime names."""
@@ -233,6 +238,7 @@ class Repair:
             f"Its rule ({first.rule}) is the cause, and repair overrides no rule.": first.rule,
             "Repair is turned off.": not self._config.repair,
             "Repair keeps integer_io whole.": self._config.integer_io,
+            "The target allows no float layer.": self._stays_whole,
             "Repair overrides no quanter that you chose.": not self._is_allowed(FLOAT),
         }
         limit = next((text for text, holds in limits.items() if holds), "Repair could not mend it.")

@@ -7,6 +7,7 @@ from typing import Any
 from eightfold import stages
 from eightfold.analysis.findings import Finding
 from eightfold.analysis.remedies import DYNAMIC_RANGE, IN_INTEGERS
+from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.config.settings import Settings
 from eightfold.graph.session import Session
@@ -51,6 +52,7 @@ class _Starts(Candidates):
     def place(self, config: Settings) -> Draft:
         if self._placed is None or self._placed.config is not config:
             self._placed = self._trainee.place(config)
+            backend_named(config.target).admit(self._placed)
             for site in self._placed.plan.sites:
                 require_trainable(site.format)
         return self._placed

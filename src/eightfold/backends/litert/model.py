@@ -16,6 +16,12 @@ LAYERS = {
 }
 """The convolutions and products, each with the indices of its input, its weights and its bias."""
 
+DYNAMIC_RANGE = "asymmetricQuantizeInputs"
+"""The option of a FULLY_CONNECTED that quantizes each row of a float input as it runs."""
+
+INT32_TYPE = 2
+"""The schema's number for int32, in the options that name a type."""
+
 Shape = tuple[int | None, ...]
 """`None` stands for a dynamic axis."""
 

@@ -15,8 +15,7 @@ from eightfold.backends.base import FLOAT_LAYERS, Kernels, Originals, clues_of, 
 from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
 from eightfold.backends.onnxruntime.rewrites import hoist_transposes, unroll_stems
 from eightfold.errors import ModelError
-from eightfold.graph.editing import operand, rank_of
-from eightfold.graph.folding import affine_of
+from eightfold.graph.folding import is_depthwise_affine
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import Run, Session, operator_times
@@ -70,11 +69,6 @@ def _is_plain_average(pool: ir.Node) -> bool:
     return not overhangs and "dilations" not in pool.attributes
 
 
-def _is_convolution(normalization: ir.Node) -> bool:
-    """Whether it can be written as a depthwise convolution of one tap."""
-    return (rank_of(operand(normalization)) or 0) > 2 and bool(affine_of(normalization))
-
-
 _TARGET = Target(
     "onnxruntime",
     kernels={
@@ -90,7 +84,7 @@ _TARGET = Target(
         ),
         "Resize": Kernel("required", "input", takes=lambda node: "axes" not in node.attributes),
         "AveragePool": Kernel("required", takes=_is_plain_average),
-        "BatchNormalization": Kernel("required", takes=_is_convolution),
+        "BatchNormalization": Kernel("required", takes=is_depthwise_affine),
     },
     activations=(Format(), Format(16), Format(dynamic=True)),
     weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),

@@ -38,6 +38,11 @@ def store_weights(writer: Writer, sources: Mapping[str, Site | None], for_speed:
         is_slow = for_speed and writer.encoding.fold_weights and node.op_type != "MatMul"
         if node.op_type == "Gather":
             _look_up(writer, node, codes, site)
+        elif is_dynamic and writer.encoding.dynamic_qdq:
+            found = writer.node("DynamicQuantizeLinear", node.inputs[:1], f"{node.name}/q", 3)
+            rounded = writer.add("DequantizeLinear", found.outputs, f"{node.name}/dq")
+            node.replace_input_with(0, rounded)
+            _static(writer, weights, codes, site, None)
         elif is_dynamic:
             (_dynamic if Weights.of(node) else _integer_lstm)(writer, weights, codes, site)
         elif (node.op_type in RECURRENT or (is_slow and not source)) and _is_plain(site.format):

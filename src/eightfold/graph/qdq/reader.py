@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -12,9 +11,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.graph.editing import input_of, name_of, operand, operator_of
-from eightfold.plan import METADATA_KEY, Plan, StalePlanError
-
-_log = logging.getLogger(__name__)
+from eightfold.plan import METADATA_KEY, Plan, readable_plan
 
 INTEGER_LAYERS = {
     **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), 3),
@@ -214,13 +211,6 @@ class IntegerIO:
 
 
 def stored_plan(model: ir.Model) -> Plan | None:
-    """The plan in a file's metadata, if Eightfold wrote the file and it still fits."""
-    if METADATA_KEY not in model.metadata_props:
-        return None
     stored = (item for graph in model.graphs() for item in graph.initializers.items())
     tensors = {name: value.const_value for name, value in stored}
-    try:
-        return Plan.from_json(model.metadata_props[METADATA_KEY], tensors, "The file's plan")
-    except StalePlanError:
-        _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
-        return None
+    return readable_plan(model.metadata_props.get(METADATA_KEY), tensors)

@@ -40,6 +40,7 @@ class Encoding:
         guard_fixed_shapes: Forms that keep their kernels when the runtime knows every shape.
         fold_weights: A float layer's integer weights behind a Cast, which is undone once, at load.
         normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
+        dynamic_qdq: A dynamic range as a Q/DQ pair, rather than with integer operators.
     """
 
     integer_bias: bool = False
@@ -49,6 +50,7 @@ class Encoding:
     guard_fixed_shapes: bool = False
     fold_weights: bool = False
     normalize_by_conv: bool = False
+    dynamic_qdq: bool = False
 
 
 class Writer(Editor):

@@ -79,6 +79,7 @@ class Taps:
             output=lambda value: value.name in self.outputs,
             edge=lambda node, index: (node.name, index) in self.edges,
             weight=lambda node: node.name in self.weights,
+            dynamic=False,
         )
 
     def is_lost_by_folding(self, host: ir.Node, guest: ir.Node) -> bool:

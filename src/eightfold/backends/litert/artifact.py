@@ -1,0 +1,144 @@
+"""A .tflite file as an `Artifact`."""
+
+import importlib.metadata
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.backends.base import Artifact, Kernels
+from eightfold.backends.litert import rules
+from eightfold.backends.litert.interpreter import LiteRtSession, MicroSession, has_micro, litert
+from eightfold.backends.litert.metadata import turned_ends
+from eightfold.backends.litert.model import LAYERS, Model, Operator, Tensor
+from eightfold.backends.litert.serializing import serialize
+from eightfold.files import PathLike, atomic_write
+from eightfold.graph.editing import name_of
+from eightfold.graph.session import Run
+from eightfold.plan import METADATA_KEY, Plan
+
+
+@dataclass(frozen=True, eq=False)
+class LiteRtArtifact(Artifact):
+    """`lite` is the file's content, and `qdq` the same function as ONNX.
+
+    `qdq` and `session` keep the source's layout, also where the file's ends are channels-last.
+    `given` holds the bytes of a file that was read.
+    """
+
+    lite: Model
+    qdq: ir.Model
+    given: bytes | None = None
+
+    @cached_property
+    def content(self) -> bytes:
+        return self.given or serialize(self.lite)
+
+    def save(self, path: PathLike) -> None:
+        self.backend.check_suffix(path)
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(self.content)
+
+    def with_plan(self, plan: Plan) -> Artifact:
+        metadata = {METADATA_KEY: plan.relabelled(self.lite.metadata[METADATA_KEY])}
+        qdq, lite = self.qdq.clone(), replace(self.lite, metadata=self.lite.metadata | metadata)
+        qdq.metadata_props[METADATA_KEY] = plan.relabelled(qdq.metadata_props[METADATA_KEY])
+        return replace(self, plan=plan, lite=lite, qdq=qdq, given=None)
+
+    def size(self) -> int:
+        return len(self.content)
+
+    def as_qdq(self) -> ir.Model:
+        return self.qdq
+
+    def runtime(self) -> str:
+        litert()
+        return f"LiteRT {importlib.metadata.version('ai-edge-litert')}"
+
+    def turned_ends(self) -> tuple[list[str], list[str]]:
+        return turned_ends(self.lite)
+
+    def session(self, threads: int = 0, lean: bool = False) -> Run:
+        return self._in_source_layout(LiteRtSession(self.content, self.lite, threads))
+
+    def _in_source_layout(self, session: Run) -> Run:
+        (inputs, outputs), names = self.turned_ends(), list(self.lite.outputs)
+        # Another tool's ONNX file may have uint8 codes at its ends, where ours has int8.
+        graph = self.qdq.graph
+        ends = {**self.lite.inputs, **self.lite.outputs}
+        unsigned = {
+            value.name
+            for value in (*graph.inputs, *graph.outputs)
+            if value.dtype == ir.DataType.UINT8 and ends[name_of(value)].dtype == np.int8
+        }
+
+        def run(feeds: Mapping[str, Array]) -> list[Array]:
+            moved = {name: np.moveaxis(feeds[name], 1, -1) for name in inputs}
+            feeds = {**feeds, **moved}
+            signed = {k: (x ^ 128).view(np.int8) for k, x in feeds.items() if k in unsigned}
+            results = zip(names, session(feeds | signed), strict=True)
+            results = ((k, x.view(np.uint8) ^ 128 if k in unsigned else x) for k, x in results)  # type: ignore[assignment]
+            return [np.moveaxis(x, -1, 1) if k in outputs else x for k, x in results]
+
+        return run if inputs or outputs or unsigned else session
+
+    def kernels(self) -> Kernels:
+        operators = self.lite.operators
+        makers = {tensor: each for each in operators for tensor in each.outputs}
+
+        def is_stored(tensor: Tensor | None) -> bool:
+            maker = makers.get(tensor) if tensor else None
+            is_dequantized = maker and maker.kind == "DEQUANTIZE" and is_stored(maker.inputs[0])
+            return bool(is_dequantized or (tensor and tensor.data is not None))
+
+        def reads_codes(each: Operator) -> bool:
+            maker = makers.get(each.inputs[0]) if each.inputs and each.inputs[0] else None
+            return bool(
+                maker and maker.kind == "DEQUANTIZE" and each.kind not in (*LAYERS, "QUANTIZE")
+            )
+
+        layers = [each for each in operators if each.kind in LAYERS]
+        floats = [each for each in layers if (w := each.input(1)) and w.dtype.kind == "f"]
+        names = [x.name for x in floats if "CONV" in x.kind or any(map(is_stored, x.inputs[:2]))]
+        return Kernels(
+            len(layers) - len(floats),
+            tuple(names),
+            len(floats) - len(names),
+            Counter(each.kind for each in operators),
+            tuple(each.name for each in operators if reads_codes(each)),
+        )
+
+    def undelegated(self) -> dict[str, str]:
+        positions = LiteRtSession(self.content, self.lite, threads=1).undelegated()
+        return {each.name: each.kind for each in map(self.lite.operators.__getitem__, positions)}
+
+    def may_saturate(self) -> bool:
+        return False
+
+    def violations(self) -> tuple[str, ...]:
+        return rules.violations(self.lite, self.backend.target.integers_only)
+
+
+class MicroArtifact(LiteRtArtifact):
+    caveat = (
+        "No microcontroller was run. The latency is that of portable kernels on this CPU, and says "
+        "little of yours."
+    )
+
+    def runtime(self) -> str:
+        if has_micro():
+            return f"tflite-micro {importlib.metadata.version('tflite-micro')}"
+        return f"{super().runtime()} without XNNPACK, as tflite-micro is not installed"
+
+    def session(self, threads: int = 0, lean: bool = False) -> Run:
+        # A float reference may have operators and shapes that microcontrollers do not.
+        if has_micro() and any(x.quantization for x in self.lite.tensors()):
+            return self._in_source_layout(MicroSession(self.content, self.lite))
+        return self._in_source_layout(LiteRtSession(self.content, self.lite, 1, xnnpack=False))
+
+    def undelegated(self) -> dict[str, str]:
+        return {}

@@ -1,0 +1,162 @@
+"""The backends for LiteRT, and for LiteRT on microcontrollers."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
+from eightfold.arithmetic import Format
+from eightfold.backends.base import Artifact, Backend
+from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact
+from eightfold.backends.litert.lifting import LITERT_FILE, lift
+from eightfold.backends.litert.lowering import lower
+from eightfold.backends.litert.lowering.kernels import MICRO_KERNELS
+from eightfold.backends.litert.metadata import in_source_layout, plan_for, plan_in, turned_ends
+from eightfold.backends.litert.model import Model
+from eightfold.errors import ModelError, listing
+from eightfold.graph.control_flow import nested
+from eightfold.graph.editing import is_padded
+from eightfold.graph.folding import is_depthwise_affine
+from eightfold.graph.qdq.emit import emit
+from eightfold.graph.qdq.reader import quantized_node, stored_plan
+from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.simplify import normalized
+from eightfold.graph.weights import PRODUCTS
+from eightfold.passes import METADATA_KEY as REWRITES_KEY, Draft
+from eightfold.placement.target import Kernel, Target, kernels_for
+from eightfold.plan import METADATA_KEY, Plan
+
+_ENCODING = Encoding(integer_bias=True, clip_codes=True, normalize_by_conv=True, dynamic_qdq=True)
+
+
+@dataclass(frozen=True)
+class LiteRtBackend(Backend):
+    artifact: type[LiteRtArtifact]
+    suffix = ".tflite"
+
+    def admit(self, draft: Draft) -> None:
+        """Lowering the float graph meets every operator that the quantized one will."""
+        lite = lower(nested(draft.graph.model), micro=self.target.integers_only)
+        if self.target.integers_only:
+            floats = (x for x in draft.plan.layers if x.status in ("float", "partial"))
+            obstacles = {x.name: x.reason for x in floats if x.op_type in PRODUCTS}
+            for each in lite.operators:
+                if each.kind not in MICRO_KERNELS:
+                    obstacles.setdefault(
+                        each.name, f"it needs {each.kind}, which has no int8 kernel"
+                    )
+            _refuse_for_micro(lite, obstacles)
+
+    def write(self, draft: Draft) -> Artifact:
+        config, micro = draft.config, self.target.integers_only
+        qdq = emit(
+            draft.graph,
+            draft.plan,
+            _ENCODING,
+            config.replace(integer_io=config.integer_io or micro),
+        )
+        lite = self._lowered(qdq, draft.plan, config.channels_last)
+        if micro:
+            floats = (x for x in lite.operators if any(t.dtype.kind == "f" for t in x.outputs))
+            why = "no integer kernel fits it as it is quantized"
+            _refuse_for_micro(lite, {x.name: why for x in floats if x.kind != "DEQUANTIZE"})
+        return self.artifact(self, draft.plan, lite, qdq)
+
+    def read(self, model: ir.Model) -> Artifact:
+        if LITERT_FILE in model.meta:
+            content, lite = model.meta[LITERT_FILE]
+            qdq = lift(in_source_layout(lite)) if any(turned_ends(lite)) else model.clone()
+            if plan := plan_in(lite):
+                qdq.metadata_props[METADATA_KEY] = plan.to_json({})
+            return self.artifact(self, plan, lite, qdq, content)
+        plan = stored_plan(model)
+        qdq = model.clone() if quantized_node(model) else normalized(model)
+        return self.artifact(self, plan, self._lowered(qdq, plan), qdq)
+
+    def _lowered(self, model: ir.Model, plan: Plan | None, channels_last: bool = False) -> Model:
+        pinned = {layer.name for layer in plan.layers if layer.pinned} if plan else ()
+        micro = self.target.integers_only
+        lite = lower(model, channels_last=channels_last, micro=micro, pinned=pinned)
+        for value in model.graph.inputs if micro and plan else ():
+            if value.shape and not isinstance(value.shape[0], int):  # As the file has it.
+                value.shape = ir.Shape([1, *value.shape[1:]])
+        if plan:
+            lite.metadata[METADATA_KEY] = plan_for(lite, plan)
+        if REWRITES_KEY in model.metadata_props:
+            lite.metadata[REWRITES_KEY] = model.metadata_props[REWRITES_KEY]
+        return lite
+
+
+def _refuse_for_micro(lite: Model, obstacles: dict[str, str]) -> None:
+    if free := [name for name, tensor in lite.inputs.items() if None in tensor.shape]:
+        raise ModelError(
+            f"'litert-micro' needs fixed shapes, but the input {listing(free)} has a dynamic axis "
+            "besides its batch. Export the model at one size, or choose the target 'litert'."
+        )
+    if obstacles:
+        (name, why), *others = obstacles.items()
+        more = f" So would {listing(name for name, _ in others)}." if others else ""
+        raise ModelError(
+            f"'litert-micro' needs integers throughout, but the layer {name!r} would run in float: "
+            f"{why}.{more} Change the model or the config, or choose the target 'litert'."
+        )
+
+
+def _is_plain_average(pool: ir.Node) -> bool:
+    """Whether every window has the same divisor, so that a convolution can compute it."""
+    attributes = pool.attributes
+    is_even = attributes.get_int("count_include_pad", 0) or not is_padded(pool)
+    return bool(is_even and not attributes.get_int("ceil_mode", 0))
+
+
+def _range_of(scale: float, zero_point: int) -> tuple[float, float]:
+    low, high = (np.array([-128, 127]) - zero_point) * scale
+    return float(low), float(high)
+
+
+_TARGET = Target(
+    "litert",
+    kernels={
+        **kernels_for(
+            "Add Concat Conv ConvTranspose Gemm GlobalAveragePool HardSwish LeakyRelu Mul "
+            "ReduceMean",
+            Kernel("required"),
+        ),
+        **kernels_for(
+            "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice SpaceToDepth Split "
+            "Squeeze Tile Transpose Unsqueeze",
+            Kernel("required", scale="input"),
+        ),
+        "MatMul": Kernel("optional"),
+        "HardSigmoid": Kernel("required", scale=(0, 1)),
+        "Sigmoid": Kernel("required", scale=_range_of(1 / 256, -128)),
+        "Tanh": Kernel("required", scale=_range_of(1 / 128, 0)),
+        "AveragePool": Kernel("required", takes=_is_plain_average),
+        "BatchNormalization": Kernel("required", takes=is_depthwise_affine),
+    },
+    activations=(Format(signed=True), Format(signed=True, dynamic=True)),
+    weights=Format(signed=True, symmetric=True, narrow=True),
+    integer_bias=True,
+    asymmetric_weights=False,
+    blocks=False,
+    grouped_transposes=False,
+    dynamic_transformers=True,
+    channels_last=True,
+)
+_REWRITES = (slice_tokens, unflatten_softmaxes)
+
+LITERT = LiteRtBackend(_TARGET, _REWRITES, LiteRtArtifact)
+LITERT_MICRO = LiteRtBackend(
+    replace(
+        _TARGET,
+        name="litert-micro",
+        kernels={**_TARGET.kernels, **kernels_for("AveragePool MatMul", Kernel("required"))},
+        activations=_TARGET.activations[:1],
+        attention=True,
+        dynamic_transformers=False,
+        integers_only=True,
+    ),
+    _REWRITES,
+    MicroArtifact,
+)

@@ -1,0 +1,317 @@
+"""Chooses the operators that run in integers: those between quantized inputs and a QUANTIZE.
+
+Before this, any operator may read a quantized tensor as its real numbers, and only QUANTIZE gives
+codes. An operator whose scales break LiteRT's rules runs in float, which computes the same.
+"""
+
+import itertools
+import operator
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from eightfold import arithmetic
+from eightfold.backends.litert import rules
+from eightfold.backends.litert.lowering import fusion
+from eightfold.backends.litert.lowering.builder import FLOAT, INT32
+from eightfold.backends.litert.model import (
+    DYNAMIC_RANGE,
+    INT32_TYPE,
+    LAYERS,
+    Model,
+    Operator,
+    Quantization,
+    Tensor,
+)
+
+INT8 = np.dtype(np.int8)
+_ARITHMETIC = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul}
+_COMPUTING = (*_ARITHMETIC, "BATCH_MATMUL", "LEAKY_RELU", "MEAN")
+_OUTSIDE_XNNPACK = ("ELU", "HARD_SWISH")
+_LIMITING = ("MAXIMUM", "MINIMUM", *fusion.CLAMPS)
+MICRO_KERNELS = {
+    *(*LAYERS, *_COMPUTING, *_LIMITING, *rules.FIXED_OUTPUTS, *rules.INTERPOLATING),
+    *(rules.MOVERS - {"TILE"}),
+    *("ARG_MAX", "ARG_MIN", "CAST", "CONCATENATION", "DEQUANTIZE", "QUANTIZE", *_OUTSIDE_XNNPACK),
+} - {"RELU_N1_TO_1"}
+"""The operators that can be brought into integers for a microcontroller."""
+_REQUANTIZABLE = (1 / 256, 128)  # The ratios of scales that XNNPACK's QUANTIZE takes.
+_FEWEST_TO_KEEP = 1024  # Fewer constants than this cost less as floats than with a DEQUANTIZE.
+_CODES = arithmetic.Format(signed=True)
+
+
+def choose_kernels(model: Model, micro: bool, pinned: Collection[str]) -> Model:
+    """With `micro`, what lies between two quantizers gets the range that its inputs imply."""
+    return fusion.without_double_reshapes(
+        _Chooser(fusion.fused(fusion.pruned(model)), micro, pinned).run()
+    )
+
+
+class _Chooser:
+    def __init__(self, model: Model, micro: bool, pinned: Collection[str]) -> None:
+        self._model, self._micro, self._pinned = model, micro, pinned
+        self._readers, self._chosen = fusion.readers_in(model), list[Operator]()
+        self._converted: dict[tuple[Tensor, Quantization | None], Tensor] = {}
+        self._layer = ""
+
+    def run(self) -> Model:
+        same: dict[Tensor | None, Tensor] = {}
+        for each in self._model.operators:
+            each.inputs, self._layer = [same.get(x, x) for x in each.inputs], each.name
+            x, result = each.inputs[0], each.outputs[0]
+            assert x is not None
+            if each.kind in ("QUANTIZE", "DEQUANTIZE"):
+                same[result] = self._convert(x, result.quantization)
+            elif self._is_needless(each, x):
+                same[result] = x
+            else:
+                if each.kind != "SHAPE" and (
+                    each.name in self._pinned or not self._in_integers(each)
+                ):
+                    self._in_float(each)
+                self._chosen.append(each)
+        outputs: dict[str, Tensor] = {}
+        for name, tensor in self._model.outputs.items():
+            tensor = same.get(tensor, tensor)
+            is_taken = tensor in (*self._model.inputs.values(), *outputs.values())
+            outputs[name] = self._copy(tensor) if is_taken or tensor.data is not None else tensor
+        return replace(self._model, outputs=outputs, operators=self._chosen)
+
+    def _add(self, kind: str, inputs: list[Tensor | None], result: Tensor) -> Tensor:
+        self._chosen.append(Operator(kind, inputs, [result], name=self._layer))
+        return result
+
+    def _copy(self, x: Tensor) -> Tensor:
+        shape = Tensor(f"{x.name}/shape", INT32, (len(x.shape),))
+        if x.shape.count(None) > 1:
+            self._add("SHAPE", [x], shape)
+            self._chosen[-1].options["outType"] = INT32_TYPE
+        else:
+            shape.data = np.array([-1 if size is None else size for size in x.shape], INT32)
+        return self._add("RESHAPE", [x, shape], replace(x, data=None))
+
+    def _convert(self, x: Tensor, wanted: Quantization | None) -> Tensor:
+        """`x` in those codes, or in float."""
+        own = x.quantization
+        if own == wanted:
+            return x
+        if (x, wanted) not in self._converted:
+            name, dtype = (f"{x.name}/codes", INT8) if wanted else (f"{x.name}/float", FLOAT)
+            result, source = Tensor(name, dtype, x.shape, None, wanted), x
+            if x.data is not None and (wanted or x.dtype != INT8 or x.data.size < _FEWEST_TO_KEEP):
+                real = own.dequantize(x.data) if own else x.data
+                result.data = _codes_of(real, wanted) if wanted else real
+            else:
+                low, high = _REQUANTIZABLE
+                if own and wanted and not (self._micro or low <= own.scale / wanted.scale <= high):
+                    source = self._convert(x, None)
+                self._add("QUANTIZE" if wanted else "DEQUANTIZE", [source], result)
+            self._converted[x, wanted] = result
+        return self._converted[x, wanted]
+
+    def _sink(self, tensor: Tensor) -> Quantization | None:
+        """The one quantizer that all its values go into, through steps that commute with that."""
+        found: set[Quantization | None] = set()
+        for reader in self._readers[tensor]:
+            if reader and reader.kind == "QUANTIZE":
+                found.add(reader.outputs[0].quantization)
+            elif reader and (reader.kind in rules.MOVERS or _bounds(reader)):
+                found.add(None if reader.name in self._pinned else self._sink(reader.outputs[0]))
+            else:
+                return None
+        return found.pop() if len(found) == 1 else None
+
+    def _is_needless(self, clamp: Operator, x: Tensor) -> bool:
+        """Whether it is a clamp, and the codes before it or after it reach no further."""
+        if (bounds := _bounds(clamp)) is None:
+            return False
+        around = (x.quantization, self._sink(clamp.outputs[0]))
+        return any(q and list(_codes_of(np.array(bounds), q)) == [-128, 127] for q in around)
+
+    def _in_float(self, each: Operator) -> None:
+        is_dynamic = each.options.pop(DYNAMIC_RANGE, False)
+        weights = each.input(1) if each.kind in LAYERS else None
+        if each.kind == "FULLY_CONNECTED" and each.name not in self._pinned:
+            # No kernel goes from codes to floats. Rounding them again, row by row, adds little.
+            is_dynamic = is_dynamic or bool(each.inputs[0] and each.inputs[0].quantization)
+        rounded = _symmetric(each) if is_dynamic else None
+        each.inputs = [
+            x if x is None or (rounded and x is weights) else self._convert(x, None)
+            for x in each.inputs
+        ]
+        if rounded and weights:
+            axis = _channel_axis(each)
+            scales = np.broadcast_to(rounded.scale, weights.shape[axis] or 1)
+            each.inputs[1] = replace(weights, quantization=Quantization.of(scales, 0, axis))
+            each.options |= {DYNAMIC_RANGE: True} if each.kind == "FULLY_CONNECTED" else {}
+
+    def _in_integers(self, each: Operator) -> bool:
+        kind, result = each.kind, each.outputs[0]
+        sink = self._sink(result)
+        if kind in LAYERS and kind != "BATCH_MATMUL":
+            output = sink if sink and _round_layer(each, sink) else None
+        elif kind == "CONCATENATION":
+            output = self._joined(each, sink)
+        elif kind == "AVERAGE_POOL_2D" and not self._micro:
+            output = sink if sink and _as_convolution(each) and _round_layer(each, sink) else None
+        elif kind in _COMPUTING or (self._micro and kind in _OUTSIDE_XNNPACK):
+            output = self._computed(each, sink)
+        elif (x := each.inputs[0]) and (own := x.quantization) and own.scale.size == 1:
+            if kind.startswith("ARG_"):
+                return True
+            output = self._unary(each, own, sink)
+        else:
+            output = None
+        if output:
+            result.dtype, result.quantization = INT8, output
+        return output is not None
+
+    def _unary(
+        self, each: Operator, own: Quantization, sink: Quantization | None
+    ) -> Quantization | None:
+        if fixed := rules.FIXED_OUTPUTS.get(each.kind):
+            # Its own rounding must be no coarser than the next. XNNPACK has no integer SOFTMAX.
+            is_free = sink and sink.scale >= fixed.scale and each.kind != "SOFTMAX"
+            return fixed if self._micro or is_free else None
+        if each.kind in rules.INTERPOLATING:
+            return own if self._micro else None
+        if each.kind not in rules.MOVERS and not _bounds(each):
+            return None
+        fill = each.input(2) if each.kind == "PADV2" else None
+        numbers = np.ravel(fill.data if fill and fill.data is not None else _bounds(each) or 0)
+        numbers = numbers[abs(numbers) < np.finfo(FLOAT).max]  # The rest never win a comparison.
+        is_exact = np.allclose(own.dequantize(_codes_of(numbers, own)), numbers, rtol=1e-6, atol=0)
+        if not (is_exact or sink == own or self._micro):
+            return None
+        each.inputs[1:] = [
+            self._convert(x, own) if x and x.dtype == FLOAT else x for x in each.inputs[1:]
+        ]
+        if fill and (code := each.inputs[2]) and code.data == own.zero_point:
+            each.kind, each.inputs = "PAD", each.inputs[:2]  # Only this one is in XNNPACK.
+        if each.kind in fusion.CLAMPS and not self._micro:  # XNNPACK takes it only inside another.
+            each.kind, each.options = "ADD", {"fusedActivationFunction": each.kind}
+            zero = Tensor(f"{each.name}/zero", FLOAT, (), np.zeros((), FLOAT))
+            each.inputs.append(self._convert(zero, own))
+        return own
+
+    def _joined(self, each: Operator, sink: Quantization | None) -> Quantization | None:
+        parts = [x for x in each.inputs if x]
+        codes = {x.quantization for x in parts if x.data is None}
+        if None in codes or not codes:
+            return None
+        output = sink or (codes.pop() if len({x.quantization for x in parts}) == 1 else None)
+        if output is None and self._micro:
+            output = _covering([end for x in parts for end in _range_of(x)])
+        if output:
+            each.inputs = [self._convert(x, output) for x in parts]
+        return output
+
+    def _computed(self, each: Operator, sink: Quantization | None) -> Quantization | None:
+        operands = [x for x in each.inputs[: 1 if each.kind == "MEAN" else 2] if x]
+        if self._micro and any(x.quantization for x in operands):
+            operands = [
+                x if x.data is None or x.quantization else self._convert(x, _covering(_range_of(x)))
+                for x in operands
+            ]
+            sink = sink or _implied(each, operands)
+        codes = [
+            x.quantization for x in operands if x.quantization and x.quantization.scale.size == 1
+        ]
+        if sink is None or len(codes) < len(operands):
+            return None
+        is_small = self._micro and rules.ratios(each.kind, codes, sink).max() < rules.LARGEST_RATIO
+        if not (is_small or rules.fits_xnnpack(each.kind, codes, sink)):
+            return None
+        each.inputs[: len(operands)] = operands
+        return sink
+
+
+def _codes_of(real: arithmetic.Array, codes: Quantization) -> arithmetic.Array:
+    with np.errstate(over="ignore"):
+        steps = arithmetic.quantize(real, codes.scale[0], codes.zero_point[0], _CODES)
+    return np.asarray(steps, INT8)
+
+
+def _bounds(each: Operator) -> tuple[float, float] | None:
+    """The limits of a clamp."""
+    limit = each.input(1)
+    if each.kind in _LIMITING[:2] and limit and limit.data is not None and limit.dtype == FLOAT:
+        number = float(limit.data.item()) if not limit.shape else None
+        return (
+            None
+            if number is None
+            else (number, np.inf)
+            if each.kind == "MAXIMUM"
+            else (-np.inf, number)
+        )
+    return fusion.CLAMPS.get(each.kind)
+
+
+def _range_of(x: Tensor) -> list[float]:
+    values = np.array([-128, 127], INT8) if x.data is None else x.data
+    real = x.quantization.dequantize(values) if x.quantization else values
+    return [float(real.min()), float(real.max())]
+
+
+def _covering(values: list[float]) -> Quantization:
+    return Quantization.of(*arithmetic.qparams(min(values), max(values), _CODES))
+
+
+def _implied(each: Operator, operands: list[Tensor]) -> Quantization | None:
+    """Codes for all that an operator can give. Means and activations stay within their input."""
+    if each.kind not in _ARITHMETIC:
+        return None if each.kind == "BATCH_MATMUL" else _covering(_range_of(operands[0]))
+    ends = itertools.starmap(_ARITHMETIC[each.kind], itertools.product(*map(_range_of, operands)))
+    bounds = fusion.CLAMPS.get(each.options["fusedActivationFunction"], (-np.inf, np.inf))
+    return _covering(np.clip(list(ends), *bounds).tolist())
+
+
+def _channel_axis(layer: Operator) -> int:
+    return 3 if layer.kind == "DEPTHWISE_CONV_2D" else 0
+
+
+def _symmetric(layer: Operator) -> Quantization | None:
+    """The weights' quantization, if an integer kernel can read it."""
+    weights = layer.inputs[1]
+    if weights is None or weights.data is None or (codes := weights.quantization) is None:
+        return None
+    is_along_channels = codes.scale.size == 1 or codes.axis == _channel_axis(layer)
+    return codes if is_along_channels and not codes.zero_point.any() else None
+
+
+def _round_layer(layer: Operator, output: Quantization) -> bool:
+    """Give a layer its int32 bias, if it can run from codes to `output`."""
+    (x, weights, bias), at = map(layer.input, LAYERS[layer.kind]), LAYERS[layer.kind][2]
+    source, rounded = x and x.quantization, _symmetric(layer)
+    if not (source and rounded and weights) or (bias and bias.data is None):
+        return False
+    scale, sums = source.scale * rounded.scale, np.zeros(1)
+    if bias and bias.data is not None:
+        step = bias.quantization.scale.astype(float) if bias.quantization else 1
+        sums = np.rint(bias.data * step / scale.astype(float))
+    if not (abs(sums) < 2**31).all():
+        return False
+    # Past this ratio, any sum but zero gives an end code. So a smaller scale changes nothing.
+    largest = (rules.LARGEST_RATIO - 0.5) * output.scale / source.scale
+    rounded = replace(rounded, scale=np.minimum(rounded.scale, largest))
+    layer.inputs[1] = replace(weights, quantization=rounded)
+    if bias:
+        codes = Quantization.of(source.scale * rounded.scale)
+        layer.inputs[at] = Tensor(bias.name, INT32, bias.shape, sums.astype(INT32), codes)
+    return True
+
+
+def _as_convolution(pool: Operator) -> bool:
+    """XNNPACK has no integer average, but a depthwise kernel of ones is one."""
+    x, options = pool.inputs[0], pool.options
+    if not (x and x.quantization and (channels := x.shape[-1]) and options["padding"] == "VALID"):
+        return False
+    shape = (1, options.pop("filterHeight"), options.pop("filterWidth"), channels)
+    ones = Quantization.of(1 / (shape[1] * shape[2]))
+    pool.kind, options["depthMultiplier"] = "DEPTHWISE_CONV_2D", 1
+    pool.inputs += [
+        Tensor(f"{pool.name}/weight", INT8, shape, np.ones(shape, INT8), ones),
+        Tensor(f"{pool.name}/bias", FLOAT, shape[3:], np.zeros(channels, FLOAT)),
+    ]
+    return True
