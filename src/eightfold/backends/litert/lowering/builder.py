@@ -153,7 +153,7 @@ class Builder:
         if array.dtype == np.int64:
             if ((abs(array.astype(float)) > 1 << 31) & (abs(array.astype(float)) < _ENDLESS)).any():
                 raise Unsupported("it needs integers of more than 32 bits")
-            array = array.clip(_INT32.min, _INT32.max).astype(INT32)
+            array = np.asarray(array.clip(_INT32.min, _INT32.max), INT32)
         elif array.dtype.kind == "f":
             array = array.astype(FLOAT, copy=False)
         elif array.dtype.kind not in "biu":

@@ -115,7 +115,6 @@ def _erf(b: Builder, x: View) -> View:
 
 
 _FORMULAS: dict[str, Callable[..., View]] = {
-    "Dropout": lambda b, x, **_: x,
     "Elu": lambda b, x, alpha=1.0: _elu(b, x, alpha),
     "Erf": _erf,
     "Gelu": lambda b, x, approximate="": b.emit("GELU", [x], approximate=approximate == "tanh"),
@@ -142,6 +141,13 @@ _FORMULAS: dict[str, Callable[..., View]] = {
 @lowers(" ".join(_FORMULAS))
 def _formula(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
     return _FORMULAS[node.op_type](b, x, **{name: a.value for name, a in node.attributes.items()})
+
+
+@lowers("Dropout")
+def _dropout(b: Builder, node: ir.Node, x: View, *settings: View | None) -> View:
+    if settings[1:] and all(each is None or each.array.any() for each in settings):
+        raise Unsupported("it draws random numbers, as in training")
+    return x
 
 
 @lowers("Clip")

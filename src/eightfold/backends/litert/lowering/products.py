@@ -52,6 +52,8 @@ def _matmul(b: Builder, node: ir.Node, x: View, y: View) -> View:
 
 @lowers("Gemm")
 def _gemm(b: Builder, node: ir.Node, x: View, y: View, bias: View | None = None) -> View:
+    if (x.rank, y.rank) != (2, 2):
+        raise Unsupported("its operands are not matrices")
     x = x.transposed((1, 0)) if setting(node, "transA") else x
     y = y.transposed((1, 0)) if setting(node, "transB") else y
     alpha, beta = setting(node, "alpha", 1.0), setting(node, "beta", 1.0)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.backends.litert.lowering.builder import (
+    BOOL,
     INT32,
     Builder,
     Unsupported,
@@ -33,6 +34,7 @@ _REDUCTIONS = {
     "ReduceSum": (None, "SUM", None),
     "ReduceSumSquare": ("SQUARE", "SUM", None),
 }
+_LOGICAL = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}
 
 
 def reduced(b: Builder, kind: str, x: View, axes: Sequence[int]) -> View:
@@ -47,6 +49,7 @@ def _reduce(b: Builder, node: ir.Node, x: View, given: View | None = None) -> Vi
     axes = axes_in(given, x.rank) or [axis % x.rank for axis in setting(node, "axes", ())]
     if not (axes or setting(node, "noop_with_empty_axes")):
         axes = list(range(2 if node.op_type.startswith("Global") else 0, x.rank))
+    kind = _LOGICAL.get(kind, kind) if x.dtype == BOOL else kind
     x = b.emit(before, [x]) if before else x
     x = reduced(b, kind, x, axes) if axes else x
     x = b.emit(after, [x]) if after else x

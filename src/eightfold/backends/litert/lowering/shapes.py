@@ -142,12 +142,18 @@ def _split(b: Builder, node: ir.Node, x: View, split: View | None = None) -> lis
     return parts
 
 
+def _from_start(b: Builder, indices: View, size: Size) -> View:
+    """LiteRT refuses a negative index. One that is computed is left to fail there."""
+    if indices.is_constant and indices.array.min(initial=0) < 0:
+        return apply(b, "FLOOR_MOD", indices, b.reshaped(b.vector([size]), []))
+    return indices
+
+
 def gathered(b: Builder, x: View, indices: View, axis: int) -> View:
     if indices.is_constant and not indices.rank:
         at = int(indices.array)
         return squeezed(b, sliced(b, x, {axis: (at, at + 1 or _END, 1)}), [axis])
-    if indices.is_constant and indices.array.min(initial=0) < 0:
-        indices = apply(b, "FLOOR_MOD", indices, b.reshaped(b.vector([x.sizes[axis]]), []))
+    indices = _from_start(b, indices, x.sizes[axis])
     x, indices = x if indices.rank == 1 else b.arranged(x), b.arranged(indices)
     sizes = [*x.sizes[:axis], *indices.sizes, *x.sizes[axis + 1 :]]
     order = x.order if indices.rank == 1 else None
@@ -173,7 +179,7 @@ def _gather_elements(b: Builder, node: ir.Node, x: View, indices: View) -> View:
     axis = setting(node, "axis", 0) % x.rank
     order = (*(other for other in range(x.rank) if other != axis), axis)
     x = sliced(b, x, {other: (0, indices.sizes[other], 1) for other in order[:-1]})
-    operands = [b.arranged(each, order) for each in (x, indices)]
+    operands = [b.arranged(each, order) for each in (x, _from_start(b, indices, x.sizes[axis]))]
     return b.emit("GATHER", operands, indices.sizes, order, axis=x.rank - 1, batchDims=x.rank - 1)
 
 
@@ -206,12 +212,12 @@ def _pad(b: Builder, node: ir.Node, x: View, pads: View, *rest: View) -> View:
         start, end = (n if isinstance(n, int) and n < 0 else 0 for n in pair)
         crops[axis] = (-start, end or _END, 1)
         amounts.append([n if isinstance(n, Free) else max(n, 0) for n in pair])
+    if mode in (None, "constant"):  # A crop may reach into the other end's padding.
+        return sliced(b, padded(b, x, amounts, real_number(x, fill) if fill else 0), crops)
     x = sliced(b, x, crops)
     if mode == "reflect" or (mode == "edge" and set(given) <= {0, 1}):
         return padded(b, x, amounts, "reflect" if mode == "reflect" else "symmetric")
-    if mode not in (None, "constant"):
-        raise Unsupported(f"LiteRT cannot pad in the mode {mode!r}")
-    return padded(b, x, amounts, real_number(x, fill) if fill else 0)
+    raise Unsupported(f"LiteRT cannot pad in the mode {mode!r}")
 
 
 def expanded(b: Builder, x: View, wanted: Sequence[Size]) -> View:
@@ -250,6 +256,10 @@ def _tile(b: Builder, node: ir.Node, x: View, repeats: View) -> View:
 
 @lowers("Range")
 def _range(b: Builder, node: ir.Node, *bounds: View) -> View:
+    return _counted(b, *bounds)
+
+
+def _counted(b: Builder, *bounds: View) -> View:
     if all(each.is_constant for each in bounds):
         first, limit, delta = (each.array.item() for each in bounds)
         return b.constant(np.arange(first, limit, delta).astype(bounds[0].dtype))
@@ -261,8 +271,7 @@ def _range(b: Builder, node: ir.Node, *bounds: View) -> View:
 @lowers("Trilu")
 def _triangle(b: Builder, node: ir.Node, x: View, diagonal: View | None = None) -> View:
     zero, one = b.constant(0), b.constant(1)
-    rows, columns = (_range(b, node, zero, b.vector([size]), one) for size in x.sizes[-2:])
-    assert isinstance(rows, View) and isinstance(columns, View)
+    rows, columns = (_counted(b, zero, b.vector([size]), one) for size in x.sizes[-2:])
     offsets = apply(b, "SUB", columns, b.reshaped(rows, [*rows.sizes, 1]))
     test = "GREATER_EQUAL" if setting(node, "upper", 1) else "LESS_EQUAL"
     return apply(b, "SELECT_V2", apply(b, test, offsets, diagonal or zero), x, 0)

@@ -53,10 +53,17 @@ def _resize(b: Builder, node: ir.Node, x: View, *given: View | None) -> View:
     factors = {quotient(sizes[axis], x.sizes[axis]) for axis in changed}
     if mapping in _CENTRED and rounding.startswith("round") and set(map(type, factors)) == {int}:
         mapping, rounding = "asymmetric", "floor"  # Both only repeat each pixel.
-    is_plain = not setting(node, "antialias") and "keep_aspect_ratio_policy" not in node.attributes
+    if (
+        mapping == "pytorch_half_pixel"
+        and mode == "linear"
+        and 1 in map(sizes.__getitem__, changed)
+    ):
+        rounding = "linear, to one pixel"
+    policy = setting(node, "keep_aspect_ratio_policy", "stretch")
+    is_plain = not setting(node, "antialias") and policy == "stretch"
     options = _RESIZINGS.get((mapping, rounding))
     if options is None or not is_plain or x.rank not in (3, 4) or {1, x.rank - 1} <= {*changed}:
-        raise Unsupported(f"LiteRT cannot resize these axes by {mode!r} with {mapping!r}")
+        raise Unsupported(f"LiteRT cannot resize these axes with {mapping!r} and {rounding!r}")
     if 1 in changed:  # The source is channels-last itself.
         first = (0, x.rank - 1, *range(1, x.rank - 1))
         x, sizes = x.transposed(first), [sizes[axis] for axis in first]
@@ -109,6 +116,8 @@ def _depth_to_space(b: Builder, node: ir.Node, x: View) -> View:
 
 @lowers("SpaceToDepth")
 def _space_to_depth(b: Builder, node: ir.Node, x: View) -> View:
+    if setting(node, "mode", "DCR") != "DCR":
+        raise Unsupported("LiteRT puts the place in the block before the channel")
     block, (batch, channels, *lengths) = setting(node, "blocksize"), x.sizes
     sizes = [
         batch,
