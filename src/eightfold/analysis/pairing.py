@@ -14,6 +14,7 @@ from eightfold.algorithms.streams import regain
 from eightfold.algorithms.tied_weights import rescale_table
 from eightfold.algorithms.transformer_speed import select_token, unflatten_softmax
 from eightfold.arithmetic import Array
+from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.onnxruntime.rewrites import transpose_early, unroll_rows
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.graph.editing import (
@@ -48,6 +49,7 @@ _REWRITES: dict[str, Callable[..., object]] = {
 def replay(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
     """The folded and rewritten, but unrounded, graph whose names match the file's."""
     graph = float_graph.flat()
+    graph.model.meta.update(float_graph.model.meta)
     kept = {node.name for node in quantized.graph.all_nodes()}
     fold(graph, lambda host, guest: guest.name not in kept)
     try:
@@ -98,6 +100,8 @@ class Pairing:
             for value in node.inputs[:2]
             if value and value.const_value is not None and len(value.uses()) == 1
         }
+        _, parsed = float_graph.model.meta.get(LITERT_FILE, (None, None))
+        self._operators = {each.name: each for each in parsed.operators} if parsed else {}
         self._quantized_as = {pair.source: pair.results for pair in pairs}
         self._pair_of = {value: pair for pair in pairs for value in pair.results}
 
@@ -144,7 +148,7 @@ class Pairing:
         if original is None and host and not input_of(host, BIAS):
             original, index = self.original(host), BIAS
         if original is None:
-            return stored.tensor if stored.is_raw else None
+            return stored.tensor if stored.is_raw else self._merged_away(node, index, stored)
         value = input_of(original, index)
         if value is None and index == BIAS and original.op_type in PRODUCTS:
             return ir.tensor(np.zeros(stored.shape, np.float32))
@@ -155,6 +159,16 @@ class Pairing:
         if exact.shape == stored.tensor.shape or exact.size != stored.tensor.size:
             return exact if exact.shape == stored.tensor.shape else None
         return ir.tensor(exact.numpy().reshape(stored.shape))
+
+    def _merged_away(
+        self, node: ir.Node, index: int, stored: StoredConstant
+    ) -> ir.TensorProtocol | None:
+        """A vector of a float .tflite file, in a normalization that is one node in its graph."""
+        operator = self._operators.get(node.name)
+        data = tensor.data if operator and (tensor := operator.input(index)) else None
+        if data is None or not data.size == stored.tensor.size == max(stored.shape, default=1):
+            return None
+        return ir.tensor(data.reshape(stored.shape)) if data.dtype == np.float32 else None
 
     def _laid_out_like(
         self, node: ir.Node, original: ir.Node, weights: ir.TensorProtocol
