@@ -1,9 +1,10 @@
-"""`QuantizationDebugger`: TFLite's interface, and the ranking and the report beyond it."""
+"""`QuantizationDebugger`: each layer's statistics, the ranking and the report, for any model."""
 
 import csv
 import html
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any
 
 from eightfold import stages
@@ -12,10 +13,13 @@ from eightfold.analysis.findings import Finding, with_rules
 from eightfold.analysis.layer_map import LayerMap
 from eightfold.analysis.layer_statistics import LayerStatistics, int8_shift
 from eightfold.analysis.reference_model import Probes
+from eightfold.backends.base import Artifact
+from eightfold.backends.litert.artifact import LiteRtArtifact
 from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset, Source
 from eightfold.data.sources import yields_samples
-from eightfold.debugging.options import QuantizationDebugOptions, configured
+from eightfold.debugging.misplaced import pointing_to_tf_lite
+from eightfold.debugging.options import QuantizationDebugOptions, checked, configured
 from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import ConfigError, DataError, printable
 from eightfold.files import PathLike, atomic_write
@@ -40,8 +44,8 @@ class QuantizationDebugger:
         float_model: Any model that `quantize` takes.
         debug_dataset: Real inputs, in any form that `quantize` takes.
         debug_options: More metrics, and layers to keep in float.
-        quantized_model: A result of `quantize`, a QAT model, or any tool's Q/DQ file. Without
-            one, the float model is quantized here, calibrated on `debug_dataset`.
+        quantized_model: A result of `quantize`, a QAT model, or any tool's quantized file.
+            Without one, the float model is quantized here, calibrated on `debug_dataset`.
         config: The settings to quantize with, or those that `quantized_model` was made with.
         target: Overrides the config's runtime.
 
@@ -56,6 +60,7 @@ class QuantizationDebugger:
     _ranking: list[Finding] | None
     _verdict: Verdict | None
 
+    @pointing_to_tf_lite
     def __init__(
         self,
         float_model: Any,
@@ -79,7 +84,7 @@ class QuantizationDebugger:
             quantized_model is not None,
             resolve_config(config, target=target),
         )
-        options = _checked(debug_options or QuantizationDebugOptions())
+        options = checked(debug_options or QuantizationDebugOptions())
         if self._is_given:
             self._session = self._given(quantized_model, target, self._base if config else None)
         else:
@@ -93,7 +98,8 @@ class QuantizationDebugger:
 
     @options.setter
     def options(self, options: QuantizationDebugOptions) -> None:
-        config = configured(self._base, _checked(options), self._float)
+        options = checked(options)
+        config = configured(self._base, options, self._float)
         if self._is_given and config != self._base:
             raise ConfigError(
                 "denylisted_ops, denylisted_nodes and fully_quantize change how the model is "
@@ -141,11 +147,8 @@ class QuantizationDebugger:
 
     def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
         """Write the layers' statistics as CSV, to an open text file or to a path."""
-        if isinstance(file, str | os.PathLike):
-            with atomic_write(file) as draft, draft.open("w", encoding="utf-8", newline="") as text:
-                self.layer_statistics_dump(text)
-        else:
-            write_csv(file, self._session.layer_map, self._options, self.layer_statistics)
+        with opened_for_csv(file) as text:
+            write_csv(text, self._session.layer_map, self._options, self.layer_statistics)
 
     def report(self) -> str:
         """The report, as one page of HTML that needs no network."""
@@ -156,13 +159,13 @@ class QuantizationDebugger:
             draft.write_text(self.report(), encoding="utf-8")
 
     def get_nondebug_quantized_model(self) -> bytes:
-        """The ONNX file under the current options."""
-        return bytes(
-            to_proto(self._session.artifact.as_qdq()).SerializeToString(deterministic=True)
-        )
+        """The file under the current options: .tflite for LiteRT, and otherwise ONNX."""
+        if isinstance(artifact := self._session.artifact, LiteRtArtifact):
+            return artifact.content
+        return bytes(to_proto(artifact.as_qdq()).SerializeToString(deterministic=True))
 
     def get_debug_quantized_model(self) -> bytes:
-        """The same with probes: after its own outputs come each layer's, quantized and float."""
+        """ONNX with probes: after its own outputs come each layer's, quantized and float."""
         return bytes(to_proto(Probes(self._session.layer_map).model).SerializeToString())
 
     def _repr_html_(self) -> str | None:
@@ -182,7 +185,7 @@ class QuantizationDebugger:
         model, made_from = convert(model) if training_frontend(model) else model, None
         if isinstance(model, QuantizedModel):
             config, made_from = config or model.config, model.source
-        artifact = open_quantized(model, target)
+        artifact = model if isinstance(model, Artifact) else open_quantized(model, target)
         config = (config or QuantConfig()).replace(target=artifact.backend.target.name)
         return DebugSession(self._float, artifact, self._dataset.source, config, made_from)
 
@@ -197,13 +200,13 @@ class QuantizationDebugger:
         return self._statistics
 
 
-def _checked(options: QuantizationDebugOptions) -> QuantizationDebugOptions:
-    if not isinstance(options, QuantizationDebugOptions):
-        raise ConfigError(
-            f"The options must be a QuantizationDebugOptions, not a {type(options).__name__}. "
-            "A quantized model goes by keyword: quantized_model=..."
-        )
-    return options
+@contextmanager
+def opened_for_csv(file: IO[str] | PathLike) -> Iterator[IO[str]]:
+    if isinstance(file, str | os.PathLike):
+        with atomic_write(file) as draft, draft.open("w", encoding="utf-8", newline="") as text:
+            yield text
+    else:
+        yield file
 
 
 def write_csv(
@@ -216,17 +219,17 @@ def write_csv(
     theirs = ["op_name", "tensor_idx", *TFLITE_METRICS, *custom, "scale", "zero_point"]
     columns = list(dict.fromkeys([*theirs, "tensor_name", "layer", *OUR_METRICS]))
     writer = csv.writer(file)
-    writer.writerow(map(_inert, columns))
+    writer.writerow(map(inert, columns))
     for index, layer in enumerate(layer_map.layers if statistics else ()):
         row: dict[str, Any] = dict((statistics or {})[layer.name])
         row |= {"op_name": layer.op_type, "tensor_idx": index}
         row |= {"tensor_name": layer_map.tensor_name(layer), "layer": layer.name}
         if qparams := layer.output and layer.output.qparams:
             row |= {"scale": qparams.scale, "zero_point": qparams.zero_point - int8_shift(qparams)}
-        writer.writerow(_inert(row.get(column, "")) for column in columns)
+        writer.writerow(inert(row.get(column, "")) for column in columns)
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if not isinstance(cell, str):
         return cell

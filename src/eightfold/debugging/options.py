@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import onnx_ir as ir
@@ -75,18 +75,35 @@ class QuantizationDebugOptions(CustomMetrics):
             )
 
 
+def checked(options: Any) -> QuantizationDebugOptions:
+    """Our options, from themselves or from TensorFlow's class of the same name."""
+    if isinstance(options, QuantizationDebugOptions):
+        return options
+    names = [field.name for field in fields(QuantizationDebugOptions)]
+    if all(hasattr(options, name) for name in names):
+        return QuantizationDebugOptions(**{name: getattr(options, name) for name in names})
+    raise ConfigError(
+        f"The options must be a QuantizationDebugOptions, not a {type(options).__name__}. "
+        "A quantized model goes by keyword: quantized_model=..."
+    )
+
+
 def configured(
     config: QuantConfig, options: QuantizationDebugOptions, graph: FloatGraph
 ) -> QuantConfig:
     """`config` with the options' denylists as rules."""
     config = config.replace(integer_io=config.integer_io or bool(options.fully_quantize))
-    paths = [path for name in _names(options.denylisted_ops) for path in _of_kind(name, graph)]
-    paths += [path for name in _names(options.denylisted_nodes) for path in _named(name, graph)]
+    paths = [
+        path for name in listed_names(options.denylisted_ops) for path in _of_kind(name, graph)
+    ]
+    paths += [
+        path for name in listed_names(options.denylisted_nodes) for path in _named(name, graph)
+    ]
     config.add_layer_config(dict.fromkeys(paths), activation=None, weight=None)
     return config
 
 
-def _names(given: Iterable[Any] | None) -> list[str]:
+def listed_names(given: Iterable[Any] | None) -> list[str]:
     names = [given] if isinstance(given, str | type) else given or []
     return [name.__name__ if isinstance(name, type) else str(name) for name in names]
 

@@ -135,6 +135,10 @@ def _options(operator: Operator) -> dict[str, Any]:
     if not operator.options:
         return {}
     classes = schema()
+    if not hasattr(classes.BuiltinOperator, operator.kind):
+        from flatbuffers import flexbuffers
+
+        return {"customOptions": list(flexbuffers.Dumps(operator.options))}
     wanted = f"{_OPTIONS.get(operator.kind, operator.kind.replace('_', ''))}Options".lower()
     (name,) = (name for name in vars(classes.BuiltinOptions) if name.lower() == wanted)
     fields = {

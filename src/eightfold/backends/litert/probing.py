@@ -1,0 +1,223 @@
+"""Adds TFLite's `NumericVerify` probes to a quantized model, and takes them out again.
+
+Beside each integer operator runs its float reference: the same operator with the float weights,
+on the dequantized inputs. The probe gives their difference, which is that operator's own error.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import LAYERS, Model, Operator, Quantization, Tensor
+
+PROBE = "NumericVerify"
+_PROBE_OPTIONS = {"tolerance": 5.0, "log_if_failed": False}  # It then only stores the difference.
+_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_FLOAT = np.dtype(np.float32)
+# Rounding, even to 4 bits, moves weights by far less of their norm. Unrelated ones are 1.4 apart.
+_FARTHEST_ORIGINAL = 0.5
+_COMPARED_VALUES = 1024
+
+Limits = Mapping[Quantization, tuple[float, float]]
+"""For the tensors with those codes, the values beyond which the float model gives the same."""
+
+
+def tensor_name(probe: str) -> str:
+    """TFLite's name for what a probe measures. One last digit told it from its float reference."""
+    name = probe.rpartition(":")[0].removeprefix(f"{PROBE}/")
+    return name[:-1] if name[-1:].isdigit() else name
+
+
+def has_probes(model: Model) -> bool:
+    return any(each.kind == PROBE for each in model.operators)
+
+
+def integer_operators(model: Model) -> list[Operator]:
+    """Those that compute codes, each of which can have a probe."""
+    computing = (each for each in model.operators if each.kind not in _CONVERSIONS)
+    return [each for each in computing if any(x.quantization for x in each.outputs)]
+
+
+class FloatWeights:
+    """Finds a quantized operator's original by its weights, since converters rename tensors."""
+
+    def __init__(self, float_model: Model) -> None:
+        self._known: dict[tuple[object, ...], list[Operator]] = defaultdict(list)
+        for each in float_model.operators:
+            for index, x in enumerate(each.inputs):
+                if x and x.data is not None and x.dtype == _FLOAT:
+                    self._known[each.kind, index, x.shape].append(each)
+
+    def original(self, operator: Operator) -> Operator | None:
+        stored = {i: x for i, x in enumerate(operator.inputs) if x and _is_stored_codes(x)}
+        if not stored:
+            return None
+        first, values = min(stored), {i: _dequantized(x) for i, x in stored.items()}
+        gaps = {
+            each: [_gap(each.input(index), values[index]) for index in stored]
+            for each in self._known[operator.kind, first, stored[first].shape]
+        }
+        # Layers that share their weights differ in their biases, which come later.
+        best = min(gaps, key=gaps.__getitem__, default=None)
+        return best if best and gaps[best][0] <= _FARTHEST_ORIGINAL else None
+
+    def missing(self, model: Model) -> list[str]:
+        """The layers of `model` whose float weights are not here."""
+        layers = (each for each in integer_operators(model) if each.kind in LAYERS)
+        weighted = (x for x in layers if _is_stored_codes(x.input(LAYERS[x.kind][1])))
+        return [each.name for each in weighted if self.original(each) is None]
+
+    def constant(self, x: Tensor, original: Operator | None, index: int) -> Tensor:
+        """A quantized constant as it was before rounding, or else as its codes have it."""
+        found = original.input(index) if original else None
+        is_found = found and found.data is not None and found.shape == x.shape
+        data = found.data if found and is_found else _dequantized(x)
+        return Tensor(f"{x.name}/float", _FLOAT, x.shape, data)
+
+
+def with_probes(model: Model, weights: FloatWeights, limits: Limits) -> Model:
+    """A debug model, as TFLite's converter lays one out."""
+    model = _copy(model)
+    probed, operators = set(integer_operators(model)), list[Operator]()
+    floats: dict[Tensor, Tensor] = {}
+    for each in model.operators:
+        if each.kind == "QUANTIZE" and (source := each.inputs[0]) and not source.quantization:
+            floats[each.outputs[0]] = source  # So the first layer's error includes this rounding.
+        if each in probed:
+            operators += _dequantizers(each, floats)
+            reference = _in_float(each, floats, weights)
+            operators += [reference, each]
+            for codes, exact in zip(each.outputs, reference.outputs, strict=True):
+                operators += _probe(codes, exact, limits) if codes.quantization else ()
+        else:
+            operators.append(each)
+    model.operators = operators
+    indices = {tensor: index for index, tensor in enumerate(model.tensors())}
+    for probe, codes in _probes(model):
+        codes.name += "1"
+        probe.outputs[0].name = f"{PROBE}/{codes.name}:{indices[codes]}"
+    return model
+
+
+def without_probes(debug_model: Model) -> Model:
+    """The quantized model inside a debug model, with the names that its statistics show."""
+    model = _copy(debug_model)
+    names = {codes: tensor_name(probe.outputs[0].name) for probe, codes in _probes(model)}
+    needed, kept = set(model.outputs.values()), []
+    for each in reversed(model.operators):
+        if needed.intersection(each.outputs):
+            needed.update(filter(None, each.inputs))
+            is_unnamed = each.name == each.outputs[0].name
+            for tensor in each.outputs:
+                tensor.name = names.get(tensor, tensor.name)
+            kept.append(replace(each, name=each.outputs[0].name) if is_unnamed else each)
+    return replace(model, operators=kept[::-1])
+
+
+def in_float(model: Model, weights: FloatWeights) -> Model:
+    """A quantized model with no quantizer left."""
+    floats = {x: _float_like(x) for x in model.inputs.values()}
+    operators = []
+    for each in model.operators:
+        if each.kind in _CONVERSIONS and (x := each.inputs[0]):
+            is_stored = _is_stored_codes(x)
+            floats[each.outputs[0]] = (
+                weights.constant(x, None, 0) if is_stored else floats.get(x, x)
+            )
+        else:
+            operators.append(_in_float(each, floats, weights))
+            floats.update(zip(each.outputs, operators[-1].outputs, strict=True))
+    inputs, outputs = (
+        {name: floats.get(x, x) for name, x in ends.items()}
+        for ends in (model.inputs, model.outputs)
+    )
+    return Model(inputs, outputs, operators, signature=model.signature)
+
+
+def _copy(model: Model) -> Model:
+    copies = {tensor: replace(tensor) for tensor in model.tensors()}
+    operators = [
+        replace(
+            each,
+            inputs=[x and copies[x] for x in each.inputs],
+            outputs=[copies[x] for x in each.outputs],
+        )
+        for each in model.operators
+    ]
+    inputs, outputs = (
+        {name: copies[x] for name, x in ends.items()} for ends in (model.inputs, model.outputs)
+    )
+    return replace(model, inputs=inputs, outputs=outputs, operators=operators)
+
+
+def _probes(model: Model) -> Iterator[tuple[Operator, Tensor]]:
+    for each in model.operators:
+        if each.kind == PROBE and each.outputs and (codes := each.input(0)):
+            yield each, codes
+
+
+def _dequantizers(operator: Operator, floats: dict[Tensor, Tensor]) -> Iterator[Operator]:
+    for x in operator.inputs:
+        if x and x.quantization and x.data is None and x not in floats:
+            floats[x] = Tensor(f"{x.name}/dequantized", _FLOAT, x.shape)
+            yield Operator("DEQUANTIZE", [x], [floats[x]], name=floats[x].name)
+
+
+def _in_float(
+    operator: Operator, floats: Mapping[Tensor, Tensor], weights: FloatWeights
+) -> Operator:
+    original = weights.original(operator)
+    inputs = [
+        weights.constant(x, original, index)
+        if x and _is_stored_codes(x)
+        else x and floats.get(x, x)
+        for index, x in enumerate(operator.inputs)
+    ]
+    options = {key: value for key, value in operator.options.items() if key != "quantizedBiasType"}
+    outputs = list(map(_float_like, operator.outputs))
+    return Operator(operator.kind, inputs, outputs, options, operator.name)
+
+
+def _probe(codes: Tensor, exact: Tensor, limits: Limits) -> Iterator[Operator]:
+    """A range that stands in for a clamp, or stops where its readers are flat, clips on purpose."""
+    assert codes.quantization is not None
+    span, step = np.iinfo(codes.dtype), codes.quantization.scale[0]
+    ends = codes.quantization.dequantize(np.array([span.min, span.max]))
+    low, high = limits.get(codes.quantization, (-math.inf, math.inf))
+    clamps = {
+        "MAXIMUM": min(low, ends[0]) if ends[0] > low - step else -math.inf,
+        "MINIMUM": max(high, ends[1]) if ends[1] < high + step else math.inf,
+    }
+    for kind, limit in clamps.items():
+        if math.isfinite(limit):
+            name = f"{codes.name}/{kind.lower()}"
+            bound = Tensor(f"{name}/limit", _FLOAT, (), np.asarray(limit, _FLOAT))
+            unclipped, exact = exact, replace(exact, name=name)
+            yield Operator(kind, [unclipped, bound], [exact], name=name)
+    yield Operator(PROBE, [codes, exact], [_float_like(exact)], dict(_PROBE_OPTIONS), PROBE)
+
+
+def _float_like(x: Tensor) -> Tensor:
+    return Tensor(x.name, _FLOAT if x.quantization else x.dtype, x.shape)
+
+
+def _is_stored_codes(x: Tensor | None) -> bool:
+    return x is not None and x.data is not None and x.quantization is not None
+
+
+def _dequantized(x: Tensor) -> Array:
+    assert x.data is not None and x.quantization is not None
+    return x.quantization.dequantize(x.data)
+
+
+def _gap(original: Tensor | None, rounded: Array) -> float:
+    """The distance between some of their values, as a share of the original's norm."""
+    if original is None or original.data is None or original.data.shape != rounded.shape:
+        return math.inf
+    stride = rounded.size // _COMPARED_VALUES | 1
+    exact, rounded = (x.ravel()[::stride].astype(float) for x in (original.data, rounded))
+    return float(np.linalg.norm(rounded - exact) / (np.linalg.norm(exact) or 1))

@@ -1,0 +1,55 @@
+"""TFLite's datasets as data for a .tflite file, in real values whatever the type of its inputs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import Model, Tensor
+from eightfold.data import Dataset, InputSpec, Source, to_numpy
+from eightfold.data.binding import split_item
+from eightfold.data.sources import yields_samples
+from eightfold.data.spec import Inputs
+
+
+class TfliteData:
+    """Any form of data, and the two that only TFLite has: `(signature, inputs)`, and raw codes."""
+
+    def __init__(self, data: Any) -> None:
+        self._source, self._yields_samples = Source.of(data), yields_samples(data)
+
+    def source(self, model: Model) -> Source:
+        def read(inputs: Inputs) -> Iterator[Any]:
+            for number, item in enumerate(self._source.read(inputs)):
+                if _names_signature(item) and item[0] != model.signature:
+                    continue
+                item = item[1] if _names_signature(item) else item
+                given, labels = split_item(item, list(model.inputs), f"Sample {number}")
+                feeds = {name: _real(given[name], x) for name, x in model.inputs.items()}
+                yield feeds if labels is None else (feeds, labels)
+
+        return replace(self._source, items_for=read) if self._yields_samples else self._source
+
+    def samples(self, model: Model) -> Iterator[list[Array]]:
+        """Whatever was yielded is one sample, as in TFLite. An array or a file holds one a row."""
+        inputs = [
+            InputSpec(name, np.dtype(np.float32) if x.quantization else x.dtype, x.shape)
+            for name, x in model.inputs.items()
+        ]
+        dataset = Dataset(self.source(model), inputs)
+        for batch in dataset.tracked("Debugging"):
+            for sample in [batch] if self._yields_samples else dataset.rows_of(batch):
+                yield [sample.feeds[name] for name in model.inputs]
+
+
+def _names_signature(item: Any) -> bool:
+    is_pair = isinstance(item, tuple) and len(item) == 2
+    return is_pair and isinstance(item[0], str) and isinstance(item[1], Mapping)
+
+
+def _real(given: Any, tensor: Tensor) -> Any:
+    if tensor.quantization and (array := to_numpy(given)).dtype == tensor.dtype:
+        return tensor.quantization.dequantize(array)
+    return given
