@@ -1,5 +1,6 @@
 """The front end for TensorFlow's SavedModels, through tf2onnx."""
 
+import copy
 import importlib
 import logging
 import re
@@ -57,6 +58,11 @@ def is_saved_model(path: Path) -> bool:
     return path.is_dir() or path.name in _GRAPH_FILES
 
 
+def folder_of(path: PathLike) -> Path:
+    """A SavedModel's folder, given that or the graph file inside it."""
+    return Path(path).parent if Path(path).name in _GRAPH_FILES else Path(path)
+
+
 class SavedModelFrontend(OnnxFrontend):
     """It opens the serving signature as ONNX."""
 
@@ -68,41 +74,46 @@ class SavedModel:
     """The graph of a SavedModel that has `tags`. Without tags: its only graph, or `serve`."""
 
     def __init__(self, path: PathLike, tags: Collection[str] = ()) -> None:
-        self._folder = Path(path).parent if Path(path).name in _GRAPH_FILES else Path(path)
-        graphs = {frozenset(g.meta_info_def.tags): g for g in _meta_graphs(self._folder)}
-        self._tags = frozenset(tags or (next(iter(graphs)) if len(graphs) == 1 else DEFAULT_TAGS))
-        if self._tags not in graphs:
+        self.folder = folder_of(path)
+        graphs = {frozenset(g.meta_info_def.tags): g for g in _meta_graphs(self.folder)}
+        self.tags = frozenset(tags or (next(iter(graphs)) if len(graphs) == 1 else DEFAULT_TAGS))
+        if self.tags not in graphs:
             raise ModelError(
-                f"{self._folder} has no graph with the tags {sorted(self._tags)}. Its tag sets are "
+                f"{self.folder} has no graph with the tags {sorted(self.tags)}. Its tag sets are "
                 f"{listing(map(sorted, graphs))}."
             )
-        keys = graphs[self._tags].signature_def
-        self.signature_keys = sorted(key for key in keys if not key.startswith("_"))
+        # Copied, or they would keep the whole graph in memory.
+        self._signatures = copy.deepcopy(dict(graphs[self.tags].signature_def))
+        self.signature_keys = sorted(key for key in self._signatures if not key.startswith("_"))
         if not self.signature_keys:
             raise ModelError(
-                f"{self._folder} has no signature. Save it with tf.saved_model.save(..., "
+                f"{self.folder} has no signature. Save it with tf.saved_model.save(..., "
                 "signatures=...), or with a Keras model's `export`."
             )
 
     def check_has(self, key: str) -> None:
         if key not in self.signature_keys:
             raise ModelError(
-                f"{self._folder} has no signature {key!r}, only {listing(self.signature_keys)}. "
+                f"{self.folder} has no signature {key!r}, only {listing(self.signature_keys)}. "
                 "Choose with `signature_keys`, in eightfold.compat.tf_quantization."
             )
+
+    def signature_def(self, key: str) -> Any:
+        """TensorFlow's message with the names, types and shapes of a signature's ends."""
+        return self._signatures[key]
 
     def convert(self, key: str | None = None) -> OnnxSignature:
         """The signature `key`, with its input and output names. By default, the serving one."""
         if key is None:
             key = self.signature_keys[0] if len(self.signature_keys) == 1 else DEFAULT_SIGNATURE
         self.check_has(key)
-        what = f"the signature {key!r} of {self._folder}"
+        what = f"the signature {key!r} of {self.folder}"
         advice = (
             "Check that the folder is whole, with its variables, and that tf.saved_model.load "
             "opens it."
         )
         with _converting(lambda why: ModelError(f"Cannot convert {what} to ONNX: {why}. {advice}")):
-            proto, frozen = _to_onnx(self._folder, sorted(self._tags), key)
+            proto, frozen = _to_onnx(self.folder, sorted(self.tags), key)
         model = read_onnx(proto)
         if foreign := foreign_operators(model):
             remedy = _REMEDIES.get(foreign[0], "Export the model without those operations.")

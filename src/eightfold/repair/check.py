@@ -179,9 +179,12 @@ class Checker:
 
     def float_graph_sqnr(self, backend: Backend) -> float:
         """How near the float graph is to the user's own model, in the backend's runtime."""
-        fidelity, unquantized = Fidelity.of(self.source), backend.read(self.source).repeatable()
-        actual = self._outputs_of(unquantized.session_or_simulation(lean=True))
-        for pair in zip(self.expected, actual, strict=False):
+        return self.sqnr_of(backend.read(self.source).repeatable().session_or_simulation(lean=True))
+
+    def sqnr_of(self, run: Run) -> float:
+        """How near a loaded model is to the user's own."""
+        fidelity = Fidelity.of(self.source)
+        for pair in zip(self.expected, self._outputs_of(run), strict=False):
             fidelity.add(*pair, None)
         return fidelity.sqnr
 

@@ -1,4 +1,4 @@
-"""The interface of `tf.quantization.experimental`. It reads SavedModels, and writes ONNX."""
+"""The interface of `tf.quantization.experimental`. It writes a SavedModel, and ONNX files."""
 
 from eightfold.compat.tf_quantization.options import (
     CalibrationOptions,

@@ -1,7 +1,8 @@
-"""`quantize_saved_model`: one INT8 ONNX file for each signature of a SavedModel."""
+"""`quantize_saved_model`: an INT8 SavedModel, and an ONNX file for each of its signatures."""
 
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -11,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from eightfold import saved_models
 from eightfold.arithmetic import Array
 from eightfold.compat.tf_quantization import translation
 from eightfold.compat.tf_quantization.options import QuantizationOptions, converted
 from eightfold.data import Source
-from eightfold.errors import ConfigError, DataError, OutputError, listing
+from eightfold.errors import ConfigError, DataError, EightfoldWarning, OutputError, listing
 from eightfold.files import PathLike, atomic_write, check_writable
-from eightfold.frontends.saved_model import DEFAULT_SIGNATURE, SavedModel
+from eightfold.frontends.saved_model import DEFAULT_SIGNATURE, SavedModel, folder_of
 from eightfold.pipeline import quantize
 from eightfold.result import QuantizedModel
 
@@ -62,7 +64,10 @@ def quantize_saved_model(
     *,
     overwrite_output_directory: bool = False,
 ) -> QuantizedSavedModel:
-    """Quantize a SavedModel, and write `<signature>.onnx` for each signature that is asked for.
+    """Quantize a SavedModel, and write the result as a SavedModel and as `<signature>.onnx` files.
+
+    The returned signatures run the ONNX files. `tf.saved_model.load` opens the folder. If the model
+    cannot be written as a SavedModel, a warning says why, and the folder holds the ONNX files only.
 
     Args:
         output_directory: By default a temporary folder, which lasts as long as the result.
@@ -70,13 +75,14 @@ def quantize_saved_model(
         representative_dataset: Any data that `eightfold.quantize` takes, or a dict of those by
             signature. The options' `representative_datasets` is the other way to give it.
         overwrite_output_directory: Allows a folder that is not empty. Only the files of these
-            signatures are replaced.
+            signatures are replaced, and any SavedModel that it holds.
     """
     options = converted(quantization_options, QuantizationOptions)
     config = translation.global_config(options)
     keys = list(dict.fromkeys(options.signature_keys)) or [DEFAULT_SIGNATURE]
     file_names = {key: _file_name(key) for key in keys}
     if output_directory is not None:
+        saved_models.check_replaceable(Path(output_directory), folder_of(saved_model_path))
         _check_output(Path(output_directory), [*file_names.values()], overwrite_output_directory)
     saved_model = SavedModel(saved_model_path, options.tags)
     for key in keys:
@@ -85,6 +91,7 @@ def quantize_saved_model(
     floats = {key: saved_model.convert(key) for key in keys}
     configs = translation.with_exclusions(config, options, floats)
     models = {key: quantize(floats[key].model, data.get(key), config=configs[key]) for key in keys}
+    export = saved_models.export(saved_model, floats, models, data)
 
     directory = Path(output_directory or tempfile.mkdtemp(prefix="eightfold-"))
     signatures = {
@@ -94,7 +101,9 @@ def quantize_saved_model(
     result = QuantizedSavedModel(directory, signatures)
     if not output_directory:
         weakref.finalize(result, shutil.rmtree, directory, ignore_errors=True)
-    _write(result)
+    _write(result, export)
+    for warning in export.warnings:
+        warnings.warn(warning, EightfoldWarning, stacklevel=2)
     return result
 
 
@@ -114,7 +123,7 @@ def _check_output(directory: Path, file_names: list[str], overwrite: bool) -> No
     if not overwrite and any(directory.iterdir()):
         raise _NotEmptyError(
             f"{directory} is not empty. Pass overwrite_output_directory=True to replace "
-            f"{listing(file_names)} there; other files stay."
+            f"{listing(file_names)} and any SavedModel there; other files stay."
         )
     for name in file_names:
         check_writable(directory / name)
@@ -149,12 +158,13 @@ def _is_by_signature(data: Any, keys: list[str]) -> bool:
     )
 
 
-def _write(result: QuantizedSavedModel) -> None:
+def _write(result: QuantizedSavedModel, export: saved_models.Export) -> None:
     """No file is replaced until all of them have been written."""
     try:
         result.directory.mkdir(parents=True, exist_ok=True)
     except OSError as cause:
         raise OutputError(f"Cannot make {result.directory}: {cause.strerror}.") from cause
     with ExitStack() as writes:
+        writes.enter_context(export.writing(result.directory))
         for signature in result.signatures.values():
             signature.model.save(writes.enter_context(atomic_write(signature.path)))

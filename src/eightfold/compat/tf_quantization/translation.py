@@ -105,11 +105,11 @@ def _refuse_what_cannot_be_honoured(options: QuantizationOptions) -> None:
         ),
         f"op_set={options.op_set.name}": (
             options.op_set in (OpSet.UNIFORM_QUANTIZED, OpSet.STABLEHLO),
-            "the output is ONNX. Leave op_set unset",
+            "the outputs hold fake-quant and Q/DQ operations. Leave op_set unset",
         ),
         "freeze_all_variables=False": (
             not options.freeze_all_variables,
-            "an ONNX file holds its weights as constants. Leave it unset",
+            "the outputs hold their weights as constants. Leave it unset",
         ),
         "enable_two_input_tensors": (
             options.enable_two_input_tensors,
@@ -117,7 +117,7 @@ def _refuse_what_cannot_be_honoured(options: QuantizationOptions) -> None:
         ),
         "experimental_enable_tpu_model_support": (
             options.experimental_enable_tpu_model_support,
-            "the output is for ONNX Runtime. Export the model for a CPU",
+            "the model is read through ONNX. Export it for a CPU",
         ),
         "enable_legacy_weight_only": (
             options.enable_legacy_weight_only,

@@ -1,0 +1,106 @@
+"""The float tensors that stand for a `Model`'s tensors in a TensorFlow graph."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import Quantization, Tensor
+
+LARGEST_FOLDED = (10 << 20) // 4
+"""TensorFlow computes a constant of up to this many floats once, and a larger one at every call."""
+
+Grid = tuple[float, float, int]
+"""The lowest and highest values of a quantizer, and its bits."""
+
+
+class Values:
+    """Makes the constants and the fake-quants of one graph, which may hold several signatures."""
+
+    def __init__(self) -> None:
+        self._computed: dict[Tensor, Any] = {}
+        self._sources: dict[Tensor, Tensor] = {}
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], Any] = {}
+        self._grids: dict[str, Grid] = {}
+
+    def __getitem__(self, tensor: Tensor) -> Any:
+        """A tensor's real values. A constant is written when it is first read."""
+        if tensor not in self._computed:
+            source = self.source(tensor)
+            assert source.data is not None, f"Nothing computes {tensor.name}."
+            value = self.real(source.data, source.quantization)
+            is_rounded = tensor.quantization is not None and tensor.quantization.scale.size == 1
+            self[tensor] = self.rounded(value, tensor) if is_rounded else value
+        return self._computed[tensor]
+
+    def __setitem__(self, tensor: Tensor, value: Any) -> None:
+        self._computed[tensor] = value
+
+    def defer(self, tensor: Tensor, source: Tensor) -> None:
+        """Let `tensor` be a constant's real values, which each reader lays out as it needs."""
+        self._sources[tensor] = source
+
+    def source(self, tensor: Tensor) -> Tensor:
+        return self._sources.get(tensor, tensor)
+
+    def constant(self, array: Array) -> Any:
+        """Equal arrays are stored once, whichever signatures read them."""
+        key = array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._constants:
+            self._constants[key] = tf.constant(array)
+        return self._constants[key]
+
+    def real(self, array: Array, quantization: Quantization | None) -> Any:
+        """A constant that is stored as codes, unless those are as large as floats."""
+        if quantization is None:
+            return self.constant(array)
+        if array.itemsize >= 4:
+            return self.constant(quantization.dequantize(array))
+        trailing = array.ndim - 1 - quantization.axis
+        shape = (-1, *[1] * trailing) if quantization.scale.size > 1 else ()
+        steps = tf.cast(self.constant(array), tf.float32)
+        if quantization.zero_point.any():
+            steps -= self.constant(quantization.zero_point.astype(np.float32).reshape(shape))
+        return steps * self.constant(quantization.scale.reshape(shape))
+
+    def marked(self, weights: Any, scale: Array) -> Any:
+        """Weights under a fake-quant that changes nothing, but gives TFLiteConverter the scales."""
+        is_single = scale.size == 1
+        highest = self.constant(scale.reshape(() if is_single else -1)) * 127
+        fake_quant = (
+            tf.quantization.fake_quant_with_min_max_vars
+            if is_single
+            else tf.quantization.fake_quant_with_min_max_vars_per_channel
+        )
+        return fake_quant(weights, -highest, highest, narrow_range=True)
+
+    def rounded(self, value: Any, tensor: Tensor) -> Any:
+        """`value` as the codes of `tensor` would hold it, if that has codes."""
+        if tensor.quantization is None:
+            return value
+        codes = np.iinfo(tensor.dtype)
+        ends = tensor.quantization.dequantize(np.array([codes.min, codes.max]))
+        low, high = map(float, ends)
+        if before := self._grids.get(value.name):
+            # TFLiteConverter mishandles two fake-quants in a row. So the codes stay as they are
+            # where the new range holds them, and the converter requantizes if it has to.
+            slack = float(tensor.quantization.scale[0])
+            cuts_low, cuts_high = before[0] < low - slack, before[1] > high + slack
+            if not (cuts_low or cuts_high):
+                return value
+            if cuts_low:
+                value = tf.maximum(value, low) if low else tf.nn.relu(value)
+            if cuts_high:
+                value = tf.minimum(value, high)
+        value = tf.quantization.fake_quant_with_min_max_vars(value, low, high, codes.bits)
+        self._grids[value.name] = low, high, codes.bits
+        return value
+
+    def moved(self, value: Any, *sources: Any) -> Any:
+        """`value` holds only elements of `sources`, so if those are rounded alike, so is it."""
+        first, *others = (self._grids.get(source.name) for source in sources)
+        if first and all(grid == first for grid in others):
+            self._grids[value.name] = first
+        return value

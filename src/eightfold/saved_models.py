@@ -1,0 +1,102 @@
+"""Quantizes a SavedModel's signatures into another SavedModel, and checks that in TensorFlow."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from eightfold import stages
+from eightfold.backends.litert import LiteArtifact
+from eightfold.backends.saved_model.folder import check_replaceable, replacing
+from eightfold.calibration.collect import Calibration
+from eightfold.data import Dataset, Source
+from eightfold.errors import EightfoldWarning
+from eightfold.frontends import open_model
+from eightfold.frontends.saved_model import OnnxSignature, SavedModel
+from eightfold.graph.inputs import inputs_of
+from eightfold.repair.check import POOR_DB, Checker
+from eightfold.result import QuantizedModel
+
+if TYPE_CHECKING:
+    from eightfold.backends.saved_model.graph import SavedGraph
+
+__all__ = ["Export", "check_replaceable", "export"]
+
+_WORSE_DB = 3  # Twice the noise. Short of that, the ONNX file's own warning has said it all.
+
+
+@dataclass(frozen=True)
+class Export:
+    """The bytes of the quantized SavedModel, if there can be one, and what its user should know."""
+
+    graph: bytes | None
+    warnings: tuple[str, ...]
+
+    def writing(self, folder: Path) -> AbstractContextManager[None]:
+        """If the block succeeds, this takes the place of any SavedModel in `folder`."""
+        return replacing(folder, self.graph)
+
+
+def export(
+    source: SavedModel,
+    floats: Mapping[str, OnnxSignature],
+    results: Mapping[str, QuantizedModel],
+    data: Mapping[str, Source],
+) -> Export:
+    """Quantize each signature again, with the config of its ONNX result, by LiteRT's rules.
+
+    Those are what TFLiteConverter needs to make a full-integer file of the SavedModel.
+    """
+    from eightfold.backends.saved_model.graph import SavedGraph
+
+    graph, found = SavedGraph(source.tags), []
+    for key, signature in floats.items():
+        try:
+            sqnr = _add(graph, source, key, signature, results[key], data.get(key))
+        except Exception as cause:  # Whatever the cause, it must not cost the user the ONNX files.
+            message = (
+                f"Only the ONNX files are written, and no SavedModel, because of the signature "
+                f"{key!r}. The SavedModel takes the operators and settings of the target 'litert'. "
+                f"{cause}"
+            )
+            return Export(None, (message,))
+        in_onnx = results[key].check.sqnr
+        if sqnr is not None and in_onnx is not None and sqnr < min(POOR_DB, in_onnx - _WORSE_DB):
+            found.append(
+                f"The SavedModel's signature {key!r} is poor: on its own calibration data it keeps "
+                f"{sqnr:.1f} dB SQNR, where the ONNX file, which rounds fewer tensors, keeps "
+                f"{in_onnx:.1f}. Set enable_per_channel_quantization, keep some layers in float "
+                "with unit_wise_quantization_specs, or use METHOD_DYNAMIC_RANGE_INT8."
+            )
+    return Export(graph.serialized(), tuple(found))
+
+
+def _add(
+    saved: SavedGraph,
+    source: SavedModel,
+    key: str,
+    signature: OnnxSignature,
+    result: QuantizedModel,
+    data: Source | None,
+) -> float | None:
+    """Add one signature, and return its SQNR in TensorFlow if there is data to measure it on."""
+    frontend, opened = open_model(signature.model)
+    graph = frontend.to_graph(opened, data)
+    dataset = Dataset(data, inputs_of(graph.model)) if data else None
+    calibration = Calibration(dataset)
+    with warnings.catch_warnings():
+        # Those about the data have been given once already.
+        warnings.simplefilter("ignore", EightfoldWarning)
+        artifact = stages.quantize_graph(graph, result.config.replace(target="litert"), calibration)
+    assert isinstance(artifact, LiteArtifact)
+    saved.add(key, artifact.lite, source.signature_def(key))
+    if dataset is None:
+        return None
+    own = partial(frontend.run, opened, data)
+    checker = Checker(graph.model, dataset, own, calibration.masks(graph))
+    return checker.sqnr_of(saved.session(key, signature.output_names))
