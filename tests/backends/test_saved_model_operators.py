@@ -1,10 +1,17 @@
 """Each operator in TensorFlow, against LiteRT's own kernel for it."""
 
+import importlib
+import inspect
+import pkgutil
+import re
+
 import numpy as np
 import pytest
 
+from eightfold.backends.litert import lowering
 from eightfold.backends.litert.interpreter import LiteRtSession
 from eightfold.backends.litert.model import LAYERS, Model, Operator, Quantization, Tensor
+from eightfold.backends.litert.schema import schema
 from eightfold.backends.litert.serializing import serialize
 from eightfold.errors import ModelError
 from tests.saved_model_support import converted, float_operators
@@ -40,7 +47,7 @@ CASES = [
     *each("AVERAGE_POOL_2D MAX_POOL_2D", X, **POOL),
     *each("BROADCAST_TO", X[:1], X.shape),
     *each("CAST", X, gives="i"),
-    *each("CONCATENATION PACK", X[0], Y[0], axis=2),
+    *each("CONCATENATION", X, Y, axis=2) + each("PACK", X, Y, axis=2, valuesCount=2),
     *each("CUMSUM", X, 1, exclusive=True),
     *each("DEPTH_TO_SPACE SPACE_TO_DEPTH", X, blockSize=2),
     *each("EXPAND_DIMS REVERSE_V2", X, [2]),
@@ -63,6 +70,8 @@ CASES = [
     *each("SQUEEZE", X[:1, :1], squeezeDims=[1]),
     *each("STRIDED_SLICE", X, [1, 1, 5], [2, 2, 0], [1, 1, -2], endMask=2, shrinkAxisMask=1),
     *each("TRANSPOSE", X, [0, 2, 3, 1]) + each("TILE", X, [1, 2, 1, 3]),
+    *each("TOPK_V2", X, 2, gives="fi"),
+    *each("LOCAL_RESPONSE_NORMALIZATION", X, radius=1, bias=2.0, alpha=0.1, beta=0.75),
     *each("UNPACK", X, gives="ff", num=2, axis=0),
     *each("BATCH_MATMUL", X, Y, adjX=True) + each("BATCH_MATMUL", X, Y, adjY=True),
     *each("BATCH_MATMUL", X, Y[0, 0].tolist(), adjY=True),
@@ -114,10 +123,25 @@ def test_every_operator_has_a_case():
     assert OPERATORS.keys() - {case[0] for case in CASES} == {"QUANTIZE", "DEQUANTIZE"}
 
 
+def test_every_operator_that_the_lowering_names_has_an_entry():
+    from eightfold.backends.saved_model.operators import OPERATORS
+
+    words = set()
+    for found in pkgutil.iter_modules(lowering.__path__, f"{lowering.__name__}."):
+        module = importlib.import_module(found.name)
+        # Some tables work out their names, so those are not in the text.
+        tables = [x for x in vars(module).values() if isinstance(x, dict)]
+        words |= set(re.findall(r"\w+", f"{inspect.getsource(module)} {tables}"))
+    words |= set(re.findall(r"\w+", inspect.getsource(lowering)))
+    named = words & {name for name in vars(schema().BuiltinOperator) if name.isupper()}
+    assert {"CEIL", "CONV_2D", "TOPK_V2"} < named
+    assert not named - OPERATORS.keys() - LAYERS.keys()
+
+
 def test_an_operator_without_an_entry_is_named():
     x, y = Tensor("x", X.dtype, X.shape), Tensor("y", X.dtype, X.shape)
-    with pytest.raises(ModelError, match="the TOPK_V2 of the layer 'best'"):
-        saved(Model({"x": x}, {"y": y}, [Operator("TOPK_V2", [x], [y], name="best")]))
+    with pytest.raises(ModelError, match="the UNIQUE of the layer 'best'"):
+        saved(Model({"x": x}, {"y": y}, [Operator("UNIQUE", [x], [y], name="best")]))
 
 
 def codes(shape, scale, zero_point):
@@ -177,7 +201,8 @@ def test_a_layer_gives_literts_codes_and_converts_to_them(case, per_channel, tmp
     assert not float_operators(lite)
     for (actual,) in (in_tensorflow(model, {"x": x}), run({"x": x})):
         # The kernels break some ties differently.
-        assert np.abs(actual - expected).max() < 0.026 and np.mean(actual != expected) < 0.05
+        steps = np.abs(actual - expected) / 0.025
+        assert steps.max() < 1.01 and steps.mean() < 0.05
 
 
 @pytest.mark.parametrize("case", [LAYER_CASES[0], LAYER_CASES[-1]], ids=["conv", "dense"])

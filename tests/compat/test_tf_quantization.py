@@ -203,7 +203,8 @@ def test_each_signature_gets_a_file_and_runs(saved, tmp_path):
     before, out = copy.deepcopy(options), tmp_path / "new" / "out"
     signatures = tfq.quantize_saved_model(folder, out, options).signatures
     assert options == before
-    assert sorted(file.name for file in out.iterdir()) == ["embed.onnx", "serving_default.onnx"]
+    names = sorted(file.name for file in out.iterdir())
+    assert names == ["embed.onnx", "saved_model.pb", "serving_default.onnx"]
     assert sqnr(logits, signatures["serving_default"](image=IMAGES)["logits"].numpy()) > 25
     assert sqnr(embedding, signatures["embed"](**PAIRS[0])["embedding"]) > 25
     assert float_kernels(out / "embed.onnx") == float_kernels(out / "serving_default.onnx") == 0

@@ -63,8 +63,12 @@ class SavedGraph:
 
         def run(feeds: Mapping[str, Array]) -> list[Array]:
             by_tensor = {signature.inputs[name].name: x for name, x in feeds.items()}
-            with runtime_errors("TensorFlow cannot run the quantized model"):
+            try:
                 return list(map(np.asarray, session.run(fetches, by_tensor)))
+            except tf.errors.OpError as cause:
+                # The first error says it without pages of stack traces.
+                reason = " ".join(str(cause.__context__ or cause).split())
+                raise ModelError(f"TensorFlow cannot run the quantized model: {reason}") from cause
 
         return run
 

@@ -52,6 +52,7 @@ class _Layer:
         self._is_static = bool(source.quantization and weights.quantization)
         scales = self.weights.quantization.scale.size if self.weights.quantization else 0
         self.marks_channels = self._is_static and scales > 1
+        self.is_grouped = operator.kind == "CONV_2D" and source.shape[-1] != weights.shape[-1]
         self.strides = [self.options.get("strideH", 1), self.options.get("strideW", 1)]
         self.dilations = [self.options.get(f"dilation{axis}Factor", 1) for axis in "HW"]
         self.padding = self.options.get("padding", "SAME")
@@ -82,7 +83,9 @@ class _Layer:
             weights = self.values.marked(weights, quantization.scale)
         y = product(weights)
         if kernel.bias is not None and kernel.bias.any():
-            y = tf.nn.bias_add(y, self.values.constant(kernel.bias))
+            # TensorFlow would fuse a BiasAdd into a kernel that cannot run groups.
+            add = tf.add if self.is_grouped else tf.nn.bias_add
+            y = add(y, self.values.constant(kernel.bias))
         return self.values.rounded(activated(self.operator, y), self.operator.outputs[0])
 
     def run_in_parts(self, kernel: _Kernel, product: Callable[[Any], Any]) -> Any:
@@ -97,45 +100,36 @@ class _Layer:
 
 
 def _conv(layer: _Layer) -> Any:
-    kernel = layer.kernel(1, 2, 3, 0)
-    is_grouped = kernel.weights.shape[2] != layer.x.shape[-1]
-    return (layer.run if is_grouped else layer.run_in_parts)(
-        kernel,
+    return (layer.run if layer.is_grouped else layer.run_in_parts)(
+        layer.kernel(1, 2, 3, 0),
         lambda w: tf.nn.conv2d(layer.x, w, layer.strides, layer.padding, "NHWC", layer.dilations),
     )
 
 
 def _depthwise(layer: _Layer) -> Any:
-    """The fake-quant wants the channels on one axis, and the convolution on two."""
-    kernel = layer.kernel(1, 2, 0, 3)
-    shape = (*kernel.weights.shape[:2], layer.x.shape[-1], -1)
-    # TensorFlow's kernel takes one stride for both axes, and none together with a dilation.
-    is_strided = layer.strides[0] == layer.strides[1] and layer.dilations == [1, 1]
-    if is_strided or layer.strides == [1, 1]:
-        x, strides, padding = layer.x, layer.strides, layer.padding
-    else:
-        x, strides, padding = _padded(layer, kernel.weights.shape[:2]), [1, 1], "VALID"
-    y = layer.run(
-        kernel,
-        lambda w: tf.nn.depthwise_conv2d(
-            x, tf.reshape(w, shape), [1, *strides, 1], padding, dilations=layer.dilations
-        ),
-    )
-    if strides == layer.strides:
-        return y
-    return layer.values.moved(y[:, :: layer.strides[0], :: layer.strides[1]], y)
+    kernel, strides, dilations = layer.kernel(1, 2, 0, 3), layer.strides, layer.dilations
+    window = kernel.weights.shape[:2]
 
+    def convolve(x: Any, stride: int, padding: str) -> Any:
+        # The fake-quant wants the channels on one axis, and the convolution on two.
+        shape, steps = (*window, layer.x.shape[-1], -1), [1, stride, stride, 1]
+        return layer.run(
+            kernel, lambda w: tf.nn.depthwise_conv2d(x, tf.reshape(w, shape), steps, padding)
+        )
 
-def _padded(layer: _Layer, window: tuple[int, ...]) -> Any:
-    """The input with its padding written out. SAME puts the odd pixel last."""
-    if layer.padding == "VALID":
-        return layer.x
-    pads = []
-    for axis, stride in enumerate(layer.strides):
-        reach = (window[axis] - 1) * layer.dilations[axis]
-        total = tf.maximum(reach - (_size(layer.x, axis + 1) - 1) % stride, 0)
-        pads.append([total // 2, total - total // 2])
-    return tf.pad(layer.x, [[0, 0], *pads, [0, 0]])
+    if strides[0] == strides[1] and dilations == [1, 1]:
+        return convolve(layer.x, strides[0], layer.padding)
+    # TensorFlow's kernel has one stride and no dilation. Its own way round that adds the bias
+    # too late for the converter to keep the layer in integers.
+    sizes, same = [_size(layer.x, axis) for axis in (1, 2)], []
+    for size, taps, stride, dilation in zip(sizes, window, strides, dilations, strict=True):
+        total = tf.maximum((taps - 1) * dilation - (size - 1) % stride, 0)
+        same.append([total // 2, total - total // 2])
+    base = same if layer.padding == "SAME" else None
+    pads, crops = tf.required_space_to_batch_paddings(sizes, dilations, base)
+    blocks = convolve(tf.space_to_batch(layer.x, dilations, pads), 1, "VALID")
+    y = tf.batch_to_space(blocks, dilations, crops)
+    return layer.values.moved(y[:, :: strides[0], :: strides[1]], blocks)
 
 
 def _transposed(layer: _Layer) -> Any:

@@ -158,6 +158,7 @@ OPERATORS: dict[str, Write] = {
     "FILL": _plain(tf.fill),
     "GELU": _plain(tf.nn.gelu, approximate=False),
     "LEAKY_RELU": _plain(tf.nn.leaky_relu, alpha=0.0),
+    "LOCAL_RESPONSE_NORMALIZATION": _plain(tf.nn.lrn, radius=0, bias=0.0, alpha=0.0, beta=0.0),
     "LOG_SOFTMAX": _plain(tf.nn.log_softmax),
     "PACK": lambda op, *parts: tf.stack(parts, op.options.get("axis", 0)),
     "PADV2": lambda _, x, pads, fill: tf.pad(x, pads, constant_values=tf.reshape(fill, [])),
@@ -166,6 +167,7 @@ OPERATORS: dict[str, Write] = {
     "SHAPE": lambda op, x: tf.shape(x, op.outputs[0].dtype),
     "SOFTMAX": _plain(_softmax, beta=1.0),
     "SPLIT": lambda op, axis, x: tf.split(x, len(op.outputs), tf.reshape(axis, [])),
+    "TOPK_V2": _plain(tf.math.top_k),
 }
 
 
