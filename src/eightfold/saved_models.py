@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eightfold import stages
-from eightfold.backends.litert import LiteArtifact
+from eightfold.backends.litert.artifact import LiteRtArtifact
 from eightfold.backends.saved_model.folder import check_replaceable, replacing
 from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset, Source
@@ -93,7 +93,7 @@ def _add(
         # Those about the data have been given once already.
         warnings.simplefilter("ignore", EightfoldWarning)
         artifact = stages.quantize_graph(graph, result.config.replace(target="litert"), calibration)
-    assert isinstance(artifact, LiteArtifact)
+    assert isinstance(artifact, LiteRtArtifact)
     saved.add(key, artifact.lite, source.signature_def(key))
     if dataset is None:
         return None
