@@ -8,6 +8,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.quanters import AUTO, MSE, Dynamic, MinMax
+from tests.litert_support import content_of, float_layers, run_lite
 from tests.support import float_kernels, model_from, normal, run_all, sqnr
 
 X = normal(8, 8, 6, 6)
@@ -102,3 +103,21 @@ def test_random_graph(seed, monkeypatch):
     if config.activation is not None:
         transposed = sum(node.op_type == "ConvTranspose" for node in model.graph.node)
         assert float_kernels(result) == transposed
+
+
+LITERT_CONFIGS = [
+    *(x.replace(target="litert") for x in (*CONFIGS[:3], CONFIGS[4], *CONFIGS[6:8])),
+    ef.QuantConfig(MinMax(bits=7), MinMax(), target="litert"),
+]
+
+
+@pytest.mark.parametrize("seed", range(42))
+def test_random_graph_on_litert(seed):
+    model, config = random_model(seed), LITERT_CONFIGS[seed % len(LITERT_CONFIGS)]
+    result = ef.quantize(model, X, config=config)
+    content = content_of(result)
+    assert not result.artifact.violations()
+    assert config.activation is None or float_layers(content) == 0
+    for xnnpack in (True, False):
+        found = run_lite(content, X, xnnpack)
+        assert sqnr(run_all(model, X), [found[y.name] for y in model.graph.output]) > 15

@@ -82,7 +82,7 @@ class Search:
             if tried.trial.met_budget:
                 return
             base = _better(base, tried)
-        if not base.trial.met_budget:
+        if not (base.trial.met_budget or base.artifact.backend.target.integers_only):
             self._leave_in_float(base)
 
     def _remedies(self, base: Candidate) -> Iterator[Candidate]:
