@@ -5,7 +5,7 @@ from eightfold.backends.litert.parsing import parse
 
 
 def converted(source, folder=None, key="serving_default"):
-    """A folder, or a `SavedGraph` by way of `folder`, converted with no data; and a way to run it."""
+    """A folder, or a `SavedGraph` by way of `folder`, converted with no data, and its runner."""
     import tensorflow as tf
 
     if folder:

@@ -4,7 +4,6 @@ import logging
 import shutil
 import subprocess
 import sys
-import warnings
 from collections import Counter
 
 import numpy as np

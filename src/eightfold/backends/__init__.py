@@ -5,7 +5,6 @@ import onnx_ir as ir
 from eightfold.backends.base import Artifact, Backend
 from eightfold.backends.litert.backend import LITERT, LITERT_MICRO
 from eightfold.backends.litert.lifting import LITERT_FILE
-from eightfold.backends.litert.metadata import plan_in
 from eightfold.backends.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_AVX2
 from eightfold.backends.openvino import OPENVINO
 from eightfold.backends.tensorrt import TENSORRT
@@ -20,16 +19,14 @@ BACKENDS: dict[str, Backend] = {
 
 def is_quantized(model: ir.Model) -> bool:
     """A plan tells it too, since some of our forms have no Q/DQ."""
-    _, lite = model.meta.get(LITERT_FILE, (None, None))
-    return bool(quantized_node(model) or (plan_in(lite) if lite else stored_plan(model)))
+    return bool(quantized_node(model) or stored_plan(model))
 
 
 def artifact_of(model: ir.Model, target: str | None = None) -> Artifact:
     """A quantized file: for `target`, or else for the runtime that its plan or its format names."""
-    _, lite = model.meta.get(LITERT_FILE, (None, None))
-    plan, usual = (plan_in(lite), LITERT) if lite else (stored_plan(model), ONNXRUNTIME)
+    plan, usual = stored_plan(model), LITERT if LITERT_FILE in model.meta else ONNXRUNTIME
     backend = backend_named(target or (plan.target if plan else usual.target.name))
-    if lite and backend.suffix != usual.suffix:
+    if usual is LITERT and backend.suffix != usual.suffix:
         raise ConfigError(
             f"The target {target!r} cannot run a .tflite file. Leave the target out, or choose "
             "'litert' or 'litert-micro'."

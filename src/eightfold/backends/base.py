@@ -6,7 +6,7 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.data import InputSpec
 from eightfold.errors import MissingExtraError, OutputError
 from eightfold.files import PathLike
 from eightfold.graph.editing import name_of
@@ -59,6 +60,10 @@ class Backend(ABC):
 
     def admit(self, draft: Draft) -> None:  # noqa: B027
         """Refuse a placed draft that `write` would fail on, before it is calibrated or trained."""
+
+    def inputs_for(self, inputs: Sequence[InputSpec]) -> list[InputSpec]:
+        """A float model's inputs, with any size that the file will fix."""
+        return list(inputs)
 
     def check_suffix(self, path: PathLike) -> None:
         """Refuse a name that promises another kind of file."""

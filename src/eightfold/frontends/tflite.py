@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from eightfold.backends.litert.interpreter import LiteRtSession
 from eightfold.backends.litert.lifting import LITERT_FILE, lift
+from eightfold.backends.litert.metadata import graph_in
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.schema import IDENTIFIER
 from eightfold.config.rules import Scope
@@ -39,10 +40,11 @@ class TfliteFrontend(OnnxFrontend):
         else:
             read_head(path := Path(model).absolute(), ModelError)
             content, name = path.read_bytes(), str(model)
-        lifted = lift(parsed := parse(content, name))
-        lifted.meta[SOURCE_FILES], lifted.meta[GIVEN_BYTES] = [path], len(content)
-        lifted.meta[LITERT_FILE] = content, parsed
-        return lifted
+        if (opened := graph_in(parsed := parse(content, name))) is None:
+            opened = lift(parsed := replace(parsed, metadata={}))
+        opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [path], len(content)
+        opened.meta[LITERT_FILE] = content, parsed
+        return opened
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         """Rules go by the names that the file shows, and by its operators' as types."""

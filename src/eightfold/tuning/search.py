@@ -13,6 +13,7 @@ from typing import Any
 from eightfold.analysis.findings import Finding, the_few, with_rules
 from eightfold.analysis.prediction import Evaluate, require_tensor_output
 from eightfold.analysis.remedies import IN_INTEGERS
+from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration
 from eightfold.data import Batch, Dataset, Source
@@ -253,7 +254,8 @@ def tune(
     calibration = Dataset(part_of(source, settings.calibration_share), inputs)
     candidates = Candidates(graph, Calibration(calibration), thorough=True, checkpoint=limits.check)
     own, masks = partial(frontend.run, opened, source), candidates.calibration.masks(graph)
-    evaluator = Evaluator(graph.model, Dataset(scored, inputs), masks, evaluate, limits.check)
+    samples = Dataset(scored, backend_named(settings.target).inputs_for(inputs))
+    evaluator = Evaluator(graph.model, samples, masks, evaluate, limits.check)
     if max_drop is not None:
         evaluator.require_score()
     checker = Checker(graph.model, calibration, own, masks)

@@ -52,6 +52,7 @@ CASES = [
     *(f"a = Less(c, nil) b = LessOrEqual(x, nil) y = {op}(a, b)" for op in ("And", "Or", "Xor")),
     *(f"y = Reduce{op}(c, plane)" for op in "L1 L2 Max Mean Min Sum SumSquare".split()),
     "y = ReduceProd<keepdims=0>(c, axis1)",
+    "r = Relu(c) y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(r)",
     "y = Clip(c, nil, six)",
     "y = Clip(c, half, two)",
     "y = PRelu(c, column)",

@@ -39,7 +39,7 @@ def kernel(file, graph):
 
 
 def test_a_file_gives_back_what_was_written():
-    model = replace(NET.model(RESULT), metadata={"eightfold.note": "é"})
+    model = replace(NET.model(RESULT), metadata={"eightfold.note": b"\xff"})
     model.operators[1] = replace(model.operators[1], name="/features/0/Conv")
     found = parse(serialize(model))
     assert [x.name for x in found.operators] == [x.name for x in model.operators]

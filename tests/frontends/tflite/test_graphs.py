@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from eightfold.backends.litert.lifting import lift
 from eightfold.backends.litert.model import Quantization
 from eightfold.graph.qdq.reader import IntegerIO, quantized_node
 from tests.frontends.tflite.nets import WINDOW, Net, classifier, kinds
@@ -142,13 +141,6 @@ def test_float16_weights_make_a_float_model():
     weights = n("DEQUANTIZE", n.weights(5, 4).data.astype("f2"), dtype="f4")
     lifted = n.check(n("FULLY_CONNECTED", n.x, weights))
     assert quantized_node(lifted) is None and kinds(lifted) == {"Gemm": 1}
-
-
-def test_metadata_is_kept_unless_it_describes_the_flatbuffer():
-    n, y = classifier()
-    keys = "eightfold.plan", "eightfold.channels_last", "eightfold.rewrites"
-    lifted = lift(replace(n.model(y), metadata=dict.fromkeys(keys, "{}")))
-    assert lifted.metadata_props == {"eightfold.rewrites": "{}"}
 
 
 def _reshaped(n, x, draw):

@@ -65,8 +65,8 @@ def each(names, make):
 
 CASES = {
     **each(
-        "ABS CEIL COS ELU EXP FLOOR HARD_SWISH L2_NORMALIZATION LOGISTIC LOG_SOFTMAX NEG RELU RELU6 "
-        "RELU_0_TO_1 RELU_N1_TO_1 ROUND SIGN SIN SQUARE TANH ZEROS_LIKE",
+        "ABS CEIL COS ELU EXP FLOOR HARD_SWISH L2_NORMALIZATION LOGISTIC LOG_SOFTMAX NEG RELU "
+        "RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND SIGN SIN SQUARE TANH ZEROS_LIKE",
         lambda kind: lambda n, x: n(kind, n("MUL", x, 3.0)),
     ),
     **each("LOG RSQRT SQRT", lambda kind: lambda n, x: n(kind, positive(n, x))),

@@ -13,7 +13,7 @@ from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact, Kernels
 from eightfold.backends.litert import rules
 from eightfold.backends.litert.interpreter import LiteRtSession, MicroSession, has_micro, litert
-from eightfold.backends.litert.metadata import turned_ends
+from eightfold.backends.litert.metadata import describing, turned_ends
 from eightfold.backends.litert.model import LAYERS, Model, Operator, Tensor
 from eightfold.backends.litert.serializing import serialize
 from eightfold.files import PathLike, atomic_write
@@ -36,7 +36,10 @@ class LiteRtArtifact(Artifact):
 
     @cached_property
     def content(self) -> bytes:
-        return self.given or serialize(self.lite)
+        if self.given or self.plan is None:
+            return self.given or serialize(self.lite)
+        metadata = self.lite.metadata | describing(self.lite, self.qdq)
+        return serialize(replace(self.lite, metadata=metadata))
 
     def save(self, path: PathLike) -> None:
         self.backend.check_suffix(path)
@@ -44,10 +47,9 @@ class LiteRtArtifact(Artifact):
             temporary.write_bytes(self.content)
 
     def with_plan(self, plan: Plan) -> Artifact:
-        metadata = {METADATA_KEY: plan.relabelled(self.lite.metadata[METADATA_KEY])}
-        qdq, lite = self.qdq.clone(), replace(self.lite, metadata=self.lite.metadata | metadata)
+        qdq = self.qdq.clone()
         qdq.metadata_props[METADATA_KEY] = plan.relabelled(qdq.metadata_props[METADATA_KEY])
-        return replace(self, plan=plan, lite=lite, qdq=qdq, given=None)
+        return replace(self, plan=plan, qdq=qdq, given=None)
 
     def size(self) -> int:
         return len(self.content)
@@ -80,9 +82,9 @@ class LiteRtArtifact(Artifact):
             moved = {name: np.moveaxis(feeds[name], 1, -1) for name in inputs}
             feeds = {**feeds, **moved}
             signed = {k: (x ^ 128).view(np.int8) for k, x in feeds.items() if k in unsigned}
-            results = zip(names, session(feeds | signed), strict=True)
-            results = ((k, x.view(np.uint8) ^ 128 if k in unsigned else x) for k, x in results)  # type: ignore[assignment]
-            return [np.moveaxis(x, -1, 1) if k in outputs else x for k, x in results]
+            named = zip(names, session(feeds | signed), strict=True)
+            results = {k: x.view(np.uint8) ^ 128 if k in unsigned else x for k, x in named}
+            return [np.moveaxis(x, -1, 1) if k in outputs else x for k, x in results.items()]
 
         return run if inputs or outputs or unsigned else session
 

@@ -1,5 +1,6 @@
 """The backends for LiteRT, and for LiteRT on microcontrollers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,11 +10,11 @@ from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softm
 from eightfold.arithmetic import Format
 from eightfold.backends.base import Artifact, Backend
 from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact
-from eightfold.backends.litert.lifting import LITERT_FILE, lift
+from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.litert.lowering import lower
 from eightfold.backends.litert.lowering.kernels import MICRO_KERNELS
-from eightfold.backends.litert.metadata import in_source_layout, plan_for, plan_in, turned_ends
 from eightfold.backends.litert.model import Model
+from eightfold.data import InputSpec
 from eightfold.errors import ModelError, listing
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import is_padded
@@ -23,9 +24,9 @@ from eightfold.graph.qdq.reader import quantized_node, stored_plan
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.simplify import normalized
 from eightfold.graph.weights import PRODUCTS
-from eightfold.passes import METADATA_KEY as REWRITES_KEY, Draft
+from eightfold.passes import Draft
 from eightfold.placement.target import Kernel, Target, kernels_for
-from eightfold.plan import METADATA_KEY, Plan
+from eightfold.plan import Plan
 
 _ENCODING = Encoding(integer_bias=True, clip_codes=True, normalize_by_conv=True, dynamic_qdq=True)
 
@@ -48,6 +49,13 @@ class LiteRtBackend(Backend):
                     )
             _refuse_for_micro(lite, obstacles)
 
+    def inputs_for(self, inputs: Sequence[InputSpec]) -> list[InputSpec]:
+        is_fixed = self.target.integers_only
+        return [
+            replace(x, shape=(x.shape[0] or 1, *x.shape[1:])) if is_fixed and x.shape else x
+            for x in inputs
+        ]
+
     def write(self, draft: Draft) -> Artifact:
         config, micro = draft.config, self.target.integers_only
         qdq = emit(
@@ -64,13 +72,10 @@ class LiteRtBackend(Backend):
         return self.artifact(self, draft.plan, lite, qdq)
 
     def read(self, model: ir.Model) -> Artifact:
+        plan = stored_plan(model)
         if LITERT_FILE in model.meta:
             content, lite = model.meta[LITERT_FILE]
-            qdq = lift(in_source_layout(lite)) if any(turned_ends(lite)) else model.clone()
-            if plan := plan_in(lite):
-                qdq.metadata_props[METADATA_KEY] = plan.to_json({})
-            return self.artifact(self, plan, lite, qdq, content)
-        plan = stored_plan(model)
+            return self.artifact(self, plan, lite, model, content)
         qdq = model.clone() if quantized_node(model) else normalized(model)
         return self.artifact(self, plan, self._lowered(qdq, plan), qdq)
 
@@ -81,10 +86,6 @@ class LiteRtBackend(Backend):
         for value in model.graph.inputs if micro and plan else ():
             if value.shape and not isinstance(value.shape[0], int):  # As the file has it.
                 value.shape = ir.Shape([1, *value.shape[1:]])
-        if plan:
-            lite.metadata[METADATA_KEY] = plan_for(lite, plan)
-        if REWRITES_KEY in model.metadata_props:
-            lite.metadata[REWRITES_KEY] = model.metadata_props[REWRITES_KEY]
         return lite
 
 

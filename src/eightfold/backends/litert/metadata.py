@@ -1,56 +1,133 @@
-"""What Eightfold keeps in a .tflite file's metadata: the plan, and the ends that it has turned."""
+"""What Eightfold keeps in a .tflite file's metadata: its Q/DQ graph, and the ends that it turned.
+
+Lowering splits, merges and respells layers, so the operators alone cannot be paired with the
+user's model again. The graph carries the plan, and points to the file's own weights.
+"""
 
 import json
-from dataclasses import replace
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
-from eightfold.backends.litert.model import Model, Operator, Quantization, Tensor
-from eightfold.plan import METADATA_KEY, Plan, readable_plan
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.model import Model
+from eightfold.errors import ModelError, check_version
+from eightfold.graph.storage import read_onnx, to_proto
+
+_log = logging.getLogger(__name__)
 
 CHANNELS_LAST = "eightfold.channels_last"
-"""Lists the `inputs` and the `outputs` whose second axis was moved to the end."""
+"""JSON that lists the `inputs` and the `outputs` whose second axis was moved to the end."""
+GRAPH, INDEX = "eightfold.graph", "eightfold.index"
+"""An ONNX model, and JSON that says where each of its empty initializers lies in the file."""
+FORMAT_VERSION = 1
 
-
-def plan_for(model: Model, plan: Plan) -> str:
-    """The plan as JSON. It names the tensors that hold each site's qparams, where one does."""
-    holders = {_key(x.quantization): x.name for x in model.tensors() if x.quantization}
-    calibrated = (site for site in plan.sites if site.scale is not None)
-    found = {site.name: holders.get(_key(Quantization.of(*site.qparams))) for site in calibrated}
-    return plan.to_json({site: (f"{x}/scale", f"{x}/zero") for site, x in found.items() if x})
-
-
-def _key(codes: Quantization) -> Quantization:
-    return replace(codes, axis=0)
-
-
-def plan_in(model: Model) -> Plan | None:
-    arrays = {
-        f"{tensor.name}/{role}": array.squeeze()
-        for tensor in model.tensors()
-        if (codes := tensor.quantization)
-        for role, array in (("scale", codes.scale), ("zero", codes.zero_point))
-    }
-    return readable_plan(model.metadata.get(METADATA_KEY), arrays)
+_FEWEST_TO_SHARE = 16
+_MOST_READERS = 8  # Of each weight on average, so that a small file cannot fill the memory.
+_KERNEL_ORDERS = ((0, 2, 3, 1), (1, 2, 3, 0))
 
 
 def turned_ends(model: Model) -> tuple[list[str], list[str]]:
-    turned = json.loads(model.metadata.get(CHANNELS_LAST, "{}"))
+    turned = json.loads(model.metadata.get(CHANNELS_LAST, b"{}"))
     return turned.get("inputs", []), turned.get("outputs", [])
 
 
-def in_source_layout(model: Model) -> Model:
-    """The model with the ends that its source had, by a TRANSPOSE at each one that was turned."""
-    ends, steps = (dict(model.inputs), dict(model.outputs)), (list[Operator](), list[Operator]())
-    for side, names in enumerate(turned_ends(model)):
-        for name in names:
-            inner = ends[side][name]
-            perm = np.array([0, len(inner.shape) - 1, *range(1, len(inner.shape) - 1)], np.int32)
-            ends[side][name] = outer = replace(inner, shape=tuple(inner.shape[i] for i in perm))
-            perm = perm if side else np.argsort(perm).astype(np.int32)
-            order = Tensor(f"{name}/perm", perm.dtype, perm.shape, perm)
-            source, result = (inner, outer) if side else (outer, inner)
-            steps[side].append(
-                Operator("TRANSPOSE", [source, order], [result], name=f"{name}/turn")
-            )
-    return Model(*ends, [*steps[0], *model.operators, *steps[1]], model.metadata, model.signature)
+def describing(model: Model, qdq: ir.Model) -> dict[str, bytes]:
+    """The metadata from which `graph_in` gives `qdq` back."""
+    held, alike = _arrays(model), defaultdict(list)
+    for name, array in held.items():
+        alike[_fingerprint(array)].append(name)
+    spreading = (node for node in qdq.graph if node.op_type == "ConvTranspose")
+    strides = {(1, 1, *node.attributes.get_ints("strides", ()))[-2:] for node in spreading}
+    emptied, places = qdq.clone(), {}
+    for name, value in emptied.graph.initializers.items():
+        assert value.const_value is not None
+        array = value.const_value.numpy()
+        array = array.astype(np.int8) if array.dtype.name == "int4" else array
+        for holder in alike[_fingerprint(array)] if array.size >= _FEWEST_TO_SHARE else ():
+            if layout := _layout_of(array, held[holder], sorted(strides)):
+                places[name] = [holder, array.shape, *layout]
+                value.const_value = ir.tensor(np.zeros(0, value.const_value.dtype.numpy()))
+                break
+    index = {"version": FORMAT_VERSION, "operators": _kinds(model), "initializers": places}
+    graph = to_proto(emptied).SerializeToString(deterministic=True)
+    return {GRAPH: graph, INDEX: json.dumps(index, separators=(",", ":")).encode()}
+
+
+def graph_in(model: Model) -> ir.Model | None:
+    """The Q/DQ graph that the file was lowered from, if Eightfold wrote it and it still fits."""
+    if GRAPH not in model.metadata:
+        return None
+    try:
+        index, held = json.loads(model.metadata[INDEX]), _arrays(model)
+        check_version(index["version"], FORMAT_VERSION, "The file's metadata", ModelError)
+        proto, places = onnx.load_from_string(model.metadata[GRAPH]), index["initializers"]
+        wanted = sum(held[holder].size for holder, *_ in places.values())
+        is_modest = wanted <= _MOST_READERS * sum(array.size for array in held.values())
+        if is_modest and index["operators"] == _kinds(model):
+            for each in (x for x in proto.graph.initializer if x.name in places):
+                holder, *layout = places[each.name]
+                array = _restored(held[holder], *layout).astype(ir.DataType(each.data_type).numpy())
+                each.CopyFrom(onnx.numpy_helper.from_array(array, each.name))
+            return read_onnx(proto)
+    except ModelError:
+        raise
+    except (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError):
+        pass
+    _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
+    return None
+
+
+def _kinds(model: Model) -> list[str]:
+    return [each.kind for each in model.operators]
+
+
+def _arrays(model: Model) -> dict[str, Array]:
+    stored = [x for x in model.tensors() if x.data is not None]
+    scales = {f"{x.name}:scale": x.quantization.scale for x in stored if x.quantization}
+    return {x.name: x.data for x in stored if x.data is not None} | scales
+
+
+def _fingerprint(array: Array) -> tuple[Any, ...]:
+    """The same in any order of the elements, and with any zeros among them."""
+    bits = array.ravel("K").view(np.uint8)
+    return array.dtype, np.count_nonzero(bits), int(bits.sum(dtype=np.uint64))
+
+
+def _layout_of(array: Array, stored: Array, strides: Sequence[Any]) -> tuple[Any, Any] | None:
+    return next(
+        (
+            layout
+            for layout in _layouts(array, stored, strides)
+            if np.array_equal(_restored(stored, array.shape, *layout), array)
+        ),
+        None,
+    )
+
+
+def _layouts(array: Array, stored: Array, strides: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    is_kernel = array.ndim in (3, 4) and stored.ndim == 4
+    if array.size == stored.size:
+        orders = _KERNEL_ORDERS if is_kernel else [(1, 0)] * (array.ndim == stored.ndim == 2)
+        yield from ((order, None) for order in (*orders, None))
+    for each in strides if is_kernel and array.shape[0] == stored.shape[3] else ():
+        covers = np.multiply(each, stored.shape[1:3]) >= (1, *array.shape[2:])[-2:]
+        if len(stored) == array.shape[1] * math.prod(each) and covers.all():
+            yield _KERNEL_ORDERS[1], each
+
+
+def _restored(stored: Array, shape: Sequence[int], order: Any, strides: Any) -> Array:
+    """An array in ONNX's layout. With `strides`, the file has it as one kernel for each phase."""
+    if strides:
+        (rows, columns), (height, width) = strides, (1, *shape[2:])[-2:]
+        phases = stored.reshape(rows, columns, -1, *stored.shape[1:]).transpose(2, 3, 0, 4, 1, 5)
+        whole = (len(phases), stored.shape[1] * rows, stored.shape[2] * columns, -1)
+        stored = phases[:, ::-1, :, ::-1].reshape(whole)[:, :height, :width]
+    return (stored.transpose(np.argsort(order)) if order else stored).reshape(shape)

@@ -95,7 +95,7 @@ class Model:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     operators: list[Operator]
-    metadata: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, bytes] = field(default_factory=dict)
     signature: str = DEFAULT_SIGNATURE
 
     def tensors(self) -> list[Tensor]:

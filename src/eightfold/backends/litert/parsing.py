@@ -243,7 +243,7 @@ class _Parser:
         )
         return Quantization.of(scale, zero_point if zero_point.size else 0, axis)
 
-    def _metadata(self) -> Iterator[tuple[str, str]]:
+    def _metadata(self) -> Iterator[tuple[str, bytes]]:
         room = _MOST_METADATA
         for entry in self._items(self._root, "Metadata"):
             if not (key := self._text(entry.Name())).startswith(OUR_METADATA):
@@ -251,13 +251,13 @@ class _Parser:
             stream, stored = zlib.decompressobj(), self._buffer(entry.Buffer())
             self._spend(stored.size)
             try:
-                text = stream.decompress(stored.tobytes(), room + 1)
+                unpacked = stream.decompress(stored.tobytes(), room + 1)
             except zlib.error:
-                text = b""
-            room -= len(text)
+                unpacked = b""
+            room -= len(unpacked)
             self._check(room >= 0, f"its metadata unpacks to over {_MOST_METADATA >> 20} MB")
             self._check(stream.eof, f"its metadata {key!r} cannot be unpacked")
-            yield key, text.decode("utf-8", "replace")
+            yield key, unpacked
 
 
 _UNREAD: dict[Callable[[Any], object], tuple[str, str]] = {
@@ -270,10 +270,10 @@ _UNREAD: dict[Callable[[Any], object], tuple[str, str]] = {
 }
 
 
-def _operator_names(metadata: dict[str, str], operators: list[Operator]) -> list[str]:
+def _operator_names(metadata: dict[str, bytes], operators: list[Operator]) -> list[str]:
     """None if another tool has since changed the operators, since the list then fits no more."""
     try:
-        names = json.loads(metadata.pop(OPERATOR_NAMES, "[]"))
+        names = json.loads(metadata.pop(OPERATOR_NAMES, b"[]"))
     except (RecursionError, ValueError):
         return []
     fits = isinstance(names, list) and len(names) == len(operators)

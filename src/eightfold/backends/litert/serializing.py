@@ -58,10 +58,10 @@ def serialize(model: Model) -> bytes:
         [classes.TensorMapT(name, index[tensor]) for name, tensor in ends.items()]
         for ends in (model.inputs, model.outputs)
     )
-    names = json.dumps([each.name for each in model.operators])
+    names = json.dumps([each.name for each in model.operators]).encode()
     metadata = [
-        classes.MetadataT(key, buffers.add(np.frombuffer(zlib.compress(text.encode()), np.uint8)))
-        for key, text in (model.metadata | {OPERATOR_NAMES: names}).items()
+        classes.MetadataT(key, buffers.add(np.frombuffer(zlib.compress(entry), np.uint8)))
+        for key, entry in (model.metadata | {OPERATOR_NAMES: names}).items()
     ]
     file = classes.ModelT(
         version=_SCHEMA_VERSION,

@@ -15,7 +15,7 @@ from eightfold.arithmetic import Array
 from eightfold.backends.litert.model import LAYERS, Model, Operator
 from eightfold.backends.saved_model.layers import write_layer
 from eightfold.backends.saved_model.operators import MOVERS, OPERATORS, activated
-from eightfold.backends.saved_model.values import LARGEST_FOLDED, Values
+from eightfold.backends.saved_model.values import Values
 from eightfold.errors import ModelError
 from eightfold.graph.session import Run, runtime_errors
 

@@ -21,7 +21,7 @@ from eightfold.errors import ModelError
 from eightfold.graph.weights import WEIGHT_INPUTS
 
 LITERT_FILE = "litert file"
-"""A key of `model.meta`: the bytes that a model was lifted from, and their `Model`."""
+"""A key of `model.meta`: the bytes that a model was read from, and their `Model`."""
 
 OPERATORS = {**elementwise.LIFTS, **indexing.LIFTS, **layers.LIFTS, **shapes.LIFTS}
 _LIFTS = {**OPERATORS, **elementwise.MERGED, **layers.MERGED}

@@ -7,11 +7,9 @@ from eightfold.backends.litert.lifting.layouts import View, plain
 from eightfold.backends.litert.lifting.operands import is_coded
 from eightfold.backends.litert.model import Model, Tensor
 from eightfold.graph.editing import Names, name_of, operand, operator_of
-from eightfold.plan import METADATA_KEY
 
 # Opset 20 has Gelu. Only int16 needs 21, where ONNX Runtime's optimizer breaks some int8 Q/DQ.
 _OPSET, _OPSET_FOR_INT16, _IR_VERSION = 20, 21, 10
-_ABOUT_THE_FILE = (METADATA_KEY, "eightfold.channels_last")
 
 
 def declare_inputs(b: Builder, model: Model) -> list[ir.Value]:
@@ -56,10 +54,7 @@ def assemble(b: Builder, model: Model, inputs: list[ir.Value]) -> ir.Model:
         opset_imports={"": _OPSET_FOR_INT16 if has_int16 else _OPSET},
         name="main",
     )
-    metadata = {key: text for key, text in model.metadata.items() if key not in _ABOUT_THE_FILE}
-    return ir.Model(
-        graph, ir_version=_IR_VERSION, producer_name="eightfold", metadata_props=metadata
-    )
+    return ir.Model(graph, ir_version=_IR_VERSION, producer_name="eightfold")
 
 
 def _output(b: Builder, tensor: Tensor, taken: dict[ir.Value, str]) -> ir.Value:

@@ -85,7 +85,7 @@ def lower(
             "that writes ONNX, such as 'onnxruntime'."
         ) from None
     if any(turned.values()):
-        model.metadata[CHANNELS_LAST] = json.dumps(turned)
+        model.metadata[CHANNELS_LAST] = json.dumps(turned).encode()
     return _named(choose_kernels(model, micro, pinned))
 
 

@@ -22,6 +22,7 @@ from eightfold.backends.litert.lowering.builder import (
 from eightfold.backends.litert.lowering.elementwise import apply, is_dynamic
 from eightfold.backends.litert.lowering.shapes import padded
 from eightfold.backends.litert.model import DYNAMIC_RANGE
+from eightfold.graph.editing import operand, operator_of
 
 NHWC = (0, 2, 3, 1)
 _LOWEST = float(np.finfo(FLOAT).min)
@@ -128,7 +129,9 @@ def _convolve(b: Builder, node: ir.Node, x: View, weights: View, bias: View | No
 @lowers("AveragePool MaxPool")
 def _pool(b: Builder, node: ir.Node, x: View) -> View:
     is_max, counts_pads = node.op_type == "MaxPool", setting(node, "count_include_pad")
-    taps, fill = setting(node, "kernel_shape"), _LOWEST if is_max else 0
+    # XNNPACK pads only with zeros, which serve a maximum too where nothing is negative.
+    is_signed = operator_of(operand(node).producer()) != "Relu"
+    taps, fill = setting(node, "kernel_shape"), _LOWEST if is_max and is_signed else 0
     image, sizes, options, windows = _slide(b, node, x, taps, fill, same=not counts_pads)
     if any(w.dilation > 1 for w in windows):
         raise Unsupported("LiteRT's pooling has no dilation")
