@@ -75,7 +75,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ('[rules]\nname = "x"', r"\[\[rules\]\]"),
         ('integer_io = "yes"', "true or false"),
         ('effort = "hihg"', "Nearest: 'high'"),
-        ("version = 3\nnew_key = 1", "version 3.*Upgrade Eightfold"),
+        ("version = 4\nnew_key = 1", "version 4.*Upgrade Eightfold"),
         ("target = “tensorrt”", "line 1.*straight quotes"),
         ('qat_layer_mappings = [["this:Zen", "this:Zen"]]', "not loaded"),
         (TEXT.encode("cp1252"), "UTF-8"),

@@ -137,7 +137,7 @@ class TfliteFiles:
         values = values_by_name(rewritten.graph)
         limits = {
             Quantization.of(*site.qparams): _limits_of(values[site.tensor])
-            for site in artifact.plan.sites
+            for site in reversed(artifact.plan.sites)  # Of a group that shares codes, the first.
             if site.kind != "weight" and site.scale is not None and site.tensor in values
         }
         return lower(rewritten.model), limits

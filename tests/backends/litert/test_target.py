@@ -178,7 +178,7 @@ def test_a_suffix_that_contradicts_the_target_is_refused(tmp_path, target, name,
 
 @pytest.mark.parametrize("target", ["litert", "litert-micro"])
 def test_tune_leaves_layers_in_float_only_where_the_target_can(target):
-    tuned = ef.tune(residual_network(), IMAGES, min_sqnr=52, target=target)
+    tuned = ef.tune(residual_network(), IMAGES, min_sqnr=57, target=target)
     assert bool(float_layers(tuned)) == bool(tuned.float_layers) == (target == "litert")
 
 

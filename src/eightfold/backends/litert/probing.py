@@ -18,8 +18,8 @@ PROBE = "NumericVerify"
 _PROBE_OPTIONS = {"tolerance": 5.0, "log_if_failed": False}  # It then only stores the difference.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _FLOAT = np.dtype(np.float32)
-# Rounding, even to 4 bits, moves weights by far less of their norm. Unrelated ones are 1.4 apart.
-_FARTHEST_ORIGINAL = 0.5
+# Rounding, even to 2 bits, moves weights by less of their norm. Unrelated ones are 1.4 apart.
+_FARTHEST_ORIGINAL = 0.95
 _COMPARED_VALUES = 1024
 
 Limits = Mapping[Quantization, tuple[float, float]]

@@ -179,6 +179,12 @@ def _multiplied(sizes: Sizes, operator: Operator) -> Found:
     return (*dims_from(draws(*dims[:-1]).prod(0)), columns) if dims[-1] == depth else None
 
 
+def _padded(sizes: Sizes, operator: Operator) -> Found:
+    if (amounts := sizes.value(operand(operator, 1))) is None:
+        return None
+    return dims_from(draws(*sizes.of(operand(operator))) + amounts.sum(1))
+
+
 def _tiled(sizes: Sizes, operator: Operator) -> Found:
     times = sizes.value(operand(operator, 1))
     return None if times is None else dims_from(draws(*sizes.of(operand(operator))) * times)
@@ -199,6 +205,7 @@ _SHAPES: dict[str, Callable[[Sizes, Operator], Found]] = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"), _filtered),
     **dict.fromkeys(REDUCTIONS, _reduced),
     **dict.fromkeys(("FILL", "TRANSPOSE_CONV"), lambda s, x: s.entries(operand(x))),
+    **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _padded),
     "CONCATENATION": _joined,
     "EXPAND_DIMS": _expanded,
     "FULLY_CONNECTED": _multiplied,
