@@ -1,4 +1,4 @@
-"""One member of each `keras.applications` family, through float export and through QAT.
+"""One member of each `keras.applications` family, through float export, QAT and LiteRT.
 
 Prints a Markdown table. Each model runs in its own process, so that memory does not pile up.
 """
@@ -39,7 +39,20 @@ def with_statistics(model, images):
     return model
 
 
-def measure(name: str, size: int):
+def network(name: str, size: int):
+    import keras
+    import numpy as np
+
+    keras.utils.set_random_seed(0)
+    shape = (size, size, 3)
+    images = np.random.default_rng(0).uniform(0, 255, (8, *shape)).astype("f")
+    options = {"weights": None, "input_shape": shape, "classes": 10}
+    model = getattr(keras.applications, name)(**options)
+    model.layers[-1].activation = keras.activations.linear  # A flat softmax would hide errors.
+    return with_statistics(model, images), images
+
+
+def measure(model, images):
     """The float export's error as a share of the output's range, and the INT8 file's figures."""
     import tempfile
 
@@ -49,13 +62,6 @@ def measure(name: str, size: int):
 
     import eightfold as ef
 
-    keras.utils.set_random_seed(0)
-    shape = (size, size, 3)
-    images = np.random.default_rng(0).uniform(0, 255, (8, *shape)).astype("f")
-    options = {"weights": None, "input_shape": shape, "classes": 10}
-    model = getattr(keras.applications, name)(**options)
-    model.layers[-1].activation = keras.activations.linear  # A flat softmax would hide errors.
-    with_statistics(model, images)
     expected = keras.ops.convert_to_numpy(model(images))
     with tempfile.TemporaryDirectory() as folder:
         ef.export_float(model, f"{folder}/float.onnx")
@@ -67,14 +73,24 @@ def measure(name: str, size: int):
     return error / np.ptp(expected), ef.convert(qat).verify(images)
 
 
+def row(name: str) -> str:
+    import eightfold as ef
+
+    model, images = network(name, FAMILIES[name])
+    error, trained = measure(model, images)
+    lite = ef.quantize(model, images, target="litert").verify(images)
+    kernels = (f"{x.integer_kernels} | {x.float_kernels} | {x.sqnr:.1f}" for x in (trained, lite))
+    return f"| {name} | {error:.0e} | {' | '.join(kernels)} |"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(FAMILIES))
     names = parser.parse_args().models
     if len(names) == 1:
-        error, found = measure(names[0], FAMILIES[names[0]])
-        print(f"| {names[0]} | {error:.0e} | {found.integer_kernels} | {found.float_kernels} |")
+        print(row(names[0]))
     else:
-        print("| Model | Float export error | Integer kernels | Float kernels |\n|---|---|---|---|")
+        print("| Model | Export error | Integer | Float | dB | LiteRT: integer | Float | dB |")
+        print("|---" * 8 + "|")
         sys.stdout.flush()
         sys.exit(max(subprocess.run([sys.executable, __file__, n]).returncode for n in names))

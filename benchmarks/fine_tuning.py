@@ -21,6 +21,8 @@ CALIBRATION_IMAGES = 256
 CONFIGS = {
     "8-bit weights": ef.QuantConfig(),
     "3-bit weights": ef.QuantConfig(weight=ef.quanters.Auto(bits=3)),
+    "LiteRT": ef.QuantConfig(target="litert"),
+    "LiteRT for microcontrollers": ef.QuantConfig(target="litert-micro"),
 }
 
 
@@ -37,7 +39,9 @@ def keras_classes(model, images):
 
 
 def file_classes(result, images):
-    """From a plain ONNX Runtime session, with its default options."""
+    """From a plain ONNX Runtime session, with its default options, or LiteRT's interpreters."""
+    if result.plan.target.startswith("litert"):
+        return result.predict(images)[0].argmax(axis=1)
     session = ort.InferenceSession(result.model.SerializeToString())
     batches = np.array_split(images, max(1, len(images) // 250))
     return np.concatenate([session.run(None, {"image": x})[0] for x in batches]).argmax(axis=1)
@@ -58,7 +62,7 @@ def main() -> None:
     calibration, test_images = training[0][:CALIBRATION_IMAGES], test_images / np.float32(255)
 
     def report(name: str, classes, reference=test_labels) -> None:
-        print(f"{name:<56} {np.mean(classes == reference):.2%}", flush=True)
+        print(f"{name:<64} {np.mean(classes == reference):.2%}", flush=True)
 
     model = assets.network()
     report("float: accuracy", keras_classes(model, test_images))

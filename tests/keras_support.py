@@ -9,6 +9,7 @@ import onnx
 from keras import layers, ops
 
 import eightfold as ef
+from tests.litert_support import run_lite
 from tests.support import normal, run_all
 
 
@@ -138,10 +139,12 @@ def assert_ships_as_trained(qat, x, steps=3):
     result = ef.convert(qat)
     is_native = result.plan.target.startswith("onnxruntime")
     onnx.checker.check_model(result.model, full_check=True)
-    expected = outputs_of(qat, x)
-    for theirs, ours in zip(
-        expected, run_all(result, feeds_for(result.model, x), fuse=is_native), strict=True
-    ):
+    feeds = feeds_for(result.model, x)
+    if result.plan.target == "litert":
+        found = map(run_lite(result, feeds).get, (y.name for y in result.model.graph.output))
+    else:
+        found = run_all(result, feeds, fuse=is_native)
+    for theirs, ours in zip(outputs_of(qat, x), found, strict=True):
         step = np.ptp(np.append(theirs, 0)) / 255
         assert np.abs(ours - theirs).max() <= steps * step + 1e-6
     return result

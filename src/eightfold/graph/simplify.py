@@ -20,6 +20,7 @@ from eightfold.graph.editing import (
 from eightfold.graph.plain_forms import look_up_position_tables, make_plain
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
+from eightfold.graph.session import Session
 from eightfold.graph.storage import name_everything, weight_bytes
 from eightfold.graph.unfusing import unfuse
 from eightfold.graph.weights import PRODUCTS, Weights
@@ -50,6 +51,8 @@ def normalized(model: ir.Model) -> ir.Model:
         for other in _other_float_types(model):
             retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+        if _resize_constants(model):
+            optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         _mend_splits(model)
         _lift_constants(model)
         passes.IdentityEliminationPass()(model)
@@ -93,6 +96,24 @@ def _other_float_types(model: ir.Model) -> list[ir.DataType]:
     in_layers = {x.outputs[0].dtype for x in model.graph.all_nodes() if x.op_type in PRODUCTS}
     halves = [kind for kind in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if kind in stored]
     return halves + [ir.DataType.DOUBLE] * (ir.DataType.DOUBLE in in_layers)
+
+
+def _resize_constants(model: ir.Model) -> bool:
+    """Vision transformers resize their table of positions. The library would take minutes."""
+    resizing = (node for node in model.graph if operator_of(node) == "Resize")
+    found = [x for x in resizing if all(v is None or v.const_value is not None for v in x.inputs)]
+    for node in found:
+        given = [x and ir.Value(name=x.name, const_value=x.const_value) for x in node.inputs]
+        alone = ir.node("Resize", given, node.attributes, outputs=[ir.val("resized")])
+        constants = {x.name: x for x in given if x}.values()
+        graph = ir.Graph([], alone.outputs, nodes=[alone], initializers=[*constants])
+        graph.opset_imports.update(model.opset_imports)
+        (result,) = Session(ir.Model(graph, ir_version=model.ir_version))({})
+        node.op_type = "Constant"
+        node.resize_inputs(0)
+        node.attributes.clear()
+        node.attributes["value"] = ir.AttrTensor("value", ir.tensor(result))
+    return bool(found)
 
 
 def _mend_splits(model: ir.Model) -> None:

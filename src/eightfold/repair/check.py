@@ -210,8 +210,11 @@ class Checker:
                     f"Your model runs, but not in the form that Eightfold simplifies it to. {error}"
                     "\nExport it with a later opset, and please report this."
                 ) from error
-            self.notes = [f"The file could not be checked, as the float model fails too. {error}"]
-            return
+            # In any format but ONNX, the runtime's float model is our own work too.
+            if is_broken or artifact.backend.suffix == ".onnx":
+                why = f"as the float model fails too. {error}"
+                self.notes = [f"The file could not be checked, {why}"]
+                return
         if not artifact.is_simulated:
             raise CannotRunError(str(error)) from error
         self.notes = [f"The file could not be checked: its own runtime is not here, and {error}"]

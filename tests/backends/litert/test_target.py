@@ -218,3 +218,24 @@ def test_micro_names_what_stands_in_the_way():
     config.add_name_config("conv1")
     with pytest.raises(ef.ModelError, match="the layer 'conv1' would run in float"):
         ef.quantize(residual_network(), IMAGES, config=config)
+
+
+def test_paddles_size_of_minus_one_is_a_free_axis():
+    model = residual_network()
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
+    for target, size in {"litert": -1, "litert-micro": 1}.items():
+        result = ef.quantize(model, IMAGES, target=target)
+        assert ends(result)[0]["x"]["shape_signature"][0] == size and result.check.sqnr > 25
+
+
+def test_a_file_that_litert_cannot_load_is_an_error(monkeypatch):
+    monkeypatch.setattr("eightfold.backends.litert.serializing._version", lambda operator: 99)
+    with pytest.raises(ef.ModelError, match="LiteRT cannot load"):
+        ef.quantize(residual_network(), IMAGES, target="litert")
+
+
+def test_a_constant_is_resized_ahead_of_time():
+    body = 'a = Conv(x, w0) p = Resize<mode = "cubic">(table, , scales) y = Add(a, p)'
+    model = network(body, table=normal(1, 8, 64, 64), scales=np.float32([1, 1, 1 / 8, 1 / 8]))
+    content = content_of(ef.quantize(model, X, target="litert"))
+    assert sqnr(run(model, X), run_lite(content, X)["y"]) > 30 and len(content) < 8000

@@ -2,12 +2,12 @@
 
 import pytest
 
-from benchmarks.applications import measure
+from benchmarks.applications import measure, network
 
 
 @pytest.mark.extras
 @pytest.mark.parametrize(("name", "layers"), [("MobileNetV3Small", 54), ("MobileNet", 28)])
 def test_float_export_and_a_training_step(name, layers):
-    error, verification = measure(name, 32)
+    error, verification = measure(*network(name, 32))
     assert error < 1e-4
     assert (verification.integer_kernels, verification.float_kernels) == (layers, 0)

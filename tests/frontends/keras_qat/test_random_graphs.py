@@ -6,8 +6,14 @@ import pytest
 from keras import layers as L, ops
 
 import eightfold as ef
-from tests.keras_support import assert_exports_exactly, assert_ships_as_trained, functional
-from tests.support import float_kernels, normal
+from tests.keras_support import (
+    assert_exports_exactly,
+    assert_ships_as_trained,
+    functional,
+    outputs_of,
+)
+from tests.litert_support import float_layers, run_lite
+from tests.support import float_kernels, normal, sqnr
 
 pytestmark = pytest.mark.slow
 
@@ -60,3 +66,12 @@ def test_random_graph(seed):
     target = "onnxruntime" if seed % 4 else "tensorrt"
     result = assert_ships_as_trained(ef.prepare_qat(model, x, target=target), x, steps=4)
     assert target == "tensorrt" or float_kernels(result) == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_graph_on_litert(seed):
+    model, x = random_model(seed), normal(8, 4, 4, 3)
+    result = assert_ships_as_trained(ef.prepare_qat(model, x, target="litert"), x, steps=4)
+    assert float_layers(result) == 0
+    found = run_lite(result, x, xnnpack=False)[result.model.graph.output[0].name]
+    assert sqnr(outputs_of(model, x)[0], found) > 20

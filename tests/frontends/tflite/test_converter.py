@@ -44,7 +44,7 @@ def encoder(tf, x):
 MODELS = {
     image_model: ((None, 12, 12, 3), {"Transpose": 2, "Conv": 3, "Resize": 1, "Tile": 0}),
     audio_model: ((None, 16, 4), {"Transpose": 1, "Conv": 2, "Reshape": 0}),
-    encoder: ((None, None, 32), {"LayerNormalization": 1, "Gelu": 1, "Gemm": 0}),
+    encoder: ((None, None, 32), {"LayerNormalization": 1, "Gelu": 1, "Softmax": 1}),
 }
 
 

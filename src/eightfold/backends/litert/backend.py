@@ -19,6 +19,7 @@ from eightfold.errors import ModelError, listing
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import is_padded
 from eightfold.graph.folding import is_depthwise_affine
+from eightfold.graph.input_uses import dims_of
 from eightfold.graph.qdq.emit import emit
 from eightfold.graph.qdq.reader import quantized_node, stored_plan
 from eightfold.graph.qdq.writer import Encoding
@@ -84,7 +85,9 @@ class LiteRtBackend(Backend):
         micro = self.target.integers_only
         lite = lower(model, channels_last=channels_last, micro=micro, pinned=pinned)
         for value in model.graph.inputs if micro and plan else ():
-            if value.shape and not isinstance(value.shape[0], int):  # As the file has it.
+            if value.shape and not isinstance(
+                (dims_of(value) or (1,))[0], int
+            ):  # As the file has it.
                 value.shape = ir.Shape([1, *value.shape[1:]])
         return lite
 

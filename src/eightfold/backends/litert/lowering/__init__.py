@@ -19,6 +19,7 @@ from eightfold.backends.litert.metadata import CHANNELS_LAST
 from eightfold.backends.litert.model import Model, Quantization
 from eightfold.errors import ModelError
 from eightfold.graph.editing import Names, name_of, operator_of
+from eightfold.graph.input_uses import dims_of
 from eightfold.graph.qdq.reader import IntegerIO, stored_array
 
 _READS_CHANNELS_FIRST = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "SpaceToDepth")
@@ -92,7 +93,7 @@ def lower(
 def _input(b: Builder, value: ir.Value, is_turned: bool, micro: bool) -> View:
     if value.shape is None:
         raise Unsupported("it declares no shape")
-    sizes = [size if isinstance(size, int) else b.fresh() for size in value.shape]
+    sizes = [size if isinstance(size, int) else b.fresh() for size in dims_of(value) or ()]
     if micro and sizes and not isinstance(sizes[0], int):
         sizes[0] = 1
     order = (0, *range(2, len(sizes)), 1) if is_turned else None
