@@ -27,12 +27,16 @@ FAMILIES = {
 
 
 def with_statistics(model, images):
-    """Without statistics from data, an untrained network's activations vanish."""
+    """Without statistics from data, an untrained network's activations vanish.
+
+    Centred on each ReLU's bend, they are chaotic, and any rounding grows from layer to layer.
+    """
     import keras
 
     norms = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
     for norm in norms:
         norm.momentum = 0.0
+        norm.beta.assign(keras.ops.ones_like(norm.beta) * 1.5)
     model(images, training=True)
     for norm in norms:
         norm.momentum = 0.99
@@ -67,7 +71,7 @@ def measure(model, images):
         ef.export_float(model, f"{folder}/float.onnx")
         session = ort.InferenceSession(f"{folder}/float.onnx")
     error = np.abs(session.run(None, {session.get_inputs()[0].name: images})[0] - expected).max()
-    qat = ef.prepare_qat(model, images)
+    qat = ef.prepare_qat(model, images, config=ef.QuantConfig(repair=False))
     qat.compile(keras.optimizers.SGD(1e-6), "mse")
     assert np.isfinite(qat.train_on_batch(images, expected))
     return error / np.ptp(expected), ef.convert(qat).verify(images)
@@ -78,7 +82,8 @@ def row(name: str) -> str:
 
     model, images = network(name, FAMILIES[name])
     error, trained = measure(model, images)
-    lite = ef.quantize(model, images, target="litert").verify(images)
+    config = ef.QuantConfig(target="litert", repair=False)
+    lite = ef.quantize(model, images, config=config).verify(images)
     kernels = (f"{x.integer_kernels} | {x.float_kernels} | {x.sqnr:.1f}" for x in (trained, lite))
     return f"| {name} | {error:.0e} | {' | '.join(kernels)} |"
 

@@ -31,6 +31,8 @@ def page() -> str:
     from keras.layers import TimeDistributed
 
     from eightfold.backends import BACKENDS
+    from eightfold.backends.litert.lifting import OPERATORS as LIFTED
+    from eightfold.backends.litert.lowering.builder import LOWERINGS
     from eightfold.frontends.keras import lowering
     from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
     from eightfold.frontends.keras.registry import LAYERS, OPERATIONS
@@ -68,7 +70,13 @@ def page() -> str:
     lines.append(
         "\n`Gather` from a constant matrix is an embedding: its rows are stored as integers."
     )
-    return "\n".join(lines) + "\n"
+    lines.append("\n## LiteRT\n")
+    for title, items in {
+        "ONNX operators that are written": LOWERINGS,
+        "LiteRT's operators that are read": LIFTED,
+    }.items():
+        lines.append(textwrap.fill(f"**{title}:** {names(items)}.", 100) + "\n")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

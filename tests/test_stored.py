@@ -90,6 +90,20 @@ def test_config_of_version_2(folder):
     assert ef.QuantConfig.load(folder / "config-v2.toml") == expected
 
 
+def test_config_of_version_3(folder):
+    expected = ef.QuantConfig(target="litert", channels_last=True)
+    assert ef.QuantConfig.load(folder / "config-v3.toml") == expected
+
+
+def test_tflite_file_with_its_plan_and_its_turned_ends(folder):
+    source, file, x = folder / "litert-float.onnx", folder / "int8.tflite", normal(24, 8, 8, 8)
+    assert open_quantized(file).plan.weight_site("up").scale.shape == (5,)
+    assert ef.verify(source, file, x).sqnr > 25
+    debugger = ef.QuantizationDebugger(source, x, quantized_model=file)
+    assert debugger.verdict().healthy and not debugger.verdict().notes
+    assert debugger.layer_statistics["up"]["weight_sqnr"] > 40
+
+
 def test_statistics_of_version_1_keep_every_extreme(folder):
     old, new = (ef.Statistics.load(folder / f"statistics{x}.npz") for x in ("", "-v2"))
     assert old.moments.keys() == new.moments.keys() != set()

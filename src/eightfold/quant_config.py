@@ -85,7 +85,7 @@ def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> Q
     if not isinstance(config, QuantConfig | None):
         raise ConfigError(f"`config` takes a QuantConfig or a path, not {config!r}.")
     chosen = (config or QuantConfig()).replace(**overrides)
-    backend_named(chosen.target)
+    backend_named(chosen.target).check_installed()
     return chosen
 
 

@@ -58,6 +58,9 @@ class Backend(ABC):
 
         return backend_named, (self.target.name,)
 
+    def check_installed(self) -> None:  # noqa: B027
+        """Name the extra that writing needs, before any long work."""
+
     def admit(self, draft: Draft) -> None:  # noqa: B027
         """Refuse a placed draft that `write` would fail on, before it is calibrated or trained."""
 

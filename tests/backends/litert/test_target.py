@@ -1,5 +1,7 @@
 """The targets `litert` and `litert-micro`, judged by running their files in the interpreters."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -239,3 +241,9 @@ def test_a_constant_is_resized_ahead_of_time():
     model = network(body, table=normal(1, 8, 64, 64), scales=np.float32([1, 1, 1 / 8, 1 / 8]))
     content = content_of(ef.quantize(model, X, target="litert"))
     assert sqnr(run(model, X), run_lite(content, X)["y"]) > 30 and len(content) < 8000
+
+
+def test_the_missing_extra_is_named_before_any_work(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.schema_py_generated", None)
+    with pytest.raises(ef.MissingExtraError, match=r"eightfold\[litert\]"):
+        ef.quantize("never opened.onnx", IMAGES, target="litert")

@@ -14,6 +14,7 @@ from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.litert.lowering import lower
 from eightfold.backends.litert.lowering.kernels import MICRO_KERNELS
 from eightfold.backends.litert.model import Model
+from eightfold.backends.litert.schema import schema
 from eightfold.data import InputSpec
 from eightfold.errors import ModelError, listing
 from eightfold.graph.control_flow import nested
@@ -36,6 +37,9 @@ _ENCODING = Encoding(integer_bias=True, clip_codes=True, normalize_by_conv=True,
 class LiteRtBackend(Backend):
     artifact: type[LiteRtArtifact]
     suffix = ".tflite"
+
+    def check_installed(self) -> None:
+        schema()
 
     def admit(self, draft: Draft) -> None:
         """Lowering the float graph meets every operator that the quantized one will."""
