@@ -1,6 +1,6 @@
 """Lowers the operators that work element by element, and Q and DQ."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -13,6 +13,7 @@ from eightfold.backends.litert.lowering.builder import (
     FLOAT,
     INT32,
     Builder,
+    Lowering,
     Unsupported,
     View,
     lowers,
@@ -114,7 +115,7 @@ def _erf(b: Builder, x: View) -> View:
     return b.emit("TANH", [apply(b, "MUL", x, total)])
 
 
-_FORMULAS: dict[str, Callable[..., View]] = {
+_FORMULAS: dict[str, Any] = {
     "Elu": lambda b, x, alpha=1.0: _elu(b, x, alpha),
     "Erf": _erf,
     "Gelu": lambda b, x, approximate="": b.emit("GELU", [x], approximate=approximate == "tanh"),
@@ -139,8 +140,9 @@ _FORMULAS: dict[str, Callable[..., View]] = {
 
 
 @lowers(" ".join(_FORMULAS))
-def _formula(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
-    return _FORMULAS[node.op_type](b, x, **{name: a.value for name, a in node.attributes.items()})
+def _formula(b: Builder, node: ir.Node, x: View, *_: View | None) -> View | Sequence[View]:
+    formula: Lowering = _FORMULAS[node.op_type]
+    return formula(b, x, **{name: a.value for name, a in node.attributes.items()})
 
 
 @lowers("Dropout")
