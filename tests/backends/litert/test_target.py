@@ -247,3 +247,13 @@ def test_the_missing_extra_is_named_before_any_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.schema_py_generated", None)
     with pytest.raises(ef.MissingExtraError, match=r"eightfold\[litert\]"):
         ef.quantize("never opened.onnx", IMAGES, target="litert")
+
+
+@pytest.mark.parametrize("target", ["litert", "litert-micro"])
+def test_a_prelu_that_is_not_respelled_is_one_operator_of_xnnpacks(target):
+    slopes = np.linspace(-0.3, 0.6, 8, dtype="f").reshape(8, 1, 1)
+    model = network("c = Conv(x, w0) a = PRelu(c, slopes) y = Conv(a, w1)", slopes=slopes)
+    result = ef.quantize(model, X, target=target, effort="fast")
+    assert sqnr(run(model, X), result.predict(X)[0]) > 30
+    assert operators(result)["PRELU"] == (target == "litert")  # It has no fast int8 kernel.
+    assert target != "litert" or is_one_partition(result)

@@ -36,7 +36,7 @@ def lower(
     """With `micro`, the batch is one sample. The `pinned` nodes stay in float."""
     graph = source.clone().graph
     join_gelus(graph)
-    b, views, ends = Builder(), dict[ir.Value, View](), IntegerIO(source)
+    b, views, ends = Builder(micro), dict[ir.Value, View](), IntegerIO(source)
     model, turned = Model({}, {}, b.operators), {"inputs": list[str](), "outputs": list[str]()}
 
     def view_of(value: ir.Value) -> View:

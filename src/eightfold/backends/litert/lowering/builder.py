@@ -124,7 +124,8 @@ def setting(node: ir.Node, name: str, default: Any = None) -> Any:
 class Builder:
     """`layer` names what is added. Types are float until `kernels` chooses the integer ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, micro: bool = False) -> None:
+        self.micro = micro
         self.operators: list[Operator] = []
         self.layer = ""
         self._symbols = itertools.count()

@@ -174,6 +174,9 @@ def real_number(x: View, constant: View) -> float:
 
 @lowers("PRelu")
 def _prelu(b: Builder, node: ir.Node, x: View, slope: View) -> View:
+    """XNNPACK takes PRELU in float only. The long form is the one that has int8 kernels."""
+    if not b.micro and x.dtype == FLOAT and x.rank <= 4 and slope.is_constant:
+        return apply(b, "PRELU", x, slope)
     below = apply(b, "MUL", apply(b, "MINIMUM", x, 0), slope)
     return apply(b, "ADD", b.emit("RELU", [x]), below)
 
