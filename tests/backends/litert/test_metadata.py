@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import eightfold as ef
-from eightfold.backends.litert.metadata import GRAPH, INDEX
+from eightfold.backends.litert.metadata import CHANNELS_LAST, GRAPH, INDEX
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.serializing import serialize
 from eightfold.graph.storage import to_proto
@@ -16,7 +16,7 @@ from eightfold.pipeline import open_quantized
 from tests.litert_support import content_of
 from tests.placement import networks
 from tests.placement.networks import X, network
-from tests.support import model_from, normal
+from tests.support import model_from, normal, residual_network
 
 
 def sequences():
@@ -79,6 +79,28 @@ def test_a_file_that_another_tool_has_changed_is_read_as_that_tools(content, cha
     found = ef.verify(networks.residual(), changed := with_index(content, **changes), X)
     assert found.sqnr > 25 and open_quantized(changed).plan is None
     assert "Another tool has rewritten" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *({CHANNELS_LAST: x} for x in (b"{", b"[]", b'{"inputs": 3}', b'{"outputs": ["gone"]}')),
+        {GRAPH: b""},
+    ],
+)
+def test_metadata_that_makes_no_sense_is_set_aside(content, entry, caplog):
+    model = parse(content)
+    changed = serialize(replace(model, metadata=model.metadata | entry))
+    assert ef.verify(networks.residual(), changed, X).sqnr > 25
+    assert "Another tool has rewritten" in caplog.text
+
+
+def test_a_graph_whose_layout_is_not_the_files_is_set_aside():
+    config = ef.QuantConfig(target="litert", effort="fast", channels_last=True)
+    model = parse(content_of(ef.quantize(residual_network(), normal(2, 3, 16, 16), config=config)))
+    assert open_quantized(serialize(model)).plan
+    del model.metadata[CHANNELS_LAST]
+    assert open_quantized(serialize(model)).plan is None
 
 
 def test_a_newer_version_is_refused(content):

@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 from eightfold.arithmetic import Array
 from eightfold.backends.litert.model import Model
 from eightfold.errors import ModelError, check_version
+from eightfold.graph.input_uses import dims_of
 from eightfold.graph.storage import read_onnx, to_proto
 
 _log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ FORMAT_VERSION = 1
 _FEWEST_TO_SHARE = 16
 _MOST_READERS = 8  # Of each weight on average, so that a small file cannot fill the memory.
 _KERNEL_ORDERS = ((0, 2, 3, 1), (1, 2, 3, 0))
+_UNREADABLE = (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def turned_ends(model: Model) -> tuple[list[str], list[str]]:
@@ -67,7 +69,12 @@ def graph_in(model: Model) -> ir.Model | None:
         return None
     try:
         index, held = json.loads(model.metadata[INDEX]), _arrays(model)
-        check_version(index["version"], FORMAT_VERSION, "The file's metadata", ModelError)
+        version = index["version"]
+    except _UNREADABLE:
+        _warn_of_rewriting()
+        return None
+    check_version(version, FORMAT_VERSION, "The file's metadata", ModelError)
+    try:
         proto, places = onnx.load_from_string(model.metadata[GRAPH]), index["initializers"]
         wanted = sum(held[holder].size for holder, *_ in places.values())
         is_modest = wanted <= _MOST_READERS * sum(array.size for array in held.values())
@@ -76,13 +83,33 @@ def graph_in(model: Model) -> ir.Model | None:
                 holder, *layout = places[each.name]
                 array = _restored(held[holder], *layout).astype(ir.DataType(each.data_type).numpy())
                 each.CopyFrom(onnx.numpy_helper.from_array(array, each.name))
-            return read_onnx(proto)
-    except ModelError:
-        raise
-    except (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError):
+            if _has_the_ends_of(model, (qdq := read_onnx(proto)).graph):
+                return qdq
+    except _UNREADABLE:
         pass
-    _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
+    _warn_of_rewriting()
     return None
+
+
+def _warn_of_rewriting() -> None:
+    _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
+
+
+def _has_the_ends_of(model: Model, graph: ir.Graph) -> bool:
+    """Whether the names agree, and the inputs' sizes too once the listed ones are turned."""
+    inputs, outputs = turned_ends(model)
+    for names, ends, values in (
+        (inputs, model.inputs, graph.inputs),
+        (outputs, model.outputs, graph.outputs),
+    ):
+        if [*ends] != [x.name for x in values] or any(len(ends[x].shape) < 3 for x in names):
+            return False
+    for (name, tensor), value in zip(model.inputs.items(), graph.inputs, strict=True):
+        sizes = [x if isinstance(x, int) else None for x in dims_of(value) or ()]
+        sizes = [sizes[0], *sizes[2:], sizes[1]] if name in inputs else sizes
+        if tuple(sizes[1:]) != tensor.shape[1:]:
+            return False
+    return True
 
 
 def _kinds(model: Model) -> list[str]:
