@@ -158,6 +158,22 @@ def test_an_excluded_unit_keeps_its_float_weights(source, tmp_path):
     assert [x.inputs[0].dtype.name for x in others] == ["int8", "int8"]
 
 
+@pytest.mark.parametrize("excluded", [[], [{"node_name": "second.*"}]], ids=["rounded", "float"])
+def test_a_product_from_codes_to_floats_converts_to_a_file_that_runs(excluded, tmp_path):
+    import tensorflow as tf
+
+    def attend(x):
+        a = tf.matmul(x, normal(32, 32, scale=0.2), name="first")
+        mixed = tf.nn.softmax(tf.matmul(a, x, transpose_b=True) / 8) @ x
+        return {"y": tf.sin(tf.matmul(mixed, normal(32, 32, scale=0.1, seed=1), name="second"))}
+
+    x = normal(8, 6, 32)
+    source = save(tmp_path / "in", serving_default=(attend, tf.TensorSpec((None, 6, 32), name="x")))
+    units = [{"unit": [each], "quantization_method": {"preset_method": 1}} for each in excluded]
+    tfq.quantize_saved_model(source, tmp_path / "out", {"unit_wise_quantization_specs": units}, x)
+    assert sqnr(attend(x)["y"].numpy(), converted(tmp_path / "out")[1]({"x": x})[0]) > 28
+
+
 def test_the_tags_are_kept(source, tmp_path):
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel as Proto
 

@@ -197,7 +197,9 @@ def _batch_matmul(layer: _Layer) -> Any:
 def _product(layer: _Layer, x: Any, kernel: _Kernel) -> Any:
     """`x @ kernel`. The converter takes scales for each channel only on a convolution."""
     rank, (depth, channels) = x.shape.rank, kernel.weights.shape
-    if rank > 1 and not layer.marks_channels:
+    # Of a batch of rows from a fake-quant to floats, it makes an operator that cannot be loaded.
+    is_mixed = rank > 2 and layer.values.has_rounded and not layer.operator.outputs[0].quantization
+    if rank > 1 and not (layer.marks_channels or is_mixed):
         return layer.run_in_parts(kernel, lambda w: tf.matmul(x, w))
     image = tf.reshape(x, [1, 1, -1, depth])
     y = layer.run_in_parts(

@@ -38,6 +38,11 @@ class Values:
     def __setitem__(self, tensor: Tensor, value: Any) -> None:
         self._computed[tensor] = value
 
+    @property
+    def has_rounded(self) -> bool:
+        """Whether the graph has an activation's fake-quant so far."""
+        return bool(self._grids)
+
     def defer(self, tensor: Tensor, source: Tensor) -> None:
         """Let `tensor` be a constant's real values, which each reader lays out as it needs."""
         self._sources[tensor] = source
