@@ -20,7 +20,7 @@ import eightfold as ef
 from eightfold.backends import backend_named
 from eightfold.backends.litert.parsing import parse
 from eightfold.compat.tf_lite import QuantizationDebugger, QuantizationDebugOptions as Options
-from tests.support import model_from, normal, residual_network
+from tests.support import model_from, normal, residual_network, sqnr
 
 X = normal(8, 3, 16, 16)
 DEFAULT_METRICS = ["num_elements", "stddev", "mean_error", "max_abs_error", "mean_squared_error"]
@@ -188,6 +188,17 @@ def test_denylisted_operators_stay_float(floats):
     kinds = integer_kinds(debugger.get_nondebug_quantized_model())
     assert "FULLY_CONNECTED" in kinds
     assert "CONV_2D" not in kinds
+
+
+def test_a_denylist_that_leaves_no_integer_operator_still_gives_a_file():
+    text = "g (int32[N, 4] ids) => (float[N, 4, 32] y) { e = Gather(table, ids) y = MatMul(e, w) }"
+    floats = float_file(model_from(text, table=(64, 32), w=(32, 32)))
+    ids = np.arange(4, dtype=np.int32)[None]
+    converter = converter_of(floats, data := lambda: [[ids]])
+    debugger = debugger_of(converter, data, denylisted_ops=["FULLY_CONNECTED"], **CUSTOM_METRICS)
+    assert rows_of(debugger) == [] and debugger.model_statistics["gap"] < 0.02
+    content = debugger.get_nondebug_quantized_model()
+    assert sqnr(predict(floats, ids), predict(content, ids)) > 35 and debugger.verdict()
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,8 @@ class TfliteFiles:
         if probing.has_probes(self.model):
             return self.content
         if not probing.integer_operators(self.model):
+            if self._config:  # The denylists have left nothing to measure, which is no mistake.
+                return self.content
             raise ModelError(
                 "The quantized model is not in debug mode, and has no operator with an integer "
                 "output to measure. Quantize it with a representative dataset, or for a "
