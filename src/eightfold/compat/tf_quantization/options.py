@@ -43,7 +43,8 @@ class Message:
 
     def __init_subclass__(cls) -> None:
         for enum in [part for part in vars(cls).values() if isinstance(part, EnumType)]:
-            for name, constant in enum.__members__.items():  # type: ignore[var-annotated]
+            constants: Mapping[str, Any] = enum.__members__
+            for name, constant in constants.items():
                 setattr(cls, name, constant)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -70,11 +70,11 @@ def _absorb(host: Operator, guest: Operator) -> bool:
 
 def without_double_reshapes(model: Model) -> Model:
     """One-dimensional convolutions leave a pair between each two of them."""
-    makers = {each.outputs[0]: each for each in model.operators}
+    makers: dict[Tensor | None, Operator] = {each.outputs[0]: each for each in model.operators}
     same, ends = dict[Tensor | None, Tensor](), {*model.outputs.values()}
     for each in model.operators:
         each.inputs = [same.get(x, x) for x in each.inputs]
-        before = makers.get(each.inputs[0]) if each.kind in _RESHAPING else None  # type: ignore[arg-type]
+        before = makers.get(each.inputs[0]) if each.kind in _RESHAPING else None
         if before is None or before.kind not in _RESHAPING or not (source := before.inputs[0]):
             continue
         result = each.outputs[0]

@@ -13,8 +13,8 @@ def join_gelus(graph: ir.Graph) -> None:
     editor = Editor(graph)
     for erf in [node for node in graph if operator_of(node) == "Erf"]:
         (x, slope), add = _scaled(operand(erf)), sole_consumer(erf.outputs[0])
-        is_whole = operator_of(add) == "Add" and any(_is(constant_of(v), 1) for v in add.inputs)  # type: ignore[union-attr]
-        if not (add and is_whole and _is(slope, 0.5**0.5)):
+        terms = add.inputs if add and operator_of(add) == "Add" else ()
+        if not (add and any(_is(constant_of(v), 1) for v in terms) and _is(slope, 0.5**0.5)):
             continue
         last, gain, has_x = add, np.array(2, np.float32), False
         while (step := sole_consumer(last.outputs[0])) and operator_of(step) == "Mul":
