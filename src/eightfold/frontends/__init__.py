@@ -16,6 +16,7 @@ from eightfold.data import Source
 from eightfold.errors import ModelError, import_extra
 from eightfold.frontends.base import Frontend, TrainingFrontend
 from eightfold.frontends.onnx import OnnxFrontend
+from eightfold.frontends.paddle.saved import SavedPaddleFrontend, is_paddle_model
 from eightfold.frontends.saved_model import SavedModelFrontend, is_saved_model
 from eightfold.frontends.tflite import TfliteFrontend, is_tflite
 from eightfold.graph.float_graph import FloatGraph
@@ -62,7 +63,8 @@ class Registration:
 
 
 REGISTRY = (
-    # A folder comes first, whatever its name ends with.
+    Registration(SavedPaddleFrontend, paths=is_paddle_model),
+    # Any other folder comes next, whatever its name ends with.
     Registration(SavedModelFrontend, paths=is_saved_model),
     Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview)),
     # Keras 2 is here so that it can be refused by name.

@@ -1,0 +1,14 @@
+"""Turns a program in PIR, Paddle's graph format, into float ONNX, with one table of operators."""
+
+# Importing these fills the table.
+from eightfold.frontends.paddle.lowering import (  # noqa: F401
+    elementwise,
+    layers,
+    reductions,
+    shapes,
+    spatial,
+)
+from eightfold.frontends.paddle.lowering.builder import LOWERINGS, POSITION
+from eightfold.frontends.paddle.lowering.program import lower, operators_of
+
+__all__ = ["LOWERINGS", "POSITION", "lower", "operators_of"]

@@ -1,0 +1,244 @@
+"""Lowers convolutions, pooling, resizing and padding."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.frontends.paddle.lowering.builder import (
+    Attributes,
+    Builder,
+    Integers,
+    Unsupported,
+    inserted_axes,
+    is_last,
+    kind_of,
+    known,
+    lengths,
+    lowers,
+    numbers,
+    rank,
+    type_of,
+)
+
+_FIXED_SIZE = "Give the input a fixed height and width"
+_RESIZING = {
+    "bicubic_interp": "cubic",
+    "nearest_interp": "nearest",
+    **{f"{name}_interp": "linear" for name in ("linear", "bilinear", "trilinear")},
+}
+_PADDING = {"circular": "wrap", "constant": "constant", "reflect": "reflect", "replicate": "edge"}
+
+
+class _Space:
+    """An operand with its channels first, and without the axis that makes a 1-D layer 2-D."""
+
+    def __init__(self, b: Builder, a: Attributes, x: ir.Value, is_idle: Callable[[int], bool]):
+        last = is_last(a.get("data_format", "NCHW"))
+        first, count = 1 if last else 2, rank(x) - 2
+        idle = [axis - first for axis in inserted_axes(x)]
+        if not all(0 <= i < count and is_idle(i) for i in idle) or len(idle) == count:
+            idle = []
+        self.idle, self._b, self._extra = idle, b, [i + first for i in idle]
+        self.sizes = self.kept(lengths(x)[first : first + count])
+        self._layout = ("N{}C" if last else "NC{}").format("S" * len(self.sizes))
+        self.x = b.channels_first(b.squeeze(x, self._extra), self._layout)
+
+    def kept(self, values: Sequence[Any]) -> list[Any]:
+        return [value for i, value in enumerate(values) if i not in self.idle]
+
+    def pads(self, pairs: Sequence[Sequence[int]]) -> list[int]:
+        return [pair[side] for side in (0, 1) for pair in self.kept(pairs)]
+
+    def back(self, result: ir.Value) -> ir.Value:
+        return self._b.unsqueeze(self._b.channels_back(result, self._layout), self._extra)
+
+
+def _pairs(a: Attributes, count: int) -> list[list[int]]:
+    """The explicit padding before and after each axis."""
+    given = a["paddings"] if a.get("padding_algorithm", "EXPLICIT") == "EXPLICIT" else [0] * count
+    return [[n, n] for n in given] if len(given) == count else np.reshape(given, (-1, 2)).tolist()
+
+
+def _window(
+    b: Builder, a: Attributes, x: ir.Value, kernel: list[int]
+) -> tuple[_Space, dict[str, Any]]:
+    pairs = _pairs(a, len(kernel))
+    space = _Space(b, a, x, lambda i: kernel[i] == a["strides"][i] == 1 and not any(pairs[i]))
+    kernel, strides = space.kept(kernel), space.kept(a["strides"])
+    options: dict[str, Any] = {"kernel_shape": kernel, "strides": strides}
+    if a.get("padding_algorithm") != "SAME":
+        return space, {**options, "pads": space.pads(pairs)}
+    if None in space.sizes and max(strides) > 1:
+        if "transpose" in b.kind:
+            raise Unsupported("it pads 'SAME' on an axis of any length", _FIXED_SIZE)
+        return space, {**options, "auto_pad": "SAME_UPPER"}
+    spans = zip(space.sizes, kernel, strides, strict=True)
+    totals = [max(k - 1 - ((n or 1) - 1) % s, 0) for n, k, s in spans]
+    return space, {**options, "pads": [n // 2 for n in totals] + [n - n // 2 for n in totals]}
+
+
+@lowers("conv2d conv3d depthwise_conv2d")
+@lowers("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose")
+def _conv(b: Builder, a: Attributes, x: ir.Value, weight: ir.Value, size: Any = None) -> ir.Value:
+    space, options = _window(b, a, x, lengths(weight)[2:])
+    # Paddle ignores the dilation under 'SAME'.
+    dilations = [1 if a["padding_algorithm"] == "SAME" else n for n in a["dilations"]]
+    options.update(group=a["groups"], dilations=space.kept(dilations))
+    if is_transposed := "transpose" in b.kind:
+        extra = space.kept(a["output_padding"])
+        if wanted := space.kept(a.get("output_size", []) if size is None else numbers(size)):
+            extra = _output_padding(space.sizes, wanted, options)
+        if any(extra):
+            options["output_padding"] = extra
+    operands = [space.x, b.squeeze(weight, [2 + i for i in space.idle])]
+    bias, add = _bias(b, rank(x) - 1 if is_last(a["data_format"]) else 1)
+    result = b.emit("ConvTranspose" if is_transposed else "Conv", *operands, *bias, **options)
+    result = space.back(result)
+    if add is not None:
+        b.absorbed.add(add.id())
+        b.values[add.result(0).hash()] = result
+    return result
+
+
+def _output_padding(sizes: list[Any], wanted: list[int], options: Attributes) -> list[int]:
+    if None in sizes:
+        raise Unsupported("it has an `output_size` for an input of any size", _FIXED_SIZE)
+    reach = np.multiply(options["dilations"], np.subtract(options["kernel_shape"], 1)) + 1
+    plain = np.subtract(sizes, 1) * options["strides"] + reach
+    return list((wanted - plain + np.reshape(options["pads"], (2, -1)).sum(0)).tolist())
+
+
+def _bias(b: Builder, axis: int) -> tuple[list[ir.Value], Any]:
+    """The vector that Paddle goes on to reshape and add, and that addition."""
+    result = b.op.result(0)
+    users = result.all_used_ops()
+    if len(users) != 1 or kind_of(users[0]) != "add":
+        return [], None
+    term = users[0].operand_source(1)
+    wanted = [length if i == axis else 1 for i, length in enumerate(result.shape)]
+    if kind_of(reshape := term.get_defining_op()) != "reshape" or list(term.shape) != wanted:
+        return [], None
+    bias = b.values.get(reshape.operand_source(0).hash())
+    return ([bias], users[0]) if bias is not None and rank(bias) == 1 else ([], None)
+
+
+@lowers("pool2d pool3d max_pool2d_with_index max_pool3d_with_index")
+def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) -> ir.Value:
+    kernel = list(a["kernel_size"] if size is None else numbers(size))
+    op_type = "AveragePool" if a.get("pooling_type") == "avg" else "MaxPool"
+    if a["global_pooling"] or a["adaptive"]:
+        wanted = [1] * len(kernel) if a["global_pooling"] else kernel
+        space = _Space(b, a, x, lambda i: wanted[i] == 1)
+        return space.back(_adaptive(b, op_type, space, space.kept(wanted)))
+    space, options = _window(b, a, x, kernel)
+    if op_type == "AveragePool":
+        options["count_include_pad"] = int(not a["exclusive"])
+    if a.get("ceil_mode") and "pads" in options:
+        options["ceil_mode"] = 1
+        pads = np.reshape(options["pads"], (2, -1)).T
+        spans = zip(space.sizes, options["kernel_shape"], options["strides"], pads, strict=True)
+        if any(n and -(-(n + sum(p) - k) // s) * s >= n + p[0] for n, k, s, p in spans):
+            raise Unsupported("its last window holds only padding", "Turn `ceil_mode` off")
+    return space.back(b.emit(op_type, space.x, **options))
+
+
+def _adaptive(b: Builder, op_type: str, space: _Space, wanted: list[int]) -> ir.Value:
+    x, is_mean, sizes = space.x, op_type == "AveragePool", space.sizes
+    if set(wanted) == {1}:
+        return b.emit(f"Global{op_type}", x)
+    if sizes == wanted:
+        return x
+    if all(n and n % m == 0 for n, m in zip(sizes, wanted, strict=True)):
+        kernel = [n // m for n, m in zip(sizes, wanted, strict=True)]
+        return b.emit(op_type, x, kernel_shape=kernel, strides=kernel)
+    for axis, (n, m) in enumerate(zip(sizes, wanted, strict=True), 2):
+        if m == 1:
+            x = b.emit("ReduceMean" if is_mean else "ReduceMax", x, [axis])
+        elif n is None:
+            raise Unsupported(f"it pools an axis of any length to {m}", _FIXED_SIZE)
+        elif n != m:
+            # The windows differ in length, so a short one repeats its last place, with no share.
+            starts, ends = np.arange(m)[:, None] * n // m, -(-np.arange(1, m + 1)[:, None] * n // m)
+            places = starts + np.arange((ends - starts).max())
+            x = b.emit("Gather", x, b.constant(np.minimum(places, ends - 1)), axis=axis)
+            if is_mean:
+                shares = (places < ends) / (ends - starts)
+                shares = shares.reshape(*shares.shape, *[1] * (len(sizes) + 1 - axis))
+                x = b.emit("Mul", x, b.constant(shares, b.result_type))
+            x = b.emit("ReduceSum" if is_mean else "ReduceMax", x, [axis + 1], keepdims=0)
+    return x
+
+
+@lowers(_RESIZING)
+def _resize(b: Builder, a: Attributes, x: ir.Value, *given: Any) -> ir.Value:
+    size, sizes, scale = given
+    count, mode = rank(x) - 2, _RESIZING[b.kind]
+    space = _Space(b, a, x, lambda i: False)
+    is_shifted = mode == "cubic" or (mode == "linear" and a["align_mode"] == 0)
+    grid = "align_corners" if a["align_corners"] else "half_pixel" if is_shifted else "asymmetric"
+    options = {"mode": mode, "coordinate_transformation_mode": grid}
+    if mode == "nearest":
+        options["nearest_mode"] = "round_prefer_ceil" if a["align_corners"] else "floor"
+    factors = list(a["scale"]) if scale is None else numbers(scale)
+    if (wanted := sizes or size) is None and not factors:
+        wanted = b.constant([a[name] for name in ("out_d", "out_h", "out_w")[-count:]])
+    if wanted is not None:
+        array = known(wanted)
+        if array is None or None in space.sizes or (array % space.sizes).any():
+            whole = b.emit("Concat", b.emit("Shape", space.x, end=2), b.vector(wanted), axis=0)
+            return space.back(b.emit("Resize", space.x, None, None, whole, **options))
+        factors = list(array // space.sizes)
+    scales = b.constant([1, 1, *np.broadcast_to(factors, count)], ir.DataType.FLOAT)
+    return space.back(b.emit("Resize", space.x, None, scales, **options))
+
+
+@lowers("pad3d")
+def _pad_space(b: Builder, a: Attributes, x: ir.Value, amounts: Integers) -> ir.Value:
+    """The amounts are in pairs, from the last axis back. A 2-D layer adds an axis to call this."""
+    axes = [3, 2, 1] if is_last(a["data_format"]) else [4, 3, 2]
+    # Where each of ONNX's amounts is among Paddle's. Place 6 is a zero.
+    places = np.full((2, 5), 6)
+    places[:, axes] = np.arange(6).reshape(3, 2).T
+    extra: list[int] = []
+    if (array := known(amounts)) is None:
+        padded = b.emit("Concat", b.vector(amounts), [0], axis=0)
+        pads = b.emit("Gather", padded, places.ravel().tolist())
+    else:
+        table = np.append(array, 0)[places]
+        extra = [] if table[:, inserted_axes(x)].any() else inserted_axes(x)
+        pads = b.constant(np.delete(table, extra, axis=1).ravel())
+    fill = [b.constant(a["pad_value"], type_of(x))] if a["mode"] == "constant" else []
+    result = b.emit("Pad", b.squeeze(x, extra), pads, *fill, mode=_PADDING[a["mode"]])
+    return b.unsqueeze(result, extra)
+
+
+@lowers("pad")
+def _pad(b: Builder, a: Attributes, x: ir.Value, fill: ir.Value) -> ir.Value:
+    pads = [*a["paddings"][::2], *a["paddings"][1::2]]
+    return b.emit("Pad", x, pads, b.scalar(fill, type_of(x)))
+
+
+@lowers("pixel_shuffle")
+def _pixel_shuffle(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
+    x = b.channels_first(x, a["data_format"])
+    result = b.emit("DepthToSpace", x, blocksize=a["upscale_factor"], mode="CRD")
+    return b.channels_back(result, a["data_format"])
+
+
+@lowers("pixel_unshuffle channel_shuffle")
+def _shuffle(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
+    channels, layout = b.op.result(0).shape[a["data_format"].index("C")], a["data_format"]
+    x, groups = b.channels_first(x, layout), a.get("groups")
+    if groups is None:  # ONNX orders the new channels by offset first, and Paddle by source.
+        x = b.emit("SpaceToDepth", x, blocksize=a["downscale_factor"])
+        groups = a["downscale_factor"] ** 2
+    order = np.arange(channels).reshape(groups, -1).T.ravel().tolist()
+    return b.channels_back(b.emit("Gather", x, order, axis=1), layout)
+
+
+@lowers("grid_sample")
+def _grid_sample(b: Builder, a: Attributes, x: ir.Value, grid: ir.Value) -> ir.Value:
+    options = {"padding_mode": a["padding_mode"], "align_corners": int(a["align_corners"])}
+    return b.emit("GridSample", x, grid, mode=a["mode"].removeprefix("bi"), **options)

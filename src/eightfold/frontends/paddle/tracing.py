@@ -1,0 +1,240 @@
+"""Runs a live layer once in Paddle's static mode, without rewriting its source.
+
+That rewriting does two things which a plain call needs too, and patches stand in for them: a
+captured tensor joins the program, and `shape` gives a tensor for each dynamic axis.
+"""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base.framework import _dygraph_guard
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder, _program_hash
+from paddle.jit.dy2static.program_translator import graph_tracing_guard
+from paddle.pir import Value
+from paddle.pir.core import _convert_into_value
+
+from eightfold.arithmetic import Array
+from eightfold.errors import EightfoldError, ModelError
+
+Spec = tuple[Any, Sequence[int | None]]
+"""An input's type, and its shape with `None` for each dynamic axis."""
+
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor".split()
+_OPERATORS = [
+    *(f"__{side}{name}__" for name in _BINARY for side in ("", "r")),
+    *(f"__{name}__" for name in "eq ne lt le gt ge neg abs invert getitem".split()),
+]
+# A captured tensor's other methods call functions that know of static mode.
+_METHODS = "astype cast clone detach contiguous".split()
+_READS_A_VALUE = (
+    "bool(Tensor)",
+    "int(Tensor)",
+    "float(Tensor)",
+    "only can be called by",
+    "dygraph",
+)
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The arguments of `lower`, and by the same names as `parameters`, the live tensors."""
+
+    program: Any
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    parameters: dict[str, Array]
+    tensors: dict[str, Any]
+
+
+@dataclass
+class _Trace:
+    program: Any
+    batch_sizes: set[int] = field(default_factory=set)
+
+
+_local = threading.local()
+_lock = threading.RLock()  # Paddle has one current program for all threads.
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `trace`."""
+    return getattr(_local, "trace", None) is not None
+
+
+def position() -> int:
+    """How many operators this thread's trace has so far, counted as `operators_of` does."""
+    program = _local.trace.program
+    parameters = _global_parameter_recorder.tensor2value.get(_program_hash(program), ())
+    return len(program.global_block()) - len(parameters)
+
+
+def trace(
+    call: Callable[[dict[str, Any]], Mapping[str, Any]], specs: Mapping[str, Spec], layer: Any
+) -> Traced:
+    """The program of `call`, which runs `layer`. That is in eval mode meanwhile, and unchanged."""
+    program, failure = paddle.static.Program(), None
+    with _lock, ExitStack() as stack:
+        stack.enter_context(_borrowed(layer))
+        stack.enter_context(_dygraph_guard(None))
+        stack.enter_context(paddle.utils.unique_name.guard("traced_"))
+        stack.enter_context(paddle.static.program_guard(program, paddle.static.Program()))
+        recorded = stack.enter_context(graph_tracing_guard(program))
+        stack.enter_context(_replaced(_local, "trace", _Trace(program)))
+        for owner, name, patch in _patches():
+            stack.enter_context(_replaced(owner, name, patch))
+        try:
+            inputs = {name: _input(name, *spec) for name, spec in specs.items()}
+            outputs = {name: _output(name, x) for name, x in call(dict(inputs)).items()}
+        except BaseException as cause:  # Paddle's guard only cleans up after a success.
+            failure = cause
+    if isinstance(failure, Exception) and not isinstance(failure, EightfoldError):
+        raise ModelError(_explained(failure)) from failure
+    if failure:
+        raise failure
+    tensors = _named(*recorded.get_params_with_values())
+    held = {name: x.numpy() for name, x in tensors.items() if x._is_initialized()}  # noqa: SLF001
+    return Traced(program, inputs, outputs, held, tensors)
+
+
+def _input(name: str, dtype: Any, shape: Sequence[int | None]) -> Any:
+    dtype = dtype if isinstance(dtype, str | paddle.dtype) else np.dtype(dtype).name
+    return paddle.static.data(name, [-1 if n is None else n for n in shape], dtype)
+
+
+def _output(name: str, x: Any) -> Any:
+    if not isinstance(x := _convert_into_value(x), Value):
+        raise ModelError(f"The output {name!r} is a {type(x).__name__}. Return only tensors.")
+    return x
+
+
+def _named(tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
+    """Paddle lets two live tensors have one name."""
+    named: dict[str, Any] = {}
+    for tensor, value in zip(tensors, values, strict=True):
+        name = tensor.name or "tensor"
+        while name in named:
+            name += "_"
+        value.get_defining_op().set_str_attr("parameter_name", name)
+        named[name] = tensor
+    return named
+
+
+@contextmanager
+def _borrowed(layer: Any) -> Iterator[None]:
+    """Eval mode. Whatever `forward` stores on a layer is undone, since it holds no values."""
+    states = [vars(each) for each in layer.sublayers(include_self=True)]
+    tables = [*states, *(state[name] for state in states for name in ("_parameters", "_buffers"))]
+    before = [dict(table) for table in tables]
+    try:
+        for state in states:
+            state["training"] = False
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+def _patches() -> list[tuple[Any, str, Any]]:
+    """Each behaves as the original does in any other thread."""
+    names = [x for x in _OPERATORS + _METHODS if hasattr(paddle.Tensor, x) and hasattr(Value, x)]
+    return [
+        *((owner, x, _capturing(owner, x)) for owner in (paddle.Tensor, Value) for x in names),
+        (Value, "shape", _dynamic_shape(Value.shape)),
+        (Value, "__bool__", _truth(Value.__bool__)),
+        # It numbers the layers for the life of the process, and takes quadratic time.
+        (paddle.nn.layer.layers, "name_struct", nullcontext),
+    ]
+
+
+def _capturing(owner: Any, name: str) -> Callable[..., Any]:
+    """A live tensor's own operators crash the interpreter on a traced operand."""
+    original, traced = getattr(owner, name), getattr(Value, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing() or paddle.in_dynamic_mode():
+            return original(*args, **kwargs)
+        return traced(*map(_captured, args), **kwargs)
+
+    return method
+
+
+def _captured(x: Any) -> Any:
+    return tuple(map(_captured, x)) if type(x) is tuple else _convert_into_value(x)
+
+
+def _is_users(module: str) -> bool:
+    is_model = module.startswith("paddle.vision.models")
+    return is_model or module.partition(".")[0] not in ("paddle", "eightfold")
+
+
+def _dynamic_shape(original: Any) -> property:
+    """The user's code would compute with a -1. Paddle's own expects it."""
+
+    def shape(x: Any) -> Any:
+        lengths = original.__get__(x)
+        caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
+        if not is_tracing() or -1 not in lengths or not _is_users(caller):
+            return lengths
+        whole = paddle.shape(x)
+        found = [whole[axis] if n < 0 else n for axis, n in enumerate(lengths)]
+        if lengths[0] < 0:
+            _local.trace.batch_sizes.add(found[0].hash())
+        return found
+
+    return property(shape, original.fset)
+
+
+def _truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """`x.shape == y.shape` takes the batch sizes to be the same."""
+
+    def truth(x: Any) -> bool:
+        op = x.get_defining_op()
+        answer = {"pd_op.equal": True, "pd_op.not_equal": False}.get(op.name())
+        sizes = _local.trace.batch_sizes if is_tracing() else ()
+        if answer is not None and all(each.hash() in sizes for each in op.operands_source()):
+            return answer
+        return original(x)
+
+    return truth
+
+
+def _explained(cause: Exception) -> str:
+    frames = [*traceback.walk_tb(cause.__traceback__)]
+    users = [x for x in frames if _is_users(x[0].f_globals.get("__name__", ""))]
+    (last,) = traceback.StackSummary.extract(iter((users or frames)[-1:]))
+    place = f"{last.filename}, line {last.lineno}" + (
+        f":\n    {last.line}\n" if last.line else ". "
+    )
+    if any(words in str(cause) for words in _READS_A_VALUE):
+        return (
+            f"The model reads a tensor's value, or the length of a dynamic axis, at {place}"
+            "An exported graph cannot branch on that, or make it a Python number. Use tensor "
+            "operations such as paddle.where, or move that step out of the model."
+        )
+    said = next((line.strip() for line in str(cause).splitlines() if line.strip()), "")
+    return (
+        f"Paddle cannot trace the model at {place}{type(cause).__name__}: {said}\n"
+        "Check that the data fits the model, and that this line works in Paddle's static mode."
+    )
