@@ -59,6 +59,8 @@ def assigned(x):
     y = x + 1
     y[:, 0] = 2.0
     y[:, 1:3, ::2] = x[:, :2, :4]
+    y.add_(x)
+    y.clip_(0, 3)
     return y
 
 
@@ -313,6 +315,12 @@ def test_a_state_is_refused():
     layer.register_buffer("total", paddle.zeros([]))
     with pytest.raises(ModelError, match="keeps a state"):
         exported(layer, ROWS)
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_layer_under_to_static(full_graph):
+    layer = paddle.jit.to_static(nn.Sequential(nn.Linear(8, 3)), full_graph=full_graph)
+    assert [node.op_type for node in exported(layer, ROWS).graph] == ["MatMul", "Add"]
 
 
 def test_weight_norm():

@@ -1,6 +1,8 @@
 """A saved inference model is a model too."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -72,6 +74,16 @@ def test_command_line(folder, tmp_path):
     done = CliRunner().invoke(app, ["quantize", str(folder), "--data", str(data), "-o", str(out)])
     assert done.exit_code == 0, done.output
     assert float_kernels(out) == 0
+
+
+def test_paddle_loads_late_and_quietly(saved):
+    code = (
+        "import sys, numpy, eightfold; assert 'paddle' not in sys.modules; "
+        "eightfold.quantize(sys.argv[1], numpy.random.rand(100, 3, 8, 8).astype('f'))"
+    )
+    done = subprocess.run([sys.executable, "-c", code, saved[1]], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not [x for x in ("ccache", "INFO", "pir_interpreter") if x in done.stderr]
 
 
 def test_rules(saved):

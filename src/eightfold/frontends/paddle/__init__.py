@@ -1,5 +1,7 @@
 """The front ends for Paddle. Importing this package does not import Paddle."""
 
+import logging
+import os
 import warnings
 from typing import Any
 
@@ -7,7 +9,14 @@ from eightfold.errors import import_extra
 
 
 def import_paddle(purpose: str = "A Paddle model") -> Any:
-    """Paddle, without its advice on compiling extensions, or an error that names the extra."""
+    """Paddle, without its routine messages, or an error that names the extra."""
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")
-        return import_extra("paddle", "paddle", purpose)
+        paddle = import_extra("paddle", "paddle", purpose)
+    # Importing it turns on every library's log.
+    root.setLevel(level)
+    root.handlers[:] = handlers
+    return paddle

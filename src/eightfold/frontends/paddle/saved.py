@@ -138,8 +138,8 @@ class _Saved:
         program, weights = _file(prefix, _PROGRAM), _file(prefix, _WEIGHTS)
         if not program.exists() and (old := _file(prefix, _OLD_PROGRAM)).exists():
             raise ModelError(
-                f"{old} has the format of Paddle 2. Load it with paddle.jit.load in Paddle 3, or "
-                "build the layer there, and save that with paddle.jit.save, which writes JSON."
+                f"{old} has the format of Paddle 2. Build the layer in Paddle 3 and save it with "
+                "paddle.jit.save, which writes JSON, or export this file with paddle2onnx."
             )
         self.files = [program, weights] if _has_weights(program) else [program]
         for file in self.files:

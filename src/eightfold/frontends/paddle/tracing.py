@@ -7,6 +7,7 @@ captured tensor joins the program, and `shape` gives a tensor for each dynamic a
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ import numpy as np
 import paddle
 from paddle.base.framework import _dygraph_guard
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder, _program_hash
-from paddle.jit.dy2static.program_translator import graph_tracing_guard
+from paddle.jit.dy2static.program_translator import ProgramTranslator, graph_tracing_guard
 from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 
@@ -157,14 +158,18 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _patches() -> list[tuple[Any, str, Any]]:
-    """Each behaves as the original does in any other thread."""
+    """Those on tensors behave as the originals do in any other thread."""
     names = [x for x in _OPERATORS + _METHODS if hasattr(paddle.Tensor, x) and hasattr(Value, x)]
+    in_place = [x for x in dir(Value) if x[-1] == "_" != x[0] and hasattr(Value, x[:-1])]
     return [
         *((owner, x, _capturing(owner, x)) for owner in (paddle.Tensor, Value) for x in names),
+        *((Value, x, _writing(getattr(Value, x))) for x in in_place),
         (Value, "shape", _dynamic_shape(Value.shape)),
         (Value, "__bool__", _truth(Value.__bool__)),
         # It numbers the layers for the life of the process, and takes quadratic time.
         (paddle.nn.layer.layers, "name_struct", nullcontext),
+        # A `forward` under `to_static` runs as it was written.
+        (ProgramTranslator.get_instance(), "enable_to_static", False),
     ]
 
 
@@ -176,6 +181,22 @@ def _capturing(owner: Any, name: str) -> Callable[..., Any]:
         if not is_tracing() or paddle.in_dynamic_mode():
             return original(*args, **kwargs)
         return traced(*map(_captured, args), **kwargs)
+
+    return method
+
+
+def _writing(original: Callable[..., Any]) -> Callable[..., Any]:
+    """In static mode, a method such as `add_` would leave its tensor as it was."""
+
+    def method(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            return original(x, *args, **kwargs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "In static graph mode")
+            result = original(x, *args, **kwargs)
+        if (result.shape, result.dtype) == (x.shape, x.dtype):
+            paddle.assign(result, x)
+        return result
 
     return method
 

@@ -49,7 +49,7 @@ def lower(
     feeds = [_input(name, value) for name, value in inputs.items()]
     b.values.update({value.hash(): x for value, x in zip(inputs.values(), feeds, strict=True)})
     for op in program.global_block().ops:
-        name = op.attrs()["parameter_name"] if op.name() == _PARAMETER else None
+        name = op.attrs()["parameter_name"] if op.name() == _PARAMETER else ""
         if name in parameters:
             b.values[op.result(0).hash()] = stored(name, parameters[name])
         elif name:  # Such as the state of a recurrent layer's dropout, which holds nothing.
