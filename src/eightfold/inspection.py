@@ -7,6 +7,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from eightfold import stages
+from eightfold.analysis.summary import named_operators as named_operators
 from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import LAYER_OPERATORS, Artifact, has_weights
 from eightfold.frontends import is_qat, open_float, open_model

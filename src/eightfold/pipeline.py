@@ -3,10 +3,10 @@
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 from eightfold import stages
 from eightfold.analysis.prediction import Evaluate
@@ -42,6 +42,20 @@ _log = logging.getLogger(__name__)
 
 _PLAINLY_APART_DB = 25
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _or_model(function: Function) -> Function:
+    """Its first parameter was released as `keras_model`, and answers to `model` too."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(
+            *args, **{"keras_model" if k == "model" else k: x for k, x in kwargs.items()}
+        )
+
+    return cast(Function, call)
+
 
 def quantize(
     model: Any,
@@ -55,8 +69,8 @@ def quantize(
     """Quantize a trained model, run the result, and mend it if that shows it to be poor.
 
     Args:
-        model: A Keras 3 model, an `onnx.ModelProto`, or the path of an `.onnx`, `.tflite`,
-            `.keras` or `.h5` file or a SavedModel folder.
+        model: A model of PyTorch, Keras 3 or Paddle, an `onnx.ModelProto`, or the path of an
+            `.onnx`, `.tflite`, `.keras` or `.h5` file, a SavedModel or a saved Paddle model.
         data: About 100 real inputs. Only dynamic-range and weight-only configs need none.
         config: The settings, or the path of a TOML file of them.
         target: Overrides the config's runtime.
@@ -91,6 +105,7 @@ def collect_statistics(model: Any, data: Any) -> Statistics:
     return collect(flat, calibration, Watchlist.everything(flat), graph.fingerprint())
 
 
+@_or_model
 def prepare_qat(
     keras_model: Any,
     data: Any = None,
@@ -99,10 +114,10 @@ def prepare_qat(
     target: str | None = None,
     effort: str | None = None,
 ) -> Any:
-    """A copy of a Keras model that trains with quantization. Compile it, fit it, then `convert` it.
+    """A copy of a PyTorch, Keras or Paddle model that trains with quantization, for `convert`.
 
-    With `data` it starts from what `quantize` gives at that effort. Without, the first training
-    steps set its ranges.
+    With `data` it starts from what `quantize` gives at that effort. Only Keras can do without:
+    then the first training steps set its ranges.
     """
     settings = resolve_config(config, target=target, effort=effort)
     frontend, opened = open_trainable(keras_model)
@@ -133,8 +148,9 @@ def convert(qat: Any) -> QuantizedModel:
     )
 
 
+@_or_model
 def export_float(keras_model: Any, path: PathLike, data: Any = None) -> None:
-    """Write a Keras model as float ONNX. `data` gives a subclassed model its input shapes."""
+    """Write a framework's model as float ONNX. `data` gives it the inputs that it leaves open."""
     check_writable(path, keras_model if isinstance(keras_model, str | os.PathLike) else None)
     frontend, opened = open_trainable(keras_model)
     exported = frontend.to_onnx(opened, source := frontend.source(opened, data))

@@ -6,11 +6,13 @@ from typing import Any, Self
 from eightfold.backends import backend_named
 from eightfold.config import toml
 from eightfold.config.resolution import Resolver
-from eightfold.config.rules import Selector
+from eightfold.config.rules import Rule, Selector
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError
 from eightfold.files import PathLike, atomic_write
-from eightfold.frontends import frontend_for, keras_frontend, open_float
+from eightfold.frontends import frontend_for, keras_frontend, open_model
+from eightfold.frontends.eager.frontend import EagerFrontend
+from eightfold.placement.operators import OPERATORS
 
 
 class QuantConfig(Settings):
@@ -49,11 +51,14 @@ class QuantConfig(Settings):
         """The settings and rules; with a model, each layer's setting and the rule that chose it."""
         if model is None:
             return str(self)
-        graph = open_float(model)
-        resolver = Resolver(self, graph.scopes)
-        resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
-        lines = {}
-        for chain in graph.layers:
+        frontend, opened = open_model(model)
+        layers, resolver, lines = frontend.layers(opened), Resolver(self, {}), {}
+        scopes = [scope for chain in layers for scope in chain]
+        checked = self.replace()
+        if isinstance(frontend, EagerFrontend):  # Only a trace shows a module's operations.
+            checked.rules = [rule for rule in self.rules if not _is_for_operations(rule)]
+        Resolver(checked, {}).check_all_rules_match(scopes)
+        for chain in layers:
             layer, resolution = chain[-1], resolver.resolve(chain)
             lines[layer.path] = (
                 f"{layer.path} ({layer.types[0]}): {resolution.setting}  [{resolution.rule}]"
@@ -76,6 +81,11 @@ class QuantConfig(Settings):
 
     def _describe(self, item: object) -> Selector | None:
         return frontend.describe(item) if (frontend := frontend_for(item)) else None
+
+
+def _is_for_operations(rule: Rule) -> bool:
+    label = rule.selector.label
+    return "/" in label or label in OPERATORS or rule.setting.inputs is not None
 
 
 def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> QuantConfig:

@@ -29,8 +29,7 @@ def inspect(
     For a float model, shows what `quantize` would do with the same options. For another tool's
     file, shows which layers its runtime runs in integers.
     """
-    from eightfold.analysis.summary import named_operators
-    from eightfold.inspection import inspect_model
+    from eightfold.inspection import inspect_model, named_operators
 
     settings = options.open_config(config, target, exclude=exclude)
     found = inspect_model(options.load_model(model, trust), settings)

@@ -65,6 +65,7 @@ class Resolver:
                     f"The rule for {rule} matches nothing in the model. "
                     f"{nearest(rule.selector.label, sorted(known))}"
                 )
+            rule.selector.label = rule.selector.label or matched[0].path
             paths = dict.fromkeys(scope.path for scope in matched)
             if rule.kind == "layer" and rule.selector.item is None and len(paths) > 1:
                 raise ConfigError(

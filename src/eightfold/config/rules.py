@@ -29,9 +29,12 @@ class SingleLayerConfig:
         return f"activation: {self.activation or 'float'}, weight: {self.weight or 'float'}{picked}"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Selector:
-    """What a rule picks: the user's own layer or class `item`, or else whatever `label` names."""
+    """What a rule picks: the user's own layer or class `item`, or else whatever `label` names.
+
+    A module has no name of its own, so its label is empty until a model gives it a path.
+    """
 
     label: str
     item: Any = None
@@ -64,7 +67,10 @@ class Scope:
         return self.names[0]
 
     def is_a(self, kind: Selector) -> bool:
-        return kind.label in self.types if kind.item is None else isinstance(self.layer, kind.item)
+        if kind.item is None:
+            return kind.label in self.types
+        in_full = f"{kind.item.__module__}.{kind.item.__qualname__}"  # As a file's metadata has it.
+        return isinstance(self.layer, kind.item) or in_full in self.types
 
 
 @dataclass(frozen=True)
@@ -89,4 +95,4 @@ class Rule:
         return self.kind != "name" or self.selector.label in scope.names
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.selector.label!r}"
+        return f"{self.kind} {self.selector.label or type(self.selector.item).__name__!r}"

@@ -67,12 +67,12 @@ class Settings:
         *,
         inputs: int | Sequence[int] | None = None,
     ) -> None:
-        """Set the quanters of a Keras layer or an ONNX node, or of a list of them."""
+        """Set the quanters of a layer, a module or an ONNX node, or of a list of them."""
         for item in _listed(layer):
             selector = Selector(item) if isinstance(item, str) else self._describe(item)
             if selector is None or isinstance(item, type):
                 raise ConfigError(
-                    f"add_layer_config takes Keras layers or ONNX nodes, not {item!r}. "
+                    f"add_layer_config takes layers, modules or ONNX nodes, not {item!r}. "
                     "For a class, use add_type_config."
                 )
             self._add("layer", selector, activation, weight, inputs)
@@ -99,7 +99,7 @@ class Settings:
         *,
         inputs: int | Sequence[int] | None = None,
     ) -> None:
-        """Set the quanters of a Keras class and its subclasses, or of an ONNX operator."""
+        """Set the quanters of a class of layer and its subclasses, or of an ONNX operator."""
         for item in _listed(layer_type):
             self._add("type", _type_selector(item, "add_type_config"), activation, weight, inputs)
 
@@ -107,9 +107,7 @@ class Settings:
         """Have `prepare_qat` run `target(layer, single_layer_config)` for each `source` layer."""
         for given in (source, target):
             if not (isinstance(given, type) and self._describe(given)):
-                raise ConfigError(
-                    f"add_qat_layer_mapping takes Keras layer classes, not {given!r}."
-                )
+                raise ConfigError(f"add_qat_layer_mapping takes layer classes, not {given!r}.")
         self.mappings[source] = target
 
     def add_customized_leaf(self, layer_type: type | str) -> None:
@@ -147,7 +145,7 @@ class Settings:
         for kind in PRIORITY:
             if rules := [rule for rule in self.rules if rule.kind == kind]:
                 lines.append(f"{kind.capitalize()} rules:")
-                lines += [f"  {rule.selector.label}: {rule.setting}" for rule in rules]
+                lines += [f"  {rule.selector.label or rule}: {rule.setting}" for rule in rules]
         if self.leaves:
             lines.append(f"Customized leaves: {', '.join(leaf.label for leaf in self.leaves)}")
         lines += [f"QAT mapping: {a.__name__} -> {b.__name__}" for a, b in self.mappings.items()]
@@ -197,7 +195,7 @@ class Settings:
 
 def _listed(items: Any) -> list[Any]:
     is_many = isinstance(items, Iterable) and not isinstance(items, str | type)
-    return list(items) if is_many and not hasattr(items, "name") else [items]
+    return list(items) if is_many and not {"name", "forward"} & {*dir(items)} else [items]
 
 
 def _checked_quanter(quanter: Any, role: str) -> Quanter:

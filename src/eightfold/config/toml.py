@@ -68,6 +68,11 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
         head["qat_layer_mappings"] = mappings
     sections = [tomli_w.dumps(head) + _quanter_lines(config, portable)]
     for rule in config.rules:
+        if not rule.selector.label and rule.selector.item is not None:
+            raise ConfigError(
+                f"The rule for {rule} cannot be saved yet, since a module has no name of its own. "
+                "Call config.details(model) first, or name its path with add_name_config."
+            )
         keys: dict[str, Any] = {rule.kind: rule.selector.label}
         if rule.setting.inputs is not None:
             keys["inputs"] = rule.setting.inputs

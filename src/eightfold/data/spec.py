@@ -26,6 +26,10 @@ class Footprint:
     total: int
 
 
+def _never(axes: object) -> bool:
+    return False
+
+
 @dataclass(frozen=True)
 class InputSpec:
     """A model input. `None` stands for a size, or a whole shape, that is free.
@@ -52,7 +56,7 @@ class InputSpec:
         default=None, compare=False, repr=False
     )
     mixes_rows: Callable[[tuple[tuple[str, int], ...]], bool] = field(
-        default=lambda axes: False, compare=False, repr=False
+        default=_never, compare=False, repr=False
     )
 
     def size(self, axis: int) -> int | None:

@@ -15,7 +15,9 @@ import onnx_ir as ir
 from eightfold.data import Source
 from eightfold.errors import ModelError, import_extra
 from eightfold.frontends.base import Frontend, TrainingFrontend
+from eightfold.frontends.eager.frontend import EagerFrontend
 from eightfold.frontends.onnx import OnnxFrontend
+from eightfold.frontends.paddle import import_paddle
 from eightfold.frontends.paddle.saved import SavedPaddleFrontend, is_paddle_model
 from eightfold.frontends.saved_model import SavedModelFrontend, is_saved_model
 from eightfold.frontends.tflite import TfliteFrontend, is_tflite
@@ -38,6 +40,20 @@ def keras_frontend() -> KerasFrontend:
     from eightfold.frontends.keras.versions import checked_frontend
 
     return checked_frontend()
+
+
+def _torch_frontend() -> Frontend:
+    import_extra("torch.export", "torch", "A PyTorch module")
+    from eightfold.frontends.torch.framework import Torch
+
+    return EagerFrontend(Torch())
+
+
+def _paddle_frontend() -> Frontend:
+    import_paddle()
+    from eightfold.frontends.paddle.framework import Paddle
+
+    return EagerFrontend(Paddle())
 
 
 @dataclass(frozen=True)
@@ -69,6 +85,9 @@ REGISTRY = (
     Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview)),
     # Keras 2 is here so that it can be refused by name.
     Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() in _KERAS_FILES),
+    # After Keras, whose layers derive from PyTorch's on that backend.
+    Registration(_torch_frontend, ("torch",)),
+    Registration(_paddle_frontend, ("paddle",)),
     # Reading ONNX comes last, since it can name every other kind of file.
     Registration(OnnxFrontend, ("onnx", "onnx_ir"), lambda path: True),
 )
@@ -83,10 +102,9 @@ def open_model(model: Any, trust: bool = False) -> tuple[Frontend, Any]:
     """The front end that takes `model`, and the model as that has opened it."""
     if frontend := frontend_for(model):
         return frontend, frontend.open(model, trust)
-    is_torch = any(cls.__module__.startswith("torch") for cls in type(model).__mro__)
-    hint = " Export a PyTorch model with torch.onnx.export first." if is_torch else ""
     raise ModelError(
-        f"Expected a Keras 3 model, an onnx.ModelProto or a path, not {_shown(model)}.{hint}"
+        "Expected a model of PyTorch, Keras 3 or Paddle, an onnx.ModelProto or a path, not "
+        f"{_shown(model)}."
     )
 
 
@@ -111,8 +129,8 @@ def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:
     if isinstance(model, str | os.PathLike) and not Path(model).is_dir():
         open_model(model)  # It names every other kind of file.
     raise ModelError(
-        f"This needs a Keras 3 model or a .keras file, not {_shown(model)}. "
-        "Use `quantize` for an ONNX model."
+        "This needs a module of PyTorch or Paddle, a Keras 3 model or a .keras file, not "
+        f"{_shown(model)}. Use `quantize` for an ONNX model."
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from eightfold.config.rules import Selector
+from eightfold.config.rules import Scope, Selector
 from eightfold.config.settings import Settings
 from eightfold.data import Source
 from eightfold.graph.float_graph import FloatGraph
@@ -60,6 +60,10 @@ class Frontend(ABC):
     def source(self, model: Any, data: Any) -> Source | None:
         return None if data is None else Source.of(self.adapted(model, data))
 
+    def layers(self, model: Any) -> list[tuple[Scope, ...]]:
+        """The scopes of its layers, as far as they are known without data."""
+        return self.to_graph(model, None).layers
+
     def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel | None:
         """`None` if the graph says it all, which lets a large model go."""
         return None
@@ -86,3 +90,12 @@ class TrainingFrontend(Frontend):
     @abstractmethod
     def read_back(self, model: Any) -> Draft:
         """The graph and the plan of a QAT model, with its trained qparams."""
+
+    @abstractmethod
+    def set_enabled(self, model: Any, enabled: bool) -> None: ...
+
+    @abstractmethod
+    def freeze(self, model: Any, ranges: bool, batch_normalization: bool) -> None: ...
+
+    @abstractmethod
+    def float_layers(self, model: Any) -> dict[str, str]: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -14,6 +15,8 @@ from eightfold.graph.editing import name_of, operator_of
 
 GainKey = tuple[str, str]
 """`tensor` or `ceiling` with a tensor's name, or `input` or `output` with a layer's."""
+MODULE_PATHS, _MODULE_CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
+"""PyTorch's exporter lists a node's modules in its metadata, and then its operation."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,21 @@ def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:
     name = name_of(node)
     prefixes = [name[:at] for at, letter in enumerate(name) if letter == "/" and at]
     blocks = [Scope((prefix, prefix.lstrip("/"))) for prefix in prefixes]
+    blocks += _modules_of(node)
     names = (name, *(value.name for value in node.outputs if value.name))
     entries = {i: i for i, value in enumerate(node.inputs) if value is not None}
     return (*blocks, Scope(names, (node.op_type, operator_of(node)), entries=entries))
+
+
+def _modules_of(node: ir.Node) -> list[Scope]:
+    """With the containers, such as a ModuleList, which are never called and so not listed."""
+    paths, classes = (
+        re.findall(r"'([^']*)'", node.metadata_props.get(key, ""))[:-1]
+        for key in (MODULE_PATHS, _MODULE_CLASSES)
+    )
+    scopes: dict[str, Scope] = {}
+    for path, kind in zip(paths, classes, strict=False):
+        for holder in (path[:at] for at, letter in enumerate(path) if letter == "."):
+            scopes.setdefault(holder, Scope((holder,)))
+        scopes[path] = Scope((path or "(model)",), (kind.rpartition(".")[2], kind))
+    return list(scopes.values())

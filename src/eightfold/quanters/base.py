@@ -73,6 +73,10 @@ class QuanterFactory:
         ranges = np.array([self.choose_range(Observation.of(row), format) for row in rows], "f")
         return ranges[:, 0], ranges[:, 1]
 
+    def _instance(self, layer: Any) -> Any:
+        """Layers written for Paddle call this. The operation after it is quantized anyway."""
+        return lambda x: x
+
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments that differ from its defaults."""
         known = {f.name: f for f in fields(self)}

@@ -20,12 +20,15 @@ def calibrated_state(low: float, high: float, moving_rate: float) -> Array:
 
 
 def tracked(state: Any, seen: Any, tracking: str, moving_rate: float, moves: bool, xp: Any) -> Any:
-    """The state after a batch whose extremes are `seen`. Even if nothing `moves`, it gets set."""
+    """The state after a batch whose extremes are `seen`. Even if nothing `moves`, it gets set.
+
+    With a second axis, both hold a column for each of many quantizers.
+    """
     bounds, weight = state[:2], state[2:]
     if tracking == "paddle":
         # Paddle averages the largest magnitude, from an imaginary first batch in which it is 1.
-        signs = np.array([-1, 1], np.float32)
-        seen = xp.max(xp.abs(seen)) * signs
+        peak, one = xp.maximum(-seen[0], seen[1]), xp.zeros_like(seen[0]) + 1
+        seen, signs = xp.stack([-peak, peak]), xp.stack([-one, one])
         bounds, weight = xp.where(weight > 0, bounds, signs), xp.maximum(weight, 1)
     weight = weight * moving_rate + 1
     if tracking == "maximum":
@@ -33,7 +36,7 @@ def tracked(state: Any, seen: Any, tracking: str, moving_rate: float, moves: boo
     else:
         bounds = bounds + (seen - bounds) / weight
     # One overflowing batch, as loss scaling makes on purpose, must not ruin the range.
-    accepts = xp.all(xp.isfinite(seen))
+    accepts = xp.all(xp.isfinite(seen), axis=0)
     if not moves or tracking in ("learned", "fixed"):
         accepts = xp.logical_and(accepts, state[2] == 0)
     return xp.where(accepts, xp.concatenate([bounds, weight]), state)

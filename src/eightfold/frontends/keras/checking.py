@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
-import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from eightfold.arithmetic import Array
@@ -19,7 +17,8 @@ from eightfold.frontends.keras.calls import OutputRecorder, walk
 from eightfold.frontends.keras.failures import first_line
 from eightfold.frontends.keras.signature import Shapes, Signature
 from eightfold.frontends.keras.tensor import as_array
-from eightfold.graph.editing import is_float, name_of
+from eightfold.graph.agreement import Comparison, agree
+from eightfold.graph.editing import name_of
 from eightfold.graph.session import Session
 from eightfold.graph.storage import to_proto
 
@@ -27,10 +26,6 @@ _log = logging.getLogger(__name__)
 
 Feeds = Mapping[str, Array]
 
-_TOLERANCE = 1e-3  # Of an output's range.
-# A deep network can magnify rounding without bound, and a tie can tip an argmax. So an output may
-# also differ by a few times as much as it moves when the weights change by a GPU's rounding.
-_NUDGE, _NUDGES, _MARGIN = 1e-4, 3, 4
 _SPREADS = ((-1, 1), (-16, 16), (0, 255))
 
 
@@ -75,7 +70,8 @@ def run_in_keras(model: Any, signature: Signature, feeds: Feeds) -> list[Array]:
 class _Check:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._model = lowered, lowered.graph.model
-        self._session = Session(self._model)
+        self._comparison = Comparison(self._model)
+        self._session = self._comparison.session
 
     def at_random(self, shapes: Shapes, may_be_invalid: bool = False) -> bool:
         """Whether any could be compared: they may be out of the domain of a logarithm, say."""
@@ -107,9 +103,7 @@ class _Check:
         except ModelError as cause:
             raise _Unusable(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
         for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            if not _agree(ours, theirs) and not _agree(
-                ours, theirs, self._leeway(feeds, at, ours, theirs)
-            ):
+            if not self._comparison.agrees(feeds, at, ours, theirs):
                 if is_extreme and self._agrees_by_definition(feeds, at, theirs):
                     continue
                 layer, has_overflowed = self._first_wrong_layer(feeds)
@@ -119,20 +113,6 @@ class _Check:
                     f"{self._session.outputs[at]!r}{layer}. {_ADVICE}"
                 )
 
-    def _leeway(self, feeds: Feeds, output: int, ours: Array, theirs: Array) -> Any:
-        if ours.shape != theirs.shape:
-            return 0
-        moves: list[Array] = []
-        for session in self._nudged:
-            other = session({name: _nudge(x, len(moves)) for name, x in feeds.items()})[output]
-            moves.append(
-                np.abs(other.astype(float) - ours) if other.shape == ours.shape else 0 * ours
-            )
-        largest = np.nan_to_num(np.max(moves, axis=0), posinf=0)
-        # Where all values move, some will have stayed by chance.
-        sizes = np.maximum(_sizes(ours), _sizes(theirs))
-        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest / sizes))) * sizes)
-
     def _agrees_by_definition(self, feeds: Feeds, output: int, theirs: Array) -> bool:
         """ONNX Runtime's sigmoid and the like are inexact in their far tails. NumPy's are not."""
         try:
@@ -140,11 +120,7 @@ class _Check:
                 outputs: Any = ReferenceEvaluator(to_proto(self._model)).run(None, dict(feeds))
         except Exception:  # It lacks some operators' settings, and has no error class.
             return False
-        return _agree(np.asarray(outputs[output]), theirs)
-
-    @cached_property
-    def _nudged(self) -> list[Session]:
-        return [Session(_with_nudged_weights(self._model, seed)) for seed in range(_NUDGES)]
+        return agree(np.asarray(outputs[output]), theirs)
 
     def _first_wrong_layer(self, feeds: Feeds) -> tuple[str, bool]:
         """Where the two part, for the message; and whether Keras met NaN or infinity before."""
@@ -165,7 +141,7 @@ class _Check:
                 ours = values[name_of(x.value)].transpose(np.argsort(x.order))
                 if not ((theirs := as_array(outputs[0])) < np.inf).all():  # A mask may hold -inf.
                     return "", True
-                if call.path and not _agree(ours, theirs):
+                if call.path and not agree(ours, theirs):
                     return (
                         f", and already after {call.path!r} ({type(call.operation).__name__})",
                         False,
@@ -186,42 +162,6 @@ _ADVICE = (
     "`if`, and randomness at inference. Keep sizes in keras.ops and plain arithmetic, or fix the "
     "input shape."
 )
-
-
-def _agree(ours: Array, theirs: Array, leeway: Any = 0) -> bool:
-    if ours.shape != theirs.shape:
-        return False
-    finite, theirs = np.isfinite(theirs), theirs.astype(float)
-    if not finite.any():
-        return True
-    largest = np.abs(theirs[finite]).max()
-    limit = _TOLERANCE * np.minimum(np.ptp(theirs[finite]), 2 * _sizes(theirs))
-    with np.errstate(invalid="ignore"):
-        is_close = np.abs(ours - theirs) <= limit + 4e-6 * largest + 1e-7 + leeway
-    return bool(is_close[finite].all())
-
-
-def _sizes(x: Array) -> Array:
-    """Each channel's largest value, since one output may hold both boxes and scores."""
-    values = np.abs(np.nan_to_num(x.astype(float), posinf=0, neginf=0))
-    sizes = values.max(axis=tuple(range(x.ndim - 1)), initial=0)
-    return np.asarray(np.maximum(sizes, 1e-3 * values.max(initial=0) + 1e-30))
-
-
-def _nudge(array: Array, seed: int) -> Array:
-    """Whole numbers stay, since they may be sizes or ids."""
-    if array.dtype != np.float32:
-        return array
-    noise = np.random.default_rng(seed).uniform(-_NUDGE, _NUDGE, array.shape).astype(np.float32)
-    return np.asarray(np.where(array == np.round(array), array, array * (1 + noise)))
-
-
-def _with_nudged_weights(model: ir.Model, seed: int) -> ir.Model:
-    model = model.clone()
-    for value in model.graph.initializers.values():
-        if is_float(value) and value.const_value is not None:
-            value.const_value = ir.tensor(_nudge(value.const_value.numpy(), seed))
-    return model
 
 
 def _has_own_code(lowered: Lowered) -> bool:

@@ -23,6 +23,7 @@ from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.checking import run_in_keras, samples_of
 from eightfold.frontends.keras.export import lower
 from eightfold.frontends.keras.preprocessing import has_tokenizer, tokenized
+from eightfold.frontends.keras.qat import controls
 from eightfold.frontends.keras.qat.convert import read_quantizers
 from eightfold.frontends.keras.qat.model import QatModel, preparation_of, without_quantizers
 from eightfold.frontends.keras.qat.prepare import KerasTrainee
@@ -97,6 +98,11 @@ class KerasFrontend(TrainingFrontend):
     def repairs(self, model: Any) -> tuple[str, ...]:
         return tuple(preparation_of(model).repairs)
 
+    def freeze(self, model: Any, ranges: bool, batch_normalization: bool) -> None:
+        controls.freeze(model, ranges=ranges, batch_normalization=batch_normalization)
+
+    set_enabled = staticmethod(controls.set_enabled)
+    float_layers = staticmethod(controls.float_layers)
     read_back = staticmethod(read_quantizers)
     qat_layer_mapping = staticmethod(default_layer_mapping)
 

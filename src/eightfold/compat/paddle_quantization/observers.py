@@ -1,0 +1,5 @@
+"""As `paddle.quantization.observers`."""
+
+from eightfold.quanters import AbsmaxObserver
+
+__all__ = ["AbsmaxObserver"]

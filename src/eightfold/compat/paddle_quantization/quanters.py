@@ -1,0 +1,5 @@
+"""As `paddle.quantization.quanters`."""
+
+from eightfold.quanters import FakeQuanterWithAbsMaxObserver
+
+__all__ = ["FakeQuanterWithAbsMaxObserver"]

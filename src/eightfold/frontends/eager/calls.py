@@ -1,0 +1,203 @@
+"""Follows a forward pass: the calls of its modules, and the steps that each one takes."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
+
+from eightfold.errors import EightfoldError, ModelError
+from eightfold.frontends.eager.framework import NORMALIZATION, Framework, Operation
+
+_OWN_FORWARD = "_eightfold_own_forward"
+_FRAMEWORKS = ("eightfold", "paddle", "torch", "contextlib")
+
+
+class Follower(Protocol):
+    def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any: ...
+
+
+def follow(framework: Framework, model: Any, follower: Follower) -> None:
+    """Send each module's `forward` through `follower`, in place of any earlier one.
+
+    Hooks would not do, since they miss Ctrl-C.
+    """
+    for path, module in first_paths(framework, model).items():
+        own = vars(module).setdefault(_OWN_FORWARD, vars(module).get("forward"))
+        wrapper = partial(_followed, follower, path, module, own)
+        framework.replace_forward(module, wrapper, inspect.signature(forward_of(module)))
+
+
+def unfollow(framework: Framework, model: Any) -> None:
+    for _, module in framework.modules(model):
+        if _OWN_FORWARD in vars(module):
+            own, _ = vars(module).pop(_OWN_FORWARD), vars(module).pop("forward", None)
+            vars(module).update({"forward": own} if own else {})
+
+
+def forward_of(module: Any) -> Callable[..., Any]:
+    own = vars(module).get(_OWN_FORWARD, vars(module).get("forward"))
+    return own or partial(type(module).forward, module)
+
+
+def _followed(
+    follower: Follower, path: str, module: Any, own: Any, /, *args: Any, **kw: Any
+) -> Any:
+    return follower.call(path, module, own or partial(type(module).forward, module), args, kw)
+
+
+def first_paths(framework: Framework, model: Any) -> dict[str, Any]:
+    """Each module once."""
+    firsts: dict[int, tuple[str, Any]] = {}
+    for path, module in framework.modules(model):
+        firsts.setdefault(id(module), (path, module))
+    return dict(firsts.values())
+
+
+@dataclass(eq=False)
+class Record:
+    """The call of a module, or one step in it.
+
+    Attributes:
+        name: The module's path, or the operation's kind.
+        ordinal: How many of that name came before it in its parent.
+        key: The same in any pass that takes this step, whatever else it takes.
+    """
+
+    number: int
+    parent: Call | None
+    name: str
+    ordinal: int
+    key: tuple[Any, ...]
+
+    def calls(self) -> list[Call]:
+        """Those around it, from the outside in."""
+        return [*self.parent.calls(), self.parent] if self.parent else []
+
+
+@dataclass(eq=False)
+class Call(Record):
+    arguments: Sequence[Any] = ()
+    counts: Counter[Any] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Step(Record):
+    """An operation as it was called.
+
+    Attributes:
+        slots: For each operand that is a tensor, its position among the arguments of the calls
+            that were given that very tensor.
+        stored: The paths of those arguments that are parameters or buffers, by position.
+    """
+
+    operation: Operation
+    slots: dict[int, dict[Call, int]]
+    stored: dict[int, str]
+    weight_shape: tuple[int | None, ...]
+    epsilon: float
+
+
+class Recorder:
+    """Notes one forward pass of a model that it has been made to `follow`."""
+
+    freezes_statistics = False
+
+    def __init__(self, framework: Framework, model: Any, opens_gates: bool) -> None:
+        self.records: list[Record] = []
+        self.opens_gates, self._framework, self._model = opens_gates, framework, model
+        self._stack: list[Call] = []
+        self._paths: dict[int, str] = {}
+        follow(framework, model, self)
+
+    def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        call = Call(*self._next(path), [*args, *kwargs.values()])
+        self.records.append(call)
+        with ExitStack() as stack:
+            if not self._stack:  # An exporter has by now put stand-ins in the weights' places.
+                tensors = self._framework.tensors(self._model).items()
+                self._paths = {id(tensor): name for name, tensor in reversed(tensors)}
+                stack.enter_context(self._framework.intercepting(self))
+            self._stack.append(call)
+            stack.callback(self._stack.pop)
+            stack.callback(setattr, call, "arguments", ())
+            stack.enter_context(self._framework.labelling(call.number, path))
+            return forward(*args, **kwargs)
+
+    def step(self, operation: Operation, args: list[Any], function: Any, *_: Any) -> Any:
+        slots = {
+            slot: {c: at for c in self._stack for at, given in enumerate(c.arguments) if given is x}
+            for slot, x in enumerate(operation.operands(args))
+            if self._framework.is_tensor(x)
+        }
+        stored = {at: self._paths[id(x)] for at, x in enumerate(args) if id(x) in self._paths}
+        sizes = () if operation.weight is None else getattr(args[operation.weight], "shape", ())
+        shape = tuple(size if isinstance(size, int) else None for size in sizes)
+        epsilon = args[7] if operation.kind == NORMALIZATION else 0
+        step = Step(*self._next(f"/{operation.kind}"), operation, slots, stored, shape, epsilon)
+        self.records.append(step)
+        with self._framework.labelling(step.number, self._stack[-1].name):
+            return function(*args)
+
+    def _next(self, name: str) -> tuple[int, Call | None, str, int, tuple[Any, ...]]:
+        if not self._stack:
+            return len(self.records), None, name, 0, ()
+        parent, place = self._stack[-1], (name, *_users_lines())
+        parent.counts.update([name, place])
+        key = (parent.key, place, parent.counts[place])
+        return len(self.records), parent, name, parent.counts[name] - 1, key
+
+
+def _users_lines() -> list[tuple[str, int]]:
+    """Where the user's code is, within the innermost module."""
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
+    lines, wrappers = list[tuple[str, int]](), 0
+    while frame and not (frame.f_code is _followed.__code__ and (lines or wrappers)):
+        # A step's first wrapper is its module's, and a call's is its own.
+        wrappers += frame.f_code in (_followed.__code__, Recorder.step.__code__)
+        lines += [(frame.f_code.co_filename, frame.f_lineno)] * _is_users(frame)
+        frame = frame.f_back
+    return lines
+
+
+def _is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The last line of the user's own code in a stack, which is given from the outside in."""
+    # Libraries that the framework itself calls, such as SymPy, are not the user's code.
+    is_inside, users = False, []
+    for frame, number in frames:
+        is_inside = _is_users(frame) and (is_inside or frame.f_code.co_name == "forward")
+        users += [(frame, number)] * is_inside
+    lines = traceback.StackSummary.extract(iter(users[-1:]))
+    return "".join(f" at {x.filename}, line {x.lineno}, `{x.line}`" for x in lines)
+
+
+def failure(what: str, cause: BaseException, remedy: str) -> BaseException:
+    if isinstance(cause, EightfoldError):
+        return cause
+    where = users_line(traceback.walk_tb(cause.__traceback__))
+    text = next((x for x in str(cause).splitlines() if x.strip()), type(cause).__name__)
+    return ModelError(f"{what}{where}: {text[:300].rstrip('. ')}. {remedy}")
+
+
+def run(framework: Framework, model: Any, signature: Any, feeds: Mapping[str, Any]) -> Any:
+    """The model's outputs by name, for arrays."""
+    beside = next(iter(framework.tensors(model).values()), None)
+    tensors = {name: framework.tensor(array, beside) for name, array in feeds.items()}
+    try:
+        with framework.no_grad():
+            return signature.call(model, tensors, framework.is_tensor)
+    except Exception as cause:  # The user's code may raise anything.
+        shapes = {name: array.shape for name, array in feeds.items()}
+        remedy = "Each item of the data must be a batch, and `forward` must take any batch size."
+        raise failure(f"The model fails on inputs of shape {shapes}", cause, remedy) from cause

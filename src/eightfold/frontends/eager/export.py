@@ -1,0 +1,210 @@
+"""From a module to its float graph, in which nodes have their modules' names and scopes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from eightfold.config.rules import INNER, Scope
+from eightfold.data import to_numpy
+from eightfold.errors import ModelError
+from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, first_paths, run
+from eightfold.frontends.eager.framework import RECORD, Framework
+from eightfold.frontends.eager.signature import Signature
+from eightfold.graph.agreement import Comparison
+from eightfold.graph.editing import Names, Use, is_constant, name_of
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import repeatable
+from eightfold.graph.simplify import normalized
+from eightfold.graph.weights import Weights
+
+Chain = tuple[Scope, ...]
+
+_MODEL = "(model)"
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`makers` has the call or the step that made each node, unless simplification added it."""
+
+    graph: FloatGraph
+    records: list[Record]
+    makers: dict[ir.Node, Record]
+
+
+def trace(
+    framework: Framework,
+    view: Any,
+    signature: Signature,
+    scopes: Mapping[str, Scope],
+    opens_gates: bool = False,
+) -> Traced:
+    """Export a model that is ours to change, and check that against it. `scopes` is by path."""
+    expected = [run(framework, view, signature, feeds) for feeds in signature.samples]
+    if not expected[0]:
+        raise ModelError("The model returns no tensor. Return one, or a tuple or a dict of them.")
+    recorder = Recorder(framework, view, opens_gates)
+    forward = partial(signature.call, view, is_tensor=framework.is_tensor)
+    model = normalized(framework.export(view, forward, signature))
+    makers = {
+        node: recorder.records[int(node.metadata_props[RECORD])]
+        for node in model.graph.all_nodes()
+        if RECORD in node.metadata_props
+    }
+    passes.ClearMetadataAndDocStringPass()(model)  # It holds the paths of the user's files.
+    graph = _Namer(model, makers, scopes, recorder.records).named()
+    if repeatable(model) is model:  # Two generators draw different noise.
+        comparison = Comparison(model)
+        for feeds, outputs in zip(signature.samples, expected, strict=True):
+            _compare(framework, comparison, feeds, outputs)
+    return Traced(graph, recorder.records, makers)
+
+
+def _compare(framework: Framework, comparison: Comparison, feeds: Any, expected: Any) -> None:
+    where = f"On your data of shape { {name: x.shape for name, x in feeds.items()} }"
+    advice = (
+        "The usual causes are a size that passes through int() or an `if`, a hook or a state that "
+        "the exporter does not see, and an operation that it translates wrongly."
+    )
+    try:
+        actual = comparison.session(feeds)
+    except ModelError as cause:
+        raise ModelError(f"{where}, the exported model fails ({cause}). {advice}") from cause
+    for at, (name, theirs) in enumerate(expected.items()):
+        if not comparison.agrees(feeds, at, actual[at], to_numpy(theirs)):
+            raise ModelError(
+                f"{where}, the exported model differs from {framework.name} in the output "
+                f"{name!r}. {advice}"
+            )
+
+
+def module_scopes(framework: Framework, model: Any) -> dict[str, Scope]:
+    """What rules see of each module, by its first path. A shared one answers to all its paths."""
+    paths = defaultdict(list)
+    for path, module in framework.modules(model):
+        paths[id(module)].append(path)
+    return {
+        path: Scope(
+            (*(each or _MODEL for each in paths[id(module)]), *framework.aliases(module)),
+            tuple(base.__name__ for base in type(module).__mro__[:-1]),
+            module,
+        )
+        for path, module in first_paths(framework, model).items()
+    }
+
+
+def chain_of(path: str, scopes: Mapping[str, Scope]) -> Chain:
+    """A module, after the modules and the containers that hold it."""
+    holders = [path[:at] for at, letter in enumerate(path) if letter == "."]
+    return tuple(scopes[each] for each in dict.fromkeys(("", *holders, path)) if each in scopes)
+
+
+def slot_of(step: Step, use: Use) -> int | None:
+    """The operand of a step that one of its nodes reads, from outside the step."""
+    node, index = use
+    if len(step.slots) == 1:
+        return next(iter(step.slots))
+    return index if index in step.slots and len(node.inputs) == len(step.slots) else None
+
+
+class _Namer:
+    """A module that does one thing is a layer. In any other, each node is a layer of its own."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        makers: Mapping[ir.Node, Record],
+        scopes: Mapping[str, Scope],
+        records: list[Record],
+    ) -> None:
+        self._model, self._makers, self._scopes = model, makers, scopes
+        self._called = {record.name for record in records}
+        self._calls: dict[ir.Node | None, list[Call]] = {}
+        self._nodes: dict[Call | None, list[ir.Node]] = defaultdict(list)
+        for node in model.graph.all_nodes():
+            neighbours = (node, *node.predecessors(), *node.successors())
+            record = next((makers[each] for each in neighbours if each in makers), records[0])
+            self._calls[node] = [*record.calls(), *([record] if isinstance(record, Call) else [])]
+            self._nodes[self._calls[node][-1]].append(node)
+        self._blocks = {call for calls in self._calls.values() for call in calls[:-1]}
+
+    def named(self) -> FloatGraph:
+        graph, names, scopes = self._model.graph, Names(self._scopes), {}
+        unused, layers = set(self._scopes), [chain_of(x, self._scopes) for x in self._scopes]
+        for node in graph.all_nodes():
+            call, owner = self._calls[node][-1], self._owner(node)
+            is_layer = bool(owner) or self._is_layer(call)
+            path = owner or call.name
+            is_main = is_layer and (node is self._main(call) or (owner and Weights.of(node)))
+            wish = path if is_main else f"{path}/{node.op_type}"
+            node.name = wish if wish in unused else names.fresh(wish)
+            unused.discard(wish)
+            chain = self._chain(node, owner)
+            if is_layer:
+                own = chain.pop()
+                chain.append(
+                    replace(own, names=(*own.names, node.name), types=(*own.types, node.op_type))
+                )
+            else:
+                entries = {at: at for at, value in enumerate(node.inputs) if value is not None}
+                chain.append(Scope((node.name,), (node.op_type,), entries=entries))
+            scopes[node.name] = tuple(chain)
+        _name_values(graph)
+        return FloatGraph(self._model, scopes, [*layers, *scopes.values()])
+
+    def _is_layer(self, call: Call) -> bool:
+        weighted = sum(bool(Weights.all_of(node)) for node in self._nodes[call])
+        return bool(call.name) and call not in self._blocks and weighted < 2
+
+    def _main(self, call: Call) -> ir.Node:
+        nodes = self._nodes[call]
+        return next((node for node in nodes if Weights.all_of(node)), nodes[-1])
+
+    def _owner(self, node: ir.Node) -> str:
+        """A module that is never called, but lends its weights, as attention's projection does."""
+        step = self._makers.get(node)
+        if not isinstance(step, Step) or step.operation.weight is None:
+            return ""
+        path = step.stored.get(step.operation.weight, "").rpartition(".")[0]
+        return path if path in self._scopes and path not in self._called else ""
+
+    def _chain(self, node: ir.Node, owner: str) -> list[Scope]:
+        chain: dict[str, Scope] = {}
+        for call in self._calls[node]:
+            for scope in chain_of(call.name, self._scopes):
+                is_called = scope is self._scopes.get(call.name)
+                own = replace(scope, entries=self._entries(node, call)) if is_called else scope
+                chain[scope.path] = own if is_called else chain.get(scope.path, scope)
+        if owner:
+            entries = {0: 0} if Weights.of(node) else {}
+            chain[owner] = replace(self._scopes[owner], entries=entries)
+        return list(chain.values())
+
+    def _entries(self, node: ir.Node, call: Call) -> dict[int, int]:
+        step, entries = self._makers.get(node), {}
+        for index, value in enumerate(node.inputs):
+            if (
+                value
+                and not is_constant(value)
+                and call not in self._calls.get(value.producer(), ())
+            ):
+                slot = slot_of(step, (node, index)) if isinstance(step, Step) else None
+                known = step.slots[slot] if isinstance(step, Step) and slot is not None else {}
+                entries[index] = known.get(call, INNER)
+        return entries
+
+
+def _name_values(graph: ir.Graph) -> None:
+    """After their nodes, so that a plan's sites read as its layers do."""
+    stored = (value for each in (graph, *graph.subgraphs()) for value in each.initializers.values())
+    names = Names(map(name_of, (*graph.inputs, *graph.outputs, *stored)))
+    for node in graph:
+        for value in node.outputs:
+            if value.name and not value.is_graph_output():
+                value.name = names.fresh(name_of(node))

@@ -1,0 +1,174 @@
+"""The front end for the modules of PyTorch and Paddle."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.config.rules import Scope, Selector
+from eightfold.config.settings import Settings
+from eightfold.data import Source, to_numpy
+from eightfold.errors import DataError, ModelError, listing
+from eightfold.frontends.base import TrainingFrontend, UsersModel
+from eightfold.frontends.eager.calls import forward_of, run, unfollow
+from eightfold.frontends.eager.connector import trained_draft
+from eightfold.frontends.eager.export import Traced, chain_of, module_scopes, trace
+from eightfold.frontends.eager.framework import Framework
+from eightfold.frontends.eager.signature import Parameters, Signature
+from eightfold.frontends.eager.simulation import SIMULATOR, Simulator
+from eightfold.frontends.eager.trainee import ModuleTrainee, with_mapped_layers
+from eightfold.graph.editing import values_by_name
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.session import Run
+from eightfold.passes import Draft
+from eightfold.training.start import Trainee
+
+WAITING = "_eightfold_waiting"
+"""The attribute of a model that gets its quantizers only once it has run, by `prepared()`."""
+
+
+class EagerFrontend(TrainingFrontend):
+    """It only ever runs and traces copies, so the user's module stays as it is."""
+
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+        self._signatures: dict[tuple[int, Source], Signature] = {}
+
+    def open(self, model: Any, trust: bool = False) -> Any:
+        if not isinstance(model, self.framework.module_type):
+            kind = self.framework.module_type.__name__
+            raise ModelError(f"Expected a {kind} of {self.framework.name}, not {model!r:.80}.")
+        model = self.framework.opened(model)
+        return vars(model)[WAITING].prepared() if WAITING in vars(model) else model
+
+    def adapted(self, model: Any, data: Any) -> Any:
+        return Parameters(forward_of(model)).adapted(data)
+
+    def signature(self, model: Any, data: Source | None) -> Signature:
+        if self.is_qat(model):
+            return simulator_of(model).signature
+        if data is None:
+            raise DataError(
+                f"A module of {self.framework.name} does not declare its inputs. Pass `data`: "
+                "about 100 real inputs to calibrate on, or one batch where nothing is calibrated."
+            )
+        if (key := (id(model), data)) not in self._signatures:
+            self._signatures[key] = Signature.of(Parameters(forward_of(model)), data)
+        return self._signatures[key]
+
+    def copy(self, model: Any) -> Any:
+        return _copied(self.framework.copy, model)
+
+    def view(self, model: Any) -> Any:
+        """A float copy to run or to trace."""
+        held = (vars(module).get(SIMULATOR) for _, module in self.framework.modules(model))
+        view = _copied(self.framework.view, model, list(filter(None, held)))
+        unfollow(self.framework, view)
+        return view
+
+    def traced(self, model: Any, signature: Signature, opens_gates: bool) -> Traced:
+        scopes = module_scopes(self.framework, model)
+        return trace(self.framework, self.view(model), signature, scopes, opens_gates)
+
+    def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
+        """A QAT model gives its trained weights, unquantized."""
+        return self.traced(model, self.signature(model, data), self.is_qat(model)).graph
+
+    def layers(self, model: Any) -> list[tuple[Scope, ...]]:
+        scopes = module_scopes(self.framework, model)
+        return [chain_of(path, scopes) for path in scopes]
+
+    def run(self, model: Any, data: Source | None) -> Run:
+        view = self.view(model)
+        if self.is_qat(model) and (own := simulator_of(model)).enabled:
+            Simulator(self.framework, view, own.signature, own.taps).use(own.quantizers)
+        return partial(self._run, view, self.signature(model, data))
+
+    def _run(self, view: Any, signature: Signature, feeds: Mapping[str, Array]) -> list[Array]:
+        return list(map(to_numpy, run(self.framework, view, signature, feeds).values()))
+
+    def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel:
+        def fingerprint() -> list[int]:
+            tensors = self.framework.tensors(model).values()
+            return [zlib.crc32(to_numpy(tensor).tobytes()) for tensor in tensors]
+
+        def reference() -> Run | None:
+            return partial(self._run, self.view(model), signature) if fingerprint() == was else None
+
+        was, signature = fingerprint(), self.signature(model, data)
+        return UsersModel(reference, partial(self.adapted, model), ())
+
+    def describe(self, item: Any) -> Selector | None:
+        if isinstance(item, type):
+            is_layer = issubclass(item, self.framework.module_type)
+            return Selector(f"{item.__module__}:{item.__qualname__}", item) if is_layer else None
+        return Selector("", item) if isinstance(item, self.framework.module_type) else None
+
+    def is_qat(self, model: Any) -> bool:
+        return SIMULATOR in vars(model)
+
+    def trainee(self, model: Any, data: Source | None, config: Settings, /) -> Trainee:
+        if any(self.is_qat(module) for _, module in self.framework.modules(model)):
+            raise ModelError("The model is already a QAT model, or holds one. Train it as it is.")
+        copy = self.copy(model)
+        scopes = with_mapped_layers(self.framework, copy, model, config)
+        return ModuleTrainee(self, copy, scopes, data)
+
+    def repairs(self, model: Any) -> tuple[str, ...]:
+        return tuple(simulator_of(model).quantizers.repairs)
+
+    def read_back(self, model: Any) -> Draft:
+        own = simulator_of(model)
+        if not own.enabled:
+            raise ModelError(
+                "The quantizers are switched off, so the model is not being trained for its INT8 "
+                "file. Call eightfold.qat.set_enabled(model, True), or use `export_float`."
+            )
+        graph, quantizers = self.to_graph(model, None), own.quantizers
+        known = {*(node.name for node in graph.graph), *values_by_name(graph.graph)}
+        needed = [x.node for x in quantizers.weights]
+        for each in quantizers.activations:
+            needed += [name for name, _ in each.edges] or [each.tensor]
+        if missing := [name for name in needed if name not in known]:
+            raise ModelError(
+                f"The model has changed since `prepare_qat`: it lacks {listing(missing, 3)}. "
+                "Make such changes first, and prepare it again."
+            )
+        return trained_draft(self.framework, model, graph, own.taps, quantizers)
+
+    def set_enabled(self, model: Any, enabled: bool) -> None:
+        simulator_of(model).enabled = enabled
+
+    def freeze(self, model: Any, ranges: bool, batch_normalization: bool) -> None:
+        own = simulator_of(model)
+        own.freezes_ranges, own.freezes_statistics = ranges, batch_normalization
+
+    def float_layers(self, model: Any) -> dict[str, str]:
+        return dict(simulator_of(model).quantizers.reasons)
+
+
+def simulator_of(model: Any) -> Simulator:
+    if SIMULATOR not in vars(model):
+        raise ModelError(
+            f"This {type(model).__name__} is not a QAT model. Pass what `prepare_qat` returned, or "
+            "use `quantize`. To resume training, call `prepare_qat` again and load the state dict."
+        )
+    simulator: Simulator = vars(model)[SIMULATOR]
+    return simulator
+
+
+def _copied(copy: Any, model: Any, *arguments: Any) -> Any:
+    try:
+        return copy(model, *arguments)
+    except ModelError:
+        raise
+    except Exception as cause:  # The user's attributes may raise anything.
+        raise ModelError(
+            f"Eightfold works on a copy, but copy.deepcopy fails on the model: {cause}. Keep such "
+            "things as locks and open files outside the module."
+        ) from cause

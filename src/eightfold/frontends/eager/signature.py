@@ -1,0 +1,182 @@
+"""A module's inputs, as its data and its `forward` show them; and its outputs by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.data import InputSpec, Source, is_structure, to_numpy
+from eightfold.data.array_files import LABEL_NAMES
+from eightfold.data.photos import PhotoFolder
+from eightfold.errors import DataError, listing
+
+Feeds = dict[str, Array]
+
+_LABELS = LABEL_NAMES[:2]
+_Kind = inspect.Parameter
+_CHANNELS_FIRST = [InputSpec("photo", np.dtype(np.float32), (None, 3, None, None))]
+
+
+class Parameters:
+    """Those of a `forward`, to which it binds the items of the data."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        every = inspect.signature(forward).parameters.values()
+        named = [x for x in every if x.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
+        self.names = [x.name for x in named]
+        self.positional = [x.name for x in named if x.kind is not _Kind.KEYWORD_ONLY]
+        self.required = [x.name for x in named if x.default is _Kind.empty]
+        self._takes_more = any(x.kind is _Kind.VAR_POSITIONAL for x in every)
+
+    def bind(self, item: Any) -> tuple[dict[str, Any], type | None]:
+        """The inputs by name; and `dict` or `list` if `forward` takes them all as one."""
+        takes_one = len(self.required) == 1
+        if isinstance(item, Mapping):
+            given = {k: x for k, x in item.items() if k not in _LABELS or k in self.required}
+            is_packed = takes_one and self.required[0] not in given
+            if not is_packed and (missing := [x for x in self.required if x not in given]):
+                raise DataError(f"The data lacks {listing(missing)}, which `forward` needs.")
+            order = sorted(given, key=lambda k: [*self.names, k].index(k))
+            # One array under any name is that one argument, as in a .npz file.
+            return {k: given[k] for k in order}, dict if is_packed and order[1:] else None
+        parts = list(item) if is_structure(item) else [item]
+        if isinstance(parts[0], Mapping):
+            return self.bind(parts[0])
+        if is_structure(parts[0]) and takes_one and len(self.positional) == 1:
+            return {f"{self.names[0]}_{at}": x for at, x in enumerate(parts[0])}, list
+        parts = list(parts[0]) if is_structure(parts[0]) else self.without_labels(parts)
+        more = [f"input_{at}" for at in range(len(self.positional), len(parts))] * self._takes_more
+        if not len(self.required) <= len(parts) <= len(names := self.positional + more):
+            raise DataError(
+                f"The data has {len(parts)} arrays in each batch, but `forward` takes "
+                f"{listing(self.names)}. Give a dict by name, or the inputs in order."
+            )
+        return dict(zip(names, parts, strict=False)), None
+
+    def without_labels(self, parts: list[Any]) -> list[Any]:
+        """The last part is the labels if `forward` has no place for it, or it holds classes."""
+        if len(parts) <= max(len(self.required), 1):
+            return parts
+        name = self.positional[len(parts) - 1 : len(parts)]
+        last = to_numpy(parts[-1][:1] if getattr(parts[-1], "shape", ()) else parts[-1])
+        are_classes = last.dtype.kind in "iu" and last.size == 1
+        has_place = name[0] not in LABEL_NAMES if name else self._takes_more
+        return parts if has_place and not are_classes else parts[:-1]
+
+    def adapted(self, data: Any) -> Any:
+        """The forms of data that mean something else to a module than to a graph."""
+        if isinstance(data, PhotoFolder):
+            return Source(lambda inputs: data.read(inputs or _CHANNELS_FIRST), len(data))
+        if any(base.__name__ == "Dataset" for base in type(data).__mro__):
+            samples = Source.of(data)
+            return Source(lambda inputs: map(_as_batch, samples.read(inputs)), samples.length)
+        if isinstance(data, tuple) and all(hasattr(part, "shape") for part in data):
+            inputs = self.bind(data)[0]
+            return (inputs, data[-1]) if len(inputs) < len(data) else inputs
+        return data
+
+
+def _as_batch(sample: Any) -> Any:
+    if isinstance(sample, Mapping):
+        return {name: _as_batch(part) for name, part in sample.items()}
+    return list(map(_as_batch, sample)) if is_structure(sample) else to_numpy(sample)[None]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What the file takes.
+
+    Attributes:
+        samples: Small batches of the data that differ on each dynamic axis. The first is traced.
+        positional: How many of the inputs go to `forward` by position.
+        packing: `dict` or `list`, if they all go to it as one argument.
+    """
+
+    inputs: tuple[InputSpec, ...]
+    samples: tuple[Feeds, ...]
+    positional: int
+    packing: type | None
+
+    @classmethod
+    def of(cls, parameters: Parameters, source: Source) -> Signature:
+        """The batch axis is dynamic, and so is any axis on which the batches differ."""
+        seen: dict[tuple[Any, ...], Feeds] = {}
+        for item in source.read(None):
+            given, packing = parameters.bind(item)
+            feeds = {name: _array(name, x) for name, x in given.items()}
+            shapes = tuple((name, x.shape[1:]) for name, x in feeds.items())
+            if shapes not in seen:
+                seen[shapes] = _rows(feeds, 2) if len(seen) < 4 else {}
+        if not seen:
+            raise DataError("The data holds no samples. Pass about 100 real inputs.")
+        if len({tuple((name, len(shape)) for name, shape in each) for each in seen}) > 1:
+            raise DataError(f"The batches differ in their inputs or ranks: {listing(seen, 2)}.")
+        # Exporters take a length of one for a fixed one.
+        kept = sorted(filter(None, seen.values()), key=_count_of_ones)
+        batched, inputs = _batched(feeds), []
+        for at, (name, x) in enumerate(kept[0].items()):
+            sizes = zip(*(each[at][1] for each in seen), strict=True)
+            shape = [n[0] if len(set(n)) == 1 else None for n in sizes]
+            first = [None if name in batched or None in shape else n for n in x.shape[:1]]
+            inputs.append(InputSpec(name, x.dtype, (*first, *shape)))
+        # A name that `forward` does not know, or that it only has as a keyword, ends the run.
+        expected = [*parameters.positional, *(f"input_{at}" for at in range(len(inputs)))]
+        leading = zip(feeds, expected, strict=False)
+        count = next((at for at, (a, b) in enumerate(leading) if a != b), len(inputs))
+        is_lone = len(inputs) == len(parameters.required) == 1
+        return cls(tuple(inputs), (kept[0], _rows(kept[-1], 3)), max(count, is_lone), packing)
+
+    def call(self, model: Any, tensors: Mapping[str, Any], is_tensor: Any) -> dict[str, Any]:
+        """The model's output tensors by name. Whatever else it returns is left out."""
+        ordered = [(spec.name, tensors[spec.name]) for spec in self.inputs]
+        if self.packing:
+            result = model(dict(ordered) if self.packing is dict else [x for _, x in ordered])
+        else:
+            args = [x for _, x in ordered[: self.positional]]
+            result = model(*args, **dict(ordered[self.positional :]))
+        outputs = dict(_leaves(result, "", is_tensor))
+        return {f"{name}_out" if name in tensors else name: x for name, x in outputs.items()}
+
+
+def _array(name: str, given: Any) -> Array:
+    array = to_numpy(given)
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"The input {name!r} holds {array.dtype.name}, where a file takes numbers.")
+    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+
+def _batched(feeds: Feeds) -> set[str]:
+    """The inputs with a row for each sample, unlike a causal mask."""
+    size = next((x.shape[:1] for x in feeds.values() if x.ndim), None)
+    return {name for name, x in feeds.items() if x.shape[:1] == size}
+
+
+def _rows(feeds: Feeds, count: int) -> Feeds:
+    batched = _batched(feeds)
+    return {
+        name: x.take(range(count), axis=0, mode="wrap") if name in batched else x.copy()
+        for name, x in feeds.items()
+    }
+
+
+def _count_of_ones(feeds: Feeds) -> int:
+    return sum(x.shape.count(1) for x in feeds.values())
+
+
+def _leaves(item: Any, name: str, is_tensor: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(item, "_asdict") or dataclasses.is_dataclass(item):
+        item = item._asdict() if isinstance(item, tuple) else vars(item)  # type: ignore[attr-defined]
+    if is_tensor(item):
+        yield name or "output", item
+    elif isinstance(item, Mapping):
+        for key, part in item.items():
+            yield from _leaves(part, f"{name}.{key}" if name else str(key), is_tensor)
+    elif isinstance(item, Sequence) and not isinstance(item, str):
+        for at, part in enumerate(item):
+            yield from _leaves(part, f"{name or 'output'}_{at}", is_tensor)

@@ -1,0 +1,318 @@
+"""Runs a QAT module's forward pass with its quantizers, and moves their ranges after it."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from eightfold import arithmetic
+from eightfold.arithmetic import Format
+from eightfold.data import to_numpy
+from eightfold.errors import ModelError, listing
+from eightfold.frontends.eager.calls import follow
+from eightfold.frontends.eager.framework import Framework, Operation
+from eightfold.frontends.eager.quantizers import (
+    QUANTIZERS,
+    RANGES,
+    STEPS,
+    ActivationQuantizer,
+    Quantizers,
+)
+from eightfold.frontends.eager.signature import Signature
+from eightfold.frontends.eager.taps import MODEL, RESULT, Taps
+from eightfold.frontends.eager.weights import WeightRounding
+from eightfold.graph.curves import largest_logit
+from eightfold.training.ranges import tracked
+
+SIMULATOR = "_eightfold_simulator"
+"""The attribute in which a QAT model holds it."""
+_STILL = ("fixed", "learned")
+
+
+@dataclass
+class _Points:
+    """What happens around one step: the quantizers of each slot, in order, and of its weights."""
+
+    slots: dict[int, list[int]] = field(default_factory=dict)
+    logit: Format | None = None
+    weights: str | None = None
+
+
+class _Frame:
+    """A module's call. `record` is its number in the trace, or `None` if that did not make it."""
+
+    def __init__(self, record: int | None, training: bool) -> None:
+        self.record, self.training = record, training
+        self.counts: dict[str, int] = {}
+
+
+class _Pass(threading.local):
+    """One thread's forward pass."""
+
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+        self.seen: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Pass, ()
+
+
+class Simulator:
+    """The ranges stand still during a pass, so that a recomputed block meets the same scales."""
+
+    opens_gates = True
+
+    def __init__(self, framework: Framework, model: Any, signature: Signature, taps: Taps) -> None:
+        self.framework, self.model, self.signature, self.taps = framework, model, signature, taps
+        self.enabled, self.freezes_ranges, self.freezes_statistics = True, False, False
+        self._pass, self._is_agreed = _Pass(), False
+        follow(framework, model, self)
+
+    def use(self, quantizers: Quantizers) -> None:
+        """Connect them to the steps. The model must have their ranges already."""
+        taps, points = self.taps, dict[int, _Points]()
+        # An output is rounded for all its readers before an input is for some.
+        for at, each in sorted(enumerate(quantizers.activations), key=lambda x: bool(x[1].edges)):
+            found = [*map(taps.edges.get, each.edges)] or [taps.outputs.get(each.tensor)]
+            for tap in dict.fromkeys(filter(None, found)):
+                points.setdefault(tap.step, _Points()).slots.setdefault(tap.slot, []).append(at)
+            for node, bits in each.logits if "gain" in each.parts else ():
+                points.setdefault(taps.edges[node, 0].step, _Points()).logit = Format(bits)
+        for weights in quantizers.weights:
+            points.setdefault(taps.weights[weights.node].step, _Points()).weights = weights.node
+        self.quantizers, self._points = quantizers, points
+        self._formats = list(dict.fromkeys(each.format for each in quantizers.ranges))
+        self._format_of = [self._formats.index(each.format) for each in quantizers.ranges]
+        self._move_constants()
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """A state dict brings its own quantizers, whatever data this model was prepared on."""
+        quantizers = Quantizers.from_bytes(to_numpy(state[QUANTIZERS]))
+        edges = [edge for each in quantizers.activations for edge in each.edges]
+        missing = [name for name, index in edges if (name, index) not in self.taps.edges]
+        missing += [x.node for x in quantizers.weights if x.node not in self.taps.weights]
+        if missing:
+            raise ModelError(
+                f"The state has quantizers for {listing(dict.fromkeys(missing), 3)}, which this "
+                "model lacks. Load it into a model that was prepared from the same modules."
+            )
+        for name in (QUANTIZERS, RANGES, STEPS):
+            if name in state and ((array := to_numpy(state[name])).size or name != STEPS):
+                self.framework.keep(self.model, name, array, trains=name == STEPS)
+        self.use(quantizers)
+
+    def forget_batches(self) -> None:
+        """The ranges hold for one more pass, and then count for nothing in the average."""
+        state = to_numpy(self._stored(RANGES)) * np.array([[1], [1], [0]], np.float32)
+        self.framework.keep(self.model, RANGES, state, trains=False)
+
+    def _move_constants(self) -> None:
+        """To the device of the ranges, which go where the model does."""
+        framework, quantizers, ranges = self.framework, self.quantizers, self._tensor(RANGES)
+        constant = partial(framework.tensor, beside=ranges)
+        self._place = framework.place_of(ranges)
+        self._parts = [{k: constant(x) for k, x in q.parts.items()} for q in quantizers.activations]
+        self._weights = {
+            each.node: WeightRounding(each, self.taps, framework.xp, constant, self._stored)
+            for each in quantizers.weights
+        }
+        kinds = [(x.tracking, x.moving_rate) for x in quantizers.ranges]
+        self._trackings = [
+            (*kind, constant(np.array([each == kind for each in kinds])))
+            for kind in dict.fromkeys(kinds)
+            if kind[0] not in _STILL
+        ]
+        self._unseen = constant(np.array([math.inf, -math.inf], np.float32))
+        self._signs = constant(np.array([[-1], [1]], np.float32))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own constants."""
+        dropped = ("_weights", "_qparams", "_place")
+        return {name: x for name, x in vars(self).items() if name not in dropped} | {"_place": None}
+
+    def _tensor(self, path: str) -> Any:
+        return reduce(self.framework.member, path.split("."), self.model)
+
+    def _stored(self, path: str) -> Any:
+        xp = self.framework.xp
+        return xp.as_float(xp.stop_gradient(self._tensor(path)))
+
+    def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        frames = self._pass.frames
+        if not self.enabled:
+            return forward(*args, **kwargs)
+        if frames:
+            frames.append(_Frame(self._next(path), module.training))
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                frames.pop()
+        is_new = not self.framework.is_recomputing()
+        if is_new:
+            self._begin(module.training)
+        frames.append(_Frame(self.taps.entrances.get(path), module.training))
+        try:
+            args, kwargs = (args, kwargs) if path else self._rounded_inputs(args, kwargs)
+            with self.framework.intercepting(self):
+                result = forward(*args, **kwargs)
+        finally:
+            frames.pop()
+        if is_new and module.training and not self.freezes_ranges:
+            self._track(self._pass.seen)
+        return result
+
+    def _next(self, name: str) -> int | None:
+        frame = self._pass.frames[-1]
+        frame.counts[name] = (ordinal := frame.counts.get(name, 0)) + 1
+        route = frame.record, frame.training, name, ordinal
+        return self.taps.routes.get(route)  # type: ignore[arg-type]
+
+    def _begin(self, training: bool) -> None:
+        self.framework.refuse_export()
+        if training and not self._is_agreed and self.framework.has_replicas():
+            # Each may have been prepared on its own share of the data.
+            own = {name: to_numpy(self._tensor(name)) for name in (QUANTIZERS, RANGES)}
+            self.load(self.framework.from_first_replica(own))
+            self._is_agreed = True
+        if self._place != self.framework.place_of(self._tensor(RANGES)):
+            self._move_constants()
+        xp, ranges = self.framework.xp, self._stored(RANGES)
+        self._qparams, self._pass.seen = [], {}
+        for format in self._formats:
+            scale, zero = arithmetic.qparams(ranges[0], ranges[1], format, xp)
+            vectors = scale, format.lowest - zero, format.highest - zero
+            self._qparams.append([xp.unstack(vector) for vector in vectors])
+        self._moves = [
+            training and not self.freezes_ranges and all(self._trains(x) for x in each.serves)
+            for each in self.quantizers.ranges
+        ]
+
+    def _trains(self, node: str) -> bool:
+        path = self.taps.weights[node].path
+        return path is None or self.framework.is_trained(self._tensor(path))
+
+    def _track(self, seen: dict[int, Any]) -> None:
+        if not self._trackings:
+            return
+        xp, count = self.framework.xp, len(self.quantizers.ranges)
+        extremes = xp.stack([seen.get(at, self._unseen) for at in range(count)], 1)
+        if self.framework.has_replicas():
+            extremes = self.framework.largest_of_replicas(extremes * self._signs) * self._signs
+        state = self._stored(RANGES)
+        for tracking, rate, are_its in self._trackings:
+            state = xp.where(are_its, tracked(state, extremes, tracking, rate, True, xp), state)
+        self.framework.assign(self._tensor(RANGES), state)
+
+    def _rounded_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Only integer ends have quantizers here."""
+        if MODEL not in self._points or self.signature.packing:
+            return args, kwargs
+        args, kwargs = list(args), dict(kwargs)
+        for slot, quantizers in self._points[MODEL].slots.items():
+            name = self.signature.inputs[slot].name
+            holder, key = (kwargs, name) if name in kwargs else (args, slot)
+            holder[key] = self._rounded(holder[key], quantizers)
+        return args, kwargs
+
+    def step(
+        self, operation: Operation, args: list[Any], function: Any, out_of_place: Any = None
+    ) -> Any:
+        points = self._points.get(self._next(f"/{operation.kind}"))  # type: ignore[arg-type]
+        if points is None:
+            return function(*args)
+        operands, given = operation.operands(args), args[0]
+        operands = [self._rounded(x, points.slots.get(at, ())) for at, x in enumerate(operands)]
+        if points.logit is not None:
+            operands = [self._rounded_logit(operands[0], points.logit)]
+        args = operation.with_operands(args, operands)
+        if points.weights is not None:
+            self._round_weights(self._weights[points.weights], operation, args)
+        result = self._rounded((out_of_place or function)(*args), points.slots.get(RESULT, ()))
+        return result if out_of_place is None else self.framework.overwrite(given, result)
+
+    def _rounded(self, x: Any, quantizers: Any) -> Any:
+        for at in quantizers:
+            x = self._fake_quantized(x, self.quantizers.activations[at], self._parts[at])
+        return x
+
+    def _fake_quantized(self, x: Any, quantizer: ActivationQuantizer, parts: Any) -> Any:
+        xp, own = self.framework.xp, self.quantizers.ranges[quantizer.range]
+        scale, lowest, highest = self._qparams_of(quantizer.range)
+        if (gain := parts.get("gain")) is not None:
+            shaped = xp.reshape(gain, [-1, *[1] * (x.ndim - 2 if quantizer.axis == 1 else 0)])
+            scale = scale / shaped
+            if "ceiling" in parts:
+                x = xp.minimum(x, xp.cast_like(parts["ceiling"] / shaped, x))
+        if self._moves[quantizer.range] and own.tracking not in _STILL and 0 not in x.shape:
+            self._observe(xp.stop_gradient(x), gain, quantizer)
+        if own.step is None:
+            return self.framework.fake_quantize(x, scale, lowest, highest)
+        scale = scale if self._moves[quantizer.range] else xp.stop_gradient(scale)
+        return _with_learned_step(x, scale, lowest, highest, xp)
+
+    def _qparams_of(self, at: int) -> tuple[Any, Any, Any]:
+        """The scale, and the limits in steps. A recomputed block needs a learned scale anew."""
+        scale, lowest, highest = (x[at] for x in self._qparams[self._format_of[at]])
+        if (step := self.quantizers.ranges[at].step) is not None:
+            xp = self.framework.xp
+            scale = scale * xp.exp(xp.as_float(self._tensor(STEPS)[step]))
+        return scale, lowest, highest
+
+    def _observe(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
+        xp, seen = self.framework.xp, self._pass.seen
+        if gain is None:
+            ends = xp.as_float(xp.extremes(x))
+        else:  # Of `x` times its gains, found without making that product.
+            others = [axis for axis in range(x.ndim) if axis != quantizer.axis % x.ndim]
+            ends = xp.stack([end(end(x, others) * gain) for end in (xp.min, xp.max)])
+        if (earlier := seen.get(quantizer.range)) is not None:
+            ends = xp.stack([xp.minimum(ends[0], earlier[0]), xp.maximum(ends[1], earlier[1])])
+        seen[quantizer.range] = ends
+
+    def _rounded_logit(self, x: Any, format: Format) -> Any:
+        limit = np.float32(largest_logit(format.bits))
+        scale, zero = map(float, arithmetic.qparams(-limit, limit, format))
+        return self.framework.fake_quantize(x, scale, format.lowest - zero, format.highest - zero)
+
+    def _round_weights(self, own: WeightRounding, operation: Operation, args: list[Any]) -> None:
+        xp, rounding = self.framework.xp, self._weights.get(own.quantizer.head or "", own)
+        assert operation.weight is not None
+        weights, quantizer = args[operation.weight], rounding.quantizer
+        bias = None if operation.bias is None else args[operation.bias]
+        plain = xp.as_float(xp.stop_gradient(weights))
+        input_scale, steps = None, None
+        if quantizer.source is not None and rounding is own:
+            input_scale = xp.stop_gradient(self._qparams_of(quantizer.source)[0])
+        if quantizer.steps is not None:
+            steps = xp.as_float(self._tensor(STEPS))
+            is_still = self.freezes_ranges or not self._trains(quantizer.node)
+            steps = xp.stop_gradient(steps) if is_still else steps
+        plain_bias = None if bias is None else xp.as_float(xp.stop_gradient(bias))
+        scale, zero, gain, folded = rounding.qparams(plain, plain_bias, input_scale, steps)
+        format, step = quantizer.format, rounding.step_of(plain, scale, gain)
+        zero = 0.0 if format.symmetric and format.signed else zero[0]
+        rounded = (
+            self.framework.fake_quantize if steps is None else partial(_with_learned_step, xp=xp)
+        )
+        args[operation.weight] = rounded(weights, step, format.lowest - zero, format.highest - zero)
+        change = own.shift
+        # Half an int32 step of the bias is nothing to training, but it tips later codes.
+        if input_scale is not None and not self._pass.frames[-1].training:
+            unit = xp.stop_gradient(scale) * input_scale
+            error = (xp.round(folded / unit) * unit - folded) / gain
+            change = error if change is None else error + change
+        if change is not None and operation.bias is not None:
+            change = xp.cast_like(change, weights)
+            args[operation.bias] = change if bias is None else bias + change
+
+
+def _with_learned_step(x: Any, scale: Any, lowest: Any, highest: Any, xp: Any) -> Any:
+    """Fake quantization with the gradients of learned step sizes, for `x` and for `scale`."""
+    steps = xp.clip(xp.as_float(x) / scale, lowest, highest)
+    return xp.cast_like((steps + xp.stop_gradient(xp.round(steps) - steps)) * scale, x)

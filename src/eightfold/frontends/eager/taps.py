@@ -1,0 +1,173 @@
+"""Finds the step, if there is one, through which training can reach each site of a graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from eightfold.errors import ModelError
+from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, run
+from eightfold.frontends.eager.export import Traced, slot_of
+from eightfold.frontends.eager.framework import NORMALIZATION, Framework
+from eightfold.frontends.eager.signature import Signature
+from eightfold.graph.editing import (
+    Use,
+    clamp_bounds,
+    is_constant,
+    is_float,
+    name_of,
+    operand,
+    sole_consumer,
+)
+from eightfold.graph.weights import Weights
+from eightfold.placement.regions import Reach
+from eightfold.plan import Edge
+
+MODEL, RESULT = 0, -1
+"""The record of the model's own call, whose slots are its inputs; and a step's result's slot."""
+_LAYOUT = ("Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+Route = tuple[int, bool, str, int]
+"""The record of a call, whether its module trains, and the name and ordinal of what comes in it."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    """An operand or the result of a step. If it `is_direct`, it has the graph's layout."""
+
+    step: int
+    slot: int
+    is_direct: bool = True
+
+
+@dataclass(frozen=True)
+class WeightTap:
+    """`path` is that of the parameter, unless the weights are computed."""
+
+    step: int
+    axis: int
+    path: str | None
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The paths of a batch normalization's mean, variance, gain and shift."""
+
+    paths: tuple[str | None, ...]
+    epsilon: float
+
+
+class Taps:
+    """Plain data, keyed by names, which folding and another trace both keep.
+
+    Attributes:
+        routes: The record that each call and step has in the trace, in both modes.
+        entrances: The record of each module's first call, for a pass that starts there.
+    """
+
+    def __init__(self, traced: Traced, passes: dict[bool, list[Record]]) -> None:
+        known = {record.key: record.number for record in traced.records}
+        self.routes: dict[Route, int] = {
+            (known[x.parent.key], training, x.name, x.ordinal): known[x.key]
+            for training, records in passes.items()
+            for x in records
+            if x.parent and x.key in known
+        }
+        calls = (x for x in reversed(traced.records) if isinstance(x, Call))
+        self.entrances = {call.name: call.number for call in calls}
+        self.outputs: dict[str, Tap] = {}
+        self.edges: dict[Edge, Tap] = {}
+        self.weights: dict[str, WeightTap] = {}
+        self.normalizations: dict[str, Normalization] = {}
+        taken, steps = {x.key: x for x in passes[False] if isinstance(x, Step)}, defaultdict(list)
+        for node, maker in traced.makers.items():
+            if isinstance(maker, Step) and maker.key in taken:
+                steps[maker].append(node)
+        for step, nodes in steps.items():
+            self._add_operands(step, nodes)
+            self._add_result(step, nodes)
+            for node in nodes:
+                # Only a real pass shows which arguments are the model's own tensors.
+                self._add_stored(replace(taken[step.key], number=step.number), node, traced)
+        for at, value in enumerate(traced.graph.graph.inputs):
+            self.outputs[name_of(value)] = Tap(MODEL, at)
+
+    def reach(self) -> Reach:
+        return Reach(
+            output=lambda value: value.name in self.outputs,
+            edge=lambda node, index: (node.name, index) in self.edges,
+            weight=lambda node: node.name in self.weights,
+            dynamic=False,
+        )
+
+    def is_lost_by_folding(self, host: ir.Node, guest: ir.Node) -> bool:
+        """Whether the fold would move the host's output out of reach."""
+        clamp = sole_consumer(guest.outputs[0])
+        results = [guest.outputs[0], *(clamp.outputs if clamp and clamp_bounds(clamp) else ())]
+        is_reached = any(value.name in self.outputs for value in results)
+        return guest.op_type != "Pad" and host.outputs[0].name in self.outputs and not is_reached
+
+    def _add_operands(self, step: Step, nodes: list[ir.Node]) -> None:
+        for use in _uses_from_outside(nodes):
+            if (slot := slot_of(step, use)) is not None:
+                reached = [use]
+                for node, index in reached:
+                    self.edges[name_of(node), index] = Tap(step.number, slot, (node, index) == use)
+                    if node.op_type in _LAYOUT and index == 0:
+                        reached += [x for x in node.outputs[0].uses() if x.node in nodes]
+
+    def _add_result(self, step: Step, nodes: list[ir.Node]) -> None:
+        results = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if is_float(value) and (value.is_graph_output() or {*value.consumers()} - {*nodes})
+        ]
+        for value in results if len(results) == 1 else ():
+            self.outputs[name_of(value)] = Tap(step.number, RESULT)
+            while (node := value.producer()) in nodes and node and node.op_type in _LAYOUT:
+                if (value := operand(node)).producer() in nodes:
+                    self.outputs[name_of(value)] = Tap(step.number, RESULT, is_direct=False)
+
+    def _add_stored(self, step: Step, node: ir.Node, traced: Traced) -> None:
+        operation, paths = step.operation, tuple(map(step.stored.get, range(1, 5)))
+        if operation.kind == NORMALIZATION and paths[0] and paths[1]:
+            self.normalizations[name_of(node)] = Normalization(paths, step.epsilon)
+        if operation.weight is None or not (weights := Weights.of(node)):
+            return
+        shape = step.weight_shape if weights.axis == operation.axis else step.weight_shape[::-1]
+        # Weights on the left of a product have been moved, behind a Transpose of our own.
+        before = operand(node).producer()
+        is_moved = before and before.op_type == "Transpose" and before not in traced.makers
+        is_spread = node.op_type == "ConvTranspose" and weights.groups > 1
+        if shape == weights.shape and not (is_moved or is_spread):
+            path, has_bias = step.stored.get(operation.weight), operation.bias is not None
+            self.weights[name_of(node)] = WeightTap(step.number, operation.axis, path, has_bias)
+
+
+def _uses_from_outside(nodes: list[ir.Node]) -> Iterator[Use]:
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value and is_float(value) and not is_constant(value):
+                yield from [(node, index)] * (value.producer() not in nodes)
+
+
+def rehearse(framework: Framework, view: Any, signature: Signature) -> dict[bool, list[Record]]:
+    """The records of a pass in each mode, since training may take steps of its own."""
+    passes = {}
+    with framework.keeping_random_state():
+        recorder = Recorder(framework, view, opens_gates=True)
+        run(framework, view, signature, signature.samples[0])
+        passes[False] = passes[True] = recorder.records
+        view.train()
+        with suppress(ModelError):  # It may need labels to train.
+            recorder = Recorder(framework, view, opens_gates=True)
+            run(framework, view, signature, signature.samples[0])
+            passes[True] = recorder.records
+    return passes

@@ -1,0 +1,169 @@
+"""Exports a module with `torch.export` and PyTorch's own ONNX exporter."""
+
+import ast
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torch.fx.traceback
+
+import eightfold
+from eightfold.errors import ModelError
+from eightfold.frontends.eager.calls import failure, users_line
+from eightfold.frontends.eager.framework import RECORD, Forward
+from eightfold.frontends.eager.signature import Signature
+from eightfold.graph.editing import name_of
+from eightfold.graph.float_graph import MODULE_PATHS
+from eightfold.graph.storage import name_everything
+
+_OPSET = 20  # The first with Gelu.
+_REMEDY = (
+    "A file cannot branch on a tensor's values, or fix a size that is dynamic. Use torch.where or "
+    "torch.cond, keep sizes out of int() and len(), or move that code out of `forward`."
+)
+
+
+class _Positional(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, forward: Forward, inputs: list[str]) -> None:
+        super().__init__()
+        self.model, self.inputs, self.run = model, inputs, forward
+        self.report = (outputs := list[str]()).extend  # Export restores any plain attribute.
+        self.outputs = outputs.copy
+
+    def forward(self, *tensors: Any) -> Any:
+        outputs = self.run(dict(zip(self.inputs, tensors, strict=True)))
+        self.report(outputs)
+        return tuple(outputs.values())
+
+
+def export(model: Any, forward: Forward, signature: Signature, device: Any) -> ir.Model:
+    names = [spec.name for spec in signature.inputs]
+    example = tuple(torch.tensor(signature.samples[0][name], device=device) for name in names)
+    axes = tuple(
+        {at: torch.export.Dim.DYNAMIC for at, size in enumerate(spec.shape or ()) if size is None}
+        for spec in signature.inputs
+    )
+    wrapper = _Positional(model, forward, names).eval()
+    with _quiet(), torch.no_grad():
+        with _capturing():
+            # Left to itself, the ONNX exporter would try again in a mode that skips our wrappers.
+            program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
+        try:
+            translated = torch.onnx.export(
+                program, opset_version=_OPSET, optimize=False, verbose=False
+            )
+        except torch.onnx.OnnxExporterError as cause:
+            raise _not_translated(cause, program) from cause
+    exported: ir.Model = translated.model
+    _label(exported, translated.exported_program)
+    _name_ends(exported.graph, signature, wrapper.outputs())
+    for value in list(exported.graph.initializers.values()):
+        assert value.const_value is not None
+        # A copy, since the user's own weights may train on.
+        value.const_value = ir.tensor(np.array(value.const_value.numpy()))
+    name_everything(exported)
+    return exported
+
+
+def _label(model: ir.Model, program: Any) -> None:
+    """An ONNX node names the fx node that it comes from, which has our annotation."""
+    records = {x.name: x.meta.get("custom", {}).get(RECORD) for x in program.graph.nodes}
+    for node in model.graph:
+        source = ast.literal_eval(node.metadata_props.get(MODULE_PATHS, "['']"))[-1]
+        if records.get(source) is not None:
+            node.metadata_props[RECORD] = str(records[source])
+
+
+def _name_ends(graph: ir.Graph, signature: Signature, outputs: list[str]) -> None:
+    symbols: dict[str, str] = {}
+    size = next((len(x) for x in signature.samples[0].values() if x.ndim), 0)
+    for value, spec in zip(graph.inputs, signature.inputs, strict=True):
+        lengths = signature.samples[0][spec.name].shape
+        for axis, dim in enumerate(value.shape or ()):
+            is_batch = axis == 0 and lengths[0] == size
+            symbols.setdefault(str(dim), "batch" if is_batch else f"{spec.name}_{axis}")
+    ends = dict(zip(graph.inputs, (spec.name for spec in signature.inputs), strict=True))
+    for at, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
+        graph.append(node := ir.node("Identity", [value]))
+        graph.outputs[at] = end = node.outputs[0]
+        end.type, end.shape, ends[end] = value.type, value.shape, name
+    for value in (*graph.inputs, *(x for node in graph.all_nodes() for x in node.outputs)):
+        value.name = ends.get(value) or f"{name_of(value)}:"  # Out of the way of the ends' names.
+        if value.shape:
+            value.shape = ir.Shape([_renamed(dim, symbols) for dim in value.shape])
+
+
+def _renamed(dim: Any, symbols: dict[str, str]) -> Any:
+    if isinstance(dim, int) or dim.value is None:
+        return dim
+    return re.sub(r"\bs\d+\b", lambda found: symbols.get(found[0], found[0]), str(dim))
+
+
+class _Specializations(logging.Handler):
+    """Notes where the user's code fixes a dynamic size, which export reports only at its end."""
+
+    place = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if re.match(r"set_replacement s\d+ = \d+ ", record.getMessage()):
+            self.place = self.place or users_line([*traceback.walk_stack(None)][::-1])
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[None]:
+    logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _Specializations()
+    level, handlers, propagates = logger.level, logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        with torch.fx.traceback.preserve_node_meta():
+            yield
+    except Exception as cause:  # The user's code may raise anything.
+        what = "torch.export cannot capture the model"
+        if handler.place and "Constraints violated" in str(cause):
+            raise ModelError(
+                f"{what}: it fixes a dynamic size{handler.place}. {_REMEDY}"
+            ) from cause
+        raise failure(what, cause, _REMEDY) from cause
+    finally:
+        logger.handlers, logger.propagate = handlers, propagates
+        logger.setLevel(level)
+
+
+def _not_translated(cause: BaseException, program: Any) -> ModelError:
+    root, text = cause, str(cause)
+    while root.__cause__:
+        root = root.__cause__
+    target = re.search(r"target=torch\.ops\.\w+\.(\w+)", text)
+    traces = (x.stack_trace for x in program.graph.nodes if target and target[1] in str(x.target))
+    lines = re.findall(r'File "(.*)", line (\d+).*\n\s*(.*)', next(traces, "") or "")
+    libraries = tuple(str(Path(x.__file__ or "").parent) for x in (torch, eightfold))
+    own = [each for each in lines if not each[0].startswith(libraries)]
+    where = "".join(f" at {file}, line {number}, `{code}`" for file, number, code in own[-1:])
+    return ModelError(
+        f"PyTorch's ONNX exporter cannot translate {target[1] if target else 'the model'}{where}: "
+        f"{str(root).strip().splitlines()[0][:300].rstrip('. ')}. Write that step with other "
+        "operations, or move it out of `forward`."
+    )
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own affairs, and print the whole graph when they fail."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "torch.fx")]
+    with contextlib.ExitStack() as stack:
+        for logger in loggers:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield

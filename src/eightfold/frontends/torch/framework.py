@@ -1,0 +1,188 @@
+"""PyTorch as a `Framework`."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torch.fx.traceback
+from torch import nn
+
+from eightfold.arithmetic import Array
+from eightfold.errors import ModelError
+from eightfold.frontends.eager.framework import RECORD, USE_CONVERT, Forward, Framework, Listener
+from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES
+from eightfold.frontends.eager.signature import Signature
+from eightfold.frontends.torch.export import export
+from eightfold.frontends.torch.operations import Interceptor
+
+_NO_DATA_PARALLEL = (
+    "nn.DataParallel is not supported: its replicas would share one model's quantizers. Pass "
+    "`model.module`, and train with DistributedDataParallel."
+)
+
+
+def _reduced(function: Any, x: Any, axis: Any = (), keepdims: bool = False) -> Any:
+    return function(x, axis, keepdims)
+
+
+class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """In place on one new tensor, which is a third faster than the plain formula."""
+
+    @staticmethod
+    def forward(context: Any, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
+        if torch.is_tensor(lowest) and x.is_cpu and not torch.compiler.is_compiling():
+            lowest, highest = float(lowest), float(highest)  # Only numbers get the fast kernel.
+        return (x.float() / scale).round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        return gradient, None, None, None
+
+
+class Torch(Framework):
+    name, module_type = "PyTorch", nn.Module
+    xp = SimpleNamespace(
+        **{
+            name: getattr(torch, name)
+            for name in """abs all clip concatenate exp isfinite logical_and reshape round sqrt
+            squeeze stack where zeros_like""".split()
+        },
+        max=partial(_reduced, torch.amax),
+        min=partial(_reduced, torch.amin),
+        maximum=torch.clamp_min,
+        minimum=torch.clamp_max,
+        split=lambda x, parts, axis: torch.chunk(x, parts, axis),
+        transpose=torch.permute,
+        stop_gradient=torch.detach,
+        extremes=lambda x: torch.stack(torch.aminmax(x)),
+        as_float=lambda x: x.float(),
+        cast_like=lambda x, other: x.to(other.dtype),
+        unstack=torch.unbind,
+    )
+
+    def opened(self, model: Any) -> Any:
+        if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+            raise ModelError(_NO_DATA_PARALLEL)
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise ModelError(
+                "TorchScript hides a module's layers. Pass the module from before torch.jit, or "
+                "export it with torch.onnx.export(..., dynamo=False)."
+            )
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            return self.opened(model.module)
+        return self.opened(model._orig_mod) if hasattr(model, "_orig_mod") else model  # noqa: SLF001
+
+    def modules(self, model: Any) -> list[tuple[str, Any]]:
+        return list(model.named_modules(remove_duplicate=False))
+
+    def tensors(self, model: Any) -> dict[str, Any]:
+        return dict(model.named_parameters()) | dict(model.named_buffers())
+
+    def copy(self, model: Any, kept: Sequence[Any] = ()) -> Any:
+        return self._copied(model, {id(each): each for each in kept})
+
+    def view(self, model: Any, kept: Sequence[Any] = ()) -> Any:
+        memo = {id(each): each for each in kept}
+        for x in model.parameters():  # Buffers are copied, since a pass may write to them.
+            if nn.parameter.is_lazy(x) or x.is_meta:
+                raise ModelError("The model's weights do not exist yet. Load them, or run it once.")
+            memo[id(x)] = nn.Parameter(x.detach(), False)
+        return self._copied(model, memo).float().eval()
+
+    def _copied(self, model: Any, memo: dict[int, Any]) -> Any:
+        # Pruning and the older weight_norm keep a computed weight, which deepcopy refuses.
+        held = (x for module in model.modules() for x in vars(module).values())
+        memo |= {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
+        return copy.deepcopy(model, memo)
+
+    def replace_forward(self, module: Any, wrapper: Any, shown: inspect.Signature) -> None:
+        wrapper.__signature__, wrapper.__name__ = shown, "forward"
+        vars(module)["forward"] = wrapper
+
+    def is_tensor(self, item: object) -> bool:
+        return isinstance(item, torch.Tensor)
+
+    def is_trained(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def tensor(self, array: Array, beside: Any) -> Any:
+        with torch.inference_mode(False):  # It may be kept, and then used in training.
+            return torch.tensor(np.array(array), device=getattr(beside, "device", None))
+
+    def place_of(self, tensor: Any) -> Any:
+        return tensor.device
+
+    def assign(self, tensor: Any, value: Any) -> None:
+        with torch.no_grad():
+            tensor.copy_(value)
+
+    def keep(self, model: Any, name: str, array: Array, trains: bool) -> None:
+        tensor = self.tensor(array, next(iter(self.tensors(model).values()), None))
+        if hasattr(model, name):
+            getattr(model, name).data = tensor
+        elif trains:
+            model.register_parameter(name, nn.Parameter(tensor))
+        else:
+            model.register_buffer(name, tensor)
+
+    def before_loading(self, model: Any, hook: Callable[[Any, Mapping[str, Any]], None]) -> None:
+        model.register_load_state_dict_pre_hook(partial(_loading, hook))
+        vars(model)["_replicate_for_data_parallel"] = _refuse_replicas
+        # Their sizes may differ between replicas, until the simulator has made them agree.
+        vars(model).setdefault("_ddp_params_and_buffers_to_ignore", []).extend([QUANTIZERS, RANGES])
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()  # type: ignore[no-any-return]
+
+    def keeping_random_state(self) -> AbstractContextManager[Any]:
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        return torch.random.fork_rng(devices)  # type: ignore[no-any-return]
+
+    def intercepting(self, listener: Listener) -> AbstractContextManager[Any]:
+        return Interceptor(listener)
+
+    def labelling(self, record: int, path: str) -> AbstractContextManager[Any]:
+        return torch.fx.traceback.annotate({RECORD: record})  # type: ignore[no-any-return]
+
+    def export(self, model: Any, forward: Forward, signature: Signature) -> ir.Model:
+        first = next(iter(self.tensors(model).values()), None)
+        return export(model, forward, signature, getattr(first, "device", None))
+
+    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
+        return _RoundStraightThrough.apply(x, scale, lowest, highest)
+
+    def overwrite(self, tensor: Any, value: Any) -> Any:
+        return tensor.copy_(value)
+
+    def refuse_export(self) -> None:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            raise ModelError(USE_CONVERT)
+
+    def has_replicas(self) -> bool:
+        return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+    def from_first_replica(self, item: Any) -> Any:
+        torch.distributed.broadcast_object_list(holder := [item])
+        return holder[0]
+
+    def largest_of_replicas(self, tensor: Any) -> Any:
+        torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
+        return tensor
+
+    def is_recomputing(self) -> bool:
+        return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1  # noqa: SLF001
+
+
+def _loading(hook: Any, model: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    hook(model, {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)})
+
+
+def _refuse_replicas() -> None:
+    raise ModelError(_NO_DATA_PARALLEL)

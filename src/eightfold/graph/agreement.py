@@ -1,0 +1,80 @@
+"""Judges whether an exported graph gives what its framework gave."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.graph.editing import is_float
+from eightfold.graph.session import Session
+
+_TOLERANCE = 1e-3  # Of an output's range.
+# A deep network can magnify rounding without bound, and a tie can tip an argmax. So an output may
+# also differ by a few times as much as it moves when the weights change by a GPU's rounding.
+_NUDGE, _NUDGES, _MARGIN = 1e-4, 3, 4
+
+
+class Comparison:
+    def __init__(self, model: ir.Model) -> None:
+        self._model, self.session = model, Session(model)
+
+    def agrees(self, feeds: Mapping[str, Array], output: int, ours: Array, theirs: Array) -> bool:
+        """`ours` is that output of `session`, for `feeds`."""
+        return agree(ours, theirs) or agree(ours, theirs, self._leeway(feeds, output, ours, theirs))
+
+    def _leeway(self, feeds: Mapping[str, Array], output: int, ours: Array, theirs: Array) -> Any:
+        if ours.shape != theirs.shape:
+            return 0
+        moves: list[Array] = []
+        for session in self._nudged:
+            other = session({name: _nudge(x, len(moves)) for name, x in feeds.items()})[output]
+            moves.append(
+                np.abs(other.astype(float) - ours) if other.shape == ours.shape else 0 * ours
+            )
+        largest = np.nan_to_num(np.max(moves, axis=0), posinf=0)
+        # Where all values move, some will have stayed by chance.
+        sizes = np.maximum(_sizes(ours), _sizes(theirs))
+        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest / sizes))) * sizes)
+
+    @cached_property
+    def _nudged(self) -> list[Session]:
+        return [Session(_with_nudged_weights(self._model, seed)) for seed in range(_NUDGES)]
+
+
+def agree(ours: Array, theirs: Array, leeway: Any = 0) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    finite, theirs = np.isfinite(theirs), theirs.astype(float)
+    if not finite.any():
+        return True
+    largest = np.abs(theirs[finite]).max()
+    limit = _TOLERANCE * np.minimum(np.ptp(theirs[finite]), 2 * _sizes(theirs))
+    with np.errstate(invalid="ignore"):
+        is_close = np.abs(ours - theirs) <= limit + 4e-6 * largest + 1e-7 + leeway
+    return bool(is_close[finite].all())
+
+
+def _sizes(x: Array) -> Array:
+    """Each channel's largest value, since one output may hold both boxes and scores."""
+    values = np.abs(np.nan_to_num(x.astype(float), posinf=0, neginf=0))
+    sizes = values.max(axis=tuple(range(x.ndim - 1)), initial=0)
+    return np.asarray(np.maximum(sizes, 1e-3 * values.max(initial=0) + 1e-30))
+
+
+def _nudge(array: Array, seed: int) -> Array:
+    """Whole numbers stay, since they may be sizes or ids."""
+    if array.dtype != np.float32:
+        return array
+    noise = np.random.default_rng(seed).uniform(-_NUDGE, _NUDGE, array.shape).astype(np.float32)
+    return np.asarray(np.where(array == np.round(array), array, array * (1 + noise)))
+
+
+def _with_nudged_weights(model: ir.Model, seed: int) -> ir.Model:
+    model = model.clone()
+    for value in model.graph.initializers.values():
+        if is_float(value) and value.const_value is not None:
+            value.const_value = ir.tensor(_nudge(value.const_value.numpy(), seed))
+    return model

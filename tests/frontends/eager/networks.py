@@ -1,0 +1,182 @@
+"""The same small networks in PyTorch and in Paddle, and one way to run and train either."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from eightfold.frontends.paddle import import_paddle
+from tests.support import normal
+
+IMAGES = normal(32, 3, 8, 8)
+IDS = np.random.default_rng(0).integers(0, 40, (32, 6))
+
+
+def in_torch():
+    import torch
+    from torch import nn
+
+    def step(model, loss, rate):
+        model.zero_grad()
+        loss.backward()
+        torch.optim.SGD(model.parameters(), rate).step()
+
+    return SimpleNamespace(
+        **vars(nn) | {"F": nn.functional, "tensor": torch.tensor, "step": step},
+        name="torch",
+        seed=torch.manual_seed,
+        cat=torch.cat,
+        by_table=lambda x, table: nn.functional.linear(x, table),
+        Encoder=lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True),
+        load=lambda model, state: model.load_state_dict(state),
+    )
+
+
+def in_paddle():
+    try:
+        paddle = import_paddle()
+    except ImportError:
+        pytest.skip("Paddle has no wheel for this platform or this Python.")
+    nn = paddle.nn
+
+    def step(model, loss, rate):
+        model.clear_gradients()
+        loss.backward()
+        paddle.optimizer.SGD(rate, model.parameters()).step()
+
+    renamed = {name.replace("2D", "2d"): x for name, x in vars(nn).items()}
+    renamed |= {"Module": nn.Layer, "ModuleList": nn.LayerList, "SiLU": nn.Silu}
+    renamed |= {"Conv2d": lambda *a, bias=True, **k: nn.Conv2D(*a, bias_attr=bias and None, **k)}
+    return SimpleNamespace(
+        **renamed | {"F": nn.functional, "tensor": paddle.to_tensor, "step": step},
+        name="paddle",
+        seed=paddle.seed,
+        cat=lambda parts, axis: paddle.concat(parts, axis),
+        by_table=lambda x, table: paddle.matmul(x, table, transpose_y=True),
+        Encoder=lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0),
+        load=lambda model, state: model.set_state_dict(state),
+    )
+
+
+def unit(nn, before, after, size, *activation, groups=1):
+    conv = nn.Conv2d(before, after, size, padding=size // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(after), *activation)
+
+
+def residual(nn):
+    """Its layers include stem.0, blocks.0.conv1, blocks.1.conv2 and head."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv1, self.conv2 = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+            self.norm = nn.BatchNorm2d(8)
+            self.relu = nn.ReLU(True) if nn.name == "torch" else nn.ReLU()
+
+        def forward(self, x):
+            y = self.norm(self.conv2(self.relu(self.conv1(x))))
+            y += x
+            return self.relu(y)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = unit(nn, 3, 8, 3, nn.ReLU(), nn.MaxPool2d(2))
+            self.blocks, self.head = nn.ModuleList([Block(), Block()]), nn.Linear(8, 5)
+
+        def forward(self, image):
+            x = self.stem(image)
+            for block in self.blocks:
+                x = block(x)
+            return self.head(x.mean([2, 3]))
+
+    return Net(), {"image": IMAGES}
+
+
+def mobile(nn):
+    class Inverted(nn.Module):
+        def __init__(self, activation, gate):
+            super().__init__()
+            self.expand = unit(nn, 8, 16, 1, activation())
+            self.spatial = unit(nn, 16, 16, 3, activation(), groups=16)
+            self.excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 16, 1), gate())
+            self.project = unit(nn, 16, 8, 1)
+
+        def forward(self, x):
+            y = self.spatial(self.expand(x))
+            return x + self.project(y * self.excite(y))
+
+    blocks = [(nn.Hardswish, nn.Hardsigmoid), (nn.SiLU, nn.Sigmoid)]
+    body = [unit(nn, 3, 8, 3, nn.ReLU6()), *(Inverted(*each) for each in blocks)]
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)), {
+        "input": IMAGES
+    }
+
+
+def transformer(nn):
+    """Its head is tied to its embedding."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.encoder = nn.Embedding(40, 16), nn.Encoder()
+
+        def forward(self, ids):
+            return {"logits": nn.by_table(self.encoder(self.embed(ids)), self.embed.weight)}
+
+    return Net(), {"ids": IDS}
+
+
+def twins(nn):
+    """Two inputs of unlike ranges through one shared layer, and two outputs."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shared, self.merge = nn.Conv2d(3, 8, 3), nn.Conv2d(16, 4, 1)
+
+        def forward(self, left, right):
+            a, b = nn.F.relu(self.shared(left)), nn.F.relu(self.shared(right))
+            if self.training:
+                a = a + 0.0 * b  # It shifts the count of this module's steps.
+            return self.merge(nn.cat([a + b, b], 1)), a
+
+    return Net(), {"left": IMAGES, "right": 5 * normal(32, 3, 8, 8, seed=1)}
+
+
+def made(nn, network):
+    """With the statistics of its data, and in evaluation mode."""
+    nn.seed(0)
+    model, feeds = network(nn)
+    for _ in range(20):
+        call(nn, model, feeds)
+    model.eval()
+    return model, feeds
+
+
+def call(nn, model, feeds):
+    result = model(*map(nn.tensor, feeds.values()))
+    result = tuple(result.values()) if isinstance(result, dict) else result
+    return result if isinstance(result, tuple) else (result,)
+
+
+def outputs(nn, model, feeds):
+    return [y.detach().numpy() for y in call(nn, model, feeds)]
+
+
+def train(nn, model, feeds, steps=3, rate=0.02):
+    model.train()
+    for _ in range(steps):
+        nn.step(model, sum(((y - 1) ** 2).mean() for y in call(nn, model, feeds)), rate)
+    model.eval()
+    return model
+
+
+def state_of(model):
+    return {name: np.array(x.detach().numpy()) for name, x in model.state_dict().items()}
+
+
+def steps_apart(trained, shipped):
+    """The largest root mean square difference of any output, in 255ths of its range."""
+    pairs = zip(trained, shipped, strict=True)
+    return max(np.sqrt(np.mean((a - b) ** 2)) * 255 / np.ptp(np.append(a, 0)) for a, b in pairs)

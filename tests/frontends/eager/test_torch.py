@@ -1,0 +1,164 @@
+"""A QAT module among PyTorch's own tools."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import eightfold as ef
+from tests.frontends.eager.networks import (
+    IDS,
+    IMAGES,
+    in_torch,
+    made,
+    outputs,
+    residual,
+    state_of,
+    steps_apart,
+)
+from tests.support import float_kernels, run_all, sqnr
+
+pytestmark = pytest.mark.extras
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def source():
+    return made(in_torch(), residual)[0]
+
+
+@pytest.fixture(scope="module")
+def prepared(torch, source):
+    labelled = torch.utils.data.TensorDataset(torch.tensor(IMAGES), torch.arange(32) % 5)
+    return ef.prepare_qat(source, torch.utils.data.DataLoader(labelled, 8)).train()
+
+
+def after_a_step(torch, qat, wrapped=lambda model: model):
+    """The gradients and the ranges."""
+    qat = copy.deepcopy(qat)
+    wrapped(qat)(2 * torch.tensor(IMAGES)).float().square().mean().backward()
+    return torch.cat([x.grad.ravel() for x in qat.parameters()]), qat.eightfold_ranges
+
+
+def test_autocast(torch, prepared):
+    mixed = after_a_step(torch, prepared, torch.autocast("cpu", torch.bfloat16))
+    plain = after_a_step(torch, prepared)
+    assert sqnr(plain[0], mixed[0]) > 15 and sqnr(plain[1][:2], mixed[1][:2]) > 50
+
+
+def test_compile_makes_one_graph(torch, prepared):
+    compiled = after_a_step(
+        torch, prepared, lambda x: torch.compile(x, backend="aot_eager", fullgraph=True)
+    )
+    torch.testing.assert_close(compiled, after_a_step(torch, prepared))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(torch, prepared, reentrant):
+    def checkpointed(qat):
+        for block in qat.blocks:
+            block.norm.momentum, own = 0.0, block.forward
+            block.forward = lambda x, own=own: torch.utils.checkpoint.checkpoint(
+                own, x, use_reentrant=reentrant
+            )
+        return qat
+
+    found = after_a_step(torch, prepared, checkpointed)
+    torch.testing.assert_close(found, after_a_step(torch, prepared), rtol=0, atol=0)
+
+
+def test_the_ranges_agree_on_every_rank(tmp_path):
+    command = [sys.executable, "-m", "tests.frontends.eager.replicas"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    ranks = [subprocess.Popen([*command, str(n), tmp_path], env=loopback) for n in range(2)]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
+    for name in ("eightfold_ranges", "eightfold_quantizers", "head.weight"):
+        np.testing.assert_array_equal(first[name], second[name])
+    # The second rank's inputs are ten times as large, and have widened the first's range.
+    assert first["eightfold_ranges"][1, 0] > 1.2 * first["start"][1, 0]
+
+
+def test_data_parallel_and_exporters_are_refused(torch, source, prepared):
+    with pytest.raises(ef.ModelError, match="DataParallel.*DistributedDataParallel"):
+        ef.quantize(torch.nn.DataParallel(source), IMAGES)
+    with pytest.raises(ef.ModelError, match="DataParallel"):
+        prepared._replicate_for_data_parallel()
+    with pytest.raises(ef.ModelError, match="eightfold.convert"):
+        torch.export.export(prepared, (torch.tensor(IMAGES),))
+
+
+def test_it_pickles_and_follows_the_model_to_another_device(torch):
+    nn = torch.nn
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.SiLU(True), nn.Flatten(), nn.Linear(144, 5)
+    torch.save(qat := ef.prepare_qat(nn.Sequential(*layers), IMAGES), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torch.testing.assert_close(after_a_step(torch, loaded), after_a_step(torch, qat))
+    # Any constant that stayed on the CPU, and any value read back, would fail here.
+    result = loaded.to("meta")(torch.empty(2, 3, 8, 8, device="meta"))
+    assert result.is_meta and result.shape == (2, 5)
+
+
+def test_hugging_faces_trainer(torch, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 40, "dim": 16, "hidden_dim": 32, "n_heads": 2, "n_layers": 1}
+    torch.manual_seed(0)
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    feeds = {"input_ids": IDS, "attention_mask": (IDS > 3).astype(int)}
+    rows = [{**{k: x[i] for k, x in feeds.items()}, "labels": i % 2} for i in range(len(IDS))]
+    qat = ef.prepare_qat(model, feeds)
+    start = state_of(qat)["eightfold_ranges"]
+    options = {"max_steps": 3, "save_steps": 2, "gradient_checkpointing": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], **options)
+    transformers.Trainer(qat, arguments, train_dataset=rows).train()
+    assert (state_of(qat)["eightfold_ranges"] != start).any()
+    transformers.Trainer(qat, arguments, train_dataset=rows).train(str(tmp_path / "checkpoint-2"))
+    result = ef.convert(qat)
+    assert [x.name for x in result.model.graph.output] == ["logits"] and float_kernels(result) == 2
+    assert steps_apart(outputs(in_torch(), qat.eval(), feeds), run_all(result, feeds)) < 1
+
+
+def test_an_exported_file_answers_to_its_modules_paths_and_classes(torch, source, tmp_path):
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(source, (torch.tensor(IMAGES),), path, verbose=False)
+    names = [node.name for node in onnx.load(path).graph.node if node.op_type == "Conv"]
+    config = ef.QuantConfig(repair=False)
+    config.add_name_config(["head*", "blocks.0", names[0]])
+    config.add_type_config("Block", ef.AUTO, ef.quanters.MinMax(bits=6))
+    sites = ef.quantize(path, IMAGES, config=config).plan.sites
+    bits = {site.layer: site.format.bits for site in sites if site.kind == "weight"}
+    assert bits == dict.fromkeys(names[3:], 6) and len(bits) == 2
+    by_class = ef.QuantConfig()
+    by_class.add_type_config(torch.nn.Linear)
+    assert "node_linear (Gemm): activation: float" in by_class.details(path)
+
+
+def test_an_operation_that_onnx_lacks_is_named_with_its_line(torch):
+    class Sorted(torch.nn.Linear):
+        def forward(self, x):
+            return torch.special.bessel_j0(super().forward(x))
+
+    with pytest.raises(ef.ModelError, match=r"bessel_j0.* at .*test_torch.py, line \d+"):
+        ef.quantize(Sorted(8, 4), IMAGES)
+
+
+def test_a_fixed_batch_size_is_named_with_its_line(torch):
+    class Fixed(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.reshape(int(x.shape[0]), -1))
+
+    with pytest.raises(ef.ModelError, match=r"test_torch.py, line \d+.*int\(x.shape"):
+        ef.quantize(Fixed(192, 4), IMAGES)
