@@ -102,7 +102,7 @@ def steps(data: Path) -> None:
             update((getattr(result, "logits", result) ** 2).mean())
 
         every = (model, qat, peer(model, feeds))
-        times = interleaved_medians([partial(step, x, adam(nn, x, 1e-6)) for x in every], 25)
+        times = interleaved_medians([partial(step, x, adam(nn, x, 1e-6)) for x in every], 50)
         ratios = f"Eightfold {times[1] / times[0]:.2f}, the peer {times[2] / times[0]:.2f}"
         print(f"{nn.name}, {name}: float {times[0]:.0f} ms, {ratios}", flush=True)
 

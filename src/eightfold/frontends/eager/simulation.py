@@ -42,6 +42,7 @@ class _Points:
     slots: dict[int, list[int]] = field(default_factory=dict)
     logit: Format | None = None
     weights: str | None = None
+    shifted: str | None = None  # For a normalization, the layer whose bias correction it applies.
 
 
 class _Frame:
@@ -58,6 +59,7 @@ class _Pass(threading.local):
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
         self.seen: dict[int, Any] = {}
+        self.last: tuple[int, Any, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Pass, ()
@@ -86,9 +88,18 @@ class Simulator:
                 points.setdefault(taps.edges[node, 0].step, _Points()).logit = Format(bits)
         for weights in quantizers.weights:
             points.setdefault(taps.weights[weights.node].step, _Points()).weights = weights.node
+            if weights.normalization and "bias_shift" in weights.parts:
+                step = taps.normalizations[weights.normalization].step
+                points.setdefault(step, _Points()).shifted = weights.node
         self.quantizers, self._points = quantizers, points
         self._formats = list(dict.fromkeys(each.format for each in quantizers.ranges))
         self._format_of = [self._formats.index(each.format) for each in quantizers.ranges]
+        # Those that autograd keeps nothing for, so that a recomputed block may round once more.
+        self._shared = {
+            at
+            for at, x in enumerate(quantizers.activations)
+            if x.edges[1:] and "ceiling" not in x.parts and quantizers.ranges[x.range].step is None
+        }
         self._move_constants()
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -96,6 +107,8 @@ class Simulator:
         quantizers = Quantizers.from_bytes(to_numpy(state[QUANTIZERS]))
         edges = [edge for each in quantizers.activations for edge in each.edges]
         missing = [name for name, index in edges if (name, index) not in self.taps.edges]
+        norms = (x.normalization for x in quantizers.weights)
+        missing += [name for name in norms if name and name not in self.taps.normalizations]
         missing += [x.node for x in quantizers.weights if x.node not in self.taps.weights]
         if missing:
             raise ModelError(
@@ -163,6 +176,7 @@ class Simulator:
                 result = forward(*args, **kwargs)
         finally:
             frames.pop()
+            self._pass.last = None
         if is_new and module.training and not self.freezes_ranges:
             self._track(self._pass.seen)
         return result
@@ -231,14 +245,24 @@ class Simulator:
         if points.logit is not None:
             operands = [self._rounded_logit(operands[0], points.logit)]
         args = operation.with_operands(args, operands)
+        function = out_of_place or function
         if points.weights is not None:
-            self._round_weights(self._weights[points.weights], operation, args)
-        result = self._rounded((out_of_place or function)(*args), points.slots.get(RESULT, ()))
+            result = self._layer(self._weights[points.weights], operation, args, function)
+        elif points.shifted is not None and self._pass.frames[0].training:
+            result = self._normalized(self._weights[points.shifted].shift, args, function)
+        else:
+            result = function(*args)
+        result = self._rounded(result, points.slots.get(RESULT, ()))
         return result if out_of_place is None else self.framework.overwrite(given, result)
 
     def _rounded(self, x: Any, quantizers: Any) -> Any:
         for at in quantizers:
-            x = self._fake_quantized(x, self.quantizers.activations[at], self._parts[at])
+            last, is_plain = self._pass.last, at in self._shared
+            if is_plain and last is not None and last[0] == at and last[1] is x:
+                x = last[2]  # As for attention's three projections.
+                continue
+            given, x = x, self._fake_quantized(x, self.quantizers.activations[at], self._parts[at])
+            self._pass.last = (at, given, x) if is_plain else None
         return x
 
     def _fake_quantized(self, x: Any, quantizer: ActivationQuantizer, parts: Any) -> Any:
@@ -275,12 +299,22 @@ class Simulator:
             ends = xp.stack([xp.minimum(ends[0], earlier[0]), xp.maximum(ends[1], earlier[1])])
         seen[quantizer.range] = ends
 
+    def _normalized(self, shift: Any, args: list[Any], function: Any) -> Any:
+        """As if its input had the shift. Moving the mean instead spares a pass over the tensor."""
+        shift = self.framework.xp.cast_like(shift, args[1])
+        result = function(args[0], mean := args[1] - shift, *args[2:])
+        if args[5]:
+            self.framework.assign(args[1], mean + shift)
+        return result
+
     def _rounded_logit(self, x: Any, format: Format) -> Any:
         limit = np.float32(largest_logit(format.bits))
         scale, zero = map(float, arithmetic.qparams(-limit, limit, format))
         return self.framework.fake_quantize(x, scale, format.lowest - zero, format.highest - zero)
 
-    def _round_weights(self, own: WeightRounding, operation: Operation, args: list[Any]) -> None:
+    def _layer(
+        self, own: WeightRounding, operation: Operation, args: list[Any], function: Any
+    ) -> Any:
         xp, rounding = self.framework.xp, self._weights.get(own.quantizer.head or "", own)
         assert operation.weight is not None
         weights, quantizer = args[operation.weight], rounding.quantizer
@@ -295,21 +329,25 @@ class Simulator:
             steps = xp.stop_gradient(steps) if is_still else steps
         plain_bias = None if bias is None else xp.as_float(xp.stop_gradient(bias))
         scale, zero, gain, folded = rounding.qparams(plain, plain_bias, input_scale, steps)
-        format, step = quantizer.format, rounding.step_of(plain, scale, gain)
+        format = quantizer.format
         zero = 0.0 if format.symmetric and format.signed else zero[0]
-        rounded = (
-            self.framework.fake_quantize if steps is None else partial(_with_learned_step, xp=xp)
-        )
-        args[operation.weight] = rounded(weights, step, format.lowest - zero, format.highest - zero)
-        change = own.shift
+        limits = format.lowest - zero, format.highest - zero
+        learned = partial(_with_learned_step, xp=xp)
+        rounded = self.framework.fake_quantize if steps is None else learned
+        if operation.kind == "embedding":  # Only the rows that it looks up need rounding.
+            return rounded(function(*args), rounding.step_of(plain, scale, gain, args[0]), *limits)
+        args[operation.weight] = rounded(weights, rounding.step_of(plain, scale, gain), *limits)
+        training = self._pass.frames[0].training
+        change = None if training and own.quantizer.normalization else own.shift
         # Half an int32 step of the bias is nothing to training, but it tips later codes.
-        if input_scale is not None and not self._pass.frames[-1].training:
+        if input_scale is not None and not training:
             unit = xp.stop_gradient(scale) * input_scale
             error = (xp.round(folded / unit) * unit - folded) / gain
             change = error if change is None else error + change
         if change is not None and operation.bias is not None:
             change = xp.cast_like(change, weights)
             args[operation.bias] = change if bias is None else bias + change
+        return function(*args)
 
 
 def _with_learned_step(x: Any, scale: Any, lowest: Any, highest: Any, xp: Any) -> Any:

@@ -59,6 +59,7 @@ class WeightTap:
 class Normalization:
     """The paths of a batch normalization's mean, variance, gain and shift."""
 
+    step: int
     paths: tuple[str | None, ...]
     epsilon: float
 
@@ -138,7 +139,7 @@ class Taps:
     def _add_stored(self, step: Step, node: ir.Node, traced: Traced) -> None:
         operation, paths = step.operation, tuple(map(step.stored.get, range(1, 5)))
         if operation.kind == NORMALIZATION and paths[0] and paths[1]:
-            self.normalizations[name_of(node)] = Normalization(paths, step.epsilon)
+            self.normalizations[name_of(node)] = Normalization(step.number, paths, step.epsilon)
         if operation.weight is None or not (weights := Weights.of(node)):
             return
         shape = step.weight_shape if weights.axis == operation.axis else step.weight_shape[::-1]

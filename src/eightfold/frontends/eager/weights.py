@@ -85,10 +85,12 @@ class WeightRounding:
             self.columns(weights), self.folded(weights, bias)[0], quanter
         )
 
-    def step_of(self, weights: Any, scale: Any, gain: Any) -> Any:
-        """The size of a code in the weights' own units, shaped to divide them."""
+    def step_of(self, weights: Any, scale: Any, gain: Any, rows: Any = None) -> Any:
+        """The size of a code in the weights' own units, shaped to divide them, or those `rows`."""
         shape = [-1 if axis == self.axis else 1 for axis in range(weights.ndim)]
         step, inputs = self._xp.reshape(scale / gain, shape), self.input_gain(weights)
+        if rows is not None:
+            step, inputs = step[rows], None if inputs is None else inputs[0]
         return step if inputs is None else step * inputs
 
     def input_gain(self, weights: Any) -> Any:

@@ -29,6 +29,8 @@ def _bounded(function: Any, side: str, x: Any, other: Any) -> Any:
 
 
 def _reduced(function: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    if isinstance(axis, list) and axis == [0, *range(2, x.ndim)] and x.ndim > 2:
+        return function(function(x.flatten(2), 2), 0)  # Ten times as fast as all at once.
     return function(x, axis, keepdims)
 
 
@@ -179,11 +181,14 @@ class Paddle(Framework):
 
     def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
         def rounding(x: Any) -> Any:
-            codes = (_cast(x, paddle.float32) / scale).round_().clip_(lowest, highest)
-            return _cast(
-                codes.multiply_(scale) if paddle.is_tensor(scale) else codes * scale, x.dtype
-            )
+            values = _cast(x, paddle.float32)
+            if np.prod(getattr(scale, "shape", ())) > 1:
+                return _cast((values / scale).round_().clip_(lowest, highest) * scale, x.dtype)
+            # Paddle's arithmetic is four times as fast with a number, but may tip a tie.
+            codes = values.scale(1 / float(scale)) if is_training else values / scale
+            return _cast(codes.round_().clip_(lowest, highest).scale_(float(scale)), x.dtype)
 
+        is_training = paddle.is_grad_enabled() and not x.stop_gradient
         return _StraightThrough.apply(x, rounding)
 
 
