@@ -36,6 +36,7 @@ def page() -> str:
     from eightfold.frontends.keras import lowering
     from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
     from eightfold.frontends.keras.registry import LAYERS, OPERATIONS
+    from eightfold.frontends.paddle.lowering import LOWERINGS as PADDLE
     from eightfold.placement.operators import OPERATORS
 
     own = {
@@ -70,6 +71,8 @@ def page() -> str:
     lines.append(
         "\n`Gather` from a constant matrix is an embedding: its rows are stored as integers."
     )
+    lines.append("\n## Paddle\n")
+    lines.append(textwrap.fill(f"**Operators:** {names(PADDLE)}.", 100))
     lines.append("\n## LiteRT\n")
     for title, items in {
         "ONNX operators that are written": LOWERINGS,
