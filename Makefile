@@ -10,6 +10,8 @@ HUB_TESTS := --dist=load tests/frontends/keras/test_keras_hub.py
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 export KERAS_BACKEND ?= jax
+# The tests spend most of their time compiling tiny programs, which this halves in the pinned JAX.
+test test-all: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all lint bench constraints clean
