@@ -88,6 +88,40 @@ def test_class_folders_give_labels_and_stray_files_are_passed_over(names, labels
     assert [batch.labels.item() for batch in batches(tmp_path)] == labels
 
 
+def test_an_empty_class_folder_keeps_its_number(tmp_path):
+    put(tmp_path / "ant" / "a.png"), put(tmp_path / "cat" / "a.png"), (tmp_path / "bee").mkdir()
+    with pytest.warns(ef.EightfoldWarning, match="bee.*counts as a class"):
+        assert [batch.labels.item() for batch in batches(tmp_path)] == [0, 2]
+
+
+def test_classes_inside_splits_share_their_numbers(tmp_path):
+    for folder in ("train/ant", "train/cat", "val/cat"):
+        (tmp_path / folder).mkdir(parents=True)
+        put(tmp_path / folder / "a.png")
+    assert [batch.labels.item() for batch in batches(tmp_path)] == [0, 1, 1]
+
+
+def test_splits_are_not_classes(tmp_path):
+    put(tmp_path / "train" / "a.png"), put(tmp_path / "val" / "a.png")
+    assert [batch.labels for batch in batches(tmp_path)] == [None, None]
+
+
+def test_a_photo_outside_the_classes_is_named(tmp_path):
+    put(tmp_path / "ant" / "a.png"), put(tmp_path / "cat" / "a.png"), put(tmp_path / "stray.png")
+    with pytest.warns(ef.EightfoldWarning, match="no labels.*stray.png"):
+        assert [batch.labels for batch in batches(tmp_path)] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [("a.png", "uint16", 65535), ("a.pgm", "uint16", 65535), ("a.tif", "float32", 1)],
+)
+def test_deep_photos_keep_their_depth(name, dtype, white, tmp_path):
+    stored = (np.linspace(0, 1, 24).reshape(4, 6) * white).astype(dtype)
+    found = first(put(tmp_path / name, stored))
+    np.testing.assert_allclose(found, np.dstack([stored / white * 255] * 3), atol=1e-3)
+
+
 def test_linked_folders_are_followed_once(tmp_path):
     photos = put(tmp_path / "photos" / "a.png")
     (photos / "more").symlink_to(put(tmp_path / "elsewhere" / "b.png"))

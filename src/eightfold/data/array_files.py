@@ -101,7 +101,7 @@ def open_archive(path: Path) -> Iterator[dict[str, LazyArray]]:
     with ExitStack() as opened:
         with _reading(path):
             archive = opened.enter_context(zipfile.ZipFile(path))
-            members = [name for name in archive.namelist() if not _is_hidden(name.split("/"))]
+            members = [name for name in archive.namelist() if not is_hidden(name.split("/"))]
             arrays: dict[str, LazyArray] = {
                 name.removesuffix(".npy"): _Member(path, opened.enter_context(archive.open(name)))
                 for name in members
@@ -133,12 +133,12 @@ def visible_files(folder: Path) -> list[Path]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not _is_hidden([name]))
-        files += [Path(parent, name) for name in names if not _is_hidden([name])]
+        folders[:] = sorted(name for name in folders if not is_hidden([name]))
+        files += [Path(parent, name) for name in names if not is_hidden([name])]
     return sorted(file for file in files if file.is_file())
 
 
-def _is_hidden(parts: list[str]) -> bool:
+def is_hidden(parts: list[str]) -> bool:
     return any(part.startswith((".", "__MACOSX")) for part in parts)
 
 

@@ -1,7 +1,9 @@
 """A folder of photos as samples, laid out as the model wants them."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,15 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from eightfold.arithmetic import Array
-from eightfold.data.array_files import visible_files
+from eightfold.data.array_files import is_hidden, visible_files
 from eightfold.data.spec import Inputs
-from eightfold.errors import DataError
+from eightfold.errors import DataError, EightfoldWarning, listing
 from eightfold.files import PathLike
 
 _log = logging.getLogger(__name__)
 
 _SUFFIXES = ".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
+_SPLITS = {"calibration", "dev", "test", "train", "training", "val", "valid", "validation"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -70,14 +73,13 @@ class PhotoFolder:
             raise DataError(f"mean and std need 1 or {channels} numbers for this model.")
         is_fraction = self._std.max() < 1 or 0 < self._mean.max() < 1
         _log.info("Reading pixels as 0..%d, less mean, over std", 1 if is_fraction else 255)
-        classes = self._classes()
         for file in self._files:
             pixels = self._pixels(file, _MODES[channels], size) / (255 if is_fraction else 1)
             sample = (pixels - self._mean) / self._std
             batch = (
                 np.moveaxis(sample[None], 3, channel_axis) if channel_axis else sample[None, ..., 0]
             )
-            yield (batch, np.array([classes[self._folder_of(file)]])) if classes else batch
+            yield (batch, np.array([self._labels[file]])) if self._labels else batch
 
     def _layout(self, inputs: Inputs) -> tuple[int | None, int, tuple[int, int] | None]:
         """The channels' axis, if they have one, their number, and Pillow's (width, height)."""
@@ -95,29 +97,40 @@ class PhotoFolder:
         height, width = shape[2:] if axis == 1 else shape[1:3]
         return axis, channels, (width, height) if width and height else None
 
-    def _folder_of(self, file: Path) -> str:
-        return file.parent.relative_to(self._path).as_posix()
-
-    def _classes(self) -> dict[str, int]:
+    @cached_property
+    def _labels(self) -> dict[Path, int]:
         """Numbered folders are their own labels; others count up in sorted order, as in Keras."""
-        folders = sorted({self._folder_of(file) for file in self._files})
-        if "." in folders or len(folders) < 2 or any("/" in folder for folder in folders):
+        tops = _subfolders(self._path)
+        places = {file: file.relative_to(self._path).parts[:-1] for file in self._files}
+        is_split = {x.name.lower() for x in tops} <= _SPLITS and any(x[1:] for x in places.values())
+        folders = [x for top in tops for x in _subfolders(top)] if is_split else tops
+        names = sorted({folder.name for folder in folders})
+        classes = {file: parts[is_split:][:1] for file, parts in places.items()}
+        if len(names) < 2 or {name.lower() for name in names} <= _SPLITS:
             return {}
-        numbered = all(folder.isdecimal() for folder in folders)
-        return {folder: int(folder) if numbered else i for i, folder in enumerate(folders)}
+        if strays := [file for file, found in classes.items() if not found]:
+            if len(strays) < len(classes):
+                _warn(f"{self._path} gives no labels, since {strays[0]} is in no class's folder.")
+            return {}
+        numbered = all(name.isdecimal() for name in names)
+        if (empty := sorted({*names} - {x[0] for x in classes.values()})) and not numbered:
+            _warn(f"{listing(empty)} in {self._path} has no photos, but counts as a class.")
+        numbers = {name: int(name) if numbered else at for at, name in enumerate(names)}
+        return {file: numbers[found[0]] for file, found in classes.items()}
 
     def _pixels(self, file: Path, mode: str, size: Any) -> Array:
         try:
             with Image.open(file) as stored:
                 photo = ImageOps.exif_transpose(stored)
-            if photo.mode.startswith("I;16"):
-                photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
-            photo = self._resized(photo.convert(mode), size)
+            is_deep = photo.mode[0] in "IF"
+            photo = self._resized(_in_8_bit_units(photo) if is_deep else photo.convert(mode), size)
         except DataError:
             raise
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as cause:
             raise DataError(f"Cannot read the photo {file}: {cause}. Remove it.") from cause
-        return np.atleast_3d(np.asarray(photo, np.float32))
+        pixels = np.atleast_3d(np.asarray(photo, np.float32))
+        planes = (np.full_like(pixels, 255) if band == "A" else pixels for band in mode)
+        return np.concatenate(list(planes), axis=2) if is_deep else pixels
 
     def _resized(self, photo: Image.Image, size: Any) -> Image.Image:
         smooth = Image.Resampling.BILINEAR
@@ -131,3 +144,18 @@ class PhotoFolder:
         photo = ImageOps.cover(photo, (self._resize, self._resize), smooth)
         left, top = (photo.width - width) // 2, (photo.height - height) // 2
         return photo.crop((left, top, left + width, top + height))
+
+
+def _in_8_bit_units(photo: Image.Image) -> Image.Image:
+    """A grey image of more bits, as floats in which white is 255. `convert` would clip it."""
+    pixels = np.asarray(photo, np.float32)
+    white = 65535 if photo.mode != "F" else 1 if pixels.max() <= 1 else 255
+    return Image.fromarray(pixels * np.float32(255 / white))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [x for x in folder.iterdir() if x.is_dir() and not is_hidden([x.name])]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, EightfoldWarning, stacklevel=2)
