@@ -68,3 +68,29 @@ def test_the_bytes_do_not_depend_on_the_process():
         for seed in ("1", "2")
     )
     assert first and first == second
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_only_files_that_are_open_for_writing_are_synced(kind, tmp_path, monkeypatch):
+    """Windows refuses the others, as any system refuses to write to them."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: os.write(descriptor, b""))
+    WRITERS[kind]()(tmp_path / "file")
+    assert (tmp_path / "file").stat().st_size
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_path_that_ends_in_a_separator_is_refused(kind, tmp_path):
+    with pytest.raises(ef.EightfoldError, match="names a folder"):
+        WRITERS[kind]()(f"{tmp_path}/new/")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_model(caplog):
+    resource, result = pytest.importorskip("resource"), ef.quantize(residual_network(), X)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        result.verify(X)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "The temporary folder" in caplog.text and "TMPDIR" in caplog.text

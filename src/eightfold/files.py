@@ -30,11 +30,18 @@ def read_head(path: Path, error: type[EightfoldError]) -> bytes:
     return head
 
 
+def output_path(given: PathLike) -> Path:
+    """`Path` would drop a separator at the end, and a file would get the folder's name."""
+    if os.fspath(given).endswith(("/", os.sep)):
+        raise OutputError(f"Cannot write {given}: that names a folder. Give a file name.")
+    return Path(given)
+
+
 def check_writable(path: PathLike, *inputs: PathLike | None) -> None:
     """Refuse a bad output path before any long work is done."""
     if not isinstance(path, str | os.PathLike):
         raise OutputError(f"The output must be a path, not a {type(path).__name__}.")
-    path = Path(path)
+    path = output_path(path)
     linked = Path(os.path.realpath(path)) if path.is_symlink() else None
     if linked and not linked.parent.is_dir():
         raise OutputError(f"Cannot write {path}: it is a link into a folder that does not exist.")
@@ -65,13 +72,31 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".eightfold-", dir=destination.parent) as folder:
             temporary = Path(folder, destination.name)
             yield temporary
-            if destination.exists():
-                shutil.copymode(destination, temporary)
             for written in sorted(Path(folder).iterdir(), key=temporary.__eq__):
-                with written.open("rb") as file:
+                with written.open("r+b") as file:  # Windows syncs only what is open for writing.
                     os.fsync(file.fileno())
+                if written == temporary and destination.exists():
+                    shutil.copymode(destination, temporary)
                 written.replace(destination.with_name(written.name))
     except OSError as cause:
         if isinstance(cause, EightfoldError):
             raise
         raise OutputError(f"Cannot write {path}: {cause.strerror or cause}.") from cause
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Runtimes word a full disk as a fault of the model, so this tries it."""
+    # Windows cannot delete a file that a runtime still has open.
+    with tempfile.TemporaryDirectory(prefix="eightfold-", ignore_cleanup_errors=True) as folder:
+        try:
+            yield Path(folder)
+        except Exception:
+            try:
+                Path(folder, "probe").write_bytes(bytes(1 << 16))
+            except OSError as cause:
+                raise OutputError(
+                    f"The temporary folder {Path(folder).parent} cannot take a file: "
+                    f"{cause.strerror}. Free some space, or set TMPDIR to another folder."
+                ) from cause
+            raise

@@ -109,3 +109,17 @@ def test_the_reference_names_every_option():
     flags = {flag for c in commands.values() for option in c.params for flag in option.opts}
     assert "--min-sqnr" in flags
     assert [flag for flag in flags if flag.startswith("-") and f"`{flag}" not in reference] == []
+
+
+@pytest.mark.parametrize("redirection", ["> /dev/full", ">&-"])
+def test_a_full_or_closed_stdout_is_named(eightfold, redirection):
+    command, program = f'"$0" inspect int8.onnx {redirection}', Path(sys.executable).parent
+    done = subprocess.run(
+        ["sh", "-c", command, program / "eightfold"], capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "stdout" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_output_that_ends_in_a_separator_is_refused(eightfold):
+    done = eightfold("quantize model.onnx --data data.npy -o out/")
+    assert done.status == 2 and "folder" in done.err and not Path("out").exists()

@@ -66,7 +66,7 @@ def _program(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Turn a trained network into an INT8 ONNX file that runs on integer kernels.
+    """Turn a trained network into an INT8 file that runs on integer kernels.
 
     Exit status: 0 for success, 1 for a missed threshold, 2 for bad input.
     """
@@ -86,7 +86,8 @@ def _register(command: Callable[..., Outcome]) -> None:
             redirect_stdout(sys.stderr),  # What a dependency prints must not get into the result.
         ):
             outcome = command(**own)
-        outcome.print(as_json=json)
+        with _errors_as_messages(verbose, own):
+            outcome.print(as_json=json)
         for threshold in outcome.missed:
             say("Missed", threshold)
         raise typer.Exit(MISSED_THRESHOLD if outcome.missed else SUCCESS)

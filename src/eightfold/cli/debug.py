@@ -17,9 +17,13 @@ Quantized = Annotated[
         help="Any tool's Q/DQ .onnx or .tflite file, or a QAT model. By default, FLOAT quantized.",
     ),
 ]
-Html = Annotated[Path | None, Option(metavar="FILE.html", help="Where to write the report.")]
+Html = Annotated[
+    Path | None,
+    Option(metavar="FILE.html", parser=options.output, help="Where to write the report."),
+]
 Csv = Annotated[
-    Path | None, Option(metavar="FILE.csv", help="Where to write each layer's figures.")
+    Path | None,
+    Option(metavar="FILE.csv", parser=options.output, help="Where to write each layer's figures."),
 ]
 Top = Annotated[int, Option(metavar="N", min=1, help="How many layers of the ranking to print.")]
 

@@ -5,14 +5,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 import eightfold as ef
 from eightfold.errors import ConfigError, DataError, OutputError
-from eightfold.files import check_writable
+from eightfold.files import check_writable, output_path
 
 _MODEL_KINDS = "an .onnx, .tflite or .keras file, or a SavedModel folder"
 _DATA_KINDS = "a .npy, .npz or .tfrecord file, a folder of those, or a folder of photos"
+
+
+def output(given: str) -> Path:
+    try:
+        return output_path(given)
+    except OutputError as error:
+        raise BadParameter(str(error)) from None
+
 
 Model = Annotated[Path, Argument(metavar="MODEL", help=f"The model: {_MODEL_KINDS}.")]
 FloatModel = Annotated[Path, Argument(metavar="FLOAT", help=f"The float model: {_MODEL_KINDS}.")]
@@ -22,6 +30,7 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="OUT",
+        parser=output,
         help="Where to write the INT8 file: .onnx, or .tflite for LiteRT.",
     ),
 ]
@@ -55,7 +64,8 @@ Config = Annotated[
     Path | None, Option(metavar="FILE.toml", help="The settings. Other options override them.")
 ]
 SaveConfig = Annotated[
-    Path | None, Option(metavar="FILE.toml", help="Where to write the config that was found.")
+    Path | None,
+    Option(metavar="FILE.toml", parser=output, help="Where to write the config that was found."),
 ]
 Target = Annotated[
     str | None,

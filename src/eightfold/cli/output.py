@@ -1,8 +1,10 @@
 """Results on stdout, and messages on stderr. Names stay text: never markup or control codes."""
 
+import errno
 import json
 import logging
 import math
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +16,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from eightfold.errors import EightfoldWarning, printable
+from eightfold.errors import EightfoldWarning, OutputError, printable
 
 _UNLIMITED_WIDTH = 10_000
 _STYLES = {"Error": "bold red", "Missed": "bold red", "Warning": "bold yellow"}
@@ -35,6 +37,17 @@ class Outcome:
     missed: Sequence[str] = ()
 
     def print(self, as_json: bool) -> None:
+        if not sys.stdout:
+            raise OutputError("Cannot print the result: stdout is closed.")
+        try:
+            self._print(as_json)
+            sys.stdout.flush()
+        except OSError as cause:
+            # Python would flush it again as it exits, and change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise OutputError(f"Cannot print the result to stdout: {cause.strerror}.") from cause
+
+    def _print(self, as_json: bool) -> None:
         if as_json:
             sys.stdout.write(json.dumps(_jsonable(self.document), indent=2) + "\n")
             return
@@ -70,7 +83,7 @@ def summary(rows: Iterable[tuple[str, str]]) -> Table:
 
 def plain(value: object) -> Text:
     """One line, with control characters, and those that stdout cannot encode, spelled out."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return Text(printable(str(value)).encode(encoding, "backslashreplace").decode(encoding))
 
 
@@ -78,9 +91,15 @@ def paragraph(text: str) -> Text:
     return Text("\n").join(map(plain, text.split("\n")))
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Left to itself, it exits with the status of a missed threshold."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 def console_on(stream: TextIO) -> Console:
     """Off a terminal, lines are never wrapped, so that `grep` finds whole names."""
-    return Console(
+    return _Console(
         file=stream, highlight=False, width=None if stream.isatty() else _UNLIMITED_WIDTH
     )
 
