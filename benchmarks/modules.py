@@ -163,7 +163,7 @@ def routes(data: Path) -> None:
         test = [{name: x.numpy() for name, x in each.items()} for each in test]
         found = [np.concatenate([file.run(None, each)[0] for each in test]) for file in files]
         one = {name: x[:1] for name, x in test[0].items()}
-        times = interleaved_medians([partial(file.run, None, one) for file in files], 10)
+        times = interleaved_medians([partial(file.run, None, one) for file in files], 150)
         print(
             f"{type(model).__name__}: as a module {sqnr(expected, found[0]):.1f} dB, from ONNX "
             f"{sqnr(expected, found[1]):.1f} dB, latency {times[0] / times[1]:.3f} of that",

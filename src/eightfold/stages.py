@@ -102,6 +102,8 @@ def watchlist(draft: Draft, thorough: bool = False) -> Watchlist:
         if plain != draft.config:
             exposed |= _quantized_tensors(decide(draft.source, plain).plan)
     planes = tensors_to_balance(draft) if effort.moments or thorough else ()
+    if draft.config.float16 and watch.tensors:  # Any tensor may be too large for that type.
+        watch = replace(watch, tensors=Watchlist.everything(draft.graph).tensors, required=False)
     return replace(watch, channels=watch.channels or equalizes, exposed=exposed, planes=planes)
 
 

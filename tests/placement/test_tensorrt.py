@@ -147,3 +147,15 @@ def test_other_targets_refuse_the_float16_option():
 def test_asymmetric_activations_are_refused():
     with pytest.raises(ef.EightfoldError, match="must be symmetric"):
         quantized(networks.residual(), activation=ef.quanters.MinMax(symmetric=False))
+
+
+def test_convolutions_state_their_kernels_shape():
+    node = Graph(quantized(network("y = Conv(x, w0)"))).nodes["y"]
+    weights = Graph(network("y = Conv(x, w0)")).constants["w0"]
+    stated = {each.name: each.ints for each in node.attribute}
+    assert tuple(stated["kernel_shape"]) == weights.shape[2:]
+
+
+def test_an_operator_that_the_importer_refuses_is_a_violation():
+    model = network("c = Conv(x, w0) y = MaxPool<kernel_shape = [2, 2], dilations = [2, 2]>(c)")
+    assert any("y" in line for line in quantized(model).verify(X).violations)

@@ -12,6 +12,7 @@ from eightfold.backends.base import Artifact, Backend
 from eightfold.errors import listing
 from eightfold.files import PathLike
 from eightfold.graph.editing import input_of, name_of, operator_of, sole_consumer
+from eightfold.graph.half_precision import LARGEST_VALUE
 from eightfold.graph.qdq.emit import emit
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, stored_plan, stored_source
 from eightfold.graph.qdq.writer import Encoding
@@ -42,7 +43,9 @@ class OnnxBackend(Backend):
     artifact: type[OnnxArtifact]
 
     def write(self, draft: Draft) -> Artifact:
-        model = emit(draft.graph, draft.plan, self.encoding, draft.config)
+        seen = draft.statistics.extremes.items() if draft.config.float16 else ()
+        too_large = {name for name, x in seen if not np.abs(x.overall).max() <= LARGEST_VALUE}
+        model = emit(draft.graph, draft.plan, self.encoding, draft.config, too_large)
         return self.artifact(self, draft.plan, model)
 
     def read(self, model: ir.Model) -> Artifact:
@@ -126,6 +129,11 @@ def _qparams(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
     )
     yield f"{kind} cannot be {code_type.name.lower()}", code_type.name not in allowed
     if qdq.block_size:
+        is_ragged = qdq.source is not None and qdq.source.shape.numpy()[qdq.axis] % qdq.block_size
+        yield (
+            "The last block must be as long as the others",
+            is_ragged and not target.partial_blocks,
+        )
         is_wide = code_type.is_integer() and code_type.bitwidth > rules.block_bits
         yield f"Blocks are for codes of at most {rules.block_bits} bits", is_wide
     else:

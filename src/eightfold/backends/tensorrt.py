@@ -10,6 +10,7 @@ from eightfold.arithmetic import Format
 from eightfold.backends.base import FLOAT_LAYERS, Kernels, has_weights
 from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.graph.editing import name_of
+from eightfold.graph.half_precision import as_written
 from eightfold.graph.qdq.reader import QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import UNFUSED, Run, Session
@@ -31,7 +32,7 @@ class TensorRtArtifact(OnnxArtifact):
         return f"ONNX Runtime {ort.__version__} with Q/DQ unfused, not TensorRT"
 
     def session(self, threads: int = 0, lean: bool = False) -> Run:
-        return Session(self.model, threads=threads, settings=UNFUSED, lean=lean)
+        return Session(as_written(self.model), threads=threads, settings=UNFUSED, lean=lean)
 
     def kernels(self) -> Kernels:
         """TensorRT runs a layer in integers if a DQ feeds both its operands."""
@@ -44,8 +45,11 @@ class TensorRtArtifact(OnnxArtifact):
 
 
 def _is_refused(node: ir.Node) -> bool:
-    is_dynamic = node.op_type == "DynamicQuantizeLinear"
-    return is_dynamic or quantized_kind(node) == "integer" or node.domain == "com.microsoft"
+    attributes = node.attributes
+    is_dilated = node.op_type.endswith("Pool") and max(attributes.get_ints("dilations", [1])) > 1
+    is_antialiased = node.op_type == "Resize" and attributes.get_int("antialias") == 1
+    is_integer = node.op_type == "DynamicQuantizeLinear" or quantized_kind(node) == "integer"
+    return is_dilated or is_antialiased or is_integer or node.domain == "com.microsoft"
 
 
 TENSORRT = OnnxBackend(
@@ -64,7 +68,7 @@ TENSORRT = OnnxBackend(
         partial_blocks=False,
     ),
     (slice_tokens, unflatten_softmaxes),
-    Encoding(),
+    Encoding(kernel_shapes=True),
     FileRules(("INT8", *_FLOATS), ("INT4", "INT8", *_FLOATS), refuses=_is_refused),
     TensorRtArtifact,
 )

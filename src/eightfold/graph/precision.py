@@ -1,4 +1,4 @@
-"""Moves a model between float16 and float32, keeping the types of its inputs and outputs."""
+"""Moves a model to float32 from another type, keeping the types of its inputs and outputs."""
 
 import copy
 
@@ -6,18 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.errors import ModelError, listing
-from eightfold.graph.editing import Editor, Use, constant_of, is_constant, operator_of
+from eightfold.graph.editing import Editor
 
-# Inputs that the standard fixes as float32, whatever the type of the data.
-_ALWAYS_FLOAT32 = {"Resize": (1, 2), "NonMaxSuppression": (0, 1, 3, 4), "Range": (0, 1, 2)}
 _TYPE_ATTRIBUTES = ("to", "dtype")
 
 
 def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
     """Compute in `new` wherever the model computed in `old`. Values must have their types."""
     editor = Editor(model.graph)
-    fixed = _fixed_inputs(model.graph) if old == ir.DataType.FLOAT else []
-    originals = {use: constant_of(value) for use, value in fixed}
     inputs = [value for value in model.graph.inputs if value.dtype == old]
     outputs = [v for v in model.graph.outputs if v.dtype == old and not v.is_graph_input()]
     if others := [v.name for v in (*inputs, *outputs) if not isinstance(v.type, ir.TensorType)]:
@@ -37,30 +33,7 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
         cast = editor.add("Cast", [value], f"{value.name}/cast", to=old)
         cast.dtype = old
         editor.reroute(value, cast, ())
-    for (node, index), value in fixed:
-        name = f"{value.name}/float32"
-        if is_constant(value):
-            node.replace_input_with(index, editor.constant(name, originals[node, index]))
-        else:
-            node.replace_input_with(index, editor.add("Cast", [node.inputs[index]], name, to=old))
-    for node in [node for node in model.graph if operator_of(node) == "Range"] if fixed else ():
-        if (result := node.outputs[0]).dtype == new:
-            result.dtype, readers = old, list(result.uses())
-            editor.reroute(
-                result, editor.add("Cast", [result], f"{node.name}/cast", to=new), readers
-            )
     editor.finish()
-
-
-def _fixed_inputs(graph: ir.Graph) -> list[tuple[Use, ir.Value]]:
-    return [
-        ((node, index), value)
-        for node in graph
-        for index, value in enumerate(node.inputs)
-        if index in _ALWAYS_FLOAT32.get(operator_of(node), ())
-        and value is not None
-        and value.dtype == ir.DataType.FLOAT
-    ]
 
 
 def _retype_graph(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
@@ -77,8 +50,6 @@ def _retype_graph(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
                 node.attributes[name] = ir.AttrInt64(name, new)
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == old:
                 node.attributes[name] = ir.AttrTensor(name, _converted(attribute.value, new))
-        if operator_of(node) == "ConstantOfShape" and not node.attributes and old.bitwidth == 32:
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor([0], new))
 
 
 def _converted(tensor: ir.TensorProtocol, new: ir.DataType) -> ir.TensorProtocol:

@@ -14,6 +14,7 @@ import onnxruntime as ort
 
 from eightfold.arithmetic import Array
 from eightfold.errors import ModelError
+from eightfold.files import scratch_folder
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import name_of, values_by_name
 from eightfold.graph.storage import to_proto, weight_bytes
@@ -98,7 +99,7 @@ class Session:
 
 def operator_times(model: ir.Model, feeds: Mapping[str, Array]) -> Counter[str]:
     """The microseconds of each operator in the optimised graph, on one thread, in its best run."""
-    with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
+    with scratch_folder() as folder:
         session = Session(model, threads=1, profile=Path(folder, "profile"), profile_fused=True)
         for _ in range(PROFILED_RUNS):
             session(feeds)

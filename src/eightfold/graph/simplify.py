@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 
 import onnx
 import onnx_ir as ir
@@ -14,9 +15,11 @@ from eightfold.errors import ModelError
 from eightfold.graph.control_flow import flatten, nested
 from eightfold.graph.editing import (
     Editor,
+    constant_of,
     input_of,
     operator_of,
 )
+from eightfold.graph.interface import is_shield
 from eightfold.graph.plain_forms import look_up_position_tables, make_plain
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
@@ -26,6 +29,8 @@ from eightfold.graph.unfusing import unfuse
 from eightfold.graph.weights import PRODUCTS, Weights
 
 PER_CHANNEL_OPSET = 13
+_SURE_OPSET = 23  # Every ONNX Runtime that we allow has its quantizers.
+_PROBE = "g (float x, float s) => (float y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
 
 # Worth folding at any size, since the result may be a layer's weights.
 _WEIGHT_PREPARATION = {
@@ -46,6 +51,7 @@ def normalized(model: ir.Model) -> ir.Model:
     with _library_passes():
         passes.InlinePass()(model)
         require_opset(model, PER_CHANNEL_OPSET)
+        _lower_opset(model)
         _lift_constants(model)
         passes.ShapeInferencePass(strict_mode=False)(model)
         for other in _other_float_types(model):
@@ -63,6 +69,9 @@ def normalized(model: ir.Model) -> ir.Model:
         value.shape = value.shape if shape is None else shape
     flatten(model)
     editor = Editor(model.graph)
+    for value in model.graph.outputs:  # The passes rescale weights, but must not an output.
+        for node, index in list(value.uses()) if (array := constant_of(value)) is not None else ():
+            node.replace_input_with(index, editor.constant(f"{value.name}/copy", array))
     unfuse(editor)
     for node in model.graph:
         _assume_float_around_weights(node)
@@ -77,9 +86,7 @@ def normalized(model: ir.Model) -> ir.Model:
 def require_opset(model: ir.Model, version: int) -> None:
     current = model.opset_imports.get("", version)
     if current < version:
-        with _library_passes():
-            version_converter.convert_version(model, version, fallback=True)
-            name_everything(model)
+        _convert(model, version)
         if model.opset_imports[""] < version:
             raise ModelError(
                 f"The model uses opset {current}, and ONNX cannot upgrade it to {version}, which "
@@ -88,6 +95,40 @@ def require_opset(model: ir.Model, version: int) -> None:
     opset = onnx.helper.make_opsetid("", max(current, version))
     oldest_format = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
     model.ir_version = max(model.ir_version, oldest_format)
+
+
+def _convert(model: ir.Model, version: int) -> None:
+    norms = (x for x in model.graph.all_nodes() if x.op_type == "GroupNormalization")
+    epsilons = {x.outputs[0].name: x.attributes.get("epsilon") for x in norms}
+    with _library_passes():
+        version_converter.convert_version(model, version, fallback=True)
+        name_everything(model)
+    for node in model.graph.all_nodes():  # The library drops this attribute as it upgrades.
+        if node.op_type == "GroupNormalization" and (own := epsilons.get(node.outputs[0].name)):
+            node.attributes["epsilon"] = own
+
+
+def _lower_opset(model: ir.Model) -> None:
+    """ONNX Runtime gets the quantizers of an opset later than its other operators."""
+    found = model.opset_imports[""]
+    usable = next((x for x in range(found, _SURE_OPSET, -1) if _has_quantizers(x)), _SURE_OPSET)
+    if usable < found:
+        with suppress(ModelError):
+            _convert(model, usable)
+        if model.opset_imports[""] > usable:
+            raise ModelError(
+                f"The model uses opset {found}, but this ONNX Runtime quantizes up to {usable}, "
+                f"and ONNX cannot lower it. Export it with opset {usable}, or upgrade onnxruntime."
+            )
+
+
+@cache
+def _has_quantizers(opset: int) -> bool:
+    try:
+        Session(ir.from_onnx_text(f'<ir_version: 10, opset_import: ["": {opset}]>{_PROBE}'))
+    except ModelError:
+        return False
+    return True
 
 
 def _other_float_types(model: ir.Model) -> list[ir.DataType]:
@@ -129,6 +170,8 @@ def _lift_constants(model: ir.Model) -> None:
 
 def _should_fold(node: ir.Node) -> bool | None:
     shape = node.outputs[0].shape
+    if is_shield(node.name):
+        return False
     if node.op_type == "ConstantOfShape":  # Exporters build the amounts of a Pad from short ones.
         return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= 64
     return True if node.op_type in _WEIGHT_PREPARATION else None

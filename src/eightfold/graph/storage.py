@@ -3,6 +3,7 @@
 import copy
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from onnx_ir.passes import common as passes
 
 from eightfold.errors import ModelError, OutputError
 from eightfold.files import PathLike, atomic_write, read_head
+from eightfold.graph import interface
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
 from eightfold.graph.weights import WEIGHT_INPUTS
 
@@ -41,6 +43,7 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         name, proto = str(source), _parse(Path(source))
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name} is not a whole ONNX model: it lacks outputs or an opset.")
+    interface.set_aside(proto)
     _check_versions(proto, name)
     try:
         _check_weights(proto.graph, name)
@@ -85,6 +88,9 @@ def write_onnx(model: ir.Model, path: PathLike) -> None:
             raise OutputError(f"Cannot write {path}: this is an ONNX model. Name it .onnx.")
         if weight_bytes(model) > LARGEST_SINGLE_FILE:
             ir.save(model, temporary, "protobuf", external_data=f"{temporary.name}.data")
+            if interface.has_more(model.metadata_props):
+                interface.restore(proto := onnx.load(temporary, "protobuf", False))
+                temporary.write_bytes(proto.SerializeToString())
         else:
             temporary.write_bytes(to_proto(model).SerializeToString(deterministic=True))
 
@@ -98,6 +104,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     declared = [x for x in proto.graph.value_info if x.name not in model.graph.initializers]
     proto.graph.ClearField("value_info")
     proto.graph.value_info.extend(declared)
+    interface.restore(proto)
     return proto
 
 
@@ -206,12 +213,14 @@ def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
 def _external_files(model: ir.Model, path: Path | None) -> set[Path]:
     """Check the model's external data, and return the files that hold it."""
     files = set()
+    for value in model.graph.initializers.values() if path and path.is_symlink() else ():
+        value.const_value = _through_link(value.const_value, path)
     for tensor in _tensors(model):
         if not isinstance(tensor, ir.ExternalTensor):
             continue
         if path is None:
             raise ModelError("The model's external data is not loaded. Pass the file's path.")
-        folder = path.parent.resolve()
+        folder = Path(tensor.base_dir or path.parent).resolve()
         file = (folder / tensor.location).resolve()
         if not file.is_relative_to(folder):
             raise ModelError(
@@ -226,3 +235,15 @@ def _external_files(model: ir.Model, path: Path | None) -> set[Path]:
         tensor.base_dir = folder
         files.add(file)
     return files
+
+
+def _through_link(tensor: Any, path: Any) -> Any:
+    """In Hugging Face's cache, a model and the data beside it are both links into one folder."""
+    if isinstance(tensor, ir.ExternalTensor) and Path(tensor.location).name == tensor.location:
+        file = (path.parent / tensor.location).resolve()
+        if file.parent == path.resolve().parent:
+            where = file.name, tensor.offset, tensor.length, tensor.dtype
+            return ir.ExternalTensor(
+                *where, shape=tensor.shape, name=tensor.name or "", base_dir=file.parent
+            )
+    return tensor

@@ -1,11 +1,11 @@
 """The backend for ONNX Runtime's CPU provider."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -15,7 +15,9 @@ from eightfold.backends.base import FLOAT_LAYERS, Kernels, Originals, clues_of, 
 from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
 from eightfold.backends.onnxruntime.rewrites import hoist_transposes, unroll_stems
 from eightfold.errors import ModelError
+from eightfold.files import scratch_folder
 from eightfold.graph.folding import is_depthwise_affine
+from eightfold.graph.interface import set_aside
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import Run, Session, operator_times
@@ -39,10 +41,11 @@ class OnnxRuntimeArtifact(OnnxArtifact):
             return super().exact_session()
 
     def kernels(self) -> Kernels:
-        with tempfile.TemporaryDirectory(prefix="eightfold-") as folder:
+        with scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
             Session(self.model, save_optimized=path)
-            nodes = list(ir.load(path).graph.all_nodes())
+            set_aside(optimized := onnx.load(path, load_external_data=False))
+        nodes = list(ir.from_proto(optimized).graph.all_nodes())
         originals = Originals(self.model)
         floats = [node for node in nodes if node.op_type in FLOAT_LAYERS]
         names = [

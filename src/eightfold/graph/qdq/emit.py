@@ -1,5 +1,7 @@
 """Writes a calibrated plan into a copy of the float graph, as Q/DQ."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from eightfold import __version__
@@ -7,7 +9,7 @@ from eightfold.config.settings import Settings
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import input_of, name_of, operand, rank_of, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.precision import retype
+from eightfold.graph.half_precision import halve
 from eightfold.graph.qdq import guards
 from eightfold.graph.qdq.layers import normalize_by_conv, store_weights
 from eightfold.graph.qdq.writer import (
@@ -16,13 +18,21 @@ from eightfold.graph.qdq.writer import (
     quantize_activations,
 )
 from eightfold.graph.simplify import require_opset
+from eightfold.graph.weights import Weights
 from eightfold.plan import METADATA_KEY, Plan
 
 _INT4_OPSET = 21
 _FLOAT16_SCALE_OPSET = 19
 
 
-def emit(graph: FloatGraph, plan: Plan, encoding: Encoding, config: Settings) -> ir.Model:
+def emit(
+    graph: FloatGraph,
+    plan: Plan,
+    encoding: Encoding,
+    config: Settings,
+    too_large: Collection[str] = (),
+) -> ir.Model:
+    """`too_large` names the tensors that must stay float32 in a float16 file."""
     model, half = graph.model.clone(), config.float16
     if any(site.format.is_packed or site.format.bits > 8 for site in plan.sites):
         require_opset(model, _INT4_OPSET)
@@ -37,6 +47,9 @@ def emit(graph: FloatGraph, plan: Plan, encoding: Encoding, config: Settings) ->
     }
     ranks = {name: rank_of(input_of(node, 0)) or 0 for name, node in writer.nodes.items()}
     at_risk = list(guards.at_risk_from_layouts(writer)) if encoding.guard_layout else []
+    for weights in filter(None, map(Weights.of, model.graph)) if encoding.kernel_shapes else ():
+        if taps := weights.shape[2:]:
+            weights.node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", taps)
     quantize_activations(writer, sources)
     store_weights(writer, sources, for_speed=config.activation is not None)
     if encoding.normalize_by_conv:
@@ -53,7 +66,7 @@ def emit(graph: FloatGraph, plan: Plan, encoding: Encoding, config: Settings) ->
     writer.finish()
     model = nested(model)
     if half:
-        retype(model, ir.DataType.FLOAT, ir.DataType.FLOAT16)
+        halve(model, too_large)
     for node in model.graph.all_nodes():  # Inferred shapes and stack traces only cost bytes.
         node.metadata_props.clear()
         node.doc_string = None

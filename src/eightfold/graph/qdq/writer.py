@@ -41,6 +41,7 @@ class Encoding:
         fold_weights: A float layer's integer weights behind a Cast, which is undone once, at load.
         normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
         dynamic_qdq: A dynamic range as a Q/DQ pair, rather than with integer operators.
+        kernel_shapes: Each convolution states its `kernel_shape`, though its weights imply it.
     """
 
     integer_bias: bool = False
@@ -51,6 +52,7 @@ class Encoding:
     fold_weights: bool = False
     normalize_by_conv: bool = False
     dynamic_qdq: bool = False
+    kernel_shapes: bool = False
 
 
 class Writer(Editor):
