@@ -137,6 +137,23 @@ def test_missing_and_unfit_data_are_named(nn):
         ef.quantize(model, np.moveaxis(IMAGES, 1, -1))
 
 
+def test_a_dict_of_one_array_stays_a_dict_if_forward_wants_one(nn):
+    class Keyed(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["image"])
+
+    model = Keyed(8, 4)
+    batches = iter([{"image": IMAGES, "label": np.arange(32), "file": ["a.jpg"] * 32}])
+    expected = model({"image": nn.tensor(IMAGES)}).detach().numpy()
+    assert sqnr(expected, run(ef.quantize(model, batches), {"image": IMAGES})) > 30
+
+
+def test_batches_must_agree_in_their_settings():
+    batches = Source.of([{"x": IMAGES, "raw": True}, {"x": IMAGES, "raw": False}])
+    with pytest.raises(ef.DataError, match="no tensors.*True.*False"):
+        Signature.of(Parameters(lambda x, raw: 0), batches)
+
+
 X, MASK, CLASSES = normal(4, 3), np.ones((4, 3), bool), np.arange(4)
 
 
@@ -154,6 +171,11 @@ X, MASK, CLASSES = normal(4, 3), np.ones((4, 3), bool), np.arange(4)
         (lambda x=None, labels=None: 0, [(X, X)], "x"),
         (lambda a=None, b=None, c=None, labels=None: 0, [{"c": X, "labels": X, "a": X}], "a c"),
         (lambda batch: 0, [{"x": X, "mask": MASK}], "x mask"),
+        (lambda x=None, mask=None: 0, {"image": X}, "image"),
+        (lambda x, mode: int(mode != "sum"), {"x": X, "mode": "sum", "file": [*"abcd"]}, "x"),
+        (lambda x, raw=False: int(not raw), [({"x": X, "raw": True}, CLASSES)], "x"),
+        (lambda x, mask=1: int(mask is not None), [{"x": X, "mask": None, "file": "a"}], "x"),
+        (lambda batch: int(not batch["raw"]), [{"x": X, "mask": MASK, "raw": True}], "x mask"),
         (lambda parts: 0, [([X, X], CLASSES)], "parts_0 parts_1"),
         (lambda *inputs: 0, [(X, MASK)], "input_0 input_1"),
     ],

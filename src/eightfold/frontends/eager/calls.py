@@ -44,13 +44,19 @@ def unfollow(framework: Framework, model: Any) -> None:
 
 def forward_of(module: Any) -> Callable[..., Any]:
     own = vars(module).get(_OWN_FORWARD, vars(module).get("forward"))
-    return own or partial(type(module).forward, module)
+    return _plain(module, own)
+
+
+def _plain(module: Any, own: Any) -> Callable[..., Any]:
+    """Under Paddle's `to_static`, the function as it was written."""
+    function: Callable[..., Any] = own or partial(type(module).forward, module)
+    return getattr(function, "dygraph_function", function)
 
 
 def _followed(
     follower: Follower, path: str, module: Any, own: Any, /, *args: Any, **kw: Any
 ) -> Any:
-    return follower.call(path, module, own or partial(type(module).forward, module), args, kw)
+    return follower.call(path, module, _plain(module, own), args, kw)
 
 
 def first_paths(framework: Framework, model: Any) -> dict[str, Any]:

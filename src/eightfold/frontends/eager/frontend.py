@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -58,8 +60,24 @@ class EagerFrontend(TrainingFrontend):
                 "about 100 real inputs to calibrate on, or one batch where nothing is calibrated."
             )
         if (key := (id(model), data)) not in self._signatures:
-            self._signatures[key] = Signature.of(Parameters(forward_of(model)), data)
+            parameters = Parameters(forward_of(model))
+            found = Signature.of(parameters, data)
+            # Only a run shows whether a dict of one array is that array, or is wanted as a dict.
+            may_be_packed = len(found.inputs) == 1 and found.inputs[0].name not in parameters.names
+            if may_be_packed and not found.packing and not self._runs(model, found):
+                packed = replace(found, packing=dict)
+                found = packed if self._runs(model, packed) else found
+            self._signatures[key] = found
         return self._signatures[key]
+
+    def _runs(self, model: Any, signature: Signature) -> bool:
+        view = self.view(model)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                run(self.framework, view, signature, signature.samples[0])
+        except ModelError:
+            return False
+        return True
 
     def copy(self, model: Any) -> Any:
         return _copied(self.framework.copy, model)

@@ -23,6 +23,23 @@ _Kind = inspect.Parameter
 _CHANNELS_FIRST = [InputSpec("photo", np.dtype(np.float32), (None, 3, None, None))]
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """Marks a number in a batch as a setting, where it would otherwise be an input."""
+
+    value: Any
+
+
+def _is_setting(given: Any) -> bool:
+    return given is None or isinstance(given, bool | str | Fixed)
+
+
+def _is_text(given: Any) -> bool:
+    if isinstance(given, list | tuple) and given:
+        return _is_text(given[0])
+    return isinstance(given, str) or (isinstance(given, np.ndarray) and given.dtype.kind in "SU")
+
+
 class Parameters:
     """Those of a `forward`, to which it binds the items of the data."""
 
@@ -38,9 +55,10 @@ class Parameters:
         """The inputs by name; and `dict` or `list` if `forward` takes them all as one."""
         takes_one = len(self.required) == 1
         if isinstance(item, Mapping):
-            given = {k: x for k, x in item.items() if k not in _LABELS or k in self.required}
+            arrays = self._arrays(item)
+            given = {k: x for k, x in arrays.items() if k not in _LABELS or k in self.required}
             is_packed = takes_one and self.required[0] not in given
-            if not is_packed and (missing := [x for x in self.required if x not in given]):
+            if not is_packed and (missing := [x for x in self.required if x not in item]):
                 raise DataError(f"The data lacks {listing(missing)}, which `forward` needs.")
             order = sorted(given, key=lambda k: [*self.names, k].index(k))
             # One array under any name is that one argument, as in a .npz file.
@@ -59,6 +77,25 @@ class Parameters:
             )
         return dict(zip(names, parts, strict=False)), None
 
+    def settings(self, item: Any) -> dict[str, Any]:
+        """The keywords that are no tensors, and so are fixed in the file."""
+        if not isinstance(item, Mapping):
+            return self.settings(item[0]) if is_structure(item) else {}
+        given = {k: x for k, x in item.items() if _is_setting(x) and k not in _LABELS}
+        kept = {k: x for k, x in given.items() if k in self.names or not _is_text(x)}
+        return {k: x.value if isinstance(x, Fixed) else x for k, x in kept.items()}
+
+    def _arrays(self, item: Any) -> Any:
+        """The item without settings, or text that `forward` does not name, such as file names."""
+        if isinstance(item, Mapping):
+            rest = {k: x for k, x in item.items() if k in self.names or not _is_text(x)}
+            rest = {k: x for k, x in rest.items() if not _is_setting(x)}
+            return rest if len(rest) < len(item) else item
+        is_nested = is_structure(item) and isinstance(item[0], Mapping)
+        if is_nested and (first := self._arrays(item[0])) is not item[0]:
+            return (first, *item[1:])
+        return item
+
     def without_labels(self, parts: list[Any]) -> list[Any]:
         """The last part is the labels if `forward` has no place for it, or it holds classes."""
         if len(parts) <= max(len(self.required), 1):
@@ -73,13 +110,35 @@ class Parameters:
         """The forms of data that mean something else to a module than to a graph."""
         if isinstance(data, PhotoFolder):
             return Source(lambda inputs: data.read(inputs or _CHANNELS_FIRST), len(data))
-        if any(base.__name__ == "Dataset" for base in type(data).__mro__):
+        if _is_a(data, "Dataset"):
             samples = Source.of(data)
-            return Source(lambda inputs: map(_as_batch, samples.read(inputs)), samples.length)
+            batches = Source(lambda inputs: map(_as_batch, samples.read(inputs)), samples.length)
+            return self._for_the_graph(batches)
         if isinstance(data, tuple) and all(hasattr(part, "shape") for part in data):
             inputs = self.bind(data)[0]
             return (inputs, data[-1]) if len(inputs) < len(data) else inputs
+        if isinstance(data, Mapping) and (table := self._arrays(data)) is not data:
+            parts, settings = Source.of(table), {k: x for k, x in data.items() if _is_setting(x)}
+            return Source(
+                lambda inputs: (x if inputs else x | settings for x in parts.read(inputs))
+            )
+        is_stream = isinstance(data, Iterator) or _is_a(data, "DataLoader")
+        if is_stream or (isinstance(data, list) and any(self._arrays(x) is not x for x in data)):
+            return self._for_the_graph(Source.of(data))
         return data
+
+    def _for_the_graph(self, source: Source) -> Source:
+        """Only the signature, which reads before the inputs are known, sees the settings."""
+
+        def read(inputs: Any) -> Any:
+            items = source.items_for(inputs)
+            return map(self._arrays, items) if inputs else items
+
+        return Source(read, source.length)
+
+
+def _is_a(data: Any, kind: str) -> bool:
+    return any(base.__name__ == kind for base in type(data).__mro__)
 
 
 def _as_batch(sample: Any) -> Any:
@@ -96,19 +155,28 @@ class Signature:
         samples: Small batches of the data that differ on each dynamic axis. The first is traced.
         positional: How many of the inputs go to `forward` by position.
         packing: `dict` or `list`, if they all go to it as one argument.
+        settings: The other keywords, which are no tensors.
     """
 
     inputs: tuple[InputSpec, ...]
     samples: tuple[Feeds, ...]
     positional: int
     packing: type | None
+    settings: dict[str, Any]
 
     @classmethod
     def of(cls, parameters: Parameters, source: Source) -> Signature:
         """The batch axis is dynamic, and so is any axis on which the batches differ."""
         seen: dict[tuple[Any, ...], Feeds] = {}
+        settings = None
         for item in source.read(None):
             given, packing = parameters.bind(item)
+            if settings not in (None, own := parameters.settings(item)):
+                raise DataError(
+                    f"The batches differ in arguments that are no tensors, which a file must fix: "
+                    f"{settings} and {own}. Give every batch the same."
+                )
+            settings = own
             feeds = {name: _array(name, x) for name, x in given.items()}
             shapes = tuple((name, x.shape[1:]) for name, x in feeds.items())
             if shapes not in seen:
@@ -129,17 +197,20 @@ class Signature:
         expected = [*parameters.positional, *(f"input_{at}" for at in range(len(inputs)))]
         leading = zip(feeds, expected, strict=False)
         count = next((at for at, (a, b) in enumerate(leading) if a != b), len(inputs))
-        is_lone = len(inputs) == len(parameters.required) == 1
-        return cls(tuple(inputs), (kept[0], _rows(kept[-1], 3)), max(count, is_lone), packing)
+        # One array under a name of its own is the first argument.
+        is_lone = len(inputs) == 1 and inputs[0].name not in parameters.names
+        count = max(count, is_lone and bool(parameters.positional))
+        return cls(tuple(inputs), (kept[0], _rows(kept[-1], 3)), count, packing, settings or {})
 
     def call(self, model: Any, tensors: Mapping[str, Any], is_tensor: Any) -> dict[str, Any]:
         """The model's output tensors by name. Whatever else it returns is left out."""
         ordered = [(spec.name, tensors[spec.name]) for spec in self.inputs]
         if self.packing:
-            result = model(dict(ordered) if self.packing is dict else [x for _, x in ordered])
+            is_dict = self.packing is dict
+            result = model(dict(ordered) | self.settings if is_dict else [x for _, x in ordered])
         else:
             args = [x for _, x in ordered[: self.positional]]
-            result = model(*args, **dict(ordered[self.positional :]))
+            result = model(*args, **dict(ordered[self.positional :]), **self.settings)
         outputs = dict(_leaves(result, "", is_tensor))
         return {f"{name}_out" if name in tensors else name: x for name, x in outputs.items()}
 
