@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -20,8 +21,9 @@ from tests.frontends.eager.networks import (
     residual,
     state_of,
     steps_apart,
+    train,
 )
-from tests.support import float_kernels, run_all, sqnr
+from tests.support import float_kernels, normal, run_all, sqnr
 
 pytestmark = pytest.mark.extras
 
@@ -74,6 +76,52 @@ def test_checkpointing(torch, prepared, reentrant):
 
     found = after_a_step(torch, prepared, checkpointed)
     torch.testing.assert_close(found, after_a_step(torch, prepared), rtol=0, atol=0)
+
+
+def test_threads_share_a_model(torch, prepared):
+    qat, x, interval = copy.deepcopy(prepared).eval(), torch.tensor(IMAGES), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            found = list(pool.map(lambda _: qat(x[:1]), range(45)))
+    finally:
+        sys.setswitchinterval(interval)
+    torch.testing.assert_close(found, [qat(x[:1])] * 45)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_moving_average_of_the_state_loads(torch, prepared, in_place):
+    average, resumed = copy.deepcopy(prepared), copy.deepcopy(prepared)
+    state = average.state_dict()
+    for name, x in prepared.state_dict().items():
+        mean = 0.9999 * state[name] + (1 - 0.9999) * x
+        state[name] = state[name].copy_(mean) if in_place else mean
+    resumed.load_state_dict(average.state_dict() if in_place else state)
+    torch.testing.assert_close(resumed.eightfold_quantizers, prepared.eightfold_quantizers)
+
+
+def test_masks_and_cross_attention_prepared_in_inference_mode(torch):
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)
+            self.encoder = torch.nn.TransformerEncoder(layer, 1)
+            self.cross = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x, padding):
+            memory = self.encoder(x, src_key_padding_mask=padding)
+            x = self.encoder(x, torch.ones(5, 5, dtype=torch.bool).triu(1))
+            return self.cross(x, memory, memory)[0]
+
+    torch.manual_seed(0)
+    model, padding = Net().eval(), np.arange(5) > 2 + np.arange(8)[:, None] % 3
+    feeds = {"x": normal(8, 5, 8), "padding": padding}
+    with torch.inference_mode():
+        qat = ef.prepare_qat(model, feeds, effort="fast")
+    assert sqnr(outputs(in_torch(), model, feeds)[0], outputs(in_torch(), qat, feeds)[0]) > 25
+    result = ef.convert(train(in_torch(), qat, feeds, steps=1))
+    assert float_kernels(result) == 6  # Two products of activations in each attention.
+    assert steps_apart(outputs(in_torch(), qat, feeds), run_all(result, feeds)) < 1
 
 
 def test_the_ranges_agree_on_every_rank(tmp_path):

@@ -156,6 +156,9 @@ class Framework(ABC):
     def before_loading(self, model: Any, hook: Callable[[Any, Mapping[str, Any]], None]) -> None:
         """Call `hook` with the model and its part of any state dict that it is about to load."""
 
+    def guard(self, model: Any, name: str, array_of: Callable[[Any], Array]) -> None:  # noqa: B027
+        """State dicts get `array_of(model)` for that buffer, whatever has been written into it."""
+
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
 

@@ -104,7 +104,10 @@ class Simulator:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """A state dict brings its own quantizers, whatever data this model was prepared on."""
-        quantizers = Quantizers.from_bytes(to_numpy(state[QUANTIZERS]))
+        stored = to_numpy(state[QUANTIZERS])
+        # An average of checkpoints holds the bytes as floats, each a hair from its value.
+        stored = (np.rint(stored) if stored.dtype.kind == "f" else stored).astype(np.uint8)
+        quantizers = Quantizers.from_bytes(stored)
         edges = [edge for each in quantizers.activations for edge in each.edges]
         missing = [name for name, index in edges if (name, index) not in self.taps.edges]
         norms = (x.normalization for x in quantizers.weights)
@@ -115,7 +118,9 @@ class Simulator:
                 f"The state has quantizers for {listing(dict.fromkeys(missing), 3)}, which this "
                 "model lacks. Load it into a model that was prepared from the same modules."
             )
-        for name in (QUANTIZERS, RANGES, STEPS):
+        self.framework.keep(self.model, QUANTIZERS, stored, trains=False)
+        self.as_bytes = stored
+        for name in (RANGES, STEPS):
             if name in state and ((array := to_numpy(state[name])).size or name != STEPS):
                 self.framework.keep(self.model, name, array, trains=name == STEPS)
         self.use(quantizers)
@@ -129,7 +134,6 @@ class Simulator:
         """To the device of the ranges, which go where the model does."""
         framework, quantizers, ranges = self.framework, self.quantizers, self._tensor(RANGES)
         constant = partial(framework.tensor, beside=ranges)
-        self._place = framework.place_of(ranges)
         self._parts = [{k: constant(x) for k, x in q.parts.items()} for q in quantizers.activations]
         self._weights = {
             each.node: WeightRounding(each, self.taps, framework.xp, constant, self._stored)
@@ -143,6 +147,7 @@ class Simulator:
         ]
         self._unseen = constant(np.array([math.inf, -math.inf], np.float32))
         self._signs = constant(np.array([[-1], [1]], np.float32))
+        self._place = framework.place_of(ranges)  # Last, as it tells other threads to go ahead.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own constants."""
@@ -197,11 +202,12 @@ class Simulator:
         if self._place != self.framework.place_of(self._tensor(RANGES)):
             self._move_constants()
         xp, ranges = self.framework.xp, self._stored(RANGES)
-        self._qparams, self._pass.seen = [], {}
+        qparams, self._pass.seen = [], {}
         for format in self._formats:
             scale, zero = arithmetic.qparams(ranges[0], ranges[1], format, xp)
             vectors = scale, format.lowest - zero, format.highest - zero
-            self._qparams.append([xp.unstack(vector) for vector in vectors])
+            qparams.append([xp.unstack(vector) for vector in vectors])
+        self._qparams = qparams  # Whole, since another thread's pass may be reading them.
         self._moves = [
             training and not self.freezes_ranges and all(self._trains(x) for x in each.serves)
             for each in self.quantizers.ranges

@@ -90,7 +90,13 @@ class ModuleTrainee(Trainee):
         vars(model)[SIMULATOR] = own = Simulator(framework, model, self._signature, self._taps)
         own.load({QUANTIZERS: quantizers.to_bytes(), RANGES: ranges, STEPS: steps})
         framework.before_loading(model, _load)
+        # A moving average of the model's state would truncate these bytes.
+        framework.guard(model, QUANTIZERS, _as_bytes)
         return model
+
+
+def _as_bytes(model: Any) -> Any:
+    return vars(model)[SIMULATOR].as_bytes
 
 
 def _load(model: Any, state: Mapping[str, Any]) -> None:

@@ -54,7 +54,7 @@ def export(model: Any, forward: Forward, signature: Signature, device: Any) -> i
     )
     wrapper = _Positional(model, forward, names).eval()
     with _quiet(), torch.no_grad():
-        with _capturing():
+        with _capturing(), _masks_unread():
             # Left to itself, the ONNX exporter would try again in a mode that skips our wrappers.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
         try:
@@ -137,6 +137,17 @@ def _capturing() -> Iterator[None]:
     finally:
         logger.handlers, logger.propagate = handlers, propagates
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _masks_unread() -> Iterator[None]:
+    """PyTorch's transformers look for a causal mask by its values, only to pick a kernel."""
+    names, key = vars(torch.nn.modules.transformer), "_detect_is_causal_mask"
+    own, names[key] = names.get(key), lambda mask, is_causal=None, size=None: is_causal is True
+    try:
+        yield
+    finally:
+        names[key] = own
 
 
 def _not_translated(cause: BaseException, program: Any) -> ModelError:

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 import torch.fx.traceback
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
 
 from eightfold.arithmetic import Array
 from eightfold.errors import ModelError
@@ -86,7 +87,8 @@ class Torch(Framework):
         return dict(model.named_parameters()) | dict(model.named_buffers())
 
     def copy(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        return self._copied(model, {id(each): each for each in kept})
+        with torch.inference_mode(False):  # Or the copy could never train.
+            return self._copied(model, {id(each): each for each in kept})
 
     def view(self, model: Any, kept: Sequence[Any] = ()) -> Any:
         memo = {id(each): each for each in kept}
@@ -138,8 +140,14 @@ class Torch(Framework):
         # Their sizes may differ between replicas, until the simulator has made them agree.
         vars(model).setdefault("_ddp_params_and_buffers_to_ignore", []).extend([QUANTIZERS, RANGES])
 
-    def no_grad(self) -> AbstractContextManager[Any]:
-        return torch.no_grad()  # type: ignore[no-any-return]
+    def guard(self, model: Any, name: str, array_of: Callable[[Any], Array]) -> None:
+        model.register_state_dict_post_hook(partial(_saving, name, array_of))
+
+    @contextmanager
+    def no_grad(self) -> Iterator[None]:
+        # Any mode keeps nn.TransformerEncoder off its fast path, which zeroes padded positions.
+        with torch.no_grad(), BaseTorchFunctionMode():
+            yield
 
     def keeping_random_state(self) -> AbstractContextManager[Any]:
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
@@ -180,8 +188,16 @@ class Torch(Framework):
         return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1  # noqa: SLF001
 
 
-def _loading(hook: Any, model: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def _loading(hook: Any, model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     hook(model, {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)})
+    if prefix + QUANTIZERS in state:  # PyTorch would truncate averaged bytes. `state` is its copy.
+        state[prefix + QUANTIZERS] = getattr(model, QUANTIZERS)
+
+
+def _saving(name: str, array_of: Any, model: Any, state: Any, prefix: str, *_: Any) -> None:
+    held = state[prefix + name]
+    if held is not getattr(model, name):  # With `keep_vars`, the caller wants the buffer itself.
+        state[prefix + name] = torch.tensor(array_of(model), device=held.device)
 
 
 def _refuse_replicas() -> None:
