@@ -7,7 +7,15 @@ import eightfold as ef
 from eightfold.compat.paddle_quantization import PTQ, QAT, QuantConfig
 from eightfold.compat.paddle_quantization.observers import AbsmaxObserver
 from eightfold.compat.paddle_quantization.quanters import FakeQuanterWithAbsMaxObserver
-from tests.frontends.eager.networks import IMAGES, in_paddle, made, outputs, residual, steps_apart
+from tests.frontends.eager.networks import (
+    IMAGES,
+    in_paddle,
+    made,
+    outputs,
+    residual,
+    steps_apart,
+    unit,
+)
 from tests.support import Graph, float_kernels, run_all, sqnr
 
 pytestmark = pytest.mark.extras
@@ -25,6 +33,32 @@ def paddle(nn):
     import paddle
 
     return paddle
+
+
+def test_qat_from_scratch_has_the_float_models_gradients(nn, paddle):
+    def largest_gradient(model):
+        model(paddle.to_tensor(IMAGES)).square().mean().backward()
+        return max(float(x.grad.abs().max()) for x in model.parameters() if x.grad is not None)
+
+    nn.seed(0)
+    model = nn.Sequential(*(unit(nn, 3, 3, 3, nn.ReLU()) for _ in range(6)))
+    for block in model:
+        block[0].weight.set_value(0.3 * block[0].weight)
+    with pytest.warns(ef.EightfoldWarning, match="6 batch normalizations have no statistics"):
+        ef.prepare_qat(model, IMAGES, effort="fast")
+    qat = QAT(QuantConfig(activation=QUANTER, weight=QUANTER)).quantize(model)
+    assert largest_gradient(qat) == pytest.approx(largest_gradient(model), rel=0.5)
+
+
+def test_a_static_layer_keeps_the_settings_of_its_first_pass(nn, paddle):
+    class Scaled(nn.Linear):
+        def forward(self, x, factor=1):
+            return super().forward(x) * factor
+
+    model = paddle.jit.to_static(Scaled(8, 4), full_graph=True)
+    qat = QAT(QuantConfig(activation=QUANTER, weight=QUANTER, **SAFE)).quantize(model)
+    trained = qat(paddle.to_tensor(IMAGES), factor=-3).numpy()
+    assert steps_apart([trained], run_all(ef.convert(qat), IMAGES)) < 1
 
 
 def test_qat_needs_no_data_and_tracks_paddles_scale(nn, paddle):

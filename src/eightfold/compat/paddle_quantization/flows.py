@@ -11,7 +11,7 @@ from eightfold.errors import ConfigError, DataError, ModelError
 from eightfold.frontends import frontend_for
 from eightfold.frontends.eager.calls import follow, forward_of
 from eightfold.frontends.eager.frontend import WAITING, EagerFrontend, simulator_of
-from eightfold.frontends.eager.signature import Parameters
+from eightfold.frontends.eager.signature import Fixed, Parameters
 from eightfold.frontends.eager.trainee import ModuleTrainee, with_mapped_layers
 from eightfold.frontends.paddle import import_paddle
 from eightfold.repair.training import start_training
@@ -107,6 +107,7 @@ class _Waiting:
             )
         self._frontend, self._model, self._scopes = frontend, model, scopes
         self._config, self._observes, self.batches = config, observes, list[Any]()
+        self._is_untrained = False
         vars(model)[WAITING] = self
         follow(frontend.framework, model, self)
         frontend.framework.before_loading(model, _keep_for_later)
@@ -123,7 +124,14 @@ class _Waiting:
             self.batches.append(self._batch(args, kwargs))
         if path or self._observes:
             return forward(*args, **kwargs)
-        return self.prepare().forward(*args, **kwargs)
+        model, framework = self.prepare(), self._frontend.framework
+        if self._is_untrained and model.training:
+            # Calibration ran in evaluation mode. Its ranges would clip this pass so hard that the
+            # normalizations made the gradients explode.
+            with framework.keeping_random_state(), framework.no_grad():
+                model.forward(*args, **kwargs)
+            simulator_of(model).forget_batches()
+        return model.forward(*args, **kwargs)
 
     def _batch(self, args: Any, kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Mapping):
@@ -136,7 +144,8 @@ class _Waiting:
         )
         names += [f"input_{at}" for at in range(len(names), len(args))]
         given = dict(zip(names, args, strict=False)) | kwargs
-        return {name: to_numpy(x).copy() for name, x in given.items() if is_tensor(x)}
+        settings = {k: Fixed(x) for k, x in given.items() if isinstance(x, int | float | str)}
+        return {name: to_numpy(x).copy() for name, x in given.items() if is_tensor(x)} | settings
 
     def prepared(self) -> Any:
         """A copy with its quantizers."""
@@ -145,11 +154,14 @@ class _Waiting:
     def prepare(self) -> Any:
         if not self.batches:
             raise DataError("The model has not run yet. Train it, or run it on some real batches.")
-        model, data = self._model, Source.of(self.batches)
+        model = self._model
+        data = Source.of(self._frontend.adapted(model, self.batches))
         config = self._config if self._observes else self._config.replace(effort="fast")
         loaded, self.batches = vars(model).get(_LOADED), []
         with import_paddle().amp.auto_cast(False):
-            start_training(ModuleTrainee(self._frontend, model, self._scopes, data), config)
+            trainee = ModuleTrainee(self._frontend, model, self._scopes, data)
+            self._is_untrained = not loaded and trainee.untrained_normalizations() > 0
+            start_training(trainee, config)
         del vars(model)[WAITING]
         if loaded:
             simulator_of(model).load(vars(model).pop(_LOADED))

@@ -15,7 +15,7 @@ from eightfold.arithmetic import Array
 from eightfold.config.rules import Scope, Selector
 from eightfold.config.settings import Settings
 from eightfold.data import Source, to_numpy
-from eightfold.errors import DataError, ModelError, listing
+from eightfold.errors import DataError, EightfoldWarning, ModelError, listing
 from eightfold.frontends.base import TrainingFrontend, UsersModel
 from eightfold.frontends.eager.calls import forward_of, run, unfollow
 from eightfold.frontends.eager.connector import trained_draft
@@ -32,6 +32,7 @@ from eightfold.training.start import Trainee
 
 WAITING = "_eightfold_waiting"
 """The attribute of a model that gets its quantizers only once it has run, by `prepared()`."""
+_DEEP = 4  # Each normalization after a clipped tensor multiplies the gradient.
 
 
 class EagerFrontend(TrainingFrontend):
@@ -135,7 +136,15 @@ class EagerFrontend(TrainingFrontend):
             raise ModelError("The model is already a QAT model, or holds one. Train it as it is.")
         copy = self.copy(model)
         scopes = with_mapped_layers(self.framework, copy, model, config)
-        return ModuleTrainee(self, copy, scopes, data)
+        trainee = ModuleTrainee(self, copy, scopes, data)
+        if (count := trainee.untrained_normalizations()) >= _DEEP:
+            message = (
+                f"{count} batch normalizations have no statistics yet, so the ranges will be too "
+                "narrow in training mode, and the gradients may explode. Train the float model "
+                "first, or run it on 100 batches in training mode."
+            )
+            warnings.warn(message, EightfoldWarning, stacklevel=3)
+        return trainee
 
     def repairs(self, model: Any) -> tuple[str, ...]:
         return tuple(simulator_of(model).quantizers.repairs)

@@ -11,7 +11,7 @@ from eightfold.calibration.collect import Calibration
 from eightfold.config.resolution import Resolver
 from eightfold.config.rules import Scope
 from eightfold.config.settings import Settings
-from eightfold.data import Dataset, Source
+from eightfold.data import Dataset, Source, to_numpy
 from eightfold.errors import ConfigError
 from eightfold.frontends.eager.connector import Connector
 from eightfold.frontends.eager.export import chain_of, module_scopes, trace
@@ -72,6 +72,12 @@ class ModuleTrainee(Trainee):
         self._taps = Taps(traced, rehearse(self._framework, frontend.view(model), signature))
         self.graph = traced.graph
         self.calibration = Calibration(Dataset(data, inputs_of(self.graph.model)))
+
+    def untrained_normalizations(self) -> int:
+        """How many batch normalizations have no statistics, and so scale otherwise in training."""
+        tensors = self._framework.tensors(self._model)
+        variances = {each.paths[1] or "" for each in self._taps.normalizations.values()}
+        return sum(bool((to_numpy(tensors[path]) == 1).all()) for path in variances)
 
     def place(self, config: Settings) -> Draft:
         graph, target, taps = self.graph.copy(), backend_named(config.target).target, self._taps
