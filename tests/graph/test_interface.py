@@ -101,3 +101,15 @@ def test_a_model_in_hugging_faces_cache_is_read_but_no_data_elsewhere(tmp_path):
     (tmp_path / "blobs/2b").symlink_to("../secret")
     with pytest.raises(ef.ModelError, match="outside its own folder"):
         ef.quantize(path, X)
+
+
+def test_layers_whose_weights_are_split_from_one_tensor_run_in_integers():
+    model = model_from(
+        """g (float[N, 16] x) => (float[N, 8] y) {
+            a, b = Split<axis = 1>(w, halves) p = MatMul(x, a) q = MatMul(x, b) y = Mul(p, q)
+        }""",
+        w=(16, 16),
+        halves=np.array([8, 8]),
+    )
+    result = ef.quantize(model, X)
+    assert float_kernels(result) == 0 and sqnr(run(model, X), run(result, X)) > 25

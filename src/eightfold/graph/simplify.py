@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -17,6 +18,8 @@ from eightfold.graph.editing import (
     Editor,
     constant_of,
     input_of,
+    name_of,
+    operand,
     operator_of,
 )
 from eightfold.graph.interface import is_shield
@@ -57,7 +60,7 @@ def normalized(model: ir.Model) -> ir.Model:
         for other in _other_float_types(model):
             retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
-        if _resize_constants(model):
+        if _resize_constants(model) | _split_weights(model.graph):
             optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         _mend_splits(model)
         _lift_constants(model)
@@ -155,6 +158,27 @@ def _resize_constants(model: ir.Model) -> bool:
         node.attributes.clear()
         node.attributes["value"] = ir.AttrTensor("value", ir.tensor(result))
     return bool(found)
+
+
+def _split_weights(graph: ir.Graph) -> bool:
+    """Cross-attention splits its packed projections, and constant folding skips a Split."""
+    found = False
+    for node in [x for x in graph if operator_of(x) == "Split"]:
+        whole, axis = operand(node), node.attributes.get_int("axis", 0)
+        shapes = [x.shape.numpy() for x in node.outputs if x.shape and x.shape.is_static()]
+        is_inner = not any(x.is_graph_output() for x in node.outputs)
+        if whole.const_value is None or len(shapes) < len(node.outputs) or not is_inner:
+            continue
+        ends = np.cumsum([shape[axis] for shape in shapes])
+        parts = np.split(whole.const_value.numpy(), ends, axis)
+        for output, part in zip(node.outputs, parts, strict=False):
+            name = f"{name_of(whole)}.{name_of(output)}"
+            value = ir.val(name, output.dtype, output.shape, const_value=ir.tensor(part.copy()))
+            graph.register_initializer(value)
+            output.replace_all_uses_with(value)
+        graph.remove(node, safe=True)
+        found = True
+    return found
 
 
 def _mend_splits(model: ir.Model) -> None:

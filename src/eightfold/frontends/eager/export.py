@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -19,7 +18,7 @@ from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, first_
 from eightfold.frontends.eager.framework import RECORD, Framework
 from eightfold.frontends.eager.signature import Signature
 from eightfold.graph.agreement import Comparison
-from eightfold.graph.editing import Names, Use, is_constant, name_of, operand
+from eightfold.graph.editing import Names, Use, is_constant, name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.simplify import normalized
@@ -53,7 +52,6 @@ def trace(
     recorder = Recorder(framework, view, opens_gates)
     forward = partial(signature.call, view, is_tensor=framework.is_tensor)
     model = normalized(framework.export(view, forward, signature))
-    model = normalized(model) if _split_weights(model.graph) else model
     makers = {
         node: recorder.records[int(node.metadata_props[RECORD])]
         for node in model.graph.all_nodes()
@@ -66,27 +64,6 @@ def trace(
         for feeds, outputs in zip(signature.samples, expected, strict=True):
             _compare(framework, comparison, feeds, outputs)
     return Traced(graph, recorder.records, makers)
-
-
-def _split_weights(graph: ir.Graph) -> bool:
-    """Cross-attention splits its packed projections, and constant folding skips a Split."""
-    found = False
-    for node in [x for x in graph if x.op_type == "Split"]:
-        whole, axis = operand(node), node.attributes.get_int("axis", 0)
-        shapes = [x.shape.numpy() for x in node.outputs if x.shape and x.shape.is_static()]
-        is_inner = not any(x.is_graph_output() for x in node.outputs)
-        if whole.const_value is None or len(shapes) < len(node.outputs) or not is_inner:
-            continue
-        ends = np.cumsum([shape[axis] for shape in shapes])
-        parts = np.split(whole.const_value.numpy(), ends, axis)
-        for output, part in zip(node.outputs, parts, strict=False):
-            name = f"{name_of(whole)}.{name_of(output)}"
-            value = ir.val(name, output.dtype, output.shape, const_value=ir.tensor(part.copy()))
-            graph.register_initializer(value)
-            output.replace_all_uses_with(value)
-        graph.remove(node, safe=True)
-        found = True
-    return found
 
 
 def _compare(framework: Framework, comparison: Comparison, feeds: Any, expected: Any) -> None:
