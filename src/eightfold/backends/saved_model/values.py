@@ -1,6 +1,7 @@
 """The float tensors that stand for a `Model`'s tensors in a TensorFlow graph."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from eightfold.backends.litert.model import Quantization, Tensor
 
 LARGEST_FOLDED = (10 << 20) // 4
 """TensorFlow computes a constant of up to this many floats once, and a larger one at every call."""
+
+_LARGEST_GROWN = 25_000
+"""Grappler folds no result above 100 kB that is larger than its inputs."""
 
 Grid = tuple[float, float, int]
 """The lowest and highest values of a quantizer, and its bits."""
@@ -65,10 +69,20 @@ class Values:
             return self.constant(quantization.dequantize(array))
         trailing = array.ndim - 1 - quantization.axis
         shape = (-1, *[1] * trailing) if quantization.scale.size > 1 else ()
-        steps = tf.cast(self.constant(array), tf.float32)
+        steps = self._as_floats(array)
         if quantization.zero_point.any():
             steps -= self.constant(quantization.zero_point.astype(np.float32).reshape(shape))
         return steps * self.constant(quantization.scale.reshape(shape))
+
+    def _as_floats(self, codes: Array) -> Any:
+        """oneDNN reorders weights at every call unless Grappler folds them, which takes pieces."""
+        count = math.ceil(codes.size / _LARGEST_GROWN)
+        if count < 2 or codes.size > LARGEST_FOLDED:
+            return tf.cast(self.constant(codes), tf.float32)
+        pieces = [
+            tf.cast(self.constant(x), tf.float32) for x in np.array_split(codes.ravel(), count)
+        ]
+        return tf.reshape(tf.concat(pieces, 0), codes.shape)
 
     def marked(self, weights: Any, scale: Array) -> Any:
         """Weights under a fake-quant that changes nothing, but gives TFLiteConverter the scales."""
