@@ -121,6 +121,8 @@ NAMES = {
     "AveragePooling2DQuantizeWrapper GlobalAveragePooling2DQuantizeWrapper "
     "MaxPooling2DQuantizeWrapper BatchNormalizationQuantizeWrapper AddQuantizeWrapper "
     "MultiplyQuantizeWrapper ConcatenateQuantizeWrapper",
+    "compat.tf_lite": "QuantizationDebugOptions QuantizationDebugger",
+    "compat.paddle_quantization": "PTQ QAT QuantConfig observers quanters",
     "compat.tf_quantization": "CalibrationOptions DebuggerConfig OpSet QuantizationComponentSpec "
     "QuantizationMethod QuantizationOptions RepresentativeDatasetFile "
     "TfRecordRepresentativeDatasetLoader TfRecordRepresentativeDatasetSaver "
@@ -151,7 +153,7 @@ FIELDS = {
 }
 FLAGS = {
     "quantize": "--output -o --data --resize --mean --std --config --target --effort --exclude "
-    "--statistics --integer-io --no-repair --trust --json --verbose -v",
+    "--statistics --integer-io --channels-last --no-repair --trust --json --verbose -v",
     "verify": "--data --resize --mean --std --target --min-sqnr --max-drop --min-agreement "
     "--max-latency --strict --trust --json --verbose -v",
     "inspect": "--config --target --exclude --trust --json --verbose -v",

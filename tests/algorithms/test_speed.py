@@ -100,12 +100,18 @@ def test_padding_folded_through_a_transpose_does_not_mislead_the_stem(both_ways)
 PICK = "at = Constant<value = int64 {{{}}}>() y = Gather<axis = 1>(sum, at)"
 SLICE = """a = Constant<value = int64[1] {0}>() b = Constant<value = int64[1] {1}>()
     cut = Slice(sum, a, b, b) y = Squeeze(cut, b)"""
+COLON = """a = Constant<value = int64[1] {{{}}}>() b = Constant<value = int64[1] {{1}}>()
+    end = Constant<value = int64[1] {{9223372036854775807}}>() at = Constant<value = int64 {{0}}>()
+    cut = Slice(sum, a, end, b) y = Gather<axis = 1>(cut, at)"""
 
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(
     ("ending", "moves"),
-    [(PICK.format(0), True), (PICK.format(-1), True), (SLICE, True), (PICK.format(2), False)],
+    [
+        *[(PICK.format(0), True), (PICK.format(-1), True), (SLICE, True), (PICK.format(2), False)],
+        *[(COLON.format(0), True), (COLON.format(1), False)],
+    ],
 )
 def test_only_the_token_that_is_read_is_computed(both_ways, norm, ending, moves):
     result, _ = both_ways(block(norm, "norm", ending, "N, 32"), tokens())
