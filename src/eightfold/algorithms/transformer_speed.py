@@ -122,7 +122,8 @@ def _is_tokenwise(node: ir.Node) -> bool:
         return Weights.of(node) is not None
     if operator == "Slice":  # PyTorch writes the colon of `x[:, 0]` as a Slice of a whole axis.
         bounds = [constant_of(value) for value in (*node.inputs[1:3], *node.inputs[4:])]
-        return all(np.array_equal(*each) for each in zip(bounds, ([0], [_END], [1]), strict=False))
+        found = [None if each is None else each.tolist() for each in bounds]
+        return found in ([[0], [_END]], [[0], [_END], [1]])
     if operator == "ReduceMean":
         return reduced_axes(node) == [-1] and bool(attributes.get_int("keepdims", 1))
     constants = [c for c in map(constant_of, node.inputs) if c is not None]
