@@ -113,7 +113,7 @@ def test_a_glob_is_a_default_and_does_not_stop_folding():
         (lambda c: c.add_name_config("stem", MinMax), "Call the class"),
         (lambda c: c.add_layer_config(dict), "use add_type_config"),
         (lambda c: c.add_type_config(3), "classes or their names"),
-        (lambda c: c.add_qat_layer_mapping(dict, list), "Keras layer classes"),
+        (lambda c: c.add_qat_layer_mapping(dict, list), "takes layer classes"),
     ],
 )
 def test_nothing_is_silent(add, message):

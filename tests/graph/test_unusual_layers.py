@@ -179,8 +179,9 @@ def test_integer_io_leaves_constant_and_sequence_outputs_alone():
     result = ef.quantize(model, X, config=ef.QuantConfig(integer_io=True))
     y, parts, extra = result.predict(X)
     assert (y.dtype, parts[0].dtype, extra.dtype) == (np.uint8, np.float32, np.float32)
-    with pytest.raises(ef.EightfoldError, match="float16, since 'parts' is not a plain tensor"):
-        ef.quantize(model, X, config=ef.QuantConfig(target="tensorrt", float16=True))
+    half = ef.quantize(model, X, config=ef.QuantConfig(target="tensorrt", float16=True))
+    onnx.checker.check_model(half.model, full_check=True)
+    assert sqnr(parts[0], half.predict(X)[1][0]) > 25
 
 
 def test_a_model_with_no_tensor_among_its_outputs_cannot_be_measured():
