@@ -36,7 +36,7 @@ def with_statistics(model, images):
     norms = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
     for norm in norms:
         norm.momentum = 0.0
-        norm.beta.assign(keras.ops.ones_like(norm.beta) * 1.5)
+        norm.beta.assign(keras.ops.full(norm.beta.shape, 1.5))
     model(images, training=True)
     for norm in norms:
         norm.momentum = 0.99

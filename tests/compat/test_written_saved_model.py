@@ -120,7 +120,8 @@ def test_weights_are_stored_once_and_in_int8(written):
 
     (graph,) = Proto.FromString((written / "saved_model.pb").read_bytes()).meta_graphs
     tensors = [node.attr["value"].tensor for node in graph.graph_def.node if node.op == "Const"]
-    assert [len(x.tensor_content) for x in tensors if len(x.tensor_content) >= WIDE] == [WIDE]
+    sizes = [len(x.tensor_content) for x in tensors]
+    assert [size for size in sizes if size >= WIDE // 2] == [WIDE // 2] * 2  # In two pieces.
 
 
 def test_the_converter_makes_a_full_integer_file_of_it_with_no_data(written):
