@@ -10,7 +10,7 @@ from keras import layers as L, ops
 from tests.keras_support import assert_exports_exactly, functional, numpy
 from tests.support import normal
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 ACTIVATIONS = sorted(set(dir(keras.activations)) - {"deserialize", "get", "serialize", "threshold"})
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"

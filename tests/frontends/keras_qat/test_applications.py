@@ -5,7 +5,7 @@ import pytest
 from benchmarks.applications import measure, network
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "layers"), [("MobileNetV3Small", 54), ("MobileNet", 28)])
 def test_float_export_and_a_training_step(name, layers):
     error, verification = measure(*network(name, 32))

@@ -25,7 +25,7 @@ from tests.keras_support import (
 )
 from tests.support import Graph, float_kernels, normal
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 X, Y = normal(8, 8, 8, 3), normal(8, 4)
 

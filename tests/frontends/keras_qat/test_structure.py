@@ -18,7 +18,7 @@ from tests.keras_support import (
 )
 from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 IMAGES = normal(16, 8, 8, 3)
 
