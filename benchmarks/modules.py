@@ -7,6 +7,7 @@ import argparse
 import copy
 import tempfile
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -171,12 +172,26 @@ def routes(data: Path) -> None:
         )
 
 
-def four_bits(data: Path) -> None:
-    """Distilled from the float model's logits, on sentences that the test does not have."""
+def spliced(data: Path):
+    """Endless batches of two phrases joined. The 256 whole sentences are too few."""
+    sentences = [row["sentence"].split() for row in samples.table(data, "sst2_calibration")]
+    encode, rng = transformers.AutoTokenizer.from_pretrained(DISTILBERT), np.random.default_rng(0)
+
+    def phrase() -> list[str]:
+        words, length = sentences[rng.integers(len(sentences))], rng.integers(3, 9)
+        return words[rng.integers(max(len(words) - length, 0) + 1) :][:length]
+
+    while True:
+        texts = [" ".join(phrase() + phrase()) for _ in range(32)]
+        yield encode(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
+
+
+def four_bits(data: Path, count: int = 100) -> None:
+    """Distilled from the float model, on words from sentences that the test does not have."""
     model = distilbert(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
     (train, _), (test, labels) = (sentiment(data, x) for x in ("sst2_calibration", "sst2_dev"))
     with torch.no_grad():
-        taught, expected = ([model(**each).logits for each in part] for part in (train, test))
+        expected = [model(**each).logits for each in test]
 
     def report(name: str, result) -> None:
         file, wanted = session(result), np.concatenate(expected)
@@ -193,14 +208,24 @@ def four_bits(data: Path) -> None:
     config = ef.QuantConfig(weight=ef.quanters.Auto(bits=4), effort="high")
     report("high effort", ef.quantize(model, train[:8], config=config))
     qat = ef.prepare_qat(model, train[:8], config=config).train()
-    optimizer = torch.optim.Adam(qat.parameters(), 1e-5)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * len(train))
-    for batch, logits in [*zip(train, taught, strict=True)] * 3:
-        torch.nn.functional.mse_loss(qat(**batch).logits, logits).backward()
+    ef.qat.freeze(qat)
+    rates = {True: 5e-5, False: 2e-4}  # For matrices, and for biases and normalizations.
+    optimizer = torch.optim.Adam(
+        {"params": [x for x in qat.parameters() if (x.ndim > 1) == kind], "lr": rate}
+        for kind, rate in rates.items()
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, count)
+    distance = torch.nn.functional.mse_loss
+    for batch in islice(spliced(data), count):
+        with torch.no_grad():
+            taught = model(**batch, output_hidden_states=True)
+        found, is_real = qat(**batch, output_hidden_states=True), batch["attention_mask"] > 0
+        states = (each.hidden_states[-1][is_real] for each in (found, taught))
+        (distance(found.logits, taught.logits) + 10 * distance(*states)).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    report(f"{3 * len(train)} steps", ef.convert(qat))
+    report(f"{count} steps", ef.convert(qat))
 
 
 def ties(data: Path) -> None:
