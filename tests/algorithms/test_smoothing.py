@@ -190,3 +190,12 @@ def test_gains_for_one_reader_of_a_shared_weight_do_not_cost_the_other():
     model, x = model_from(text, wide=wide, w=normal(32, 32) / wide[:, None] ** 0.5), normal(256, 32)
     result = ef.quantize(model, x)
     assert sqnr(run_all(model, x)[1], run_all(result, x)[1]) > 35
+
+
+def test_gains_are_not_folded_into_one_output_that_an_add_broadcasts():
+    text = "f (float[N, 9, 16] x) => (y) { a = MatMul(x, one) b = Add(a, wide) y = MatMul(b, w) }"
+    w = normal(16, 16) / ONE_WIDE_CHANNEL[:, None]
+    model, x = model_from(text, one=(16, 1), wide=ONE_WIDE_CHANNEL * 4, w=w), normal(32, 9, 16)
+    result = ef.quantize(model, x, config=ef.QuantConfig(repair=False))
+    assert added_nodes(model, result) == ["Mul"]
+    assert sqnr(run(model, x), run(result, x)) > 30

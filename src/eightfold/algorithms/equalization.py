@@ -57,7 +57,8 @@ def upstream_of(layers: Sequence[Weights]) -> Upstream | None:
         operator, readers = operator_of(node), [node]
         vectors = [] if is_conv else _vectors_of(node, channels)
         if weights := Weights.of(node):
-            if not _can_scale_outputs(weights, is_conv):
+            # An Add on the way may have broadcast one output over all the channels.
+            if weights.shape[weights.axis] != channels or not _can_scale_outputs(weights, is_conv):
                 return None
             upstream.layer = weights
             upstream.vectors += [(node, BIAS)] if weights.bias is not None else []
