@@ -109,3 +109,58 @@ def test_only_whole_blocks_get_4_bits(inputs, bits):
     result = ef.quantize(model, config=ef.QuantConfig(None, weight, target="openvino"))
     assert result.plan.weight_site("y").format.bits == bits
     assert sqnr(run(model, x), result.predict(x)[0]) > 20
+
+
+def between_layers(middle, first="Conv(x, w, b)", opset=17):
+    text = f"""m (float[N, 8, 6, 6] x) => (float[N, 8, H, W] y) {{
+        a = {first}  middle = {middle}  y = Conv(middle, last) }}"""
+    return model_from(text, opset, w=(8, 8, 1, 1), b=(8,), last=(8, 8, 1, 1), columns=(6, 6))
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    ("middle", "first"),
+    [
+        ("GlobalMaxPool(a)", "Conv(x, w, b)"),
+        ("ReduceMax<axes = [3]>(a)", "Conv(x, w)"),
+        ("ReduceMin<axes = [2, 3]>(a)", "Conv(x, w, b)"),
+        (
+            "AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1>(a)",
+            "Conv(x, w)",
+        ),
+        ("AveragePool<kernel_shape = [2, 2]>(a)", "MatMul(x, columns)"),
+        ("MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a)", "MatMul(x, columns)"),
+    ],
+)
+def test_poolings_that_openvino_fuses_wrongly_keep_their_values(middle, first):
+    model, x = between_layers(middle, first), normal(8, 8, 6, 6)
+    result = ef.quantize(model, x, target="openvino", effort="fast")
+    assert sqnr(run(model, x), result.predict(x)[0]) > 30
+    assert result.verify(x).integer_kernels == 2
+    debugger = ef.QuantizationDebugger(model, x, quantized_model=result.model)
+    debugger.run()
+    assert debugger.model_statistics["sqnr"] > 30
+
+
+@pytest.mark.extras
+def test_an_operator_that_openvino_lacks_is_refused_by_name():
+    text = "m (float[N, 4, 4] x) => (y) { a = MatMul(x, w) y = Det(a) }"
+    with pytest.raises(ef.ModelError, match="(?s)'openvino' cannot run.*even in float.*Det"):
+        ef.quantize(model_from(text, w=(4, 4)), normal(8, 4, 4), target="openvino")
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("misread", [lambda y: 0.9 * y, lambda y: y[..., 1:]])
+def test_a_model_that_openvino_computes_otherwise_in_float_is_refused(misread, monkeypatch):
+    own = OpenVinoSession.__call__
+    monkeypatch.setattr(OpenVinoSession, "__call__", lambda *given: [*map(misread, own(*given))])
+    with pytest.raises(ef.ModelError, match="otherwise than ONNX Runtime.*'Tanh'"):
+        ef.quantize(between_layers("Tanh(a)"), normal(8, 8, 6, 6), target="openvino")
+
+
+@pytest.mark.extras
+def test_a_transposed_convolution_on_a_float_kernel_is_counted_as_float():
+    model = between_layers("ConvTranspose<strides = [2, 2]>(a, w)")
+    result = ef.quantize(model, normal(8, 8, 6, 6), target="openvino")
+    (node,) = (x for x in result.artifact.session().runtime_graph() if "Deconv" in x["layerType"])
+    assert ("middle" in result.plan.float_layers) == ("f32" in node["primitiveType"])

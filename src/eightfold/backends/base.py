@@ -93,12 +93,14 @@ class Artifact(ABC):
     Attributes:
         caveat: What measurements on this machine cannot say.
         is_simulated: Whether `session` only stands in for the runtime.
+        may_misread: Whether the runtime loads some ONNX operators that it then computes otherwise.
     """
 
     backend: Backend
     plan: Plan | None
     caveat: ClassVar[str] = ""
     is_simulated: ClassVar[bool] = False
+    may_misread: ClassVar[bool] = False
 
     @abstractmethod
     def save(self, path: PathLike) -> None: ...

@@ -16,7 +16,7 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import PROFILED_RUNS, Run, runtime_errors, serialized
 from eightfold.placement.operators import is_light
-from eightfold.placement.target import Target
+from eightfold.placement.target import Kernel, Target
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
 _INTEGERS = ("i8", "u8")
@@ -63,6 +63,8 @@ class OpenVinoSession:
 
 
 class OpenVinoArtifact(OnnxArtifact):
+    may_misread = True
+
     def runtime(self) -> str:
         return f"OpenVINO {_openvino().__version__.partition('-')[0]}"
 
@@ -72,7 +74,7 @@ class OpenVinoArtifact(OnnxArtifact):
     def kernels(self) -> Kernels:
         nodes, originals = OpenVinoSession(self.model).runtime_graph(), Originals(self.model)
         layers = [node for node in nodes if node["layerType"] in (*_WITH_WEIGHTS, "MatMul")]
-        floats = [node for node in layers if node["runtimePrecision"] not in _INTEGERS]
+        floats = list(filter(_runs_in_float, layers))
         names = tuple(
             originals.find(node["originalLayersNames"].replace("/WithoutBiases", "").split(","))
             for node in floats
@@ -88,10 +90,21 @@ class OpenVinoArtifact(OnnxArtifact):
         return session.operator_times()
 
 
+def _runs_in_float(node: Mapping[str, str]) -> bool:
+    """A transposed convolution may record its codes' type, and still have a float kernel."""
+    return node["runtimePrecision"] not in _INTEGERS or node["primitiveType"].endswith("f32")
+
+
+def _is_plain_average(pool: ir.Node) -> bool:
+    """The kernel counts the padding as codes of 0, whatever the zero point."""
+    counts_padding = pool.attributes.get_int("count_include_pad", 0)
+    return not counts_padding and "dilations" not in pool.attributes
+
+
 OPENVINO = OnnxBackend(
     Target(
         "openvino",
-        COMPILER_KERNELS,
+        {**COMPILER_KERNELS, "AveragePool": Kernel("none", takes=_is_plain_average)},
         activations=(Format(),),
         weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),
         fuses=is_light,
@@ -99,7 +112,7 @@ OPENVINO = OnnxBackend(
         partial_blocks=False,
     ),
     (slice_tokens, unflatten_softmaxes),
-    Encoding(),
+    Encoding(guard_reductions=True),
     FileRules(("INT8", "UINT8"), ("INT4", "UINT4", "INT8", "UINT8", "INT32")),
     OpenVinoArtifact,
 )

@@ -23,13 +23,15 @@ from eightfold.graph.input_uses import dims_of
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import weight_bytes
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import PRODUCTS, Weights
 from eightfold.placement.operators import OPERATORS, Role
 
 POOR_DB = 17.0
 """Speech and OCR models lost their tasks at 7 to 12 dB. Those above this kept them."""
 POOR_FLIPS = 0.005
 """Of yes-or-no decisions. A voice detector that changed 0.7% here changed 2.5% on unseen speech."""
+SAME_FUNCTION_DB = 30.0
+"""Two float models that are further apart than this do not compute the same."""
 
 _FEWEST_DECISIONS = 400  # So that three flips are needed to pass `POOR_FLIPS`.
 _MOST_ROWS = 8
@@ -38,6 +40,7 @@ _MOST_BATCHES = 32  # The rows come from these, since reading all the data again
 _MOST_BYTES = 32 << 20
 # A small model with one number for each call, such as a voice detector, is run on more of them.
 _MOST_FRAMES, _SMALL_MODEL = 1024, 8 << 20
+_OTHER_WAYS = "Export the model without that operator, or choose the target 'onnxruntime'."
 _UNFUSED = "the runtime did not fuse it with its Q/DQ"
 _MOVERS = {name for name, operator in OPERATORS.items() if operator.role is Role.PASSES}
 
@@ -181,6 +184,25 @@ class Checker:
         """How near the float graph is to the user's own model, in the backend's runtime."""
         return self.sqnr_of(backend.read(self.source).repeatable().session_or_simulation(lean=True))
 
+    def refuse_if_misread(self, artifact: Artifact, measured: Measured) -> None:
+        """Raise if the runtime is far from the float model even before quantization."""
+        is_far = measured.sqnr is None or measured.sqnr < SAME_FUNCTION_DB
+        if not (artifact.may_misread and is_far and self._measured):
+            return
+        try:
+            is_same = self.float_graph_sqnr(artifact.backend) >= SAME_FUNCTION_DB
+        except ModelError:  # The quantized file runs, which is what counts.
+            return
+        if is_same:
+            return
+        if self.sqnr_of(Session(repeatable(self.source), lean=True)) >= SAME_FUNCTION_DB:
+            others = {node.op_type for node in self.source.graph.all_nodes()} - {*PRODUCTS}
+            rare_first = sorted(others, key=lambda name: (name in OPERATORS, name))
+            raise ModelError(
+                f"{artifact.runtime()} computes this model otherwise than ONNX Runtime does, even "
+                f"in float. It misreads one of the operators {listing(rare_first)}. {_OTHER_WAYS}"
+            )
+
     def sqnr_of(self, run: Run) -> float:
         """How near a loaded model is to the user's own."""
         fidelity = Fidelity.of(self.source)
@@ -203,30 +225,36 @@ class Checker:
 
     def _explain(self, error: ModelError, artifact: Artifact) -> None:
         """Raise if the file is at fault: not if the float model fails too, or a stand-in does."""
-        if self._fails(lambda: artifact.backend.read(self.source).session_or_simulation(lean=True)):
+        backend = artifact.backend
+        if why := self._fails(lambda: backend.read(self.source).session_or_simulation(lean=True)):
             is_broken = self._fails(lambda: Session(self.source, lean=True))
             if is_broken and self._own and not self._fails(self._own):
                 raise ModelError(
                     f"Your model runs, but not in the form that Eightfold simplifies it to. {error}"
                     "\nExport it with a later opset, and please report this."
                 ) from error
-            # In any format but ONNX, the runtime's float model is our own work too.
-            if is_broken or artifact.backend.suffix == ".onnx":
-                why = f"as the float model fails too. {error}"
-                self.notes = [f"The file could not be checked, {why}"]
+            if is_broken:
+                too = f"as the float model fails too. {error}"
+                self.notes = [f"The file could not be checked, {too}"]
                 return
+            # In any format but ONNX, the runtime's float model is our own work too.
+            if backend.suffix == ".onnx" and not artifact.is_simulated:
+                raise ModelError(
+                    f"The target {backend.target.name!r} cannot run this model, even in float. "
+                    f"{why}\n{_OTHER_WAYS}"
+                ) from error
         if not artifact.is_simulated:
             raise CannotRunError(str(error)) from error
         self.notes = [f"The file could not be checked: its own runtime is not here, and {error}"]
 
-    def _fails(self, load: Callable[[], Run]) -> bool:
+    def _fails(self, load: Callable[[], Run]) -> ModelError | None:
         try:
             run = load()
             for row in self.rows[:1]:
                 run(row.feeds)
-        except ModelError:
-            return True
-        return False
+        except ModelError as error:
+            return error
+        return None
 
 
 def _decides_frames(model: ir.Model) -> bool:

@@ -23,6 +23,7 @@ from eightfold.quanters import AUTO
 from eightfold.repair.candidates import Candidates, Costs
 from eightfold.repair.check import (
     POOR_DB,
+    SAME_FUNCTION_DB,
     CannotRunError,
     Check,
     Checker,
@@ -43,7 +44,6 @@ _HARMLESS_DB = 30.0  # A layer above this makes a tenth of the noise that `_ENOU
 _WORTH_FLOAT_WEIGHTS_DB = 3.0  # They take four times the bytes.
 _MOST_ROUNDS = 4
 _RANKING_ROWS = 2
-_SAME_FUNCTION_DB = 30.0
 _WIDEST_FALLBACK = 3  # In layers with weights, on each side of a node that cannot run.
 
 
@@ -78,6 +78,7 @@ class Repair:
     def run(self, artifact: Artifact) -> tuple[Artifact, QuantConfig, Check]:
         """Check the config's own artifact, and mend it if it needs that and the config allows."""
         best = self.best(artifact)
+        self._checker.refuse_if_misread(best.artifact, best.measured)
         artifact, warnings = reconciled(best.artifact)
         if best.is_below(POOR_DB):
             warnings.append(self._why_poor(best))
@@ -220,7 +221,7 @@ class Repair:
 
     def _why_poor(self, best: Attempt) -> str:
         start = f"The file is poor: on its own calibration data it {best.measured}."
-        if (exported := self._checker.float_graph_sqnr(best.artifact.backend)) < _SAME_FUNCTION_DB:
+        if (exported := self._checker.float_graph_sqnr(best.artifact.backend)) < SAME_FUNCTION_DB:
             return (
                 f"{start} Even before quantization, the float graph is only {exported:.1f} dB from "
                 "your model in the target's runtime. Check that the model draws no random numbers "

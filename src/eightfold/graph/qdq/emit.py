@@ -59,6 +59,8 @@ def emit(
         guards.guard_shared_weights(writer)
     if encoding.guard_fixed_shapes:
         guards.guard_fixed_shapes(writer, sources)
+    if encoding.guard_reductions:
+        guards.guard_reductions(writer)
     for node in at_risk:
         guards.guard_layout(writer, node)
     if config.integer_io:

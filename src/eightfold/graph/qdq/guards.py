@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's own optimizers from undoing a plan."""
+"""Keeps ONNX Runtime's and OpenVINO's own optimizers from undoing a plan."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.qdq.layers import store_bias
 from eightfold.graph.qdq.writer import Writer
-from eightfold.graph.weights import BIAS
+from eightfold.graph.weights import BIAS, PRODUCTS
 from eightfold.plan import Site
 
 _FUSED_AT_LOAD = ("AveragePool", "Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -29,6 +29,10 @@ _SEEN_THROUGH = {
     *("Clip", "Flatten", "Identity", "MaxPool", "Mul", "Pad", "Relu", "Reshape", "Slice"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 }
+_EXTREMES = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
+_POOLS = ("AveragePool", "MaxPool")
+# OpenVINO moves a layer's scales down through these, with the channels where they were.
+_KEEPS_SCALES = ("Add", "Clip", "LeakyRelu", "Mul", "PRelu", "Relu", "Sub")
 
 
 def guard_float_layers(writer: Writer) -> None:
@@ -160,3 +164,41 @@ def _bias_after(product: ir.Node) -> Use | None:
         i for i, value in enumerate(add.inputs) if is_constant(value) and rank_of(value) == 1
     )
     return next(((add, index) for index in vectors), None)
+
+
+def guard_reductions(writer: Writer) -> None:
+    """Prevent two fusions in which OpenVINO changes the result.
+
+    With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled. And
+    the scales of a MatMul's columns are moved past a pooling, though that mixes the columns.
+    """
+    for node in writer.nodes.values():
+        if operator_of(node) in _EXTREMES and _ends_in_quantizer(result := node.outputs[0]):
+            readers = list(result.uses())
+            writer.reroute(result, _fenced(writer, result, f"{node.name}/result"), readers)
+        elif operator_of(node) in _POOLS and _has_scaled_columns(operand(node)):
+            node.replace_input_with(0, _fenced(writer, operand(node), f"{node.name}/input"))
+
+
+def _fenced(writer: Writer, value: ir.Value, name: str) -> ir.Value:
+    """A running sum along an axis of one changes nothing, and nothing fuses across it."""
+    axes, axis = writer.store("axes", [0]), writer.store("axis", 0)
+    wide = writer.add("Unsqueeze", [value, axes], f"{name}/wide")
+    return writer.add("Squeeze", [writer.add("CumSum", [wide, axis], f"{name}/fence"), axes], name)
+
+
+def _ends_in_quantizer(value: ir.Value) -> bool:
+    """Whether a Q follows with no fork on the way, and no layer."""
+    while (node := sole_consumer(value)) and operator_of(node) not in PRODUCTS and node.outputs:
+        if node.op_type == "QuantizeLinear":
+            return True
+        if sum(x is not None and not is_constant(x) for x in node.inputs) > 1:
+            return node.op_type == "Concat"  # A Q moves up through that.
+        value = node.outputs[0]
+    return any(reader.op_type == "QuantizeLinear" for reader in value.consumers())
+
+
+def _has_scaled_columns(value: ir.Value) -> bool:
+    while (node := value.producer()) and operator_of(node) in _KEEPS_SCALES:
+        value = operand(node, int(is_constant(node.inputs[0])))
+    return bool(node and operator_of(node) == "MatMul" and _reads_codes(node.inputs[1]))
