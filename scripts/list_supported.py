@@ -18,9 +18,23 @@ HEAD = """\
 A layer exports if its `call` uses only the operations below, whether it is built in or your own.
 That covers the convolution, dense, embedding, attention, normalization, pooling, reshaping,
 merging, rescaling and activation layers, `MelSpectrogram` and `Lambda`. For any other, see
-[`register_lowering`](qat.md#custom-layers-and-subclassed-models). Not exported: text and hashing
+[`register_lowering`](keras.md#what-cannot-export). Not exported: text and hashing
 layers, ConvLSTM, custom recurrent cells, and control flow such as `ops.cond`.
 """
+
+# What the tables cannot say, since it depends on a node's settings.
+QUALIFIED = {
+    "ConvTranspose": "Has weights. With groups it runs in float on every target",
+    "ReduceMean": "Has its own scale over an image's height and width, and otherwise stays float",
+}
+NOTES = """
+`Gather` from a constant matrix is an embedding: its rows are stored as integers.
+
+A `ReduceMean` over axes 2 and 3 of four becomes a `GlobalAveragePool`, which every target runs in
+integers. Its row above is for axes 1 and 2, as in a channels-last image.
+
+OpenVINO gets integer weights for every `ConvTranspose`, and chooses the kernel by the layer's shape
+and the CPU. Where that is a float one, `quantize` warns, and the plan marks the layer as partial."""
 
 
 def names(items) -> str:
@@ -66,11 +80,10 @@ def page() -> str:
     rows: dict[tuple[str, str], list[str]] = {}
     for name, operator in OPERATORS.items():
         targets = names(key for key, backend in BACKENDS.items() if name in backend.target.kernels)
-        rows.setdefault((operator.role.value.capitalize(), targets), []).append(name)
+        behaviour = QUALIFIED.get(name, operator.role.value.capitalize())
+        rows.setdefault((behaviour, targets), []).append(name)
     lines += [f"| {names(found)} | {role} | {targets} |" for (role, targets), found in rows.items()]
-    lines.append(
-        "\n`Gather` from a constant matrix is an embedding: its rows are stored as integers."
-    )
+    lines.append(NOTES)
     lines.append("\n## Paddle\n")
     lines.append(textwrap.fill(f"**Operators:** {names(PADDLE)}.", 100))
     lines.append("\n## LiteRT\n")
