@@ -59,6 +59,7 @@ def test_fidelity_needs_data_and_the_default_effort(silent):
         'Resize<mode = "cubic">(a, , down)',
         'Resize<mode = "nearest", axes = [2, 3]>(a, , two)',
         'Resize<mode = "linear", axes = [3, 2]>(a, , , sizes)',
+        "CenterCropPad<axes = [2, 3]>(a, sizes)",
         "Pad(a, pads, , axes)",
         'Pad<mode = "reflect">(a, pads, , axes)',
     ],

@@ -222,6 +222,23 @@ def test_micro_names_what_stands_in_the_way():
         ef.quantize(residual_network(), IMAGES, config=config)
 
 
+def test_micro_transposes_six_axes_only_if_one_is_the_batch():
+    def shuffling(*sizes):
+        body = """a = Conv(x, w0) b = Reshape(a, six) c = Transpose<perm = [0, 1, 4, 2, 5, 3]>(b)
+            d = Reshape(c, four) y = Conv(d, w1)"""
+        text = f"g (float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) {{ {body} }}"
+        shapes = {"six": np.array(sizes), "four": np.array([1, 8, 4, 4])}
+        return model_from(text, w0=(8, 8, 1, 1), w1=(8, 8, 1, 1), **shapes)
+
+    model, x = shuffling(1, 2, 2, 2, 4, 4), normal(4, 8, 4, 4)
+    result = ef.quantize(model, x, target="litert-micro")
+    assert result.check.sqnr > 30
+    transposes = [each for each in result.artifact.lite.operators if each.kind == "TRANSPOSE"]
+    assert max(len(each.outputs[0].shape) for each in transposes) == 5
+    with pytest.raises(ef.ModelError, match="transpose at most 5 axes"):
+        ef.quantize(shuffling(2, 2, 2, 2, 2, 4), x, target="litert-micro")
+
+
 def test_paddles_size_of_minus_one_is_a_free_axis():
     model = residual_network()
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1

@@ -29,6 +29,7 @@ _SEEN_THROUGH = {
     *("Clip", "Flatten", "Identity", "MaxPool", "Mul", "Pad", "Relu", "Reshape", "Slice"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 }
+_WITH_AXES = ("CenterCropPad", "Pad", "Resize")  # The first is expanded into a Pad as it loads.
 _EXTREMES = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
 _POOLS = ("AveragePool", "MaxPool")
 # OpenVINO moves a layer's scales down through these, with the channels where they were.
@@ -76,8 +77,8 @@ def at_risk_from_layouts(writer: Writer) -> Iterator[ir.Node]:
             downstream.add(node)
             operator, attributes = operator_of(node), node.attributes
             is_cubic = operator == "Resize" and attributes.get_string("mode") == "cubic"
-            has_axes = "axes" in attributes if operator == "Resize" else input_of(node, 3)
-            if is_cubic or (operator in ("Pad", "Resize") and has_axes):
+            has_axes = input_of(node, 3) if operator == "Pad" else "axes" in attributes
+            if is_cubic or (operator in _WITH_AXES and has_axes):
                 yield node
 
 

@@ -18,6 +18,7 @@ from eightfold.backends.litert.model import INT32_TYPE, Operator, Quantization, 
 FLOAT, INT32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 _INT32 = np.iinfo(np.int32)
 _ENDLESS = 1 << 62  # ONNX writes "to the end" as the largest int64, or nearly.
+_MOST_MICRO_AXES = 5  # Of a TRANSPOSE in tflite-micro.
 
 
 class Unsupported(Exception):
@@ -224,10 +225,19 @@ class Builder:
                 moved.tensor.name = tensor.name
             elif view.long_axes == [axis for axis in order if view.sizes[axis] != 1]:
                 moved = self._resized(view, view.sizes, order)
+            elif self.micro and view.rank > _MOST_MICRO_AXES:
+                moved = self._resized(self._without_ones(view, order), view.sizes, order)
             else:
                 moved = self.emit("TRANSPOSE", [view, np.array(perm)], view.sizes, order)
             self._arranged[tensor, perm] = moved.tensor
         return View(self._arranged[tensor, perm], order, view.sizes)
+
+    def _without_ones(self, view: View, order: Order) -> View:
+        """The axes that are longer than one, as they lie in `order`."""
+        if len(axes := view.long_axes) > _MOST_MICRO_AXES:
+            raise Unsupported(f"microcontrollers transpose at most {_MOST_MICRO_AXES} axes")
+        short = self._resized(view, [view.sizes[x] for x in axes], tuple(range(len(axes))))
+        return self.arranged(short, [axes.index(axis) for axis in order if axis in axes])
 
     def reshaped(self, view: View, sizes: Sequence[Size]) -> View:
         """ONNX's Reshape, which leaves the elements where they are if it can."""
