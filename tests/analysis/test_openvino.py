@@ -143,6 +143,24 @@ def test_poolings_that_openvino_fuses_wrongly_keep_their_values(middle, first):
 
 
 @pytest.mark.extras
+@pytest.mark.parametrize("reduction", ["GlobalAveragePool", "ReduceMax<axes = [2]>"])
+def test_a_reduction_of_sequences_keeps_each_channels_scale(reduction):
+    text = f"m (float[2, 4, 10] x) => (y) {{ a = Conv(x, w) y = {reduction}(a) }}"
+    model = model_from(text, w=normal(4, 4, 1) * np.float32([1, 2, 4, 8])[:, None, None])
+    x = normal(2, 4, 10)
+    result = ef.quantize(model, x, target="openvino", effort="fast")
+    assert sqnr(run(model, x), result.predict(x)[0]) > 28
+
+
+@pytest.mark.extras
+def test_a_random_operator_that_openvino_lacks_is_not_hidden_by_fixing_its_draws():
+    text = "m (float[N, 4] x) => (y) { a = MatMul(x, w) y = Dropout(a, half, yes) }"
+    model = model_from(text, w=(4, 4), half=np.float32(0.5), yes=np.True_)
+    with pytest.raises(ef.ModelError, match="(?s)even in float.*Dropout"):
+        ef.quantize(model, normal(8, 4), target="openvino")
+
+
+@pytest.mark.extras
 def test_an_operator_that_openvino_lacks_is_refused_by_name():
     text = "m (float[N, 4, 4] x) => (y) { a = MatMul(x, w) y = Det(a) }"
     with pytest.raises(ef.ModelError, match="(?s)'openvino' cannot run.*even in float.*Det"):

@@ -151,7 +151,9 @@ class Checker:
         fidelity, flips = Fidelity.of(self.source), Share()
         try:
             expected, self._measured = self.expected, len(self.expected)
-            session = artifact.repeatable().session_or_simulation(lean=True)
+            if (steady := artifact.repeatable()) is not artifact:
+                artifact.session_or_simulation(lean=True)  # The copy lacks the random operators.
+            session = steady.session_or_simulation(lean=True)
             predict = predictor(artifact.as_qdq(), session)
             for index, row in enumerate(self.rows[: len(expected) or 1]):
                 actual = self._unpadded(predict(row), row)

@@ -168,16 +168,17 @@ def _bias_after(product: ir.Node) -> Use | None:
 
 
 def guard_reductions(writer: Writer) -> None:
-    """Prevent two fusions in which OpenVINO changes the result.
+    """Prevent the fusions in which OpenVINO changes the result.
 
-    With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled. And
-    the scales of a MatMul's columns are moved past a pooling, though that mixes the columns.
+    With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled. The
+    scales of a MatMul's columns are moved past a pooling, though that mixes the columns. And those
+    of a 1-D convolution without a bias, once fused into a reduction, go along the wrong axis.
     """
     for node in writer.nodes.values():
         if operator_of(node) in _EXTREMES and _ends_in_quantizer(result := node.outputs[0]):
             readers = list(result.uses())
             writer.reroute(result, _fenced(writer, result, f"{node.name}/result"), readers)
-        elif operator_of(node) in _POOLS and _has_scaled_columns(operand(node)):
+        if _misplaces_scales(node):
             node.replace_input_with(0, _fenced(writer, operand(node), f"{node.name}/input"))
 
 
@@ -199,7 +200,14 @@ def _ends_in_quantizer(value: ir.Value) -> bool:
     return any(reader.op_type == "QuantizeLinear" for reader in value.consumers())
 
 
-def _has_scaled_columns(value: ir.Value) -> bool:
-    while (node := value.producer()) and operator_of(node) in _KEEPS_SCALES:
-        value = operand(node, int(is_constant(node.inputs[0])))
-    return bool(node and operator_of(node) == "MatMul" and _reads_codes(node.inputs[1]))
+def _misplaces_scales(node: ir.Node) -> bool:
+    if not (operator_of(node) in _POOLS or operator_of(node).startswith(("Global", "Reduce"))):
+        return False
+    value = operand(node)
+    while (layer := value.producer()) and operator_of(layer) in _KEEPS_SCALES:
+        value = operand(layer, int(is_constant(layer.inputs[0])))
+    if not (layer and operator_of(layer) in PRODUCTS and _reads_codes(layer.inputs[1])):
+        return False
+    if node.op_type in _POOLS:
+        return layer.op_type == "MatMul"
+    return "Conv" in layer.op_type and rank_of(value) in (3, None) and not input_of(layer, BIAS)
