@@ -239,6 +239,13 @@ def test_micro_transposes_six_axes_only_if_one_is_the_batch():
         ef.quantize(shuffling(2, 2, 2, 2, 2, 4), x, target="litert-micro")
 
 
+def test_a_product_with_more_axes_than_xnnpack_has_runs_in_integers():
+    model = model_from("g (float[N, 2, 2, 2, 2, 2, 8] x) => (y) { y = MatMul(x, w) }", w=(8, 8))
+    x = normal(4, 2, 2, 2, 2, 2, 8)
+    content = content_of(ef.quantize(model, x, target="litert"))
+    assert sqnr(run(model, x), run_lite(content, x)["y"]) > 30 and not float_layers(content)
+
+
 def test_paddles_size_of_minus_one_is_a_free_axis():
     model = residual_network()
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1

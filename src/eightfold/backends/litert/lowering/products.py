@@ -18,6 +18,8 @@ from eightfold.backends.litert.lowering.shapes import squeezed
 from eightfold.backends.litert.model import DYNAMIC_RANGE
 from eightfold.graph.plain_forms import spelled_out
 
+_MOST_AXES = 6  # XNNPACK claims a product with more, and then fails to load it.
+
 
 def _multiplied(
     b: Builder, x: View, y: View, dynamic: bool = False, bias: View | None = None
@@ -28,6 +30,9 @@ def _multiplied(
     if y.rank == 1:
         result = _multiplied(b, x, b.reshaped(y, [*y.sizes, 1]), dynamic, bias)
         return squeezed(b, result, [result.rank - 1])
+    if y.rank == 2 and x.rank > _MOST_AXES:
+        rows = b.reshaped(x, [product(x.sizes[:-1]), x.sizes[-1]])
+        return b.reshaped(_multiplied(b, rows, y, dynamic, bias), [*x.sizes[:-1], y.sizes[1]])
     if y.is_constant and y.rank == 2:
         x = replace(x, sizes=(*x.sizes[:-1], y.sizes[0]))
         x = b.arranged(x, sorted(x.order, key=(x.rank - 1).__eq__))
