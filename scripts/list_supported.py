@@ -34,7 +34,7 @@ A `ReduceMean` over axes 2 and 3 of four becomes a `GlobalAveragePool`, which ev
 integers. Its row above is for axes 1 and 2, as in a channels-last image.
 
 OpenVINO gets integer weights for every `ConvTranspose`, and chooses the kernel by the layer's shape
-and the CPU. Where that is a float one, `quantize` warns, and the plan marks the layer as partial."""
+and the CPU. Where that is a float one, `quantize` warns, and the plan calls the layer partial."""
 
 
 def names(items) -> str:

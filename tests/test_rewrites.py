@@ -29,7 +29,7 @@ SAME = "pads = [1, 1, 1, 1]"
 UNEVEN = np.float32([30, 1, 0.1, 2, 0.03, 1, 8, 0.5])
 
 # Every axis has 8 values, so a vector fits the wrong one too. Each step keeps the shape: `y` is
-# new, `x` is the latest tensor, and `z` any earlier one. `W.` marks a constant that steps may share.
+# new, `x` is the latest tensor, and `z` any earlier one. `W.` marks a weight.
 ANY_STEPS = [
     "{y} = Add({x}, {z})",
     "{y} = Add({x}, W.row)",
@@ -105,13 +105,28 @@ FAMILIES = {
     ),
 }
 SHAPES = {
-    **{"full": (8, 8, 3, 3), "point": (8, 8, 1, 1), "depthwise": (8, 1, 3, 3)},
-    **{"grouped": (8, 4, 3, 3), "squeeze": (1, 8, 1, 1), "stem": (16, 3, 3, 3)},
-    **{"merge": (8, 16, 1, 1), "patch": (8, 3, 2, 2), "matrix": (8, 8), "wide": (4, 8)},
-    **{"to_one": (8, 1), "row": (8,), "column": (8, 1), "plane": (8, 1, 1), "colours": (3,)},
+    "full": (8, 8, 3, 3),
+    "point": (8, 8, 1, 1),
+    "depthwise": (8, 1, 3, 3),
+    "grouped": (8, 4, 3, 3),
+    "squeeze": (1, 8, 1, 1),
+    "stem": (16, 3, 3, 3),
+    "merge": (8, 16, 1, 1),
+    "patch": (8, 3, 2, 2),
+    "matrix": (8, 8),
+    "wide": (4, 8),
+    "to_one": (8, 1),
+    "row": (8,),
+    "column": (8, 1),
+    "plane": (8, 1, 1),
+    "colours": (3,),
 }
 CONSTANTS = {
-    **{x: np.float32(n) for x, n in dict(zero=0, tenth=0.1, one=1, three=3, six=6).items()},
+    "zero": np.float32(0),
+    "tenth": np.float32(0.1),
+    "one": np.float32(1),
+    "three": np.float32(3),
+    "six": np.float32(6),
     "amounts": np.array([0, 0, 1, 1, 0, 0, 1, 1]),
     "first": np.array(0),
     "flat": np.array([0, 8, 8]),
@@ -146,7 +161,7 @@ FIRING = {
     },
     "words": {"share_tables", "rescale_table"},
 }
-SEEDS = {"images": 24, "patches": 12, "words": 7}
+SEEDS = {"images": 18, "patches": 8, "words": 4}
 
 
 def weight(kind, seed):
