@@ -51,7 +51,7 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def check_version(found: object, newest: int, what: str, error: type[EightfoldError]) -> None:
     """Refuse stored data that this release cannot read."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
-        raise error(f"{what} has no valid format version (found {found!r}).")
+        raise error(f"{what} has no valid format version: {found!r} is no whole number above 0.")
     if found > newest:
         raise error(
             f"{what} has format version {found}, but this Eightfold reads versions up to "
@@ -66,8 +66,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise MissingExtraError(
             f"{purpose} needs the '{extra}' extra ({error}). "
-            f'Install it with: pip install "eightfold[{extra}]", '
-            f'or pip install ".[{extra}]" in a checkout.'
+            f'Install it with pip install ".[{extra}]" in a checkout, '
+            f'or pip install "eightfold[{extra}]".'
         ) from error
 
 

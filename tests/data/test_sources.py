@@ -268,6 +268,7 @@ BAD = [
     ("never loaded", lambda f: written(f / "x.pkl", pickle.dumps(X))),
     ("not a NumPy file", lambda f: written(f / "x.npy", pickle.dumps(X))),
     (r"x\.csv is not a kind of data.*numpy\.savez", lambda f: written(f / "x.csv", b"1,2\n")),
+    (r"x\.txt is not a kind of data.*tokenizer", lambda f: written(f / "x.txt", b"a text\n")),
 ]
 
 

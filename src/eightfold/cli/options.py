@@ -12,7 +12,7 @@ from eightfold.errors import ConfigError, DataError, OutputError
 from eightfold.files import check_writable, output_path
 
 _MODEL_KINDS = "an .onnx, .tflite or .keras file, or a SavedModel folder"
-_DATA_KINDS = "a .npy, .npz or .tfrecord file, a folder of those, or a folder of photos"
+_DATA_KINDS = "a .npy, .npz or .tfrecord file, a folder of those or of photos, or a .txt file"
 
 
 def output(given: str) -> Path:

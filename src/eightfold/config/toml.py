@@ -47,7 +47,7 @@ _SYNTAX_HINTS = {
     "```": "Remove the lines of backticks around it.",
     "\N{NO-BREAK SPACE}": "It holds no-break spaces, as pasted text can: use plain ones.",
 }
-_USUAL_SYNTAX_HINT = "Words need straight quotes, and true and false are lower case."
+_USUAL_SYNTAX_HINT = "Words need straight quotes, decimals a point, and true and false lower case."
 
 
 def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]] = ()) -> str:

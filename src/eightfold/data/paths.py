@@ -26,7 +26,11 @@ _OTHER_FORMATS = {
         "It is a pickle, which is never loaded: save the arrays with numpy.savez."
     ),
     (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z"): "Unpack it, and pass the folder.",
-    (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet", ".h5", ".hdf5"): (
+    (".txt", ".tsv"): (
+        "Only a Keras model with a tokenizer reads text: from one .txt file, a text on each line. "
+        "For other models, tokenize it and save the arrays with numpy.savez."
+    ),
+    (".csv", ".json", ".jsonl", ".parquet", ".h5", ".hdf5"): (
         "Preprocess it as for the float model, and save the arrays with numpy.savez."
     ),
 }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.frontends import open_model
+from eightfold.frontends import keras_frontend, open_model
 
 FOLDER = Path(__file__).with_name("files")
 
@@ -25,4 +25,5 @@ def fashion_mnist() -> tuple[Labelled, Labelled]:
 
 def network() -> Any:
     """A trained Keras residual network that takes those images and gives 10 logits."""
+    keras_frontend("The demo")
     return open_model(FOLDER / "network.keras")[1]

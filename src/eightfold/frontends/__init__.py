@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 _KERAS_FILES = (".keras", ".h5", ".hdf5")
 
 
-def keras_frontend() -> KerasFrontend:
+def keras_frontend(purpose: str = "A Keras model") -> KerasFrontend:
     """Choose a backend and import Keras, or name the missing extra."""
     if "keras" not in sys.modules and not importlib.util.find_spec("tensorflow"):
         # Keras defaults to TensorFlow, while our extra installs JAX.
         backend = "jax" if importlib.util.find_spec("jax") else "torch"
         os.environ.setdefault("KERAS_BACKEND", backend)
-    import_extra("keras", "keras", "A Keras model")
+    import_extra("keras", "keras", purpose)
     from eightfold.frontends.keras.versions import checked_frontend
 
     return checked_frontend()
