@@ -144,11 +144,21 @@ def test_poolings_that_openvino_fuses_wrongly_keep_their_values(middle, first):
 
 @pytest.mark.extras
 @pytest.mark.parametrize("reduction", ["GlobalAveragePool", "ReduceMax<axes = [2]>"])
-def test_a_reduction_of_sequences_keeps_each_channels_scale(reduction):
-    text = f"m (float[2, 4, 10] x) => (y) {{ a = Conv(x, w) y = {reduction}(a) }}"
-    model = model_from(text, w=normal(4, 4, 1) * np.float32([1, 2, 4, 8])[:, None, None])
-    x = normal(2, 4, 10)
+@pytest.mark.parametrize("layer", ["Conv(x, w)", "Conv(x, w, zeros)"])
+def test_a_reduction_of_sequences_keeps_each_channels_scale(reduction, layer):
+    text = f"m (float[2, 4, 10] x) => (y) {{ a = {layer} y = {reduction}(a) }}"
+    w = normal(4, 4, 1) * np.float32([1, 2, 4, 8])[:, None, None]
+    model, x = model_from(text, w=w, zeros=np.zeros(4, "f")), normal(2, 4, 10)
     result = ef.quantize(model, x, target="openvino", effort="fast")
+    assert sqnr(run(model, x), result.predict(x)[0]) > 28
+
+
+@pytest.mark.extras
+def test_an_average_with_few_results_is_rescaled_once():
+    text = """m (float[1, 1, 4, 4] x) => (y) { a = Conv(x, w)
+        b = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(a)  y = Conv(b, last) }"""
+    model, x = model_from(text, w=(1, 1, 1, 1), last=(4, 1, 1, 1)), normal(1, 1, 4, 4)
+    result = ef.quantize(model, normal(8, 1, 4, 4), target="openvino", effort="fast")
     assert sqnr(run(model, x), result.predict(x)[0]) > 28
 
 

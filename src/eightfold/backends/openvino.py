@@ -1,5 +1,6 @@
 """The backend for OpenVINO's CPU plugin."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from eightfold.placement.target import Kernel, Target
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
 _INTEGERS = ("i8", "u8")
+_VECTOR = 16
 
 
 def _openvino() -> Any:
@@ -96,9 +98,14 @@ def _runs_in_float(node: Mapping[str, str]) -> bool:
 
 
 def _is_plain_average(pool: ir.Node) -> bool:
-    """The kernel counts the padding as codes of 0, whatever the zero point."""
+    """The kernel counts the padding as codes of 0, whatever the zero point.
+
+    Without AVX-512, a result smaller than a vector goes to a kernel that rescales it twice.
+    """
     counts_padding = pool.attributes.get_int("count_include_pad", 0)
-    return not counts_padding and "dilations" not in pool.attributes
+    sizes = [x if isinstance(x, int) else _VECTOR for x in pool.outputs[0].shape or ()][1:]
+    is_tiny = bool(sizes) and math.prod(sizes) < _VECTOR
+    return not (counts_padding or is_tiny) and "dilations" not in pool.attributes
 
 
 OPENVINO = OnnxBackend(

@@ -172,7 +172,7 @@ def guard_reductions(writer: Writer) -> None:
 
     With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled. The
     scales of a MatMul's columns are moved past a pooling, though that mixes the columns. And those
-    of a 1-D convolution without a bias, once fused into a reduction, go along the wrong axis.
+    of a 1-D convolution with no bias but zeros, once fused into a reduction, go along another axis.
     """
     for node in writer.nodes.values():
         if operator_of(node) in _EXTREMES and _ends_in_quantizer(result := node.outputs[0]):
@@ -210,4 +210,6 @@ def _misplaces_scales(node: ir.Node) -> bool:
         return False
     if node.op_type in _POOLS:
         return layer.op_type == "MatMul"
-    return "Conv" in layer.op_type and rank_of(value) in (3, None) and not input_of(layer, BIAS)
+    bias = input_of(layer, BIAS)
+    is_unbiased = not bias or (is_constant(bias) and not np.any(constant_of(bias)))
+    return "Conv" in layer.op_type and rank_of(value) in (3, None) and is_unbiased
