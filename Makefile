@@ -42,9 +42,9 @@ lint: .venv/.base
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench $(HUB_KERAS)
 	$(if $(DATA),,$(error Name the folder of photos and sentences: make bench DATA=folder))
-	$(BIN)/python benchmarks/peers.py --data "$(DATA)"
+	$(BIN)/python -m benchmarks --data "$(DATA)"
 
 # TensorFlow holds h5py at a version that has no wheel for Python 3.14.
 constraints: .venv/.bench

@@ -1,11 +1,16 @@
-"""One member of each `keras.applications` family, through float export, QAT and LiteRT.
+"""One member of each `keras.applications` family, through float export, QAT and LiteRT."""
 
-Prints a Markdown table. Each model runs in its own process, so that memory does not pile up.
-"""
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
-import argparse
-import subprocess
-import sys
+import keras
+import numpy as np
+import onnxruntime as ort
+
+import eightfold as ef
+from benchmarks.measuring import in_fresh_process
+from benchmarks.page import Row
 
 # Small inputs keep the run short.
 FAMILIES = {
@@ -31,8 +36,6 @@ def with_statistics(model, images):
 
     Centred on each ReLU's bend, they are chaotic, and any rounding grows from layer to layer.
     """
-    import keras
-
     norms = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
     for norm in norms:
         norm.momentum = 0.0
@@ -44,9 +47,6 @@ def with_statistics(model, images):
 
 
 def network(name: str, size: int):
-    import keras
-    import numpy as np
-
     keras.utils.set_random_seed(0)
     shape = (size, size, 3)
     images = np.random.default_rng(0).uniform(0, 255, (8, *shape)).astype("f")
@@ -58,14 +58,6 @@ def network(name: str, size: int):
 
 def measure(model, images):
     """The float export's error as a share of the output's range, and the INT8 file's figures."""
-    import tempfile
-
-    import keras
-    import numpy as np
-    import onnxruntime as ort
-
-    import eightfold as ef
-
     expected = keras.ops.convert_to_numpy(model(images))
     with tempfile.TemporaryDirectory() as folder:
         ef.export_float(model, f"{folder}/float.onnx")
@@ -77,25 +69,19 @@ def measure(model, images):
     return error / np.ptp(expected), ef.convert(qat).verify(images)
 
 
-def row(name: str) -> str:
-    import eightfold as ef
-
+def _row(name: str) -> Row:
     model, images = network(name, FAMILIES[name])
     error, trained = measure(model, images)
     config = ef.QuantConfig(target="litert", repair=False)
     lite = ef.quantize(model, images, config=config).verify(images)
-    kernels = (f"{x.integer_kernels} | {x.float_kernels} | {x.sqnr:.1f}" for x in (trained, lite))
-    return f"| {name} | {error:.0e} | {' | '.join(kernels)} |"
+    row = {"Model": name, "Export error": f"{error:.0e}"}
+    for title, each in {"ONNX": trained, "LiteRT": lite}.items():
+        kernels = each.integer_kernels + each.float_kernels
+        row[f"{title}: in float"] = f"{each.float_kernels} of {kernels}"
+        row[f"{title}: SQNR"] = f"{each.sqnr:.1f}"
+    return row
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(FAMILIES))
-    names = parser.parse_args().models
-    if len(names) == 1:
-        print(row(names[0]))
-    else:
-        print("| Model | Export error | Integer | Float | dB | LiteRT: integer | Float | dB |")
-        print("|---" * 8 + "|")
-        sys.stdout.flush()
-        sys.exit(max(subprocess.run([sys.executable, __file__, n]).returncode for n in names))
+def applications(data: Path) -> Iterator[Row]:
+    """Each in its own process, so that memory does not pile up."""
+    return (in_fresh_process(_row, name) for name in FAMILIES)

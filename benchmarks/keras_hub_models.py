@@ -1,13 +1,9 @@
 """Pretrained keras-hub models after training and through QAT, scored on held-out data.
 
-    python -m benchmarks.keras_hub_models --data FOLDER [distilbert] [two_bits] [resnet]
-
-keras-hub needs Keras 3.15: `make .venv/keras-3.15.1`, and put that folder on PYTHONPATH.
 Each file is run in a plain ONNX Runtime session, and compared with the task's own `predict`.
 """
 
-import argparse
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import keras
@@ -19,36 +15,32 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import eightfold as ef
+from benchmarks.measuring import sqnr
+from benchmarks.models import DISTILBERT
+from benchmarks.page import Row
 from benchmarks.samples import sentences, table
 
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "hf://timm/resnet18.a1_in1k"
 
 
-def report(name: str, result, feeds, expected, labels) -> None:
-    proto = result.model.SerializeToString()
-    session, rows = ort.InferenceSession(proto), range(0, len(labels), 50)
+def scored(name: str, result, feeds, expected, labels) -> Row:
+    session = ort.InferenceSession(result.model.SerializeToString())
     feeds = feeds if isinstance(feeds, dict) else {session.get_inputs()[0].name: feeds}
-    parts = [session.run(None, {k: x[at : at + 50] for k, x in feeds.items()})[0] for at in rows]
-    actual = np.concatenate(parts)
-    sqnr = 10 * np.log10(np.square(expected).sum() / np.square(expected - actual).sum())
-    classes, kernels = actual.argmax(1), result.artifact.kernels()
-    print(
-        f"{name:<34} {sqnr:5.1f} dB, agrees {np.mean(classes == expected.argmax(1)):.2%}, "
-        f"accuracy {np.mean(classes == labels):.2%}, {len(proto) / 1e6:.1f} MB, "
-        f"{kernels.integer} integer and {len(kernels.float_layers)} float layers",
-        *result.check.repairs,
-        flush=True,
-    )
+    batches = ({k: x[at : at + 50] for k, x in feeds.items()} for at in range(0, len(labels), 50))
+    actual = np.concatenate([session.run(None, batch)[0] for batch in batches])
+    return {
+        "File": name,
+        "SQNR": f"{sqnr(expected, actual):.1f}",
+        "Accuracy": f"{np.mean(actual.argmax(1) == labels):.1%}",
+        "Labels as float": f"{np.mean(actual.argmax(1) == expected.argmax(1)):.1%}",
+    }
 
 
-def trained(model, x, y, loss, rate: float, batch: int, epochs: int = 1):
-    schedule = keras.optimizers.schedules.CosineDecay(rate, epochs * len(y) // batch)
+def distilled(model, texts: list[str], logits, rate: float, epochs: int):
+    schedule = keras.optimizers.schedules.CosineDecay(rate, epochs * len(texts) // 16)
     keras.utils.set_random_seed(0)
-    model.compile(optimizer=keras.optimizers.Adam(schedule), loss=loss, metrics=None)
-    start = time.perf_counter()
-    model.fit(x, y, batch_size=batch, epochs=epochs, verbose=0)
-    print(f"  {epochs * len(y) // batch} steps took {time.perf_counter() - start:.0f} s")
+    model.compile(optimizer=keras.optimizers.Adam(schedule), loss="mse", metrics=None)
+    model.fit(texts, logits, batch_size=16, epochs=epochs, verbose=0)
     return model
 
 
@@ -71,41 +63,32 @@ def sentiment_classifier():
     return task
 
 
-def sentiment_task(data: Path):
-    """The classifier, sentences to calibrate and distil on, and what scores a file on others."""
+def hub_training(data: Path) -> Iterator[Row]:
     task, rows = sentiment_classifier(), table(data, "sst2_dev")
     texts, labels = [row["sentence"] for row in rows], np.array([int(x["label"]) for x in rows])
     train = [row["sentence"] for row in table(data, "sst2_calibration")]
+    train += sentences(data, "calibration", 64)
     feeds = {name: np.asarray(x, "int32") for name, x in task.preprocessor(texts).items()}
-    expected = task.predict(texts, verbose=0)
-    print(f"DistilBERT, float: accuracy {np.mean(expected.argmax(1) == labels):.2%}")
-    return task, train + sentences(data, "calibration", 64), (feeds, expected, labels)
+    expected, logits = task.predict(texts, verbose=0), task.predict(train, verbose=0)
+    scoring = feeds, expected, labels
+    yield {"File": "Float", "SQNR": "", "Accuracy": f"{np.mean(expected.argmax(1) == labels):.1%}"}
 
-
-def distilbert(data: Path) -> None:
-    task, train, scoring = sentiment_task(data)
-    report("quantize", ef.quantize(task, train[:128]), *scoring)
-    report(
-        "QAT, fast, step 0", ef.convert(ef.prepare_qat(task, train[:128], effort="fast")), *scoring
-    )
+    yield scored("8 bits, `quantize`", ef.quantize(task, train[:128]), *scoring)
     qat = ef.prepare_qat(task, train[:128])
-    report("QAT, step 0", ef.convert(qat), *scoring)
+    yield scored("8 bits, QAT at step 0", ef.convert(qat), *scoring)
     ef.qat.freeze(qat)
-    trained(qat, train, task.predict(train, verbose=0), "mse", 1e-6, 16)
-    report("QAT, distilled", ef.convert(qat), *scoring)
+    distilled(qat, train, logits, 1e-6, epochs=1)
+    yield scored("8 bits, QAT after 20 steps", ef.convert(qat), *scoring)
 
-
-def two_bits(data: Path) -> None:
-    task, train, scoring = sentiment_task(data)
     config = ef.QuantConfig(weight=ef.quanters.Auto(bits=2), effort="high")
-    report("2 bits, high effort", ef.quantize(task, train[:128], config=config), *scoring)
-    qat = ef.prepare_qat(task, train[:128], config=config)
-    report("2 bits, QAT, step 0", ef.convert(qat), *scoring)
-    trained(qat, train, task.predict(train, verbose=0), "mse", 5e-5, 16, epochs=3)
-    report("2 bits, QAT, distilled", ef.convert(qat), *scoring)
+    yield scored(
+        "2-bit weights, high effort", ef.quantize(task, train[:128], config=config), *scoring
+    )
+    qat = distilled(ef.prepare_qat(task, train[:128], config=config), train, logits, 5e-5, epochs=3)
+    yield scored("2-bit weights, QAT after 60 steps", ef.convert(qat), *scoring)
 
 
-def resnet(data: Path) -> None:
+def hub_photos(data: Path) -> Iterator[Row]:
     def photos(split: str):
         files = sorted((data / "photos" / split).glob("*.jpg"))
         pixels = [np.asarray(Image.open(file).convert("RGB"), np.float32) for file in files]
@@ -113,18 +96,6 @@ def resnet(data: Path) -> None:
 
     task = keras_hub.models.ImageClassifier.from_preset(RESNET)
     (calibration, _), (images, labels) = photos("calibration"), photos("test")
-    expected = task.predict(images, verbose=0)
-    print(f"ResNet-18, float: accuracy {np.mean(expected.argmax(1) == labels):.2%}")
-    scoring = images, expected, labels
-    report("quantize", ef.quantize(task, calibration), *scoring)
-    report("QAT, step 0", ef.convert(ef.prepare_qat(task, calibration)), *scoring)
-
-
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (distilbert, two_bits, resnet)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--data", type=Path, required=True)
-    arguments = parser.parse_args()
-    for name in arguments.parts:
-        parts[name](arguments.data)
+    scoring = images, task.predict(images, verbose=0), labels
+    yield scored("`quantize`", ef.quantize(task, calibration), *scoring)
+    yield scored("QAT at step 0", ef.convert(ef.prepare_qat(task, calibration)), *scoring)

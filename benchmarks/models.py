@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 CACHE = Path(os.environ.get("EIGHTFOLD_BENCH_CACHE", Path.home() / ".cache" / "eightfold-bench"))
+RUN = CACHE / "run"  # What the last run measured.
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -104,17 +105,6 @@ def distilbert() -> Path:
     return cached("distilbert", export)
 
 
-def vit() -> Path:
-    def export(path: Path) -> None:
-        import torch
-        from transformers import AutoModelForImageClassification as Auto
-
-        net = _logits_of(Auto, "google/vit-base-patch16-224", ["pixel_values"])
-        export_torch(net, {"input": torch.zeros(1, 3, 224, 224)}, {0: "batch"}, path)
-
-    return cached("vit", export)
-
-
 def _logits_of(auto_class, name: str, keywords: list[str]):
     import torch
 
@@ -127,22 +117,6 @@ def _logits_of(auto_class, name: str, keywords: list[str]):
             return self.net(**dict(zip(keywords, inputs, strict=True))).logits
 
     return Logits()
-
-
-def keras_application(name: str) -> Path:
-    """One of `keras.applications`, with random weights: good for timing, not for accuracy."""
-
-    def export(path: Path) -> None:
-        os.environ.setdefault("KERAS_BACKEND", "jax")
-        import keras
-
-        import eightfold
-
-        keras.utils.set_random_seed(0)
-        net = getattr(keras.applications, name)(weights=None, input_shape=(224, 224, 3))
-        eightfold.export_float(net, path)
-
-    return cached(name.lower(), export)
 
 
 def wav2vec2() -> Path:

@@ -1,11 +1,8 @@
-"""Modules of PyTorch and Paddle: a QAT step beside the peers', and the files that they give.
+"""Modules of PyTorch and Paddle: a QAT step beside the peers', and the files that they give."""
 
-python -m benchmarks.modules --data FOLDER [steps fashion routes four_bits ties]
-"""
-
-import argparse
 import copy
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,6 +14,7 @@ import transformers
 import eightfold as ef
 from benchmarks import samples
 from benchmarks.models import DISTILBERT
+from benchmarks.page import Row
 from eightfold.analysis.timing import interleaved_medians
 from tests.frontends.eager.networks import in_paddle, in_torch, outputs, steps_apart, unit
 from tests.support import run, run_all, session, sqnr
@@ -85,14 +83,26 @@ def adam(nn, model, rate: float):
     return lambda loss: (loss.backward(), optimizer.step(), optimizer.clear_grad())
 
 
-def steps(data: Path) -> None:
+def module_steps(data: Path) -> Iterator[Row]:
     images = np.random.default_rng(0).standard_normal((32, 3, 32, 32), "f")
     texts = sentiment(data, "sst2_calibration", padding="max_length", max_length=64)[0][0]
     pytorch, paddle = in_torch(), in_paddle()
     cases = [
-        ("CNN", pytorch, small_resnet(pytorch), {"input": torch.tensor(images)}, with_pt2e),
-        ("DistilBERT", pytorch, distilbert(), texts, with_pt2e),
-        ("CNN", paddle, small_resnet(paddle), {"input": paddle.tensor(images)}, with_paddles_own),
+        (
+            "PyTorch, small ResNet",
+            pytorch,
+            small_resnet(pytorch),
+            {"input": torch.tensor(images)},
+            with_pt2e,
+        ),
+        ("PyTorch, DistilBERT", pytorch, distilbert(), texts, with_pt2e),
+        (
+            "Paddle, small ResNet",
+            paddle,
+            small_resnet(paddle),
+            {"input": paddle.tensor(images)},
+            with_paddles_own,
+        ),
     ]
     for name, nn, model, feeds, peer in cases:
         model.train()
@@ -103,12 +113,12 @@ def steps(data: Path) -> None:
             update((getattr(result, "logits", result) ** 2).mean())
 
         every = (model, qat, peer(model, feeds))
-        times = interleaved_medians([partial(step, x, adam(nn, x, 1e-6)) for x in every], 50)
-        ratios = f"Eightfold {times[1] / times[0]:.2f}, the peer {times[2] / times[0]:.2f}"
-        print(f"{nn.name}, {name}: float {times[0]:.0f} ms, {ratios}", flush=True)
+        times = interleaved_medians([partial(step, x, adam(nn, x, 1e-6)) for x in every], 25)
+        ours, theirs = (f"{time / times[0]:.2f}" for time in times[1:])
+        yield {"Model": name, "Step": ours, "The framework's own QAT": theirs}
 
 
-def fashion(data: Path) -> None:
+def module_fashion(data: Path) -> Iterator[Row]:
     """200 float steps, and 100 with quantizers."""
     from scripts.make_demo_assets import DEBIAN_FOLDER, read_part
 
@@ -133,13 +143,14 @@ def fashion(data: Path) -> None:
         file, batches = session(ef.convert(qat)), np.split(test, 200)
         ours = np.concatenate([outputs(nn, qat, {"x": x})[0] for x in batches]).argmax(1)
         shipped = np.concatenate([file.run(None, {"input": x})[0] for x in batches]).argmax(1)
-        scores = (
-            f"agrees on {np.mean(ours == shipped):.2%}, accuracy {np.mean(shipped == truth):.2%}"
-        )
-        print(f"{nn.name}, Fashion-MNIST: the file {scores}", flush=True)
+        yield {
+            "Framework": nn.name,
+            "Accuracy": f"{np.mean(shipped == truth):.2%}",
+            "Agrees with the QAT model": f"{np.mean(ours == shipped):.2%}",
+        }
 
 
-def routes(data: Path) -> None:
+def routes(data: Path) -> Iterator[Row]:
     """As a module, and through the file that PyTorch's exporter writes."""
 
     def photos(split: str, count: int):
@@ -164,12 +175,13 @@ def routes(data: Path) -> None:
         test = [{name: x.numpy() for name, x in each.items()} for each in test]
         found = [np.concatenate([file.run(None, each)[0] for each in test]) for file in files]
         one = {name: x[:1] for name, x in test[0].items()}
-        times = interleaved_medians([partial(file.run, None, one) for file in files], 150)
-        print(
-            f"{type(model).__name__}: as a module {sqnr(expected, found[0]):.1f} dB, from ONNX "
-            f"{sqnr(expected, found[1]):.1f} dB, latency {times[0] / times[1]:.3f} of that",
-            flush=True,
-        )
+        times = interleaved_medians([partial(file.run, None, one) for file in files], 20)
+        yield {
+            "Model": type(model).__name__,
+            "SQNR as a module": f"{sqnr(expected, found[0]):.1f}",
+            "From ONNX": f"{sqnr(expected, found[1]):.1f}",
+            "Latency, of that from ONNX": f"{times[0] / times[1]:.3f}",
+        }
 
 
 def spliced(data: Path):
@@ -186,27 +198,27 @@ def spliced(data: Path):
         yield encode(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
 
 
-def four_bits(data: Path, count: int = 100) -> None:
+def four_bits(data: Path, count: int = 100) -> Iterator[Row]:
     """Distilled from the float model, on words from sentences that the test does not have."""
     model = distilbert(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
     (train, _), (test, labels) = (sentiment(data, x) for x in ("sst2_calibration", "sst2_dev"))
     with torch.no_grad():
         expected = [model(**each).logits for each in test]
 
-    def report(name: str, result) -> None:
+    def row(name: str, result) -> Row:
         file, wanted = session(result), np.concatenate(expected)
         found = np.concatenate(
             [file.run(None, {k: x.numpy() for k, x in f.items()})[0] for f in test]
         )
-        print(
-            f"4 bits, {name}: {sqnr(wanted, found):.1f} dB, accuracy "
-            f"{np.mean(found.argmax(1) == labels):.2%}, agrees "
-            f"{np.mean(found.argmax(1) == wanted.argmax(1)):.2%}",
-            flush=True,
-        )
+        return {
+            "4-bit weights": name,
+            "SQNR": f"{sqnr(wanted, found):.1f}",
+            "Accuracy": f"{np.mean(found.argmax(1) == labels):.1%}",
+            "Labels as float": f"{np.mean(found.argmax(1) == wanted.argmax(1)):.1%}",
+        }
 
     config = ef.QuantConfig(weight=ef.quanters.Auto(bits=4), effort="high")
-    report("high effort", ef.quantize(model, train[:8], config=config))
+    yield row("`quantize`, high effort", ef.quantize(model, train[:8], config=config))
     qat = ef.prepare_qat(model, train[:8], config=config).train()
     ef.qat.freeze(qat)
     rates = {True: 5e-5, False: 2e-4}  # For matrices, and for biases and normalizations.
@@ -225,10 +237,10 @@ def four_bits(data: Path, count: int = 100) -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    report(f"{count} steps", ef.convert(qat))
+    yield row(f"QAT, {count} steps", ef.convert(qat))
 
 
-def ties(data: Path) -> None:
+def ties(data: Path) -> Iterator[Row]:
     """Why a deep, untrained network is some steps from its file: it is as far from itself."""
     torch.manual_seed(0)
     config = transformers.MobileNetV2Config(image_size=64, tf_padding=False, num_labels=10)
@@ -248,14 +260,4 @@ def ties(data: Path) -> None:
         "the file with and without fusion": (run_all(result, feeds, fuse=False), fused),
     }
     for name, pair in pairs.items():
-        print(f"MobileNetV2, {name}: {steps_apart(*pair):.2f} steps apart")
-
-
-if __name__ == "__main__":
-    every = {part.__name__: part for part in (steps, fashion, routes, four_bits, ties)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(every))
-    parser.add_argument("--data", type=Path, required=True)
-    arguments = parser.parse_args()
-    for part in arguments.parts:
-        every[part](arguments.data)
+        yield {"MobileNetV2": name, "Steps apart": f"{steps_apart(*pair):.2f}"}

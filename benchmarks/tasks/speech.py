@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import models
 import numpy as np
-import samples
-from real_scores import error_rate
-from real_task import CONVOLUTIONAL, Run, Samples, Task, Trial, runner, tokenizer
 from scipy.signal import resample_poly, stft
+
+from benchmarks import models, samples
+from benchmarks.tasks.base import CONVOLUTIONAL, Run, Samples, Task, Trial, runner, tokenizer
+from benchmarks.tasks.scores import error_rate
 
 RATE = 16000
 FRAME, CONTEXT = 512, 64  # Silero's.
@@ -108,13 +108,13 @@ def spectral_distance(trial: Trial) -> float:
     return float(np.mean(distances))
 
 
-tunable = partial(Task, recipes=(*CONVOLUTIONAL, "unrepaired", "tune"))
-silero = partial(tunable, score=changed_decisions, unit="% of decisions changed", slack=2)
+convolutional = partial(Task, recipes=CONVOLUTIONAL)
+silero = partial(convolutional, score=changed_decisions, unit="Decisions changed, %", slack=2)
 
 
 def silero_stream(name: str, title: str, file: str) -> Task:
     path, frames = partial(models.silero, file), partial(silero_frames, file)
-    return silero(name, title, path, frames, read=streamed, recipes=CONVOLUTIONAL)
+    return silero(name, title, path, frames, read=streamed)
 
 
 TASKS = [
@@ -124,9 +124,8 @@ TASKS = [
         models.wav2vec2,
         partial(utterances, wav2vec2_feeds),
         character_errors,
-        "% CER",
+        "Characters wrong, %",
         3,
-        recipes=(*Task.recipes, "unrepaired"),
     ),
     silero_stream("silero-if", "Silero VAD, with `If`", "silero_vad"),
     silero_stream("silero-op15", "Silero VAD, opset 15", "silero_vad_16k_op15"),
@@ -137,7 +136,7 @@ TASKS = [
         partial(utterances, silero_feeds),
         budget=0.5,
     ),
-    tunable(
+    convolutional(
         "piper",
         "Piper",
         models.piper,
@@ -145,6 +144,5 @@ TASKS = [
         spectral_distance,
         "dB from float's spectrum",
         6,
-        budget=2.5,
     ),
 ]

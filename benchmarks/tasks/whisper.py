@@ -6,14 +6,16 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-import samples
-from real_scores import error_rate
-from real_speech import RATE, spoken
-from real_task import Run, Samples, Task, Trial, exported, runner, tokenizer
+
+from benchmarks import samples
+from benchmarks.tasks.base import Run, Samples, Task, Trial, exported, runner, tokenizer
+from benchmarks.tasks.scores import error_rate
+from benchmarks.tasks.speech import RATE, spoken
 
 PROMPT = [50258, 50259, 50359, 50363]  # Start, English, transcribe, no timestamps.
 END = 50257  # Every later token is a special one.
 LONGEST = 48  # A ruined model may never stop.
+UNIT = "Words wrong, %"
 STEPS = 3  # The decoder's samples from each sentence: the prompt, a middle step and the last.
 
 
@@ -88,26 +90,25 @@ def decoder_errors(trial: Trial) -> float:
     return word_errors(trial.run, trial.feeds[::STEPS], trial.truths)
 
 
-def encoder(name: str, size: str, dynamo: bool = False, **options) -> Task:
+def encoder(name: str, size: str, dynamo: bool = False) -> Task:
     file = f"whisper-{size}-encoder{'-dynamo' * dynamo}"
     path = exported(file, "whisper_encoder", f"openai/whisper-{size}", dynamo)
-    title = f"Whisper-{size} encoder, fixed shape{', dynamo' * dynamo}"
+    title = f"Whisper-{size} encoder{', dynamo' * dynamo}"
     score = partial(encoder_errors, size)
-    return Task(name, title, path, spectrograms, score, "% WER", 5, **options)
+    return Task(name, title, path, spectrograms, score, UNIT, 5)
 
 
 TASKS = [
     encoder("whisper-encoder", "tiny"),
-    encoder("whisper-encoder-dynamo", "tiny", dynamo=True),
     Task(
         "whisper-decoder",
         "Whisper-tiny decoder with a cache",
         part("tiny", "decoder"),
         decoder_steps,
         decoder_errors,
-        "% WER",
+        UNIT,
         5,
-        timed=lambda feeds: {"": feeds[1]},
+        timed=lambda feeds: feeds[1:2],
     ),
-    encoder("whisper-base", "base", dynamo=True, is_stranger=True),
+    encoder("whisper-base", "base", dynamo=True),
 ]

@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-import models
 import numpy as np
-import samples
-from real_scores import agreement, cosine
-from real_task import CONVOLUTIONAL, Run, Samples, Task, Trial, exported
 from scipy import ndimage, special
+
+from benchmarks import models, samples
+from benchmarks.tasks.base import CONVOLUTIONAL, Run, Samples, Task, Trial, exported
+from benchmarks.tasks.scores import agreement, cosine
 
 VIT = "google/vit-base-patch16-224"
 DETR_SIDE = 256
@@ -49,43 +49,51 @@ def boxes_found(trial: Trial) -> float:
     return sum(any(same(a, b) for a in boxes(x, 0.5)) for x, y in pairs for b in boxes(y, 0.8))
 
 
-classifier = partial(Task, score=agreement, unit="% top-1 as float", slack=-10)
-vit = partial(classifier, samples=partial(photos, "vit", (8, 16)))
+classifier = partial(Task, score=agreement, unit="Top-1 as float, %", slack=-10)
 
 TASKS = [
+    classifier(
+        "resnet18", "ResNet-18", models.resnet18, partial(photos, "resnet18", (64, 125)), recipes=()
+    ),
+    classifier(
+        "lite0",
+        "EfficientNet-Lite0",
+        "models/efficientnet_lite0.onnx",
+        partial(photos, "lite0", (64, 125)),
+        recipes=(),
+    ),
     classifier(
         "resnet50",
         "ResNet-50",
         exported("resnet50", "resnet50"),
-        partial(photos, "resnet18", (24, 24)),
+        partial(photos, "resnet18", (24, 50)),
         recipes=CONVOLUTIONAL,
     ),
-    vit(
+    classifier(
         "vit",
-        "ViT-B/16, fixed shape",
+        "ViT-B/16",
         exported("vit-fixed", "image_model", "AutoModelForImageClassification", VIT),
+        partial(photos, "vit", (8, 16)),
     ),
-    vit("vit-any", "ViT-B/16, dynamic shapes", models.vit, is_optional=True),
     Task(
         "detr",
         "DETR-R50 at 256 px",
         exported("detr", "detr", DETR_SIDE),
         larger_photos,
         boxes_found,
-        "of float's boxes",
+        "Float's boxes found",
         -2,
         detections,
     ),
     Task(
         "dinov2",
-        "DINOv2-small, fixed shape, dynamo",
+        "DINOv2-small, dynamo",
         exported(
             "dinov2", "image_model", "AutoModel", "facebook/dinov2-small", "pooler_output", True
         ),
         partial(photos, "resnet18", (16, 24)),
         cosine,
-        "cosine",
+        "Cosine to float",
         -0.02,
-        is_stranger=True,
     ),
 ]

@@ -4,14 +4,14 @@ import itertools
 from functools import cache, partial
 from pathlib import Path
 
-import models
 import numpy as np
 import onnx
-import samples
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
-from real_scores import error_rate
-from real_task import CONVOLUTIONAL, Samples, Task, Trial
 from scipy import ndimage
+
+from benchmarks import models, samples
+from benchmarks.tasks.base import CONVOLUTIONAL, Samples, Task, Trial
+from benchmarks.tasks.scores import error_rate
 
 FONTS = ("DejaVuSans", "DejaVuSerif", "DejaVuSans-Bold", "DejaVuSansMono", "STIXGeneral")
 SEEDS = {"calibration": 0, "test": 1}
@@ -102,10 +102,18 @@ def directions_right(trial: Trial) -> float:
 
 
 ocr = partial(Task, recipes=CONVOLUTIONAL)
-detection = partial(ocr, samples=pages, score=lines_found, unit="of 60 lines", slack=-2)
+detection = partial(ocr, samples=pages, score=lines_found, unit="Lines found, of 60", slack=-2)
 
 TASKS = [
-    ocr("ocr-rec", "PP-OCRv4 recogniser", recogniser, lines, character_errors, "% CER", 3),
+    ocr(
+        "ocr-rec",
+        "PP-OCRv4 recogniser",
+        recogniser,
+        lines,
+        character_errors,
+        "Characters wrong, %",
+        3,
+    ),
     detection("ocr-det", "PP-OCRv4 detector", partial(models.rapidocr, "ch_PP-OCRv4_det_infer")),
     ocr(
         "ocr-cls",
@@ -113,13 +121,12 @@ TASKS = [
         partial(models.rapidocr, "ch_ppocr_mobile_v2.0_cls_infer"),
         turned_lines,
         directions_right,
-        "of 24 right",
+        "Right, of 24",
         -1,
     ),
     detection(
         "ocr-det-v3",
         "PP-OCRv3 detector",
         partial(models.rapidocr, "ch_PP-OCRv3_det_infer", "1.2.3"),
-        is_stranger=True,
     ),
 ]

@@ -1,6 +1,6 @@
 """Models of `transformers`, exported as their users export them, and kept in the shared cache.
 
-Importing this loads PyTorch, so tasks reach it through `real_task.exported`, only on a miss.
+Importing this loads PyTorch, so tasks reach it through `tasks.base.exported`, only on a miss.
 """
 
 import re

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from real_task import Trial
+
+from benchmarks import measuring
+from benchmarks.tasks.base import Trial
 
 
 def edit_distance(a: Sequence, b: Sequence) -> int:
@@ -33,8 +35,6 @@ def cosine(trial: Trial) -> float:
 def sqnr(trial: Trial) -> float | None:
     """None where there is no noise, or where the outputs' lengths differ from float's."""
     pairs = list(zip(trial.outputs, trial.exact, strict=True))
-    if any(a.shape != b.shape for a, b in pairs):
+    if any(a.shape != b.shape for a, b in pairs) or all(np.array_equal(a, b) for a, b in pairs):
         return None
-    signal = sum(np.square(b).sum(dtype=float) for _, b in pairs)
-    noise = sum(np.square(a - b).sum(dtype=float) for a, b in pairs)
-    return float(10 * np.log10(signal / noise)) if noise else None
+    return measuring.sqnr(trial.exact, trial.outputs)

@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-import models
 import numpy as np
-import samples
-from real_scores import agreement, cosine
-from real_task import Run, Samples, Task, Trial, exported, runner, tokenizer
 from scipy.special import log_softmax
+
+from benchmarks import models, samples
+from benchmarks.tasks.base import Run, Samples, Task, Trial, exported, runner, tokenizer
+from benchmarks.tasks.scores import agreement, cosine
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,17 +21,27 @@ smollm2 = exported("smollm2", "cached_causal", SMOLLM2)
 t5 = exported("t5", "t5", T5)
 
 
-def padded(name: str, texts: list[str], inputs: list[str], tokens: int) -> Samples:
-    options = {"padding": "max_length", "max_length": tokens, "return_token_type_ids": True}
-    return Samples(samples.tokenized(name, texts, inputs, size=1, **options))
+def padded(name: str, texts: list[str], inputs: list[str], tokens: int | None) -> Samples:
+    options = {"padding": "max_length", "max_length": tokens} if tokens else {}
+    return Samples(samples.tokenized(name, texts, inputs, 1, return_token_type_ids=True, **options))
 
 
-def similar_sentences(tokens: int, data: Path, split: str) -> Samples:
-    return padded(MINILM, samples.sentences(data, split, 24), INPUTS, tokens)
+def _count(tokens: int | None, split: str) -> int:
+    """Texts that are not padded are short, so there is time for more of them."""
+    return 24 if tokens else {"calibration": 64, "test": 500}[split]
 
 
-def reviews(tokens: int, data: Path, split: str) -> Samples:
-    rows = samples.table(data, "sst2_dev" if split == "test" else "sst2_calibration")[:24]
+def short_and_long(feeds: list[dict]) -> list[dict]:
+    return [{name: np.resize(x, (1, size)) for name, x in feeds[0].items()} for size in (16, 128)]
+
+
+def similar_sentences(tokens: int | None, data: Path, split: str) -> Samples:
+    return padded(MINILM, samples.sentences(data, split, _count(tokens, split)), INPUTS, tokens)
+
+
+def reviews(tokens: int | None, data: Path, split: str) -> Samples:
+    rows = samples.table(data, "sst2_dev" if split == "test" else "sst2_calibration")
+    rows = rows[: _count(tokens, split)]
     return padded(models.DISTILBERT, [row["sentence"] for row in rows], INPUTS[:2], tokens)
 
 
@@ -71,9 +81,9 @@ def prompts_and_steps(data: Path, split: str) -> Samples:
     return Samples(feeds)
 
 
-def step_and_prompt(feeds: list[dict]) -> dict[str, dict]:
+def step_and_prompt(feeds: list[dict]) -> list[dict]:
     empty = [x for name, x in feeds[0].items() if name.startswith("past")]
-    return {"step": feeds[-1], "prompt": causal_feeds(feeds[0]["input_ids"][:, :PROMPT], empty)}
+    return [feeds[-1], causal_feeds(feeds[0]["input_ids"][:, :PROMPT], empty)]
 
 
 def perplexity(trial: Trial) -> float:
@@ -96,9 +106,9 @@ def translations(data: Path, split: str) -> Samples:
     return Samples(feeds)
 
 
-minilm = partial(Task, score=cosine, unit="cosine", slack=-0.02, read=embeddings)
-distilbert = partial(Task, score=agreement, unit="% of labels as float", slack=-5)
-language_model = partial(Task, score=perplexity, unit="perplexity")
+minilm = partial(Task, score=cosine, unit="Cosine to float", slack=-0.02, read=embeddings)
+distilbert = partial(Task, score=agreement, unit="Labels as float, %", slack=-5)
+language_model = partial(Task, score=perplexity, unit="Perplexity")
 
 
 def fixed_minilm(tokens: int) -> Task:
@@ -118,21 +128,22 @@ TASKS = [
     fixed_minilm(16),
     fixed_minilm(128),
     minilm(
-        "minilm-any",
-        "MiniLM-L6, dynamic shapes",
+        "minilm",
+        "MiniLM-L6",
         models.minilm,
-        partial(similar_sentences, 128),
-        is_optional=True,
+        partial(similar_sentences, None),
+        timed=short_and_long,
+        recipes=(),
     ),
     fixed_distilbert(16),
-    fixed_distilbert(128),
     fixed_distilbert(128, dynamo=True),
     distilbert(
-        "distilbert-any",
-        "DistilBERT, dynamic shapes",
+        "distilbert",
+        "DistilBERT",
         models.distilbert,
-        partial(reviews, 128),
-        is_optional=True,
+        partial(reviews, None),
+        timed=short_and_long,
+        recipes=(),
     ),
     language_model(
         "smollm2",
@@ -141,7 +152,7 @@ TASKS = [
         prompts_and_steps,
         slack=5,
         timed=step_and_prompt,
-        recipes=("dynamic", "default"),
+        recipes=("ORT dynamic", "Eightfold"),
     ),
     language_model(
         "smollm2-4bit",
@@ -150,15 +161,14 @@ TASKS = [
         prompts_and_steps,
         slack=25,
         timed=step_and_prompt,
-        recipes=("nbits", "blocks", "blocks-high"),
+        recipes=("ORT 4-bit", "Eightfold, blocks"),
     ),
-    Task("t5", "T5-small", t5, translations, agreement, "% of translations as float", -25),
+    Task("t5", "T5-small", t5, translations, agreement, "Translations as float, %", -25),
     language_model(
         "distilgpt2",
         f"DistilGPT2, {PROMPT} tokens",
         exported("distilgpt2", "fixed_causal", GPT2, PROMPT),
         fixed_passages,
         slack=10,
-        is_stranger=True,
     ),
 ]

@@ -1,18 +1,16 @@
-"""Plants a fault and a harmless decoy in random layers, and counts how often the fault ranks first.
+"""What the debugger costs, and how often it ranks a planted fault first."""
 
-python benchmarks/debugger_faults.py --data FOLDER [--models resnet18 lite0 minilm] [--trials 30]
-"""
-
-import argparse
-import time
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import models
 import numpy as np
-import samples
+import onnxruntime as ort
 
 import eightfold as ef
+from benchmarks import measuring, models, samples
+from benchmarks.page import Row
 from eightfold import stages
 from eightfold.analysis.metrics import Fidelity
 from eightfold.analysis.prediction import predictor
@@ -94,36 +92,43 @@ class Bench:
         return faults, [each for each in others if each[2] <= HARMLESS_DB] or others[:2]
 
 
-def measure(name: str, data: Path, trials: int, count: int) -> None:
-    path, calibration, test = case(name, data, count)
-    bench, random = Bench(path, calibration, test), np.random.default_rng(0)
-    verdict = ef.QuantizationDebugger(path, test, quantized_model=bench.healthy).verdict()
-    print(f"{name}, healthy: {'no alarm' if verdict.healthy else 'ALARM'}. {verdict}", flush=True)
-    faults, decoys = bench.draw(random, trials)
-    first = alarms = 0
-    for layer, kind, cost in faults:
-        apart = [each for each in decoys if bench.inputs[each[0]] != bench.inputs[layer]] or decoys
-        decoy, decoy_kind, decoy_cost = apart[random.integers(len(apart))]
-        planted = bench.quantized({decoy: decoy_kind, layer: kind})
-        start = time.perf_counter()
-        top = ef.QuantizationDebugger(path, test, quantized_model=planted).ranking()[0]
-        first += top.name == layer
-        alarms += top.name == layer and top.alarm
-        print(
-            f"  {'found ' if top.name == layer else 'MISSED'} {kind} in {layer} ({cost:.1f} dB; "
-            f"decoy {decoy_cost:.1f} dB): {top.name}, {top.cause}, {top.score:.0%}, "
-            f"{'alarm' if top.alarm else 'no alarm'}, {time.perf_counter() - start:.0f} s",
-            flush=True,
-        )
-    print(f"{name}: ranked first in {first} of {len(faults)} trials, with an alarm in {alarms}")
+def faults(data: Path, trials: int = 10) -> Iterator[Row]:
+    """Each trial plants a fault that costs 3 dB or more, and a harmless decoy, in random layers."""
+    for name in ("resnet18", "lite0", "minilm"):
+        path, calibration, test = case(name, data, 8)
+        bench, random, first = Bench(path, calibration, test), np.random.default_rng(0), 0
+        debugger = partial(ef.QuantizationDebugger, path, test)
+        planted, decoys = bench.draw(random, trials)
+        for layer, kind, _ in planted:
+            apart = [x for x in decoys if bench.inputs[x[0]] != bench.inputs[layer]] or decoys
+            decoy, decoy_kind, _ = apart[random.integers(len(apart))]
+            faulty = bench.quantized({decoy: decoy_kind, layer: kind})
+            first += debugger(quantized_model=faulty).ranking()[0].name == layer
+        is_quiet = debugger(quantized_model=bench.healthy).verdict().healthy
+        yield {
+            "Model": name,
+            "Fault ranked first": f"{first} of {len(planted)}",
+            "Alarm on the healthy model": "No" if is_quiet else "Yes",
+        }
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", default=["resnet18", "lite0", "minilm"])
-    parser.add_argument("--trials", type=int, default=30, help="for each model")
-    parser.add_argument("--samples", type=int, default=8, help="to debug with")
-    arguments = parser.parse_args()
-    for model in arguments.models:
-        measure(model, arguments.data, arguments.trials, arguments.samples)
+def _run_on_repeats(photos: np.ndarray, count: int) -> None:
+    def data():
+        return (photos[at % len(photos)][None] for at in range(count))
+
+    ef.QuantizationDebugger(models.resnet18(), data).run()
+
+
+def debugger_cost(data: Path) -> Iterator[Row]:
+    photos = samples.photos(data, "test", "resnet18", 32)[0]
+    few, many = (measuring.cost_of(partial(_run_on_repeats, photos, n)) for n in (32, 128))
+    debugger = ef.QuantizationDebugger(models.resnet18(), photos)
+    session = ort.InferenceSession(models.resnet18())
+    jobs = [lambda: [session.run(None, {"input": x[None]}) for x in photos], debugger.run]
+    inference, run = measuring.median_seconds(jobs, 3)
+    yield {
+        "`run()`": f"{run / inference:.1f}",
+        "`ranking()`": f"{measuring.seconds(debugger.ranking) / inference:.1f}",
+        "Peak MiB": f"{few.mebibytes:.0f}",
+        "Peak MiB at 128 photos": f"{many.mebibytes:.0f}",
+    }
