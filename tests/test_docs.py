@@ -76,9 +76,9 @@ def test_code_blocks_run(path, with_extras, workspace):
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
 def test_commands_too_long_to_run_here_name_real_scripts_flags_and_targets(path):
     text = path.read_text(encoding="utf-8")
-    scripts = r"python (?:-m )?(benchmarks|examples|scripts)[./](\w+)(?:\.py)?([^`\n]*)"
+    scripts = r"python (?:-m )?(benchmarks|examples|scripts)(?:[./](\w+))?([^`\n]*)"
     for folder, name, arguments in re.findall(scripts, text):
-        source = (ROOT / folder / f"{name}.py").read_text(encoding="utf-8")
+        source = (ROOT / folder / f"{name or '__main__'}.py").read_text(encoding="utf-8")
         assert [x for x in re.findall(r"--[\w-]+", arguments) if f'"{x}"' not in source] == []
     for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(encoding="utf-8")
