@@ -198,7 +198,7 @@ def spliced(data: Path):
         yield encode(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
 
 
-def four_bits(data: Path, count: int = 100) -> Iterator[Row]:
+def four_bits(data: Path, count: int = 160) -> Iterator[Row]:
     """Distilled from the float model, on words from sentences that the test does not have."""
     model = distilbert(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
     (train, _), (test, labels) = (sentiment(data, x) for x in ("sst2_calibration", "sst2_dev"))
@@ -221,11 +221,9 @@ def four_bits(data: Path, count: int = 100) -> Iterator[Row]:
     yield row("`quantize`, high effort", ef.quantize(model, train[:8], config=config))
     qat = ef.prepare_qat(model, train[:8], config=config).train()
     ef.qat.freeze(qat)
-    rates = {True: 5e-5, False: 2e-4}  # For matrices, and for biases and normalizations.
-    optimizer = torch.optim.Adam(
-        {"params": [x for x in qat.parameters() if (x.ndim > 1) == kind], "lr": rate}
-        for kind, rate in rates.items()
-    )
+    for parameter in qat.parameters():
+        parameter.requires_grad_(parameter.ndim < 2)  # Few steps only spoil GPTQ's codes.
+    optimizer = torch.optim.Adam(qat.parameters(), 6e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, count)
     distance = torch.nn.functional.mse_loss
     for batch in islice(spliced(data), count):
