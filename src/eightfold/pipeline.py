@@ -200,8 +200,8 @@ def open_quantized(model: Any, target: str | None = None) -> Artifact:
     opened = model.artifact.as_qdq() if isinstance(model, QuantizedModel) else open_onnx(model)
     if not is_quantized(opened):
         raise ModelError(
-            "The model given as the quantized one has no quantized operator. The float model comes "
-            "first, and the quantized one second."
+            "The model given as the quantized one has no quantized operator: float16 counts as "
+            "float. The float model comes first, and the one with integers second."
         )
     return artifact_of(opened, target)
 

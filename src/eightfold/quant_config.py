@@ -90,12 +90,17 @@ def _is_for_operations(rule: Rule) -> bool:
 
 def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> QuantConfig:
     """A private copy of the config, with the keywords that override it."""
+    where = ""
     if isinstance(config, str | os.PathLike):
+        where = "" if overrides.get("target") else f"{config}: "
         config = QuantConfig.load(config)
     if not isinstance(config, QuantConfig | None):
         raise ConfigError(f"`config` takes a QuantConfig or a path, not {config!r}.")
     chosen = (config or QuantConfig()).replace(**overrides)
-    backend_named(chosen.target).check_installed()
+    try:
+        backend_named(chosen.target).check_installed()
+    except ConfigError as cause:
+        raise ConfigError(f"{where}{cause}") from None
     return chosen
 
 

@@ -119,3 +119,11 @@ def test_configs_are_compared_by_content_and_not_by_their_text():
     first, second = (type("Block", (), {}) for _ in range(2))
     assert ruled(first) == ruled(first) == ruled("Block")
     assert ruled(first) != ruled(second)
+
+
+def test_an_unknown_target_is_blamed_on_the_file_only_if_it_is_the_files(tmp_path):
+    (path := tmp_path / "typed.toml").write_text('target = "tflite"')
+    with pytest.raises(ef.ConfigError, match=r"typed\.toml: There is no target 'tflite'.*litert"):
+        ef.quantize("model.onnx", config=path)
+    with pytest.raises(ef.ConfigError, match=r"^There is no target 'phone'"):
+        ef.quantize("model.onnx", config=path, target="phone")
