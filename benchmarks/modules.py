@@ -202,19 +202,21 @@ def four_bits(data: Path, count: int = 160) -> Iterator[Row]:
     """Distilled from the float model, on words from sentences that the test does not have."""
     model = distilbert(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
     (train, _), (test, labels) = (sentiment(data, x) for x in ("sst2_calibration", "sst2_dev"))
-    with torch.no_grad():
-        expected = [model(**each).logits for each in test]
+    texts = samples.sentences(data, "test", 800)  # These had no say in the choice of the recipe.
+    others = samples.tokenized(DISTILBERT, texts, list(test[0]))
+    parts = ([{name: x.numpy() for name, x in each.items()} for each in test], others)
+    nn = in_torch()
+    wanted, wanted_too = (np.concatenate([outputs(nn, model, x)[0] for x in xs]) for xs in parts)
 
     def row(name: str, result) -> Row:
-        file, wanted = session(result), np.concatenate(expected)
-        found = np.concatenate(
-            [file.run(None, {k: x.numpy() for k, x in f.items()})[0] for f in test]
-        )
+        file = session(result)
+        found, found_too = (np.concatenate([file.run(None, x)[0] for x in xs]) for xs in parts)
         return {
             "4-bit weights": name,
             "SQNR": f"{sqnr(wanted, found):.1f}",
             "Accuracy": f"{np.mean(found.argmax(1) == labels):.1%}",
             "Labels as float": f"{np.mean(found.argmax(1) == wanted.argmax(1)):.1%}",
+            "SQNR on STS": f"{sqnr(wanted_too, found_too):.1f}",
         }
 
     config = ef.QuantConfig(weight=ef.quanters.Auto(bits=4), effort="high")

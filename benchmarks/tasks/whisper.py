@@ -28,10 +28,11 @@ def in_float(size: str, name: str) -> Run:
     return runner(part(size, name)())
 
 
-def spectrograms(data: Path, split: str) -> Samples:
+def spectrograms(data: Path, split: str, tested: int = 128) -> Samples:
+    """One sentence that ends early moves the score of a small test by several points."""
     from transformers import WhisperFeatureExtractor
 
-    texts = samples.sentences(data, split, 8 if split == "calibration" else 16)
+    texts = samples.sentences(data, split, 8 if split == "calibration" else tested)
     extract = partial(WhisperFeatureExtractor(), sampling_rate=RATE, return_tensors="np")
     return Samples([{"input": extract(spoken(text)).input_features} for text in texts], texts)
 
@@ -59,7 +60,7 @@ def greedy(decoder: Run, feeds: dict) -> Iterator[tuple[dict, int]]:
 
 
 def decoder_steps(data: Path, split: str) -> Samples:
-    sounds, texts = spectrograms(data, split)
+    sounds, texts = spectrograms(data, split, 32)  # Each holds 18 MB of cache.
     feeds = []
     for sound in sounds:
         start = first_step("tiny", in_float("tiny", "encoder")(sound)[0])
