@@ -12,7 +12,7 @@ import eightfold as ef
 from benchmarks import measuring, models, samples
 from benchmarks.page import Row
 from eightfold import stages
-from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.fidelity import Fidelity
 from eightfold.analysis.prediction import predictor
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset
@@ -47,7 +47,9 @@ class Bench:
         draft = stages.decide(self.graph, ef.QuantConfig())
         watch = Watchlist.everything(draft.graph)
         watch = Watchlist(watch.tensors, (), watch.layers, required=False)
-        self.statistics = collect(draft.graph, Calibration(Dataset(calibration, inputs)), watch)
+        self.statistics = collect(
+            draft.graph, Calibration(Dataset(calibration, inputs)), watch
+        ).whole
         nodes = {node.name: node for node in draft.graph.graph}
         weighted = (nodes[site.layer] for site in draft.plan.sites if site.kind == "weight")
         self.inputs = {n.name: n.inputs[0].name for n in weighted if n.op_type != "Gather"}

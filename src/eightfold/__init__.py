@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from eightfold.debugging.debugger import QuantizationDebugger as QuantizationDebugger
     from eightfold.debugging.options import QuantizationDebugOptions as QuantizationDebugOptions
     from eightfold.errors import (
+        AccuracyError as AccuracyError,
         ConfigError as ConfigError,
         DataError as DataError,
         EightfoldError as EightfoldError,
@@ -63,8 +64,8 @@ _EXPORTS = {
     "TfRecordRepresentativeDatasetSaver",
     "debugging.debugger": "QuantizationDebugger",
     "debugging.options": "QuantizationDebugOptions",
-    "errors": "ConfigError DataError EightfoldError EightfoldWarning MissingExtraError ModelError "
-    "OutputError",
+    "errors": "AccuracyError ConfigError DataError EightfoldError EightfoldWarning "
+    "MissingExtraError ModelError OutputError",
     "frontends.keras.registry": "register_lowering",
     "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
     "plan": "Plan Site",

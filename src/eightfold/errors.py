@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class EightfoldError(Exception):
@@ -20,6 +21,12 @@ class DataError(EightfoldError, ValueError):
 
 class ModelError(EightfoldError, ValueError):
     """A model cannot be read, exported, run or quantized."""
+
+
+class AccuracyError(ModelError):
+    """The defaults could only give a ruined file. `result` is that `QuantizedModel`."""
+
+    result: Any
 
 
 class OutputError(EightfoldError, OSError):

@@ -11,13 +11,14 @@ from typing import Any, TypeVar, cast
 from eightfold import stages
 from eightfold.analysis.prediction import Evaluate
 from eightfold.analysis.summary import Verification
+from eightfold.analysis.verdicts import SAME_FUNCTION_DB
 from eightfold.analysis.verification import measure, steps_apart
 from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
-from eightfold.errors import DataError, EightfoldWarning, ModelError
+from eightfold.errors import AccuracyError, DataError, EightfoldWarning, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends import (
     is_qat,
@@ -27,20 +28,27 @@ from eightfold.frontends import (
     open_trainable,
     training_frontend,
 )
+from eightfold.frontends.base import Frontend
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import quantized_node
+from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import write_onnx
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.repair.candidates import Candidates
-from eightfold.repair.check import Checker, check_only
-from eightfold.repair.search import Repair
-from eightfold.repair.training import start_training
+from eightfold.repair.check import Evidence, checked, measure_or_refuse
+from eightfold.repair.checker import Checker
+from eightfold.repair.proof import Proof
+from eightfold.repair.training import kept_data, start_training
 from eightfold.result import QuantizedModel, announced
 from eightfold.statistics import Statistics
 
 _log = logging.getLogger(__name__)
 
-_PLAINLY_APART_DB = 25
+_AS_TRAINED = (
+    "That is against its own trained weights in float, which training may have left behind. Score "
+    "the file on your task, and if that has dropped, train for longer or with more bits."
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -76,23 +84,44 @@ def quantize(
         target: Overrides the config's runtime.
         effort: Overrides the config's effort: `fast`, `default` or `high`.
         statistics: From `collect_statistics`, to calibrate without running the model again.
+
+    Raises:
+        AccuracyError: If the defaults could only give a ruined file.
     """
     settings = resolve_config(config, target=target, effort=effort)
     frontend, opened = open_model(model)
-    source = _calibration_source(frontend.source(opened, data), settings)
+    source = calibration_source(frontend.source(opened, data), settings)
     graph = frontend.to_graph(opened, source)
     if isinstance(statistics, str | os.PathLike):
         statistics = Statistics.load(statistics)
     if statistics is not None and statistics.fingerprint != graph.fingerprint():
         raise DataError("These statistics come from another model. Collect them for this one.")
-    dataset = Dataset(source, inputs_of(graph.model)) if source else None
-    candidates = Candidates(graph, Calibration(dataset), statistics)
-    own, measures = partial(frontend.run, opened, source), settings.effort != "fast"
-    masks = candidates.calibration.masks(graph) if dataset and measures else None
-    repair = Repair(candidates, Checker(graph.model, dataset, own, masks, measures), settings)
-    artifact, settings, check = repair.run(candidates.build(settings))
+    return announced(quantize_opened(frontend, opened, graph, source, settings, statistics))
+
+
+def quantize_opened(
+    frontend: Frontend,
+    opened: Any,
+    graph: FloatGraph,
+    source: Source | None,
+    config: QuantConfig,
+    statistics: Statistics | None = None,
+) -> QuantizedModel:
+    """`quantize`, for a model that is open already. It leaves the warnings in the check."""
+    calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
+    masks = calibration.masks(graph) if source else None
+    checker = Checker(graph.model, calibration, partial(frontend.run, opened, source), masks)
+    outcome = Proof(Candidates(graph, calibration, statistics), checker, config).outcome()
     users = frontend.users_model(opened, source, graph.model)
-    return announced(QuantizedModel(artifact, settings, graph.model, check, users))
+    result = QuantizedModel(outcome.artifact, outcome.config, graph.model, outcome.check, users)
+    if outcome.refusal:
+        error = AccuracyError(
+            f"{outcome.refusal} To get the file anyway, take this error's `result`, or turn "
+            "repair off (--no-repair)."
+        )
+        error.result = result
+        raise error
+    return result
 
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
@@ -102,7 +131,7 @@ def collect_statistics(model: Any, data: Any) -> Statistics:
     graph = frontend.to_graph(opened, source)
     calibration = Calibration(Dataset(source, inputs_of(graph.model)))
     flat = graph.flat()
-    return collect(flat, calibration, Watchlist.everything(flat), graph.fingerprint())
+    return collect(flat, calibration, Watchlist.everything(flat), graph.fingerprint()).whole
 
 
 @_or_model
@@ -121,7 +150,7 @@ def prepare_qat(
     """
     settings = resolve_config(config, target=target, effort=effort)
     frontend, opened = open_trainable(keras_model)
-    source = _calibration_source(frontend.source(opened, data), settings)
+    source = calibration_source(frontend.source(opened, data), settings)
     return start_training(frontend.trainee(opened, source, settings), settings)
 
 
@@ -136,16 +165,27 @@ def load_qat(
     return keras_frontend().load_qat(path, custom_objects, compile, safe_mode)
 
 
-def convert(qat: Any) -> QuantizedModel:
-    """Export a QAT model, or the path of one, with the scales that it was trained with."""
+def convert(qat: Any, data: Any = None) -> QuantizedModel:
+    """Export a QAT model, or the path of one, with the scales that it was trained with.
+
+    The file is checked on `data` against the trained weights in float. Without `data`, the model
+    that `prepare_qat` returned is checked on some of the samples that prepared it.
+    """
     frontend, opened = open_trainable(qat)
     draft = frontend.read_back(opened)
-    config, source = QuantConfig.copy_of(draft.config), draft.source.model
-    artifact, check = check_only(stages.write(draft), Checker(source))
-    check = replace(check, repairs=frontend.repairs(opened))
-    return announced(
-        QuantizedModel(artifact, config, source, check, frontend.users_model(opened, None, source))
-    )
+    config, graph = QuantConfig.copy_of(draft.config), draft.source
+    users = frontend.users_model(opened, None, graph.model)
+    source = frontend.source(opened, data) or kept_data(opened)
+    calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
+
+    def in_float() -> Run:
+        return (users and users.reference()) or Session(graph.model, lean=True)
+
+    masks = calibration.masks(graph) if source else None
+    checker, artifact = Checker(graph.model, calibration, in_float, masks), stages.write(draft)
+    evidence = Evidence(measure_or_refuse(artifact, checker))
+    artifact, check = checked(artifact, checker, evidence, _AS_TRAINED, frontend.repairs(opened))
+    return announced(QuantizedModel(artifact, config, graph.model, check, users))
 
 
 @_or_model
@@ -183,7 +223,7 @@ def verify(
     if is_qat(opened):
         steps = steps_apart(frontend.run(opened, source), reference, artifact, source)
         return replace(result, steps_from_training=steps)
-    if artifact.plan and artifact.plan.is_trained and result.sqnr < _PLAINLY_APART_DB:
+    if artifact.plan and artifact.plan.is_trained and result.sqnr < SAME_FUNCTION_DB:
         _log.warning(
             "If training has moved this file's weights, the figures count that as noise. To "
             "measure rounding alone, pass the QAT model as the float one."
@@ -206,5 +246,5 @@ def open_quantized(model: Any, target: str | None = None) -> Artifact:
     return artifact_of(opened, target)
 
 
-def _calibration_source(source: Source | None, config: QuantConfig) -> Source | None:
+def calibration_source(source: Source | None, config: QuantConfig) -> Source | None:
     return None if source is None else part_of(source, config.calibration_share)

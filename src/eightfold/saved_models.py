@@ -19,7 +19,7 @@ from eightfold.errors import EightfoldWarning
 from eightfold.frontends import open_model
 from eightfold.frontends.saved_model import OnnxSignature, SavedModel
 from eightfold.graph.inputs import inputs_of
-from eightfold.repair.check import POOR_DB, Checker
+from eightfold.repair.checker import Checker, Measured
 from eightfold.result import QuantizedModel
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def export(
     graph, found = SavedGraph(source.tags), []
     for key, signature in floats.items():
         try:
-            sqnr = _add(graph, source, key, signature, results[key], data.get(key))
+            measured = _add(graph, source, key, signature, results[key], data.get(key))
         except Exception as cause:  # Whatever the cause, it must not cost the user the ONNX files.
             message = (
                 f"Only the ONNX files are written, and no SavedModel, because of the signature "
@@ -65,8 +65,9 @@ def export(
                 f"{cause}"
             )
             return Export(None, (message,))
-        in_onnx = results[key].check.sqnr
-        if sqnr is not None and in_onnx is not None and sqnr < min(POOR_DB, in_onnx - _WORSE_DB):
+        sqnr, in_onnx = measured.sqnr, results[key].check.sqnr
+        is_worse = sqnr is not None and in_onnx is not None and sqnr < in_onnx - _WORSE_DB
+        if is_worse and measured.judgement.is_poor:
             found.append(
                 f"The SavedModel's signature {key!r} is poor: on its own calibration data it keeps "
                 f"{sqnr:.1f} dB SQNR, where the ONNX file, which rounds fewer tensors, keeps "
@@ -83,8 +84,8 @@ def _add(
     signature: OnnxSignature,
     result: QuantizedModel,
     data: Source | None,
-) -> float | None:
-    """Add one signature, and return its SQNR in TensorFlow if there is data to measure it on."""
+) -> Measured:
+    """Add one signature, and measure it in TensorFlow if there is data."""
     frontend, opened = open_model(signature.model)
     graph = frontend.to_graph(opened, data)
     dataset = Dataset(data, inputs_of(graph.model)) if data else None
@@ -96,7 +97,7 @@ def _add(
     assert isinstance(artifact, LiteRtArtifact)
     saved.add(key, artifact.lite, source.signature_def(key))
     if dataset is None:
-        return None
+        return Measured()
     own = partial(frontend.run, opened, data)
-    checker = Checker(graph.model, dataset, own, calibration.masks(graph))
-    return checker.sqnr_of(saved.session(key, signature.output_names))
+    checker = Checker(graph.model, calibration, own, calibration.masks(graph))
+    return checker.measure_run(saved.session(key, signature.output_names))

@@ -17,7 +17,7 @@ from eightfold.algorithms.tied_weights import share_tables
 from eightfold.algorithms.untaken_branches import fall_back_to_dynamic
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
-from eightfold.calibration.collect import Calibration, Watchlist, collect
+from eightfold.calibration.collect import Calibration, Collected, Watchlist, collect
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, DataError
@@ -73,8 +73,8 @@ def quantize_graph(
 ) -> Artifact:
     """Run every post-training stage in order. `statistics` spares the pass over the data."""
     draft = decide(source, config)
-    draft = replace(draft, statistics=statistics or observe(draft, calibration, watchlist(draft)))
-    return write(run_effort(draft, calibration))
+    statistics = statistics or observe(draft, calibration, watchlist(draft)).whole
+    return write(run_effort(replace(draft, statistics=statistics), calibration))
 
 
 def decide(source: FloatGraph, config: Settings) -> Draft:
@@ -111,7 +111,7 @@ def _quantized_tensors(plan: Plan) -> frozenset[str]:
     return frozenset(Watchlist.for_plan(plan, moments=False).tensors)
 
 
-def observe(draft: Draft, calibration: Calibration, watch: Watchlist) -> Statistics:
+def observe(draft: Draft, calibration: Calibration, watch: Watchlist) -> Collected:
     if calibration.dataset is not None:
         return collect(draft.graph, calibration, watch)
     if watch.tensors:
@@ -119,7 +119,7 @@ def observe(draft: Draft, calibration: Calibration, watch: Watchlist) -> Statist
             "Quantizing activations needs calibration data: pass about 100 real inputs. Without "
             "data, use QuantConfig(activation=quanters.Dynamic()), or activation=None."
         )
-    return draft.statistics
+    return Collected(draft.statistics)
 
 
 def run_effort(draft: Draft, calibration: Calibration) -> Draft:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from eightfold.arithmetic import Array
 from eightfold.errors import DataError, EightfoldError, check_version
 from eightfold.files import PathLike, atomic_write, read_head
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 BINS = 8192
 RECENT_BATCHES = 512
 LARGEST_FILE = 8 << 30
@@ -134,6 +135,19 @@ class Moments:
             self.count + later.count,
         )
 
+    def with_runners_up_of(self, folds: Sequence[Moments]) -> Moments:
+        """The same extremes, with runners-up as far behind as the second fold is behind the first.
+
+        A near copy of the most extreme sample says nothing of how far the next sample will go.
+        """
+        if not self.lows.size or len(folds) < 2:
+            return replace(self, lows=self.lows[:1], highs=self.highs[:1])
+        lows = np.sort([fold.lows[0] for fold in folds], axis=0)[:2]
+        highs = -np.sort([-fold.highs[0] for fold in folds], axis=0)[:2]
+        return replace(
+            self, lows=self.lows[0] + (lows - lows[0]), highs=self.highs[0] + (highs - highs[0])
+        )
+
     def mapped(self, gain: Array, shift: Array | float = 0) -> Moments:
         """The moments of `gain * x + shift`, with a gain and a shift for each channel."""
         total = self.total * gain + self.count * shift
@@ -183,7 +197,8 @@ def accumulate(states: dict[str, State], name: str, state: State) -> None:
 class Statistics:
     """A model's calibration statistics: by tensor name, and for `moments` by layer name.
 
-    `channels` describes the second axis of the tensors around convolutions.
+    `channels` describes the second axis of the tensors around convolutions. `distinct` is how many
+    independent samples the data was worth: near copies count once.
     """
 
     fingerprint: str
@@ -192,11 +207,21 @@ class Statistics:
     histograms: dict[str, Histogram] = field(default_factory=dict, repr=False)
     moments: dict[str, Moments] = field(default_factory=dict, repr=False)
     channels: dict[str, Moments] = field(default_factory=dict, repr=False)
+    distinct: int = 0
 
     def copy(self) -> Statistics:
         """A copy whose states can be replaced, though not written to."""
         states: dict[str, Any] = {kind: dict(getattr(self, kind)) for kind in _KINDS}
         return replace(self, **states)
+
+    def with_runners_up_of(self, folds: Sequence[Statistics]) -> Statistics:
+        """As `Moments.with_runners_up_of`, for every layer and tensor."""
+        changed = self.copy()
+        for kind in ("moments", "channels"):
+            for name, moments in getattr(self, kind).items():
+                parts = [getattr(fold, kind)[name] for fold in folds if name in getattr(fold, kind)]
+                getattr(changed, kind)[name] = moments.with_runners_up_of(parts)
+        return changed
 
     def set_range(self, tensor: str, low: float, high: float) -> None:
         """For a tensor that a pass has changed, so that its histogram no longer holds."""
@@ -225,6 +250,7 @@ class Statistics:
             if shard.fingerprint != self.fingerprint:
                 raise DataError("These statistics come from different models, so cannot be merged.")
             merged.samples += shard.samples
+            merged.distinct += shard.distinct
             for kind in _KINDS:
                 for name, state in getattr(shard, kind).items():
                     accumulate(getattr(merged, kind), name, state)
@@ -236,6 +262,7 @@ class Statistics:
             "version": FORMAT_VERSION,
             "fingerprint": self.fingerprint,
             "samples": self.samples,
+            "distinct": self.distinct,
             **{kind: list(getattr(self, kind)) for kind in _KINDS},
         }
         arrays = {
@@ -273,7 +300,9 @@ class Statistics:
             archive = _with_runners_up(archive)
         if header["version"] < 3:
             header["channels"] = []
-        loaded = cls(header["fingerprint"], header["samples"])
+        if header["version"] < 4:
+            header["distinct"] = header["samples"]
+        loaded = cls(header["fingerprint"], header["samples"], distinct=header["distinct"])
         for kind, state_class in _KINDS.items():
             for index, key in enumerate(header[kind]):
                 parts = (archive[f"{kind}.{index}.{part.name}"] for part in fields(state_class))

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from eightfold.analysis.metrics import Distance, Fidelity
+from eightfold.analysis.fidelity import Fidelity
+from eightfold.analysis.metrics import Distance
 from eightfold.analysis.output_roles import state_outputs
 from eightfold.errors import DataError
 from tests.support import model_from, normal, sqnr

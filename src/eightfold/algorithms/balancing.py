@@ -12,6 +12,7 @@ from statistics import fmean
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.noise_model import FEWEST_VALUES, Channels, Consumer, floored
 from eightfold.algorithms.patch_embedding import has_float_result
 from eightfold.algorithms.stream_noise import Gains, Rounded, StreamProblem
@@ -58,6 +59,8 @@ def trim_ranges(draft: Draft, calibration: Calibration) -> Draft:
 
 
 def balance_streams(draft: Draft, calibration: Calibration) -> Draft:
+    if not Caution.of(draft.statistics).fits_channels:
+        return draft
     balancer = _Balancer(draft)
     # All are chosen first, since the statistics describe the weights as they are now.
     chosen = [(stream, gains) for stream in balancer.streams() if (gains := balancer.best(stream))]
@@ -155,7 +158,7 @@ class _Balancer:
         channels = {value: Channels.of(seen[name_of(value)]) for value in sites}
         energies, consumers = self._energies(stream, channels)
         tensors = [Rounded(channels[x], sites[x].format, energies[x], floor_of(x)) for x in sites]
-        problem = StreamProblem(tensors, consumers)
+        problem = StreamProblem(tensors, consumers, Caution.of(self._draft.statistics))
         muls = len(stream.entries) + len(stream.exits)
         price = sum(map(self._gate_price, stream.gates)) + _MUL_PRICE * muls
         added = _BYTES_A_CHANNEL * (len(stream.gates) + muls) * len(energies[stream.tensors[0]])

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from eightfold.algorithms.bias_correction import bias_slot, mean_output, shift_bias
+from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.tied_weights import tied_heads
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
 from eightfold.calibration.collect import Calibration
@@ -39,6 +40,9 @@ def gptq(draft: Draft, calibration: Calibration) -> Draft:
         _log.warning("With no data, high effort rounds each weight to its nearest code.")
         return draft
     graph, plan, statistics = draft.graph, draft.plan, draft.statistics
+    caution = Caution.of(statistics)
+    if not caution.fits_channels:
+        return draft
     sharing: dict[str, list[tuple[Weights, Site]]] = {}
     # Errors that cancel in a head's products would all show in the table that reads its codes.
     known = statistics.moments.keys() - tied_heads(draft)
@@ -56,9 +60,8 @@ def gptq(draft: Draft, calibration: Calibration) -> Draft:
             (weights, site), rows = uses[0], uses[0][0].rows()
             hessian = covariance.matrix(centred=all(bias_slot(layer) for layer, _ in uses))
             scale, zero_point = row_qparams(site, weights)
-            codes = _round(
-                weights, rows / scale + zero_point, scale, hessian, covariance.count, site.format
-            )
+            samples = covariance.count * caution.distinct_share
+            codes = _round(weights, rows / scale + zero_point, scale, hessian, samples, site.format)
             error = rows - (codes - zero_point) * scale
             for layer, each in uses:
                 shift_bias(layer, mean_output(layer, error, statistics.moments[each.layer]), editor)
@@ -92,7 +95,7 @@ def _decoded(weights: Weights, site: Site, codes: Array, _: Array) -> Array:
 
 
 def _round(
-    weights: Weights, wanted: Array, scale: Array, hessian: Array, samples: int, format: Format
+    weights: Weights, wanted: Array, scale: Array, hessian: Array, samples: float, format: Format
 ) -> Array:
     """The codes for `wanted`, which holds the rows in units of their `scale`."""
     groups, size = hessian.shape[:2]
@@ -124,7 +127,7 @@ def _round(
     return codes[1:-1].reshape(size, -1).T.astype(format.storage)
 
 
-def _feedback(hessian: Array, samples: int) -> Array:
+def _feedback(hessian: Array, samples: float) -> Array:
     """A matrix whose entry (i, j) is the share of weight j's rounding error that weight i takes."""
     size = hessian.shape[1]
     diagonal = np.einsum("gii->gi", hessian)

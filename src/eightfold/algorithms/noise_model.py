@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
+from eightfold.algorithms.caution import Caution, water_filled
 from eightfold.arithmetic import Array, Format
 from eightfold.graph.weights import Weights
 from eightfold.passes import recordable
@@ -66,6 +67,15 @@ class Channels:
         # A bound that most channels meet is the activation function's own.
         floor = self.low.min() if np.median(self.low) <= 0.99 * self.low.min() else -np.inf
         low, high = np.maximum(centre - below, floor), np.minimum(centre + above, ceiling)
+        return replace(self, low=low, high=high)
+
+    def water_filled(self, seen: Channels, energy: Array, quantile: float) -> Channels:
+        """These ranges, each widened around its mean to the level that `seen` sets for them all."""
+        centre = np.clip(seen.mean, seen.low, seen.high)
+        reach = np.array([centre - seen.low, seen.high - centre])
+        below, above = water_filled(reach, floored(energy), quantile)
+        low = np.minimum(self.low, np.maximum(centre - below, self.low.min()))
+        high = np.maximum(self.high, np.minimum(centre + above, self.high.max()))
         return replace(self, low=low, high=high)
 
     def bursts(self) -> Array:
@@ -168,6 +178,7 @@ class Problem:
     channels: Channels
     format: Format
     consumers: Sequence[Consumer]
+    caution: Caution
     producer: Producer | None = None
     ceiling: float = np.inf
 
@@ -202,6 +213,7 @@ class Problem:
 
     def _best_with(self, reserve: float) -> Choice:
         roomy = self.channels.with_room(self.ceiling, reserve)
+        roomy = roomy.water_filled(self.channels, self._energy, self.caution.smoothing_quantile)
         reach = floored(np.maximum(roomy.high, -roomy.low))
         choices = (self._evaluate(roomy, self._gain(size, reach)) for size in self._sizes(reach))
         return min(choices, key=lambda choice: choice.noise)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from eightfold import arithmetic
+from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.qparams import storable
 from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import name_of
@@ -33,7 +34,8 @@ def choose_mse_ranges(draft: Draft, calibration: Calibration) -> Draft:
     def gains_by_clipping(site: Site) -> bool:
         if site.kind == "weight":
             return site.format.bits < 7
-        may_clip = site.tensor not in whole or site.format.bits < 8
+        is_safe = site.tensor not in whole and Caution.of(statistics).clips
+        may_clip = is_safe or site.format.bits < 8
         return may_clip and site.tensor in statistics.histograms
 
     changed = (

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.algorithms.bias_correction import bias_slot
+from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.equalization import Upstream, by_input, rescale, upstream_of
 from eightfold.algorithms.noise_model import (
     FEWEST_VALUES,
@@ -86,7 +87,7 @@ def _families(graph: FloatGraph, plan: Plan) -> Iterator[list[Weights]]:
 class _Smoother:
     def __init__(self, graph: FloatGraph, plan: Plan, statistics: Statistics) -> None:
         self.rewriter, self.plan = Rewriter(graph), plan
-        self.statistics = statistics.copy()
+        self.statistics, self._caution = statistics.copy(), Caution.of(statistics)
         self._is_transformer = is_transformer(graph.graph)
         self.moved: list[Site] = []
         self.added: list[Layer] = []
@@ -103,6 +104,8 @@ class _Smoother:
         are_floats = (is_product or is_asked) and all(map(self._is_float_before, groups))
         if len(moments) < len(layers) or not (are_floats or everywhere or is_asked):
             return
+        if not (is_asked or self._caution.fits_channels):
+            return
         if not all(map(self._has_our_weights, layers)):
             return
         upstreams = [upstream for siblings in groups if (upstream := self._free_upstream(siblings))]
@@ -116,6 +119,7 @@ class _Smoother:
             channels,
             self._input_site(layers[0]).format,
             [self._consumer(layer, channels) for layer in layers],
+            self._caution,
             self._producer(upstreams[0]) if folds else None,
             min(upstream.ceiling for upstream in upstreams) if folds else np.inf,
         )
@@ -130,7 +134,7 @@ class _Smoother:
         """Whether gains that suit one reader of a shared weight would cost these others dearly."""
         channels = Channels.of(self.statistics.moments[name_of(siblings[0].node)])
         consumers = [self._consumer(layer, channels) for layer in siblings]
-        own = Problem(channels, self._input_site(siblings[0]).format, consumers)
+        own = Problem(channels, self._input_site(siblings[0]).format, consumers, self._caution)
         return own.with_gain(choice.gain).noise > _MOST_HARM * own.unchanged().noise
 
     def _apply(self, layers: list[Weights], choice: Choice, upstreams: list[Upstream]) -> None:

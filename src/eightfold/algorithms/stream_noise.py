@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from eightfold.algorithms.caution import Caution, water_filled
 from eightfold.algorithms.noise_model import Channels, Consumer, floored
 from eightfold.arithmetic import Array, Format
 from eightfold.passes import recordable
@@ -35,7 +36,7 @@ class Rounded:
     energy: Array
     floor: float = -np.inf
 
-    def reach(self) -> Array:
+    def reach(self, caution: Caution) -> Array:
         """How far each channel may go below zero and above it, on samples that are still to come.
 
         The leaps from the runner-up to the most extreme sample show how far the next will go. A
@@ -51,7 +52,11 @@ class Rounded:
         share = _LEAPS * np.quantile(shares, _RARE, axis=1, keepdims=True)
         room = share * np.maximum(far, np.median(far, axis=1, keepdims=True))
         room = np.minimum(room, leaps.max(axis=1, keepdims=True))
-        reach: Array = np.minimum(seen + room, seen.max(axis=1, keepdims=True))
+        widest = seen.max(axis=1, keepdims=True)
+        reach: Array = np.minimum(seen + room, widest)
+        reach = np.minimum(
+            water_filled(reach, floored(self.energy), caution.stream_quantile), widest
+        )
         return reach.max(axis=0) * np.ones((2, 1)) if self.format.symmetric else reach
 
 
@@ -67,9 +72,11 @@ class Gains:
 class StreamProblem:
     """Its arrays have the axes (tensor, side, channel), or some of those."""
 
-    def __init__(self, tensors: Sequence[Rounded], consumers: Sequence[Consumer]) -> None:
+    def __init__(
+        self, tensors: Sequence[Rounded], consumers: Sequence[Consumer], caution: Caution
+    ) -> None:
         self._consumers = consumers
-        self._reach = np.array([tensor.reach() for tensor in tensors])
+        self._reach = np.array([tensor.reach(caution) for tensor in tensors])
         steps = np.array([[x.format.highest - x.format.lowest] for x in tensors], float)
         self._energy = np.array([tensor.energy for tensor in tensors]) / steps**2
 

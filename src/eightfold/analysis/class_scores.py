@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from eightfold.analysis import verdicts
+from eightfold.analysis.verdicts import Reading
 from eightfold.arithmetic import Array
 from eightfold.errors import DataError
 
@@ -35,6 +37,33 @@ class Share:
         return self.hits / self.count if self.count else None
 
 
+@dataclass
+class _Confidence:
+    """Agreement, with each flip weighted by how much the float model preferred its own class.
+
+    If the float model's probabilities are right, that is the accuracy that the flips lose. It needs
+    far fewer samples than plain agreement, which counts every tie that falls the other way.
+    """
+
+    held: float = 0
+    lost: float = 0
+    squares: float = 0
+    largest: float = 0
+
+    def add(self, probabilities: Array, picks: Array) -> None:
+        best = probabilities.max(axis=-1)
+        lost = best - np.take_along_axis(probabilities, picks[:, None], axis=-1)[:, 0]
+        self.held, self.lost = self.held + float(best.sum()), self.lost + float(lost.sum())
+        self.squares += float(lost @ lost)
+        self.largest = max(self.largest, float(lost.max(initial=0)))
+
+    def reading(self, output: str) -> Reading:
+        """The largest loss is left out, so that one sample of a few condemns no file."""
+        margin, held = 2 * math.sqrt(self.squares), self.held or 1
+        ends = max(self.lost - margin, 0) / held, (self.lost + margin) / held
+        return Reading(verdicts.AGREEMENT, output, (self.lost - self.largest) / held, *ends)
+
+
 class ClassScores:
     """One output of the float and the quantized model, read as class scores or as classes.
 
@@ -46,15 +75,42 @@ class ClassScores:
         self._name, self._dynamic_axes = name, dynamic_axes
         self._axis: int | None = None
         self._classes: int | None = None
+        self._rank = 0
         self._is_steady = self._labels_are_classes = True
         self._is_in_unit_range = self._sums_to_one = True
         self._agreement, self._as_logits, self._as_probabilities = Share(), 0.0, 0.0
+        self._confidence = {"logits": _Confidence(), "probabilities": _Confidence()}
+        # Softmax ignores what all logits share, so these energies are around each row's mean.
+        self._centred_signal = self._centred_noise = 0.0
         # Both models' accuracies, for one score a position: as a logit, and as a probability.
         self._by_threshold = {threshold: (Share(), Share()) for threshold in (0.0, 0.5)}
 
     @property
     def agreement(self) -> Share:
         return self._agreement if self._is_steady else Share()
+
+    @property
+    def classes(self) -> int | None:
+        """How many classes it scores, if it has an axis of them in every batch."""
+        return self._classes if self._axis is not None and self.agreement.count else None
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether each sample has one row of scores, and not one for each token or pixel."""
+        return bool(self.classes) and self._rank == 2
+
+    @property
+    def is_distribution(self) -> bool:
+        return bool(self.classes) and self._is_in_unit_range and self._sums_to_one
+
+    def confidence(self) -> Reading:
+        kind = "probabilities" if self.is_distribution else "logits"
+        return self._confidence[kind].reading(self._name)
+
+    @property
+    def centred_noise(self) -> float:
+        """As a share of the signal."""
+        return self._centred_noise / self._centred_signal if self._centred_signal else 0
 
     @property
     def accuracies(self) -> tuple[Share, Share]:
@@ -93,6 +149,7 @@ class ClassScores:
     ) -> None:
         self._is_in_unit_range &= bool(expected.min() >= 0 and expected.max() <= 1)
         if self._classes is None:
+            self._rank = expected.ndim
             self._axis = _class_axis(expected, labels, self._dynamic_axes)
             self._classes = 1 if self._axis is None else expected.shape[self._axis]
         if (axis := self._axis) is None:
@@ -107,18 +164,29 @@ class ClassScores:
         for block in _blocks(scores[0].shape):
             a, b = (x[block] for x in scores)
             picks[0][block], picks[1][block] = a.argmax(axis=-1), b.argmax(axis=-1)
-            self._add_divergence(a[real[block]].astype(float), b[real[block]].astype(float))
+            self._add_rows(a[real[block]].astype(float), b[real[block]].astype(float))
         self._agreement.add((picks[0] == picks[1])[real])
         if labels is not None and _is_one_hot(labels, axis, expected.ndim):
             labels = labels.argmax(axis=axis)
         self._add_classes(picks[0], picks[1], labels, self._classes)
 
-    def _add_divergence(self, a: Array, b: Array) -> None:
-        self._as_logits += _divergence(a, b)
+    def _add_rows(self, a: Array, b: Array) -> None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            log_p = _log_softmax(a)
+            p = np.exp(log_p)
+            self._as_logits += _divergence(p, log_p, _log_softmax(b))
+            self._confidence["logits"].add(np.nan_to_num(p), b.argmax(axis=-1))
+            is_masked = ~np.isfinite(a)
+            for_signal, for_noise = (np.where(is_masked, 0, x) for x in (a, b - a))
+            self._centred_signal += float(for_signal.var(axis=-1).sum())
+            self._centred_noise += float(np.nan_to_num(for_noise.var(axis=-1), nan=np.inf).sum())
         self._sums_to_one &= self._is_in_unit_range and _sum_to_one(a, -1)
         if self._sums_to_one:
-            logits = (np.log(np.maximum(x, _SMALLEST_PROBABILITY)) for x in (a, b))
-            self._as_probabilities += _divergence(*logits)
+            log_p, log_q = (
+                _log_softmax(np.log(np.maximum(x, _SMALLEST_PROBABILITY))) for x in (a, b)
+            )
+            self._as_probabilities += _divergence(np.exp(log_p), log_p, log_q)
+            self._confidence["probabilities"].add(a, b.argmax(axis=-1))
 
     def _add_yes_or_no(self, expected: Array, actual: Array, labels: Array | None) -> None:
         if (labels := self._fitted(labels, expected)) is None:
@@ -212,11 +280,9 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
         yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
 
 
-def _divergence(p_logits: Array, q_logits: Array) -> float:
+def _divergence(p: Array, log_p: Array, log_q: Array) -> float:
     """The sum over rows. A class that both models mask with minus infinity adds nothing."""
     with np.errstate(invalid="ignore", over="ignore"):
-        log_p, log_q = map(_log_softmax, (p_logits, q_logits))
-        p = np.exp(log_p)
         return max(float(np.sum(p * (log_p - log_q), where=p > 0)), 0.0)
 
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from eightfold.analysis.accumulators import WeightStatistics
+from eightfold.analysis.fidelity import Fidelity
 from eightfold.analysis.findings import Finding, findings_of
 from eightfold.analysis.layer_map import LayerMap
 from eightfold.analysis.layer_statistics import CustomMetrics, LayerStatistics
-from eightfold.analysis.metrics import Fidelity
 from eightfold.analysis.prediction import Predict, predictor, shared_inputs
 from eightfold.analysis.reference_model import reference_model
 from eightfold.analysis.sensitivity import measure_sensitivity
+from eightfold.analysis.verdicts import EXACT_DB
 from eightfold.backends.base import Artifact
 from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from eightfold.quant_config import QuantConfig
 
 _KERNEL_SAMPLES = 4
-_SAME_FUNCTION_DB = 50.0
 _PLAIN_ROUNDING = 0.5  # The most rmse/scale that rounding to the nearest code can leave.
 
 
@@ -110,7 +110,7 @@ class DebugSession:
         expected = self._float_predictor()(row)
         reference = reference_model(self.layer_map).finish()
         fidelity.add(expected, predictor(reference, Session(reference, lean=True))(row), None)
-        self.reference_is_exact = fidelity.sqnr > _SAME_FUNCTION_DB
+        self.reference_is_exact = fidelity.sqnr > EXACT_DB
         is_empty = not (fidelity.is_comparable or fidelity.length_notes())
         if not (self.reference_is_exact or is_empty):
             why = (

@@ -28,7 +28,7 @@ from eightfold.analysis.remedies import (
     Remedy,
 )
 from eightfold.analysis.sensitivity import Sensitivity
-from eightfold.analysis.verification import POOR_SQNR
+from eightfold.analysis.verdicts import LOSSY_DB, RUINED_DB
 from eightfold.arithmetic import decibels
 from eightfold.config.resolution import Resolver
 from eightfold.config.rules import SingleLayerConfig
@@ -40,8 +40,7 @@ from eightfold.placement.operators import Role, operator_for
 if TYPE_CHECKING:
     from eightfold.quant_config import QuantConfig
 
-# A layer raises an alarm when its rounding alone takes the output below these, in dB.
-_ALARM_IF_EXPLAINED = 18.0
+# A setting that is plainly wrong raises an alarm unless the output is as good as exact.
 _ALARM_IF_MAIN_FAULT = 60.0
 _MAIN_SHARE = 0.3
 _LEAST_SHARE = 0.1  # Of the noise that is left. A layer with less is one of many, not of a few.
@@ -129,10 +128,13 @@ def findings_of(
         cause, culprit = _cause_of(statistics, layer, sensitivity)
         share, sqnr = sensitivity.noise / total, decibels(1, sensitivity.noise)
         is_main_fault = cause.is_abnormal and share > _MAIN_SHARE * unexplained
-        limit = POOR_SQNR if cause.kind == "rounding" else _ALARM_IF_EXPLAINED
+        limit = RUINED_DB if cause.kind == "rounding" else LOSSY_DB
         alarm = sqnr < (_ALARM_IF_MAIN_FAULT if is_main_fault else limit)
         unexplained -= share if alarm else 0  # A large fault must not hide a smaller one.
         in_pairs = [noise for part, noise in sensitivity.parts.items() if part]
+        options = {} if cause is _LOSSLESS else advisor.options(layer, sensitivity, cause, culprit)
+        rules = {} if cause is _LOSSLESS else advisor.rules(layer, cause.cure, culprit)
+        remedy, rules = advisor.accepted(cause, rules, options)
         findings.append(
             Finding(
                 layer.name,
@@ -145,15 +147,19 @@ def findings_of(
                 alarm,
                 cause.kind,
                 cause.diagnosis,
-                cause.remedy,
-                {} if cause is _LOSSLESS else advisor.rules(layer, cause.cure, culprit),
+                remedy,
+                rules,
                 advisor.float_layers(layer),
-                {} if cause is _LOSSLESS else advisor.options(layer, sensitivity, cause, culprit),
+                options,
                 advisor.rule_of(layer, culprit),
                 base,
             )
         )
     return findings
+
+
+def _leave_integers(rules: Rules) -> bool:
+    return any(x.activation is None or x.weight is None for x in rules.values())
 
 
 def _cause_of(
@@ -186,6 +192,20 @@ class _Advisor:
         steps = (given for name, given in steps_of(artifact.as_qdq()) if name == "rescale")
         self._smoothed = {name: given["readers"] for given in steps for name in given["readers"]}
         self._takes_dynamic = artifact.backend.target.takes_dynamic
+        self._integers_only = artifact.backend.target.integers_only
+
+    def accepted(
+        self, cause: Cause, rules: Rules, options: Mapping[Remedy, Option]
+    ) -> tuple[str, Rules]:
+        """The cause's remedy and its rules, or the best in integers if the target has no float."""
+        if not (self._integers_only and _leave_integers(rules)):
+            return cause.remedy, rules
+        for remedy in (CHANNEL_GAINS, MSE_RANGE):
+            if remedy in options and options[remedy].rules:
+                return f"Give the layers that read it {remedy.action}.", options[remedy].rules
+        if cause.kind == "unlike ranges":
+            return "Export the model with each of the Concat's inputs as a tensor of its own.", {}
+        return 'Try effort "high", or quantization-aware training.', {}
 
     def rules(self, layer: QuantizedLayer, remedy: Remedy, culprit: QdqPair | None) -> Rules:
         keepers = self._keepers(culprit) if culprit else []

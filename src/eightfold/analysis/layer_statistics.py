@@ -18,8 +18,9 @@ from eightfold.analysis.accumulators import (
     WeightStatistics,
     thinned,
 )
+from eightfold.analysis.fidelity import Fidelity
 from eightfold.analysis.layer_map import LayerMap, QuantizedLayer
-from eightfold.analysis.metrics import Fidelity, is_numeric
+from eightfold.analysis.metrics import is_numeric
 from eightfold.analysis.prediction import Predict
 from eightfold.analysis.reference_model import Probes
 from eightfold.arithmetic import Array

@@ -1,24 +1,18 @@
-"""Compares two models' outputs, a batch at a time."""
+"""Signal and noise, and `Distance`: how far one output is from the float model's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx_ir as ir
 
-from eightfold.analysis.class_scores import BLOCK, ClassScores, Share
-from eightfold.analysis.output_roles import is_named_as_signal, scored_output, state_outputs
+from eightfold.analysis.class_scores import BLOCK, Share
+from eightfold.analysis.output_parts import Part, Tally
 from eightfold.arithmetic import Array, decibels
-from eightfold.calibration.masks import Masks, Padding
-from eightfold.data import Batch
-from eightfold.graph.storage import output_names
 
-MOST_MISMATCHED = 0.5  # Beyond this share of batches, an SQNR describes only the lucky ones.
-_SAMPLES_TO_JUDGE_A_SLICE = 16
-_MOST_SLICES = 4096  # A longer axis holds time or a vocabulary, not channels of unlike ranges.
+_MOST_CHANNELS = 4096  # A longer axis holds time or a vocabulary, not channels of unlike ranges.
+_FRAME, _FEWEST_FRAMES, _BANDS = 256, 16, 16
 
 
 def energies(expected: Array, actual: Array) -> Array:
@@ -83,6 +77,30 @@ def row_sums(expected: Array, actual: Array) -> Array:
 
 
 @dataclass
+class Spectra:
+    """The mean power spectra of two long waveforms, which compare even if their lengths differ."""
+
+    powers: Array = field(default_factory=lambda: np.zeros((2, _BANDS)))
+
+    def add(self, expected: Array, actual: Array) -> None:
+        is_waveform = expected.ndim and expected.shape[-1] >= _FRAME * _FEWEST_FRAMES
+        if expected.shape == actual.shape or not is_waveform:
+            return
+        for side, sound in enumerate((expected, actual)):
+            frames = np.nan_to_num(sound.ravel()[: sound.size // _FRAME * _FRAME].astype(float))
+            spectrum = np.fft.rfft(frames.reshape(-1, _FRAME) * np.hanning(_FRAME))[:, 1:]
+            self.powers[side] += np.square(np.abs(spectrum)).sum(0).reshape(_BANDS, -1).sum(1)
+
+    @property
+    def distance(self) -> float | None:
+        """The root mean square difference of the bands, in dB."""
+        if not self.powers[0].any():
+            return None
+        levels = 10 * np.log10(self.powers + 1e-6 * self.powers[0].max())
+        return float(np.sqrt(np.mean(np.square(levels[0] - levels[1]))))
+
+
+@dataclass
 class Distance(SignalNoise):
     """How far one output is from the float model's, over the batches where their shapes agree.
 
@@ -98,13 +116,20 @@ class Distance(SignalNoise):
     is_state: bool = False
     values: int = 0
     mismatches: Share = field(default_factory=Share)
-    # By axis and its length: the float and the quantized extremes of each slice, and a count.
-    _slices: dict[tuple[int, int], tuple[Array, int]] = field(default_factory=dict)
+    is_ranked: bool = False
+    spectra: Spectra = field(default_factory=Spectra)
+    # By axis and its length. The key `None` has the whole output as one channel.
+    _tallies: dict[tuple[int, int] | None, Tally] = field(default_factory=dict)
+    # Over the samples: their count, and the sums of signal², signal * noise and noise².
+    _samples: int = 0
+    _products: Array = field(default_factory=lambda: np.zeros(3))
 
     def add(self, expected: Array, actual: Array, tokens: Array | None = None) -> None:
         """`tokens` has the shape of the first two axes, and is false at padding."""
         self.is_float = expected.dtype.kind == "f"
         self.mismatches.add(np.array(expected.shape != actual.shape))
+        if self.is_float and not self.is_state:
+            self.spectra.add(expected, actual)
         if expected.shape != actual.shape or not expected.size:
             return
         if tokens is None:
@@ -126,14 +151,29 @@ class Distance(SignalNoise):
             return self.cosines / self.rows
         return float(_cosines(np.array([self.signal, self.noise, self.other_signal])))
 
-    def collapsed_slices(self) -> tuple[int, list[int]] | None:
-        """An axis, and the positions on it where the float output varies but this one does not."""
-        for (axis, _), (peaks, count) in self._slices.items():
-            spread = peaks[0] + peaks[1]
-            positions = np.flatnonzero((spread[0] > 1e-3) & (spread[1] == 0))
-            if len(positions) and count >= _SAMPLES_TO_JUDGE_A_SLICE:
-                return axis, positions.tolist()
-        return None
+    @property
+    def uncertainty(self) -> float:
+        """The standard error of `sqnr` in dB, from how the samples differ, by the delta method."""
+        if not (self.signal and self.noise):
+            return 0
+        if self._samples < 2:
+            return math.inf
+        with np.errstate(all="ignore"):
+            weights = np.array([self.noise / self.signal, -2, self.signal / self.noise])
+            variance = self._products @ weights / (self.signal * self.noise)
+        variance *= self._samples / (self._samples - 1)
+        return 10 / math.log(10) * math.sqrt(max(np.nan_to_num(variance), 0))
+
+    @property
+    def whole(self) -> Tally | None:
+        return self._tallies.get(None)
+
+    def parts(self) -> list[Part]:
+        """Its small parts, if it holds parts of unlike ranges along some axis."""
+        for key, tally in self._tallies.items():
+            if key and (found := tally.unlike_parts()):
+                return [Part(key[0], channels, tally.only(channels)) for channels in found]
+        return []
 
     def _add_samples(self, expected: Array, actual: Array) -> None:
         self.values += expected.size
@@ -141,28 +181,33 @@ class Distance(SignalNoise):
         tables = expected.reshape(table), actual.reshape(table)
         for top in range(0, table[0], BLOCK):
             self._add_rows(*(x[top : top + BLOCK] for x in tables))
-        for axis in {1, expected.ndim - 1} if expected.ndim > 1 and not self.is_state else ():
-            if expected.shape[axis] <= _MOST_SLICES:
-                self._add_slices(expected, actual, axis)
+        if self.is_float and not self.is_state:
+            self._add_tallies(expected, actual)
 
     def _add_rows(self, expected: Array, actual: Array) -> None:
         sums = row_sums(expected, actual)
         signal, noise, other = sums.sum(axis=1).tolist()
         self.signal, self.noise = self.signal + signal, self.noise + noise
         self.other_signal += other
+        self._samples += len(expected)
+        with np.errstate(over="ignore"):
+            self._products += (sums[0] @ sums[0], sums[0] @ sums[1], sums[1] @ sums[1])
         if expected.shape[1] > 1:
             self.cosines += float(_cosines(sums).sum())
             self.rows += len(expected)
 
-    def _add_slices(self, expected: Array, actual: Array, axis: int) -> None:
-        length, others = expected.shape[axis], tuple({*range(expected.ndim)} - {axis})
-        highs, lows = (
-            np.array([extreme(x, others) for x in (expected, actual)], "f")
-            for extreme in (np.max, np.min)
+    def _add_tallies(self, expected: Array, actual: Array) -> None:
+        axes = {1, expected.ndim - 1} if expected.ndim > 1 else set()
+        keys = [(axis, expected.shape[axis]) for axis in sorted(axes)]
+        channels = [key for key in keys if key[1] <= _MOST_CHANNELS]
+        tallies: dict[tuple[int, int] | None, Tally] = {
+            key: Tally.of(expected, actual, key[0]) for key in channels
+        }
+        tallies[None] = (
+            next(iter(tallies.values())).pooled() if tallies else Tally.of(expected, actual, None)
         )
-        peaks = np.stack([highs, -lows])
-        old, count = self._slices.get((axis, length), (peaks, 0))
-        self._slices[axis, length] = np.maximum(old, peaks), count + expected.size // length
+        for key, tally in tallies.items():
+            self._tallies[key] = self._tallies[key].merge(tally) if key in self._tallies else tally
 
 
 def _cosines(sums: Array) -> Array:
@@ -171,111 +216,3 @@ def _cosines(sums: Array) -> Array:
     lengths = 2 * np.sqrt(signal) * np.sqrt(other)
     cosines = (signal + other - noise) / np.where(lengths > 0, lengths, 1)
     return np.asarray(np.where(lengths > 0, cosines.clip(-1, 1), noise == 0))
-
-
-class Fidelity:
-    """All the measures of one model against another.
-
-    Args:
-        states: The outputs that are measured, but set no headline figure. `of` finds them.
-
-    Attributes:
-        outputs: Each output's own figures, by name.
-    """
-
-    def __init__(self, output_names: Sequence[str], states: Collection[str] = ()) -> None:
-        self.outputs = {name: Distance(is_state=name in states) for name in output_names}
-        self._scored = scored_output([name for name in output_names if name not in states])
-        self._masks: Masks | None = None
-        self._scores, self.samples = ClassScores(self._scored), 0
-
-    @classmethod
-    def of(cls, float_model: ir.Model, masks: Masks | None = None) -> Fidelity:
-        """For a model's outputs, with what their names and declared shapes say of them."""
-        names = output_names(float_model)
-        fidelity = cls(names, state_outputs(float_model))
-        shape = float_model.graph.outputs[names.index(fidelity._scored)].shape or ()
-        dynamic = tuple(axis for axis, size in enumerate(shape) if not isinstance(size, int))
-        fidelity._scores, fidelity._masks = ClassScores(fidelity._scored, dynamic), masks
-        return fidelity
-
-    def add(
-        self,
-        expected: Sequence[Array],
-        actual: Sequence[Array],
-        labels: Array | None,
-        batch: Batch | None = None,
-    ) -> None:
-        """Add one batch's outputs. With the `batch`, samples come first and padding is left out."""
-        axes = batch.output_axes(expected) if batch else [0] * len(expected)
-        padding = Padding(self._masks, batch.real_feeds) if self._masks and batch else None
-        outputs = zip(self.outputs.items(), expected, actual, axes, strict=True)
-        for (name, distance), a, b, axis in outputs:
-            if not (is_numeric(a) and is_numeric(b)):
-                continue
-            if axis == 1 and b.ndim > 1:
-                a, b = a.swapaxes(0, 1), b.swapaxes(0, 1)
-            tokens = padding.in_output(a) if padding else None
-            distance.add(a, b, tokens)
-            if name == self._scored and not is_named_as_signal(name):
-                self._scores.add(a, b, labels, tokens)
-
-    @property
-    def headline(self) -> dict[str, Distance]:
-        """The outputs that judge the model. Integers are no signals: they count only if alone."""
-        results = {name: each for name, each in self.outputs.items() if not each.is_state}
-        return {name: each for name, each in results.items() if each.is_float} or results
-
-    @property
-    def is_comparable(self) -> bool:
-        """Whether any of the `headline` outputs ever had the same shape in both models."""
-        return bool(self._compared())
-
-    @property
-    def is_representative(self) -> bool:
-        """Whether `sqnr` covers enough of the data to be held against a threshold."""
-        return self.is_comparable and self.length_mismatch <= MOST_MISMATCHED
-
-    @property
-    def length_mismatch(self) -> float:
-        """The largest share of batches in which a `headline` output's shapes differed."""
-        return max(each.mismatches.value or 0.0 for each in self.headline.values())
-
-    @property
-    def sqnr(self) -> float:
-        """That of the worst `headline` output. NaN unless `is_comparable`."""
-        return min((each.sqnr for each in self._compared()), default=math.nan)
-
-    @property
-    def cosine(self) -> float:
-        return min((each.cosine for each in self._compared()), default=math.nan)
-
-    @property
-    def agreement(self) -> Share:
-        """Like all the scores, that of one output, which `scored_output` picks."""
-        return self._scores.agreement
-
-    @property
-    def kl_divergence(self) -> float | None:
-        return self._scores.kl_divergence
-
-    @property
-    def float_accuracy(self) -> Share:
-        return self._scores.accuracies[0]
-
-    @property
-    def accuracy(self) -> Share:
-        return self._scores.accuracies[1]
-
-    def length_notes(self) -> list[str]:
-        """A sentence for each output whose shape differed between the models."""
-        return [
-            f"The output {name!r} had another length than the float model's in "
-            f"{each.mismatches.hits} of {each.mismatches.count} batches, which no SQNR counts. "
-            "Judge it by a score of your own, with `evaluate`."
-            for name, each in self.outputs.items()
-            if each.mismatches.hits and not each.is_state
-        ]
-
-    def _compared(self) -> list[Distance]:
-        return [each for each in self.headline.values() if each.values]

@@ -1,4 +1,4 @@
-"""Tells from names and shapes which outputs are caches or states, and which are no class scores."""
+"""Tells from names and shapes which outputs are states, class scores, tokens or embeddings."""
 
 import re
 from itertools import pairwise
@@ -6,6 +6,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from eightfold.graph.editing import name_of
+from eightfold.graph.weights import Weights
 
 # The words that the exporters of Hugging Face, PyTorch, Keras, Silero, NeMo and k2 use.
 _STATE_WORDS = {"c", "cache", "cached", "cell", "h", "hidden", "kv", "mem", "memory", "state"}
@@ -14,9 +15,10 @@ _TIME_WORDS = {
     *("out", "output", "past", "present", "prev", "previous", "updated"),
 }
 _SCORE_WORDS = {"class", "logit", "prob", "probabilitie", "score"}
+_EMBEDDING_WORDS = {"embed", "embedding", "feature", "hidden", "pooled", "pooler"}
 _SIGNAL_WORDS = {
-    *("audio", "box", "boxe", "depth", "embed", "embedding", "feature", "hidden", "image"),
-    *("latent", "mel", "pooled", "pooler", "wav", "waveform"),
+    *_EMBEDDING_WORDS,
+    *("audio", "box", "boxe", "depth", "image", "latent", "mel", "wav", "waveform"),
 }
 _RECURRENT = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}  # PyTorch's names for an LSTM's states.
 
@@ -45,6 +47,20 @@ def is_named_as_signal(name: str) -> bool:
     """Whether an output's name says that its largest value picks no class."""
     words = set(_words(name))
     return bool(words & _SIGNAL_WORDS) and not words & _SCORE_WORDS
+
+
+def is_named_as_scores(name: str) -> bool:
+    return not _SCORE_WORDS.isdisjoint(_words(name))
+
+
+def is_named_as_embedding(name: str) -> bool:
+    return is_named_as_signal(name) and not _EMBEDDING_WORDS.isdisjoint(_words(name))
+
+
+def vocabulary_sizes(model: ir.Model) -> set[int]:
+    """The rows of each table that is looked up. A model that scores as many classes writes text."""
+    tables = (Weights.of(node) for node in model.graph.all_nodes() if node.op_type == "Gather")
+    return {table.shape[0] for table in tables if table}
 
 
 def _words(name: str) -> list[str]:

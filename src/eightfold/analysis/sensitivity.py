@@ -97,16 +97,15 @@ class _SuccessiveHalving:
     ) -> None:
         self.rows, self._checkpoint, self._masks = rows, checkpoint, statistics.masks
         self._switched = SwitchedModel(statistics.layer_map)
-        names = list(statistics.fidelity.outputs)
-        self._collapsed = {
-            names.index(name): distance.collapsed_slices()
-            for name, distance in statistics.fidelity.headline.items()
+        self._fidelity, names = statistics.fidelity, list(statistics.fidelity.outputs)
+        self._parts = {
+            names.index(name): distance.parts()
+            for name, distance in self._fidelity.headline.items()
         }
         exact = self._switched.with_only(())
-        self._exact = [self._views(exact, row) for row in self.rows]
-        signal = np.sum(
-            [[_noise(x, np.zeros_like(x)) for x in views] for views in self._exact], axis=0
-        )
+        self._exact = [self._outputs(exact, row) for row in self.rows]
+        views = [self._views(at, outputs)[0] for at, outputs in enumerate(self._exact)]
+        signal = np.sum([[_noise(x, np.zeros_like(x)) for x in each] for each in views], axis=0)
         self._signal = np.where(signal > 0, signal, np.inf)
         self._file_noise = np.array(self._noises(untouched, range(len(self.rows))))
         self.sensitivities = {layer: Sensitivity() for layer in statistics.layers}
@@ -160,21 +159,31 @@ class _SuccessiveHalving:
     def _noises(self, model: Predict, positions: range) -> list[Array]:
         noises = []
         for position in positions:
-            pairs = zip(self._exact[position], self._views(model, self.rows[position]), strict=True)
-            noises.append(np.array([_noise(exact, view) for exact, view in pairs]))
+            views = self._views(position, self._outputs(model, self.rows[position]))
+            noises.append(np.array([_noise(*pair) for pair in zip(*views, strict=True)]))
         return noises
 
-    def _views(self, model: Predict, row: Batch) -> list[Array]:
-        """Each headline output, and each collapsed slice, which the whole output would hide."""
+    def _outputs(self, model: Predict, row: Batch) -> list[Array]:
         self._checkpoint()
-        outputs = row.real_rows(model(row))
-        real = Padding(self._masks, row.real_feeds).outputs(outputs)
-        views = [real[index] for index in self._collapsed if is_numeric(real[index])]
-        for index, collapsed in self._collapsed.items():
-            if collapsed:
-                axis, positions = collapsed
-                output = outputs[index]
-                views.append(output.take(positions, axis, mode="clip") if output.size else output)
+        return row.real_rows(model(row))
+
+    def _views(self, position: int, outputs: list[Array]) -> tuple[list[Array], list[Array]]:
+        """What the judge looks at, in the exact outputs of a row and in these."""
+        matched = self._fidelity.matched(self._exact[position], outputs)
+        padding = Padding(self._masks, self.rows[position].real_feeds)
+        return self._judged(matched.expected, padding), self._judged(matched.actual, padding)
+
+    def _judged(self, outputs: list[Array], padding: Padding) -> list[Array]:
+        """Each headline output, and each small part of one, which the whole output would hide."""
+        real = padding.outputs(outputs)
+        views = [real[index] for index in self._parts if is_numeric(real[index])]
+        for index, parts in self._parts.items():
+            output = outputs[index]
+            for part in parts:
+                is_there = output.size and output.ndim > part.axis
+                views.append(
+                    output.take(part.channels, part.axis, mode="clip") if is_there else output
+                )
         return views
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from eightfold.analysis.metrics import MOST_MISMATCHED
+from eightfold.analysis.verdicts import MOST_MISMATCHED, Verdict
 from eightfold.errors import listing
 
 
@@ -14,6 +14,7 @@ class Verification:
     """A quantized model, measured against its float model.
 
     Attributes:
+        verdict: "good", "lossy" or "ruined". `None` if no output could be judged.
         runtime: The runtime that was measured, and its version.
         sqnr: The signal-to-noise ratio of the worst output that is no state, in dB. NaN if none
             could be compared. `output_sqnr` has each one's.
@@ -69,6 +70,7 @@ class Verification:
     slowest_operators: dict[str, float] = field(default_factory=dict)
     unmeasured: dict[str, str] = field(default_factory=dict)
     outside_xnnpack: dict[str, str] = field(default_factory=dict)
+    verdict: Verdict | None = None
 
     @property
     def size_ratio(self) -> float:
@@ -94,6 +96,7 @@ class Verification:
     def rows(self) -> list[tuple[str, str]]:
         """The summary as pairs of a heading and a line of text."""
         return [
+            ("Verdict", self.verdict or "None: no output could be judged"),
             *self._fidelity_rows(),
             *self._cost_rows(),
             *(("In float", f"{name}: {why}") for name, why in self.float_layers.items()),

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity
+from eightfold.analysis.fidelity import Fidelity
 from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
 from eightfold.analysis.summary import Verification as Verification, shares
 from eightfold.analysis.timing import latencies, slowest_operators
 from eightfold.backends.base import Artifact, Kernels
 from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
-from eightfold.errors import ConfigError, EightfoldError, listing
+from eightfold.errors import ConfigError, EightfoldError
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes
 from eightfold.graph.session import Run
@@ -28,8 +28,6 @@ from eightfold.graph.storage import output_names, source_bytes
 _log = logging.getLogger(__name__)
 
 _FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncompiled model.
-POOR_SQNR = 12.0
-POOR_ACCURACY_DROP = 0.02
 _SATURATION_DB = 1.0
 _SLOW_RATIO = 0.8  # Files that run well take 0.3 to 0.75 of float's time.
 
@@ -100,6 +98,7 @@ def measure(
         length_mismatch=fidelity.length_mismatch,
         slowest_operators=slowest,
         unmeasured=unmeasured,
+        verdict=fidelity.judgement().verdict,
     )
     warnings = tuple(advice(result, fidelity, artifact))
     for warning in warnings:
@@ -197,25 +196,12 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
         yield f"The {name} could not be measured. {why}"
     yield from randomness_notes(artifact.as_qdq())
     yield from fidelity.length_notes()
-    drop = (result.float_accuracy or 0) - (result.quantized_accuracy or 0)
-    # Where most lengths differ, the rest agree by luck, and their values do not line up either.
-    if (result.is_representative and result.sqnr < POOR_SQNR) or drop > POOR_ACCURACY_DROP:
-        lost = f", and {100 * drop:.1f} points lost" if drop > 0 else ""
-        yield (
-            f"The INT8 file is much less accurate than float: {result.sqnr:.1f} dB SQNR{lost}. "
-            "`eightfold debug` finds the layer that hurts."
-        )
+    if (judgement := fidelity.judgement()).is_poor:
+        warning = judgement.warning(f"on {result.samples} samples")
+        yield f"{warning} `eightfold debug` finds the layer that hurts."
     if result.saturation_db > _SATURATION_DB:
         yield (
             "This CPU has no VNNI, and the file's products saturate 16 bits on it, which costs "
             f"{result.saturation_db:.1f} dB. Quantize with 7-bit weights, as the target "
             "'onnxruntime-avx2' does."
         )
-    for name, distance in fidelity.outputs.items():
-        if collapsed := distance.collapsed_slices():
-            axis, positions = collapsed
-            yield (
-                f"The output {name!r} has collapsed to a constant at {listing(positions)} of axis "
-                f"{axis}. Values of unlike ranges share a scale there: keep the last layers in "
-                "float."
-            )

@@ -1,15 +1,18 @@
-"""One streaming pass over the data, which gathers the statistics."""
+"""The streaming pass over the data, which gathers its statistics with and without a hold-out."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.calibration.data_checks import DataChecks
+from eightfold.calibration.holdout import RowSample, Split, is_held_out
 from eightfold.calibration.masks import Masks, Padding, Sense
+from eightfold.calibration.similarity import Signer, rows_by_sample
 from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
 from eightfold.graph.curves import layout_of
@@ -19,44 +22,63 @@ from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Session
 from eightfold.graph.weights import Weights, matrix_rows, windows
 from eightfold.plan import Plan
+from eightfold.progress import track
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
 
+Seen = tuple[dict[str, Array], dict[str, Array | None]]
+"""Tensors by name, without padding, and the tokens that each sample has left in the padded ones."""
 
-@dataclass(frozen=True)
+
+@dataclass
 class Calibration:
-    """`dataset` is `None` for a config that needs no data, or when statistics stand in for it."""
+    """The data, and what the passes over it have learned.
+
+    Attributes:
+        dataset: `None` for a config that needs no data, or when statistics stand in for it.
+        sample: The rows that the first pass kept, and `split` their folds.
+        only: The batches to stream in place of the dataset's.
+    """
 
     dataset: Dataset | None = None
-    _senses: dict[str, Sense | None] = field(default_factory=dict, init=False, compare=False)
+    sample: RowSample | None = None
+    split: Split | None = None
+    only: Sequence[Batch] | None = None
+    _senses: dict[str, Sense | None] = field(default_factory=dict)
 
     def masks(self, graph: FloatGraph) -> Masks:
         """The graph's padding masks. Each one's sense is decided once, for all graphs."""
         assert self.dataset is not None
         return Masks(graph, self.dataset, self._senses)
 
+    def without_held_out(self) -> Calibration:
+        assert self.sample and self.split
+        return replace(self, only=list(self.sample.in_batches(self.split.fitted)))
+
     def stream(
         self, graph: FloatGraph, tensors: Sequence[str], description: str
     ) -> Iterator[tuple[Batch, dict[str, Array]]]:
         """Each batch with the values of `tensors`. Sequences come joined, without padding."""
-        for batch, seen, _ in self.stream_with_lengths(graph, tensors, description):
-            yield batch, seen
-
-    def stream_with_lengths(
-        self, graph: FloatGraph, tensors: Sequence[str], description: str
-    ) -> Iterator[tuple[Batch, dict[str, Array], dict[str, Array | None]]]:
-        """As `stream`, and the tokens that each sample has left in each tensor that was padded."""
         assert self.dataset is not None
+        read = self.reader(graph, tensors)
+        for batch in (
+            track(self.only, description) if self.only else self.dataset.tracked(description)
+        ):
+            yield batch, read(batch)[0]
+
+    def reader(self, graph: FloatGraph, tensors: Sequence[str]) -> Callable[[Batch], Seen]:
+        """Load the graph, to give the values of `tensors` for any batch."""
         values, masks = values_by_name(graph.graph), self.masks(graph)
         inner = [x for x in dict.fromkeys([*tensors, *masks.tensors]) if values[x].producer()]
         session = Session(repeatable(graph.model), inner) if inner else None
-        for batch in self.dataset.tracked(description):
-            seen = batch.feeds | dict(
-                zip(inner, session(batch.feeds) if session else (), strict=True)
-            )
+
+        def read(batch: Batch) -> Seen:
+            outputs = session(batch.feeds) if session else ()
+            seen = batch.feeds | dict(zip(inner, outputs, strict=True))
             padding = Padding(masks, {x: seen[x] for x in (*batch.feeds, *masks.tensors)})
             lengths = {name: padding.tokens_per_sample(seen[name], name) for name in tensors}
-            yield batch, {name: padding.removed(seen[name], name) for name in tensors}, lengths
-            del seen
+            return {name: padding.removed(seen[name], name) for name in tensors}, lengths
+
+        return read
 
 
 @dataclass(frozen=True)
@@ -106,32 +128,98 @@ class Watchlist:
         return cls(tensors, tensors, layers, required=False, channels=True, planes=planes)
 
 
+@dataclass(frozen=True)
+class Collected:
+    """The statistics of all the data, and those without the held-out samples, if there are any."""
+
+    whole: Statistics
+    fitted: Statistics | None = None
+
+
 def collect(
     graph: FloatGraph, calibration: Calibration, watch: Watchlist, fingerprint: str = ""
-) -> Statistics:
-    statistics = Statistics(fingerprint)
-    layers = [
-        _LayerInputs(weights, statistics.moments, watch.channels)
-        for node in graph.graph
-        if node.name in watch.layers
-        and (weights := Weights.of(node))
-        and node.op_type in ("Conv", "Gemm", "MatMul")
-        and not is_constant(node.inputs[0])
-    ]
-    observed = {*watch.tensors, *(layer.tensor for layer in layers)}
-    tensors = [x for x in values_by_name(graph.graph) if x in observed or x in watch.exposed]
-    unusable: set[str] = set()
-    checks = DataChecks(graph, watch.tensors)
-    batches = calibration.stream_with_lengths(graph, tensors, "Calibrating")
-    for number, (batch, seen, tokens) in enumerate(batches):
-        statistics.samples += batch.size
+) -> Collected:
+    """Independent samples take one pass. Near copies take another, over the rows that it kept."""
+    assert calibration.dataset is not None
+    fitted, held_out = (_Collector(graph, watch, fingerprint) for _ in range(2))
+    tensors = [x for x in values_by_name(graph.graph) if x in fitted.tensors or x in watch.exposed]
+    read, signer = calibration.reader(graph, tensors), Signer(graph, fitted.tensors)
+    checks, sample = DataChecks(graph, watch.tensors), RowSample()
+    is_first, in_order = calibration.split is None, dict[str, Extremes]()
+    for number, batch in enumerate(calibration.dataset.tracked("Calibrating")):
+        seen, tokens = read(batch)
         checks.add(batch)
+        collector = held_out if is_held_out(number) else fitted
+        # A moving average needs the batches' extremes in their order.
+        for name, extremes in collector.add(batch, number, seen, tokens).items():
+            accumulate(in_order, name, extremes)
+        if is_first:
+            sample.add(batch, partial(signer.signatures, batch, seen, tokens))
+        seen.clear()
+    if is_first:
+        calibration.sample, calibration.split = sample, sample.split()
+    assert calibration.sample and calibration.split
+    split, folds = calibration.split, [fitted.finish(), held_out.finish()]
+    whole = replace(folds[0].merge(folds[1]), extremes=in_order, distinct=split.distinct)
+    checks.warn(split.warning)
+    if not (fitted.tensors and split.held_out):
+        return Collected(whole)
+    # A loader may shuffle, so only the first pass's batches are known to be the split's.
+    if is_first and split.by_batch:
+        return Collected(whole, _completed(folds[0], whole))
+    folds = []
+    for rows in split.folds:
+        collector = _Collector(graph, watch, fingerprint)
+        for number, batch in enumerate(calibration.sample.in_batches(rows)):
+            collector.add(batch, number, *read(batch))
+        folds.append(collector.finish())
+    fitted_folds = [fold for number, fold in enumerate(folds) if not is_held_out(number)]
+    trial = fitted_folds[0].merge(*fitted_folds[1:])
+    if split.is_dependent:
+        whole, trial = whole.with_runners_up_of(folds), trial.with_runners_up_of(fitted_folds)
+    return Collected(whole, _completed(trial, whole))
+
+
+def _completed(fitted: Statistics, whole: Statistics) -> Statistics:
+    """A branch that only held-out samples take keeps their statistics, or it would have none."""
+    return replace(
+        fitted,
+        distinct=whole.distinct,
+        extremes=whole.extremes | fitted.extremes,
+        histograms=whole.histograms | fitted.histograms,
+    )
+
+
+class _Collector:
+    """Gathers the statistics of some of the batches."""
+
+    def __init__(self, graph: FloatGraph, watch: Watchlist, fingerprint: str) -> None:
+        self._statistics, self._watch = Statistics(fingerprint), watch
+        self._layers = [
+            _LayerInputs(weights, self._statistics.moments, watch.channels)
+            for node in graph.graph
+            if node.name in watch.layers
+            and (weights := Weights.of(node))
+            and node.op_type in ("Conv", "Gemm", "MatMul")
+            and not is_constant(node.inputs[0])
+        ]
+        self.tensors = {*watch.tensors, *(layer.tensor for layer in self._layers)}
+        self._unusable: set[str] = set()
+
+    def add(
+        self, batch: Batch, number: int, seen: dict[str, Array], tokens: dict[str, Array | None]
+    ) -> dict[str, Extremes]:
+        """Returns the batch's own extremes."""
+        statistics, watch, unusable, found = self._statistics, self._watch, self._unusable, {}
+        statistics.samples += batch.size
         for name, values in seen.items():
-            if not values.size or name in unusable or name not in observed:
+            if not values.size or name in unusable or name not in self.tensors:
                 continue
             # Removing padding joins the first two axes, which leaves no channels to tell apart.
             is_planar = name in watch.planes and tokens[name] is None and values.ndim > 1
-            extremes, planes = _of_planes(values) if is_planar else (Extremes.of(values), None)
+            extremes, planes = (
+                _of_planes(values, batch) if is_planar else (Extremes.of(values), None)
+            )
             if not np.isfinite(extremes.overall).all():
                 if watch.required:
                     raise DataError(
@@ -140,22 +228,29 @@ def collect(
                         "their preprocessing, or keep the layers that read it in float."
                     )
                 unusable.add(name)
+            found[name] = extremes
             accumulate(statistics.extremes, name, extremes)
             if planes and name not in unusable:
                 accumulate(statistics.channels, name, planes)
             if name in watch.histograms and name not in unusable:
                 accumulate(statistics.histograms, name, Histogram.of(values))
-        for layer in layers:
+        for layer in self._layers:
             if seen[layer.tensor].size and layer.tensor not in unusable:
-                layer.add(seen[layer.tensor], batch.size, tokens[layer.tensor])
-        seen.clear()
-    for layer in layers:
-        layer.flush()
-    checks.warn()
-    return statistics
+                layer.add(seen[layer.tensor], batch, tokens[layer.tensor])
+        return found
+
+    def finish(self) -> Statistics:
+        for layer in self._layers:
+            layer.flush()
+        return self._statistics
 
 
-def _of_planes(x: Array) -> tuple[Extremes, Moments]:
+def _without_filling(extremes: Array, batch: Batch) -> Array:
+    """The repeats that fill a batch of fixed size would be runners-up to themselves."""
+    return extremes[: batch.size] if len(extremes) == batch.filled_to else extremes
+
+
+def _of_planes(x: Array, batch: Batch) -> tuple[Extremes, Moments]:
     """A tensor's extremes follow from its channels', which spares two of the passes over it."""
     flat, size = x.reshape(-1), x.size // (x.shape[0] * x.shape[1])
     # `reduceat` is several times faster than a reduction along a short last axis.
@@ -167,7 +262,8 @@ def _of_planes(x: Array) -> tuple[Extremes, Moments]:
     with np.errstate(all="ignore"):  # Values that are not finite are reported by the caller.
         sums = np.einsum("ncp->nc", planes), np.einsum("ncp,ncp->nc", planes, planes)
         total, squares = (each.sum(axis=0, dtype=float) for each in sums)
-    moments = Moments.of(lows, highs, total, squares, len(x) * size)
+    ends = _without_filling(lows, batch), _without_filling(highs, batch)
+    moments = Moments.of(*ends, total, squares, len(x) * size)
     return Extremes.between(lows.min(axis=1), highs.max(axis=1)), moments
 
 
@@ -187,12 +283,13 @@ class _LayerInputs:
     def tensor(self) -> str:
         return name_of(operand(self.weights.node))
 
-    def add(self, x: Array, samples: int, tokens: Array | None) -> None:
+    def add(self, x: Array, batch: Batch, tokens: Array | None) -> None:
         if self.weights.node.op_type != "Conv":
             rows = matrix_rows(self.weights, x)
             total, squares = rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)
             sums = total.astype(float), squares.astype(float)
-            parts = _by_sample(rows, samples, tokens)
+            parts = rows_by_sample(rows, batch.filled_to or batch.size, tokens)[: batch.size]
+            parts = [part for part in parts if len(part)]
             lows, highs = (np.array([end(part, 0) for part in parts]) for end in (np.min, np.max))
             self._record(Moments.of(lows, highs, *sums, len(rows)))
             return
@@ -204,8 +301,8 @@ class _LayerInputs:
         if self.by_channel:
             planes = x.reshape(*x.shape[:2], -1)
             squares = np.einsum("ncp,ncp->c", planes, planes).astype(float)
-            bounds = planes.min(axis=2), planes.max(axis=2)
-            seen = Moments.of(*bounds, np.empty(0), squares, x.size // x.shape[1])
+            lows, highs = (_without_filling(end(planes, 2), batch) for end in (np.min, np.max))
+            seen = Moments.of(lows, highs, np.empty(0), squares, x.size // x.shape[1])
             self._channels = self._channels.merge(seen) if self._channels else seen
 
     def flush(self) -> None:
@@ -222,11 +319,3 @@ class _LayerInputs:
 
     def _record(self, moments: Moments) -> None:
         accumulate(self.moments, name_of(self.weights.node), moments)
-
-
-def _by_sample(rows: Array, samples: int, tokens: Array | None) -> list[Array]:
-    if tokens is not None and tokens.sum() == len(rows):
-        parts = np.split(rows, tokens.cumsum()[:-1])
-    else:
-        parts = np.array_split(rows, max(samples, 1))
-    return [part for part in parts if len(part)]

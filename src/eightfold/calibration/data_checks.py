@@ -58,10 +58,15 @@ class DataChecks:
                     self._variations[name] = _Variation(np.array(first))
                 self._variations[name].add(array, axis)
 
-    def warn(self) -> None:
-        if self._ranged:
-            for message in self._messages():
-                warnings.warn(message, EightfoldWarning, stacklevel=2)
+    def warn(self, too_alike: str | None) -> None:
+        """`too_alike` is said only if nothing more exact can be."""
+        if not self._ranged:
+            return
+        messages = list(self._messages())
+        if too_alike and not messages:
+            messages.append(too_alike)
+        for message in messages:
+            warnings.warn(message, EightfoldWarning, stacklevel=2)
 
     def _messages(self) -> Iterator[str]:
         inputs = [value for value in self._graph.inputs if value.name in self._variations]

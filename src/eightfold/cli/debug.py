@@ -73,21 +73,27 @@ def debug(
     )
     headings = ("Rank", "Layer", "Operator", "Share of noise", "Output SQNR alone", "Cause")
     blocks: list[str | Table] = [
-        summary([("Verdict", verdict.headline), *(("Note", note) for note in verdict.notes)]),
+        summary(
+            [
+                ("Verdict", f"{verdict.verdict or 'none'}. {verdict.headline}"),
+                *(("Note", note) for note in verdict.notes),
+            ]
+        ),
         table(headings, rows),
     ]
     for finding in (finding for finding in ranking[:top] if finding.alarm):
         account = [("Layer", finding.name), ("Why", finding.diagnosis), ("Remedy", finding.remedy)]
         rules = [("Rule", f"{name}: {setting}") for name, setting in finding.rules.items()]
         blocks.append(summary(account + rules))
-    if any(finding.alarm for finding in ranking):
+    if any(finding.alarm and finding.rules for finding in ranking):
         saving = "" if save_config else "write these rules with --save-config FILE.toml, then "
         blocks.append(f"To mend it, {saving}quantize with --config {save_config or 'FILE.toml'}.")
     if written := [str(path) for path in (html, csv, save_config) if path]:
         blocks.append(f"Wrote {' and '.join(written)}.")
     document = {
         "healthy": verdict.healthy,
-        "verdict": verdict.headline,
+        "verdict": verdict.verdict,
+        "headline": verdict.headline,
         "notes": verdict.notes,
         "ranking": [finding.to_dict() for finding in ranking],
         "config": debugger.suggested_config().to_toml(),

@@ -31,12 +31,15 @@ def demo(out: Folder = Path("eightfold-demo"), quick: Quick = False) -> Outcome:
             f"{model.bytes / 1e6:.2f} MB ({model.bytes / baseline.bytes:.2f})",
             f"{model.latency_ms:.3f} ms ({model.latency_ms / baseline.latency_ms:.2f})",
             f"{model.integer_kernels} of {model.layers}",
+            model.verdict or "",
         )
         for model in result.models
     ]
     floats, int8, report = result.files
     blocks = (
-        table(("Model", "Accuracy", "Agrees", "Size", "Latency", "Integer kernels"), rows),
+        table(
+            ("Model", "Accuracy", "Agrees", "Size", "Latency", "Integer kernels", "Verdict"), rows
+        ),
         f"Accuracy is on {result.test_images:,} Fashion-MNIST test images (Zalando; MIT licence).\n"
         "Agrees is how often a model picks the float model's class.\n"
         f"Latency is for one image on one thread, in {result.runtime}.",

@@ -81,6 +81,13 @@ def summary(rows: Iterable[tuple[str, str]]) -> Table:
     return built
 
 
+def held_out_rows(check: Any) -> list[tuple[str, str]]:
+    """For a `summary`: what a result's check foretells of data that did not calibrate it."""
+    if not check.held_out or check.sqnr is None:
+        return []
+    return [("Held out", f"{check.sqnr:.1f} dB SQNR, on {check.samples} samples")]
+
+
 def plain(value: object) -> Text:
     """One line, with control characters, and those that stdout cannot encode, spelled out."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

@@ -1,7 +1,7 @@
 """`eightfold quantize`."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from typer import Option
 
 import eightfold as ef
 from eightfold.cli import options
-from eightfold.cli.output import Outcome, summary
+from eightfold.cli.output import Outcome, held_out_rows, summary
 from eightfold.errors import ConfigError, DataError, MissingExtraError, ModelError
 
 _log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def quantize(
     samples = options.open_data(data, resize, mean, std)
     opened = options.load_model(model, trust)
     if is_qat(opened):
-        result = ef.convert(opened)
+        result = ef.convert(opened, samples)
         is_retargeted = target is not None and settings.target != result.plan.target
         if (
             config
@@ -95,13 +95,15 @@ def quantize(
     result.save(output)
     verification = samples and _verified(result, samples, opened if is_qat(opened) else None)
     document = {"output": output, "target": result.plan.target, "verified": bool(verification)}
-    document["check"] = asdict(result.check)
+    document |= {"verdict": result.check.verdict, "check": asdict(result.check)}
     repairs = [("Repaired", repair) for repair in result.check.repairs]
     written = f"Wrote {output} for {result.plan.target}."
     if verification:
-        return Outcome(
-            document | verification.to_dict(), [written, summary([*verification.rows(), *repairs])]
-        )
+        # `verify` ran on the samples that calibrated the file, so the check has the last word.
+        verification = replace(verification, verdict=result.check.verdict)
+        verdict, *rows = verification.rows()
+        rows = [verdict, *held_out_rows(result.check), *rows]
+        return Outcome(document | verification.to_dict(), [written, summary([*rows, *repairs])])
     size = output.stat().st_size
     rows = [("Size", f"{size / 1e6:.2f} MB"), ("Not measured", "`eightfold verify` does that")]
     return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])

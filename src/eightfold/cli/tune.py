@@ -76,6 +76,7 @@ def tune(
         for x in result.trials
     )
     rows = [("Budget", "met" if result.met_budget else "missed"), ("SQNR", f"{result.sqnr:.1f} dB")]
+    rows.insert(0, ("Verdict", result.check.verdict or "None: no output could be judged"))
     if result.score is not None:
         rows.append(("Accuracy", f"{_percent(result.score)}, float {_percent(result.float_score)}"))
     rows.append(("Left in float", ", ".join(result.float_layers) or "no layer"))
@@ -83,6 +84,7 @@ def tune(
         rows.append(("Stopped by", result.stopped_by.replace("max_", "--max-")))
     fields = "met_budget float_score score drop sqnr float_layers stopped_by seconds".split()
     document = {"output": output, **{name: getattr(result, name) for name in fields}}
+    document["verdict"] = result.check.verdict
     written = " and ".join(str(path) for path in (output, save_config) if path)
     more = " Allow a longer search, or go on from its config." if result.stopped_by else ""
     missed = f"No model that was tried meets the budget. {output} came nearest.{more}"

@@ -101,6 +101,23 @@ def rebatched(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield _joined(waiting)
 
 
+def regrouped(rows: Iterable[Batch], most: int = 1) -> Iterator[Batch]:
+    """Single rows as calls: of the model's fixed size, or else of at most `most` that fit."""
+    waiting: list[Batch] = []
+    for row in rows:
+        if waiting and not (
+            len(waiting) < (row.axes.fixed_size or most) and _can_join(row, waiting[0])
+        ):
+            yield _joined(waiting)
+            waiting = []
+        if row.axes.is_divisible:
+            waiting.append(row)
+        else:
+            yield row
+    if waiting:
+        yield _joined(waiting)
+
+
 def joined_outputs(results: Sequence[tuple[Batch, list[Array]]]) -> list[Array]:
     """The outputs of a batch that a fixed batch size made into several calls."""
     last, outputs = results[-1]

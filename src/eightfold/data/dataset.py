@@ -21,7 +21,7 @@ from eightfold.progress import track
 _log = logging.getLogger(__name__)
 
 # Its multiples spread evenly and never repeat, so sorted and alternating classes are parted fairly.
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 # Unrelated axes seldom agree in this many items running, and so few are cheap to hold at once.
 _ITEMS_TO_CHECK = 8
 
@@ -100,7 +100,7 @@ def part_of(source: Source, share: float, held_out: bool = False) -> Source:
         for batch in Dataset(source, inputs):
             numbers = count + np.arange(batch.size if batch.axes.is_divisible else 1)
             count += len(numbers)
-            rows = np.flatnonzero((numbers * _GOLDEN_RATIO % 1 < share) != held_out)
+            rows = np.flatnonzero((numbers * GOLDEN_RATIO % 1 < share) != held_out)
             if len(rows):
                 yield _as_item(batch.take(rows, len(rows)) if batch.axes.is_divisible else batch)
         if held_out and count == 1:

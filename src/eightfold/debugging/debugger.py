@@ -5,9 +5,9 @@ import html
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
-from eightfold import stages
 from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.findings import Finding, with_rules
 from eightfold.analysis.layer_map import LayerMap
@@ -15,19 +15,19 @@ from eightfold.analysis.layer_statistics import LayerStatistics, int8_shift
 from eightfold.analysis.reference_model import Probes
 from eightfold.backends.base import Artifact
 from eightfold.backends.litert.artifact import LiteRtArtifact
-from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset, Source
 from eightfold.data.sources import yields_samples
 from eightfold.debugging.misplaced import pointing_to_tf_lite
 from eightfold.debugging.options import QuantizationDebugOptions, checked, configured
 from eightfold.debugging.report import Verdict, render, verdict_on
-from eightfold.errors import ConfigError, DataError, printable
+from eightfold.errors import AccuracyError, ConfigError, DataError, printable
 from eightfold.files import PathLike, atomic_write
 from eightfold.frontends import open_model, training_frontend
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import to_proto
-from eightfold.pipeline import convert, open_quantized
+from eightfold.pipeline import calibration_source, convert, open_quantized, quantize_opened
 from eightfold.quant_config import QuantConfig, resolve_config
+from eightfold.repair.check import Check
 from eightfold.result import QuantizedModel
 
 TFLITE_METRICS = ("num_elements", "stddev", "mean_error", "max_abs_error", "mean_squared_error")
@@ -45,7 +45,7 @@ class QuantizationDebugger:
         debug_dataset: Real inputs, in any form that `quantize` takes.
         debug_options: More metrics, and layers to keep in float.
         quantized_model: A result of `quantize`, a QAT model, or any tool's quantized file.
-            Without one, the float model is quantized here, calibrated on `debug_dataset`.
+            Without one, it is the file that `quantize` gives for `debug_dataset`.
         config: The settings to quantize with, or those that `quantized_model` was made with.
         target: Overrides the config's runtime.
 
@@ -59,6 +59,7 @@ class QuantizationDebugger:
     _statistics: LayerStatistics | None
     _ranking: list[Finding] | None
     _verdict: Verdict | None
+    _check: Check | None = None
 
     @pointing_to_tf_lite
     def __init__(
@@ -79,6 +80,7 @@ class QuantizationDebugger:
             frontend.to_graph(opened, source),
             yields_samples(debug_dataset),
         )
+        self._quantize = partial(quantize_opened, frontend, opened, self._float)
         self._dataset = Dataset(source, inputs_of(self._float.model))
         self._is_given, self._base = (
             quantized_model is not None,
@@ -105,7 +107,7 @@ class QuantizationDebugger:
                 "denylisted_ops, denylisted_nodes and fully_quantize change how the model is "
                 "quantized, so they cannot apply to a given `quantized_model`. Leave that out."
             )
-        if not self._is_given and config != self._session.config:
+        if not self._is_given and config != self._asked:
             self._session = self._quantized(config)
         self._options = options
         self._clear()
@@ -136,9 +138,9 @@ class QuantizationDebugger:
         return list(self._ranking)
 
     def verdict(self) -> Verdict:
-        """Whether the model is healthy, in a sentence."""
+        """Equal to "good", "lossy" or "ruined". Printed, it says why."""
         if self._verdict is None:
-            self._verdict = verdict_on(self._session, self._measured(), self.ranking())
+            self._verdict = verdict_on(self._session, self._measured(), self.ranking(), self._check)
         return self._verdict
 
     def suggested_config(self) -> QuantConfig:
@@ -178,8 +180,13 @@ class QuantizationDebugger:
         )
 
     def _quantized(self, config: QuantConfig) -> DebugSession:
-        artifact = stages.quantize_graph(self._float, config, Calibration(self._dataset))
-        return DebugSession(self._float, artifact, self._dataset.source, config, self._float.model)
+        try:
+            result = self._quantize(calibration_source(self._dataset.source, config), config)
+        except AccuracyError as error:  # That is the file that most needs examining.
+            result = error.result
+        self._asked, self._check = config, result.check
+        source = self._dataset.source
+        return DebugSession(self._float, result.artifact, source, result.config, self._float.model)
 
     def _given(self, model: Any, target: str | None, config: QuantConfig | None) -> DebugSession:
         model, made_from = convert(model) if training_frontend(model) else model, None

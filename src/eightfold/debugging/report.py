@@ -11,15 +11,16 @@ import jinja2
 import numpy as np
 
 from eightfold import __version__
+from eightfold.analysis import verdicts
 from eightfold.analysis.accumulators import ActivationStatistics
 from eightfold.analysis.debug_session import DebugSession
 from eightfold.analysis.findings import Finding, with_rules
 from eightfold.analysis.layer_statistics import LayerStatistics
-from eightfold.analysis.verification import POOR_SQNR
 from eightfold.backends.base import cpu_saturates
 from eightfold.config import toml
 from eightfold.errors import listing, printable
 from eightfold.quant_config import QuantConfig
+from eightfold.repair.check import Check
 
 _NOTABLE_DB = 1.0
 _NOTABLE_KERNEL_DB = 2.0
@@ -29,21 +30,31 @@ _HEIGHT = 100
 _HIGHEST_DB = 70.0
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """Whether the model is `healthy`, a `headline` that says so, and `notes` that qualify it."""
+class Verdict(str):
+    """The judge's word, so that it compares equal to a check's or a verification's.
 
+    Attributes:
+        verdict: That word, or `None` if no output could be judged.
+        healthy: Whether it is "good", and no layer raises an alarm either.
+        headline: A sentence that says what is wrong, and `notes` those that qualify it.
+    """
+
+    verdict: verdicts.Verdict | None
     healthy: bool
     headline: str
     notes: tuple[str, ...]
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *self.notes])
+        return "\n".join([f"Verdict: {self.verdict or 'none'}. {self.headline}", *self.notes])
 
 
 def verdict_on(
-    session: DebugSession, statistics: LayerStatistics, findings: Sequence[Finding]
+    session: DebugSession,
+    statistics: LayerStatistics,
+    findings: Sequence[Finding],
+    check: Check | None,
 ) -> Verdict:
+    """`check` is that of a file that was calibrated on the very samples that it is debugged on."""
     notes = [
         *session.notes,
         *statistics.fidelity.length_notes(),
@@ -56,37 +67,37 @@ def verdict_on(
             "The config gives every layer one weight scale. Unless your runtime needs that, drop "
             "per_channel=False: it mends all the layers, and these rules only the worst."
         )
-    collapses = list(_collapses(statistics))
+    judgement = statistics.fidelity.judgement()
+    word, worst = judgement.verdict, judgement.worst
+    if judgement.is_poor:
+        notes.insert(0, f"On these samples, {worst}.")
+    if check and check.verdict and verdicts.worst_of([word, check.verdict]) != word:
+        word = check.verdict
+        notes.append(f"The file is {word} on samples that were held out of its calibration.")
+    notes += [f"Repaired: {repair}" for repair in check.repairs] if check else []
     if len(alarms) == 1:
         headline = f"One layer hurts this model: {alarms[0].name}."
     elif alarms:
         rest = f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
         names = (", " if rest else " and ").join(finding.name for finding in alarms[:2])
         headline = f"{len(alarms)} layers hurt this model: {names}{rest}."
-    elif collapses:
+    elif judgement.is_poor and worst and worst.part:
         headline = "A part of the output is lost."
     elif not statistics.fidelity.is_representative:
         headline = "No layer stands out, but too few outputs could be compared to judge the model."
-    elif sqnr < POOR_SQNR:
-        headline = f"The output keeps only {sqnr:.1f} dB, and no one layer is to blame."
-        notes = [
-            *notes,
-            '`eightfold tune` finds the layers to keep in float. Or try effort "high".',
-        ]
+    elif word != "good":
+        headline = f"The output keeps {sqnr:.1f} dB, and no one layer is to blame."
+        in_float = " `eightfold tune` finds the layers to keep in float."
+        has_float = not session.artifact.backend.target.integers_only
+        notes.append(
+            f'Try effort "high", or quantization-aware training.{in_float if has_float else ""}'
+        )
     else:
         headline = f"No layer does real harm: the output keeps {sqnr:.1f} dB."
-    healthy = not alarms and not collapses and sqnr >= POOR_SQNR
-    healthy &= statistics.fidelity.is_representative
-    return Verdict(healthy, headline, (*collapses, *notes, *_caveats(statistics)))
-
-
-def _collapses(statistics: LayerStatistics) -> Iterator[str]:
-    for name, distance in statistics.fidelity.outputs.items():
-        if collapsed := distance.collapsed_slices():
-            yield (
-                f"The output {name!r} has collapsed to a constant at {listing(collapsed[1])} of "
-                f"axis {collapsed[0]}, which the whole output's SQNR hides."
-            )
+    verdict = Verdict(word or "")
+    verdict.verdict, verdict.healthy = word, word == "good" and not alarms
+    verdict.headline, verdict.notes = headline, (*notes, *_caveats(statistics))
+    return verdict
 
 
 def _kernel_trouble(session: DebugSession, statistics: LayerStatistics) -> Iterator[str]:
@@ -141,7 +152,8 @@ def render(
         rows.append(_Row(position, rank + 1, findings[rank], statistics.of(layer), charts))
     ranked = sorted(rows, key=lambda row: row.rank)
     alarms = [row for row in ranked if row.finding.alarm]
-    mended = with_rules(config, (row.finding.rules for row in alarms or ranked[:1]))
+    changes = [row.finding.rules for row in alarms or ranked[:1] if row.finding.rules]
+    mended = toml.dumps(with_rules(config, changes), portable=True) if changes else ""
     return _template().render(
         verdict=verdict,
         fidelity=statistics.fidelity,
@@ -153,7 +165,7 @@ def render(
         depth=depth_chart(
             *([row.statistics.get(key) for row in rows] for key in ("sqnr", "accumulated_sqnr"))
         ),
-        config_lines=toml.dumps(mended, portable=True).splitlines(),
+        config_lines=mended.splitlines(),
         bars=BARS,
         version=__version__,
     )

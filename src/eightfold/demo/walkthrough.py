@@ -32,6 +32,7 @@ class Measured:
     latency_ms: float
     integer_kernels: int
     layers: int
+    verdict: str | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ def _compare(
         assert check.quantized_accuracy is not None and check.top1_agreement is not None
         accuracy, agreement = check.quantized_accuracy, check.top1_agreement
         size, integer = check.quantized_bytes, check.integer_kernels
-        models.append(Measured(name, accuracy, agreement, size, latency_ms, integer, layers))
+        models.append(
+            Measured(name, accuracy, agreement, size, latency_ms, integer, layers, check.verdict)
+        )
     return DemoResult(models, files, first.samples, first.runtime)
 
 

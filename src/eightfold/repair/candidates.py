@@ -1,6 +1,7 @@
 """Makes the artifact for any config from one calibration, and ranks and costs its layers."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,9 +12,10 @@ from eightfold.analysis.findings import Finding
 from eightfold.analysis.layer_statistics import CustomMetrics
 from eightfold.analysis.remedies import IN_INTEGERS, Remedy
 from eightfold.backends.base import Artifact
-from eightfold.calibration.collect import Calibration, Watchlist
+from eightfold.calibration.collect import Calibration, Collected, Watchlist
 from eightfold.config.settings import Settings
 from eightfold.data import Batch, Source
+from eightfold.errors import EightfoldWarning
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Session
@@ -32,6 +34,8 @@ class Candidates:
 
     remedies: tuple[Remedy, ...] = IN_INTEGERS
     """Those that repair may try before it keeps a layer in float."""
+    is_final = True
+    """Whether the file ships as it is, with no training to mend it."""
 
     def __init__(
         self,
@@ -43,12 +47,25 @@ class Candidates:
     ) -> None:
         self.source, self.calibration, self.checkpoint = source, calibration, checkpoint
         self._saved, self._thorough = saved, thorough
-        self._seen: tuple[Draft, Watchlist] | None = None
+        self._seen: tuple[Draft, Watchlist, Collected] | None = None
         self._asked: Draft | None = None  # The config that is asked about is usually built next.
 
     def build(self, config: Settings) -> Artifact:
         """The same bytes as `stages.quantize_graph` gives."""
-        return stages.write(stages.run_effort(self.observed(config), self.calibration))
+        return stages.write(self.run_passes(self.observed(config), self.calibration))
+
+    def build_trial(self, config: Settings) -> Artifact | None:
+        """The config's file as it would be without the held-out samples, if they change it."""
+        draft = self._decided(config)
+        if self._saved or (fitted := self._collected_for(draft).fitted) is None:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", EightfoldWarning)  # The real file has given its own.
+            calibration = self.calibration.without_held_out()
+            return stages.write(self.run_passes(replace(draft, statistics=fitted), calibration))
+
+    def run_passes(self, draft: Draft, calibration: Calibration) -> Draft:
+        return stages.run_effort(draft, calibration)
 
     def to_repair(self, culprits: list[Finding]) -> list[Finding]:
         return culprits
@@ -58,9 +75,8 @@ class Candidates:
 
     def observed(self, config: Settings) -> Draft:
         """The config's draft, with its statistics."""
-        asked, self._asked = self._asked, None
-        draft = asked if asked and asked.config is config else self.decide(config)
-        return replace(draft, statistics=self._saved or self._statistics_for(draft))
+        draft = self._decided(config)
+        return replace(draft, statistics=self._saved or self._collected_for(draft).whole)
 
     def quantizes_weights(self, config: Settings) -> bool:
         try:
@@ -75,15 +91,21 @@ class Candidates:
         session = DebugSession(self.source, artifact, data, config, self.source.model)
         return session.rank(session.measure(CustomMetrics()), self.checkpoint)
 
-    def _statistics_for(self, draft: Draft) -> Statistics:
+    def _decided(self, config: Settings) -> Draft:
+        if self._asked is None or self._asked.config is not config:
+            self._asked = self.decide(config)
+        return self._asked
+
+    def _collected_for(self, draft: Draft) -> Collected:
+        if self._seen and self._seen[0] is draft:
+            return self._seen[2]
         watch = stages.watchlist(draft, self._thorough)
         if self._seen:
-            before, watched = self._seen
+            before, watched, collected = self._seen
             if before.graph.folds.keys() == draft.graph.folds.keys() and watched.covers(watch):
-                return before.statistics
-        statistics = stages.observe(draft, self.calibration, watch)
-        self._seen = replace(draft, statistics=statistics), watch
-        return statistics
+                return collected
+        self._seen = draft, watch, stages.observe(draft, self.calibration, watch)
+        return self._seen[2]
 
 
 class Costs:

@@ -1,5 +1,6 @@
 """Finds where training starts: the effort's passes and repair, on the sites that it can reach."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,18 +8,24 @@ from typing import Any
 from eightfold import stages
 from eightfold.analysis.findings import Finding
 from eightfold.analysis.remedies import DYNAMIC_RANGE, IN_INTEGERS
+from eightfold.arithmetic import Array
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
+from eightfold.calibration.collect import Calibration
 from eightfold.config.settings import Settings
+from eightfold.data import Source
 from eightfold.graph.session import Session
 from eightfold.passes import Draft, run_passes
 from eightfold.quant_config import QuantConfig
 from eightfold.repair.candidates import Candidates
-from eightfold.repair.check import Checker
-from eightfold.repair.search import Repair
+from eightfold.repair.checker import Checker
+from eightfold.repair.proof import Proof
 from eightfold.training.start import Start, Trainee, kept_plain, require_trainable
 
 _FEW_LAYERS = 2
+_MOST_KEPT_CALLS = 64
+# They are kept beside the model and not in it, so that no checkpoint or copy holds samples.
+_KEPT_CALLS: dict[int, list[dict[str, Array]]] = {}
 
 
 def start_training(trainee: Trainee, config: QuantConfig) -> Any:
@@ -27,21 +34,31 @@ def start_training(trainee: Trainee, config: QuantConfig) -> Any:
     if dataset is None:
         return trainee.attach(candidates.place(config), None)
     repairs: tuple[str, ...] = ()
+    source, masks = trainee.graph.model, trainee.calibration.masks(trainee.graph)
+    checker = Checker(source, trainee.calibration, partial(Session, source, lean=True), masks)
     # Few bits start poor by design. Training is their remedy, and float layers would only be slow.
     has_few_bits = any(x and x.bits < 8 for x in (config.activation, config.weight))
     if config.repair and config.effort != "fast" and trainee.is_whole and not has_few_bits:
-        source, masks = trainee.graph.model, trainee.calibration.masks(trainee.graph)
-        checker = Checker(source, dataset, partial(Session, source, lean=True), masks)
-        best = Repair(candidates, checker, config).best(candidates.build(config))
+        best, _ = Proof(candidates, checker, config).best()
         config, repairs = best.config, best.repairs
     placed = candidates.place(config)
-    return trainee.attach(placed, Start.between(placed, candidates.finished(config), repairs))
+    model = trainee.attach(placed, Start.between(placed, candidates.finished(config), repairs))
+    _KEPT_CALLS[id(model)] = [row.real_feeds for row in checker.rows[:_MOST_KEPT_CALLS]]
+    weakref.finalize(model, _KEPT_CALLS.pop, id(model), None)
+    return model
+
+
+def kept_data(model: Any) -> Source | None:
+    """Some of the samples that prepared this very object, in this process."""
+    calls = _KEPT_CALLS.get(id(model))
+    return Source.of(calls) if calls else None
 
 
 class _Starts(Candidates):
     """Candidates that training can simulate."""
 
     remedies = tuple(remedy for remedy in IN_INTEGERS if remedy is not DYNAMIC_RANGE)
+    is_final = False
 
     def __init__(self, trainee: Trainee) -> None:
         super().__init__(trainee.graph, trainee.calibration)
@@ -66,10 +83,12 @@ class _Starts(Candidates):
         draft = self.place(config)
         return replace(draft, plan=kept_plain(draft.plan, self._trainee.without_gains(draft)))
 
+    def run_passes(self, draft: Draft, calibration: Calibration) -> Draft:
+        return run_passes(stages.EFFORTS[draft.config.effort].trainable_passes, draft, calibration)
+
     def finished(self, config: Settings) -> Draft:
         if self._finished is None or self._finished.config is not config:
-            passes = stages.EFFORTS[config.effort].trainable_passes
-            self._finished = run_passes(passes, self.observed(config), self.calibration)
+            self._finished = self.run_passes(self.observed(config), self.calibration)
         return self._finished
 
     def build(self, config: Settings) -> Artifact:

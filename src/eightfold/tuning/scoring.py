@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from eightfold.analysis.metrics import Fidelity, is_numeric
+from eightfold.analysis.fidelity import Fidelity
+from eightfold.analysis.metrics import is_numeric
 from eightfold.analysis.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact

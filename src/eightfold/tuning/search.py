@@ -27,7 +27,9 @@ from eightfold.graph.inputs import inputs_of
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
 from eightfold.repair.candidates import Candidates, Costs
-from eightfold.repair.check import Checker, check_only
+from eightfold.repair.check import Check, Evidence, checked, measure_or_refuse
+from eightfold.repair.checker import Checker
+from eightfold.repair.proof import trial_of
 from eightfold.result import QuantizedModel, announced
 from eightfold.tuning.scoring import Budget, Evaluator, LimitReached, Limits, Scores
 
@@ -85,6 +87,15 @@ class Search:
             base = _better(base, tried)
         if not (base.trial.met_budget or base.artifact.backend.target.integers_only):
             self._leave_in_float(base)
+
+    def checked(self, checker: Checker, stopped_by: str | None) -> tuple[Artifact, Check]:
+        """The best file and its check. A search that ran out of time builds no trial of it."""
+        assert self.best is not None
+        shipped, trial = measure_or_refuse(self.best.artifact, checker), None
+        if stopped_by not in ("max_seconds", "interrupt"):
+            trial = trial_of(self.best.config, self._candidates, checker)
+        evidence = Evidence(shipped, trial.measured if trial else None)
+        return checked(self.best.artifact, checker, evidence, "Give `tune` a stricter budget.")
 
     def _remedies(self, base: Candidate) -> Iterator[Candidate]:
         """The changes that cost no speed, starting with those that the diagnosis points to."""
@@ -188,7 +199,7 @@ class TunedModel(QuantizedModel):
         users: UsersModel | None,
     ) -> None:
         assert search.best is not None
-        (artifact, check), trial = check_only(search.best.artifact, checker), search.best.trial
+        (artifact, check), trial = search.checked(checker, stopped_by), search.best.trial
         # The search has chosen, so `quantize` must not mend what this config gives.
         super().__init__(
             artifact, search.best.config.replace(repair=False), checker.source, check, users
@@ -258,7 +269,8 @@ def tune(
     evaluator = Evaluator(graph.model, samples, masks, evaluate, limits.check)
     if max_drop is not None:
         evaluator.require_score()
-    checker = Checker(graph.model, calibration, own, masks)
+    checker = Checker(graph.model, candidates.calibration, own, masks)
+    candidates.observed(settings)  # This pass over the data also picks the checker's rows.
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
     search = Search(candidates, checker.rows[:_RANKING_ROWS], evaluator, budget, limits)
     stopped_by = None

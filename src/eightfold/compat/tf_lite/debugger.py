@@ -121,7 +121,7 @@ class QuantizationDebugger:
         return self._debugger().ranking()
 
     def verdict(self) -> Verdict:
-        """Whether the model is healthy, in a sentence."""
+        """Equal to "good", "lossy" or "ruined". Printed, it says why."""
         return self._debugger().verdict()
 
     def report(self) -> str:

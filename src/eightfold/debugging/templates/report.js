@@ -49,8 +49,9 @@ for (const column of document.querySelectorAll("[data-position]")) {
 }
 filter.oninput = applyFilter;
 
-document.getElementById("copy").onclick = (event) => {
+// A target without float layers may leave no config to offer.
+document.getElementById("copy")?.addEventListener("click", (event) => {
   // The clipboard API is closed to local files and to a notebook's frames.
   getSelection().selectAllChildren(document.getElementById("config"));
   event.target.textContent = document.execCommand("copy") ? "Copied" : "Selected";
-};
+});

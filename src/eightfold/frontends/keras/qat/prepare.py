@@ -123,7 +123,8 @@ class KerasTrainee(Trainee):
         )
         if sites:
             plan = Plan(draft.plan.target, sites, ())
-            statistics = collect(self.graph, self.calibration, Watchlist.for_plan(plan, False))
+            watch = Watchlist.for_plan(plan, False)
+            statistics = collect(self.graph, self.calibration, watch).whole
             for site, marker in zip(sites, markers, strict=True):
                 ranges = activation_ranges(replace(plan, sites=(site,)), statistics)
                 marker.quantizer.start_at(*ranges[site.name])

@@ -1,0 +1,64 @@
+"""How far the passes may fit the calibration data, given how many distinct samples it holds.
+
+A gain shrinks the range of a quiet channel, which other data may then drive beyond it. The weights
+say which channels are only resting: if noise in channel c reaches the output with energy e_c, a
+range r_c costs noise in proportion to e_c r_c². Water-filling widens every range to at least
+level / sqrt(e_c), where the level is a quantile of sqrt(e_c) r_c over the channels. That costs
+little, since the widest channels make most of the noise anyway. At the quantile 1 the gains follow
+from the weights alone, and the data sets one number for each tensor, as it does for min-max.
+
+The figures are from the sets of `benchmarks/calibration_sets.py`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.statistics import Statistics
+
+# From this many distinct samples on, each channel's own extremes can be trusted.
+_TRUSTED = 8
+# These cost under 0.3 dB on ordinary data. The quantile 1 costs ResNet-18 1 to 3 dB and MiniLM 3.
+_STREAM_QUANTILE, _SMOOTHING_QUANTILE = 0.5, 0.9
+# The stream's quantile falls from 1 to its usual value at this many distinct samples.
+_PLENTY = 16
+
+
+@dataclass(frozen=True)
+class Caution:
+    distinct: int
+    samples: int
+
+    @classmethod
+    def of(cls, statistics: Statistics) -> "Caution":
+        return cls(statistics.distinct, statistics.samples)
+
+    @property
+    def fits_channels(self) -> bool:
+        """One scene shows nothing of how channels differ, or of how they vary together."""
+        return self.distinct > 1
+
+    @property
+    def clips(self) -> bool:
+        """Whether a value that is rare in the data is likely to be rare in use."""
+        return self.distinct >= _TRUSTED
+
+    @property
+    def distinct_share(self) -> float:
+        return self.distinct / self.samples
+
+    @property
+    def stream_quantile(self) -> float:
+        return float(np.interp(self.distinct, (_TRUSTED, _PLENTY), (1, _STREAM_QUANTILE)))
+
+    @property
+    def smoothing_quantile(self) -> float:
+        return _SMOOTHING_QUANTILE if self.distinct >= _TRUSTED else 1
+
+
+def water_filled(reach: Array, energy: Array, quantile: float) -> Array:
+    """`reach` has the axes (side, channel), and `energy` a positive value for each channel."""
+    weight = np.sqrt(energy)
+    level = np.quantile(reach * weight, quantile, axis=1, keepdims=True)
+    return np.asarray(np.maximum(reach, level / weight))
