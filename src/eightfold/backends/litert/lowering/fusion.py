@@ -7,8 +7,8 @@ import numpy as np
 from eightfold.backends.litert.model import Model, Operator, Tensor
 
 CLAMPS = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
-_ACTIVATION = "fusedActivationFunction"
-_RESHAPING = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
+ACTIVATION = "fusedActivationFunction"
+RESHAPING = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
 
 
 def readers_in(model: Model) -> dict[Tensor | None, list[Operator | None]]:
@@ -52,10 +52,10 @@ def fused(model: Model) -> Model:
 
 
 def _absorb(host: Operator, guest: Operator) -> bool:
-    if host.options.get(_ACTIVATION) != "NONE" or host.outputs[0].dtype.kind != "f":
+    if host.options.get(ACTIVATION) != "NONE" or host.outputs[0].dtype.kind != "f":
         return False
     if guest.kind in CLAMPS:
-        host.options[_ACTIVATION] = guest.kind
+        host.options[ACTIVATION] = guest.kind
         return True
     bias = next((x for x in guest.inputs if x and x.data is not None), None)
     if (host.kind, guest.kind) != ("FULLY_CONNECTED", "ADD") or host.inputs[2] or bias is None:
@@ -74,8 +74,8 @@ def without_double_reshapes(model: Model) -> Model:
     same, ends = dict[Tensor | None, Tensor](), {*model.outputs.values()}
     for each in model.operators:
         each.inputs = [same.get(x, x) for x in each.inputs]
-        before = makers.get(each.inputs[0]) if each.kind in _RESHAPING else None
-        if before is None or before.kind not in _RESHAPING or not (source := before.inputs[0]):
+        before = makers.get(each.inputs[0]) if each.kind in RESHAPING else None
+        if before is None or before.kind not in RESHAPING or not (source := before.inputs[0]):
             continue
         result = each.outputs[0]
         is_certain = result.shape.count(None) < 2 or "RESHAPE" not in (before.kind, each.kind)

@@ -13,7 +13,7 @@ import numpy as np
 
 from eightfold import arithmetic
 from eightfold.backends.litert import rules
-from eightfold.backends.litert.lowering import fusion
+from eightfold.backends.litert.lowering import averages, fusion
 from eightfold.backends.litert.lowering.builder import FLOAT, INT32
 from eightfold.backends.litert.model import (
     DYNAMIC_RANGE,
@@ -43,9 +43,9 @@ _CODES = arithmetic.Format(signed=True)
 
 def choose_kernels(model: Model, micro: bool, pinned: Collection[str]) -> Model:
     """With `micro`, what lies between two quantizers gets the range that its inputs imply."""
-    return fusion.without_double_reshapes(
-        _Chooser(fusion.fused(fusion.pruned(model)), micro, pinned).run()
-    )
+    model = fusion.fused(fusion.pruned(model))
+    model = averages.with_means_joined(model) if micro else model
+    return fusion.without_double_reshapes(_Chooser(model, micro, pinned).run())
 
 
 class _Chooser:
@@ -153,8 +153,8 @@ class _Chooser:
             output = sink if sink and _round_layer(each, sink) else None
         elif kind == "CONCATENATION":
             output = self._joined(each, sink)
-        elif kind == "AVERAGE_POOL_2D" and not self._micro:
-            output = sink if sink and _as_convolution(each) and _round_layer(each, sink) else None
+        elif kind == "AVERAGE_POOL_2D":
+            output = self._averaged(each, sink)
         elif kind in _COMPUTING or (self._micro and kind in _OUTSIDE_XNNPACK):
             output = self._computed(each, sink)
         elif (x := each.inputs[0]) and (own := x.quantization) and own.scale.size == 1:
@@ -195,6 +195,37 @@ class _Chooser:
             each.inputs.append(self._convert(zero, own))
         return own
 
+    def _averaged(self, pool: Operator, sink: Quantization | None) -> Quantization | None:
+        """An average is a depthwise kernel of ones, which rounds once, on its output's grid.
+
+        XNNPACK has no integer AVERAGE_POOL_2D, and a microcontroller's rounds on its input's grid.
+        """
+        x, result = pool.inputs[0], pool.outputs[0]
+        if not (x and (own := x.quantization) and x.shape[-1]):
+            return None
+        if not self._micro:
+            is_even = pool.options["padding"] == "VALID"
+            return _as_convolution(pool, sink) if sink and is_even else None
+        reader = self._readers[result][0]
+        if reader and (reader.kind, reader.name) == ("MUL", pool.name):
+            # This MUL only enlarges the averages along the border, so its grid holds them too.
+            sink = self._sink(reader.outputs[0])
+        if sink is None or sink == own:
+            return own
+        gains = averages.border_gains(pool, x)
+        if (gains == 1).all():
+            return _as_convolution(pool, sink)
+        # A convolution counts the padding, and the MUL that makes up for that rounds again. So
+        # the pair is more exact than the pooling only on a much finer grid.
+        if own.scale < 2 * sink.scale:
+            return own
+        diluted = Tensor(f"{pool.name}/diluted", INT8, result.shape, None, sink)
+        self._chosen.append(Operator(pool.kind, [x], [diluted], pool.options, pool.name))
+        _as_convolution(self._chosen[-1], sink)
+        pool.kind, pool.options = "MUL", {fusion.ACTIVATION: pool.options[fusion.ACTIVATION]}
+        pool.inputs = [diluted, Tensor(f"{pool.name}/gains", FLOAT, gains.shape, gains)]
+        return self._computed(pool, sink)
+
     def _joined(self, each: Operator, sink: Quantization | None) -> Quantization | None:
         parts = [x for x in each.inputs if x]
         codes = {x.quantization for x in parts if x.data is None}
@@ -220,7 +251,12 @@ class _Chooser:
         ]
         if sink is None or len(codes) < len(operands):
             return None
-        is_small = self._micro and rules.ratios(each.kind, codes, sink).max() < rules.LARGEST_RATIO
+        ratio = rules.ratios(each.kind, codes, sink).max()
+        if self._micro and each.kind == "MEAN":
+            # Its kernel scales the sum, so the limit is on the ratio over the count.
+            count = averages.count_of(each)
+            return sink if ratio / count < rules.LARGEST_RATIO else codes[0]
+        is_small = self._micro and ratio < rules.LARGEST_RATIO
         if not (is_small or rules.fits_xnnpack(each.kind, codes, sink)):
             return None
         each.inputs[: len(operands)] = operands
@@ -302,16 +338,6 @@ def _round_layer(layer: Operator, output: Quantization) -> bool:
     return True
 
 
-def _as_convolution(pool: Operator) -> bool:
-    """XNNPACK has no integer average, but a depthwise kernel of ones is one."""
-    x, options = pool.inputs[0], pool.options
-    if not (x and x.quantization and (channels := x.shape[-1]) and options["padding"] == "VALID"):
-        return False
-    shape = (1, options.pop("filterHeight"), options.pop("filterWidth"), channels)
-    ones = Quantization.of(1 / (shape[1] * shape[2]))
-    pool.kind, options["depthMultiplier"] = "DEPTHWISE_CONV_2D", 1
-    pool.inputs += [
-        Tensor(f"{pool.name}/weight", INT8, shape, np.ones(shape, INT8), ones),
-        Tensor(f"{pool.name}/bias", FLOAT, shape[3:], np.zeros(channels, FLOAT)),
-    ]
-    return True
+def _as_convolution(pool: Operator, output: Quantization) -> Quantization | None:
+    averages.make_depthwise(pool)
+    return output if _round_layer(pool, output) else None

@@ -20,6 +20,7 @@ from eightfold.backends.litert.lowering.builder import (
     setting,
 )
 from eightfold.backends.litert.lowering.elementwise import apply, is_dynamic
+from eightfold.backends.litert.lowering.reductions import reduced
 from eightfold.backends.litert.lowering.shapes import padded
 from eightfold.backends.litert.model import DYNAMIC_RANGE
 from eightfold.graph.editing import operand, operator_of
@@ -129,6 +130,9 @@ def _convolve(b: Builder, node: ir.Node, x: View, weights: View, bias: View | No
 @lowers("AveragePool MaxPool")
 def _pool(b: Builder, node: ir.Node, x: View) -> View:
     is_max, counts_pads = node.op_type == "MaxPool", setting(node, "count_include_pad")
+    if b.micro and not is_max and _averages_whole_image(b, node, x):
+        # AVERAGE_POOL_2D rounds on its input's coarse grid, and MEAN only on its output's.
+        return reduced(b, "MEAN", x, range(2, x.rank))
     # XNNPACK pads only with zeros, which serve a maximum too where nothing is negative.
     is_signed = operator_of(operand(node).producer()) != "Relu"
     taps, fill = setting(node, "kernel_shape"), _LOWEST if is_max and is_signed else 0
@@ -140,14 +144,33 @@ def _pool(b: Builder, node: ir.Node, x: View) -> View:
     result = b.emit(kind, [image], [*x.sizes[:2], *sizes], NHWC, **options)
     if not is_max and options["padding"] == "VALID":  # It has counted all of our padding.
         lengths, declared = as_image(b, x).sizes[2:], Window.of(node, taps)
+        gains = []
         for axis, (w, own, size) in enumerate(zip(windows, declared, lengths, strict=True)):
             counted = (
                 (w.pads if "auto_pad" in node.attributes else own.pads) if counts_pads else (0, 0)
             )
             if counted != w.pads:
-                gains = b.constant(_gains(w, size, counted).reshape(-1, *[1] * (1 - axis)))
-                result = apply(b, "MUL", result, gains)
+                gains.append(_gains(w, size, counted).reshape(-1, *[1] * (1 - axis)))
+        if b.micro and len(gains) == 2:  # In integers, each MUL would round again.
+            gains = [gains[0] * gains[1]]
+        for gain in gains:
+            result = apply(b, "MUL", result, b.constant(gain))
     return in_rank_of(b, result, x)
+
+
+def _averages_whole_image(b: Builder, node: ir.Node, x: View) -> bool:
+    """Whether its one window holds every pixel, and no padding counts toward the average."""
+    windows = Window.of(node, setting(node, "kernel_shape"))[2 - x.rank :]
+    for declared, size in zip(windows, x.sizes[2:], strict=True):
+        if isinstance(size, Free):
+            return False
+        window = declared.fitted(node, size)
+        is_whole = window.steps(b, size) == 1 and window.taps >= window.pads[0] + size
+        counted = window.pads if "auto_pad" in node.attributes else declared.pads
+        is_diluted = setting(node, "count_include_pad") and any(counted)
+        if not is_whole or is_diluted or window.dilation > 1:
+            return False
+    return True
 
 
 def _gains(window: Window, size: Size, counted: tuple[int, int]) -> Any:

@@ -1,0 +1,85 @@
+"""Forms of an average that round once, on the grid of its result.
+
+An average of many values is far smaller than the largest of them. Rounding it on their grid, as
+AVERAGE_POOL_2D does, can leave it only a few codes.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.backends.litert.lowering import fusion
+from eightfold.backends.litert.lowering.builder import FLOAT, INT32
+from eightfold.backends.litert.model import Model, Operator, Quantization, Tensor
+
+
+def make_depthwise(pool: Operator) -> None:
+    """Turn an AVERAGE_POOL_2D into a convolution with ones, which counts any padding."""
+    options, channels = pool.options, _sizes(pool.outputs[0])[-1]
+    shape = (1, options.pop("filterHeight"), options.pop("filterWidth"), channels)
+    ones = Quantization.of(1 / (shape[1] * shape[2]))
+    pool.kind, options["depthMultiplier"] = "DEPTHWISE_CONV_2D", 1
+    pool.inputs += [
+        Tensor(f"{pool.name}/weight", np.dtype(np.int8), shape, np.ones(shape, np.int8), ones),
+        Tensor(f"{pool.name}/bias", FLOAT, shape[3:], np.zeros(channels, FLOAT)),
+    ]
+
+
+def border_gains(pool: Operator, x: Tensor) -> Array:
+    """For each position of the result, all the window's taps over those that lie in the image."""
+    gains = []
+    for axis, name in ((1, "Height"), (2, "Width")):
+        taps, stride = pool.options[f"filter{name}"], pool.options[f"stride{name[0]}"]
+        size, starts = _sizes(x)[axis], np.arange(_sizes(pool.outputs[0])[axis]) * stride
+        starts -= max(starts[-1] + taps - size, 0) // 2  # SAME puts the odd pixel last.
+        gains.append(taps / (np.minimum(starts + taps, size) - np.maximum(starts, 0)))
+    return np.outer(*gains)[None, :, :, None].astype(FLOAT)
+
+
+def count_of(mean: Operator) -> int:
+    """How many values go into each result of a MEAN."""
+    return math.prod(_sizes(mean.inputs[0])) // math.prod(_sizes(mean.outputs[0]))
+
+
+def with_means_joined(model: Model) -> Model:
+    """A MEAN of a MEAN, as in `x.mean(3).mean(2)`, becomes one. All sizes must be fixed."""
+    readers = fusion.readers_in(model)
+    for first in model.operators:
+        middle = first.outputs[0]
+        second = _sole(readers[middle]) if first.kind == "MEAN" else None
+        while second and second.kind in fusion.RESHAPING:
+            second = _sole(readers[second.outputs[0]])
+        if second and second.kind == "MEAN":
+            _join(first, second)
+    return fusion.pruned(model)
+
+
+def _join(first: Operator, second: Operator) -> None:
+    """Let `first` average the axes of both, and leave only the reshaping to `second`."""
+    before, between = _sizes(first.outputs[0]), _sizes(second.inputs[0])
+    if [n for n in before if n > 1] != [n for n in between if n > 1]:
+        return
+    result = _sizes(second.outputs[0])
+    kept = iter(after for size, after in zip(between, result, strict=True) if size > 1)
+    shape = tuple(next(kept) if size > 1 else 1 for size in before)
+    axes = [axis for axis, size in enumerate(_sizes(first.inputs[0])) if size != shape[axis]]
+    if axes:
+        first.inputs[1] = _vector(f"{first.name}/axes", axes)
+        first.outputs = [replace(first.outputs[0], shape=shape)]
+        second.kind, second.options = "RESHAPE", {}
+        second.inputs = [first.outputs[0], _vector(f"{second.name}/shape", result)]
+
+
+def _sole(readers: list[Operator | None]) -> Operator | None:
+    return readers[0] if len(readers) == 1 else None
+
+
+def _sizes(tensor: Tensor | None) -> list[int]:
+    assert tensor is not None
+    return [size or 1 for size in tensor.shape]
+
+
+def _vector(name: str, values: list[int]) -> Tensor:
+    return Tensor(name, INT32, (len(values),), np.array(values, INT32))
