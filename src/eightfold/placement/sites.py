@@ -19,6 +19,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import Role, activations, operator_for, steps_after_layer
+from eightfold.placement.probabilities import uncapped
 from eightfold.placement.regions import Regions
 from eightfold.plan import Origin, Site
 from eightfold.quanters import AUTO, Auto, Dynamic, FixedRange, QuanterFactory
@@ -66,7 +67,8 @@ class _Placer:
                 if value not in self.outputs:
                     self._own(value, name_of(value.producer() or value))
         weights = [self._weight_site(x) for each in self.regions.weighted.values() for x in each]
-        return [*grouped([*self.outputs.values(), *self.inputs.values()], self.regions), *weights]
+        sites = grouped([*self.outputs.values(), *self.inputs.values()], self.regions)
+        return [*uncapped(sites, graph, self.target, has_integer_ends), *weights]
 
     def _annotate(self, node: ir.Node) -> None:
         """What each input wants. An operator that only moves data wants what its readers want."""

@@ -1,0 +1,237 @@
+"""Ranges around a model's final Sigmoid or Softmax, which calibration alone would make too narrow.
+
+A wake word that is calibrated on clips without the word shows only low logits, and probabilities
+near zero. Ranges that fit those would keep it from ever firing. So the probabilities get the whole
+range of their function, and the logits at least the span in which that function still moves.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Format
+from eightfold.graph.curves import largest_logit
+from eightfold.graph.editing import (
+    clamp_bounds,
+    constant_of,
+    name_of,
+    operand,
+    operator_of,
+    sole_consumer,
+)
+from eightfold.graph.folding import SMALLEST_SENTINEL
+from eightfold.graph.weights import Weights
+from eightfold.placement.operators import OPERATORS, Role, activations, data_inputs, operator_for
+from eightfold.placement.target import Target
+from eightfold.plan import Site
+from eightfold.quanters import Auto, FixedRange, QuanterFactory
+from eightfold.quanters.base import Range
+from eightfold.statistics import Observation
+
+_UNLIMITED = (-np.inf, np.inf)
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+}
+# Their results lie within the range of their inputs.
+_KEEPING_RANGE = {
+    *(name for name, x in OPERATORS.items() if x.role in (Role.PASSES, Role.JOINS, Role.CLAMPS)),
+    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity", "ReduceMax", "ReduceMean"),
+}
+
+
+class _Span(NamedTuple):
+    """What a range must cover: `low..high`, and `margin` beyond a typical sample's extremes."""
+
+    low: float = 0
+    high: float = 0
+    margin: float = 0
+
+
+class _Head(NamedTuple):
+    """A function that ends a model.
+
+    Attributes:
+        logits: Where it still moves, in units of `largest_logit`.
+        result: The range of its result, if that is bounded.
+        kernel: The operator whose kernel has the same fixed grid, where a target has one.
+    """
+
+    logits: _Span
+    result: Range | None = None
+    kernel: str = ""
+
+
+# Softmax ignores a shift, so no fixed span suits it. A class takes over by rising above the usual
+# winner, or because the others fall below the usual loser. A classifier whose calibration saw
+# confident answers has that much room already, and keeps its range.
+_HEADS = {
+    "Sigmoid": _Head(_Span(-1, 1), (0, 1), "Sigmoid"),
+    "HardSigmoid": _Head(_Span(-0.5, 0.5), (0, 1), "HardSigmoid"),
+    "Softmax": _Head(_Span(margin=1), (0, 1), "Sigmoid"),
+    "LogSoftmax": _Head(_Span(margin=1)),
+}
+# A final Tanh often gives a small signal, such as audio, and its whole span would cost that many
+# codes. So it counts only where the model's outputs are rounded anyway.
+_HEADS_OF_INTEGER_ENDS = {**_HEADS, "Tanh": _Head(_Span(-0.5, 0.5), (-1, 1), "Tanh")}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Covering(QuanterFactory):
+    """Min-max, widened to `span`, but not past the `limits` of a clamp before the tensor.
+
+    It is not an `Auto`, so no pass rescales the tensor. Training only ever widens the range.
+    """
+
+    span: _Span
+    limits: Range
+    needs_histogram = False
+    tracking = "maximum"
+
+    def choose_range(self, seen: Observation, format: Format) -> Range:
+        usual_low, usual_high = seen.extremes.total / seen.extremes.samples
+        low = max(min(self.span.low, usual_low - self.span.margin), self.limits[0])
+        high = min(max(self.span.high, usual_high + self.span.margin), self.limits[1])
+        return min(seen.low, low), max(seen.high, high)
+
+
+def uncapped(
+    sites: Sequence[Site], graph: ir.Graph, target: Target, has_integer_ends: bool
+) -> Iterator[Site]:
+    """The sites, with a wide enough range on each that is near a head and was left to `Auto`."""
+    heads = _HEADS_OF_INTEGER_ENDS if has_integer_ends else _HEADS
+    results, on_grid = _result_ranges(graph, heads, target)
+    tail = _tail(graph, heads, results)
+    bits = max((site.format.bits for site in sites), default=8)
+    spans = _logit_spans(graph, heads, tail, largest_logit(bits))
+    spans |= {value: _Span(*results[value]) for value in tail if value in results}
+    values = {name_of(value): value for value in spans}
+    # An input site that serves only other readers of such a tensor caps nothing.
+    readers = {
+        name_of(node) for node in graph if any(x in spans or x in tail for x in node.outputs)
+    }
+    for site in sites:
+        value, auto = values.get(site.tensor), site.quanter
+        is_on_the_way = not site.edges or any(name in readers for name, _ in site.edges)
+        if value is None or not is_on_the_way or not isinstance(auto, Auto) or site.format.dynamic:
+            yield site
+        elif value in on_grid:
+            yield replace(site, quanter=FixedRange(*results[value], **auto.settings()))
+        else:
+            yield replace(site, quanter=Covering(spans[value], _limits(value), **auto.settings()))
+
+
+def _result_ranges(
+    graph: ir.Graph, heads: Mapping[str, _Head], target: Target
+) -> tuple[dict[ir.Value, Range], set[ir.Value]]:
+    """All that the heads can put into each tensor, and the tensors that hold nothing else."""
+    ranges: dict[ir.Value, Range] = {}
+    on_grid: set[ir.Value] = set()
+    for node in graph:
+        name, inputs = operator_of(node), list(activations(node).values())
+        known = [ranges[value] for value in inputs if value in ranges]
+        if (head := heads.get(name)) and head.result:
+            kernel = target.kernels.get(head.kernel)
+            grid = kernel.scale if kernel else "own"
+            ranges[node.outputs[0]] = head.result if isinstance(grid, str) else grid
+            on_grid.add(node.outputs[0])
+        elif known and name in _KEEPING_RANGE:
+            ranges |= dict.fromkeys(node.outputs, (np.min(known).item(), np.max(known).item()))
+            if on_grid.issuperset(data_inputs(node).values()) and not clamp_bounds(node):
+                on_grid.update(node.outputs)
+        elif known and name in _ARITHMETIC:
+            operands = operand(node, 0), operand(node, 1)
+            first, second = (ranges.get(x) or _range_of_constant(x) for x in operands)
+            if first and second and (name != "Div" or second[0] * second[1] > 0):
+                ends = _ARITHMETIC[name].outer(first, second)
+                ranges[node.outputs[0]] = float(ends.min()), float(ends.max())
+    return ranges, on_grid
+
+
+def _tail(
+    graph: ir.Graph, heads: Mapping[str, _Head], results: Mapping[ir.Value, Range]
+) -> set[ir.Value]:
+    """The tensors that reach an output with no layer, no head and no gating on the way."""
+    tail = set(graph.outputs)
+    for node in reversed(graph):
+        name, inputs = operator_of(node), list(activations(node).values())
+        is_layer = operator_for(node).role is Role.WEIGHTED or Weights.all_of(node)
+        are_probabilities = all(x in results and results[x][0] >= 0 for x in inputs)
+        is_gating = name == "Mul" and len(inputs) == 2 and not are_probabilities
+        is_end = is_layer or is_gating or name in (*heads, "Einsum", "Shape")
+        if not is_end and not tail.isdisjoint(node.outputs):
+            tail.update(inputs)
+    return tail
+
+
+def _logit_spans(
+    graph: ir.Graph, heads: Mapping[str, _Head], tail: set[ir.Value], unit: float
+) -> dict[ir.Value, _Span]:
+    """What each tensor must cover, from the final heads back to the layers that feed them."""
+    spans: dict[ir.Value, _Span] = {}
+    for node in reversed(graph):
+        needs = [need for x in node.outputs if x in spans for need in _before(node, spans[x])]
+        if (head := heads.get(operator_of(node))) and node.outputs[0] in tail:
+            needs.append((operand(node), _Span(*(unit * x for x in head.logits))))
+        for value, (low, high, margin) in needs:
+            if value.producer():
+                old = spans.get(value, _Span())
+                spans[value] = _Span(
+                    min(old.low, low), max(old.high, high), max(old.margin, margin)
+                )
+    return spans
+
+
+def _before(node: ir.Node, span: _Span) -> list[tuple[ir.Value, _Span]]:
+    """What the node's inputs must cover, so that its result can cover `span`."""
+    name, inputs = operator_of(node), list(activations(node).values())
+    if name in _KEEPING_RANGE:
+        return [(value, span) for value in inputs]
+    if name in ("Add", "Sub") and len(inputs) == 2:  # A branch with other readers is no logit.
+        return [(value, span) for value in inputs if sole_consumer(value)]
+    if name not in _ARITHMETIC or len(inputs) != 1 or (line := _line_of(node)) is None:
+        return []
+    gain, (least, most) = line
+    low = high = margin = 0.0
+    if span.low < span.high:
+        low, high = sorted([(span.low - most) / gain, (span.high - least) / gain])
+    if span.margin:  # Softmax sees only how far apart the biases are.
+        margin = (span.margin + most - least) / abs(gain)
+    return [(inputs[0], _Span(low, high, margin))]
+
+
+def _line_of(node: ir.Node) -> tuple[float, Range] | None:
+    """The gain and the range of shifts, if the node scales by one number or adds a bias."""
+    ((index, _),) = activations(node).items()
+    if (constant := _range_of_constant(operand(node, 1 - index))) is None:
+        return None
+    least, most = constant
+    # By the operator, and by which of its inputs is the activation.
+    lines = {
+        ("Add", index): (1.0, constant),
+        ("Sub", 0): (1.0, (-most, -least)),
+        ("Sub", 1): (-1.0, constant),
+    }
+    if least == most != 0:
+        lines |= {("Mul", index): (most, (0, 0)), ("Div", 0): (1 / most, (0, 0))}
+    return lines.get((node.op_type, index))
+
+
+def _range_of_constant(value: ir.Value) -> Range | None:
+    constant = constant_of(value)
+    if constant is None or not constant.size or not np.abs(constant).max() < SMALLEST_SENTINEL:
+        return None
+    return float(constant.min()), float(constant.max())
+
+
+def _limits(value: ir.Value) -> Range:
+    """The bounds of the Relu or Clip that all of the tensor's values come from, if there is one."""
+    node = value.producer()
+    if node is None or operator_of(node) not in _KEEPING_RANGE or node.op_type == "Concat":
+        return _UNLIMITED
+    return clamp_bounds(node) or _limits(operand(node))
