@@ -35,7 +35,7 @@ def border_gains(pool: Operator, x: Tensor) -> Array:
         size, starts = _sizes(x)[axis], np.arange(_sizes(pool.outputs[0])[axis]) * stride
         starts -= max(starts[-1] + taps - size, 0) // 2  # SAME puts the odd pixel last.
         gains.append(taps / (np.minimum(starts + taps, size) - np.maximum(starts, 0)))
-    return np.outer(*gains)[None, :, :, None].astype(FLOAT)
+    return np.asarray(np.outer(*gains)[None, :, :, None], FLOAT)
 
 
 def count_of(mean: Operator) -> int:
