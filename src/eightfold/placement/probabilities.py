@@ -7,6 +7,7 @@ range of their function, and the logits at least the span in which that function
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
@@ -68,8 +69,8 @@ class _Head(NamedTuple):
 
 
 # Softmax ignores a shift, so no fixed span suits it. A class takes over by rising above the usual
-# winner, or because the others fall below the usual loser. A classifier whose calibration saw
-# confident answers has that much room already, and keeps its range.
+# winner, or because the others fall below the usual loser. The more that the logits varied in
+# calibration, the less this adds to their range.
 _HEADS = {
     "Sigmoid": _Head(_Span(-1, 1), (0, 1), "Sigmoid"),
     "HardSigmoid": _Head(_Span(-0.5, 0.5), (0, 1), "HardSigmoid"),
@@ -104,10 +105,12 @@ def uncapped(
     sites: Sequence[Site], graph: ir.Graph, target: Target, has_integer_ends: bool
 ) -> Iterator[Site]:
     """The sites, with a wide enough range on each that is near a head and was left to `Auto`."""
+    if not sites:
+        return
     heads = _HEADS_OF_INTEGER_ENDS if has_integer_ends else _HEADS
     results, on_grid = _result_ranges(graph, heads, target)
     tail = _tail(graph, heads, results)
-    bits = max((site.format.bits for site in sites), default=8)
+    bits = mode(site.format.bits for site in sites)  # A rule may give a few sites another width.
     spans = _logit_spans(graph, heads, tail, largest_logit(bits))
     spans |= {value: _Span(*results[value]) for value in tail if value in results}
     values = {name_of(value): value for value in spans}
