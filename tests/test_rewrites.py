@@ -206,7 +206,8 @@ def rewritten(model, x, config):
     draft = stages.decide(source, config)
     yield "respell", draft.graph
     calibration = Calibration(Dataset(Source.of(x), inputs_of(source.model)))
-    draft = replace(draft, statistics=stages.observe(draft, calibration, stages.watchlist(draft)))
+    collected = stages.observe(draft, calibration, stages.watchlist(draft))
+    draft = replace(draft, statistics=collected.whole)
     for each in passes_of(config.effort, config.target):
         if each.__name__ not in COMPENSATING:
             draft = each(draft, calibration)

@@ -19,10 +19,11 @@ from eightfold.statistics import Statistics
 
 # From this many distinct samples on, each channel's own extremes can be trusted.
 _TRUSTED = 8
-# These cost under 0.3 dB on ordinary data. The quantile 1 costs ResNet-18 1 to 3 dB and MiniLM 3.
-_STREAM_QUANTILE, _SMOOTHING_QUANTILE = 0.5, 0.9
-# The stream's quantile falls from 1 to its usual value at this many distinct samples.
-_PLENTY = 16
+# This costs under 0.3 dB on ordinary data, and the quantile 1 costs transformers 3 to 7.
+_SMOOTHING_QUANTILE = 0.9
+# In a stream even the median costs the OCR models 1 dB, so independent samples get no such room.
+# Among near copies, the quantile falls from 1 to the median at this many distinct samples.
+_PLENTY = 32
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Caution:
 
     @property
     def stream_quantile(self) -> float:
-        return float(np.interp(self.distinct, (_TRUSTED, _PLENTY), (1, _STREAM_QUANTILE)))
+        if self.samples == self.distinct >= _TRUSTED:
+            return 0
+        return float(np.interp(self.distinct, (_TRUSTED, _PLENTY), (1, 0.5)))
 
     @property
     def smoothing_quantile(self) -> float:

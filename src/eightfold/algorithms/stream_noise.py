@@ -53,11 +53,13 @@ class Rounded:
         room = share * np.maximum(far, np.median(far, axis=1, keepdims=True))
         room = np.minimum(room, leaps.max(axis=1, keepdims=True))
         widest = seen.max(axis=1, keepdims=True)
-        reach: Array = np.minimum(seen + room, widest)
+        reach = np.minimum(seen + room, widest)
         reach = np.minimum(
             water_filled(reach, floored(self.energy), caution.stream_quantile), widest
         )
-        return reach.max(axis=0) * np.ones((2, 1)) if self.format.symmetric else reach
+        if self.format.symmetric:
+            reach = reach.max(axis=0) * np.ones((2, 1))
+        return np.asarray(reach)
 
 
 @dataclass(frozen=True)

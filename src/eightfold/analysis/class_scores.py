@@ -17,6 +17,7 @@ from eightfold.errors import DataError
 BLOCK = 1 << 16  # The values to work on at once: in float64 they still fit a core's cache.
 _SUM_TOLERANCE = 0.01  # A softmax in float16 is this near to summing to 1.
 _SMALLEST_PROBABILITY = 1e-6  # A quantized softmax gives exact zeros, whose divergence is infinite.
+_FEW_CLASSES = 32  # A longer vector with no mean is as likely a normalized embedding.
 _UNLABELLED = (-1, -100)  # As Keras and PyTorch mark a position that has no label.
 _UNLABELLED_PIXEL = 255  # As Pascal VOC and Cityscapes do.
 
@@ -81,7 +82,7 @@ class ClassScores:
         self._agreement, self._as_logits, self._as_probabilities = Share(), 0.0, 0.0
         self._confidence = {"logits": _Confidence(), "probabilities": _Confidence()}
         # Softmax ignores what all logits share, so these energies are around each row's mean.
-        self._centred_signal = self._centred_noise = 0.0
+        self._centred_signal = self._centred_noise = self._means = 0.0
         # Both models' accuracies, for one score a position: as a logit, and as a probability.
         self._by_threshold = {threshold: (Share(), Share()) for threshold in (0.0, 0.5)}
 
@@ -98,6 +99,15 @@ class ClassScores:
     def is_vector(self) -> bool:
         """Whether each sample has one row of scores, and not one for each token or pixel."""
         return bool(self.classes) and self._rank == 2
+
+    @property
+    def is_zero_sum(self) -> bool:
+        """Whether a few scores sum to about zero, as training through a softmax leaves them.
+
+        By chance, a row's mean would have one part in `classes` of its energy.
+        """
+        classes = self.classes or math.inf
+        return classes <= _FEW_CLASSES and self._means * classes < 0.1 * self._centred_signal
 
     @property
     def is_distribution(self) -> bool:
@@ -179,6 +189,7 @@ class ClassScores:
             is_masked = ~np.isfinite(a)
             for_signal, for_noise = (np.where(is_masked, 0, x) for x in (a, b - a))
             self._centred_signal += float(for_signal.var(axis=-1).sum())
+            self._means += float(np.square(for_signal.mean(axis=-1)).sum())
             self._centred_noise += float(np.nan_to_num(for_noise.var(axis=-1), nan=np.inf).sum())
         self._sums_to_one &= self._is_in_unit_range and _sum_to_one(a, -1)
         if self._sums_to_one:

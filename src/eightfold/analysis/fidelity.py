@@ -15,6 +15,7 @@ from eightfold.analysis.output_roles import (
     is_named_as_embedding,
     is_named_as_scores,
     is_named_as_signal,
+    may_hold_unlike_parts,
     scored_output,
     state_outputs,
     vocabulary_sizes,
@@ -63,6 +64,8 @@ class Fidelity:
             shape = float_model.graph.outputs[names.index(name)].shape or ()
             dynamic = tuple(axis for axis, size in enumerate(shape) if not isinstance(size, int))
             fidelity._class_scores[name] = ClassScores(name, dynamic)
+        for name, value in zip(names, float_model.graph.outputs, strict=True):
+            fidelity.outputs[name].is_of_one_kind = not may_hold_unlike_parts(value)
         fidelity._masks, fidelity._ranked = masks, RankedRows(float_model)
         fidelity._vocabularies = vocabulary_sizes(float_model)
         return fidelity
@@ -160,7 +163,9 @@ class Fidelity:
     def _are_logits(self, name: str) -> bool:
         """Scores from 0 to 1 that are no distribution come from sigmoids, one for each class."""
         whole, scores = self.outputs[name].whole, self._class_scores[name]
-        is_known = is_named_as_scores(name) or scores.classes in self._vocabularies
+        is_known = (
+            is_named_as_scores(name) or scores.is_zero_sum or scores.classes in self._vocabularies
+        )
         return bool(is_known and whole and not whole.is_in_unit_range)
 
     @property

@@ -107,6 +107,8 @@ class Distance(SignalNoise):
     Attributes:
         mismatches: The share of batches in which the shapes differed.
         values: How many values were compared.
+        is_ranked: Whether its rows were matched before they came here.
+        is_of_one_kind: Whether it is known to hold no unlike parts.
     """
 
     cosines: float = 0
@@ -117,6 +119,7 @@ class Distance(SignalNoise):
     values: int = 0
     mismatches: Share = field(default_factory=Share)
     is_ranked: bool = False
+    is_of_one_kind: bool = False
     spectra: Spectra = field(default_factory=Spectra)
     # By axis and its length. The key `None` has the whole output as one channel.
     _tallies: dict[tuple[int, int] | None, Tally] = field(default_factory=dict)
@@ -170,6 +173,8 @@ class Distance(SignalNoise):
 
     def parts(self) -> list[Part]:
         """Its small parts, if it holds parts of unlike ranges along some axis."""
+        if self.is_of_one_kind:
+            return []
         for key, tally in self._tallies.items():
             if key and (found := tally.unlike_parts()):
                 return [Part(key[0], channels, tally.only(channels)) for channels in found]

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import name_of
+from eightfold.graph.editing import constant_of, name_of
 from eightfold.graph.weights import Weights
+from eightfold.placement.operators import activations
 
 # The words that the exporters of Hugging Face, PyTorch, Keras, Silero, NeMo and k2 use.
 _STATE_WORDS = {"c", "cache", "cached", "cell", "h", "hidden", "kv", "mem", "memory", "state"}
@@ -55,6 +56,26 @@ def is_named_as_scores(name: str) -> bool:
 
 def is_named_as_embedding(name: str) -> bool:
     return is_named_as_signal(name) and not _EMBEDDING_WORDS.isdisjoint(_words(name))
+
+
+def may_hold_unlike_parts(output: ir.Value) -> bool:
+    """Whether its channels are joined, scaled one by one, or the columns of a dense head.
+
+    The channels of a convolution's result are all of one kind, however weak some of them are.
+    """
+    waiting, seen = [output], {output}
+    for value in waiting:
+        if (node := value.producer()) is None:
+            continue
+        is_layer = Weights.of(node) is not None
+        constants = [x for x in map(constant_of, node.inputs) if x is not None]
+        scales_channels = node.op_type in ("Div", "Mul") and any(x.size > 1 for x in constants)
+        if scales_channels or node.op_type in ("Concat", "Gemm", "If", "MatMul", "ScatterND"):
+            return True
+        inputs = [x for x in activations(node).values() if x not in seen and not is_layer]
+        seen.update(inputs)
+        waiting += inputs
+    return False
 
 
 def vocabulary_sizes(model: ir.Model) -> set[int]:

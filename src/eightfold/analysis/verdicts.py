@@ -7,7 +7,7 @@ collapse.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from eightfold.arithmetic import decibels
@@ -52,14 +52,14 @@ def _keeps(noise: float) -> str:
 
 SIGNAL = Measure(_noise(LOSSY_DB), _noise(RUINED_DB), _keeps)
 COSINE = Measure(0.01, 0.04, lambda x: f"has a cosine of {1 - x:.3f} with float's")
-AGREEMENT = Measure(0.02, 0.1, lambda x: f"loses {x:.1%} of float's confident classes", 20)
+AGREEMENT = Measure(0.02, 0.15, lambda x: f"loses {x:.1%} of float's confident classes", 20)
 # A few samples may all keep their class by luck, so the scores' own noise is limited too.
-CLASS_NOISE = Measure(_noise(14), _noise(6), lambda x: f"{_keeps(x)} between its classes")
+CLASS_NOISE = Measure(_noise(14), _noise(4.5), lambda x: f"{_keeps(x)} between its classes")
 # This much noise is harm whatever reads the output, even if its own measure shows none.
 ANY_NOISE = Measure(_noise(8), _noise(3), _keeps)
-NEXT_TOKEN = Measure(0.25, 0.7, lambda x: f"has a KL divergence of {x:.2f} nats from float's")
+NEXT_TOKEN = Measure(0.2, 0.5, lambda x: f"has a KL divergence of {x:.2f} nats from float's")
 LABELS = Measure(0.05, 0.25, lambda x: f"changes {x:.1%} of the classes", 20)
-DECISIONS = Measure(0.005, 0.05, lambda x: f"changes {x:.1%} of the decisions", 20)
+DECISIONS = Measure(0.005, 0.035, lambda x: f"changes {x:.1%} of the decisions", 20)
 # Where nearly every decision is a no, losing every yes changes few of them.
 DETECTIONS = Measure(0.1, 0.3, lambda x: f"misses or invents {x:.0%} of the detections", 20)
 RANKED_ROWS = Measure(0.15, 0.4, lambda x: f"has no match for {x:.0%} of float's rows", 20)
@@ -74,6 +74,7 @@ class Reading:
 
     Attributes:
         part: Where in the output, if it holds parts of unlike ranges, as the end of a sentence.
+        is_lenient: Whether a verdict that more samples might lift is one step milder.
     """
 
     measure: Measure
@@ -82,10 +83,14 @@ class Reading:
     least: float
     most: float
     part: str = ""
+    is_lenient: bool = False
 
     @property
     def verdict(self) -> Verdict:
-        return self._verdict_at(self.harm)
+        verdict = self._verdict_at(self.harm)
+        if self.is_lenient and verdict != "good" and self._verdict_at(self.least) != verdict:
+            return VERDICTS[VERDICTS.index(verdict) - 1]
+        return verdict
 
     @property
     def is_sure(self) -> bool:
@@ -139,6 +144,9 @@ class Judgement:
     @property
     def grade(self) -> float:
         return min((x.grade for x in self.readings), default=math.inf)
+
+    def lenient(self) -> "Judgement":
+        return Judgement(tuple(replace(x, is_lenient=True) for x in self.readings))
 
     def warning(self, where: str) -> str:
         """The sentence that every entry point starts with for a poor file."""

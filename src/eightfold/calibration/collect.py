@@ -10,7 +10,7 @@ import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.calibration.data_checks import DataChecks
-from eightfold.calibration.holdout import RowSample, Split, is_held_out
+from eightfold.calibration.holdout import Rows, RowSample, Split, is_held_out
 from eightfold.calibration.masks import Masks, Padding, Sense
 from eightfold.calibration.similarity import Signer, rows_by_sample
 from eightfold.data import Batch, Dataset
@@ -35,14 +35,13 @@ class Calibration:
 
     Attributes:
         dataset: `None` for a config that needs no data, or when statistics stand in for it.
-        sample: The rows that the first pass kept, and `split` their folds.
-        only: The batches to stream in place of the dataset's.
+        split: The rows that the first pass kept, in folds.
+        only: The rows to stream in place of the dataset.
     """
 
     dataset: Dataset | None = None
-    sample: RowSample | None = None
     split: Split | None = None
-    only: Sequence[Batch] | None = None
+    only: Rows | None = None
     _senses: dict[str, Sense | None] = field(default_factory=dict)
 
     def masks(self, graph: FloatGraph) -> Masks:
@@ -51,8 +50,8 @@ class Calibration:
         return Masks(graph, self.dataset, self._senses)
 
     def without_held_out(self) -> Calibration:
-        assert self.sample and self.split
-        return replace(self, only=list(self.sample.in_batches(self.split.fitted)))
+        assert self.split is not None
+        return replace(self, only=self.split.fitted)
 
     def stream(
         self, graph: FloatGraph, tensors: Sequence[str], description: str
@@ -60,9 +59,10 @@ class Calibration:
         """Each batch with the values of `tensors`. Sequences come joined, without padding."""
         assert self.dataset is not None
         read = self.reader(graph, tensors)
-        for batch in (
-            track(self.only, description) if self.only else self.dataset.tracked(description)
-        ):
+        batches = self.dataset.tracked(description)
+        if self.only:
+            batches = track(self.only.batches(), description)
+        for batch in batches:
             yield batch, read(batch)[0]
 
     def reader(self, graph: FloatGraph, tensors: Sequence[str]) -> Callable[[Batch], Seen]:
@@ -156,10 +156,8 @@ def collect(
         if is_first:
             sample.add(batch, partial(signer.signatures, batch, seen, tokens))
         seen.clear()
-    if is_first:
-        calibration.sample, calibration.split = sample, sample.split()
-    assert calibration.sample and calibration.split
-    split, folds = calibration.split, [fitted.finish(), held_out.finish()]
+    split = calibration.split = calibration.split or sample.split()
+    folds = [fitted.finish(), held_out.finish()]
     whole = replace(folds[0].merge(folds[1]), extremes=in_order, distinct=split.distinct)
     checks.warn(split.warning)
     if not (fitted.tensors and split.held_out):
@@ -170,7 +168,7 @@ def collect(
     folds = []
     for rows in split.folds:
         collector = _Collector(graph, watch, fingerprint)
-        for number, batch in enumerate(calibration.sample.in_batches(rows)):
+        for number, batch in enumerate(rows.batches()):
             collector.add(batch, number, *read(batch))
         folds.append(collector.finish())
     fitted_folds = [fold for number, fold in enumerate(folds) if not is_held_out(number)]

@@ -1,24 +1,29 @@
 """Keeps a spread of the calibration samples, and parts them into folds that share no near copy."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from eightfold.arithmetic import Array
 from eightfold.calibration.similarity import Grouping, Signature, group
 from eightfold.data import Batch
 from eightfold.data.batch import regrouped
 from eightfold.data.dataset import GOLDEN_RATIO
+from eightfold.data.shelf import Shelf
 
 _MOST_ROWS = 2048
-_MOST_BYTES = 128 << 20
+_MOST_BYTES = 256 << 20
 _FOLDS = 8
 # Unrelated samples give a few near copies by chance.
 _MOSTLY_DISTINCT = 0.85
 # With fewer distinct samples than this, min-max ranges themselves clip much of what comes next.
 _ENOUGH_DISTINCT = 6
+
+_DROPPED = -1
+# A row's number and its batch's, its bytes, and the places of its signature and itself on a shelf.
+_KEPT = np.dtype([(name, np.int64) for name in ("number", "batch", "bytes", "signature", "row")])
 
 
 def is_held_out(number: int) -> bool:
@@ -27,56 +32,70 @@ def is_held_out(number: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Split:
-    """The samples that were kept, in folds. The ranges of a trial file come from `fitted` alone.
+class Rows:
+    """Samples on a shelf. Where a call cannot be divided, it is one row.
 
     Attributes:
-        folds: The rows of each fold. Those that `is_held_out` picks are `held_out`.
+        batch_size: The most that the data had in a batch, which is then known to fit in memory.
+    """
+
+    shelf: Shelf
+    places: Array
+    batch_size: int
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def batches(self) -> Iterator[Batch]:
+        return regrouped(map(self.shelf.get, self.places), self.batch_size)
+
+    def calls(self) -> Iterator[Batch]:
+        """The smallest batches that the model takes, ordered so that any first few are spread."""
+        order = np.argsort(np.arange(len(self)) * GOLDEN_RATIO % 1)
+        return regrouped(map(self.shelf.get, self.places[order]), 1)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The samples that were kept, in folds, of which `is_held_out` picks those that are held out.
+
+    Attributes:
         distinct: How many independent samples all the data is worth.
         is_dependent: Whether many samples are near copies, or like their neighbours in time.
         by_batch: Whether the two folds are the batches that `is_held_out` picks, and the others.
         warning: What to tell the user if the samples vary too little.
     """
 
-    folds: Sequence[Sequence[Batch]]
+    folds: Sequence[Rows]
     distinct: int
     is_dependent: bool = False
     by_batch: bool = False
     warning: str | None = None
 
     @property
-    def fitted(self) -> list[Batch]:
+    def fitted(self) -> Rows:
         return self._rows(held_out=False)
 
     @property
-    def held_out(self) -> list[Batch]:
+    def held_out(self) -> Rows:
         return self._rows(held_out=True)
 
-    def _rows(self, held_out: bool) -> list[Batch]:
-        folds = (fold for at, fold in enumerate(self.folds) if is_held_out(at) == held_out)
-        return [row for fold in folds for row in fold]
-
-
-@dataclass
-class _Kept:
-    number: int
-    batch: int
-    signature: Signature | None
-    row: Batch | None = None
+    def _rows(self, held_out: bool) -> Rows:
+        first = self.folds[0]
+        places = [x.places for at, x in enumerate(self.folds) if is_held_out(at) == held_out]
+        return Rows(first.shelf, np.concatenate([first.places[:0], *places]), first.batch_size)
 
 
 class RowSample:
     """Every n-th row of a pass over the data, where n doubles whenever too many have been kept.
 
-    A row is a sample, or a call that cannot be divided. Large rows are thinned further than their
-    signatures, so that copies are still seen side by side.
+    Large rows are thinned further than their signatures, so that neighbours can still be compared.
     """
 
     def __init__(self) -> None:
-        self._kept: list[_Kept] = []
-        self._stride = self._row_stride = 1
-        self._rows = self._batches = self._samples = self._bytes = 0
-        self._batch_size = 1
+        self._shelf, self._kept = Shelf(), np.empty(0, _KEPT)
+        self._stride = self._row_stride = self._batch_size = 1
+        self._rows = self._batches = self._samples = 0
 
     @classmethod
     def of(cls, batches: Iterable[Batch]) -> "RowSample":
@@ -88,89 +107,69 @@ class RowSample:
     def add(self, batch: Batch, sign: Callable[[], Sequence[Signature]] | None = None) -> None:
         """`sign` gives the signatures of the batch's rows."""
         count = batch.size if batch.axes.is_divisible else 1
-        wanted = [at for at in range(count) if (self._rows + at) % self._stride == 0]
-        signatures = sign() if sign and wanted else [None] * count
+        wanted = range(-self._rows % self._stride, count, self._stride)
+        signatures = sign() if sign and wanted else None
+        added = []
         for at in wanted:
-            kept = _Kept(self._rows + at, self._batches, signatures[at])
-            if kept.number % self._row_stride == 0:
-                # A generator may fill the same arrays again, and a view keeps its batch alive.
-                kept.row = deepcopy(batch.rows(at, at + 1))
-                self._bytes += _bytes_of(kept.row)
-            self._kept.append(kept)
+            number, row = self._rows + at, batch.rows(at, at + 1)
+            size = sum(array.nbytes for array in row.feeds.values())
+            signature = self._shelf.put(signatures[at]) if signatures else _DROPPED
+            place = _DROPPED if number % self._row_stride else self._shelf.put(row)
+            added.append((number, self._batches, size, signature, place))
+        self._kept = np.append(self._kept, np.array(added, _KEPT))
         self._rows, self._batches = self._rows + count, self._batches + 1
         self._samples, self._batch_size = self._samples + batch.size, max(self._batch_size, count)
         self._thin()
 
-    @property
-    def rows(self) -> list[Batch]:
-        return [kept.row for kept in self._kept if kept.row]
-
-    def in_batches(self, rows: Sequence[Batch]) -> Iterable[Batch]:
-        """Rows, joined into batches no larger than those that the data came in."""
-        return regrouped(rows, self._batch_size)
+    def rows(self, which: Array | bool = True) -> Rows:
+        places = self._kept["row"]
+        return Rows(self._shelf, places[which & (places != _DROPPED)], self._batch_size)
 
     def split(self) -> Split:
-        grouping = self._grouping()
-        count, groups = len(self._kept), int(grouping.groups.max()) + 1
-        are_copies = grouping.distinct < _MOSTLY_DISTINCT * count
-        is_dependent = are_copies or grouping.follows_time
-        # A call that cannot be divided may hold many samples.
-        distinct = self._samples
-        if is_dependent:
-            distinct = grouping.distinct
-        warning = _warning(grouping, self._samples) if is_dependent else None
-        by_batch = self._folds([int(is_held_out(kept.batch)) for kept in self._kept])
-        if groups == count and not is_dependent and 0 < len(by_batch[1]) <= len(by_batch[0]):
-            return Split(by_batch[:2], distinct, by_batch=True)
-        # Groups are numbered in the data's order, so each fold is a stretch of time.
+        """For a sample that was given signatures."""
+        grouping, count = self._grouping(), len(self._kept)
         sizes = np.bincount(grouping.groups)
-        stretches = (sizes.cumsum() - sizes) * _FOLDS // count
-        folds = [fold for fold in self._folds(stretches[grouping.groups]) if fold]
-        return Split(folds, distinct, is_dependent, warning=warning)
+        is_dependent = grouping.follows_time or grouping.distinct < _MOSTLY_DISTINCT * count
+        if not is_dependent and len(sizes) == count:
+            is_held = np.array([is_held_out(number) for number in self._kept["batch"]])
+            fitted, held_out = self.rows(~is_held), self.rows(is_held)
+            if 0 < len(held_out) <= len(fitted):
+                return Split([fitted, held_out], self._samples, by_batch=True)
+        # Groups are numbered in the data's order, so each fold is a stretch of time.
+        stretches = ((sizes.cumsum() - sizes) * _FOLDS // count)[grouping.groups]
+        folds = [rows for fold in range(_FOLDS) if (rows := self.rows(stretches == fold))]
+        if not is_dependent:
+            return Split(folds, self._samples)
+        warning = _warning(grouping, self._samples)
+        return Split(folds, grouping.distinct, is_dependent=True, warning=warning)
 
     def _grouping(self) -> Grouping:
-        signatures = [kept.signature for kept in self._kept if kept.signature]
-        if not signatures:
-            return Grouping(np.arange(len(self._kept)), len(self._kept))
-        arrays = self.rows[0].feeds.values()
+        arrays = self._shelf.get(self._kept["row"][0]).feeds.values()
         # An integer is a token or a category, which stands for a whole vector.
         values = sum(x.size if x.dtype.kind == "f" else math.inf for x in arrays)
-        return group(signatures, max(values, 1))
-
-    def _folds(self, numbers: Iterable[int]) -> list[list[Batch]]:
-        folds: list[list[Batch]] = [[] for _ in range(_FOLDS)]
-        for kept, number in zip(self._kept, numbers, strict=True):
-            if kept.row:
-                folds[number].append(kept.row)
-        return folds
+        signatures = map(self._shelf.get, self._kept["signature"])
+        return group(signatures, len(self._kept), max(values, 1))
 
     def _thin(self) -> None:
         while len(self._kept) > _MOST_ROWS:
             self._stride *= 2
-            self._kept = [kept for kept in self._kept if kept.number % self._stride == 0]
-            self._drop_rows(max(self._row_stride, self._stride))
-        while self._bytes > _MOST_BYTES and len(self.rows) > 2:
-            self._drop_rows(2 * self._row_stride)
-
-    def _drop_rows(self, stride: int) -> None:
-        self._row_stride = stride
-        for kept in self._kept:
-            if kept.number % stride:
-                kept.row = None
-        self._bytes = sum(map(_bytes_of, self.rows))
-
-
-def _bytes_of(row: Batch) -> int:
-    return sum(array.nbytes for array in row.feeds.values())
+            self._row_stride = max(self._row_stride, self._stride)
+            self._kept = self._kept[self._kept["number"] % self._stride == 0]
+        while True:
+            sizes = self._kept["bytes"][self._kept["row"] != _DROPPED]
+            if sizes.sum() <= _MOST_BYTES or len(sizes) <= 2:
+                return
+            self._row_stride *= 2
+            self._kept["row"][self._kept["number"] % self._row_stride != 0] = _DROPPED
 
 
 def _warning(grouping: Grouping, samples: int) -> str | None:
     if grouping.distinct >= _ENOUGH_DISTINCT or samples < _ENOUGH_DISTINCT:
         return None
-    if grouping.distinct == 1:
-        cause = f"its {samples} samples are all much alike, as the frames of one scene are"
-    elif grouping.drifts:
+    if grouping.drifts:
         cause = "an input rises or falls from its first sample to its last, and may go further"
+    elif grouping.distinct == 1:
+        cause = f"its {samples} samples are all much alike, as the frames of one scene are"
     else:
         cause = f"its {samples} samples are near copies of about {grouping.distinct}"
     return (

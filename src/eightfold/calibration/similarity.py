@@ -5,19 +5,21 @@ photo is flipped, cropped or brightened, or when a sentence loses a word, so no 
 code of its own. The limits below come from the sets of `benchmarks/calibration_sets.py`.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.data import Batch
+from eightfold.data.dataset import GOLDEN_RATIO
 from eightfold.graph.editing import is_constant, name_of, operand
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights, matrix_rows
 
 _LAYERS = 8
 _MOST_CHANNELS = 256
+_SAMPLES_TO_COMPARE, _THUMBNAILS = 64, 32  # For the typical distance and correlation of two.
 _THUMBNAIL_SIDE, _THUMBNAIL_VALUES = 6, 1024
 # As a share of the distance between unrelated samples. Augmented copies lay within 0.42 of it, and
 # the nearest of unrelated photos or sentences beyond 0.5.
@@ -125,42 +127,53 @@ def _thumbnail(image: Array) -> Array:
     return np.asarray(image + image[..., ::-1])
 
 
-def group(signatures: Sequence[Signature], input_values: float) -> Grouping:
-    """Group the samples, each of which has about `input_values` continuous values."""
-    count = len(signatures)
-    tables = [_table(means) for means in zip(*(each.means for each in signatures), strict=True)]
-    if not (tables := [table for table in tables if table.size]) or count < 2:
+def group(signatures: Iterable[Signature], count: int, input_values: float) -> Grouping:
+    """Group `count` samples, each of which has about `input_values` continuous values."""
+    tables, some = _tabulated(signatures, count)
+    if not tables or count < 2:
         return Grouping(np.arange(count), count)
-    squares = _squared_distances(tables)
+    points = _points(tables)
+    spread = points[np.arange(count) * GOLDEN_RATIO % 1 < _SAMPLES_TO_COMPARE / count]
+    pairs = [_squared_distances(spread[:at], spread[at]) for at in range(1, len(spread))]
+    mean_square = 2 * float(np.square(points).sum()) / (count - 1)
     # The upper quartile is a distance between groups even if there are only two.
-    unrelated = np.quantile(squares[np.triu_indices(count, 1)], 0.75)
+    unrelated = float(np.quantile(np.concatenate(pairs), 0.75)) or mean_square
     # With few input values, some of many independent samples lie close together by chance.
     radius = _COPY_RADIUS * count ** (-1 / input_values)
-    groups = _leader_clusters(squares, radius**2 * unrelated)
+    groups = _leader_clusters(points, radius**2 * unrelated)
     distinct = int(groups.max()) + 1
-    mean_square = squares.sum() / (count * (count - 1))
-    correlation = 1 - squares.diagonal(1).mean() / mean_square if mean_square else 1
-    follows_time = bool(correlation > _NEIGHBOURS_CORRELATE)
+    steps = float(np.square(np.diff(points, axis=0)).sum()) / (count - 1)
+    correlation = 1 - steps / mean_square if mean_square else 1
+    follows_time = correlation > _NEIGHBOURS_CORRELATE
     if follows_time:
         # The effective sample size of an autoregressive series.
         effective = int(count * (1 - correlation) / (1 + correlation))
         distinct = min(distinct, effective if effective >= _RANDOM_WALK else 1)
-    if _is_one_scene(signatures, tables):
+    if _is_one_scene(some, tables):
         distinct = 1
     if drifts := _has_trend(tables[0]):
         distinct = min(distinct, _DISTINCT_IF_DRIFTING)
     return Grouping(groups, distinct, follows_time, drifts)
 
 
-def _table(means: Sequence[Array]) -> Array:
-    """One layer's means, a row for each sample, with zeros where a sample did not reach it."""
-    width = max(map(len, means))
-    return np.array([row if len(row) == width else np.zeros(width) for row in means], float)
+def _tabulated(signatures: Iterable[Signature], count: int) -> tuple[list[Array], list[Signature]]:
+    """Each layer's means, with zeros for a sample that did not reach it; and a few signatures."""
+    tables: dict[tuple[int, int], Array] = {}
+    some = []
+    for row, signature in enumerate(signatures):
+        for layer, means in enumerate(signature.means):
+            if len(means):
+                if (layer, len(means)) not in tables:
+                    tables[layer, len(means)] = np.zeros((count, len(means)))
+                tables[layer, len(means)][row] = means
+        if row * GOLDEN_RATIO % 1 < _THUMBNAILS / count:
+            some.append(signature)
+    return [tables[key] for key in sorted(tables)], some
 
 
-def _squared_distances(tables: Sequence[Array]) -> Array:
-    """Between all samples. Each layer counts the same, and within it each channel that varies."""
-    parts = []
+def _points(tables: Sequence[Array]) -> Array:
+    """A row for each sample, in which each layer counts the same, and so each channel in it."""
+    parts = [np.zeros((len(tables[0]), 1))]
     for table in tables:
         centred, spread = table - table.mean(axis=0), table.std(axis=0)
         # Equal samples differ by float32's rounding, which must not be magnified.
@@ -168,22 +181,23 @@ def _squared_distances(tables: Sequence[Array]) -> Array:
         if varies.any():
             scaled = centred[:, varies] / (spread[varies] + np.median(spread[varies]))
             parts.append(scaled / np.linalg.norm(scaled))
-    points = np.concatenate([np.zeros((len(tables[0]), 1)), *parts], axis=1).astype(np.float32)
-    products = points @ points.T
-    squares = products.diagonal()[:, None] + products.diagonal() - 2 * products
-    np.fill_diagonal(squares, 0)
-    return np.asarray(np.maximum(squares, 0))
+    return np.concatenate(parts, axis=1, dtype=np.float32)
 
 
-def _leader_clusters(squares: Array, limit: float) -> Array:
+def _squared_distances(points: Array, point: Array) -> Array:
+    return np.asarray(np.square(points - point).sum(axis=1))
+
+
+def _leader_clusters(points: Array, limit: float) -> Array:
     """Each sample joins its nearest leader. Unlike single linkage, this chains no dense data."""
-    leaders: list[int] = []
-    is_covered = np.zeros(len(squares), bool)
-    for index in range(len(squares)):
-        if not is_covered[index]:
-            leaders.append(index)
-            is_covered |= squares[index] <= limit
-    return np.asarray(squares[:, leaders].argmin(axis=1))
+    groups, nearest, leaders = np.zeros(len(points), int), np.full(len(points), np.inf), 0
+    lengths = np.square(points).sum(axis=1)
+    for index, point in enumerate(points):
+        if nearest[index] > limit:
+            squares = lengths + lengths[index] - 2 * (points @ point)
+            groups[squares < nearest] = leaders
+            nearest, leaders = np.minimum(nearest, squares), leaders + 1
+    return np.asarray(np.unique(groups, return_inverse=True)[1])
 
 
 def _is_one_scene(signatures: Sequence[Signature], tables: Sequence[Array]) -> bool:

@@ -101,7 +101,7 @@ def rebatched(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield _joined(waiting)
 
 
-def regrouped(rows: Iterable[Batch], most: int = 1) -> Iterator[Batch]:
+def regrouped(rows: Iterable[Batch], most: int) -> Iterator[Batch]:
     """Single rows as calls: of the model's fixed size, or else of at most `most` that fit."""
     waiting: list[Batch] = []
     for row in rows:

@@ -69,8 +69,9 @@ def verdict_on(
         )
     judgement = statistics.fidelity.judgement()
     word, worst = judgement.verdict, judgement.worst
-    if judgement.is_poor:
-        notes.insert(0, f"On these samples, {worst}.")
+    is_part_lost = judgement.is_poor and worst is not None and bool(worst.part)
+    if is_part_lost:
+        notes.insert(0, f"The whole output's SQNR hides that {worst}.")
     if check and check.verdict and verdicts.worst_of([word, check.verdict]) != word:
         word = check.verdict
         notes.append(f"The file is {word} on samples that were held out of its calibration.")
@@ -81,12 +82,12 @@ def verdict_on(
         rest = f" and {len(alarms) - 2} more" if len(alarms) > 2 else ""
         names = (", " if rest else " and ").join(finding.name for finding in alarms[:2])
         headline = f"{len(alarms)} layers hurt this model: {names}{rest}."
-    elif judgement.is_poor and worst and worst.part:
+    elif is_part_lost:
         headline = "A part of the output is lost."
     elif not statistics.fidelity.is_representative:
         headline = "No layer stands out, but too few outputs could be compared to judge the model."
-    elif word != "good":
-        headline = f"The output keeps {sqnr:.1f} dB, and no one layer is to blame."
+    elif judgement.is_poor:
+        headline = f"No one layer is to blame, but {worst}."
         in_float = " `eightfold tune` finds the layers to keep in float."
         has_float = not session.artifact.backend.target.integers_only
         notes.append(

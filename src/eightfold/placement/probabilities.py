@@ -27,7 +27,7 @@ from eightfold.graph.folding import SMALLEST_SENTINEL
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import OPERATORS, Role, activations, data_inputs, operator_for
 from eightfold.placement.target import Target
-from eightfold.plan import Site
+from eightfold.plan import Plan, Site
 from eightfold.quanters import Auto, FixedRange, QuanterFactory
 from eightfold.quanters.base import Range
 from eightfold.statistics import Observation
@@ -127,6 +127,11 @@ def uncapped(
             yield replace(site, quanter=FixedRange(*results[value], **auto.settings()))
         else:
             yield replace(site, quanter=Covering(spans[value], _limits(value), **auto.settings()))
+
+
+def has_uncapped_logits(plan: Plan | None) -> bool:
+    """If so, a search must not try another quanter everywhere, which would cap them again."""
+    return plan is not None and any(isinstance(site.quanter, Covering) for site in plan.sites)
 
 
 def _result_ranges(

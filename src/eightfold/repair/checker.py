@@ -1,9 +1,9 @@
 """Runs artifacts in their runtime beside the user's own model, until the verdict is sure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 import onnx_ir as ir
 
@@ -14,11 +14,9 @@ from eightfold.analysis.verdicts import SAME_FUNCTION_DB, Judgement
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact, Backend
 from eightfold.calibration.collect import Calibration
-from eightfold.calibration.holdout import RowSample
+from eightfold.calibration.holdout import Rows, RowSample
 from eightfold.calibration.masks import Masks
 from eightfold.data import Batch
-from eightfold.data.batch import regrouped
-from eightfold.data.dataset import GOLDEN_RATIO
 from eightfold.errors import ModelError, listing
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
@@ -79,22 +77,26 @@ class Checker:
         self._fewest = {False: _FEWEST_CALLS, True: _FEWEST_CALLS}
 
     @cached_property
-    def held_out(self) -> list[Batch]:
-        split = self._calibration.split
-        return _as_calls(split.held_out) if split else []
-
-    @cached_property
-    def rows(self) -> list[Batch]:
-        """The held-out calls, and then the others."""
+    def _parts(self) -> list[Rows]:
+        """The held-out rows, if there are any, and then the others."""
         split, dataset = self._calibration.split, self._calibration.dataset
         if split:
-            return self.held_out + _as_calls(split.fitted)
-        return _as_calls(RowSample.of(islice(dataset, _MOST_BATCHES)).rows) if dataset else []
+            return [split.held_out, split.fitted]
+        return [RowSample.of(islice(dataset, _MOST_BATCHES)).rows()] if dataset else []
+
+    def calls(self, held_out: bool = False) -> Iterator[Batch]:
+        """The held-out calls come first, so both kinds of measurement share the float outputs."""
+        return chain.from_iterable(part.calls() for part in self._parts[: 1 if held_out else 2])
+
+    def first_calls(self, count: int, held_out: bool = False) -> list[Batch]:
+        return list(islice(self.calls(held_out), count))
 
     def measure(self, artifact: Artifact, held_out: bool = False) -> Measured:
         """Run the artifact, and compare it with the user's own model if there is data."""
         try:
-            self._expect(min(max(len(self.held_out), _FEWEST_CALLS), 4 * _FEWEST_CALLS))
+            # A large model and its file need not be in memory together.
+            if not self._expected:
+                self._expect(max(len(self.first_calls(2 * _FEWEST_CALLS, True)), _FEWEST_CALLS))
             if (steady := artifact.repeatable()) is not artifact:
                 artifact.session_or_simulation(lean=True)  # The copy lacks the random operators.
             session = steady.session_or_simulation(lean=True)
@@ -135,7 +137,7 @@ class Checker:
     def _compare(self, predict: Predict, held_out: bool) -> Measured:
         fidelity, running = Fidelity.of(self.source, self._masks), list[float]()
         enough = self._fewest[held_out]
-        for index, row in enumerate(self.held_out if held_out else self.rows):
+        for index, row in enumerate(self.calls(held_out)):
             if index == len(self._expected) and not self._expect(4 * max(index, 2)):
                 break
             fidelity.add(self._expected[index], predict(row), None, row)
@@ -147,28 +149,29 @@ class Checker:
                     break
                 enough *= 2
         self._fewest[held_out] = enough
+        # A trial has narrower ranges than the file that ships, so a doubt counts in its favour.
+        judgement = fidelity.judgement().lenient() if held_out else fidelity.judgement()
         if not (running and fidelity.is_representative):
             self.notes = fidelity.length_notes()
-            return Measured(None, fidelity.judgement(), fidelity.samples)
+            return Measured(None, judgement, fidelity.samples)
         values = min(each.values for each in fidelity.headline.values() if each.values)
-        return Measured(fidelity.sqnr, fidelity.judgement(), fidelity.samples, (*running,), values)
+        return Measured(fidelity.sqnr, judgement, fidelity.samples, (*running,), values)
 
     def _expect(self, count: int) -> bool:
         """Run the user's model up to `count` calls. Returns whether there is room for any more."""
-        rows = self.rows[len(self._expected) : count]
-        if not rows or self._bytes > _MOST_BYTES:
+        if not self._parts or self._bytes > _MOST_BYTES:
             return False
         try:
-            outputs = self._outputs_of(self._own(), rows)
+            outputs = self._outputs_of(self._own(), count)
         except ModelError:  # ONNX Runtime lacks some kernels for float64 and bfloat16.
-            outputs = self._outputs_of(Session(repeatable(self.source), lean=True), rows)
+            outputs = self._outputs_of(Session(repeatable(self.source), lean=True), count)
         self._expected += outputs
         self._bytes += sum(map(_bytes_of, outputs))
         return True
 
-    def _outputs_of(self, run: Run, rows: Sequence[Batch]) -> list[list[Array]]:
+    def _outputs_of(self, run: Run, count: int) -> list[list[Array]]:
         outputs, size = [], self._bytes
-        for row in rows:
+        for row in islice(self.calls(), len(self._expected), count):
             outputs.append(row.real_rows(run(row.feeds)))
             size += _bytes_of(outputs[-1])
             if size > _MOST_BYTES:
@@ -202,17 +205,11 @@ class Checker:
     def _fails(self, load: Callable[[], Run]) -> ModelError | None:
         try:
             run = load()
-            for row in self.rows[:1]:
+            for row in self.first_calls(1):
                 run(row.feeds)
         except ModelError as error:
             return error
         return None
-
-
-def _as_calls(rows: Sequence[Batch]) -> list[Batch]:
-    """In an order that keeps any first few spread over them all."""
-    calls = list(regrouped(rows))
-    return [calls[at] for at in sorted(range(len(calls)), key=lambda at: at * GOLDEN_RATIO % 1)]
 
 
 def _bytes_of(outputs: Sequence[Array]) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from eightfold.backends.base import Artifact
+from eightfold.placement.probabilities import has_uncapped_logits
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO, MinMax
 from eightfold.repair.candidates import Candidates
@@ -71,7 +72,7 @@ class Proof:
         trial = first = replace(first_trial, repairs=best.repairs)
         if self._repair.is_on and self._is_in_doubt(best, trial):
             trial = self._backed_off(trial)
-        if trial.is_ruined and not best.is_ruined:
+        if Evidence(best.measured, trial.measured).worst is trial.measured:
             trial = self._trial_repair.mend(trial)
         if trial is first:
             return best, trial
@@ -95,7 +96,7 @@ class Proof:
         plain = self._trial_repair.attempt(trial, trial.config.replace(effort="fast"), [repair])
         if plain is None or not _leads(plain.measured, trial.measured, _TOLERANCE_DB):
             return trial
-        for config, repair in _fewer_passes(trial.config):
+        for config, repair in _fewer_passes(trial):
             tried = self._trial_repair.attempt(trial, config, [repair])
             if tried and not _leads(plain.measured, tried.measured, _TOLERANCE_DB):
                 return tried
@@ -112,12 +113,12 @@ def trial_of(config: QuantConfig, candidates: Candidates, checker: Checker) -> A
         return None
 
 
-def _fewer_passes(config: QuantConfig) -> Iterator[tuple[QuantConfig, str]]:
-    failed = "did not hold on held-out samples"
+def _fewer_passes(trial: Attempt) -> Iterator[tuple[QuantConfig, str]]:
+    config, failed = trial.config, "did not hold on held-out samples"
     if config.effort == "high":
         config = config.replace(effort="default")
         yield config, f"GPTQ, MSE ranges and equalization {failed}, so the effort is 'default'."
-    if config.activation == AUTO:
+    if config.activation == AUTO and not has_uncapped_logits(trial.artifact.plan):
         # No pass rescales a tensor whose quanter is not `Auto`, but biases are still corrected.
         plain_ranges = config.replace(activation=MinMax())
         yield plain_ranges, f"Smoothing and gains {failed}, so activations have min-max ranges."

@@ -35,7 +35,7 @@ _LEAST_BLAME = 0.1  # Of all the noise, for the remedies that may or may not hel
 _HARMLESS_DB = _ENOUGH_DB + 10  # A layer above this makes a tenth of the noise that is allowed.
 _WORTH_FLOAT_WEIGHTS_DB = 3.0  # They take four times the bytes.
 _MOST_ROUNDS = 4
-_RANKING_ROWS = 2
+_RANKING_ROWS, _TRIAL_RANKING_ROWS = 2, 16
 _WIDEST_FALLBACK = 3  # In layers with weights, on each side of a node that cannot run.
 
 
@@ -176,7 +176,7 @@ class Repair:
         # Where the judge finds more harm than the file's SQNR shows, so it would in each layer.
         harmless = _HARMLESS_DB + max((best.measured.sqnr or 0) - best.grade, 0)
         few = [x for x in the_few(findings) if not x.rule and x.sqnr < harmless]
-        costs = Costs(self._candidates.source, self._checker.rows[0])
+        costs = Costs(self._candidates.source, self._checker.first_calls(1)[0])
         # Heavy noises do not add up, so the layers' own say how much there is to remove.
         total = max(best.noise, sum(10 ** (-finding.sqnr / 10) for finding in findings))
         left, needed = 1.0, []
@@ -189,9 +189,8 @@ class Repair:
     def _ranking(self, attempt: Attempt) -> list[Finding]:
         if self._ranked is None or self._ranked[0] is not attempt:
             # A range that is too narrow shows on few samples, so a trial is ranked on more.
-            rows = self._checker.rows[:_RANKING_ROWS]
-            if self._on_trial:
-                rows = self._checker.held_out[: len(attempt.measured.running) or _RANKING_ROWS]
+            count = _TRIAL_RANKING_ROWS if self._on_trial else _RANKING_ROWS
+            rows = self._checker.first_calls(count, self._on_trial)
             try:
                 self._ranked = (
                     attempt,

@@ -8,10 +8,10 @@ from typing import Any
 from eightfold import stages
 from eightfold.analysis.findings import Finding
 from eightfold.analysis.remedies import DYNAMIC_RANGE, IN_INTEGERS
-from eightfold.arithmetic import Array
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration
+from eightfold.calibration.holdout import Split
 from eightfold.config.settings import Settings
 from eightfold.data import Source
 from eightfold.graph.session import Session
@@ -23,9 +23,8 @@ from eightfold.repair.proof import Proof
 from eightfold.training.start import Start, Trainee, kept_plain, require_trainable
 
 _FEW_LAYERS = 2
-_MOST_KEPT_CALLS = 64
 # They are kept beside the model and not in it, so that no checkpoint or copy holds samples.
-_KEPT_CALLS: dict[int, list[dict[str, Array]]] = {}
+_KEPT_SAMPLES: dict[int, Split] = {}
 
 
 def start_training(trainee: Trainee, config: QuantConfig) -> Any:
@@ -43,15 +42,17 @@ def start_training(trainee: Trainee, config: QuantConfig) -> Any:
         config, repairs = best.config, best.repairs
     placed = candidates.place(config)
     model = trainee.attach(placed, Start.between(placed, candidates.finished(config), repairs))
-    _KEPT_CALLS[id(model)] = [row.real_feeds for row in checker.rows[:_MOST_KEPT_CALLS]]
-    weakref.finalize(model, _KEPT_CALLS.pop, id(model), None)
+    if split := trainee.calibration.split:
+        _KEPT_SAMPLES[id(model)] = split
+        weakref.finalize(model, _KEPT_SAMPLES.pop, id(model), None)
     return model
 
 
 def kept_data(model: Any) -> Source | None:
     """Some of the samples that prepared this very object, in this process."""
-    calls = _KEPT_CALLS.get(id(model))
-    return Source.of(calls) if calls else None
+    if (split := _KEPT_SAMPLES.get(id(model))) is None:
+        return None
+    return Source(lambda _: (x.real_feeds for fold in split.folds for x in fold.batches()))
 
 
 class _Starts(Candidates):

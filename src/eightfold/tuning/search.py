@@ -24,6 +24,7 @@ from eightfold.files import PathLike
 from eightfold.frontends import open_model
 from eightfold.frontends.base import UsersModel
 from eightfold.graph.inputs import inputs_of
+from eightfold.placement.probabilities import has_uncapped_logits
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
 from eightfold.repair.candidates import Candidates, Costs
@@ -110,7 +111,7 @@ class Search:
         if base is first and any(finding.alarm for finding in culprits):
             return  # Changes to every layer would not mend the few that do real harm.
         config = base.config
-        if isinstance(config.activation, Auto):
+        if isinstance(config.activation, Auto) and not has_uncapped_logits(base.artifact.plan):
             for observer in (Percentile, MSE):
                 quanter = observer(**config.activation.settings())
                 yield self._try(f"activation {quanter!r}", config.replace(activation=quanter))
@@ -272,7 +273,7 @@ def tune(
     checker = Checker(graph.model, candidates.calibration, own, masks)
     candidates.observed(settings)  # This pass over the data also picks the checker's rows.
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
-    search = Search(candidates, checker.rows[:_RANKING_ROWS], evaluator, budget, limits)
+    search = Search(candidates, checker.first_calls(_RANKING_ROWS), evaluator, budget, limits)
     stopped_by = None
     try:
         search.run(settings)
