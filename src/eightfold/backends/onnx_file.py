@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.arithmetic import LARGEST_PAIR_SUM
 from eightfold.backends.base import Artifact, Backend
-from eightfold.errors import listing
+from eightfold.errors import ModelError, listing
 from eightfold.files import PathLike
 from eightfold.graph.editing import input_of, name_of, operator_of, sole_consumer
 from eightfold.graph.half_precision import LARGEST_VALUE
@@ -17,10 +18,10 @@ from eightfold.graph.qdq.emit import emit
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, stored_plan, stored_source
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.storage import stored_bytes, write_onnx
-from eightfold.graph.weights import PRODUCTS, channel_axis
+from eightfold.graph.weights import PRODUCTS, Weights, channel_axis, code_rows, weighted_layers
 from eightfold.passes import Draft
 from eightfold.placement.target import Kernel, Target, kernels_for
-from eightfold.plan import METADATA_KEY, Plan
+from eightfold.plan import METADATA_KEY, Plan, Site
 
 COMPILER_KERNELS = {
     **kernels_for("BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool", Kernel("none")),
@@ -43,6 +44,8 @@ class OnnxBackend(Backend):
     artifact: type[OnnxArtifact]
 
     def write(self, draft: Draft) -> Artifact:
+        if draft.plan.is_trained and self.target.weights.pair_safe:
+            _refuse_saturating_weights(draft)
         seen = draft.statistics.extremes.items() if draft.config.float16 else ()
         too_large = {name for name, x in seen if not np.abs(x.overall).max() <= LARGEST_VALUE}
         model = emit(draft.graph, draft.plan, self.encoding, draft.config, too_large)
@@ -50,6 +53,32 @@ class OnnxBackend(Backend):
 
     def read(self, model: ir.Model) -> Artifact:
         return self.artifact(self, stored_plan(model), model)
+
+
+def _refuse_saturating_weights(draft: Draft) -> None:
+    """Trained scales cannot be widened afterwards, or the file would not be what was trained."""
+    integer = {layer.name for layer in draft.plan.layers if layer.status == "integer"}
+    unsafe = [
+        site.layer
+        for weights, site, _ in weighted_layers(draft.graph, draft.plan)
+        if site.layer in integer and _can_saturate(weights, site)
+    ]
+    if unsafe:
+        raise ModelError(
+            f"The weights of {listing(unsafe)} were trained at scales whose products overflow 16 "
+            "bits on x86 CPUs without VNNI, so the file would be wrong there. Call `prepare_qat` "
+            "on the float model again; if that does not help, give those layers 7-bit weights."
+        )
+
+
+def _can_saturate(weights: Weights, site: Site) -> bool:
+    """Unsigned weights and depthwise kernels cannot. The pairs are those of `pair_safe_scale`."""
+    is_depthwise = weights.node.op_type == "Conv" and weights.shape[:2] == (weights.groups, 1)
+    if is_depthwise or weights.node.op_type not in PRODUCTS or not site.format.signed:
+        return False
+    codes = code_rows(site, weights).astype(np.int16)
+    pairs = (codes[:, :-1] + codes[:, 1:])[:, :: 1 if weights.input_channels % 2 else 2]
+    return bool((np.abs(pairs) > LARGEST_PAIR_SUM).any())
 
 
 @dataclass(frozen=True, eq=False)

@@ -135,12 +135,15 @@ class Target:
         if quanter.block_size and self.asymmetric_weights and not quanter.symmetric:
             return Format(quanter.bits, per_channel=True, block_size=quanter.block_size).packed()
         bits = min(quanter.bits, self.weights.bits)
+        if self.weights.pair_safe and quanter.tracking == "fixed":
+            # A fixed range cannot be widened to make pairs safe, and 7-bit codes are safe anyway.
+            bits = min(bits, 7)
         symmetric = replace(
             self.weights,
             bits=bits,
             per_channel=quanter.per_channel is not False,
             block_size=quanter.block_size,
-            pair_safe=self.weights.pair_safe and bits == 8 and not quanter.exact,
+            pair_safe=self.weights.pair_safe and bits == 8,
         )
         return self.as_stored(Format(quanter.bits) if asymmetric else symmetric)
 

@@ -40,8 +40,6 @@ class QuanterFactory:
     needs_histogram: ClassVar[bool] = True
     tracking: ClassVar[Tracking] = "average"
     """How training moves an activation's range from its calibrated start."""
-    exact: ClassVar[bool] = False
-    """Whether weights keep this range even where it can saturate an x86 CPU without VNNI."""
 
     def __init_subclass__(cls) -> None:
         _REGISTRY[registered_name(cls)] = cls

@@ -65,13 +65,15 @@ class MovingAverage(QuanterFactory):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class FixedRange(QuanterFactory):
-    """A range that the user knows. Training leaves it alone."""
+    """A range that the user knows. Training leaves it alone.
+
+    On a target whose products can saturate, weights keep this range in 7 bits.
+    """
 
     low: float
     high: float
     needs_histogram = False
     tracking = "fixed"
-    exact = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,7 +99,6 @@ class FakeQuanterWithAbsMaxObserver(QuanterFactory):
     per_channel: bool | None = field(default=False, kw_only=True)
     needs_histogram = False
     tracking = "paddle"
-    exact = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bits", self.bit_length)
@@ -123,7 +124,6 @@ class AbsmaxObserver(QuanterFactory):
     per_channel: bool | None = field(default=False, kw_only=True)
     needs_histogram = False
     tracking = "maximum"
-    exact = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bits", self.quant_bits)
