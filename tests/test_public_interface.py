@@ -43,7 +43,7 @@ SIGNATURES = {
     "TfRecordRepresentativeDatasetSaver": "path_map, expected_input_key_map=None",
     "TfRecordRepresentativeDatasetLoader": "file_map",
     "RepresentativeDatasetFile": "tfrecord_file_path=''",
-    "PhotoFolder": "path, *, resize=None, mean=0, std=1",
+    "PhotoFolder": "path, *, resize=None, mean=None, std=None",
     "Feeds": "items_or_folder",
     "Recorder": "session, folder, max_feeds=256",
     "Recorder.run": "self, output_names, input_feed, run_options=None",

@@ -57,7 +57,11 @@ Mean = Annotated[
     ),
 ]
 Std = Annotated[
-    str | None, Option(metavar="NUMBERS", help="For photos: divides the pixels, after --mean.")
+    str | None,
+    Option(
+        metavar="NUMBERS",
+        help="For photos: divides the pixels, after --mean. 255 gives 0 to 1; 1 keeps 0 to 255.",
+    ),
 ]
 
 Config = Annotated[

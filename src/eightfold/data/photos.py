@@ -30,7 +30,9 @@ def is_photo(file: Path) -> bool:
 class PhotoFolder:
     """The photos under a folder, as `(pixel - mean) / std`. Class subfolders give labels.
 
-    Pixels run from 0 to 255, or from 0 to 1 when `mean` or `std` is given as fractions.
+    Pixels run from 0 to 255, or from 0 to 1 when `mean` or `std` is given as fractions. With
+    neither, the model must take integers or rescale its input itself: for any other model that
+    takes 0 to 255, say so with `std=1`.
 
     Args:
         resize: `(height, width)` to stretch each photo to; or one number for its shorter side,
@@ -45,10 +47,12 @@ class PhotoFolder:
         path: PathLike,
         *,
         resize: int | tuple[int, int] | None = None,
-        mean: float | Sequence[float] = 0,
-        std: float | Sequence[float] = 1,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
     ) -> None:
         self._path, self._resize = Path(path), resize
+        self._is_scaling_given = mean is not None or std is not None
+        mean, std = 0 if mean is None else mean, 1 if std is None else std
         self._mean, self._std = np.atleast_1d(np.float32(mean), np.float32(std))  # type: ignore[arg-type]
         if not ((self._std > 0).all() and np.isfinite([*self._mean, *self._std]).all()):
             raise DataError(f"mean must be finite and std above zero, not {mean} and {std}.")
@@ -69,6 +73,14 @@ class PhotoFolder:
 
     def read(self, inputs: Inputs) -> Iterator[Any]:
         channel_axis, channels, size = self._layout(inputs)
+        if inputs and inputs[0].needs_scaled_pixels and not self._is_scaling_given:
+            raise DataError(
+                f"The photos in {self._path} have pixels from 0 to 255, and the model does not "
+                f"visibly rescale its input {inputs[0].name!r}. Give the mean and std that it was "
+                "trained with: ef.PhotoFolder(path, mean=..., std=...), or --mean and --std on the "
+                "command line. For pixels from 0 to 1, give std=255. If the model does take 0 to "
+                "255, give std=1."
+            )
         if {len(self._mean), len(self._std)} - {1, channels}:
             raise DataError(f"mean and std need 1 or {channels} numbers for this model.")
         is_fraction = self._std.max() < 1 or 0 < self._mean.max() < 1

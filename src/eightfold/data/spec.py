@@ -41,6 +41,7 @@ class InputSpec:
         outputs: The declared shapes of the model's outputs.
         recurrent_axis: The batch axis of a recurrent layer that reads this input as it is.
         is_additive_mask: Whether it only shifts a softmax's scores, so may hold minus infinity.
+        needs_scaled_pixels: Whether it takes floats, and the model does not rescale them itself.
         footprint: Estimates the model's activations from the shapes of all its inputs.
         mixes_rows: Tries whether rows affect each other, along the axes given by input name.
     """
@@ -52,6 +53,7 @@ class InputSpec:
     outputs: tuple[Dims | None, ...] = ()
     recurrent_axis: int | None = None
     is_additive_mask: bool = False
+    needs_scaled_pixels: bool = False
     footprint: Callable[[Mapping[str, tuple[int, ...]]], Footprint] | None = field(
         default=None, compare=False, repr=False
     )

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.data.spec import Dims
-from eightfold.graph.editing import Use, constant_of, reduced_axes
+from eightfold.graph.editing import Use, reduced_axes
 
 REARRANGING = frozenset(
     {
@@ -32,7 +32,16 @@ _BIAS_INPUTS = {
     ("com.microsoft", "MultiHeadAttention"): 5,
     ("com.microsoft", "GroupQueryAttention"): 10,
 }
-_NORMALIZATIONS = ("LayerNormalization", "InstanceNormalization", "LpNormalization")
+_NORMALIZATIONS = {
+    *("GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization"),
+    "MeanVarianceNormalization",
+}
+# What a model may do to pixels before it rescales them, or to find the statistics to divide by.
+_PREPROCESSING = REARRANGING | {
+    *("Add", "Sub", "Mul", "Div", "Clip", "Max", "Min", "Where", "Round", "Floor", "Pow", "Sqrt"),
+    *("Resize", "CenterCropPad", "AveragePool", "MaxPool", "SpaceToDepth"),
+    *("ReduceMax", "ReduceMean", "ReduceSum", "QuantizeLinear", "DequantizeLinear"),
+}
 # Pixels from 0 to 255 have a mean and a deviation above this; pixels from 0 to 1 far below.
 _PIXEL_SCALE = 16
 
@@ -75,10 +84,26 @@ def is_additive_mask(value: ir.Value) -> bool:
     return is_used
 
 
+def needs_scaled_pixels(value: ir.Value) -> bool:
+    """Whether nothing shows that this input takes pixels from 0 to 255."""
+    is_real = value.dtype is not None and value.dtype.is_floating_point()
+    return is_real and not rescales_pixels(value)
+
+
 def rescales_pixels(value: ir.Value) -> bool:
     """Whether the model itself brings `value` down from the range 0 to 255."""
-    passing = REARRANGING | {"Add", "Sub", "Mul", "Div", "Resize", "Clip"}
-    return any(_rescales(node) for node, _ in readers_through(value, passing))
+    waiting, factors = [value], {value: 1.0}
+    while waiting:
+        current = waiting.pop()
+        for node, index in current.uses():
+            factor = factors[current] * _factor_of(node, index)
+            if factor <= 1 / _PIXEL_SCALE or _expects_bytes(node, index, factor):
+                return True
+            if node.op_type in _PREPROCESSING:
+                fresh = [output for output in node.outputs if output not in factors]
+                factors |= dict.fromkeys(fresh, factor)
+                waiting += fresh
+    return False
 
 
 def readers_through(value: ir.Value, passing: Collection[str]) -> Iterator[Use]:
@@ -97,11 +122,28 @@ def readers_beyond(value: ir.Value, passing: Collection[str]) -> Iterator[Use]:
     return (use for use in readers_through(value, passing) if use[0].op_type not in passing)
 
 
-def _rescales(node: ir.Node) -> bool:
-    constants = (constant_of(value) for value in node.inputs)
-    sizes = [float(np.abs(x).max()) for x in constants if x is not None and x.size]
-    if node.op_type == "Mul":
-        return any(size <= 1 / _PIXEL_SCALE for size in sizes)
-    if node.op_type in ("Add", "Sub", "Div", "BatchNormalization"):
-        return any(size >= _PIXEL_SCALE for size in sizes)
-    return node.op_type in _NORMALIZATIONS
+def _factor_of(node: ir.Node, index: int) -> float:
+    """By how much the node multiplies its input `index`, at the most."""
+    other = _magnitude(node.inputs[1 - index]) if node.op_type in ("Div", "Mul") else 0
+    if not other or (node.op_type == "Div" and index == 1):
+        return 1
+    return other if node.op_type == "Mul" else 1 / other
+
+
+def _expects_bytes(node: ir.Node, index: int, factor: float) -> bool:
+    """Whether the node suits pixels from 0 to 255 that have been multiplied by `factor`."""
+    if node.op_type in ("Add", "Sub"):
+        return _magnitude(node.inputs[1 - index]) >= _PIXEL_SCALE * factor
+    if node.op_type == "BatchNormalization":
+        mean, variance = map(_magnitude, node.inputs[3:5])
+        return bool(max(mean, variance**0.5) >= _PIXEL_SCALE * factor)
+    # Dividing by a statistic of the photo itself, as a normalization does, suits any range.
+    return node.op_type in _NORMALIZATIONS or (node.op_type == "Div" and index == 1)
+
+
+def _magnitude(value: ir.Value | None) -> float:
+    """The largest magnitude in a constant, which exporters may cast or reshape first, or else 0."""
+    while value and (node := value.producer()) and node.op_type in REARRANGING - {"Concat"}:
+        value = node.inputs[0]
+    constant = ir.convenience.get_const_tensor(value) if value else None
+    return 0 if constant is None else float(np.abs(constant.numpy().astype(float)).max(initial=0))

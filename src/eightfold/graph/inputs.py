@@ -10,7 +10,13 @@ from eightfold.data import InputSpec
 from eightfold.errors import ModelError
 from eightfold.graph.editing import name_of
 from eightfold.graph.footprint import footprint_of
-from eightfold.graph.input_uses import dims_of, is_additive_mask, may_mix_rows, recurrent_axis
+from eightfold.graph.input_uses import (
+    dims_of,
+    is_additive_mask,
+    may_mix_rows,
+    needs_scaled_pixels,
+    recurrent_axis,
+)
 from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Session
@@ -35,6 +41,7 @@ def inputs_of(model: ir.Model) -> list[InputSpec]:
             outputs=outputs,
             recurrent_axis=recurrent_axis(value),
             is_additive_mask=is_additive_mask(value),
+            needs_scaled_pixels=needs_scaled_pixels(value),
             footprint=footprint,
             mixes_rows=mixes,
         )

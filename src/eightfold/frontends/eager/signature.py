@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.data import InputSpec, Source, is_structure, to_numpy
 from eightfold.data.array_files import LABEL_NAMES
+from eightfold.data.paths import open_path
 from eightfold.data.photos import PhotoFolder
 from eightfold.errors import DataError, listing
 
@@ -108,8 +111,9 @@ class Parameters:
 
     def adapted(self, data: Any) -> Any:
         """The forms of data that mean something else to a module than to a graph."""
-        if isinstance(data, PhotoFolder):
-            return Source(lambda inputs: data.read(inputs or _CHANNELS_FIRST), len(data))
+        photos = open_path(Path(data)) if isinstance(data, str | os.PathLike) else data
+        if isinstance(photos, PhotoFolder):
+            return Source(lambda inputs: photos.read(inputs or _CHANNELS_FIRST), len(photos))
         if _is_a(data, "Dataset"):
             samples = Source.of(data)
             batches = Source(lambda inputs: map(_as_batch, samples.read(inputs)), samples.length)

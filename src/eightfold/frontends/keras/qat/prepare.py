@@ -172,15 +172,17 @@ def _warn_of_opaque_layers(lowered: Lowered, preparation: Preparation) -> None:
 
 def _with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
     """The graph lacks the layers that could not be traced, so Keras supplies what they return."""
-    tracer = lowered.tracer
+    tracer, inputs = lowered.tracer, inputs_of(lowered.graph.model)
     if not tracer.opaque:
-        return Dataset(source, inputs_of(lowered.graph.model))
+        return Dataset(source, inputs)
+    unscaled = {spec.name for spec in inputs if spec.needs_scaled_pixels}
+    own = [replace(x, needs_scaled_pixels=x.name in unscaled) for x in lowered.signature.inputs]
     recorder = OutputRecorder(
         {(opaque.call.operation, opaque.call.number) for opaque in tracer.opaque}
     )
 
     def batches() -> Iterator[dict[str, Any]]:
-        for batch in Dataset(source, lowered.signature.inputs):
+        for batch in Dataset(source, own):
             with recorder.on(tracer.model):
                 lowered.signature.call(tracer.model, batch.feeds)
             yield batch.feeds | {
@@ -193,4 +195,4 @@ def _with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
                 )
             }
 
-    return Dataset(batches, inputs_of(lowered.graph.model))
+    return Dataset(batches, inputs)
