@@ -13,11 +13,11 @@ from eightfold.arithmetic import Array, Format
 from eightfold.backends.base import Kernels, Originals
 from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.errors import import_extra
-from eightfold.graph.editing import name_of
+from eightfold.graph.editing import is_padded, name_of, operand
 from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.session import PROFILED_RUNS, Run, runtime_errors, serialized
 from eightfold.placement.operators import is_light
-from eightfold.placement.target import Kernel, Target
+from eightfold.placement.target import Kernel, Target, kernels_for
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
 _INTEGERS = ("i8", "u8")
@@ -100,7 +100,8 @@ def _runs_in_float(node: Mapping[str, str]) -> bool:
 def _is_plain_average(pool: ir.Node) -> bool:
     """The kernel counts the padding as codes of 0, whatever the zero point.
 
-    Without AVX-512, a result smaller than a vector goes to a kernel that rescales it twice.
+    A result smaller than a vector goes to kernels that rescale it twice, or misapply its zero
+    point.
     """
     counts_padding = pool.attributes.get_int("count_include_pad", 0)
     sizes = [x if isinstance(x, int) else _VECTOR for x in pool.outputs[0].shape or ()][1:]
@@ -108,10 +109,23 @@ def _is_plain_average(pool: ir.Node) -> bool:
     return not (counts_padding or is_tiny) and "dilations" not in pool.attributes
 
 
+def _is_plain_convolution(conv: ir.Node) -> bool:
+    """The 3-D kernel for one input channel is wrong on a single plane that it has to pad."""
+    shape = operand(conv).shape
+    is_one_plane = shape is not None and len(shape) == 5 and shape[1] == shape[2] == 1
+    return not (is_one_plane and is_padded(conv))
+
+
 OPENVINO = OnnxBackend(
     Target(
         "openvino",
-        {**COMPILER_KERNELS, "AveragePool": Kernel("none", takes=_is_plain_average)},
+        {
+            **COMPILER_KERNELS,
+            **kernels_for(
+                "AveragePool GlobalAveragePool ReduceMean", Kernel("none", takes=_is_plain_average)
+            ),
+            "Conv": Kernel("none", takes=_is_plain_convolution),
+        },
         activations=(Format(),),
         weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),
         fuses=is_light,
@@ -119,7 +133,7 @@ OPENVINO = OnnxBackend(
         partial_blocks=False,
     ),
     (slice_tokens, unflatten_softmaxes),
-    Encoding(guard_reductions=True),
+    Encoding(barriers=True),
     FileRules(("INT8", "UINT8"), ("INT4", "UINT4", "INT8", "UINT8", "INT32")),
     OpenVinoArtifact,
 )

@@ -11,6 +11,7 @@ from eightfold.graph.editing import input_of, name_of, operand, rank_of, sole_co
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.half_precision import halve
 from eightfold.graph.qdq import guards
+from eightfold.graph.qdq.barriers import add_barriers
 from eightfold.graph.qdq.layers import normalize_by_conv, store_weights
 from eightfold.graph.qdq.writer import (
     Encoding,
@@ -59,8 +60,8 @@ def emit(
         guards.guard_shared_weights(writer)
     if encoding.guard_fixed_shapes:
         guards.guard_fixed_shapes(writer, sources)
-    if encoding.guard_reductions:
-        guards.guard_reductions(writer)
+    if encoding.barriers:
+        add_barriers(writer)
     for node in at_risk:
         guards.guard_layout(writer, node)
     if config.integer_io:

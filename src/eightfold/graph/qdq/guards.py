@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's and OpenVINO's own optimizers from undoing a plan."""
+"""Keeps ONNX Runtime's own optimizers from undoing a plan."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.qdq.layers import store_bias
 from eightfold.graph.qdq.writer import Writer
-from eightfold.graph.weights import BIAS, PRODUCTS
+from eightfold.graph.weights import BIAS
 from eightfold.plan import Site
 
 _FUSED_AT_LOAD = ("AveragePool", "Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -30,10 +30,6 @@ _SEEN_THROUGH = {
     *("Squeeze", "Transpose", "Unsqueeze"),
 }
 _WITH_AXES = ("CenterCropPad", "Pad", "Resize")  # The first is expanded into a Pad as it loads.
-_EXTREMES = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
-_POOLS = ("AveragePool", "MaxPool")
-# OpenVINO moves a layer's scales down through these, with the channels where they were.
-_KEEPS_SCALES = ("Add", "Clip", "LeakyRelu", "Mul", "PRelu", "Relu", "Sub")
 
 
 def guard_float_layers(writer: Writer) -> None:
@@ -165,51 +161,3 @@ def _bias_after(product: ir.Node) -> Use | None:
         i for i, value in enumerate(add.inputs) if is_constant(value) and rank_of(value) == 1
     )
     return next(((add, index) for index in vectors), None)
-
-
-def guard_reductions(writer: Writer) -> None:
-    """Prevent the fusions in which OpenVINO changes the result.
-
-    With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled. The
-    scales of a MatMul's columns are moved past a pooling, though that mixes the columns. And those
-    of a 1-D convolution with no bias but zeros, once fused into a reduction, go along another axis.
-    """
-    for node in writer.nodes.values():
-        if operator_of(node) in _EXTREMES and _ends_in_quantizer(result := node.outputs[0]):
-            readers = list(result.uses())
-            writer.reroute(result, _fenced(writer, result, f"{node.name}/result"), readers)
-        if _misplaces_scales(node):
-            node.replace_input_with(0, _fenced(writer, operand(node), f"{node.name}/input"))
-
-
-def _fenced(writer: Writer, value: ir.Value, name: str) -> ir.Value:
-    """A running sum along an axis of one changes nothing, and nothing fuses across it."""
-    axes, axis = writer.store("axes", [0]), writer.store("axis", 0)
-    wide = writer.add("Unsqueeze", [value, axes], f"{name}/wide")
-    return writer.add("Squeeze", [writer.add("CumSum", [wide, axis], f"{name}/fence"), axes], name)
-
-
-def _ends_in_quantizer(value: ir.Value) -> bool:
-    """Whether a Q follows with no fork on the way, and no layer."""
-    while (node := sole_consumer(value)) and operator_of(node) not in PRODUCTS and node.outputs:
-        if node.op_type == "QuantizeLinear":
-            return True
-        if sum(x is not None and not is_constant(x) for x in node.inputs) > 1:
-            return node.op_type == "Concat"  # A Q moves up through that.
-        value = node.outputs[0]
-    return any(reader.op_type == "QuantizeLinear" for reader in value.consumers())
-
-
-def _misplaces_scales(node: ir.Node) -> bool:
-    if not (operator_of(node) in _POOLS or operator_of(node).startswith(("Global", "Reduce"))):
-        return False
-    value = operand(node)
-    while (layer := value.producer()) and operator_of(layer) in _KEEPS_SCALES:
-        value = operand(layer, int(is_constant(layer.inputs[0])))
-    if not (layer and operator_of(layer) in PRODUCTS and _reads_codes(layer.inputs[1])):
-        return False
-    if node.op_type in _POOLS:
-        return layer.op_type == "MatMul"
-    bias = input_of(layer, BIAS)
-    is_unbiased = not bias or (is_constant(bias) and not np.any(constant_of(bias)))
-    return "Conv" in layer.op_type and rank_of(value) in (3, None) and is_unbiased

@@ -38,7 +38,7 @@ class Encoding:
         guard_float: A one-input Sum before float layers, so that the runtime leaves them float.
         guard_layout: A barrier before the nodes that the runtime's layout optimizer would break.
         guard_fixed_shapes: Forms that keep their kernels when the runtime knows every shape.
-        guard_reductions: A barrier beside the maxima and poolings that the runtime fuses wrongly.
+        barriers: A barrier wherever OpenVINO's optimizer would change the result.
         fold_weights: A float layer's integer weights behind a Cast, which is undone once, at load.
         normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
         dynamic_qdq: A dynamic range as a Q/DQ pair, rather than with integer operators.
@@ -50,7 +50,7 @@ class Encoding:
     guard_float: bool = False
     guard_layout: bool = False
     guard_fixed_shapes: bool = False
-    guard_reductions: bool = False
+    barriers: bool = False
     fold_weights: bool = False
     normalize_by_conv: bool = False
     dynamic_qdq: bool = False
