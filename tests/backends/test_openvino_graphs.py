@@ -73,6 +73,18 @@ HAZARDS = {
         "4, 6, 6",
         "a = Conv(x, point, bias) b = GlobalMaxPool(a) y = " + NORM.format("b"),
     ),
+    "gated maximum": (
+        "4, 6, 4, 4",
+        "a = ReduceMax<axes = [2, 3], keepdims = 0>(x) s = Sigmoid(a) b = Mul(a, s) y = Gemm(b, w)",
+    ),
+    "centred sequence": (
+        "4, 6, 6",
+        "a = MatMul(x, wide) m = ReduceMean<axes = [1]>(a) y = Sub(a, m)",
+    ),
+    "centred channels": (
+        "4, 6, 8",
+        "a = Conv(x, point) m = ReduceMean<axes = [2]>(a) y = Sub(a, m)",
+    ),
     "small average": (
         "4, 6, 8",
         "a = Conv(x, narrow) b = Tanh(a) c = GlobalAveragePool(b) d = Flatten(c) "

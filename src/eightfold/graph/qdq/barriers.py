@@ -141,15 +141,11 @@ def _requantizes_columns_in_an_mlp(node: ir.Node, value: ir.Value) -> bool:
 
 
 def _casts_an_extreme_early(node: ir.Node) -> bool:
-    """With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled."""
-    if operator_of(node) not in _EXTREMES:
-        return False
-    value = node.outputs[0]
-    while (reader := sole_consumer(value)) and operator_of(reader) not in (*PRODUCTS, _Q):
-        if len(_activations(reader)) != 1:
-            return reader.op_type == "Concat"  # A Q moves up through that.
-        value = reader.outputs[0]
-    return any(reader.op_type == _Q for reader in value.consumers())
+    """With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled.
+
+    The Q may come after any activation, and the result is small, so each of them gets a barrier.
+    """
+    return operator_of(node) in _EXTREMES
 
 
 def _fuses_channels_into_a_reduction(node: ir.Node) -> bool:
@@ -319,7 +315,12 @@ def _has_scales_off_axis_1(value: ir.Value) -> bool:
 
 
 def _reduces_sequence(node: ir.Node) -> bool:
-    return operator_of(node) in _REDUCTIONS and _rank(operand(node)) in (3, None)
+    """The mean in a layer normalization that is spelled out does not count: that fuses whole."""
+    if operator_of(node) not in _REDUCTIONS or _rank(operand(node)) not in (3, None):
+        return False
+    reader = sole_consumer(node.outputs[0])
+    is_centring = reader is not None and reader.op_type == "Sub" and operand(node) in reader.inputs
+    return not (node.op_type == "ReduceMean" and is_centring)
 
 
 def _splits_last_axis(reshape: ir.Node) -> bool:
