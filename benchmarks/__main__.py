@@ -21,6 +21,8 @@ HUB = JAX | {"PYTHONPATH": str(page.ROOT / ".venv" / "keras-3.15.1")}
 TABLES = {
     "quantization.models": {},
     "quantization.efforts": {},
+    "unseen.unseen": {},
+    "verdicts.verdicts": {},
     "openvino_files.openvino": {},
     "tensorflow_files.litert": {},
     "tensorflow_files.saved_model": {},

@@ -45,14 +45,18 @@ class Extremes:
     @classmethod
     def between(cls, lows: Array, highs: Array) -> Extremes:
         """From each sample's own."""
+        if len(lows) == 1:  # The usual case for large samples, where these calls add up.
+            overall = np.array([lows[0], highs[0]], np.float32)
+            return cls(overall, overall.astype(float), 1, overall[None])
         overall = np.array([lows.min(), highs.max()], np.float32)
         total = np.array([lows.sum(dtype=float), highs.sum(dtype=float)])
         return cls(overall, total, len(lows), overall[None])
 
     def merge(self, later: Extremes) -> Extremes:
-        both = np.stack([self.overall, later.overall])
+        overall = np.maximum(self.overall, later.overall)
+        overall[0] = np.minimum(self.overall[0], later.overall[0])
         return Extremes(
-            np.array([both[:, 0].min(), both[:, 1].max()]),
+            overall,
             self.total + later.total,
             self.samples + later.samples,
             np.concatenate([self.recent, later.recent])[-RECENT_BATCHES:],
@@ -124,7 +128,7 @@ class Moments:
     @classmethod
     def of(cls, lows: Array, highs: Array, total: Array, squares: Array, count: int) -> Moments:
         """From extremes with a row for each sample."""
-        return cls(np.sort(lows, axis=0)[:2], -np.sort(-highs, axis=0)[:2], total, squares, count)
+        return cls(_two_lowest(lows), -_two_lowest(-highs), total, squares, count)
 
     def merge(self, later: Moments) -> Moments:
         return Moments.of(
@@ -142,8 +146,8 @@ class Moments:
         """
         if not self.lows.size or len(folds) < 2:
             return replace(self, lows=self.lows[:1], highs=self.highs[:1])
-        lows = np.sort([fold.lows[0] for fold in folds], axis=0)[:2]
-        highs = -np.sort([-fold.highs[0] for fold in folds], axis=0)[:2]
+        lows = _two_lowest(np.array([fold.lows[0] for fold in folds]))
+        highs = -_two_lowest(-np.array([fold.highs[0] for fold in folds]))
         return replace(
             self, lows=self.lows[0] + (lows - lows[0]), highs=self.highs[0] + (highs - highs[0])
         )
@@ -158,6 +162,17 @@ class Moments:
         squares = self.squares * gain**2 + cross * shift
         lows, highs = np.where(gain < 0, ends[::-1], ends)
         return Moments(lows, highs, total, squares, self.count)
+
+
+def _two_lowest(rows: Array) -> Array:
+    """Of each column. With few rows, a loop over them is many times faster than sorting."""
+    if len(rows) < 2:
+        return rows
+    lowest = np.array([np.minimum(rows[0], rows[1]), np.maximum(rows[0], rows[1])])
+    for row in rows[2:]:
+        np.minimum(lowest[1], np.maximum(lowest[0], row), out=lowest[1])
+        np.minimum(lowest[0], row, out=lowest[0])
+    return lowest
 
 
 @dataclass(frozen=True)

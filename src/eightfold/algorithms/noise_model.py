@@ -125,18 +125,21 @@ class Consumer:
         energy = np.einsum("goi,go->gi", squares, shares).ravel()
         # Bias correction cancels the noise that comes through the mean.
         power = channels.variance + (0 if has_bias else channels.mean**2)
-        return cls(np.abs(kernels).max(axis=2), shares * kernels.shape[2], energy, power, format)
+        peaks = np.ascontiguousarray(np.abs(kernels).max(axis=2), np.float32)
+        return cls(peaks, shares * kernels.shape[2], energy, power, format)
 
     def blame(self) -> Array:
         """How much of the squared steps each input channel answers for, near a gain of one."""
-        largest = self.peaks.max(axis=2, keepdims=True) + 1e-30
+        largest = self.peaks.max(axis=2, keepdims=True).astype(float) + 1e-30
         blame = np.square(np.square(self.peaks / largest)) + 1e-30
         steps = self.shares * (largest[..., 0] / self.format.highest) ** 2 / blame.sum(axis=2)
         return np.asarray(np.einsum("go,goi->gi", steps, blame).ravel() / len(self.peaks))
 
     def noise(self, input_noise: float, gain: Array) -> float:
         groups = len(self.peaks)
-        steps = (self.peaks / gain.reshape(groups, 1, -1)).max(axis=2) / self.format.highest
+        # The search spends most of its time here, so this is a product, and in float32.
+        inverse = np.reshape(1 / gain, (groups, 1, -1)).astype(np.float32)
+        steps = (self.peaks * inverse).max(axis=2).astype(float) / self.format.highest
         steps = steps if self.format.per_channel else steps.max()
         powers = (self.power * gain**2).reshape(groups, -1).sum(axis=1)
         own = (self.shares * steps**2).sum(axis=1) @ powers
@@ -209,7 +212,9 @@ class Problem:
     @cached_property
     def _peaks(self) -> Array:
         """The largest weight that reads each channel."""
-        return floored(np.max([r.peaks.max(axis=1).ravel() for r in self.consumers], axis=0))
+        return floored(
+            np.max([r.peaks.max(axis=1).ravel() for r in self.consumers], axis=0).astype(float)
+        )
 
     def _best_with(self, reserve: float) -> Choice:
         roomy = self.channels.with_room(self.ceiling, reserve)

@@ -154,7 +154,8 @@ def collect(
         for name, extremes in collector.add(batch, number, seen, tokens).items():
             accumulate(in_order, name, extremes)
         if is_first:
-            sample.add(batch, partial(signer.signatures, batch, seen, tokens))
+            size = sum(values.nbytes for values in seen.values())
+            sample.add(batch, partial(signer.signatures, batch, seen, tokens), size)
         seen.clear()
     split = calibration.split = calibration.split or sample.split()
     folds = [fitted.finish(), held_out.finish()]

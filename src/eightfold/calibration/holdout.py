@@ -15,6 +15,7 @@ from eightfold.data.shelf import Shelf
 
 _MOST_ROWS = 2048
 _MOST_BYTES = 256 << 20
+_LARGEST_BATCH, _BATCH_BYTES = 64, 16 << 20  # For rows that are run again.
 _FOLDS = 8
 # Unrelated samples give a few near copies by chance.
 _MOSTLY_DISTINCT = 0.85
@@ -36,7 +37,7 @@ class Rows:
     """Samples on a shelf. Where a call cannot be divided, it is one row.
 
     Attributes:
-        batch_size: The most that the data had in a batch, which is then known to fit in memory.
+        batch_size: How many are known to fit in memory at once.
     """
 
     shelf: Shelf
@@ -94,7 +95,8 @@ class RowSample:
 
     def __init__(self) -> None:
         self._shelf, self._kept = Shelf(), np.empty(0, _KEPT)
-        self._stride = self._row_stride = self._batch_size = 1
+        self._stride = self._row_stride = 1
+        self._batch_size = _LARGEST_BATCH
         self._rows = self._batches = self._samples = 0
 
     @classmethod
@@ -104,8 +106,13 @@ class RowSample:
             sample.add(batch)
         return sample
 
-    def add(self, batch: Batch, sign: Callable[[], Sequence[Signature]] | None = None) -> None:
-        """`sign` gives the signatures of the batch's rows."""
+    def add(
+        self,
+        batch: Batch,
+        sign: Callable[[], Sequence[Signature]] | None = None,
+        activation_bytes: int = _BATCH_BYTES,
+    ) -> None:
+        """`sign` gives the signatures of the batch's rows, which made `activation_bytes`."""
         count = batch.size if batch.axes.is_divisible else 1
         wanted = range(-self._rows % self._stride, count, self._stride)
         signatures = sign() if sign and wanted else None
@@ -118,7 +125,9 @@ class RowSample:
             added.append((number, self._batches, size, signature, place))
         self._kept = np.append(self._kept, np.array(added, _KEPT))
         self._rows, self._batches = self._rows + count, self._batches + 1
-        self._samples, self._batch_size = self._samples + batch.size, max(self._batch_size, count)
+        self._samples += batch.size
+        fitting = count * _BATCH_BYTES // max(activation_bytes, 1)
+        self._batch_size = min(self._batch_size, max(fitting, 1))
         self._thin()
 
     def rows(self, which: Array | bool = True) -> Rows:

@@ -20,6 +20,7 @@ from eightfold.graph.simplify import normalized
 from eightfold.graph.storage import (
     LARGEST_SINGLE_FILE,
     SOURCE_FILES,
+    WHOLE_FILE,
     read_onnx,
     to_proto,
     weight_bytes,
@@ -46,7 +47,11 @@ class OnnxFrontend(Frontend):
         return graph
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
-        return Session(repeatable(model), lean=True)
+        """A whole file is run as it lies on disk, which also spares a copy of its weights."""
+        steady = repeatable(model)
+        return Session(
+            steady, lean=True, file=model.meta.get(WHOLE_FILE) if steady is model else None
+        )
 
     def describe(self, item: Any) -> Selector | None:
         return Selector(item.name or "") if isinstance(item, ir.Node | onnx.NodeProto) else None

@@ -134,7 +134,11 @@ class Editor:
         self.node_names = Names(node.name for node in graph.all_nodes())
 
     def constant(self, name: str, array: Any) -> ir.Value:
-        tensor = array if isinstance(array, ir.TensorProtocol) else ir.tensor(np.asarray(array))
+        # Checking the protocol is slow, so arrays are told apart first.
+        is_tensor = not isinstance(array, np.ndarray | np.generic) and isinstance(
+            array, ir.TensorProtocol
+        )
+        tensor = array if is_tensor else ir.tensor(np.asarray(array))
         value = ir.Value(name=self.value_names.fresh(name), const_value=tensor)
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
         self.graph.register_initializer(value)

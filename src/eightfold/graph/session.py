@@ -44,6 +44,7 @@ class Session:
         threads: How many threads an operator may use; all the cores by default.
         settings: Session configuration entries.
         lean: Whether to leave a large model's matrices unpacked, which saves a copy of them.
+        file: The file that the model was read from, for the runtime to read by itself.
         save_optimized: Where to write the graph as the runtime has fused it.
         profile: Where to record each node's time, for `end_profile`.
         profile_fused: Whether to profile the optimised graph, and not the nodes as they are given.
@@ -57,6 +58,7 @@ class Session:
         threads: int = 0,
         settings: Mapping[str, str] | None = None,
         lean: bool = False,
+        file: Path | None = None,
         save_optimized: Path | None = None,
         profile: Path | None = None,
         profile_fused: bool = False,
@@ -77,13 +79,14 @@ class Session:
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
-        with _exposing(model, self.outputs) as exposed:
-            folder = _folder_of_weights(exposed)
-            source = (
-                ir.to_proto(exposed).SerializeToString() if folder else serialized(exposed, self)
-            )
-        if folder:
-            entries["session.model_external_initializers_file_folder_path"] = folder
+        source: bytes | str | Path | None = file
+        if source is None:
+            with _exposing(model, self.outputs) as exposed:
+                if folder := _folder_of_weights(exposed):
+                    entries["session.model_external_initializers_file_folder_path"] = folder
+                    source = ir.to_proto(exposed).SerializeToString()
+                else:
+                    source = serialized(exposed, self)
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
         with runtime_errors("ONNX Runtime cannot load the model"):

@@ -17,6 +17,7 @@ from eightfold.graph import interface
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
 from eightfold.graph.weights import WEIGHT_INPUTS
 
+WHOLE_FILE = "whole file"  # A key of `model.meta`: the one ONNX file that holds it all.
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
 DEEPEST_NESTING = 24
@@ -57,6 +58,8 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         raise ModelError(f"{name} is not a valid ONNX model: {cause.__cause__ or cause}") from cause
     path = None if isinstance(source, onnx.ModelProto) else Path(name).absolute()
     model.meta[SOURCE_FILES] = [path, *_external_files(model, path)]
+    if model.meta[SOURCE_FILES] == [path]:
+        model.meta[WHOLE_FILE] = path
     if path:
         model.meta[GIVEN_BYTES] = sum(file.stat().st_size for file in model.meta[SOURCE_FILES])
     elif weight_bytes(model) <= _LARGEST_TO_SERIALIZE:
@@ -206,7 +209,8 @@ def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     attributes = (a for node in nodes for a in node.attributes.values() if not a.is_ref())
     return [
         *(value.const_value for value in values if value.const_value is not None),
-        *(a.as_tensor() for a in attributes if a.type == ir.AttributeType.TENSOR),
+        # `as_tensor` would check a protocol, which costs more than all the rest.
+        *(a.value for a in attributes if a.type == ir.AttributeType.TENSOR),
     ]
 
 

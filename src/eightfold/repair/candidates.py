@@ -54,15 +54,18 @@ class Candidates:
         """The same bytes as `stages.quantize_graph` gives."""
         return stages.write(self.run_passes(self.observed(config), self.calibration))
 
-    def build_trial(self, config: Settings) -> Artifact | None:
-        """The config's file as it would be without the held-out samples, if they change it."""
+    def build_trial(self, config: Settings, effort: str | None = None) -> Artifact | None:
+        """The config's file as it would be without the held-out samples, if they change it.
+
+        A lower `effort` runs its passes on the config's own graph, which needs no new statistics.
+        """
         draft = self._decided(config)
         if self._saved or (fitted := self._collected_for(draft).fitted) is None:
             return None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", EightfoldWarning)  # The real file has given its own.
-            calibration = self.calibration.without_held_out()
-            return stages.write(self.run_passes(replace(draft, statistics=fitted), calibration))
+            draft = replace(draft, statistics=fitted, config=config.replace(effort=effort))
+            return stages.write(self.run_passes(draft, self.calibration.without_held_out()))
 
     def run_passes(self, draft: Draft, calibration: Calibration) -> Draft:
         return stages.run_effort(draft, calibration)

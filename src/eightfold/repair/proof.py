@@ -19,7 +19,7 @@ from eightfold.repair.search import Attempt, Repair
 
 # Each pass lowers the error on the data that it fits. A file that does as well on held-out samples
 # without them as with them, to within this, has kept that lead, and is spared the comparison.
-_GAP_DB = 1.0
+_GAP_DB = 2.0
 _TOLERANCE_DB = 0.5  # By which plain min-max must win for the passes to be dropped.
 _MORE_DATA = (
     "It is better on the samples that set its ranges, so those are too narrow for new ones. "
@@ -90,22 +90,21 @@ class Proof:
 
     def _backed_off(self, trial: Attempt) -> Attempt:
         """The trial with the most passes that is no worse than plain min-max."""
-        if trial.config.effort == "fast":
-            return trial
-        repair = "The accuracy passes did not hold on held-out samples, so the effort is 'fast'."
-        plain = self._trial_repair.attempt(trial, trial.config.replace(effort="fast"), [repair])
+        plain = trial_of(trial.config, self._candidates, self._checker, effort="fast")
         if plain is None or not _leads(plain.measured, trial.measured, _TOLERANCE_DB):
             return trial
         for config, repair in _fewer_passes(trial):
             tried = self._trial_repair.attempt(trial, config, [repair])
             if tried and not _leads(plain.measured, tried.measured, _TOLERANCE_DB):
                 return tried
-        return plain
+        return trial
 
 
-def trial_of(config: QuantConfig, candidates: Candidates, checker: Checker) -> Attempt | None:
+def trial_of(
+    config: QuantConfig, candidates: Candidates, checker: Checker, effort: str | None = None
+) -> Attempt | None:
     """`None` if the data sets nothing in the file, or is too little to hold any out."""
-    if (artifact := candidates.build_trial(config)) is None:
+    if (artifact := candidates.build_trial(config, effort)) is None:
         return None
     try:
         return Attempt(artifact, config, checker.measure(artifact, held_out=True))
@@ -122,6 +121,7 @@ def _fewer_passes(trial: Attempt) -> Iterator[tuple[QuantConfig, str]]:
         # No pass rescales a tensor whose quanter is not `Auto`, but biases are still corrected.
         plain_ranges = config.replace(activation=MinMax())
         yield plain_ranges, f"Smoothing and gains {failed}, so activations have min-max ranges."
+    yield config.replace(effort="fast"), f"The accuracy passes {failed}, so the effort is 'fast'."
 
 
 def _leads(first: Measured, second: Measured, decibels: float) -> bool:
