@@ -17,7 +17,7 @@ SIGNATURES = {
     "collect_statistics": "model, data",
     "prepare_qat": "keras_model, data=None, *, config=None, target=None, effort=None",
     "load_qat": "path, custom_objects=None, *, compile=True, safe_mode=True",
-    "convert": "qat",
+    "convert": "qat, data=None",
     "export_float": "keras_model, path, data=None",
     "register_lowering": "layer_class, lowering=None",
     "verify": "float_model, quantized_model, data, *, target=None, evaluate=None",
@@ -101,6 +101,7 @@ NVIDIA_SIGNATURES = {
 }
 NAMES = {
     "": "AUTO EightfoldError EightfoldWarning Plan Statistics TunedModel Verification quanters "
+    "AccuracyError "
     "ConfigError DataError MissingExtraError ModelError OutputError Finding Format Observation "
     "Site",
     "quanters": "AUTO MSE AbsmaxObserver Auto AverageMinMax Dynamic Entropy Equalized "
@@ -130,7 +131,7 @@ NAMES = {
 }
 FIELDS = {
     "result": "save predict verify model plan config check",
-    "check": "sqnr samples repairs warnings",
+    "check": "sqnr samples repairs warnings verdict held_out",
     "tuned": "save predict verify model plan config met_budget float_score score drop sqnr "
     "float_layers trials stopped_by seconds",
     "plan": "target sites layers float_layers is_trained",
@@ -141,12 +142,12 @@ FIELDS = {
     "verification": "sqnr output_sqnr cosine top1_agreement float_accuracy quantized_accuracy "
     "float_bytes quantized_bytes size_ratio float_latency_ms quantized_latency_ms latency_ratio "
     "integer_kernels float_kernels float_layers float_products operators violations "
-    "saturation_db warnings steps_from_training target runtime samples to_dict",
+    "saturation_db warnings steps_from_training target runtime samples verdict to_dict",
     "debugger": "run options layer_statistics model_statistics ranking verdict suggested_config "
     "report get_nondebug_quantized_model get_debug_quantized_model",
     "finding": "name op_type score sqnr weight_sqnr activation_sqnr samples alarm cause "
     "diagnosis remedy rules config float_layers",
-    "verdict": "healthy headline notes",
+    "verdict": "verdict healthy headline notes",
     "config": "activation weight target effort integer_io float16 min_weight_elements "
     "calibration_share customized_leaves global_config default_qat_layer_mapping "
     "qat_layer_mappings",

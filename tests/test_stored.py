@@ -75,7 +75,7 @@ def test_qat_weights_in_a_freshly_prepared_model(folder, name, key):
         assert float_kernels(result) == (key == "reach")
 
 
-@pytest.mark.parametrize("name", ["statistics.npz", "statistics-v2.npz", "statistics-v3.npz"])
+@pytest.mark.parametrize("name", [f"statistics{x}.npz" for x in ("", "-v2", "-v3", "-v4")])
 def test_config_and_statistics(folder, recorded, name):
     config = ef.QuantConfig.load(folder / "config.toml")
     assert config.details() == (folder / "config.txt").read_text(encoding="utf-8")
@@ -175,6 +175,11 @@ def test_statistics_of_version_3_hold_the_channels(folder):
     assert not ef.Statistics.load(folder / "statistics-v2.npz").channels
     seen = ef.Statistics.load(folder / "statistics-v3.npz")
     assert seen.channels["relu1"].highs.max() == seen["relu1"].high > 0
+
+
+def test_statistics_of_version_4_count_the_distinct_samples(folder):
+    old, new = (ef.Statistics.load(folder / f"statistics-v{x}.npz") for x in (3, 4))
+    assert (old.distinct, new.distinct, new.samples) == (old.samples, old.samples, 2 * old.samples)
 
 
 def test_tfrecord(folder, recorded):

@@ -26,7 +26,9 @@ class ModelError(EightfoldError, ValueError):
 class AccuracyError(ModelError):
     """The defaults could only give a ruined file. `result` is that `QuantizedModel`."""
 
-    result: Any
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class OutputError(EightfoldError, OSError):

@@ -115,12 +115,8 @@ def quantize_opened(
     users = frontend.users_model(opened, source, graph.model)
     result = QuantizedModel(outcome.artifact, outcome.config, graph.model, outcome.check, users)
     if outcome.refusal:
-        error = AccuracyError(
-            f"{outcome.refusal} To get the file anyway, take this error's `result`, or turn "
-            "repair off (--no-repair)."
-        )
-        error.result = result
-        raise error
+        anyway = "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
+        raise AccuracyError(f"{outcome.refusal} {anyway}", result)
     return result
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import math
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,9 @@ BINS = 8192
 RECENT_BATCHES = 512
 LARGEST_FILE = 8 << 30
 
+# Two shards tie in a channel if their maxima differ by this share of the gap to the runner-up.
+# Shards of independent samples tie in about a sixth of the channels.
+_TIE, _MOST_TIES, _CHANNELS_TO_COMPARE = 0.2, 0.45, 32
 _CHUNK = 1 << 16  # Binning is several times faster when its temporaries stay in the cache.
 
 
@@ -139,18 +143,15 @@ class Moments:
             self.count + later.count,
         )
 
-    def with_runners_up_of(self, folds: Sequence[Moments]) -> Moments:
-        """The same extremes, with runners-up as far behind as the second fold is behind the first.
+    def with_gaps_of(self, other: Moments) -> Moments:
+        """The same extremes, with runners-up as far behind them as `other`'s are behind its own.
 
         A near copy of the most extreme sample says nothing of how far the next sample will go.
         """
-        if not self.lows.size or len(folds) < 2:
-            return replace(self, lows=self.lows[:1], highs=self.highs[:1])
-        lows = _two_lowest(np.array([fold.lows[0] for fold in folds]))
-        highs = -_two_lowest(-np.array([fold.highs[0] for fold in folds]))
-        return replace(
-            self, lows=self.lows[0] + (lows - lows[0]), highs=self.highs[0] + (highs - highs[0])
-        )
+        if not self.lows.size:
+            return self
+        lows, highs = other.lows - other.lows[0], other.highs - other.highs[0]
+        return replace(self, lows=self.lows[0] + lows, highs=self.highs[0] + highs)
 
     def mapped(self, gain: Array, shift: Array | float = 0) -> Moments:
         """The moments of `gain * x + shift`, with a gain and a shift for each channel."""
@@ -229,14 +230,20 @@ class Statistics:
         states: dict[str, Any] = {kind: dict(getattr(self, kind)) for kind in _KINDS}
         return replace(self, **states)
 
-    def with_runners_up_of(self, folds: Sequence[Statistics]) -> Statistics:
-        """As `Moments.with_runners_up_of`, for every layer and tensor."""
-        changed = self.copy()
-        for kind in ("moments", "channels"):
-            for name, moments in getattr(self, kind).items():
-                parts = [getattr(fold, kind)[name] for fold in folds if name in getattr(fold, kind)]
-                getattr(changed, kind)[name] = moments.with_runners_up_of(parts)
-        return changed
+    def as_one_sample(self) -> Statistics:
+        """Without runners-up, so that in a merge those come from the other shards alone."""
+        return self._mapped(lambda _, __, x: replace(x, lows=x.lows[:1], highs=x.highs[:1]))
+
+    def with_gaps_of(self, other: Statistics) -> Statistics:
+        """As `Moments.with_gaps_of`, for every layer and tensor that both have seen."""
+        return self._mapped(lambda kind, name, x: x.with_gaps_of(getattr(other, kind).get(name, x)))
+
+    def _mapped(self, change: Callable[[str, str, Moments], Moments]) -> Statistics:
+        moments, channels = (
+            {name: change(kind, name, x) for name, x in getattr(self, kind).items()}
+            for kind in ("moments", "channels")
+        )
+        return replace(self, moments=moments, channels=channels)
 
     def set_range(self, tensor: str, low: float, high: float) -> None:
         """For a tensor that a pass has changed, so that its histogram no longer holds."""
@@ -258,18 +265,20 @@ class Statistics:
 
     def merge(self, *later: Statistics) -> Statistics:
         """These statistics and those of further shards, as if one run had seen all the data."""
-        merged = Statistics(self.fingerprint)
+        groups: list[Statistics] = []
         for shard in (self, *later):
             if not isinstance(shard, Statistics):
                 raise DataError(f"Cannot merge {shard!r}. Pass each shard's Statistics in turn.")
             if shard.fingerprint != self.fingerprint:
                 raise DataError("These statistics come from different models, so cannot be merged.")
-            merged.samples += shard.samples
-            merged.distinct += shard.distinct
-            for kind in _KINDS:
-                for name, state in getattr(shard, kind).items():
-                    accumulate(getattr(merged, kind), name, state)
-        return merged
+            twin = next((at for at, group in enumerate(groups) if _are_copies(group, shard)), None)
+            if twin is None:
+                groups.append(shard)
+            else:
+                first = groups[twin]
+                both = _joined(first, shard).with_gaps_of(first)
+                groups[twin] = replace(both, distinct=max(first.distinct, shard.distinct))
+        return reduce(_joined, groups, Statistics(self.fingerprint))
 
     def save(self, path: PathLike) -> None:
         """Write a NumPy `.npz` archive: a JSON header, and an array for each field of a state."""
@@ -323,6 +332,28 @@ class Statistics:
                 parts = (archive[f"{kind}.{index}.{part.name}"] for part in fields(state_class))
                 getattr(loaded, kind)[key] = state_class(*map(_number_or_array, parts))
         return loaded
+
+
+def _joined(first: Statistics, later: Statistics) -> Statistics:
+    joined = first.copy()
+    joined.samples += later.samples
+    joined.distinct += later.distinct
+    for kind in _KINDS:
+        for name, state in getattr(later, kind).items():
+            accumulate(getattr(joined, kind), name, state)
+    return joined
+
+
+def _are_copies(first: Statistics, later: Statistics) -> bool:
+    """Whether two shards saw near copies of the same samples, as two epochs do."""
+    ties = channels = 0
+    for name in first.moments.keys() & later.moments.keys():
+        ours, theirs = first.moments[name].highs, later.moments[name].highs
+        if ours.size and theirs.size and len(ours) == 2:
+            gaps = ours[0] - ours[1]
+            ties += int(np.sum(np.abs(ours[0] - theirs[0]) < _TIE * gaps))
+            channels += int(np.sum(gaps > 0))
+    return channels >= _CHANNELS_TO_COMPARE and ties > _MOST_TIES * channels
 
 
 def _with_runners_up(archive: Any) -> dict[str, Array]:

@@ -96,9 +96,9 @@ def test_a_file_with_integer_ends_takes_float_data(target):
 
 
 def test_scores_that_collapse_beside_boxes_are_flagged():
-    result = ef.quantize(networks.detector(), networks.X, config=ef.QuantConfig(integer_io=True))
-    report = result.verify(networks.X)
-    assert report.sqnr > 30
+    config = ef.QuantConfig(integer_io=True, repair=False)
+    report = ef.quantize(networks.detector(), networks.X, config=config).verify(networks.X)
+    assert report.sqnr > 30 and report.verdict == "ruined"
     assert any("collapsed to a constant at 8, 9" in warning for warning in report.warnings)
 
 

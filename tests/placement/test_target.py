@@ -20,7 +20,7 @@ def quantize_for(monkeypatch):
         backend = BACKENDS["onnxruntime"]
         target = replace(backend.target, name="new", **capabilities)
         monkeypatch.setitem(BACKENDS, "new", replace(backend, target=target))
-        return ef.quantize(residual_network(), X, target="new")
+        return ef.quantize(residual_network(), X, config=ef.QuantConfig(target="new", repair=False))
 
     return quantize
 

@@ -40,16 +40,23 @@ def silent():
 def test_a_healthy_result_has_its_true_figure_and_no_warning(silent):
     model = between_convolutions()
     result = ef.quantize(model, X)
-    assert result.check.sqnr == pytest.approx(sqnr(run(model, X), run(result, X)), abs=0.01)
-    assert (result.check.samples, result.check.repairs, result.check.warnings) == (8, (), ())
+    trial, held_out = ef.quantize(model, np.delete(X, [1, 6], 0), effort="fast"), X[[1, 6]]
+    fast = ef.quantize(model, X, effort="fast").check
+    assert fast.sqnr == pytest.approx(sqnr(run(model, held_out), run(trial, held_out)), abs=0.01)
+    assert (
+        result.check == replace(fast, sqnr=result.check.sqnr) and result.check.sqnr > fast.sqnr - 1
+    )
+    assert (fast.verdict, fast.samples, fast.repairs, fast.warnings) == ("good", 2, (), ())
     assert result.config == ef.QuantConfig()
 
 
-def test_fidelity_needs_data_and_the_default_effort(silent):
-    model = between_convolutions()
-    fast = ef.quantize(model, X, effort="fast").check
-    blind = ef.quantize(model, config=ef.QuantConfig(None)).check
-    assert (fast.sqnr, fast.samples, blind.sqnr, blind.samples) == (None, 1, None, 0)
+def test_a_verdict_needs_data(silent):
+    model, weights_only = between_convolutions(), ef.QuantConfig(None, effort="fast")
+    blind = ef.quantize(model, config=weights_only).check
+    assert (blind.sqnr, blind.samples, blind.verdict) == (None, 0, None)
+    result = ef.quantize(model, X, config=weights_only)
+    assert result.check.sqnr == pytest.approx(sqnr(run(model, X), run(result, X)), abs=0.01)
+    assert (result.check.samples, result.check.verdict) == (8, "good")
 
 
 @pytest.mark.parametrize("before", ["a = Identity(first)", "a = Tanh(first)"])
@@ -155,8 +162,9 @@ def test_the_reference_is_the_users_own_model_and_not_our_float_graph(monkeypatc
         return model
 
     monkeypatch.setattr("eightfold.frontends.onnx.normalized", spoiling)
-    with pytest.warns(ef.EightfoldWarning, match="Even before quantization"):
-        assert ef.quantize(between_convolutions(), X).check.sqnr < 5
+    with pytest.raises(ef.AccuracyError, match="Even before quantization") as caught:
+        ef.quantize(between_convolutions(), X)
+    assert caught.value.result.check.sqnr < 5
 
 
 @pytest.mark.keras
@@ -166,11 +174,18 @@ def test_keras_models_are_checked_against_keras_and_after_training(silent):
     from tests.keras_support import functional, outputs_of
 
     model, x = functional(keras.layers.Dense(64), (64,)), normal(8, 64)
-    result = ef.quantize(model, x)
-    assert result.check.sqnr == pytest.approx(
-        sqnr(outputs_of(model, x)[0], run(result, x)), abs=0.01
+    (exact,), trial = (
+        outputs_of(model, x),
+        ef.quantize(model, np.delete(x, [1, 6], 0), effort="fast"),
     )
-    assert ef.convert(ef.prepare_qat(model, x)).check.sqnr is None
+    assert ef.quantize(model, x, effort="fast").check.sqnr == pytest.approx(
+        sqnr(exact[[1, 6]], run(trial, x[[1, 6]])), abs=0.01
+    )
+    qat, other = ef.prepare_qat(model, x), normal(8, 64, seed=1)
+    for given, samples in ((None, x), (other, other)):
+        result, (exact,) = ef.convert(qat, given), outputs_of(model, samples)
+        assert result.check.sqnr == pytest.approx(sqnr(exact, run(result, samples)), abs=0.01)
+        assert (result.check.verdict, result.check.held_out) == ("good", False)
 
 
 @pytest.mark.keras

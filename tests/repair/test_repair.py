@@ -150,7 +150,8 @@ def test_a_model_with_one_decision_a_call_is_checked_on_enough_calls():
     model = model_from(text, gains=gains, w=normal(32, 1, seed=1) / gains[:, None])
     config = ef.QuantConfig(MinMax(), repair=False)
     with pytest.warns(ef.EightfoldWarning, match=r"changes \d.\d% of the decisions"):
-        assert ef.quantize(model, normal(600, 32), config=config).check.samples == 600
+        check = ef.quantize(model, normal(600, 32), config=config).check
+    assert check.samples == 151 and check.verdict != "good"
 
 
 def test_a_users_rule_stays_and_is_named():
@@ -210,7 +211,7 @@ def test_a_candidate_has_the_bytes_that_its_config_gives_alone():
 def test_a_model_that_draws_noise_is_not_repaired_and_gives_the_same_bytes():
     text = """g (float[N, 64] x) => (y) {
         mean = Gemm(x, w1) draw = RandomNormalLike(mean) z = Add(mean, draw) y = Gemm(z, w2) }"""
-    model, x = model_from(text, w1=(64, 64), w2=(64, 64)), normal(16, 64)
+    model, x = model_from(text, w1=(64, 64), w2=(64, 64)), normal(128, 64)
     first, second = ef.quantize(model, x), ef.quantize(model, x)
     assert first.check.sqnr > 30 and not first.check.repairs
     assert first.model == second.model and "RandomNormalLike" in kernels(first)

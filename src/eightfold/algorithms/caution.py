@@ -19,11 +19,11 @@ from eightfold.statistics import Statistics
 
 # From this many distinct samples on, each channel's own extremes can be trusted.
 _TRUSTED = 8
-# This costs under 0.3 dB on ordinary data, and the quantile 1 costs transformers 3 to 7.
-_SMOOTHING_QUANTILE = 0.9
-# In a stream even the median costs the OCR models 1 dB, so independent samples get no such room.
-# Among near copies, the quantile falls from 1 to the median at this many distinct samples.
-_PLENTY = 32
+# In smoothing this costs under 0.3 dB, and the quantile 1 costs transformers 3 to 7. In a stream
+# even the median costs the OCR models 1 dB, so independent samples get no such room there.
+_USUAL_QUANTILE = 0.9
+# If more of a tensor's channels than this never fired, the data says little of the others either.
+_MOST_ASLEEP = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Caution:
     def distinct_share(self) -> float:
         return self.distinct / self.samples
 
-    @property
-    def stream_quantile(self) -> float:
-        if self.samples == self.distinct >= _TRUSTED:
-            return 0
-        return float(np.interp(self.distinct, (_TRUSTED, _PLENTY), (1, 0.5)))
+    def stream_quantile(self, variance: Array) -> float:
+        """For a tensor whose channels had this `variance`."""
+        if np.mean(variance == 0) > _MOST_ASLEEP:
+            return 1
+        return 0 if self.samples == self.distinct >= _TRUSTED else self.smoothing_quantile
 
     @property
     def smoothing_quantile(self) -> float:
-        return _SMOOTHING_QUANTILE if self.distinct >= _TRUSTED else 1
+        return _USUAL_QUANTILE if self.distinct >= _TRUSTED else 1
 
 
 def water_filled(reach: Array, energy: Array, quantile: float) -> Array:

@@ -54,9 +54,8 @@ class Rounded:
         room = np.minimum(room, leaps.max(axis=1, keepdims=True))
         widest = seen.max(axis=1, keepdims=True)
         reach = np.minimum(seen + room, widest)
-        reach = np.minimum(
-            water_filled(reach, floored(self.energy), caution.stream_quantile), widest
-        )
+        quantile = caution.stream_quantile(channels.variance)
+        reach = np.minimum(water_filled(reach, floored(self.energy), quantile), widest)
         if self.format.symmetric:
             reach = reach.max(axis=0) * np.ones((2, 1))
         return np.asarray(reach)

@@ -15,6 +15,7 @@ from eightfold.analysis.output_roles import (
     is_named_as_embedding,
     is_named_as_scores,
     is_named_as_signal,
+    may_hold_probabilities,
     may_hold_unlike_parts,
     scored_output,
     state_outputs,
@@ -26,9 +27,6 @@ from eightfold.arithmetic import Array
 from eightfold.calibration.masks import Masks, Padding
 from eightfold.data import Batch
 from eightfold.graph.storage import output_names
-
-# A sigmoid's codes are 1/256 apart, so probabilities that vary by less may rightly share one.
-_VISIBLE_PROBABILITY = 0.02
 
 
 class Fidelity:
@@ -66,6 +64,7 @@ class Fidelity:
             fidelity._class_scores[name] = ClassScores(name, dynamic)
         for name, value in zip(names, float_model.graph.outputs, strict=True):
             fidelity.outputs[name].is_of_one_kind = not may_hold_unlike_parts(value)
+            fidelity.outputs[name].may_be_probabilities = may_hold_probabilities(value)
         fidelity._masks, fidelity._ranked = masks, RankedRows(float_model)
         fidelity._vocabularies = vocabulary_sizes(float_model)
         return fidelity
@@ -130,7 +129,9 @@ class Fidelity:
             harm = math.inf if math.isnan(harm) else harm
             return Reading(measure, name, harm, harm / factor, harm * factor)
 
-        signal = of_energy(verdicts.SIGNAL, 10 ** (-distance.sqnr / 10))
+        # An output that is zero in both models has 0 dB, but no harm.
+        signal = of_energy(verdicts.SIGNAL, 10 ** (-distance.sqnr / 10) if distance.noise else 0)
+        may_decide = distance.may_be_probabilities and not is_named_as_signal(name)
         if (whole := distance.whole) is None:  # Integers are classes, or else codes of a signal.
             same = scores.agreement if scores else Share()
             if same.count:
@@ -144,10 +145,8 @@ class Fidelity:
             else:
                 yield scores.confidence()
                 yield of_energy(verdicts.CLASS_NOISE, scores.centred_noise)
-        elif whole.is_decisive and not (is_named_as_signal(name) or distance.is_ranked):
+        elif may_decide and whole.is_decisive and not distance.is_ranked:
             yield from whole.decisions(name)
-            if whole.is_collapsed(_VISIBLE_PROBABILITY):
-                yield Reading(verdicts.COLLAPSE, name, 1, 1, 1)
         elif is_named_as_embedding(name):
             yield of_energy(verdicts.COSINE, 1 - distance.cosine)
             # Whatever reads a hidden state minds its size too, which a cosine does not show.
@@ -155,7 +154,7 @@ class Fidelity:
         else:
             yield signal
             for part in (parts := distance.parts()):
-                yield from part.readings(name)
+                yield from part.readings(name, distance.may_be_probabilities)
             # Nothing says what this vector is, so it must also hold if it is class logits.
             if scores and scores.is_vector and not (parts or whole.is_in_unit_range):
                 yield of_energy(verdicts.CLASS_NOISE, scores.centred_noise)

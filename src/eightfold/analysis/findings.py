@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +77,7 @@ class Finding:
         options: Each remedy that could help it.
         rule: The user's rule that governs it, if any.
         float_layers: The layers to keep in float so that none of its quantizers is left.
+        weighted_layers: All the model's layers that have integer weights.
     """
 
     name: str
@@ -95,11 +96,12 @@ class Finding:
     options: Mapping[Remedy, Option] = field(repr=False, compare=False)
     rule: str | None = field(repr=False)
     _base: QuantConfig = field(repr=False, compare=False)
+    weighted_layers: frozenset[str] = field(repr=False, compare=False)
 
     @property
     def config(self) -> QuantConfig:
         """The model's config with the change made, for `quantize`."""
-        return with_rules(self._base, [self.rules])
+        return mended(self._base, [self])
 
     def to_dict(self) -> dict[str, Any]:
         shown = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
@@ -116,6 +118,18 @@ def with_rules(config: QuantConfig, changes: Iterable[Rules]) -> QuantConfig:
     return config
 
 
+def mended(config: QuantConfig, findings: Sequence[Finding]) -> QuantConfig:
+    """`config` with the findings' rules. If those leave no weights in integers, all stay so."""
+    changes = [finding.rules for finding in findings]
+    in_float = {name for rules in changes for name, x in rules.items() if x.weight is None}
+    if findings and in_float >= findings[0].weighted_layers:
+        changes = [
+            {name: replace(x, weight=x.weight or config.weight) for name, x in rules.items()}
+            for rules in changes
+        ]
+    return with_rules(config, changes)
+
+
 def findings_of(
     statistics: LayerStatistics,
     sensitivities: Mapping[QuantizedLayer, Sensitivity],
@@ -123,6 +137,7 @@ def findings_of(
 ) -> list[Finding]:
     total = sum(sensitivity.noise for sensitivity in sensitivities.values()) or 1.0
     advisor = _Advisor(statistics, base)
+    weighted = advisor.paths_of(layer.nodes[0] for layer in statistics.layers if layer.weights)
     findings, unexplained = [], 1.0
     for layer, sensitivity in sorted(sensitivities.items(), key=lambda item: -item[1].noise):
         cause, culprit = _cause_of(statistics, layer, sensitivity)
@@ -153,6 +168,7 @@ def findings_of(
                 options,
                 advisor.rule_of(layer, culprit),
                 base,
+                weighted,
             )
         )
     return findings
@@ -200,9 +216,10 @@ class _Advisor:
         """The cause's remedy and its rules, or the best in integers if the target has no float."""
         if not (self._integers_only and _leave_integers(rules)):
             return cause.remedy, rules
-        for remedy in (CHANNEL_GAINS, MSE_RANGE):
-            if remedy in options and options[remedy].rules:
-                return f"Give the layers that read it {remedy.action}.", options[remedy].rules
+        if CHANNEL_GAINS in options and (gains := options[CHANNEL_GAINS].rules):
+            return f"Give the layers that read it {CHANNEL_GAINS.action}.", gains
+        if cause.kind == "outlier channel":
+            return "If that is the model's input, export the model to take it standardized.", {}
         if cause.kind == "unlike ranges":
             return "Export the model with each of the Concat's inputs as a tensor of its own.", {}
         return 'Try effort "high", or quantization-aware training.', {}
@@ -228,9 +245,11 @@ class _Advisor:
         if culprit and consumers and (seen := self._statistics.pairs.get(culprit)):
             # A dynamic convolution is slower than a float one.
             are_products = all(node.op_type in ("Gemm", "MatMul") for node in consumers)
+            # The codes of an integer input are made before any gain could be applied.
+            is_given = self._integers_only and self._layer_map.is_input(culprit)
             narrowings = {
                 MSE_RANGE: narrowing_by_mse(seen),
-                CHANNEL_GAINS: 1 if family else narrowing_by_gains(seen),
+                CHANNEL_GAINS: 1 if family or is_given else narrowing_by_gains(seen),
                 DYNAMIC_RANGE: math.inf if are_products and self._takes_dynamic else 1,
             }
             own = sensitivity.parts.get(culprit, sensitivity.noise)
@@ -250,6 +269,9 @@ class _Advisor:
     def rule_of(self, layer: QuantizedLayer, culprit: QdqPair | None) -> str | None:
         own = self._resolver(self._layer_map.float_name(layer.nodes[0]))
         return (culprit and self._layer_map.rule_of(culprit)) or (own.rule if own.layer else None)
+
+    def paths_of(self, nodes: Iterable[ir.Node]) -> frozenset[str]:
+        return frozenset(self._changed(nodes, FLOAT))
 
     def float_layers(self, layer: QuantizedLayer) -> tuple[str, ...]:
         return tuple(self._changed(self._around(layer), FLOAT))

@@ -120,6 +120,7 @@ class Distance(SignalNoise):
     mismatches: Share = field(default_factory=Share)
     is_ranked: bool = False
     is_of_one_kind: bool = False
+    may_be_probabilities: bool = True
     spectra: Spectra = field(default_factory=Spectra)
     # By axis and its length. The key `None` has the whole output as one channel.
     _tallies: dict[tuple[int, int] | None, Tally] = field(default_factory=dict)

@@ -20,6 +20,7 @@ _FEW_CHANNELS = 16  # Up to here, a part need not be a run of neighbouring chann
 _MOST_RUNS = 4
 _SURE = 0.4  # A probability this far from one half is a clear yes or no.
 _UNIT_TOLERANCE = 1e-4
+_PROBABILITY_STEP = 1 / 256
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,20 @@ class Tally:
         """Whether its values are probabilities, most of which give a clear answer."""
         return self.is_in_unit_range and bool(self.sums[2].sum() > self.values / 2)
 
-    def is_collapsed(self, least_spread: float) -> bool:
-        """Whether the float model's values vary by that much, and the quantized ones not at all."""
+    @property
+    def is_collapsed(self) -> bool:
+        """Whether the float model's values vary, and the quantized ones not at all."""
         spreads = (self.highs - self.lows).max(axis=1)
-        return bool(spreads[0] > least_spread and spreads[1] == 0)
+        return bool(spreads[0] > 0 and spreads[1] == 0)
 
     def decisions(self, output: str, part: str = "") -> Iterator[Reading]:
-        *_, yeses, flips = self.sums.sum(axis=1).tolist()
+        signal, noise, _, yeses, flips = self.sums.sum(axis=1).tolist()
+        # A risk that never nears one half is still read, but no closer than a sigmoid's codes lie.
+        visible = (
+            max(noise - self.values * _PROBABILITY_STEP**2, 0) if math.isfinite(noise) else math.inf
+        )
+        harm = visible / (signal or _PROBABILITY_STEP**2)
+        yield Reading(verdicts.ANY_NOISE, output, harm, harm, harm, part)
         yield counted(verdicts.DECISIONS, output, flips, self.values, part)
         if rarer := min(yeses, self.values - yeses):
             yield counted(verdicts.DETECTIONS, output, min(flips, rarer), rarer, part)
@@ -133,11 +141,11 @@ class Part:
     channels: Array
     tally: Tally
 
-    def readings(self, output: str) -> Iterator[Reading]:
+    def readings(self, output: str, may_decide: bool) -> Iterator[Reading]:
         where = f" at {listing(self.channels.tolist())} of axis {self.axis}"
-        if self.tally.is_collapsed(0):
+        if self.tally.is_collapsed:
             yield Reading(verdicts.COLLAPSE, output, 1, 1, 1, where)
-        if self.tally.is_decisive:
+        if may_decide and self.tally.is_decisive:
             yield from self.tally.decisions(output, where)
         else:
             signal, noise = self.tally.sums[:2].sum(axis=1).tolist()

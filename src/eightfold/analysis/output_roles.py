@@ -1,13 +1,14 @@
 """Tells from names and shapes which outputs are states, class scores, tokens or embeddings."""
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import constant_of, name_of
+from eightfold.graph.editing import constant_of, name_of, subgraphs_of
+from eightfold.graph.input_uses import SHAPE_READERS
 from eightfold.graph.weights import Weights
-from eightfold.placement.operators import activations
 
 # The words that the exporters of Hugging Face, PyTorch, Keras, Silero, NeMo and k2 use.
 _STATE_WORDS = {"c", "cache", "cached", "cell", "h", "hidden", "kv", "mem", "memory", "state"}
@@ -63,19 +64,32 @@ def may_hold_unlike_parts(output: ir.Value) -> bool:
 
     The channels of a convolution's result are all of one kind, however weak some of them are.
     """
+    for node in _last_steps(output):
+        constants = [x for x in map(constant_of, node.inputs) if x is not None]
+        scales_channels = node.op_type in ("Div", "Mul") and any(x.size > 1 for x in constants)
+        if scales_channels or node.op_type in ("Concat", "Gemm", "MatMul", "ScatterND"):
+            return True
+    return False
+
+
+def may_hold_probabilities(output: ir.Value) -> bool:
+    """Small positive values are no probabilities unless a function has made them so."""
+    return any(x.op_type in ("HardSigmoid", "Sigmoid", "Softmax") for x in _last_steps(output))
+
+
+def _last_steps(output: ir.Value) -> Iterator[ir.Node]:
+    """The nodes from an output back to the last layers with weights, through subgraphs too."""
     waiting, seen = [output], {output}
     for value in waiting:
         if (node := value.producer()) is None:
             continue
-        is_layer = Weights.of(node) is not None
-        constants = [x for x in map(constant_of, node.inputs) if x is not None]
-        scales_channels = node.op_type in ("Div", "Mul") and any(x.size > 1 for x in constants)
-        if scales_channels or node.op_type in ("Concat", "Gemm", "If", "MatMul", "ScatterND"):
-            return True
-        inputs = [x for x in activations(node).values() if x not in seen and not is_layer]
-        seen.update(inputs)
-        waiting += inputs
-    return False
+        if node.op_type in SHAPE_READERS or value.dtype == ir.DataType.INT64:
+            continue  # Sizes and indices say nothing of the values.
+        yield node
+        results = [x for body in subgraphs_of(node) for x in body.outputs]
+        inputs = [] if Weights.of(node) else [x for x in node.inputs if x is not None]
+        waiting += [x for x in dict.fromkeys(results + inputs) if x not in seen]
+        seen.update(results + inputs)
 
 
 def vocabulary_sizes(model: ir.Model) -> set[int]:

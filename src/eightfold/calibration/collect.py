@@ -175,8 +175,14 @@ def collect(
     fitted_folds = [fold for number, fold in enumerate(folds) if not is_held_out(number)]
     trial = fitted_folds[0].merge(*fitted_folds[1:])
     if split.is_dependent:
-        whole, trial = whole.with_runners_up_of(folds), trial.with_runners_up_of(fitted_folds)
+        whole, trial = _with_gaps_between(folds, whole), _with_gaps_between(fitted_folds, trial)
     return Collected(whole, _completed(trial, whole))
+
+
+def _with_gaps_between(folds: Sequence[Statistics], statistics: Statistics) -> Statistics:
+    """Each channel's runner-up is as far behind as the second fold is behind the first."""
+    first, *others = (fold.as_one_sample() for fold in folds)
+    return statistics.with_gaps_of(first.merge(*others))
 
 
 def _completed(fitted: Statistics, whole: Statistics) -> Statistics:

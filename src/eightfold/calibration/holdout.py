@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from eightfold.arithmetic import Array
-from eightfold.calibration.similarity import Grouping, Signature, group
+from eightfold.calibration.similarity import MOSTLY_DISTINCT, Grouping, Signature, group
 from eightfold.data import Batch
 from eightfold.data.batch import regrouped
 from eightfold.data.dataset import GOLDEN_RATIO
@@ -17,8 +17,6 @@ _MOST_ROWS = 2048
 _MOST_BYTES = 256 << 20
 _LARGEST_BATCH, _BATCH_BYTES = 64, 16 << 20  # For rows that are run again.
 _FOLDS = 8
-# Unrelated samples give a few near copies by chance.
-_MOSTLY_DISTINCT = 0.85
 # With fewer distinct samples than this, min-max ranges themselves clip much of what comes next.
 _ENOUGH_DISTINCT = 6
 
@@ -138,7 +136,7 @@ class RowSample:
         """For a sample that was given signatures."""
         grouping, count = self._grouping(), len(self._kept)
         sizes = np.bincount(grouping.groups)
-        is_dependent = grouping.follows_time or grouping.distinct < _MOSTLY_DISTINCT * count
+        is_dependent = grouping.follows_time or grouping.distinct < MOSTLY_DISTINCT * count
         if not is_dependent and len(sizes) == count:
             is_held = np.array([is_held_out(number) for number in self._kept["batch"]])
             fitted, held_out = self.rows(~is_held), self.rows(is_held)

@@ -24,9 +24,14 @@ _THUMBNAIL_SIDE, _THUMBNAIL_VALUES = 6, 1024
 # As a share of the distance between unrelated samples. Augmented copies lay within 0.42 of it, and
 # the nearest of unrelated photos or sentences beyond 0.5.
 _COPY_RADIUS = 0.45
-# Samples show one scene if the channel means of every layer vary by less than this share of their
-# size, and the inputs correlate by more than this: as thumbnails of images, or value by value.
-_LEAST_VARIATION, _ALIKE_IMAGES, _ALIKE_VALUES = 0.3, 0.75, 0.9
+MOSTLY_DISTINCT = 0.85
+"""Unrelated samples give a few near copies by chance, and leave this share distinct."""
+# In data that is known to hold copies, the looser ones are taken for copies too.
+_WIDER = 1.4
+# Samples show one scene if the channel means of most layers vary by less than this share of their
+# size, and the inputs correlate closely. Thumbnails of a panning video correlate loosely, as those
+# of aligned faces might, so then no layer at all may vary more.
+_LEAST_VARIATION, _CLOSELY, _LOOSELY = 0.3, 0.9, 0.75
 _NEIGHBOURS_CORRELATE = 0.5
 # A random walk has an effective sample size of 1.5 to 3, however long it is.
 _RANDOM_WALK = 4
@@ -140,7 +145,9 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
     unrelated = float(np.quantile(np.concatenate(pairs), 0.75)) or mean_square
     # With few input values, some of many independent samples lie close together by chance.
     radius = _COPY_RADIUS * count ** (-1 / input_values)
-    groups = _leader_clusters(points, radius**2 * unrelated)
+    groups = _leader_clusters(points, radius, unrelated)
+    if groups.max() + 1 < MOSTLY_DISTINCT * count:
+        groups = _leader_clusters(points, _WIDER * radius, unrelated)
     distinct = int(groups.max()) + 1
     steps = float(np.square(np.diff(points, axis=0)).sum()) / (count - 1)
     correlation = 1 - steps / mean_square if mean_square else 1
@@ -188,13 +195,15 @@ def _squared_distances(points: Array, point: Array) -> Array:
     return np.asarray(np.square(points - point).sum(axis=1))
 
 
-def _leader_clusters(points: Array, limit: float) -> Array:
+def _leader_clusters(points: Array, radius: float, unrelated: float) -> Array:
     """Each sample joins its nearest leader. Unlike single linkage, this chains no dense data."""
     groups, nearest, leaders = np.zeros(len(points), int), np.full(len(points), np.inf), 0
     lengths = np.square(points).sum(axis=1)
     for index, point in enumerate(points):
-        if nearest[index] > limit:
+        if nearest[index] > radius**2:
             squares = lengths + lengths[index] - 2 * (points @ point)
+            # An unusual sample is further from all the others, and so from its own copies too.
+            squares /= np.maximum(lengths + lengths[index], unrelated) + 1e-30
             groups[squares < nearest] = leaders
             nearest, leaders = np.minimum(nearest, squares), leaders + 1
     return np.asarray(np.unique(groups, return_inverse=True)[1])
@@ -202,17 +211,22 @@ def _leader_clusters(points: Array, limit: float) -> Array:
 
 def _is_one_scene(signatures: Sequence[Signature], tables: Sequence[Array]) -> bool:
     """Relative distances cannot show this: with no unrelated sample, none is a near copy."""
-    for table in tables:
-        if table.var(axis=0).sum() > _LEAST_VARIATION**2 * np.square(table).mean(axis=0).sum():
-            return False
+    varying = sum(map(_varies, tables))
     length = min(len(each.thumbnail) for each in signatures)
-    if length < 2:
+    if length < 2 or varying >= len(tables) / 2:
         return False
     rows = np.array([each.thumbnail[:length] for each in signatures], float)
     rows -= rows.mean(axis=1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30
     correlation = np.median((rows @ rows.T)[np.triu_indices(len(rows), 1)])
-    return bool(correlation > (_ALIKE_IMAGES if signatures[0].is_image else _ALIKE_VALUES))
+    return bool(correlation > (_LOOSELY if signatures[0].is_image and not varying else _CLOSELY))
+
+
+def _varies(table: Array) -> bool:
+    """Where most channels never fire, noise alone makes the few that flicker vary by their size."""
+    is_awake = np.count_nonzero(table.any(axis=0)) > table.shape[1] / 2
+    size = np.square(table).mean(axis=0).sum()
+    return bool(is_awake and table.var(axis=0).sum() > _LEAST_VARIATION**2 * size)
 
 
 def _has_trend(table: Array) -> bool:

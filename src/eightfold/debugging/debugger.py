@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any
 
 from eightfold.analysis.debug_session import DebugSession
-from eightfold.analysis.findings import Finding, with_rules
+from eightfold.analysis.findings import Finding, mended
 from eightfold.analysis.layer_map import LayerMap
 from eightfold.analysis.layer_statistics import LayerStatistics, int8_shift
 from eightfold.analysis.reference_model import Probes
@@ -145,7 +145,7 @@ class QuantizationDebugger:
 
     def suggested_config(self) -> QuantConfig:
         """The model's config, with the changes that mend every layer that raises an alarm."""
-        return with_rules(self._session.config, (x.rules for x in self.ranking() if x.alarm))
+        return mended(self._session.config, [x for x in self.ranking() if x.alarm])
 
     def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
         """Write the layers' statistics as CSV, to an open text file or to a path."""

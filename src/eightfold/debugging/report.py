@@ -14,7 +14,7 @@ from eightfold import __version__
 from eightfold.analysis import verdicts
 from eightfold.analysis.accumulators import ActivationStatistics
 from eightfold.analysis.debug_session import DebugSession
-from eightfold.analysis.findings import Finding, with_rules
+from eightfold.analysis.findings import Finding, mended
 from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.backends.base import cpu_saturates
 from eightfold.config import toml
@@ -153,8 +153,8 @@ def render(
         rows.append(_Row(position, rank + 1, findings[rank], statistics.of(layer), charts))
     ranked = sorted(rows, key=lambda row: row.rank)
     alarms = [row for row in ranked if row.finding.alarm]
-    changes = [row.finding.rules for row in alarms or ranked[:1] if row.finding.rules]
-    mended = toml.dumps(with_rules(config, changes), portable=True) if changes else ""
+    to_mend = [row.finding for row in alarms or ranked[:1] if row.finding.rules]
+    offered = toml.dumps(mended(config, to_mend), portable=True) if to_mend else ""
     return _template().render(
         verdict=verdict,
         fidelity=statistics.fidelity,
@@ -166,7 +166,7 @@ def render(
         depth=depth_chart(
             *([row.statistics.get(key) for row in rows] for key in ("sqnr", "accumulated_sqnr"))
         ),
-        config_lines=mended.splitlines(),
+        config_lines=offered.splitlines(),
         bars=BARS,
         version=__version__,
     )

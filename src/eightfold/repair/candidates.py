@@ -48,7 +48,8 @@ class Candidates:
         self.source, self.calibration, self.checkpoint = source, calibration, checkpoint
         self._saved, self._thorough = saved, thorough
         self._seen: tuple[Draft, Watchlist, Collected] | None = None
-        self._asked: Draft | None = None  # The config that is asked about is usually built next.
+        # The config that was last asked about is usually built next. Its copy shows any change.
+        self._asked: tuple[Settings, Draft] | None = None
 
     def build(self, config: Settings) -> Artifact:
         """The same bytes as `stages.quantize_graph` gives."""
@@ -83,10 +84,10 @@ class Candidates:
 
     def quantizes_weights(self, config: Settings) -> bool:
         try:
-            self._asked = self.decide(config)
+            draft = self._decided(config)
         except NothingToQuantizeError:
             return False
-        return any(site.kind == "weight" for site in self._asked.plan.sites)
+        return any(site.kind == "weight" for site in draft.plan.sites)
 
     def rank(self, artifact: Artifact, config: QuantConfig, rows: Sequence[Batch]) -> list[Finding]:
         self.checkpoint()
@@ -95,9 +96,9 @@ class Candidates:
         return session.rank(session.measure(CustomMetrics()), self.checkpoint)
 
     def _decided(self, config: Settings) -> Draft:
-        if self._asked is None or self._asked.config is not config:
-            self._asked = self.decide(config)
-        return self._asked
+        if self._asked is None or self._asked[1].config is not config or self._asked[0] != config:
+            self._asked = config.replace(), self.decide(config)
+        return self._asked[1]
 
     def _collected_for(self, draft: Draft) -> Collected:
         if self._seen and self._seen[0] is draft:

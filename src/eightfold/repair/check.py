@@ -57,7 +57,7 @@ class Evidence:
         return self.trial if self.trial and not is_shipped else self.shipped
 
     def warning(self) -> str:
-        which = " that were held out of calibration" if self.worst is self.trial else ""
+        which = " held out of calibration" if self.worst is self.trial else ""
         samples = f"{self.worst.samples} sample{'s' if self.worst.samples > 1 else ''}"
         return self.worst.judgement.warning(f"on {samples}{which}")
 

@@ -27,6 +27,10 @@ _FEWEST_CALLS = 8  # The verdict is looked at after this many, and again after e
 _PRECISION_DB = 0.5  # The standard error at which more held-out samples are not worth their time.
 _MOST_BATCHES = 256  # Of data that did not calibrate, since reading it all can be slow.
 _MOST_BYTES = 64 << 20  # Of the float outputs, which stay in memory.
+_NOTHING_TO_JUDGE = (
+    "The file has no verdict, since the model gave no numbers to compare for these samples. If it "
+    "is a detector, calibrate on samples in which it finds something."
+)
 _OTHER_WAYS = "Export the model without that operator, or choose the target 'onnxruntime'."
 
 
@@ -153,7 +157,11 @@ class Checker:
         judgement = fidelity.judgement().lenient() if held_out else fidelity.judgement()
         if not (running and fidelity.is_representative):
             self.notes = fidelity.length_notes()
+            if running and not (self.notes or judgement.verdict or held_out):
+                self.notes = [_NOTHING_TO_JUDGE]
             return Measured(None, judgement, fidelity.samples)
+        if held_out and not any(each.signal for each in fidelity.headline.values()):
+            return Measured()  # Against zeros alone, any error at all would be infinite.
         values = min(each.values for each in fidelity.headline.values() if each.values)
         return Measured(fidelity.sqnr, judgement, fidelity.samples, (*running,), values)
 

@@ -103,13 +103,14 @@ class Proof:
 def trial_of(
     config: QuantConfig, candidates: Candidates, checker: Checker, effort: str | None = None
 ) -> Attempt | None:
-    """`None` if the data sets nothing in the file, or is too little to hold any out."""
+    """`None` if the data sets nothing in the file, or has nothing to hold out."""
     if (artifact := candidates.build_trial(config, effort)) is None:
         return None
     try:
-        return Attempt(artifact, config, checker.measure(artifact, held_out=True))
+        measured = checker.measure(artifact, held_out=True)
     except CannotRunError:  # The file that ships does run, and is then judged by itself.
         return None
+    return Attempt(artifact, config, measured) if measured.judgement.verdict else None
 
 
 def _fewer_passes(trial: Attempt) -> Iterator[tuple[QuantConfig, str]]:

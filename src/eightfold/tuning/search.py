@@ -19,7 +19,7 @@ from eightfold.calibration.collect import Calibration
 from eightfold.data import Batch, Dataset, Source
 from eightfold.data.dataset import part_of
 from eightfold.data.sources import yields_samples
-from eightfold.errors import ConfigError, DataError, listing
+from eightfold.errors import AccuracyError, ConfigError, DataError, listing
 from eightfold.files import PathLike
 from eightfold.frontends import open_model
 from eightfold.frontends.base import UsersModel
@@ -96,7 +96,10 @@ class Search:
         if stopped_by not in ("max_seconds", "interrupt"):
             trial = trial_of(self.best.config, self._candidates, checker)
         evidence = Evidence(shipped, trial.measured if trial else None)
-        return checked(self.best.artifact, checker, evidence, "Give `tune` a stricter budget.")
+        advice = "`eightfold debug` finds the layer that hurts."
+        if self.best.trial.met_budget:
+            advice = "It meets the budget, so give `tune` a stricter one if your task needs more."
+        return checked(self.best.artifact, checker, evidence, advice)
 
     def _remedies(self, base: Candidate) -> Iterator[Candidate]:
         """The changes that cost no speed, starting with those that the diagnosis points to."""
@@ -285,6 +288,10 @@ def tune(
         stopped_by = "interrupt"
     users = frontend.users_model(opened, source, graph.model)
     result = TunedModel(search, checker, evaluator.float_score, stopped_by, limits.elapsed, users)
+    is_users_doing = result.met_budget or stopped_by or settings.rules or not settings.repair
+    if result.check.verdict == "ruined" and not is_users_doing:
+        message = f"No model that was tried meets the budget. {' '.join(result.check.warnings)}"
+        raise AccuracyError(message, result)
     if not result.met_budget:
         _log.warning("No model that was tried meets the budget. This one came nearest.")
     return announced(result)
