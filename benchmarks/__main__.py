@@ -23,6 +23,7 @@ TABLES = {
     "quantization.efforts": {},
     "unseen.unseen": {},
     "verdicts.verdicts": {},
+    "verdicts.foretold": {},
     "openvino_files.openvino": {},
     "tensorflow_files.litert": {},
     "tensorflow_files.saved_model": {},

@@ -15,6 +15,12 @@ from benchmarks.tasks.base import Task, runner, stored
 FITTED = "resnet18 minilm-16 distilbert-16 ocr-rec silero whisper-encoder distilgpt2 piper".split()
 STRANGERS = "lite0 resnet50 dinov2 detr ocr-det ocr-cls wav2vec2 t5 whisper-decoder".split()
 
+FORETOLD = (
+    "resnet18 lite0 resnet50 vit detr dinov2 ocr-rec ocr-det ocr-cls ocr-det-v3 whisper-encoder "
+    "whisper-decoder whisper-base wav2vec2 silero piper minilm distilbert smollm2 t5 distilgpt2"
+).split()
+_MOST_VERIFIED = dict.fromkeys(("whisper-encoder", "whisper-base", "whisper-decoder"), 24)
+
 SPOILINGS = {
     "8 bits": {},
     "6-bit activations": {"activation": ef.quanters.MinMax(bits=6)},
@@ -65,3 +71,24 @@ def verdicts(data: Path) -> Iterator[Row]:
             )
             row[title] = f"{file.score:.3g}{marks[file.state]} {file.verdict}"
         yield row
+
+
+def foretold_row(task: Task, data: Path, result: ef.QuantizedModel) -> Row:
+    check, other = result.check, result.verify(task.test(data)[: _MOST_VERIFIED.get(task.name)])
+    return {
+        "Model": task.title,
+        "Verdict": check.verdict,
+        "Check's SQNR": "" if check.sqnr is None else f"{check.sqnr:.1f}",
+        "Its samples": str(check.samples),
+        "`verify`'s verdict": other.verdict,
+        "`verify`'s SQNR": f"{other.sqnr:.1f}" if other.is_representative else "",
+    }
+
+
+def foretold(data: Path) -> Iterator[Row]:
+    """The check of each default file, beside `verify` on other samples from the same source."""
+    for name in FORETOLD:
+        task = TASKS[name]
+        with warnings.catch_warnings(action="ignore"):
+            result = ef.quantize(task.path(data), task.calibration(data))
+        yield foretold_row(task, data, result)

@@ -22,8 +22,6 @@ _TRUSTED = 8
 # In smoothing this costs under 0.3 dB, and the quantile 1 costs transformers 3 to 7. In a stream
 # even the median costs the OCR models 1 dB, so independent samples get no such room there.
 _USUAL_QUANTILE = 0.9
-# If more of a tensor's channels than this never fired, the data says little of the others either.
-_MOST_ASLEEP = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,10 +47,8 @@ class Caution:
     def distinct_share(self) -> float:
         return self.distinct / self.samples
 
-    def stream_quantile(self, variance: Array) -> float:
-        """For a tensor whose channels had this `variance`."""
-        if np.mean(variance == 0) > _MOST_ASLEEP:
-            return 1
+    @property
+    def stream_quantile(self) -> float:
         return 0 if self.samples == self.distinct >= _TRUSTED else self.smoothing_quantile
 
     @property

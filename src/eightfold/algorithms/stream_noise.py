@@ -53,9 +53,10 @@ class Rounded:
         room = share * np.maximum(far, np.median(far, axis=1, keepdims=True))
         room = np.minimum(room, leaps.max(axis=1, keepdims=True))
         widest = seen.max(axis=1, keepdims=True)
-        reach = np.minimum(seen + room, widest)
-        quantile = caution.stream_quantile(channels.variance)
-        reach = np.minimum(water_filled(reach, floored(self.energy), quantile), widest)
+        # Nothing is known of a channel that never fired, so it keeps the whole tensor's range.
+        reach = np.where(channels.variance > 0, np.minimum(seen + room, widest), widest)
+        reach = water_filled(reach, floored(self.energy), caution.stream_quantile)
+        reach = np.minimum(reach, widest)
         if self.format.symmetric:
             reach = reach.max(axis=0) * np.ones((2, 1))
         return np.asarray(reach)

@@ -161,11 +161,11 @@ class Fidelity:
 
     def _are_logits(self, name: str) -> bool:
         """Scores from 0 to 1 that are no distribution come from sigmoids, one for each class."""
-        whole, scores = self.outputs[name].whole, self._class_scores[name]
-        is_known = (
-            is_named_as_scores(name) or scores.is_zero_sum or scores.classes in self._vocabularies
-        )
-        return bool(is_known and whole and not whole.is_in_unit_range)
+        distance, scores = self.outputs[name], self._class_scores[name]
+        if distance.whole is None or distance.whole.is_in_unit_range:
+            return False
+        is_known = is_named_as_scores(name) or scores.classes in self._vocabularies
+        return is_known or (scores.is_vector and scores.is_zero_sum and not distance.parts())
 
     @property
     def _scores(self) -> ClassScores:

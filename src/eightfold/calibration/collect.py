@@ -186,9 +186,13 @@ def _with_gaps_between(folds: Sequence[Statistics], statistics: Statistics) -> S
 
 
 def _completed(fitted: Statistics, whole: Statistics) -> Statistics:
-    """A branch that only held-out samples take keeps their statistics, or it would have none."""
+    """With the counts of all the data, so that the passes are as careful as in the real file.
+
+    A branch that only held-out samples take keeps their statistics, or it would have none.
+    """
     return replace(
         fitted,
+        samples=whole.samples,
         distinct=whole.distinct,
         extremes=whole.extremes | fitted.extremes,
         histograms=whole.histograms | fitted.histograms,

@@ -15,7 +15,8 @@ from eightfold.data.shelf import Shelf
 
 _MOST_ROWS = 2048
 _MOST_BYTES = 256 << 20
-_LARGEST_BATCH, _BATCH_BYTES = 64, 16 << 20  # For rows that are run again.
+# Rows that are run again come in batches like the data's, or of this many bytes of activations.
+_BATCH_BYTES = 128 << 10
 _FOLDS = 8
 # With fewer distinct samples than this, min-max ranges themselves clip much of what comes next.
 _ENOUGH_DISTINCT = 6
@@ -93,8 +94,7 @@ class RowSample:
 
     def __init__(self) -> None:
         self._shelf, self._kept = Shelf(), np.empty(0, _KEPT)
-        self._stride = self._row_stride = 1
-        self._batch_size = _LARGEST_BATCH
+        self._stride = self._row_stride = self._batch_size = 1
         self._rows = self._batches = self._samples = 0
 
     @classmethod
@@ -124,8 +124,8 @@ class RowSample:
         self._kept = np.append(self._kept, np.array(added, _KEPT))
         self._rows, self._batches = self._rows + count, self._batches + 1
         self._samples += batch.size
-        fitting = count * _BATCH_BYTES // max(activation_bytes, 1)
-        self._batch_size = min(self._batch_size, max(fitting, 1))
+        fitting = count * _BATCH_BYTES // (activation_bytes or _BATCH_BYTES)
+        self._batch_size = max(self._batch_size, count, fitting)
         self._thin()
 
     def rows(self, which: Array | bool = True) -> Rows:

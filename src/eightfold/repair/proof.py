@@ -52,9 +52,10 @@ class Proof:
         repair, worst, advice = self._repair, best, ""
         if trial and evidence.worst is trial.measured:
             repair, worst = self._trial_repair, trial
-        if worst.measured.judgement.is_poor:
+        if worst is trial:
+            advice = f"{_MORE_DATA} {repair.advice(worst)}" if worst.is_ruined else _MORE_DATA
+        elif worst.measured.judgement.is_poor:
             advice = repair.advice(worst)
-            advice = f"{_MORE_DATA} {advice}" if worst is trial else advice
         artifact, check = checked(best.artifact, self._checker, evidence, advice, best.repairs)
         is_refused = worst.is_ruined and not repair.is_users_doing(worst)
         # The rules say it all, and a second repair could add to them.
@@ -72,7 +73,8 @@ class Proof:
         trial = first = replace(first_trial, repairs=best.repairs)
         if self._repair.is_on and self._is_in_doubt(best, trial):
             trial = self._backed_off(trial)
-        if Evidence(best.measured, trial.measured).worst is trial.measured:
+        # If only the trial is lossy, more data mends that, at no cost in speed.
+        if trial.is_ruined and not best.is_ruined:
             trial = self._trial_repair.mend(trial)
         if trial is first:
             return best, trial
