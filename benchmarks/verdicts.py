@@ -46,7 +46,7 @@ def _spoiled(task: Task, data: Path, settings: dict) -> Spoiled:
         result = ef.quantize(task.path(data), task.calibration(data), config=config)
     score = task.score(task.trial(runner(result.model.SerializeToString()), data))
     lost = (score - exact) / task.slack
-    state = "holds" if lost <= 1 else "collapsed" if lost > COLLAPSE else "dropped"
+    state = "holds" if lost <= 1 else "collapsed" if lost >= COLLAPSE else "dropped"
     return Spoiled(result.check.verdict, score, state)
 
 

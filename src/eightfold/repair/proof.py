@@ -17,8 +17,8 @@ from eightfold.repair.check import Check, Evidence, checked
 from eightfold.repair.checker import CannotRunError, Checker, Measured
 from eightfold.repair.search import Attempt, Repair
 
-# Each pass lowers the error on the data that it fits. A file that does as well on held-out samples
-# without them as with them, to within this, has kept that lead, and is spared the comparison.
+# The passes beat min-max on the data that they fit. If the trial is within this gap of the file
+# that saw the held-out samples too, that lead has carried over, and no min-max file is built.
 _GAP_DB = 2.0
 _TOLERANCE_DB = 0.5  # By which plain min-max must win for the passes to be dropped.
 _MORE_DATA = (
