@@ -117,11 +117,11 @@ class Fidelity:
     def _readings(self, name: str) -> Iterator[Reading]:
         """An output is measured as its users read it, since decibels say little across models."""
         distance, scores = self.outputs[name], self._class_scores.get(name)
-        if (distance.mismatches.value or 0) > MOST_MISMATCHED:
-            if (apart := distance.spectra.distance) is not None:
-                yield Reading(verdicts.SPECTRUM, name, apart, apart, apart)
+        # Where sounds differ in length, those that happen not to are still out of step.
+        if (apart := distance.spectra.distance) is not None:
+            yield Reading(verdicts.SPECTRUM, name, apart, apart, apart)
             return
-        if not distance.values:
+        if (distance.mismatches.value or 0) > MOST_MISMATCHED or not distance.values:
             return
 
         def of_energy(measure: Measure, harm: float) -> Reading:
@@ -186,6 +186,11 @@ class Fidelity:
     def is_representative(self) -> bool:
         """Whether `sqnr` covers enough of the data to be held against a threshold."""
         return self.is_comparable and self.length_mismatch <= MOST_MISMATCHED
+
+    @property
+    def is_out_of_step(self) -> bool:
+        """Whether it gives sounds whose lengths vary, which no SQNR describes."""
+        return any(each.spectra.distance is not None for each in self.headline.values())
 
     @property
     def length_mismatch(self) -> float:

@@ -143,7 +143,9 @@ class RowSample:
             if 0 < len(held_out) <= len(fitted):
                 return Split([fitted, held_out], self._samples, by_batch=True)
         # Groups are numbered in the data's order, so each fold is a stretch of time.
-        stretches = ((sizes.cumsum() - sizes) * _FOLDS // count)[grouping.groups]
+        # One large group, such as the silence in a stream, must not take the place of several.
+        sizes = np.minimum(sizes, -(-count // _FOLDS))
+        stretches = ((sizes.cumsum() - sizes) * _FOLDS // sizes.sum())[grouping.groups]
         folds = [rows for fold in range(_FOLDS) if (rows := self.rows(stretches == fold))]
         if not is_dependent:
             return Split(folds, self._samples)

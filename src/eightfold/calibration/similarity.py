@@ -26,8 +26,9 @@ _THUMBNAIL_SIDE, _THUMBNAIL_VALUES = 6, 1024
 _COPY_RADIUS = 0.45
 MOSTLY_DISTINCT = 0.85
 """Unrelated samples give a few near copies by chance, and leave this share distinct."""
-# In data that is known to hold copies, the looser ones are taken for copies too.
-_WIDER = 1.4
+# In data that holds copies, looser groups count too if they lie well apart, as two cameras do: that
+# is, if these multiples of the radius give the same number of them.
+_WIDER = (1.4, 1.7)
 # Samples show one scene if the channel means of most layers vary by less than this share of their
 # size, and the inputs correlate closely. Thumbnails of a panning video correlate loosely, as those
 # of aligned faces might, so then no layer at all may vary more.
@@ -43,9 +44,13 @@ _DISTINCT_IF_DRIFTING = 4
 
 @dataclass(frozen=True)
 class Signature:
-    """`means` has an array for each layer, which is empty if the sample did not reach the layer."""
+    """`means` has an array for each layer, which is empty if the sample did not reach the layer.
+
+    `positions` is how many tokens or pixels the first layer's means are over.
+    """
 
     means: tuple[Array, ...]
+    positions: int
     thumbnail: Array
     is_image: bool
 
@@ -121,7 +126,8 @@ def _signature(inputs: Sequence[Array]) -> Signature:
     is_image = first.ndim == 4 and min(first.shape[2:]) >= _THUMBNAIL_SIDE and first.size > 0
     values = _thumbnail(first[0]) if is_image else first
     step = values.size // _THUMBNAIL_VALUES | 1  # An odd step does not fall on the same column.
-    return Signature(tuple(means), values.ravel()[::step].copy(), is_image)
+    positions = first.size // first.shape[1] if first.size else 1
+    return Signature(tuple(means), positions, values.ravel()[::step].copy(), is_image)
 
 
 def _thumbnail(image: Array) -> Array:
@@ -134,10 +140,10 @@ def _thumbnail(image: Array) -> Array:
 
 def group(signatures: Iterable[Signature], count: int, input_values: float) -> Grouping:
     """Group `count` samples, each of which has about `input_values` continuous values."""
-    tables, some = _tabulated(signatures, count)
+    tables, positions, some = _tabulated(signatures, count)
     if not tables or count < 2:
         return Grouping(np.arange(count), count)
-    points = _points(tables)
+    points = _points(tables, positions)
     spread = points[np.arange(count) * GOLDEN_RATIO % 1 < _SAMPLES_TO_COMPARE / count]
     pairs = [_squared_distances(spread[:at], spread[at]) for at in range(1, len(spread))]
     mean_square = 2 * float(np.square(points).sum()) / (count - 1)
@@ -147,7 +153,9 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
     radius = _COPY_RADIUS * count ** (-1 / input_values)
     groups = _leader_clusters(points, radius, unrelated)
     if groups.max() + 1 < MOSTLY_DISTINCT * count:
-        groups = _leader_clusters(points, _WIDER * radius, unrelated)
+        wider, widest = (_leader_clusters(points, times * radius, unrelated) for times in _WIDER)
+        if wider.max() == widest.max():
+            groups = wider
     distinct = int(groups.max()) + 1
     steps = float(np.square(np.diff(points, axis=0)).sum()) / (count - 1)
     correlation = 1 - steps / mean_square if mean_square else 1
@@ -163,11 +171,14 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
     return Grouping(groups, distinct, follows_time, drifts)
 
 
-def _tabulated(signatures: Iterable[Signature], count: int) -> tuple[list[Array], list[Signature]]:
-    """Each layer's means, with zeros for a sample that did not reach it; and a few signatures."""
+def _tabulated(
+    signatures: Iterable[Signature], count: int
+) -> tuple[list[Array], Array, list[Signature]]:
+    """Each layer's means, with zeros where a sample missed it; the positions; a few signatures."""
     tables: dict[tuple[int, int], Array] = {}
-    some = []
+    positions, some = np.ones(count), []
     for row, signature in enumerate(signatures):
+        positions[row] = signature.positions
         for layer, means in enumerate(signature.means):
             if len(means):
                 if (layer, len(means)) not in tables:
@@ -175,14 +186,18 @@ def _tabulated(signatures: Iterable[Signature], count: int) -> tuple[list[Array]
                 tables[layer, len(means)][row] = means
         if row * GOLDEN_RATIO % 1 < _THUMBNAILS / count:
             some.append(signature)
-    return [tables[key] for key in sorted(tables)], some
+    return [tables[key] for key in sorted(tables)], positions, some
 
 
-def _points(tables: Sequence[Array]) -> Array:
+def _points(tables: Sequence[Array], positions: Array) -> Array:
     """A row for each sample, in which each layer counts the same, and so each channel in it."""
     parts = [np.zeros((len(tables[0]), 1))]
+    # A mean over one token varies far more than one over a prompt. Unless that is evened out, all
+    # the prompts look alike beside the decoding steps.
+    weights = np.sqrt(positions / positions.mean())[:, None]
     for table in tables:
-        centred, spread = table - table.mean(axis=0), table.std(axis=0)
+        centred = (table - np.average(table, axis=0, weights=positions)) * weights
+        spread = centred.std(axis=0)
         # Equal samples differ by float32's rounding, which must not be magnified.
         varies = spread > 1e-5 * np.abs(table).max(axis=0)
         if varies.any():

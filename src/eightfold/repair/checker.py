@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import onnx_ir as ir
 
@@ -24,6 +24,7 @@ from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import OPERATORS
 
 _FEWEST_CALLS = 8  # The verdict is looked at after this many, and again after each doubling.
+_RANKED_CALLS, _MANY_CALLS = 2, 64
 _PRECISION_DB = 0.5  # The standard error at which more held-out samples are not worth their time.
 _MOST_BATCHES = 256  # Of data that did not calibrate, since reading it all can be slow.
 _MOST_BYTES = 64 << 20  # Of the float outputs, which stay in memory.
@@ -41,6 +42,7 @@ class Measured:
     Attributes:
         running: The SQNR after each call, so that two files can be compared on the same ones.
         values: How many values the SQNR rests on.
+        noises: The energy of each call's error.
     """
 
     sqnr: float | None = None
@@ -48,6 +50,7 @@ class Measured:
     samples: int = 0
     running: tuple[float, ...] = ()
     values: int = 0
+    noises: tuple[float, ...] = ()
 
 
 class CannotRunError(ModelError):
@@ -95,6 +98,16 @@ class Checker:
     def first_calls(self, count: int, held_out: bool = False) -> list[Batch]:
         return list(islice(self.calls(held_out), count))
 
+    def telling_calls(self, measured: Measured, held_out: bool) -> list[Batch]:
+        """A few calls to rank a file's layers on."""
+        # Where the verdict took many calls, or is about clipping, the harm lies in few of them.
+        if not (measured.noises and (held_out or len(measured.noises) > _MANY_CALLS)):
+            return self.first_calls(_RANKED_CALLS, held_out)
+        order = sorted(range(len(measured.noises)), key=lambda at: -measured.noises[at])
+        worst = set(order[:_FEWEST_CALLS])
+        calls = islice(self.calls(held_out), max(worst) + 1)
+        return [call for at, call in enumerate(calls) if at in worst]
+
     def measure(self, artifact: Artifact, held_out: bool = False) -> Measured:
         """Run the artifact, and compare it with the user's own model if there is data."""
         try:
@@ -140,13 +153,14 @@ class Checker:
 
     def _compare(self, predict: Predict, held_out: bool) -> Measured:
         fidelity, running = Fidelity.of(self.source, self._masks), list[float]()
-        enough = self._fewest[held_out]
+        enough, totals = self._fewest[held_out], [0.0]
         for index, row in enumerate(self.calls(held_out)):
             if index == len(self._expected) and not self._expect(4 * max(index, 2)):
                 break
             fidelity.add(self._expected[index], predict(row), None, row)
             fidelity.samples += row.size
             running.append(fidelity.sqnr)
+            totals.append(sum(each.noise for each in fidelity.headline.values()))
             if len(running) == enough:
                 is_precise = not held_out or fidelity.uncertainty <= _PRECISION_DB
                 if is_precise and fidelity.judgement().is_sure:
@@ -155,7 +169,7 @@ class Checker:
         self._fewest[held_out] = enough
         # A trial has narrower ranges than the file that ships, so a doubt counts in its favour.
         judgement = fidelity.judgement().lenient() if held_out else fidelity.judgement()
-        if not (running and fidelity.is_representative):
+        if not (running and fidelity.is_representative) or fidelity.is_out_of_step:
             self.notes = fidelity.length_notes()
             if running and not (self.notes or judgement.verdict or held_out):
                 self.notes = [_NOTHING_TO_JUDGE]
@@ -163,7 +177,8 @@ class Checker:
         if held_out and not any(each.signal for each in fidelity.headline.values()):
             return Measured()  # Against zeros alone, any error at all would be infinite.
         values = min(each.values for each in fidelity.headline.values() if each.values)
-        return Measured(fidelity.sqnr, judgement, fidelity.samples, (*running,), values)
+        noises = tuple(later - earlier for earlier, later in pairwise(totals))
+        return Measured(fidelity.sqnr, judgement, fidelity.samples, (*running,), values, noises)
 
     def _expect(self, count: int) -> bool:
         """Run the user's model up to `count` calls. Returns whether there is room for any more."""

@@ -35,7 +35,6 @@ _LEAST_BLAME = 0.1  # Of all the noise, for the remedies that may or may not hel
 _HARMLESS_DB = _ENOUGH_DB + 10  # A layer above this makes a tenth of the noise that is allowed.
 _WORTH_FLOAT_WEIGHTS_DB = 3.0  # They take four times the bytes.
 _MOST_ROUNDS = 4
-_RANKING_ROWS, _TRIAL_RANKING_ROWS = 2, 16
 _WIDEST_FALLBACK = 3  # In layers with weights, on each side of a node that cannot run.
 
 
@@ -188,9 +187,7 @@ class Repair:
 
     def _ranking(self, attempt: Attempt) -> list[Finding]:
         if self._ranked is None or self._ranked[0] is not attempt:
-            # A range that is too narrow shows on few samples, so a trial is ranked on more.
-            count = _TRIAL_RANKING_ROWS if self._on_trial else _RANKING_ROWS
-            rows = self._checker.first_calls(count, self._on_trial)
+            rows = self._checker.telling_calls(attempt.measured, self._on_trial)
             try:
                 self._ranked = (
                     attempt,
