@@ -99,6 +99,17 @@ def test_independent_samples_are_all_distinct_in_any_batches(size):
     assert 12 <= len(split.held_out) <= 22 and len(split.held_out) + len(split.fitted) == 64
 
 
+def test_prompts_stay_distinct_beside_steps_of_one_token():
+    model = model_from("g (float[1, T, 64] x) => (y) { y = MatMul(x, w) }", w=(64, 64))
+    calls = [normal(1, 1 if at % 4 == 3 else 200, 64, seed=at) for at in range(24)]
+    assert split_of(model, calls).distinct == 24
+
+
+def test_one_large_group_leaves_enough_others_to_hold_out():
+    data = np.concatenate([0 * scenes(200, 1), scenes(56, 40)])
+    assert len(split_of(sparse_network(), data).held_out) >= 14
+
+
 def test_dense_samples_of_few_features_are_no_copies():
     model = model_from("g (float[N, 2] x) => (y) { y = Gemm(x, w) }", w=(2, 64))
     assert split_of(model, normal(500, 2)).distinct > 100

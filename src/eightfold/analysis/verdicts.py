@@ -57,7 +57,7 @@ AGREEMENT = Measure(0.02, 0.15, lambda x: f"loses {x:.1%} of float's confident c
 CLASS_NOISE = Measure(_noise(14), _noise(4.5), lambda x: f"{_keeps(x)} between its classes")
 # This much noise is harm whatever reads the output, even if its own measure shows none.
 ANY_NOISE = Measure(_noise(10), _noise(3), _keeps)
-NEXT_TOKEN = Measure(0.2, 0.5, lambda x: f"has a KL divergence of {x:.2f} nats from float's")
+NEXT_TOKEN = Measure(0.08, 0.5, lambda x: f"has a KL divergence of {x:.2f} nats from float's")
 LABELS = Measure(0.05, 0.25, lambda x: f"changes {x:.1%} of the classes", 20)
 DECISIONS = Measure(0.005, 0.035, lambda x: f"changes {x:.1%} of the decisions", 20)
 # Where nearly every decision is a no, losing every yes changes few of them.

@@ -24,7 +24,7 @@ from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import OPERATORS
 
 _FEWEST_CALLS = 8  # The verdict is looked at after this many, and again after each doubling.
-_RANKED_CALLS, _MANY_CALLS = 2, 64
+_RANKED_CALLS, _WORST_CALLS, _MANY_CALLS = 2, 16, 64
 _PRECISION_DB = 0.5  # The standard error at which more held-out samples are not worth their time.
 _MOST_BATCHES = 256  # Of data that did not calibrate, since reading it all can be slow.
 _MOST_BYTES = 64 << 20  # Of the float outputs, which stay in memory.
@@ -102,9 +102,10 @@ class Checker:
         """A few calls to rank a file's layers on."""
         # Where the verdict took many calls, or is about clipping, the harm lies in few of them.
         if not (measured.noises and (held_out or len(measured.noises) > _MANY_CALLS)):
-            return self.first_calls(_RANKED_CALLS, held_out)
+            # The held-out calls are left to judge a choice that they had no part in.
+            return list(islice(self._parts[-1].calls(), _RANKED_CALLS))
         order = sorted(range(len(measured.noises)), key=lambda at: -measured.noises[at])
-        worst = set(order[:_FEWEST_CALLS])
+        worst = set(order[:_WORST_CALLS])
         calls = islice(self.calls(held_out), max(worst) + 1)
         return [call for at, call in enumerate(calls) if at in worst]
 
