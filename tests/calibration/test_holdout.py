@@ -105,9 +105,10 @@ def test_prompts_stay_distinct_beside_steps_of_one_token():
     assert split_of(model, calls).distinct == 24
 
 
-def test_one_large_group_leaves_enough_others_to_hold_out():
-    data = np.concatenate([0 * scenes(200, 1), scenes(56, 40)])
-    assert len(split_of(sparse_network(), data).held_out) >= 14
+def test_a_long_silence_leaves_the_other_samples_to_both_sides():
+    split = split_of(sparse_network(), np.concatenate([0 * scenes(480, 1), scenes(32, 40)]))
+    sounds = [samples_in(rows).any(axis=(1, 2, 3)).sum() for rows in (split.fitted, split.held_out)]
+    assert sum(sounds) == 32 and sounds[0] > sounds[1] >= 4
 
 
 def test_dense_samples_of_few_features_are_no_copies():
