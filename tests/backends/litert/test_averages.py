@@ -1,5 +1,7 @@
 """An average for a microcontroller rounds once, on its result's grid, however it is spelled."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 
@@ -54,7 +56,8 @@ def test_an_average_of_the_whole_image_is_one_mean(pooling):
     result, found = quantized(sparse(pooling))
     counts = operators(result)
     assert counts["MEAN"] == 1 and not {"AVERAGE_POOL_2D", "QUANTIZE"} & counts.keys()
-    assert found > 31
+    # LiteRT's own MEAN, which stands in without tflite-micro, is 1.5 dB less exact.
+    assert found > (31 if find_spec("tflite_micro") else 29.5)
 
 
 @pytest.mark.parametrize(("settings", "positions"), WINDOWS.items())
