@@ -42,7 +42,8 @@ def start_training(trainee: Trainee, config: QuantConfig) -> Any:
         config, repairs = best.config, best.repairs
     placed = candidates.place(config)
     model = trainee.attach(placed, Start.between(placed, candidates.finished(config), repairs))
-    if split := trainee.calibration.split:
+    # A graph with layers missing takes their results as inputs, which the file will not.
+    if trainee.is_whole and (split := trainee.calibration.split):
         _KEPT_SAMPLES[id(model)] = split
         weakref.finalize(model, _KEPT_SAMPLES.pop, id(model), None)
     return model
