@@ -155,7 +155,8 @@ class RowSample:
     def _grouping(self) -> Grouping:
         arrays = self._shelf.get(self._kept["row"][0]).feeds.values()
         # An integer is a token or a category, which stands for a whole vector.
-        values = sum(x.size if x.dtype.kind == "f" else math.inf for x in arrays)
+        are_tokens = max(arrays, key=np.size).dtype.kind != "f"
+        values = math.inf if are_tokens else sum(x.size for x in arrays)
         signatures = map(self._shelf.get, self._kept["signature"])
         return group(signatures, len(self._kept), max(values, 1))
 

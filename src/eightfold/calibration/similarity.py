@@ -139,7 +139,7 @@ def _thumbnail(image: Array) -> Array:
 
 
 def group(signatures: Iterable[Signature], count: int, input_values: float) -> Grouping:
-    """Group `count` samples, each of which has about `input_values` continuous values."""
+    """Group `count` samples, each of `input_values` continuous values: infinite for tokens."""
     tables, positions, some = _tabulated(signatures, count)
     if not tables or count < 2:
         return Grouping(np.arange(count), count)
@@ -164,7 +164,9 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
         # The effective sample size of an autoregressive series.
         effective = int(count * (1 - correlation) / (1 + correlation))
         distinct = min(distinct, effective if effective >= _RANDOM_WALK else 1)
-    if _is_one_scene(some, tables):
+    # Unrelated sentences share their position embeddings, which is no likeness of theirs.
+    is_text = input_values == np.inf and not some[0].is_image
+    if not is_text and _is_one_scene(some, tables):
         distinct = 1
     if drifts := _has_trend(tables[0]):
         distinct = min(distinct, _DISTINCT_IF_DRIFTING)

@@ -120,4 +120,5 @@ def test_the_runtimes_inexact_tails_are_no_fault_of_the_export():
 
 def test_ids_given_as_floats():
     model = keras.Sequential([keras.Input((3,)), L.Embedding(9, 8), L.Dense(2)])
-    assert ef.quantize(model, np.float32([[1, 8, 3], [0, 2, 7]])).check.sqnr > 30
+    result = ef.quantize(model, ids := np.float32([[1, 8, 3], [0, 2, 7]]))
+    assert result.check.verdict == "good" and result.verify(ids).sqnr > 30
