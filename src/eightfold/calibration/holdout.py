@@ -20,6 +20,8 @@ _BATCH_BYTES = 128 << 10
 _FOLDS = 8
 # With fewer distinct samples than this, min-max ranges themselves clip much of what comes next.
 _ENOUGH_DISTINCT = 6
+# Fewer samples can fall into a few groups by their lengths alone, and nobody takes them for many.
+_SAMPLES_TO_WARN = 12
 
 _DROPPED = -1
 # A row's number and its batch's, its bytes, and the places of its signature and itself on a shelf.
@@ -174,7 +176,7 @@ class RowSample:
 
 
 def _warning(grouping: Grouping, samples: int) -> str | None:
-    if grouping.distinct >= _ENOUGH_DISTINCT or samples < _ENOUGH_DISTINCT:
+    if grouping.distinct >= _ENOUGH_DISTINCT or samples < _SAMPLES_TO_WARN:
         return None
     if grouping.drifts:
         cause = "an input rises or falls from its first sample to its last, and may go further"
