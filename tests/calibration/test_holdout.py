@@ -111,6 +111,15 @@ def test_a_long_silence_leaves_the_other_samples_to_both_sides():
     assert sum(sounds) == 32 and sounds[0] > sounds[1] >= 4
 
 
+def test_one_recurring_sample_among_distinct_ones_keeps_its_own_runners_up():
+    model = model_from("g (float[N, 64] x) => (y) { y = Gemm(x, w) }", w=(64, 64))
+    data = normal(36, 64)
+    data[0, 5] = 6
+    data[::3] = data[0]
+    seen = ef.collect_statistics(model, data)
+    assert seen.distinct == 25 and seen.moments["y"].highs[:, 5].tolist() == [6, 6]
+
+
 def test_dense_samples_of_few_features_are_no_copies():
     model = model_from("g (float[N, 2] x) => (y) { y = Gemm(x, w) }", w=(2, 64))
     assert split_of(model, normal(500, 2)).distinct > 100

@@ -174,7 +174,7 @@ def collect(
         folds.append(collector.finish())
     fitted_folds = [fold for number, fold in enumerate(folds) if not is_held_out(number)]
     trial = fitted_folds[0].merge(*fitted_folds[1:])
-    if split.is_dependent:
+    if split.is_mostly_copies:
         whole, trial = _with_gaps_between(folds, whole), _with_gaps_between(fitted_folds, trial)
     return Collected(whole, _completed(trial, whole))
 

@@ -64,6 +64,8 @@ class Split:
     Attributes:
         distinct: How many independent samples all the data is worth.
         is_dependent: Whether many samples are near copies, or like their neighbours in time.
+        is_mostly_copies: Whether that holds of most groups, so that a channel's runner-up is
+            likely a copy of its most extreme sample. One recurring prompt does not make it so.
         by_batch: Whether the two folds are the batches that `is_held_out` picks, and the others.
         warning: What to tell the user if the samples vary too little.
     """
@@ -71,6 +73,7 @@ class Split:
     folds: Sequence[Rows]
     distinct: int
     is_dependent: bool = False
+    is_mostly_copies: bool = False
     by_batch: bool = False
     warning: str | None = None
 
@@ -144,6 +147,7 @@ class RowSample:
             fitted, held_out = self.rows(~is_held), self.rows(is_held)
             if 0 < len(held_out) <= len(fitted):
                 return Split([fitted, held_out], self._samples, by_batch=True)
+        is_mostly_copies = grouping.follows_time or bool(np.median(sizes) > 1)
         # Groups are numbered in the data's order, so each fold is a stretch of time.
         # One large group, such as the silence in a stream, must not take the place of several.
         sizes = np.minimum(sizes, -(-count // _FOLDS))
@@ -152,7 +156,7 @@ class RowSample:
         if not is_dependent:
             return Split(folds, self._samples)
         warning = _warning(grouping, self._samples)
-        return Split(folds, grouping.distinct, is_dependent=True, warning=warning)
+        return Split(folds, grouping.distinct, is_dependent, is_mostly_copies, warning=warning)
 
     def _grouping(self) -> Grouping:
         arrays = self._shelf.get(self._kept["row"][0]).feeds.values()
