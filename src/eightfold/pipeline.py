@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 from eightfold import stages
 from eightfold.analysis.prediction import Evaluate
 from eightfold.analysis.summary import Verification
-from eightfold.analysis.verdicts import SAME_FUNCTION_DB
 from eightfold.analysis.verification import measure, steps_apart
 from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import Artifact
@@ -219,7 +218,7 @@ def verify(
     if is_qat(opened):
         steps = steps_apart(frontend.run(opened, source), reference, artifact, source)
         return replace(result, steps_from_training=steps)
-    if artifact.plan and artifact.plan.is_trained and result.sqnr < SAME_FUNCTION_DB:
+    if artifact.plan and artifact.plan.is_trained and result.verdict != "good":
         _log.warning(
             "If training has moved this file's weights, the figures count that as noise. To "
             "measure rounding alone, pass the QAT model as the float one."
