@@ -14,6 +14,7 @@ from eightfold.errors import ModelError, listing
 from eightfold.files import PathLike
 from eightfold.graph.editing import input_of, name_of, operator_of, sole_consumer
 from eightfold.graph.half_precision import LARGEST_VALUE
+from eightfold.graph.opset import use_lowest_opset
 from eightfold.graph.qdq.emit import emit
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, stored_plan, stored_source
 from eightfold.graph.qdq.writer import Encoding
@@ -49,6 +50,7 @@ class OnnxBackend(Backend):
         seen = draft.statistics.extremes.items() if draft.config.float16 else ()
         too_large = {name for name, x in seen if not np.abs(x.overall).max() <= LARGEST_VALUE}
         model = emit(draft.graph, draft.plan, self.encoding, draft.config, too_large)
+        use_lowest_opset(model)
         return self.artifact(self, draft.plan, model)
 
     def read(self, model: ir.Model) -> Artifact:

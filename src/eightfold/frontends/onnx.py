@@ -14,6 +14,7 @@ from eightfold.errors import ModelError
 from eightfold.files import PathLike
 from eightfold.frontends.base import Frontend
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.opset import use_lowest_opset
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
 from eightfold.graph.simplify import normalized
@@ -63,7 +64,9 @@ def files_of(path: Path) -> list[Path]:
 
 
 def write_in_opset(model: ir.Model, path: PathLike, opset: int) -> None:
-    write_onnx(_in_opset(model, opset), path)
+    lowest = model.clone()
+    use_lowest_opset(lowest)  # ONNX's converter can raise most operators, but lower only a few.
+    write_onnx(_in_opset(lowest, opset), path)
 
 
 def _in_opset(model: ir.Model, opset: int) -> ir.Model:

@@ -106,6 +106,12 @@ def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def drop_unread_constants(graph: ir.Graph) -> None:
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del graph.initializers[name]
+
+
 values_by_name = partial(ir.convenience.create_value_mapping, include_subgraphs=False)
 
 
@@ -199,6 +205,4 @@ class Editor:
         for node in reversed(self.graph):
             if not any(value.uses() or value.is_graph_output() for value in node.outputs):
                 self.graph.remove(node, safe=True)
-        for name, value in list(self.graph.initializers.items()):
-            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
-                del self.graph.initializers[name]
+        drop_unread_constants(self.graph)

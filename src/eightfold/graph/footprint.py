@@ -23,7 +23,7 @@ def footprint_of(model: ir.Model) -> Callable[[Mapping[str, tuple[int, ...]]], F
 
     @cache
     def estimate(shapes: _Shapes) -> Footprint:
-        sizes = _inferred_bytes(_without_weights(model, dict(shapes)), set(dict(shapes)))
+        sizes = _inferred_bytes(without_weights(model, dict(shapes)), set(dict(shapes)))
         layers = (node for node in model.graph if node.op_type in WEIGHT_INPUTS)
         around = {value.name for n in layers for value in (*n.inputs, *n.outputs) if value}
         total = sum(size for name, size in sizes.items() if name in around)
@@ -32,14 +32,17 @@ def footprint_of(model: ir.Model) -> Callable[[Mapping[str, tuple[int, ...]]], F
     return lambda shapes: estimate(tuple(shapes.items()))
 
 
-def _without_weights(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
-    """The model with inputs of these shapes, and its weights as further inputs."""
+def without_weights(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
+    """The model with its weights as further inputs, and with any of these shapes for its own."""
     proto = onnx.ModelProto(ir_version=model.ir_version)
     proto.opset_import.extend(onnx.helper.make_opsetid(*x) for x in model.opset_imports.items())
     graph, declare = proto.graph, onnx.helper.make_tensor_value_info
     graph.node.extend(map(ir.serde.serialize_node, model.graph))
     for value in model.graph.inputs:
-        graph.input.append(declare(name_of(value), value.dtype or 0, shapes.get(name_of(value))))
+        if value.name in shapes:
+            graph.input.append(declare(name_of(value), value.dtype or 0, shapes[name_of(value)]))
+        else:
+            graph.input.append(ir.serde.serialize_value(value))
     for name, value in model.graph.initializers.items():
         if (tensor := value.const_value) is None:
             continue

@@ -23,6 +23,7 @@ from eightfold.graph.editing import (
     operator_of,
 )
 from eightfold.graph.interface import is_shield
+from eightfold.graph.opset import PER_CHANNEL_OPSET
 from eightfold.graph.plain_forms import look_up_position_tables, make_plain
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
@@ -31,7 +32,6 @@ from eightfold.graph.storage import name_everything, weight_bytes
 from eightfold.graph.unfusing import unfuse
 from eightfold.graph.weights import PRODUCTS, Weights
 
-PER_CHANNEL_OPSET = 13
 _SURE_OPSET = 23  # Every ONNX Runtime that we allow has its quantizers.
 _PROBE = "g (float x, float s) => (float y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
 
@@ -53,6 +53,7 @@ def normalized(model: ir.Model) -> ir.Model:
     declared_shapes = [value.shape and value.shape.copy() for value in model.graph.outputs]
     with _library_passes():
         passes.InlinePass()(model)
+        name_everything(model)
         require_opset(model, PER_CHANNEL_OPSET)
         _lower_opset(model)
         _lift_constants(model)

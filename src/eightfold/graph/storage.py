@@ -81,7 +81,25 @@ def name_everything(model: ir.Model) -> None:
         if not node.name or node.name in seen:
             node.name = names.fresh(node.name or node.op_type)
         seen.add(node.name)
+    _part_shared_names(model)
     passes.NameFixPass()(model)
+
+
+def _part_shared_names(model: ir.Model) -> None:
+    """ONNX lets two branches use one tensor name, but we and the libraries go by names."""
+    values = [
+        value
+        for graph in model.graphs()  # The main graph comes first, and so keeps its names.
+        for value in dict.fromkeys(
+            (*graph.inputs, *graph.initializers.values(), *(x for n in graph for x in n.outputs))
+        )
+        if value.name
+    ]
+    names, seen = Names(value.name for value in values), set()
+    for value in values:
+        if value.name in seen:
+            value.name = names.fresh(name_of(value))
+        seen.add(value.name)
 
 
 def write_onnx(model: ir.Model, path: PathLike) -> None:
