@@ -12,6 +12,17 @@ from eightfold.errors import EightfoldError, OutputError
 PathLike = str | os.PathLike[str]
 
 _GIT_LFS_POINTER = b"version https://git-lfs"
+_MODEL_MAGIC = {".onnx": (0, b"\x08"), ".tflite": (4, b"TFL3")}  # An offset, and the bytes there.
+_MODEL_SUFFIXES = set(
+    ".ckpt .engine .gguf .h5 .hdf5 .keras .mlmodel .mlpackage .onnx .onnx_data .ort .pdiparams "
+    ".pdmodel .pdopt .pdparams .pt .pt2 .pte .pth .ptl .safetensors .task .tflite .trt".split()
+)
+"""Nothing but a model of that kind is ever saved under one of these."""
+_OTHER_SUFFIXES = set(
+    ".bin .csv .data .gz .html .joblib .jpeg .jpg .json .jsonl .md .msgpack .npy .npz .parquet .pb "
+    ".pickle .pkl .plan .png .py .tar .tfrecord .toml .tsv .txt .wav .xml .yaml .yml .zip".split()
+)
+"""No model of ours is saved under one of these."""
 
 
 def read_head(path: Path, error: type[EightfoldError]) -> bytes:
@@ -60,13 +71,38 @@ def check_writable(path: PathLike, *inputs: PathLike | None) -> None:
             raise OutputError(f"The output {path} is also an input. Choose another name.")
 
 
+def check_format(path: PathLike, suffix: str) -> None:
+    """Refuse to write a file in the format of `suffix` where it could replace another kind."""
+    path, is_model = Path(path), suffix in _MODEL_MAGIC
+    foreign = _MODEL_SUFFIXES | _OTHER_SUFFIXES if is_model else _MODEL_SUFFIXES
+    for name in (path, Path(os.path.realpath(path))):
+        found = name.suffix.lower()
+        if found in foreign and found != suffix:
+            raise OutputError(
+                f"Cannot write {name}: {found} is the suffix of another format. Name it {suffix}."
+            )
+    if not (is_model and path.is_file() and path.stat().st_size):
+        return
+    if path.is_symlink():
+        raise OutputError(
+            f"Cannot write {path}: it is a link, and writing would replace {path.resolve()}. "
+            "Remove the link, or choose another name."
+        )
+    offset, magic = _MODEL_MAGIC[suffix]
+    if path.suffix.lower() != suffix and not read_head(path, OutputError).startswith(magic, offset):
+        raise OutputError(f"Cannot write {path}: it holds another kind of file. Name it {suffix}.")
+
+
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
     """Yield a path to write to, which replaces `path` only if the block succeeds.
 
-    Files written beside the yielded path, such as external data, move with it.
+    `suffix` stands for the format, where the user chose the name. Files written beside the yielded
+    path, such as external data, move with it.
     """
     check_writable(path)
+    if suffix:
+        check_format(path, suffix)
     destination = Path(path).resolve()
     try:
         with tempfile.TemporaryDirectory(prefix=".eightfold-", dir=destination.parent) as folder:

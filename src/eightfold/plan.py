@@ -203,7 +203,7 @@ class Plan:
             raise ModelError(f"{name} is not a whole Eightfold plan ({cause!r}).") from cause
 
     def save(self, path: PathLike) -> None:
-        with atomic_write(path) as temporary:
+        with atomic_write(path, ".json") as temporary:
             temporary.write_text(self.to_json(), encoding="utf-8")
 
     @classmethod

@@ -71,7 +71,7 @@ class QuantConfig(Settings):
 
     def save(self, path: PathLike) -> None:
         """Write the config as TOML."""
-        with atomic_write(path) as temporary:
+        with atomic_write(path, ".toml") as temporary:
             temporary.write_text(self.to_toml(), encoding="utf-8")
 
     @classmethod

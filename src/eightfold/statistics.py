@@ -295,7 +295,7 @@ class Statistics:
             for index, state in enumerate(getattr(self, kind).values())
             for part, value in vars(state).items()
         }
-        with atomic_write(path) as temporary, temporary.open("wb") as file:
+        with atomic_write(path, ".npz") as temporary, temporary.open("wb") as file:
             np.savez_compressed(file, header=np.bytes_(json.dumps(header)), **arrays)
 
     @classmethod

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Array
 from eightfold.data import InputSpec
 from eightfold.errors import MissingExtraError, OutputError
-from eightfold.files import PathLike
+from eightfold.files import PathLike, check_format
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import stored_source
 from eightfold.graph.randomness import repeatable
@@ -69,13 +69,14 @@ class Backend(ABC):
         return list(inputs)
 
     def check_suffix(self, path: PathLike) -> None:
-        """Refuse a name that promises another kind of file."""
+        """Refuse a name that promises another kind of file, or that would replace one."""
         found = Path(path).suffix.lower()
         if found in _MAKERS and found != self.suffix:
             raise OutputError(
                 f"Cannot write {path}: the target {self.target.name!r} writes {self.suffix} files. "
                 f"Name it {self.suffix}, or {_MAKERS[found]}."
             )
+        check_format(path, self.suffix)
 
     @abstractmethod
     def write(self, draft: Draft) -> Artifact:

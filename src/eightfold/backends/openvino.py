@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -22,12 +23,24 @@ from eightfold.placement.target import Kernel, Target, kernels_for
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
 _INTEGERS = ("i8", "u8")
 _VECTOR = 16
+_TELEMETRY = "openvino_telemetry"
 
 
 def _openvino() -> Any:
-    # Importing it sends a usage report otherwise.
+    """Importing it sends a usage report, unless its telemetry package cannot be imported.
+
+    Only that package's later versions read the variable, so it is hidden for the import as well.
+    """
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
-    return import_extra("openvino", "openvino", "Running a file in OpenVINO")
+    modules: dict[str, Any] = sys.modules
+    imported = modules.get(_TELEMETRY)
+    modules[_TELEMETRY] = None
+    try:
+        return import_extra("openvino", "openvino", "Running a file in OpenVINO")
+    finally:
+        del modules[_TELEMETRY]
+        if imported:
+            modules[_TELEMETRY] = imported
 
 
 class OpenVinoSession:

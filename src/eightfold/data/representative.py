@@ -1,13 +1,14 @@
 """TensorFlow's representative datasets: one TFRecord file of samples for each signature."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from eightfold.arithmetic import Array
+from eightfold.data.streams import CopyLimit, at_most
 from eightfold.data.tensor_proto import decode_sample, encode_sample
 from eightfold.data.tfrecord import read_records, write_record
 from eightfold.errors import DataError, listing
@@ -68,17 +69,27 @@ class TfRecordRepresentativeDatasetSaver:
         if len({Path(path).resolve() for path in paths.values()}) < len(paths):
             raise DataError(f"Two signatures share a file in {paths}. Give each its own.")
         with ExitStack() as writes:
-            drafts = {key: writes.enter_context(atomic_write(path)) for key, path in paths.items()}
+            drafts = {
+                key: writes.enter_context(atomic_write(path, ".tfrecord"))
+                for key, path in paths.items()
+            }
             for key, draft in drafts.items():
-                with draft.open("wb") as file:
-                    for payload in self._encoded(key, datasets[key]):
-                        write_record(file, payload)
+                self._write(key, datasets[key], draft)
         return {key: RepresentativeDatasetFile(path) for key, path in paths.items()}
 
-    def _encoded(self, key: str, samples: Any) -> Iterator[bytes]:
+    def _write(self, key: str, samples: Any, path: Path) -> None:
         samples = samples() if callable(samples) and not isinstance(samples, Iterable) else samples
         if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
             raise DataError(f"The samples of {key!r} must be a list or a generator of dicts.")
+        may_be_endless = not isinstance(samples, Sized)
+        payloads, limit = self._encoded(key, samples), CopyLimit(path.parent, "pass a list")
+        with path.open("wb") as file:
+            for payload in at_most(payloads) if may_be_endless else payloads:
+                write_record(file, payload)
+                if may_be_endless:
+                    limit.check(file.tell())
+
+    def _encoded(self, key: str, samples: Any) -> Iterator[bytes]:
         expected = self.expected_input_key_map.get(key)
         for number, sample in enumerate(_read(samples, key)):
             place = f"Sample {number} of {key!r}"

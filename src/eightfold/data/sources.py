@@ -19,6 +19,7 @@ from eightfold.data.photos import PhotoFolder
 from eightfold.data.representative import TfRecordRepresentativeDatasetLoader, path_of
 from eightfold.data.spec import Inputs, WholeCall, is_structure
 from eightfold.data.spool import Spool
+from eightfold.data.streams import Stream
 from eightfold.data.tables import read_call, read_table, require_one_input
 from eightfold.errors import DataError, listing
 
@@ -153,13 +154,18 @@ def _from_list(items: Sequence[Any]) -> Source:
 
 def _from_iterator(items: Iterator[Any]) -> Source:
     spool = Spool(items)
-    return Source(lambda _: spool)
+    stream = Stream(lambda: spool)
+    return Source(lambda _: stream)
 
 
 def _from_callable(make: Callable[[], Any]) -> Source:
+    stream = Stream(make)
+
     def read(inputs: Inputs) -> Iterable[Any]:
         made = make()
-        return made if isinstance(made, Iterator) else Source.of(made).items_for(inputs)
+        if isinstance(made, Iterator):
+            return stream.resumed(made)
+        return Source.of(made).items_for(inputs)
 
     return Source(read)
 
@@ -194,9 +200,13 @@ def _from_tf_data(dataset: Any) -> Source:
     if (count := int(dataset.cardinality())) == _ENDLESS:
         raise DataError("This tf.data dataset repeats for ever. Pass dataset.take(n).")
     length = count if count >= 0 else None
-    return Source(
-        lambda inputs: _without_sample_weights(dataset.as_numpy_iterator(), inputs), length
-    )
+    stream = Stream(dataset.as_numpy_iterator)
+
+    def read(inputs: Inputs) -> Iterator[Any]:
+        items = stream if length is None else dataset.as_numpy_iterator()
+        return _without_sample_weights(items, inputs)
+
+    return Source(read, length)
 
 
 def _from_iterable(items: Iterable[Any]) -> Source:
@@ -204,7 +214,8 @@ def _from_iterable(items: Iterable[Any]) -> Source:
         length = len(items) if isinstance(items, Sized) else None
     except TypeError:  # A DataLoader over a stream has `__len__`, but no length.
         length = None
-    return Source(lambda _: items, length)
+    bounded = Stream(lambda: items) if length is None else items
+    return Source(lambda _: bounded, length)
 
 
 def _indexed(items: Any, count: int) -> Iterator[Any]:

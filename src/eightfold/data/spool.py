@@ -11,6 +11,7 @@ import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.data.spec import WholeCall, as_text, is_structure, to_numpy
+from eightfold.data.streams import CopyLimit
 from eightfold.errors import DataError, OutputError
 
 _END = object()
@@ -27,6 +28,7 @@ class Spool:
         # Unbuffered, so that a full disk is noticed at the write.
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives with the spool
         weakref.finalize(self, self._file.close)
+        self._limit = CopyLimit(tempfile.gettempdir(), "pass a function that returns the generator")
 
     def __iter__(self) -> Iterator[Any]:
         number = position = 0
@@ -62,6 +64,12 @@ class Spool:
                 f"Cannot keep the generator's batches in {tempfile.gettempdir()}: {cause}. "
                 "Pass a function that returns the generator, which needs no copy."
             ) from cause
+        try:
+            self._limit.check(self._file.tell())
+        except DataError:  # A notebook keeps the error's frames alive, and this file with them.
+            self._file.truncate(0)
+            self._count = 0
+            raise
         self._count += 1
 
     def _load(self) -> Any:

@@ -17,6 +17,7 @@ from eightfold.errors import ModelError
 from eightfold.files import scratch_folder
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import name_of, values_by_name
+from eightfold.graph.external_data import check_unchanged
 from eightfold.graph.storage import to_proto, weight_bytes
 
 # Above this, weights go through a file that the runtime maps, which saves two copies of them.
@@ -63,6 +64,7 @@ class Session:
         profile: Path | None = None,
         profile_fused: bool = False,
     ) -> None:
+        check_unchanged(model)
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         # Spinning threads would take the cores from NumPy between runs.
@@ -119,6 +121,7 @@ def serialized(model: ir.Model, owner: object) -> bytes | str:
     """The model's bytes; or, for a large one, the path of a file that lasts as long as `owner`."""
     if weight_bytes(model) <= _LARGEST_IN_MEMORY:
         return to_proto(model).SerializeToString()
+    check_unchanged(model)
     path = Path(tempfile.mkdtemp(prefix="eightfold-"), "model.onnx")
     weakref.finalize(owner, shutil.rmtree, path.parent, ignore_errors=True)
     with runtime_errors(f"The temporary folder {path.parent.parent} cannot hold the model"):

@@ -104,8 +104,10 @@ def require_opset(model: ir.Model, version: int) -> None:
 def _convert(model: ir.Model, version: int) -> None:
     norms = (x for x in model.graph.all_nodes() if x.op_type == "GroupNormalization")
     epsilons = {x.outputs[0].name: x.attributes.get("epsilon") for x in norms}
+    meta = dict(model.graph.meta)
     with _library_passes():
         version_converter.convert_version(model, version, fallback=True)
+        model.graph.meta.update(meta)  # The fallback builds a new graph.
         name_everything(model)
     for node in model.graph.all_nodes():  # The library drops this attribute as it upgrades.
         if node.op_type == "GroupNormalization" and (own := epsilons.get(node.outputs[0].name)):

@@ -3,7 +3,6 @@
 import copy
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,9 +10,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from eightfold.errors import ModelError, OutputError
+from eightfold.errors import ModelError
 from eightfold.files import PathLike, atomic_write, read_head
-from eightfold.graph import interface
+from eightfold.graph import external_data, interface
 from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
 from eightfold.graph.weights import WEIGHT_INPUTS
 
@@ -57,7 +56,9 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
             raise
         raise ModelError(f"{name} is not a valid ONNX model: {cause.__cause__ or cause}") from cause
     path = None if isinstance(source, onnx.ModelProto) else Path(name).absolute()
-    model.meta[SOURCE_FILES] = [path, *_external_files(model, path)]
+    if path and path.is_symlink():
+        external_data.follow_links(model, path)
+    model.meta[SOURCE_FILES] = [path, *external_data.locate(model, _tensors(model), path)]
     if model.meta[SOURCE_FILES] == [path]:
         model.meta[WHOLE_FILE] = path
     if path:
@@ -68,6 +69,8 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         model.meta[GIVEN_BYTES] = weight_bytes(model)
     if weight_bytes(model) <= LARGEST_SINGLE_FILE:  # Then a result does not depend on the files.
         ir.external_data.load_to_model(model)
+    else:
+        external_data.watch(model)
     # Old exporters list weights among the inputs, which would stop them being constants.
     passes.RemoveInitializersFromInputsPass()(model)
     name_everything(model)
@@ -104,20 +107,22 @@ def _part_shared_names(model: ir.Model) -> None:
 
 def write_onnx(model: ir.Model, path: PathLike) -> None:
     """Save atomically. A model too large for one file gets its weights in `<name>.data`."""
-    with atomic_write(path) as temporary:
-        if temporary.suffix.lower() in (".keras", ".tflite"):
-            raise OutputError(f"Cannot write {path}: this is an ONNX model. Name it .onnx.")
+    with atomic_write(path, ".onnx") as temporary:
+        external_data.check_unchanged(model)
         if weight_bytes(model) > LARGEST_SINGLE_FILE:
-            ir.save(model, temporary, "protobuf", external_data=f"{temporary.name}.data")
+            data = external_data.name_for_data(model, Path(path).resolve())
+            ir.save(model, temporary, "protobuf", external_data=data)
             if interface.has_more(model.metadata_props):
                 interface.restore(proto := onnx.load(temporary, "protobuf", False))
                 temporary.write_bytes(proto.SerializeToString())
         else:
             temporary.write_bytes(to_proto(model).SerializeToString(deterministic=True))
+        external_data.check_unchanged(model)  # Writing so much takes a while.
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
+    external_data.check_unchanged(model)
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in _tensors(model)):
         model = ir.external_data.load_to_model(model.clone())
     proto: onnx.ModelProto = ir.to_proto(model)
@@ -230,42 +235,3 @@ def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
         # `as_tensor` would check a protocol, which costs more than all the rest.
         *(a.value for a in attributes if a.type == ir.AttributeType.TENSOR),
     ]
-
-
-def _external_files(model: ir.Model, path: Path | None) -> set[Path]:
-    """Check the model's external data, and return the files that hold it."""
-    files = set()
-    for value in model.graph.initializers.values() if path and path.is_symlink() else ():
-        value.const_value = _through_link(value.const_value, path)
-    for tensor in _tensors(model):
-        if not isinstance(tensor, ir.ExternalTensor):
-            continue
-        if path is None:
-            raise ModelError("The model's external data is not loaded. Pass the file's path.")
-        folder = Path(tensor.base_dir or path.parent).resolve()
-        file = (folder / tensor.location).resolve()
-        if not file.is_relative_to(folder):
-            raise ModelError(
-                f"{path} keeps weights in {str(tensor.location)!r}, outside its own folder, which "
-                "is refused. Copy the model and its data into one folder."
-            )
-        if not file.is_file():
-            raise ModelError(f"{path} needs its external data, {file}. Copy it beside the model.")
-        if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            read_head(file, ModelError)  # It knows an empty file, and a Git LFS pointer.
-            raise ModelError(f"{file}, the external data of {path}, is cut off. Copy it again.")
-        tensor.base_dir = folder
-        files.add(file)
-    return files
-
-
-def _through_link(tensor: Any, path: Any) -> Any:
-    """In Hugging Face's cache, a model and the data beside it are both links into one folder."""
-    if isinstance(tensor, ir.ExternalTensor) and Path(tensor.location).name == tensor.location:
-        file = (path.parent / tensor.location).resolve()
-        if file.parent == path.resolve().parent:
-            where = file.name, tensor.offset, tensor.length, tensor.dtype
-            return ir.ExternalTensor(
-                *where, shape=tensor.shape, name=tensor.name or "", base_dir=file.parent
-            )
-    return tensor
