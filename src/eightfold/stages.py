@@ -14,7 +14,7 @@ from eightfold.algorithms.respelling import describe_new_tensors, respell
 from eightfold.algorithms.scale_search import choose_mse_ranges, search_weight_scales
 from eightfold.algorithms.smooth_quant import equalize, smooth_quant
 from eightfold.algorithms.tied_weights import share_tables
-from eightfold.algorithms.untaken_branches import fall_back_to_dynamic
+from eightfold.algorithms.unknown_ranges import fall_back_to_dynamic
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Collected, Watchlist, collect

@@ -1,6 +1,7 @@
 """`verify` in real OpenVINO."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -192,3 +193,20 @@ def test_a_transposed_convolution_on_a_float_kernel_is_counted_as_float():
     result = ef.quantize(model, normal(8, 8, 6, 6), target="openvino")
     (node,) = (x for x in result.artifact.session().runtime_graph() if "Deconv" in x["layerType"])
     assert ("middle" in result.plan.float_layers) == ("f32" in node["primitiveType"])
+
+
+@pytest.mark.extras
+def test_no_version_of_the_telemetry_package_is_started(tmp_path):
+    """Older versions ignore the variable, so a stand-in that notes its own import goes first."""
+    pytest.importorskip("openvino")
+    (tmp_path / "openvino_telemetry.py").write_text("print('started')")
+    code = """
+from eightfold.backends.openvino import _openvino
+_openvino().Core()
+print("loaded")
+import openvino_telemetry
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.split() == ["loaded", "started"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from tests.support import model_from, normal
+from tests.support import model_from, normal, run, sqnr
 
 X = normal(20, 16)
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 16), np.uint8)
@@ -78,3 +78,30 @@ def test_uint8_pixels_for_a_float_input_are_named(share):
 )
 def test_pixels_that_are_meant_draw_no_warning(first, data):
     assert said("", f"a = {first} y = MatMul(a, w)", data) == []
+
+
+CELL = model_from(
+    """cell (float[N, 16] x, float[N, 16] state) => (float[N, 16] y) {
+        seen = MatMul(x, w)  kept = MatMul(state, u)  both = Add(seen, kept)  y = MatMul(both, v)
+    }""",
+    w=(16, 16),
+    u=(16, 16),
+    v=(16, 16),
+)
+
+
+@pytest.mark.filterwarnings("ignore:The input 'state' never varied")
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt", "litert"])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_state_of_zeros_gives_a_file_that_is_right_on_real_states(target, is_saved):
+    data, real = {"x": X, "state": 0 * X}, {"x": X, "state": 3 * X[::-1]}
+    given = {"statistics": ef.collect_statistics(CELL, data)} if is_saved else {"data": data}
+    result = ef.quantize(CELL, **given, target=target)
+    assert sqnr(run(CELL, real), result.predict(real)[0]) > 30
+
+
+@pytest.mark.filterwarnings("ignore:The input 'state' never varied")
+@pytest.mark.parametrize("settings", [{"target": "litert-micro"}, {"integer_io": True}])
+def test_a_state_of_zeros_is_refused_where_nothing_can_be_float(settings):
+    with pytest.raises(ef.DataError, match="one value only for 'state'.*Recorder"):
+        ef.quantize(CELL, {"x": X, "state": 0 * X}, config=ef.QuantConfig(**settings))

@@ -269,3 +269,24 @@ def test_the_debugger_and_rules_reach_into_a_branch():
     assert [finding.name for finding in ranking] == ["c2", "c1"] and ranking[0].alarm
     mended = ef.quantize(two_deep(), ef.Feeds(EVERY_WAY), config=ranking[0].config)
     assert sqnr(run(two_deep(), EVERY_WAY[0]), run(mended, EVERY_WAY[0])) > 30
+
+
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_branches_may_use_the_same_tensor_names(effort):
+    """Each name has another type, shape or value in the other branch."""
+    text = """g (float[N, 32] x, bool[1] flag) => (float[N, 32] y) { y = If(flag) <
+        then_branch = a () => (float[N, 32] out) {
+            size = Shape(x)  ones = ConstantOfShape<value = float[1] {1}>(size)
+            h = Add(x, ones)  out = MatMul(h, w)
+        },
+        else_branch = b () => (float[N, 32] out) {
+            dims = Shape(x)  size = Shape(dims)
+            ones = ConstantOfShape<value = int64[1] {1}>(size)
+            wanted = Mul(dims, ones)  e = Expand(x, wanted)  h = Mul(e, nine)  out = MatMul(h, u)
+        }>
+    }"""
+    model = model_from(text, w=(32, 32), u=(32, 32), nine=np.float32(9))
+    calls = [{"x": normal(8, 32, seed=i), "flag": np.array([i % 2 == 0])} for i in range(12)]
+    result = ef.quantize(model, ef.Feeds(calls[:10]), effort=effort)
+    for call in calls[10:]:
+        assert sqnr(run(model, call), run(result, call)) > 25

@@ -151,3 +151,81 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 def test_an_unwritable_output(tmp_path, name, message):
     with pytest.raises(ef.EightfoldError, match=message):
         ef.quantize(residual_network(), X).save(tmp_path / name)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    monkeypatch.setattr(storage, "LARGEST_SINGLE_FILE", 100)
+    monkeypatch.setattr(session, "_LARGEST_IN_MEMORY", 100)
+
+
+@pytest.mark.parametrize("how", ["renamed", "copied", "another model's"])
+def test_a_large_result_leaves_the_data_of_other_models_alone(tmp_path, all_large, how):
+    path, other = tmp_path / "m.onnx", tmp_path / "m.fp32.onnx"
+    onnx.save(residual_network(), path, save_as_external_data=True, location="m.onnx.data")
+    (shutil.copy if how == "copied" else shutil.move)(path, other)
+    expected = run(other, X)
+    result = ef.quantize(residual_network() if how == "another model's" else other, X)
+    for _ in range(2):
+        result.save(path)
+        assert {x.name for x in tmp_path.glob("*.data")} == {"m.onnx.data", "m.onnx.1.data"}
+        np.testing.assert_array_equal(run(other, X), expected)
+        np.testing.assert_array_equal(run(path, X), result.predict(X)[0])
+
+
+@pytest.mark.parametrize("change", ["overwritten", "cut", "replaced", "removed"])
+def test_weights_that_are_read_in_place_must_not_change(external, all_large, change):
+    config = ef.QuantConfig()
+    config.add_name_config("conv1")
+    result, weights = ef.quantize(external, X, config=config), external.with_name("w.bin")
+    size = weights.stat().st_size
+    if change in ("replaced", "removed"):
+        weights.unlink()
+    if change != "removed":
+        weights.write_bytes(bytes(size // 2 if change == "cut" else size))
+    before, output = contents(external.parent), external.with_name("int8.onnx")
+    for use in (lambda: result.save(output), lambda: result.model, lambda: result.verify(X)):
+        with pytest.raises(ef.ModelError, match="w.bin has changed"):
+            use()
+    assert contents(external.parent) == before
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "litert"])
+def test_no_other_format_is_replaced(tmp_path, target):
+    result = ef.quantize(residual_network(), X, target=target)
+    for name in "m.pt m.PTH m.ckpt m.safetensors m.h5 m.npz m.json m.pb m.weights m".split():
+        (tmp_path / name).write_bytes(b"the only copy")
+        with pytest.raises(ef.OutputError, match="Name it"):
+            result.save(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == b"the only copy"
+    with pytest.raises(ef.OutputError, match="suffix of another format"):
+        result.save(tmp_path / "new.pt")
+    for name in ("m.int8", "plain") * 2:  # These name no format.
+        result.save(tmp_path / name)
+
+
+def test_nothing_else_is_saved_over_a_model(tmp_path):
+    result, path = ef.quantize(residual_network(), X), tmp_path / "m.onnx"
+    result.save(path)
+    (tmp_path / "link.toml").symlink_to(path)
+    before = contents(tmp_path)
+    for part in (result.config, result.plan, ef.collect_statistics(residual_network(), X)):
+        for name in ("m.onnx", "link.toml"):
+            with pytest.raises(ef.OutputError, match="suffix of another format"):
+                part.save(tmp_path / name)
+    assert contents(tmp_path) == before
+
+
+def test_saving_never_reaches_another_model_through_a_link(tmp_path):
+    onnx.save(residual_network(), blob := tmp_path / "5f3a")
+    (tmp_path / "soft.onnx").symlink_to(blob)
+    (tmp_path / "hard.onnx").hardlink_to(blob)
+    result = ef.quantize(residual_network(), X)
+    with pytest.raises(ef.OutputError, match="is a link.*5f3a"):
+        result.save(tmp_path / "soft.onnx")
+    result.save(tmp_path / "hard.onnx")
+    assert blob.read_bytes() == WHOLE and float_kernels(tmp_path / "hard.onnx") == 0

@@ -159,6 +159,7 @@ def collect(
         seen.clear()
     split = calibration.split = calibration.split or sample.split()
     folds = [fitted.finish(), held_out.finish()]
+    in_order = checks.uniform_inputs() | in_order
     whole = replace(folds[0].merge(folds[1]), extremes=in_order, distinct=split.distinct)
     checks.warn(split.warning)
     if not (fitted.tensors and split.held_out):

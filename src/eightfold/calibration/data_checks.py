@@ -1,5 +1,6 @@
 """Warns of calibration data that fits the model, but that will give it the wrong ranges."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from eightfold.errors import EightfoldWarning, listing
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.input_uses import SHAPE_READERS, is_additive_mask, rescales_pixels
+from eightfold.statistics import Extremes, Statistics
 
 # Settings are a few numbers, such as Piper's three scales. A state has dozens at the least.
 _LARGEST_SETTING = 8
@@ -58,6 +60,14 @@ class DataChecks:
                     self._variations[name] = _Variation(np.array(first))
                 self._variations[name].add(array, axis)
 
+    def uniform_inputs(self) -> dict[str, Extremes]:
+        """The float inputs that held one value only, for `placeholders` to find."""
+        return {
+            name: Extremes.of(seen.first)
+            for name, seen in self._variations.items()
+            if seen.is_uniform and seen.first.dtype.kind == "f" and np.isfinite(seen.first).all()
+        }
+
     def warn(self, too_alike: str | None) -> None:
         """`too_alike` is said only if nothing more exact can be."""
         if not self._ranged:
@@ -82,7 +92,7 @@ class DataChecks:
             noun, each = ("inputs", "each") if len(still) > 1 else ("input", "it")
             yield (
                 f"The {noun} {listing(still)} never varied in the calibration data: {each} "
-                f"holds {what}, so the ranges after it will not fit real use. Pass real inputs. "
+                f"holds {what}, which gives no range for what follows. Pass real inputs. "
                 "For a state or a cache, record real calls with ef.Recorder(session, folder)."
             )
         if raw := [name_of(v) for v in inputs if v.name in self._pixels and not rescales_pixels(v)]:
@@ -98,21 +108,45 @@ class DataChecks:
         is_still = seen.is_uniform or (seen.is_repeated and self._samples > 1)
         if not is_still or seen.first.dtype.kind != "f":
             return False
-        if value.name in self._ranged and not seen.first.any():
-            return True
-        is_setting = seen.first.size <= _LARGEST_SETTING
-        return not (is_setting or self._is_mask(value, seen.first)) and self._is_ranged(value)
+        return _spoils_ranges(self._graph, value, seen.first, self._ranged)
 
-    def _is_mask(self, value: ir.Value, sample: Array) -> bool:
-        use = trace(self._graph, value, (0, 1))
-        is_open_gate = bool(use.zeroed) and bool(sample.any()) and np.isin(sample, (0, 1)).all()
-        is_named = "mask" in name_of(value).lower()
-        return bool(is_named or use.hidden or is_open_gate or is_additive_mask(value))
 
-    def _is_ranged(self, value: ir.Value) -> bool:
-        """Whether a tensor with a static range depends on the values of this input."""
-        reached = {value}
-        for node in self._graph:
-            if node.op_type not in SHAPE_READERS and not reached.isdisjoint(node.inputs):
-                reached.update(node.outputs)
-        return any(tensor.name in self._ranged for tensor in reached)
+def placeholders(
+    graph: ir.Graph, statistics: Statistics, ranged: Collection[str]
+) -> list[ir.Value]:
+    """The inputs that held one value, as a state of zeros does, while others had real data."""
+    uniform = {}
+    for value in graph.inputs:
+        seen = statistics.extremes.get(name_of(value))
+        if seen and seen.overall[0] == seen.overall[1]:
+            known_size = math.prod(x for x in value.shape or () if isinstance(x, int))
+            uniform[value] = np.broadcast_to(seen.overall[0], known_size)
+    if len(uniform) == len(graph.inputs):
+        return []
+    return [x for x, sample in uniform.items() if _spoils_ranges(graph, x, sample, ranged)]
+
+
+def _spoils_ranges(
+    graph: ir.Graph, value: ir.Value, sample: Array, ranged: Collection[str]
+) -> bool:
+    """For a float input that was `sample` every time."""
+    if value.name in ranged and not sample.any():
+        return True
+    is_setting = sample.size <= _LARGEST_SETTING
+    return not (is_setting or _is_mask(graph, value, sample)) and _is_ranged(graph, value, ranged)
+
+
+def _is_mask(graph: ir.Graph, value: ir.Value, sample: Array) -> bool:
+    use = trace(graph, value, (0, 1))
+    is_open_gate = bool(use.zeroed) and bool(sample.any()) and np.isin(sample, (0, 1)).all()
+    is_named = "mask" in name_of(value).lower()
+    return bool(is_named or use.hidden or is_open_gate or is_additive_mask(value))
+
+
+def _is_ranged(graph: ir.Graph, value: ir.Value, ranged: Collection[str]) -> bool:
+    """Whether a tensor with a static range depends on the values of this input."""
+    reached = {value}
+    for node in graph:
+        if node.op_type not in SHAPE_READERS and not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return any(tensor.name in ranged for tensor in reached)

@@ -38,16 +38,17 @@ class Stream:
         """The same, for a caller that has just restarted it."""
         if not self._is_counted:
             yield from islice(items, _BEFORE_COUNTING)
-            rest = sum(1 for _ in at_most(items, MOST_BATCHES - _BEFORE_COUNTING))
+            rest = sum(1 for _ in at_most(items, _BEFORE_COUNTING))
             self._is_counted = True
             if rest:
                 items = islice(self._restart(), _BEFORE_COUNTING, None)
         yield from items
 
 
-def at_most(items: Iterable[Any], limit: int = MOST_BATCHES) -> Iterator[Any]:
-    for number, item in enumerate(items):
-        if number == limit:
+def at_most(items: Iterable[Any], already_read: int = 0) -> Iterator[Any]:
+    """The items, with an error in place of the first that is past the limit."""
+    for number, item in enumerate(items, already_read):
+        if number == MOST_BATCHES:
             raise DataError(
                 f"The data gave more than {MOST_BATCHES:,} batches. {_IF_ENDLESS} If it does end, "
                 "pass a list, or a loader that has a length."

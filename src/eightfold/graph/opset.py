@@ -27,6 +27,7 @@ _REDEFINED = {
 """The versions in which an operator's inputs or defaults got another meaning."""
 
 _NEW_VALUES: dict[tuple[str, int], tuple[str, set[Any]]] = {
+    ("AveragePool", 19): ("ceil_mode", {1}),  # ONNX Runtime counts an overhang otherwise before.
     ("AveragePool", 22): ("ceil_mode", {1}),
     ("LpPool", 22): ("ceil_mode", {1}),
     ("MaxPool", 22): ("ceil_mode", {1}),

@@ -1,5 +1,6 @@
 """Runs in-memory graphs in ONNX Runtime, which evaluates the float model for every backend."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -28,6 +29,10 @@ PROFILED_RUNS = 3  # The first one also allocates.
 # The runtime writes node names into its JSON unescaped, so that cannot be parsed.
 _KERNEL_EVENT = re.compile(r'"dur" *: *(\d+).*_kernel_time".*"op_name" *: *"(\w+)"')
 _CONTROL_FLOW = ("If", "Loop", "Scan")  # Their time is that of the nodes inside them.
+
+# The variable comes too late if the user imported the runtime first, and Windows ignores it.
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    ort.disable_telemetry_events()
 
 UNFUSED = {"session.disable_quant_qdq": "1"}
 """The settings that run Q and DQ as they are written, with float kernels between them."""

@@ -1,0 +1,77 @@
+"""What to do where the calibration data says nothing of the ranges.
+
+That is in a branch of an If that it never took, and after a state that it left at one value.
+"""
+
+import warnings
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from eightfold.calibration.collect import Calibration
+from eightfold.calibration.data_checks import placeholders
+from eightfold.config.resolution import Resolver
+from eightfold.errors import DataError, EightfoldWarning, listing
+from eightfold.graph.control_flow import Body, bodies_of
+from eightfold.graph.editing import name_of, values_by_name
+from eightfold.graph.input_uses import SHAPE_READERS
+from eightfold.passes import Draft
+from eightfold.placement.place import place
+from eightfold.placement.regions import Reach
+
+
+def fall_back_to_dynamic(draft: Draft, calibration: Calibration) -> Draft:
+    """Place again, with no static range wherever the data gave none that real use will fit."""
+    ranged = {
+        site.tensor
+        for site in draft.plan.sites
+        if site.kind != "weight" and site.quanter and not site.format.dynamic
+    }
+    unseen = _after_untaken_branches(draft, ranged) | _after_placeholders(draft, ranged)
+    if not unseen:
+        return draft
+    reach = Reach(calibration=lambda node: node not in unseen)
+    resolver = Resolver(draft.config, draft.graph.scopes)
+    return replace(draft, plan=place(draft.graph, resolver, draft.target, reach))
+
+
+def _after_untaken_branches(draft: Draft, ranged: set[str]) -> set[ir.Node]:
+    bodies, values = bodies_of(draft.graph.graph), values_by_name(draft.graph.graph)
+    is_seen: dict[Body, bool] = {}
+    for name, value in values.items():
+        if name in ranged and (node := value.producer()) and (body := bodies[node]):
+            is_seen[body] = is_seen.get(body) or name in draft.statistics.extremes
+    if not (missed := [body for body in is_seen if not is_seen[body]]):
+        return set()
+    warnings.warn(
+        f"The calibration data never took {listing(name_of(body[-1]) for body in missed)}. Its "
+        "layers, and those after it, get integer weights, and dynamic ranges for matrix products "
+        "where the target has them. If that branch runs in production, add samples that take it.",
+        EightfoldWarning,
+        stacklevel=3,
+    )
+    unseen: set[ir.Node] = set()
+    for node in draft.graph.graph:
+        # After the If, the other branch's values fit the ranges no better.
+        is_after = any(x in unseen for x in node.predecessors())
+        if is_after or any(bodies[node][: len(body)] == body for body in missed):
+            unseen.add(node)
+    return unseen
+
+
+def _after_placeholders(draft: Draft, ranged: set[str]) -> set[ir.Node]:
+    """A range of zeros would clip a real state to nothing, and the check could not see it."""
+    inputs = placeholders(draft.graph.graph, draft.statistics, ranged)
+    if inputs and (draft.target.integers_only or draft.config.integer_io):
+        raise DataError(
+            f"The calibration data holds one value only for {listing(map(name_of, inputs))}, so "
+            "it gives no range for what follows, and this file must be all integers. Pass real "
+            "inputs. For a state or a cache, record real calls with ef.Recorder(session, folder)."
+        )
+    unseen = {node for value in inputs for node in value.consumers()}
+    for node in draft.graph.graph:
+        if node.op_type in SHAPE_READERS:
+            unseen.discard(node)
+        elif any(x in unseen for x in node.predecessors()):
+            unseen.add(node)
+    return unseen
