@@ -212,10 +212,10 @@ class Plan:
         return cls.from_json(Path(path).read_bytes(), name=str(path))
 
 
-def readable_plan(text: str | None, arrays: Mapping[str, Any]) -> Plan | None:
+def readable_plan(text: str | None, arrays: Mapping[str, Any], origin: str) -> Plan | None:
     """The plan in a file's metadata, if Eightfold wrote the file and it still fits."""
     try:
-        return None if text is None else Plan.from_json(text, arrays, "The file's plan")
+        return None if text is None else Plan.from_json(text, arrays, f"The stored plan{origin}")
     except StalePlanError:
         _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
         return None

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import eightfold as ef
-from eightfold.graph import session, storage
+from eightfold.graph import session, storage, validation
 from tests.support import float_kernels, model_from, normal, residual_network, run, sqnr
 
 X = normal(8, 3, 16, 16)
@@ -119,7 +119,7 @@ def test_external_data_cannot_point_outside_the_folder(external, tmp_path, way):
 
 def test_subgraphs_nest_only_so_deep():
     body = "y0 = Identity(x)"
-    for depth in range(1, storage.DEEPEST_NESTING + 2):
+    for depth in range(1, validation.DEEPEST_NESTING + 2):
         branches = f"then_branch = t () => (float[2] y{depth - 1}) {{ {body} }}"
         branches += ", else_branch = e () => (float[2] z) { z = Neg(x) }"
         body = f"y{depth} = If<{branches}>(c)"

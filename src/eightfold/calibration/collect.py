@@ -20,6 +20,7 @@ from eightfold.graph.editing import is_constant, is_float, name_of, operand, val
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Session
+from eightfold.graph.storage import origin_of
 from eightfold.graph.weights import Weights, matrix_rows, windows
 from eightfold.plan import Plan
 from eightfold.progress import track
@@ -205,6 +206,7 @@ class _Collector:
 
     def __init__(self, graph: FloatGraph, watch: Watchlist, fingerprint: str) -> None:
         self._statistics, self._watch = Statistics(fingerprint), watch
+        self._origin = origin_of(graph.model)
         self._layers = [
             _LayerInputs(weights, self._statistics.moments, watch.channels)
             for node in graph.graph
@@ -234,8 +236,9 @@ class _Collector:
                 if watch.required:
                     raise DataError(
                         f"Batch {number} (from sample {batch.first_sample}) makes the tensor "
-                        f"{name!r} NaN or infinite in the float model. Check those samples and "
-                        "their preprocessing, or keep the layers that read it in float."
+                        f"{name!r} NaN or infinite in the float model{self._origin}. Check those "
+                        "samples, their preprocessing and the weights, or keep the layers that "
+                        "read it in float."
                     )
                 unusable.add(name)
             found[name] = extremes

@@ -114,6 +114,8 @@ def _fold_affine(host: ir.Node, follower: ir.Node, editor: Editor) -> Array | No
         affine = _as_affine(follower, host.outputs[0], len(weights.shape), channels)
     if affine is None or not all(np.isfinite(part).all() for part in affine):
         return None
+    if any(part.size not in (1, channels) for part in affine):
+        return None  # The model is damaged, and the runtime will say where.
     if affine[1].max() == 0 and affine[1].min() <= -SMALLEST_SENTINEL:
         return None  # As a bias, a mask would set the range of the layer's output.
     gain, shift = (np.broadcast_to(part, channels).astype(np.float32) for part in affine)

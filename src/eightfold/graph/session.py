@@ -19,7 +19,7 @@ from eightfold.files import scratch_folder
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import name_of, values_by_name
 from eightfold.graph.external_data import check_unchanged
-from eightfold.graph.storage import to_proto, weight_bytes
+from eightfold.graph.storage import origin_of, to_proto, weight_bytes
 
 # Above this, weights go through a file that the runtime maps, which saves two copies of them.
 _LARGEST_IN_MEMORY = 128 << 20
@@ -70,6 +70,7 @@ class Session:
         profile_fused: bool = False,
     ) -> None:
         check_unchanged(model)
+        self._origin = origin_of(model)
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         # Spinning threads would take the cores from NumPy between runs.
@@ -96,11 +97,11 @@ class Session:
                     source = serialized(exposed, self)
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
-        with runtime_errors("ONNX Runtime cannot load the model"):
+        with runtime_errors(f"ONNX Runtime cannot load the model{self._origin}"):
             self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
-        with runtime_errors("ONNX Runtime cannot run the model on this data"):
+        with runtime_errors(f"ONNX Runtime cannot run the model{self._origin} on this data"):
             return list(self._session.run(self.outputs, feeds))
 
     def end_profile(self) -> str:

@@ -28,7 +28,7 @@ from eightfold.graph.plain_forms import look_up_position_tables, make_plain
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.session import Session
-from eightfold.graph.storage import name_everything, weight_bytes
+from eightfold.graph.storage import name_everything, origin_of, weight_bytes
 from eightfold.graph.unfusing import unfuse
 from eightfold.graph.weights import PRODUCTS, Weights
 
@@ -51,7 +51,7 @@ def normalized(model: ir.Model) -> ir.Model:
         )
     model = model.clone()
     declared_shapes = [value.shape and value.shape.copy() for value in model.graph.outputs]
-    with _library_passes():
+    with _library_passes(model):
         passes.InlinePass()(model)
         name_everything(model)
         require_opset(model, PER_CHANNEL_OPSET)
@@ -93,8 +93,9 @@ def require_opset(model: ir.Model, version: int) -> None:
         _convert(model, version)
         if model.opset_imports[""] < version:
             raise ModelError(
-                f"The model uses opset {current}, and ONNX cannot upgrade it to {version}, which "
-                f"this quantization needs. Export it again with opset {version} or later."
+                f"The model{origin_of(model)} uses opset {current}, and ONNX cannot upgrade it to "
+                f"{version}, which this quantization needs. Export it again with opset {version} "
+                "or later."
             )
     opset = onnx.helper.make_opsetid("", max(current, version))
     oldest_format = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
@@ -105,7 +106,7 @@ def _convert(model: ir.Model, version: int) -> None:
     norms = (x for x in model.graph.all_nodes() if x.op_type == "GroupNormalization")
     epsilons = {x.outputs[0].name: x.attributes.get("epsilon") for x in norms}
     meta = dict(model.graph.meta)
-    with _library_passes():
+    with _library_passes(model):
         version_converter.convert_version(model, version, fallback=True)
         model.graph.meta.update(meta)  # The fallback builds a new graph.
         name_everything(model)
@@ -216,7 +217,7 @@ def _assume_float_around_weights(node: ir.Node) -> None:
 
 
 @contextmanager
-def _library_passes() -> Iterator[None]:
+def _library_passes(model: ir.Model) -> Iterator[None]:
     """Keep the libraries' routine warnings out of the user's log, and word their failures."""
     loggers = [logging.getLogger(name) for name in ("onnx_ir", "onnxscript")]
     levels = [logger.level for logger in loggers]
@@ -226,8 +227,8 @@ def _library_passes() -> Iterator[None]:
         yield
     except (RuntimeError, onnx.checker.ValidationError) as cause:
         raise ModelError(
-            f"The model's graph is not valid ONNX: {cause.__cause__ or cause}. Check it with "
-            "onnx.checker, and export it again."
+            f"The graph of the model{origin_of(model)} is not valid ONNX: "
+            f"{cause.__cause__ or cause}. Check it with onnx.checker, and export it again."
         ) from cause
     finally:
         for logger, level in zip(loggers, levels, strict=True):

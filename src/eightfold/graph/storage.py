@@ -13,13 +13,13 @@ from onnx_ir.passes import common as passes
 from eightfold.errors import ModelError
 from eightfold.files import PathLike, atomic_write, read_head
 from eightfold.graph import external_data, interface
-from eightfold.graph.editing import Names, input_of, name_of, operator_of, subgraphs_of
-from eightfold.graph.weights import WEIGHT_INPUTS
+from eightfold.graph.editing import Names, name_of
+from eightfold.graph.validation import check_proto, check_structure
 
 WHOLE_FILE = "whole file"  # A key of `model.meta`: the one ONNX file that holds it all.
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
-DEEPEST_NESTING = 24
+ORIGIN = "origin"  # A key of `graph.meta`, which copies inherit: the path that errors name.
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
 
@@ -41,14 +41,11 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         name, proto = "The model", copy.deepcopy(source)  # Renaming a weight writes to its proto.
     else:
         name, proto = str(source), _parse(Path(source))
-    if not proto.graph.output or not proto.opset_import:
-        raise ModelError(f"{name} is not a whole ONNX model: it lacks outputs or an opset.")
+    check_proto(proto, name)
     interface.set_aside(proto)
-    _check_versions(proto, name)
     try:
-        _check_weights(proto.graph, name)
         model = ir.from_proto(proto)
-        _check_structure(model.graph, name)
+        check_structure(model.graph, name)
         for graph in model.graphs():
             graph.sort()
     except (ir.serde.SerdeError, RecursionError, ValueError) as cause:
@@ -62,6 +59,7 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
     if model.meta[SOURCE_FILES] == [path]:
         model.meta[WHOLE_FILE] = path
     if path:
+        model.graph.meta[ORIGIN] = name
         model.meta[GIVEN_BYTES] = sum(file.stat().st_size for file in model.meta[SOURCE_FILES])
     elif weight_bytes(model) <= _LARGEST_TO_SERIALIZE:
         model.meta[GIVEN_BYTES] = proto.ByteSize()
@@ -75,6 +73,11 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
     passes.RemoveInitializersFromInputsPass()(model)
     name_everything(model)
     return model
+
+
+def origin_of(model: ir.Model) -> str:
+    """Where the model was read from, to follow "the model" in an error. Empty without a file."""
+    return f" from {model.graph.meta[ORIGIN]}" if ORIGIN in model.graph.meta else ""
 
 
 def name_everything(model: ir.Model) -> None:
@@ -182,45 +185,6 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise ModelError(
             f"{path} is not an ONNX model, or is cut off. Export or download it again."
         ) from cause
-
-
-def _check_versions(proto: onnx.ModelProto, name: str) -> None:
-    opset = max((entry.version for entry in proto.opset_import if not entry.domain), default=0)
-    versions = {
-        "opset": (opset, onnx.defs.onnx_opset_version()),
-        "IR version": (proto.ir_version, onnx.IR_VERSION),
-    }
-    for kind, (found, newest) in versions.items():
-        if found > newest:
-            raise ModelError(
-                f"{name} has {kind} {found}, but the installed onnx knows up to {newest}. Upgrade "
-                "onnx and onnxruntime, or export the model with an older opset."
-            )
-
-
-def _check_weights(graph: onnx.GraphProto, name: str) -> None:
-    for tensor in graph.initializer:
-        if 0 < len(tensor.raw_data) < ir.serde.TensorProtoTensor(tensor).nbytes:
-            raise ModelError(
-                f"{name} is damaged: the weights {tensor.name!r} are cut off. Export it again."
-            )
-
-
-def _check_structure(graph: ir.Graph, name: str, depth: int = 0) -> None:
-    if depth > DEEPEST_NESTING:
-        raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
-    for node in graph:
-        if operator_of(node) in WEIGHT_INPUTS and None in (input_of(node, 0), input_of(node, 1)):
-            raise ModelError(
-                f"{name} is not valid ONNX: the {node.op_type} {node.name!r} lacks an input."
-            )
-        for value in node.inputs:
-            if value is not None and value.graph is None:
-                raise ModelError(
-                    f"{name} is not valid ONNX: nothing makes the tensor {value.name!r}."
-                )
-        for subgraph in subgraphs_of(node):
-            _check_structure(subgraph, name, depth + 1)
 
 
 def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:

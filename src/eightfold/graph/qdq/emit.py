@@ -19,6 +19,7 @@ from eightfold.graph.qdq.writer import (
     quantize_activations,
 )
 from eightfold.graph.simplify import require_opset
+from eightfold.graph.storage import ORIGIN
 from eightfold.graph.weights import Weights
 from eightfold.plan import METADATA_KEY, Plan
 
@@ -76,6 +77,7 @@ def emit(
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None
+    model.graph.meta.pop(ORIGIN, None)  # A fault in this model is not one of that file.
     model.producer_name, model.producer_version = "eightfold", __version__
     model.metadata_props[METADATA_KEY] = plan.to_json(writer.stored_as)
     return model

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.graph.editing import input_of, name_of, operand, operator_of
+from eightfold.graph.storage import origin_of
 from eightfold.plan import METADATA_KEY, Plan, readable_plan
 
 INTEGER_LAYERS = {
@@ -213,4 +214,4 @@ class IntegerIO:
 def stored_plan(model: ir.Model) -> Plan | None:
     stored = (item for graph in model.graphs() for item in graph.initializers.items())
     tensors = {name: value.const_value for name, value in stored}
-    return readable_plan(model.metadata_props.get(METADATA_KEY), tensors)
+    return readable_plan(model.metadata_props.get(METADATA_KEY), tensors, origin_of(model))
