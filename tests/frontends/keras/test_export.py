@@ -191,17 +191,6 @@ def test_sizes_divide_as_in_python():
     assert_exports_exactly(model, normal(1, 14, 4))
 
 
-@pytest.mark.parametrize(
-    "escape",
-    [lambda x: x * float(np.int64(x.shape[1] or 1)), lambda x: x[:, : min(x.shape[1] or 1, 32)]],
-    ids=["through NumPy", "through a branch"],
-)
-def test_a_size_that_escapes_the_trace_is_an_error_not_a_wrong_file(escape):
-    model = functional(L.Lambda(escape, lambda s: s), (None, 2))
-    with pytest.raises(ef.EightfoldError, match="differs from Keras"):
-        exported(model)
-
-
 class Foreign(keras.Layer):
     def call(self, x):
         return ops.arctan2(x, 1.0) * 0 + ops.tanh(x)

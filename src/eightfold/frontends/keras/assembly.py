@@ -1,7 +1,7 @@
 """Turns a finished trace into a named graph, and says where each tap lies in it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -10,9 +10,13 @@ import onnx_ir as ir
 from eightfold import __version__
 from eightfold.config.rules import INNER, Scope
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.conditions import Condition
+from eightfold.frontends.keras.lowering.elementwise import cast
+from eightfold.frontends.keras.registry import OPERATIONS
 from eightfold.frontends.keras.signature import Signature, names_for
-from eightfold.frontends.keras.tensor import OPSET, Tensor
+from eightfold.frontends.keras.tensor import OPSET, RELATIONS, Tensor
 from eightfold.frontends.keras.tracer import Call, Tracer
+from eightfold.frontends.keras.unknowns import sources_of
 from eightfold.graph.editing import Editor, Names, Use, constant_of, input_of, name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
@@ -24,7 +28,10 @@ _SUPPORTING = (*_LAYOUT, "Cast", "Shape", "Quantizer")
 
 @dataclass
 class Lowered:
-    """A traced model. `owners` has the innermost call of each node; `call_named`, by node name."""
+    """A traced model. `owners` has the innermost call of each node; `call_named`, by node name.
+
+    Until `guard_sizes` has run, the graph's last outputs count how often `conditions` are broken.
+    """
 
     graph: FloatGraph
     tracer: Tracer
@@ -32,6 +39,7 @@ class Lowered:
     owners: dict[ir.Node, Call]
     originals: Mapping[int, Any]
     call_named: dict[str, Call]
+    conditions: list[Condition]
 
     def original(self, call: Call) -> Any:
         """The operation of the model that was passed in: the trace ran on a copy."""
@@ -65,6 +73,7 @@ def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any])
     outputs = _outputs(tracer)
     cut_outputs = [x.onnx("Identity").value for opaque in tracer.opaque for x in opaque.inputs]
     cut_inputs = [x.value for opaque in tracer.opaque for x in opaque.outputs]
+    counts = _counts_of_broken(tracer)
     owners = {node: call for call in tracer.calls for node in builder.nodes[call.start : call.stop]}
     for spec, (name, tensor) in zip(signature.inputs, tracer.inputs.items(), strict=True):
         tensor.value.name = name
@@ -75,11 +84,13 @@ def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any])
         value.name = names.fresh(name)
     for index, value in enumerate(cut_inputs):
         value.name = names.fresh(f"opaque_{index}")
+    for count, _ in counts:
+        count.name = names.fresh("broken_conditions")
     for index, value in enumerate(builder.constants):
         value.name = f"constant:{index}"
     graph = ir.Graph(
         [*(tensor.value for tensor in tracer.inputs.values()), *cut_inputs],
-        [*outputs.values(), *cut_outputs],
+        [*outputs.values(), *cut_outputs, *(count for count, _ in counts)],
         nodes=builder.nodes,
         initializers=builder.constants,
         opset_imports={"": OPSET},
@@ -91,11 +102,35 @@ def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any])
         graph, ir_version=_IR_VERSION, producer_name="eightfold", producer_version=__version__
     )
     call_named = {name_of(node): owners[node] for node in graph if node in owners}
-    lowered = Lowered(FloatGraph(model, {}, []), tracer, signature, owners, originals, call_named)
+    conditions = [condition for _, condition in counts]
+    lowered = Lowered(
+        FloatGraph(model, {}, []), tracer, signature, owners, originals, call_named, conditions
+    )
     _describe_scopes(lowered)
     ids = [x.value.name for x in tracer.token_ids if isinstance(x, Tensor) and x.ndim == 2]
     lowered.graph.token_ids = ids[0] if len(set(ids)) == 1 else None
     return lowered
+
+
+def _counts_of_broken(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
+    """For each line of code that asked about sizes, how many of its answers an input changes."""
+    builder, inputs = tracer.builder, {x.value for x in tracer.inputs.values()}
+    by_line: dict[Any, tuple[Tensor, Condition]] = {}
+    for condition in list(builder.conditions):
+        condition.call = condition.call or tracer.calls[0]
+        sides = (cast(builder.tensor(x), "float32") for x in (condition.left, condition.right))
+        holds = OPERATIONS[RELATIONS[condition.relation]](*sides)
+        count = cast(holds.onnx("Not") if condition.outcome else holds, "int64")
+        leaves = (x for x in sources_of(count, ()) if not x.producer() and x.const_value is None)
+        if not inputs.issuperset(leaves):  # It is the size of something that the graph lacks.
+            continue
+        key = condition.kind, condition.line
+        if key in by_line:
+            total, first = by_line[key]
+            count = total.onnx("Add", count)
+            condition = replace(first, limits=first.limits | condition.limits)
+        by_line[key] = count, condition
+    return [(count.value, condition) for count, condition in by_line.values()]
 
 
 def _outputs(tracer: Tracer) -> dict[str, ir.Value]:

@@ -18,7 +18,7 @@ import keras
 from keras import activations, layers, ops
 
 from eightfold.frontends.keras import internals
-from eightfold.frontends.keras.copying import CopiedWithModel
+from eightfold.frontends.keras.copying import OWN_CALL, CopiedWithModel
 
 Address = tuple[int, ...]
 """A layer's position at each level of nesting. Names will not do: loading can change them."""
@@ -40,6 +40,12 @@ def walk(model: Any) -> Iterator[tuple[Address, Any]]:
             yield address, operation
             children = enumerate(internals.children_of(operation))
             waiting += reversed([((*address, index), child) for index, child in children])  # type: ignore[misc]
+
+
+def counterparts(clone: Any, model: Any) -> dict[int, Any]:
+    """The operation of `model` for the id of each one of its copy, which may since be built."""
+    originals = dict(walk(model))
+    return {id(x): originals[address] for address, x in walk(clone) if address in originals}
 
 
 @dataclass
@@ -140,7 +146,7 @@ def is_intercepted(operation: Any) -> bool:
 
 
 def own_call(operation: Any) -> Any:
-    call = type(operation).call
+    call = vars(operation).get(OWN_CALL) or type(operation).call
     return getattr(call, "python_function", call).__get__(operation)  # It may be a tf.function.
 
 

@@ -1,7 +1,9 @@
 """The export check: runs a traced graph beside Keras, on the user's data and on random inputs."""
 
+import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -13,9 +15,11 @@ from eightfold.data import Dataset, Source
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.calls import OutputRecorder, walk
-from eightfold.frontends.keras.failures import first_line
+from eightfold.frontends.keras.calls import OutputRecorder, counterparts, walk
+from eightfold.frontends.keras.guards import GUARD
+from eightfold.frontends.keras.reference import Feeds, Reference
 from eightfold.frontends.keras.signature import Shapes, Signature
+from eightfold.frontends.keras.states import states_of
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.agreement import Comparison, agree
 from eightfold.graph.editing import name_of
@@ -24,14 +28,14 @@ from eightfold.graph.storage import to_proto
 
 _log = logging.getLogger(__name__)
 
-Feeds = Mapping[str, Array]
-
 _SPREADS = ((-1, 1), (-16, 16), (0, 255))
 
 
-def check_against_keras(lowered: Lowered, samples: Sequence[Feeds] = ()) -> None:
+def check_against_keras(
+    lowered: Lowered, reference: Reference, samples: Sequence[Feeds] = ()
+) -> None:
     """Raise unless they agree on all inputs that both can take, at every size that could matter."""
-    check, signature = _Check(lowered), lowered.signature
+    check, signature = _Check(lowered, reference), lowered.signature
     for feeds in samples:
         check.compare(feeds, "your data")
     first, second = (
@@ -39,8 +43,9 @@ def check_against_keras(lowered: Lowered, samples: Sequence[Feeds] = ()) -> None
     )
     if not check.at_random(first, may_be_invalid=bool(samples)) and not samples:
         _log.warning("The export was not checked, as the model refuses random inputs. Pass data.")
+    _refuse_hidden_state(reference, samples[0] if samples else signature.random_feeds(first))
     reads_sizes = any(node.op_type == "Shape" for node in lowered.graph.graph)
-    if first != second and (reads_sizes or signature.has_lengths or _has_own_code(lowered)):
+    if first != second and (reads_sizes or signature.has_lengths or has_own_code(reference.model)):
         check.at_random(second)
     if signature.has_lengths:
         check.at_random(signature.unseen_sizes(second), may_be_invalid=True)
@@ -55,21 +60,40 @@ def samples_of(source: Source | None, signature: Signature) -> list[Feeds]:
     return [{name: array.copy() for name, array in feeds.items()}]
 
 
-def run_in_keras(model: Any, signature: Signature, feeds: Feeds) -> list[Array]:
+def _refuse_hidden_state(reference: Reference, feeds: Feeds) -> None:
+    """A file starts every call from the same variables, so no call may leave a trace in them."""
+    model = reference.model
+    if not has_own_code(model):
+        return
+    carried = {id(variable) for *_, variable in states_of(model)}
+    with suppress(_RefusedByKeras), keras.StatelessScope() as scope:
+        first = _expected(reference, feeds)
+        updated = [
+            (layer, x)
+            for _, layer in walk(model)
+            for x in layer.weights
+            if id(x) not in carried and scope.get_current_value(x) is not None
+        ]
+        if updated and not all(map(agree, _expected(reference, feeds), first)):
+            layer, variable = updated[-1]
+            raise ModelError(
+                f"Cannot export the layer {layer.name!r} ({type(layer).__name__}): each call "
+                f"updates its variable {variable.name!r}, which changes the next call's result. "
+                "Take that state as an input and return it as an output, or update it only under "
+                "`if training:`."
+            )
+
+
+def _expected(reference: Reference, feeds: Feeds) -> list[Array]:
     try:
-        outputs, states = signature.call(model, feeds)
-    except Exception as cause:  # The user's code may raise anything.
-        shapes = {name: array.shape for name, array in feeds.items()}
-        raise ModelError(
-            f"The model {model.name!r} fails on inputs of shape {shapes}: {first_line(cause)}."
-        ) from cause
-    leaves = (*keras.tree.flatten(outputs), *states.values())
-    return [as_array(output) for output in leaves if output is not None]
+        return reference(feeds)
+    except ModelError as cause:
+        raise _RefusedByKeras(str(cause)) from cause
 
 
 class _Check:
-    def __init__(self, lowered: Lowered) -> None:
-        self._lowered, self._model = lowered, lowered.graph.model
+    def __init__(self, lowered: Lowered, reference: Reference) -> None:
+        self._lowered, self._model, self._reference = lowered, lowered.graph.model, reference
         self._comparison = Comparison(self._model)
         self._session = self._comparison.session
 
@@ -87,21 +111,21 @@ class _Check:
                 )
             except _Unusable as failure:
                 failures.append(failure)
-        ours = [failure for failure in failures if not isinstance(failure, _RefusedByKeras)]
+        ours = [
+            failure for failure in failures if not isinstance(failure, _RefusedByKeras | _Guarded)
+        ]
         if len(failures) == len(spreads) and ours and not may_be_invalid:
             raise ours[0]
         return len(failures) < len(spreads)
 
     def compare(self, feeds: Feeds, what: str, is_extreme: bool = False) -> None:
         where = f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }"
-        try:
-            expected = run_in_keras(self._lowered.tracer.model, self._lowered.signature, feeds)
-        except ModelError as cause:
-            raise _RefusedByKeras(str(cause)) from cause
+        expected = _expected(self._reference, feeds)
         try:
             actual = self._session(feeds)
         except ModelError as cause:
-            raise _Unusable(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
+            error = _Guarded if GUARD in str(cause) else _Unusable
+            raise error(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
         for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             if not self._comparison.agrees(feeds, at, ours, theirs):
                 if is_extreme and self._agrees_by_definition(feeds, at, theirs):
@@ -130,14 +154,15 @@ class _Check:
             for call, point, x in tracer.taps
             if point == "output:0" and x.value.graph is not None and x.value.producer()
         ]
-        with OutputRecorder({(call.operation, call.number) for call, _ in taps}).on(
-            tracer.model
-        ) as seen:
-            run_in_keras(tracer.model, self._lowered.signature, feeds)
+        model = self._reference.model
+        users = counterparts(tracer.model, model)
+        calls = {call: (users.get(id(call.operation)), call.number) for call, _ in taps}
+        with OutputRecorder(set(calls.values())).on(model) as seen:
+            self._reference(feeds)
         names = list(dict.fromkeys(name_of(x.value) for _, x in taps))
         values = dict(zip(names, Session(self._model, names)(feeds) if names else (), strict=True))
         for call, x in taps:
-            if outputs := seen.outputs[call.operation, call.number]:
+            if outputs := seen.outputs[calls[call]]:
                 ours = values[name_of(x.value)].transpose(np.argsort(x.order))
                 if not ((theirs := as_array(outputs[0])) < np.inf).all():  # A mask may hold -inf.
                     return "", True
@@ -157,6 +182,10 @@ class _RefusedByKeras(_Unusable):
     pass
 
 
+class _Guarded(_Unusable):
+    """The file refuses these sizes on purpose."""
+
+
 _ADVICE = (
     "The usual causes are a wrong lowering, a dynamic size that passes through NumPy, int() or an "
     "`if`, and randomness at inference. Keep sizes in keras.ops and plain arithmetic, or fix the "
@@ -164,9 +193,11 @@ _ADVICE = (
 )
 
 
-def _has_own_code(lowered: Lowered) -> bool:
+def has_own_code(model: Any) -> bool:
     """Whether the model has any code but Keras's."""
+    layers = [layer for _, layer in walk(model)]
+    activations = filter(None, (vars(layer).get("activation") for layer in layers))
     return any(
         isinstance(layer, keras.layers.Lambda) or not internals.has_built_in_call(layer)
-        for _, layer in walk(lowered.tracer.model)
-    )
+        for layer in layers
+    ) or not all(inspect.isfunction(x) and internals.is_built_in(x) for x in activations)

@@ -5,14 +5,19 @@ turns a subclass of Functional into a plain one.
 """
 
 import copy
+import dis
 import functools
 import types
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import keras
 
 from eightfold.frontends.keras import internals
+
+OWN_CALL = "_own_call"
+"""The attribute that holds a copy's `call`, if its class's would reach into the original."""
 
 
 class CopiedWithModel:
@@ -21,10 +26,15 @@ class CopiedWithModel:
 
 def copy_model(model: Any, *, share_weights: bool = False) -> Any:
     """An uncompiled clone of `model`: the same classes, names, nesting and sharing."""
-    copier = _Copier(share_weights)
+    copier = _Copier(model, share_weights)
     clone = copier.copy(model)
     copier.finish()
     return clone
+
+
+def reaches(item: Any, model: Any) -> bool:
+    """Whether a layer or a variable of `model` can be reached from `item`, such as a function."""
+    return _Copier(model, share_weights=True).reaches_model(item)
 
 
 def _holds_model_parts(item: Any) -> bool:
@@ -35,9 +45,60 @@ def _holds_model_parts(item: Any) -> bool:
     return any(isinstance(value, keras.Layer | keras.Variable) for value in held)
 
 
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    names = {x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"}
+    inner = (_global_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return frozenset(names.union(*inner))
+
+
+def _globals_of(function: Any) -> dict[str, Any]:
+    """The global variables that a function reads."""
+    found = {}
+    for name in _global_names(function.__code__):
+        with suppress(KeyError):  # It is a built-in name.
+            found[name] = function.__globals__[name]
+    return found
+
+
+def _held_by(item: Any) -> list[Any]:
+    """What the user's code can reach through `item` in one step."""
+    if isinstance(item, list | tuple | set | deque):
+        return list(item)
+    if isinstance(item, dict):
+        return list(item.values())
+    if isinstance(item, types.MethodType):
+        return [item.__self__, item.__func__]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if isinstance(item, types.CellType):
+        with suppress(ValueError):  # The cell is empty.
+            return [item.cell_contents]
+    if isinstance(item, types.FunctionType) and not internals.is_of_a_library(item):
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, _globals_of(item)]
+    if isinstance(item, keras.Layer):
+        return [*internals.children_of(item), *item.weights]
+    return [vars(item)] if internals.is_plain_object(item) else []
+
+
+class _Globals(dict[str, Any]):
+    """A function's global variables with some replaced. The others stay those of its module."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        super().__init__({name: x for name, x in module.items() if name.startswith("__")})
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self._module[name]
+
+
 class _Copier:
-    def __init__(self, share_weights: bool) -> None:
+    def __init__(self, model: Any, share_weights: bool) -> None:
         self._share_weights = share_weights
+        self._variables = model.variables
+        self._parts = {id(x) for x in (*internals.layers_in(model), *self._variables)}
+        # Objects from which no part can be reached, kept so that their ids are not reused.
+        self._apart: dict[int, Any] = {}
         # The original is kept beside its copy, so that its id is not reused.
         self._copies: dict[int, tuple[Any, Any]] = {}
         # Objects are filled in from a queue, as recursion would overflow on a deep graph.
@@ -54,21 +115,40 @@ class _Copier:
         while self._empty:
             item, clone = self._empty.popleft()
             if isinstance(clone, types.CellType):
-                clone.cell_contents = self.copy(item.cell_contents)
+                for contents in _held_by(item):
+                    clone.cell_contents = self.copy(contents)
+            elif isinstance(clone, _Globals):
+                clone.update({name: self.copy(value) for name, value in item.items()})
+            elif isinstance(clone, keras.Variable):
+                for name in ("regularizer", "constraint"):
+                    setattr(clone, name, self.copy(getattr(item, name)))
             else:
                 state = internals.state_to_copy(item)
+                if isinstance(item, keras.Layer) and self.reaches_model(call := type(item).call):
+                    state = {OWN_CALL: call, "call": types.MethodType(call, item)} | state
                 vars(clone).update({name: self.copy(value) for name, value in state.items()})
         for item, clone in self._copies.values():
             internals.mend_identities(clone, self._new_id)
             if isinstance(item, keras.Layer):
                 internals.register_with_backend(clone, item)
 
+    def reaches_model(self, item: Any) -> bool:
+        seen, waiting = {}, [item]
+        while waiting:
+            if id(item := internals.unwrapped(waiting.pop())) in self._parts:
+                return True
+            if id(item) not in seen and id(item) not in self._apart:
+                seen[id(item)] = item
+                waiting += [x for x in _held_by(item) if not isinstance(x, str | int | float)]
+        self._apart |= seen
+        return False
+
     def _new_id(self, old: int) -> int:
         return id(self._copies[old][1]) if old in self._copies else old
 
     def _make(self, item: Any) -> Any:
         if isinstance(item, keras.Variable):
-            return item if self._share_weights else internals.copy_variable(item)
+            return item if self._share_weights else self._later(item, internals.copy_variable(item))
         if isinstance(item, keras.Optimizer):
             return None
         if isinstance(item, (*internals.STATEFUL_PARTS, CopiedWithModel)):
@@ -77,7 +157,15 @@ class _Copier:
             return self._later(item, object.__new__(type(item)))
         if isinstance(item, list | tuple | dict | set):
             return self._container(item)
-        if _holds_model_parts(item):
+        if internals.is_torch_module(item):
+            return (
+                item
+                if self._share_weights
+                else internals.copy_torch_module(item, self._variables, self.copy)
+            )
+        if _holds_model_parts(item) or (
+            internals.is_plain_object(item) and self.reaches_model(item)
+        ):
             return self._later(item, copy.copy(item))
         return self._callable(item)
 
@@ -104,20 +192,23 @@ class _Copier:
     def _callable(self, item: Any) -> Any:
         """Functions that hold on to a layer must hold on to its copy. Anything else is shared."""
         if isinstance(item, types.MethodType):
-            return types.MethodType(item.__func__, self.copy(item.__self__))
+            return types.MethodType(self.copy(item.__func__), self.copy(item.__self__))
         if isinstance(item, functools.partial):
             return functools.partial(
                 self.copy(item.func), *self.copy(item.args), **self.copy(item.keywords)
             )
-        if not isinstance(item, types.FunctionType) or not (item.__closure__ or item.__defaults__):
+        if not isinstance(item, types.FunctionType) or internals.is_exported(item):
             return item
-        if "<" not in item.__code__.co_qualname or internals.is_exported(item):
+        is_closure = "<" in item.__code__.co_qualname and (item.__closure__ or item.__defaults__)
+        if not (is_closure or self.reaches_model(item)):
             return item
         cells = tuple(self._later(cell, types.CellType()) for cell in item.__closure__ or ())
+        parts = {name: x for name, x in _globals_of(item).items() if self.reaches_model(x)}
+        namespace = self._later(parts, _Globals(item.__globals__)) if parts else item.__globals__
         clone = types.FunctionType(
-            item.__code__, item.__globals__, None, self.copy(item.__defaults__), cells
+            item.__code__, namespace, None, self.copy(item.__defaults__), cells
         )
-        clone.__kwdefaults__ = item.__kwdefaults__
+        clone.__kwdefaults__ = self.copy(item.__kwdefaults__)
         functools.update_wrapper(clone, item, updated=())
         del clone.__wrapped__  # type: ignore[attr-defined]
         vars(clone).update(self.copy(vars(item)))

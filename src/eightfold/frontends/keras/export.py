@@ -6,10 +6,13 @@ from typing import Any
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered, assemble
-from eightfold.frontends.keras.calls import remove_hook, walk
-from eightfold.frontends.keras.checking import Feeds, check_against_keras, run_in_keras
+from eightfold.frontends.keras.calls import counterparts, remove_hook, walk
+from eightfold.frontends.keras.checking import check_against_keras
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.frontends.keras.signature import Shapes, Signature
+from eightfold.frontends.keras.guards import guard_sizes
+from eightfold.frontends.keras.precision import exact_products
+from eightfold.frontends.keras.reference import Feeds, Reference, built, untouched
+from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.tracer import Attachments, Tracer, export_advice
 from eightfold.graph.folding import fold
 
@@ -21,32 +24,40 @@ def lower(
     attachments_of: Callable[[Any], Attachments] | None = None,
 ) -> Lowered:
     """The model's float graph, checked, with each bias inside its layer's node."""
-    lowered = trace(model, signature, attachments_of)
+    given, model = model, built(model, signature)
+    lowered = trace(model, signature, attachments_of, given)
     refuse_opaque(lowered)
-    check_against_keras(lowered, samples)
+    reference = Reference(model, signature, internals.compute_in_float32)
+    guard_sizes(lowered, reference)
+    check_against_keras(lowered, reference, samples)
     fold(lowered.graph, lambda host, guest: lowered.owners.get(host) is lowered.owners.get(guest))
     lowered.graph.folds.clear()
     return lowered
 
 
 def trace(
-    model: Any, signature: Signature, attachments_of: Callable[[Any], Attachments] | None = None
+    model: Any,
+    signature: Signature,
+    attachments_of: Callable[[Any], Attachments] | None = None,
+    unbuilt: Any = None,
 ) -> Lowered:
-    """Trace a copy of `model` at the first sample sizes that it accepts, and that stay apart."""
+    """Trace a copy of `model` at the first sample sizes that it accepts, and that stay apart.
+
+    Rules point at the layers of `unbuilt`, if `model` was built from that.
+    """
     failures, fallback = [], None
     for sizes in signature.sample_sizes():
         clone = copy_model(model, share_weights=True)
-        pairs = zip(walk(clone), walk(model), strict=True)
-        originals = {id(copied): original for (_, copied), (_, original) in pairs}
+        originals = counterparts(clone, model) | counterparts(clone, unbuilt or model)
         try:
-            build(clone, signature, sizes[0])
             attachments = attachments_of(clone) if attachments_of else None
             for _, operation in walk(clone):
                 internals.compute_in_float32(operation)
             tracer = Tracer(clone, attachments)
             for _, operation in walk(clone.preprocessor) if signature.preprocesses else ():
                 remove_hook(operation)  # It runs before the model's call, so it is no part of it.
-            tracer.trace(signature, sizes)
+            with untouched(model), exact_products():  # The copy shares its variables.
+                tracer.trace(signature, sizes)
         except ModelError as failure:
             failures.append(failure)
         else:
@@ -56,12 +67,6 @@ def trace(
     if fallback:
         return assemble(*fallback)
     raise failures[0]
-
-
-def build(model: Any, signature: Signature, shapes: Shapes) -> None:
-    """Make the weights of a model that has not been called yet."""
-    if not model.built or (internals.graph_of(model) is None and not model.weights):
-        run_in_keras(model, signature, signature.random_feeds(shapes))
 
 
 def refuse_opaque(lowered: Lowered) -> None:

@@ -45,6 +45,10 @@ _REMEDIES = {
         "This is a gap in Eightfold, not a fault of your model. Run that layer outside the model, "
         "use another, or " + _REGISTER
     ),
+    "dynamic size,": (
+        "The file would be right at one size only. Keep the size in keras.ops and plain "
+        "arithmetic, or fix it in the model's keras.Input."
+    ),
     "control flow": (
         "A trace would keep one branch only. Compute both and choose with keras.ops.where, or "
         "decide by a setting of the layer."

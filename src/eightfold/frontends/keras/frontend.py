@@ -1,9 +1,9 @@
 """The Keras front end: it opens models and files, with errors that say what to do."""
 
 import os
-import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,22 @@ import onnx_ir as ir
 from eightfold.config.rules import Selector
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
-from eightfold.errors import EightfoldError, ModelError, listing
-from eightfold.files import PathLike, read_head
+from eightfold.data.spec import Inputs
+from eightfold.errors import ModelError, listing
+from eightfold.files import PathLike
 from eightfold.frontends.base import TrainingFrontend, UsersModel
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
-from eightfold.frontends.keras.checking import run_in_keras, samples_of
+from eightfold.frontends.keras.checking import samples_of
 from eightfold.frontends.keras.export import lower
+from eightfold.frontends.keras.loading import load
 from eightfold.frontends.keras.preprocessing import has_tokenizer, tokenized
 from eightfold.frontends.keras.qat import controls
 from eightfold.frontends.keras.qat.convert import read_quantizers
 from eightfold.frontends.keras.qat.model import QatModel, preparation_of, without_quantizers
 from eightfold.frontends.keras.qat.prepare import KerasTrainee
 from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mapping
+from eightfold.frontends.keras.reference import Reference, built
 from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.states import states_of
 from eightfold.frontends.keras.tensor import as_array
@@ -40,7 +43,7 @@ from eightfold.graph.session import Run
 class KerasFrontend(TrainingFrontend):
     def open(self, model: Any, trust: bool = False) -> Any:
         if isinstance(model, str | os.PathLike):
-            model = _load(Path(model), None, False, not trust)
+            model = load(Path(model), None, False, not trust)
         if isinstance(model, keras.Model):
             _refuse_quantized(model)
             return model
@@ -62,14 +65,15 @@ class KerasFrontend(TrainingFrontend):
         return lower(clone, signature, samples, lambda x: preparation_of(x).wiring).graph
 
     def run(self, model: Any, data: Source | None) -> Run:
-        return partial(run_in_keras, model, _signature_of(model, data))
+        signature = _signature_of(model, data)
+        return Reference(built(model, signature), signature)
 
     def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel:
         def reference() -> Run | None:
             if _fingerprint(model) != before:
                 return None
             float_model = without_quantizers(model) if self.is_qat(model) else model
-            return partial(run_in_keras, float_model, signature)
+            return Reference(built(float_model, signature), signature)
 
         before, signature = _fingerprint(model), _signature_of(model, data)
         note = (
@@ -111,7 +115,7 @@ class KerasFrontend(TrainingFrontend):
             raise ModelError(
                 f"load_qat takes the path of a .keras file, not a {type(path).__name__}."
             )
-        model = _load(Path(path), custom_objects, compile, safe_mode)
+        model = load(Path(path), custom_objects, compile, safe_mode)
         preparation_of(model)
         return model
 
@@ -137,16 +141,22 @@ def _with_states_carried(model: Any, source: Source) -> Source:
     if first is None or zeros.keys() <= set(_keys_of(first)):
         return source
     signature = _signature_of(model, source)
+    run = Reference(model, signature)
 
-    def calls() -> Iterator[Any]:
-        states = zeros
-        for batch in Dataset(source, [x for x in signature.inputs if x.name not in zeros]):
+    def calls(specs: Inputs) -> Iterator[Any]:
+        """The graph's `specs` know more than the signature's, such as the scale of pixels."""
+        states, known = zeros, {x.name: x for x in specs or ()}
+        own = [
+            replace(x, needs_scaled_pixels=known.get(x.name, x).needs_scaled_pixels)
+            for x in signature.inputs
+            if x.name not in zeros
+        ]
+        for batch in Dataset(source, own):
             real = batch.real_feeds | {name: x[: batch.size] for name, x in states.items()}
             yield real if batch.labels is None else (real, batch.labels)
-            outputs = run_in_keras(model, signature, batch.feeds | states)
-            states = dict(zip(zeros, outputs[-len(zeros) :], strict=True))
+            states = dict(zip(zeros, run(batch.feeds | states)[-len(zeros) :], strict=True))
 
-    return Source.of(calls)
+    return Source(calls)
 
 
 def _keys_of(item: Any) -> list[Any]:
@@ -165,32 +175,3 @@ def _refuse_quantized(model: Any) -> None:
                 f"The model is already quantized: Keras's `quantize` has made {layer.name!r} "
                 f"{mode}. Pass the float model."
             )
-
-
-def _load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
-    is_hdf5, name = read_head(path, ModelError).startswith(b"\x89HDF"), path.name.lower()
-    if name.endswith(".weights.h5"):
-        raise ModelError(
-            f"{path} holds only weights. Build the model, call its `load_weights`, and pass that."
-        )
-    if is_hdf5 and path.suffix not in (".h5", ".hdf5"):
-        raise ModelError(f"{path} is an HDF5 file, as Keras 2 wrote. Name it .h5.")
-    if not (is_hdf5 or zipfile.is_zipfile(path)):
-        raise ModelError(
-            f"{path} is not a Keras 3 file, or is cut off. Save the model again with "
-            'model.save("name.keras").'
-        )
-    try:
-        return internals.load_model(path, custom_objects, compile, safe_mode)
-    except Exception as cause:  # Keras raises many types, and buries the cause in the whole config.
-        root: BaseException = cause
-        while not isinstance(root, EightfoldError) and (root.__cause__ or root.__context__):
-            root = root.__cause__ or root.__context__ or root
-        text = str(root).partition("Full object config")[0].strip()
-        if "safe_mode" in text or "unsafe_deserialization" in text:
-            text = (
-                "it holds Python code, such as a Lambda. If you trust it, pass safe_mode=False to "
-                "load_qat or keras.saving.load_model, or --trust on the command line"
-            )
-        remedy = " Load it with the Keras that wrote it, and save it as .keras." * is_hdf5
-        raise ModelError(f"Cannot load {path}: {text[:600].rstrip('.')}.{remedy}") from cause

@@ -8,8 +8,10 @@ import functools
 import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ import keras
 from keras.src import backend
 from keras.src.backend.common import AutocastScope, dtypes, global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.common.variables import Variable
 from keras.src.models.functional import Functional
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
@@ -49,6 +53,7 @@ _TRACKABLE_STATE = {
     )
 }
 _DEFERRED_BUILDS = "serialization_deferred_build_state"  # Since 3.16.
+_LIBRARIES = ("eightfold", "jax", "jaxlib", "keras", "numpy", "optree", "tensorflow", "torch")
 _FLOAT32 = keras.DTypePolicy("float32")
 _patch_lock = threading.RLock()
 
@@ -85,6 +90,50 @@ def is_built_in(part: Any) -> bool:
 
 def has_built_in_call(layer: Any) -> bool:
     return is_built_in(type(layer).call)
+
+
+def computes_layers(module: str) -> bool:
+    """Whether this module of Keras holds what layers compute, and not how they are called."""
+    plumbing = ("keras.src.layers.layer", "keras.src.layers.input_spec")
+    computing = ("keras.src.layers.", "keras.src.applications.", "keras.src.ops.image")
+    return module.startswith(computing) and module not in plumbing
+
+
+def is_of_a_library(definition: Any) -> bool:
+    """Whether a class or a function comes from Python, a framework or us, and not from the user."""
+    package = str(definition.__module__).partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
+
+
+def is_plain_object(item: Any) -> bool:
+    """Whether it is of one of the user's own classes, with its state in its attributes."""
+    is_users = hasattr(item, "__dict__") and not is_of_a_library(type(item))
+    return isinstance(item, types.SimpleNamespace) or (is_users and not isinstance(item, type))
+
+
+def may_change_in_a_call(item: Any) -> bool:
+    return isinstance(item, keras.Layer | Tracker) or is_plain_object(item)
+
+
+def layers_in(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def is_torch_module(item: Any) -> bool:
+    return keras.backend.backend() == "torch" and isinstance(item, sys.modules["torch"].nn.Module)
+
+
+def copy_torch_module(module: Any, variables: list[Any], copy_of: Callable[[Any], Any]) -> Any:
+    """A wrapped module's parameters are Keras's variables, so its copy takes their copies."""
+    own = {id(parameter) for parameter in module.parameters()}
+    copies = {id(x._value): copy_of(x)._value for x in variables if id(x._value) in own}
+    return deepcopy(module, copies)
+
+
+def stateless_scope() -> Any:
+    """A scope that keeps what is assigned to variables: the one in force, or else a new one."""
+    scope = get_stateless_scope()
+    return keras.StatelessScope() if scope is None else nullcontext(scope)
 
 
 def is_exported(function: Any) -> bool:
@@ -127,7 +176,7 @@ def training_flag() -> bool | None:
 
 
 def accept_as_length(cls: type) -> None:
-    """Let a subclass of `int` stand in a shape. Older versions look its type up in a table."""
+    """Let a class that passes for `int` stand in a shape. Older versions look it up in a table."""
     dtypes.PYTHON_DTYPES_MAP.setdefault(cls, dtypes.PYTHON_DTYPES_MAP[int])
 
 
@@ -135,6 +184,25 @@ def load_model(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) 
     """Before 3.11.3, Keras ignores `safe_mode` for an `.h5` file, but not this scope."""
     with SafeModeScope(safe_mode) if path.suffix in (".h5", ".hdf5") else nullcontext():
         return keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=safe_mode)
+
+
+@contextmanager
+def variables_checked(check: Callable[[tuple[int, ...]], None]) -> Iterator[None]:
+    """Pass the shape of each variable that this thread makes to `check`, before it takes memory."""
+    thread = threading.get_ident()
+
+    def validate(variable: Any, shape: Any) -> Any:
+        shape = original(variable, shape)
+        if threading.get_ident() == thread:
+            check(shape)
+        return shape
+
+    with _patch_lock:
+        original, Variable._validate_shape = Variable._validate_shape, validate
+        try:
+            yield
+        finally:
+            Variable._validate_shape = original
 
 
 def is_saving_as_h5() -> bool:

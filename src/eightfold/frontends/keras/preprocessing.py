@@ -56,7 +56,7 @@ def is_run_by_call(model: Any, call: Callable[[Any], Any]) -> bool:
         return inner(*args, **kwargs)
 
     vars(holder)[name] = noted
-    with suppress(Exception):  # It may well need preprocessed inputs.
+    with suppress(Exception), keras.StatelessScope():  # It may well need preprocessed inputs.
         call(clone)
     return bool(seen)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.tensor import builder_of
 from eightfold.graph.editing import Names
@@ -29,7 +30,9 @@ def with_states(
     """The result of `call` from the `given` states, and the new ones. The model's own stay."""
     states = list(states_of(model))
     if not builder_of(*given.values()):
-        with keras.StatelessScope([(x, given[name]) for name, _, x in states]) as scope:
+        with internals.stateless_scope() as scope:
+            for name, _, variable in states:
+                variable.assign(given[name])
             outputs = call()
         return outputs, {name + OUTPUT_SUFFIX: scope.get_current_value(x) for name, _, x in states}
     # The layers' lowering reads and replaces `states`, on the copy that is being traced.

@@ -19,6 +19,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.conditions import Condition, noted
 from eightfold.frontends.keras.registry import OPERATIONS
 
 OPSET = 21
@@ -30,6 +31,7 @@ _ON_SIZES: dict[str, Callable[..., Array]] = {
     "Concat": lambda *parts: np.concatenate(parts),
     "Unsqueeze": lambda scalar, axes: np.atleast_1d(scalar),
 }
+_RESIZING = ("AveragePool", "Conv", "MaxPool", "Pad", "Slice")
 
 
 class Untraceable(Exception):
@@ -51,6 +53,7 @@ class Builder:
     lost_a_length: bool = False
     # Random tensors. No node makes them, so the file's outputs must not depend on them.
     draws: list[ir.Value] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)
 
     def input(self, dtype: str, first: Any, second: Any) -> Tensor:
         """A tensor that no node makes, of these shapes at the two sample sizes."""
@@ -90,6 +93,8 @@ class Builder:
                 sum(map(operator.ne, *x.stored_shapes)) for x in (operands[0], results[0])
             )
             self.lost_a_length |= after < before
+        if operands and operands[0] is not None and op_type in _RESIZING:
+            self._note_fixed_axes(op_type, operands[0], results[0])
         knowns = [x.known for x in operands if x is not None and x.known]
         if op_type in _ON_SIZES and len(knowns) == len(operands) and results[0].ndim < 2:
             # Sizes that were gathered into a tensor can still become a shape.
@@ -103,6 +108,16 @@ class Builder:
                 )
             ]
         return results
+
+    def _note_fixed_axes(self, op_type: str, x: Tensor, y: Tensor) -> None:
+        """`x[:, -32:]` is 32 long at both sample sizes, but not for a shorter `x`."""
+        for axis, (a, b, first, second) in enumerate(
+            zip(*x.stored_shapes, *y.stored_shapes, strict=True)
+        ):
+            if a != b and first == second and (first > 1 or op_type != "Slice"):
+                read = functools.partial(y.onnx, "Shape", start=axis, end=axis + 1)
+                length = Size(self, first, second, read)
+                self.conditions += noted("fixed axis", "eq", length, first, True)
 
     def tensor(self, x: Any) -> Tensor:
         if isinstance(x, Size):
@@ -198,9 +213,8 @@ class Tensor:
         batch = self.builder.batch
         if self.order[axis] == 0 and batch is not None and batch.samples == (first, second):
             return batch
-        return Size(
-            self.builder, first, second, lambda: self.stored.onnx("Shape", start=axis, end=axis + 1)
-        )
+        read = functools.partial(self.stored.onnx, "Shape", start=axis, end=axis + 1)
+        return Size(self.builder, first, second, read, is_length=True)  # type: ignore[return-value]
 
     def __getitem__(self, key: Any) -> Any:
         return OPERATIONS["__getitem__"](self, key)
@@ -218,22 +232,75 @@ class Tensor:
         raise TypeError("a traced tensor was passed to TensorFlow")
 
     def __repr__(self) -> str:
-        return f"<traced tensor {self.dtype} {tuple(map(int, self.shape))}>"
+        return f"<traced tensor {self.dtype} {self.shape_at(0)}>"
 
     __hash__ = object.__hash__
 
 
-class Size(int):
-    """A dynamic length. As an `int` it is its value at the first sample size."""
+class Size:
+    """A dynamic whole number. Code that needs its value gets that of the first sample size.
 
-    builder: Builder
-    samples: tuple[int, int]
-    vector: Callable[[], Tensor]
+    It passes for an `int`, but is no subclass, whose value `range` and NumPy would take unseen.
+    """
 
-    def __new__(cls, builder: Builder, first: int, second: int, make: Callable[[], Tensor]) -> Size:
-        size = super().__new__(cls, first)
-        size.builder, size.samples, size.vector = builder, (first, second), functools.cache(make)
-        return size
+    def __init__(
+        self,
+        builder: Builder,
+        first: int,
+        second: int,
+        make: Callable[[], Tensor],
+        is_length: bool = False,
+    ) -> None:
+        self.builder, self.samples, self.vector = builder, (first, second), functools.cache(make)
+        self.is_length = is_length
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int
+
+    def compared(self, relation: str, other: Any) -> Any:
+        if not isinstance(other, int | float | np.number):
+            return NotImplemented
+        holds, is_dynamic = getattr(operator, relation), isinstance(other, Size)
+        other = other.item() if isinstance(other, np.number) else other
+        outcome = bool(holds(self.samples[0], other.samples[0] if is_dynamic else other))
+        # A length is at least 1, which settles `n > 0` and the like.
+        is_settled = (
+            self.is_length and not is_dynamic and other <= 1 and holds(1, other) == holds(2, other)
+        )
+        if other is not self and not is_settled:
+            self.builder.conditions += noted("branch", relation, self, other, outcome)
+        return outcome
+
+    def __bool__(self) -> bool:
+        return bool(self.compared("ne", 0))
+
+    def __index__(self) -> int:
+        self.builder.conditions += noted("number", "eq", self, self.samples[0], True)
+        return self.samples[0]
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return str(self.samples[0])
+
+    def __format__(self, spec: str) -> str:
+        return format(self.samples[0], spec)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self.combined("floor_divide", self, other), self.combined("mod", self, other)
+
+    def __abs__(self) -> Any:
+        return self if self.is_length else self.combined("maximum", self, -self)
+
+    def __round__(self) -> Size:
+        return self
+
+    def __deepcopy__(self, _: Any) -> Size:
+        return self
+
+    __ceil__ = __floor__ = __pos__ = __copy__ = __round__
 
     def combined(self, name: str, left: Any, right: Any) -> Any:
         if name not in _SIZE_OPERATORS or not all(
@@ -272,20 +339,25 @@ _ARITHMETIC = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide",
     "floordiv": "floor_divide", "mod": "mod", "pow": "power",
 }  # fmt: skip
+RELATIONS = {
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal",
+}  # fmt: skip
 _TENSOR_ONLY = {
     "matmul": "matmul", "and": "logical_and", "or": "logical_or", "xor": "logical_xor",
-    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
-    "eq": "equal", "ne": "not_equal", "neg": "negative", "abs": "abs", "invert": "logical_not",
+    "neg": "negative", "abs": "abs", "invert": "logical_not",
 }  # fmt: skip
 
 
 def _define_operators() -> None:
-    for symbol, name in (_ARITHMETIC | _TENSOR_ONLY).items():
+    for symbol, name in (_ARITHMETIC | RELATIONS | _TENSOR_ONLY).items():
         setattr(Tensor, f"__{symbol}__", lambda *xs, name=name: OPERATIONS[name](*xs))
         setattr(Tensor, f"__r{symbol}__", lambda x, y, name=name: OPERATIONS[name](y, x))
     for symbol, name in _ARITHMETIC.items():
         setattr(Size, f"__{symbol}__", lambda x, y, name=name: _size_operator(x, name, x, y))
         setattr(Size, f"__r{symbol}__", lambda x, y, name=name: _size_operator(x, name, y, x))
+    for symbol in RELATIONS:
+        setattr(Size, f"__{symbol}__", lambda x, y, symbol=symbol: x.compared(symbol, y))
 
 
 def _size_operator(size: Size, name: str, left: Any, right: Any) -> Any:

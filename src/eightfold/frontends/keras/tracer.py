@@ -143,7 +143,7 @@ class Tracer(Interceptor):
         sealed = bool(parent and parent.sealed)
         call = Call(operation, number, parent, len(self.builder.nodes), sealed=sealed)
         self.calls.append(call)
-        self._current = call
+        self._current, known = call, len(self.builder.conditions)
         try:
             attached = (
                 self.attachments.tap(operation, number, False) if self.attachments else no_tap
@@ -152,6 +152,8 @@ class Tracer(Interceptor):
             outputs = tapped(partial(self._forward, call, tap), tap, operation, args, kwargs)
         finally:
             self._current, call.stop = parent, len(self.builder.nodes)
+            for condition in self.builder.conditions[known:]:
+                condition.call = condition.call or call
         if getattr(operation, "mask_zero", False):
             self.token_ids.append(keras.tree.flatten((args, kwargs))[0])
         return outputs

@@ -33,7 +33,7 @@ def _window(
     if steps.max() > 1 and builder_of(x.shape[2:]):
         return attributes | {"auto_pad": "SAME_UPPER"}
     spans = (np.array(_each(kernel, x)) - 1) * _each(dilations, x) + 1
-    total = np.maximum(spans - 1 - (np.array(x.shape[2:]) - 1) % steps, 0)
+    total = np.maximum(spans - 1 - (np.array(x.shape_at(0)[2:]) - 1) % steps, 0)
     return attributes | {"pads": [*(total // 2).tolist(), *(total - total // 2).tolist()]}
 
 
@@ -162,7 +162,7 @@ def _adaptive_pool(
     op_type: str, inputs: Tensor, output_size: Any, data_format: Any = None
 ) -> Tensor:
     sizes = move_axis(inputs, _channel_axis(data_format), 1).shape[2:]
-    window, rest = np.divmod(sizes, output_size)
+    window, rest = np.divmod([int(size) for size in sizes], output_size)
     if builder_of(sizes) or rest.any():
         raise Untraceable("adaptive pooling needs fixed sizes that its output size divides")
     return _pool(op_type, inputs, window, data_format=data_format)

@@ -14,12 +14,15 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.checking import check_against_keras
 from eightfold.frontends.keras.export import refuse_opaque, trace
+from eightfold.frontends.keras.guards import guard_sizes
 from eightfold.frontends.keras.qat.kernels import origin_of_kernel
 from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in, refresh
 from eightfold.frontends.keras.qat.quantizers.activations import MARKER, ActivationQuantizer
+from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer
 from eightfold.frontends.keras.qat.quantizers.weights import TracedWeights, WeightQuantizer
 from eightfold.frontends.keras.qat.reach import origin_of
 from eightfold.frontends.keras.qat.wiring import Wiring
+from eightfold.frontends.keras.reference import Reference
 from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import Editor, clamp_bounds, name_of, operand, sole_consumer
@@ -47,16 +50,30 @@ class Found:
     lowered: Lowered
     activations: list[Marker]
     weights: dict[str, tuple[WeightQuantizer, Array]]
+    reference: Reference
 
 
-def trace_quantized(model: Any, signature: Signature) -> Found:
-    """Trace a QAT model. Afterwards the traced clone runs as the float model."""
+def in_float(model: Any, signature: Signature) -> Reference:
+    """The model itself, run in float32 and with its quantizers off."""
+
+    def setup(layer: Any) -> None:
+        internals.compute_in_float32(layer)
+        if isinstance(layer, QuantizerLayer):
+            vars(layer)["enabled"] = False
+
+    return Reference(model, signature, setup)
+
+
+def trace_quantized(model: Any, signature: Signature, reference: Reference | None = None) -> Found:
+    """Trace a QAT model. Without a `reference`, that is the traced clone, which runs in float."""
     lowered = trace(model, signature, _prepared_for_tracing)
     for quantizer in _quantizers_of(lowered.tracer.model):
         vars(quantizer).update(tracing=False, enabled=False)
     graph = lowered.graph.graph
     markers = [_take_out(node, lowered) for node in list(graph) if node.op_type == MARKER]
     Editor(graph).finish()
+    reference = reference or Reference(lowered.tracer.model, signature)
+    guard_sizes(lowered, reference)
     weights = {
         name_of(node): found
         for node, (kernel, axes) in lowered.tracer.builder.kernels.items()
@@ -66,7 +83,7 @@ def trace_quantized(model: Any, signature: Signature) -> Found:
         Marker(quantizer, layer, name_of(value), tuple((name_of(n), i) for n, i in edges))
         for quantizer, layer, value, edges in markers
     ]
-    return Found(lowered, named, weights)
+    return Found(lowered, named, weights, reference)
 
 
 def _quantized_kernel(
@@ -142,7 +159,7 @@ def read_quantizers(model: Any) -> Draft:
             f"The activation ranges of {listing(dict.fromkeys(unset), 3)} have never been set. "
             "Train the model with `fit` first, or pass `data` to `prepare_qat`."
         )
-    check_against_keras(found.lowered, preparation.samples)
+    check_against_keras(found.lowered, found.reference, preparation.samples)
     activations = [each for marker in found.activations for each in _sites_of(marker)]
     weights = {
         name: quantizer.trained(kernel) for name, (quantizer, kernel) in found.weights.items()

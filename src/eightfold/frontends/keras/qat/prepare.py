@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import keras
+
 from eightfold.algorithms.qparams import activation_ranges
 from eightfold.backends import backend_named
 from eightfold.calibration.collect import Calibration, Watchlist, collect
@@ -13,15 +15,16 @@ from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.errors import ConfigError, EightfoldWarning, ModelError
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.calls import OutputRecorder, walk
+from eightfold.frontends.keras.calls import OutputRecorder, counterparts, walk
 from eightfold.frontends.keras.checking import check_against_keras, samples_of
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.frontends.keras.export import build
 from eightfold.frontends.keras.qat.connector import Connector
-from eightfold.frontends.keras.qat.convert import Found, trace_quantized
+from eightfold.frontends.keras.qat.convert import Found, in_float, trace_quantized
 from eightfold.frontends.keras.qat.model import Preparation, QatModel, adopt, refuse_parts
 from eightfold.frontends.keras.qat.reach import Taps
+from eightfold.frontends.keras.qat.sharing import refuse_shared_variables
 from eightfold.frontends.keras.qat.wiring import Wiring, make_replacement
+from eightfold.frontends.keras.reference import Reference, built
 from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.frontends.keras.tracer import export_advice
@@ -40,24 +43,22 @@ class KerasTrainee(Trainee):
             raise ModelError("The model is already a QAT model. Train it as it is.")
         refuse_parts(source_model)
         signature = Signature.of(source_model, source)
-        self._model = model = copy_model(source_model)
-        users = {
-            id(ours): theirs
-            for (_, ours), (_, theirs) in zip(walk(model), walk(source_model), strict=True)
-        }
-        build(model, signature, next(signature.sample_sizes())[0])
+        original = built(source_model, signature)
+        self._model = model = copy_model(original)
+        refuse_shared_variables(model, original, signature)
+        users = counterparts(model, source_model)
         self._preparation = Preparation(Wiring(), config, signature)
         self._preparation.samples = samples_of(source, signature)
         vars(model)["_preparation"] = self._preparation
-        self._found = _trace(model, users)
+        self._found = _trace(model, users, in_float(original, signature))
         if config.mappings:
             _replace_mapped_layers(model, self._found.lowered, self._preparation)
-            self._found = _trace(model, users)
+            self._found = _trace(model, users, None)  # A replacement may compute something else.
         lowered = self._found.lowered
         _warn_of_opaque_layers(lowered, self._preparation)
         self.graph, self.is_whole = lowered.graph, not lowered.tracer.opaque
         if self.is_whole:
-            check_against_keras(lowered, self._preparation.samples)
+            check_against_keras(lowered, self._found.reference, self._preparation.samples)
         dataset = _with_opaque_outputs(source, lowered) if source else None
         self.calibration, self._taps = Calibration(dataset), Taps(lowered)
 
@@ -130,8 +131,8 @@ class KerasTrainee(Trainee):
                 marker.quantizer.start_at(*ranges[site.name])
 
 
-def _trace(model: Any, users: dict[int, Any]) -> Found:
-    found = trace_quantized(model, model._preparation.signature)
+def _trace(model: Any, users: dict[int, Any], reference: Reference | None) -> Found:
+    found = trace_quantized(model, model._preparation.signature, reference)
     # Rules point at the layers of the user's model, not at those of our copy.
     graph = found.lowered.graph
 
@@ -184,7 +185,7 @@ def _with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
 
     def batches() -> Iterator[dict[str, Any]]:
         for batch in Dataset(source, own):
-            with recorder.on(tracer.model):
+            with recorder.on(tracer.model), keras.StatelessScope():
                 lowered.signature.call(tracer.model, batch.feeds)
             yield batch.feeds | {
                 name_of(tensor.value): as_array(output)

@@ -1,0 +1,60 @@
+"""Turns off a backend's shortcuts, such as TF32, while a model runs as the reference."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import keras
+
+
+def exact_products() -> AbstractContextManager[Any]:
+    """A scope in which the backend multiplies in full float32. The user's settings come back."""
+    name = keras.backend.backend()
+    scopes = {"jax": _in_jax, "tensorflow": _in_tensorflow, "torch": _in_torch}
+    return scopes[name](importlib.import_module(name)) if name in scopes else ExitStack()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """A `tf.function` of the user's would keep what it traced under our settings."""
+    if keras.backend.backend() != "tensorflow":
+        yield
+        return
+    config = importlib.import_module("tensorflow").config
+    before = config.functions_run_eagerly()
+    config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        config.run_functions_eagerly(before)
+
+
+def _in_jax(jax: Any) -> Any:
+    return jax.default_matmul_precision("highest")
+
+
+@contextmanager
+def _in_tensorflow(tf: Any) -> Iterator[None]:
+    settings = tf.config.experimental
+    before = settings.tensor_float_32_execution_enabled()
+    settings.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        settings.enable_tensor_float_32_execution(before)
+
+
+@contextmanager
+def _in_torch(torch: Any) -> Iterator[None]:
+    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    if hasattr(cudnn, "conv"):  # Since 2.9 each kind of operation has its own setting.
+        owners = [cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+        name, exact = "fp32_precision", "ieee"
+    else:
+        owners, name, exact = [cuda.matmul, cudnn], "allow_tf32", False  # type: ignore[assignment]
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, exact)
+        yield
