@@ -71,7 +71,7 @@ def _refuse_hidden_state(reference: Reference, feeds: Feeds) -> None:
         updated = [
             (layer, x)
             for _, layer in walk(model)
-            for x in layer.weights
+            for x in getattr(layer, "weights", ())
             if id(x) not in carried and scope.get_current_value(x) is not None
         ]
         if updated and not all(map(agree, _expected(reference, feeds), first)):

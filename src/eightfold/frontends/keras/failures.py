@@ -12,6 +12,7 @@ from eightfold.frontends.keras.tensor import Tensor, Untraceable
 
 RANDOMNESS = "it draws random numbers at inference, and they reach an output of the model"
 TENSORFLOW = "it calls TensorFlow directly"
+FAILS_IN_KERAS = "fails in Keras itself"
 STRINGS = "it computes with string tensors"
 
 _REGISTER = (
@@ -107,7 +108,7 @@ def refused_inputs(model: Any, shapes: Any, cause: Exception) -> ModelError:
 
 def _fails_in_keras(what: str, shapes: Any, cause: Exception) -> str:
     return (
-        f"The {what} fails in Keras itself on inputs of shape {shapes} ({type(cause).__name__}: "
+        f"The {what} {FAILS_IN_KERAS} on inputs of shape {shapes} ({type(cause).__name__}: "
         f"{first_line(cause)[:300]}). Check that the model runs on your data. If it takes only "
         "certain sizes, declare them in its keras.Input."
     )

@@ -23,7 +23,7 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.checking import samples_of
 from eightfold.frontends.keras.export import lower
-from eightfold.frontends.keras.loading import load
+from eightfold.frontends.keras.loading import load, naming_the_file
 from eightfold.frontends.keras.preprocessing import has_tokenizer, tokenized
 from eightfold.frontends.keras.qat import controls
 from eightfold.frontends.keras.qat.convert import read_quantizers
@@ -38,6 +38,7 @@ from eightfold.graph.editing import Editor
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.plain_forms import make_plain
 from eightfold.graph.session import Run
+from eightfold.passes import Draft
 
 
 class KerasFrontend(TrainingFrontend):
@@ -59,10 +60,11 @@ class KerasFrontend(TrainingFrontend):
         """A QAT model gives its trained weights, unquantized."""
         signature = _signature_of(model, data)
         samples = samples_of(data, signature)
-        if not self.is_qat(model):
-            return _with_plain_products(lower(model, signature, samples).graph)
-        clone = without_quantizers(model)
-        return lower(clone, signature, samples, lambda x: preparation_of(x).wiring).graph
+        with naming_the_file(model):
+            if not self.is_qat(model):
+                return _with_plain_products(lower(model, signature, samples).graph)
+            clone = without_quantizers(model)
+            return lower(clone, signature, samples, lambda x: preparation_of(x).wiring).graph
 
     def run(self, model: Any, data: Source | None) -> Run:
         signature = _signature_of(model, data)
@@ -99,6 +101,10 @@ class KerasFrontend(TrainingFrontend):
     def trainee(self, model: Any, data: Source | None, config: Settings, /) -> KerasTrainee:
         return KerasTrainee(model, data, config)
 
+    def read_back(self, model: Any) -> Draft:
+        with naming_the_file(model):
+            return read_quantizers(model)
+
     def repairs(self, model: Any) -> tuple[str, ...]:
         return tuple(preparation_of(model).repairs)
 
@@ -107,7 +113,6 @@ class KerasFrontend(TrainingFrontend):
 
     set_enabled = staticmethod(controls.set_enabled)
     float_layers = staticmethod(controls.float_layers)
-    read_back = staticmethod(read_quantizers)
     qat_layer_mapping = staticmethod(default_layer_mapping)
 
     def load_qat(self, path: PathLike, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:

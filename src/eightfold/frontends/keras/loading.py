@@ -4,13 +4,20 @@ import math
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
 
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.files import read_head
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.failures import FAILS_IN_KERAS
+from eightfold.frontends.keras.qat.model import QatModel, preparation_of
 
 # HDF5 has no checksums, and its library may crash or loop on a damaged file. So another process
 # reads all of the file's structure first.
@@ -32,6 +39,7 @@ _SECONDS, _BYTES_PER_SECOND = 15, 5e6  # Ample even for a busy machine and a net
 # Beyond what a file's bytes could hold, these allow for weights that were compressed, and for
 # tables that a layer computes. No real sample is as large as the last.
 _COMPRESSION, _COMPUTED_ELEMENTS, _LARGEST_INPUT = 4, 2**26, 2**30
+_FILES: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
 def load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
@@ -52,6 +60,7 @@ def load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any
         with internals.variables_checked(partial(_refuse_huge_variable, size)):
             model = internals.load_model(path, custom_objects, compile, safe_mode)
         _refuse_huge_inputs(model)
+        _FILES[model] = path
         return model
     except Exception as cause:  # Keras raises many types, and buries the cause in the whole config.
         root: BaseException = cause
@@ -94,7 +103,28 @@ def _refuse_huge_variable(file_size: int, shape: tuple[int, ...]) -> None:
 
 
 def _refuse_huge_inputs(model: Any) -> None:
-    graph = internals.graph_of(model)
-    for tensor in graph.inputs if graph is not None else ():
-        if not 0 < math.prod(1 if n is None else n for n in tensor.shape) <= _LARGEST_INPUT:
-            raise ModelError(f"its config gives an input the impossible shape {tensor.shape}")
+    shapes: list[Any] = []
+    if (built := internals.built_shapes(model)) is not None:
+        keras.tree.map_shape_structure(shapes.append, built)
+    if (graph := internals.graph_of(model)) is not None:
+        shapes += [tensor.shape for tensor in graph.inputs]
+    if isinstance(model, QatModel):
+        signature = preparation_of(model).signature
+        shapes += [*(spec.shape for spec in signature.inputs), *signature.seen.values()]
+    for shape in filter(None, shapes):
+        if not 0 <= math.prod(n for n in shape[1:] if n is not None) <= _LARGEST_INPUT:
+            raise ModelError(f"its config gives an input the impossible shape {shape}")
+
+
+@contextmanager
+def naming_the_file(model: Any) -> Iterator[None]:
+    """Keras loads some broken configs without a word, and fails only when the model runs."""
+    try:
+        yield
+    except Exception as cause:
+        is_broken = not isinstance(cause, EightfoldError) or FAILS_IN_KERAS in str(cause)
+        if is_broken and model in _FILES:
+            raise ModelError(
+                f"Cannot use {_FILES[model]}, which may be damaged. {cause}"
+            ) from cause
+        raise

@@ -151,7 +151,7 @@ def read_quantizers(model: Any) -> Draft:
             "The model's variables were assigned one by one, so it has run without the start that "
             "they hold. Restore a QAT model with its own load_weights or set_weights."
         )
-        warnings.warn(message, EightfoldWarning, stacklevel=3)
+        warnings.warn(message, EightfoldWarning, stacklevel=4)
     found = trace_quantized(model, preparation.signature)
     refuse_opaque(found.lowered)
     if unset := [m.layer for m in found.activations if not m.quantizer.is_calibrated]:
