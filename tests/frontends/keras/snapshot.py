@@ -31,7 +31,8 @@ def _picture(item):
     if isinstance(item, keras.Variable):
         gradient = getattr(item.value, "grad", None)
         return id(item), item.path, item.trainable, _picture(item.value), _picture(gradient)
-    if isinstance(item, np.ndarray) or ops.is_tensor(item):
+    is_symbolic = type(item).__name__ == "SymbolicTensor"  # TensorFlow's `fit` leaves losses so.
+    if isinstance(item, np.ndarray) or (ops.is_tensor(item) and not is_symbolic):
         return str(item.dtype), tuple(item.shape), np.asarray(ops.convert_to_numpy(item)).tobytes()
     if isinstance(item, dict):
         return [(_picture(key), _picture(value)) for key, value in item.items()]

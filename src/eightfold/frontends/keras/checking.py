@@ -16,6 +16,7 @@ from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.calls import OutputRecorder, counterparts, walk
+from eightfold.frontends.keras.failures import refused_inputs
 from eightfold.frontends.keras.guards import GUARD
 from eightfold.frontends.keras.reference import Feeds, Reference
 from eightfold.frontends.keras.signature import Shapes, Signature
@@ -42,6 +43,7 @@ def check_against_keras(
         {name: x.stored_shapes[i] for name, x in lowered.tracer.inputs.items()} for i in (0, 1)
     )
     if not check.at_random(first, may_be_invalid=bool(samples)) and not samples:
+        _refuse_broken(reference, first)
         _log.warning("The export was not checked, as the model refuses random inputs. Pass data.")
     _refuse_hidden_state(reference, samples[0] if samples else signature.random_feeds(first))
     reads_sizes = any(node.op_type == "Shape" for node in lowered.graph.graph)
@@ -58,6 +60,17 @@ def samples_of(source: Source | None, signature: Signature) -> list[Feeds]:
     batch = next(iter(Dataset(source, signature.inputs)))
     feeds = batch.feeds if batch.axes.fixed_size else batch.rows(0, 2).feeds
     return [{name: array.copy() for name, array in feeds.items()}]
+
+
+def _refuse_broken(reference: Reference, shapes: Shapes) -> None:
+    """Keras's own layers take any floats, so data would not make a model of those run."""
+    model, signature = reference.model, reference.signature
+    takes_floats = all(spec.dtype.kind == "f" for spec in signature.inputs)
+    if takes_floats and not (signature.has_lengths or has_own_code(model)):
+        try:
+            reference(signature.random_feeds(shapes))
+        except ModelError as cause:
+            raise refused_inputs(model, shapes, cause) from cause
 
 
 def _refuse_hidden_state(reference: Reference, feeds: Feeds) -> None:

@@ -38,7 +38,7 @@ with h5py.File(sys.argv[1], "r") as file:
 _SECONDS, _BYTES_PER_SECOND = 15, 5e6  # Ample even for a busy machine and a network drive.
 # Beyond what a file's bytes could hold, these allow for weights that were compressed, and for
 # tables that a layer computes. No real sample is as large as the last.
-_COMPRESSION, _COMPUTED_ELEMENTS, _LARGEST_INPUT = 4, 2**26, 2**30
+_COMPRESSION, _COMPUTED_ELEMENTS, _LARGEST_INPUT = 4, 2**26, 2**28
 _FILES: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
@@ -111,6 +111,10 @@ def _refuse_huge_inputs(model: Any) -> None:
     if isinstance(model, QatModel):
         signature = preparation_of(model).signature
         shapes += [*(spec.shape for spec in signature.inputs), *signature.seen.values()]
+        if graph is not None and not signature.preprocesses:
+            own = {spec.shape for spec in signature.inputs if spec.name not in signature.states}
+            if own != {tuple(tensor.shape) for tensor in graph.inputs}:
+                raise ModelError("its config gives two different shapes for one input")
     for shape in filter(None, shapes):
         if not 0 <= math.prod(n for n in shape[1:] if n is not None) <= _LARGEST_INPUT:
             raise ModelError(f"its config gives an input the impossible shape {shape}")

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -12,22 +12,16 @@ def exact_products() -> AbstractContextManager[Any]:
     """A scope in which the backend multiplies in full float32. The user's settings come back."""
     name = keras.backend.backend()
     scopes = {"jax": _in_jax, "tensorflow": _in_tensorflow, "torch": _in_torch}
-    return scopes[name](importlib.import_module(name)) if name in scopes else ExitStack()
+    return scopes[name](importlib.import_module(name)) if name in scopes else nullcontext()
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager[Any]:
     """A `tf.function` of the user's would keep what it traced under our settings."""
     if keras.backend.backend() != "tensorflow":
-        yield
-        return
-    config = importlib.import_module("tensorflow").config
-    before = config.functions_run_eagerly()
-    config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        config.run_functions_eagerly(before)
+        return nullcontext()
+    from eightfold.frontends.keras.tensorflow_code.bridge import functions_inlined
+
+    return functions_inlined(on_real_tensors=True)
 
 
 def _in_jax(jax: Any) -> Any:

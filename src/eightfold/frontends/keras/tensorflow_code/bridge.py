@@ -132,13 +132,13 @@ def _with_mask(new: Any, old: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 @contextmanager
-def functions_inlined() -> Iterator[None]:
+def functions_inlined(on_real_tensors: bool = False) -> Iterator[None]:
     """Make a `tf.function` that this thread's trace meets run as Python, so its layers show."""
     thread, original = threading.get_ident(), _FUNCTION.__call__
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_traced = builder_of(args, kwargs) or not tf.executing_eagerly()
-        if is_traced and threading.get_ident() == thread:
+        if (is_traced or on_real_tensors) and threading.get_ident() == thread:
             # If it needs AutoGraph for a loop or a branch, it converts as a whole.
             with suppress(tf.errors.OperatorNotAllowedInGraphError):
                 return function.python_function(*args, **kwargs)
