@@ -81,6 +81,21 @@ def test_a_trained_file_has_the_guard_too():
         result.predict(normal(2, 33, 4))
 
 
+@pytest.mark.parametrize("target", ["litert", pytest.param("openvino", marks=pytest.mark.extras)])
+def test_no_runtime_optimizes_the_guard_away(target):
+    result = ef.quantize(around(window), SHORT, target=target)
+    assert result.predict(normal(2, 32, 4))[0].shape == (2, 8)
+    with pytest.raises(ef.ModelError, match=r"(?i)reshape"):
+        result.predict(normal(2, 33, 4))
+
+
+def test_a_scalar_output_is_guarded():
+    model = functional(lambda x: ops.sum(Custom(window)(L.Dense(8)(x))), (None, 4))
+    assert_exports_exactly(model, normal(2, 32, 4))
+    with pytest.raises(ef.ModelError, match="a length is at most 32"):
+        ef.quantize(model, SHORT).predict(normal(2, 33, 4))
+
+
 def test_data_on_both_sides_is_refused():
     with pytest.raises(ef.ModelError, match="custom was exported only for sizes"):
         ef.quantize(around(window), [*SHORT, normal(8, 100, 4)])

@@ -138,6 +138,7 @@ def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
     has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
     wishes = graph.output_names if has_names else names_for(tracer.outputs, "output")
     names, outputs = Names(), dict[str, ir.Value]()
+    batch: Any = tracer.builder.batch
     named = zip(wishes, keras.tree.flatten(tracer.outputs), strict=True)
     for wish, given in (*named, *tracer.states.items()):
         if given is None:
@@ -145,7 +146,7 @@ def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
         tensor = tracer.builder.tensor(given).plain()
         if tensor.value.producer() is None or tensor.value in outputs.values():
             tensor = tensor.onnx("Identity")
-        if tensor.ndim and tensor.shape[0] is tracer.builder.batch and tensor.value.shape:
+        if tensor.ndim and tensor.shape[0] is batch and tensor.value.shape:
             tensor.value.shape = ir.Shape(["batch", *tensor.value.shape[1:]])
         outputs[names.fresh(wish)] = tensor.value
     return outputs

@@ -98,7 +98,7 @@ def _values_near(frame: FrameType) -> list[Any]:
     named = [frame.f_globals.get(name) for name in code.co_names]
     attributes = [inspect.getattr_static(own, name, None) for name in code.co_names]
     values = [*code.co_consts, *frame.f_locals.values(), *named, *attributes]
-    groups = (x for x in values if type(x) in (tuple, frozenset, set, dict))
+    groups: Any = (x for x in values if type(x) in (tuple, frozenset, set, dict))
     return [*values, *(member for group in groups for member in group)]
 
 

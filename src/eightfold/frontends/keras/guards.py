@@ -4,6 +4,7 @@ Each condition of the trace is tried beside Keras at sizes that break it. One th
 matter, as when padding by zero is skipped, leaves nothing in the file.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +19,7 @@ from eightfold.frontends.keras.conditions import Condition
 from eightfold.frontends.keras.signature import Shapes
 from eightfold.frontends.keras.tracer import export_advice
 from eightfold.graph.agreement import agree
-from eightfold.graph.editing import Editor, Names, name_of
+from eightfold.graph.editing import Editor, Names, name_of, rank_of
 from eightfold.graph.session import Run, Session
 
 GUARD = "was exported only for sizes at which"
@@ -144,8 +145,8 @@ def _session_for(model: ir.Model, values: Sequence[ir.Value]) -> Session:
 
 
 def _add_guards(lowered: Lowered, conditions: dict[ir.Value, Condition]) -> None:
-    """ONNX has no assertion. So a zero is reshaped to the length 1 + count, which fails unless the
-    count is 0, and every output's shape is made to depend on that zero.
+    """ONNX has no assertion. So each output is reshaped to its own shape plus the count, which
+    fails unless that is 0. A runtime would optimize a test away that the values do not go through.
     """
     graph, scopes = lowered.graph.graph, lowered.graph.scopes
     editor, names = Editor(graph), Names(node.name for node in graph)
@@ -154,18 +155,22 @@ def _add_guards(lowered: Lowered, conditions: dict[ir.Value, Condition]) -> None
     def add(op_type: str, *inputs: ir.Value, name: str = "") -> ir.Value:
         node = ir.node(op_type, inputs, name=names.fresh(name or f"size_guard/{op_type}"))
         node.outputs[0].name = names.fresh(f"size_guard/{op_type}_output")
-        node.outputs[0].type = ir.TensorType(ir.DataType.INT64)
+        node.outputs[0].dtype = ir.DataType.INT64 if op_type == "Shape" else inputs[0].dtype
         graph.append(node)
         scopes[name_of(node)] = root
         return node.outputs[0]
 
-    zero, one = (editor.constant(f"size_guard/{n}", np.array([n], np.int64)) for n in (0, 1))
-    for count, condition in conditions.items():
-        layer = condition.call.path or condition.call.operation.name
-        message = f"{layer} {GUARD} {condition.summary}"
-        zero = add("Reshape", zero, add("Add", count, one), name=message)
+    total = functools.reduce(functools.partial(add, "Add"), conditions)
+    message = "; ".join(
+        f"{x.call.path or x.call.operation.name} {GUARD} {x.summary}" for x in conditions.values()
+    )
     for at, output in enumerate(list(graph.outputs)):
-        guarded = add("Reshape", output, add("Add", add("Shape", output), zero))
-        guarded.type, guarded.shape = output.type, output.shape
+        if rank_of(output):
+            guarded = add("Reshape", output, add("Add", add("Shape", output), total), name=message)
+        else:
+            one = editor.constant("size_guard/one", np.array([1], np.int64))
+            vector = add("Reshape", output, add("Add", one, total), name=message)
+            guarded = add("Gather", vector, editor.constant("size_guard/first", np.int64(0)))
+        guarded.shape = output.shape
         guarded.name, output.name = output.name, guarded.name
         graph.outputs[at] = guarded

@@ -39,12 +39,20 @@ class Reference:
 
 
 def built(model: Any, signature: Signature) -> Any:
-    """The model; or if it has never been called, and so has no weights to run, a built copy."""
-    if model.built and (internals.graph_of(model) is not None or model.weights):
+    """The model; or if its first call has yet to make some of its weights, a built copy."""
+    if model.built and internals.graph_of(model) is not None:
+        return model
+    has_weights = model.built and bool(model.weights)
+    if has_weights and all(layer.built for layer in internals.layers_in(model)):
         return model
     clone = copy_model(model)
-    _outputs(clone, signature, signature.random_feeds(next(signature.sample_sizes())[0]))
-    return clone
+    try:
+        _outputs(clone, signature, signature.random_feeds(next(signature.sample_sizes())[0]))
+    except ModelError:
+        if not has_weights:
+            raise
+    # A layer that `call` never uses stays unbuilt in any case.
+    return model if model.built and len(clone.weights) == len(model.weights) else clone
 
 
 def _outputs(model: Any, signature: Signature, feeds: Feeds) -> list[Array]:

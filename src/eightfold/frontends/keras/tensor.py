@@ -206,7 +206,7 @@ class Tensor:
     def knowing(self, first: Array, second: Array) -> Tensor:
         return Tensor(self.builder, self.value, self.stored_shapes, self.order, (first, second))
 
-    def _length(self, axis: int) -> int:
+    def _length(self, axis: int) -> Any:
         first, second = (shape[axis] for shape in self.stored_shapes)
         if first == second:
             return first
@@ -214,7 +214,7 @@ class Tensor:
         if self.order[axis] == 0 and batch is not None and batch.samples == (first, second):
             return batch
         read = functools.partial(self.stored.onnx, "Shape", start=axis, end=axis + 1)
-        return Size(self.builder, first, second, read, is_length=True)  # type: ignore[return-value]
+        return Size(self.builder, first, second, read, is_length=True)
 
     def __getitem__(self, key: Any) -> Any:
         return OPERATIONS["__getitem__"](self, key)

@@ -103,7 +103,7 @@ def multiply(x1: Any, x2: Any) -> Tensor:
 
 def _extreme(name: str, op_type: str, x1: Any, x2: Any) -> Any:
     """Of two sizes it gives a size, which can still cut or shape a tensor."""
-    if isinstance(x1, int) and isinstance(x2, int):
+    if all(isinstance(x, int) for x in (x1, x2)):
         return next(x for x in (x1, x2) if isinstance(x, Size)).combined(name, x1, x2)
     return binary(op_type, x1, x2)
 

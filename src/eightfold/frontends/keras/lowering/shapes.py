@@ -38,7 +38,7 @@ def _listed(items: Any) -> list[Any]:
 
 
 def _sizes_in(vector: Tensor) -> list[int]:
-    def size(index: int, first: int, second: int) -> int:
+    def size(index: int, first: int, second: int) -> Any:
         part = partial(cast, vector[index : index + 1], "int64")
         return first if first == second else Size(vector.builder, first, second, part)
 

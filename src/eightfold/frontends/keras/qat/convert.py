@@ -59,7 +59,7 @@ def in_float(model: Any, signature: Signature) -> Reference:
     def setup(layer: Any) -> None:
         internals.compute_in_float32(layer)
         if isinstance(layer, QuantizerLayer):
-            vars(layer)["enabled"] = False
+            layer.enabled = False
 
     return Reference(model, signature, setup)
 
