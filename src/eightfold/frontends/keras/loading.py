@@ -126,9 +126,7 @@ def naming_the_file(model: Any) -> Iterator[None]:
     try:
         yield
     except Exception as cause:
-        is_broken = not isinstance(cause, EightfoldError) or FAILS_IN_KERAS in str(cause)
-        if is_broken and model in _FILES:
-            raise ModelError(
-                f"Cannot use {_FILES[model]}, which may be damaged. {cause}"
-            ) from cause
+        cannot_run = FAILS_IN_KERAS in str(cause) or "the exported model fails" in str(cause)
+        if model in _FILES and (cannot_run or not isinstance(cause, EightfoldError)):
+            raise ModelError(f"The model in {_FILES[model]} cannot be run. {cause}") from cause
         raise
