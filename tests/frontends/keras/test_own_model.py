@@ -115,7 +115,15 @@ def test_a_training_step_that_names_the_original_is_refused():
 
 def test_a_regularizer_that_reads_another_layer_reads_the_copy():
     first = L.Dense(8, name="first")
-    second = L.Dense(8, kernel_regularizer=lambda w: ops.sum((w - first.kernel) ** 2))
+
+    class Near(keras.Regularizer):
+        def __init__(self, layer):
+            self.layer = layer
+
+        def __call__(self, w):
+            return ops.sum((w - self.layer.kernel) ** 2)
+
+    second = L.Dense(8, kernel_regularizer=Near(first))
     qat = ef.prepare_qat(functional(lambda x: second(first(x)), (8,)), X)
     loss = numpy(qat.losses[0])
     first.kernel.assign(first.kernel + 1)

@@ -147,6 +147,7 @@ def test_a_branch_that_suits_all_sizes_is_kept():
     assert_exports_exactly(around(window), normal(2, 5, 4), normal(2, 99, 4), data=normal(2, 70, 4))
 
 
+@pytest.mark.skipif(keras.__version__.startswith("3.11."), reason="Its crop needs fixed sizes.")
 def test_a_centre_crop_refuses_an_image_that_keras_would_resize():
     model = functional(lambda x: L.Conv2D(4, 1)(L.CenterCrop(8, 8)(x)), (None, None, 3))
     assert_exports_exactly(model, normal(1, 8, 11, 3))

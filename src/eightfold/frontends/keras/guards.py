@@ -155,7 +155,9 @@ def _add_guards(lowered: Lowered, conditions: dict[ir.Value, Condition]) -> None
     def add(op_type: str, *inputs: ir.Value, name: str = "") -> ir.Value:
         node = ir.node(op_type, inputs, name=names.fresh(name or f"size_guard/{op_type}"))
         node.outputs[0].name = names.fresh(f"size_guard/{op_type}_output")
-        node.outputs[0].dtype = ir.DataType.INT64 if op_type == "Shape" else inputs[0].dtype
+        dtype = ir.DataType.INT64 if op_type == "Shape" else inputs[0].dtype
+        assert dtype is not None
+        node.outputs[0].dtype = dtype
         graph.append(node)
         scopes[name_of(node)] = root
         return node.outputs[0]

@@ -93,7 +93,10 @@ def _checked_size_of_hdf5(path: Path) -> int:
         subprocess.run(command, capture_output=True, check=True, timeout=seconds)
     except subprocess.SubprocessError as cause:
         if b"ModuleNotFoundError" not in (getattr(cause, "stderr", None) or b""):
-            raise ModelError("it is damaged or cut off. Copy or save the file again") from cause
+            raise ModelError(
+                "it is damaged or cut off. Copy it again; or load it with the Keras that wrote it, "
+                "and save it as .keras"
+            ) from cause
     return size
 
 
