@@ -118,6 +118,10 @@ class _Waiting:
         vars(other).update(vars(self), _model=memo[id(self._model)], batches=[*self.batches])
         return other
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no samples, so a loaded model must run again."""
+        return vars(self) | {"batches": []}
+
     def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         if not path:
             self._frontend.framework.refuse_export()

@@ -213,8 +213,11 @@ class Connector:
     def _may_change(self, node: str) -> bool:
         readers = Counter(tap.path for tap in self._taps.weights.values())
         path = self._taps.weights[node].path
-        is_own = path and readers[path] == 1
-        return bool(is_own and self._framework.is_trained(self._arrays.tensors[path or ""]))
+        if not path or readers[path] > 1:
+            return False
+        # The graph's weights are others if the layer merges an adapter into them in `eval()`.
+        is_stored = np.array_equal(self._arrays.of(node)[0], self._arrays.stored(path))
+        return is_stored and self._framework.is_trained(self._arrays.tensors[path])
 
     def _tied(self, weights: list[WeightQuantizer], start: Start) -> list[WeightQuantizer]:
         """A table reads the codes of the head that shares its parameter, so one copy serves."""

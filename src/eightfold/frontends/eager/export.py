@@ -12,15 +12,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from eightfold.config.rules import INNER, Scope
-from eightfold.data import to_numpy
 from eightfold.errors import ModelError
-from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, first_paths, run
+from eightfold.frontends.eager.borrowing import Loan
+from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, first_paths, run, unfollow
+from eightfold.frontends.eager.checking import ExportCheck, arrays_of
+from eightfold.frontends.eager.conditions import PURPOSE, Condition, enforce
 from eightfold.frontends.eager.framework import RECORD, Framework
 from eightfold.frontends.eager.signature import Signature
-from eightfold.graph.agreement import Comparison
 from eightfold.graph.editing import Names, Use, is_constant, name_of
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.randomness import repeatable
 from eightfold.graph.simplify import normalized
 from eightfold.graph.weights import Weights
 
@@ -36,52 +36,48 @@ class Traced:
     graph: FloatGraph
     records: list[Record]
     makers: dict[ir.Node, Record]
+    limits: tuple[Condition, ...]
 
 
 def trace(
     framework: Framework,
-    view: Any,
+    module: Any,
     signature: Signature,
     scopes: Mapping[str, Scope],
     opens_gates: bool = False,
 ) -> Traced:
-    """Export a model that is ours to change, and check that against it. `scopes` is by path."""
-    expected = [run(framework, view, signature, feeds) for feeds in signature.samples]
+    """Export a module in float, and check that against the module itself. `scopes` is by path."""
+    loan = Loan(framework, module)
+    with loan.evaluating():
+        unfollow(framework, module)
+        # One run after the other, so that a state which the module carries over shows.
+        expected = [arrays_of(framework, module, signature, x) for x in signature.samples]
     if not expected[0]:
         raise ModelError("The model returns no tensor. Return one, or a tuple or a dict of them.")
-    recorder = Recorder(framework, view, opens_gates)
-    forward = partial(signature.call, view, is_tensor=framework.is_tensor)
-    model = normalized(framework.export(view, forward, signature))
+
+    def exported(is_warm: bool) -> tuple[list[Record], ir.Model, list[Condition]]:
+        with loan.evaluating():
+            unfollow(framework, module)
+            if is_warm:
+                run(framework, module, signature, signature.samples[0])
+            recorder = Recorder(framework, module, opens_gates)
+            forward = partial(signature.call, module, is_tensor=framework.is_tensor)
+            return recorder.records, *framework.export(module, forward, signature)
+
+    try:
+        records, model, conditions = exported(is_warm=False)
+    except ModelError:  # Its first call may set something up in a way that cannot be traced.
+        records, model, conditions = exported(is_warm=True)
+    model = normalized(model)
     makers = {
-        node: recorder.records[int(node.metadata_props[RECORD])]
+        node: records[int(node.metadata_props[RECORD])]
         for node in model.graph.all_nodes()
         if RECORD in node.metadata_props
     }
     passes.ClearMetadataAndDocStringPass()(model)  # It holds the paths of the user's files.
-    graph = _Namer(model, makers, scopes, recorder.records).named()
-    if repeatable(model) is model:  # Two generators draw different noise.
-        comparison = Comparison(model)
-        for feeds, outputs in zip(signature.samples, expected, strict=True):
-            _compare(framework, comparison, feeds, outputs)
-    return Traced(graph, recorder.records, makers)
-
-
-def _compare(framework: Framework, comparison: Comparison, feeds: Any, expected: Any) -> None:
-    where = f"On your data of shape { {name: x.shape for name, x in feeds.items()} }"
-    advice = (
-        "The usual causes are a size that passes through int() or an `if`, a hook or a state that "
-        "the exporter does not see, and an operation that it translates wrongly."
-    )
-    try:
-        actual = comparison.session(feeds)
-    except ModelError as cause:
-        raise ModelError(f"{where}, the exported model fails ({cause}). {advice}") from cause
-    for at, (name, theirs) in enumerate(expected.items()):
-        if not comparison.agrees(feeds, at, actual[at], to_numpy(theirs)):
-            raise ModelError(
-                f"{where}, the exported model differs from {framework.name} in the output "
-                f"{name!r}. {advice}"
-            )
+    limits = ExportCheck(framework, module, signature, model, makers).limits(expected, conditions)
+    enforce(model, limits)
+    return Traced(_Namer(model, makers, scopes, records).named(), records, makers, limits)
 
 
 def module_scopes(framework: Framework, model: Any) -> dict[str, Scope]:
@@ -129,6 +125,7 @@ class _Namer:
         self._nodes: dict[Call | None, list[ir.Node]] = defaultdict(list)
         for node in model.graph.all_nodes():
             neighbours = (node, *node.predecessors(), *node.successors())
+            neighbours = () if PURPOSE in node.meta else neighbours
             record = next((makers[each] for each in neighbours if each in makers), records[0])
             self._calls[node] = [*record.calls(), *([record] if isinstance(record, Call) else [])]
             self._nodes[self._calls[node][-1]].append(node)
@@ -142,7 +139,7 @@ class _Namer:
             is_layer = bool(owner) or self._is_layer(call)
             path = owner or call.name
             is_main = is_layer and (node is self._main(call) or (owner and Weights.of(node)))
-            wish = path if is_main else f"{path}/{node.op_type}"
+            wish = node.meta.get(PURPOSE) or (path if is_main else f"{path}/{node.op_type}")
             node.name = wish if wish in unused else names.fresh(wish)
             unused.discard(wish)
             chain = self._chain(node, owner)

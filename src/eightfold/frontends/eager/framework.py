@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.frontends.eager.conditions import Condition
 
 if TYPE_CHECKING:
     from eightfold.frontends.eager.signature import Signature
@@ -25,6 +26,8 @@ USE_CONVERT = (
 
 Forward = Callable[[Mapping[str, Any]], dict[str, Any]]
 """From a model's input tensors to its outputs, both by name."""
+Exported = tuple[ir.Model, list[Condition]]
+"""A graph, and what its export took for granted of the inputs' sizes."""
 
 
 @dataclass(frozen=True)
@@ -118,13 +121,20 @@ class Framework(ABC):
     def tensors(self, model: Any) -> dict[str, Any]:
         """The parameters and buffers by path."""
 
-    @abstractmethod
-    def copy(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        """A deep copy, but for the objects that are `kept`."""
+    def copying(self) -> AbstractContextManager[Any]:
+        """Tensors that are copied within this can be trained."""
+        return nullcontext()
 
     @abstractmethod
-    def view(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        """A copy in float32 and in evaluation mode, which may share the weights."""
+    def keeping(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Whatever is done to these tensors within this is undone."""
+
+    @abstractmethod
+    def evaluating(self, model: Any) -> AbstractContextManager[Any]:
+        """Put the model into evaluation mode and float32, and compute in full precision.
+
+        Only the framework's own settings are put back. A `Loan` does that for the model.
+        """
 
     @abstractmethod
     def replace_forward(self, module: Any, wrapper: Any, shown: inspect.Signature) -> None:
@@ -177,7 +187,7 @@ class Framework(ABC):
         """
 
     @abstractmethod
-    def export(self, model: Any, forward: Forward, signature: Signature) -> ir.Model:
+    def export(self, model: Any, forward: Forward, signature: Signature) -> Exported:
         """Run `forward`, which calls `model`, once. The graph's ends have its names."""
 
     @abstractmethod

@@ -17,8 +17,11 @@ from eightfold.config.settings import Settings
 from eightfold.data import Source, to_numpy
 from eightfold.errors import DataError, EightfoldWarning, ModelError, listing
 from eightfold.frontends.base import TrainingFrontend, UsersModel
-from eightfold.frontends.eager.calls import forward_of, run, unfollow
+from eightfold.frontends.eager.borrowing import Loan
+from eightfold.frontends.eager.calls import forward_of
+from eightfold.frontends.eager.checking import arrays_of, in_float, refuse_unless_alike
 from eightfold.frontends.eager.connector import trained_draft
+from eightfold.frontends.eager.copying import copied
 from eightfold.frontends.eager.export import Traced, chain_of, module_scopes, trace
 from eightfold.frontends.eager.framework import Framework
 from eightfold.frontends.eager.signature import Parameters, Signature
@@ -36,7 +39,7 @@ _DEEP = 4  # Each normalization after a clipped tensor multiplies the gradient.
 
 
 class EagerFrontend(TrainingFrontend):
-    """It only ever runs and traces copies, so the user's module stays as it is."""
+    """It runs and traces the user's own module, on a `Loan`. Only training needs a copy."""
 
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
@@ -72,27 +75,19 @@ class EagerFrontend(TrainingFrontend):
         return self._signatures[key]
 
     def _runs(self, model: Any, signature: Signature) -> bool:
-        view = self.view(model)
         try:
             with warnings.catch_warnings(action="ignore"):
-                run(self.framework, view, signature, signature.samples[0])
+                in_float(self.framework, model, signature)(signature.samples[0])
         except ModelError:
             return False
         return True
 
     def copy(self, model: Any) -> Any:
-        return _copied(self.framework.copy, model)
-
-    def view(self, model: Any) -> Any:
-        """A float copy to run or to trace."""
-        held = (vars(module).get(SIMULATOR) for _, module in self.framework.modules(model))
-        view = _copied(self.framework.view, model, list(filter(None, held)))
-        unfollow(self.framework, view)
-        return view
+        return copied(self.framework, model)
 
     def traced(self, model: Any, signature: Signature, opens_gates: bool) -> Traced:
         scopes = module_scopes(self.framework, model)
-        return trace(self.framework, self.view(model), signature, scopes, opens_gates)
+        return trace(self.framework, model, signature, scopes, opens_gates)
 
     def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
         """A QAT model gives its trained weights, unquantized."""
@@ -103,13 +98,13 @@ class EagerFrontend(TrainingFrontend):
         return [chain_of(path, scopes) for path in scopes]
 
     def run(self, model: Any, data: Source | None) -> Run:
-        view = self.view(model)
-        if self.is_qat(model) and (own := simulator_of(model)).enabled:
-            Simulator(self.framework, view, own.signature, own.taps).use(own.quantizers)
-        return partial(self._run, view, self.signature(model, data))
+        signature, loan = self.signature(model, data), Loan(self.framework, model)
 
-    def _run(self, view: Any, signature: Signature, feeds: Mapping[str, Array]) -> list[Array]:
-        return list(map(to_numpy, run(self.framework, view, signature, feeds).values()))
+        def simulated(feeds: Mapping[str, Array]) -> list[Array]:
+            with loan.evaluating():
+                return list(arrays_of(self.framework, model, signature, feeds).values())
+
+        return simulated if self.is_qat(model) else in_float(self.framework, model, signature)
 
     def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel:
         def fingerprint() -> list[int]:
@@ -117,7 +112,7 @@ class EagerFrontend(TrainingFrontend):
             return [zlib.crc32(to_numpy(tensor).tobytes()) for tensor in tensors]
 
         def reference() -> Run | None:
-            return partial(self._run, self.view(model), signature) if fingerprint() == was else None
+            return in_float(self.framework, model, signature) if fingerprint() == was else None
 
         was, signature = fingerprint(), self.signature(model, data)
         return UsersModel(reference, partial(self.adapted, model), ())
@@ -135,6 +130,7 @@ class EagerFrontend(TrainingFrontend):
         if any(self.is_qat(module) for _, module in self.framework.modules(model)):
             raise ModelError("The model is already a QAT model, or holds one. Train it as it is.")
         copy = self.copy(model)
+        refuse_unless_alike(self.framework, model, copy, self.signature(model, data))
         scopes = with_mapped_layers(self.framework, copy, model, config)
         trainee = ModuleTrainee(self, copy, scopes, data)
         if (count := trainee.untrained_normalizations()) >= _DEEP:
@@ -187,15 +183,3 @@ def simulator_of(model: Any) -> Simulator:
         )
     simulator: Simulator = vars(model)[SIMULATOR]
     return simulator
-
-
-def _copied(copy: Any, model: Any, *arguments: Any) -> Any:
-    try:
-        return copy(model, *arguments)
-    except ModelError:
-        raise
-    except Exception as cause:  # The user's attributes may raise anything.
-        raise ModelError(
-            f"Eightfold works on a copy, but copy.deepcopy fails on the model: {cause}. Keep such "
-            "things as locks and open files outside the module."
-        ) from cause

@@ -18,6 +18,7 @@ from eightfold.data.array_files import LABEL_NAMES
 from eightfold.data.paths import open_path
 from eightfold.data.photos import PhotoFolder
 from eightfold.errors import DataError, listing
+from eightfold.frontends.eager.conditions import Condition
 
 Feeds = dict[str, Array]
 
@@ -160,6 +161,8 @@ class Signature:
         positional: How many of the inputs go to `forward` by position.
         packing: `dict` or `list`, if they all go to it as one argument.
         settings: The other keywords, which are no tensors.
+        shapes: Each set of shapes that the data has, at the samples' batch size.
+        limits: The conditions that the file enforces, once a trace on real data has found them.
     """
 
     inputs: tuple[InputSpec, ...]
@@ -167,12 +170,14 @@ class Signature:
     positional: int
     packing: type | None
     settings: dict[str, Any]
+    shapes: tuple[dict[str, tuple[int, ...]], ...] = ()
+    limits: tuple[Condition, ...] | None = None
 
     @classmethod
     def of(cls, parameters: Parameters, source: Source) -> Signature:
         """The batch axis is dynamic, and so is any axis on which the batches differ."""
         seen: dict[tuple[Any, ...], Feeds] = {}
-        settings = None
+        settings, every = None, []
         for item in source.read(None):
             given, packing = parameters.bind(item)
             if settings not in (None, own := parameters.settings(item)):
@@ -184,7 +189,11 @@ class Signature:
             feeds = {name: _array(name, x) for name, x in given.items()}
             shapes = tuple((name, x.shape[1:]) for name, x in feeds.items())
             if shapes not in seen:
-                seen[shapes] = _rows(feeds, 2) if len(seen) < 4 else {}
+                rows = _rows(feeds, 2)
+                every.append({name: x.shape for name, x in rows.items()})
+                # The traced sample must have no length of one, however late that comes.
+                fewest = min(map(_count_of_ones, filter(None, seen.values())), default=0)
+                seen[shapes] = rows if len(seen) < 4 or _count_of_ones(rows) < fewest else {}
         if not seen:
             raise DataError("The data holds no samples. Pass about 100 real inputs.")
         if len({tuple((name, len(shape)) for name, shape in each) for each in seen}) > 1:
@@ -204,7 +213,13 @@ class Signature:
         # One array under a name of its own is the first argument.
         is_lone = len(inputs) == 1 and inputs[0].name not in parameters.names
         count = max(count, is_lone and bool(parameters.positional))
-        return cls(tuple(inputs), (kept[0], _rows(kept[-1], 3)), count, packing, settings or {})
+        samples = kept[0], _rows(kept[-1], 3)
+        return cls(tuple(inputs), samples, count, packing, settings or {}, tuple(every))
+
+    def without_data(self) -> Signature:
+        """With made-up samples of the same shapes, for a model that may be saved."""
+        samples = tuple({name: _made_up(x) for name, x in each.items()} for each in self.samples)
+        return dataclasses.replace(self, samples=samples)
 
     def call(self, model: Any, tensors: Mapping[str, Any], is_tensor: Any) -> dict[str, Any]:
         """The model's output tensors by name. Whatever else it returns is left out."""
@@ -224,6 +239,15 @@ def _array(name: str, given: Any) -> Array:
     if array.dtype.kind not in "biuf":
         raise DataError(f"The input {name!r} holds {array.dtype.name}, where a file takes numbers.")
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+
+def _made_up(array: Array) -> Array:
+    """Values that suit nearly any input: positive, and valid as an index, a mask or a length."""
+    if array.dtype.kind == "f":
+        return np.random.default_rng(0).uniform(0.1, 0.9, array.shape).astype(array.dtype)
+    # Whichever way a mask of booleans is meant, its first position is seldom masked.
+    deciding = array.flat[:1] if array.dtype.kind == "b" else array
+    return np.full_like(array, deciding.any())
 
 
 def _batched(feeds: Feeds) -> set[str]:

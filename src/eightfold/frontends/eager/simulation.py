@@ -71,7 +71,8 @@ class Simulator:
     opens_gates = True
 
     def __init__(self, framework: Framework, model: Any, signature: Signature, taps: Taps) -> None:
-        self.framework, self.model, self.signature, self.taps = framework, model, signature, taps
+        self.framework, self.model, self.taps = framework, model, taps
+        self.signature = signature.without_data()
         self.enabled, self.freezes_ranges, self.freezes_statistics = True, False, False
         self._pass, self._is_agreed = _Pass(), False
         follow(framework, model, self)
@@ -153,6 +154,10 @@ class Simulator:
         """A copy makes its own constants."""
         dropped = ("_weights", "_qparams", "_place")
         return {name: x for name, x in vars(self).items() if name not in dropped} | {"_place": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 0.1 holds real samples, which must not be saved again."""
+        vars(self).update(state, signature=state["signature"].without_data())
 
     def _tensor(self, path: str) -> Any:
         return reduce(self.framework.member, path.split("."), self.model)

@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from eightfold.errors import ModelError
+from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, run
 from eightfold.frontends.eager.export import Traced, slot_of
 from eightfold.frontends.eager.framework import NORMALIZATION, Framework
@@ -159,16 +160,16 @@ def _uses_from_outside(nodes: list[ir.Node]) -> Iterator[Use]:
                 yield from [(node, index)] * (value.producer() not in nodes)
 
 
-def rehearse(framework: Framework, view: Any, signature: Signature) -> dict[bool, list[Record]]:
+def rehearse(framework: Framework, model: Any, signature: Signature) -> dict[bool, list[Record]]:
     """The records of a pass in each mode, since training may take steps of its own."""
     passes = {}
-    with framework.keeping_random_state():
-        recorder = Recorder(framework, view, opens_gates=True)
-        run(framework, view, signature, signature.samples[0])
+    with Loan(framework, model).evaluating():
+        recorder = Recorder(framework, model, opens_gates=True)
+        run(framework, model, signature, signature.samples[0])
         passes[False] = passes[True] = recorder.records
-        view.train()
+        model.train()
         with suppress(ModelError):  # It may need labels to train.
-            recorder = Recorder(framework, view, opens_gates=True)
-            run(framework, view, signature, signature.samples[0])
+            recorder = Recorder(framework, model, opens_gates=True)
+            run(framework, model, signature, signature.samples[0])
             passes[True] = recorder.records
     return passes

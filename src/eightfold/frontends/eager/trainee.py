@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,11 @@ from eightfold.config.resolution import Resolver
 from eightfold.config.rules import Scope
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source, to_numpy
-from eightfold.errors import ConfigError
+from eightfold.errors import ConfigError, ModelError
+from eightfold.frontends.eager.borrowing import Loan
+from eightfold.frontends.eager.calls import run, unfollow
 from eightfold.frontends.eager.connector import Connector
+from eightfold.frontends.eager.copying import kept_apart
 from eightfold.frontends.eager.export import chain_of, module_scopes, trace
 from eightfold.frontends.eager.framework import Framework
 from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS
@@ -67,9 +71,17 @@ class ModuleTrainee(Trainee):
         self, frontend: EagerFrontend, model: Any, scopes: Mapping[str, Scope], data: Source | None
     ) -> None:
         self._framework, self._model = frontend.framework, model
-        self._signature = signature = frontend.signature(model, data)
-        traced = trace(self._framework, frontend.view(model), signature, scopes, opens_gates=True)
-        self._taps = Taps(traced, rehearse(self._framework, frontend.view(model), signature))
+        signature = frontend.signature(model, data)
+        if (source := scopes[""].layer) is not model:
+            with kept_apart(self._framework, source), Loan(self._framework, model).evaluating():
+                unfollow(self._framework, model)
+                run(self._framework, model, signature, signature.samples[0])
+                model.train()
+                with suppress(ModelError):  # It may need labels to train.
+                    run(self._framework, model, signature, signature.samples[0])
+        traced = trace(self._framework, model, signature, scopes, opens_gates=True)
+        self._signature = replace(signature, limits=traced.limits)
+        self._taps = Taps(traced, rehearse(self._framework, model, signature))
         self.graph = traced.graph
         self.calibration = Calibration(Dataset(data, inputs_of(self.graph.model)))
 

@@ -1,21 +1,26 @@
 """Paddle as a `Framework`."""
 
-import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import paddle
 
 from eightfold.arithmetic import Array
 from eightfold.errors import ModelError
-from eightfold.frontends.eager.framework import RECORD, USE_CONVERT, Forward, Framework, Listener
+from eightfold.frontends.eager.framework import (
+    RECORD,
+    USE_CONVERT,
+    Exported,
+    Forward,
+    Framework,
+    Listener,
+)
 from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.paddle import operations, tracing
 from eightfold.frontends.paddle.lowering import POSITION, lower
@@ -82,29 +87,42 @@ class Paddle(Framework):
     def tensors(self, model: Any) -> dict[str, Any]:
         return dict(model.named_parameters()) | dict(model.named_buffers())
 
-    def copy(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        return copy.deepcopy(model, {id(each): each for each in kept})
+    @contextmanager
+    def keeping(self, tensors: Sequence[Any]) -> Iterator[None]:
+        """Paddle cannot tell of a write, so each tensor works on a copy of its memory."""
+        with ExitStack() as stack:
+            for x in tensors:
+                if isinstance(x, paddle.Tensor) and x.is_dense() and x._is_initialized():  # noqa: SLF001
+                    stack.callback(setattr, x, "stop_gradient", x.stop_gradient)
+                    _share(own := paddle.empty([1]), x)
+                    stack.callback(_share, x, own)
+                    _share(x, x.detach().clone())
+            yield
 
-    def view(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        trained = (x for x in model.parameters() if not x.stop_gradient)
-        view = self.copy(model, [*kept, *(x for x in trained if x.dtype == paddle.float32)])
-        if any(x.dtype != paddle.float32 for x in view.parameters()):
-            view.float()
-        view.eval()
-        return view
+    @contextmanager
+    def evaluating(self, model: Any) -> Iterator[None]:
+        core, tracer = paddle.base.core, paddle.base.framework._dygraph_tracer()  # noqa: SLF001
+        with ExitStack() as stack:
+            # These two allow TF32. A layer's `eval` also sets the mode of the whole process.
+            stack.callback(core.set_cublas_switch, core.get_cublas_switch())
+            stack.callback(core.set_cudnn_switch, core.get_cudnn_switch())
+            stack.callback(setattr, tracer, "_train_mode", tracer._train_mode)  # noqa: SLF001
+            core.set_cublas_switch(False)
+            core.set_cudnn_switch(False)
+            stack.enter_context(paddle.amp.auto_cast(False))
+            for x in self.tensors(model).values():
+                if x.is_floating_point() and x.dtype != paddle.float32:
+                    _share(x, x.detach().astype(paddle.float32))
+            model.eval()
+            yield
 
     def replace_forward(self, module: Any, wrapper: Any, shown: inspect.Signature) -> None:
         """As a method, which is what `paddle.Model` and `paddle.jit` expect."""
-
-        def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            return vars(layer)["_eightfold_forward"](*args, **kwargs)
-
-        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        vars(forward)["__signature__"] = shown.replace(
-            parameters=[first, *shown.parameters.values()]
+        vars(module).update(
+            forward=_method(module, shown),
+            _eightfold_forward=wrapper,
+            __getstate__=partial(_state_of, module, shown),
         )
-        method = MethodType(paddle.jit.not_to_static(forward), module)
-        vars(module).update(forward=method, _eightfold_forward=wrapper)
 
     def is_tensor(self, item: object) -> bool:
         return isinstance(item, paddle.Tensor | paddle.pir.Value)
@@ -155,7 +173,7 @@ class Paddle(Framework):
         for position in range(start, tracing.position()) if tracing.is_tracing() else ():
             _labels.found.setdefault(position, (record, path))  # The innermost ends first.
 
-    def export(self, model: Any, forward: Forward, signature: Signature) -> ir.Model:
+    def export(self, model: Any, forward: Forward, signature: Signature) -> Exported:
         def where(position: int) -> str:
             path = labels.get(position, (0, ""))[1]
             return f"the layer {path!r}" if path else "the model's own `forward`"
@@ -173,7 +191,7 @@ class Paddle(Framework):
             path = paths.get(id(traced.tensors.get(value.name or "")), f"constant_{at}")
             value.name = f"{path}:"
         name_everything(exported)
-        return exported
+        return exported, []  # A branch on a dynamic size has been refused.
 
     def refuse_export(self) -> None:
         if not paddle.in_dynamic_mode():
@@ -190,6 +208,33 @@ class Paddle(Framework):
 
         is_training = paddle.is_grad_enabled() and not x.stop_gradient
         return _StraightThrough.apply(x, rounding)
+
+
+def _share(tensor: Any, source: Any) -> None:
+    tensor.get_tensor()._share_data_with(source.get_tensor())  # noqa: SLF001
+
+
+def _method(module: Any, shown: inspect.Signature) -> MethodType:
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return vars(layer)["_eightfold_forward"](*args, **kwargs)
+
+    first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = shown.replace(parameters=[first, *shown.parameters.values()])
+    return MethodType(paddle.jit.not_to_static(forward), module)
+
+
+class _StoredMethod:
+    """Pickle stores a method by its name, so the layer would come back with no quantizers."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _method, self._arguments
+
+
+def _state_of(module: Any, shown: inspect.Signature) -> dict[str, Any]:
+    return {**type(module).__getstate__(module), "forward": _StoredMethod(module, shown)}
 
 
 def _loading(hook: Any, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:

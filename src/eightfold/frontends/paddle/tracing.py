@@ -166,6 +166,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         *((Value, x, _writing(getattr(Value, x))) for x in in_place),
         (Value, "shape", _dynamic_shape(Value.shape)),
         (Value, "__bool__", _truth(Value.__bool__)),
+        (Value, "__iter__", _rows),
         # It numbers the layers for the life of the process, and takes quadratic time.
         (paddle.nn.layer.layers, "name_struct", nullcontext),
         # A `forward` under `to_static` runs as it was written.
@@ -239,6 +240,13 @@ def _truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
         return original(x)
 
     return truth
+
+
+def _rows(x: Any) -> Iterator[Any]:
+    """Python would index a traced tensor until that fails, which on a dynamic axis is never."""
+    if x.shape[0] < 0:
+        raise TypeError("A loop over a dynamic axis needs int(Tensor).")
+    return (x[at] for at in range(x.shape[0]))
 
 
 def _explained(cause: Exception) -> str:

@@ -15,12 +15,14 @@ import numpy as np
 import onnx_ir as ir
 import torch
 import torch.fx.traceback
+from torch.utils._python_dispatch import _disable_current_modes
 
 import eightfold
 from eightfold.errors import ModelError
 from eightfold.frontends.eager.calls import failure, users_line
-from eightfold.frontends.eager.framework import RECORD, Forward
+from eightfold.frontends.eager.framework import RECORD, Exported, Forward
 from eightfold.frontends.eager.signature import Signature
+from eightfold.frontends.torch.conditions import conditions_of
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import MODULE_PATHS
 from eightfold.graph.storage import name_everything
@@ -45,18 +47,26 @@ class _Positional(torch.nn.Module):  # type: ignore[misc]
         return tuple(outputs.values())
 
 
-def export(model: Any, forward: Forward, signature: Signature, device: Any) -> ir.Model:
+def export(model: Any, forward: Forward, signature: Signature, device: Any) -> Exported:
+    # The exporter works on stand-ins for the weights, so nothing needs to watch for writes.
+    with _disable_current_modes():
+        return _export(model, forward, signature, device)
+
+
+def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> Exported:
     names = [spec.name for spec in signature.inputs]
     example = tuple(torch.tensor(signature.samples[0][name], device=device) for name in names)
     axes = tuple(
         {at: torch.export.Dim.DYNAMIC for at, size in enumerate(spec.shape or ()) if size is None}
         for spec in signature.inputs
     )
-    wrapper = _Positional(model, forward, names).eval()
+    wrapper = _Positional(model, forward, names)
+    wrapper.training = False
     with _quiet(), torch.no_grad():
-        with _capturing(), _masks_unread():
+        with _capturing() as places, _masks_unread():
             # Left to itself, the ONNX exporter would try again in a mode that skips our wrappers.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
+        conditions = list(conditions_of(program, names, places))
         try:
             translated = torch.onnx.export(
                 program, opset_version=_OPSET, optimize=False, verbose=False
@@ -71,7 +81,7 @@ def export(model: Any, forward: Forward, signature: Signature, device: Any) -> i
         # A copy, since the user's own weights may train on.
         value.const_value = ir.tensor(np.array(value.const_value.numpy()))
     name_everything(exported)
-    return exported
+    return exported, conditions
 
 
 def _label(model: ir.Model, program: Any) -> None:
@@ -108,25 +118,30 @@ def _renamed(dim: Any, symbols: dict[str, str]) -> Any:
     return re.sub(r"\bs\d+\b", lambda found: symbols.get(found[0], found[0]), str(dim))
 
 
-class _Specializations(logging.Handler):
-    """Notes where the user's code fixes a dynamic size, which export reports only at its end."""
+class _Guards(logging.Handler):
+    """Notes where the user's code assumes something of a dynamic size, and where it fixes one."""
 
-    place = ""
+    def __init__(self) -> None:
+        super().__init__()
+        self.place, self.places = "", dict[str, str]()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if re.match(r"set_replacement s\d+ = \d+ ", record.getMessage()):
-            self.place = self.place or users_line([*traceback.walk_stack(None)][::-1])
+        message, stack = record.getMessage(), [*traceback.walk_stack(None)][::-1]
+        if re.match(r"set_replacement s\d+ = \d+ ", message):
+            self.place = self.place or users_line(stack)
+        elif guard := re.match(r"\S+ (.*?) \[guard added\]", message):
+            self.places[guard[1]] = users_line(stack)
 
 
 @contextlib.contextmanager
-def _capturing() -> Iterator[None]:
-    logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _Specializations()
+def _capturing() -> Iterator[dict[str, str]]:
+    logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _Guards()
     level, handlers, propagates = logger.level, logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
     try:
         with torch.fx.traceback.preserve_node_meta():
-            yield
+            yield handler.places
     except Exception as cause:  # The user's code may raise anything.
         what = "torch.export cannot capture the model"
         if handler.place and "Constraints violated" in str(cause):

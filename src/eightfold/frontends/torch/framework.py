@@ -1,6 +1,5 @@
 """PyTorch as a `Framework`."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 import torch.fx.traceback
 from torch import nn
@@ -17,11 +15,19 @@ from torch.overrides import BaseTorchFunctionMode
 
 from eightfold.arithmetic import Array
 from eightfold.errors import ModelError
-from eightfold.frontends.eager.framework import RECORD, USE_CONVERT, Forward, Framework, Listener
+from eightfold.frontends.eager.framework import (
+    RECORD,
+    USE_CONVERT,
+    Exported,
+    Forward,
+    Framework,
+    Listener,
+)
 from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES
 from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.torch.export import export
 from eightfold.frontends.torch.operations import Interceptor
+from eightfold.frontends.torch.state import full_precision, keeping
 
 _NO_DATA_PARALLEL = (
     "nn.DataParallel is not supported: its replicas would share one model's quantizers. Pass "
@@ -86,23 +92,23 @@ class Torch(Framework):
     def tensors(self, model: Any) -> dict[str, Any]:
         return dict(model.named_parameters()) | dict(model.named_buffers())
 
-    def copy(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        with torch.inference_mode(False):  # Or the copy could never train.
-            return self._copied(model, {id(each): each for each in kept})
+    def copying(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode(False)  # type: ignore[no-any-return]
 
-    def view(self, model: Any, kept: Sequence[Any] = ()) -> Any:
-        memo = {id(each): each for each in kept}
-        for x in model.parameters():  # Buffers are copied, since a pass may write to them.
-            if nn.parameter.is_lazy(x) or x.is_meta:
-                raise ModelError("The model's weights do not exist yet. Load them, or run it once.")
-            memo[id(x)] = nn.Parameter(x.detach(), False)
-        return self._copied(model, memo).float().eval()
+    def keeping(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:
+        return keeping(tensors)
 
-    def _copied(self, model: Any, memo: dict[int, Any]) -> Any:
-        # Pruning and the older weight_norm keep a computed weight, which deepcopy refuses.
-        held = (x for module in model.modules() for x in vars(module).values())
-        memo |= {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
-        return copy.deepcopy(model, memo)
+    @contextmanager
+    def evaluating(self, model: Any) -> Iterator[None]:
+        if any(nn.parameter.is_lazy(x) or x.is_meta for x in model.parameters()):
+            raise ModelError("The model's weights do not exist yet. Load them, or run it once.")
+        with full_precision():
+            with torch.inference_mode(False), torch.no_grad():
+                floats = (x for x in self.tensors(model).values() if x.is_floating_point())
+                if any(x.dtype != torch.float32 for x in floats):
+                    model.float()
+            model.eval()
+            yield
 
     def replace_forward(self, module: Any, wrapper: Any, shown: inspect.Signature) -> None:
         wrapper.__signature__, wrapper.__name__ = shown, "forward"
@@ -159,7 +165,7 @@ class Torch(Framework):
     def labelling(self, record: int, path: str) -> AbstractContextManager[Any]:
         return torch.fx.traceback.annotate({RECORD: record})  # type: ignore[no-any-return]
 
-    def export(self, model: Any, forward: Forward, signature: Signature) -> ir.Model:
+    def export(self, model: Any, forward: Forward, signature: Signature) -> Exported:
         first = next(iter(self.tensors(model).values()), None)
         return export(model, forward, signature, getattr(first, "device", None))
 

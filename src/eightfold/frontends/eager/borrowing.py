@@ -1,0 +1,108 @@
+"""Lends us the user's own module to run or to trace, and then puts all of it back."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from eightfold.frontends.eager.framework import Framework
+from eightfold.frontends.eager.references import References, global_names
+
+_ABSENT = object()
+_LARGEST_ARRAY = 1 << 20  # In bytes. A larger NumPy array is a table or a data set, and no state.
+
+
+class Loan:
+    """One module, to be borrowed any number of times."""
+
+    def __init__(self, framework: Framework, model: Any) -> None:
+        self._framework, self._model = framework, model
+        self._objects = list(References(framework, model).objects.values())
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Whatever happens to the module within this is undone."""
+        framework = self._framework
+        tensors = [x for x in self._objects if framework.is_tensor(x)]
+        restorers = list(filter(None, map(_restorer, self._objects)))
+        try:
+            with framework.keeping_random_state(), framework.keeping(tensors):
+                yield
+        finally:
+            for restore in restorers:
+                restore()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Any]:
+        """The module in evaluation mode and in full float32, until it is put back."""
+        with ExitStack() as stack:
+            stack.enter_context(self.unchanged())
+            stack.enter_context(self._framework.evaluating(self._model))
+            yield self._model
+
+
+def _restorer(item: Any) -> Callable[[], None] | None:
+    """What gives an object its present contents again, in place."""
+    kind = type(item)
+    if issubclass(kind, dict):
+        # A subclass may forbid or redefine writing, as Hugging Face's outputs do.
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        return partial(_restore_dict, base, item, [*base.keys(item)], [*base.values(item)])
+    if issubclass(kind, list | set | deque):
+        return partial(_restore_items, item, list(item))
+    if kind is CellType:
+        return partial(_restore_cell, item, _contents(item))
+    if kind is FunctionType:
+        known = {name: item.__globals__.get(name, _ABSENT) for name in global_names(item)}
+        return partial(_restore_globals, item.__globals__, known)
+    if kind is np.ndarray and item.flags.writeable and item.nbytes <= _LARGEST_ARRAY:
+        return partial(np.copyto, item, item.copy())
+    return None
+
+
+def _are_same(now: Any, before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _restore_dict(base: Any, table: Any, keys: list[Any], values: list[Any]) -> None:
+    if not _are_same(base.keys(table), keys):
+        base.clear(table)
+    elif _are_same(base.values(table), values):
+        return
+    for key, value in zip(keys, values, strict=True):
+        base.__setitem__(table, key, value)
+
+
+def _restore_items(items: Any, before: list[Any]) -> None:
+    if not _are_same(items, before):
+        items.clear()
+        (items.update if isinstance(items, set) else items.extend)(before)
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _restore_cell(cell: CellType, before: Any) -> None:
+    if before is _ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = before
+
+
+def _restore_globals(namespace: dict[str, Any], before: dict[str, Any]) -> None:
+    for name, value in before.items():
+        if value is _ABSENT:
+            namespace.pop(name, None)
+        else:
+            namespace[name] = value

@@ -1,0 +1,170 @@
+"""Compares an export or a copy with the user's own module, and names the layer that differs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.data import to_numpy
+from eightfold.errors import ModelError
+from eightfold.frontends.eager.borrowing import Loan
+from eightfold.frontends.eager.calls import Call, Record, follow, run, unfollow
+from eightfold.frontends.eager.conditions import Condition
+from eightfold.frontends.eager.copying import REACH_THROUGH_SELF
+from eightfold.frontends.eager.framework import Framework
+from eightfold.frontends.eager.signature import Feeds, Signature
+from eightfold.frontends.eager.sizes import limits_of
+from eightfold.graph.agreement import Comparison, agree
+from eightfold.graph.editing import is_float, name_of
+from eightfold.graph.randomness import repeatable
+from eightfold.graph.session import Run, Session
+
+_OWN_FORWARD = "the model's own `forward`"
+_CAUSES = (
+    "The usual causes are a size that passes through int() or an `if`, a state that is carried "
+    "from call to call, and an operation that the exporter translates wrongly."
+)
+
+
+def arrays_of(framework: Framework, model: Any, signature: Signature, feeds: Any) -> Feeds:
+    """Copies, since an output may be a buffer that is about to be put back."""
+    return {k: np.array(to_numpy(x)) for k, x in run(framework, model, signature, feeds).items()}
+
+
+def in_float(framework: Framework, model: Any, signature: Signature) -> Run:
+    """The module itself, without any quantizers. It is put back after each call."""
+    loan = Loan(framework, model)
+
+    def outputs(feeds: Mapping[str, Array]) -> list[Array]:
+        with loan.evaluating():
+            unfollow(framework, model)
+            return list(arrays_of(framework, model, signature, feeds).values())
+
+    return outputs
+
+
+class _Results:
+    """What each layer's first call returns in one pass, in the order in which the calls end."""
+
+    def __init__(self, framework: Framework, model: Any, signature: Signature, feeds: Any) -> None:
+        self._framework, self.by_path = framework, dict[str, Array]()
+        with Loan(framework, model).evaluating():
+            follow(framework, model, self)
+            run(framework, model, signature, feeds)
+
+    def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if path and path not in self.by_path and self._framework.is_tensor(first):
+            self.by_path[path] = np.array(to_numpy(first))
+        return result
+
+
+def refuse_unless_alike(framework: Framework, model: Any, copy: Any, signature: Signature) -> None:
+    """Both draw the same random numbers, since a loan puts the generator back."""
+    feeds = signature.samples[0]
+    expected = in_float(framework, model, signature)(feeds)
+    with Loan(framework, model).unchanged():
+        try:
+            actual = in_float(framework, copy, signature)(feeds)
+        except ModelError as cause:
+            said = f"The model runs, but a copy of it does not. {REACH_THROUGH_SELF} ({cause})"
+            raise ModelError(said) from cause
+        if len(actual) == len(expected) and all(map(agree, actual, expected)):
+            return
+        ours = _Results(framework, copy, signature, feeds).by_path
+    theirs = _Results(framework, model, signature, feeds).by_path
+    differing = (x for x in theirs if x in ours and not agree(ours[x], theirs[x]))
+    where = next((f"the layer {path!r}" for path in differing), _OWN_FORWARD)
+    raise ModelError(
+        f"Training needs a copy of the model, but a copy differs from it, first in {where}. "
+        f"{REACH_THROUGH_SELF}"
+    )
+
+
+class ExportCheck:
+    """`makers` has the call or the step that made each node of `graph`."""
+
+    def __init__(
+        self,
+        framework: Framework,
+        module: Any,
+        signature: Signature,
+        graph: ir.Model,
+        makers: Mapping[ir.Node, Record],
+    ) -> None:
+        self._framework, self._module, self._signature = framework, module, signature
+        self._graph, self._makers = graph, makers
+        self._own = in_float(framework, module, signature)
+
+    @cached_property
+    def _comparison(self) -> Comparison:
+        return Comparison(self._graph)
+
+    def limits(self, expected: Sequence[Feeds], found: list[Condition]) -> tuple[Condition, ...]:
+        """The conditions that the file must enforce. `expected` is for the signature's samples."""
+        limits = self._signature.limits
+        is_random = repeatable(self._graph) is not self._graph  # Two generators draw differently.
+        if not is_random:
+            self._compare(self._signature.samples[0], expected[0])
+        if limits is None and is_random:
+            branches = [each for each in found if each.is_branch]
+            limits = limits_of(branches, self._signature, lambda _: False, tries_one=False)
+        elif limits is None:
+            limits = limits_of(found, self._signature, self._is_right)
+        if not is_random:
+            self._compare(self._signature.samples[1], expected[1])
+        return limits
+
+    def _is_right(self, feeds: Feeds) -> bool | None:
+        try:
+            actual, expected = self._comparison.session(feeds), self._own(feeds)
+        except ModelError:
+            return None
+        if len(actual) != len(expected):
+            return False
+        for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            # A module's `squeeze()` drops a batch of one, where the file keeps its ranks.
+            is_alike = ours.squeeze().shape == theirs.squeeze().shape
+            if not (
+                is_alike and self._comparison.agrees(feeds, at, ours, theirs.reshape(ours.shape))
+            ):
+                return False
+        return True
+
+    def _compare(self, feeds: Feeds, expected: Feeds) -> None:
+        where = f"On data of shape { {name: x.shape for name, x in feeds.items()} }"
+        session = self._comparison.session
+        try:
+            actual = session(feeds)
+        except ModelError as cause:
+            raise ModelError(f"{where}, the exported model fails ({cause}). {_CAUSES}") from cause
+        for at, (name, theirs) in enumerate(expected.items()):
+            if at >= len(actual) or not self._comparison.agrees(feeds, at, actual[at], theirs):
+                raise ModelError(
+                    f"{where}, the exported model differs from {self._framework.name} in the "
+                    f"output {name!r}, first in {self._first_difference(feeds)}. {_CAUSES}"
+                )
+
+    def _first_difference(self, feeds: Feeds) -> str:
+        """The first layer that returns something which none of its nodes gives."""
+        made: dict[str, list[str]] = {}
+        for node in self._graph.graph:
+            if (record := self._makers.get(node)) and is_float(node.outputs[0]):
+                for call in [*record.calls(), record]:
+                    if isinstance(call, Call):
+                        made.setdefault(call.name, []).append(name_of(node.outputs[0]))
+        names = list(dict.fromkeys(name for each in made.values() for name in each))
+        if not names:
+            return _OWN_FORWARD
+        values = dict(zip(names, Session(self._graph, names)(feeds), strict=True))
+        results = _Results(self._framework, self._module, self._signature, feeds)
+        for path, theirs in results.by_path.items():
+            if path in made and not any(agree(values[name], theirs) for name in made[path]):
+                return f"the layer {path!r}"
+        return _OWN_FORWARD

@@ -1,0 +1,126 @@
+"""Finds all that a module refers to, also through closures, globals and its class's `forward`."""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from eightfold.frontends.eager.framework import Framework
+
+_PLAIN = (str, bytes, int, float, type(None), type, ModuleType)
+_HOLDERS = ("argparse", "collections", "functools", "types")
+"""The standard library's other objects, such as loggers and queues, are no part of a model."""
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class References:
+    """The objects that can be reached from a model.
+
+    Attributes:
+        objects: By id.
+        holders: For each id, the ids of the objects that refer to it.
+    """
+
+    def __init__(self, framework: Framework, model: Any, through_code: bool = True) -> None:
+        self.objects: dict[int, Any] = {id(model): model}
+        self.holders: dict[int, list[int]] = {id(model): []}
+        waiting = [model]
+        while waiting:
+            item = waiting.pop()
+            if framework.is_tensor(item):
+                continue
+            for part in (*_data_of(item), *(_code_of(item) if through_code else ())):
+                if issubclass(type(part), _PLAIN):
+                    continue
+                if id(part) not in self.objects:
+                    self.objects[id(part)] = part
+                    waiting.append(part)
+                self.holders.setdefault(id(part), []).append(id(item))
+
+    def leading_to(self, ids: set[int]) -> set[int]:
+        """Those ids, and the ids of all objects from which one of them can be reached."""
+        found, waiting = set(ids), list(ids)
+        while waiting:
+            holders = set(self.holders[waiting.pop()]) - found
+            found |= holders
+            waiting += holders
+        return found
+
+
+def _data_of(item: Any) -> Iterator[Any]:
+    """What `copy.deepcopy` follows."""
+    kind = type(item)  # A proxy would lie to `isinstance`.
+    if issubclass(kind, dict):
+        yield from (*dict.keys(item), *dict.values(item))
+    elif issubclass(kind, list | tuple | set | frozenset | deque):
+        yield from item
+    elif kind is MethodType:
+        yield item.__self__
+    elif issubclass(kind, partial):
+        yield from (item.func, item.args, item.keywords)
+    if _is_open(kind):
+        yield vars(item)
+
+
+def _code_of(item: Any) -> Iterator[Any]:
+    """What `copy.deepcopy` leaves pointing at the original."""
+    kind = type(item)
+    if kind is FunctionType:
+        yield from (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__)
+        yield from map(item.__globals__.get, global_names(item))
+    elif kind is CellType:
+        with suppress(ValueError):  # It is empty.
+            yield item.cell_contents
+    elif kind is MethodType:
+        yield item.__func__
+    elif kind is BuiltinMethodType:
+        yield item.__self__
+    elif kind is weakref.ref:
+        yield item()
+    elif _is_open(kind):
+        yield from class_members(kind).values()
+
+
+def _is_open(kind: type) -> bool:
+    """Whether its instances have attributes that belong to the model."""
+    package = str(kind.__module__).partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or package == "eightfold"
+    return bool(kind.__dictoffset__) and (package in _HOLDERS or not is_foreign)
+
+
+def class_members(kind: type) -> dict[str, Any]:
+    """The `forward` and `__call__` of a user's class, and the members that those name in turn."""
+    members = {k: x for base in reversed(kind.__mro__) for k, x in vars(base).items()}
+    found, waiting = {}, ["forward", "__call__"]
+    while waiting:
+        if (name := waiting.pop()) in members and name not in found:
+            member = members[name]
+            if type(member) is FunctionType and _is_users(member):
+                found[name] = member
+                waiting += _names_in(member.__code__)
+            elif isinstance(member, dict | list | set):
+                found[name] = member
+    return found
+
+
+def global_names(function: FunctionType) -> frozenset[str]:
+    """Those that it may use. An installed library's globals are its own affair."""
+    return _names_in(function.__code__) if _is_users(function) else frozenset()
+
+
+def _is_users(function: FunctionType) -> bool:
+    is_ours = str(function.__globals__.get("__name__")).startswith("eightfold.")
+    return not (is_ours or function.__code__.co_filename.startswith(_LIBRARIES))
+
+
+@cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)

@@ -1,0 +1,158 @@
+"""Finds the sizes at which an export is not the user's module, by running both there.
+
+An export records one path through Python. Most conditions that it notes are harmless, as that a
+tensor is contiguous. So each is broken on purpose, and only those that then give a wrong answer
+limit the file. Exporters also take it for granted that no dynamic size is 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from eightfold.errors import ModelError
+from eightfold.frontends.eager.conditions import Axis, Condition, Sizes
+from eightfold.frontends.eager.signature import Feeds, Signature
+
+Judge = Callable[[Feeds], bool | None]
+"""Whether the export gives the module's answer, or `None` if either gives none."""
+
+# These bound the time and the memory of a trial: attention is quadratic in a length.
+_LONGEST, _LARGEST_BATCH, _MOST_VALUES = 4200, 130, 1 << 22
+_FARTHER = (2, 5)  # Both sides of a branch may agree near its edge, as a crop and the whole do.
+_POWERS = [2**n + more for n in range(9, 24) for more in (0, 1)]
+_REMEDY = "Write that step without a branch, such as by padding or slicing at every size."
+
+
+def limits_of(
+    conditions: Sequence[Condition], signature: Signature, judge: Judge, tries_one: bool = True
+) -> tuple[Condition, ...]:
+    """The conditions that the file must enforce. Raises if the data itself breaks one."""
+    trials, limits = _Trials(signature, judge), list[Condition]()
+    conditions = sorted(conditions, key=lambda each: not each.is_branch)
+    if tries_one:
+        for axis in (*trials.lengths, *trials.batch[:1]):
+            text = f"{axis.input}.shape[{axis.number}] > 1"
+            conditions.append(Condition(("Less", 1, axis), text))
+    for condition in conditions:
+        if trials.is_needed(condition, limits):
+            limits.append(condition)
+            _refuse_if_broken(condition, trials)
+    return tuple(limits)
+
+
+def _refuse_if_broken(condition: Condition, trials: _Trials) -> None:
+    what = f"The export is only right for {condition.text}"
+    what += f", because of the step{condition.place}" if condition.place else ""
+    for sizes in trials.seen:
+        if not condition.holds(sizes):
+            shown = {f"{x.input}.shape[{x.number}]": sizes[x] for x in condition.axes()}
+            raise ModelError(
+                f"{what}, and your data also has {shown}. {_REMEDY} Or make a file for each side."
+            )
+    if any(trials.breaking(condition, trials.batch, [])):
+        raise ModelError(f"{what}, but a file takes any batch size. {_REMEDY}")
+
+
+class _Trials:
+    """Runs at other sizes than the traced ones. `seen` has those of the data."""
+
+    def __init__(self, signature: Signature, judge: Judge) -> None:
+        self._sample, self._judge = signature.samples[0], judge
+        specs = signature.inputs
+        axes = [Axis(x.name, at) for x in specs for at, n in enumerate(x.shape or ()) if n is None]
+        self._traced = {x: self._sample[x.input].shape[x.number] for x in axes}
+        rows = next((len(x) for x in self._sample.values() if x.ndim), 0)
+        self.batch = [x for x in axes if x.number == 0 and self._traced[x] == rows]
+        self.lengths = [x for x in axes if x not in self.batch]
+        self.seen = [
+            self._traced | {x: shapes[x.input][x.number] for x in self.lengths}
+            for shapes in signature.shapes
+        ]
+        self._verdicts: dict[tuple[int, ...], bool | None] = {tuple(self._traced.values()): True}
+
+    def is_needed(self, condition: Condition, limits: list[Condition]) -> bool:
+        """Too large a size to try counts against a branch, and not against an operator."""
+        in_data = [x for x in self.seen if not condition.holds(x)]
+        ways = [in_data[:2] + in_data[2:][-2:]]
+        ways += [list(self.breaking(condition, x, limits)) for x in self._groups(condition)]
+        for way in filter(None, ways):
+            verdicts = [self._verdict(sizes) for sizes in way if self._is_small(sizes)]
+            if False in verdicts:
+                return True
+            if condition.is_branch and not verdicts and way[0] not in self._with_more_rows(way):
+                return True
+        return False
+
+    def _with_more_rows(self, way: list[Sizes]) -> list[Sizes]:
+        """Models cut a huge batch into parts, which changes no result."""
+        return [x for x in way if any(x[axis] != self._traced[axis] for axis in self.batch)]
+
+    def _groups(self, condition: Condition) -> Iterator[list[Axis]]:
+        """Axes that are alike in the data move together, as ids and their mask; and then alone."""
+        for axis in condition.axes():
+            if axis in self.batch:
+                yield self.batch
+                continue
+            yield [x for x in self.lengths if all(each[x] == each[axis] for each in self.seen)]
+            if condition.is_branch:
+                yield [axis]
+        if condition.is_branch:
+            yield self.lengths
+
+    def breaking(
+        self, condition: Condition, group: list[Axis], limits: list[Condition]
+    ) -> Iterator[Sizes]:
+        """Sizes that the file would accept against the condition: the nearest, then farther."""
+        if not set(group) & set(condition.axes()):
+            return
+        start = self._traced[group[0]]
+        smaller = range(start - 1, 0, -1)
+        larger = [*range(start + 1, start + 600), *(n for n in _POWERS if n >= start + 600)]
+
+        def first_of(lengths: Sequence[int]) -> int | None:
+            return next((n for n in lengths if is_breaking(n)), None)
+
+        def is_breaking(length: int) -> bool:
+            sizes = self._traced | dict.fromkeys(group, length)
+            return not condition.holds(sizes) and all(each.holds(sizes) for each in limits)
+
+        found = [first_of(smaller), edge := first_of(larger)]
+        if condition.is_branch:
+            found.append(first_of(smaller[::-1]))
+        if edge:
+            for factor in _FARTHER if condition.is_branch else _FARTHER[:1]:
+                found.append(first_of(range(factor * edge + 1, factor * edge + 65)))
+        for length in dict.fromkeys(filter(None, found)):
+            yield self._traced | dict.fromkeys(group, length)
+
+    def _shape(self, name: str, sizes: Sizes) -> list[int]:
+        return [sizes.get(Axis(name, at), n) for at, n in enumerate(self._sample[name].shape)]
+
+    def _is_small(self, sizes: Sizes) -> bool:
+        if sizes in self.seen or all(n <= self._traced[x] for x, n in sizes.items()):
+            return True
+        is_short = all(
+            n <= (_LARGEST_BATCH if x in self.batch else _LONGEST) for x, n in sizes.items()
+        )
+        return is_short and all(
+            math.prod(self._shape(x, sizes)) <= _MOST_VALUES for x in self._sample
+        )
+
+    def _verdict(self, sizes: Sizes) -> bool | None:
+        if (key := tuple(sizes.values())) not in self._verdicts:
+            feeds = {
+                name: _resized(x, self._shape(name, sizes)) for name, x in self._sample.items()
+            }
+            self._verdicts[key] = self._judge(feeds)
+        return self._verdicts[key]
+
+
+def _resized(array: np.ndarray, shape: list[int]) -> np.ndarray:
+    """Cut, or lengthened with its own values. Plain repeats would have the mean of any part."""
+    for axis, (old, new) in enumerate(zip(array.shape, shape, strict=True)):
+        more = np.random.default_rng(0).integers(old, size=max(new - old, 0))
+        array = array.take(np.r_[: min(old, new), more], axis)
+    return array

@@ -1,0 +1,106 @@
+"""Keeps a module's tensors and PyTorch's precision settings, and puts them back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Each inherits from those before it. The public names cannot set all of them.
+_PRECISIONS = [
+    ("generic", "all"),
+    *((x, op) for x in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+]
+_precision, _set_precision = (
+    torch._C._get_fp32_precision_getter,  # noqa: SLF001
+    torch._C._set_fp32_precision_setter,  # noqa: SLF001
+)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """No TF32 and no autocast. PyTorch raises where its older and newer switches disagree."""
+    before = {key: _precision(*key) for key in _PRECISIONS}
+    for key in _PRECISIONS:
+        _set_precision(*key, "ieee")
+    products = torch.get_float32_matmul_precision()
+    try:
+        convolutions = torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with "ieee".
+        convolutions = True
+    try:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(products)
+        torch.backends.cudnn.allow_tf32 = convolutions
+        for key, value in before.items():
+            _set_precision(*key, "none")
+            if _precision(*key) != value:
+                _set_precision(*key, value)
+
+
+class _Backups(TorchDispatchMode):  # type: ignore[misc]
+    """Copies a tensor's memory only before an operator writes to it, so weights take none."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        super().__init__()
+        self._unsaved = {id(x): x for x in map(_storage_of, tensors) if x is not None}
+        self._saved: list[tuple[Any, Any]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def save(self, tensor: Any) -> None:
+        if (storage := self._unsaved.pop(id(_storage_of(tensor)), None)) is not None:
+            self._saved.append((storage, storage.clone()))
+
+    def restore(self) -> None:
+        for storage, backup in self._saved:
+            if storage.nbytes() != backup.nbytes():
+                storage.resize_(backup.nbytes())
+            storage.copy_(backup)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+        for at, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
+            if argument.alias_info and argument.alias_info.is_write:
+                given = args[at] if at < len(args) else kwargs.get(argument.name)
+                for tensor in given if isinstance(given, list | tuple) else [given]:
+                    self.save(tensor)
+        if "_norm" in str(func):  # These move their statistics without declaring it.
+            for tensor in args[1:]:
+                self.save(tensor)
+        return func(*args, **kwargs)
+
+
+def _storage_of(item: Any) -> Any:
+    is_dense = type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout is torch.strided
+    return item.untyped_storage() if is_dense and not item.is_meta else None
+
+
+@contextmanager
+def keeping(tensors: Sequence[Any]) -> Iterator[None]:
+    """Their values, types, gradients and `requires_grad` are put back afterwards."""
+    tensors = [x for x in tensors if not torch.nn.parameter.is_lazy(x)]
+    with ExitStack() as stack:
+        for x in tensors:
+            if x.is_leaf:
+                stack.callback(_restore, x, x.data, x.grad, x.requires_grad)
+                x.grad = None
+        backups = _Backups(tensors)
+        stack.callback(backups.restore)
+        with backups:
+            yield
+
+
+def _restore(tensor: Any, data: Any, gradient: Any, requires_grad: bool) -> None:
+    tensor.data, tensor.grad = data, gradient
+    if tensor.requires_grad != requires_grad:
+        tensor.requires_grad = requires_grad
