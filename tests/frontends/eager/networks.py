@@ -26,6 +26,7 @@ def in_torch():
         name="torch",
         seed=torch.manual_seed,
         cat=torch.cat,
+        hook=lambda module, hook: module.register_forward_hook(hook),
         by_table=lambda x, table: nn.functional.linear(x, table),
         Encoder=lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True),
         load=lambda model, state: model.load_state_dict(state),
@@ -51,6 +52,7 @@ def in_paddle():
         **renamed | {"F": nn.functional, "tensor": paddle.to_tensor, "step": step},
         name="paddle",
         seed=paddle.seed,
+        hook=lambda module, hook: module.register_forward_post_hook(hook),
         cat=lambda parts, axis: paddle.concat(parts, axis),
         by_table=lambda x, table: paddle.matmul(x, table, transpose_y=True),
         Encoder=lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0),
@@ -180,3 +182,54 @@ def steps_apart(trained, shipped):
     """The largest root mean square difference of any output, in 255ths of its range."""
     pairs = zip(trained, shipped, strict=True)
     return max(np.sqrt(np.mean((a - b) ** 2)) * 255 / np.ptp(np.append(a, 0)) for a, b in pairs)
+
+
+def restless(nn):
+    """It changes itself as it runs and in `eval()`. It is in mid-training, with mixed modes."""
+
+    class Merging(nn.Linear):
+        """As loralib's layers, it adds its adapter to its weights for evaluation."""
+
+        def __init__(self):
+            super().__init__(8, 8)
+            self.adapter, self.is_merged = nn.tensor(normal(8, 8, scale=0.2)), False
+
+        def merge(self, wanted):
+            if wanted != self.is_merged:
+                self.weight.detach().add_(self.adapter if wanted else -self.adapter)
+                self.is_merged = wanted
+
+        def forward(self, x):
+            return super().forward(x) + (0 if self.is_merged else nn.F.linear(x, self.adapter))
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)
+            self.adapted, self.head = Merging(), nn.Linear(8, 5)
+            self.block = lambda x: nn.F.relu(self.norm(self.conv(x)))
+            self.kept, self.log, self.calls = {}, [], 0
+            self.register_buffer("passes", nn.tensor(np.zeros(1, np.float32)))
+            nn.hook(self.conv, lambda module, inputs, y: self.kept.update(skip=y))
+
+        def train(self, *mode):
+            self.adapted.merge(mode == (False,))
+            return super().train(*mode)
+
+        def eval(self):
+            self.adapted.merge(True)
+            return super().eval()
+
+        def forward(self, image):
+            self.calls += 1
+            self.log.append("called")
+            self.passes.add_(self.passes * 0 + 1)
+            features = self.block(image) + self.kept["skip"]
+            return self.head(self.adapted(features.mean([2, 3])))
+
+    nn.seed(0)
+    model = Net()
+    model.conv.bias.requires_grad = False
+    model(nn.tensor(IMAGES)).sum().backward()
+    model.head.eval()
+    return model

@@ -1,5 +1,6 @@
 """A QAT module among PyTorch's own tools."""
 
+import contextlib
 import copy
 import io
 import os
@@ -210,3 +211,47 @@ def test_a_fixed_batch_size_is_named_with_its_line(torch):
 
     with pytest.raises(ef.ModelError, match=r"test_torch.py, line \d+.*int\(x.shape"):
         ef.quantize(Fixed(192, 4), IMAGES)
+
+
+PRECISIONS = """
+import pytest, torch, numpy as np, eightfold as ef
+b = torch.backends
+def read():
+    found = [x.fp32_precision for x in (b, b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul)]
+    for older in (torch.get_float32_matmul_precision, lambda: b.cudnn.allow_tf32):
+        try:
+            found.append(older())
+        except RuntimeError:
+            found.append("mixed")
+    return found
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        if not torch.compiler.is_exporting():
+            assert "tf32" not in (now := read()) and now[5:] == ["highest", False], now
+        return super().forward(x)
+for setting in [
+    "pass",
+    "torch.set_float32_matmul_precision('medium'); b.cudnn.allow_tf32 = False",
+    "b.cudnn.conv.fp32_precision = 'tf32'; b.cuda.matmul.fp32_precision = 'ieee'",
+    "b.fp32_precision = 'tf32'",
+]:
+    exec(setting)
+    before = read()
+    ef.quantize(Net(8, 4), np.eye(8, dtype="f"), effort="fast")
+    with pytest.raises(ef.ModelError):
+        ef.quantize(Net(9, 4), np.eye(8, dtype="f"))
+    assert read() == before, setting
+"""
+
+
+def test_the_module_runs_without_tf32_and_the_settings_are_put_back(torch):
+    """In a process of its own, since PyTorch has no way back to its first settings."""
+    subprocess.run([sys.executable, "-c", PRECISIONS], check=True)
+
+
+def test_weights_that_a_pass_writes_to_are_put_back(torch):
+    model = torch.nn.Sequential(torch.nn.Embedding(40, 8, max_norm=0.5), torch.nn.Linear(8, 4))
+    before = state_of(model)
+    with contextlib.suppress(ef.ModelError):
+        ef.quantize(model, IDS, effort="fast")
+    np.testing.assert_equal(state_of(model), before)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any
@@ -16,6 +17,7 @@ from eightfold.frontends.eager.framework import Framework
 from eightfold.frontends.eager.references import References, global_names
 
 _ABSENT = object()
+_lock = threading.RLock()  # Two threads would put back each other's changes.
 _LARGEST_ARRAY = 1 << 20  # In bytes. A larger NumPy array is a table or a data set, and no state.
 
 
@@ -31,21 +33,20 @@ class Loan:
         """Whatever happens to the module within this is undone."""
         framework = self._framework
         tensors = [x for x in self._objects if framework.is_tensor(x)]
-        restorers = list(filter(None, map(_restorer, self._objects)))
-        try:
-            with framework.keeping_random_state(), framework.keeping(tensors):
-                yield
-        finally:
-            for restore in restorers:
-                restore()
+        with _lock:
+            restorers = list(filter(None, map(_restorer, self._objects)))
+            try:
+                with framework.keeping_random_state(), framework.keeping(tensors):
+                    yield
+            finally:
+                for restore in restorers:
+                    restore()
 
     @contextmanager
-    def evaluating(self) -> Iterator[Any]:
+    def evaluating(self) -> Iterator[None]:
         """The module in evaluation mode and in full float32, until it is put back."""
-        with ExitStack() as stack:
-            stack.enter_context(self.unchanged())
-            stack.enter_context(self._framework.evaluating(self._model))
-            yield self._model
+        with self.unchanged(), self._framework.evaluating(self._model):
+            yield
 
 
 def _restorer(item: Any) -> Callable[[], None] | None:

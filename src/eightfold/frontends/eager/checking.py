@@ -54,6 +54,9 @@ class _Results:
     def __init__(self, framework: Framework, model: Any, signature: Signature, feeds: Any) -> None:
         self._framework, self.by_path = framework, dict[str, Array]()
         with Loan(framework, model).evaluating():
+            if feeds is signature.samples[1]:  # A state shows only after an earlier run.
+                unfollow(framework, model)
+                run(framework, model, signature, signature.samples[0])
             follow(framework, model, self)
             run(framework, model, signature, feeds)
 

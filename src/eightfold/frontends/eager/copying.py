@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
@@ -14,7 +16,7 @@ from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import follow
 from eightfold.frontends.eager.framework import Framework, Operation
-from eightfold.frontends.eager.references import References, class_members, global_names
+from eightfold.frontends.eager.references import References, class_members, global_names, is_open
 
 REACH_THROUGH_SELF = (
     "Reach layers and features through `self`, or through the module that a hook is given."
@@ -58,20 +60,22 @@ class _Copier:
 
     def __init__(self, framework: Framework, model: Any) -> None:
         self._framework, every = framework, References(framework, model)
-        held = References(framework, model, through_code=False).objects
-        own = {at for at, x in held.items() if self._has_state(x)}
-        own |= {at for at, x in every.objects.items() if self._trains(x)}
+        trained = [x for x in every.objects.values() if self._trains(x)]
+        held = References(framework, trained, through_code=False).objects.keys() - {id(trained)}
+        own = {at for at in held if self._has_state(every.objects[at])}
         self._objects, self._own = every.objects, every.leading_to(own)
-        self._memo = {at: x for at, x in every.objects.items() if at not in self._own}
+        self._memo = {at: every.objects[at] for at in every.objects.keys() - self._own - held}
         for at in self._own:
             if framework.is_tensor(x := every.objects[at]) and not x.is_leaf:
-                self._memo[at] = x.detach().clone()  # Such as a hook's features, which are refused.
+                self._memo[at] = x.detach().clone()  # deepcopy refuses a hook's features.
         self._functions: dict[int, Any] = {}
         self._seen = set(self._memo)
 
     def _has_state(self, item: Any) -> bool:
-        is_fixed = type(item) in (FunctionType, BuiltinMethodType, tuple, frozenset)
-        return not is_fixed and (not callable(item) or self._trains(item))
+        kind = type(item)
+        if issubclass(kind, dict | list | set | deque) or self._framework.is_tensor(item):
+            return True
+        return is_open(kind) and not issubclass(kind, Enum)
 
     def _trains(self, item: Any) -> bool:
         if self._framework.is_tensor(item):

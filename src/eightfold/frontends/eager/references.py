@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 import sysconfig
 import weakref
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -65,7 +66,7 @@ def _data_of(item: Any) -> Iterator[Any]:
         yield item.__self__
     elif issubclass(kind, partial):
         yield from (item.func, item.args, item.keywords)
-    if _is_open(kind):
+    if is_open(kind):
         yield vars(item)
 
 
@@ -84,11 +85,11 @@ def _code_of(item: Any) -> Iterator[Any]:
         yield item.__self__
     elif kind is weakref.ref:
         yield item()
-    elif _is_open(kind):
+    elif is_open(kind):
         yield from class_members(kind).values()
 
 
-def _is_open(kind: type) -> bool:
+def is_open(kind: type) -> bool:
     """Whether its instances have attributes that belong to the model."""
     package = str(kind.__module__).partition(".")[0]
     is_foreign = package in sys.stdlib_module_names or package == "eightfold"
@@ -97,7 +98,7 @@ def _is_open(kind: type) -> bool:
 
 def class_members(kind: type) -> dict[str, Any]:
     """The `forward` and `__call__` of a user's class, and the members that those name in turn."""
-    members = {k: x for base in reversed(kind.__mro__) for k, x in vars(base).items()}
+    members = ChainMap[str, Any](*map(vars, kind.__mro__))  # type: ignore[arg-type]
     found, waiting = {}, ["forward", "__call__"]
     while waiting:
         if (name := waiting.pop()) in members and name not in found:
@@ -112,7 +113,7 @@ def class_members(kind: type) -> dict[str, Any]:
 
 def global_names(function: FunctionType) -> frozenset[str]:
     """Those that it may use. An installed library's globals are its own affair."""
-    return _names_in(function.__code__) if _is_users(function) else frozenset()
+    return _names_in(function.__code__, "GLOBAL") if _is_users(function) else frozenset()
 
 
 def _is_users(function: FunctionType) -> bool:
@@ -121,6 +122,8 @@ def _is_users(function: FunctionType) -> bool:
 
 
 @cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(code.co_names).union(*inner)
+def _names_in(code: CodeType, kind: str = "") -> frozenset[str]:
+    """Those of the instructions whose own names hold `kind`."""
+    steps = (x for x in dis.get_instructions(code) if x.opcode in dis.hasname and kind in x.opname)
+    inner = (_names_in(each, kind) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(step.argval for step in steps).union(*inner)

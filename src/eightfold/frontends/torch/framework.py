@@ -107,6 +107,8 @@ class Torch(Framework):
                 floats = (x for x in self.tensors(model).values() if x.is_floating_point())
                 if any(x.dtype != torch.float32 for x in floats):
                     model.float()
+            for module in model.modules():  # After `compile()`, each size would compile anew.
+                vars(module).pop("_compiled_call_impl", None)
             model.eval()
             yield
 

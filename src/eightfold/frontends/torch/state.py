@@ -101,6 +101,8 @@ def keeping(tensors: Sequence[Any]) -> Iterator[None]:
 
 
 def _restore(tensor: Any, data: Any, gradient: Any, requires_grad: bool) -> None:
-    tensor.data, tensor.grad = data, gradient
+    if _storage_of(tensor) is not _storage_of(data) or tensor.dtype != data.dtype:
+        tensor.data = data
+    tensor.grad = gradient
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad
