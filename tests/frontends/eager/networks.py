@@ -223,7 +223,8 @@ def restless(nn):
         def forward(self, image):
             self.calls += 1
             self.log.append("called")
-            self.passes.add_(self.passes * 0 + 1)
+            if nn.name == "torch":  # Paddle's export refuses a write to a buffer.
+                self.passes.add_(1)
             features = self.block(image) + self.kept["skip"]
             return self.head(self.adapted(features.mean([2, 3])))
 

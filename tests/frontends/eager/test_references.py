@@ -55,6 +55,7 @@ def by_nonlocal(nn, net):
 
 def by_globals(nn, net):
     global NET
+    FEATURES.clear()
     NET, net.kept = net, FEATURES
     nn.hook(net.first, lambda module, inputs, y: FEATURES.update(skip=y))
     return lambda x: NET.second(NET.first(x)) + NET.kept["skip"]

@@ -7,7 +7,7 @@ import eightfold as ef
 from tests.frontends.eager.networks import in_torch, outputs, train
 from tests.frontends.eager.snapshot import snapshot
 from tests.frontends.eager.test_references import WAYS
-from tests.support import normal, sqnr
+from tests.support import normal, run, sqnr
 
 pytestmark = pytest.mark.extras
 
@@ -77,10 +77,24 @@ def test_other_runtimes_fail_there_too(target):
     assert accepted(nn, model, result) == [1, 2, 5, 8, 13, 16, 32]
 
 
+def test_a_scalar_output_is_limited_too():
+    nn = in_torch()
+
+    class Score(nn.Linear):
+        def forward(self, x):
+            return super().forward(windowed(x)).square().mean()
+
+    result = ef.quantize(model := Score(8, 8), DATA, effort="fast")
+    assert sqnr(outputs(nn, model, {"x": DATA[0]})[0], run(result, DATA[0])) > 30
+    with pytest.raises(ef.ModelError, match="needs"):
+        result.predict(normal(1, 40, 8))
+
+
 def test_a_trained_file_keeps_the_limit_and_its_error_states_it():
     model = sequence_model(nn := in_torch(), windowed)
     qat = train(nn, ef.prepare_qat(model, DATA, effort="fast"), {"x": DATA[0]}, steps=1)
-    assert accepted(nn, qat, result := ef.convert(qat)) == [1, 2, 5, 8, 13, 16, 32]
+    result = ef.convert(qat)
+    assert accepted(nn, qat, result) == [1, 2, 5, 8, 13, 16, 32]
     with pytest.raises(ef.ModelError, match=r"needs x.shape\[1\] <= 32"):
         result.predict(normal(1, 40, 8))
 

@@ -217,7 +217,8 @@ PRECISIONS = """
 import pytest, torch, numpy as np, eightfold as ef
 b = torch.backends
 def read():
-    found = [x.fp32_precision for x in (b, b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul)]
+    newer = b, b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul
+    found = [x.fp32_precision for x in newer]
     for older in (torch.get_float32_matmul_precision, lambda: b.cudnn.allow_tf32):
         try:
             found.append(older())

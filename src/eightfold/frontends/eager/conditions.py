@@ -103,9 +103,9 @@ def enforce(model: ir.Model, conditions: Sequence[Condition]) -> None:
         return
     editor, inputs = Editor(model.graph), {x.name: x for x in model.graph.inputs}
 
-    def add(op_type: str, *operands: ir.Value, **attributes: Any) -> ir.Value:
+    def add(op_type: str, *operands: ir.Value, purpose: str = "", **attributes: Any) -> ir.Value:
         node = editor.node(op_type, operands, "sizes", **attributes)
-        node.meta[PURPOSE] = f"sizes/{op_type}"
+        node.meta[PURPOSE] = purpose or f"sizes/{op_type}"
         return node.outputs[0]
 
     def emit(term: Term) -> ir.Value:
@@ -127,16 +127,15 @@ def enforce(model: ir.Model, conditions: Sequence[Condition]) -> None:
 
     broken = emit(("Not", ("And", *(each.term for each in conditions))))
     excess = add("Cast", broken, to=ir.DataType.INT64)
+    one, minus_three = (editor.constant("sizes", [n]) for n in (1, -3))
+    one_or_negative = add("Add", one, add("Mul", excess, minus_three))
+    needs = "needs " + " and ".join(each.text for each in conditions)
     for output in list(model.graph.outputs):
-        shape = add("Shape", output)
-        if output.shape is not None and not output.shape.rank():
-            column = add("Reshape", output, add("Add", excess, editor.constant("sizes", [1])))
-            checked, guard = add("Squeeze", column), column.producer()
-        else:
-            checked = add("Reshape", output, add("Add", shape, excess))
-            guard = checked.producer()
-        assert guard is not None
-        guard.meta[PURPOSE] = "needs " + " and ".join(each.text for each in conditions)
-        editor.reroute(output, checked, ())
+        is_scalar = output.shape is not None and not output.shape.rank()
+        shape = add("Add", one if is_scalar else add("Shape", output), excess)
+        checked = add("Reshape", output, shape, purpose=needs)
+        # OpenVINO's Reshape fails only the first time in a row, and its Expand every time.
+        checked = add("Expand", checked, one_or_negative, purpose=needs)
+        editor.reroute(output, add("Squeeze", checked) if is_scalar else checked, ())
     editor.finish()
     passes.ShapeInferencePass(strict_mode=False)(model)

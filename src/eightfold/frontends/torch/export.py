@@ -126,11 +126,11 @@ class _Guards(logging.Handler):
         self.place, self.places = "", dict[str, str]()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, stack = record.getMessage(), [*traceback.walk_stack(None)][::-1]
+        message = record.getMessage()
         if re.match(r"set_replacement s\d+ = \d+ ", message):
-            self.place = self.place or users_line(stack)
+            self.place = self.place or users_line([*traceback.walk_stack(None)][::-1])
         elif guard := re.match(r"\S+ (.*?) \[guard added\]", message):
-            self.places[guard[1]] = users_line(stack)
+            self.places[guard[1]] = users_line([*traceback.walk_stack(None)][::-1])
 
 
 @contextlib.contextmanager
