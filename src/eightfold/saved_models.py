@@ -8,26 +8,30 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from eightfold import stages
 from eightfold.backends.litert.artifact import LiteRtArtifact
+from eightfold.backends.litert.model import Model
 from eightfold.backends.saved_model.folder import check_replaceable, replacing
 from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset, Source
-from eightfold.errors import EightfoldWarning
-from eightfold.frontends import open_model
-from eightfold.frontends.saved_model import OnnxSignature, SavedModel
+from eightfold.errors import AccuracyError, ConfigError, EightfoldWarning, ModelError, listing
+from eightfold.frontends.onnx import OnnxFrontend
+from eightfold.frontends.saved_model import OnnxSignature, SavedModel, SavedModelFrontend
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
+from eightfold.pipeline import quantize_opened
+from eightfold.quant_config import QuantConfig
 from eightfold.repair.checker import Checker, Measured
 from eightfold.result import QuantizedModel
 
-if TYPE_CHECKING:
-    from eightfold.backends.saved_model.graph import SavedGraph
-
-__all__ = ["Export", "check_replaceable", "export"]
+__all__ = ["Export", "check_replaceable", "export", "to_onnx"]
 
 _WORSE_DB = 3  # Twice the noise. Short of that, the ONNX file's own warning has said it all.
+_REMEDIES = (
+    "Set enable_per_channel_quantization, keep some layers in float with "
+    "unit_wise_quantization_specs, or use METHOD_DYNAMIC_RANGE_INT8."
+)
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,19 @@ class Export:
     """The bytes of the quantized SavedModel, if there can be one, and what its user should know."""
 
     graph: bytes | None
+    source: Path
     warnings: tuple[str, ...]
 
-    def writing(self, folder: Path) -> AbstractContextManager[None]:
-        """If the block succeeds, this takes the place of any SavedModel in `folder`."""
-        return replacing(folder, self.graph)
+    def writing(self, folder: Path) -> AbstractContextManager[Path]:
+        """Yield a place for more files. If the block succeeds, they all move into `folder`."""
+        return replacing(folder, self.graph, self.source)
+
+
+def to_onnx(signature: OnnxSignature, data: Source | None, config: QuantConfig) -> QuantizedModel:
+    """Quantize one signature for ONNX Runtime, with TensorFlow's run of it as the reference."""
+    frontend = SavedModelFrontend()
+    graph = frontend.to_graph(signature.model, data)
+    return quantize_opened(frontend, signature.model, graph, data, config)
 
 
 def export(
@@ -52,52 +64,64 @@ def export(
 
     Those are what TFLiteConverter needs to make a full-integer file of the SavedModel.
     """
-    from eightfold.backends.saved_model.graph import SavedGraph
+    from eightfold.backends.saved_model.graph import SavedGraph, check_operators
 
-    graph, found = SavedGraph(source.tags), []
+    saved, found = SavedGraph(source.tags), []
     for key, signature in floats.items():
+        _refuse_tables(key, signature)
+        given = data.get(key)
+        graph = OnnxFrontend().to_graph(signature.model, given)
+        calibration = Calibration(Dataset(given, inputs_of(graph.model)) if given else None)
         try:
-            measured = _add(graph, source, key, signature, results[key], data.get(key))
-        except Exception as cause:  # Whatever the cause, it must not cost the user the ONNX files.
+            lite = _for_litert(graph, results[key].config, calibration)
+            check_operators(lite)
+        except (ModelError, ConfigError) as cause:  # The target's own limits, and nothing else.
             message = (
                 f"Only the ONNX files are written, and no SavedModel, because of the signature "
                 f"{key!r}. The SavedModel takes the operators and settings of the target 'litert'. "
                 f"{cause}"
             )
-            return Export(None, (message,))
-        sqnr, in_onnx = measured.sqnr, results[key].check.sqnr
-        is_worse = sqnr is not None and in_onnx is not None and sqnr < in_onnx - _WORSE_DB
-        if is_worse and measured.judgement.is_poor:
-            found.append(
-                f"The SavedModel's signature {key!r} is poor: on its own calibration data it keeps "
-                f"{sqnr:.1f} dB SQNR, where the ONNX file, which rounds fewer tensors, keeps "
-                f"{in_onnx:.1f}. Set enable_per_channel_quantization, keep some layers in float "
-                "with unit_wise_quantization_specs, or use METHOD_DYNAMIC_RANGE_INT8."
-            )
-    return Export(graph.serialized(), tuple(found))
+            return Export(None, source.folder, (message,))
+        saved.add(key, lite, source.signature_def(key))
+        for alias in source.aliases(key):
+            saved.add_alias(alias, key)
+        if given:
+            own = partial(SavedModelFrontend().run, signature.model, given)
+            checker = Checker(graph.model, calibration, own, calibration.masks(graph))
+            measured = checker.measure_run(saved.session(key, signature.output_names))
+            found += _judged(key, measured, results[key])
+    return Export(saved.serialized(), source.folder, tuple(found))
 
 
-def _add(
-    saved: SavedGraph,
-    source: SavedModel,
-    key: str,
-    signature: OnnxSignature,
-    result: QuantizedModel,
-    data: Source | None,
-) -> Measured:
-    """Add one signature, and measure it in TensorFlow if there is data."""
-    frontend, opened = open_model(signature.model)
-    graph = frontend.to_graph(opened, data)
-    dataset = Dataset(data, inputs_of(graph.model)) if data else None
-    calibration = Calibration(dataset)
+def _refuse_tables(key: str, signature: OnnxSignature) -> None:
+    nodes = signature.model.graph.all_nodes()
+    if lookups := [node.name for node in nodes if node.op_type == "CategoryMapper"]:
+        raise ModelError(
+            f"The signature {key!r} reads a lookup table, in {listing(lookups, 3)}, and the "
+            "quantized SavedModel cannot hold one. Export a signature without the lookup, or use "
+            "eightfold.quantize, whose ONNX file keeps the table."
+        )
+
+
+def _for_litert(graph: FloatGraph, config: QuantConfig, calibration: Calibration) -> Model:
     with warnings.catch_warnings():
         # Those about the data have been given once already.
         warnings.simplefilter("ignore", EightfoldWarning)
-        artifact = stages.quantize_graph(graph, result.config.replace(target="litert"), calibration)
+        artifact = stages.quantize_graph(graph, config.replace(target="litert"), calibration)
     assert isinstance(artifact, LiteRtArtifact)
-    saved.add(key, artifact.lite, source.signature_def(key))
-    if dataset is None:
-        return Measured()
-    own = partial(frontend.run, opened, data)
-    checker = Checker(graph.model, calibration, own, calibration.masks(graph))
-    return checker.measure_run(saved.session(key, signature.output_names))
+    return artifact.lite
+
+
+def _judged(key: str, measured: Measured, in_onnx: QuantizedModel) -> list[str]:
+    """The warnings for a signature of the SavedModel. It raises if only that one is ruined."""
+    sqnr, better = measured.sqnr, in_onnx.check.sqnr
+    if sqnr is None or better is None or sqnr >= better - _WORSE_DB:
+        return []
+    message = (
+        f"The SavedModel's signature {key!r} is poor: on its own calibration data it keeps "
+        f"{sqnr:.1f} dB SQNR, where the ONNX file, which rounds fewer tensors, keeps {better:.1f}. "
+        f"{_REMEDIES}"
+    )
+    if measured.judgement.verdict == "ruined" and in_onnx.check.verdict != "ruined":
+        raise AccuracyError(f"{message} This error's `result` is the ONNX file.", in_onnx)
+    return [message] if measured.judgement.is_poor else []

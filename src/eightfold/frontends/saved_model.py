@@ -5,7 +5,7 @@ import importlib
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,15 @@ import onnx
 import onnx_ir as ir
 from google.protobuf import message, text_format
 
+from eightfold.data import InputSpec
 from eightfold.errors import ModelError, import_extra, listing
 from eightfold.files import PathLike, read_head
-from eightfold.frontends.onnx import OnnxFrontend
+from eightfold.frontends.rehearsal import rehearse, time_allowed
+from eightfold.frontends.signature_graph import SignatureGraph
+from eightfold.frontends.tf2onnx_fixes import handlers
+from eightfold.frontends.translated import ORIGINAL, TranslatedFrontend, made_up_calls
 from eightfold.graph.editing import name_of
-from eightfold.graph.storage import read_onnx
+from eightfold.graph.storage import SOURCE_FILES, read_onnx
 
 DEFAULT_SIGNATURE = "serving_default"
 DEFAULT_TAGS = ("serve",)
@@ -28,6 +32,7 @@ _OPSET = 17
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # tf2onnx names a node that it adds after the operation that called for it: `dense/MatMul_Gemm__7`.
 _NEW_NODE_SUFFIX = re.compile(r"(_[A-Z][A-Za-z]*)?__\d+$")
+_AGAIN = "Copy or export the model again."
 _REMEDIES = {
     "XlaCallModule": "It was exported from JAX. Pass the Keras model or its .keras file instead."
 }
@@ -63,11 +68,21 @@ def folder_of(path: PathLike) -> Path:
     return Path(path).parent if Path(path).name in _GRAPH_FILES else Path(path)
 
 
-class SavedModelFrontend(OnnxFrontend):
+def files_in(folder: Path) -> list[Path]:
+    """The files that make up a SavedModel."""
+    patterns = ("*.pb", "*.pbtxt", "variables/*", "assets/**/*", "assets.extra/**/*")
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+
+
+class SavedModelFrontend(TranslatedFrontend):
     """It opens the serving signature as ONNX."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
-        return SavedModel(model).convert().model
+        saved = SavedModel(model)
+        key = saved.signature_keys[0] if len(saved.signature_keys) == 1 else DEFAULT_SIGNATURE
+        opened = saved.convert(key).model
+        opened.meta[ORIGINAL].notes = saved.notes_on_leaving_out([key])
+        return opened
 
 
 class SavedModel:
@@ -75,11 +90,12 @@ class SavedModel:
 
     def __init__(self, path: PathLike, tags: Collection[str] = ()) -> None:
         self.folder = folder_of(path)
-        graphs = {frozenset(g.meta_info_def.tags): g for g in _meta_graphs(self.folder)}
+        self._file = _graph_file(self.folder)
+        graphs = {frozenset(g.meta_info_def.tags): g for g in _meta_graphs(self._file)}
         self.tags = frozenset(tags or (next(iter(graphs)) if len(graphs) == 1 else DEFAULT_TAGS))
         if self.tags not in graphs:
             raise ModelError(
-                f"{self.folder} has no graph with the tags {sorted(self.tags)}. Its tag sets are "
+                f"{self._file} has no graph with the tags {sorted(self.tags)}. Its tag sets are "
                 f"{listing(map(sorted, graphs))}."
             )
         # Copied, or they would keep the whole graph in memory.
@@ -87,14 +103,34 @@ class SavedModel:
         self.signature_keys = sorted(key for key in self._signatures if not key.startswith("_"))
         if not self.signature_keys:
             raise ModelError(
-                f"{self.folder} has no signature. Save it with tf.saved_model.save(..., "
+                f"{self._file} has no signature. Save it with tf.saved_model.save(..., "
                 "signatures=...), or with a Keras model's `export`."
             )
+        self._has_variables = graphs[self.tags].HasField("saver_def")
+        self._updated, self._digests = {}, {}
+        for key in self.signature_keys:
+            graph = SignatureGraph(graphs[self.tags], key)
+            self._updated[key], self._digests[key] = graph.updated, graph.digest
+
+    def aliases(self, key: str) -> list[str]:
+        """The keys of the same function as `key`, which is one of them."""
+        return [other for other, digest in self._digests.items() if digest == self._digests[key]]
+
+    def notes_on_leaving_out(self, keys: Collection[str]) -> list[str]:
+        """What to tell a user who gets only these signatures, and has not chosen them."""
+        kept = {alias for key in keys for alias in self.aliases(key)}
+        if not (others := [key for key in self.signature_keys if key not in kept]):
+            return []
+        return [
+            f"The result has only the signature {listing(keys)} of {self.folder}, and lacks "
+            f"{listing(others)}. Name all those that you want in the `signature_keys` of "
+            "eightfold.compat.tf_quantization."
+        ]
 
     def check_has(self, key: str) -> None:
         if key not in self.signature_keys:
             raise ModelError(
-                f"{self.folder} has no signature {key!r}, only {listing(self.signature_keys)}. "
+                f"{self._file} has no signature {key!r}, only {listing(self.signature_keys)}. "
                 "Choose with `signature_keys`, in eightfold.compat.tf_quantization."
             )
 
@@ -102,24 +138,47 @@ class SavedModel:
         """TensorFlow's message with the names, types and shapes of a signature's ends."""
         return self._signatures[key]
 
-    def convert(self, key: str | None = None) -> OnnxSignature:
-        """The signature `key`, with its input and output names. By default, the serving one."""
-        if key is None:
-            key = self.signature_keys[0] if len(self.signature_keys) == 1 else DEFAULT_SIGNATURE
+    def convert(self, key: str = DEFAULT_SIGNATURE) -> OnnxSignature:
+        """The signature `key`, with its input and output names, for `SavedModelFrontend`."""
+        from eightfold.frontends.tensorflow_signature import LoadedSignature, reason
+
         self.check_has(key)
-        what = f"the signature {key!r} of {self.folder}"
-        advice = (
-            "Check that the folder is whole, with its variables, and that tf.saved_model.load "
-            "opens it."
-        )
+        what = f"the signature {key!r} of {self._file}"
+        if updated := self._updated[key]:
+            raise ModelError(
+                f"Each call of {what} changes the variable or table {listing(updated)}, and a "
+                "quantized model holds only constants. Export a signature that takes that state "
+                "as an input, and returns the new one."
+            )
+        self._rehearse(key)
+        with _converting(lambda why: self._damage(f"TensorFlow cannot load {what}: {reason(why)}")):
+            loaded = LoadedSignature(self._file, sorted(self.tags), key, _OPSET)
+        advice = "Check that the file is whole, or export the model without that operation."
         with _converting(lambda why: ModelError(f"Cannot convert {what} to ONNX: {why}. {advice}")):
-            proto, frozen = _to_onnx(self.folder, sorted(self.tags), key)
-        model = read_onnx(proto)
+            model = read_onnx(loaded.to_onnx())
         if foreign := foreign_operators(model):
             remedy = _REMEDIES.get(foreign[0], "Export the model without those operations.")
             raise ModelError(f"tf2onnx cannot convert {listing(foreign)} in {what}. {remedy}")
-        operations = {operation.name: operation for operation in frozen.node}
+        model.meta.update({ORIGINAL: loaded, SOURCE_FILES: files_in(self.folder.absolute())})
+        operations = {operation.name: operation for operation in loaded.frozen.node}
         return OnnxSignature(model, {name_of(n): _origins(n, operations) for n in model.graph})
+
+    def _rehearse(self, key: str) -> None:
+        if _is_as_saved(self.folder):
+            return
+        weights = [file for file in self.folder.glob("variables/*") if file.is_file()]
+        seconds = time_allowed(self._file, weights)
+        if end := rehearse("tensorflow", _try, [str(self._file), key, *self.tags], seconds):
+            raise ModelError(
+                f"TensorFlow {end} as it reads or runs {self._file}, so that file or its "
+                f"variables/variables.index is damaged. {_AGAIN}"
+            )
+
+    def _damage(self, failure: str) -> ModelError:
+        """TensorFlow's own words seldom say which file is at fault."""
+        if self._has_variables and (file := _unreadable_variables(self.folder / "variables")):
+            return ModelError(f"{file} is missing, cut off or damaged. {_AGAIN} {failure}.")
+        return ModelError(f"{failure}. Check that the folder is whole, with its assets. {_AGAIN}")
 
 
 def convert_function(function: Any, specs: list[Any], opset: int, failure: Exception) -> Any:
@@ -128,7 +187,7 @@ def convert_function(function: Any, specs: list[Any], opset: int, failure: Excep
     tf2onnx.utils.INTERNAL_NAME = 1
     with _converting(lambda _: failure):
         proto, _ = tf2onnx.convert.from_function(
-            function, specs, _OPSET, custom_op_handlers=_handlers()
+            function, specs, _OPSET, custom_op_handlers=handlers()
         )
         if foreign_operators(ir.from_proto(proto)):
             return proto
@@ -150,7 +209,7 @@ def _origins(node: ir.Node, operations: Mapping[str, Any]) -> list[Operation]:
     return [Operation(operation.name, operation.op) for operation in found]
 
 
-def _meta_graphs(folder: Path) -> Any:
+def _graph_file(folder: Path) -> Path:
     if not folder.exists():
         raise ModelError(f"{folder} does not exist. Check the path.")
     file = next((folder / name for name in _GRAPH_FILES if (folder / name).is_file()), None)
@@ -158,6 +217,10 @@ def _meta_graphs(folder: Path) -> Any:
         raise ModelError(
             f"{folder} is not a SavedModel: it holds no saved_model.pb. {_what_to_pass(folder)}"
         )
+    return file
+
+
+def _meta_graphs(file: Path) -> Any:
     read_head(file, ModelError)
     for module in ("tensorflow", "tf2onnx"):
         import_extra(module, "tensorflow", "Reading a SavedModel")
@@ -183,46 +246,54 @@ def _what_to_pass(folder: Path) -> str:
     return "Pass a SavedModel folder, an .onnx file or a .keras file."
 
 
-def _to_onnx(folder: Path, tags: list[str], key: str) -> tuple[onnx.ModelProto, Any]:
+def _is_as_saved(folder: Path) -> bool:
+    """Whether the graph and the variables' index have the checksums in `fingerprint.pb`.
+
+    Older models lack that file, and tools that edit a graph leave it stale, so it refuses nothing.
+    """
+    with suppress(Exception):  # TensorFlow has no public way to compute them.
+        from tensorflow.core.protobuf.fingerprint_pb2 import FingerprintDef
+        from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
+
+        then = FingerprintDef.FromString((folder / "fingerprint.pb").read_bytes())
+        now = FingerprintDef.FromString(fingerprinting.CreateFingerprintDef(str(folder)))
+        fields = ("saved_model_checksum", "checkpoint_hash")
+        return all(getattr(then, field) == getattr(now, field) for field in fields)
+    return False
+
+
+def _try(file: str, key: str, *tags: str) -> None:
+    """All that TensorFlow will do with a signature, for a rehearsal."""
     import tensorflow as tf
-    from tf2onnx import optimizer, tf_loader, tfonnx, utils
 
-    # tf2onnx numbers its nodes with one counter, and the same input must give the same names.
-    utils.INTERNAL_NAME = 1
-    frozen, inputs, outputs, tables, renames = tf_loader.from_saved_model(
-        str(folder),
-        None,
-        None,
-        tags,
-        [key],
-        return_initialized_tables=True,
-        return_tensors_to_rename=True,
-    )
-    with tf.device("/cpu:0"), tf.Graph().as_default() as source:
-        tf.import_graph_def(frozen, name="")
-        graph = tfonnx.process_tf_graph(
-            source,
-            opset=_OPSET,
-            input_names=inputs,
-            output_names=outputs,
-            tensors_to_rename=renames,
-            initialized_tables=tables,
-            custom_op_handlers=_handlers(),
-        )
-        return optimizer.optimize_graph(graph).make_model(key), frozen
+    from eightfold.frontends.tensorflow_signature import LoadedSignature
+
+    loaded, specs = LoadedSignature(Path(file), tags, key, _OPSET), []
+    for name, end in SavedModel(file, tags).signature_def(key).inputs.items():
+        shape = tf.TensorShape(end.tensor_shape)
+        dtype = np.dtype(tf.as_dtype(end.dtype).as_numpy_dtype)
+        specs.append(InputSpec(name, dtype, None if shape.rank is None else tuple(shape)))
+    for feeds in made_up_calls(specs):
+        with suppress(ModelError):
+            loaded.run(feeds)
+            return
 
 
-def _handlers() -> dict[str, Any]:
-    return {"Erfc": (_lower_erfc, [])}
+def _unreadable_variables(folder: Path) -> Path | None:
+    """The file that TensorFlow fails on. Each has checksums."""
+    import tensorflow as tf
 
-
-def _lower_erfc(graph: Any, node: Any, *_: Any) -> None:
-    """TensorFlow's GELU uses Erfc, which tf2onnx lacks."""
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(node.output[0]))
-    one = graph.make_const(f"{node.name}/one", np.ones((), dtype))
-    erf = graph.make_node("Erf", node.input[:1], name=f"{node.name}/Erf")
-    node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    file = folder / "variables.index"
+    try:
+        reader = tf.train.load_checkpoint(str(folder / "variables"))
+        names = reader.get_variable_to_dtype_map()
+        shards = list(folder.glob("variables.data-*"))
+        file = shards[0] if len(shards) == 1 else folder / "variables.data-*"
+        for name in names:
+            reader.get_tensor(name)
+    except Exception:  # TensorFlow's errors share no narrower base.
+        return file
+    return None
 
 
 @contextmanager

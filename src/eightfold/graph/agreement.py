@@ -15,18 +15,23 @@ _TOLERANCE = 1e-3  # Of an output's range.
 # A deep network can magnify rounding without bound, and a tie can tip an argmax. So an output may
 # also differ by a few times as much as it moves when the weights change by a GPU's rounding.
 _NUDGE, _NUDGES, _MARGIN = 1e-4, 3, 4
+# A framework rounds to 16 bits after every operation, where ONNX Runtime's CPU kernels have 32.
+_HALF_TOLERANCE = 5e-2
+_CUBIC_TOLERANCE = 1e-2  # TensorFlow reads a bicubic resize's weights from a table of 1024.
 
 
 class Comparison:
-    def __init__(self, model: ir.Model) -> None:
-        self._model, self.session = model, Session(model)
+    def __init__(self, model: ir.Model, tolerance: float = _TOLERANCE) -> None:
+        self._model, self._tolerance, self.session = model, tolerance, Session(model)
 
     def agrees(self, feeds: Mapping[str, Array], output: int, ours: Array, theirs: Array) -> bool:
         """`ours` is that output of `session`, for `feeds`."""
-        return agree(ours, theirs) or agree(ours, theirs, self._leeway(feeds, output, ours, theirs))
+        if agree(ours, theirs, 0, self._tolerance):
+            return True
+        return agree(ours, theirs, self._leeway(feeds, output, ours, theirs), self._tolerance)
 
     def _leeway(self, feeds: Mapping[str, Array], output: int, ours: Array, theirs: Array) -> Any:
-        if ours.shape != theirs.shape:
+        if ours.shape != theirs.shape or ours.dtype.kind == "O":
             return 0
         moves: list[Array] = []
         for session in self._nudged:
@@ -44,14 +49,27 @@ class Comparison:
         return [Session(_with_nudged_weights(self._model, seed)) for seed in range(_NUDGES)]
 
 
-def agree(ours: Array, theirs: Array, leeway: Any = 0) -> bool:
+def tolerance_of(model: ir.Model) -> float:
+    """The share of an output's range by which a right translation of a file may differ."""
+    nodes = list(model.graph.all_nodes())
+    types = {x.dtype for node in nodes for x in node.inputs if x is not None}
+    types |= {node.attributes["to"].value for node in nodes if node.op_type == "Cast"}
+    if types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}:
+        return _HALF_TOLERANCE
+    modes = {node.attributes.get_string("mode") for node in nodes if node.op_type == "Resize"}
+    return _CUBIC_TOLERANCE if "cubic" in modes else _TOLERANCE
+
+
+def agree(ours: Array, theirs: Array, leeway: Any = 0, tolerance: float = _TOLERANCE) -> bool:
     if ours.shape != theirs.shape:
         return False
+    if theirs.dtype.kind == "O":
+        return bool((ours == theirs).all())
     finite, theirs = np.isfinite(theirs), theirs.astype(float)
     if not finite.any():
         return True
     largest = np.abs(theirs[finite]).max()
-    limit = _TOLERANCE * np.minimum(np.ptp(theirs[finite]), 2 * _sizes(theirs))
+    limit = tolerance * np.minimum(np.ptp(theirs[finite]), 2 * _sizes(theirs))
     with np.errstate(invalid="ignore"):
         is_close = np.abs(ours - theirs) <= limit + 4e-6 * largest + 1e-7 + leeway
     return bool(is_close[finite].all())

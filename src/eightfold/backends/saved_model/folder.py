@@ -1,68 +1,156 @@
-"""Puts a SavedModel into a folder that may hold an older one. Needs no TensorFlow."""
+"""Puts a SavedModel into a folder that may hold an older one. Needs no TensorFlow.
 
+Everything is written to a stage, and then renamed. A rename replaces a link, hard or symbolic, and
+leaves what it leads to, which may belong to another model.
+"""
+
+import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from eightfold.errors import OutputError
-from eightfold.files import atomic_write, check_writable
+from eightfold.errors import EightfoldError, OutputError
+from eightfold.files import check_writable
 
 _GRAPH_FILE = "saved_model.pb"
-_VARIABLES = "variables"
+_GRAPH_FILES = (_GRAPH_FILE, "saved_model.pbtxt")
+_ASSETS = ("assets", "assets.extra")
 # What TensorFlow would read together with a new graph file, or in its place.
-_PARTS = (
-    _GRAPH_FILE,
-    "saved_model.pbtxt",
-    "fingerprint.pb",
-    "keras_metadata.pb",
-    "debug/saved_model_debug_info.pb",
-    f"{_VARIABLES}/variables.index",
-    f"{_VARIABLES}/variables.data-*",
-)
+_PARTS = (*_GRAPH_FILES, "fingerprint.pb", "keras_metadata.pb")
+_INNER_PARTS = {
+    "debug": ("saved_model_debug_info.pb",),
+    "variables": ("variables.index", "variables.data-*"),
+}
 
 
 def check_replaceable(folder: Path, source: Path) -> None:
     """Refuse a folder whose SavedModel cannot be replaced, or not without harm to `source`."""
-    parts = _parts(folder)
-    if any(part.samefile(own) for part in parts for own in _parts(source)):
+    if _would_harm(folder, source):
         raise OutputError(
-            f"The output folder {folder} holds the SavedModel that is being quantized, which the "
-            "quantized one would replace. Choose another folder."
+            f"The output folder {folder} holds the SavedModel that is being quantized, or a part "
+            "of it, which the quantized one would replace. Choose another folder."
         )
-    for part in parts:
-        check_writable(part)
-    if folder.is_dir():
+    for assets in _assets(source):
+        if _real(folder).is_relative_to(_real(assets)):
+            raise OutputError(f"{folder} lies among the source's assets. Choose another folder.")
+        if folder / assets.name in set(_assets(folder)) - set(_parts(folder)):
+            raise OutputError(
+                f"{folder / assets.name} belongs to no SavedModel, and the model's own "
+                f"{assets.name} would replace it. Choose another folder."
+            )
+    if folder.is_dir() and not (folder / _GRAPH_FILE).is_symlink():
         check_writable(folder / _GRAPH_FILE)
 
 
 @contextmanager
-def replacing(folder: Path, graph: bytes | None) -> Iterator[None]:
-    """If the block succeeds, the folder's SavedModel becomes `graph`. With `None`, it goes."""
-    if graph is None:
-        yield
-    else:
-        with atomic_write(folder / _GRAPH_FILE) as path:
-            path.write_bytes(graph)
-            yield
+def replacing(folder: Path, graph: bytes | None, source: Path) -> Iterator[Path]:
+    """Yield a stage for more files. If the block succeeds, they move into `folder`.
+
+    Its SavedModel then becomes `graph`, with the assets of `source`. With `None`, it goes.
+    """
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        _remove([x for x in _parts(folder) if graph is None or x != folder / _GRAPH_FILE], folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".eightfold-", dir=folder) as name:
+            yield (stage := Path(name))
+            if graph is not None:
+                (stage / _GRAPH_FILE).write_bytes(graph)
+                for assets in _assets(source):
+                    _copy(assets, stage / assets.name)
+            for file in filter(Path.is_file, stage.rglob("*")):
+                with file.open("r+b") as written:  # Windows syncs only what is open for writing.
+                    os.fsync(written.fileno())
+            _swap(stage, folder)
     except OSError as cause:
-        raise OutputError(
-            f"Cannot remove {cause.filename}, a part of an older SavedModel: {cause.strerror}."
-        ) from cause
+        if isinstance(cause, EightfoldError):
+            raise
+        raise OutputError(f"Cannot write the SavedModel {folder}: {cause}.") from cause
+    finally:
+        for path in missing:
+            with suppress(OSError):  # It stays if the files have arrived.
+                path.rmdir()
 
 
-def _remove(parts: list[Path], folder: Path) -> None:
-    for part in parts:
-        is_inner = part.parent != folder
-        # What a link leads to may belong to another model.
-        if is_inner and part.parent.is_symlink():
-            part.parent.unlink()
-        part.unlink(missing_ok=True)
-    for inner in {folder / _VARIABLES, *(part.parent for part in parts)} - {folder}:
+def _copy(source: Path, copy: Path) -> None:
+    """Contents only, so that the copy is neither a link nor read-only."""
+    if not source.is_dir():
+        shutil.copyfile(source, copy)
+        return
+    copy.mkdir()
+    for inner in source.iterdir():
+        _copy(inner, copy / inner.name)
+
+
+def _swap(stage: Path, folder: Path) -> None:
+    """The graph file leaves first and arrives last, so no reader finds a mix of two models."""
+    new = sorted(stage.iterdir(), key=lambda path: path.name == _GRAPH_FILE)
+    taken = [folder / path.name for path in new if os.path.lexists(folder / path.name)]
+    old = list(dict.fromkeys([*_parts(folder), *taken]))
+    # Outside the stage, so that the older files survive even if they cannot be moved back.
+    aside = Path(tempfile.mkdtemp(prefix=".eightfold-older-", dir=folder))
+    moves = [(path, aside / path.name) for path in old] + [(x, folder / x.name) for x in new]
+    for path in new:
+        if (older := folder / path.name).is_file() and not older.is_symlink():
+            shutil.copymode(older, path)
+    done: list[tuple[Path, Path]] = []
+    try:
+        for start, end in moves:
+            start.rename(end)
+            done.append((start, end))
+    except BaseException:
+        for start, end in reversed(done):
+            end.rename(start)
+        aside.rmdir()
+        raise
+    shutil.rmtree(aside, ignore_errors=True)
+    for inner in {path.parent for path in old} - {folder} | {folder / "variables"}:
         with suppress(OSError):  # It is not there, or holds something else.
             inner.rmdir()
 
 
 def _parts(folder: Path) -> list[Path]:
-    return [path for pattern in _PARTS for path in folder.glob(pattern) if path.is_file()]
+    """The entries of the folder's SavedModel. A link stands for all that it leads to."""
+    parts = [folder / name for name in _PARTS if os.path.lexists(folder / name)]
+    if not any(part.name in _GRAPH_FILES for part in parts):
+        return []
+    for name, patterns in _INNER_PARTS.items():
+        files = [file for pattern in patterns for file in (folder / name).glob(pattern)]
+        parts += [folder / name] if files and (folder / name).is_symlink() else files
+    return parts + _assets(folder)
+
+
+def _assets(folder: Path) -> list[Path]:
+    """TensorFlow always makes `assets`, and mostly leaves it empty."""
+    paths = [folder / name for name in _ASSETS]
+    return [x for x in paths if x.is_file() or (x.is_dir() and any(x.iterdir()))]
+
+
+def _would_harm(folder: Path, source: Path) -> bool:
+    """Whether `source` is read through an entry that would be replaced."""
+    if folder.exists() and source.exists() and folder.samefile(source):
+        return bool(_parts(source))
+    replaced = [_real(part.parent) / part.name for part in _parts(folder)]
+    for part in _parts(source):
+        for path in (part, *part.rglob("*")):
+            if any(step.is_relative_to(entry) for step in _steps(path) for entry in replaced):
+                return True
+    return False
+
+
+def _steps(path: Path) -> Iterator[Path]:
+    """The entries that the system passes through to reach `path`, with every link among them."""
+    seen, pending = set(), [path.absolute()]
+    while pending:
+        last = pending.pop()
+        for each in (last, *last.parents):
+            if (entry := _real(each.parent) / each.name) not in seen:
+                seen.add(entry)
+                yield entry
+                if entry.is_symlink():
+                    pending.append(entry.parent / entry.readlink())
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))

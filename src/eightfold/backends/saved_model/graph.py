@@ -30,6 +30,7 @@ class SavedGraph:
 
     def add(self, key: str, model: Model, like: Any = None) -> None:
         """Add a signature. Its ends take the types and shapes in the SignatureDef `like`."""
+        check_operators(model)
         with self._graph.as_default(), tf.name_scope(_scope(key)):
             ends = {name: (x.dtype, x.shape) for name, x in model.inputs.items()}
             inputs = {
@@ -47,10 +48,12 @@ class SavedGraph:
                 outputs[name].set_shape(shape)
             self._signatures[key] = tf.compat.v1.saved_model.predict_signature_def(inputs, outputs)
 
+    def add_alias(self, alias: str, key: str) -> None:
+        """Give the signature `key` a second name, unless another signature has that."""
+        self._signatures.setdefault(alias, self._signatures[key])
+
     def _write(self, operator: Operator) -> None:
-        what = f"the {operator.kind} of the layer {operator.name!r}"
-        if operator.kind not in OPERATORS and operator.kind not in LAYERS:
-            raise ModelError(f"Eightfold has no TensorFlow operation for {what}.")
+        what = _described(operator)
         with runtime_errors(f"TensorFlow refuses {what}"), tf.name_scope(_scope(operator.name)):
             _write(self._values, operator)
 
@@ -81,6 +84,17 @@ class SavedGraph:
         for key, signature in self._signatures.items():
             meta.signature_def[key].CopyFrom(signature)
         return bytes(saved.SerializeToString(deterministic=True))
+
+
+def check_operators(model: Model) -> None:
+    """Refuse a model that has an operator with no TensorFlow form."""
+    for operator in model.operators:
+        if operator.kind not in OPERATORS and operator.kind not in LAYERS:
+            raise ModelError(f"Eightfold has no TensorFlow operation for {_described(operator)}.")
+
+
+def _described(operator: Operator) -> str:
+    return f"the {operator.kind} of the layer {operator.name!r}"
 
 
 def _write(values: Values, operator: Operator) -> None:

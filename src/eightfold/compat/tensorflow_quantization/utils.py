@@ -19,6 +19,7 @@ from eightfold.frontends import is_qat, open_onnx, open_trainable
 from eightfold.frontends.keras.qat.controls import calibrated_on_noise, is_calibrated
 from eightfold.frontends.keras.structure import LayerUse, calls_in, class_of, layers_by_path
 from eightfold.frontends.onnx import write_in_opset
+from eightfold.frontends.saved_model import files_in
 from eightfold.pipeline import open_quantized
 
 
@@ -73,8 +74,8 @@ def convert_saved_model_to_onnx(
     saved_model_dir: PathLike, onnx_model_path: PathLike, opset: int = 13
 ) -> None:
     """Convert a `.keras` file, float or QAT, or a SavedModel folder."""
-    check_writable(onnx_model_path, saved_model_dir)
     path = Path(saved_model_dir)
+    check_writable(onnx_model_path, path, *files_in(path))
     if not path.exists():
         raise ModelError(f"{path} does not exist. Save the model there first.")
     _export(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)

@@ -5,7 +5,6 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,9 @@ from eightfold.compat.tf_quantization import translation
 from eightfold.compat.tf_quantization.options import QuantizationOptions, converted
 from eightfold.data import Source
 from eightfold.errors import ConfigError, DataError, EightfoldWarning, OutputError, listing
-from eightfold.files import PathLike, atomic_write, check_writable
+from eightfold.files import PathLike, check_writable
 from eightfold.frontends.saved_model import DEFAULT_SIGNATURE, SavedModel, folder_of
-from eightfold.pipeline import quantize
-from eightfold.result import QuantizedModel
+from eightfold.result import QuantizedModel, announced
 
 
 class _NotEmptyError(OutputError, FileExistsError):
@@ -67,7 +65,7 @@ def quantize_saved_model(
     """Quantize a SavedModel, and write the result as a SavedModel and as `<signature>.onnx` files.
 
     The returned signatures run the ONNX files. `tf.saved_model.load` opens the folder. If the model
-    cannot be written as a SavedModel, a warning says why, and the folder holds the ONNX files only.
+    has an operator that only ONNX takes, a warning names it, and no SavedModel is written.
 
     Args:
         output_directory: By default a temporary folder, which lasts as long as the result.
@@ -90,8 +88,11 @@ def quantize_saved_model(
     data = _data_by_signature(options, representative_dataset, keys)
     floats = {key: saved_model.convert(key) for key in keys}
     configs = translation.with_exclusions(config, options, floats)
-    models = {key: quantize(floats[key].model, data.get(key), config=configs[key]) for key in keys}
+    models = {}
+    for key in keys:
+        models[key] = announced(saved_models.to_onnx(floats[key], data.get(key), configs[key]))
     export = saved_models.export(saved_model, floats, models, data)
+    left_out = [] if options.signature_keys else saved_model.notes_on_leaving_out(keys)
 
     directory = Path(output_directory or tempfile.mkdtemp(prefix="eightfold-"))
     signatures = {
@@ -101,8 +102,10 @@ def quantize_saved_model(
     result = QuantizedSavedModel(directory, signatures)
     if not output_directory:
         weakref.finalize(result, shutil.rmtree, directory, ignore_errors=True)
-    _write(result, export)
-    for warning in export.warnings:
+    with export.writing(directory) as stage:
+        for key, model in models.items():
+            model.save(stage / file_names[key])
+    for warning in (*left_out, *export.warnings):
         warnings.warn(warning, EightfoldWarning, stacklevel=2)
     return result
 
@@ -156,15 +159,3 @@ def _is_by_signature(data: Any, keys: list[str]) -> bool:
     return isinstance(data, Mapping) and (
         keys[0] in data or not all(hasattr(column, "shape") for column in data.values())
     )
-
-
-def _write(result: QuantizedSavedModel, export: saved_models.Export) -> None:
-    """No file is replaced until all of them have been written."""
-    try:
-        result.directory.mkdir(parents=True, exist_ok=True)
-    except OSError as cause:
-        raise OutputError(f"Cannot make {result.directory}: {cause.strerror}.") from cause
-    with ExitStack() as writes:
-        writes.enter_context(export.writing(result.directory))
-        for signature in result.signatures.values():
-            signature.model.save(writes.enter_context(atomic_write(signature.path)))

@@ -1,5 +1,6 @@
 """The front end for Paddle's saved inference models, as `paddle.jit.save` writes them."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -17,20 +18,23 @@ from eightfold.config.rules import Scope
 from eightfold.data import Source
 from eightfold.errors import ModelError, listing
 from eightfold.files import read_head
-from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.frontends.paddle import import_paddle
 from eightfold.frontends.paddle.lowering import POSITION, lower, operators_of
+from eightfold.frontends.paddle.weights_file import tensor_shapes
+from eightfold.frontends.rehearsal import rehearse, time_allowed
+from eightfold.frontends.translated import ORIGINAL, Feeds, Original, TranslatedFrontend
+from eightfold.graph.agreement import agree
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.session import Run
+from eightfold.graph.session import Session
 from eightfold.graph.storage import GIVEN_BYTES, SOURCE_FILES
 
 _PROGRAM, _WEIGHTS, _OLD_PROGRAM = ".json", ".pdiparams", ".pdmodel"
 _SUFFIXES = (_PROGRAM, _WEIGHTS, _OLD_PROGRAM)
-_SAVED = "paddle model"  # A key of `model.meta`.
-_HEADER_BYTES = 20  # Before each tensor. It ends with the length of the description that follows.
 _AGAIN = "Save the model again with paddle.jit.save."
 _PARAMETER = re.compile(r"(.+)\.[wb]_\d+")  # It starts with its layer's `full_name()`.
+
+_REHEARSED: set[bytes] = set()  # The digests of the programs that Paddle has survived.
 
 
 def is_paddle_model(path: Path) -> bool:
@@ -78,26 +82,20 @@ def _prefix_of(path: Path) -> Path:
     return first
 
 
-class SavedPaddleFrontend(OnnxFrontend):
+class SavedPaddleFrontend(TranslatedFrontend):
     """Once lowered, the model is ONNX in all but how it runs."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
-        saved = _Saved(_prefix_of(Path(model).absolute()))
-        paths = [op.attrs().get("struct_name", "/") for op in operators_of(saved.program)]
-
-        def where(position: int) -> str:
-            path = paths[position].strip("/")
-            return f"the layer {path!r}" if path else "the model's own `forward`"
-
-        opened = lower(saved.program, saved.inputs, saved.outputs, saved.parameters(), where)
-        counts: Counter[str] = Counter()
-        for node in opened.graph:
-            name = paths[node.meta[POSITION]] + node.op_type
-            node.name = f"{name}_{counts[name]}" if counts[name] else name
-            counts[name] += 1
-        size = sum(file.stat().st_size for file in saved.files)
-        opened.meta.update({SOURCE_FILES: saved.files, GIVEN_BYTES: size, _SAVED: saved})
-        return opened
+        prefix = _prefix_of(Path(model).absolute())
+        program, *weights = _checked_files(prefix)
+        import_paddle()
+        if (digest := hashlib.sha256(program.read_bytes()).digest()) not in _REHEARSED:
+            if end := rehearse("paddle", _try, [str(prefix)], time_allowed(program, weights)):
+                raise ModelError(
+                    f"Paddle {end} as it reads or runs {program}, so that is damaged. {_AGAIN}"
+                )
+            _REHEARSED.add(digest)
+        return _opened(prefix)
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         """A layer also answers to its class, and if it has weights, to its `full_name()`."""
@@ -111,9 +109,23 @@ class SavedPaddleFrontend(OnnxFrontend):
         graph.layers = [named(chain) for chain in graph.layers]
         return graph
 
-    def run(self, model: ir.Model, data: Source | None) -> Run:
-        saved: _Saved = model.meta[_SAVED]
-        return saved.run
+
+def _opened(prefix: Path) -> ir.Model:
+    saved = _Saved(prefix)
+    opened = saved.lowered(saved.outputs)
+    counts: Counter[str] = Counter()
+    for node in opened.graph:
+        name = saved.paths[node.meta[POSITION]] + node.op_type
+        node.name = f"{name}_{counts[name]}" if counts[name] else name
+        counts[name] += 1
+    size = sum(file.stat().st_size for file in saved.files)
+    opened.meta.update({SOURCE_FILES: saved.files, GIVEN_BYTES: size, ORIGINAL: saved})
+    return opened
+
+
+def _try(prefix: str) -> None:
+    """All that Paddle will do with a model, for a rehearsal."""
+    SavedPaddleFrontend().to_onnx(_opened(Path(prefix)), None)
 
 
 def _owners(model: ir.Model) -> dict[str, str]:
@@ -131,40 +143,50 @@ def _as_layer(block: Scope, owners: Mapping[str, str]) -> Scope:
     return replace(block, names=names, types=(re.sub(r"_\d+$", "", block.path.split("/")[-1]),))
 
 
-class _Saved:
-    """A program and its weights, in a scope of their own."""
+def _checked_files(prefix: Path) -> list[Path]:
+    """The program, and then its weights if it has any. Paddle would read them unchecked."""
+    program, weights = _file(prefix, _PROGRAM), _file(prefix, _WEIGHTS)
+    if not program.exists() and (old := _file(prefix, _OLD_PROGRAM)).exists():
+        raise ModelError(
+            f"{old} has the format of Paddle 2. Build the layer in Paddle 3 and save it with "
+            "paddle.jit.save, which writes JSON, or export this file with paddle2onnx."
+        )
+    if not _has_weights(program):
+        return [program]
+    tensor_shapes(weights)
+    return [program, weights]
+
+
+class _Saved(Original):
+    """A program and its weights, in a scope of their own. `paths` has each operator's layer."""
+
+    framework = "Paddle"
 
     def __init__(self, prefix: Path) -> None:
-        program, weights = _file(prefix, _PROGRAM), _file(prefix, _WEIGHTS)
-        if not program.exists() and (old := _file(prefix, _OLD_PROGRAM)).exists():
-            raise ModelError(
-                f"{old} has the format of Paddle 2. Build the layer in Paddle 3 and save it with "
-                "paddle.jit.save, which writes JSON, or export this file with paddle2onnx."
-            )
-        self.files = [program, weights] if _has_weights(program) else [program]
-        for file in self.files:
-            read_head(file, ModelError)
+        self.files = _checked_files(prefix)
+        self.file, weights = self.files[0], _file(prefix, _WEIGHTS)
         self._paddle = paddle = import_paddle()
         self._scope = paddle.static.Scope()
         try:
             with self._static():
                 self._executor = paddle.static.Executor(paddle.CPUPlace())
                 loaded = paddle.static.load_inference_model(str(prefix), self._executor)
+            self.program, _, fetched = loaded
             if weights in self.files:
-                self._check_weights(loaded[0], weights)
+                self._check_weights(weights)
+            ops = operators_of(self.program)
+            feeds = [op for op in ops if op.name() in ("pd_op.data", "pd_op.feed")]
+            self.inputs = {op.attrs()["name"]: op.result(0) for op in feeds}
+            names = [op.attrs()["name"] for op in ops if op.name() == "pd_op.fetch"]
+            self.outputs = dict(zip(names, fetched, strict=True))
+            self.paths = [op.attrs().get("struct_name", "/") for op in ops]
         except Exception as cause:  # Paddle's errors share no narrower base.
             raise ModelError(
-                f"Paddle cannot load {prefix}: {weights.name} is cut off or belongs to another "
-                f"model, or a newer Paddle wrote {program.name}. {_AGAIN}"
+                f"Paddle cannot load {prefix}: {self.file.name} is damaged or comes from a newer "
+                f"Paddle, or {weights.name} is cut off or belongs to another model. {_AGAIN}"
             ) from cause
-        self.program, _, fetched = loaded
-        ops = operators_of(self.program)
-        feeds = [op for op in ops if op.name() in ("pd_op.data", "pd_op.feed")]
-        self.inputs = {op.attrs()["name"]: op.result(0) for op in feeds}
-        names = [op.attrs()["name"] for op in ops if op.name() == "pd_op.fetch"]
-        self.outputs = dict(zip(names, fetched, strict=True))
         if not self.outputs:
-            raise ModelError(f"{program} has no outputs, so it is no inference model. {_AGAIN}")
+            raise ModelError(f"{self.file} has no outputs, so it is no inference model. {_AGAIN}")
 
     @contextmanager
     def _static(self) -> Iterator[None]:
@@ -173,33 +195,63 @@ class _Saved:
         with _dygraph_guard(None), self._paddle.static.scope_guard(self._scope):
             yield
 
-    def _check_weights(self, program: Any, file: Path) -> None:
-        """Paddle takes any shapes, and does not notice that the last tensor is cut off."""
-        ops = [op for op in program.global_block().ops if op.name() == "builtin.parameter"]
-        wanted = {op.attrs()["parameter_name"]: op.result(0) for op in ops}
-        end = 0
-        with file.open("rb") as content:
-            for name in sorted(name for name, value in wanted.items() if value.persistable):
-                array = np.asarray(self._scope.find_var(name).get_tensor())
-                if list(array.shape) != list(wanted[name].shape):
-                    raise ValueError(f"{name} has the shape {array.shape}")
-                content.seek(end + _HEADER_BYTES - 4)
-                end += _HEADER_BYTES + int.from_bytes(content.read(4), "little") + array.nbytes
-        if end != file.stat().st_size:
-            raise ValueError(f"The weights take {end} bytes")
+    def _check_weights(self, file: Path) -> None:
+        """Paddle takes tensors of any shapes. They are stored in the order of their names."""
+        ops = [op for op in self.program.global_block().ops if op.name() == "builtin.parameter"]
+        values = {op.attrs()["parameter_name"]: op.result(0) for op in ops}
+        wanted = [list(values[name].shape) for name in sorted(values) if values[name].persistable]
+        if tensor_shapes(file) != wanted:
+            raise ValueError("The weights have other shapes than the program's parameters")
 
     def parameters(self) -> dict[str, Array]:
         names = [op.attrs().get("parameter_name") for op in self.program.global_block().ops]
         found = {name: self._scope.find_var(name) for name in names if name}
         return {name: np.array(held.get_tensor()) for name, held in found.items() if held}
 
-    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        with self._static():
-            return list(self._executor.run(self.program, dict(feeds), [*self.outputs.values()]))
+    def lowered(self, outputs: Mapping[str, Any]) -> ir.Model:
+        try:
+            return lower(self.program, self.inputs, outputs, self.parameters(), self._layer_at)
+        except ModelError as cause:
+            raise ModelError(f"{self.file}: {cause}") from cause
+        except Exception as cause:  # A lowering trusts an operator's operands and attributes.
+            raise ModelError(
+                f"{self.file} is damaged, or has an operator in a form that Eightfold does not "
+                f"know ({cause!r}). {_AGAIN}"
+            ) from cause
+
+    def _layer_at(self, position: int) -> str:
+        path = self.paths[position].strip("/")
+        return f"the layer {path!r}" if path else "the model's own `forward`"
+
+    def run(self, feeds: Feeds) -> list[Array]:
+        return self._fetch(feeds, [*self.outputs.values()])
+
+    def _fetch(self, feeds: Feeds, values: list[Any]) -> list[Array]:
+        try:
+            with self._static():
+                return list(self._executor.run(self.program, dict(feeds), values))
+        except Exception as cause:  # Paddle's errors share no narrower base.
+            reason = " ".join(str(cause).split())
+            raise ModelError(f"Paddle cannot run {self.file} on this data: {reason}") from cause
+
+    def first_difference(self, feeds: Feeds) -> str | None:
+        """Compare the last tensor that each layer makes: a lowering may join those before it."""
+        ops, ends = operators_of(self.program), dict[str, int]()
+        for position, op in enumerate(ops):
+            computes = op.num_results() and op.num_operands() and op.name() != "pd_op.fetch"
+            if computes and op.result(0).is_dense_tensor_type():
+                ends[self.paths[position]] = position
+        positions = sorted(ends.values())
+        values = {f"probe {position}": ops[position].result(0) for position in positions}
+        actual = Session(self.lowered(values))(feeds)
+        expected = self._fetch(feeds, [*values.values()])
+        for position, ours, theirs in zip(positions, actual, expected, strict=True):
+            if not agree(ours, theirs):
+                return self._layer_at(position)
+        return None
 
 
 def _has_weights(path: Path) -> bool:
-    """Also checks the file, which Paddle would read without doing so."""
     read_head(path, ModelError)
     try:
         ops = json.loads(path.read_bytes())["program"]["regions"][0]["blocks"][0]["ops"]

@@ -1,6 +1,7 @@
 """Lowers convolutions, pooling, resizing and padding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -133,15 +134,95 @@ def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) 
         space = _Space(b, a, x, lambda i: wanted[i] == 1)
         return space.back(_adaptive(b, op_type, space, space.kept(wanted)))
     space, options = _window(b, a, x, kernel)
-    if op_type == "AveragePool":
-        options["count_include_pad"] = int(not a["exclusive"])
-    if a.get("ceil_mode") and "pads" in options:
+    kernel, strides = options["kernel_shape"], options["strides"]
+    pads = np.reshape(options.get("pads", [0] * 2 * len(kernel)), (2, -1)).T.tolist()
+    axes = [_Axis(*each) for each in zip(space.sizes, kernel, strides, pads, strict=True)]
+    if any(max(axis.pads) >= axis.kernel for axis in axes):
+        raise Unsupported("its padding is as wide as its window", "Use less padding")
+    is_same = "auto_pad" in options
+    if a.get("ceil_mode") and not is_same:
         options["ceil_mode"] = 1
-        pads = np.reshape(options["pads"], (2, -1)).T
-        spans = zip(space.sizes, options["kernel_shape"], options["strides"], pads, strict=True)
-        if any(n and -(-(n + sum(p) - k) // s) * s >= n + p[0] for n, k, s, p in spans):
-            raise Unsupported("its last window holds only padding", "Turn `ceil_mode` off")
-    return space.back(b.emit(op_type, space.x, **options))
+    counts_padding = op_type == "AveragePool" and not a["exclusive"]
+    is_even = not is_same and all(before == after for before, after in pads)
+    if op_type == "AveragePool":
+        options["count_include_pad"] = int(counts_padding and is_even)
+    y = b.emit(op_type, _without_unread(b, space.x, axes) if is_same else space.x, **options)
+    for at, axis in enumerate(axes, 2):
+        if counts_padding and not is_even:
+            shares = _share_of_values(b, space.x, y, at, axis, is_same)
+            y = b.emit("Mul", y, b.unsqueeze(shares, [*range(1, len(axes) + 2 - at)]))
+    if a.get("ceil_mode") and any(axis.may_have_empty_window() for axis in axes):
+        y = _with_empty_windows(b, op_type, space.x, y, axes, is_same)
+    return space.back(y)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How a pooling moves along one axis. `length` is `None` if it is dynamic."""
+
+    length: int | None
+    kernel: int
+    stride: int
+    pads: list[int]
+
+    def may_have_empty_window(self) -> bool:
+        """Whether `ceil_mode` can add a window that starts beyond the values."""
+        if self.length is None:
+            return self.stride + self.pads[1] > self.kernel
+        last = -(-(self.length + sum(self.pads) - self.kernel) // self.stride) * self.stride
+        return last >= self.length + self.pads[0]
+
+
+def _length(b: Builder, x: ir.Value, axis: int) -> ir.Value:
+    return b.emit("Gather", b.emit("Shape", x), axis)
+
+
+def _without_unread(b: Builder, x: ir.Value, axes: list[_Axis]) -> ir.Value:
+    """Cut off what lies after the last window, for which ONNX's 'SAME' would pad by less than 0."""
+    for at, axis in enumerate(axes, 2):
+        if axis.kernel < axis.stride:
+            last = b.emit("Div", b.emit("Sub", _length(b, x, at), 1), axis.stride)
+            end = b.emit("Add", b.emit("Mul", last, axis.stride), [axis.kernel])
+            x = b.emit("Slice", x, [0], end, [at])
+    return x
+
+
+def _share_of_values(
+    b: Builder, x: ir.Value, y: ir.Value, at: int, axis: _Axis, is_same: bool
+) -> ir.Value:
+    """For each window of `y`, how much of Paddle's divisor is values of `x`, and not padding.
+
+    Paddle counts as much padding after the values as there is before them, whatever is there.
+    """
+    length, count = _length(b, x, at), _length(b, y, at)
+    before = b.constant(axis.pads[0])
+    if is_same:
+        covered = b.emit("Add", b.emit("Mul", count, axis.stride), axis.kernel - axis.stride)
+        before = b.emit("Div", b.emit("Max", b.emit("Sub", covered, length), 0), 2)
+    starts = b.emit("Sub", b.emit("Mul", b.emit("Range", 0, count, 1), axis.stride), before)
+    ends = b.emit("Add", starts, axis.kernel)
+    values = b.emit("Sub", b.emit("Min", ends, length), b.emit("Max", starts, 0))
+    divisors = b.emit("Sub", b.emit("Min", ends, b.emit("Add", length, before)), starts)
+    return b.emit("Div", b.cast(values, b.result_type), b.cast(divisors, b.result_type))
+
+
+def _with_empty_windows(
+    b: Builder, op_type: str, x: ir.Value, y: ir.Value, axes: list[_Axis], is_same: bool
+) -> ir.Value:
+    """ONNX drops a last window that holds only padding. Paddle keeps it.
+
+    Its maximum is the lowest float. Its mean is 0, or in Paddle NaN if padding does not count.
+    """
+    missing = []
+    for at, axis in enumerate(axes, 2):
+        # Under 'SAME', the padding is what a window wider than its stride needs.
+        padding = max(axis.kernel - axis.stride, 0) if is_same else sum(axis.pads)
+        spare = b.emit("Add", _length(b, x, at), padding - axis.kernel + 2 * axis.stride - 1)
+        count = b.emit("Sub", b.emit("Div", spare, axis.stride), _length(b, y, at))
+        missing.append(b.unsqueeze(count, [0]))
+    pads = b.emit("Concat", b.constant([0] * (len(axes) + 4)), *missing, axis=0)
+    fill = np.finfo(np.float32).min if op_type == "MaxPool" else 0
+    return b.emit("Pad", y, pads, b.constant(fill, b.result_type))
 
 
 def _adaptive(b: Builder, op_type: str, space: _Space, wanted: list[int]) -> ir.Value:
@@ -178,6 +259,13 @@ def _resize(b: Builder, a: Attributes, x: ir.Value, *given: Any) -> ir.Value:
     space = _Space(b, a, x, lambda i: False)
     is_shifted = mode == "cubic" or (mode == "linear" and a["align_mode"] == 0)
     grid = "align_corners" if a["align_corners"] else "half_pixel" if is_shifted else "asymmetric"
+    shape = list(b.op.result(0).shape)
+    made = shape[1:-1] if is_last(a["data_format"]) else shape[2:]  # A dynamic length is -1.
+    if grid == "half_pixel" and min(made) <= 1:
+        if b.kind == "bilinear_interp":  # It resizes an axis to one pixel by taking the first.
+            grid = "pytorch_half_pixel"
+        elif mode == "cubic" and any(m == 1 != n for n, m in zip(space.sizes, made, strict=True)):
+            raise Unsupported("it resizes bicubically to one pixel", "Use the mode 'bilinear'")
     options = {"mode": mode, "coordinate_transformation_mode": grid}
     if mode == "nearest":
         options["nearest_mode"] = "round_prefer_ceil" if a["align_corners"] else "floor"
@@ -205,6 +293,8 @@ def _pad_space(b: Builder, a: Attributes, x: ir.Value, amounts: Integers) -> ir.
     if (array := known(amounts)) is None:
         padded = b.emit("Concat", b.vector(amounts), [0], axis=0)
         pads = b.emit("Gather", padded, places.ravel().tolist())
+    elif a["mode"] == "circular" and (array < 0).any():
+        raise Unsupported("it crops as it pads in a circle", "Crop with a slice")
     else:
         table = np.append(array, 0)[places]
         extra = [] if table[:, inserted_axes(x)].any() else inserted_axes(x)

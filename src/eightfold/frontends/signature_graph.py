@@ -1,0 +1,79 @@
+"""What a SavedModel's graph shows about one of its signatures, without loading it."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+# The operations that change a variable or a table, which is their first input.
+_UPDATE = re.compile(
+    r"Assign.*|(Resource)?(Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)|(Sparse)?Apply.+|CountUpTo)"
+    r"|(Resource)?StridedSliceAssign|LookupTable(Insert|Remove|Import)(V2)?|Rng(ReadAnd)?Skip"
+    r"|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial).*"
+)
+
+
+class SignatureGraph:
+    """The nodes that a signature's outputs wait for, in the MetaGraphDef `meta`.
+
+    Attributes:
+        updated: The variables and tables that a call changes.
+        digest: Equal for two keys of one function, such as Keras's `serve` and `serving_default`.
+    """
+
+    def __init__(self, meta: Any, key: str) -> None:
+        self._functions = {f.signature.name: f for f in meta.graph_def.library.function}
+        signature, nodes = meta.signature_def[key], {n.name: n for n in meta.graph_def.node}
+        needed = _ancestors(nodes, [end.name for end in signature.outputs.values()])
+        self._seen: set[tuple[str, ...]] = set()
+        self.updated = sorted(set(self._updated(needed, {})))
+        parts = [repr((sorted(signature.inputs), sorted(signature.outputs)))]
+        inputs = {_node_name(end.name): name for name, end in signature.inputs.items()}
+        for _, end in sorted(signature.outputs.items()):
+            parts += self._described(nodes.get(_node_name(end.name)), end.name, inputs)
+        self.digest = hashlib.sha256("\n".join(parts).encode()).digest()
+
+    def _updated(self, nodes: Sequence[Any], arguments: Mapping[str, str]) -> Iterator[str]:
+        """`arguments` has the outermost name of each argument of the function that has `nodes`."""
+        for node in nodes:
+            inputs = [_node_name(name) for name in node.input if not name.startswith("^")]
+            inputs = [arguments.get(name, name) for name in inputs]
+            if _UPDATE.fullmatch(node.op):
+                yield from inputs[:1]
+            for function in self._called(node):
+                if (call := (function.signature.name, *inputs)) not in self._seen:
+                    self._seen.add(call)
+                    # A branch's condition comes before the arguments, so they pair from the end.
+                    names = [argument.name for argument in function.signature.input_arg]
+                    bound = dict(zip(names[::-1], inputs[::-1], strict=False))
+                    yield from self._updated(function.node_def, bound)
+
+    def _called(self, node: Any) -> list[Any]:
+        names = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
+        return [self._functions[name] for name in (node.op, *names) if name in self._functions]
+
+    def _described(self, node: Any, tensor: str, inputs: Mapping[str, str]) -> list[str]:
+        """TensorFlow 2 gives each key a wrapper of its own, which calls the user's function."""
+        if node is None or node.op not in ("PartitionedCall", "StatefulPartitionedCall"):
+            return [tensor]
+        parts = [tensor.rpartition(":")[2], *(inputs.get(name, name) for name in node.input)]
+        for wrapper in self._called(node):
+            for inner in wrapper.node_def:
+                parts += [inner.op, *inner.input, *(f.signature.name for f in self._called(inner))]
+                if inner.op not in ("Identity", "NoOp") and not self._called(inner):
+                    parts.append(wrapper.signature.name)  # It does work of its own.
+        return parts
+
+
+def _ancestors(nodes: Mapping[str, Any], tensors: list[str]) -> list[Any]:
+    found: dict[str, Any] = {}
+    while tensors:
+        name = _node_name(tensors.pop())
+        if name in nodes and name not in found:
+            found[name] = nodes[name]
+            tensors += nodes[name].input
+    return list(found.values())
+
+
+def _node_name(tensor: str) -> str:
+    return tensor.removeprefix("^").partition(":")[0]

@@ -1,0 +1,146 @@
+"""Conversions for the TensorFlow operations that tf2onnx lacks, or gets wrong.
+
+Each changes one node of tf2onnx's graph in place.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+
+
+def handlers() -> dict[str, Any]:
+    """The value of tf2onnx's `custom_op_handlers`."""
+    return {name: (_handler(convert), []) for name, convert in _CONVERSIONS.items()}
+
+
+def _handler(convert: Callable[["_Site"], None]) -> Callable[..., None]:
+    return lambda graph, node, *_: convert(_Site(graph, node))
+
+
+class _Site:
+    """A node that is being converted. `dtype` is that of its first input."""
+
+    def __init__(self, graph: Any, node: Any) -> None:
+        self.graph, self.node, self.inputs = graph, node, list(node.input)
+        self.dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(node.input[0]))
+
+    def constant(self, value: Any) -> str:
+        from tf2onnx.utils import make_name
+
+        name = make_name(self.node.name)
+        return str(self.graph.make_const(name, np.array(value, self.dtype)).output[0])
+
+    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        node = self.graph.make_node(op_type, [*inputs], attributes, op_name_scope=self.node.name)
+        return str(node.output[0])
+
+    def become(self, op_type: str, *inputs: str, **attributes: Any) -> None:
+        self.node.type = op_type
+        self.graph.replace_inputs(self.node, [*inputs])
+        for name, value in attributes.items():
+            self.node.set_attr(name, value)
+
+
+def _erfc(site: _Site) -> None:
+    site.become("Sub", site.constant(1), site.add("Erf", *site.inputs))
+
+
+def _expm1(site: _Site) -> None:
+    site.become("Sub", site.add("Exp", *site.inputs), site.constant(1))
+
+
+def _log1p(site: _Site) -> None:
+    site.become("Log", site.add("Add", *site.inputs, site.constant(1)))
+
+
+def _floor_div(site: _Site) -> None:
+    """ONNX divides integers toward zero, so the remainder is taken off first."""
+    x, y = site.inputs
+    if site.dtype.kind in "iu":
+        site.become("Div", site.add("Sub", x, site.add("Mod", x, y)), y)
+    else:
+        site.become("Floor", site.add("Div", x, y))
+
+
+def _floor_mod(site: _Site) -> None:
+    x, y = site.inputs
+    if site.dtype.kind in "iu":
+        site.become("Mod", x, y)
+    else:
+        site.become("Sub", x, site.add("Mul", site.add("Floor", site.add("Div", x, y)), y))
+
+
+def _truncate_div(site: _Site) -> None:
+    if site.dtype.kind in "iu":
+        site.become("Div", *site.inputs)
+    else:
+        ratio = site.add("Div", *site.inputs)
+        site.become("Mul", site.add("Sign", ratio), site.add("Floor", site.add("Abs", ratio)))
+
+
+def _truncate_mod(site: _Site) -> None:
+    site.become("Mod", *site.inputs, fmod=1)
+
+
+def _one_hot(site: _Site) -> None:
+    """A negative index sets nothing in TensorFlow, where ONNX counts it from the end."""
+    from tf2onnx.onnx_opset.tensor import OneHot
+
+    indices, depth = site.inputs[:2]
+    is_float = site.graph.get_dtype(site.inputs[2]) == onnx.TensorProto.FLOAT
+    if is_float and site.dtype.kind == "i":  # tf2onnx reads any other type from a table.
+        beyond = site.add("Cast", depth, to=site.graph.get_dtype(indices))
+        kept = site.add("Where", site.add("Less", indices, site.constant(0)), beyond, indices)
+        site.graph.copy_shape(indices, kept)
+        site.graph.replace_input(site.node, indices, kept, 0)
+    OneHot.version_13(site.graph, site.node)
+
+
+def _select(site: _Site) -> None:
+    """tf2onnx multiplies by the condition, which lets NaN through from the side not chosen."""
+    from tf2onnx.onnx_opset.controlflow import Select
+
+    if site.graph.get_dtype(site.inputs[1]) in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
+        site.node.set_attr("handles_nan", True)
+    Select.version_9(site.graph, site.node)
+
+
+def _scatter(site: _Site) -> None:
+    """TensorFlow sums the updates that share an index."""
+    from tf2onnx.onnx_opset.tensor import ScatterND
+
+    site.node.type = "ScatterND"
+    ScatterND.version_11(site.graph, site.node)
+    site.node.set_attr("reduction", "add")
+
+
+def _bicubic(site: _Site) -> None:
+    """Without `half_pixel_centers`, TensorFlow has an older kernel, which repeats the edge."""
+    from tf2onnx.onnx_opset.nn import Resize
+
+    before = set(site.graph.get_nodes())
+    is_older = not site.node.get_attr_value("half_pixel_centers")
+    Resize.version_11(site.graph, site.node)
+    for node in set(site.graph.get_nodes()) - before:
+        if is_older and node.type == "Resize":
+            node.set_attr("cubic_coeff_a", -0.75)
+            node.set_attr("exclude_outside", 0)
+
+
+_CONVERSIONS = {
+    "Erfc": _erfc,
+    "Expm1": _expm1,
+    "FloorDiv": _floor_div,
+    "FloorMod": _floor_mod,
+    "Log1p": _log1p,
+    "Mod": _truncate_mod,
+    "OneHot": _one_hot,
+    "ResizeBicubic": _bicubic,
+    "ScatterNd": _scatter,
+    "Select": _select,
+    "SelectV2": _select,
+    "TruncateDiv": _truncate_div,
+    "TruncateMod": _truncate_mod,
+}
