@@ -241,3 +241,31 @@ def test_an_operator_that_cannot_be_written_costs_only_the_saved_model(used, tmp
         tfq.quantize_saved_model(odd, used, None, normal(16, 8), overwrite_output_directory=True)
     assert caught[-1].filename == __file__
     assert names_in(used) == ["assets", "notes.txt", "serving_default.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("eightfold.saved_models._for_litert", KeyError),
+        ("eightfold.backends.saved_model.graph.SavedGraph.add", ef.ModelError),
+    ],
+)
+def test_a_fault_of_ours_is_an_error_and_replaces_nothing(source, used, step, error, monkeypatch):
+    def fail(*_):
+        raise error("ours")
+
+    before = names_in(used)
+    monkeypatch.setattr(step, fail)
+    with pytest.raises(error, match="ours"):
+        tfq.quantize_saved_model(source, used, None, IMAGES, overwrite_output_directory=True)
+    assert names_in(used) == before
+
+
+def test_a_saved_model_that_alone_is_ruined_is_not_written(source, tmp_path, monkeypatch):
+    def session(*_):
+        return lambda feeds: [normal(len(feeds["image"]), WIDE // 16)]
+
+    monkeypatch.setattr("eightfold.backends.saved_model.graph.SavedGraph.session", session)
+    with pytest.raises(ef.AccuracyError, match="SavedModel's signature 'serving_default'"):
+        tfq.quantize_saved_model(source, tmp_path / "out", None, IMAGES)
+    assert not any(tmp_path.iterdir())

@@ -358,3 +358,26 @@ def test_a_trace_leaves_nothing_behind():
     assert state() == before
     layer(paddle.to_tensor(normal(2, *ROWS))).sum().backward()
     assert layer.layers[0].weight.grad is not None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pooling_at_random(seed):
+    random = np.random.default_rng(seed)
+    kernel, stride = random.integers(2, 5, 2).tolist(), random.integers(1, 4, 2).tolist()
+    padding = ["SAME", 0, 1, random.integers(0, 2, 4).tolist()][seed % 4]
+    options = {"ceil_mode": bool(random.integers(2))}
+    if is_mean := seed % 3 > 0:  # Otherwise Paddle's mean of padding alone is NaN.
+        options["exclusive"] = not options["ceil_mode"] and seed % 3 == 1
+    pool = (nn.AvgPool2D if is_mean else nn.MaxPool2D)(kernel, stride, padding, **options)
+    layer = nn.Sequential(pool, nn.Hardtanh(-9, 9))  # The lowest float would hide any error.
+    first, second = ((4, *random.integers(4, 12, 2).tolist()) for _ in range(2))
+    check(layer, first)
+    check(layer, (4, None, None), first, second)
+
+
+@pytest.mark.parametrize("size", [[1, 1], [1, 5]])
+def test_resizing_to_one_pixel(size):
+    check(nn.Upsample(size, mode="bilinear"), IMAGES)
+    check(nn.Upsample([1, *size], mode="trilinear", data_format="NCDHW"), VOLUMES)
+    with pytest.raises(ModelError, match="bicubically to one pixel"):
+        exported(nn.Upsample(size, mode="bicubic"), IMAGES)

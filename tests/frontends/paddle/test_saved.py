@@ -12,6 +12,7 @@ import eightfold as ef
 from eightfold.cli.app import app
 from eightfold.errors import ModelError
 from eightfold.frontends import open_model
+from eightfold.frontends.paddle.lowering import LOWERINGS
 from eightfold.graph.session import Session
 from tests.support import float_kernels, kernels, normal, run, sqnr
 
@@ -142,3 +143,39 @@ def test_several_models_in_a_folder(folder):
 def test_an_unknown_operator_names_its_layer(tmp_path):
     with pytest.raises(ModelError, match=r"'unfold' in the layer '.*Unfold"):
         open_model(save(nn.Sequential(nn.Unfold(2)), tmp_path / "model"))
+
+
+@pytest.mark.parametrize("data", [DATA, None], ids=["static", "weight-only"])
+def test_a_wrong_lowering_is_refused_with_its_layer(saved, data, monkeypatch):
+    monkeypatch.setitem(LOWERINGS, "relu", lambda b, a, x: b.emit("Abs", x))
+    config = ef.QuantConfig(activation=None) if data is None else None
+    with pytest.raises(ModelError, match=r"model.json differs from Paddle.*layer '.*ReLU'"):
+        ef.quantize(saved[1], data, config=config)
+
+
+def test_verify_compares_with_paddle(saved, monkeypatch):
+    """This mistake shows only on values far beyond the first samples and the made-up ones."""
+    monkeypatch.setitem(LOWERINGS, "relu", lambda b, a, x: b.emit("Clip", x, 0, 500))
+    result, far = ef.quantize(saved[1], config=ef.QuantConfig(activation=None)), DATA.copy()
+    far[8:] *= 2000
+    true = sqnr(saved[0](paddle.to_tensor(far)).numpy(), result.predict(far)[0])
+    assert true < 15 and ef.verify(saved[1], result, far).sqnr == pytest.approx(true, abs=0.1)
+    assert result.verify(far).sqnr == pytest.approx(true, abs=0.1)
+
+
+def test_a_window_of_padding_alone_is_kept_at_other_sizes(tmp_path):
+    paddle.seed(0)
+    pool = nn.MaxPool2D(2, 2, 1, ceil_mode=True)
+    net = nn.Sequential(nn.Conv2D(3, 16, 3, padding=1), pool, nn.ReLU(), nn.Conv2D(16, 16, 1))
+    result = ef.quantize(save(net, tmp_path / "model", (3, None, None)), DATA)
+    for x in (DATA, DATA[:, :, :7, :5]):
+        assert sqnr(net(paddle.to_tensor(x)).numpy(), result.predict(x)[0]) > 25
+
+
+@pytest.mark.parametrize("place", [0, 4, 11, 16, 19, 21, 23])
+def test_a_damaged_header_of_a_weight_is_named(folder, place):
+    content = bytearray((folder / "model.pdiparams").read_bytes())
+    content[place] ^= 0x40
+    (folder / "model.pdiparams").write_bytes(content)
+    with pytest.raises(ModelError, match="model.pdiparams is cut off or damaged"):
+        open_model(folder)
