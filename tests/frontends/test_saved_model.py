@@ -107,6 +107,16 @@ def test_a_result_can_be_pickled_and_spares_its_source(tmp_path):
         result.save(tmp_path / "variables/variables.index")
 
 
+def test_the_rounding_of_float16_is_no_mistake(tmp_path):
+    def half(x, net):
+        x = tf.cast(x, tf.float16)
+        for _ in range(4):
+            x = tf.tanh(x @ tf.cast(2 * net.kernel, tf.float16))
+        return tf.cast(x, tf.float32)
+
+    assert ef.quantize(save(tmp_path, half), X).check.sqnr > 20
+
+
 def test_a_model_that_draws_noise_is_not_refused(tmp_path):
     folder = save(tmp_path, lambda x, net: x @ net.kernel + tf.random.normal(tf.shape(x)))
     assert ef.quantize(folder, X).check.sqnr > 25
@@ -132,6 +142,16 @@ def test_a_state_is_refused_by_name(update, tmp_path):
     net.state = tf.Variable(tf.zeros(64), name="memory")
     with pytest.raises(ModelError, match="changes the variable or table 'memory'"):
         ef.quantize(save(tmp_path, step, net), config=WEIGHT_ONLY)
+
+
+def test_an_unused_seed_of_keras_is_no_state(tmp_path):
+    def step(x, net):
+        net.seed.assign(net.seed + 1)
+        return x @ net.kernel
+
+    net = tf.Module()
+    net.seed = tf.Variable([7, 0], name="seed_generator/seed_generator_state")
+    assert ef.quantize(save(tmp_path, step, net), X).check.sqnr > 30
 
 
 def test_other_signatures_are_kept_or_named(tmp_path):

@@ -1,56 +1,75 @@
 """Tries a framework's reader in a child process, since a damaged file can crash or hang it."""
 
+import faulthandler
+import hashlib
 import importlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 _READY, _DONE = b"eightfold is ready\n", b"eightfold is done\n"
+_TIMED_OUT = b"Timeout ("  # What faulthandler prints.
 # Many times what a whole model takes. A graph costs more by the byte than its weights do.
-_SECONDS, _SECONDS_PER_GRAPH_MB, _SECONDS_PER_WEIGHT_MB = 30, 120, 2
+_SECONDS, _SECONDS_PER_GRAPH_MB, _SECONDS_PER_WEIGHT_MB = 20, 120, 2
+_IMPORT_TIMES = 3  # A busy machine gets more: this many times what the imports have taken.
 
-
-def time_allowed(graph: Path, weights: Sequence[Path]) -> float:
-    for_graph = _SECONDS_PER_GRAPH_MB * graph.stat().st_size
-    for_weights = _SECONDS_PER_WEIGHT_MB * sum(file.stat().st_size for file in weights)
-    return _SECONDS + (for_graph + for_weights) / 1e6
+_SURVIVED: set[tuple[str, ...]] = set()  # Each is a call's arguments, and its files' digests.
 
 
 def rehearse(
-    framework: str, read: Callable[..., object], arguments: Sequence[str], seconds: float
+    framework: str,
+    read: Callable[..., object],
+    arguments: Sequence[str],
+    structure: Sequence[Path],
+    weights: Sequence[Path],
 ) -> str | None:
     """How `read(*arguments)` ended its process, or `None` if it is safe to call in this one.
 
     An exception is safe: the caller meets it again, and words it. `read` is a module's function.
+    The files in `structure` say what to allocate and run, and those in `weights` only hold values.
     """
+    call = (*arguments, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in structure))
+    if call in _SURVIVED:
+        return None
+    graph_mb, weight_mb = (sum(x.stat().st_size for x in xs) / 1e6 for xs in (structure, weights))
+    seconds = _SECONDS + _SECONDS_PER_GRAPH_MB * graph_mb + _SECONDS_PER_WEIGHT_MB * weight_mb
+    end = _end_of_child(framework, read, arguments, seconds)
+    if end is None:
+        _SURVIVED.add(call)
+    return end
+
+
+def _end_of_child(
+    framework: str, read: Callable[..., object], arguments: Sequence[str], seconds: float
+) -> str | None:
     if not sys.executable or getattr(sys, "frozen", False):  # There is no interpreter to start.
         return None
     code = f"import sys, {__name__} as rehearsal; rehearsal._in_child(*sys.argv[1:])"
     command = [sys.executable, "-P", "-c", code, framework, read.__module__, read.__name__]
-    with subprocess.Popen(
-        [*command, *arguments],
-        bufsize=0,
+    said = subprocess.run(
+        [*command, str(seconds), *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-    ) as child:
-        try:
-            if not any(line.endswith(_READY) for line in child.stdout or ()):
-                return None  # It has not touched the file.
-            return None if _DONE in child.communicate(timeout=seconds)[0] else "crashes"
-        except subprocess.TimeoutExpired:
-            return f"has not finished after {seconds:.0f} seconds"
-        finally:
-            child.kill()
+        check=False,
+    ).stdout
+    if _DONE in said or _READY not in said:  # Until it is ready, it has not touched the file.
+        return None
+    return "hangs" if _TIMED_OUT in said else "crashes"
 
 
-def _in_child(framework: str, module: str, function: str, *arguments: str) -> None:
+def _in_child(framework: str, module: str, function: str, seconds: str, *arguments: str) -> None:
+    start = time.monotonic()
     importlib.import_module(framework)
     read = getattr(importlib.import_module(module), function)
+    limit = float(seconds) + _IMPORT_TIMES * (time.monotonic() - start)
+    # This watchdog needs no GIL, and ends the child even if its parent has gone.
+    faulthandler.dump_traceback_later(limit, file=1, exit=True)
     os.write(1, _READY)
     with suppress(Exception):
         read(*arguments)

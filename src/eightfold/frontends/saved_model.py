@@ -3,6 +3,7 @@
 import copy
 import importlib
 import logging
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from google.protobuf import message, text_format
 from eightfold.data import InputSpec
 from eightfold.errors import ModelError, import_extra, listing
 from eightfold.files import PathLike, read_head
-from eightfold.frontends.rehearsal import rehearse, time_allowed
+from eightfold.frontends.rehearsal import rehearse
 from eightfold.frontends.signature_graph import SignatureGraph
 from eightfold.frontends.tf2onnx_fixes import handlers
 from eightfold.frontends.translated import ORIGINAL, TranslatedFrontend, made_up_calls
@@ -166,9 +167,12 @@ class SavedModel:
     def _rehearse(self, key: str) -> None:
         if _is_as_saved(self.folder):
             return
-        weights = [file for file in self.folder.glob("variables/*") if file.is_file()]
-        seconds = time_allowed(self._file, weights)
-        if end := rehearse("tensorflow", _try, [str(self._file), key, *self.tags], seconds):
+        index, weights = (
+            [file for file in self.folder.glob(pattern) if os.access(file, os.R_OK)]
+            for pattern in ("variables/*.index", "variables/*.data-*")
+        )
+        arguments = [str(self._file), key, *self.tags]
+        if end := rehearse("tensorflow", _try, arguments, [self._file, *index], weights):
             raise ModelError(
                 f"TensorFlow {end} as it reads or runs {self._file}, so that file or its "
                 f"variables/variables.index is damaged. {_AGAIN}"

@@ -11,6 +11,8 @@ _UPDATE = re.compile(
     r"|(Resource)?StridedSliceAssign|LookupTable(Insert|Remove|Import)(V2)?|Rng(ReadAnd)?Skip"
     r"|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial).*"
 )
+# Keras moves this on even where it then uses no draw, as in a recurrent layer's dropout.
+_SEED = "seed_generator_state"
 
 
 class SignatureGraph:
@@ -26,7 +28,7 @@ class SignatureGraph:
         signature, nodes = meta.signature_def[key], {n.name: n for n in meta.graph_def.node}
         needed = _ancestors(nodes, [end.name for end in signature.outputs.values()])
         self._seen: set[tuple[str, ...]] = set()
-        self.updated = sorted(set(self._updated(needed, {})))
+        self.updated = sorted({name for name in self._updated(needed, {}) if _SEED not in name})
         parts = [repr((sorted(signature.inputs), sorted(signature.outputs)))]
         inputs = {_node_name(end.name): name for name, end in signature.inputs.items()}
         for _, end in sorted(signature.outputs.items()):

@@ -64,13 +64,13 @@ class TranslatedFrontend(OnnxFrontend):
     """Its `open` gives an ONNX model that holds its `ORIGINAL`."""
 
     def to_onnx(self, model: ir.Model, data: Source | None) -> ir.Model:
-        check_translation(model, model.meta[ORIGINAL], data)
+        _check_translation(model, model, data)
         return model
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         graph = super().to_graph(model, data)
-        # A result keeps its graph, and may be pickled.
-        check_translation(graph.model, graph.model.meta.pop(ORIGINAL), data)
+        del graph.model.meta[ORIGINAL]  # A result keeps its graph, and may be pickled.
+        _check_translation(graph.model, model, data)
         return graph
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
@@ -84,11 +84,13 @@ class TranslatedFrontend(OnnxFrontend):
         return UsersModel(lambda: reference, lambda data: data, original.notes)
 
 
-def check_translation(model: ir.Model, original: Original, data: Source | None) -> None:
-    """Raise unless the two agree, on some of the data and on made-up inputs of other sizes."""
+def _check_translation(model: ir.Model, opened: ir.Model, data: Source | None) -> None:
+    """Raise unless a form of `opened` agrees with its original, on data and on made-up inputs."""
     if quantized_node(model):  # It is measured as the file that it is, or refused as float.
         return
-    check, specs = _Check(model, original), inputs_of(model)
+    original: Original = opened.meta[ORIGINAL]
+    # Simplifying widens float16, so only the opened model shows how its framework rounds.
+    check, specs = _Check(model, original, tolerance_of(opened)), inputs_of(model)
     for batch in islice(Dataset(data, specs), _BATCHES) if data else ():
         feeds = batch.feeds if batch.axes.fixed_size else batch.rows(0, _ROWS).feeds
         check.compare(feeds, check.ours(feeds), original.run(feeds), "your data")
@@ -131,11 +133,11 @@ def _values(drawn: Array, dtype: np.dtype[np.generic]) -> Array:
 
 
 class _Check:
-    def __init__(self, model: ir.Model, original: Original) -> None:
+    def __init__(self, model: ir.Model, original: Original, tolerance: float) -> None:
         self._original = original
         self._noisy = _outputs_after(random_nodes(model), model)
         try:
-            self._comparison = Comparison(model, tolerance_of(model))
+            self._comparison = Comparison(model, tolerance)
         except ModelError as cause:
             raise self._failure(cause) from cause
 

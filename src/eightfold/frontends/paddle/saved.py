@@ -1,6 +1,5 @@
 """The front end for Paddle's saved inference models, as `paddle.jit.save` writes them."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -21,7 +20,7 @@ from eightfold.files import read_head
 from eightfold.frontends.paddle import import_paddle
 from eightfold.frontends.paddle.lowering import POSITION, lower, operators_of
 from eightfold.frontends.paddle.weights_file import tensor_shapes
-from eightfold.frontends.rehearsal import rehearse, time_allowed
+from eightfold.frontends.rehearsal import rehearse
 from eightfold.frontends.translated import ORIGINAL, Feeds, Original, TranslatedFrontend
 from eightfold.graph.agreement import agree
 from eightfold.graph.editing import name_of
@@ -33,8 +32,6 @@ _PROGRAM, _WEIGHTS, _OLD_PROGRAM = ".json", ".pdiparams", ".pdmodel"
 _SUFFIXES = (_PROGRAM, _WEIGHTS, _OLD_PROGRAM)
 _AGAIN = "Save the model again with paddle.jit.save."
 _PARAMETER = re.compile(r"(.+)\.[wb]_\d+")  # It starts with its layer's `full_name()`.
-
-_REHEARSED: set[bytes] = set()  # The digests of the programs that Paddle has survived.
 
 
 def is_paddle_model(path: Path) -> bool:
@@ -89,12 +86,10 @@ class SavedPaddleFrontend(TranslatedFrontend):
         prefix = _prefix_of(Path(model).absolute())
         program, *weights = _checked_files(prefix)
         import_paddle()
-        if (digest := hashlib.sha256(program.read_bytes()).digest()) not in _REHEARSED:
-            if end := rehearse("paddle", _try, [str(prefix)], time_allowed(program, weights)):
-                raise ModelError(
-                    f"Paddle {end} as it reads or runs {program}, so that is damaged. {_AGAIN}"
-                )
-            _REHEARSED.add(digest)
+        if end := rehearse("paddle", _try, [str(prefix)], [program], weights):
+            raise ModelError(
+                f"Paddle {end} as it reads or runs {program}, so that is damaged. {_AGAIN}"
+            )
         return _opened(prefix)
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
