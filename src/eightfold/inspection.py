@@ -1,7 +1,8 @@
 """What `inspect` shows: a row for each layer of our own files, float models and foreign files."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import onnx_ir as ir
@@ -10,14 +11,19 @@ from eightfold import stages
 from eightfold.analysis.summary import named_operators as named_operators
 from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import LAYER_OPERATORS, Artifact, has_weights
-from eightfold.frontends import is_qat, open_float, open_model
+from eightfold.config.settings import Settings
+from eightfold.frontends import is_qat, open_model
+from eightfold.frontends.signatures import several_in, split, within
+from eightfold.frontends.tflite import Signature
 from eightfold.graph.editing import name_of
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.qdq.reader import (
     QdqNode,
     quantized_kind,
     unquantized,
 )
 from eightfold.pipeline import convert
+from eightfold.placement.place import NothingToQuantizeError
 from eightfold.plan import Origin, Plan, Site
 from eightfold.quant_config import QuantConfig
 
@@ -45,17 +51,51 @@ class Inspection:
 
 def inspect_model(model: Any, config: QuantConfig) -> Inspection:
     """`model` is a path, or a framework's open model. `config` matters only for a float one."""
-    model = model if is_qat(model) else open_model(model)[1]
-    if is_qat(model) or (isinstance(model, ir.Model) and is_quantized(model)):
-        artifact = convert(model).artifact if is_qat(model) else artifact_of(model)
-        plan, graph = artifact.plan, artifact.as_qdq().graph
-        rows = list(_planned_rows(plan, graph) if plan else _foreign_rows(artifact))
-        target = artifact.backend.target.name
-        return Inspection("eightfold" if plan else "foreign", target, rows, artifact.undelegated())
-    draft = stages.decide(open_float(model), config)
-    return Inspection(
-        "float", draft.plan.target, list(_planned_rows(draft.plan, draft.graph.graph))
+    if signatures := several_in(model):
+        return _of_signatures(signatures, config)
+    frontend, opened = open_model(model)
+    if is_qat(opened):
+        return _of_file(convert(opened).artifact)
+    if isinstance(opened, ir.Model) and is_quantized(opened):
+        return _of_file(artifact_of(opened))
+    return _of_float(frontend.to_graph(opened, None), config)
+
+
+def _of_file(artifact: Artifact) -> Inspection:
+    plan, graph = artifact.plan, artifact.as_qdq().graph
+    rows = list(_planned_rows(plan, graph) if plan else _foreign_rows(artifact))
+    target = artifact.backend.target.name
+    return Inspection("eightfold" if plan else "foreign", target, rows, artifact.undelegated())
+
+
+def _of_float(graph: FloatGraph, config: Settings) -> Inspection:
+    draft = stages.decide(graph, config)
+    rows = list(_planned_rows(draft.plan, draft.graph.graph))
+    return Inspection("float", draft.plan.target, rows)
+
+
+def _of_signatures(signatures: Mapping[str, Signature], config: QuantConfig) -> Inspection:
+    """The rows of every signature that has any to show, each named `key/layer`."""
+    found = {}
+    if next(iter(signatures.values())).is_in_quantized_file:
+        for key, signature in signatures.items():
+            with within(key):
+                found[key] = _of_file(artifact_of(signature.lifted))
+    else:
+        for key, part in split(signatures, None, config).items():
+            with within(key), suppress(NothingToQuantizeError):
+                if part.has_weights:
+                    found[key] = _of_float(part.graph, part.config)
+    rows = [replace(row, name=f"{key}/{row.name}") for key, x in found.items() for row in x.layers]
+    outside = {
+        f"{key}/{k}": kind for key, x in found.items() for k, kind in x.outside_xnnpack.items()
+    }
+    first = min(
+        found.values(),
+        key=lambda x: x.kind != "eightfold",
+        default=Inspection("float", config.target, []),
     )
+    return replace(first, layers=rows, outside_xnnpack=outside)
 
 
 def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:

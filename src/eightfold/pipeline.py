@@ -4,20 +4,22 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from eightfold import stages
 from eightfold.analysis.prediction import Evaluate
-from eightfold.analysis.summary import Verification
+from eightfold.analysis.summary import Verification, overall
 from eightfold.analysis.verification import measure, steps_apart
-from eightfold.backends import artifact_of, is_quantized
+from eightfold.backends import artifact_of, backend_named, is_quantized
 from eightfold.backends.base import Artifact
+from eightfold.backends.litert.artifact import LiteRtArtifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
-from eightfold.errors import AccuracyError, DataError, EightfoldWarning, ModelError
+from eightfold.errors import AccuracyError, ConfigError, DataError, EightfoldWarning, ModelError
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends import (
     is_qat,
@@ -28,18 +30,30 @@ from eightfold.frontends import (
     training_frontend,
 )
 from eightfold.frontends.base import Frontend
+from eightfold.frontends.signatures import (
+    Part,
+    chosen,
+    data_for_each,
+    parts_of,
+    require_signatures,
+    several_in,
+    within,
+)
+from eightfold.frontends.tflite import Signature, signatures_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import write_onnx
+from eightfold.placement.place import NothingToQuantizeError
+from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig, resolve_config
-from eightfold.repair.candidates import Candidates
-from eightfold.repair.check import Evidence, checked, measure_or_refuse
+from eightfold.repair.check import Check, Evidence, checked, measure_or_refuse
 from eightfold.repair.checker import Checker
 from eightfold.repair.proof import Proof
+from eightfold.repair.sharing import SharingCandidates
 from eightfold.repair.training import kept_data, start_training
-from eightfold.result import QuantizedModel, announced
+from eightfold.result import QuantizedModel, announced, joined
 from eightfold.statistics import Statistics
 
 _log = logging.getLogger(__name__)
@@ -79,6 +93,7 @@ def quantize(
         model: A model of PyTorch, Keras 3 or Paddle, an `onnx.ModelProto`, or the path of an
             `.onnx`, `.tflite`, `.keras` or `.h5` file, a SavedModel or a saved Paddle model.
         data: About 100 real inputs. Only dynamic-range and weight-only configs need none.
+            For a .tflite file with several signatures, a dict with the inputs of each.
         config: The settings, or the path of a TOML file of them.
         target: Overrides the config's runtime.
         effort: Overrides the config's effort: `fast`, `default` or `high`.
@@ -88,6 +103,17 @@ def quantize(
         AccuracyError: If the defaults could only give a ruined file.
     """
     settings = resolve_config(config, target=target, effort=effort)
+    if parts := parts_of(model, data, settings):
+        if statistics is not None:
+            raise ConfigError("Statistics are those of one signature. Pass the data of each.")
+        return announced(quantize_parts(parts, settings, _quantized))
+    data, model = chosen(data, model)
+    return announced(_quantized(model, data, settings, statistics))
+
+
+def _quantized(
+    model: Any, data: Any, settings: QuantConfig, statistics: Statistics | PathLike | None = None
+) -> QuantizedModel:
     frontend, opened = open_model(model)
     source = calibration_source(frontend.source(opened, data), settings)
     graph = frontend.to_graph(opened, source)
@@ -95,7 +121,45 @@ def quantize(
         statistics = Statistics.load(statistics)
     if statistics is not None and statistics.fingerprint != graph.fingerprint():
         raise DataError("These statistics come from another model. Collect them for this one.")
-    return announced(quantize_opened(frontend, opened, graph, source, settings, statistics))
+    return quantize_opened(frontend, opened, graph, source, settings, statistics)
+
+
+def quantize_parts(
+    parts: Mapping[str, Part],
+    config: QuantConfig,
+    make: Callable[[Signature, Any, QuantConfig], QuantizedModel],
+) -> QuantizedModel:
+    """One .tflite file of all the signatures. `make` takes each, with its data and its config."""
+    results, refusals = {}, []
+    for key, part in parts.items():
+        results[key] = _left_in_float(part)
+        if not part.has_weights:
+            continue
+        try:
+            with within(key), suppress(NothingToQuantizeError):
+                results[key] = make(part.signature, part.data, QuantConfig.copy_of(part.config))
+        except AccuracyError as error:
+            results[key] = error.result
+            refusals.append(str(error))
+        except DataError:
+            if part.data is None:
+                data_for_each(parts, None)  # Its error names every signature.
+            raise
+    if not any(result.plan.sites for result in results.values()):
+        raise ModelError("Nothing is left to quantize: in every signature, each layer stays float.")
+    whole = joined(results, config)
+    if refusals:
+        raise AccuracyError(" ".join(refusals), whole)
+    return whole
+
+
+def _left_in_float(part: Part) -> QuantizedModel:
+    config, model = QuantConfig.copy_of(part.config), part.graph.model
+    backend = backend_named(config.target)
+    artifact = replace(backend.read(model), plan=Plan(backend.target.name, (), ()))
+    note = "It has no layer to quantize, so it still takes and gives floats."
+    check = Check(warnings=(note,) if config.integer_io else ())
+    return QuantizedModel(artifact, config, model, check)
 
 
 def quantize_opened(
@@ -110,7 +174,7 @@ def quantize_opened(
     calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
     masks = calibration.masks(graph) if source else None
     checker = Checker(graph.model, calibration, partial(frontend.run, opened, source), masks)
-    outcome = Proof(Candidates(graph, calibration, statistics), checker, config).outcome()
+    outcome = Proof(SharingCandidates(graph, calibration, statistics), checker, config).outcome()
     users = frontend.users_model(opened, source, graph.model)
     result = QuantizedModel(outcome.artifact, outcome.config, graph.model, outcome.check, users)
     if outcome.refusal:
@@ -121,6 +185,7 @@ def quantize_opened(
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
     """Observe every tensor once, for `quantize` to use with any config. Shards can be merged."""
+    data, model = chosen(data, model)
     frontend, opened = open_model(model)
     source = Source.of(frontend.adapted(opened, data))
     graph = frontend.to_graph(opened, source)
@@ -208,6 +273,17 @@ def verify(
     The target defaults to the one that the file was made for, or else to `onnxruntime`.
     `evaluate(predict)` is a score of your own, as in `tune`, and is called once for each model.
     """
+    quantized_model = as_one_model(quantized_model)
+    floats = several_in(float_model)
+    if floats and (files := signatures_of(quantized_model)) and not evaluate:
+        require_signatures(files, floats)
+        constant = [key for key, each in floats.items() if not each.parsed.inputs]
+        found = {}
+        for key, samples in data_for_each(floats, data, constant).items():
+            with within(key):
+                found[key] = verify(floats[key], files[key], samples, target=target)
+        return overall(found)
+    data, float_model, quantized_model = chosen(data, float_model, quantized_model)
     artifact, (frontend, opened) = open_quantized(quantized_model, target), open_model(float_model)
     source = Source.of(frontend.adapted(opened, data))
     reference = frontend.to_onnx(opened, source)
@@ -226,6 +302,13 @@ def verify(
     return result
 
 
+def as_one_model(model: Any) -> Any:
+    """A result that has several signatures as its file's bytes, and anything else as it is."""
+    if isinstance(model, QuantizedModel) and isinstance(model.artifact, LiteRtArtifact):
+        return model.artifact.given or model
+    return model
+
+
 def open_quantized(model: Any, target: str | None = None) -> Artifact:
     """A result, a QAT model or a quantized file: for `target`, or else for its own runtime."""
     if training_frontend(model):
@@ -233,7 +316,7 @@ def open_quantized(model: Any, target: str | None = None) -> Artifact:
     if isinstance(model, QuantizedModel) and not target:
         return model.artifact
     opened = model.artifact.as_qdq() if isinstance(model, QuantizedModel) else open_onnx(model)
-    if not is_quantized(opened):
+    if not (is_quantized(opened) or (isinstance(model, Signature) and model.is_in_quantized_file)):
         raise ModelError(
             "The model given as the quantized one has no quantized operator: float16 counts as "
             "float. The float model comes first, and the one with integers second."

@@ -1,36 +1,49 @@
 """`QuantizedModel`: what `quantize` and `convert` return."""
 
+import copy
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from eightfold.analysis.prediction import Evaluate, predict_as_stored
-from eightfold.analysis.summary import Verification
+from eightfold.analysis.summary import Verification, overall
+from eightfold.analysis.verdicts import worst_of
 from eightfold.analysis.verification import measure
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
+from eightfold.backends.litert.artifact import LiteRtArtifact, file_of
 from eightfold.data import Source, is_structure, to_numpy
-from eightfold.errors import EightfoldWarning
+from eightfold.errors import EightfoldWarning, ModelError, listing
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends.base import UsersModel
+from eightfold.frontends.signatures import data_for_each, data_for_one, within
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
 from eightfold.graph.storage import SOURCE_FILES, to_proto
+from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig
-from eightfold.repair.check import Check
+from eightfold.repair.check import Check, size_warnings
 
 Result = TypeVar("Result", bound="QuantizedModel")
 
 
 class QuantizedModel:
-    """An INT8 model, with the `plan` and the `config` that made it, and its `check`."""
+    """An INT8 model, with the `plan` and the `config` that made it, and its `check`.
+
+    Attributes:
+        signatures: For a .tflite file that has several, the result for each, by its key.
+    """
+
+    signatures: Mapping[str, "QuantizedModel"] = MappingProxyType({})
 
     def __init__(
         self,
@@ -49,6 +62,11 @@ class QuantizedModel:
     @property
     def model(self) -> onnx.ModelProto:
         """A fresh copy of the ONNX model. For LiteRT, it is the same function as Q/DQ."""
+        if self.signatures:
+            raise ModelError(
+                f"An ONNX model has one graph, but this file has the signatures "
+                f"{listing(self.signatures)}. Take `result.signatures[key].model`."
+            )
         return to_proto(self.artifact.as_qdq())
 
     def save(self, path: PathLike) -> None:
@@ -61,7 +79,11 @@ class QuantizedModel:
 
         With `integer_io`, float inputs are quantized and clipped, and the outputs are codes. With
         `channels_last`, the outputs are laid out as the file's, and the inputs as either's.
+        A file with several signatures takes `{key: batch}`.
         """
+        if self.signatures:
+            key, batch = data_for_one(self.signatures, batch)
+            return self.signatures[key].predict(batch)
         io, specs = IntegerIO(self.artifact.as_qdq()), inputs_of(self.artifact.as_qdq())
         if self._users:
             # Else a list of arrays would be taken for batches, and one text for a path.
@@ -83,6 +105,16 @@ class QuantizedModel:
 
     def verify(self, data: Any, *, evaluate: Evaluate | None = None) -> Verification:
         """Measure this model against the float model that it came from."""
+        if self.signatures and evaluate:
+            key, data = data_for_one(self.signatures, data)
+            return self.signatures[key].verify(data, evaluate=evaluate)
+        if self.signatures:
+            constant = [key for key, x in self.signatures.items() if not x.source.graph.inputs]
+            found = {}
+            for key, samples in data_for_each(self.signatures, data, constant).items():
+                with within(key):
+                    found[key] = self.signatures[key].verify(samples)
+            return overall(found)
         if self._users is None:
             return measure(self.source, self.artifact, data, evaluate)
         data, own = self._users.adapted(data), self._users.reference()
@@ -99,6 +131,40 @@ class QuantizedModel:
     def __repr__(self) -> str:
         integer = sum(layer.status == "integer" for layer in self.plan.layers)
         return f"<{type(self).__name__} for {self.plan.target}: {integer} integer layers>"
+
+
+def joined(parts: Mapping[str, QuantizedModel], config: QuantConfig) -> QuantizedModel:
+    """One .tflite file with each signature's result. Its check has the worst one's figures."""
+    files = [cast(LiteRtArtifact, part.artifact) for part in parts.values()]
+    content = file_of(files)
+    for part, file in zip(parts.values(), files, strict=True):
+        part.artifact = replace(file, given=content)
+    verdict = worst_of(part.check.verdict for part in parts.values())
+    worst = min(
+        (part for part in parts.values() if part.plan.sites),
+        key=lambda x: (
+            x.check.verdict != verdict,
+            math.inf if x.check.sqnr is None else x.check.sqnr,
+        ),
+    )
+    repairs, warned = (
+        [
+            f"In the signature {key!r}: {x}"
+            for key, part in parts.items()
+            for x in getattr(part.check, name)
+        ]
+        for name in ("repairs", "warnings")
+    )
+    warned += size_warnings(worst.artifact, worst.source)
+    whole = copy.copy(worst)
+    whole.signatures, whole.config = dict(parts), config
+    whole.check = replace(worst.check, repairs=(*repairs,), warnings=(*warned,))
+    whole.plan = Plan(
+        worst.plan.target,
+        tuple(site for part in parts.values() for site in part.plan.sites),
+        tuple(layer for part in parts.values() for layer in part.plan.layers),
+    )
+    return whole
 
 
 def announced(result: Result) -> Result:

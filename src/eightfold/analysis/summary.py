@@ -1,11 +1,12 @@
 """`Verification`: the figures that `verify` returns, and how they are shown."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from eightfold.analysis.verdicts import MOST_MISMATCHED, Verdict
+from eightfold.analysis.verdicts import MOST_MISMATCHED, Verdict, worst_of
 from eightfold.errors import listing
 
 
@@ -39,6 +40,7 @@ class Verification:
         outside_xnnpack: The operator of each node that LiteRT runs on its slower built-in kernels.
         unmeasured: The measurements that failed, each with the reason.
         warnings: What the user should know before shipping the file.
+        signatures: For a .tflite file that has several, the figures of each, by its key.
     """
 
     target: str
@@ -71,6 +73,7 @@ class Verification:
     unmeasured: dict[str, str] = field(default_factory=dict)
     outside_xnnpack: dict[str, str] = field(default_factory=dict)
     verdict: Verdict | None = None
+    signatures: dict[str, "Verification"] = field(default_factory=dict)
 
     @property
     def size_ratio(self) -> float:
@@ -91,12 +94,17 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         derived = ("size_ratio", "latency_ratio", "float_kernels")
-        return asdict(self) | {name: getattr(self, name) for name in derived}
+        signatures = {"signatures": {key: x.to_dict() for key, x in self.signatures.items()}}
+        return asdict(self) | {name: getattr(self, name) for name in derived} | signatures
 
     def rows(self) -> list[tuple[str, str]]:
         """The summary as pairs of a heading and a line of text."""
         return [
             ("Verdict", self.verdict or "None: no output could be judged"),
+            *(
+                ("Signature", f"{key}: {x.verdict}, {x.sqnr:.1f} dB SQNR")
+                for key, x in self.signatures.items()
+            ),
             *self._fidelity_rows(),
             *self._cost_rows(),
             *(("In float", f"{name}: {why}") for name, why in self.float_layers.items()),
@@ -144,6 +152,56 @@ class Verification:
             yield "Integer kernels", text
         if self.outside_xnnpack:
             yield "Outside XNNPACK", named_operators(self.outside_xnnpack)
+
+
+def overall(by_signature: Mapping[str, Verification]) -> Verification:
+    """A whole file's figures: the worst fidelity of its signatures, and the sum of their costs."""
+    parts = by_signature.values()
+
+    def total(name: str) -> Any:
+        return sum(getattr(part, name) for part in parts)
+
+    def by_path(name: str) -> dict[str, Any]:
+        return {
+            f"{key}/{k}": x
+            for key, part in by_signature.items()
+            for k, x in getattr(part, name).items()
+        }
+
+    def sentences(name: str) -> tuple[str, ...]:
+        return tuple(
+            f"In the signature {key!r}: {x}"
+            for key, part in by_signature.items()
+            for x in getattr(part, name)
+        )
+
+    labelled = [part for part in parts if part.float_accuracy is not None]
+    most_harmed = max(
+        labelled or parts, key=lambda x: (x.float_accuracy or 0) - (x.quantized_accuracy or 0)
+    )
+    agreements = (part.top1_agreement for part in parts if part.top1_agreement is not None)
+    return replace(
+        min(parts, key=lambda x: (x.is_representative, x.sqnr)),
+        verdict=worst_of(part.verdict for part in parts),
+        top1_agreement=min(agreements, default=None),
+        float_accuracy=most_harmed.float_accuracy,
+        quantized_accuracy=most_harmed.quantized_accuracy,
+        float_latency_ms=total("float_latency_ms"),
+        quantized_latency_ms=total("quantized_latency_ms"),
+        integer_kernels=total("integer_kernels"),
+        float_products=total("float_products"),
+        operators=dict(sum((Counter(part.operators) for part in parts), Counter())),
+        output_sqnr=by_path("output_sqnr"),
+        state_outputs=tuple(
+            f"{key}/{x}" for key, part in by_signature.items() for x in part.state_outputs
+        ),
+        float_layers=by_path("float_layers"),
+        outside_xnnpack=by_path("outside_xnnpack"),
+        unmeasured={name: why for part in parts for name, why in part.unmeasured.items()},
+        violations=sentences("violations"),
+        warnings=sentences("warnings"),
+        signatures=dict(by_signature),
+    )
 
 
 def named_operators(by_node: dict[str, str]) -> str:

@@ -116,8 +116,9 @@ def _errors_as_messages(verbose: bool, arguments: Mapping[str, Any]) -> Iterator
 
 def _file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
     """The files that an error is about, unless it names them: deep inside, nothing knows them."""
-    paths = [str(path) for name in _BLAMED.get(type(error), ()) if (path := arguments.get(name))]
-    given = (str(value) for value in arguments.values() if isinstance(value, Path))
+    lists = {name: x if isinstance(x, list) else [x] for name, x in arguments.items() if x}
+    paths = [str(path) for name in _BLAMED.get(type(error), ()) for path in lists.get(name, ())]
+    given = (str(x) for values in lists.values() for x in values if isinstance(x, Path))
     text = str(error)
     # A bare word such as `data` can be in any sentence, so it counts only at the start.
     is_named = any(text.startswith(path) or (Path(path).suffix and path in text) for path in given)

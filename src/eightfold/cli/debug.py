@@ -49,7 +49,10 @@ def debug(
 
     Ranks the layers by their effect on the model's output, and says what mends the worst.
     """
-    options.check_outputs([html, csv, save_config], [float_model, quantized, data, config])
+    options.check_outputs(
+        [html, csv, save_config],
+        [float_model, quantized, *options.data_paths(data).values(), config],
+    )
     is_configured = config or target or effort or exclude
     debugger = ef.QuantizationDebugger(
         options.load_model(float_model, trust),

@@ -39,9 +39,13 @@ Trust = Annotated[
     Option("--trust", help="Let a .keras file run its Python code, by turning safe mode off."),
 ]
 
-_DATA = Option("--data", metavar="DATA", help=f"Real inputs: {_DATA_KINDS}.")
-Data = Annotated[Path, _DATA]
-OptionalData = Annotated[Path | None, _DATA]
+_DATA = Option(
+    "--data",
+    metavar="DATA",
+    help=f"Real inputs: {_DATA_KINDS}. For a .tflite file, KEY=DATA for each of its signatures.",
+)
+Data = Annotated[list[Path], _DATA]
+OptionalData = Annotated[list[Path] | None, _DATA]
 Resize = Annotated[
     str | None,
     Option(
@@ -96,8 +100,36 @@ def load_model(path: Path, trust: bool) -> Any:
     return frontend.open(path, trust) if (frontend := training_frontend(path)) else path
 
 
-def open_data(path: Path | None, resize: str | None, mean: str | None, std: str | None) -> Any:
-    """The samples at `path`, or `None` without one."""
+def data_paths(given: Sequence[Path] | None) -> dict[str, Path]:
+    """The path for each signature's key. Data that names no signature has the empty key."""
+    paths: dict[str, Path] = {}
+    for path in given or ():
+        key, _, rest = str(path).partition("=")
+        key, path = (key, Path(rest).expanduser()) if rest and not path.exists() else ("", path)
+        if key in paths or (paths and "" in (key, *paths)):
+            raise DataError(
+                "Give --data once, or once for each signature of a .tflite file, as KEY=DATA."
+            )
+        paths[key] = path
+    return paths
+
+
+def open_data(given: Sequence[Path] | None, *photo_options: str | None) -> Any:
+    """The samples of --data, by signature if it names any. `None` without it."""
+    paths = data_paths(given)
+    if not paths or "" in paths:
+        return _open_path(paths.get(""), *photo_options)
+    # One signature may take photos, and another arrays.
+    folders = [key for key, path in paths.items() if path.is_dir()] or paths
+    return {
+        key: _open_path(path, *photo_options if key in folders else ())
+        for key, path in paths.items()
+    }
+
+
+def _open_path(
+    path: Path | None, resize: str | None = None, mean: str | None = None, std: str | None = None
+) -> Any:
     from eightfold.data import Source
 
     photo_options: dict[str, Any] = {}
@@ -108,7 +140,11 @@ def open_data(path: Path | None, resize: str | None, mean: str | None, std: str 
             photo_options[name] = _numbers(text, f"--{name}")
     if not photo_options:
         # Only a model with a tokenizer can read text.
-        return path if path is None or path.suffix.lower() == ".txt" else Source.of(path)
+        if path is None or path.suffix.lower() == ".txt":
+            return path
+        source = Source.of(path)
+        # Only the model can tell whether an archive's arrays are named for its signatures.
+        return path if path.suffix.lower() == ".npz" else source
     if path is None or path.is_file():
         raise DataError(
             f"--resize, --mean and --std are for a folder of photos, but --data is "

@@ -52,8 +52,9 @@ def quantize(
     data; nor do dynamic-range and weight-only configs.
     """
     from eightfold.frontends import is_qat
+    from eightfold.frontends.signatures import several_in
 
-    options.check_outputs([output], [model, data, config, statistics])
+    options.check_outputs([output], [model, *options.data_paths(data).values(), config, statistics])
     settings = options.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
@@ -85,7 +86,7 @@ def quantize(
         try:
             result = ef.quantize(opened, samples, config=settings, statistics=statistics)
         except DataError as error:
-            if data or statistics:
+            if data or statistics or several_in(opened):
                 raise
             raise DataError(
                 f"{model} needs calibration data: pass about 100 real inputs with --data. Only a "

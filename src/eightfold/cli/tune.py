@@ -45,9 +45,21 @@ def tune(
     Scores come from samples held out of calibration. Ctrl-C writes the best model so far. A missed
     budget writes the nearest model, and gives exit status 1.
     """
+    from eightfold.frontends.signatures import several_in
+
     if max_drop is None and min_sqnr is None:
         raise ConfigError("Give a budget: --max-drop if the data has labels, or --min-sqnr.")
-    options.check_outputs([output, save_config], [model, data, config])
+    options.check_outputs(
+        [output, save_config], [model, *options.data_paths(data).values(), config]
+    )
+    settings = options.for_output(
+        options.open_config(config, target, effort, exclude), output, target
+    )
+    if save_config and settings.target == "litert" and several_in(model):
+        raise ConfigError(
+            f"Each signature of {model} is tuned to a config of its own, so --save-config has none "
+            "to write. In Python they are in `result.signatures`."
+        )
     result = ef.tune(
         options.load_model(model, trust),
         options.open_data(data, resize, mean, std),
@@ -55,9 +67,7 @@ def tune(
         min_sqnr=min_sqnr,
         max_seconds=max_seconds,
         max_evaluations=max_evaluations,
-        config=options.for_output(
-            options.open_config(config, target, effort, exclude), output, target
-        ),
+        config=settings,
     )
     result.save(output)
     if save_config:

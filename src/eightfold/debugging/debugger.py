@@ -23,9 +23,16 @@ from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import AccuracyError, ConfigError, DataError, printable
 from eightfold.files import PathLike, atomic_write
 from eightfold.frontends import open_model, training_frontend
+from eightfold.frontends.signatures import chosen, data_for_one, several_in, split
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import to_proto
-from eightfold.pipeline import calibration_source, convert, open_quantized, quantize_opened
+from eightfold.pipeline import (
+    as_one_model,
+    calibration_source,
+    convert,
+    open_quantized,
+    quantize_opened,
+)
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.repair.check import Check
 from eightfold.result import QuantizedModel
@@ -42,7 +49,8 @@ class QuantizationDebugger:
 
     Args:
         float_model: Any model that `quantize` takes.
-        debug_dataset: Real inputs, in any form that `quantize` takes.
+        debug_dataset: Real inputs, in any form that `quantize` takes. For a .tflite file with
+            several signatures, `{key: inputs}` chooses the one to examine.
         debug_options: More metrics, and layers to keep in float.
         quantized_model: A result of `quantize`, a QAT model, or any tool's quantized file.
             Without one, it is the file that `quantize` gives for `debug_dataset`.
@@ -74,6 +82,16 @@ class QuantizationDebugger:
     ) -> None:
         if debug_dataset is None:
             raise DataError("The debugger needs data: pass some real inputs as `debug_dataset`.")
+        signatures = several_in(float_model) if quantized_model is None else {}
+        self._is_partial = bool(signatures)
+        if signatures:
+            # The signature is quantized as it would be beside the others, whose weights it shares.
+            key, debug_dataset = data_for_one(signatures, debug_dataset)
+            part = split(signatures, None, resolve_config(config, target=target))[key]
+            float_model, config = part.signature, QuantConfig.copy_of(part.config)
+        else:
+            models = float_model, as_one_model(quantized_model)
+            debug_dataset, float_model, quantized_model = chosen(debug_dataset, *models)
         frontend, opened = open_model(float_model)
         source = Source.of(frontend.adapted(opened, debug_dataset))
         self._float, self._whole_batches = (
@@ -163,6 +181,11 @@ class QuantizationDebugger:
     def get_nondebug_quantized_model(self) -> bytes:
         """The file under the current options: .tflite for LiteRT, and otherwise ONNX."""
         if isinstance(artifact := self._session.artifact, LiteRtArtifact):
+            if self._is_partial:
+                raise ConfigError(
+                    "The debugger has quantized one of the model's signatures, so its file would "
+                    "lack the others. Give `quantize` the data of all, and `suggested_config()`."
+                )
             return artifact.content
         return bytes(to_proto(artifact.as_qdq()).SerializeToString(deterministic=True))
 

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from glob import escape
 
-from eightfold.backends.litert.artifact import LiteRtArtifact
-from eightfold.backends.litert.debug_interpreter import signatures_of
+from eightfold.backends.litert.artifact import LiteRtArtifact, file_of
+from eightfold.backends.litert.backend import LITERT
 from eightfold.backends.litert.model import Operator
-from eightfold.backends.litert.parsing import names_in, parse
+from eightfold.backends.litert.parsing import names_in
 from eightfold.backends.litert.probing import integer_operators
 from eightfold.calibration.collect import Calibration
 from eightfold.config.resolution import Resolver
@@ -17,14 +18,15 @@ from eightfold.data import Dataset
 from eightfold.debugging.options import QuantizationDebugOptions, listed_names
 from eightfold.debugging.tflite_data import TfliteData
 from eightfold.debugging.tflite_files import TfliteFiles
-from eightfold.errors import EightfoldWarning, listing, nearest
-from eightfold.frontends import open_float
+from eightfold.errors import EightfoldWarning, nearest
+from eightfold.frontends.signatures import split
+from eightfold.frontends.tflite import TfliteFrontend, signatures_of
 from eightfold.graph.inputs import inputs_of
 from eightfold.passes import Draft
-from eightfold.placement.place import place
+from eightfold.placement.place import NothingToQuantizeError, place
 from eightfold.placement.target import Kernel
 from eightfold.quant_config import QuantConfig
-from eightfold.repair.candidates import Candidates
+from eightfold.repair.sharing import SharingCandidates
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,15 @@ class _Request:
     tensors: frozenset[str]
     integer_io: bool
 
-    def denies(self, operator: Operator) -> bool:
-        return operator.kind in self.kinds or any(x.name in self.tensors for x in operator.outputs)
+    def denied(self, operators: Iterable[Operator]) -> set[str]:
+        return {
+            each.name
+            for each in operators
+            if each.kind in self.kinds or any(x.name in self.tensors for x in each.outputs)
+        }
 
 
-class _Static(Candidates):
+class _Static(SharingCandidates):
     """As in TFLite, a transformer's products too go from codes to codes, with static ranges."""
 
     def decide(self, config: Settings) -> Draft:
@@ -53,18 +59,14 @@ class SelectiveQuantizer:
 
     def __init__(self, float_model: bytes, data: TfliteData, config: QuantConfig) -> None:
         self._float, self._config = float_model, config
-        model, graph = parse(float_model, "The converter's float model"), open_float(float_model)
-        dataset = Dataset(data.source(model), inputs_of(graph.model))
-        self._candidates = _Static(graph, Calibration(dataset))
-        self._layers = {name for chain in graph.layers for name in chain[-1].names}
-        self._operators = model.operators
-        if others := [key for key in signatures_of(float_model) if key != model.signature]:
-            warnings.warn(
-                f"The quantized file will have only the signature {model.signature!r}. Make a "
-                f"converter of its own for {listing(others)}.",
-                EightfoldWarning,
-                stacklevel=3,
-            )
+        self._parts = split(signatures_of(float_model), None, config)
+        self._candidates: dict[str, _Static] = {}
+        for key, part in self._parts.items():
+            if part.has_weights:
+                source = data.source(part.signature.parsed, self._parts)
+                graph = TfliteFrontend().to_graph(part.signature.lifted, source)
+                dataset = Dataset(source, inputs_of(graph.model))
+                self._candidates[key] = _Static(graph, Calibration(dataset))
         self._last: tuple[_Request, TfliteFiles] | None = None
 
     def files(self, options: QuantizationDebugOptions) -> TfliteFiles:
@@ -78,22 +80,31 @@ class SelectiveQuantizer:
         return self._last[1]
 
     def _quantized(self, request: _Request) -> TfliteFiles:
+        made = [self._signature(key, request) for key in self._parts]
+        artifacts = [artifact for artifact, _ in made]
+        if not any(artifact.plan for artifact in artifacts):
+            raise NothingToQuantizeError("Nothing is left to quantize: every layer stays float.")
+        models = [x.signature.parsed for x in self._parts.values()] + [x.lite for x in artifacts]
+        _warn_of_unknown(request, [each for model in models for each in model.operators])
+        first, config = min(made, key=lambda pair: pair[0].lite.envelope.graph_index)
+        return TfliteFiles(file_of(artifacts), self._float, config, first)
+
+    def _signature(self, key: str, request: _Request) -> tuple[LiteRtArtifact, QuantConfig]:
         """Our file may spell a layer with other operators than the float one, so both count."""
-        denied, operators = self._denied(request, self._operators), list(self._operators)
+        part = self._parts[key]
+        layers = {name for chain in part.graph.layers for name in chain[-1].names}
+        denied = request.denied(part.signature.parsed.operators) & layers
         while True:
             config = self._config.replace(integer_io=request.integer_io)
             config.add_name_config(sorted(map(escape, denied)), activation=None, weight=None)
-            artifact = self._candidates.build(config)
+            artifact = LITERT.read(part.graph.model)
+            with suppress(NothingToQuantizeError):
+                if key in self._candidates:
+                    artifact = self._candidates[key].build(config)
             assert isinstance(artifact, LiteRtArtifact)
-            files = TfliteFiles(artifact.content, self._float, config, artifact)
-            operators += files.model.operators
-            if (left := self._denied(request, integer_operators(files.model))) <= denied:
-                _warn_of_unknown(request, operators)
-                return files
+            if (left := request.denied(integer_operators(artifact.lite)) & layers) <= denied:
+                return artifact, config
             denied |= left
-
-    def _denied(self, request: _Request, operators: Iterable[Operator]) -> set[str]:
-        return {each.name for each in operators if request.denies(each)} & self._layers
 
 
 def _warn_of_unknown(request: _Request, operators: list[Operator]) -> None:

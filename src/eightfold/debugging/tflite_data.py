@@ -1,6 +1,6 @@
 """TFLite's datasets as data for a .tflite file, in real values whatever the type of its inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from eightfold.data import Dataset, InputSpec, Source, to_numpy
 from eightfold.data.binding import split_item
 from eightfold.data.sources import yields_samples
 from eightfold.data.spec import Inputs
+from eightfold.errors import DataError, listing
 
 
 class TfliteData:
@@ -20,7 +21,16 @@ class TfliteData:
     def __init__(self, data: Any) -> None:
         self._source, self._yields_samples = Source.of(data), yields_samples(data)
 
-    def source(self, model: Model) -> Source:
+    def source(self, model: Model, keys: Collection[str] = ()) -> Source:
+        """The samples for `model`. Of a file with several `keys`, each must name its signature."""
+        if len(keys) > 1 and not any(
+            _names_signature(x) and x[0] == model.signature for x in self._source.read(None)
+        ):
+            raise DataError(
+                f"The model has the signatures {listing(keys, len(keys))}, and there is no data "
+                f"for {model.signature!r}. Yield (key, inputs by name) for each of them."
+            )
+
         def read(inputs: Inputs) -> Iterator[Any]:
             for number, item in enumerate(self._source.read(inputs)):
                 if _names_signature(item) and item[0] != model.signature:

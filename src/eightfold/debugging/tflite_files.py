@@ -6,15 +6,17 @@ import warnings
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from eightfold.analysis.pairing import replay
 from eightfold.backends.base import Artifact
 from eightfold.backends.litert import probing
+from eightfold.backends.litert.interpreter import survive
 from eightfold.backends.litert.lowering import lower
 from eightfold.backends.litert.model import Model, Quantization
-from eightfold.backends.litert.parsing import parse
+from eightfold.backends.litert.parsing import parse, signature_keys
 from eightfold.backends.litert.serializing import serialize
 from eightfold.debugging.debugger import QuantizationDebugger
 from eightfold.debugging.options import QuantizationDebugOptions, listed_names
@@ -23,6 +25,7 @@ from eightfold.debugging.tflite_data import TfliteData
 from eightfold.errors import ConfigError, EightfoldWarning, ModelError, listing
 from eightfold.files import PathLike, read_head
 from eightfold.frontends import open_float
+from eightfold.frontends.signatures import require_signatures, several_in
 from eightfold.graph.curves import floors_of, largest_logit
 from eightfold.graph.editing import clamp_bounds, values_by_name
 from eightfold.pipeline import open_quantized
@@ -45,13 +48,18 @@ def content_of(path: PathLike | None, content: bytes | None, role: str) -> bytes
     if path is not None:
         read_head(Path(path), ModelError)
         content = Path(path).read_bytes()
-    return None if content is None else bytes(content)
+    if content is None:
+        return None
+    content, name = bytes(content), str(path or f"`{role}_content`")
+    survive(content, parse(content, name), name)
+    return content
 
 
 class TfliteFiles:
     """`content` is a debug model, or with `float_model`, any quantized file.
 
-    One that was made just now comes with its `config` and its `artifact`.
+    One that was made just now comes with its `config` and its `artifact`. As in TFLite, only the
+    first subgraph is measured.
     """
 
     def __init__(
@@ -64,6 +72,7 @@ class TfliteFiles:
         self.content, self._float, self._config = content, float_model, config
         self._artifact = artifact
         self.model = parse(content, "The quantized model")
+        self._keys = signature_keys(content)
         if float_model is not None and probing.integer_operators(
             parse(float_model, "The float model")
         ):
@@ -95,9 +104,20 @@ class TfliteFiles:
                 EightfoldWarning,
                 stacklevel=2,
             )
-        return serialize(probing.with_probes(self.model, weights, limits))
+        probed = probing.with_probes(self.model, weights, limits)
+        key = self.model.signature
+        return serialize(
+            *(probed if x == key else parse(self.content, signature=x) for x in self._keys)
+        )
 
     def statistics(self, options: QuantizationDebugOptions) -> ProbeStatistics:
+        if others := [key for key in self._keys if key != self.model.signature]:
+            warnings.warn(
+                f"The statistics cover only the signature {self.model.signature!r}, as in TFLite. "
+                f"For {listing(others)}, give eightfold.QuantizationDebugger `{{key: samples}}`.",
+                EightfoldWarning,
+                stacklevel=4,
+            )
         return ProbeStatistics(self.debug_model, self._float, options)
 
     def debugger(self, data: TfliteData) -> QuantizationDebugger:
@@ -112,7 +132,10 @@ class TfliteFiles:
             quantized = serialize(plain)
         source = data.source(self.model)
         return QuantizationDebugger(
-            float_model, source, quantized_model=self._artifact or quantized, config=self._config
+            self._measured(float_model),
+            source,
+            quantized_model=self._artifact or self._measured(quantized),
+            config=self._config,
         )
 
     def warn_of_unused(self, options: QuantizationDebugOptions) -> None:
@@ -130,12 +153,19 @@ class TfliteFiles:
                 stacklevel=3,
             )
 
+    def _measured(self, content: bytes | None) -> Any:
+        """The file, or if it has several signatures, the one that the statistics are about."""
+        if not (signatures := several_in(content)):
+            return content
+        require_signatures(signatures, [self.model.signature])
+        return signatures[self.model.signature]
+
     def _originals(self, float_model: bytes) -> tuple[Model, probing.Limits]:
         """Our passes move gains between layers, so our files' weights have other originals."""
-        artifact = self._artifact or open_quantized(self.content)
+        artifact = self._artifact or open_quantized(self._measured(self.content))
         if artifact.plan is None:
             return parse(float_model), {}
-        rewritten = replay(open_float(float_model), artifact.as_qdq())
+        rewritten = replay(open_float(self._measured(float_model)), artifact.as_qdq())
         values = values_by_name(rewritten.graph)
         limits = {
             Quantization.of(*site.qparams): _limits_of(values[site.tensor])

@@ -20,7 +20,7 @@ from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.frontends.paddle import import_paddle
 from eightfold.frontends.paddle.saved import SavedPaddleFrontend, is_paddle_model
 from eightfold.frontends.saved_model import SavedModelFrontend, is_saved_model
-from eightfold.frontends.tflite import TfliteFrontend, is_tflite
+from eightfold.frontends.tflite import Signature, TfliteFrontend, is_tflite
 from eightfold.graph.float_graph import FloatGraph
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ REGISTRY = (
     Registration(SavedPaddleFrontend, paths=is_paddle_model),
     # Any other folder comes next, whatever its name ends with.
     Registration(SavedModelFrontend, paths=is_saved_model),
-    Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview)),
+    Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview, Signature)),
     # Keras 2 is here so that it can be refused by name.
     Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() in _KERAS_FILES),
     # After Keras, whose layers derive from PyTorch's on that backend.

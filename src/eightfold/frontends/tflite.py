@@ -1,25 +1,35 @@
 """The front end for .tflite files, and for their bytes."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from eightfold.backends.litert.interpreter import LiteRtSession
+from eightfold.backends.litert.interpreter import LiteRtSession, survive
 from eightfold.backends.litert.lifting import LITERT_FILE, lift
+from eightfold.backends.litert.lifting.checking import Feeds, check_lifted
 from eightfold.backends.litert.metadata import graph_in
-from eightfold.backends.litert.parsing import parse
+from eightfold.backends.litert.model import Model
+from eightfold.backends.litert.parsing import parse, signature_keys
 from eightfold.backends.litert.schema import IDENTIFIER
 from eightfold.config.rules import Scope
-from eightfold.data import Source
-from eightfold.errors import ModelError
+from eightfold.data import Dataset, Source
+from eightfold.errors import EightfoldError, ModelError, listing
 from eightfold.files import read_head
+from eightfold.frontends.base import UsersModel
 from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Run
 from eightfold.graph.storage import GIVEN_BYTES, SOURCE_FILES
+
+_CHECKED_CALLS = 2
 
 
 def is_tflite(path: Path) -> bool:
@@ -31,24 +41,77 @@ def is_tflite(path: Path) -> bool:
     return is_marked or path.suffix.lower() == ".tflite"
 
 
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """One signature of a .tflite file, as a model of its own. `name` is for messages."""
+
+    content: bytes = field(repr=False)
+    name: str
+    path: Path | None
+    key: str
+
+    @cached_property
+    def parsed(self) -> Model:
+        return parse(self.content, self.name, self.key)
+
+    @property
+    def is_in_quantized_file(self) -> bool:
+        """Such a file may leave this signature in float."""
+        others = signatures_of(self.content).values()
+        return any(x.quantization for each in others for x in each.parsed.tensors())
+
+    @cached_property
+    def lifted(self) -> ir.Model:
+        parsed = self.parsed
+        with _naming(self.path):
+            if (opened := graph_in(parsed)) is None:
+                opened = lift(parsed := replace(parsed, metadata={}))
+        survive(self.content, parsed, self.name)
+        opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [self.path], len(self.content)
+        opened.meta[LITERT_FILE] = self.content, parsed
+        return opened
+
+
+def signatures_of(model: Any) -> dict[str, Signature]:
+    """Those of a .tflite file or its bytes, by key. Any other model has none."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        content, name, path = bytes(model), "The model", None
+    elif (
+        isinstance(model, str | os.PathLike) and is_tflite(Path(model)) and not Path(model).is_dir()
+    ):
+        read_head(path := Path(model).absolute(), ModelError)
+        content, name = path.read_bytes(), str(model)
+    else:
+        return {}
+    return {key: Signature(content, name, path, key) for key in signature_keys(content, name)}
+
+
+def how_to_choose(keys: Collection[str]) -> str:
+    first = next(iter(keys))
+    return (
+        f"the signatures {listing(keys, len(keys))}, and this takes one at a time. Choose it by "
+        f"its data, as in {{{first!r}: samples}} or --data {first}=FILE. Only the target 'litert' "
+        "puts them all in one file."
+    )
+
+
 class TfliteFrontend(OnnxFrontend):
     """Once lifted, the model is ONNX in all but how it runs."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
-        if isinstance(model, bytes | bytearray | memoryview):
-            content, name, path = bytes(model), "The model", None
-        else:
-            read_head(path := Path(model).absolute(), ModelError)
-            content, name = path.read_bytes(), str(model)
-        if (opened := graph_in(parsed := parse(content, name))) is None:
-            opened = lift(parsed := replace(parsed, metadata={}))
-        opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [path], len(content)
-        opened.meta[LITERT_FILE] = content, parsed
-        return opened
+        if isinstance(model, Signature):
+            return model.lifted
+        first, *others = (found := signatures_of(model)).values()
+        if others:
+            raise ModelError(f"{first.name} has {how_to_choose(found)}")
+        return first.lifted
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         """Rules go by the names that the file shows, and by its operators' as types."""
-        graph, (_, parsed) = super().to_graph(model, data), model.meta[LITERT_FILE]
+        content, parsed = model.meta[LITERT_FILE]
+        with _naming(*model.meta[SOURCE_FILES]):
+            graph = super().to_graph(model, data)
+            check_lifted(graph.model, content, parsed, _first_calls(graph.model, data))
         kinds = {operator.name: operator.kind for operator in parsed.operators}
         dropped = [chain for chain in graph.layers if chain[-1].path not in graph.scopes]
         graph.scopes = {name: _named(chain, kinds) for name, chain in graph.scopes.items()}
@@ -60,6 +123,40 @@ class TfliteFrontend(OnnxFrontend):
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
         return LiteRtSession(*model.meta[LITERT_FILE])
+
+    def adapted(self, model: ir.Model, data: Any) -> Any:
+        """The samples may come under the signature's key, unless an input has that name too."""
+        _, parsed = model.meta[LITERT_FILE]
+        key = parsed.signature
+        is_keyed = isinstance(data, Mapping) and [*data] == [key] and key not in parsed.inputs
+        return data[key] if is_keyed else data
+
+    def users_model(self, model: ir.Model, data: Source | None, graph: ir.Model) -> UsersModel:
+        return UsersModel(
+            partial(LiteRtSession, *model.meta[LITERT_FILE]), partial(self.adapted, model), ()
+        )
+
+
+@contextmanager
+def prefixing(prefix: str, kind: type[EightfoldError] = EightfoldError) -> Iterator[None]:
+    """Starts the message of each such error in the block with `prefix`."""
+    try:
+        yield
+    except kind as error:
+        error.args = (f"{prefix}{error}",)
+        raise
+
+
+def _naming(path: Path | None) -> AbstractContextManager[None]:
+    return prefixing(f"{path}: " if path else "", ModelError)
+
+
+def _first_calls(model: ir.Model, data: Source | None) -> list[Feeds]:
+    if data is None:
+        return []
+    dataset = Dataset(data, inputs_of(model))
+    rows = (row.feeds for batch in dataset for row in dataset.rows_of(batch))
+    return list(islice(rows, _CHECKED_CALLS))
 
 
 def _named(chain: tuple[Scope, ...], kinds: Mapping[str, str]) -> tuple[Scope, ...]:

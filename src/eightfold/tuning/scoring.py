@@ -17,7 +17,7 @@ from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.graph.randomness import randomness_notes, repeatable
-from eightfold.graph.session import Session
+from eightfold.graph.session import Run, Session
 
 _log = logging.getLogger(__name__)
 
@@ -66,6 +66,7 @@ class Evaluator:
     """Scores quantized models against `float_model` on `samples`, or with `evaluate`.
 
     `checkpoint` is called before each batch, and may raise to stop the work.
+    `reference` gives the float outputs in place of ONNX Runtime.
     """
 
     def __init__(
@@ -75,10 +76,11 @@ class Evaluator:
         masks: Masks,
         evaluate: Evaluate | None,
         checkpoint: Callable[[], None],
+        reference: Run | None = None,
     ) -> None:
         self._samples, self._evaluate, self._checkpoint = samples, evaluate, checkpoint
         self._model, self._masks, self._has_warned = float_model, masks, False
-        self._float = predictor(float_model, Session(repeatable(float_model)))
+        self._float = predictor(float_model, reference or Session(repeatable(float_model)))
         for note in randomness_notes(float_model):
             _log.warning(note)
         self._cache: list[list[Array]] = []

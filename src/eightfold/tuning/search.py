@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from eightfold.analysis.findings import Finding, the_few, with_rules
 from eightfold.analysis.prediction import Evaluate, require_tensor_output
@@ -23,7 +23,10 @@ from eightfold.errors import AccuracyError, ConfigError, DataError, listing
 from eightfold.files import PathLike
 from eightfold.frontends import open_model
 from eightfold.frontends.base import UsersModel
+from eightfold.frontends.signatures import Part, chosen, parts_of
+from eightfold.frontends.tflite import TfliteFrontend
 from eightfold.graph.inputs import inputs_of
+from eightfold.pipeline import quantize_parts
 from eightfold.placement.probabilities import has_uncapped_logits
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.quanters import MSE, Auto, Percentile
@@ -31,6 +34,7 @@ from eightfold.repair.candidates import Candidates, Costs
 from eightfold.repair.check import Check, Evidence, checked, measure_or_refuse
 from eightfold.repair.checker import Checker
 from eightfold.repair.proof import trial_of
+from eightfold.repair.sharing import SharingCandidates
 from eightfold.result import QuantizedModel, announced
 from eightfold.tuning.scoring import Budget, Evaluator, LimitReached, Limits, Scores
 
@@ -237,6 +241,7 @@ def tune(
     """The fastest quantized model found that meets a budget. Ctrl-C returns the best so far.
 
     `quantize(model, data, config=result.config)`, with the same data, makes the same model again.
+    Each signature of a .tflite file is tuned apart, and its config is in `result.signatures`.
 
     Args:
         model: Any model that `quantize` takes.
@@ -253,7 +258,60 @@ def tune(
     budget, limits = Budget(max_drop, min_sqnr), Limits(max_seconds, max_evaluations)
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
-    settings, (frontend, opened) = resolve_config(config, target=target), open_model(model)
+    settings = resolve_config(config, target=target)
+    if parts := parts_of(model, data, settings):
+        result = _tuned_parts(parts, settings, budget, limits, evaluate)
+    else:
+        data, model = chosen(data, model)
+        result = _tuned(model, data, settings, budget, limits, evaluate)
+    if not result.met_budget:
+        _log.warning("No model that was tried meets the budget. This one came nearest.")
+    return announced(result)
+
+
+def _tuned_parts(
+    parts: Mapping[str, Part],
+    settings: QuantConfig,
+    budget: Budget,
+    limits: Limits,
+    evaluate: Evaluate | None,
+) -> TunedModel:
+    """Each signature must meet the budget, within an equal share of the time."""
+    if evaluate:
+        raise ConfigError(
+            f"`evaluate` scores one graph, but the model has the signatures {listing(parts)}. "
+            "Give the budget as min_sqnr, or as max_drop with labels."
+        )
+    seconds = limits.max_seconds and limits.max_seconds / len(parts)
+
+    def make(model: Any, data: Any, config: QuantConfig) -> TunedModel:
+        return _tuned(model, data, config, budget, Limits(seconds, limits.max_evaluations), None)
+
+    whole = cast(TunedModel, quantize_parts(parts, settings, make))
+    tuned = {key: x for key, x in whole.signatures.items() if isinstance(x, TunedModel)}
+    worst = min(tuned.values(), key=lambda x: (x.met_budget, -(x.drop or 0), x.sqnr))
+    whole.met_budget, whole.sqnr = worst.met_budget, min(x.sqnr for x in tuned.values())
+    whole.float_score, whole.score, whole.drop = worst.float_score, worst.score, worst.drop
+    whole.float_layers = tuple(layer for x in tuned.values() for layer in x.float_layers)
+    whole.trials = tuple(
+        replace(trial, change=f"{key}: {trial.change}")
+        for key, x in tuned.items()
+        for trial in x.trials
+    )
+    whole.stopped_by = next((x.stopped_by for x in tuned.values() if x.stopped_by), None)
+    whole.seconds = limits.elapsed
+    return whole
+
+
+def _tuned(
+    model: Any,
+    data: Any,
+    settings: QuantConfig,
+    budget: Budget,
+    limits: Limits,
+    evaluate: Evaluate | None,
+) -> TunedModel:
+    frontend, opened = open_model(model)
     source = Source.of(frontend.adapted(opened, data))
     graph = frontend.to_graph(opened, source)
     require_tensor_output(graph.model)
@@ -261,17 +319,21 @@ def tune(
     if yields_samples(data):
         # A loader may shuffle on every pass, which would mix the two parts. This replays its first.
         source = Source.of(iter(source.read(inputs)))
-    if evaluate and min_sqnr is None:
+    if evaluate and budget.min_sqnr is None:
         scored = Source(lambda specs: islice(source.read(specs), _BATCHES_FOR_SQNR))
     else:
         settings = _holding_out(settings, Dataset(source, inputs))
         scored = part_of(source, settings.calibration_share, held_out=True)
     calibration = Dataset(part_of(source, settings.calibration_share), inputs)
-    candidates = Candidates(graph, Calibration(calibration), thorough=True, checkpoint=limits.check)
+    candidates = SharingCandidates(
+        graph, Calibration(calibration), thorough=True, checkpoint=limits.check
+    )
     own, masks = partial(frontend.run, opened, source), candidates.calibration.masks(graph)
     samples = Dataset(scored, backend_named(settings.target).inputs_for(inputs))
-    evaluator = Evaluator(graph.model, samples, masks, evaluate, limits.check)
-    if max_drop is not None:
+    # A framework is too slow to score every sample, so its checked export stands in for it.
+    reference = own() if isinstance(frontend, TfliteFrontend) else None
+    evaluator = Evaluator(graph.model, samples, masks, evaluate, limits.check, reference)
+    if budget.max_drop is not None:
         evaluator.require_score()
     checker = Checker(graph.model, candidates.calibration, own, masks)
     candidates.observed(settings)  # This pass over the data also picks the checker's rows.
@@ -292,9 +354,7 @@ def tune(
     if result.check.verdict == "ruined" and not is_users_doing:
         message = f"No model that was tried meets the budget. {' '.join(result.check.warnings)}"
         raise AccuracyError(message, result)
-    if not result.met_budget:
-        _log.warning("No model that was tried meets the budget. This one came nearest.")
-    return announced(result)
+    return result
 
 
 def _holding_out(config: QuantConfig, dataset: Dataset) -> QuantConfig:

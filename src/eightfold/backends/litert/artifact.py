@@ -2,7 +2,7 @@
 
 import importlib.metadata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact, Kernels
 from eightfold.backends.litert import rules
+from eightfold.backends.litert.envelope import with_true_metadata
 from eightfold.backends.litert.interpreter import LiteRtSession, MicroSession, has_micro, litert
 from eightfold.backends.litert.metadata import describing, turned_ends
 from eightfold.backends.litert.model import LAYERS, Model, Operator, Tensor
@@ -27,7 +28,7 @@ class LiteRtArtifact(Artifact):
     """`lite` is the file's content, and `qdq` the same function as ONNX.
 
     `qdq` and `session` keep the source's layout, also where the file's ends are channels-last.
-    `given` holds the bytes of a file that was read.
+    `given` holds the bytes of a file that was read, or that has other signatures too.
     """
 
     lite: Model
@@ -38,8 +39,7 @@ class LiteRtArtifact(Artifact):
     def content(self) -> bytes:
         if self.given or self.plan is None:
             return self.given or serialize(self.lite)
-        metadata = self.lite.metadata | describing(self.lite, self.qdq)
-        return serialize(replace(self.lite, metadata=metadata))
+        return file_of([self])
 
     def save(self, path: PathLike) -> None:
         self.backend.check_suffix(path)
@@ -115,7 +115,9 @@ class LiteRtArtifact(Artifact):
         )
 
     def undelegated(self) -> dict[str, str]:
-        positions = LiteRtSession(self.content, self.lite, threads=1).undelegated()
+        # LiteRT shows the partitions of a file's first subgraph only.
+        content = serialize(self.lite) if self.lite.envelope.graph_index else self.content
+        positions = LiteRtSession(content, self.lite, threads=1).undelegated()
         return {each.name: each.kind for each in map(self.lite.operators.__getitem__, positions)}
 
     def may_saturate(self) -> bool:
@@ -123,6 +125,15 @@ class LiteRtArtifact(Artifact):
 
     def violations(self) -> tuple[str, ...]:
         return rules.violations(self.lite, self.backend.target.integers_only)
+
+
+def file_of(signatures: Sequence[LiteRtArtifact]) -> bytes:
+    """The bytes of one file with all these signatures. One that was read is kept as it is."""
+    models = [
+        x.lite if x.given else replace(x.lite, metadata=x.lite.metadata | describing(x.lite, x.qdq))
+        for x in signatures
+    ]
+    return serialize(*with_true_metadata(models))
 
 
 class MicroArtifact(LiteRtArtifact):

@@ -10,6 +10,7 @@ from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softm
 from eightfold.arithmetic import Format
 from eightfold.backends.base import Artifact, Backend
 from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact
+from eightfold.backends.litert.envelope import in_place_of
 from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.litert.lowering import lower
 from eightfold.backends.litert.lowering.kernels import MICRO_KERNELS
@@ -74,6 +75,8 @@ class LiteRtBackend(Backend):
             floats = (x for x in lite.operators if any(t.dtype.kind == "f" for t in x.outputs))
             why = "no integer kernel fits it as it is quantized"
             _refuse_for_micro(lite, {x.name: why for x in floats if x.kind != "DEQUANTIZE"})
+        if LITERT_FILE in draft.source.model.meta:
+            lite = in_place_of(draft.source.model.meta[LITERT_FILE][1], lite, fixed_batch=micro)
         return self.artifact(self, draft.plan, lite, qdq)
 
     def read(self, model: ir.Model) -> Artifact:

@@ -85,11 +85,6 @@ class DebugInterpreter:
         )
 
 
-def signatures_of(content: bytes) -> list[str]:
-    with runtime_errors("LiteRT cannot load the model"):
-        return list(litert().Interpreter(model_content=content).get_signature_list())
-
-
 def _encoded(values: Array, end: dict[str, Any]) -> Array:
     scale, zero_point = end["quantization"]
     if not scale or values.dtype == end["dtype"]:

@@ -1,18 +1,27 @@
 """Runs a .tflite file: in LiteRT's interpreter, or in that for microcontrollers."""
 
+import hashlib
 import importlib.util
 import os
+import subprocess
+import sys
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.backends.litert import trial_run
 from eightfold.backends.litert.model import Model
+from eightfold.backends.litert.parsing import damaged
 from eightfold.errors import import_extra
 from eightfold.graph.session import runtime_errors
 
 _SPARE_ARENA = 1 << 20
+_TRIAL_SECONDS = 120
+_survivors: set[tuple[bytes, str]] = set()
 
 
 def litert() -> Any:
@@ -23,20 +32,56 @@ def has_micro() -> bool:
     return importlib.util.find_spec("tflite_micro") is not None
 
 
+def survive(content: bytes, model: Model, name: str) -> None:
+    """Run a user's file in another process first, since a damaged one can crash LiteRT."""
+    known = hashlib.sha256(content).digest(), model.signature
+    # A frozen program has no Python to start.
+    if known in _survivors or not sys.executable or getattr(sys, "frozen", False):
+        return
+    arguments = [trial_run.__file__, ascii(model.signature), str(model.envelope.graph_index)]
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            input=content,
+            capture_output=True,
+            timeout=_TRIAL_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise damaged(name, f"LiteRT does not finish it in {_TRIAL_SECONDS} seconds") from None
+    except OSError:  # This machine starts no processes.
+        return
+    if done.returncode == trial_run.REFUSED:
+        raise damaged(name, done.stdout.decode(errors="replace"))
+    if not 0 <= done.returncode <= 255:  # A signal, or on Windows an exception's code.
+        raise damaged(name, "it crashes LiteRT")
+    _survivors.add(known)
+
+
 class LiteRtSession:
     """`content` loaded on the CPU, for the signature that `model` describes.
 
     `threads` of 0 means all the cores. Without `xnnpack`, LiteRT's built-in kernels run it.
+    With `keeps_all`, `tensors` has the inner values of the last run.
     """
 
-    def __init__(self, content: bytes, model: Model, threads: int = 0, xnnpack: bool = True):
+    def __init__(
+        self,
+        content: bytes,
+        model: Model,
+        threads: int = 0,
+        xnnpack: bool = True,
+        keeps_all: bool = False,
+    ) -> None:
         module, self._model = litert(), model
         resolver = "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-        with runtime_errors("LiteRT cannot load the model"):
+        with runtime_errors("LiteRT cannot load the model"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
             self._interpreter = module.Interpreter(
                 model_content=content,
                 num_threads=threads or os.cpu_count(),
                 experimental_op_resolver_type=module.OpResolverType[resolver],
+                experimental_preserve_all_tensors=keeps_all,
             )
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
@@ -46,7 +91,14 @@ class LiteRtSession:
             has_key = key in interpreter.get_signature_list()
             run = interpreter.get_signature_runner(key) if has_key else self._by_position
             results = run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
-        return [results[name] for name in self._model.outputs]
+            return [results[name] for name in self._model.outputs]
+
+    def tensors(self) -> dict[str, Array]:
+        graph, found = self._model.envelope.graph_index, {}
+        for detail in self._interpreter.get_tensor_details(graph):
+            with suppress(ValueError):  # A tensor that no operator uses has no memory.
+                found[detail["name"]] = self._interpreter.get_tensor(detail["index"], graph)
+        return found
 
     def _by_position(self, /, **feeds: Array) -> dict[str, Array]:
         interpreter = self._interpreter

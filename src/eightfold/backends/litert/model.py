@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.backends.litert.archive import PackedFiles
 
 DEFAULT_SIGNATURE = "serving_default"
 LAYERS = {
@@ -57,7 +58,10 @@ class Quantization:
 
 @dataclass(eq=False)
 class Tensor:
-    """A constant has `data`. `is_packed` marks int8 codes that the file holds as int4."""
+    """A constant has `data`. `is_packed` marks int8 codes that the file holds as int4.
+
+    `first_shape` is that of a dynamic tensor until it is resized. By default its free axes are 1.
+    """
 
     name: str
     dtype: np.dtype[Any]
@@ -65,6 +69,7 @@ class Tensor:
     data: Array | None = field(default=None, repr=False)
     quantization: Quantization | None = field(default=None, repr=False)
     is_packed: bool = False
+    first_shape: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)
@@ -88,6 +93,25 @@ class Operator:
         return self.inputs[index] if index < len(self.inputs) else None
 
 
+@dataclass(frozen=True)
+class Envelope:
+    """What a file holds around a signature's operators, which apps read and LiteRT does not run.
+
+    Attributes:
+        entries: The metadata that is not Eightfold's, by name.
+        packed: The files of the zip archive at the file's end, if it has one.
+        graph_index: Where the signature's subgraph is among the file's.
+        listed: The inputs and the outputs that the signature lists, in its own order.
+    """
+
+    description: str = "Eightfold"
+    entries: tuple[tuple[str, bytes], ...] = ()
+    packed: PackedFiles | None = None
+    graph_name: str = "main"
+    graph_index: int = 0
+    listed: tuple[tuple[str, ...], ...] | None = None
+
+
 @dataclass
 class Model:
     """One signature: its ends by their names, and its operators in the order in which they run."""
@@ -97,6 +121,7 @@ class Model:
     operators: list[Operator]
     metadata: dict[str, bytes] = field(default_factory=dict)
     signature: str = DEFAULT_SIGNATURE
+    envelope: Envelope = field(default=Envelope(), repr=False)
 
     def tensors(self) -> list[Tensor]:
         used = (x for each in self.operators for x in (*each.inputs, *each.outputs) if x)

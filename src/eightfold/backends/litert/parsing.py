@@ -2,17 +2,20 @@
 
 import json
 import math
-import struct
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.backends.litert.archive import PackedFiles, files_in
+from eightfold.backends.litert.envelope import BAD_OFFSET, TASK_METADATA, stats_in
 from eightfold.backends.litert.model import (
     DEFAULT_SIGNATURE,
+    Envelope,
     Model,
     Operator,
     Quantization,
@@ -44,19 +47,30 @@ _TYPES = {
 
 
 def parse(content: bytes, name: str = "The model", signature: str | None = None) -> Model:
-    """One signature of a file: by default `serving_default`, or else the first."""
+    """One signature of a file: by default that of its first subgraph."""
+    with _reading(content, name) as parser:
+        return parser.model(signature)
+
+
+def signature_keys(content: bytes, name: str = "The model") -> list[str]:
+    """A file that has no signatures counts as having `serving_default`."""
+    with _reading(content, name) as parser:
+        return list(parser.signatures)
+
+
+@contextmanager
+def _reading(content: bytes, name: str) -> Iterator["_Parser"]:
     if content[4:8] != IDENTIFIER:
         raise ModelError(f"{name} is not a .tflite file: it lacks the mark 'TFL3' at its start.")
     try:
-        return _Parser(content, name).model(signature)
+        yield _Parser(content, name)
     except EightfoldError:
         raise
-    # Flatbuffers checks no offset itself, so these are how one that is out of range shows.
-    except (struct.error, IndexError, OverflowError, TypeError, ValueError) as cause:
-        raise _damaged(name, "it points beyond its own end") from cause
+    except BAD_OFFSET as cause:
+        raise damaged(name, "it points beyond its own end") from cause
 
 
-def _damaged(name: str, how: str) -> ModelError:
+def damaged(name: str, how: str) -> ModelError:
     return ModelError(f"{name} is cut off or damaged: {how}. Convert or download it again.")
 
 
@@ -78,28 +92,44 @@ class _Parser:
         self._allowance = _REREADING * len(content)
         self._tensors: dict[int, Tensor] = {}
         self._unpacked: dict[int, Array] = {}
-
-    def model(self, wanted: str | None) -> Model:
         self._check(bool(version := self._root.Version()), "it has no schema version")
         if version != _VERSION:
             raise ModelError(
-                f"{self._name} has schema version {version}, and LiteRT reads only version "
+                f"{name} has schema version {version}, and LiteRT reads only version "
                 f"{_VERSION}. Convert the model again."
             )
-        key, signature = self._signature(wanted)
-        index = signature.SubgraphIndex() if signature else 0
-        self._graph = self._item(self._root, "Subgraphs", index)
-        inputs, outputs = (self._ends(side, signature) for side in ("Inputs", "Outputs"))
+        listed = list(self._items(self._root, "SignatureDefs"))
+        found = {self._text(x.SignatureKey()) or DEFAULT_SIGNATURE: x for x in listed}
+        self._check(len(found) == len(listed), "two of its signatures have the same key")
+        self.signatures: dict[str, Any] = found or {DEFAULT_SIGNATURE: None}
+
+    def model(self, wanted: str | None) -> Model:
+        graphs = {key: x.SubgraphIndex() if x else 0 for key, x in self.signatures.items()}
+        self._check(0 in graphs.values(), "none of its signatures is for its first subgraph")
+        key = wanted or min(graphs, key=lambda x: (graphs[x], x != DEFAULT_SIGNATURE))
+        if key not in graphs:
+            raise ModelError(f"{self._name} has no signature {key!r}. It has: {listing(graphs)}.")
+        self._graph = self._item(self._root, "Subgraphs", graphs[key])
+        sides = [self._ends(side, self.signatures[key]) for side in ("Inputs", "Outputs")]
+        (inputs, outputs), listed = zip(*sides, strict=True)
         operators = [self._operator(each) for each in self._items(self._graph, "Operators")]
-        metadata = dict(self._metadata())
+        metadata = dict(self._metadata(key))
         for operator, name in zip(operators, _operator_names(metadata, operators), strict=False):
             operator.name = name
         self._check(bool(outputs), "it has no outputs")
-        return Model(inputs, outputs, operators, metadata, key)
+        envelope = Envelope(
+            self._text(self._root.Description()),
+            tuple(self._entries(graphs[key])),
+            self._packed(),
+            self._text(self._graph.Name()),
+            graphs[key],
+            listed,
+        )
+        return Model(inputs, outputs, operators, metadata, key, envelope)
 
     def _check(self, holds: bool, how: str) -> None:
         if not holds:
-            raise _damaged(self._name, how)
+            raise damaged(self._name, how)
 
     def _spend(self, size: int) -> None:
         self._allowance -= size
@@ -125,24 +155,21 @@ class _Parser:
         self._spend(len(raw or b""))
         return (raw or b"").decode("utf-8", "replace").replace("\0", "")
 
-    def _signature(self, wanted: str | None) -> tuple[str, Any]:
-        found = {self._text(x.SignatureKey()): x for x in self._items(self._root, "SignatureDefs")}
-        key = wanted or (DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in found else next(iter(found), ""))
-        if wanted and wanted not in (found or [DEFAULT_SIGNATURE]):
-            raise ModelError(
-                f"{self._name} has no signature {wanted!r}. It has: {listing(found) or 'none'}."
-            )
-        return key or DEFAULT_SIGNATURE, found.get(key)
-
-    def _ends(self, side: str, signature: Any) -> dict[str, Tensor]:
+    def _ends(self, side: str, signature: Any) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+        """In the subgraph's order, and their names in the signature's."""
+        listed = self._items(signature, side) if signature else ()
+        named = [(end.TensorIndex(), self._text(end.Name())) for end in listed]
         given: dict[int, list[str]] = {}
-        for end in self._items(signature, side) if signature else ():
-            given.setdefault(end.TensorIndex(), []).append(self._text(end.Name()))
+        for index, name in named:
+            given.setdefault(index, []).append(name)
         ends, names = {}, Names()
         for index in self._vector(self._graph, side).tolist():
             tensor, known = self._tensor(index), given.get(index)
             ends[names.fresh((known.pop(0) if known else "") or tensor.name)] = tensor
-        return ends
+        # A signature may give one tensor two names, or name one that its subgraph does not list.
+        for index, left in given.items():
+            ends |= {names.fresh(name): self._tensor(index) for name in left}
+        return ends, tuple(dict.fromkeys([*(name for _, name in named if name in ends), *ends]))
 
     def _operator(self, table: Any) -> Operator:
         code = self._item(self._root, "OperatorCodes", table.OpcodeIndex())
@@ -198,6 +225,8 @@ class _Parser:
             tensor.shape = tuple(
                 None if x < 0 else n for x, n in zip(signature, sizes, strict=True)
             )
+            tensor.first_shape = tuple(sizes) if None in tensor.shape else ()
+        self._check(math.prod(sizes) < 2**31, f"the tensor {name!r} has the shape {sizes}")
         if coding and coding.ScaleLength() and dtype.kind in "iu":
             tensor.quantization = self._quantization(coding, name, sizes)
         return tensor
@@ -243,10 +272,35 @@ class _Parser:
         )
         return Quantization.of(scale, zero_point if zero_point.size else 0, axis)
 
-    def _metadata(self) -> Iterator[tuple[str, bytes]]:
+    def _entries(self, graph: int) -> Iterator[tuple[str, bytes]]:
+        for entry in self._items(self._root, "Metadata"):
+            if (key := self._text(entry.Name())).startswith(OUR_METADATA):
+                continue
+            self._spend((stored := self._buffer(entry.Buffer())).size)
+            content = stored.tobytes()
+            try:
+                for *_, limits in stats_in(content, graph) if key == TASK_METADATA else ():
+                    self._spend(limits.nbytes)
+            except BAD_OFFSET as cause:
+                raise damaged(self._name, f"its metadata {key!r} cannot be read") from cause
+            yield key, content
+
+    def _packed(self) -> PackedFiles | None:
+        """Only what follows the last buffer counts, since weights may look like an archive."""
+        first, end = np.frombuffer(self._content, np.uint8).ctypes.data, 0
+        for index, _ in enumerate(self._items(self._root, "Buffers")):
+            if (stored := self._buffer(index)).size:
+                end = max(end, stored.ctypes.data - first + stored.size)
+        try:
+            return files_in(self._content, end)
+        except ValueError as cause:
+            raise damaged(self._name, f"its packed files cannot be read ({cause})") from cause
+
+    def _metadata(self, signature: str) -> Iterator[tuple[str, bytes]]:
         room = _MOST_METADATA
         for entry in self._items(self._root, "Metadata"):
-            if not (key := self._text(entry.Name())).startswith(OUR_METADATA):
+            key, _, owner = self._text(entry.Name()).partition(":")
+            if not key.startswith(OUR_METADATA) or owner not in ("", signature):
                 continue
             stream, stored = zlib.decompressobj(), self._buffer(entry.Buffer())
             self._spend(stored.size)

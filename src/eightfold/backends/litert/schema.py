@@ -9,7 +9,10 @@ ENUM_OPTIONS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunc
 """The options that a `Model` holds by name, each with its enumeration in the schema."""
 
 OUR_METADATA = "eightfold."
-"""The entries whose names start so are compressed with zlib."""
+"""The entries whose names start so are compressed with zlib.
+
+In a file of several signatures, each name ends with a colon and the key of the one it describes.
+"""
 OPERATOR_NAMES = "eightfold.operators"
 """A JSON list with each operator's name, since LiteRT names only tensors."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.backends.litert.archive import with_archive
 from eightfold.backends.litert.model import Model, Operator, Tensor
 from eightfold.backends.litert.schema import ENUM_OPTIONS, IDENTIFIER, OPERATOR_NAMES, schema
 from eightfold.errors import ModelError
@@ -31,16 +32,44 @@ _TWO_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATIO
     STRIDED_SLICE SUB SUM TANH TRANSPOSE""".split()
 
 
-def serialize(model: Model) -> bytes:
+def serialize(*models: Model) -> bytes:
+    """One file with a signature for each model, in the first one's envelope."""
     import flatbuffers
 
-    classes, tensors = schema(), model.tensors()
-    if sum(x.data.nbytes for x in tensors if x.data is not None) > _LARGEST_WEIGHTS:
-        raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
-    index = {tensor: number for number, tensor in enumerate(tensors)}
+    classes, envelope = schema(), models[0].envelope
     buffers, codes = _Buffers(), dict[tuple[str, int], int]()
-    graph = classes.SubGraphT(
-        name="main",
+    # Task metadata goes by the order of the subgraphs, which need not be that of the signatures.
+    order = sorted(range(len(models)), key=lambda at: models[at].envelope.graph_index)
+    graphs = [_subgraph(models[at], buffers, codes) for at in order]
+    if buffers.size > _LARGEST_WEIGHTS:
+        raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
+    entries = list(envelope.entries)
+    for model in models:
+        names = json.dumps([each.name for each in model.operators]).encode()
+        owner = f":{model.signature}" if len(models) > 1 else ""
+        ours = model.metadata | {OPERATOR_NAMES: names}
+        entries += [(key + owner, zlib.compress(entry)) for key, entry in ours.items()]
+    metadata = [classes.MetadataT(k, buffers.add(np.frombuffer(x, np.uint8))) for k, x in entries]
+    file = classes.ModelT(
+        version=_SCHEMA_VERSION,
+        description=envelope.description,
+        operatorCodes=[_code(*each) for each in codes],
+        subgraphs=graphs,
+        buffers=buffers.all,
+        metadata=metadata,
+        signatureDefs=[_signature(x, graphs, order.index(at)) for at, x in enumerate(models)],
+    )
+    builder = flatbuffers.Builder(buffers.size + (1 << 20))
+    builder.Finish(file.Pack(builder), file_identifier=IDENTIFIER)
+    content = bytes(builder.Output())
+    return content if envelope.packed is None else with_archive(content, envelope.packed)
+
+
+def _subgraph(model: Model, buffers: "_Buffers", codes: dict[tuple[str, int], int]) -> Any:
+    classes, tensors = schema(), model.tensors()
+    index = {tensor: number for number, tensor in enumerate(tensors)}
+    return classes.SubGraphT(
+        name=model.envelope.graph_name,
         tensors=[_tensor(tensor, buffers) for tensor in tensors],
         inputs=[index[tensor] for tensor in model.inputs.values()],
         outputs=[index[tensor] for tensor in model.outputs.values()],
@@ -54,27 +83,15 @@ def serialize(model: Model) -> bytes:
             for each in model.operators
         ],
     )
-    inputs, outputs = (
-        [classes.TensorMapT(name, index[tensor]) for name, tensor in ends.items()]
-        for ends in (model.inputs, model.outputs)
-    )
-    names = json.dumps([each.name for each in model.operators]).encode()
-    metadata = [
-        classes.MetadataT(key, buffers.add(np.frombuffer(zlib.compress(entry), np.uint8)))
-        for key, entry in (model.metadata | {OPERATOR_NAMES: names}).items()
-    ]
-    file = classes.ModelT(
-        version=_SCHEMA_VERSION,
-        description="Eightfold",
-        operatorCodes=[_code(*each) for each in codes],
-        subgraphs=[graph],
-        buffers=buffers.all,
-        metadata=metadata,
-        signatureDefs=[classes.SignatureDefT(inputs, outputs, model.signature)],
-    )
-    builder = flatbuffers.Builder(buffers.size + (1 << 20))
-    builder.Finish(file.Pack(builder), file_identifier=IDENTIFIER)
-    return bytes(builder.Output())
+
+
+def _signature(model: Model, graphs: list[Any], at: int) -> Any:
+    classes, sides = schema(), []
+    ends, indices = (model.inputs, model.outputs), (graphs[at].inputs, graphs[at].outputs)
+    for names, numbers, listed in zip(ends, indices, model.envelope.listed or ends, strict=True):
+        index = dict(zip(names, numbers, strict=True))
+        sides.append([classes.TensorMapT(name, index[name]) for name in listed])
+    return classes.SignatureDefT(*sides, model.signature, at)
 
 
 class _Buffers:
@@ -111,7 +128,7 @@ def _tensor(tensor: Tensor, buffers: _Buffers) -> Any:
     stored = classes.TensorT(
         name=tensor.name,
         type=getattr(classes.TensorType, "INT4" if tensor.is_packed else tensor.dtype.name.upper()),
-        shape=[1 if size is None else size for size in tensor.shape],
+        shape=list(tensor.first_shape) or [1 if size is None else size for size in tensor.shape],
         buffer=0 if data is None else buffers.add(data),
         hasRank=True,
     )
