@@ -51,6 +51,7 @@ from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.repair.check import Check, Evidence, checked, measure_or_refuse
 from eightfold.repair.checker import Checker
 from eightfold.repair.proof import Proof
+from eightfold.repair.scores import with_unrounded_scores
 from eightfold.repair.sharing import SharingCandidates
 from eightfold.repair.training import kept_data, start_training
 from eightfold.result import QuantizedModel, announced, joined
@@ -174,9 +175,12 @@ def quantize_opened(
     calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
     masks = calibration.masks(graph) if source else None
     checker = Checker(graph.model, calibration, partial(frontend.run, opened, source), masks)
-    outcome = Proof(SharingCandidates(graph, calibration, statistics), checker, config).outcome()
+    candidates = SharingCandidates(graph, calibration, statistics)
+    config, repairs = with_unrounded_scores(candidates, config)
+    outcome = Proof(candidates, checker, config).outcome()
+    check = replace(outcome.check, repairs=(*repairs, *outcome.check.repairs))
     users = frontend.users_model(opened, source, graph.model)
-    result = QuantizedModel(outcome.artifact, outcome.config, graph.model, outcome.check, users)
+    result = QuantizedModel(outcome.artifact, outcome.config, graph.model, check, users)
     if outcome.refusal:
         anyway = "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
         raise AccuracyError(f"{outcome.refusal} {anyway}", result)

@@ -164,7 +164,8 @@ class TfliteFiles:
         """Our passes move gains between layers, so our files' weights have other originals."""
         artifact = self._artifact or open_quantized(self._measured(self.content))
         if artifact.plan is None:
-            return parse(float_model), {}
+            key = self.model.signature if several_in(float_model) else None
+            return parse(float_model, signature=key), {}
         rewritten = replay(open_float(self._measured(float_model)), artifact.as_qdq())
         values = values_by_name(rewritten.graph)
         limits = {

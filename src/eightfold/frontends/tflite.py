@@ -21,7 +21,7 @@ from eightfold.backends.litert.schema import IDENTIFIER
 from eightfold.config.rules import Scope
 from eightfold.data import Dataset, Source
 from eightfold.errors import EightfoldError, ModelError, listing
-from eightfold.files import read_head
+from eightfold.files import PathLike, read_head
 from eightfold.frontends.base import UsersModel
 from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.graph.float_graph import FloatGraph
@@ -57,13 +57,13 @@ class Signature:
     @property
     def is_in_quantized_file(self) -> bool:
         """Such a file may leave this signature in float."""
-        others = signatures_of(self.content).values()
-        return any(x.quantization for each in others for x in each.parsed.tensors())
+        models = (parse(self.content, self.name, key) for key in signature_keys(self.content))
+        return any(x.quantization for model in models for x in model.tensors())
 
     @cached_property
     def lifted(self) -> ir.Model:
         parsed = self.parsed
-        with _naming(self.path):
+        with naming(self.path):
             if (opened := graph_in(parsed)) is None:
                 opened = lift(parsed := replace(parsed, metadata={}))
         survive(self.content, parsed, self.name)
@@ -109,7 +109,7 @@ class TfliteFrontend(OnnxFrontend):
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         """Rules go by the names that the file shows, and by its operators' as types."""
         content, parsed = model.meta[LITERT_FILE]
-        with _naming(*model.meta[SOURCE_FILES]):
+        with naming(*model.meta[SOURCE_FILES]):
             graph = super().to_graph(model, data)
             check_lifted(graph.model, content, parsed, _first_calls(graph.model, data))
         kinds = {operator.name: operator.kind for operator in parsed.operators}
@@ -147,7 +147,8 @@ def prefixing(prefix: str, kind: type[EightfoldError] = EightfoldError) -> Itera
         raise
 
 
-def _naming(path: Path | None) -> AbstractContextManager[None]:
+def naming(path: PathLike | None) -> AbstractContextManager[None]:
+    """Makes the errors about a model say which file it came from."""
     return prefixing(f"{path}: " if path else "", ModelError)
 
 

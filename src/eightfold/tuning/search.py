@@ -34,6 +34,7 @@ from eightfold.repair.candidates import Candidates, Costs
 from eightfold.repair.check import Check, Evidence, checked, measure_or_refuse
 from eightfold.repair.checker import Checker
 from eightfold.repair.proof import trial_of
+from eightfold.repair.scores import with_unrounded_scores
 from eightfold.repair.sharing import SharingCandidates
 from eightfold.result import QuantizedModel, announced
 from eightfold.tuning.scoring import Budget, Evaluator, LimitReached, Limits, Scores
@@ -337,6 +338,7 @@ def _tuned(
         evaluator.require_score()
     checker = Checker(graph.model, candidates.calibration, own, masks)
     candidates.observed(settings)  # This pass over the data also picks the checker's rows.
+    settings, _ = with_unrounded_scores(candidates, settings)
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
     search = Search(candidates, checker.first_calls(_RANKING_ROWS), evaluator, budget, limits)
     stopped_by = None

@@ -14,13 +14,13 @@ from eightfold.backends.litert import interpreter as sessions, lifting
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.schema import schema
 from eightfold.errors import ModelError
-from tests.frontends.tflite.nets import Net, classifier
+from tests.frontends.tflite.nets import WINDOW, Net, classifier
 from tests.frontends.tflite.test_files import changing, edited, kernel
 from tests.litert_support import content_of, interpreter, run_lite
 from tests.support import normal, sqnr
 
 NET, RESULT = classifier()
-X, LABELS = normal(16, 8, 8, 3), b"cat\ndog\n" * 20
+X, LABELS = normal(128, 8, 8, 3), b"cat\ndog\n" * 20
 
 
 def flat(fields, identifier=None):
@@ -97,7 +97,7 @@ def interface_of(content):
 
 WAYS = {
     "quantize": lambda: content_of(ef.quantize(SOURCE, X, target="litert")),
-    "tune": lambda: content_of(ef.tune(SOURCE, X, min_sqnr=10, target="litert")),
+    "tune": lambda: content_of(ef.tune(SOURCE, X, min_sqnr=25, target="litert")),
     "debugger": lambda: ef.QuantizationDebugger(
         SOURCE, X, target="litert"
     ).get_nondebug_quantized_model(),
@@ -143,6 +143,18 @@ def test_ends_keep_their_order_and_their_first_sizes():
     assert interface_of(made) == interface_of(source)
     listed = schema().ModelT.InitFromPackedBuf(made).signatureDefs[0].outputs
     assert [x.name for x in listed] == [b"y1", b"y"]
+
+
+def test_a_detectors_scores_near_zero_keep_their_sign():
+    n = Net((1, 8, 8, 4))
+    x = n.conv(n.x, 8, fusedActivationFunction="RELU")
+    # As in a real detector, the background's logits are far below zero.
+    weights, bias = -np.abs(normal(2, 1, 1, 8, scale=0.3)), np.array([1, -300], "f4")
+    logits = n("CONV_2D", x, weights, bias, name="scores", **WINDOW)
+    source, data = n.content(n("RESHAPE", logits, [1, 128, 1])), normal(32, 8, 8, 4)
+    result = ef.quantize(source, data, target="litert")
+    expected, found = (run_lite(model, data[:1])["y"] for model in (source, result))
+    assert np.abs(found - expected).max() < 0.1 and "'scores'" in result.check.repairs[0]
 
 
 def test_a_misread_layer_is_named(monkeypatch):

@@ -47,7 +47,7 @@ def run(content, key, x):
 
 
 def assert_whole(content):
-    assert list(interpreter(content).get_signature_list()) == ["decode", "encode"]
+    assert list(interpreter(content).get_signature_list()) == ["encode", "decode"]
     for key, x in DATA.items():
         assert sqnr(run(SOURCE, key, x), run(content, key, x)) > 25
     buffers = schema().ModelT.InitFromPackedBuf(content).buffers

@@ -20,7 +20,7 @@ from eightfold.errors import import_extra
 from eightfold.graph.session import runtime_errors
 
 _SPARE_ARENA = 1 << 20
-_TRIAL_SECONDS = 120
+_TRIAL_SECONDS = 60  # And one more for each megabyte.
 _survivors: set[tuple[bytes, str]] = set()
 
 
@@ -39,16 +39,17 @@ def survive(content: bytes, model: Model, name: str) -> None:
     if known in _survivors or not sys.executable or getattr(sys, "frozen", False):
         return
     arguments = [trial_run.__file__, ascii(model.signature), str(model.envelope.graph_index)]
+    seconds = _TRIAL_SECONDS + (len(content) >> 20)
     try:
         done = subprocess.run(
             [sys.executable, *arguments],
             input=content,
             capture_output=True,
-            timeout=_TRIAL_SECONDS,
+            timeout=seconds,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise damaged(name, f"LiteRT does not finish it in {_TRIAL_SECONDS} seconds") from None
+        raise damaged(name, f"LiteRT does not finish it in {seconds} seconds") from None
     except OSError:  # This machine starts no processes.
         return
     if done.returncode == trial_run.REFUSED:
@@ -75,7 +76,7 @@ class LiteRtSession:
     ) -> None:
         module, self._model = litert(), model
         resolver = "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-        with runtime_errors("LiteRT cannot load the model"), warnings.catch_warnings():
+        with runtime_errors(f"LiteRT cannot load {model.file}"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
             self._interpreter = module.Interpreter(
                 model_content=content,
@@ -86,7 +87,7 @@ class LiteRtSession:
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         interpreter, key = self._interpreter, self._model.signature
-        with runtime_errors("LiteRT cannot run the model on this data"):
+        with runtime_errors(f"LiteRT cannot run {self._model.file} on this data"):
             # A runner that is kept would stop the interpreter from allocating.
             has_key = key in interpreter.get_signature_list()
             run = interpreter.get_signature_runner(key) if has_key else self._by_position
@@ -114,7 +115,7 @@ class LiteRtSession:
 
     def undelegated(self) -> list[int]:
         """The positions of the operators that XNNPACK leaves to the built-in kernels."""
-        with runtime_errors("LiteRT cannot prepare the model"):
+        with runtime_errors(f"LiteRT cannot prepare {self._model.file}"):
             self._interpreter.allocate_tensors()
         # Only this private list shows the partitions. They come last, and so win as producers.
         nodes = self._interpreter._get_ops_details()  # noqa: SLF001
@@ -135,7 +136,7 @@ class MicroSession:
         # Its own guess at the arena goes by the file's size, which is too little for large images.
         sizes = (x.dtype.itemsize * np.prod([n or 1 for n in x.shape]) for x in model.tensors())
         arena, self._model = int(sum(sizes)) + 4 * len(content) + _SPARE_ARENA, model
-        with runtime_errors("LiteRT for microcontrollers cannot load the model"):
+        with runtime_errors(f"LiteRT for microcontrollers cannot load {model.file}"):
             self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:

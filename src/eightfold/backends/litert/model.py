@@ -122,6 +122,7 @@ class Model:
     metadata: dict[str, bytes] = field(default_factory=dict)
     signature: str = DEFAULT_SIGNATURE
     envelope: Envelope = field(default=Envelope(), repr=False)
+    file: str = "the model"  # What messages call it.
 
     def tensors(self) -> list[Tensor]:
         used = (x for each in self.operators for x in (*each.inputs, *each.outputs) if x)

@@ -88,6 +88,7 @@ def dtype_of(code: int) -> np.dtype[Any] | None:
 class _Parser:
     def __init__(self, content: bytes, name: str) -> None:
         self._content, self._name = content, name
+        self._file = name.replace("The ", "the ", 1) if name.endswith(" model") else name
         self._root = schema().Model.GetRootAs(content, 0)
         self._allowance = _REREADING * len(content)
         self._tensors: dict[int, Tensor] = {}
@@ -125,7 +126,7 @@ class _Parser:
             graphs[key],
             listed,
         )
-        return Model(inputs, outputs, operators, metadata, key, envelope)
+        return Model(inputs, outputs, operators, metadata, key, envelope, self._file)
 
     def _check(self, holds: bool, how: str) -> None:
         if not holds:
@@ -233,7 +234,7 @@ class _Parser:
 
     def _unread(self, tensor: str, what: str, remedy: str) -> ModelError:
         return ModelError(
-            f"The tensor {tensor!r} of {self._name.replace('The m', 'the m', 1)} {what}, which "
+            f"The tensor {tensor!r} of {self._file} {what}, which "
             f"Eightfold does not read. Convert the model {remedy}."
         )
 

@@ -11,6 +11,7 @@ from eightfold.debugging.tflite_data import TfliteData
 from eightfold.debugging.tflite_files import TfliteFiles, content_of
 from eightfold.errors import ConfigError, DataError
 from eightfold.files import PathLike
+from eightfold.frontends.tflite import naming
 
 if TYPE_CHECKING:
     from eightfold.analysis.findings import Finding
@@ -50,7 +51,7 @@ class QuantizationDebugger:
     ) -> None:
         options = debug_options or QuantizationDebugOptions()
         checked(options)  # Before the long work.
-        self.converter = converter
+        self.converter, self._path = converter, quant_debug_model_path
         self._data = None if debug_dataset is None else TfliteData(debug_dataset)
         self._quantizer: SelectiveQuantizer | None = None
         if converter is not None:
@@ -81,7 +82,8 @@ class QuantizationDebugger:
         files = self._quantizer.files(settings) if self._quantizer else self._files
         if not self._quantizer:
             files.warn_of_unused(settings)
-        self._statistics = files.statistics(settings)
+        with naming(self._path):
+            self._statistics = files.statistics(settings)
         self._files, self._options = files, options
         self._ours: ours.QuantizationDebugger | None = None
         self.layer_statistics = self.model_statistics = None
@@ -94,7 +96,8 @@ class QuantizationDebugger:
     def run(self) -> None:
         """Fill in `layer_statistics` and `model_statistics`."""
         samples = self._dataset().samples(self._files.model)
-        self.layer_statistics, self.model_statistics = self._statistics.measure(samples)
+        with naming(self._path):
+            self.layer_statistics, self.model_statistics = self._statistics.measure(samples)
 
     def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
         """Write the layers' statistics as CSV, to an open text file or to a path."""
