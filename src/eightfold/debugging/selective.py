@@ -80,17 +80,22 @@ class SelectiveQuantizer:
         return self._last[1]
 
     def _quantized(self, request: _Request) -> TfliteFiles:
-        made = [self._signature(key, request) for key in self._parts]
+        operators = [x for part in self._parts.values() for x in part.signature.parsed.operators]
+        made = [self._signature(key, request, operators) for key in self._parts]
         artifacts = [artifact for artifact, _ in made]
         if not any(artifact.plan for artifact in artifacts):
             raise NothingToQuantizeError("Nothing is left to quantize: every layer stays float.")
-        models = [x.signature.parsed for x in self._parts.values()] + [x.lite for x in artifacts]
-        _warn_of_unknown(request, [each for model in models for each in model.operators])
+        _warn_of_unknown(request, operators)
         first, config = min(made, key=lambda pair: pair[0].lite.envelope.graph_index)
         return TfliteFiles(file_of(artifacts), self._float, config, first)
 
-    def _signature(self, key: str, request: _Request) -> tuple[LiteRtArtifact, QuantConfig]:
-        """Our file may spell a layer with other operators than the float one, so both count."""
+    def _signature(
+        self, key: str, request: _Request, seen: list[Operator]
+    ) -> tuple[LiteRtArtifact, QuantConfig]:
+        """Our file may spell a layer with other operators than the float one, so both count.
+
+        The operators of each file that is tried are added to `seen`.
+        """
         part = self._parts[key]
         layers = {name for chain in part.graph.layers for name in chain[-1].names}
         denied = request.denied(part.signature.parsed.operators) & layers
@@ -102,6 +107,7 @@ class SelectiveQuantizer:
                 if key in self._candidates:
                     artifact = self._candidates[key].build(config)
             assert isinstance(artifact, LiteRtArtifact)
+            seen += artifact.lite.operators
             if (left := request.denied(integer_operators(artifact.lite)) & layers) <= denied:
                 return artifact, config
             denied |= left

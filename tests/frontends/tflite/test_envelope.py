@@ -13,6 +13,7 @@ import eightfold as ef
 from eightfold.backends.litert import interpreter as sessions, lifting
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.schema import schema
+from eightfold.compat import tf_lite
 from eightfold.errors import ModelError
 from tests.frontends.tflite.nets import WINDOW, Net, classifier
 from tests.frontends.tflite.test_files import changing, edited, kernel
@@ -194,6 +195,15 @@ def test_a_damaged_file_is_named(tmp_path, message):
     for use in (lambda: ef.quantize(path, X), lambda: ef.verify(SOURCE, path, X)):
         with pytest.raises(ModelError, match=f"broken.tflite.*{message}"):
             use()
+
+
+def test_a_file_that_crashes_litert_is_an_error(tmp_path):
+    n = Net((1, 512))
+    parts = n("SPLIT", 1, n.x, dtype=["f4"] * 4, numSplits=4)
+    damage = changing(lambda _, x: x.operators[0].builtinOptions, numSplits=0)
+    (path := tmp_path / "broken.tflite").write_bytes(edited(damage, n.content(*parts)))
+    with pytest.raises(ModelError, match="broken.tflite is cut off or damaged"):
+        tf_lite.QuantizationDebugger(path)
 
 
 def test_weights_may_look_like_an_archive():

@@ -111,13 +111,13 @@ class _Parser:
         if key not in graphs:
             raise ModelError(f"{self._name} has no signature {key!r}. It has: {listing(graphs)}.")
         self._graph = self._item(self._root, "Subgraphs", graphs[key])
+        self._check(bool(self._graph.OutputsLength()), "it has no outputs")
         sides = [self._ends(side, self.signatures[key]) for side in ("Inputs", "Outputs")]
         (inputs, outputs), listed = zip(*sides, strict=True)
         operators = [self._operator(each) for each in self._items(self._graph, "Operators")]
         metadata = dict(self._metadata(key))
         for operator, name in zip(operators, _operator_names(metadata, operators), strict=False):
             operator.name = name
-        self._check(bool(outputs), "it has no outputs")
         envelope = Envelope(
             self._text(self._root.Description()),
             tuple(self._entries(graphs[key])),
@@ -167,8 +167,8 @@ class _Parser:
         for index in self._vector(self._graph, side).tolist():
             tensor, known = self._tensor(index), given.get(index)
             ends[names.fresh((known.pop(0) if known else "") or tensor.name)] = tensor
-        # A signature may give one tensor two names, or name one that its subgraph does not list.
-        for index, left in given.items():
+        for index, left in given.items():  # A signature may give one tensor two names.
+            self._check(self._tensor(index) in ends.values(), f"its subgraph lacks the ends {left}")
             ends |= {names.fresh(name): self._tensor(index) for name in left}
         return ends, tuple(dict.fromkeys([*(name for _, name in named if name in ends), *ends]))
 
@@ -184,6 +184,7 @@ class _Parser:
         inputs = [None if index == -1 else self._tensor(index) for index in indices]
         outputs = [self._tensor(index) for index in self._vector(table, "Outputs").tolist()]
         name = outputs[0].name if outputs else kind
+        self._check(all(x.data is None for x in outputs), f"{name!r} writes to a constant")
         return Operator(kind, inputs, outputs, self._options(table), name)
 
     def _options(self, table: Any) -> dict[str, Any]:

@@ -76,7 +76,8 @@ def _check(model: Model) -> None:
                 "the part of the model that works on real numbers."
             )
     made = {x for x in model.tensors() if x.data is not None}
-    for operator in [Operator("input", [], [*model.inputs.values()]), *model.operators]:
+    feeding = [Operator("input", [], [x]) for x in model.inputs.values()]
+    for operator in [*feeding, *model.operators]:
         with _blaming(operator if operator.kind in OPERATORS else None):
             for x in operator.inputs:
                 if x and x not in made:
