@@ -1,18 +1,27 @@
 """Runs a .tflite file: in LiteRT's interpreter, or in that for microcontrollers."""
 
+import hashlib
 import importlib.util
 import os
+import subprocess
+import sys
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.backends.litert import trial_run
 from eightfold.backends.litert.model import Model
+from eightfold.backends.litert.parsing import damaged
 from eightfold.errors import import_extra
 from eightfold.graph.session import runtime_errors
 
 _SPARE_ARENA = 1 << 20
+_TRIAL_SECONDS = 60  # And one more for each megabyte.
+_survivors: set[tuple[bytes, str]] = set()
 
 
 def litert() -> Any:
@@ -23,30 +32,74 @@ def has_micro() -> bool:
     return importlib.util.find_spec("tflite_micro") is not None
 
 
+def survive(content: bytes, model: Model, name: str) -> None:
+    """Run a user's file in another process first, since a damaged one can crash LiteRT."""
+    known = hashlib.sha256(content).digest(), model.signature
+    # A frozen program has no Python to start.
+    if known in _survivors or not sys.executable or getattr(sys, "frozen", False):
+        return
+    arguments = [trial_run.__file__, ascii(model.signature), str(model.envelope.graph_index)]
+    seconds = _TRIAL_SECONDS + (len(content) >> 20)
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            input=content,
+            capture_output=True,
+            timeout=seconds,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise damaged(name, f"LiteRT does not finish it in {seconds} seconds") from None
+    except OSError:  # This machine starts no processes.
+        return
+    if done.returncode == trial_run.REFUSED:
+        raise damaged(name, done.stdout.decode(errors="replace"))
+    if not 0 <= done.returncode <= 255:  # A signal, or on Windows an exception's code.
+        raise damaged(name, "it crashes LiteRT")
+    _survivors.add(known)
+
+
 class LiteRtSession:
     """`content` loaded on the CPU, for the signature that `model` describes.
 
     `threads` of 0 means all the cores. Without `xnnpack`, LiteRT's built-in kernels run it.
+    With `keeps_all`, `tensors` has the inner values of the last run.
     """
 
-    def __init__(self, content: bytes, model: Model, threads: int = 0, xnnpack: bool = True):
+    def __init__(
+        self,
+        content: bytes,
+        model: Model,
+        threads: int = 0,
+        xnnpack: bool = True,
+        keeps_all: bool = False,
+    ) -> None:
         module, self._model = litert(), model
         resolver = "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-        with runtime_errors("LiteRT cannot load the model"):
+        with runtime_errors(f"LiteRT cannot load {model.file}"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
             self._interpreter = module.Interpreter(
                 model_content=content,
                 num_threads=threads or os.cpu_count(),
                 experimental_op_resolver_type=module.OpResolverType[resolver],
+                experimental_preserve_all_tensors=keeps_all,
             )
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         interpreter, key = self._interpreter, self._model.signature
-        with runtime_errors("LiteRT cannot run the model on this data"):
+        with runtime_errors(f"LiteRT cannot run {self._model.file} on this data"):
             # A runner that is kept would stop the interpreter from allocating.
             has_key = key in interpreter.get_signature_list()
             run = interpreter.get_signature_runner(key) if has_key else self._by_position
             results = run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
-        return [results[name] for name in self._model.outputs]
+            return [results[name] for name in self._model.outputs]
+
+    def tensors(self) -> dict[str, Array]:
+        graph, found = self._model.envelope.graph_index, {}
+        for detail in self._interpreter.get_tensor_details(graph):
+            with suppress(ValueError):  # A tensor that no operator uses has no memory.
+                found[detail["name"]] = self._interpreter.get_tensor(detail["index"], graph)
+        return found
 
     def _by_position(self, /, **feeds: Array) -> dict[str, Array]:
         interpreter = self._interpreter
@@ -62,7 +115,7 @@ class LiteRtSession:
 
     def undelegated(self) -> list[int]:
         """The positions of the operators that XNNPACK leaves to the built-in kernels."""
-        with runtime_errors("LiteRT cannot prepare the model"):
+        with runtime_errors(f"LiteRT cannot prepare {self._model.file}"):
             self._interpreter.allocate_tensors()
         # Only this private list shows the partitions. They come last, and so win as producers.
         nodes = self._interpreter._get_ops_details()  # noqa: SLF001
@@ -83,7 +136,7 @@ class MicroSession:
         # Its own guess at the arena goes by the file's size, which is too little for large images.
         sizes = (x.dtype.itemsize * np.prod([n or 1 for n in x.shape]) for x in model.tensors())
         arena, self._model = int(sum(sizes)) + 4 * len(content) + _SPARE_ARENA, model
-        with runtime_errors("LiteRT for microcontrollers cannot load the model"):
+        with runtime_errors(f"LiteRT for microcontrollers cannot load {model.file}"):
             self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
