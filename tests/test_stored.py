@@ -13,6 +13,7 @@ import pytest
 from packaging.version import Version
 
 import eightfold as ef
+from eightfold.inspection import inspect_model
 from eightfold.pipeline import open_quantized
 from tests.keras_support import outputs_of, stored_model
 from tests.support import Graph, float_kernels, normal, run, sqnr
@@ -102,6 +103,15 @@ def test_tflite_file_with_its_plan_and_its_turned_ends(folder):
     debugger = ef.QuantizationDebugger(source, x, quantized_model=file)
     assert debugger.verdict().healthy and not debugger.verdict().notes
     assert debugger.layer_statistics["up"]["weight_sqnr"] > 40
+
+
+def test_tflite_file_with_two_signatures(folder):
+    found = inspect_model(folder / "int8-signatures.tflite", ef.QuantConfig())
+    assert found.kind == "eightfold"
+    assert {row.name: (row.status, row.weights) for row in found.layers} == {
+        "encode/encode": ("integer", "int8 per channel"),
+        "decode/decode": ("integer", "int8 per channel"),
+    }
 
 
 def test_statistics_of_version_1_keep_every_extreme(folder):

@@ -9,13 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
+import onnx
 import pytest
 
 import eightfold as ef
 from eightfold.compat.paddle_quantization import PTQ, QAT
 from tests.frontends.eager import networks
 from tests.frontends.eager.snapshot import snapshot
+from tests.frontends.keras.snapshot import restless_model, snapshot as keras_snapshot
+from tests.frontends.tflite.nets import classifier
+from tests.support import normal, residual_network
 
+IMAGES = normal(16, 3, 16, 16)
 FAST = ef.QuantConfig(effort="fast")
 
 
@@ -46,6 +52,63 @@ def module(framework, folder: Path):
     nn, images = framework(), networks.IMAGES
     train = partial(networks.train, nn, feeds={"image": images}, steps=1, rate=1e-3)
     return Subject(networks.restless(nn), images, images[:, :2], snapshot, train)
+
+
+def keras_model(folder: Path):
+    model, data = restless_model()
+
+    def train(qat):
+        qat.compile("sgd", "mse")
+        qat.train_on_batch(data[:4], normal(4, 4))
+        return qat
+
+    return Subject(model, data, data[:, :2, :5], keras_snapshot, train)
+
+
+def onnx_proto(folder: Path):
+    return Subject(residual_network(), IMAGES, IMAGES[:, :2], onnx.ModelProto.SerializeToString)
+
+
+def files_beside(path: Path):
+    return {
+        x: (x.read_bytes(), x.stat().st_mtime_ns) for x in path.parent.rglob("*") if x.is_file()
+    }
+
+
+def stored(name, write, data, folder: Path):
+    (folder / "source").mkdir()
+    write(path := folder / "source" / name)
+    return Subject(path, data, data[:, :2, :2, :2], files_beside)
+
+
+def write_onnx(path):
+    onnx.save(residual_network(), path, save_as_external_data=True, location="weights")
+
+
+def write_tflite(path):
+    net, result = classifier()
+    path.write_bytes(net.content(result))
+
+
+def write_keras(path):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(2)]
+    keras.Sequential([keras.Input(IMAGES.shape[1:]), *layers]).save(path)
+
+
+def write_saved_model(path):
+    import tensorflow as tf
+
+    net = tf.Module()
+    net.kernel = tf.Variable(normal(16, 8))
+    spec = tf.TensorSpec((None, *IMAGES.shape[1:]))
+    net.serve = tf.function(lambda x: {"y": x @ net.kernel}, input_signature=[spec])
+    tf.saved_model.save(net, str(path), net.serve)
+
+
+def write_paddle(path):
+    paddle = pytest.importorskip("paddle")
+    spec = paddle.static.InputSpec((None, *IMAGES.shape[1:]), "float32", "x")
+    paddle.jit.save(paddle.nn.Conv2D(3, 4, 1), str(path / "model"), [spec])
 
 
 def quantized(subject):
@@ -82,9 +145,17 @@ PADDLE_FLOWS = {"QAT": partial(flow, QAT), "PTQ": partial(flow, PTQ)}
 ENTRY_POINTS = ANY_MODEL | LIVE_MODEL | PADDLE_FLOWS
 
 # What makes the subject in a folder, the entry points that take it, and its marks.
+EXTRAS, KERAS = [pytest.mark.extras], [pytest.mark.keras, pytest.mark.slow]
 SUBJECTS = {
-    "torch": (partial(module, networks.in_torch), ANY_MODEL | LIVE_MODEL, [pytest.mark.extras]),
-    "paddle": (partial(module, networks.in_paddle), ENTRY_POINTS, [pytest.mark.extras]),
+    "torch": (partial(module, networks.in_torch), ANY_MODEL | LIVE_MODEL, EXTRAS),
+    "paddle": (partial(module, networks.in_paddle), ENTRY_POINTS, EXTRAS),
+    "keras": (keras_model, ANY_MODEL | LIVE_MODEL, KERAS),
+    "proto": (onnx_proto, ANY_MODEL, []),
+    "onnx_file": (partial(stored, "m.onnx", write_onnx, IMAGES), ANY_MODEL, []),
+    "tflite_file": (partial(stored, "m.tflite", write_tflite, normal(16, 8, 8, 3)), ANY_MODEL, []),
+    "keras_file": (partial(stored, "m.keras", write_keras, IMAGES), ANY_MODEL, []),
+    "saved_model": (partial(stored, "m", write_saved_model, IMAGES), ANY_MODEL, EXTRAS),
+    "paddle_file": (partial(stored, "m", write_paddle, IMAGES), ANY_MODEL, EXTRAS),
 }
 CASES = [
     pytest.param(make, call, marks=marks, id=f"{name}-{entry}")

@@ -94,3 +94,11 @@ def test_a_full_temporary_folder_is_not_blamed_on_the_model(caplog):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "The temporary folder" in caplog.text and "TMPDIR" in caplog.text
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_nothing_else_is_saved_over_a_checkpoint(kind, tmp_path):
+    (path := tmp_path / "model.pt").write_bytes(b"weights")
+    with pytest.raises(ef.OutputError, match=r"\.pt is the suffix of another format"):
+        WRITERS[kind]()(path)
+    assert path.read_bytes() == b"weights"

@@ -42,6 +42,7 @@ from eightfold.frontends.signatures import (
 from eightfold.frontends.tflite import Signature, signatures_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
+from eightfold.graph.opset import use_lowest_opset
 from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import write_onnx
@@ -120,7 +121,7 @@ def _quantized(
     graph = frontend.to_graph(opened, source)
     if isinstance(statistics, str | os.PathLike):
         statistics = Statistics.load(statistics)
-    if statistics is not None and statistics.fingerprint != graph.fingerprint():
+    if statistics is not None and not statistics.is_of(graph.fingerprint()):
         raise DataError("These statistics come from another model. Collect them for this one.")
     return quantize_opened(frontend, opened, graph, source, settings, statistics)
 
@@ -258,8 +259,9 @@ def export_float(keras_model: Any, path: PathLike, data: Any = None) -> None:
     check_writable(path, keras_model if isinstance(keras_model, str | os.PathLike) else None)
     frontend, opened = open_trainable(keras_model)
     exported = frontend.to_onnx(opened, source := frontend.source(opened, data))
-    write_onnx(exported, path)
     users = frontend.users_model(opened, source, exported)
+    use_lowest_opset(exported)
+    write_onnx(exported, path)
     for note in users.notes if users else ():
         warnings.warn(note, EightfoldWarning, stacklevel=2)
 

@@ -263,13 +263,17 @@ class Statistics:
             )
         return Observation(self.extremes[tensor], self.histograms.get(tensor))
 
+    def is_of(self, fingerprint: str) -> bool:
+        """Up to version 3, a file's fingerprint lacks its second part, for branches and loops."""
+        return fingerprint.startswith(self.fingerprint) or self.fingerprint.startswith(fingerprint)
+
     def merge(self, *later: Statistics) -> Statistics:
         """These statistics and those of further shards, as if one run had seen all the data."""
         groups: list[Statistics] = []
         for shard in (self, *later):
             if not isinstance(shard, Statistics):
                 raise DataError(f"Cannot merge {shard!r}. Pass each shard's Statistics in turn.")
-            if shard.fingerprint != self.fingerprint:
+            if not shard.is_of(self.fingerprint):
                 raise DataError("These statistics come from different models, so cannot be merged.")
             twin = next((at for at, group in enumerate(groups) if _are_copies(group, shard)), None)
             if twin is None:

@@ -7,6 +7,9 @@ from PIL import Image
 
 import eightfold as ef
 from eightfold.cli import main
+from eightfold.compat import tf_lite
+from tests.frontends.tflite.nets import Net
+from tests.litert_support import content_of
 from tests.support import Graph, model_from, normal, run, sqnr
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 8, 3), dtype=np.uint8)
@@ -172,3 +175,19 @@ def test_modules_get_a_bare_folder_channels_first(framework, folder):
         with pytest.raises(ef.DataError, match=ASKS):
             call(convolution(3, 8, 3), str(folder), effort="fast")
     assert ef.quantize(Rescaling(3, 8, 3), folder).verify(folder).sqnr > 30
+
+
+@pytest.mark.parametrize("scale", [1, 255])
+def test_tflites_debugger_goes_by_the_range_of_the_files_input(scale, folder):
+    n = Net((1, 8, 8, 3))
+    source = n.content(n.conv(n.x))
+    quantized = content_of(ef.quantize(source, PIXELS.astype("f") / scale, target="litert"))
+    debugger = tf_lite.QuantizationDebugger(
+        quant_debug_model_content=quantized, float_model_content=source, debug_dataset=folder
+    )
+    if scale == 1:
+        debugger.run()
+        assert debugger.layer_statistics
+    else:
+        with pytest.raises(ef.DataError, match=ASKS):
+            debugger.run()

@@ -1,6 +1,7 @@
 """Layers inside If, Loop and Scan are quantized, and run on integer kernels there."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -290,3 +291,13 @@ def test_branches_may_use_the_same_tensor_names(effort):
     result = ef.quantize(model, ef.Feeds(calls[:10]), effort=effort)
     for call in calls[10:]:
         assert sqnr(run(model, call), run(result, call)) > 25
+
+
+def test_statistics_tell_models_apart_by_the_weights_in_their_branches():
+    data, other = calls(True, False), decoder()
+    other.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(normal(WIDTH, WIDTH), "w"))
+    statistics = ef.collect_statistics(decoder(), data)
+    with pytest.raises(ef.DataError, match="another model"):
+        ef.quantize(other, statistics=statistics)
+    released = replace(statistics, fingerprint=statistics.fingerprint[:16])
+    assert float_kernels(ef.quantize(decoder(), statistics=released.merge(statistics))) == 0

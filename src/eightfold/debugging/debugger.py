@@ -175,7 +175,7 @@ class QuantizationDebugger:
         return render(self._measured(), self.ranking(), self.verdict(), self._session.config)
 
     def save_report(self, path: PathLike) -> None:
-        with atomic_write(path) as draft:
+        with atomic_write(path, ".html") as draft:
             draft.write_text(self.report(), encoding="utf-8")
 
     def get_nondebug_quantized_model(self) -> bytes:
@@ -233,7 +233,10 @@ class QuantizationDebugger:
 @contextmanager
 def opened_for_csv(file: IO[str] | PathLike) -> Iterator[IO[str]]:
     if isinstance(file, str | os.PathLike):
-        with atomic_write(file) as draft, draft.open("w", encoding="utf-8", newline="") as text:
+        with (
+            atomic_write(file, ".csv") as draft,
+            draft.open("w", encoding="utf-8", newline="") as text,
+        ):
             yield text
     else:
         yield file

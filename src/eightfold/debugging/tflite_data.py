@@ -14,6 +14,8 @@ from eightfold.data.sources import yields_samples
 from eightfold.data.spec import Inputs
 from eightfold.errors import DataError, listing
 
+_SMALLEST_PIXEL_SCALE = 0.5  # Raw pixels get a scale near 1, and normalized ones 0.02 or less.
+
 
 class TfliteData:
     """Any form of data, and the two that only TFLite has: `(signature, inputs)`, and raw codes."""
@@ -45,13 +47,27 @@ class TfliteData:
     def samples(self, model: Model) -> Iterator[list[Array]]:
         """Whatever was yielded is one sample, as in TFLite. An array or a file holds one a row."""
         inputs = [
-            InputSpec(name, np.dtype(np.float32) if x.quantization else x.dtype, x.shape)
+            InputSpec(
+                name,
+                np.dtype(np.float32) if x.quantization else x.dtype,
+                x.shape,
+                needs_scaled_pixels=_needs_scaled_pixels(x, model),
+            )
             for name, x in model.inputs.items()
         ]
         dataset = Dataset(self.source(model), inputs)
         for batch in dataset.tracked("Debugging"):
             for sample in [batch] if self._yields_samples else dataset.rows_of(batch):
                 yield [sample.feeds[name] for name in model.inputs]
+
+
+def _needs_scaled_pixels(end: Tensor, model: Model) -> bool:
+    """Whether the input is real, and was not calibrated on pixels from 0 to 255."""
+    readers = [each for each in model.operators if each.kind == "QUANTIZE" and end in each.inputs]
+    coding = end.quantization or (readers[0].outputs[0].quantization if readers else None)
+    if coding is None:
+        return end.dtype.kind == "f"
+    return bool(coding.scale.max() < _SMALLEST_PIXEL_SCALE)
 
 
 def _names_signature(item: Any) -> bool:

@@ -92,8 +92,8 @@ def _check_translation(model: ir.Model, opened: ir.Model, data: Source | None) -
     # Simplifying widens float16, so only the opened model shows how its framework rounds.
     check, specs = _Check(model, original, tolerance_of(opened)), inputs_of(model)
     for batch in islice(Dataset(data, specs), _BATCHES) if data else ():
-        feeds = batch.feeds if batch.axes.fixed_size else batch.rows(0, _ROWS).feeds
-        check.compare(feeds, check.ours(feeds), original.run(feeds), "your data")
+        rows = batch.feeds if batch.axes.fixed_size else batch.rows(0, _ROWS).feeds
+        check.compare(rows, check.ours(rows), original.run(rows), "your data")
     compared = 0
     for feeds in made_up_calls(specs):
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -83,14 +84,20 @@ class FloatGraph:
         return copy
 
     def fingerprint(self) -> str:
-        """Tells models apart by their nodes and a sample of their weights."""
-        digest = hashlib.sha256()
-        for node in self.graph:
-            digest.update(f"{node.name} {node.op_type}".encode())
-            for value in node.inputs:
-                if value and value.const_value and value.dtype == ir.DataType.FLOAT:
-                    digest.update(value.const_value.numpy().flat[:16].tobytes())
-        return digest.hexdigest()[:16]
+        """Tells models apart: a digest of the main graph, then one of any branches and loops."""
+        inner = [node for node in self.graph.all_nodes() if node.graph is not self.graph]
+        return _digest(self.graph) + (_digest(inner) if inner else "")
+
+
+def _digest(nodes: Iterable[ir.Node]) -> str:
+    """Of the nodes' names and types, and a sample of their weights."""
+    digest = hashlib.sha256()
+    for node in nodes:
+        digest.update(f"{node.name} {node.op_type}".encode())
+        for value in node.inputs:
+            if value and value.const_value and value.dtype == ir.DataType.FLOAT:
+                digest.update(value.const_value.numpy().flat[:16].tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:

@@ -30,9 +30,9 @@ def check_proto(proto: onnx.ModelProto, name: str) -> None:
 def check_structure(graph: ir.Graph, name: str, depth: int = 0) -> None:
     if depth > DEEPEST_NESTING:
         raise ModelError(f"{name} nests subgraphs more than {DEEPEST_NESTING} deep.")
-    for value in graph.outputs:
-        if not (value.producer() or value.is_graph_input() or value.is_initializer()):
-            raise ModelError(f"{name} is not valid ONNX: nothing makes the output {value.name!r}.")
+    for end in graph.outputs:
+        if not (end.producer() or end.is_graph_input() or end.is_initializer()):
+            raise ModelError(f"{name} is not valid ONNX: nothing makes the output {end.name!r}.")
     for node in graph:
         if operator_of(node) in WEIGHT_INPUTS and None in (input_of(node, 0), input_of(node, 1)):
             raise ModelError(
@@ -106,4 +106,4 @@ def _attribute_types(op_type: str, opset: int) -> dict[str, int]:
     if not (opset > 0 and onnx.defs.has(op_type, opset)):
         return {}
     attributes = onnx.defs.get_schema(op_type, opset).attributes
-    return {name: attribute.type.value for name, attribute in attributes.items()}
+    return {name: int(attribute.type) for name, attribute in attributes.items()}

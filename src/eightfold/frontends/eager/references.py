@@ -99,7 +99,8 @@ def is_open(kind: type) -> bool:
 def class_members(kind: type) -> dict[str, Any]:
     """The `forward` and `__call__` of a user's class, and the members that those name in turn."""
     members = ChainMap[str, Any](*map(vars, kind.__mro__))  # type: ignore[arg-type]
-    found, waiting = {}, ["forward", "__call__"]
+    found: dict[str, Any] = {}
+    waiting = ["forward", "__call__"]
     while waiting:
         if (name := waiting.pop()) in members and name not in found:
             member = members[name]

@@ -86,7 +86,7 @@ class _Trials:
                 return True
         return False
 
-    def _with_more_rows(self, way: list[Sizes]) -> list[Sizes]:
+    def _with_more_rows(self, way: Sequence[Sizes]) -> list[Sizes]:
         """Models cut a huge batch into parts, which changes no result."""
         return [x for x in way if any(x[axis] != self._traced[axis] for axis in self.batch)]
 

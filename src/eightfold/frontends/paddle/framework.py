@@ -234,7 +234,8 @@ class _StoredMethod:
 
 
 def _state_of(module: Any, shown: inspect.Signature) -> dict[str, Any]:
-    return {**type(module).__getstate__(module), "forward": _StoredMethod(module, shown)}
+    kind: Any = type(module)
+    return {**kind.__getstate__(module), "forward": _StoredMethod(module, shown)}
 
 
 def _loading(hook: Any, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
