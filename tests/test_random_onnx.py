@@ -96,6 +96,9 @@ def test_random_graph(seed, monkeypatch):
     )
     verification = result.verify(X)
     assert not verification.violations
+    debugger = ef.QuantizationDebugger(model, X[:2], quantized_model=result.model)
+    debugger.run()
+    assert debugger.model_statistics["probed_sqnr"] > 15
     if config.target == "tensorrt":
         assert sqnr(run_all(model, X), run_all(result, X, fuse=False)) > 15
         return

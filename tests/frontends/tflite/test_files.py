@@ -146,7 +146,7 @@ def test_a_file_may_not_point_to_one_list_over_and_over():
         place = None
 
         def Pack(self, builder):
-            self.place = self.place or schema().OperatorT(0, [0] * 500, [1]).Pack(builder)
+            self.place = self.place or schema().OperatorT(0, [0] * 500, [0]).Pack(builder)
             return self.place
 
     with pytest.raises(ModelError, match="longer than the file itself"):

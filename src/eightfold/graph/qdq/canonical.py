@@ -19,11 +19,13 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import IntegerIO, QParams, quantized_kind, stored_source
+from eightfold.graph.simplify import require_opset
 from eightfold.graph.weights import BIAS, channel_axis
 from eightfold.plan import METADATA_KEY
 
 _DYNAMIC = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 _GATES = ("HardSigmoid", "HardSwish")
+_HARD_SWISH_OPSET = 14
 
 
 def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
@@ -32,6 +34,8 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     if any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT)
+    if any(node.op_type == "HardSwish" for node in reference):
+        require_opset(model, _HARD_SWISH_OPSET)  # The file spells it with older operators.
     flatten(model)
     editor = Editor(model.graph)
     _float_ends(model, editor)
@@ -174,7 +178,8 @@ def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> 
     """The writer gives it as a depthwise convolution, whose weights lose nothing."""
     node.op_type = original.op_type
     node.attributes.clear()
-    node.attributes.update(original.attributes)
+    # The file's opset may be too low for the original's other attributes, which change nothing.
+    node.attributes.add(ir.AttrFloat32("epsilon", original.attributes.get_float("epsilon", 1e-5)))
     for index, value in enumerate(original.inputs[1:], 1):
         editor.set_constant(node, index, np.array(constant_of(value)), "statistics")
 
