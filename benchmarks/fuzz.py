@@ -82,7 +82,7 @@ def write_saved_model(path):
 def write_paddle(path):
     import paddle
 
-    spec = paddle.static.InputSpec((None, *X.shape[1:]), "float32", "x")
+    spec = paddle.static.InputSpec([None, *X.shape[1:]], "float32", "x")
     paddle.jit.save(paddle.nn.Conv2D(3, 2, 1), str(path / "model"), [spec])
 
 

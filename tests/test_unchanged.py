@@ -107,7 +107,7 @@ def write_saved_model(path):
 
 def write_paddle(path):
     paddle = pytest.importorskip("paddle")
-    spec = paddle.static.InputSpec((None, *IMAGES.shape[1:]), "float32", "x")
+    spec = paddle.static.InputSpec([None, *IMAGES.shape[1:]], "float32", "x")
     paddle.jit.save(paddle.nn.Conv2D(3, 4, 1), str(path / "model"), [spec])
 
 

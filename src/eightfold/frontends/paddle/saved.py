@@ -158,7 +158,7 @@ class _Saved(Original):
     framework = "Paddle"
 
     def __init__(self, prefix: Path) -> None:
-        self.files = _checked_files(prefix)
+        self._prefix, self.files = prefix, _checked_files(prefix)
         self.file, weights = self.files[0], _file(prefix, _WEIGHTS)
         self._paddle = paddle = import_paddle()
         self._scope = paddle.static.Scope()
@@ -230,11 +230,18 @@ class _Saved(Original):
             raise ModelError(f"Paddle cannot run {self.file} on this data: {reason}") from cause
 
     def first_difference(self, feeds: Feeds) -> str | None:
+        """Paddle fetches inner tensors only from a program that has no fetches of its own."""
+        fresh = _Saved(self._prefix)
+        block = fresh.program.global_block()
+        for op in [op for op in block.ops if op.name() == "pd_op.fetch"]:
+            block.remove_op(op)
+        return fresh._first_differing_layer(feeds)
+
+    def _first_differing_layer(self, feeds: Feeds) -> str | None:
         """Compare the last tensor that each layer makes: a lowering may join those before it."""
         ops, ends = operators_of(self.program), dict[str, int]()
         for position, op in enumerate(ops):
-            computes = op.num_results() and op.num_operands() and op.name() != "pd_op.fetch"
-            if computes and op.result(0).is_dense_tensor_type():
+            if op.num_results() and op.num_operands() and op.result(0).is_dense_tensor_type():
                 ends[self.paths[position]] = position
         positions = sorted(ends.values())
         values = {f"probe {position}": ops[position].result(0) for position in positions}

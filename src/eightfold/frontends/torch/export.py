@@ -80,6 +80,11 @@ def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> 
         assert value.const_value is not None
         # A copy, since the user's own weights may train on.
         value.const_value = ir.tensor(np.array(value.const_value.numpy()))
+    for node in exported.graph.all_nodes():  # These notes hold PyTorch's whole program.
+        for item in (node, *node.inputs, *node.outputs):
+            if item is not None:
+                item.meta.clear()
+    exported.graph.meta.clear()
     name_everything(exported)
     return exported, conditions
 
