@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from eightfold.backends import BACKENDS
-from tests.operator_cases import CANNOT_RUN, CRASH, NEAR, REFUSED, WRONG, collect, outcome
+from tests.support.operator_cases import CANNOT_RUN, CRASH, NEAR, REFUSED, WRONG, collect, outcome
 
 
 def operators(data: Path) -> Iterator[dict[str, str]]:

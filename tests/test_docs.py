@@ -13,8 +13,8 @@ from PIL import Image
 import eightfold as ef
 from eightfold.cli import main
 from scripts.list_supported import PAGE, page
-from tests.keras_support import small_cnn
 from tests.support import normal, residual_network, run
+from tests.support.keras_models import small_cnn
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from eightfold.backends import BACKENDS
-from tests.operator_cases import NEAR, REFUSED, WRONG, collect, judged, modules, outcome
+from tests.support.operator_cases import NEAR, REFUSED, WRONG, collect, judged, modules, outcome
 
 SLOW_TO_GENERATE = ("lppool", "maxpool")
 MODULES, CASES = 36, 10

@@ -15,8 +15,8 @@ from packaging.version import Version
 import eightfold as ef
 from eightfold.inspection import inspect_model
 from eightfold.pipeline import open_quantized
-from tests.keras_support import outputs_of, stored_model
 from tests.support import Graph, float_kernels, normal, run, sqnr
+from tests.support.keras_models import outputs_of, stored_model
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)

@@ -24,7 +24,7 @@ WRITERS = {
 DIGESTS = """
 from hashlib import sha256
 import eightfold as ef
-from tests.test_random_onnx import CONFIGS, X, random_model
+from tests.support.random_networks import CONFIGS, X, random_model
 
 for seed, config in enumerate(CONFIGS):
     model = ef.quantize(random_model(seed), X, config=config).model

@@ -1,12 +1,8 @@
 """Small models with the faults that refinement mends, and ways to measure them."""
 
 import numpy as np
-import onnx_ir as ir
 
 import eightfold as ef
-from eightfold.analysis.pairing import replay
-from eightfold.frontends import open_float
-from eightfold.graph.storage import to_proto
 from tests.support import model_from, normal, run, sqnr
 
 WIDTH = 32
@@ -82,8 +78,3 @@ def smooth_images(*shape, seed=0):
 def fidelity(model, calibration, test, **settings):
     result = ef.quantize(model, calibration, config=ef.QuantConfig(**settings, repair=False))
     return sqnr(run(model, test), run(result, test))
-
-
-def replayed(model, result):
-    """The float model that the debugger would pair with the result's file."""
-    return to_proto(replay(open_float(model), ir.from_proto(result.model)).model)

@@ -4,8 +4,8 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from tests.algorithms.networks import replayed
 from tests.support import Graph, kernels, model_from, normal, run, sqnr
+from tests.support.replay import replayed
 
 WIDE = np.where(np.arange(32) == 3, 200, 1).astype(np.float32)
 

@@ -3,16 +3,9 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from tests.algorithms.networks import (
-    NORMS,
-    OUTLIERS,
-    block,
-    fidelity,
-    replayed,
-    tokens,
-    two_convolutions,
-)
+from tests.algorithms.networks import NORMS, OUTLIERS, block, fidelity, tokens, two_convolutions
 from tests.support import Graph, float_kernels, model_from, normal, run, run_all, sqnr
+from tests.support.replay import replayed
 
 IMAGES, UNSEEN = normal(32, 8, 12, 12), normal(8, 8, 12, 12, seed=5)
 ONE_WIDE_CHANNEL = np.where(np.arange(16) == 5, 80, 1).astype(np.float32)

@@ -6,8 +6,9 @@ import eightfold as ef
 from eightfold import stages
 from eightfold.arithmetic import LARGEST_PAIR_SUM
 from eightfold.passes import METADATA_KEY
-from tests.algorithms.networks import NORMS, block, replayed, smooth_images, tokens
+from tests.algorithms.networks import NORMS, block, smooth_images, tokens
 from tests.support import Graph, float_kernels, kernels, model_from, normal, run, sqnr
+from tests.support.replay import replayed
 
 
 @pytest.fixture

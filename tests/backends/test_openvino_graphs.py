@@ -11,8 +11,8 @@ from numpy.linalg import norm
 
 import eightfold as ef
 from eightfold.quanters import MinMax
-from tests.random_graphs import BATCH, random_graph
 from tests.support import Graph, model_from, normal, run, run_all, sqnr
+from tests.support.random_graphs import BATCH, random_graph
 
 # OpenVINO has no integer kernel for most transposed convolutions.
 pytestmark = [pytest.mark.extras, pytest.mark.filterwarnings("ignore:OpenVINO .* in float, though")]

@@ -14,8 +14,8 @@ from eightfold.backends.litert.model import LAYERS, Model, Operator, Quantizatio
 from eightfold.backends.litert.schema import schema
 from eightfold.backends.litert.serializing import serialize
 from eightfold.errors import ModelError
-from tests.saved_model_support import converted, float_operators
 from tests.support import normal, sqnr
+from tests.support.saved_models import converted, float_operators
 
 pytestmark = pytest.mark.extras
 

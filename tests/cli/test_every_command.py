@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.cli.test_bad_input import LFS_POINTER, MODELS, files
+from tests.cli.bad_files import LFS_POINTER, MODELS, files
 from tests.support import normal, residual_network
 
 TUNE = "tune --min-sqnr 10"

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.litert_support import ends, float_layers, run_lite
 from tests.support import run, sqnr
+from tests.support.litert import ends, float_layers, run_lite
 
 QUANTIZE = "quantize model.onnx --data data.npy"
 

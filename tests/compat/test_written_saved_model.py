@@ -13,8 +13,8 @@ import eightfold as ef
 from eightfold.backends.litert.model import LAYERS
 from eightfold.compat import tf_quantization as tfq
 from eightfold.frontends.saved_model import SavedModel
-from tests.saved_model_support import converted, float_operators
 from tests.support import normal, sqnr
+from tests.support.saved_models import converted, float_operators
 
 pytestmark = [pytest.mark.extras, pytest.mark.filterwarnings("error:Only the ONNX files")]
 

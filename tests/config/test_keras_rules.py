@@ -6,8 +6,8 @@ from keras import layers as L
 
 import eightfold as ef
 from eightfold.quanters import MinMax
-from tests.keras_support import Block, assert_ships_as_trained, functional, small_cnn
 from tests.support import Graph, float_kernels, kernels, normal
+from tests.support.keras_models import Block, assert_ships_as_trained, functional, small_cnn
 
 X = normal(8, 16, 16, 3)
 

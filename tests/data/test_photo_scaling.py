@@ -9,8 +9,8 @@ import eightfold as ef
 from eightfold.cli import main
 from eightfold.compat import tf_lite
 from tests.frontends.tflite.nets import Net
-from tests.litert_support import content_of
 from tests.support import Graph, model_from, normal, run, sqnr
+from tests.support.litert import content_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 8, 3), dtype=np.uint8)
 PLANES = np.moveaxis(PIXELS, -1, 1).astype("f")

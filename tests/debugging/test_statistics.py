@@ -7,7 +7,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.quanters import Auto, FixedRange
-from tests.calibration.test_masks import REAL, attention, tokens
+from tests.calibration.networks import REAL, attention, tokens
 from tests.debugging.cases import IMAGES, chain, debugged, encoder, planted, sentences
 from tests.support import Graph, model_from, normal, run, run_all, sqnr
 

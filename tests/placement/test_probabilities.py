@@ -5,8 +5,8 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from tests.litert_support import ends, operators
 from tests.support import model_from, normal, run
+from tests.support.litert import ends, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::eightfold.EightfoldWarning")
 

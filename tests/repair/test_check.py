@@ -171,7 +171,7 @@ def test_the_reference_is_the_users_own_model_and_not_our_float_graph(monkeypatc
 def test_keras_models_are_checked_against_keras_and_after_training(silent):
     import keras
 
-    from tests.keras_support import functional, outputs_of
+    from tests.support.keras_models import functional, outputs_of
 
     model, x = functional(keras.layers.Dense(64), (64,)), normal(8, 64)
     (exact,), trial = (
@@ -192,7 +192,7 @@ def test_keras_models_are_checked_against_keras_and_after_training(silent):
 def test_convert_refuses_a_file_that_does_not_load(monkeypatch):
     import keras
 
-    from tests.keras_support import functional
+    from tests.support.keras_models import functional
 
     def broken(*arguments):
         model = emit(*arguments)

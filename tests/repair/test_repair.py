@@ -17,8 +17,14 @@ from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import to_proto
 from eightfold.quanters import AUTO, Auto, FixedRange, MinMax
 from eightfold.repair.candidates import Candidates
-from tests.calibration.test_masks import REAL, attention, tokens
-from tests.debugging.cases import IMAGES, chain, outlier_behind_relu6
+from tests.calibration.networks import REAL, attention, tokens
+from tests.debugging.cases import IMAGES, chain
+from tests.search.cases import (
+    logarithm_of_an_energy,
+    outlier_after_a_float_layer,
+    outlier_channel,
+    samples_of_unlike_sizes,
+)
 from tests.support import (
     Graph,
     float_kernels,
@@ -31,37 +37,6 @@ from tests.support import (
 )
 
 UNREPAIRED = ef.QuantConfig(repair=False)
-
-
-def outlier_channel():
-    return outlier_behind_relu6(), IMAGES
-
-
-def outlier_after_a_float_layer():
-    """No layer before `y` can take its gains, and an output must not, so they need a Mul."""
-    wide = np.where(np.arange(16) == 3, 300, 1).astype("f")[:, None]
-    text = """g (float[N, 16, 32] x) => (y, wide) {
-        first = Conv(x, w1) bent = Erf(first) wide = Mul(bent, gains) y = Conv(wide, w2) }"""
-    weights = {"w1": (16, 16, 3), "gains": wide, "w2": normal(16, 16, 3) / wide}
-    return model_from(text, **weights), normal(32, 16, 32)
-
-
-def samples_of_unlike_sizes():
-    """Only a range for each sample suits them all."""
-    text = """g (float[1, 4, 64] x) => (y) {
-        first = MatMul(x, w1) norm = LayerNormalization(first, ones) y = MatMul(norm, w2) }"""
-    model = model_from(text, w1=(64, 64), ones=np.ones(64, "f"), w2=(64, 64))
-    return model, normal(16, 4, 64) * np.geomspace(0.1, 1000, 16, dtype="f")[:, None, None]
-
-
-def logarithm_of_an_energy():
-    """The smallest values of `bands` matter most, in every channel."""
-    text = """g (float[N, 16, 32] x) => (y) {
-        bands = Conv(x, w1) size = Abs(bands) lifted = Add(size, floor) logs = Log(lifted)
-        hidden = Conv(logs, w2) y = Conv(hidden, w3) }"""
-    weights = {"w1": (32, 16, 1), "floor": np.float32(1e-4), "w2": (32, 32, 3), "w3": (16, 32, 1)}
-    loudness = np.geomspace(0.001, 1, 32, dtype="f")
-    return model_from(text, **weights), normal(16, 16, 32) * loudness
 
 
 def fidelity(model, result, x):

@@ -14,32 +14,12 @@ from eightfold.graph.inputs import inputs_of
 from eightfold.repair.candidates import Costs
 from eightfold.tuning import scoring
 from tests.debugging.cases import chain, outlier_behind_relu6
-from tests.support import float_kernels, model_from, normal, run, sqnr
+from tests.search.cases import stubborn
+from tests.support import float_kernels, normal, run, sqnr
 
 IMAGES = normal(120, 3, 8, 8)
 LABELS = run(chain(), IMAGES).argmax(axis=1)
 ROWS = normal(40, 16)
-
-
-def stubborn():
-    """Only float helps `hard`, whose input is a small signal on a large offset that varies."""
-    weights = normal(16, 16, seed=9, scale=0.3)
-    return model_from(
-        """m (float[N, 16] x) => (float[N, 16] last) {
-            first = Gemm(x, w1)
-            bent = Tanh(first)
-            mean = ReduceMean<axes = [1]>(x)
-            lift = Mul(mean, large)
-            lifted = Add(bent, lift)
-            hard = Gemm(lifted, w2)
-            again = Tanh(hard)
-            last = Gemm(again, w3)
-        }""",
-        w1=(16, 16),
-        large=np.float32(1000),
-        w2=weights - weights.mean(axis=0),
-        w3=(16, 16),
-    )
 
 
 def held_out(data, result):

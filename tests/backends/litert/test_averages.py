@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from tests.litert_support import operators
 from tests.support import model_from, normal, run, sqnr
+from tests.support.litert import operators
 
 SEEN, UNSEEN = np.split(normal(128, 8, 10, 10), 2)
 

@@ -7,8 +7,8 @@ import pytest
 import eightfold as ef
 from eightfold.backends import BACKENDS
 from eightfold.backends.litert.lowering.builder import LOWERINGS
-from tests.litert_support import operators, run_lite
 from tests.support import model_from, normal, run
+from tests.support.litert import operators, run_lite
 
 CONSTANTS = {
     "kernel": (4, 4, 3, 3),

@@ -13,10 +13,10 @@ from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.serializing import serialize
 from eightfold.graph.storage import to_proto
 from eightfold.pipeline import open_quantized
-from tests.litert_support import content_of
 from tests.placement import networks
 from tests.placement.networks import X, network
 from tests.support import model_from, normal, residual_network
+from tests.support.litert import content_of
 
 
 def sequences():

@@ -10,8 +10,8 @@ from eightfold.backends.litert.model import Quantization
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.rules import violations
 from eightfold.backends.litert.serializing import serialize
-from tests.litert_support import content_of
 from tests.placement.networks import X, network
+from tests.support.litert import content_of
 
 SOURCE = network("""
     a = Conv(x, w0) largest = MaxPool<kernel_shape = [2, 2]>(a) b = Conv(largest, w1)

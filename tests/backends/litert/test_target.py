@@ -7,7 +7,10 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from tests.litert_support import (
+from tests.placement import networks
+from tests.placement.networks import X, network
+from tests.support import model_from, normal, residual_network, run, sqnr
+from tests.support.litert import (
     content_of,
     ends,
     float_layers,
@@ -15,9 +18,6 @@ from tests.litert_support import (
     operators,
     run_lite,
 )
-from tests.placement import networks
-from tests.placement.networks import X, network
-from tests.support import model_from, normal, residual_network, run, sqnr
 
 IMAGES = normal(32, 3, 16, 16)
 TOKENS = {"ids": np.random.default_rng(0).integers(0, 50, (16, 7))}

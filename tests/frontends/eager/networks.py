@@ -234,3 +234,12 @@ def restless(nn):
     model(nn.tensor(IMAGES)).sum().backward()
     model.head.eval()
     return model
+
+
+def uneven(nn, model):
+    """Channels of very different sizes, as trained networks have, so that the start has gains."""
+    for seed, (name, value) in enumerate(model.state_dict().items()):
+        if name.endswith("weight") and len(value.shape) == 1:
+            scaled = value.numpy() * np.exp(normal(*value.shape, seed=seed, scale=1.2))
+            nn.load(model, {**model.state_dict(), name: nn.tensor(scaled)})
+    return model

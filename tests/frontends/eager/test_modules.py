@@ -17,8 +17,8 @@ from tests.frontends.eager.networks import (
     state_of,
     transformer,
 )
-from tests.litert_support import float_layers, run_lite
 from tests.support import float_kernels, kernels, normal, run, sqnr
+from tests.support.litert import float_layers, run_lite
 
 pytestmark = pytest.mark.extras
 

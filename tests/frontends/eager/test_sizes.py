@@ -6,7 +6,7 @@ import pytest
 import eightfold as ef
 from tests.frontends.eager.networks import in_torch, outputs, train
 from tests.frontends.eager.snapshot import snapshot
-from tests.frontends.eager.test_references import WAYS
+from tests.frontends.eager.ties import WAYS
 from tests.support import normal, run, sqnr
 
 pytestmark = pytest.mark.extras

@@ -10,22 +10,21 @@ import pytest
 import eightfold as ef
 from eightfold.quanters import LearnedStep
 from tests.frontends.eager import networks
-from tests.frontends.eager.networks import made, outputs, residual, state_of, steps_apart, train
-from tests.litert_support import float_layers
+from tests.frontends.eager.networks import (
+    made,
+    outputs,
+    residual,
+    state_of,
+    steps_apart,
+    train,
+    uneven,
+)
 from tests.support import float_kernels, kernels, normal, run_all, sqnr
+from tests.support.litert import float_layers
 
 pytestmark = pytest.mark.extras
 
 RANGES, STORED = "eightfold_ranges", Path(__file__).parents[2] / "stored" / "0.1"
-
-
-def uneven(nn, model):
-    """Channels of very different sizes, as trained networks have, so that the start has gains."""
-    for seed, (name, value) in enumerate(model.state_dict().items()):
-        if name.endswith("weight") and len(value.shape) == 1:
-            scaled = value.numpy() * np.exp(normal(*value.shape, seed=seed, scale=1.2))
-            nn.load(model, {**model.state_dict(), name: nn.tensor(scaled)})
-    return model
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.frontends.keras.registry import OPERATIONS
-from tests.keras_support import exported, functional
 from tests.support import normal
+from tests.support.keras_models import exported, functional
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

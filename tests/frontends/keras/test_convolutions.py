@@ -6,8 +6,8 @@ from keras import layers as L
 from onnx.helper import get_node_attr_value
 
 import eightfold as ef
-from tests.keras_support import functional, outputs_of
 from tests.support import Graph, kernels, normal, run, sqnr
+from tests.support.keras_models import functional, outputs_of
 
 pytestmark = pytest.mark.keras
 

@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 import eightfold as ef
-from tests.keras_support import exported, numpy
+from tests.support.keras_models import exported, numpy
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

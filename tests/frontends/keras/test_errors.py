@@ -9,14 +9,14 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.frontends.keras.registry import OPERATIONS
-from tests.keras_support import (
+from tests.support import float_kernels, normal, run_all
+from tests.support.keras_models import (
     assert_ships_as_trained,
     exported,
     functional,
     outputs_of,
     trained,
 )
-from tests.support import float_kernels, normal, run_all
 
 pytestmark = pytest.mark.keras
 BACKEND = keras.backend.backend()

@@ -9,8 +9,14 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.frontends.keras.registry import LAYERS
-from tests.keras_support import assert_exports_exactly, exported, functional, small_cnn, subclassed
 from tests.support import Graph, float_kernels, kernels, normal
+from tests.support.keras_models import (
+    assert_exports_exactly,
+    exported,
+    functional,
+    small_cnn,
+    subclassed,
+)
 
 pytestmark = pytest.mark.keras
 

@@ -9,8 +9,8 @@ from keras import layers as L
 
 import eightfold as ef
 from eightfold.cli import main
-from tests.keras_support import exported, functional, numpy
 from tests.support import float_kernels, normal, run, run_all, sqnr
+from tests.support.keras_models import exported, functional, numpy
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from tests.keras_support import assert_exports_exactly, feeds_for, outputs_of, seasoned
 from tests.support import run, run_all, sqnr
+from tests.support.keras_models import assert_exports_exactly, feeds_for, outputs_of, seasoned
 
 pytestmark = pytest.mark.keras
 keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from keras import layers as L, ops
 
-from tests.keras_support import assert_exports_exactly, functional, numpy
 from tests.support import normal
+from tests.support.keras_models import assert_exports_exactly, functional, numpy
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

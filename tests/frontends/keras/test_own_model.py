@@ -13,7 +13,8 @@ from PIL import Image
 
 import eightfold as ef
 from tests.frontends.keras.snapshot import restless_model, snapshot
-from tests.keras_support import (
+from tests.support import normal
+from tests.support.keras_models import (
     assert_ships_as_trained,
     exported,
     functional,
@@ -21,7 +22,6 @@ from tests.keras_support import (
     outputs_of,
     trained,
 )
-from tests.support import normal
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

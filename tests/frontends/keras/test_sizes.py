@@ -8,8 +8,8 @@ import pytest
 from keras import layers as L, ops
 
 import eightfold as ef
-from tests.keras_support import assert_exports_exactly, exported, functional, outputs_of
 from tests.support import normal, sqnr
+from tests.support.keras_models import assert_exports_exactly, exported, functional, outputs_of
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

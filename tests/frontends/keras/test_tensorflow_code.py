@@ -11,7 +11,8 @@ import pytest
 from keras import layers as L, ops
 
 import eightfold as ef
-from tests.keras_support import (
+from tests.support import Graph, float_kernels, kernels, normal, run_all, sqnr
+from tests.support.keras_models import (
     assert_exports_exactly,
     assert_ships_as_trained,
     exported,
@@ -21,7 +22,6 @@ from tests.keras_support import (
     seasoned,
     trained,
 )
-from tests.support import Graph, float_kernels, kernels, normal, run_all, sqnr
 
 pytestmark = pytest.mark.keras
 if keras.backend.backend() != "tensorflow":

@@ -7,7 +7,7 @@ import eightfold as ef
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.registry import OPERATIONS
 from eightfold.frontends.keras.versions import checked_frontend
-from tests.keras_support import exported, functional
+from tests.support.keras_models import exported, functional
 
 pytestmark = pytest.mark.keras
 

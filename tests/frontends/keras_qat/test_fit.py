@@ -11,7 +11,8 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.quanters import FakeQuanterWithAbsMaxObserver, LearnedStep, MinMax
-from tests.keras_support import (
+from tests.support import Graph, float_kernels, normal, sqnr
+from tests.support.keras_models import (
     assert_ships_as_trained,
     functional,
     numpy,
@@ -21,7 +22,6 @@ from tests.keras_support import (
     subclassed,
     trained,
 )
-from tests.support import Graph, float_kernels, normal, sqnr
 
 pytestmark = pytest.mark.keras
 

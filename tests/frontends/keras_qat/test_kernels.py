@@ -10,7 +10,8 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.frontends.keras.registry import OPERATIONS
-from tests.keras_support import (
+from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
+from tests.support.keras_models import (
     assert_exports_exactly,
     assert_ships_as_trained,
     functional,
@@ -18,7 +19,6 @@ from tests.keras_support import (
     outputs_of,
     trained,
 )
-from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

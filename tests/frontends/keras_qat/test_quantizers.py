@@ -9,8 +9,8 @@ from keras import layers as L
 import eightfold as ef
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
-from tests.keras_support import assert_ships_as_trained, functional, small_cnn, trained
 from tests.support import kernels, normal
+from tests.support.keras_models import assert_ships_as_trained, functional, small_cnn, trained
 
 pytestmark = pytest.mark.keras
 

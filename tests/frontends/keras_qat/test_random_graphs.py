@@ -6,14 +6,14 @@ import pytest
 from keras import layers as L, ops
 
 import eightfold as ef
-from tests.keras_support import (
+from tests.support import float_kernels, normal, sqnr
+from tests.support.keras_models import (
     assert_exports_exactly,
     assert_ships_as_trained,
     functional,
     outputs_of,
 )
-from tests.litert_support import float_layers, run_lite
-from tests.support import float_kernels, normal, sqnr
+from tests.support.litert import float_layers, run_lite
 
 pytestmark = pytest.mark.slow
 

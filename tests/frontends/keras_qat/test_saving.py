@@ -14,7 +14,8 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.quanters import LearnedStep
-from tests.keras_support import (
+from tests.support import Graph, float_kernels, normal
+from tests.support.keras_models import (
     assert_ships_as_trained,
     functional,
     numpy,
@@ -23,7 +24,6 @@ from tests.keras_support import (
     subclassed,
     trained,
 )
-from tests.support import Graph, float_kernels, normal
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

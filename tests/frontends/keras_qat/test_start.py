@@ -9,8 +9,14 @@ from keras import layers as L
 
 import eightfold as ef
 from eightfold.quanters import Auto
-from tests.keras_support import assert_ships_as_trained, functional, numpy, outputs_of, trained
 from tests.support import Graph, kernels, normal, run, sqnr
+from tests.support.keras_models import (
+    assert_ships_as_trained,
+    functional,
+    numpy,
+    outputs_of,
+    trained,
+)
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

@@ -7,7 +7,8 @@ from keras import layers as L, ops
 
 import eightfold as ef
 from eightfold.quanters import MinMax
-from tests.keras_support import (
+from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
+from tests.support.keras_models import (
     assert_ships_as_trained,
     functional,
     numpy,
@@ -16,7 +17,6 @@ from tests.keras_support import (
     subclassed,
     trained,
 )
-from tests.support import Graph, float_kernels, kernels, normal, run, sqnr
 
 pytestmark = [pytest.mark.keras, pytest.mark.slow]
 

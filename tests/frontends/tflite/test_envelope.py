@@ -15,10 +15,10 @@ from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.schema import schema
 from eightfold.compat import tf_lite
 from eightfold.errors import ModelError
+from tests.frontends.tflite.edits import changing, edited, kernel
 from tests.frontends.tflite.nets import WINDOW, Net, classifier
-from tests.frontends.tflite.test_files import changing, edited, kernel
-from tests.litert_support import content_of, interpreter, run_lite
 from tests.support import normal, sqnr
+from tests.support.litert import content_of, interpreter, run_lite
 
 NET, RESULT = classifier()
 X, LABELS = normal(128, 8, 8, 3), b"cat\ndog\n" * 20

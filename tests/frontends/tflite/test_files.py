@@ -4,7 +4,6 @@ import zlib
 from contextlib import suppress
 from dataclasses import replace
 
-import flatbuffers
 import numpy as np
 import pytest
 
@@ -15,27 +14,8 @@ from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.schema import schema
 from eightfold.backends.litert.serializing import serialize
 from eightfold.errors import ModelError
-from tests.frontends.tflite.nets import Net, classifier
-
-NET, RESULT = classifier()
-WHOLE = NET.content(RESULT)
-
-
-def edited(edit, content=WHOLE):
-    """`edit` takes the file and its subgraph, as the schema's objects."""
-    file = schema().ModelT.InitFromPackedBuf(content)
-    edit(file, file.subgraphs[0])
-    builder = flatbuffers.Builder()
-    builder.Finish(file.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
-
-
-def changing(pick, **fields):
-    return lambda file, graph: vars(pick(file, graph)).update(fields)
-
-
-def kernel(file, graph):
-    return graph.tensors[graph.operators[1].inputs[1]]
+from tests.frontends.tflite.edits import NET, RESULT, WHOLE, changing, edited, kernel
+from tests.frontends.tflite.nets import Net
 
 
 def test_a_file_gives_back_what_was_written():

@@ -17,8 +17,8 @@ from eightfold.compat.tf_lite import QuantizationDebugger, QuantizationDebugOpti
 from eightfold.errors import ConfigError, DataError, ModelError
 from eightfold.inspection import inspect_model
 from tests.frontends.tflite.nets import Net
-from tests.litert_support import content_of, interpreter
 from tests.support import normal, sqnr
+from tests.support.litert import content_of, interpreter
 
 SHARED = normal(64, 3, 3, 64, seed=7, scale=0.05) * np.geomspace(0.1, 1, 64, dtype="f4")
 

@@ -9,8 +9,8 @@ import onnx
 from keras import layers, ops
 
 import eightfold as ef
-from tests.litert_support import run_lite
 from tests.support import normal, run_all
+from tests.support.litert import run_lite
 
 
 def numpy(tensor):
@@ -49,6 +49,27 @@ def small_cnn():
         return layers.Dense(10, name="head")(x)
 
     return functional(body, (16, 16, 3))
+
+
+def mobile():
+    """Takes (N, 8, 8, 3). Its channels have unlike sizes, and it has both kinds of gate."""
+
+    def unit(x, layer, activation=None):
+        x = layers.BatchNormalization()(layer(x))
+        return layers.Activation(activation)(x) if activation else x
+
+    def body(x):
+        x = unit(x, layers.Conv2D(8, 3, padding="same", use_bias=False), "relu6")
+        for activation in ("hard_silu", "silu"):
+            y = unit(x, layers.Conv2D(16, 1, use_bias=False), activation)
+            y = unit(y, layers.DepthwiseConv2D(3, padding="same", use_bias=False), activation)
+            x = layers.Add()([x, unit(y, layers.Conv2D(8, 1, use_bias=False))])
+        return layers.Dense(5)(layers.GlobalAveragePooling2D()(x))
+
+    model = functional(body, (8, 8, 3))
+    for seed, gamma in enumerate(x for x in model.weights if x.name == "gamma"):
+        gamma.assign(np.exp(normal(*gamma.shape, seed=seed, scale=1.2)))
+    return model
 
 
 @keras.saving.register_keras_serializable("tests")

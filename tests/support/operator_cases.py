@@ -16,8 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case import node as generators
 
 import eightfold as ef
-from tests.litert_support import interpreter
 from tests.support import normal
+from tests.support.litert import interpreter
 
 NEAR, REFUSED, CANNOT_RUN, WRONG, CRASH = "near float", "refused", "cannot run", "wrong", "crash"
 
