@@ -11,16 +11,16 @@ import onnxruntime as ort
 import eightfold as ef
 from benchmarks import measuring, models, samples
 from benchmarks.page import Row
-from eightfold import stages
-from eightfold.analysis.fidelity import Fidelity
-from eightfold.analysis.prediction import predictor
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.data import Dataset
+from eightfold.evaluate.check import Check
+from eightfold.evaluate.fidelity import Fidelity
+from eightfold.evaluate.prediction import predictor
 from eightfold.frontends import open_float
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Session
+from eightfold.pipeline import Pipeline
 from eightfold.quanters import AUTO, Auto, FixedRange
-from eightfold.repair.check import Check
 
 FAULT_DB, HARMLESS_DB = 3.0, 0.5
 KINDS = ("4-bit weights", "narrow range", "wide range")
@@ -44,7 +44,7 @@ class Bench:
     def __init__(self, path: Path, calibration, test) -> None:
         self.graph = open_float(path)
         inputs = inputs_of(self.graph.model)
-        draft = stages.decide(self.graph, ef.QuantConfig())
+        draft = Pipeline(self.graph).placed(ef.QuantConfig())
         watch = Watchlist.everything(draft.graph)
         watch = Watchlist(watch.tensors, (), watch.layers, required=False)
         self.statistics = collect(
@@ -70,7 +70,7 @@ class Bench:
                 config.add_name_config(layer, activation=odd, weight=AUTO)
             else:
                 config.add_name_config(layer, activation=AUTO, weight=Auto(bits=4))
-        artifact = stages.quantize_graph(self.graph, config, Calibration(), self.statistics)
+        artifact = Pipeline(self.graph, saved=self.statistics).build(config)
         return ef.QuantizedModel(artifact, config, self.graph.model, Check())
 
     def sqnr(self, model: ef.QuantizedModel) -> float:

@@ -11,8 +11,8 @@ from keras import layers
 import eightfold as ef
 from benchmarks.measuring import session
 from benchmarks.page import Row
-from eightfold.analysis.timing import interleaved_medians
 from eightfold.demo import assets
+from eightfold.evaluate.timing import interleaved_medians
 from scripts.make_demo_assets import DEBIAN_FOLDER, read_part
 
 BATCH_SIZE = 64

@@ -15,7 +15,7 @@ import eightfold as ef
 from benchmarks import samples
 from benchmarks.models import DISTILBERT
 from benchmarks.page import Row
-from eightfold.analysis.timing import interleaved_medians
+from eightfold.evaluate.timing import interleaved_medians
 from tests.frontends.eager.networks import in_paddle, in_torch, outputs, steps_apart, unit
 from tests.support import run, run_all, session, sqnr
 

@@ -9,8 +9,8 @@ from benchmarks import recipes
 from benchmarks.measuring import sqnr
 from benchmarks.page import Row
 from benchmarks.tasks import TASKS
-from eightfold.analysis.timing import interleaved_medians
 from eightfold.backends.openvino import OpenVinoSession
+from eightfold.evaluate.timing import interleaved_medians
 from eightfold.graph.storage import read_onnx
 
 

@@ -18,7 +18,7 @@ from benchmarks.page import Row
 from benchmarks.recipes import PEERS, RECIPES
 from benchmarks.tasks import TASKS, scores
 from benchmarks.tasks.base import Task, runner, stored
-from eightfold.analysis.timing import interleaved_medians
+from eightfold.evaluate.timing import interleaved_medians
 
 SECONDS = 4  # For each timing.
 _EFFORTS = ("NNCF", "Eightfold, fast", "Eightfold", "Eightfold, high")

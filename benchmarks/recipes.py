@@ -11,7 +11,7 @@ from onnxruntime import quantization as q
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import eightfold as ef
-import eightfold.pipeline  # So that no recipe's time includes the import.
+import eightfold.api  # So that no recipe's time includes the import.
 from benchmarks import samples
 from benchmarks.tasks.base import Task
 

@@ -24,8 +24,8 @@ from benchmarks.page import Row
 from benchmarks.tasks import TASKS
 from eightfold.backends import artifact_of
 from eightfold.backends.litert.lowering import lower
-from eightfold.backends.saved_model.graph import SavedGraph
 from eightfold.compat import tf_quantization as quant
+from eightfold.compat.tf_quantization.writer.graph import SavedGraph
 from eightfold.frontends import open_model
 from eightfold.graph.simplify import normalized
 from eightfold.graph.storage import read_onnx, to_proto

@@ -15,9 +15,9 @@ import eightfold as ef
 from benchmarks import models, samples
 from benchmarks.measuring import session
 from benchmarks.page import Row
-from eightfold.analysis.timing import interleaved_medians
 from eightfold.data import Source
 from eightfold.data.dataset import part_of
+from eightfold.evaluate.timing import interleaved_medians
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import read_onnx
 

@@ -12,7 +12,7 @@ from tests.support.random_networks import CONFIGS, X, random_model
 
 @pytest.mark.parametrize("seed", range(54))
 def test_random_graph(seed, monkeypatch):
-    monkeypatch.setattr("eightfold.analysis.timing._MOST_ROUNDS", 7)
+    monkeypatch.setattr("eightfold.evaluate.timing._MOST_ROUNDS", 7)
     model, config = random_model(seed), CONFIGS[seed % len(CONFIGS)]
     result = ef.quantize(model, X, config=config)
     onnx.checker.check_model(result.model, full_check=True)

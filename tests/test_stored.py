@@ -13,8 +13,8 @@ import pytest
 from packaging.version import Version
 
 import eightfold as ef
+from eightfold.api import open_quantized
 from eightfold.inspection import inspect_model
-from eightfold.pipeline import open_quantized
 from tests.support import Graph, float_kernels, normal, run, sqnr
 from tests.support.keras_models import outputs_of, stored_model
 

@@ -11,8 +11,15 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from eightfold import qat as qat, quanters as quanters
-    from eightfold.analysis.findings import Finding as Finding
-    from eightfold.analysis.summary import Verification as Verification
+    from eightfold.api import (
+        collect_statistics as collect_statistics,
+        convert as convert,
+        export_float as export_float,
+        load_qat as load_qat,
+        prepare_qat as prepare_qat,
+        quantize as quantize,
+        verify as verify,
+    )
     from eightfold.arithmetic import Format as Format
     from eightfold.config.rules import SingleLayerConfig as SingleLayerConfig
     from eightfold.data.photos import PhotoFolder as PhotoFolder
@@ -35,26 +42,19 @@ if TYPE_CHECKING:
         ModelError as ModelError,
         OutputError as OutputError,
     )
+    from eightfold.evaluate.findings import Finding as Finding
+    from eightfold.evaluate.summary import Verification as Verification
     from eightfold.frontends.keras.registry import register_lowering as register_lowering
-    from eightfold.pipeline import (
-        collect_statistics as collect_statistics,
-        convert as convert,
-        export_float as export_float,
-        load_qat as load_qat,
-        prepare_qat as prepare_qat,
-        quantize as quantize,
-        verify as verify,
-    )
     from eightfold.plan import Plan as Plan, Site as Site
     from eightfold.quant_config import QuantConfig as QuantConfig
     from eightfold.quanters import AUTO as AUTO
     from eightfold.result import QuantizedModel as QuantizedModel
     from eightfold.statistics import Observation as Observation, Statistics as Statistics
-    from eightfold.tuning.search import TunedModel as TunedModel, tune as tune
+    from eightfold.tuning import TunedModel as TunedModel, tune as tune
 
 # Names load on first use, so that `import eightfold` is instant and needs no Keras.
 _EXPORTS = {
-    "analysis.findings": "Finding",
+    "evaluate.findings": "Finding",
     "arithmetic": "Format",
     "config.rules": "SingleLayerConfig",
     "data.photos": "PhotoFolder",
@@ -67,14 +67,14 @@ _EXPORTS = {
     "errors": "AccuracyError ConfigError DataError EightfoldError EightfoldWarning "
     "MissingExtraError ModelError OutputError",
     "frontends.keras.registry": "register_lowering",
-    "pipeline": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
+    "api": "collect_statistics convert export_float load_qat prepare_qat quantize verify",
     "plan": "Plan Site",
     "quant_config": "QuantConfig",
     "quanters": "AUTO",
     "result": "QuantizedModel",
-    "analysis.verification": "Verification",
+    "evaluate.verification": "Verification",
     "statistics": "Observation Statistics",
-    "tuning.search": "TunedModel tune",
+    "tuning": "TunedModel tune",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 _SUBMODULES = ("compat", "qat", "quanters")

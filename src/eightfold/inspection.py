@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from eightfold import stages
-from eightfold.analysis.summary import named_operators as named_operators
+from eightfold.api import convert
 from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import LAYER_OPERATORS, Artifact, has_weights
 from eightfold.config.settings import Settings
-from eightfold.frontends import is_qat, open_model
+from eightfold.evaluate.summary import named_operators as named_operators
+from eightfold.frontends import is_qat
 from eightfold.frontends.signatures import several_in, split, within
 from eightfold.frontends.tflite import Signature
 from eightfold.graph.editing import name_of
@@ -22,7 +22,8 @@ from eightfold.graph.qdq.reader import (
     quantized_kind,
     unquantized,
 )
-from eightfold.pipeline import convert
+from eightfold.job import Job
+from eightfold.pipeline import Pipeline
 from eightfold.placement.place import NothingToQuantizeError
 from eightfold.plan import Origin, Plan, Site
 from eightfold.quant_config import QuantConfig
@@ -53,12 +54,13 @@ def inspect_model(model: Any, config: QuantConfig) -> Inspection:
     """`model` is a path, or a framework's open model. `config` matters only for a float one."""
     if signatures := several_in(model):
         return _of_signatures(signatures, config)
-    frontend, opened = open_model(model)
+    subject = Job(model, None).only()
+    opened = subject.model
     if is_qat(opened):
         return _of_file(convert(opened).artifact)
     if isinstance(opened, ir.Model) and is_quantized(opened):
         return _of_file(artifact_of(opened))
-    return _of_float(frontend.to_graph(opened, None), config)
+    return _of_float(subject.graph, config)
 
 
 def _of_file(artifact: Artifact) -> Inspection:
@@ -69,7 +71,7 @@ def _of_file(artifact: Artifact) -> Inspection:
 
 
 def _of_float(graph: FloatGraph, config: Settings) -> Inspection:
-    draft = stages.decide(graph, config)
+    draft = Pipeline(graph).placed(config)
     rows = list(_planned_rows(draft.plan, draft.graph.graph))
     return Inspection("float", draft.plan.target, rows)
 

@@ -78,8 +78,6 @@ class Site:
             raise ModelError(f"The site {self.name!r} has no scale: it was not calibrated.")
         return self.scale, self.zero_point
 
-    parameters = qparams
-
     def with_qparams(self, scale: Any, zero_point: Any) -> Site:
         scale = np.asarray(scale, np.float32)
         zero_point = np.broadcast_to(zero_point, scale.shape).astype(self.format.storage)
@@ -113,6 +111,15 @@ class Plan:
     def float_layers(self) -> dict[str, str]:
         """The reason for each layer that does not run in integers."""
         return {x.name: x.reason for x in self.layers if x.status in ("float", "partial")}
+
+    @property
+    def integer_layers(self) -> set[str]:
+        return {layer.name for layer in self.layers if layer.status == "integer"}
+
+    @property
+    def weighted_layers(self) -> set[str]:
+        """The layers whose weights are quantized."""
+        return {site.layer for site in self.sites if site.kind == "weight"}
 
     @property
     def is_trained(self) -> bool:

@@ -7,21 +7,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from eightfold.analysis.prediction import Evaluate, predict_as_stored
-from eightfold.analysis.summary import Verification, overall
-from eightfold.analysis.verdicts import worst_of
-from eightfold.analysis.verification import measure
 from eightfold.arithmetic import Array
+from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
-from eightfold.backends.litert.artifact import LiteRtArtifact, file_of
 from eightfold.data import Source, is_structure, to_numpy
 from eightfold.errors import EightfoldWarning, ModelError, listing
+from eightfold.evaluate.check import Check, size_warnings
+from eightfold.evaluate.prediction import Evaluate, predict_as_stored
+from eightfold.evaluate.summary import Verification, overall
+from eightfold.evaluate.verdicts import worst_of
+from eightfold.evaluate.verification import measure
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends.base import UsersModel
 from eightfold.frontends.signatures import data_for_each, data_for_one, within
@@ -31,7 +32,6 @@ from eightfold.graph.session import Run
 from eightfold.graph.storage import SOURCE_FILES, to_proto
 from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig
-from eightfold.repair.check import Check, size_warnings
 
 Result = TypeVar("Result", bound="QuantizedModel")
 
@@ -135,10 +135,9 @@ class QuantizedModel:
 
 def joined(parts: Mapping[str, QuantizedModel], config: QuantConfig) -> QuantizedModel:
     """One .tflite file with each signature's result. Its check has the worst one's figures."""
-    files = [cast(LiteRtArtifact, part.artifact) for part in parts.values()]
-    content = file_of(files)
+    files = backend_named(config.target).join([part.artifact for part in parts.values()])
     for part, file in zip(parts.values(), files, strict=True):
-        part.artifact = replace(file, given=content)
+        part.artifact = file
     verdict = worst_of(part.check.verdict for part in parts.values())
     worst = min(
         (part for part in parts.values() if part.plan.sites),

@@ -25,6 +25,7 @@ LARGEST_FILE = 8 << 30
 # Two shards tie in a channel if their maxima differ by this share of the gap to the runner-up.
 # Shards of independent samples tie in about a sixth of the channels.
 _TIE, _MOST_TIES, _CHANNELS_TO_COMPARE = 0.2, 0.45, 32
+_SCALE_GROUPS = 16  # Channels with similar scales are mapped together, to bound the work.
 _CHUNK = 1 << 16  # Binning is several times faster when its temporaries stay in the cache.
 
 
@@ -110,6 +111,36 @@ class Histogram:
         exponent = max(self.exponent, later.exponent)
         counts = self._widened(exponent) + later._widened(exponent)
         return Histogram(counts, self.zeros + later.zeros, exponent)
+
+    def clipped(self, low: float, high: float) -> Histogram:
+        return self._of_bins(np.clip(self.centres, low, high), self.counts)
+
+    def scaled(self, scales: Array, channels: Moments | None) -> Histogram:
+        """An estimate for the tensor with each channel multiplied by its scale.
+
+        The counts do not tell channels apart, so each bin is shared equally among the `channels`
+        whose ranges reach it.
+        """
+        order = np.argsort(scales)
+        parts = np.array_split(order, min(len(order), _SCALE_GROUPS))
+        covering = np.array([[len(part)] for part in parts], float) * np.ones(BINS)
+        if channels:
+            for row, part in zip(covering, parts, strict=True):
+                started = np.searchsorted(np.sort(channels.lows[0, part]), self.edges[1:])
+                ended = np.searchsorted(np.sort(channels.highs[0, part]), self.edges[:-1])
+                row[:] = started - ended + 1e-9
+        positions = np.outer([scales[part].mean() for part in parts], self.centres)
+        return self._of_bins(positions, self.counts * covering / covering.sum(axis=0))
+
+    def _of_bins(self, positions: Array, counts: Array) -> Histogram:
+        """A histogram with the same zeros, and with each of `counts` at its position."""
+        is_used = counts > 1e-6
+        positions, counts = positions[is_used], counts[is_used]
+        exponent = math.frexp(np.abs(positions).max(initial=2.0**-100))[1]
+        bins = np.floor(positions * (BINS / 2 / 2.0**exponent)).astype(int) + BINS // 2
+        # Rounding the running total keeps the sum, where rounding each bin would lose the tails.
+        totals = np.rint(np.bincount(bins, counts, BINS).cumsum()).astype(np.int64)
+        return Histogram(np.diff(totals, prepend=0), self.zeros, exponent)
 
     def _widened(self, exponent: int) -> Array:
         joined = self.counts.reshape(max(BINS >> exponent - self.exponent, 2), -1).sum(axis=1)
@@ -246,9 +277,31 @@ class Statistics:
         return replace(self, moments=moments, channels=channels)
 
     def set_range(self, tensor: str, low: float, high: float) -> None:
-        """For a tensor that a pass has changed, so that its histogram no longer holds."""
+        """Replace a tensor's extremes, and clip its histogram to them."""
         self.extremes[tensor] = Extremes.of(np.array([low, high]))
-        self.histograms.pop(tensor, None)
+        if tensor in self.histograms:
+            self.histograms[tensor] = self.histograms[tensor].clipped(low, high)
+
+    def scale_channels(
+        self, tensor: str, result: str, scales: Array, channels: Moments | None
+    ) -> None:
+        """Describe `result`, which is `tensor` with each of its `channels` times a scale."""
+        if tensor not in self.extremes:
+            return
+        low, high = self.extremes[tensor].overall
+        if channels:
+            low, high = channels.lows[0], channels.highs[0]
+        ends = np.array([np.min(low * scales), np.max(high * scales)])
+        self.extremes[result] = Extremes.of(ends)
+        if tensor in self.histograms:
+            self.histograms[result] = self.histograms[tensor].scaled(scales, channels)
+
+    def alias(self, tensor: str, result: str) -> None:
+        """Describe `result`, which holds the values of `tensor` in another order."""
+        if tensor in self.extremes:
+            self.extremes[result] = self.extremes[tensor]
+        if tensor in self.histograms:
+            self.histograms[result] = self.histograms[tensor]
 
     def __getitem__(self, tensor: str) -> Observation:
         if tensor not in self.extremes:

@@ -16,6 +16,7 @@ from tests.support import (
     run,
     sqnr,
 )
+from tests.support.recipes import set_constants
 
 FOUR_BITS = quanters.Auto(bits=4)
 
@@ -115,12 +116,12 @@ def test_blockwise_weights_are_compensated_and_run_as_nbits():
 def test_the_bytes_do_not_depend_on_the_run_or_the_number_of_passes(monkeypatch):
     model, images = residual_network(), smooth_images(8, 3, 16, 16)
     in_one_pass = ef.quantize(model, images, effort="high").model.SerializeToString()
-    monkeypatch.setattr(gptq, "MEMORY_BUDGET", 400_000)
+    set_constants(monkeypatch, gptq.GPTQ, memory_budget=400_000)
     assert ef.quantize(model, images, effort="high").model.SerializeToString() == in_one_pass
 
 
 def test_a_layer_beyond_the_memory_budget_rounds_to_nearest(monkeypatch):
-    monkeypatch.setattr(gptq, "MEMORY_BUDGET", 1000)
+    set_constants(monkeypatch, gptq.GPTQ, memory_budget=1000)
     weights = normal(8, 8, 3, 3)
     graph = Graph(ef.quantize(convolution(weights), smooth_images(8, 8, 9, 9), effort="high"))
     steps = weights / graph.scale("y", 1)[:, None, None, None]

@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
 import eightfold as ef
-from eightfold import stages
 from eightfold.arithmetic import LARGEST_PAIR_SUM
-from eightfold.passes import METADATA_KEY
+from eightfold.backends import BACKENDS
+from eightfold.rewrites.base import METADATA_KEY
 from tests.algorithms.networks import NORMS, block, smooth_images, tokens
 from tests.support import Graph, float_kernels, kernels, model_from, normal, run, sqnr
 from tests.support.replay import replayed
@@ -18,7 +20,8 @@ def both_ways(monkeypatch):
     def quantize(model, samples, **settings):
         rewritten = ef.quantize(model, samples, **settings)
         with monkeypatch.context() as patch:
-            patch.setattr(stages, "speed_up", lambda draft: draft)
+            for name, backend in BACKENDS.items():
+                patch.setitem(BACKENDS, name, replace(backend, passes=()))
             plain = ef.quantize(model, samples, **settings)
         onnx.checker.check_model(rewritten.model, full_check=True)
         assert sqnr(run(plain, samples), run(rewritten, samples)) > 70

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from eightfold import stages
 from eightfold.calibration import holdout
 from eightfold.calibration.collect import Calibration
 from eightfold.data import Dataset
 from eightfold.frontends import open_float
 from eightfold.graph.inputs import inputs_of
+from eightfold.pipeline import Pipeline
 from tests.support import Graph, model_from, normal, run, sqnr
 
 
@@ -46,9 +46,8 @@ SETS = {
 
 def split_of(model, data):
     graph = open_float(model)
-    draft = stages.decide(graph, ef.QuantConfig())
     calibration = Calibration(Dataset(data, inputs_of(graph.model)))
-    stages.observe(draft, calibration, stages.watchlist(draft))
+    Pipeline(graph, calibration).observed(ef.QuantConfig())
     return calibration.split
 
 

@@ -122,7 +122,7 @@ def test_a_bad_output_is_refused_before_any_work(eightfold, monkeypatch, output,
     Path("samples").mkdir()
     Path("data.npy").rename("samples/data.npy")
     ef.QuantConfig().save("settings.toml")
-    monkeypatch.setattr("eightfold.pipeline.quantize", pytest.fail)
+    monkeypatch.setattr("eightfold.api.quantize", pytest.fail)
     before = files()
     command = f"quantize split.onnx --data samples --config settings.toml -o {output}"
     eightfold(command).refused(output, cause)

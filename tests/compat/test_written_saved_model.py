@@ -246,8 +246,8 @@ def test_an_operator_that_cannot_be_written_costs_only_the_saved_model(used, tmp
 @pytest.mark.parametrize(
     ("step", "error"),
     [
-        ("eightfold.saved_models._for_litert", KeyError),
-        ("eightfold.backends.saved_model.graph.SavedGraph.add", ef.ModelError),
+        ("eightfold.compat.tf_quantization.saved_models._for_litert", KeyError),
+        ("eightfold.compat.tf_quantization.writer.graph.SavedGraph.add", ef.ModelError),
     ],
 )
 def test_a_fault_of_ours_is_an_error_and_replaces_nothing(source, used, step, error, monkeypatch):
@@ -265,7 +265,7 @@ def test_a_saved_model_that_alone_is_ruined_is_not_written(source, tmp_path, mon
     def session(*_):
         return lambda feeds: [normal(len(feeds["image"]), WIDE // 16)]
 
-    monkeypatch.setattr("eightfold.backends.saved_model.graph.SavedGraph.session", session)
+    monkeypatch.setattr("eightfold.compat.tf_quantization.writer.graph.SavedGraph.session", session)
     with pytest.raises(ef.AccuracyError, match="SavedModel's signature 'serving_default'"):
         tfq.quantize_saved_model(source, tmp_path / "out", None, IMAGES)
     assert not any(tmp_path.iterdir())

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from eightfold.analysis.prediction import evaluated, predict_given, predictor
 from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
+from eightfold.evaluate.prediction import evaluated, predict_given, predictor
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Session
 from eightfold.graph.storage import read_onnx

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from eightfold.analysis import sensitivity, switched_model
-from eightfold.analysis.group_testing import group_test
-from eightfold.analysis.switched_model import SwitchedModel
+from eightfold.evaluate import sensitivity, switched_model
+from eightfold.evaluate.group_testing import group_test
+from eightfold.evaluate.switched_model import SwitchedModel
 from eightfold.quanters import AUTO, Auto
 from tests.debugging.cases import debugged, planted
 from tests.support import model_from, normal

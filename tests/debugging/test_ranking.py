@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from eightfold.analysis.switched_model import SwitchedModel
+from eightfold.evaluate.switched_model import SwitchedModel
 from eightfold.quanters import AUTO, Auto, Dynamic, FixedRange
 from tests.debugging.cases import IMAGES, chain, debugged, encoder, planted, rescaled, sentences
 from tests.support import model_from, normal, run, sqnr

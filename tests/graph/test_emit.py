@@ -127,7 +127,7 @@ def test_integer_io_takes_and_gives_codes_under_the_same_names():
         ("x", onnx.TensorProto.UINT8),
         ("y", onnx.TensorProto.UINT8),
     ]
-    scale, zero_point = result.plan.output_site("y").parameters
+    scale, zero_point = result.plan.output_site("y").qparams
     decoded = (result.predict(IMAGES)[0].astype(np.float32) - zero_point) * scale
     np.testing.assert_allclose(decoded, run(plain, IMAGES), atol=1e-6)
 

@@ -1,10 +1,10 @@
 """How far the passes may fit the calibration data, given how many distinct samples it holds.
 
-A gain shrinks the range of a quiet channel, which other data may then drive beyond it. The weights
+Smoothing shrinks the range of a quiet channel, which other data may then exceed. The weights
 say which channels are only resting: if noise in channel c reaches the output with energy e_c, a
 range r_c costs noise in proportion to e_c r_c². Water-filling widens every range to at least
 level / sqrt(e_c), where the level is a quantile of sqrt(e_c) r_c over the channels. That costs
-little, since the widest channels make most of the noise anyway. At the quantile 1 the gains follow
+little, since the widest channels make most of the noise anyway. At the quantile 1 the scales follow
 from the weights alone, and the data sets one number for each tensor, as it does for min-max.
 
 The figures are from the sets of `benchmarks/calibration_sets.py`.
@@ -19,8 +19,8 @@ from eightfold.statistics import Statistics
 
 # From this many distinct samples on, each channel's own extremes can be trusted.
 _TRUSTED = 8
-# In smoothing this costs under 0.3 dB, and the quantile 1 costs transformers 3 to 7. In a stream
-# even the median costs the OCR models 1 dB, so independent samples get no such room there.
+# In smoothing this costs under 0.3 dB, and the quantile 1 costs transformers 3 to 7. In an
+# equalization group even the median costs the OCR models 1 dB, so independent samples get 0 there.
 _USUAL_QUANTILE = 0.9
 
 
@@ -48,7 +48,7 @@ class Caution:
         return self.distinct / self.samples
 
     @property
-    def stream_quantile(self) -> float:
+    def group_quantile(self) -> float:
         return 0 if self.samples == self.distinct >= _TRUSTED else self.smoothing_quantile
 
     @property
@@ -56,8 +56,8 @@ class Caution:
         return _USUAL_QUANTILE if self.distinct >= _TRUSTED else 1
 
 
-def water_filled(reach: Array, energy: Array, quantile: float) -> Array:
-    """`reach` has the axes (side, channel), and `energy` a positive value for each channel."""
+def water_filled(extents: Array, energy: Array, quantile: float) -> Array:
+    """`extents` has the axes (side, channel), and `energy` a positive value for each channel."""
     weight = np.sqrt(energy)
-    level = np.quantile(reach * weight, quantile, axis=1, keepdims=True)
-    return np.asarray(np.maximum(reach, level / weight))
+    level = np.quantile(extents * weight, quantile, axis=1, keepdims=True)
+    return np.asarray(np.maximum(extents, level / weight))

@@ -1,147 +1,216 @@
-"""The rewrite behind SmoothQuant and equalization: channel gains that their consumers undo."""
+"""Cross-layer equalization (Nagel et al., 2019), over whole groups of tensors around convolutions.
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+The paper evens out the weights of two layers. This evens out the activations too, through residual
+sums and gates. `rewrites/groups.py` finds the tensors that must share their smoothing scales, and
+`group_noise` has the formula that chooses them. This decides where they are allowed, and pay.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.algorithms.affines import per_input
+from eightfold.algorithms.caution import Caution
+from eightfold.algorithms.group_noise import GroupChoice, GroupProblem, GroupSearch, Rounded
+from eightfold.algorithms.noise_model import FEWEST_VALUES, Channels, Consumer, floored
+from eightfold.algorithms.patch_embedding import has_float_result
 from eightfold.arithmetic import Array
-from eightfold.graph.editing import (
-    Use,
-    clamp_bounds,
-    constant_of,
-    input_of,
-    is_constant,
-    operand,
-    operator_of,
-    sole_consumer,
-)
-from eightfold.graph.weights import BIAS, Weights
-from eightfold.passes import Rewriter, derive
-from eightfold.placement.operators import NORMALIZATIONS
+from eightfold.calibration.collect import Calibration, Watchlist
+from eightfold.graph.curves import floor_of
+from eightfold.graph.editing import name_of, operand, operator_of
+from eightfold.graph.storage import weight_bytes
+from eightfold.graph.weights import Weights
+from eightfold.passes import Choices, Draft, Pass
+from eightfold.plan import Site
+from eightfold.quanters import Auto
+from eightfold.rewrites.constants import SetRange
+from eightfold.rewrites.groups import GATES, Group, carried, groups_of
+from eightfold.rewrites.smoothing import ScaleGroup
 
-# f(gain * x) = gain * f(x) for these, and none of them mixes channels.
-_HOMOGENEOUS = ("LeakyRelu", "MaxPool", "Relu")
+_BYTES_A_CHANNEL = 16  # What an added affine or Mul stores.
 
 
-@dataclass
-class Upstream:
-    """The constants before a tensor that can take its gain at no cost.
+@dataclass(frozen=True)
+class Equalize(Pass):
+    """Smooths each group whose noise falls by enough to pay for the operators that it needs.
+
+    A limit is the share of a group's noise that may remain. A price is noise, as a share of the
+    signal, that must be removed as well. They were set on the models of `benchmarks/`.
 
     Attributes:
-        tensors: Those that the gain passes through, each with how many times lower than the last
-            one it needs to reach, or `None` where that is unknown.
-        vectors: The constants to multiply, with one value for each channel.
-        layer: The layer whose output channels are multiplied, if any.
-        ceiling: The upper limit of a Clip on the way, which no gain may push a channel into.
+        limit_if_folded: Where the weights take the scales, at no cost in time.
+        limit_with_operators: Where smoothing adds operators.
+        gate_price: For a slope for each channel in a gate, which takes 0.2 ns a value.
+        mul_price: For a float Mul, which takes 0.6 ns a value.
+        size_price: For each 1% that the file grows by.
+        smallest_file: In bytes. Below this, a percent is too few of them to matter.
     """
 
-    tensors: dict[ir.Value, float | None] = field(default_factory=dict)
-    vectors: list[Use] = field(default_factory=list)
-    layer: Weights | None = None
-    ceiling: float = np.inf
+    limit_if_folded: float = 0.8
+    limit_with_operators: float = 0.5
+    gate_price: float = 1e-4
+    mul_price: float = 3e-4
+    size_price: float = 2e-3
+    smallest_file: float = 1e6
+    search: GroupSearch = field(default_factory=GroupSearch)
+
+    def needs(self, draft: Draft) -> Watchlist:
+        equalizer = _Equalizer(draft, self)
+        rounded = (x for group in equalizer.groups() for x in equalizer.rounded(group))
+        return Watchlist(layers=draft.plan.weighted_layers, planes=frozenset(map(name_of, rounded)))
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        if not Caution.of(draft.statistics).fits_channels:
+            return
+        equalizer = _Equalizer(draft, self)
+        # All are chosen first, since the statistics describe the weights as they are now.
+        chosen = [(x, equalizer.rounded(x), equalizer.best(x)) for x in equalizer.groups()]
+        for group, rounded, choice in chosen:
+            if choice is None:
+                continue
+            yield ScaleGroup.of(group, choice.scales)
+            for value, (low, high) in zip(rounded, choice.ranges, strict=True):
+                # An entry's only reader is now its Mul, whose result is what gets rounded.
+                scaled = value.consumers()[0].outputs[0] if value in group.entries else value
+                yield SetRange(name_of(scaled), low, high)
+
+    def groups(self, draft: Draft) -> list[Group]:
+        """Those that may be smoothed."""
+        return list(_Equalizer(draft, self).groups())
 
 
-def upstream_of(layers: Sequence[Weights]) -> Upstream | None:
-    """For layers that read one tensor. There is none if anything else reads it."""
-    first = layers[0]
-    is_conv, channels = first.node.op_type == "Conv", first.input_channels * first.groups
-    upstream, value = Upstream(), operand(first.node)
-    depth: float | None = 1.0
-    readers: Collection[ir.Node] = [layer.node for layer in layers]
-    while _only_read_by(value, readers) and (node := value.producer()):
-        upstream.tensors[value] = depth
-        operator, readers = operator_of(node), [node]
-        vectors = [] if is_conv else _vectors_of(node, channels)
-        if weights := Weights.of(node):
-            # An Add on the way may have broadcast one output over all the channels.
-            if weights.shape[weights.axis] != channels or not _can_scale_outputs(weights, is_conv):
-                return None
-            upstream.layer = weights
-            upstream.vectors += [(node, BIAS)] if weights.bias is not None else []
-            return upstream
-        upstream.vectors += vectors
-        if vectors and operator != "Add":
-            return upstream
-        bounds = clamp_bounds(node)
-        if bounds and bounds[0] == 0:
-            upstream.ceiling = min(upstream.ceiling, bounds[1])
-        elif not (vectors or operator in _HOMOGENEOUS) or len(node.outputs) > 1:
+class _Equalizer:
+    def __init__(self, draft: Draft, settings: Equalize) -> None:
+        self._draft, self._plan, self._settings = draft, draft.plan, settings
+        self._integer = {x.name for x in draft.plan.layers if x.status in ("integer", "folded")}
+        self._file_bytes = max(weight_bytes(draft.graph.model) / 4, settings.smallest_file)
+        self._sites: dict[str | None, list[Site]] = {}
+        self._sharing: dict[str | None, set[str]] = {}  # The tensors that share one range.
+        for site in draft.plan.sites:
+            self._sites.setdefault(site.tensor, []).append(site)
+            self._sharing.setdefault(site.group, set()).add(site.tensor)
+
+    def groups(self) -> Iterator[Group]:
+        """Those that have a rounded tensor, and that may change."""
+        graph = self._draft.graph.graph
+        gates = {x.name for x in graph if operator_of(x) in GATES and x.name in self._integer}
+        for tensors in groups_of(graph, self._may_cross):
+            group = Group.of(tensors, gates)
+            if self.rounded(group) and self._is_left_to_us(group) and self._is_closed(group):
+                yield group
+
+    def rounded(self, group: Group) -> dict[ir.Value, Site]:
+        """The sites that choose a range, rather than copy one."""
+        return {v: s for v in group.tensors for s in self._sites.get(v.name, ()) if s.quanter}
+
+    def best(self, group: Group) -> GroupChoice | None:
+        sites, statistics, settings = self.rounded(group), self._draft.statistics, self._settings
+        seen = statistics.channels
+        if not all(x.name in seen and seen[name_of(x)].count >= FEWEST_VALUES for x in sites):
             return None
-        if operator == "MaxPool" and not is_conv:
+        channels = {value: Channels.of(seen[name_of(value)]) for value in sites}
+        energies, consumers = self._energies(group, channels)
+        tensors = [Rounded(channels[x], sites[x].format, energies[x], floor_of(x)) for x in sites]
+        problem = GroupProblem(tensors, consumers, Caution.of(statistics), settings.search)
+        before, price = problem.unchanged().noise, self._price(group, len(tensors[0].energy))
+        limit = settings.limit_with_operators if price else settings.limit_if_folded
+        enough = min(before * limit, before - price)
+        if enough <= 0:
             return None
-        slope = node.attributes.get_float("alpha", 0.01) if operator == "LeakyRelu" else 1
-        depth = depth / slope if depth and slope > 0 and not vectors else None
-        value = operand(node, 1 - vectors[0][1] if vectors else 0)
-    return None
+        best = problem.best()
+        return best if best.noise < enough else None
 
+    def _price(self, group: Group, channels: int) -> float:
+        muls, settings = len(group.entries) + len(group.exits), self._settings
+        price = sum(map(self._gate_price, group.gates)) + settings.mul_price * muls
+        added = _BYTES_A_CHANNEL * (len(group.gates) + muls) * channels
+        return price + settings.size_price * 100 * added / self._file_bytes
 
-def rescale(rewriter: Rewriter, readers: list[str], gain: Array, folded: bool) -> list[ir.Node]:
-    """Have the layers `readers` read their input times `gain`. Returns the nodes that this adds."""
-    rewriter.note("rescale", readers=readers, gain=gain, folded=folded)
-    layers = [weights for name in readers if (weights := Weights.of(rewriter.nodes[name]))]
-    rewriter.note_gain("input", (layer.node for layer in layers), gain)
-    added = []
-    for value, siblings in by_input(layers).items():
-        if folded and (upstream := upstream_of(siblings)):
-            _fold(rewriter, upstream, gain)
-            continue
-        name = f"{siblings[0].node.name}/smoothed"
-        by_channel = gain.reshape(-1, *[1] * (len(siblings[0].shape) - 2))
-        constant = rewriter.constant(f"{name}/gain", by_channel)
-        added.append(rewriter.node("Mul", [value, constant], name))
-        product = added[-1].outputs[0]
-        product.type, product.shape = value.type, value.shape
-        rewriter.note_gain("tensor", [product], gain)
-        for layer in siblings:
-            layer.node.replace_input_with(0, product)
-    for value, layer in {layer.value: layer for layer in layers}.items():
-        derive(value, partial(np.multiply, per_input(layer, 1 / gain)))
-    return added
+    def _gate_price(self, gate: ir.Node) -> float:
+        if gate.op_type != "Sigmoid":
+            return self._settings.gate_price
+        # A hard gate has an affine to change, while a sigmoid needs a whole new operator before it.
+        size = max(1, self._relative_sizes.get(name_of(operand(gate)), 0))
+        return 2 * self._settings.gate_price * size
 
+    @cached_property
+    def _relative_sizes(self) -> dict[str, float]:
+        """How many values of each tensor calibration saw, over the mean of all tensors."""
+        channels = self._draft.statistics.channels
+        sizes = {name: x.count * x.total.size for name, x in channels.items()}
+        mean = fmean(sizes.values())
+        return {name: size / mean for name, size in sizes.items()}
 
-def by_input(layers: Sequence[Weights]) -> dict[ir.Value, list[Weights]]:
-    siblings: dict[ir.Value, list[Weights]] = {}
-    for layer in layers:
-        siblings.setdefault(operand(layer.node), []).append(layer)
-    return siblings
+    def _energies(
+        self, group: Group, channels: dict[ir.Value, Channels]
+    ) -> tuple[dict[ir.Value, Array], list[Consumer]]:
+        """How much of each channel's noise reaches the readers, from the last tensor back."""
+        known = dict(channels)
+        for value in group.tensors:  # A tensor that is not rounded is like the one before it.
+            node = value.producer()
+            before = [known[x] for x in (carried(node) if node else ()) if x in known]
+            known.setdefault(value, [*before, *channels.values()][0])
+        energies: dict[ir.Value, Array] = {}
+        consumers = []
+        for value in reversed(group.tensors):
+            variance = floored(known[value].variance)
+            # Where no weights say otherwise, noise counts against its channel's own size.
+            plain = 1 / (variance + np.median(variance)) / len(variance)
+            energy = plain * (value in group.exits)
+            for node in value.consumers():
+                if node in group.readers:
+                    consumer = self._consumer(node, known[value])
+                    consumers += [consumer] if consumer else []
+                    energy = energy + (consumer.energy if consumer else plain)
+                elif value in carried(node) and (result := node.outputs[0]) in energies:
+                    # Noise passes a Relu, a gate or a pooling about as well as the signal does.
+                    share = 1 if node.op_type == "Add" else known[result].variance / variance
+                    energy = energy + energies[result] * np.minimum(share, 1)
+            energies[value] = energy
+        return energies, consumers
 
+    def _consumer(self, node: ir.Node, channels: Channels) -> Consumer | None:
+        """A layer's noise is the mean over its outputs, so that a wide layer counts no more."""
+        weights, site = Weights.of(node), self._plan.weight_site(name_of(node))
+        if not (weights and site):
+            return None
+        whole, outputs = (
+            Consumer.of(weights, site.format, channels, True),
+            weights.shape[weights.axis],
+        )
+        return replace(whole, shares=whole.shares / outputs, energy=whole.energy / outputs)
 
-def _fold(rewriter: Rewriter, upstream: Upstream, gain: Array) -> None:
-    rewriter.note_gain("tensor", upstream.tensors, gain)
-    if upstream.ceiling < np.inf:
-        rewriter.note_gain("ceiling", upstream.tensors, np.array([upstream.ceiling], np.float32))
-    for node, index in upstream.vectors:
-        rewriter.set_constant(node, index, gain * constant_of(node.inputs[index]), "scaled")
-    if upstream.layer:
-        rewriter.note_gain("output", [upstream.layer.node], gain)
-        derive(upstream.layer.value, partial(np.multiply, upstream.layer.per_channel(gain)))
+    def _may_cross(self, node: ir.Node) -> bool:
+        """A gate's product is crossed only in integers, or a compiler would miss its pattern."""
+        is_fused = self._draft.target.fuses(node) and node.op_type not in ("HardSwish", "Mul")
+        return node.name in self._integer or is_fused
 
+    def _is_left_to_us(self, group: Group) -> bool:
+        """Whether smoothing would touch no range that the user chose."""
+        made, read = (
+            [site for node in nodes if (site := self._plan.weight_site(name_of(node)))]
+            for nodes in (group.makers, group.readers)
+        )
+        sites = [site for value in group.tensors for site in self._sites.get(value.name, ())]
+        are_auto = all(isinstance(site.quanter, Auto | None) for site in (*sites, *made, *read))
+        # Weights with one scale would pay for scaled outputs, which only SmoothQuant weighs.
+        return are_auto and all(site.format.per_channel for site in made)
 
-def _only_read_by(value: ir.Value, readers: Collection[ir.Node]) -> bool:
-    others = (node for node, _ in value.uses() if operator_of(node) != "Shape")
-    return not value.is_graph_output() and all(node in readers for node in others)
-
-
-def _vectors_of(node: ir.Node, channels: int) -> list[Use]:
-    """The constants of a node that scales or shifts the last axis, a value for each channel."""
-    operator = operator_of(node)
-    if operator in NORMALIZATIONS and node.attributes.get_int("axis", -1) == -1:
-        indices = [index for index in (1, 2) if input_of(node, index)]
-    elif operator in ("Add", "Mul"):
-        indices = [index for index in (0, 1) if is_constant(node.inputs[index])][:1]
-    else:
-        return []
-    constants = (constant_of(node.inputs[index]) for index in indices)
-    fit = all(c is not None and c.shape[-1:] == (c.size,) == (channels,) for c in constants)
-    return [(node, index) for index in indices] if fit else []
-
-
-def _can_scale_outputs(weights: Weights, is_conv: bool) -> bool:
-    node = weights.node
-    is_same_layout = node.op_type in (("Conv",) if is_conv else ("Gemm", "MatMul"))
-    has_plain_bias = weights.takes_bias or node.op_type == "MatMul"
-    return is_same_layout and has_plain_bias and sole_consumer(weights.value) is node
+    def _is_closed(self, group: Group) -> bool:
+        """Whether the scales can be kept from all other readers, with no kernel lost to a Mul."""
+        names, plan = {name_of(value) for value in group.tensors}, self._plan
+        shared = {site.group for name in names for site in self._sites.get(name, ())} - {None}
+        exits = [use for uses in group.exits.values() for use in uses]
+        gates = [node.outputs[0] for node in group.gates]
+        obstacles = (
+            any(x.is_graph_output() for x in (*group.tensors, *gates)),
+            any(not self._sharing[each] <= names for each in shared),
+            any(plan.output_site(x.name) or x in group.exits for x in group.entries),
+            any(node.graph is not self._draft.graph.graph for node, _ in exits),
+            any(x.name in self._integer or plan.site_for((name_of(x), i), None) for x, i in exits),
+            any(has_float_result(self._draft, node) for node in group.makers),
+        )
+        return not any(obstacles)

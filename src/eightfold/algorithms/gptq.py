@@ -1,31 +1,40 @@
 """GPTQ (Frantar et al., 2022): the weights not yet rounded make up for each one's rounding error.
 
 It minimises e H e' for each row's error e, where H is the covariance of the layer's inputs. This
-form needs one Cholesky factor of H, and no inverse.
+form needs one Cholesky factor of H, and no inverse. The weights are rounded in the order of their
+inputs' variance, which the paper's code calls act-order.
 """
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from eightfold.algorithms.bias_correction import bias_slot, mean_output, shift_bias
+from eightfold.algorithms.bias_correction import mean_output
 from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.tied_weights import tied_heads
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
-from eightfold.calibration.collect import Calibration
-from eightfold.graph.editing import Editor, name_of, operand
-from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.weights import Weights, matrix_rows, row_qparams, weighted_layers, windows
-from eightfold.passes import Draft, derive
+from eightfold.calibration.collect import Calibration, Watchlist
+from eightfold.graph.editing import name_of, operand
+from eightfold.graph.float_graph import SHARED_LAYERS, FloatGraph
+from eightfold.graph.weights import (
+    Weights,
+    bias_slot,
+    matrix_rows,
+    row_qparams,
+    weighted_layers,
+    windows,
+)
+from eightfold.passes import Choices, Draft, Pass
 from eightfold.plan import Site
+from eightfold.rewrites.constants import RoundWeights, ShiftBias
+from eightfold.statistics import Statistics
 
 _log = logging.getLogger(__name__)
 
-MEMORY_BUDGET = 512 << 20
-"""For the covariances of one pass over the data. A layer that needs more is rounded plainly."""
 
 _BLOCK = 64
 # Neighbouring windows are nearly alike, so a sample of each image's tells almost as much.
@@ -34,42 +43,83 @@ _WINDOWS_PER_IMAGE = 256
 _ROWS_AT_ONCE = 512
 
 
-def gptq(draft: Draft, calibration: Calibration) -> Draft:
-    """Replace the weights by the values of their chosen codes, and correct the biases."""
-    if calibration.dataset is None:
-        _log.warning("With no data, high effort rounds each weight to its nearest code.")
-        return draft
-    graph, plan, statistics = draft.graph, draft.plan, draft.statistics
-    caution = Caution.of(statistics)
-    if not caution.fits_channels:
-        return draft
-    sharing: dict[str, list[tuple[Weights, Site]]] = {}
-    # Errors that cancel in a head's products would all show in the table that reads its codes.
-    known = statistics.moments.keys() - tied_heads(draft)
-    for weights, site, _ in weighted_layers(graph, plan):
-        if site.layer in known and Covariance.bytes_for(weights) <= MEMORY_BUDGET:
-            sharing.setdefault(site.tensor, []).append((weights, site))
-    tied = [uses for uses in sharing.values() if _are_alike(uses)]
-    # Every pass runs on the unrounded weights, so that the budget cannot change the result.
-    unrounded, editor = graph.copy(), Editor(graph.graph)
-    for some in _passes(tied):
-        names = [[site.layer for _, site in uses] for uses in some]
-        for uses, covariance in zip(some, covariances(unrounded, calibration, names), strict=True):
-            if not covariance.count:
-                continue
-            (weights, site), rows = uses[0], uses[0][0].rows()
-            hessian = covariance.matrix(centred=all(bias_slot(layer) for layer, _ in uses))
-            scale, zero_point = row_qparams(site, weights)
-            samples = covariance.count * caution.distinct_share
-            codes = _round(weights, rows / scale + zero_point, scale, hessian, samples, site.format)
-            error = rows - (codes - zero_point) * scale
-            for layer, each in uses:
-                shift_bias(layer, mean_output(layer, error, statistics.moments[each.layer]), editor)
-            derive(weights.value, partial(_decoded, weights, site, codes))
-    return draft
+_Uses = list[tuple[Weights, Site]]
+"""The layers that share one weight, each with its site."""
 
 
-def _are_alike(uses: list[tuple[Weights, Site]]) -> bool:
+@dataclass(frozen=True)
+class GPTQ(Pass):
+    """Replaces the weights by the values of their chosen codes, and corrects the biases.
+
+    Attributes:
+        damping: The share by which H's diagonal grows, as in the paper.
+        damping_per_term: More of that for each term of a row per sample, since few samples show
+            correlations that are not there.
+        ridge: A share of the mean variance that is added too, for inputs that never vary.
+        memory_budget: The bytes for the covariances of one pass over the data. A layer that needs
+            more is rounded to the nearest code.
+    """
+
+    damping: float = 0.01
+    damping_per_term: float = 0.5
+    ridge: float = 1e-3
+    memory_budget: int = 512 << 20
+
+    def needs(self, draft: Draft) -> Watchlist:
+        return Watchlist(layers=draft.plan.weighted_layers)
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        caution = Caution.of(draft.statistics)
+        if calibration.dataset is None:
+            _log.warning("With no data, high effort rounds each weight to its nearest code.")
+        if calibration.dataset is None or not caution.fits_channels:
+            return
+        # Every pass runs on the unrounded weights, so that the budget cannot change the result.
+        unrounded = draft.graph.copy()
+        for some in self._within_budget(self._layers(draft)):
+            names = [[site.layer for _, site in uses] for uses in some]
+            for uses, seen in zip(some, covariances(unrounded, calibration, names), strict=True):
+                if seen.count:
+                    hessian = seen.matrix(centred=all(bias_slot(layer) for layer, _ in uses))
+                    samples = seen.count * caution.distinct_share
+                    yield from self._rounded(uses, hessian, samples, draft.statistics)
+
+    def _layers(self, draft: Draft) -> list[_Uses]:
+        # Errors that cancel in one layer's products would all show wherever else its codes serve.
+        serve_elsewhere = tied_heads(draft) | draft.source.model.meta.get(SHARED_LAYERS, set())
+        known = draft.statistics.moments.keys() - serve_elsewhere
+        sharing: dict[str, _Uses] = {}
+        for weights, site, _ in weighted_layers(draft.graph, draft.plan):
+            if site.layer in known and Covariance.bytes_for(weights) <= self.memory_budget:
+                sharing.setdefault(site.tensor, []).append((weights, site))
+        return [uses for uses in sharing.values() if _are_alike(uses)]
+
+    def _within_budget(self, layers: list[_Uses]) -> Iterator[list[_Uses]]:
+        start = needed = 0
+        for index, uses in enumerate(layers):
+            needed += Covariance.bytes_for(uses[0][0])
+            if needed > self.memory_budget:
+                yield layers[start:index]
+                start, needed = index, Covariance.bytes_for(uses[0][0])
+        if layers:
+            yield layers[start:]
+
+    def _rounded(
+        self, uses: _Uses, hessian: Array, samples: float, statistics: Statistics
+    ) -> Choices:
+        (weights, site), rows = uses[0], uses[0][0].rows()
+        scale, zero_point = row_qparams(site, weights)
+        growth = 1 + self.damping + self.damping_per_term * hessian.shape[1] / samples
+        feedback = partial(_feedback, growth=growth, ridge=self.ridge)
+        codes = _round(weights, rows / scale + zero_point, scale, hessian, feedback, site.format)
+        rewrite = RoundWeights(site, codes)
+        error = rows - rewrite.rows(weights)
+        for layer, each in uses:
+            yield ShiftBias(each.layer, mean_output(layer, error, statistics.moments[each.layer]))
+        yield rewrite
+
+
+def _are_alike(uses: _Uses) -> bool:
     """Whether the layers that share a weight are its only readers, and read the same codes."""
     first, site = uses[0]
     return len(first.value.uses()) == len(uses) and all(
@@ -79,29 +129,19 @@ def _are_alike(uses: list[tuple[Weights, Site]]) -> bool:
     )
 
 
-def _passes(tied: list[list[tuple[Weights, Site]]]) -> Iterator[list[list[tuple[Weights, Site]]]]:
-    start = needed = 0
-    for index, uses in enumerate(tied):
-        if (needed := needed + Covariance.bytes_for(uses[0][0])) > MEMORY_BUDGET:
-            yield tied[start:index]
-            start, needed = index, Covariance.bytes_for(uses[0][0])
-    if tied:
-        yield tied[start:]
-
-
-def _decoded(weights: Weights, site: Site, codes: Array, _: Array) -> Array:
-    scale, zero_point = row_qparams(site, weights)
-    return weights.from_rows((codes - zero_point) * scale)
-
-
 def _round(
-    weights: Weights, wanted: Array, scale: Array, hessian: Array, samples: float, format: Format
+    weights: Weights,
+    wanted: Array,
+    scale: Array,
+    hessian: Array,
+    feedback_of: Callable[[Array], Array],
+    format: Format,
 ) -> Array:
     """The codes for `wanted`, which holds the rows in units of their `scale`."""
     groups, size = hessian.shape[:2]
     # The inputs with the most variance go first, while the others can still make up for them.
     order = np.argsort(hessian.diagonal(axis1=1, axis2=2).sum(axis=0), kind="stable")
-    feedback = _feedback(hessian[:, order[:, None], order], samples)
+    feedback = feedback_of(hessian[:, order[:, None], order])
 
     def by_term(rows: Array) -> Array:
         grouped = np.broadcast_to(rows, wanted.shape).reshape(groups, -1, size)
@@ -127,13 +167,11 @@ def _round(
     return codes[1:-1].reshape(size, -1).T.astype(format.storage)
 
 
-def _feedback(hessian: Array, samples: float) -> Array:
+def _feedback(hessian: Array, growth: float, ridge: float) -> Array:
     """A matrix whose entry (i, j) is the share of weight j's rounding error that weight i takes."""
-    size = hessian.shape[1]
     diagonal = np.einsum("gii->gi", hessian)
-    # Few samples for many terms show correlations that are not there, so they are trusted less.
-    diagonal *= 1 + 0.01 + 0.5 * size / samples
-    diagonal += 1e-3 * diagonal.mean(axis=1, keepdims=True) + 1e-20
+    diagonal *= growth
+    diagonal += ridge * diagonal.mean(axis=1, keepdims=True) + 1e-20
     try:
         factor = np.linalg.cholesky(hessian)
     except np.linalg.LinAlgError:  # Inputs that never vary leave only the sums' rounding errors.

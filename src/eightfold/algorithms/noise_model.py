@@ -1,8 +1,13 @@
-"""Searches for the channel gains that give a layer the least rounding noise.
+"""Searches for the smoothing scales that give a layer the least rounding noise.
 
-The noise has a closed form. Rounding to a step adds step²/12 to each value. That of an activation
-reaches the output through the weights that read it, and that of a weight through its input's
-variance. A gain on a channel trades one against the other.
+Rounding to a step d adds noise of variance d² / 12 to each value (Bennett, 1948). With a smoothing
+scale s_c on each input channel c, the noise at a layer's outputs o is
+
+    12 noise(s) = d_x(s)² sum_c e_c / s_c²  +  sum_o d_o(s)² sum_c p_c s_c²
+
+where d_x is the activation's step and d_o that of output o's weights, e_c is the energy of the
+weights that read channel c, and p_c is that channel's power. The scales trade one term against the
+other. The constants were set on the models of `benchmarks/`, by their SQNR on unseen data.
 """
 
 from __future__ import annotations
@@ -16,33 +21,54 @@ import numpy as np
 from eightfold.algorithms.caution import Caution, water_filled
 from eightfold.arithmetic import Array, Format
 from eightfold.graph.weights import Weights
-from eightfold.passes import recordable
+from eightfold.rewrites.base import recordable
 from eightfold.statistics import Moments
 
 FEWEST_VALUES = 8
-"""Fewer say nothing of a channel's range."""
+"""With fewer values than this, calibration says nothing of a channel's range."""
 
-_STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)
-_SHRUNK_SHARES = np.array([0.002, 0.01, 0.05, 0.2, 0.5, 0.8])
-_LARGEST_GAIN = 2.0**12
-_SAMPLED_OUTPUTS = 256
-_BURST = 1.5  # How many times as far as the runner-up a sample reaches, to count as a burst.
-_RESERVES = (0, 0.3, 0.55, 1)  # As shares of the largest burst to be expected.
-_NEXT_BURST = 1.3  # The next burst may well be larger than any that calibration saw.
+_SAMPLED_OUTPUTS = 256  # Of a wide layer's outputs. The rest would only repeat what these say.
+_AT_THE_FLOOR = 0.99  # Channels within 1% of the lowest value have met an activation's own bound.
+# A channel's range grows by 3% for each standard deviation that its extreme lies out, up to 40%.
+_MARGIN_PER_DEVIATION, _LARGEST_MARGIN = 0.03, 0.4
+# An ordinary channel's extent is within this quantile of all, and within 3 times their median.
+_ORDINARY_QUANTILE, _ORDINARY_MEDIANS = 0.98, 3
+
+
+@dataclass(frozen=True)
+class SmoothingSearch:
+    """The candidates that are tried, and the headroom that they leave for outliers.
+
+    Attributes:
+        alphas: SmoothQuant's migration strengths.
+        shrunk_shares: Other candidates shrink only these shares of the channels, the widest ones.
+        largest_scale: No channel is multiplied or divided by more.
+        outlier_ratio: A sample is an outlier if it reaches this many times as far as the next.
+        outlier_growth: The next outlier may be this many times as large as any that was seen.
+        headrooms: How much of the largest outlier to be expected every channel has room for.
+    """
+
+    alphas: tuple[float, ...] = (0.5, 0.65, 0.8, 0.9, 1.0)
+    shrunk_shares: tuple[float, ...] = (0.002, 0.01, 0.05, 0.2, 0.5, 0.8)
+    largest_scale: float = 2.0**12
+    outlier_ratio: float = 1.5
+    outlier_growth: float = 1.3
+    headrooms: tuple[float, ...] = (0, 0.3, 0.55, 1)
 
 
 @dataclass(frozen=True)
 class Channels:
     """What calibration saw of each channel of a tensor, in `count` values.
 
-    `usual` holds the lows and the highs with each channel's most extreme sample left out.
+    `runner_up` holds the lows and the highs with each channel's most extreme sample left out.
+    A channel's extents are the distances from its mean down to its low, and up to its high.
     """
 
     low: Array
     high: Array
     mean: Array
     variance: Array
-    usual: Array
+    runner_up: Array
     count: int
 
     @classmethod
@@ -50,54 +76,57 @@ class Channels:
         mean = np.atleast_2d(moments.total).mean(axis=0) / moments.count
         variance = np.maximum(moments.squares / moments.count - mean**2, 0)
         ends = moments.lows, moments.highs
-        usual = np.array([rows[1] if len(rows) > 1 else mean for rows in ends])
-        return cls(moments.lows[0], moments.highs[0], mean, variance, usual, moments.count)
+        runner_up = np.array([rows[1] if len(rows) > 1 else mean for rows in ends])
+        return cls(moments.lows[0], moments.highs[0], mean, variance, runner_up, moments.count)
 
-    def with_room(self, ceiling: float, reserve: float) -> Channels:
-        """One channel's extremes rest on few values, so a gain that trusted them would clip it.
+    def with_headroom(self, ceiling: float, headroom: float) -> Channels:
+        """One channel's extremes rest on few values, so a scale that trusted them would clip it.
 
-        `reserve` is how far from its mean a burst may drive any channel.
+        `headroom` is how far from its mean an outlier may drive any channel.
         """
-        centre = np.clip(self.mean, self.low, self.high)
-        reach = np.array([centre - self.low, self.high - centre])
-        # No channel leaps by more than the largest factor that one was seen to, on that side.
-        leaps = (reach / floored(np.abs(self.usual - centre))).max(axis=1, keepdims=True)
-        reserves = np.minimum(reserve, reach * leaps)
-        below, above = np.maximum([self._widened(side) for side in reach], reserves)
-        # A bound that most channels meet is the activation function's own.
-        floor = self.low.min() if np.median(self.low) <= 0.99 * self.low.min() else -np.inf
+        centre, extents = self._extents()
+        # No channel will exceed its extreme by a larger factor than any exceeded its runner-up.
+        factors = (extents / floored(np.abs(self.runner_up - centre))).max(axis=1, keepdims=True)
+        for_outliers = np.minimum(headroom, extents * factors)
+        below, above = np.maximum([self._widened(side) for side in extents], for_outliers)
+        lowest = self.low.min()
+        floor = lowest if np.median(self.low) <= _AT_THE_FLOOR * lowest else -np.inf
         low, high = np.maximum(centre - below, floor), np.minimum(centre + above, ceiling)
         return replace(self, low=low, high=high)
 
     def water_filled(self, seen: Channels, energy: Array, quantile: float) -> Channels:
         """These ranges, each widened around its mean to the level that `seen` sets for them all."""
-        centre = np.clip(seen.mean, seen.low, seen.high)
-        reach = np.array([centre - seen.low, seen.high - centre])
-        below, above = water_filled(reach, floored(energy), quantile)
+        centre, extents = seen._extents()
+        below, above = water_filled(extents, floored(energy), quantile)
         low = np.minimum(self.low, np.maximum(centre - below, self.low.min()))
         high = np.maximum(self.high, np.minimum(centre + above, self.high.max()))
         return replace(self, low=low, high=high)
 
-    def bursts(self) -> Array:
-        """How far a single sample drove each channel, where no other one came near; else zero."""
-        reach, usual = np.abs([self.low, self.high] - self.mean), np.abs(self.usual - self.mean)
-        return np.asarray(np.where(reach > _BURST * usual, reach, 0).max(axis=0))
+    def outliers(self, ratio: float) -> Array:
+        """Each channel's larger extent if that is `ratio` times its runner-up's, and else zero."""
+        extents = np.abs([self.low, self.high] - self.mean)
+        is_outlier = extents > ratio * np.abs(self.runner_up - self.mean)
+        return np.asarray(np.where(is_outlier, extents, 0).max(axis=0))
 
-    def _widened(self, reach: Array) -> Array:
+    def _extents(self) -> tuple[Array, Array]:
+        centre = np.clip(self.mean, self.low, self.high)
+        return centre, np.array([centre - self.low, self.high - centre])
+
+    def _widened(self, extent: Array) -> Array:
         """The further out in its tail an extreme lies, the less it says of the next one."""
         is_alive = self.variance > 0
-        deviations = reach / np.sqrt(np.where(is_alive, self.variance, np.inf))
-        own = reach * (1 + np.minimum(0.03 * deviations, 0.4))
+        deviations = extent / np.sqrt(np.where(is_alive, self.variance, np.inf))
+        own = extent * (1 + np.minimum(_MARGIN_PER_DEVIATION * deviations, _LARGEST_MARGIN))
         # A channel that seldom fires may yet reach as far as the widest of the ordinary ones.
-        alive = reach[is_alive] if is_alive.any() else reach
-        ordinary = min(np.quantile(alive, 0.98), 3 * np.median(alive))
-        conceivable = np.where(is_alive, reach * (deviations / 2) ** 2, np.inf)
+        alive = extent[is_alive] if is_alive.any() else extent
+        ordinary = min(np.quantile(alive, _ORDINARY_QUANTILE), _ORDINARY_MEDIANS * np.median(alive))
+        conceivable = np.where(is_alive, extent * (deviations / 2) ** 2, np.inf)
         return np.asarray(np.maximum(own, np.minimum(ordinary, conceivable)))
 
 
 @dataclass(frozen=True)
 class Consumer:
-    """A layer's weights, as far as their noise depends on the gains of its input channels.
+    """A layer's weights, as far as their noise depends on the scales of its input channels.
 
     Attributes:
         peaks: The largest magnitudes over the taps, as (groups, sampled outputs, inputs).
@@ -128,27 +157,27 @@ class Consumer:
         peaks = np.ascontiguousarray(np.abs(kernels).max(axis=2), np.float32)
         return cls(peaks, shares * kernels.shape[2], energy, power, format)
 
-    def blame(self) -> Array:
-        """How much of the squared steps each input channel answers for, near a gain of one."""
+    def step_shares(self) -> Array:
+        """How much of the squared steps each input channel causes, near a scale of one."""
         largest = self.peaks.max(axis=2, keepdims=True).astype(float) + 1e-30
-        blame = np.square(np.square(self.peaks / largest)) + 1e-30
-        steps = self.shares * (largest[..., 0] / self.format.highest) ** 2 / blame.sum(axis=2)
-        return np.asarray(np.einsum("go,goi->gi", steps, blame).ravel() / len(self.peaks))
+        shares = np.square(np.square(self.peaks / largest)) + 1e-30
+        steps = self.shares * (largest[..., 0] / self.format.highest) ** 2 / shares.sum(axis=2)
+        return np.asarray(np.einsum("go,goi->gi", steps, shares).ravel() / len(self.peaks))
 
-    def noise(self, input_noise: float, gain: Array) -> float:
+    def noise(self, input_noise: float, scales: Array) -> float:
         groups = len(self.peaks)
         # The search spends most of its time here, so this is a product, and in float32.
-        inverse = np.reshape(1 / gain, (groups, 1, -1)).astype(np.float32)
+        inverse = np.reshape(1 / scales, (groups, 1, -1)).astype(np.float32)
         steps = (self.peaks * inverse).max(axis=2).astype(float) / self.format.highest
         steps = steps if self.format.per_channel else steps.max()
-        powers = (self.power * gain**2).reshape(groups, -1).sum(axis=1)
+        powers = (self.power * scales**2).reshape(groups, -1).sum(axis=1)
         own = (self.shares * steps**2).sum(axis=1) @ powers
-        return float(own + input_noise * self.energy @ gain**-2)
+        return float(own + input_noise * self.energy @ scales**-2)
 
 
 @dataclass(frozen=True)
 class Producer:
-    """The layer before, if its weights share one scale, so that gains change their noise too.
+    """The layer before, if its weights share one scale, so that smoothing changes their noise too.
 
     `steps` holds the step that each output channel needs, and `power` its inputs' total variance.
     """
@@ -159,12 +188,12 @@ class Producer:
 
 @dataclass(frozen=True)
 class Choice:
-    """A tensor is multiplied by `gain` and rounded over `low..high`.
+    """A tensor is multiplied by `scales` and rounded over `low..high`.
 
     `noise` is that of rounding and `risk` that of clipping, both as twelve times their energy.
     """
 
-    gain: Array
+    scales: Array
     low: float
     high: float
     noise: float
@@ -182,26 +211,26 @@ class Problem:
     format: Format
     consumers: Sequence[Consumer]
     caution: Caution
-    producer: Producer | None = None
-    ceiling: float = np.inf
+    search: SmoothingSearch
+    producer: Producer | None
+    ceiling: float
 
     def unchanged(self) -> Choice:
-        return self.with_gain(np.ones(len(self.channels.low), np.float32))
+        return self.with_scales(np.ones(len(self.channels.low), np.float32))
 
-    def with_gain(self, gain: Array) -> Choice:
-        return self._evaluate(self.channels, gain)
+    def with_scales(self, scales: Array) -> Choice:
+        return self._evaluate(self.channels, scales)
 
     def best(self) -> Choice:
-        """Bursts in the calibration data show how often new data will bring more of them."""
-        bursts = _NEXT_BURST * self.channels.bursts()
+        """Outliers in the calibration data show how often new data will bring more of them."""
+        outliers = self.search.outlier_growth * self.channels.outliers(self.search.outlier_ratio)
 
-        def with_risk(reserve: float) -> Choice:
-            choice = self._best_with(reserve)
-            excess = np.maximum(bursts - reserve, 0)
+        def with_risk(headroom: float) -> Choice:
+            excess = np.maximum(outliers - headroom, 0)
             clipped = self._energy @ np.square(excess) / self.channels.count
-            return replace(choice, risk=12 * float(clipped))
+            return replace(self._best_with(headroom), risk=12 * float(clipped))
 
-        choices = map(with_risk, np.unique(np.multiply(_RESERVES, bursts.max())))
+        choices = map(with_risk, np.unique(np.multiply(self.search.headrooms, outliers.max())))
         return min(choices, key=lambda choice: choice.noise + choice.risk)
 
     @cached_property
@@ -212,50 +241,47 @@ class Problem:
     @cached_property
     def _peaks(self) -> Array:
         """The largest weight that reads each channel."""
-        return floored(
-            np.max([r.peaks.max(axis=1).ravel() for r in self.consumers], axis=0).astype(float)
-        )
+        peaks = [consumer.peaks.max(axis=1).ravel() for consumer in self.consumers]
+        return floored(np.max(peaks, axis=0).astype(float))
 
-    def _best_with(self, reserve: float) -> Choice:
-        roomy = self.channels.with_room(self.ceiling, reserve)
-        roomy = roomy.water_filled(self.channels, self._energy, self.caution.smoothing_quantile)
-        reach = floored(np.maximum(roomy.high, -roomy.low))
-        choices = (self._evaluate(roomy, self._gain(size, reach)) for size in self._sizes(reach))
+    def _best_with(self, headroom: float) -> Choice:
+        wide = self.channels.with_headroom(self.ceiling, headroom)
+        wide = wide.water_filled(self.channels, self._energy, self.caution.smoothing_quantile)
+        absmax = floored(np.maximum(wide.high, -wide.low))
+        choices = (self._evaluate(wide, self._scales(x, absmax)) for x in self._divisors(absmax))
         return min(choices, key=lambda choice: choice.noise)
 
-    def _sizes(self, reach: Array) -> Iterator[Array]:
+    def _divisors(self, absmax: Array) -> Iterator[Array]:
         """Candidates for what to divide each channel by, up to a common factor."""
         peaks, energy = self._peaks, floored(self._energy)
-        for strength in _STRENGTHS:
-            yield reach**strength / peaks ** (1 - strength)
+        for alpha in self.search.alphas:
+            yield absmax**alpha / peaks ** (1 - alpha)
         # These shrink only the widest channels, and give the rest what suits the weights.
-        bases = [np.ones_like(reach), (floored(self.channels.variance) / energy) ** 0.25]
+        bases = [np.ones_like(absmax), (floored(self.channels.variance) / energy) ** 0.25]
         if self.producer:
             bases.append(np.sqrt(floored(self.producer.steps) / peaks))
         for base in bases:
-            for limit in np.quantile(reach / base, 1 - _SHRUNK_SHARES):
-                yield np.maximum(base, reach / limit)
+            for limit in np.quantile(absmax / base, 1 - np.array(self.search.shrunk_shares)):
+                yield np.maximum(base, absmax / limit)
 
-    def _gain(self, size: Array, reach: Array) -> Array:
+    def _scales(self, divisors: Array, absmax: Array) -> Array:
         if self.ceiling < np.inf:
-            # A channel that meets the Clip must keep a gain of one, and no other may meet it.
-            gain = np.maximum(self.ceiling / (reach / size).max() / size, 1)
+            # A channel that meets the Clip must keep a scale of one, and no other may meet it.
+            scales = np.maximum(self.ceiling / (absmax / divisors).max() / divisors, 1)
         else:
-            gain = np.median(size) / size
-        return recordable(np.clip(gain, 1 / _LARGEST_GAIN, _LARGEST_GAIN))
+            scales = np.median(divisors) / divisors
+        return recordable(np.clip(scales, 1 / self.search.largest_scale, self.search.largest_scale))
 
-    def _evaluate(self, channels: Channels, gain: Array) -> Choice:
-        low = min(float((channels.low * gain).min()), 0)
-        high = min(max(float((channels.high * gain).max()), 0), self.ceiling)
+    def _evaluate(self, channels: Channels, scales: Array) -> Choice:
+        low = min(float((channels.low * scales).min()), 0)
+        high = min(max(float((channels.high * scales).max()), 0), self.ceiling)
         span = 2 * max(-low, high) if self.format.symmetric else high - low
         noise = (span / (self.format.highest - self.format.lowest)) ** 2
         if self.producer:
-            noise += float((self.producer.steps * gain).max()) ** 2 * self.producer.power
-        return Choice(
-            gain, low, high, sum(consumer.noise(noise, gain) for consumer in self.consumers)
-        )
+            noise += float((self.producer.steps * scales).max()) ** 2 * self.producer.power
+        return Choice(scales, low, high, sum(each.noise(noise, scales) for each in self.consumers))
 
 
 def floored(magnitudes: Array) -> Array:
-    """Dead channels would otherwise get boundless gains."""
+    """With a small lower limit, since dead channels would otherwise get boundless scales."""
     return np.maximum(magnitudes, max(float(np.max(magnitudes)) * 1e-8, 1e-20))

@@ -1,19 +1,21 @@
-"""From statistics and weights to each site's scale and zero point."""
+"""From statistics and weights to each site's scale and zero point.
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+scale = (high - low) / (number of codes - 1), as in Jacob et al., 2018.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
-from eightfold.calibration.collect import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.errors import ConfigError, ModelError
-from eightfold.graph.editing import Editor
+from eightfold.graph.storage import origin_of
 from eightfold.graph.weights import Weights, slabs, weight_sites, weighted_layers
-from eightfold.passes import Draft
+from eightfold.passes import Choices, Draft, Pass
 from eightfold.plan import Plan, Site
+from eightfold.rewrites.constants import TransposeWeights
 from eightfold.statistics import Statistics
 
 
@@ -29,60 +31,54 @@ def activation_ranges(plan: Plan, statistics: Statistics) -> dict[str, tuple[flo
     return ranges
 
 
-def untranspose_blocks(draft: Draft, calibration: Calibration) -> Draft:
-    """ONNX Runtime's 4-bit kernel takes no Gemm with transB, as PyTorch's Linear exports."""
-    editor = Editor(draft.graph.graph)
-    for weights, site in list(weight_sites(draft.graph.graph, draft.plan)):
-        if site.format.block_size and weights.axis == 0:
-            editor.set_constant(weights.node, weights.index, weights.rows().T, "weight")
-            del weights.node.attributes["transB"]
-    editor.finish()
-    return draft
+@dataclass(frozen=True)
+class ActivationScales(Pass):
+    """Fills in the activations' sites. A group covers the ranges of all its members."""
 
+    def needs(self, draft: Draft) -> Watchlist:
+        return Watchlist.for_plan(draft.plan)
 
-def scale_activations(draft: Draft, calibration: Calibration) -> Draft:
-    """Fill in the activation sites. A group covers the ranges of all its members."""
-    plan, half = draft.plan, draft.config.float16
-    groups: dict[str, list[float]] = {}
-    ranges = activation_ranges(plan, draft.statistics)
-    for site in plan.sites:
-        if site.name in ranges:
-            groups.setdefault(site.group or site.name, []).extend(ranges[site.name])
-
-    def scaled() -> Iterator[Site]:
-        for site in plan.sites:
-            if bounds := groups.get(site.group or site.name):
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        ranges, groups = activation_ranges(draft.plan, draft.statistics), dict[str, list[float]]()
+        for site in draft.plan.sites:
+            groups.setdefault(site.group or site.name, []).extend(ranges.get(site.name, ()))
+        for site in draft.plan.sites:
+            if bounds := groups[site.group or site.name]:
                 low, high = np.float32(min(bounds)), np.float32(max(bounds))
                 scale, zero_point = arithmetic.qparams(low, high, site.format)
-                yield site.with_qparams(storable(scale, half), zero_point)
-
-    return replace(draft, plan=plan.updated(scaled()))
+                yield site.with_qparams(storable(scale, draft.config.float16), zero_point)
 
 
-def scale_weights(draft: Draft, calibration: Calibration) -> Draft:
-    """Fill in the weight sites. Activations come first, since a bias's scale depends on them."""
-    sites = []
-    for weights, site in weight_sites(draft.graph.graph, draft.plan):
-        scale, zero_point = _weight_qparams(weights, site)
-        sites.append(site.with_qparams(storable(scale, draft.config.float16), zero_point))
-    return widen_for_biases(replace(draft, plan=draft.plan.updated(sites)))
+@dataclass(frozen=True)
+class WeightScales(Pass):
+    """Fills in the weights' sites."""
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        for weights, site in list(weight_sites(draft.graph.graph, draft.plan)):
+            if site.format.block_size and weights.axis == 0:
+                # ONNX Runtime's 4-bit kernel takes no Gemm with transB, as PyTorch's Linear has.
+                yield TransposeWeights(site.layer)
+                weights = replace(weights, axis=1)
+            scale, zero_point = _weight_qparams(weights, site, origin_of(draft.source.model))
+            yield site.with_qparams(storable(scale, draft.config.float16), zero_point)
 
 
-def widen_for_biases(draft: Draft) -> Draft:
-    """Widen the weight scale of each channel whose bias would overflow int32."""
-    if not draft.target.integer_bias:
-        return draft
-    sites = []
-    for weights, site, source in weighted_layers(draft.graph, draft.plan):
-        if source and source.scale is not None and weights.bias is not None:
-            scale, zero_point = site.qparams
-            floor = arithmetic.bias_safe_scale(weights.bias, source.scale)
-            scale = np.maximum(scale, floor if site.format.per_channel else floor.max())
-            sites.append(site.with_qparams(scale, zero_point))
-    return replace(draft, plan=draft.plan.updated(sites))
+@dataclass(frozen=True)
+class WidenForBiases(Pass):
+    """Widens the weight scale of each channel whose bias would overflow int32."""
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        if not draft.target.integer_bias:
+            return
+        for weights, site, source in weighted_layers(draft.graph, draft.plan):
+            if source and source.scale is not None and weights.bias is not None:
+                scale, zero_point = site.qparams
+                floor = arithmetic.bias_safe_scale(weights.bias, source.scale)
+                scale = np.maximum(scale, floor if site.format.per_channel else floor.max())
+                yield site.with_qparams(scale, zero_point)
 
 
-def storable(scale: Any, half: bool) -> Array:
+def storable(scale: Array, half: bool) -> Array:
     """For a float16 file, the next scale up that float16 holds, which is never zero."""
     if not half:
         return np.asarray(scale)
@@ -91,7 +87,7 @@ def storable(scale: Any, half: bool) -> Array:
     return np.asarray(np.where(nearest < scale, above, nearest), np.float32)
 
 
-def _weight_qparams(weights: Weights, site: Site) -> tuple[Array, Array]:
+def _weight_qparams(weights: Weights, site: Site, origin: str) -> tuple[Array, Array]:
     assert site.quanter is not None
     rows, format = weights.rows(), site.format
     if size := format.block_size:
@@ -99,7 +95,7 @@ def _weight_qparams(weights: Weights, site: Site) -> tuple[Array, Array]:
     else:
         sharing = rows if format.per_channel else rows.reshape(1, -1)
     if not np.isfinite([rows.min(), rows.max()]).all():
-        raise ModelError(f"The weights of layer {site.layer!r} hold NaN or infinity.")
+        raise ModelError(f"The weights of layer {site.layer!r}{origin} hold NaN or infinity.")
     ranges = [site.quanter.choose_weight_ranges(sharing[part], format) for part in slabs(sharing)]
     low, high = map(np.concatenate, zip(*ranges, strict=True))
     scale, zero_point = arithmetic.qparams(low, high, format)

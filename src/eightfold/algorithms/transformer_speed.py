@@ -1,9 +1,8 @@
 """Speeds up transformers on any runtime: last-token slicing, and Softmax without its Reshapes."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from eightfold.calibration.collect import Calibration
@@ -18,68 +17,52 @@ from eightfold.graph.editing import (
     sole_consumer,
 )
 from eightfold.graph.weights import Weights
-from eightfold.passes import Draft, Rewriter
+from eightfold.passes import Choices, Draft, Pass
 from eightfold.placement.operators import NORMALIZATIONS
-from eightfold.plan import Layer
+from eightfold.rewrites.transformers import END, TOKEN_AXIS, SelectToken, UnflattenSoftmax
 
-_RANK, _TOKENS = 3, 1
-_END = np.iinfo(np.int64).max
+_RANK = 3  # Of a sequence: (batch, tokens, channels).
 _ELEMENTWISE = frozenset(
     "Add Div Erf Gelu Mul Neg Pow Reciprocal Relu Sigmoid Sqrt Sub Tanh".split()
 )
 _BROADCASTING = ("Add", "Div", "MatMul", "Mul", "Sub", "Where")
-_LOOK_BACK = 6
+_LOOK_BACK = 6  # Nodes from attention's Softmax back to the Transpose of its heads.
 
 
-def slice_tokens(draft: Draft, calibration: Calibration) -> Draft:
-    """If only one token is read in the end, have the last block compute only that token."""
-    graph, plan, rewriter = draft.graph, draft.plan, Rewriter(draft.graph)
+@dataclass(frozen=True)
+class SliceTokens(Pass):
+    """If only one token is read in the end, has the last block compute only that token."""
 
-    def is_float_around(node: ir.Node) -> bool:
-        """A Slice can go before the node's own input site, but not inside an integer region."""
-        inputs = [(i, value) for i, value in enumerate(node.inputs) if value and _varies(value)]
-        sites = [plan.site_for((name_of(node), i), value.name) for i, value in inputs]
-        is_shared = any(site and (len(site.edges) != 1 or site.group) for site in sites)
-        return not is_shared and not plan.output_site(node.outputs[0].name)
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        plan = draft.plan
 
-    for node in list(graph.graph):
-        if (token := _token_picked_by(node)) is None:
-            continue
-        region = _only_for(node, is_float_around)
-        if any(map(Weights.of, region)):
-            names = list(map(name_of, region))
-            slices = select_token(rewriter, names, token)
-            plan = plan.updated(
-                replace(site, tensor=name_of(operand(rewriter.nodes[name], index)))
-                for site in plan.sites
-                for name, index in site.edges
-                if site.kind == "input" and name in names
-            )
-            why = "picks the one token that is read later"
-            added = (Layer(name_of(each), "Slice", "float", why) for each in slices)
-            plan = replace(plan, layers=(*plan.layers, *added))
-    rewriter.finish()
-    return replace(draft, plan=plan)
+        def is_float_around(node: ir.Node) -> bool:
+            """A Slice can go before the node's own input site, but not inside an integer region."""
+            inputs = [(i, value) for i, value in enumerate(node.inputs) if value and _varies(value)]
+            sites = [plan.site_for((name_of(node), i), value.name) for i, value in inputs]
+            is_shared = any(site and (len(site.edges) != 1 or site.group) for site in sites)
+            return not is_shared and not plan.output_site(node.outputs[0].name)
+
+        for node in list(draft.graph.graph):
+            if (token := _token_picked_by(node)) is not None:
+                region = _only_for(node, is_float_around)
+                if any(map(Weights.of, region)):
+                    yield SelectToken([*map(name_of, region)], token)
 
 
-def select_token(rewriter: Rewriter, nodes: list[str], token: int) -> list[ir.Node]:
-    """Have `nodes` compute only the first token (0) or the last (-1). Returns the new Slices."""
-    rewriter.note("select_token", nodes=nodes, token=token)
-    region = [rewriter.nodes[name] for name in nodes]
-    bounds = [
-        rewriter.constant(f"token/{role}", np.array([x], np.int64))
-        for role, x in {"start": token, "end": token + 1 or _END, "axis": _TOKENS}.items()
-    ]
-    slices: dict[ir.Value, ir.Node] = {}
-    for node in region:
-        for index, value in enumerate(node.inputs):
-            if value and _varies(value) and value.producer() not in region:
-                if value not in slices:
-                    slices[value] = rewriter.node("Slice", [value, *bounds], f"{value.name}/token")
-                    slices[value].outputs[0].type = value.type
-                node.replace_input_with(index, slices[value].outputs[0])
-        node.outputs[0].shape = None
-    return list(slices.values())
+@dataclass(frozen=True)
+class UnflattenSoftmaxes(Pass):
+    """Removes the no-op Reshapes that an opset upgrade puts around Softmax, which cost time."""
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        rounded = {site.tensor for site in draft.plan.sites}
+        for node in list(draft.graph.graph):
+            wrapper = _wrapper_of(node)
+            if wrapper and rounded.isdisjoint(name_of(operand(x)) for x in (node, *wrapper)):
+                yield UnflattenSoftmax(name_of(node))
+
+
+TRANSFORMER_SPEEDUPS = (SliceTokens(), UnflattenSoftmaxes())
 
 
 def _token_picked_by(node: ir.Node) -> int | None:
@@ -96,7 +79,7 @@ def _token_picked_by(node: ir.Node) -> int | None:
     else:
         start, end, axis, step = (*numbers, *(0, 1)[len(numbers) - 2 :])
         is_one = step == 1 and (end == 1 if start == 0 else end > 0)
-    return numbers[0] if is_one and axis % _RANK == _TOKENS and numbers[0] in (0, -1) else None
+    return numbers[0] if is_one and axis % _RANK == TOKEN_AXIS and numbers[0] in (0, -1) else None
 
 
 def _only_for(picker: ir.Node, is_allowed: Callable[[ir.Node], bool]) -> list[ir.Node]:
@@ -123,7 +106,7 @@ def _is_tokenwise(node: ir.Node) -> bool:
     if operator == "Slice":  # PyTorch writes the colon of `x[:, 0]` as a Slice of a whole axis.
         bounds = [constant_of(value) for value in (*node.inputs[1:3], *node.inputs[4:])]
         found = [None if each is None else each.tolist() for each in bounds]
-        return found in ([[0], [_END]], [[0], [_END], [1]])
+        return found in ([[0], [END]], [[0], [END], [1]])
     if operator == "ReduceMean":
         return reduced_axes(node) == [-1] and bool(attributes.get_int("keepdims", 1))
     constants = [c for c in map(constant_of, node.inputs) if c is not None]
@@ -134,34 +117,6 @@ def _is_tokenwise(node: ir.Node) -> bool:
 
 def _varies(value: ir.Value | None) -> bool:
     return value is not None and not is_constant(value)
-
-
-def unflatten_softmaxes(draft: Draft, calibration: Calibration) -> Draft:
-    """Remove the no-op Reshapes that an opset upgrade puts around Softmax, which cost time."""
-    graph, plan, rewriter = draft.graph, draft.plan, Rewriter(draft.graph)
-    rounded = {site.tensor for site in plan.sites}
-    dropped: set[str] = set()
-    for node in list(graph.graph):
-        wrapper = _wrapper_of(node)
-        if wrapper and rounded.isdisjoint(name_of(operand(each)) for each in (node, *wrapper)):
-            unflatten_softmax(rewriter, name_of(node))
-            dropped.update(map(name_of, wrapper))
-    why = "the Softmax beside it needs no flattening"
-    layers = (
-        Layer(x.name, x.op_type, "folded", why) if x.name in dropped else x for x in plan.layers
-    )
-    rewriter.finish()
-    return replace(draft, plan=replace(plan, layers=tuple(layers)))
-
-
-def unflatten_softmax(rewriter: Rewriter, softmax: str) -> None:
-    rewriter.note("unflatten_softmax", softmax=softmax)
-    wrapper = _wrapper_of(node := rewriter.nodes[softmax])
-    assert wrapper is not None
-    flatten, reshape = wrapper
-    node.replace_input_with(0, flatten.inputs[0])
-    node.outputs[0].shape = None
-    rewriter.absorb(node, reshape)
 
 
 def _wrapper_of(node: ir.Node) -> tuple[ir.Node, ir.Node] | None:

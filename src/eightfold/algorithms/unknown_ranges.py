@@ -4,35 +4,33 @@ That is in a branch of an If that it never took, and after a state that it left 
 """
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from eightfold.calibration.collect import Calibration
+from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.calibration.data_checks import placeholders
-from eightfold.config.resolution import Resolver
 from eightfold.errors import DataError, EightfoldWarning, listing
 from eightfold.graph.control_flow import Body, bodies_of
 from eightfold.graph.editing import name_of, values_by_name
 from eightfold.graph.input_uses import SHAPE_READERS
-from eightfold.passes import Draft
-from eightfold.placement.place import place
-from eightfold.placement.regions import Reach
+from eightfold.passes import Choices, Draft, Pass
+from eightfold.rewrites.constants import MarkUncalibrated
 
 
-def fall_back_to_dynamic(draft: Draft, calibration: Calibration) -> Draft:
-    """Place again, with no static range wherever the data gave none that real use will fit."""
-    ranged = {
-        site.tensor
-        for site in draft.plan.sites
-        if site.kind != "weight" and site.quanter and not site.format.dynamic
-    }
-    unseen = _after_untaken_branches(draft, ranged) | _after_placeholders(draft, ranged)
-    if not unseen:
-        return draft
-    reach = Reach(calibration=lambda node: node not in unseen)
-    resolver = Resolver(draft.config, draft.graph.scopes)
-    return replace(draft, plan=place(draft.graph, resolver, draft.target, reach))
+@dataclass(frozen=True)
+class FallBackToDynamic(Pass):
+    """Takes the static ranges away wherever the data gave none that real use will fit.
+
+    Training simulates no dynamic range, and its own batches will move the static ones.
+    """
+
+    trains = False
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        ranged = set(Watchlist.for_plan(draft.plan).tensors)
+        if unseen := _after_untaken_branches(draft, ranged) | _after_placeholders(draft, ranged):
+            yield MarkUncalibrated({*map(name_of, unseen)})
 
 
 def _after_untaken_branches(draft: Draft, ranged: set[str]) -> set[ir.Node]:

@@ -22,6 +22,7 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import stored_source
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
+from eightfold.graph.storage import to_proto
 from eightfold.passes import Draft, Pass
 from eightfold.placement.target import Target
 from eightfold.plan import Plan
@@ -46,11 +47,18 @@ probe (uint8[4, 64] x, int8[64, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """One runtime: its capabilities, and the passes that speed up a calibrated graph for it."""
+    """One runtime: its capabilities, and the `passes` that speed up a calibrated graph for it.
+
+    Attributes:
+        holds_signatures: Whether one of its files can hold several graphs.
+        translates: Whether `read` turns ONNX into another format, so that a failure may be ours.
+    """
 
     target: Target
-    rewrites: tuple[Pass, ...]
+    passes: tuple[Pass, ...]
     suffix: ClassVar[str] = ".onnx"
+    holds_signatures: ClassVar[bool] = False
+    translates: ClassVar[bool] = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickled by name, since its tables hold functions."""
@@ -77,6 +85,10 @@ class Backend(ABC):
                 f"Name it {self.suffix}, or {_MAKERS[found]}."
             )
         check_format(path, self.suffix)
+
+    def join(self, signatures: Sequence[Artifact]) -> list[Artifact]:
+        """If it `holds_signatures`: the same artifacts, each now a view of one file of them all."""
+        raise NotImplementedError
 
     @abstractmethod
     def write(self, draft: Draft) -> Artifact:
@@ -133,6 +145,10 @@ class Artifact(ABC):
     @abstractmethod
     def violations(self) -> tuple[str, ...]:
         """A sentence for each of the runtime's rules that it breaks."""
+
+    def to_bytes(self) -> bytes:
+        """The file as one piece."""
+        return bytes(to_proto(self.as_qdq()).SerializeToString(deterministic=True))
 
     def undelegated(self) -> dict[str, str]:
         """The operator of each node that the runtime's fast library leaves to slower kernels."""

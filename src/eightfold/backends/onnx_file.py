@@ -21,12 +21,14 @@ from eightfold.graph.qdq.writer import Encoding
 from eightfold.graph.storage import stored_bytes, write_onnx
 from eightfold.graph.weights import PRODUCTS, Weights, channel_axis, code_rows, weighted_layers
 from eightfold.passes import Draft
+from eightfold.placement.operators import is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for
 from eightfold.plan import METADATA_KEY, Plan, Site
 
 COMPILER_KERNELS = {
     **kernels_for("BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool", Kernel("none")),
-    **kernels_for("MatMul Mul ReduceMean", Kernel("none")),
+    **kernels_for("MatMul Mul", Kernel("none")),
+    "ReduceMean": Kernel("none", takes=is_pooling),
     **kernels_for("Concat MaxPool", Kernel("none", scale="input")),
     "Add": Kernel("none", fuses_branch=True),
     "AveragePool": Kernel("none", takes=lambda pool: "dilations" not in pool.attributes),

@@ -5,14 +5,18 @@ from collections import Counter
 import onnx_ir as ir
 import onnxruntime as ort
 
-from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
+from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Format
 from eightfold.backends.base import FLOAT_LAYERS, Kernels, has_weights
 from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.graph.editing import name_of
 from eightfold.graph.half_precision import as_written
+from eightfold.graph.qdq.layers import (
+    state_kernel_shapes,
+    store_weights,
+)
 from eightfold.graph.qdq.reader import QdqNode, quantized_kind
-from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.placement.operators import is_light
 from eightfold.placement.target import Target
@@ -67,8 +71,8 @@ TENSORRT = OnnxBackend(
         folds_weights=False,
         partial_blocks=False,
     ),
-    (slice_tokens, unflatten_softmaxes),
-    Encoding(kernel_shapes=True),
+    TRANSFORMER_SPEEDUPS,
+    Encoding((state_kernel_shapes, quantize_activations, store_weights)),
     FileRules(("INT8", *_FLOATS), ("INT4", "INT8", *_FLOATS), refuses=_is_refused),
     TensorRtArtifact,
 )

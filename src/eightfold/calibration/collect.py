@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from eightfold.graph.weights import Weights, matrix_rows, windows
 from eightfold.plan import Plan
 from eightfold.progress import track
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
+
+_NAMES = ("tensors", "histograms", "layers", "planes")  # A watchlist's collections of names.
 
 Seen = tuple[dict[str, Array], dict[str, Array | None]]
 """Tensors by name, without padding, and the tokens that each sample has left in the padded ones."""
@@ -102,20 +105,19 @@ class Watchlist:
     planes: Collection[str] = ()
 
     @classmethod
-    def for_plan(cls, plan: Plan, moments: bool, thorough: bool = False) -> Watchlist:
-        """What the plan's quanters need; if `thorough`, all that high effort can use."""
+    def for_plan(cls, plan: Plan) -> Watchlist:
+        """What the plan's own quanters need."""
         sites = [s for s in plan.sites if s.kind != "weight" and s.quanter and not s.format.dynamic]
-        return cls(
-            {site.tensor for site in sites},
-            {s.tensor for s in sites if thorough or (s.quanter and s.quanter.needs_histogram)},
-            {site.layer for site in plan.sites if site.kind == "weight" and moments},
-            channels=thorough,
-        )
+        histograms = {s.tensor for s in sites if s.quanter and s.quanter.needs_histogram}
+        return cls({site.tensor for site in sites}, histograms)
+
+    def __or__(self, other: Watchlist) -> Watchlist:
+        joined: dict[str, Any] = {x: {*getattr(self, x), *getattr(other, x)} for x in _NAMES}
+        return replace(self, **joined, channels=self.channels or other.channels)
 
     def covers(self, other: Watchlist) -> bool:
         """Whether its statistics hold all that `other` asks for, to the bit."""
-        parts = ("tensors", "histograms", "layers", "planes")
-        has_all = all(set(getattr(self, x)).issuperset(getattr(other, x)) for x in parts)
+        has_all = all(set(getattr(self, x)).issuperset(getattr(other, x)) for x in _NAMES)
         return has_all and self.channels >= other.channels and self.exposed == other.exposed
 
     @classmethod

@@ -5,36 +5,30 @@ import html
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any
 
-from eightfold.analysis.debug_session import DebugSession
-from eightfold.analysis.findings import Finding, mended
-from eightfold.analysis.layer_map import LayerMap
-from eightfold.analysis.layer_statistics import LayerStatistics, int8_shift
-from eightfold.analysis.reference_model import Probes
+from eightfold.api import (
+    as_one_model,
+    convert,
+    open_quantized,
+)
 from eightfold.backends.base import Artifact
-from eightfold.backends.litert.artifact import LiteRtArtifact
-from eightfold.data import Dataset, Source
-from eightfold.data.sources import yields_samples
 from eightfold.debugging.misplaced import pointing_to_tf_lite
 from eightfold.debugging.options import QuantizationDebugOptions, checked, configured
 from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import AccuracyError, ConfigError, DataError, printable
+from eightfold.evaluate.check import Check
+from eightfold.evaluate.debug_session import DebugSession
+from eightfold.evaluate.findings import Finding, mended
+from eightfold.evaluate.layer_map import LayerMap
+from eightfold.evaluate.layer_statistics import LayerStatistics, int8_shift
+from eightfold.evaluate.reference_model import Probes
 from eightfold.files import PathLike, atomic_write
-from eightfold.frontends import open_model, training_frontend
+from eightfold.frontends import training_frontend
 from eightfold.frontends.signatures import chosen, data_for_one, several_in, split
-from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import to_proto
-from eightfold.pipeline import (
-    as_one_model,
-    calibration_source,
-    convert,
-    open_quantized,
-    quantize_opened,
-)
+from eightfold.job import Job
 from eightfold.quant_config import QuantConfig, resolve_config
-from eightfold.repair.check import Check
 from eightfold.result import QuantizedModel
 
 TFLITE_METRICS = ("num_elements", "stddev", "mean_error", "max_abs_error", "mean_squared_error")
@@ -92,14 +86,8 @@ class QuantizationDebugger:
         else:
             models = float_model, as_one_model(quantized_model)
             debug_dataset, float_model, quantized_model = chosen(debug_dataset, *models)
-        frontend, opened = open_model(float_model)
-        source = Source.of(frontend.adapted(opened, debug_dataset))
-        self._float, self._whole_batches = (
-            frontend.to_graph(opened, source),
-            yields_samples(debug_dataset),
-        )
-        self._quantize = partial(quantize_opened, frontend, opened, self._float)
-        self._dataset = Dataset(source, inputs_of(self._float.model))
+        self._subject = Job(float_model, debug_dataset).only()
+        self._float, self._data = self._subject.graph, self._subject.required_data
         self._is_given, self._base = (
             quantized_model is not None,
             resolve_config(config, target=target),
@@ -133,7 +121,7 @@ class QuantizationDebugger:
     def run(self) -> None:
         """Measure every layer, and the whole model, in one pass over the data."""
         self._clear()
-        statistics = self._session.measure(self._options, self._whole_batches)
+        statistics = self._session.measure(self._options, self._subject.has_loader)
         fidelity = statistics.fidelity
         overall = {
             "sqnr": fidelity.sqnr,
@@ -180,14 +168,12 @@ class QuantizationDebugger:
 
     def get_nondebug_quantized_model(self) -> bytes:
         """The file under the current options: .tflite for LiteRT, and otherwise ONNX."""
-        if isinstance(artifact := self._session.artifact, LiteRtArtifact):
-            if self._is_partial:
-                raise ConfigError(
-                    "The debugger has quantized one of the model's signatures, so its file would "
-                    "lack the others. Give `quantize` the data of all, and `suggested_config()`."
-                )
-            return artifact.content
-        return bytes(to_proto(artifact.as_qdq()).SerializeToString(deterministic=True))
+        if self._is_partial and self._session.artifact.backend.holds_signatures:
+            raise ConfigError(
+                "The debugger has quantized one of the model's signatures, so its file would lack "
+                "the others. Give `quantize` the data of all, and `suggested_config()`."
+            )
+        return self._session.artifact.to_bytes()
 
     def get_debug_quantized_model(self) -> bytes:
         """ONNX with probes: after its own outputs come each layer's, quantized and float."""
@@ -204,12 +190,13 @@ class QuantizationDebugger:
 
     def _quantized(self, config: QuantConfig) -> DebugSession:
         try:
-            result = self._quantize(calibration_source(self._dataset.source, config), config)
+            result = self._subject.quantized(config)
         except AccuracyError as error:  # That is the file that most needs examining.
             result = error.result
         self._asked, self._check = config, result.check
-        source = self._dataset.source
-        return DebugSession(self._float, result.artifact, source, result.config, self._float.model)
+        return DebugSession(
+            self._float, result.artifact, self._data, result.config, self._float.model
+        )
 
     def _given(self, model: Any, target: str | None, config: QuantConfig | None) -> DebugSession:
         model, made_from = convert(model) if training_frontend(model) else model, None
@@ -217,7 +204,7 @@ class QuantizationDebugger:
             config, made_from = config or model.config, model.source
         artifact = model if isinstance(model, Artifact) else open_quantized(model, target)
         config = (config or QuantConfig()).replace(target=artifact.backend.target.name)
-        return DebugSession(self._float, artifact, self._dataset.source, config, made_from)
+        return DebugSession(self._float, artifact, self._data, config, made_from)
 
     def _clear(self) -> None:
         self.layer_statistics = self.model_statistics = None

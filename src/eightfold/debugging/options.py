@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from eightfold.analysis.layer_statistics import CustomMetrics
 from eightfold.errors import ConfigError, listing, nearest
+from eightfold.evaluate.layer_statistics import CustomMetrics
 from eightfold.graph.editing import clamp_bounds, is_constant, name_of, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights

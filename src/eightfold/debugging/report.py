@@ -11,16 +11,16 @@ import jinja2
 import numpy as np
 
 from eightfold import __version__
-from eightfold.analysis import verdicts
-from eightfold.analysis.accumulators import ActivationStatistics
-from eightfold.analysis.debug_session import DebugSession
-from eightfold.analysis.findings import Finding, mended
-from eightfold.analysis.layer_statistics import LayerStatistics
 from eightfold.backends.base import cpu_saturates
 from eightfold.config import toml
 from eightfold.errors import listing, printable
+from eightfold.evaluate import verdicts
+from eightfold.evaluate.accumulators import ActivationStatistics
+from eightfold.evaluate.check import Check
+from eightfold.evaluate.debug_session import DebugSession
+from eightfold.evaluate.findings import Finding, mended
+from eightfold.evaluate.layer_statistics import LayerStatistics
 from eightfold.quant_config import QuantConfig
-from eightfold.repair.check import Check
 
 _NOTABLE_DB = 1.0
 _NOTABLE_KERNEL_DB = 2.0

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import eightfold as ef
-from eightfold.analysis.timing import interleaved_medians
 from eightfold.arithmetic import Array
 from eightfold.demo import assets
 from eightfold.errors import OutputError
+from eightfold.evaluate.timing import interleaved_medians
 from eightfold.files import check_writable
 from eightfold.frontends import open_onnx
 from eightfold.graph.inputs import inputs_of

@@ -13,7 +13,7 @@ from eightfold.data import Source
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Run
 from eightfold.passes import Draft
-from eightfold.training.start import Trainee
+from eightfold.training.trainee import Trainee
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,9 @@ from eightfold.frontends.tflite import (
     signatures_of,
 )
 from eightfold.graph.editing import name_of
-from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.float_graph import SHARED_LAYERS, FloatGraph
 from eightfold.graph.storage import GIVEN_BYTES
 from eightfold.graph.weights import Weights
-
-SHARED_LAYERS = "shared layers"
-"""A key of `model.meta`: the layers whose weights another signature has too."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ def within(key: str) -> AbstractContextManager[None]:
 def parts_of(model: Any, data: Any, config: Settings) -> dict[str, Part]:
     """Empty unless the model has several signatures, and the target's file can hold them."""
     backend = backend_named(config.target)
-    if backend.suffix != ".tflite" or not (signatures := several_in(model)):
+    if not backend.holds_signatures or not (signatures := several_in(model)):
         return {}
     if backend.target.integers_only:
         raise ConfigError(

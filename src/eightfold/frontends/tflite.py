@@ -27,7 +27,7 @@ from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Run
-from eightfold.graph.storage import GIVEN_BYTES, SOURCE_FILES
+from eightfold.graph.storage import GIVEN_BYTES, ORIGIN, SOURCE_CONSTANTS, SOURCE_FILES
 
 _CHECKED_CALLS = 2
 
@@ -68,7 +68,15 @@ class Signature:
                 opened = lift(parsed := replace(parsed, metadata={}))
         survive(self.content, parsed, self.name)
         opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [self.path], len(self.content)
+        if self.path:
+            opened.graph.meta[ORIGIN] = str(self.path)
         opened.meta[LITERT_FILE] = self.content, parsed
+        opened.meta[SOURCE_CONSTANTS] = {
+            (each.name, index): tensor.data
+            for each in parsed.operators
+            for index, tensor in enumerate(each.inputs)
+            if tensor and tensor.data is not None
+        }
         return opened
 
 

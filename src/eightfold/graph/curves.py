@@ -78,11 +78,11 @@ class Curve:
     def is_hard_swish(self) -> bool:
         return self._equals(_FUNCTIONS["HardSwish"](GRID))
 
-    def line(self) -> tuple[Array, Array] | None:
-        """The gain and the shift, if it is a straight line."""
-        gain, shift = self.values[-1] / GRID[-1], self.values[_ZERO]
-        gain = gain - shift / GRID[-1]
-        return (gain, shift) if self._equals(gain * GRID + shift) else None
+    def affine(self) -> tuple[Array, Array] | None:
+        """The scale and the shift, if the function is `scale * x + shift`."""
+        shift = self.values[_ZERO]
+        scale = self.values[-1] / GRID[-1] - shift / GRID[-1]
+        return (scale, shift) if self._equals(scale * GRID + shift) else None
 
     def slopes(self) -> Array | None:
         """Its slopes below zero, if it is a PReLU."""

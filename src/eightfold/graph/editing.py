@@ -206,3 +206,13 @@ class Editor:
             if not any(value.uses() or value.is_graph_output() for value in node.outputs):
                 self.graph.remove(node, safe=True)
         drop_unread_constants(self.graph)
+
+
+def recast(node: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> None:
+    """Make `node` another operator, with the same name and result."""
+    node.op_type = op_type
+    node.attributes.clear()
+    node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(attributes)})
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)

@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -13,20 +14,38 @@ from eightfold.arithmetic import Array
 from eightfold.config.rules import Scope
 from eightfold.graph.control_flow import flatten
 from eightfold.graph.editing import name_of, operator_of
+from eightfold.plan import Edge
 
-GainKey = tuple[str, str]
+SmoothingKey = tuple[str, str]
 """`tensor` or `ceiling` with a tensor's name, or `input` or `output` with a layer's."""
+SHARED_LAYERS = "shared layers"
+"""A key of `model.meta`: the layers whose weights another graph of the same file has too."""
 MODULE_PATHS, _MODULE_CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
 """PyTorch's exporter lists a node's modules in its metadata, and then its operation."""
 
 
 @dataclass(frozen=True)
 class Fold:
-    """A node that was merged into the weights of `host`, multiplying each channel by `gain`."""
+    """A node that was merged into the weights of `host`, multiplying each channel by `factor`."""
 
     host: str
     op_type: str
-    gain: Array | None = None
+    factor: Array | None = None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What placement must know of a node that a rewrite has added or changed.
+
+    Attributes:
+        role: A `helper` stays in float, for `reason`. A `part` does some of the work of the node
+            `host`, and runs in integers with it. A `mover` rearranges codes on their way to an
+            integer layer. A `recast` node has kept its name and its result, with another operator.
+    """
+
+    role: Literal["helper", "part", "mover", "recast"]
+    reason: str = ""
+    host: str = ""
 
 
 @dataclass
@@ -38,8 +57,11 @@ class FloatGraph:
         layers: The scope chain of every layer, also of those that left no node.
         folds: The nodes that simplification removed, by name.
         token_ids: A tensor of shape (batch, tokens) that the model declares to be zero at padding.
-        gains: What rewrites have multiplied each channel by: of a tensor, and of what a layer reads
-            and writes. A ceiling is the limit of a Clip that a tensor's gain has moved across.
+        edits: The nodes that rewrites have added or changed, by name.
+        moved_edges: For each edge that a rewrite has rewired, the edges that carry its tensor now.
+        smoothing: The scales that rewrites have multiplied each channel by: of a tensor, and of
+            what a layer reads and writes. A ceiling is the limit of a Clip that they cross.
+        uncalibrated: The nodes for which the calibration data gave no usable range.
     """
 
     model: ir.Model
@@ -47,7 +69,10 @@ class FloatGraph:
     layers: list[tuple[Scope, ...]]
     folds: dict[str, Fold] = field(default_factory=dict)
     token_ids: str | None = None
-    gains: dict[GainKey, Array] = field(default_factory=dict)
+    edits: dict[str, Edit] = field(default_factory=dict)
+    moved_edges: dict[Edge, tuple[Edge, ...]] = field(default_factory=dict)
+    smoothing: dict[SmoothingKey, Array] = field(default_factory=dict)
+    uncalibrated: set[str] = field(default_factory=set)
 
     @classmethod
     def from_onnx(cls, model: ir.Model) -> FloatGraph:
@@ -60,22 +85,22 @@ class FloatGraph:
 
     def copy(self) -> FloatGraph:
         """A copy to edit. The weights' memory is shared, so replace arrays; never write to them."""
-        model = self.model.clone()
-        return replace(
-            self,
-            model=model,
-            scopes=dict(self.scopes),
-            folds=dict(self.folds),
-            gains=dict(self.gains),
-        )
+        tables = ("scopes", "folds", "edits", "moved_edges", "smoothing", "uncalibrated")
+        copies = {name: getattr(self, name).copy() for name in tables}
+        return replace(self, model=self.model.clone(), **copies)
 
-    def folded_gains(self) -> dict[str, Array]:
+    def role_of(self, node: ir.Node | None) -> str | None:
+        """The node's `Edit.role`, if a rewrite has added or changed it."""
+        edit = self.edits.get(name_of(node)) if node else None
+        return edit.role if edit else None
+
+    def fold_factors(self) -> dict[str, Array]:
         """What folding has multiplied each channel of a layer by."""
-        gains: dict[str, Array] = {}
+        factors: dict[str, Array] = {}
         for folded in self.folds.values():
-            if folded.gain is not None:
-                gains[folded.host] = gains.get(folded.host, 1) * folded.gain
-        return gains
+            if folded.factor is not None:
+                factors[folded.host] = factors.get(folded.host, 1) * folded.factor
+        return factors
 
     def flat(self) -> FloatGraph:
         """A copy with the layers inside control flow in its main graph."""

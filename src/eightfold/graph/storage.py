@@ -19,6 +19,8 @@ from eightfold.graph.validation import check_proto, check_structure
 WHOLE_FILE = "whole file"  # A key of `model.meta`: the one ONNX file that holds it all.
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
+SOURCE_CONSTANTS = "source constants"
+"""A key of `model.meta`: the constants of the source file's own operators, by name and input."""
 ORIGIN = "origin"  # A key of `graph.meta`, which copies inherit: the path that errors name.
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.

@@ -106,4 +106,4 @@ def _attribute_types(op_type: str, opset: int) -> dict[str, int]:
     if not (opset > 0 and onnx.defs.has(op_type, opset)):
         return {}
     attributes = onnx.defs.get_schema(op_type, opset).attributes
-    return {name: int(attribute.type) for name, attribute in attributes.items()}
+    return {name: int(attribute.type) for name, attribute in attributes.items()}  # type: ignore[call-overload]

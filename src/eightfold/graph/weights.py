@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.graph.editing import (
+    Use,
     constant_of,
     input_of,
     is_constant,
@@ -20,6 +21,7 @@ from eightfold.graph.editing import (
     operand,
     operator_of,
     rank_of,
+    sole_consumer,
 )
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.plan import Plan, Site
@@ -118,6 +120,15 @@ class Weights:
         """`vector`, shaped to multiply the weights."""
         return vector.reshape([-1 if axis == self.axis else 1 for axis in range(len(self.shape))])
 
+    def per_input(self, vector: Array) -> Array:
+        """A value for each input channel, shaped to multiply the weights."""
+        if self.axis == 1:
+            return vector.reshape(-1, *[1] * (len(self.shape) - 1))
+        by_group = vector.reshape(self.groups, -1, *[1] * (len(self.shape) - 2))
+        if self.groups == 1:
+            return by_group
+        return np.repeat(by_group, self.shape[0] // self.groups, axis=0)
+
     @property
     def _row_order(self) -> list[int]:
         if self.node.op_type in RECURRENT:
@@ -201,3 +212,22 @@ def windows(conv: Weights, x: Array) -> Array:
 def matrix_rows(product: Weights, x: Array) -> Array:
     """A MatMul's or Gemm's input, with the axes (positions, channels)."""
     return x.T if product.node.attributes.get_int("transA", 0) else x.reshape(-1, x.shape[-1])
+
+
+def bias_slot(weights: Weights) -> Use | None:
+    """Where the layer's bias is, or can go. A MatMul's is in the Add after it, if there is one."""
+    if weights.node.op_type != "MatMul":
+        return (weights.node, BIAS) if weights.takes_bias else None
+    add = sole_consumer(weights.node.outputs[0])
+    splits_heads = operator_of(add) == "Reshape"
+    if add and splits_heads:
+        add = sole_consumer(add.outputs[0])
+    if add is None or operator_of(add) != "Add":
+        return None
+    channels = weights.shape[1]
+    for index, bias in enumerate(map(constant_of, add.inputs)):
+        if bias is not None and bias.size == channels:
+            trailing = np.squeeze(bias).shape if splits_heads else (channels,)
+            if bias.shape[-len(trailing) :] == trailing:
+                return add, index
+    return None

@@ -21,6 +21,7 @@ from eightfold.graph.weights import Weights
 
 NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 
+_NO_INTEGER_KERNEL = "the target has no integer kernel for it"
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _CURVES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid")
 
@@ -34,7 +35,7 @@ class Role(Enum):
     COMPUTES = "has its own scale"
     CLAMPS = "is absorbed where the range allows"
     POINTWISE = "stays float, unless the target fuses it or has a kernel for it"
-    FLOAT = "stays float"
+    FLOAT = "stays float, unless the target has a kernel for it"
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ def _each(names: str, operator: Operator) -> dict[str, Operator]:
     return dict.fromkeys(names.split(), operator)
 
 
-def _float(names: str, why: str) -> dict[str, Operator]:
-    return _each(names, Operator(Role.FLOAT, None, why_float=why))
+def _float(names: str, why: str, data: int | None = None) -> dict[str, Operator]:
+    return _each(names, Operator(Role.FLOAT, data, why))
 
 
 OPERATORS: dict[str, Operator] = {
@@ -69,21 +70,23 @@ OPERATORS: dict[str, Operator] = {
     **_each(
         "BatchNormalization Celu Elu Erf Gelu Mish PRelu Selu Softplus Softsign Tanh "
         "ThresholdedRelu",
-        Operator(Role.POINTWISE, why_float="the target has no integer kernel for it"),
+        Operator(Role.POINTWISE, why_float=_NO_INTEGER_KERNEL),
     ),
     **_float("LogSoftmax Softmax", "probabilities and masks need more than 8 bits"),
     **_float(
         "GroupNormalization InstanceNormalization LayerNormalization LpNormalization LRN "
         "RMSNormalization",
         "normalization needs more than 8 bits",
+        data=1,
     ),
     **_float("GRU LSTM RNN", "no standard integer kernel: its weights are stored as codes"),
     **_float("If Loop Scan", "it only steers the layers inside it"),
     **_float(
-        "Abs Cast Cos Div Einsum Exp GlobalMaxPool Identity Log Max Mean Min Neg Pad Pow "
-        "Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Sin Sqrt Sub Sum Where",
-        "the target has no integer kernel for it",
+        "Abs Cast Cos Div Einsum Exp GlobalMaxPool Identity Log Max Mean Min Neg Pow Reciprocal "
+        "Sin Sqrt Sub Sum Where",
+        _NO_INTEGER_KERNEL,
     ),
+    **_float("Pad ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum", _NO_INTEGER_KERNEL, data=1),
 }
 
 _NO_KERNEL = OPERATORS["Where"]
@@ -97,14 +100,19 @@ _NOT_ONLY_MOVING: dict[str, Callable[[ir.Node], object]] = {
 
 
 def operator_for(node: ir.Node) -> Operator:
-    if node.op_type in _NOT_ONLY_MOVING and _NOT_ONLY_MOVING[node.op_type](node):
+    if makes_new_values(node):
         return _NO_KERNEL
-    if operator_of(node) == "ReduceMean" and _is_pooling(node):
+    if operator_of(node) == "ReduceMean" and is_pooling(node):
         return OPERATORS["GlobalAveragePool"]
     return OPERATORS.get(operator_of(node), _UNKNOWN)
 
 
-def _is_pooling(mean: ir.Node) -> bool:
+def makes_new_values(node: ir.Node) -> bool:
+    """Whether an operator that usually only moves data does more with this node's settings."""
+    return node.op_type in _NOT_ONLY_MOVING and bool(_NOT_ONLY_MOVING[node.op_type](node))
+
+
+def is_pooling(mean: ir.Node) -> bool:
     """Whether it averages an image over its height and width, in either layout."""
     axes = reduced_axes(mean)
     return rank_of(mean.inputs[0]) == 4 and {axis % 4 for axis in axes} in ({2, 3}, {1, 2})
@@ -126,7 +134,7 @@ def has_plain_operands(node: ir.Node) -> bool:
     constants = [c for c in map(constant_of, operands.values()) if c is not None]
     if operator.role is Role.WEIGHTED:
         return node.op_type == "MatMul" and len(operands) == 2 and not constants
-    if operator.role is Role.FLOAT or len(operands) < len(node.inputs[: operator.data]):
+    if len(operands) < len(node.inputs[: operator.data]):
         return False
     are_scalars = all(c.size == 1 and abs(c.item()) < SMALLEST_SENTINEL for c in constants)
     return not constants if operator.role is Role.JOINS else are_scalars
@@ -160,7 +168,7 @@ def is_pointwise(node: ir.Node) -> bool:
     """Whether each result depends on one value of one tensor, as in ReLU, `x / 6` and SiLU."""
     if _is_unary(node):
         return True
-    sources = {_before_unary_steps(value) for value in activations(node).values()}
+    sources = {_before_unary_nodes(value) for value in activations(node).values()}
     return operator_of(node) in _ARITHMETIC and len(sources) == 1
 
 
@@ -170,15 +178,18 @@ def is_light(node: ir.Node) -> bool:
     return is_seen_through or operator_for(node).role is Role.PASSES or is_pointwise(node)
 
 
-def steps_after_layer(value: ir.Value, integer: Container[ir.Node]) -> int | None:
-    """How many pointwise steps lead from an integer layer to `value`, with no other reader."""
-    steps = 0
+def distance_to_layer(
+    value: ir.Value, integer: Container[ir.Node], uncounted: Container[str | None]
+) -> int | None:
+    """How many pointwise nodes lead from an integer layer to `value`, with no other reader."""
+    distance = 0
     while sole_consumer(value) and (node := value.producer()):
         if node in integer:
-            return steps if Weights.of(node) else None
+            return distance if Weights.of(node) else None
         if not _is_unary(node):
             break
-        value, steps = next(iter(activations(node).values())), steps + 1
+        value = next(iter(activations(node).values()))
+        distance += node.name not in uncounted
     return None
 
 
@@ -188,7 +199,7 @@ def _is_unary(node: ir.Node) -> bool:
     return (is_function or is_listed) and len(activations(node)) == 1
 
 
-def _before_unary_steps(value: ir.Value) -> ir.Value:
+def _before_unary_nodes(value: ir.Value) -> ir.Value:
     while (node := value.producer()) and _is_unary(node):
         value = next(iter(activations(node).values()))
     return value

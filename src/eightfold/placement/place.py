@@ -1,233 +1,148 @@
-"""Placement: from a graph, a config and a target to a plan.
+"""Placement: from a graph, a config and a target to a plan. Nothing else makes a site.
 
-`regions` chooses the nodes that run in integers, and `sites` puts quantizers around them.
-`complete` adds the sites that follow from those, and gives each layer its status.
+`regions` chooses the nodes that run in integers, `sites` puts quantizers around them, and
+`completion` adds what follows from those. It runs again whenever a rewrite has changed the nodes.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from eightfold import arithmetic
 from eightfold.config.resolution import Resolver
+from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, ModelError, listing
-from eightfold.graph.control_flow import is_flattened, is_marker
-from eightfold.graph.editing import (
-    clamp_bounds,
-    constant_of,
-    name_of,
-    operand,
-    operator_of,
-    sole_consumer,
-    subgraphs_of,
-)
+from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.weights import RECURRENT, Weights
-from eightfold.placement.operators import Role, activations, data_inputs, operator_for
+from eightfold.graph.folding import fold, rules_allow_merge
+from eightfold.graph.weights import Weights
+from eightfold.placement.completion import complete
 from eightfold.placement.regions import Reach, Regions
 from eightfold.placement.sites import sites_for
 from eightfold.placement.target import Target
-from eightfold.plan import Edge, Layer, Origin, Plan, Site, Status
+from eightfold.plan import Edge, Plan, Site
 
 EVERYWHERE = Reach()
-_RECURRENT_IN_FLOAT = (
-    "its weights are stored as integers, but only an LSTM has an integer kernel, with contrib_ops"
-)
 
 
 class NothingToQuantizeError(ConfigError):
     """The config keeps every layer in float."""
 
 
-def place(graph: FloatGraph, resolver: Resolver, target: Target, reach: Reach = EVERYWHERE) -> Plan:
-    """The plan for a folded graph, without scales."""
-    config = resolver.config
-    resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
-    if config.float16 and "float16" not in target.float_types:
-        raise ConfigError(f"The target {target.name!r} has no float16 option; 'tensorrt' does.")
-    if config.channels_last and not target.channels_last:
-        raise ConfigError(f"The target {target.name!r} has no channels_last option; 'litert' does.")
-    regions = Regions(graph.graph, resolver, target, reach)
-    sites = sites_for(regions)
-    if not sites:
-        if any(map(Weights.all_of, graph.graph)):
-            raise NothingToQuantizeError(
-                "Nothing is left to quantize: every layer stays float "
-                f"({next(iter(regions.reasons.values()), 'no rule quantizes it')})."
+@dataclass(frozen=True)
+class FixedSites:
+    """Sites that have their scales, and so may only follow their tensors through rewrites.
+
+    Attributes:
+        reasons: Why each layer that was left out of integers was.
+        pinned: Those of them that a rule left out.
+    """
+
+    sites: Sequence[Site]
+    reasons: Mapping[str, str]
+    pinned: Collection[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> FixedSites:
+        reasons = {layer.name: layer.reason for layer in plan.layers if layer.reason}
+        return cls(plan.sites, reasons, [layer.name for layer in plan.layers if layer.pinned])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Gives the plan of any folded graph: by the config's rules, or else from `fixed` sites.
+
+    Attributes:
+        chosen: The sites as passes have chosen them, by each of their edges or by their tensor.
+    """
+
+    config: Settings
+    target: Target
+    reach: Reach = EVERYWHERE
+    fixed: FixedSites | None = None
+    chosen: Mapping[Edge | str, Site] = field(default_factory=dict)
+
+    def __call__(self, graph: FloatGraph) -> Plan:
+        if self.fixed:
+            sites = list(_following(self.fixed.sites, graph))
+            reasons, pinned = self.fixed.reasons, self.fixed.pinned
+        else:
+            regions = Regions(graph, self.config, self.target, self.reach)
+            sites, reasons, pinned = sites_for(regions), regions.reasons, regions.pinned
+            _require_sites(sites, graph, reasons)
+        plan = complete(graph, [*map(self._as_chosen, sites)], self.target, reasons, pinned)
+        return plan.updated(self._as_chosen(x) for x in plan.sites if x.scale is None)
+
+    def folded(self, source: FloatGraph) -> FloatGraph:
+        """A copy of a front end's graph, with every fold that the rules and the reach allow."""
+        config, target = self.config, self.target
+        # Training reaches nothing inside control flow, so its bodies stay closed.
+        graph = source.copy() if self.reach.trains else source.flat()
+        resolver = Resolver(config, graph.scopes)
+        resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
+        if config.float16 and "float16" not in target.float_types:
+            raise ConfigError(f"The target {target.name!r} has no float16 option; 'tensorrt' does.")
+        if config.channels_last and not target.channels_last:
+            raise ConfigError(
+                f"The target {target.name!r} has no channels_last option; 'litert' does."
             )
-        if inner := [node.name for node in graph.graph.all_nodes() if Weights.of(node)]:
-            raise ModelError(
-                f"The model has nothing to quantize: its only layers, {listing(inner)}, are inside "
-                "a subgraph that training cannot reach. Use `quantize` for this model."
-            )
-        raise ModelError(
-            "The model has nothing to quantize: it has no Conv, Gemm, MatMul, recurrent layer or "
-            "embedding with constant float weights."
-        )
-    return complete(graph, sites, target, regions.reasons, regions.pinned)
+        fold(graph, lambda *x: rules_allow_merge(resolver, *x) and self.reach.allows_fold(*x))
+        return graph
+
+    def keeping(self, sites: Iterable[Site]) -> Placement:
+        """This placement, which from now on gives these sites their quanters and qparams."""
+        keyed = {key: site for site in sites for key in site.edges or [site.tensor]}
+        return replace(self, chosen={**self.chosen, **keyed})
+
+    def _as_chosen(self, site: Site) -> Site:
+        chosen = self.chosen.get(site.edges[0] if site.edges else site.tensor)
+        if chosen is None:
+            return site
+        return replace(chosen, tensor=site.tensor, edges=site.edges, group=site.group)
 
 
-def complete(
-    graph: FloatGraph,
-    sites: Sequence[Site],
-    target: Target,
-    reasons: Mapping[str, str],
-    pinned: Collection[str],
-) -> Plan:
-    """`reasons` explains the layers that were left out, and `pinned` those that a rule left out."""
-    completion = _Completion(graph.graph, sites, target, reasons, pinned)
-    completion.pass_scales_through()
-    layers = list(completion.layers())
-    for name, fold in graph.folds.items():
-        layers.append(Layer(name, fold.op_type, "folded", f"folded into {fold.host}"))
-    order = {name_of(node): index for index, node in enumerate(graph.graph)}
-    order |= {
-        name_of(v): order[name_of(n)] for n in graph.graph for v in n.outputs if v.name not in order
-    }
-    ordered = sorted(
-        completion.sites.values(),
-        key=lambda s: order.get(s.edges[0][0] if s.edges else s.tensor, -1),
-    )
-    return Plan(target.name, tuple(ordered), tuple(layers))
-
-
-class _Completion:
-    def __init__(
-        self,
-        graph: ir.Graph,
-        sites: Sequence[Site],
-        target: Target,
-        reasons: Mapping[str, str],
-        pinned: Collection[str],
-    ) -> None:
-        self.graph, self.target, self.reasons, self.pinned = graph, target, reasons, pinned
-        self.sites = {site.name: site for site in sites}
-        self.by_edge: dict[Edge, Site] = {edge: site for site in sites for edge in site.edges}
-        self.by_output = {site.tensor: site for site in sites if site.kind == "output"}
-
-    def pass_scales_through(self) -> None:
-        """Repeat a site's scale after each data-moving operator that an integer node reads."""
-        needed: set[ir.Value] = set()
-        for node in reversed(self.graph):
-            if self._moves_data(node):
-                reads = any(value in needed for value in node.outputs)
+def _following(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
+    """Each site on the tensors that its edges now read."""
+    nodes = {name_of(node): node for node in graph.graph}
+    for site in sites:
+        if not site.edges:
+            yield site
+        by_value: dict[ir.Value, list[Edge]] = {}
+        for edge in site.edges:
+            for name, index in graph.moved_edges.get(edge, [edge]):
+                by_value.setdefault(operand(nodes[name], index), []).append((name, index))
+        for value, edges in by_value.items():
+            if moved := _moved_as_codes(value, graph):
+                shared = replace(site, kind="output", edges=(), group=moved[0])
+                yield from (replace(shared, tensor=tensor) for tensor in moved)
             else:
-                reads = self._weight_site(node) is not None or self._result_site(node) is not None
-            if reads and name_of(node) not in self.pinned:
-                edges = activations(node).items()
-                needed.update(v for i, v in edges if (node.name, i) not in self.by_edge)
-        for node in filter(self._moves_data, self.graph):
-            source = self._input_site(node, 0)
-            if source is None or not any(value in needed for value in node.outputs):
-                continue
-            group = source.group or source.name
-            self.sites[source.name] = replace(source, group=group)
-            for tensor in map(name_of, node.outputs):
-                if tensor not in self.by_output:
-                    copy = replace(source, kind="output", tensor=tensor, edges=(), quanter=None)
-                    self.sites[tensor] = self.by_output[tensor] = replace(copy, group=group)
-
-    def layers(self) -> Iterator[Layer]:
-        absorbed: dict[ir.Node | None, str] = {}
-        for node in self.graph:
-            name = name_of(node)
-            if node in absorbed:
-                yield Layer(name, node.op_type, "folded", f"absorbed into {absorbed[node]}")
-            elif is_marker(node):
-                continue
-            elif node.op_type != "Shape" and any(map(_may_be_float, (*node.inputs, *node.outputs))):
-                status, reason = self._status(node)
-                yield Layer(name, _operator_in_file(node), status, reason, name in self.pinned)
-                if status == "integer":
-                    self._add_scalar_sites(node)
-                    if self.target.writes_codes(node) and self._clamp_site(node):
-                        absorbed[sole_consumer(node.outputs[0])] = name
-                yield from _inner_layers(node)
-
-    def _status(self, node: ir.Node) -> tuple[Status, str]:
-        operator, name = operator_for(node), name_of(node)
-        inputs = [self._input_site(node, index) for index in activations(node)]
-        weight, result = self._weight_site(node), self._result_site(node)
-        sites = [site for site in (*inputs, weight, result) if site]
-        if weight and node.op_type == "Gather":
-            return "integer", ""
-        if node.op_type in RECURRENT and (name, 1) in self.by_edge:
-            is_integer = any(site.format.dynamic for site in sites)
-            return ("integer", "") if is_integer else ("partial", _RECURRENT_IN_FLOAT)
-        if is_flattened(node):
-            return "float", "it only runs the layers inside it"
-        is_partial = weight or any((name, index) in self.by_edge for index in activations(node))
-        is_product = node.op_type == "MatMul" and len(inputs) == 2
-        is_dynamic = any(site.format.dynamic for site in sites)
-        kernel, fuses_branch = self.target.kernel(node), self.target.fuses_branch(node)
-        needs_result = self.target.needs_output_site(node)
-        obstacles = {
-            "the target fuses it into the layers around it": self.target.fuses(node)
-            and not any(inputs),
-            "the target has no integer kernel for it": not kernel,
-            "its weights are not one constant matrix or kernel": operator.role is Role.WEIGHTED
-            and not (Weights.of(node) or is_product),
-            "its weights are float": Weights.of(node) and not weight,
-            "a product of two activations, which has no weights": is_product and not all(inputs),
-            "its input is float": not inputs or not (any if fuses_branch else all)(inputs),
-            "its output is read as float": needs_result and not result and not is_dynamic,
-            "16-bit activations run in float": any(site.format.bits > 8 for site in sites),
-        }
-        why = next((why for why, applies in obstacles.items() if applies), None)
-        if operator.role is Role.FLOAT:
-            why = operator.why_float
-        if name in self.pinned:
-            why = "kept in float by a rule"
-        if why is None:
-            return "integer", self.reasons.get(name, "") if is_dynamic else ""
-        return "partial" if is_partial else "float", self.reasons.get(name, why)
-
-    def _add_scalar_sites(self, node: ir.Node) -> None:
-        if operator_for(node).role is not Role.COMPUTES or not self.target.writes_codes(node):
-            return
-        format = arithmetic.Format()
-        for index, value in data_inputs(node).items():
-            if (scalar := constant_of(value)) is not None and scalar.size == 1:
-                edges = ((name_of(node), index),)
-                site = Site("input", name_of(value), format, name_of(node), edges)
-                site = replace(site, rule="constant", origin=Origin.CONSTANT)
-                qparams = arithmetic.qparams(scalar.item(), scalar.item(), format)
-                self.sites[site.name] = site.with_qparams(*qparams)
-
-    def _moves_data(self, node: ir.Node) -> bool:
-        copies_codes = self.target.keeps_scale(node) and self.target.writes_codes(node)
-        return copies_codes and name_of(node) not in self.pinned and bool(activations(node))
-
-    def _input_site(self, node: ir.Node, index: int) -> Site | None:
-        on_edge = self.by_edge.get((name_of(node), index))
-        return on_edge or self.by_output.get(name_of(operand(node, index)))
-
-    def _weight_site(self, node: ir.Node) -> Site | None:
-        weights = Weights.of(node)
-        return self.by_edge.get((name_of(node), weights.index)) if weights else None
-
-    def _clamp_site(self, node: ir.Node) -> Site | None:
-        clamp = sole_consumer(node.outputs[0])
-        if node.outputs[0].name in self.by_output or clamp is None or not clamp_bounds(clamp):
-            return None
-        return self.by_output.get(name_of(clamp.outputs[0]))
-
-    def _result_site(self, node: ir.Node) -> Site | None:
-        return self.by_output.get(node.outputs[0].name or "") or self._clamp_site(node)
+                yield replace(site, tensor=name_of(value), edges=tuple(edges))
 
 
-def _operator_in_file(node: ir.Node) -> str:
-    return node.op_type if is_flattened(node) else operator_of(node)
+def _moved_as_codes(value: ir.Value, graph: FloatGraph) -> list[str]:
+    """The results of the movers that lead to `value`, from the first on."""
+    node = value.producer()
+    if node is None or graph.role_of(node) != "mover":
+        return []
+    return [*_moved_as_codes(operand(node), graph), name_of(value)]
 
 
-def _may_be_float(value: ir.Value | None) -> bool:
-    return value is not None and (value.dtype is None or value.dtype.is_floating_point())
-
-
-def _inner_layers(node: ir.Node) -> Iterator[Layer]:
-    for subgraph in subgraphs_of(node):
-        for inner in subgraph.all_nodes():
-            if operator_for(inner).role is Role.WEIGHTED:
-                why = f"it is inside {node.op_type} {node.name!r}, which training cannot reach"
-                yield Layer(name_of(inner), inner.op_type, "float", why)
+def _require_sites(sites: list[Site], graph: FloatGraph, reasons: Mapping[str, str]) -> None:
+    if sites:
+        return
+    if any(map(Weights.all_of, graph.graph)):
+        raise NothingToQuantizeError(
+            "Nothing is left to quantize: every layer stays float "
+            f"({next(iter(reasons.values()), 'no rule quantizes it')})."
+        )
+    if inner := [node.name for node in graph.graph.all_nodes() if Weights.of(node)]:
+        raise ModelError(
+            f"The model has nothing to quantize: its only layers, {listing(inner)}, are inside "
+            "a subgraph that training cannot reach. Use `quantize` for this model."
+        )
+    raise ModelError(
+        "The model has nothing to quantize: it has no Conv, Gemm, MatMul, recurrent layer or "
+        "embedding with constant float weights."
+    )

@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from eightfold.config.resolution import Resolution, Resolver
+from eightfold.config.settings import Settings
 from eightfold.graph.control_flow import Body, bodies_of, owner_name, repeats
-from eightfold.graph.editing import clamp_bounds, name_of, operator_of, sole_consumer
+from eightfold.graph.editing import clamp_bounds, name_of, operand, operator_of, sole_consumer
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import rules_allow_merge
 from eightfold.graph.weights import RECURRENT, Weights
 from eightfold.placement.operators import (
@@ -36,16 +38,40 @@ _GATES = ("HardSigmoid", "Sigmoid")
 
 @dataclass(frozen=True)
 class Reach:
-    """Where a quantizer can be put: after training, everywhere. And where ranges can be seen.
+    """Where a quantizer can be put: everywhere, unless the model `trains` in its own framework.
 
-    Training simulates no `dynamic` range.
+    Attributes:
+        output: Whether one can round a tensor for all its readers.
+        edge: Whether one can round one input of a node.
+        weight: Whether one can round a node's weights.
     """
 
+    trains: bool = False
     output: Callable[[ir.Value], bool] = lambda value: True
     edge: Callable[[ir.Node, int], bool] = lambda node, index: True
     weight: Callable[[ir.Node], bool] = lambda node: True
-    calibration: Callable[[ir.Node], bool] = lambda node: True
-    dynamic: bool = True
+
+    def allows_fold(self, host: ir.Node, guest: ir.Node) -> bool:
+        """Whether the host's output stays within reach once `guest` is folded into it."""
+        if guest.op_type == "Pad" or not self.output(host.outputs[0]):
+            return True
+        clamp = sole_consumer(guest.outputs[0])
+        is_clamped = clamp and clamp_bounds(clamp) and self.output(clamp.outputs[0])
+        return bool(is_clamped) or self.output(guest.outputs[0])
+
+    def after_rewrites(self, graph: FloatGraph) -> "Reach":
+        """The parts that rewrites add get their sites after training, so they need no quantizer."""
+        if not self.trains:
+            return self
+
+        def edge(node: ir.Node, index: int) -> bool:
+            is_rewired = graph.moved_edges.get((name_of(node), index)) == ()
+            return graph.role_of(node) == "part" or (self.edge(node, index) and not is_rewired)
+
+        def output(value: ir.Value) -> bool:
+            return graph.role_of(value.producer()) == "part" or self.output(value)
+
+        return replace(self, output=output, edge=edge)
 
 
 class Regions:
@@ -58,20 +84,24 @@ class Regions:
         pinned: The names of the nodes that a rule keeps out of integer kernels.
     """
 
-    def __init__(self, graph: ir.Graph, resolver: Resolver, target: Target, reach: Reach) -> None:
-        self.graph, self.resolver, self.target, self.reach = graph, resolver, target, reach
-        self.rules: dict[ir.Node, Resolution] = {node: resolver(name_of(node)) for node in graph}
+    def __init__(self, source: FloatGraph, config: Settings, target: Target, reach: Reach) -> None:
+        graph, resolver = source.graph, Resolver(config, source.scopes)
+        self.source, self.graph, self.resolver = source, graph, resolver
+        self.target, self.reach = target, reach.after_rewrites(source)
+        self.rules = {node: self._rule_for(node) for node in graph}
         self.weighted: dict[ir.Node, list[Weights]] = {}
         self.integer: set[ir.Node] = set()
         self.reasons: dict[str, str] = {}
         self.pinned: set[str] = set()
         is_ort_model = any(node.domain == "com.microsoft" for node in graph.all_nodes())
-        self._has_contrib_ops = target.contrib_ops and (resolver.config.contrib_ops or is_ort_model)
+        self._has_contrib_ops = target.contrib_ops and (config.contrib_ops or is_ort_model)
         bodies, self._positional = bodies_of(graph), position_products(graph)
-        if target.dynamic_transformers and reach.dynamic and is_transformer(graph):
+        if target.dynamic_transformers and not reach.trains and is_transformer(graph):
             self._prefer_dynamic_ranges()
         for node in graph:
-            if repeats(bodies[node]) or not reach.calibration(node):
+            if source.role_of(node) == "helper":
+                self.reasons[name_of(node)] = source.edits[name_of(node)].reason
+            elif repeats(bodies[node]) or node.name in source.uncalibrated:
                 self._decide_without_ranges(node, bodies[node])
             else:
                 self._decide_by_rule(node)
@@ -93,10 +123,18 @@ class Regions:
             return False
         return node.op_type in ("Add", "Mul") or not self.target.kernel(node)
 
+    def _rule_for(self, node: ir.Node) -> Resolution:
+        """A rule that picked a node's input goes on to hold for all that replaces the node."""
+        rule, role = self.resolver(name_of(node)), self.source.role_of(node)
+        if role == "recast" and rule.forced:
+            return replace(rule, forced=frozenset(activations(node)))
+        return replace(rule, forced_only=False) if role == "part" else rule
+
     def _prefer_dynamic_ranges(self) -> None:
         for node, rule in self.rules.items():
             is_product = node.op_type in ("Gemm", "MatMul") and Weights.of(node)
-            if is_product and rule.setting.activation == AUTO:
+            is_original = self.source.role_of(node) is None
+            if is_product and is_original and rule.setting.activation == AUTO:
                 setting = replace(rule.setting, activation=AutoDynamic())
                 self.rules[node] = replace(rule, setting=setting)
 
@@ -121,14 +159,14 @@ class Regions:
         if node in self._positional and not (rule.singled_out or rule.forced):
             self.reasons[name] = "it computes positions, which a longer input takes past any range"
             return
-        has_kernel = self.target.kernel(node)
+        kernel = self.target.kernel(node)
         is_allowed = bool(inputs) and all(rule.activation(index) for index in inputs)
         if weights := Weights.all_of(node):
             if why := self._why_weights_stay_float(weights):
                 self.reasons[name] = why
             else:
                 self.weighted[node] = weights
-            if has_kernel and is_allowed and not why:
+            if kernel and is_allowed and not why:
                 self.integer.add(node)
             elif is_allowed and not why and self._has_contrib_ops and _fits_integer_lstm(node):
                 dynamic = replace(rule.setting, activation=Dynamic())
@@ -136,9 +174,9 @@ class Regions:
                     rule, setting=dynamic, forced=frozenset([0]), forced_only=True
                 )
                 self.integer.add(node)
-        elif has_kernel and is_allowed and has_plain_operands(node):
-            is_product = operator_for(node).role is Role.WEIGHTED
-            if rule.forced >= set(inputs) or (is_product and self.target.attention):
+        elif kernel and is_allowed and has_plain_operands(node):
+            is_attention = operator_for(node).role is Role.WEIGHTED and self.target.attention
+            if rule.forced >= set(inputs) or is_attention or kernel.standalone:
                 self.integer.add(node)
         if (inputs and not is_allowed) or (weights and not rule.setting.weight):
             self.reasons[name] = f"kept in float by the rule: {rule.rule}"
@@ -195,7 +233,10 @@ class Regions:
         if not self.target.kernel(node) or not has_plain_operands(node):
             return False
         writes_codes = self.target.writes_codes(node)
-        if writes_codes and normalizes_joined_branches(node):
+        # A gate's own affine only undoes the smoothing of its input, and magnifies nothing.
+        is_smoothed = ("tensor", operand(node).name) in self.source.smoothing
+        undoes_smoothing = is_smoothed and self.source.role_of(node)
+        if writes_codes and normalizes_joined_branches(node) and not undoes_smoothing:
             return False
         needs_site = [i for i, v in activations(node).items() if not (writes_codes and v in made)]
         is_reachable = all(self.reach.edge(node, index) for index in needs_site) and (

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from eightfold.errors import ConfigError
+from eightfold.graph.curves import largest_logit
 from eightfold.graph.editing import (
     Use,
     clamp_bounds,
@@ -17,17 +18,33 @@ from eightfold.graph.editing import (
     operator_of,
     sole_consumer,
 )
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
-from eightfold.placement.operators import Role, activations, operator_for, steps_after_layer
+from eightfold.placement.operators import Role, activations, distance_to_layer, operator_for
 from eightfold.placement.probabilities import uncapped
 from eightfold.placement.regions import Regions
+from eightfold.placement.target import Target
 from eightfold.plan import Origin, Site
 from eightfold.quanters import AUTO, Auto, Dynamic, FixedRange, QuanterFactory
+from eightfold.quanters.base import Range
 
 
 def sites_for(regions: Regions) -> list[Site]:
     """The activations' sites, grouped where they share a scale, and then the weights'."""
     return _Placer(regions).sites()
+
+
+def known_range(
+    maker: ir.Node, result: ir.Value, graph: FloatGraph, target: Target, bits: int
+) -> Range | None:
+    """The range of an integer node's result, if that follows from the function alone."""
+    if graph.role_of(last := result.producer()) == "part":
+        if operator_of(last) == "Clip":
+            return clamp_bounds(last)
+        if {reader.op_type for reader in result.consumers()} == {"Sigmoid"}:
+            return -largest_logit(bits), largest_logit(bits)
+    scale = target.kernels[maker.op_type].scale
+    return None if isinstance(scale, str) else scale
 
 
 class _Annotation(NamedTuple):
@@ -110,10 +127,9 @@ class _Placer:
         """A fusing target runs a residual Add inside the layer that ends one of its branches."""
         if not self.target.fuses_branch(node) or self.regions.rules[node].forced:
             return None
-        steps = {
-            i: steps_after_layer(v, self.regions.integer) for i, v in activations(node).items()
-        }
-        fusable = {index: count for index, count in steps.items() if count is not None}
+        integer, edits = self.regions.integer, self.regions.source.edits
+        distances = {i: distance_to_layer(v, integer, edits) for i, v in activations(node).items()}
+        fusable = {index: count for index, count in distances.items() if count is not None}
         return min(fusable, key=fusable.__getitem__, default=None)
 
     def _place_output(self, node: ir.Node) -> None:
@@ -135,12 +151,11 @@ class _Placer:
             if result.is_graph_output() or not (is_wanted or is_region_entry):
                 return
         if self.reach.output(result):
-            scale = self.target.kernels[node.op_type].scale
-            self._own(result, name_of(node), None if isinstance(scale, str) else scale)
+            self._own(result, name_of(node), node)
         elif is_needed:
             self.regions.reasons[name_of(node)] = "training cannot reach its output"
 
-    def _own(self, value: ir.Value, layer: str, known: tuple[float, float] | None = None) -> None:
+    def _own(self, value: ir.Value, layer: str, maker: ir.Node | None = None) -> None:
         """Put an output site on `value`, in the format that its readers want."""
         default = self.config.activation
         if default is None or isinstance(default, Dynamic):
@@ -149,10 +164,11 @@ class _Placer:
         self.arrives_as[value] = annotation.quanter
         if annotation.origin is Origin.GLOBAL:
             annotation = annotation._replace(layer=layer)
-        if known and isinstance(auto := annotation.quanter, Auto):
-            annotation = annotation._replace(
-                quanter=FixedRange(*known, bits=auto.bits, symmetric=auto.symmetric)
-            )
+        auto = annotation.quanter
+        known = maker and known_range(maker, value, self.regions.source, self.target, auto.bits)
+        if known and isinstance(auto, Auto):
+            fixed = FixedRange(*known, bits=auto.bits, symmetric=auto.symmetric)
+            annotation = annotation._replace(quanter=fixed)
         self.outputs[value] = self._site("output", value, annotation)
 
     def _site(self, kind: Literal["input", "output"], value: ir.Value, asked: _Annotation) -> Site:

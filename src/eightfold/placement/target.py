@@ -9,7 +9,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError
 from eightfold.graph.editing import operator_of, sole_consumer
-from eightfold.placement.operators import Role, operator_for
+from eightfold.placement.operators import makes_new_values
 from eightfold.quanters import Dynamic, QuanterFactory
 from eightfold.quanters.base import Range
 
@@ -24,12 +24,17 @@ class Kernel:
         scale: Its result has its `own` scale, that of its `input`, or a fixed range.
         fuses_branch: Whether one input may come unquantized from the layer that it is fused into.
         takes: Whether it covers a node's settings.
+        bits: The widths of the activations that it computes on. Narrower codes fit as well.
+        standalone: Whether it runs in integers wherever the rules allow, as a layer with weights
+            does, and not only between integer neighbours.
     """
 
     output: Literal["required", "optional", "none"]
     scale: Literal["own", "input"] | Range = "own"
     fuses_branch: bool = False
     takes: Callable[[ir.Node], object] = lambda node: True
+    bits: tuple[int, ...] = (8,)
+    standalone: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Target:
         blocks: Whether weights can have a scale for each block.
         dynamic_transformers: Whether a transformer's products get dynamic ranges by default.
         channels_last: Whether it can move the channels of a model's ends to the last axis.
+        thresholded_logits: Whether its apps compare a detector's raw logits with a threshold.
         integers_only: Whether nothing may be float, not even the model's ends.
     """
 
@@ -75,6 +81,7 @@ class Target:
     blocks: bool = True
     dynamic_transformers: bool = False
     channels_last: bool = False
+    thresholded_logits: bool = False
     integers_only: bool = False
 
     @property
@@ -83,8 +90,10 @@ class Target:
 
     def kernel(self, node: ir.Node) -> Kernel | None:
         kernel = self.kernels.get(operator_of(node))
-        is_covered = kernel and operator_for(node).role is not Role.FLOAT and kernel.takes(node)
-        return kernel if is_covered else None
+        if kernel is None or not kernel.takes(node):
+            return None
+        # With some settings, an operator that usually moves data computes new values.
+        return None if kernel.scale == "input" and makes_new_values(node) else kernel
 
     def writes_codes(self, node: ir.Node) -> bool:
         """Whether the node's kernel can end in a quantizer of its own."""

@@ -1,112 +1,131 @@
 """From a trained model's quantizers back to a plan."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold import arithmetic
-from eightfold.algorithms.affines import per_input
-from eightfold.algorithms.bias_correction import shift_bias
-from eightfold.algorithms.patch_embedding import cuts_patches, multiply_patches
-from eightfold.algorithms.qparams import storable, widen_for_biases
-from eightfold.arithmetic import SMALLEST_SCALE, Array, Format
+from eightfold.algorithms.canonicalization import InferPartRanges
+from eightfold.algorithms.qparams import ActivationScales, WidenForBiases, storable
+from eightfold.arithmetic import SMALLEST_SCALE
+from eightfold.backends import backend_named
+from eightfold.calibration.collect import Calibration
 from eightfold.config.settings import Settings
 from eightfold.errors import ModelError
-from eightfold.graph.editing import Editor, clamp_bounds, name_of, operand
-from eightfold.graph.float_graph import FloatGraph, GainKey
+from eightfold.graph.editing import Editor, name_of, operand
+from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.weights import Weights
-from eightfold.passes import Draft, Rewriter
-from eightfold.placement.operators import is_transformer
-from eightfold.placement.place import complete
+from eightfold.migrations.rewrites import recovered
+from eightfold.passes import Draft, carry_out
+from eightfold.placement.place import FixedSites, Placement
 from eightfold.placement.target import Target
 from eightfold.plan import Origin, Site
-from eightfold.quanters import AUTO, FixedRange
-from eightfold.training.gains import write_gains
+from eightfold.quanters import AUTO
+from eightfold.rewrites.activations import Canonicalize
+from eightfold.rewrites.base import MISFITS, Rewrite, load_rewrites, replay
+from eightfold.rewrites.constants import ShiftBias
+from eightfold.training.trained import TrainedActivation, TrainedSmoothing, TrainedWeights
 
 
-@dataclass(frozen=True)
-class TrainedActivation:
-    """A quantizer on a tensor or on one edge. The rest is as in `start.ActivationStart`."""
+class Decisions(Protocol):
+    """What `prepare_qat` decided besides the quantizers, as in `Quantizers`."""
 
-    site: Site
-    gain: Array | None = None
-    ceiling: Array | None = None
-
-
-@dataclass(frozen=True)
-class TrainedWeights:
-    """A layer's qparams as training left them. The rest is as in `start.WeightStart`.
-
-    `gain` is that of the folding that training simulated, times `output_gain`.
-    """
-
-    format: Format
-    scale: Array
-    zero_point: Array
-    gain: Array
-    input_gain: Array | None = None
-    output_gain: Array | None = None
-    bias_shift: Array | None = None
+    @property
+    def reasons(self) -> Mapping[str, str]: ...
+    @property
+    def pinned(self) -> Collection[str]: ...
+    @property
+    def rewrites(self) -> str | None: ...
 
 
 def read_back(
     source: FloatGraph,
     config: Settings,
-    target: Target,
     activations: Sequence[TrainedActivation],
     weights: Mapping[str, TrainedWeights],
-    reasons: Mapping[str, str],
-    pinned: Collection[str],
+    decided: Decisions,
 ) -> Draft:
     """The draft that computes what was trained.
 
-    `source` is the trained model without its quantizers, and not yet folded. `weights` is by node
-    name. `reasons` and `pinned` are those that placement gave when the model was prepared.
+    `source` is the trained model without its quantizers, and not yet folded. `weights` is by node.
     """
-    graph = source.copy()
+    graph, target = source.copy(), backend_named(config.target).target
     _quantize_weights(graph, weights)
-    _fold_between_sites(graph, [each.site for each in activations], pinned)
-    _shift_biases(graph, weights)
-    if config.effort != "fast" and is_transformer(graph.graph):
-        _multiply_patches(graph, [each.site for each in activations], weights.keys(), target)
+    _fold_between_sites(graph, [each.site for each in activations], decided.pinned)
+    replay(graph, _bias_shifts(graph, weights))
     activations = _merged(graph, activations)
     sites = [*(each.site for each in activations), *_weight_sites(graph, weights, target)]
     if not sites:
         raise ModelError(
             "The model's forward pass meets no quantizer, so there is nothing to convert."
         )
-    sites = [_as_trained(replace(site, quanter=AUTO), *site.qparams, config) for site in sites]
-    draft = Draft(source, graph, complete(graph, sites, target, reasons, pinned), config, target)
-    draft = write_gains(draft, dict(_gains_of(activations, weights)))
-    gates = (  # A gate whose input has gains gets a line before it, with a fixed range.
-        _as_trained(
-            site, *arithmetic.qparams(np.float32(x.low), np.float32(x.high), site.format), config
-        )
-        for site in draft.plan.sites
-        if isinstance(x := site.quanter, FixedRange)
+    sites = [_as_trained(site, config) for site in sites]
+    placement = Placement(config, target, fixed=FixedSites(sites, decided.reasons, decided.pinned))
+    draft = Draft(source, graph, placement, placement(graph))
+    rewrites = None
+    if decided.rewrites is not None:
+        rewrites = [x for x in load_rewrites(decided.rewrites) if _spares_sites(x, graph, sites)]
+    draft = _with_ranges_of_parts(
+        _rewritten(draft, rewrites, TrainedSmoothing(activations, weights))
     )
     # Training has seen to the biases, except for dead channels and in the user's own layers.
-    return widen_for_biases(replace(draft, plan=draft.plan.updated(gates)))
+    return carry_out(WidenForBiases().choose(draft, Calibration()), draft)
 
 
-def _as_trained(site: Site, scale: Any, zero_point: Any, config: Settings) -> Site:
-    site = replace(site, rule="trained", origin=Origin.TRAINED)
+def _rewritten(draft: Draft, rewrites: list[Rewrite] | None, smoothing: TrainedSmoothing) -> Draft:
+    """Replay the rewrites, unless the variables have since been restored from another model."""
+    if rewrites is not None:
+        with suppress(*MISFITS):
+            copy = replace(draft, graph=draft.graph.copy(), statistics=draft.statistics.copy())
+            replayed = carry_out(rewrites, copy)
+            if not smoothing.missing(replayed.graph):
+                return replayed
+    return recovered(draft, rewrites, smoothing)
+
+
+def _spares_sites(rewrite: Rewrite, graph: FloatGraph, sites: Sequence[Site]) -> bool:
+    """A function that a quantizer of the user's own cuts in two cannot be replaced as one."""
+    if not isinstance(rewrite, Canonicalize):
+        return True
+    nodes = [node for node in graph.graph if node.name in rewrite.nodes]
+    inner = {node.outputs[0].name for node in nodes if node.name != rewrite.nodes[-1]}
+    readers = {name for site in sites for name, _ in site.edges}
+    is_cut = any(site.tensor in inner for site in sites) or not readers.isdisjoint(rewrite.nodes)
+    return len(nodes) == len(rewrite.nodes) and not is_cut
+
+
+def _with_ranges_of_parts(draft: Draft) -> Draft:
+    """The sites inside a rewritten form had no quantizer, so they follow from the others."""
+    untrained = {site.name for site in draft.plan.sites if site.scale is None}
+    if not untrained:
+        return draft
+    for site in draft.plan.sites:
+        if site.kind != "weight" and site.name not in untrained:
+            scale, zero_point = site.qparams
+            low, high = (np.array([site.format.lowest, site.format.highest]) - zero_point) * scale
+            draft.statistics.set_range(site.tensor, low, high)
+    draft = carry_out(InferPartRanges().choose(draft, Calibration()), draft)
+    scaled = ActivationScales().choose(draft, Calibration())
+    sites = [x for x in scaled if isinstance(x, Site) and x.name in untrained]
+    return carry_out((_as_trained(site, draft.config) for site in sites), draft)
+
+
+def _as_trained(site: Site, config: Settings) -> Site:
+    scale, zero_point = site.qparams
+    site = replace(site, rule="trained", origin=Origin.TRAINED, quanter=AUTO)
     return site.with_qparams(storable(scale, config.float16), zero_point)
 
 
-def _gains_of(
-    activations: Sequence[TrainedActivation], weights: Mapping[str, TrainedWeights]
-) -> Iterator[tuple[GainKey, Array]]:
-    gains: dict[GainKey, Array | None] = {}
-    for each in activations:
-        gains |= {("tensor", each.site.name): each.gain, ("ceiling", each.site.name): each.ceiling}
-    for name, own in weights.items():
-        gains |= {("input", name): own.input_gain, ("output", name): own.output_gain}
-    return ((key, gain) for key, gain in gains.items() if gain is not None)
+def _bias_shifts(graph: FloatGraph, trained: Mapping[str, TrainedWeights]) -> Iterator[ShiftBias]:
+    factors = graph.fold_factors()
+    for name, _, own in _layers(graph, trained):
+        if own.bias_shift is not None:
+            yield ShiftBias(name, own.bias_shift * factors.get(name, 1))
 
 
 def _layers(
@@ -123,37 +142,11 @@ def _quantize_weights(graph: FloatGraph, trained: Mapping[str, TrainedWeights]) 
     for name, weights, own in _layers(graph, trained):
         if not np.isfinite(weights.array).all():
             raise ModelError(f"The weights of layer {name!r} hold NaN or infinity.")
-        scale = weights.per_channel(own.scale / own.gain)
+        scale = weights.per_channel(own.scale / own.factor)
         if (gain := own.input_gain) is not None:
-            scale = scale * (gain if weights.node.op_type == "Gather" else per_input(weights, gain))
+            scale = scale * (gain if weights.node.op_type == "Gather" else weights.per_input(gain))
         values = arithmetic.fake_quantize(weights.array, scale, own.zero_point[0], own.format)
         editor.set_constant(weights.node, weights.index, values.astype(np.float32), "weight")
-
-
-def _shift_biases(graph: FloatGraph, trained: Mapping[str, TrainedWeights]) -> None:
-    editor, gains = Editor(graph.graph), graph.folded_gains()
-    for name, weights, own in _layers(graph, trained):
-        if own.bias_shift is not None:
-            shift_bias(weights, own.bias_shift * gains.get(name, 1), editor)
-
-
-def _multiply_patches(
-    graph: FloatGraph, sites: Sequence[Site], layers: Collection[str], target: Target
-) -> None:
-    """A patch embedding whose result was not rounded in training can only run as a MatMul."""
-    rewriter = Rewriter(graph)
-    edges = {edge for site in sites for edge in site.edges}
-    rounded = {site.tensor for site in sites if not site.edges}
-    for node in list(graph.graph):
-        weights = Weights.of(node) if node.name in layers and (node.name, 0) in edges else None
-        if weights and cuts_patches(weights) and target.needs_output_site(node):
-            results = [
-                node.outputs[0],
-                *(x.outputs[0] for x in node.successors() if clamp_bounds(x)),
-            ]
-            if rounded.isdisjoint(map(name_of, results)):
-                multiply_patches(rewriter, name_of(node))
-    rewriter.finish()
 
 
 def _fold_between_sites(graph: FloatGraph, sites: Sequence[Site], pinned: Collection[str]) -> None:
@@ -191,10 +184,10 @@ def _merged(graph: FloatGraph, trained: Sequence[TrainedActivation]) -> list[Tra
 def _weight_sites(
     graph: FloatGraph, trained: Mapping[str, TrainedWeights], target: Target
 ) -> Iterator[Site]:
-    folded = graph.folded_gains()
+    folded = graph.fold_factors()
     for name, weights, own in _layers(graph, trained):
-        gain = folded.get(name, 1) * (1 if own.output_gain is None else own.output_gain)
-        scale = np.maximum(own.scale * np.abs(gain / own.gain), SMALLEST_SCALE)
+        factor = folded.get(name, 1) * (1 if own.output_gain is None else own.output_gain)
+        scale = np.maximum(own.scale * np.abs(factor / own.factor), SMALLEST_SCALE)
         format, live = target.as_stored(own.format), scale[scale > SMALLEST_SCALE]
         if format.per_channel or not np.allclose(live, scale.max(), rtol=1e-4, atol=0):
             format = replace(format, per_channel=True)  # A fold that training did not know of.

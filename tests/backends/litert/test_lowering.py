@@ -154,6 +154,6 @@ def test_a_chain_of_convolutions_is_turned_only_at_its_ends():
     ],
 )
 def test_what_litert_lacks_is_refused_before_any_calibration(body, cause, monkeypatch):
-    monkeypatch.setattr("eightfold.stages.collect", pytest.fail)
+    monkeypatch.setattr("eightfold.pipeline.collect", pytest.fail)
     with pytest.raises(ef.ModelError, match=f"{cause}.*'onnxruntime'"):
         ef.quantize(model_of(body, "N, 4, 6, 8"), normal(4, 4, 6, 8), target="litert")

@@ -8,11 +8,11 @@ import pytest
 from onnx import numpy_helper
 
 import eightfold as ef
+from eightfold.api import open_quantized
 from eightfold.backends.litert.metadata import CHANNELS_LAST, GRAPH, INDEX
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.serializing import serialize
 from eightfold.graph.storage import to_proto
-from eightfold.pipeline import open_quantized
 from tests.placement import networks
 from tests.placement.networks import X, network
 from tests.support import model_from, normal, residual_network

@@ -90,7 +90,7 @@ def test_a_tokenizer_is_applied_to_the_data(tmp_path):
     with pytest.warns(ef.EightfoldWarning, match="no tokenizer.*'ids'"):
         result = ef.quantize(model, texts)
     assert sqnr(expected, result.predict(texts)[0]) > 30
-    assert sqnr(expected[:1], result.predict(texts[0])[0]) > 30
+    np.testing.assert_allclose(result.predict(texts[0])[0], result.predict(texts)[0][:1], atol=1e-7)
     assert result.verify((texts, expected.argmax(1))).float_accuracy == 1
     batches = [np.array(texts[:16]), np.char.encode(texts[16:])]
     for data in (np.array(texts), batches, tmp_path / "texts.txt", model.preprocessor(texts)):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import eightfold as ef
-from eightfold.analysis.layer_map import LayerMap
+from eightfold.api import open_quantized
+from eightfold.evaluate.layer_map import LayerMap
 from eightfold.frontends import open_float, open_model
 from eightfold.graph.session import UNFUSED, Session
-from eightfold.pipeline import open_quantized
 from tests.frontends.tflite.nets import kinds
 from tests.support import normal, sqnr
 

@@ -41,6 +41,9 @@ class LiteRtArtifact(Artifact):
             return self.given or serialize(self.lite)
         return file_of([self])
 
+    def to_bytes(self) -> bytes:
+        return self.content
+
     def save(self, path: PathLike) -> None:
         self.backend.check_suffix(path)
         with atomic_write(path) as temporary:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
+from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Format
 from eightfold.backends.base import Artifact, Backend
-from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact
+from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact, file_of
 from eightfold.backends.litert.envelope import in_place_of
 from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.litert.lowering import lower
@@ -23,21 +23,33 @@ from eightfold.graph.editing import is_padded
 from eightfold.graph.folding import is_depthwise_affine
 from eightfold.graph.input_uses import dims_of
 from eightfold.graph.qdq.emit import emit
+from eightfold.graph.qdq.layers import (
+    normalize_by_conv,
+    store_weights,
+    with_dynamic_qdq,
+    with_integer_bias,
+)
 from eightfold.graph.qdq.reader import quantized_node, stored_plan
-from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quantize_activations
 from eightfold.graph.simplify import normalized
 from eightfold.graph.weights import PRODUCTS
 from eightfold.passes import Draft
+from eightfold.placement.operators import is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for
 from eightfold.plan import Plan
 
-_ENCODING = Encoding(integer_bias=True, clip_codes=True, normalize_by_conv=True, dynamic_qdq=True)
+_ENCODING = Encoding(
+    steps=(quantize_activations, gates_as_adds, store_weights, normalize_by_conv),
+    weight_forms=(with_integer_bias, with_dynamic_qdq),
+    narrow=clip_codes,
+)
 
 
 @dataclass(frozen=True)
 class LiteRtBackend(Backend):
     artifact: type[LiteRtArtifact]
     suffix = ".tflite"
+    holds_signatures = translates = True
 
     def check_installed(self) -> None:
         schema()
@@ -61,6 +73,11 @@ class LiteRtBackend(Backend):
             replace(x, shape=(x.shape[0] or 1, *x.shape[1:])) if is_fixed and x.shape else x
             for x in inputs
         ]
+
+    def join(self, signatures: Sequence[Artifact]) -> list[Artifact]:
+        files = [each for each in signatures if isinstance(each, LiteRtArtifact)]
+        content = file_of(files)
+        return [replace(each, given=content) for each in files]
 
     def write(self, draft: Draft) -> Artifact:
         config, micro = draft.config, self.target.integers_only
@@ -130,8 +147,7 @@ _TARGET = Target(
     "litert",
     kernels={
         **kernels_for(
-            "Add Concat Conv ConvTranspose Gemm GlobalAveragePool HardSwish LeakyRelu Mul "
-            "ReduceMean",
+            "Add Concat Conv ConvTranspose Gemm GlobalAveragePool HardSwish LeakyRelu Mul",
             Kernel("required"),
         ),
         **kernels_for(
@@ -140,6 +156,7 @@ _TARGET = Target(
             Kernel("required", scale="input"),
         ),
         "MatMul": Kernel("optional"),
+        "ReduceMean": Kernel("required", takes=is_pooling),
         "HardSigmoid": Kernel("required", scale=(0, 1)),
         "Sigmoid": Kernel("required", scale=_range_of(1 / 256, -128)),
         "Tanh": Kernel("required", scale=_range_of(1 / 128, 0)),
@@ -154,10 +171,10 @@ _TARGET = Target(
     grouped_transposes=False,
     dynamic_transformers=True,
     channels_last=True,
+    thresholded_logits=True,
 )
-_REWRITES = (slice_tokens, unflatten_softmaxes)
 
-LITERT = LiteRtBackend(_TARGET, _REWRITES, LiteRtArtifact)
+LITERT = LiteRtBackend(_TARGET, TRANSFORMER_SPEEDUPS, LiteRtArtifact)
 LITERT_MICRO = LiteRtBackend(
     replace(
         _TARGET,
@@ -166,8 +183,9 @@ LITERT_MICRO = LiteRtBackend(
         activations=_TARGET.activations[:1],
         attention=True,
         dynamic_transformers=False,
+        thresholded_logits=False,
         integers_only=True,
     ),
-    _REWRITES,
+    TRANSFORMER_SPEEDUPS,
     MicroArtifact,
 )

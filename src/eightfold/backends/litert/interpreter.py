@@ -117,10 +117,11 @@ class LiteRtSession:
         """The positions of the operators that XNNPACK leaves to the built-in kernels."""
         with runtime_errors(f"LiteRT cannot prepare {self._model.file}"):
             self._interpreter.allocate_tensors()
-        # Only this private list shows the partitions. They come last, and so win as producers.
-        nodes = self._interpreter._get_ops_details()  # noqa: SLF001
+            # Only this private list shows the partitions. They come last, and so win as producers.
+            nodes = self._interpreter._get_ops_details()  # noqa: SLF001
+            outputs = self._interpreter.get_output_details()
         producers = {tensor: node for node in nodes for tensor in node["outputs"]}
-        waiting, reached = [x["index"] for x in self._interpreter.get_output_details()], {}
+        waiting, reached = [x["index"] for x in outputs], {}
         for tensor in waiting:
             if (node := producers.get(tensor)) and node["index"] not in reached:
                 reached[node["index"]] = node["op_name"]

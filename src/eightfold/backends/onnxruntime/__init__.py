@@ -9,17 +9,31 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from eightfold.algorithms.transformer_speed import slice_tokens, unflatten_softmaxes
+from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Array, Format
 from eightfold.backends.base import FLOAT_LAYERS, Kernels, Originals, clues_of, has_weights
 from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
-from eightfold.backends.onnxruntime.rewrites import hoist_transposes, unroll_stems
+from eightfold.backends.onnxruntime.guards import (
+    guard_fixed_shapes,
+    guard_float_layers,
+    guard_layouts,
+    guard_shared_weights,
+)
+from eightfold.backends.onnxruntime.stems import HoistTransposes, UnrollStems
 from eightfold.errors import ModelError
 from eightfold.files import scratch_folder
 from eightfold.graph.folding import is_depthwise_affine
 from eightfold.graph.interface import set_aside
+from eightfold.graph.qdq.layers import (
+    folded_at_load,
+    normalize_by_conv,
+    state_kernel_shapes as state_kernel_shapes,
+    store_weights,
+    with_dynamic_qdq as with_dynamic_qdq,
+    with_integer_bias,
+)
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, quantized_kind
-from eightfold.graph.qdq.writer import Encoding
+from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quantize_activations
 from eightfold.graph.session import Run, Session, operator_times
 from eightfold.placement.target import Kernel, Target, kernels_for
 
@@ -99,15 +113,14 @@ _TYPES = ("INT8", "UINT8", "INT16", "UINT16")
 
 ONNXRUNTIME = OnnxBackend(
     _TARGET,
-    (slice_tokens, unflatten_softmaxes, hoist_transposes, unroll_stems),
+    (*TRANSFORMER_SPEEDUPS, HoistTransposes(), UnrollStems()),
     Encoding(
-        _TARGET.integer_bias,
-        clip_codes=True,
-        guard_float=True,
-        guard_layout=True,
-        guard_fixed_shapes=True,
-        fold_weights=True,
-        normalize_by_conv=True,
+        steps=(
+            *(quantize_activations, gates_as_adds, store_weights, normalize_by_conv),
+            *(guard_float_layers, guard_shared_weights, guard_fixed_shapes, guard_layouts),
+        ),
+        weight_forms=(with_integer_bias, folded_at_load),
+        narrow=clip_codes,
     ),
     FileRules(_TYPES, (*_TYPES, "INT4", "UINT4", "INT32"), block_bits=8),
     OnnxRuntimeArtifact,

@@ -14,7 +14,7 @@ from eightfold.frontends.eager.frontend import WAITING, EagerFrontend, simulator
 from eightfold.frontends.eager.signature import Fixed, Parameters
 from eightfold.frontends.eager.trainee import ModuleTrainee, with_mapped_layers
 from eightfold.frontends.paddle import import_paddle
-from eightfold.repair.training import start_training
+from eightfold.search.training import start_training
 
 
 class QuantConfig(ours.QuantConfig):

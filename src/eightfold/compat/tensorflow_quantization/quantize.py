@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from eightfold.api import prepare_qat
 from eightfold.compat.tensorflow_quantization import quantize_wrappers as wrappers
 from eightfold.compat.tensorflow_quantization._spec import LayerConfig, QuantizationSpec, UsageError
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
@@ -17,7 +18,6 @@ from eightfold.errors import EightfoldWarning, listing, nearest
 from eightfold.frontends import open_trainable
 from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.structure import calls_in, class_of, is_block, layers_by_path
-from eightfold.pipeline import prepare_qat
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import Auto, QuanterFactory
 

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import onnx_ir as ir
 
+from eightfold.api import open_quantized
 from eightfold.compat.tensorflow_quantization._spec import UsageError
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import Neighbour
 from eightfold.errors import EightfoldWarning, ModelError, OutputError
@@ -20,7 +21,6 @@ from eightfold.frontends.keras.qat.controls import calibrated_on_noise, is_calib
 from eightfold.frontends.keras.structure import LayerUse, calls_in, class_of, layers_by_path
 from eightfold.frontends.onnx import write_in_opset
 from eightfold.frontends.saved_model import files_in
-from eightfold.pipeline import open_quantized
 
 
 class Folder:

@@ -3,18 +3,18 @@
 from typing import IO, TYPE_CHECKING, Any
 
 from eightfold.compat.tf_lite.converter import calibration_data, config_of, float_model_of
+from eightfold.compat.tf_lite.data import TfliteData
+from eightfold.compat.tf_lite.files import TfliteFiles, content_of
+from eightfold.compat.tf_lite.selective import SelectiveQuantizer
 from eightfold.debugging import debugger as ours
 from eightfold.debugging.options import QuantizationDebugOptions, checked
 from eightfold.debugging.report import Verdict
-from eightfold.debugging.selective import SelectiveQuantizer
-from eightfold.debugging.tflite_data import TfliteData
-from eightfold.debugging.tflite_files import TfliteFiles, content_of
 from eightfold.errors import ConfigError, DataError
 from eightfold.files import PathLike
 from eightfold.frontends.tflite import naming
 
 if TYPE_CHECKING:
-    from eightfold.analysis.findings import Finding
+    from eightfold.evaluate.findings import Finding
 
 
 class QuantizationDebugger:

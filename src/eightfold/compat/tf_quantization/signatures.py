@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from eightfold import saved_models
 from eightfold.arithmetic import Array
-from eightfold.compat.tf_quantization import translation
+from eightfold.compat.tf_quantization import saved_models, translation
 from eightfold.compat.tf_quantization.options import QuantizationOptions, converted
 from eightfold.data import Source
 from eightfold.errors import ConfigError, DataError, EightfoldWarning, OutputError, listing

@@ -114,7 +114,7 @@ def enforce(model: ir.Model, conditions: Sequence[Condition]) -> None:
             size = add("Shape", inputs[term.input], start=term.number, end=term.number + 1)
             return add("Cast", size, to=ir.DataType.FLOAT)
         if not isinstance(term, tuple):
-            return editor.constant("sizes", np.float32([term]))
+            return editor.constant("sizes", np.array([term], np.float32))
         operands = [emit(each) for each in term[1:]]
         if term[0] in ("Div", "Mod"):
             whole = add("Floor", add("Div", *operands))

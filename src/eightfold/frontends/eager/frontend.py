@@ -15,23 +15,23 @@ from eightfold.arithmetic import Array
 from eightfold.config.rules import Scope, Selector
 from eightfold.config.settings import Settings
 from eightfold.data import Source, to_numpy
-from eightfold.errors import DataError, EightfoldWarning, ModelError, listing
+from eightfold.errors import DataError, EightfoldWarning, ModelError
 from eightfold.frontends.base import TrainingFrontend, UsersModel
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import forward_of
 from eightfold.frontends.eager.checking import arrays_of, in_float, refuse_unless_alike
-from eightfold.frontends.eager.connector import trained_draft
+from eightfold.frontends.eager.convert import trained_draft
 from eightfold.frontends.eager.copying import copied
 from eightfold.frontends.eager.export import Traced, chain_of, module_scopes, trace
 from eightfold.frontends.eager.framework import Framework
+from eightfold.frontends.eager.quantizers import RANGES, STEPS
 from eightfold.frontends.eager.signature import Parameters, Signature
 from eightfold.frontends.eager.simulation import SIMULATOR, Simulator
 from eightfold.frontends.eager.trainee import ModuleTrainee, with_mapped_layers
-from eightfold.graph.editing import values_by_name
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Run
 from eightfold.passes import Draft
-from eightfold.training.start import Trainee
+from eightfold.training.trainee import Trainee
 
 WAITING = "_eightfold_waiting"
 """The attribute of a model that gets its quantizers only once it has run, by `prepared()`."""
@@ -152,17 +152,9 @@ class EagerFrontend(TrainingFrontend):
                 "The quantizers are switched off, so the model is not being trained for its INT8 "
                 "file. Call eightfold.qat.set_enabled(model, True), or use `export_float`."
             )
-        graph, quantizers = self.to_graph(model, None), own.quantizers
-        known = {*(node.name for node in graph.graph), *values_by_name(graph.graph)}
-        needed = [x.node for x in quantizers.weights]
-        for each in quantizers.activations:
-            needed += [name for name, _ in each.edges] or [each.tensor]
-        if missing := [name for name in needed if name not in known]:
-            raise ModelError(
-                f"The model has changed since `prepare_qat`: it lacks {listing(missing, 3)}. "
-                "Make such changes first, and prepare it again."
-            )
-        return trained_draft(self.framework, model, graph, own.taps, quantizers)
+        tensors = self.framework.tensors(model)
+        ranges, steps = (to_numpy(tensors.get(x, [])).astype("float32") for x in (RANGES, STEPS))
+        return trained_draft(self.to_graph(model, None), own.quantizers, ranges, steps)
 
     def set_enabled(self, model: Any, enabled: bool) -> None:
         simulator_of(model).enabled = enabled

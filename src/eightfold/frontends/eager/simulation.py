@@ -17,18 +17,12 @@ from eightfold.data import to_numpy
 from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.calls import follow
 from eightfold.frontends.eager.framework import Framework, Operation
-from eightfold.frontends.eager.quantizers import (
-    QUANTIZERS,
-    RANGES,
-    STEPS,
-    ActivationQuantizer,
-    Quantizers,
-)
+from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, from_bytes
 from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.eager.taps import MODEL, RESULT, Taps
-from eightfold.frontends.eager.weights import WeightRounding
-from eightfold.graph.curves import largest_logit
-from eightfold.training.ranges import tracked
+from eightfold.frontends.eager.weights import LayerWeights
+from eightfold.training.arithmetic import logit_qparams, round_with_learned_step, tracked
+from eightfold.training.quantizers import ActivationQuantizer, Quantizers
 
 SIMULATOR = "_eightfold_simulator"
 """The attribute in which a QAT model holds it."""
@@ -95,7 +89,8 @@ class Simulator:
         self.quantizers, self._points = quantizers, points
         self._formats = list(dict.fromkeys(each.format for each in quantizers.ranges))
         self._format_of = [self._formats.index(each.format) for each in quantizers.ranges]
-        # Those that autograd keeps nothing for, so that a recomputed block may round once more.
+        # One result of these quantizers can serve all their edges. Autograd saves nothing for them,
+        # so gradient checkpointing does not mind if a recomputed block rounds a tensor again.
         self._shared = {
             at
             for at, x in enumerate(quantizers.activations)
@@ -108,7 +103,7 @@ class Simulator:
         stored = to_numpy(state[QUANTIZERS])
         # An average of checkpoints holds the bytes as floats, each a hair from its value.
         stored = (np.rint(stored) if stored.dtype.kind == "f" else stored).astype(np.uint8)
-        quantizers = Quantizers.from_bytes(stored)
+        quantizers = from_bytes(stored)
         edges = [edge for each in quantizers.activations for edge in each.edges]
         missing = [name for name, index in edges if (name, index) not in self.taps.edges]
         norms = (x.normalization for x in quantizers.weights)
@@ -137,7 +132,7 @@ class Simulator:
         constant = partial(framework.tensor, beside=ranges)
         self._parts = [{k: constant(x) for k, x in q.parts.items()} for q in quantizers.activations]
         self._weights = {
-            each.node: WeightRounding(each, self.taps, framework.xp, constant, self._stored)
+            each.node: LayerWeights(each, self.taps, framework.xp, constant, self._stored)
             for each in quantizers.weights
         }
         kinds = [(x.tracking, x.moving_rate) for x in quantizers.ranges]
@@ -319,12 +314,11 @@ class Simulator:
         return result
 
     def _rounded_logit(self, x: Any, format: Format) -> Any:
-        limit = np.float32(largest_logit(format.bits))
-        scale, zero = map(float, arithmetic.qparams(-limit, limit, format))
+        scale, zero = logit_qparams(format)
         return self.framework.fake_quantize(x, scale, format.lowest - zero, format.highest - zero)
 
     def _layer(
-        self, own: WeightRounding, operation: Operation, args: list[Any], function: Any
+        self, own: LayerWeights, operation: Operation, args: list[Any], function: Any
     ) -> Any:
         xp, rounding = self.framework.xp, self._weights.get(own.quantizer.head or "", own)
         assert operation.weight is not None
@@ -339,21 +333,19 @@ class Simulator:
             is_still = self.freezes_ranges or not self._trains(quantizer.node)
             steps = xp.stop_gradient(steps) if is_still else steps
         plain_bias = None if bias is None else xp.as_float(xp.stop_gradient(bias))
-        scale, zero, gain, folded = rounding.qparams(plain, plain_bias, input_scale, steps)
-        format = quantizer.format
+        scale, zero, folded = rounding.qparams(plain, plain_bias, input_scale, steps)
+        format, unfolded = quantizer.format, scale / folded.factor
         zero = 0.0 if format.symmetric and format.signed else zero[0]
         limits = format.lowest - zero, format.highest - zero
         learned = partial(_with_learned_step, xp=xp)
         rounded = self.framework.fake_quantize if steps is None else learned
         if operation.kind == "embedding":  # Only the rows that it looks up need rounding.
-            return rounded(function(*args), rounding.step_of(plain, scale, gain, args[0]), *limits)
-        args[operation.weight] = rounded(weights, rounding.step_of(plain, scale, gain), *limits)
+            return rounded(function(*args), rounding.step_of(plain, unfolded, args[0]), *limits)
+        args[operation.weight] = rounded(weights, rounding.step_of(plain, unfolded), *limits)
         training = self._pass.frames[0].training
         change = None if training and own.quantizer.normalization else own.shift
-        # Half an int32 step of the bias is nothing to training, but it tips later codes.
         if input_scale is not None and not training:
-            unit = xp.stop_gradient(scale) * input_scale
-            error = (xp.round(folded / unit) * unit - folded) / gain
+            error = own.rounding.bias_error(folded, xp.stop_gradient(scale), input_scale)
             change = error if change is None else error + change
         if change is not None and operation.bias is not None:
             change = xp.cast_like(change, weights)
@@ -362,6 +354,4 @@ class Simulator:
 
 
 def _with_learned_step(x: Any, scale: Any, lowest: Any, highest: Any, xp: Any) -> Any:
-    """Fake quantization with the gradients of learned step sizes, for `x` and for `scale`."""
-    steps = xp.clip(xp.as_float(x) / scale, lowest, highest)
-    return xp.cast_like((steps + xp.stop_gradient(xp.round(steps) - steps)) * scale, x)
+    return xp.cast_like(round_with_learned_step(xp.as_float(x), scale, lowest, highest, xp), x)

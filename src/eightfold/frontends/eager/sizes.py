@@ -8,7 +8,7 @@ limit the file. Exporters also take it for granted that no dynamic size is 1.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -76,7 +76,7 @@ class _Trials:
     def is_needed(self, condition: Condition, limits: list[Condition]) -> bool:
         """Too large a size to try counts against a branch, and not against an operator."""
         in_data = [x for x in self.seen if not condition.holds(x)]
-        ways = [in_data[:2] + in_data[2:][-2:]]
+        ways: list[list[Mapping[Axis, int]]] = [[*in_data[:2], *in_data[2:][-2:]]]
         ways += [list(self.breaking(condition, x, limits)) for x in self._groups(condition)]
         for way in filter(None, ways):
             verdicts = [self._verdict(sizes) for sizes in way if self._is_small(sizes)]

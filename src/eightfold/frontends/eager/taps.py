@@ -18,12 +18,10 @@ from eightfold.frontends.eager.framework import NORMALIZATION, Framework
 from eightfold.frontends.eager.signature import Signature
 from eightfold.graph.editing import (
     Use,
-    clamp_bounds,
     is_constant,
     is_float,
     name_of,
     operand,
-    sole_consumer,
 )
 from eightfold.graph.weights import Weights
 from eightfold.placement.regions import Reach
@@ -102,18 +100,11 @@ class Taps:
 
     def reach(self) -> Reach:
         return Reach(
+            trains=True,
             output=lambda value: value.name in self.outputs,
             edge=lambda node, index: (node.name, index) in self.edges,
             weight=lambda node: node.name in self.weights,
-            dynamic=False,
         )
-
-    def is_lost_by_folding(self, host: ir.Node, guest: ir.Node) -> bool:
-        """Whether the fold would move the host's output out of reach."""
-        clamp = sole_consumer(guest.outputs[0])
-        results = [guest.outputs[0], *(clamp.outputs if clamp and clamp_bounds(clamp) else ())]
-        is_reached = any(value.name in self.outputs for value in results)
-        return guest.op_type != "Pad" and host.outputs[0].name in self.outputs and not is_reached
 
     def _add_operands(self, step: Step, nodes: list[ir.Node]) -> None:
         for use in _uses_from_outside(nodes):

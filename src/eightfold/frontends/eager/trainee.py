@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from eightfold.backends import backend_named
+import numpy as np
+
 from eightfold.calibration.collect import Calibration
 from eightfold.config.resolution import Resolver
 from eightfold.config.rules import Scope
@@ -16,18 +17,21 @@ from eightfold.data import Dataset, Source, to_numpy
 from eightfold.errors import ConfigError, ModelError
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import run, unfollow
-from eightfold.frontends.eager.connector import Connector
 from eightfold.frontends.eager.copying import kept_apart
 from eightfold.frontends.eager.export import chain_of, module_scopes, trace
 from eightfold.frontends.eager.framework import Framework
-from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS
+from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, to_bytes
 from eightfold.frontends.eager.simulation import SIMULATOR, Simulator
 from eightfold.frontends.eager.taps import Taps, rehearse
-from eightfold.graph.folding import fold, rules_allow_merge
+from eightfold.frontends.eager.weights import from_rows
+from eightfold.graph.editing import name_of
 from eightfold.graph.inputs import inputs_of
-from eightfold.passes import Draft
-from eightfold.placement.place import place
-from eightfold.training.start import Start, Trainee
+from eightfold.graph.weights import Weights
+from eightfold.plan import Site
+from eightfold.training.arithmetic import calibrated_state
+from eightfold.training.connector import Connector, InitialState
+from eightfold.training.trained import GraphLayers
+from eightfold.training.trainee import LayerTap, Trainee
 
 if TYPE_CHECKING:
     from eightfold.frontends.eager.frontend import EagerFrontend
@@ -82,31 +86,59 @@ class ModuleTrainee(Trainee):
         traced = trace(self._framework, model, signature, scopes, opens_gates=True)
         self._signature = replace(signature, limits=traced.limits)
         self._taps = Taps(traced, rehearse(self._framework, model, signature))
-        self.graph = traced.graph
+        self.graph, self.reach, self._layers = (
+            traced.graph,
+            self._taps.reach(),
+            GraphLayers(traced.graph),
+        )
+        self._tensors = self._framework.tensors(model)
         self.calibration = Calibration(Dataset(data, inputs_of(self.graph.model)))
 
     def untrained_normalizations(self) -> int:
         """How many batch normalizations have no statistics, and so scale otherwise in training."""
-        tensors = self._framework.tensors(self._model)
         variances = {each.paths[1] or "" for each in self._taps.normalizations.values()}
-        return sum(bool((to_numpy(tensors[path]) == 1).all()) for path in variances)
+        return sum(bool((to_numpy(self._tensors[path]) == 1).all()) for path in variances)
 
-    def place(self, config: Settings) -> Draft:
-        graph, target, taps = self.graph.copy(), backend_named(config.target).target, self._taps
-        resolver = Resolver(config, graph.scopes)
-        fold(graph, lambda *x: rules_allow_merge(resolver, *x) and not taps.is_lost_by_folding(*x))
-        plan = place(graph, resolver, target, taps.reach())
-        return Draft(self.graph, graph, plan, config, target)
+    def layer_tap(self, weights: Weights) -> LayerTap:
+        name = name_of(weights.node)
+        tap = self._taps.weights[name]
+        is_assignable = tap.path is not None and self._framework.is_trained(self._tensors[tap.path])
+        if is_assignable:
+            # The graph's weights are others if the layer merges an adapter into them in `eval()`.
+            stored = to_numpy(self._tensors[tap.path or ""])
+            traced = from_rows(self._layers.weights(name).rows(), stored, tap.axis)
+            is_assignable = np.array_equal(traced, stored)
+        return LayerTap(tap.path, is_assignable, tap.axis == 0, tap.has_bias, tap.has_bias)
 
-    def without_gains(self, draft: Draft) -> set[str]:
-        return Connector(self._framework, self._model, self._taps, draft).without_gains()
+    def taps_normalization(self, node: str) -> bool:
+        return node in self._taps.normalizations
 
-    def attach(self, draft: Draft, start: Start | None) -> Any:
-        assert start is not None
-        framework, model = self._framework, self._model
-        quantizers, ranges, steps = Connector(framework, model, self._taps, draft).connect(start)
+    def taps_logits(self, sigmoid: str) -> bool:
+        return (sigmoid, 0) in self._taps.edges
+
+    def unsmoothable(self, connector: Connector) -> list[str]:
+        """Those whose tensors have another layout in the framework, or that it cannot reach."""
+
+        def is_direct(site: Site) -> bool:
+            taps = [*map(self._taps.edges.get, site.edges)] or [self._taps.outputs.get(site.tensor)]
+            return all(tap and tap.is_direct for tap in taps)
+
+        return [site.name for site in connector.sites if not is_direct(site)]
+
+    def attach(self, connector: Connector, state: InitialState) -> Any:
+        framework, model, quantizers = self._framework, self._model, state.quantizers
+        for node, rows in state.rows.items():
+            tap = self._taps.weights[node]
+            target = self._tensors[tap.path or ""]
+            old = to_numpy(target)
+            new = from_rows(rows, old, tap.axis)
+            chosen = np.where(np.isnan(new), old, new).astype(np.float32)
+            framework.assign(target, framework.tensor(chosen, target))
+        pairs = zip(quantizers.ranges, state.bounds_by_range(), strict=True)
+        states = [calibrated_state(low, high, own.moving_rate) for own, (low, high) in pairs]
+        ranges = np.array(states, np.float32).reshape(-1, 3).T.copy()
         vars(model)[SIMULATOR] = own = Simulator(framework, model, self._signature, self._taps)
-        own.load({QUANTIZERS: quantizers.to_bytes(), RANGES: ranges, STEPS: steps})
+        own.load({QUANTIZERS: to_bytes(quantizers), RANGES: ranges, STEPS: state.steps})
         framework.before_loading(model, _load)
         # A moving average of the model's state would truncate these bytes.
         framework.guard(model, QUANTIZERS, _as_bytes)

@@ -1,25 +1,33 @@
-"""Rounds one layer's weights as the file will hold them, folded and with the start's gains."""
+"""One layer's weights in the layout of PyTorch or Paddle, for the shared arithmetic of training."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from eightfold import arithmetic
 from eightfold.arithmetic import Array
-from eightfold.frontends.eager.quantizers import WeightQuantizer
-from eightfold.frontends.eager.taps import Normalization, Taps
-from eightfold.training.ranges import WeightRange
-from eightfold.training.start import SMALLEST_GAIN
+from eightfold.frontends.eager.taps import Taps
+from eightfold.training.arithmetic import BatchNorm, Folded, Tensor
+from eightfold.training.quantizers import WeightQuantizer
 
 
-class WeightRounding:
-    """Weights come in the framework's own layout. `xp` is NumPy or the framework's namespace.
+def _column_order(rank: int, axis: int) -> tuple[int, ...]:
+    """The order of axes that gives a column for each channel, as integer kernels read it."""
+    return (*range(2, rank), 1 - axis, axis)
+
+
+def from_rows(rows: Array, like: Array, axis: int) -> Array:
+    order = _column_order(like.ndim, axis)
+    return rows.T.reshape([like.shape[each] for each in order]).transpose(np.argsort(order))
+
+
+class LayerWeights:
+    """Weights come in the framework's own layout. `xp` is the framework's namespace.
 
     Args:
-        constant: Turns an array into what `xp` computes with.
+        constant: Turns an array into a tensor.
         stored: Gives the model's tensor at a path, as float32 and without its gradient.
     """
 
@@ -28,77 +36,50 @@ class WeightRounding:
         quantizer: WeightQuantizer,
         taps: Taps,
         xp: Any,
-        constant: Callable[[Array], Any],
-        stored: Callable[[str], Any],
+        constant: Callable[[Array], Tensor],
+        stored: Callable[[str], Tensor],
     ) -> None:
-        self.quantizer, self.axis = quantizer, taps.weights[quantizer.node].axis
-        self._range = WeightRange(quantizer.format, quantizer.is_fixed, quantizer.input_channels)
-        self._parts: Mapping[str, Any] = {k: constant(x) for k, x in quantizer.parts.items()}
-        self._xp, self._stored = xp, stored
-        self._norm: Normalization | None = taps.normalizations.get(quantizer.normalization or "")
-
-    @property
-    def shift(self) -> Any:
-        return self._parts.get("bias_shift")
-
-    def columns(self, weights: Any) -> Any:
-        """A column for each channel, in the order that integer kernels read."""
-        order = (*range(2, weights.ndim), 1 - self.axis, self.axis)
-        return self._xp.reshape(self._xp.transpose(weights, order), (-1, weights.shape[self.axis]))
-
-    def from_columns(self, columns: Array, weights: Array) -> Array:
-        order = (*range(2, weights.ndim), 1 - self.axis, self.axis)
-        return columns.reshape([weights.shape[axis] for axis in order]).transpose(np.argsort(order))
-
-    def folded(self, weights: Any, bias: Any) -> tuple[Any, Any]:
-        """What the file multiplies each channel by, and the bias that it then has."""
-        xp = self._xp
-        along = tuple(slice(None) if axis == self.axis else 0 for axis in range(weights.ndim))
-        zeros = xp.zeros_like(weights[along])
-        gain, bias = zeros + 1, zeros if bias is None else bias
-        bias = bias if self.shift is None else bias + self.shift
-        if self._norm is not None:
-            found: list[Any] = [x and self._stored(x) for x in self._norm.paths]
-            mean, variance, gamma, beta = found
-            gain = (1 if gamma is None else gamma) / xp.sqrt(variance + self._norm.epsilon)
-            bias = (bias - mean) * gain + (0 if beta is None else beta)
-            # A channel with no gain ships as zeros, but must still train.
-            is_dead = xp.abs(gain) < SMALLEST_GAIN
-            gain, bias = xp.where(is_dead, zeros + 1, gain), xp.where(is_dead, zeros, bias)
-        outputs = self._parts.get("output_gain")
-        return (gain, bias) if outputs is None else (gain * outputs, bias * outputs)
-
-    def qparams(self, weights: Any, bias: Any, input_scale: Any, steps: Any) -> tuple[Any, ...]:
-        """The scale and zero point of each channel once folded, and then as `folded` gives."""
-        xp, quantizer = self._xp, self.quantizer
-        (gain, bias), adjustment = self.folded(weights, bias), self._parts.get("adjustment")
-        if quantizer.steps is not None:
-            adjustment = steps[quantizer.steps[0] : quantizer.steps[1]]
-        floor = None if input_scale is None else arithmetic.bias_safe_scale(bias, input_scale, xp)
-        if (inputs := self.input_gain(weights)) is not None:
-            weights = weights / inputs
-        columns, widening = self.columns(weights), self._parts.get("widening")
-        return *self._range.qparams(columns, gain, adjustment, floor, xp, widening), gain, bias
-
-    def first_adjustment(self, weights: Array, bias: Any, quanter: Any) -> Array:
-        return self._range.first_adjustment(
-            self.columns(weights), self.folded(weights, bias)[0], quanter
+        self.quantizer, self._axis = quantizer, taps.weights[quantizer.node].axis
+        self._parts = {name: constant(x) for name, x in quantizer.parts.items()}
+        self.rounding, self.shift = (
+            quantizer.rounding(self._parts.get, xp),
+            self._parts.get("bias_shift"),
         )
+        self._xp, self._stored = xp, stored
+        self._norm = taps.normalizations.get(quantizer.normalization or "")
 
-    def step_of(self, weights: Any, scale: Any, gain: Any, rows: Any = None) -> Any:
-        """The size of a code in the weights' own units, shaped to divide them, or those `rows`."""
-        shape = [-1 if axis == self.axis else 1 for axis in range(weights.ndim)]
-        step, inputs = self._xp.reshape(scale / gain, shape), self.input_gain(weights)
+    def qparams(
+        self, weights: Tensor, bias: Tensor, input_scale: Tensor, steps: Tensor
+    ) -> tuple[Tensor, Tensor, Folded]:
+        """The scale and zero point of each channel once folded, and that folding."""
+        xp, axis, learned, norm = self._xp, self._axis, self.quantizer.steps, None
+        if bias is None:
+            along = tuple(slice(None) if each == axis else 0 for each in range(weights.ndim))
+            bias = xp.zeros_like(weights[along])
+        if self._norm is not None:
+            mean, variance, gamma, beta = (x and self._stored(x) for x in self._norm.paths)
+            norm = BatchNorm(mean, variance, gamma, beta, self._norm.epsilon)
+        folded, inputs = self.rounding.folded(bias, norm), self._input_scales(weights)
+        smoothed = weights if inputs is None else weights / inputs
+        ordered = xp.transpose(smoothed, _column_order(weights.ndim, axis))
+        columns = xp.reshape(ordered, (-1, weights.shape[axis]))
+        adjustment = steps[learned[0] : learned[1]] if learned else self._parts.get("adjustment")
+        return *self.rounding.qparams(columns, folded, adjustment, input_scale), folded
+
+    def step_of(self, weights: Tensor, scale: Tensor, rows: Tensor = None) -> Tensor:
+        """Each weight's step, from a `scale` for each channel; or that of a table's `rows`."""
+        shape = [-1 if axis == self._axis else 1 for axis in range(weights.ndim)]
+        step, inputs = self._xp.reshape(scale, shape), self._input_scales(weights)
         if rows is not None:
             step, inputs = step[rows], None if inputs is None else inputs[0]
         return step if inputs is None else step * inputs
 
-    def input_gain(self, weights: Any) -> Any:
-        """The gain of the input channel that each weight reads, shaped to multiply the weights."""
-        if (gain := self._parts.get("input_gain")) is None:
+    def _input_scales(self, weights: Tensor) -> Tensor:
+        """The smoothing scale of the channel that each weight reads, shaped to multiply them."""
+        if (scales := self._parts.get("input_gain")) is None:
             return None
         xp, inputs, taps = self._xp, self.quantizer.input_channels, [1] * (weights.ndim - 2)
-        if (groups := gain.shape[0] // inputs) == 1:
-            return xp.reshape(gain, [-1, 1, *taps] if self.axis else [1, -1, *taps])
-        each = [xp.reshape(gain, (groups, 1, inputs))] * (weights.shape[0] // groups)
+        if (groups := scales.shape[0] // inputs) == 1:
+            return xp.reshape(scales, [-1, 1, *taps] if self._axis else [1, -1, *taps])
+        each = [xp.reshape(scales, (groups, 1, inputs))] * (weights.shape[0] // groups)
         return xp.reshape(xp.concatenate(each, 1), [-1, inputs, *taps])

@@ -9,6 +9,7 @@ import numpy as np
 
 from eightfold.config.settings import Settings
 from eightfold.errors import MissingExtraError
+from eightfold.training.connector import Connector
 
 if TYPE_CHECKING:
     from eightfold.frontends.keras.frontend import KerasFrontend
@@ -50,6 +51,7 @@ def _self_test(frontend: "KerasFrontend") -> None:
     model, config = keras.Model(inputs, x, name="self_test"), Settings()
     frontend.to_graph(model, None)
     trainee = frontend.trainee(model, None, config)
-    qat = trainee.attach(trainee.place(config), None)
+    connector = Connector.of(trainee, config)
+    qat = trainee.attach(connector, connector.connect(None))
     qat(np.linspace(-1, 1, 16, dtype=np.float32).reshape(2, 4, 2), training=True)
     frontend.read_back(qat)

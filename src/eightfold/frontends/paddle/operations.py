@@ -24,7 +24,7 @@ _NORM = Operation(NORMALIZATION, ("x", "running_mean", "running_var", *_STATISTI
 _SPATIAL = ("1d", "2d", "3d")
 _POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool")
 _UNARY = "gelu hardsigmoid hardswish hardtanh interpolate leaky_relu pixel_shuffle relu relu6 "
-_UNARY += "sigmoid silu softmax swish tanh"
+_UNARY += "prelu sigmoid silu softmax swish tanh"
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide"}
 _TENSORS = (paddle.Tensor, paddle.pir.Value)
 

@@ -7,20 +7,15 @@ import onnx_ir as ir
 from eightfold import __version__
 from eightfold.config.settings import Settings
 from eightfold.graph.control_flow import nested
-from eightfold.graph.editing import input_of, name_of, operand, rank_of, sole_consumer
+from eightfold.graph.editing import operand, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.half_precision import halve
-from eightfold.graph.qdq import guards
-from eightfold.graph.qdq.barriers import add_barriers
-from eightfold.graph.qdq.layers import normalize_by_conv, store_weights
 from eightfold.graph.qdq.writer import (
     Encoding,
     Writer,
-    quantize_activations,
 )
 from eightfold.graph.simplify import require_opset
 from eightfold.graph.storage import ORIGIN
-from eightfold.graph.weights import Weights
 from eightfold.plan import METADATA_KEY, Plan
 
 _INT4_OPSET = 21
@@ -40,31 +35,9 @@ def emit(
         require_opset(model, _INT4_OPSET)
     if half:
         require_opset(model, _FLOAT16_SCALE_OPSET)
-    writer = Writer(model.graph, plan, encoding)
-    # Looked up first, since Q/DQ changes what the layers read.
-    sources = {
-        name_of(node): plan.site_for((name_of(node), 0), operand(node).name)
-        for node in model.graph
-        if node.inputs and node.inputs[0] is not None
-    }
-    ranks = {name: rank_of(input_of(node, 0)) or 0 for name, node in writer.nodes.items()}
-    at_risk = list(guards.at_risk_from_layouts(writer)) if encoding.guard_layout else []
-    for weights in filter(None, map(Weights.of, model.graph)) if encoding.kernel_shapes else ():
-        if taps := weights.shape[2:]:
-            weights.node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", taps)
-    quantize_activations(writer, sources)
-    store_weights(writer, sources, for_speed=config.activation is not None)
-    if encoding.normalize_by_conv:
-        normalize_by_conv(writer, sources, ranks)
-    if encoding.guard_float:
-        guards.guard_float_layers(writer)
-        guards.guard_shared_weights(writer)
-    if encoding.guard_fixed_shapes:
-        guards.guard_fixed_shapes(writer, sources)
-    if encoding.barriers:
-        add_barriers(writer)
-    for node in at_risk:
-        guards.guard_layout(writer, node)
+    writer = Writer(model.graph, plan, encoding, config)
+    for step in encoding.steps:
+        step(writer)
     if config.integer_io:
         expose_codes(writer)
     writer.finish()

@@ -1,7 +1,5 @@
 """Writes the layers that have weights: static, dynamic, weight-only, tables and recurrent."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import onnx_ir as ir
 
@@ -22,50 +20,81 @@ _GAINS = Format(signed=True, symmetric=True, narrow=True)
 _LSTM_INPUTS = 8
 
 
-def store_weights(writer: Writer, sources: Mapping[str, Site | None], for_speed: bool) -> None:
-    """`sources` holds the site that each node's first input is rounded by.
-
-    Without `for_speed`, a float layer keeps its weights as integers in memory too.
-    """
+def store_weights(writer: Writer) -> None:
     layers = list(weight_sites(writer.graph, writer.plan))
     tables = {weights.shape for weights, _ in layers if weights.node.op_type == "Gather"}
     # Tables go first, since a tied head can read their codes through a Transpose.
     for weights, site in sorted(layers, key=lambda layer: layer[0].node.op_type != "Gather"):
-        node, source = weights.node, sources[site.layer]
+        node, source = weights.node, writer.sources[site.layer]
         codes = _codes(writer, weights, site, may_be_tied=weights.shape[::-1] in tables)
-        is_dynamic = source and source.format.dynamic
-        # The runtime has a kernel for a MatMul on integer weights, and for no other layer.
-        is_slow = for_speed and writer.encoding.fold_weights and node.op_type != "MatMul"
         if node.op_type == "Gather":
             _look_up(writer, node, codes, site)
-        elif is_dynamic and writer.encoding.dynamic_qdq:
-            found = writer.node("DynamicQuantizeLinear", node.inputs[:1], f"{node.name}/q", 3)
-            rounded = writer.add("DequantizeLinear", found.outputs, f"{node.name}/dq")
-            node.replace_input_with(0, rounded)
-            _static(writer, weights, codes, site, None)
-        elif is_dynamic:
+        elif any(form(writer, weights, codes, site) for form in writer.encoding.weight_forms):
+            continue
+        elif source and source.format.dynamic:
             (_dynamic if Weights.of(node) else _integer_lstm)(writer, weights, codes, site)
-        elif (node.op_type in RECURRENT or (is_slow and not source)) and _is_plain(site.format):
+        elif node.op_type in RECURRENT and _is_plain(site.format):
             _folded(writer, weights, codes, site)
         else:
-            _static(writer, weights, codes, site, source)
+            _dequantized(writer, weights, codes, site)
 
 
-def normalize_by_conv(
-    writer: Writer, sources: Mapping[str, Site | None], ranks: Mapping[str, int]
-) -> None:
-    """A kernel of one weight, with a scale of its own, holds each channel's gain exactly."""
+def with_integer_bias(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
+    """An integer layer with a static range gets its bias as int32, behind a DQ."""
+    node, source, bias = weights.node, writer.sources[site.layer], weights.bias
+    if not source or source.format.dynamic or bias is None or writer.status(node) != "integer":
+        return False
+    _dequantized(writer, weights, codes, site)
+    store_bias(writer, node, bias, source.qparams[0] * site.qparams[0])
+    return True
+
+
+def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
+    """A layer with a dynamic range gets a Q/DQ pair, in place of ONNX's integer operators."""
+    node, source = weights.node, writer.sources[site.layer]
+    if not (source and source.format.dynamic):
+        return False
+    found = writer.node("DynamicQuantizeLinear", node.inputs[:1], f"{node.name}/q", 3)
+    node.replace_input_with(0, writer.add("DequantizeLinear", found.outputs, f"{node.name}/dq"))
+    _dequantized(writer, weights, codes, site)
+    return True
+
+
+def folded_at_load(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
+    """A float layer among integer ones gets weights that become floats once, as the file loads.
+
+    A MatMul has a kernel for integer weights. A weight-only file keeps them small in memory too.
+    """
+    is_float = not writer.sources[site.layer] and writer.config.activation is not None
+    if not (is_float and weights.node.op_type != "MatMul" and _is_plain(site.format)):
+        return False
+    _folded(writer, weights, codes, site)
+    return True
+
+
+def state_kernel_shapes(writer: Writer) -> None:
+    """For a runtime that wants each convolution's `kernel_shape`, though its weights imply it."""
+    for weights in filter(None, map(Weights.of, writer.graph)):
+        if taps := weights.shape[2:]:
+            weights.node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", taps)
+
+
+def normalize_by_conv(writer: Writer) -> None:
+    """Write each integer BatchNormalization as a depthwise convolution of one tap.
+
+    A kernel of one weight, with a scale of its own, holds each channel's factor exactly.
+    """
     for name, node in writer.nodes.items():
         if node.op_type != "BatchNormalization" or writer.status(node) != "integer":
             continue
-        affine, source = affine_of(node), sources[name]
+        affine, source = affine_of(node), writer.sources[name]
         assert affine is not None and source is not None
         (gain, shift), step = affine, source.qparams[0]
         scale = np.maximum(np.abs(gain) / _code_for(gain * step, shift), arithmetic.SMALLEST_SCALE)
         scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
         codes = arithmetic.quantize(gain, scale, 0, _GAINS).astype(np.int8)
         stored = [
-            writer.store(f"{name}/codes", codes.reshape(-1, *[1] * (ranks[name] - 1))),
+            writer.store(f"{name}/codes", codes.reshape(-1, *[1] * (writer.ranks[name] - 1))),
             writer.store(f"{name}/scale", scale),
             writer.store(f"{name}/zero", np.zeros_like(codes), private_to=name),
         ]
@@ -100,10 +129,8 @@ def _codes(writer: Writer, weights: Weights, site: Site, may_be_tied: bool) -> i
     return writer.add("Cast", [packed], f"{name}/cast", to=ir.DataType.from_numpy(codes.dtype))
 
 
-def _static(
-    writer: Writer, weights: Weights, codes: ir.Value, site: Site, source: Site | None
-) -> None:
-    node, bias = weights.node, weights.bias
+def _dequantized(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+    node = weights.node
     name = f"{node.name}/weight"
     if size := site.format.block_size:
         qparams = [writer.store(f"{name}/scale", site.qparams[0])]
@@ -116,9 +143,6 @@ def _static(
         options = {"axis": weights.axis} if site.format.per_channel else {}
     rounded = writer.add("DequantizeLinear", [codes, *qparams], f"{name}/dq", **options)
     node.replace_input_with(weights.index, rounded)
-    is_integer = writer.status(node) == "integer"
-    if source and bias is not None and is_integer and writer.encoding.integer_bias:
-        store_bias(writer, node, bias, source.qparams[0] * site.qparams[0])
 
 
 def _is_plain(format: Format) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,60 +12,85 @@ import onnx_ir as ir
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
+from eightfold.config.settings import Settings
 from eightfold.graph.editing import (
     Editor,
     clamp_bounds,
     constant_of,
+    input_of,
     name_of,
     operand,
     operator_of,
+    rank_of,
     swap_with_reader,
     values_by_name,
 )
+from eightfold.graph.weights import Weights
 from eightfold.plan import Plan, Site, Status
 
 _HARD_SIGMOID = (0.2, 0.5)
 _HARD_SWISH = (1 / 6, 0.5)
 
 
+Step = Callable[["Writer"], None]
+WeightForm = Callable[["Writer", Weights, ir.Value, Site], bool]
+"""Writes a layer's weights, given their codes, as one runtime wants. Returns whether it did."""
+
+
+def clip_before_rounding(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
+    """Codes of fewer bits than their type has, by a Clip before the Q."""
+    name, qparams, (scale, zero_point) = name_of(value), writer.qparams(site), site.qparams
+    limits = (np.array([site.format.lowest, site.format.highest]) - zero_point).astype("f") * scale
+    clipped = writer.add(
+        "Clip", [value, *(writer.store("limit", x) for x in limits)], f"{name}/clip"
+    )
+    return writer.add("QuantizeLinear", [clipped, *qparams], f"{name}/q")
+
+
+def clip_codes(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
+    """The same by a Clip between Q and DQ, for a runtime that looks for a Q right after a layer."""
+    name, format = name_of(value), site.format
+    codes = writer.add("QuantizeLinear", [value, *writer.qparams(site)], f"{name}/q")
+    limits = np.array([format.lowest, format.highest], format.storage)
+    return writer.add("Clip", [codes, *(writer.store("limit", x) for x in limits)], f"{name}/clip")
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """How a runtime wants things written.
+    """How a runtime wants Q/DQ written, as the functions that write it so.
 
     Attributes:
-        integer_bias: Biases as int32 behind a DQ, rather than as floats.
-        clip_codes: Narrow activations as a Clip between Q and DQ, rather than before Q.
-        guard_float: A one-input Sum before float layers, so that the runtime leaves them float.
-        guard_layout: A barrier before the nodes that the runtime's layout optimizer would break.
-        guard_fixed_shapes: Forms that keep their kernels when the runtime knows every shape.
-        barriers: A barrier wherever OpenVINO's optimizer would change the result.
-        fold_weights: A float layer's integer weights behind a Cast, which is undone once, at load.
-        normalize_by_conv: An integer BatchNormalization as a depthwise convolution of one tap.
-        dynamic_qdq: A dynamic range as a Q/DQ pair, rather than with integer operators.
-        kernel_shapes: Each convolution states its `kernel_shape`, though its weights imply it.
+        steps: They edit the graph in this order. Among them must be `quantize_activations` and,
+            later, `layers.store_weights`. The others work around the runtime's own optimizer.
+        weight_forms: Tried in order, before the standard forms.
+        narrow: Gives the codes of an activation that has fewer bits than its type.
     """
 
-    integer_bias: bool = False
-    clip_codes: bool = False
-    guard_float: bool = False
-    guard_layout: bool = False
-    guard_fixed_shapes: bool = False
-    barriers: bool = False
-    fold_weights: bool = False
-    normalize_by_conv: bool = False
-    dynamic_qdq: bool = False
-    kernel_shapes: bool = False
+    steps: tuple[Step, ...]
+    weight_forms: tuple[WeightForm, ...] = ()
+    narrow: Callable[[Writer, ir.Value, Site], ir.Value] = clip_before_rounding
 
 
 class Writer(Editor):
-    """An editor that knows the plan. `stored_as` names the constants of each site's parameters."""
+    """An editor that knows the plan, and the float graph as it was before any Q/DQ.
 
-    def __init__(self, graph: ir.Graph, plan: Plan, encoding: Encoding) -> None:
+    Attributes:
+        sources: The site that rounds each node's first input.
+        ranks: The rank of that input, or 0 if it is unknown.
+        stored_as: The names of the constants that hold each site's qparams.
+    """
+
+    def __init__(self, graph: ir.Graph, plan: Plan, encoding: Encoding, config: Settings) -> None:
         super().__init__(graph)
-        self.plan, self.encoding = plan, encoding
+        self.plan, self.encoding, self.config = plan, encoding, config
         self.nodes = {name_of(node): node for node in graph}
         self.values = values_by_name(graph)
         self.layers = {layer.name: layer for layer in plan.layers}
+        firsts = {name: input_of(node, 0) for name, node in self.nodes.items()}
+        self.sources = {
+            name: plan.site_for((name, 0), x.name if x else None) for name, x in firsts.items()
+        }
+        self.ranks = {name: rank_of(x) or 0 for name, x in firsts.items()}
         self.stored_as: dict[str, tuple[str, str]] = {}
         self._shared: dict[bytes, ir.Value] = {}
 
@@ -105,8 +130,7 @@ def _key_of(array: Array, dtype: ir.DataType | None = None, private_to: str = ""
     return digest.digest()
 
 
-def quantize_activations(writer: Writer, sources: Mapping[str, Site | None]) -> None:
-    """`sources` holds the site that each node's first input is rounded by."""
+def quantize_activations(writer: Writer) -> None:
     for site in writer.plan.sites:
         if site.kind == "output":
             _quantize_output(writer, site)
@@ -116,9 +140,13 @@ def quantize_activations(writer: Writer, sources: Mapping[str, Site | None]) -> 
             rounded = _fake_quantized(writer, operand(*edges[0]), site)
             for node, index in edges:
                 node.replace_input_with(index, rounded)
+
+
+def gates_as_adds(writer: Writer) -> None:
+    """For a runtime that has an integer Add, but no integer HardSigmoid."""
     for name, node in writer.nodes.items():
         is_gate = operator_of(node) in ("HardSigmoid", "HardSwish")
-        if is_gate and writer.status(node) == "integer" and (source := sources[name]):
+        if is_gate and writer.status(node) == "integer" and (source := writer.sources[name]):
             _gate_in_integers(writer, node, source)
 
 
@@ -155,16 +183,10 @@ def _fake_quantized(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
         return add(
             "DequantizeLinear", [writer.store(f"{name}/codes", stored), *qparams], f"{name}/dq"
         )
-    limits = np.array([format.lowest, format.highest])
-    is_narrow = format.bits not in (8, 16)
-    if is_narrow and not writer.encoding.clip_codes:
-        scale, zero_point = site.qparams
-        reals = (limits - zero_point).astype(np.float32) * scale
-        value = add("Clip", [value, *(writer.store("limit", x) for x in reals)], f"{name}/clip")
-    codes = add("QuantizeLinear", [value, *qparams], f"{name}/q")
-    if is_narrow and writer.encoding.clip_codes:
-        bounds = [writer.store("limit", x) for x in limits.astype(format.storage)]
-        codes = add("Clip", [codes, *bounds], f"{name}/clip")
+    if format.bits in (8, 16):
+        codes = add("QuantizeLinear", [value, *qparams], f"{name}/q")
+    else:
+        codes = writer.encoding.narrow(writer, value, site)
     return add("DequantizeLinear", [codes, *qparams], f"{name}/dq")
 
 

@@ -3,9 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.algorithms.affines import recast
 from eightfold.arithmetic import Array
-from eightfold.graph.editing import Editor, constant_of, operand, operator_of, sole_consumer
+from eightfold.graph.editing import Editor, constant_of, operand, operator_of, recast, sole_consumer
 
 
 def join_gelus(graph: ir.Graph) -> None:

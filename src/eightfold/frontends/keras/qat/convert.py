@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.backends import backend_named
 from eightfold.errors import EightfoldWarning, ModelError, listing
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
@@ -20,7 +19,7 @@ from eightfold.frontends.keras.qat.model import preparation_of, quantizers_in, r
 from eightfold.frontends.keras.qat.quantizers.activations import MARKER, ActivationQuantizer
 from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer
 from eightfold.frontends.keras.qat.quantizers.weights import TracedWeights, WeightQuantizer
-from eightfold.frontends.keras.qat.reach import origin_of
+from eightfold.frontends.keras.qat.taps import origin_of
 from eightfold.frontends.keras.qat.wiring import Wiring
 from eightfold.frontends.keras.reference import Reference
 from eightfold.frontends.keras.signature import Signature
@@ -28,7 +27,8 @@ from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import Editor, clamp_bounds, name_of, operand, sole_consumer
 from eightfold.passes import Draft
 from eightfold.plan import Edge, Site
-from eightfold.training.readback import TrainedActivation, read_back
+from eightfold.training.readback import read_back
+from eightfold.training.trained import TrainedActivation
 
 _IS_READ = "read by a site"
 
@@ -140,7 +140,6 @@ def _take_out(node: ir.Node, lowered: Lowered) -> tuple[Any, ...]:
 def read_quantizers(model: Any) -> Draft:
     """Trace a QAT model, and make a plan of the quantizers that it meets."""
     preparation = preparation_of(model)
-    config, target = preparation.config, backend_named(preparation.config.target).target
     if not preparation.wiring.enabled:
         raise ModelError(
             "The quantizers are switched off, so the model is not being trained for its INT8 file. "
@@ -164,8 +163,7 @@ def read_quantizers(model: Any) -> Draft:
     weights = {
         name: quantizer.trained(kernel) for name, (quantizer, kernel) in found.weights.items()
     }
-    notes = preparation.reasons, preparation.pinned
-    return read_back(found.lowered.graph, config, target, activations, weights, *notes)
+    return read_back(found.lowered.graph, preparation.config, activations, weights, preparation)
 
 
 def _sites_of(marker: Marker) -> list[TrainedActivation]:

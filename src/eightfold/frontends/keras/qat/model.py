@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import json
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,8 +24,11 @@ from eightfold.frontends.keras.qat.quantizers.activations import Group
 from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer, skipping_mismatches
 from eightfold.frontends.keras.qat.wiring import Wiring, describe_wiring, rebuild_wiring
 from eightfold.frontends.keras.signature import Signature
+from eightfold.recipe import recipe_of
+from eightfold.rewrites.activations import Canonicalize
+from eightfold.rewrites.base import dump_rewrites, load_rewrites
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _NO_H5 = (
     "An .h5 file is in Keras 2's format, which cannot hold a QAT model. Save it with "
     'save("name.keras"), or its weights with save_weights("name.weights.h5").'
@@ -41,6 +45,7 @@ class Preparation(CopiedWithModel):
         pinned: Those of them that a rule left out.
         opaque: Why each layer that could not be traced could not, by path.
         repairs: A sentence for each change that repair made. `config` holds them.
+        rewrites: The record of the rewrites that `convert` replays. Older models lack one.
         first_release: The description that version 1 would have had, if it had other quantizers.
         samples: A little of the data, for the export check. It is not saved.
     """
@@ -52,6 +57,7 @@ class Preparation(CopiedWithModel):
     pinned: list[str] = field(default_factory=list)
     opaque: dict[str, str] = field(default_factory=dict)
     repairs: list[str] = field(default_factory=list)
+    rewrites: str | None = None
     first_release: dict[str, Any] | None = None
     samples: list[Any] = field(default_factory=list)
 
@@ -76,11 +82,30 @@ class Preparation(CopiedWithModel):
             model, stored, settings, before.wiring.replacements if before else None
         )
         if before is not None:
+            notes["rewrites"] = _rewrites_for(model, stored)
             return replace(before, wiring=wiring, config=settings, **notes)
         return cls(wiring, settings, Signature.from_config(stored["signature"], model), **notes)
 
 
-_NOTES = ("reasons", "pinned", "opaque", "repairs")
+_NOTES = ("reasons", "pinned", "opaque", "repairs", "rewrites")
+
+
+def _rewrites_for(model: Any, stored: Mapping[str, Any]) -> str | None:
+    """The stored rewrites, for a model whose layers Keras has numbered otherwise."""
+    if stored.get("rewrites") is None:
+        return None
+    layers = {tuple(address): layer.name for address, layer in walk(model)}
+    names = {name: layers.get(tuple(at), name) for at, _, name, _ in stored["operations"]}
+
+    def renamed(field: Any) -> Any:
+        if isinstance(field, str):
+            return re.sub("[^/:]+", lambda part: names.get(part[0], part[0]), field)
+        return [*map(renamed, field)] if isinstance(field, list) else field
+
+    rewrites = load_rewrites(stored["rewrites"])
+    return dump_rewrites(
+        replace(x, **{k: renamed(v) for k, v in vars(x).items()}) for x in rewrites
+    )
 
 
 class _Quantizers(keras.Layer):
@@ -108,7 +133,10 @@ class _Quantizers(keras.Layer):
         if _DESCRIPTION in list(store.keys()):
             stored = json.loads(zlib.decompress(np.asarray(store[_DESCRIPTION]).tobytes()))
             check_version(stored["version"], FORMAT_VERSION, "The weights file", ModelError)
-            stored = stored if _needs_other_quantizers(stored, ours) else None
+            if not _needs_other_quantizers(stored, ours):
+                if stored["config"] == toml.dumps(ours.config, portable=True):
+                    ours.rewrites = _rewrites_for(model, stored)
+                stored = None
         else:
             stored = None if skipping_mismatches.get() else ours.first_release
         if stored is not None:
@@ -124,9 +152,14 @@ class _Quantizers(keras.Layer):
 def _needs_other_quantizers(stored: Mapping[str, Any], ours: Preparation) -> bool:
     """If not, the config is the user's to change, as from 8 bits to fewer."""
     theirs = toml.loads(stored["config"], Settings)
-    was_fast, is_fast = theirs.effort == "fast", ours.config.effort == "fast"
-    has_room = was_fast == is_fast or (was_fast and ours.first_release is None)
-    if has_room and stored["repairs"] == ours.repairs:
+    was_plain, is_plain = recipe_of(theirs).is_plain, recipe_of(ours.config).is_plain
+    # Up to version 2, no activation was trained in its canonical form.
+    rewrites = load_rewrites(ours.rewrites) if ours.rewrites else []
+    is_older = stored["version"] < FORMAT_VERSION and any(
+        isinstance(x, Canonicalize) for x in rewrites
+    )
+    fits = was_plain == is_plain or (was_plain and ours.first_release is None)
+    if fits and not is_older and stored["repairs"] == ours.repairs:
         return False
     names = ("activation", "weight", "target", "integer_io", "float16", "min_weight_elements")
     mine = toml.loads(toml.dumps(ours.config, portable=True), Settings)

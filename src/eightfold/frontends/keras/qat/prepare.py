@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from eightfold.algorithms.qparams import activation_ranges
-from eightfold.backends import backend_named
 from eightfold.calibration.collect import Calibration, Watchlist, collect
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
@@ -18,23 +17,26 @@ from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.calls import OutputRecorder, counterparts, walk
 from eightfold.frontends.keras.checking import check_against_keras, samples_of
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.frontends.keras.qat.connector import Connector
 from eightfold.frontends.keras.qat.convert import Found, in_float, trace_quantized
+from eightfold.frontends.keras.qat.layers import QuantizerLayers, TappedModel
 from eightfold.frontends.keras.qat.model import Preparation, QatModel, adopt, refuse_parts
-from eightfold.frontends.keras.qat.reach import Taps
 from eightfold.frontends.keras.qat.sharing import refuse_shared_variables
+from eightfold.frontends.keras.qat.taps import Taps
 from eightfold.frontends.keras.qat.wiring import Wiring, make_replacement
 from eightfold.frontends.keras.reference import Reference, built
 from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.frontends.keras.tracer import export_advice
 from eightfold.graph.editing import name_of
-from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.graph.inputs import inputs_of
+from eightfold.graph.weights import Weights
 from eightfold.passes import Draft
-from eightfold.placement.place import NothingToQuantizeError, place
+from eightfold.placement.place import NothingToQuantizeError
+from eightfold.placement.regions import Reach
 from eightfold.plan import Plan, Site
-from eightfold.training.start import Start, Trainee
+from eightfold.recipe import PLAIN
+from eightfold.training.connector import Connector, InitialState
+from eightfold.training.trainee import LayerTap, Trainee
 
 
 class KerasTrainee(Trainee):
@@ -60,60 +62,56 @@ class KerasTrainee(Trainee):
         if self.is_whole:
             check_against_keras(lowered, self._found.reference, self._preparation.samples)
         dataset = _with_opaque_outputs(source, lowered) if source else None
-        self.calibration, self._taps = Calibration(dataset), Taps(lowered)
+        self.calibration = Calibration(dataset)
+        self._use(Taps(lowered))
 
-    def place(self, config: Settings) -> Draft:
-        return self._place(config, self._taps)
+    def _use(self, taps: Taps) -> None:
+        found = self._found
+        self._tapped = TappedModel(found.lowered, taps, self._preparation.wiring.replacements)
+        self.reach = Reach(
+            trains=True,
+            output=lambda value: value.name in taps.outputs,
+            edge=lambda node, index: (node.name, index) in taps.edges,
+            weight=lambda node: node.name in taps.weights or node.name in found.weights,
+        )
 
-    def without_gains(self, draft: Draft) -> set[str]:
-        return self._connector(draft, self._taps).without_gains()
+    def layer_tap(self, weights: Weights) -> LayerTap | None:
+        return self._tapped.layer_tap(weights)
 
-    def attach(self, draft: Draft, start: Start | None) -> Any:
-        connector = self._connector(draft, self._taps)
-        preparation = self._connected(connector, draft)
-        if start is not None:
-            connector.start_at(start)
-            self._calibrate_users_quantizers(draft)
-            preparation.repairs = list(start.repairs)
-        if preparation.repairs or self._taps.goes_further or connector.spares_sites:
+    def taps_normalization(self, node: str) -> bool:
+        return self._tapped.normalization(node) is not None
+
+    def taps_logits(self, sigmoid: str) -> bool:
+        return sigmoid in self._tapped.taps.logits
+
+    def unsmoothable(self, connector: Connector) -> set[str]:
+        return self._tapped.unsmoothable(connector)
+
+    def attach(self, connector: Connector, state: InitialState) -> Any:
+        preparation = self._prepared(connector, state)
+        if self.calibration.dataset is not None:
+            self._calibrate_users_quantizers(connector.draft)
+        if preparation.repairs or self._tapped.taps.goes_further or connector.is_rewritten:
             preparation.first_release = self._as_first_released()
         adopt(self._model, preparation)
         return self._model
 
-    def _place(self, config: Settings, taps: Taps) -> Draft:
-        graph, target = self.graph.copy(), backend_named(config.target).target
-        resolver = Resolver(config, graph.scopes)
-        fold(
-            graph,
-            lambda *pair: rules_allow_merge(resolver, *pair) and not taps.is_lost_by_folding(*pair),
-        )
-        reach = replace(
-            taps.reach(), weight=lambda n: n.name in taps.weights or n.name in self._found.weights
-        )
-        return Draft(self.graph, graph, place(graph, resolver, target, reach), config, target)
-
-    def _connector(self, draft: Draft, taps: Taps) -> Connector:
-        wiring = Wiring(replacements=self._preparation.wiring.replacements)
-        return Connector(self._found.lowered, taps, draft, wiring)
-
-    def _connected(self, connector: Connector, draft: Draft) -> Preparation:
-        connector.connect()
-        return replace(
-            self._preparation,
-            wiring=connector.wiring,
-            config=draft.config,
-            reasons=draft.plan.float_layers,
-            pinned=[layer.name for layer in draft.plan.layers if layer.pinned],
-        )
+    def _prepared(self, connector: Connector, state: InitialState) -> Preparation:
+        decided = {
+            x: getattr(state.quantizers, x) for x in ("reasons", "pinned", "repairs", "rewrites")
+        }
+        wiring = QuantizerLayers(self._tapped, connector, state).wiring
+        return replace(self._preparation, wiring=wiring, config=connector.draft.config, **decided)
 
     def _as_first_released(self) -> dict[str, Any] | None:
         """Weights files of version 1 do not say where their quantizers were, so this does."""
-        taps = Taps(self._found.lowered, as_first_released=True)
+        self._use(Taps(self._found.lowered, as_first_released=True))
+        config = self._preparation.config.replace(effort=PLAIN.effort)
         try:
-            draft = self._place(self._preparation.config.replace(effort="fast"), taps)
+            connector = Connector.of(self, config)
         except NothingToQuantizeError:
             return None
-        return self._connected(self._connector(draft, taps), draft).describe(self._model)
+        return self._prepared(connector, connector.connect(None)).describe(self._model)
 
     def _calibrate_users_quantizers(self, draft: Draft) -> None:
         """Each is a clone of the user's, and shares its variables."""
@@ -124,7 +122,7 @@ class KerasTrainee(Trainee):
         )
         if sites:
             plan = Plan(draft.plan.target, sites, ())
-            watch = Watchlist.for_plan(plan, False)
+            watch = Watchlist.for_plan(plan)
             statistics = collect(self.graph, self.calibration, watch).whole
             for site, marker in zip(sites, markers, strict=True):
                 ranges = activation_ranges(replace(plan, sites=(site,)), statistics)

@@ -23,9 +23,8 @@ from eightfold.frontends.keras.qat.quantizers.base import (
     read,
 )
 from eightfold.frontends.keras.tensor import Tensor, as_array
-from eightfold.graph.curves import largest_logit
 from eightfold.quanters import AUTO, QuanterFactory
-from eightfold.training.ranges import calibrated_state, tracked
+from eightfold.training.arithmetic import calibrated_state, logit_qparams, tracked
 
 MARKER = "Quantizer"
 """The node that a traced activation quantizer leaves, until `convert` turns it into a site."""
@@ -152,11 +151,8 @@ class LogitQuantizer(QuantizerLayer):
         is_idle = not self.enabled or isinstance(x, Tensor)
         if is_idle or self.source.members[0].part("gain", ops) is None:
             return x
-        limit = np.float32(largest_logit(self.format.bits))
-        scale, zero_point = map(float, arithmetic.qparams(-limit, limit, self.format))
-        rounded = fake_quant_straight_through(
-            ops.cast(x, "float32"), scale, zero_point, self.format
-        )
+        qparams = logit_qparams(self.format)
+        rounded = fake_quant_straight_through(ops.cast(x, "float32"), *qparams, self.format)
         return ops.cast(rounded, x.dtype)
 
 

@@ -18,7 +18,8 @@ from eightfold.frontends.keras.copying import CopiedWithModel
 from eightfold.frontends.keras.internals import full_precision
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.placement.target import Target
-from eightfold.training.start import require_trainable
+from eightfold.training.arithmetic import round_with_learned_step
+from eightfold.training.trainee import require_trainable
 
 current_target: ContextVar[Target] = ContextVar(
     "target", default=backend_named(Settings().target).target
@@ -155,9 +156,8 @@ def fake_quant_straight_through(
 
 
 def fake_quant_learned_step(x: Any, scale: Any, zero_point: Any, format: Format) -> Any:
-    """Fake quantization with the gradients of learned step sizes, for `x` and for `scale`."""
-    steps = ops.clip(x / scale, format.lowest - zero_point, format.highest - zero_point)
-    return (steps + ops.stop_gradient(ops.round(steps) - steps)) * scale
+    limits = format.lowest - zero_point, format.highest - zero_point
+    return round_with_learned_step(x, scale, *limits, ops)
 
 
 @ops.custom_gradient

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers, ops
 
-from eightfold import arithmetic
 from eightfold.arithmetic import Array, Format
 from eightfold.frontends.keras.copying import CopiedWithModel
 from eightfold.frontends.keras.qat.quantizers.activations import ActivationQuantizer
@@ -25,11 +25,8 @@ from eightfold.frontends.keras.qat.quantizers.base import (
 )
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.quanters import AUTO, QuanterFactory
-from eightfold.training.ranges import WeightRange
-from eightfold.training.readback import TrainedWeights
-from eightfold.training.start import SMALLEST_GAIN, WeightStart
-
-_SAME_SCALE = 1e-5
+from eightfold.training.arithmetic import BatchNorm, Folded, WeightRounding
+from eightfold.training.trained import TrainedWeights
 
 
 @dataclass
@@ -48,20 +45,13 @@ class Surroundings(CopiedWithModel):
     normalization: Any = None
     head: WeightQuantizer | None = None
 
-    def folded(self, channels: int, shift: Any, xp: Any) -> tuple[Any, Any]:
-        """The gain that folding gives each channel, and the folded bias."""
-        own = getattr(self.layer, "bias", None)
-        bias = xp.zeros(channels, "float32") if own is None else read(own, xp)
-        bias = bias if shift is None else bias + shift
+    def batch_norm(self, xp: Any) -> BatchNorm | None:
         if (norm := self.normalization) is None:
-            return xp.ones(channels, "float32"), bias
-        gain = 1 / xp.sqrt(read(norm.moving_variance, xp) + norm.epsilon)
-        gain = gain * read(norm.gamma, xp) if norm.scale else gain
-        bias = (bias - read(norm.moving_mean, xp)) * gain
-        bias = bias + read(norm.beta, xp) if norm.center else bias
-        # A channel with no gain ships as zeros, but must still train.
-        is_dead = xp.abs(gain) < SMALLEST_GAIN
-        return xp.where(is_dead, 1.0, gain), xp.where(is_dead, 0.0, bias)
+            return None
+        gamma = read(norm.gamma, xp) if norm.scale else None
+        beta = read(norm.beta, xp) if norm.center else None
+        mean, variance = read(norm.moving_mean, xp), read(norm.moving_variance, xp)
+        return BatchNorm(mean, variance, gamma, beta, norm.epsilon)
 
 
 class TracedWeights(np.ndarray[Any, Any]):
@@ -96,7 +86,6 @@ class WeightQuantizer(QuantizerLayer):
         self.channel_axes = tuple(np.atleast_1d(channel_axes).tolist())
         self.input_channels, self.scales = input_channels, scales
         self.surroundings = Surroundings()
-        self._range = WeightRange(format, self.tracking == "fixed", input_channels or 1)
         shape = (2,) if self.tracking == "fixed" else (scales,)
         is_learned = self.tracking == "learned"
         self.adjustment = self._state("adjustment", shape, 0, is_learned) if scales else None
@@ -104,59 +93,37 @@ class WeightQuantizer(QuantizerLayer):
         if start:
             self._add_start(start)
 
-    def calibrate(self, weights: Array, quanter: QuanterFactory) -> None:
-        """Make the range that `quanter` chooses for these weights the starting one."""
-        assert self.adjustment is not None
-        columns, (gain, _) = self._columns(weights, np), self._folded(weights, np)
-        self.adjustment.assign(self._range.first_adjustment(columns, gain, quanter))
-
-    def take_over(self, start: WeightStart, weights: Array, variable: Any) -> None:
-        """Take over a post-training result. GPTQ's codes go into `variable`, if there is one."""
-        shift = start.bias_shift if dict(self._sizes)["bias_shift"] else None
-        if start.rows is not None and variable is not None:
-            moved = self._from_columns(start.rows.T, weights, np)
-            moved = np.where(np.isnan(moved), weights, moved)
-            variable.assign(as_array(variable) + (moved - weights))
-            weights = moved
-        elif start.rows is not None:
-            shift = None  # It made up for GPTQ's codes.
-        self.set_start(input_gain=start.input_gain, output_gain=start.output_gain, bias_shift=shift)
-        self.set_start(is_tied=start.is_tied and self.surroundings.head is not None)
-        if self.tracking != "fixed":
-            scale, _, gain = self.qparams(weights, np)
-            ratio = np.nan_to_num(start.scale * np.abs(gain) / scale, nan=1)
-            if (np.abs(ratio - 1) > _SAME_SCALE).any():
-                self.set_start(widening=ratio if self.format.per_channel else np.median(ratio))
-
-    def qparams(self, weights: Any, xp: Any) -> tuple[Any, Any, Any]:
-        """The scale and zero point of each channel once folded, and the gain of that folding."""
-        (gain, bias), adjustment, floor = self._folded(weights, xp), None, None
+    def qparams(self, weights: Any, xp: Any) -> tuple[Any, Any, Folded]:
+        """The scale and zero point of each channel once folded, and that folding."""
+        around, rounding = self.surroundings, self._rounding(xp)
+        bias = getattr(around.layer, "bias", None)
+        bias = xp.zeros(self._channels(weights), "float32") if bias is None else read(bias, xp)
+        folded, adjustment, input_scale = rounding.folded(bias, around.batch_norm(xp)), None, None
         if self.adjustment is not None:
             adjustment = read(self.adjustment, xp, self.trainable and not self.frozen)
-        if (source := self.surroundings.source) is not None:
-            floor = arithmetic.bias_safe_scale(bias, _constant(source.qparams(xp)[0], xp), xp)
-            floor = xp.where(read(source.state, xp)[2] > 0, floor, 0.0)
-        if (inputs := self._input_gain(weights, xp)) is not None:
-            weights = weights * (1 / inputs)
-        if (widening := self.part("widening", xp)) is not None and not self.format.per_channel:
-            widening = widening[:1]
+        if around.source is not None:
+            # An input whose range is not set yet has no scale for the bias to overflow at.
+            is_set = read(around.source.state, xp)[2] > 0
+            input_scale = xp.where(is_set, _constant(around.source.qparams(xp)[0], xp), np.inf)
+        if (inputs := self._input_scales(weights, xp)) is not None:
+            weights = weights / inputs
         columns = self._columns(weights, xp)
-        return *self._range.qparams(columns, gain, adjustment, floor, xp, widening), gain
+        return *rounding.qparams(columns, folded, adjustment, input_scale), folded
 
     def trained(self, weights: Array) -> TrainedWeights:
         """All that the file needs to hold these weights as training has them."""
         if (head := self._head()) is not None:
-            return replace(head.trained(weights), output_gain=None, bias_shift=None)
+            return head.trained(weights).for_table()
         parts = (self.part(name, np) for name in ("input_gain", "output_gain", "bias_shift"))
-        scale, zero_point, gain = self.qparams(weights, np)
-        return TrainedWeights(self.format, scale, zero_point, gain, *parts)
+        scale, zero_point, folded = self.qparams(weights, np)
+        return TrainedWeights(self.format, scale, zero_point, folded.factor, *parts)
 
     def rounded(self, weights: Any) -> Any:
         if (head := self._head()) is not None:
             return head.rounded(weights)
-        scale, zero_point, gain = self.qparams(ops.stop_gradient(weights), ops)
-        scale = ops.reshape(scale / gain, self._shape_along(self._axes(weights), weights))
-        if (inputs := self._input_gain(weights, ops)) is not None:
+        scale, zero_point, folded = self.qparams(ops.stop_gradient(weights), ops)
+        scale = ops.reshape(scale / folded.factor, self._shape_along(self._axes(weights), weights))
+        if (inputs := self._input_scales(weights, ops)) is not None:
             scale = scale * inputs
         fake_quant = (
             fake_quant_learned_step if self.tracking == "learned" else fake_quant_straight_through
@@ -167,15 +134,13 @@ class WeightQuantizer(QuantizerLayer):
     def bias(self, layer: Any, weights: Any, training: bool) -> Any:
         """The layer's bias with its correction, or `None` if that is the bias as it is.
 
-        Outside training it is also, once folded, a whole number of the kernel's int32 steps. Half
-        such a step is nothing to training, but it tips later codes.
+        Outside training it is also, once folded, a whole number of the kernel's int32 steps.
         """
         change, source = self.part("bias_shift", ops), self.surroundings.source
         if source is not None and not training:
-            values = read(weights, ops)
-            scale, _, gain = self.qparams(values, ops)
-            step, (_, bias) = scale * source.qparams()[0], self._folded(values, ops)
-            error = ops.where(source.state[2] > 0, ops.round(bias / step) * step - bias, 0.0) / gain
+            scale, _, folded = self.qparams(read(weights, ops), ops)
+            error = self._rounding(ops).bias_error(folded, scale, source.qparams()[0])
+            error = ops.where(source.state[2] > 0, error, 0.0)
             change = ops.stop_gradient(error if change is None else error + change)
         if change is not None and layer.bias is not None:
             change = ops.cast(layer.bias, "float32") + ops.reshape(change, layer.bias.shape)
@@ -214,7 +179,7 @@ class WeightQuantizer(QuantizerLayer):
         moved = xp.transpose(weights, self._order(weights))
         return xp.reshape(moved, (-1, self._channels(weights)))
 
-    def _from_columns(self, columns: Any, weights: Any, xp: Any) -> Any:
+    def from_columns(self, columns: Any, weights: Any, xp: Any) -> Any:
         order = self._order(weights)
         moved = xp.reshape(columns, [weights.shape[axis] for axis in order])
         return xp.transpose(moved, np.argsort(order).tolist())
@@ -223,20 +188,19 @@ class WeightQuantizer(QuantizerLayer):
     def _shape_along(axes: Sequence[int], weights: Any) -> list[int]:
         return [size if axis in axes else 1 for axis, size in enumerate(weights.shape)]
 
-    def _input_gain(self, weights: Any, xp: Any) -> Any:
-        """The gain of the input channel that each weight reads, shaped to multiply the weights."""
+    def _input_scales(self, weights: Any, xp: Any) -> Any:
+        """The smoothing scale of the channel that each weight reads, shaped to multiply them."""
         if (gain := self.part("input_gain", xp)) is None:
             return None
         channels, inputs = self._channels(weights), self.input_channels or 1
         groups, taps = gain.shape[0] // inputs, math.prod(weights.shape) // (channels * inputs)
         by_group = xp.expand_dims(xp.transpose(xp.reshape(gain, (groups, inputs))), -1)
         columns = xp.broadcast_to(by_group, (taps, inputs, groups, channels // groups))
-        return self._from_columns(columns, weights, xp)
+        return self.from_columns(columns, weights, xp)
 
-    def _folded(self, weights: Any, xp: Any) -> tuple[Any, Any]:
-        shift, outputs = self.part("bias_shift", xp), self.part("output_gain", xp)
-        gain, bias = self.surroundings.folded(self._channels(weights), shift, xp)
-        return (gain, bias) if outputs is None else (gain * outputs, bias * outputs)
+    def _rounding(self, xp: Any) -> WeightRounding:
+        is_fixed, part = self.tracking == "fixed", partial(self.part, xp=xp)
+        return WeightRounding(self.format, is_fixed, self.input_channels or 1, part, xp)
 
     def get_config(self) -> dict[str, Any]:
         own = ("channel_axes", "input_channels", "scales")

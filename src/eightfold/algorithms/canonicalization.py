@@ -1,0 +1,116 @@
+"""Brings activations, and the arithmetic between layers, into forms that have integer kernels.
+
+Exporters write one function in many ways, so `graph/curves.py` finds each by its values.
+`rewrites/activations.py` has the forms.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.calibration.collect import Calibration
+from eightfold.config.resolution import Resolver
+from eightfold.graph.curves import Curve, curves_from, evaluated, layout_of
+from eightfold.graph.editing import name_of, operand, values_by_name
+from eightfold.graph.folding import rules_allow_merge
+from eightfold.passes import Choices, Draft, Pass
+from eightfold.rewrites.activations import FORMS, Canonicalize
+from eightfold.rewrites.base import replay
+from eightfold.rewrites.constants import SetRange
+from eightfold.statistics import Histogram
+
+
+@dataclass(frozen=True)
+class CanonicalizeActivations(Pass):
+    """Takes each form that brings its nodes into integers."""
+
+    before_calibration, uses_data = True, False
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        found = list(_candidates(draft))
+        # One form may run in integers only beside another, so they are tried out together.
+        while any(not FORMS[each.form].helps_in_float for each in found):
+            replay(graph := draft.graph.copy(), found)
+            floats = draft.placement(graph).float_layers
+            kept = [x for x in found if FORMS[x.form].helps_in_float or x.nodes[-1] not in floats]
+            if len(kept) == len(found):
+                break
+            found = kept
+        yield from found
+
+
+@dataclass(frozen=True)
+class InferPartRanges(Pass):
+    """Gives a range to each tensor inside a canonical form that the statistics lack.
+
+    Saved statistics and training know only the source's tensors. Each part is monotonic in its
+    input, so its range follows from that one's.
+    """
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        statistics, values = draft.statistics, values_by_name(draft.graph.graph)
+        for site in draft.plan.sites:
+            value, parts = values.get(site.tensor), list[ir.Node]()
+            while value and value.name not in statistics.extremes:
+                node = value.producer()
+                if node is None or draft.graph.role_of(node) != "part":
+                    break
+                value, parts = operand(node), [node, *parts]
+            if not (value and parts):
+                continue
+            seen, channels = statistics[name_of(value)], statistics.channels.get(name_of(value))
+            ends = [channels.lows[0], channels.highs[0]] if channels else [[seen.low], [seen.high]]
+            known: dict[ir.Value | None, Array] = {value: np.array(ends)}
+            for part in parts:
+                known[part.outputs[0]] = mapped = np.asarray(evaluated(part, known, value))
+            histogram = None
+            if site.quanter and site.quanter.needs_histogram:
+                histogram = Histogram.of(np.linspace(mapped.min(), mapped.max(), 1024, dtype="f"))
+            yield SetRange(site.tensor, mapped.min(), mapped.max(), histogram)
+
+
+def _candidates(draft: Draft) -> Iterator[Canonicalize]:
+    """The longest function after each tensor that comes from a convolution."""
+    resolver = Resolver(draft.config, draft.graph.scopes)
+    after_convolution: set[ir.Node] = set()
+    taken: set[ir.Node] = set()
+    for node in draft.graph.graph:
+        is_product = node.op_type in ("Gemm", "MatMul")
+        is_fed = not is_product and not after_convolution.isdisjoint(node.predecessors())
+        if not (is_fed or node.op_type == "Conv") or not node.outputs:
+            continue
+        after_convolution.add(node)
+        if (layout_of(node.outputs[0]) or (0, 0))[0] < 3:
+            continue
+        curves = [
+            curve
+            for curve in curves_from(node.outputs[0])
+            if taken.isdisjoint(curve.nodes)
+            # A compiler merges such nodes into the layer before, whatever their form.
+            and not any(map(draft.target.fuses, curve.nodes))
+            and _rules_allow(resolver, curve.nodes)
+        ]
+        for name, form in FORMS.items():
+            fitting = list(filter(form.fits, curves))
+            if fitting and form.kernel in draft.target.kernels and _pays(draft, name, fitting[-1]):
+                taken.update(fitting[-1].nodes)
+                yield Canonicalize(name, [*map(name_of, fitting[-1].nodes)])
+                break
+
+
+def _pays(draft: Draft, form: str, curve: Curve) -> bool:
+    if form == "nothing":  # Training will move constants that change nothing so far.
+        return not draft.placement.reach.trains
+    # One scalar operator that has a kernel already is faster than an affine for each channel.
+    is_fast = len(curve.nodes) == 1 and curve.nodes[0].name not in draft.plan.float_layers
+    return form != "affine" or not is_fast
+
+
+def _rules_allow(resolver: Resolver, nodes: Sequence[ir.Node]) -> bool:
+    """Whether the last node may stand for them all, and no rule picks among its inputs."""
+    rule = resolver(name_of(nodes[-1]))
+    are_merged = all(rules_allow_merge(resolver, nodes[-1], guest) for guest in nodes[:-1])
+    return are_merged and not rule.forced and rule.setting.activation is not None

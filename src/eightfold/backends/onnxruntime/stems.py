@@ -1,0 +1,82 @@
+"""Speeds up an image model's first layers: transpose hoisting, and stem unrolling."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from eightfold.arithmetic import LARGEST_PAIR_SUM
+from eightfold.calibration.collect import Calibration
+from eightfold.graph.editing import constant_of, name_of, operand, operator_of, sole_consumer
+from eightfold.graph.weights import Weights, code_rows, weighted_layers
+from eightfold.passes import Choices, Draft, Pass
+from eightfold.plan import Site
+from eightfold.rewrites.images import TransposeEarly, UnrollRows, arithmetic_before, image_size
+
+_MOST_COLOURS = 4
+_LANES = 4  # The fast integer convolutions read this many channels at a time.
+_EMPTY = -1
+
+
+@dataclass(frozen=True)
+class HoistTransposes(Pass):
+    """Makes an image channels-first before it is normalized, which is then many times faster."""
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        rounded = {site.tensor for site in draft.plan.sites}
+        for node in list(draft.graph.graph):
+            arithmetic = arithmetic_before(node) if operator_of(node) == "Transpose" else []
+            constants = [constant_of(each.inputs[1]) for each in arithmetic]
+            is_slow = any(c is not None and 1 < c.size <= _MOST_COLOURS for c in constants)
+            tensors = [x.name for each in arithmetic for x in (operand(each), each.outputs[0])]
+            if is_slow and rounded.isdisjoint(tensors):
+                yield TransposeEarly(name_of(node))
+
+
+@dataclass(frozen=True)
+class UnrollStems(Pass):
+    """Unrolls each first convolution, whose three channels fit no vector kernel.
+
+    Attributes:
+        fewest_pixels: On smaller images, the added operators cost what the rewrite saves.
+        fewest_outputs: So they do for a layer with fewer output channels.
+    """
+
+    fewest_pixels: int = 96 * 96
+    fewest_outputs: int = 16
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        integer = draft.plan.integer_layers
+        for weights, site, source in list(weighted_layers(draft.graph, draft.plan)):
+            if not source or source.edges != ((site.layer, 0),) or site.layer not in integer:
+                continue
+            is_plain = source.format.bits == 8 and not source.format.dynamic
+            if is_plain and site.format.symmetric and self._is_slow_stem(weights):
+                yield UnrollRows(site.layer, _slots(weights, site))
+
+    def _is_slow_stem(self, weights: Weights) -> bool:
+        node = weights.node
+        if node.op_type != "Conv" or np.prod(image_size(node)) < self.fewest_pixels:
+            return False
+        is_narrow = weights.groups == 1 and weights.input_channels < _LANES
+        # Windows that do not overlap already run as one efficient matrix product.
+        overlaps = weights.shape[2] > node.attributes.get_ints("strides", [1])[0]
+        is_wide = weights.shape[0] >= self.fewest_outputs
+        return is_narrow and overlaps and is_wide and bool(sole_consumer(weights.value))
+
+
+def _slots(weights: Weights, site: Site) -> list[int]:
+    """An order of the new channels in which no pair of neighbours can saturate 16 bits."""
+    codes = weights.from_rows(code_rows(site, weights)).astype(np.int16)
+    planes = codes.transpose(1, 2, 0, 3).reshape(codes.shape[1] * codes.shape[2], -1)
+    clashes = np.abs(planes[:, None] + planes).max(axis=2) > LARGEST_PAIR_SUM
+    clashes &= site.format.pair_safe
+    slots: list[int] = []
+    waiting = list(range(len(planes)))
+    while waiting:
+        # The hardest to pair goes first, with the hardest of those that suit it.
+        waiting.sort(key=dict(enumerate(-clashes[:, waiting].sum(axis=1))).__getitem__)
+        first = waiting.pop(0)
+        second = next((other for other in waiting if not clashes[first, other]), _EMPTY)
+        waiting = [other for other in waiting if other != second]
+        slots += [first, second]
+    return slots + [_EMPTY] * (-len(slots) % _LANES)

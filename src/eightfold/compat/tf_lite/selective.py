@@ -1,0 +1,120 @@
+"""Quantizes a float .tflite file under TFLite's denylists, which name its operators and tensors."""
+
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from glob import escape
+
+from eightfold.backends.litert.artifact import LiteRtArtifact, file_of
+from eightfold.backends.litert.backend import LITERT
+from eightfold.backends.litert.model import Operator
+from eightfold.backends.litert.parsing import names_in
+from eightfold.compat.tf_lite.data import TfliteData
+from eightfold.compat.tf_lite.files import TfliteFiles
+from eightfold.compat.tf_lite.probing import integer_operators
+from eightfold.debugging.options import QuantizationDebugOptions, listed_names
+from eightfold.errors import EightfoldWarning, nearest
+from eightfold.frontends.signatures import split
+from eightfold.frontends.tflite import signatures_of
+from eightfold.job import Subject
+from eightfold.pipeline import Pipeline
+from eightfold.placement.place import NothingToQuantizeError
+from eightfold.placement.target import Kernel, Target
+from eightfold.quant_config import QuantConfig
+
+
+@dataclass(frozen=True)
+class _Request:
+    kinds: frozenset[str]
+    tensors: frozenset[str]
+    integer_io: bool
+
+    def denied(self, operators: Iterable[Operator]) -> set[str]:
+        return {
+            each.name
+            for each in operators
+            if each.kind in self.kinds or any(x.name in self.tensors for x in each.outputs)
+        }
+
+
+def _static(target: Target) -> Target:
+    """As in TFLite, a transformer's products too go from codes to codes, with static ranges."""
+    kernels = {**target.kernels, "MatMul": Kernel("required")}
+    return replace(target, kernels=kernels, dynamic_transformers=False)
+
+
+class SelectiveQuantizer:
+    """It calibrates once, for all the options that it is then given."""
+
+    def __init__(self, float_model: bytes, data: TfliteData, config: QuantConfig) -> None:
+        self._float, self._config = float_model, config
+        self._parts = split(signatures_of(float_model), None, config)
+        self._pipelines: dict[str, Pipeline] = {}
+        for key, part in self._parts.items():
+            if part.has_weights:
+                source = data.source(part.signature.parsed, self._parts)
+                subject = Subject.open(part.signature, source)
+                pipeline = Pipeline(subject.graph, subject.calibration, adapt_target=_static)
+                self._pipelines[key] = pipeline
+        self._last: tuple[_Request, TfliteFiles] | None = None
+
+    def files(self, options: QuantizationDebugOptions) -> TfliteFiles:
+        request = _Request(
+            frozenset(name.upper() for name in listed_names(options.denylisted_ops)),
+            frozenset(listed_names(options.denylisted_nodes)),
+            bool(options.fully_quantize),
+        )
+        if self._last is None or self._last[0] != request:
+            self._last = request, self._quantized(request)
+        return self._last[1]
+
+    def _quantized(self, request: _Request) -> TfliteFiles:
+        operators = [x for part in self._parts.values() for x in part.signature.parsed.operators]
+        made = [self._signature(key, request, operators) for key in self._parts]
+        artifacts = [artifact for artifact, _ in made]
+        if not any(artifact.plan for artifact in artifacts):
+            raise NothingToQuantizeError("Nothing is left to quantize: every layer stays float.")
+        _warn_of_unknown(request, operators)
+        first, config = min(made, key=lambda pair: pair[0].lite.envelope.graph_index)
+        return TfliteFiles(file_of(artifacts), self._float, config, first)
+
+    def _signature(
+        self, key: str, request: _Request, seen: list[Operator]
+    ) -> tuple[LiteRtArtifact, QuantConfig]:
+        """Our file may spell a layer with other operators than the float one, so both count.
+
+        The operators of each file that is tried are added to `seen`.
+        """
+        part = self._parts[key]
+        layers = {name for chain in part.graph.layers for name in chain[-1].names}
+        denied = request.denied(part.signature.parsed.operators) & layers
+        while True:
+            config = self._config.replace(integer_io=request.integer_io)
+            config.add_name_config(sorted(map(escape, denied)), activation=None, weight=None)
+            artifact = LITERT.read(part.graph.model)
+            with suppress(NothingToQuantizeError):
+                if key in self._pipelines:
+                    artifact = self._pipelines[key].build(config)
+            assert isinstance(artifact, LiteRtArtifact)
+            seen += artifact.lite.operators
+            if (left := request.denied(integer_operators(artifact.lite)) & layers) <= denied:
+                return artifact, config
+            denied |= left
+
+
+def _warn_of_unknown(request: _Request, operators: list[Operator]) -> None:
+    """TFLite ignores these, so they are no error. Nor is an operator that this model lacks."""
+    kinds = set(names_in("BuiltinOperator").values())
+    tensors = {x.name for each in operators for x in each.outputs}
+    denylists = {
+        "denylisted_ops names {!r}, which is none of TFLite's operators.": (request.kinds, kinds),
+        "denylisted_nodes names {!r}, but the model has no such tensor.": (
+            request.tensors,
+            tensors,
+        ),
+    }
+    for complaint, (given, known) in denylists.items():
+        for name in sorted(given - known):
+            message = f"{complaint.format(name)} {nearest(name, sorted(known))}"
+            warnings.warn(message, EightfoldWarning, stacklevel=5)

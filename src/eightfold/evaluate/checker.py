@@ -1,0 +1,248 @@
+"""Runs artifacts in their runtime beside the user's own model, until the verdict is sure."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice, pairwise
+
+from eightfold.arithmetic import Array
+from eightfold.backends.base import Artifact, Backend
+from eightfold.calibration.collect import Calibration
+from eightfold.calibration.holdout import Rows, RowSample
+from eightfold.data import Batch
+from eightfold.errors import ModelError, listing
+from eightfold.evaluate.fidelity import Fidelity
+from eightfold.evaluate.metrics import is_numeric
+from eightfold.evaluate.prediction import Predict, predictor
+from eightfold.evaluate.verdicts import SAME_FUNCTION_DB, Judgement
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import repeatable
+from eightfold.graph.session import Run, Session
+from eightfold.graph.weights import PRODUCTS
+from eightfold.placement.operators import OPERATORS
+
+_FEWEST_CALLS = 8  # The verdict is looked at after this many, and again after each doubling.
+_RANKED_CALLS, _WORST_CALLS, _MANY_CALLS = 2, 16, 64
+_PRECISION_DB = 0.5  # The standard error at which more held-out samples are not worth their time.
+_MOST_BATCHES = 256  # Of data that did not calibrate, since reading it all can be slow.
+_MOST_BYTES = 64 << 20  # Of the float outputs, which stay in memory.
+_NOTHING_TO_JUDGE = (
+    "The file has no verdict, since the model gave no numbers to compare for these samples. If it "
+    "is a detector, calibrate on samples in which it finds something."
+)
+_OTHER_WAYS = "Export the model without that operator, or choose the target 'onnxruntime'."
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What running an artifact showed.
+
+    Attributes:
+        running: The SQNR after each call, so that two files can be compared on the same ones.
+        values: How many values the SQNR rests on.
+        noises: The energy of each call's error.
+    """
+
+    sqnr: float | None = None
+    judgement: Judgement = field(default_factory=Judgement)
+    samples: int = 0
+    running: tuple[float, ...] = ()
+    values: int = 0
+    noises: tuple[float, ...] = ()
+
+    @property
+    def grade(self) -> float:
+        return self.judgement.grade
+
+    @property
+    def noise(self) -> float:
+        """The grade as a share of the signal."""
+        return float(10 ** (-max(self.grade, -200) / 10))
+
+    @property
+    def is_poor(self) -> bool:
+        return self.judgement.is_poor
+
+    @property
+    def is_ruined(self) -> bool:
+        return self.judgement.verdict == "ruined"
+
+
+class CannotRunError(ModelError):
+    """The float model runs, and the quantized one does not."""
+
+
+class Checker:
+    """Runs the artifacts of one float model on the same calls, in the same order.
+
+    Args:
+        calibration: Holds the data. It is read at the first measurement, after calibrating.
+        own: Loads the user's own model.
+
+    Attributes:
+        notes: What could not be checked, and why.
+    """
+
+    def __init__(self, graph: FloatGraph, calibration: Calibration, own: Callable[[], Run]) -> None:
+        self.source, self._calibration, self._own = graph.model, calibration, own
+        self._masks = calibration.masks(graph) if calibration.dataset is not None else None
+        self.notes: list[str] = []
+        self._expected: list[list[Array]] = []
+        self._bytes = 0
+        # A later file is run on no fewer calls than an earlier one, so that the two compare.
+        self._fewest = {False: _FEWEST_CALLS, True: _FEWEST_CALLS}
+
+    @cached_property
+    def _parts(self) -> list[Rows]:
+        """The held-out rows, if there are any, and then the others."""
+        split, dataset = self._calibration.split, self._calibration.dataset
+        if split:
+            return [split.held_out, split.fitted]
+        return [RowSample.of(islice(dataset, _MOST_BATCHES)).rows()] if dataset else []
+
+    def calls(self, held_out: bool = False) -> Iterator[Batch]:
+        """The held-out calls come first, so both kinds of measurement share the float outputs."""
+        return chain.from_iterable(part.calls() for part in self._parts[: 1 if held_out else 2])
+
+    def first_calls(self, count: int, held_out: bool = False) -> list[Batch]:
+        return list(islice(self.calls(held_out), count))
+
+    def telling_calls(self, measured: Measured, held_out: bool) -> list[Batch]:
+        """A few calls to rank a file's layers on."""
+        # Where the verdict took many calls, or is about clipping, the harm lies in few of them.
+        if not (measured.noises and (held_out or len(measured.noises) > _MANY_CALLS)):
+            # The held-out calls are left to judge a choice that they had no part in.
+            return list(islice(self._parts[-1].calls(), _RANKED_CALLS))
+        order = sorted(range(len(measured.noises)), key=lambda at: -measured.noises[at])
+        worst = set(order[:_WORST_CALLS])
+        calls = islice(self.calls(held_out), max(worst) + 1)
+        return [call for at, call in enumerate(calls) if at in worst]
+
+    def measure(self, artifact: Artifact, held_out: bool = False) -> Measured:
+        """Run the artifact, and compare it with the user's own model if there is data."""
+        try:
+            # A large model and its file need not be in memory together.
+            if not self._expected:
+                self._expect(max(len(self.first_calls(2 * _FEWEST_CALLS, True)), _FEWEST_CALLS))
+            if (steady := artifact.repeatable()) is not artifact:
+                artifact.session_or_simulation(lean=True)  # The copy lacks the random operators.
+            session = steady.session_or_simulation(lean=True)
+            return self._compare(predictor(artifact.as_qdq(), session), held_out)
+        except ModelError as error:
+            self._explain(error, artifact)
+            return Measured()
+
+    def measure_run(self, run: Run) -> Measured:
+        """As `measure`, for a loaded model that takes and gives floats."""
+        return self._compare(lambda row: row.real_rows(run(row.feeds)), held_out=False)
+
+    def is_same_function(self, run: Run) -> bool:
+        """Whether a loaded float model computes what the user's own does."""
+        return (self.measure_run(run).sqnr or 0) >= SAME_FUNCTION_DB
+
+    def float_graph_in(self, backend: Backend) -> Run:
+        return backend.read(self.source).repeatable().session_or_simulation(lean=True)
+
+    def refuse_if_misread(self, artifact: Artifact, measured: Measured) -> None:
+        """Raise if the runtime is far from the float model even before quantization."""
+        is_far = measured.sqnr is None or measured.sqnr < SAME_FUNCTION_DB
+        if not (artifact.may_misread and is_far and self._expected):
+            return
+        try:
+            if self.is_same_function(self.float_graph_in(artifact.backend)):
+                return
+        except ModelError:  # The quantized file runs, which is what counts.
+            return
+        if self.is_same_function(Session(repeatable(self.source), lean=True)):
+            others = {node.op_type for node in self.source.graph.all_nodes()} - {*PRODUCTS}
+            rare_first = sorted(others, key=lambda name: (name in OPERATORS, name))
+            raise ModelError(
+                f"{artifact.runtime()} computes this model otherwise than ONNX Runtime does, even "
+                f"in float. It misreads one of the operators {listing(rare_first)}. {_OTHER_WAYS}"
+            )
+
+    def _compare(self, predict: Predict, held_out: bool) -> Measured:
+        fidelity, running = Fidelity.of(self.source, self._masks), list[float]()
+        enough, totals = self._fewest[held_out], [0.0]
+        for index, row in enumerate(self.calls(held_out)):
+            if index == len(self._expected) and not self._expect(4 * max(index, 2)):
+                break
+            fidelity.add(self._expected[index], predict(row), None, row)
+            fidelity.samples += row.size
+            running.append(fidelity.sqnr)
+            totals.append(sum(each.noise for each in fidelity.headline.values()))
+            if len(running) == enough:
+                is_precise = not held_out or fidelity.uncertainty <= _PRECISION_DB
+                if is_precise and fidelity.judgement().is_sure:
+                    break
+                enough *= 2
+        self._fewest[held_out] = enough
+        # A trial has narrower ranges than the file that ships, so a doubt counts in its favour.
+        judgement = fidelity.judgement().lenient() if held_out else fidelity.judgement()
+        if not (running and fidelity.is_representative) or fidelity.is_out_of_step:
+            self.notes = fidelity.length_notes()
+            if running and not (self.notes or judgement.verdict or held_out):
+                self.notes = [_NOTHING_TO_JUDGE]
+            return Measured(None, judgement, fidelity.samples)
+        if held_out and not any(each.signal for each in fidelity.headline.values()):
+            return Measured()  # Against zeros alone, any error at all would be infinite.
+        values = min(each.values for each in fidelity.headline.values() if each.values)
+        noises = tuple(later - earlier for earlier, later in pairwise(totals))
+        return Measured(fidelity.sqnr, judgement, fidelity.samples, (*running,), values, noises)
+
+    def _expect(self, count: int) -> bool:
+        """Run the user's model up to `count` calls. Returns whether there is room for any more."""
+        if not self._parts or self._bytes > _MOST_BYTES:
+            return False
+        try:
+            outputs = self._outputs_of(self._own(), count)
+        except ModelError:  # ONNX Runtime lacks some kernels for float64 and bfloat16.
+            outputs = self._outputs_of(Session(repeatable(self.source), lean=True), count)
+        self._expected += outputs
+        self._bytes += sum(map(_bytes_of, outputs))
+        return True
+
+    def _outputs_of(self, run: Run, count: int) -> list[list[Array]]:
+        outputs, size = [], self._bytes
+        for row in islice(self.calls(), len(self._expected), count):
+            outputs.append(row.real_rows(run(row.feeds)))
+            size += _bytes_of(outputs[-1])
+            if size > _MOST_BYTES:
+                break
+        return outputs
+
+    def _explain(self, error: ModelError, artifact: Artifact) -> None:
+        """Raise if the file is at fault: not if the float model fails too, or a stand-in does."""
+        backend = artifact.backend
+        if why := self._fails(lambda: backend.read(self.source).session_or_simulation(lean=True)):
+            is_broken = self._fails(lambda: Session(self.source, lean=True))
+            if is_broken and not self._fails(self._own):
+                raise ModelError(
+                    f"Your model runs, but not in the form that Eightfold simplifies it to. {error}"
+                    "\nExport it with a later opset, and please report this."
+                ) from error
+            if is_broken:
+                too = f"as the float model fails too. {error}"
+                self.notes = [f"The file could not be checked, {too}"]
+                return
+            if not backend.translates and not artifact.is_simulated:
+                raise ModelError(
+                    f"The target {backend.target.name!r} cannot run this model, even in float. "
+                    f"{why}\n{_OTHER_WAYS}"
+                ) from error
+        if not artifact.is_simulated:
+            raise CannotRunError(str(error)) from error
+        self.notes = [f"The file could not be checked: its own runtime is not here, and {error}"]
+
+    def _fails(self, load: Callable[[], Run]) -> ModelError | None:
+        try:
+            run = load()
+            for row in self.first_calls(1):
+                run(row.feeds)
+        except ModelError as error:
+            return error
+        return None
+
+
+def _bytes_of(outputs: Sequence[Array]) -> int:
+    return sum(output.nbytes for output in outputs if is_numeric(output))

@@ -1,0 +1,124 @@
+"""`DebugSession`: a quantized model under examination, paired with its float model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from eightfold.backends.base import Artifact
+from eightfold.calibration.masks import Masks
+from eightfold.data import Batch, Dataset, Source
+from eightfold.evaluate.accumulators import WeightStatistics
+from eightfold.evaluate.fidelity import Fidelity
+from eightfold.evaluate.findings import Finding, findings_of
+from eightfold.evaluate.layer_map import LayerMap
+from eightfold.evaluate.layer_statistics import CustomMetrics, LayerStatistics
+from eightfold.evaluate.prediction import Predict, predictor, shared_inputs
+from eightfold.evaluate.reference_model import reference_model
+from eightfold.evaluate.sensitivity import measure_sensitivity
+from eightfold.evaluate.verdicts import EXACT_DB
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import randomness_notes, repeatable
+from eightfold.graph.session import UNFUSED, Run, Session
+from eightfold.graph.storage import output_names
+
+if TYPE_CHECKING:
+    from eightfold.quant_config import QuantConfig
+
+_KERNEL_SAMPLES = 4
+_PLAIN_ROUNDING = 0.5  # The most rmse/scale that rounding to the nearest code can leave.
+
+
+class DebugSession:
+    """An artifact, its float model, and the data that both run on.
+
+    Args:
+        config: What the artifact was made with, as far as that is known.
+        made_from: The float model that it was made from, if that is known.
+
+    Attributes:
+        reference_is_exact: Whether the artifact, without its quantizers, is the float model.
+    """
+
+    def __init__(
+        self,
+        source: FloatGraph,
+        artifact: Artifact,
+        data: Source,
+        config: QuantConfig,
+        made_from: ir.Model | None = None,
+    ) -> None:
+        self.float_model, self.artifact, self.config = source.model, artifact, config
+        self.dataset = dataset = Dataset(data, shared_inputs(source.model, artifact.as_qdq()))
+        self._outputs, origin = output_names(source.model), source
+        if made_from and artifact.plan and artifact.plan.is_trained:
+            # Its codes come from its own trained weights, not from the float model's.
+            origin = FloatGraph(made_from, source.scopes, source.layers)
+        self.layer_map = LayerMap(origin, artifact)
+        self._float, self._file = repeatable(source.model), artifact.repeatable()
+        self.reference_is_exact, self.notes = True, randomness_notes(source.model)
+        if made_from is not source.model:
+            self._check_reference(next(dataset.rows_of(next(iter(dataset)))), origin is source)
+
+    def measure(self, metrics: CustomMetrics, whole_batches: bool = False) -> LayerStatistics:
+        masks = Masks(self.layer_map.float_graph, self.dataset, {})
+        statistics = LayerStatistics(self.layer_map, metrics, masks)
+        exact = None if self.reference_is_exact else self._float_predictor()
+        statistics.run(self.dataset, whole_batches, self._predictor(), exact)
+        return statistics
+
+    def rank(
+        self,
+        statistics: LayerStatistics,
+        checkpoint: Callable[[], None] = lambda: None,
+        quick: bool = False,
+    ) -> list[Finding]:
+        sensitivities = measure_sensitivity(statistics, self._predictor(), checkpoint, quick)
+        return findings_of(statistics, sensitivities, self.config)
+
+    def kernel_loss(self, statistics: LayerStatistics) -> float:
+        """The dB that the runtime's kernels lose on this CPU, against the file's own arithmetic."""
+        rows = statistics.kept.rows()[:_KERNEL_SAMPLES]
+        expected = list(map(self._float_predictor(), rows))
+
+        def sqnr(session: Run | None) -> float:
+            actual, fidelity = self._predictor(session), Fidelity.of(self.float_model)
+            for row, outputs in zip(rows, expected, strict=True):
+                fidelity.add(outputs, actual(row), None)
+            return fidelity.sqnr
+
+        return sqnr(Session(self._file.as_qdq(), settings=UNFUSED, lean=True)) - sqnr(None)
+
+    def _predictor(self, session: Run | None = None) -> Predict:
+        """The untouched artifact: by default, in its own runtime."""
+        session = session or self._file.session_or_simulation(lean=True)
+        return predictor(self.artifact.as_qdq(), session, self._outputs)
+
+    def _float_predictor(self) -> Predict:
+        return predictor(self.float_model, Session(self._float, lean=True))
+
+    def _check_reference(self, row: Batch, uses_float_weights: bool) -> None:
+        plan = self.layer_map.plan
+        is_trained = plan is not None and plan.is_trained
+        if is_trained and uses_float_weights:
+            weights = (WeightStatistics.of(x.weights) for x in self.layer_map.layers if x.weights)
+            if any(seen and seen.rmse_over_scale > _PLAIN_ROUNDING for seen in weights):
+                self.layer_map.forget_weights()
+        fidelity = Fidelity.of(self.float_model)
+        expected = self._float_predictor()(row)
+        reference = reference_model(self.layer_map).finish()
+        fidelity.add(expected, predictor(reference, Session(reference, lean=True))(row), None)
+        self.reference_is_exact = fidelity.sqnr > EXACT_DB
+        is_empty = not (fidelity.is_comparable or fidelity.length_notes())
+        if not (self.reference_is_exact or is_empty):
+            why = (
+                "Training has moved its weights" if is_trained else "Check that it is the right one"
+            )
+            gap = f"{fidelity.sqnr:.1f} dB" if fidelity.is_comparable else "another length"
+            self.notes.append(
+                "Even with its quantizers taken out, the file is not the float model "
+                f"({gap} on the first sample). {why}. The layers' figures count "
+                "quantization only."
+            )

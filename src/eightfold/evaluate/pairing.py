@@ -1,0 +1,182 @@
+"""Pairs the nodes and constants of a quantized file with their originals in the float model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.errors import EightfoldError, ModelError
+from eightfold.graph.editing import (
+    clamp_bounds,
+    constant_of,
+    input_of,
+    name_of,
+    operand,
+    sole_consumer,
+)
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.folding import fold
+from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up
+from eightfold.graph.storage import SOURCE_CONSTANTS
+from eightfold.graph.weights import BIAS, PRODUCTS, channel_axis
+from eightfold.rewrites.base import MISFITS, replay, rewrites_of
+
+
+def replayed(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
+    """The folded and rewritten, but unrounded, graph whose names match the file's."""
+    graph = float_graph.flat()
+    graph.model.meta.update(float_graph.model.meta)
+    kept = {node.name for node in quantized.graph.all_nodes()}
+    fold(graph, lambda host, guest: guest.name not in kept)
+    try:
+        replay(graph, rewrites_of(quantized))
+    except EightfoldError:
+        raise
+    except MISFITS as cause:
+        raise ModelError(
+            f"The quantized file's record of rewrites does not fit this float model ({cause!r}). "
+            "Pass the model that the file was made from."
+        ) from cause
+    return graph
+
+
+@dataclass(frozen=True, eq=False)
+class PairedConstant:
+    """A node's constant input as the file stores it, and as it was before rounding, if known."""
+
+    node: ir.Node
+    index: int
+    stored: StoredConstant
+    exact: ir.TensorProtocol | None
+
+
+class Pairing:
+    """Pairs by node name, output name or weight name: each tool keeps at least one of them.
+
+    Args:
+        float_graph: The float graph, folded and rewritten as the file's was.
+        trust_names: Whether node names are reliable. In other tools' files they may be missing,
+            and those given at loading then depend on which nodes were dropped.
+    """
+
+    def __init__(
+        self, float_graph: FloatGraph, pairs: Sequence[QdqPair], trust_names: bool
+    ) -> None:
+        self._trust_names = trust_names
+        self._by_name = {node.name: node for node in float_graph.graph}
+        self._by_output = {value.name: node for node in float_graph.graph for value in node.outputs}
+        self._by_weight = {
+            value.name: node
+            for node in float_graph.graph
+            for value in node.inputs[:2]
+            if value and value.const_value is not None and len(value.uses()) == 1
+        }
+        self._source_constants = float_graph.model.meta.get(SOURCE_CONSTANTS, {})
+        self._quantized_as = {pair.source: pair.results for pair in pairs}
+        self._pair_of = {value: pair for pair in pairs for value in pair.results}
+
+    def original(self, node: ir.Node) -> ir.Node | None:
+        return next((found for found in self._candidates(node) if _are_alike(found, node)), None)
+
+    def absorbed_clamp(self, node: ir.Node) -> tuple[float, float] | None:
+        """The limits of a Relu or Clip that the file has left to the rounding after `node`."""
+        original = self.original(node)
+        clamp = original and sole_consumer(original.outputs[0])
+        output = node.outputs[0]
+        if output not in self._quantized_as:
+            return None
+        readers = [n for value in self._quantized_as[output] for n in value.consumers()]
+        is_kept = any(clamp_bounds(reader) == clamp_bounds(clamp) for reader in readers)
+        return None if is_kept else clamp_bounds(clamp)
+
+    def constants(self, node: ir.Node, host: ir.Node | None = None) -> Iterator[PairedConstant]:
+        """The constants that quantization changed. `host` is the layer whose bias `node` adds."""
+        table = looked_up(node)
+        for index, value in enumerate(node.inputs):
+            if stored := table[0] if table and index == 0 else StoredConstant.of(value):
+                exact = self._exact(node, index, stored, host)
+                if stored.scale is not None or (exact and _differ(exact, stored.tensor)):
+                    yield PairedConstant(node, index, stored, exact)
+
+    def _candidates(self, node: ir.Node) -> Iterator[ir.Node | None]:
+        if self._trust_names:
+            yield self._by_name.get(node.name)
+            return
+        for value in (node.outputs[0], *self._quantized_as.get(node.outputs[0], ())):
+            producer = self._by_output.get(value.name)
+            yield producer
+            if producer and clamp_bounds(producer):
+                yield operand(producer).producer()
+        for stored in filter(None, map(StoredConstant.of, node.inputs[:2])):
+            yield self._by_weight.get(name_of(stored.value).partition("_quantized")[0])
+        yield self._by_name.get(node.name)
+
+    def _exact(
+        self, node: ir.Node, index: int, stored: StoredConstant, host: ir.Node | None
+    ) -> ir.TensorProtocol | None:
+        original = self.original(node)
+        if original is None and host and not input_of(host, BIAS):
+            original, index = self.original(host), BIAS
+        if original is None:
+            return stored.tensor if stored.is_raw else self._merged_away(node, index, stored)
+        value = input_of(original, index)
+        if value is None and index == BIAS and original.op_type in PRODUCTS:
+            return ir.tensor(np.zeros(stored.shape, np.float32))
+        if value is None or (exact := value.const_value) is None:
+            return None
+        if node.op_type in PRODUCTS and index == 1:
+            exact = self._laid_out_like(node, original, exact)
+        if exact.shape == stored.tensor.shape or exact.size != stored.tensor.size:
+            return exact if exact.shape == stored.tensor.shape else None
+        return ir.tensor(exact.numpy().reshape(stored.shape))
+
+    def _merged_away(
+        self, node: ir.Node, index: int, stored: StoredConstant
+    ) -> ir.TensorProtocol | None:
+        """A vector of a float .tflite file, in a normalization that is one node in its graph."""
+        data = self._source_constants.get((node.name, index))
+        if data is None or not data.size == stored.tensor.size == max(stored.shape, default=1):
+            return None
+        return ir.tensor(data.reshape(stored.shape)) if data.dtype == np.float32 else None
+
+    def _laid_out_like(
+        self, node: ir.Node, original: ir.Node, weights: ir.TensorProtocol
+    ) -> ir.TensorProtocol:
+        if channel_axis(node) != channel_axis(original):
+            weights = ir.tensor(np.ascontiguousarray(weights.numpy().T))
+        if (gain := self._added_gain(node)) is None:
+            return weights
+        axis = 1 - channel_axis(node)
+        shape = [-1 if i == axis else 1 for i in range(len(weights.shape))]
+        fits = gain.size == weights.shape[axis]
+        return ir.tensor(weights.numpy() / gain.reshape(shape)) if fits else weights
+
+    def _added_gain(self, node: ir.Node) -> Array | None:
+        """The factors by which another tool's smoothing multiplies the layer's input channels."""
+        pair = self._pair_of.get(operand(node))
+        before = (pair.source if pair else operand(node)).producer()
+        if before is None or before.op_type != "Mul" or self.original(before):
+            return None
+        return constant_of(before.inputs[1])
+
+
+def _are_alike(original: ir.Node | None, node: ir.Node) -> bool:
+    kinds = {original and original.op_type, node.op_type}
+    return len(kinds) == 1 or kinds == {"Gemm", "MatMul"}
+
+
+def _differ(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
+    return a is not b and not np.array_equal(a.numpy(), b.numpy())
+
+
+def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same data under a name of its own, since renaming would reach the user's proto.
+
+    External data gets a mapping of its own too, whose pages are freed with it.
+    """
+    if isinstance(tensor, ir.ExternalTensor):
+        where = tensor.location, tensor.offset, tensor.length, tensor.dtype
+        return ir.ExternalTensor(*where, shape=tensor.shape, name="", base_dir=tensor.base_dir)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))

@@ -1,0 +1,207 @@
+"""Measures what a quantized file costs and gains, as it really runs."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.backends.base import Artifact, Kernels
+from eightfold.calibration.masks import Masks
+from eightfold.data import Batch, Dataset, Source
+from eightfold.errors import ConfigError, EightfoldError
+from eightfold.evaluate.fidelity import Fidelity
+from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
+from eightfold.evaluate.summary import Verification as Verification, shares
+from eightfold.evaluate.timing import latencies, slowest_operators
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.randomness import randomness_notes
+from eightfold.graph.session import Run
+from eightfold.graph.simplify import normalized
+from eightfold.graph.storage import output_names, source_bytes
+
+_log = logging.getLogger(__name__)
+
+_FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncompiled model.
+_SATURATION_DB = 1.0
+_SLOW_RATIO = 0.8  # Files that run well take 0.3 to 0.75 of float's time.
+
+_Figure = TypeVar("_Figure")
+
+
+def measure(
+    float_model: ir.Model,
+    artifact: Artifact,
+    data: Any,
+    evaluate: Evaluate | None = None,
+    own: Run | None = None,
+) -> Verification:
+    """Run both models in the artifact's runtime. `own` gives the float outputs in its place.
+
+    It raises if they cannot be compared. Any other measurement that fails is only left out.
+    """
+    if evaluate is not None and not callable(evaluate):
+        raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
+    runtime, unmeasured = artifact.runtime(), dict[str, str]()
+
+    def attempt(name: str, measurement: Callable[[], _Figure], otherwise: _Figure) -> _Figure:
+        try:
+            return measurement()
+        except (EightfoldError, MemoryError, OSError) as error:
+            unmeasured[name] = str(error) or type(error).__name__
+            return otherwise
+
+    dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
+    masks = attempt("padding", lambda: _masks_of(float_model, dataset), None)
+    pair = _Pair(artifact.backend.read(float_model), artifact, dataset, masks, own)
+    scores = pair.scores(evaluate) if evaluate else [None, None]
+    fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
+    saturation = attempt("saturation", lambda: pair.saturation(early_sqnr), 0.0)
+    kernels = attempt("kernels", artifact.kernels, Kernels(0, (), 0, Counter()))
+    times, slowest = attempt("latency", pair.latencies, [math.nan] * 2), dict[str, float]()
+    if times[1] > _SLOW_RATIO * times[0]:
+        slowest = attempt("profile", pair.slowest_operators, {})
+    reasons = artifact.plan.float_layers if artifact.plan else {}
+    result = Verification(
+        target=artifact.backend.target.name,
+        runtime=runtime,
+        samples=fidelity.samples,
+        sqnr=fidelity.sqnr,
+        output_sqnr={name: distance.sqnr for name, distance in fidelity.outputs.items()},
+        cosine=fidelity.cosine,
+        top1_agreement=fidelity.agreement.value,
+        float_accuracy=fidelity.float_accuracy.value,
+        quantized_accuracy=fidelity.accuracy.value,
+        float_bytes=source_bytes(float_model),
+        quantized_bytes=artifact.size(),
+        float_latency_ms=times[0],
+        quantized_latency_ms=times[1],
+        integer_kernels=kernels.integer,
+        float_layers={
+            name: reasons.get(name, "the runtime has no integer kernel for it as it is written")
+            for name in kernels.float_layers
+        },
+        float_products=kernels.float_products,
+        operators=dict(sorted(kernels.operators.items())),
+        saturation_db=saturation,
+        outside_xnnpack=attempt("delegation", artifact.undelegated, {}),
+        violations=artifact.violations(),
+        kl_divergence=fidelity.kl_divergence,
+        float_score=scores[0],
+        quantized_score=scores[1],
+        state_outputs=tuple(name for name, each in fidelity.outputs.items() if each.is_state),
+        length_mismatch=fidelity.length_mismatch,
+        slowest_operators=slowest,
+        unmeasured=unmeasured,
+        verdict=fidelity.judgement().verdict,
+    )
+    warnings = tuple(advice(result, fidelity, artifact))
+    for warning in warnings:
+        _log.warning(warning)
+    return replace(result, warnings=warnings)
+
+
+def _masks_of(model: ir.Model, dataset: Dataset) -> Masks | None:
+    """A mask is an input beside another, and its sense is traced in the simplified graph."""
+    if len(dataset.inputs) < 2:
+        return None
+    return Masks(FloatGraph.from_onnx(normalized(model)), dataset, {})
+
+
+def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: Source) -> float:
+    """How far an artifact is from its QAT model, whose float export is `float_model`.
+
+    It is the root mean square difference in the worst output, in 8-bit steps of its range.
+    """
+    file = predictor(artifact.as_qdq(), artifact.session(), output_names(float_model))
+    worst = 0.0
+    for batch in islice(Dataset(data, shared_inputs(float_model, artifact.as_qdq())), _FEW_BATCHES):
+        for ours, theirs in zip(batch.real_rows(trained(batch.feeds)), file(batch), strict=True):
+            if ours.dtype.kind == "f" and (finite := np.isfinite(ours)).any():
+                step = np.ptp(np.append(ours[finite], 0)) / 255 or 1.0
+                difference = np.sqrt(np.mean(np.square(ours[finite] - theirs[finite], dtype=float)))
+                worst = max(worst, float(difference / step) if np.isfinite(difference) else np.inf)
+    return worst
+
+
+class _Pair:
+    """A float and a quantized model that draw the same noise. At most two sessions are alive."""
+
+    def __init__(
+        self,
+        reference: Artifact,
+        artifact: Artifact,
+        dataset: Dataset,
+        masks: Masks | None,
+        own: Run | None,
+    ) -> None:
+        self.reference, self.quantized = reference.repeatable(), artifact.repeatable()
+        self._dataset, self._names = dataset, output_names(reference.as_qdq())
+        self._masks, self._own = masks, own
+
+    def scores(self, evaluate: Evaluate) -> list[float]:
+        inputs = self._dataset.inputs
+        first = evaluated(evaluate, self._float_predictor(), inputs)
+        actual = predictor(self.quantized.as_qdq(), self.quantized.session(), self._names)
+        return [first, evaluated(evaluate, actual, inputs)]
+
+    def _float_predictor(self) -> Predict:
+        return predictor(self.reference.as_qdq(), self._own or self.reference.session())
+
+    def compare(self, session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
+        """The fidelity of a session of the quantized model, and its SQNR on the first batches."""
+        expected = self._float_predictor()
+        actual = predictor(self.quantized.as_qdq(), session, self._names)
+        fidelity, early = Fidelity.of(self.reference.as_qdq(), self._masks), 0.0
+        for number, batch in enumerate(batches):
+            fidelity.add(expected(batch), actual(batch), batch.labels, batch)
+            fidelity.samples += batch.size
+            early = fidelity.sqnr if number < _FEW_BATCHES else early
+        return fidelity, early
+
+    def saturation(self, early_sqnr: float) -> float:
+        """The dB that the first batches lose to saturation on this CPU."""
+        if not self.quantized.may_saturate():
+            return 0.0
+        batches = islice(self._dataset, _FEW_BATCHES)
+        _, if_exact = self.compare(self.quantized.exact_session(), batches)
+        return if_exact - early_sqnr if if_exact > early_sqnr else 0.0
+
+    def latencies(self) -> list[float]:
+        return latencies([self.reference, self.quantized], self._first_row().feeds)
+
+    def slowest_operators(self) -> dict[str, float]:
+        return slowest_operators(self.quantized, self._first_row().feeds)
+
+    def _first_row(self) -> Batch:
+        return next(self._dataset.rows_of(next(iter(self._dataset))))
+
+
+def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iterator[str]:
+    if artifact.caveat:
+        yield artifact.caveat
+    elif result.latency_ratio > 1:
+        cause = "Some layers run in float" if result.float_layers else "Its layers may be too small"
+        spent = f" Its time goes to {shares(result.slowest_operators)}."
+        yield (
+            f"The INT8 file is slower than float: {result.latency_ratio:.2f} times its latency. "
+            f"{cause}.{spent if result.slowest_operators else ''}"
+        )
+    for name, why in result.unmeasured.items():
+        yield f"The {name} could not be measured. {why}"
+    yield from randomness_notes(artifact.as_qdq())
+    yield from fidelity.length_notes()
+    if (judgement := fidelity.judgement()).is_poor:
+        warning = judgement.warning(f"on {result.samples} samples")
+        yield f"{warning} `eightfold debug` finds the layer that hurts."
+    if result.saturation_db > _SATURATION_DB:
+        yield (
+            "This CPU has no VNNI, and the file's products saturate 16 bits on it, which costs "
+            f"{result.saturation_db:.1f} dB. Quantize with 7-bit weights, as the target "
+            "'onnxruntime-avx2' does."
+        )

@@ -1,0 +1,169 @@
+"""`Job`: what an entry point was given, opened. It has a `Subject` for each of its graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, TypeVar, cast
+
+import onnx_ir as ir
+
+from eightfold.backends import backend_named
+from eightfold.calibration.collect import Calibration
+from eightfold.data import Dataset, Source
+from eightfold.data.dataset import part_of
+from eightfold.data.sources import yields_samples
+from eightfold.errors import AccuracyError, DataError, ModelError
+from eightfold.evaluate.check import Check
+from eightfold.evaluate.checker import Checker
+from eightfold.frontends import open_model
+from eightfold.frontends.base import Frontend, UsersModel
+from eightfold.frontends.signatures import Part, chosen, data_for_each, parts_of, within
+from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.inputs import inputs_of
+from eightfold.graph.session import Run
+from eightfold.pipeline import Pipeline
+from eightfold.placement.place import NothingToQuantizeError
+from eightfold.plan import Plan
+from eightfold.quant_config import QuantConfig
+from eightfold.result import QuantizedModel, joined
+from eightfold.search.detector_logits import with_unrounded_scores
+from eightfold.search.proof import Proof
+from eightfold.statistics import Statistics
+
+Result = TypeVar("Result", bound=QuantizedModel)
+
+
+class Subject:
+    """One graph of the user's model, with its data. Each part is made when it is first asked for.
+
+    Attributes:
+        model: The model as its `frontend` has opened it.
+        data: The data as the float graph takes it.
+        has_loader: Whether the data comes from a loader, which may shuffle on every pass.
+    """
+
+    def __init__(self, frontend: Frontend, model: Any, data: Any = None) -> None:
+        self.frontend, self.model, self.has_loader = frontend, model, yields_samples(data)
+        self._calibrates_on = self.data = frontend.source(model, data)
+
+    @classmethod
+    def open(cls, model: Any, data: Any = None) -> Subject:
+        return cls(*open_model(model), data)
+
+    @property
+    def required_data(self) -> Source:
+        return self.data or Source.of(None)  # Its error says what data can be.
+
+    def calibrating_on(self, data: Source | None) -> Subject:
+        """The same model and graph, with a calibration of its own on other data."""
+        other = Subject(self.frontend, self.model)
+        other.data, other.graph, other._calibrates_on = self.data, self.graph, data
+        return other
+
+    @cached_property
+    def graph(self) -> FloatGraph:
+        return self.frontend.to_graph(self.model, self.data)
+
+    @cached_property
+    def onnx(self) -> ir.Model:
+        """The model as ONNX, changed as little as can be."""
+        return self.frontend.to_onnx(self.model, self.data)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        data = self._calibrates_on
+        return Calibration(Dataset(data, inputs_of(self.graph.model)) if data else None)
+
+    @cached_property
+    def checker(self) -> Checker:
+        """Compares files with the user's own model."""
+        return Checker(
+            self.graph, self.calibration, partial(self.frontend.run, self.model, self.data)
+        )
+
+    @cached_property
+    def users(self) -> UsersModel | None:
+        return self.frontend.users_model(self.model, self.data, self.graph.model)
+
+    def run(self) -> Run:
+        """Load the user's own model."""
+        return self.frontend.run(self.model, self.data)
+
+    def quantized(
+        self, config: QuantConfig, statistics: Statistics | None = None
+    ) -> QuantizedModel:
+        """The config's file, repaired and checked. It leaves the warnings in the check."""
+        if statistics is not None and not statistics.is_of(self.graph.fingerprint()):
+            raise DataError("These statistics come from another model. Collect them for this one.")
+        own = self.calibrating_on(self.data and part_of(self.data, config.calibration_share))
+        pipeline = Pipeline(self.graph, own.calibration, statistics)
+        config, repairs = with_unrounded_scores(pipeline, config)
+        outcome = Proof(pipeline, own.checker, config).outcome()
+        check = replace(outcome.check, repairs=(*repairs, *outcome.check.repairs))
+        result = QuantizedModel(
+            outcome.artifact, outcome.config, self.graph.model, check, own.users
+        )
+        if outcome.refusal:
+            anyway = (
+                "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
+            )
+            raise AccuracyError(f"{outcome.refusal} {anyway}", result)
+        return result
+
+
+class Job:
+    """A model and its data, which is to become one file.
+
+    Attributes:
+        parts: The model's signatures by key, if it has several and the config's target can hold
+            them. Otherwise the job has one graph, which data such as `{key: x}` may choose.
+    """
+
+    def __init__(self, model: Any, data: Any, config: QuantConfig | None = None) -> None:
+        self._model, self._data, self._config = model, data, config or QuantConfig()
+        self.parts = parts_of(model, data, self._config)
+
+    def only(self) -> Subject:
+        data, model = chosen(self._data, self._model)
+        return Subject.open(model, data)
+
+    def result(self, make: Callable[[Subject, QuantConfig], Result]) -> Result:
+        """One file of all the graphs. `make` takes each, with the rules that concern it."""
+        if not self.parts:
+            return make(self.only(), self._config)
+        results, refusals = {}, []
+        for key, part in self.parts.items():
+            results[key] = _left_in_float(part)
+            if not part.has_weights:
+                continue
+            try:
+                with within(key), suppress(NothingToQuantizeError):
+                    subject = Subject.open(part.signature, part.data)
+                    results[key] = make(subject, QuantConfig.copy_of(part.config))
+            except AccuracyError as error:
+                results[key] = error.result
+                refusals.append(str(error))
+            except DataError:
+                if part.data is None:
+                    data_for_each(self.parts, None)  # Its error names every signature.
+                raise
+        if not any(result.plan.sites for result in results.values()):
+            raise ModelError(
+                "Nothing is left to quantize: in every signature, each layer stays float."
+            )
+        whole = joined(results, self._config)
+        if refusals:
+            raise AccuracyError(" ".join(refusals), whole)
+        return cast(Result, whole)
+
+
+def _left_in_float(part: Part) -> QuantizedModel:
+    config, model = QuantConfig.copy_of(part.config), part.graph.model
+    backend = backend_named(config.target)
+    artifact = replace(backend.read(model), plan=Plan(backend.target.name, (), ()))
+    note = "It has no layer to quantize, so it still takes and gives floats."
+    check = Check(warnings=(note,) if config.integer_io else ())
+    return QuantizedModel(artifact, config, model, check)

@@ -1,1 +1,0 @@
-"""Closes the loop: runs what was written, and mends what that shows."""

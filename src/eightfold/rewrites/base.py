@@ -1,0 +1,148 @@
+"""`Rewrite`, the `Rewriter` that applies one, and the record of rewrites that a file carries."""
+
+from __future__ import annotations
+
+import base64
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.errors import ModelError, check_version
+from eightfold.graph.editing import Editor, name_of
+from eightfold.graph.float_graph import Edit, FloatGraph, Fold
+from eightfold.graph.weights import Weights
+from eightfold.statistics import Statistics
+
+FORMAT_VERSION = 2
+METADATA_KEY = "eightfold.rewrites"
+MISFITS = (AssertionError, LookupError, RecursionError, TypeError, ValueError)
+"""What applying a stored rewrite can raise on a graph that it was not made for."""
+
+_BY_NAME: dict[str, type[Rewrite]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite(ABC):
+    """One change to a float graph and its statistics. Its fields are names, numbers and arrays.
+
+    It keeps the names of the nodes that stay, and the model's function up to quantization error.
+
+    Attributes:
+        name: What the record calls it, which must never change, nor may the names of its fields.
+            The debugger and QAT replay every rewrite that has a name. One without a name makes up
+            for rounding, so it is a part of the error that the debugger measures.
+    """
+
+    name: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        if cls.name:
+            _BY_NAME[cls.name] = cls
+
+    @property
+    def needs_placement(self) -> bool:
+        """Whether the sites must be placed again, as they must when nodes come or go."""
+        return True
+
+    @abstractmethod
+    def apply(self, rewriter: Rewriter) -> None:
+        """Edit the rewriter's graph, and bring its statistics up to date."""
+
+
+class Rewriter(Editor):
+    """An editor that also tells placement what each new node is for."""
+
+    def __init__(self, graph: FloatGraph, statistics: Statistics | None = None) -> None:
+        super().__init__(graph.graph)
+        self.float_graph, self.statistics = graph, statistics or Statistics("")
+        self.nodes = {name_of(node): node for node in graph.graph}
+
+    def node(self, *arguments: Any, **attributes: Any) -> ir.Node:
+        node = super().node(*arguments, **attributes)
+        self.nodes[name_of(node)] = node
+        return node
+
+    def weights(self, layer: str) -> Weights:
+        weights = Weights.of(self.nodes[layer])
+        assert weights is not None
+        return weights
+
+    def mark(self, item: ir.Node | ir.Value, edit: Edit) -> None:
+        """Note the role of a node, or of the node that makes a tensor."""
+        node = item if isinstance(item, ir.Node) else item.producer()
+        assert node is not None
+        graph = self.float_graph
+        graph.edits[name_of(node)] = edit
+        if edit.host in graph.scopes:
+            # The host's rules govern its parts, except those that pick among its inputs.
+            scopes = graph.scopes[edit.host]
+            graph.scopes[name_of(node)] = tuple(replace(x, entries={}) for x in scopes)
+
+    def mark_folded(self, nodes: Iterable[ir.Node], host: ir.Node) -> None:
+        """Note that `host` now does the work of these nodes, which are about to be removed."""
+        self.float_graph.folds |= {name_of(x): Fold(name_of(host), x.op_type) for x in nodes}
+
+    def note_smoothing(self, kind: str, items: Iterable[ir.Node | ir.Value], scales: Array) -> None:
+        smoothing = self.float_graph.smoothing
+        for name in map(name_of, items):
+            smoothing[kind, name] = smoothing.get((kind, name), 1) * scales
+
+
+def replay(graph: FloatGraph, rewrites: Iterable[Rewrite]) -> None:
+    rewriter = Rewriter(graph)
+    for rewrite in rewrites:
+        rewrite.apply(rewriter)
+    rewriter.finish()
+
+
+def dump_rewrites(rewrites: Iterable[Rewrite]) -> str:
+    """The record of the rewrites that have a name, as JSON. Arrays are stored as float16."""
+    steps = [(rewrite.name, vars(rewrite)) for rewrite in rewrites if rewrite.name]
+    document = {"version": FORMAT_VERSION, "steps": steps}
+    return json.dumps(document, separators=(",", ":"), default=_packed)
+
+
+def load_rewrites(text: str) -> list[Rewrite]:
+    document = json.loads(text, object_hook=_unpacked)
+    check_version(document["version"], FORMAT_VERSION, "The record of rewrites", ModelError)
+    return [_BY_NAME[name](**fields) for name, fields in document["steps"]]
+
+
+def rewrites_of(model: ir.Model) -> list[Rewrite]:
+    """Those that a quantized file records."""
+    record = model.metadata_props.get(METADATA_KEY)
+    return load_rewrites(record) if record else []
+
+
+def recordable(array: Array) -> Array:
+    """The nearest values that the record holds exactly."""
+    largest = float(np.finfo(np.float16).max)
+    return np.clip(array, -largest, largest).astype(np.float16).astype(np.float32)
+
+
+def derive(value: ir.Value, change: Callable[[Array], Array]) -> None:
+    """Change a constant for all its readers. It is computed when read, so no copy is kept."""
+    old = value.const_value
+    assert old is not None
+    value.const_value = ir.LazyTensor(
+        lambda: ir.tensor(change(old.numpy())),
+        old.dtype,
+        ir.Shape(old.shape.numpy()),
+        name=value.name,
+    )
+
+
+def _packed(array: Array) -> dict[str, str]:
+    return {"float16": base64.b64encode(array.astype("<f2").tobytes()).decode()}
+
+
+def _unpacked(entry: dict[str, Any]) -> Any:
+    if "float16" not in entry:
+        return entry
+    return np.frombuffer(base64.b64decode(entry["float16"]), "<f2").astype(np.float32)

@@ -1,0 +1,105 @@
+"""The rewrites that fit constants and ranges to the calibration data. No record holds them.
+
+Training takes them as its initial state, and then moves what they set.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from eightfold.arithmetic import Array
+from eightfold.graph.editing import constant_of, input_of
+from eightfold.graph.weights import Weights, bias_slot, row_qparams
+from eightfold.plan import Site
+from eightfold.rewrites.base import Rewrite, Rewriter, derive
+from eightfold.statistics import Histogram
+
+
+@dataclass(frozen=True, eq=False)
+class _InPlace(Rewrite):
+    @property
+    def needs_placement(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class SetRange(_InPlace):
+    """Gives a tensor other extremes than calibration saw, and a `histogram` if it lacks one."""
+
+    tensor: str
+    low: float
+    high: float
+    histogram: Histogram | None = None
+
+    def apply(self, rewriter: Rewriter) -> None:
+        rewriter.statistics.set_range(self.tensor, self.low, self.high)
+        if self.histogram:
+            rewriter.statistics.histograms[self.tensor] = self.histogram
+
+
+@dataclass(frozen=True, eq=False)
+class MarkUncalibrated(Rewrite):
+    """Tells placement that these nodes can have no static range."""
+
+    nodes: set[str]
+
+    def apply(self, rewriter: Rewriter) -> None:
+        rewriter.float_graph.uncalibrated |= self.nodes
+
+
+@dataclass(frozen=True, eq=False)
+class ShiftBias(_InPlace):
+    """Adds to a layer's bias, if it has a place for one."""
+
+    layer: str
+    shift: Array
+
+    def apply(self, rewriter: Rewriter) -> None:
+        if slot := bias_slot(rewriter.weights(self.layer)):
+            old = constant_of(input_of(*slot))
+            bias = self.shift if old is None else old + self.shift.reshape(old.shape)
+            rewriter.set_constant(*slot, bias, "bias")
+
+
+@dataclass(frozen=True, eq=False)
+class RoundWeights(_InPlace):
+    """Replaces the weights of `site` by the values of `codes`, which has a row for each channel."""
+
+    site: Site
+    codes: Array
+
+    def rows(self, weights: Weights) -> Array:
+        scale, zero_point = row_qparams(self.site, weights)
+        return np.asarray((self.codes - zero_point) * scale)
+
+    def apply(self, rewriter: Rewriter) -> None:
+        weights = rewriter.weights(self.site.layer)
+        derive(weights.value, partial(self._decoded, weights))
+
+    def _decoded(self, weights: Weights, _: Array) -> Array:
+        return weights.from_rows(self.rows(weights))
+
+
+@dataclass(frozen=True, eq=False)
+class ShareWeights(_InPlace):
+    """Gives an embedding `table` the weights of the layer `head`, so that one copy serves both."""
+
+    table: str
+    head: str
+
+    def apply(self, rewriter: Rewriter) -> None:
+        table = rewriter.weights(self.table)
+        rewriter.set_constant(table.node, table.index, rewriter.weights(self.head).rows(), "table")
+
+
+@dataclass(frozen=True, eq=False)
+class TransposeWeights(_InPlace):
+    """Stores the weights of a Gemm with transB as (inputs, outputs)."""
+
+    layer: str
+
+    def apply(self, rewriter: Rewriter) -> None:
+        weights = rewriter.weights(self.layer)
+        rewriter.set_constant(weights.node, weights.index, weights.rows().T, "weight")
+        del weights.node.attributes["transB"]

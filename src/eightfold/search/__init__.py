@@ -1,0 +1,1 @@
+"""Searches over configs: one loop, with repair and `tune` as its presets."""

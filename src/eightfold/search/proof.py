@@ -1,0 +1,150 @@
+"""Proves a config on samples that did not calibrate it, and backs off where it does not hold.
+
+The file that ships is calibrated on all the data, so none is left to judge it fairly. Its *trial*
+is the same config calibrated without a quarter of the samples, and is judged on that quarter.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from eightfold.backends.base import Artifact
+from eightfold.evaluate.check import Check, Evidence, checked
+from eightfold.evaluate.checker import CannotRunError, Checker, Measured
+from eightfold.pipeline import Pipeline
+from eightfold.placement.probabilities import has_uncapped_logits
+from eightfold.quant_config import QuantConfig
+from eightfold.quanters import AUTO, MinMax
+from eightfold.recipe import PLAIN, Recipe, recipe_of
+from eightfold.search.loop import Attempt, Proposal, Search
+from eightfold.search.repair import Checked, GoodVerdict, Proposals, Repair, is_comparable, repairs
+
+# The passes beat min-max on the data that they fit. If the trial is within this gap of the file
+# that saw the held-out samples too, that lead has carried over, and no min-max file is built.
+_GAP_DB = 2.0
+_TOLERANCE_DB = 0.5  # By which plain min-max must win for the passes to be dropped.
+_MORE_DATA = (
+    "It is better on the samples that set its ranges, so those are too narrow for new ones. "
+    "Calibrate on more samples, drawn from all that the model will meet."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`refusal` says why the file must not be handed over, if that is so."""
+
+    artifact: Artifact
+    config: QuantConfig
+    check: Check
+    refusal: str | None
+
+
+class Proof:
+    """Makes the file of one config: builds it, repairs it, and tries it on held-out samples."""
+
+    def __init__(self, pipeline: Pipeline, checker: Checker, config: QuantConfig) -> None:
+        self._pipeline, self._checker, self._config = pipeline, checker, config
+        self._shipped, self._held_out = (GoodVerdict(pipeline, checker, x) for x in (False, True))
+        self._repair = Repair(self._shipped, config)
+        self._trial_repair = Repair(self._held_out, config)
+
+    def outcome(self) -> Outcome:
+        best, trial = self.best()
+        self._checker.refuse_if_misread(best.artifact, best.measured)
+        evidence = Evidence(best.measured, trial.measured if trial else None)
+        repair, worst, advice = self._repair, best, ""
+        if trial and evidence.worst is trial.measured:
+            repair, worst = self._trial_repair, trial
+            advice = (
+                f"{_MORE_DATA} {repair.advice(trial)}" if trial.measured.is_ruined else _MORE_DATA
+            )
+        elif best.measured.is_poor:
+            advice = repair.advice(best)
+        artifact, check = checked(best.artifact, self._checker, evidence, advice, best.changes)
+        is_refused = worst.measured.is_ruined and not repair.is_users_doing(worst)
+        # The rules say it all, and a second repair could add to them.
+        config = best.config.replace(repair=False) if best.changes else best.config
+        refusal = f"{evidence.warning()} {advice}" if is_refused else None
+        return Outcome(artifact, config, check, refusal)
+
+    def best(self) -> tuple[Checked, Checked | None]:
+        """The file to ship, and its trial, if it has one."""
+        best = self._repair.fix(self._repair.first())
+        first_trial = trial_of(best.config, self._pipeline, self._checker)
+        if first_trial is None:
+            return best, None
+        trial = first = replace(first_trial, changes=best.changes)
+        if repairs(self._config) and self._is_in_doubt(best, trial):
+            trial = self._backed_off(trial)
+        # If only the trial is lossy, more data mends that, at no cost in speed.
+        if trial.measured.is_ruined and not best.measured.is_ruined:
+            trial = self._trial_repair.fix(trial)
+        if trial is first:
+            return best, trial
+        changed = self._shipped.attempt(Proposal(trial.config, trial.changes))
+        if changed is None or not is_comparable(changed, best):
+            return best, first
+        is_worse = changed.measured.is_ruined and not best.measured.is_ruined
+        return (best, first) if is_worse else (changed, trial)
+
+    def _is_in_doubt(self, best: Checked, trial: Checked) -> bool:
+        split = self._pipeline.calibration.split
+        assert split is not None
+        if trial.measured.is_poor or split.is_dependent or recipe_of(best.config).simpler:
+            return True
+        return _leads(best.measured, trial.measured, _GAP_DB)
+
+    def _backed_off(self, trial: Checked) -> Checked:
+        """The trial with the most passes that is no worse than plain min-max."""
+        plain, search = (
+            trial_of(trial.config, self._pipeline, self._checker, PLAIN),
+            Search(self._held_out),
+        )
+
+        def holds(tried: Checked) -> bool:
+            is_behind = plain and _leads(plain.measured, tried.measured, _TOLERANCE_DB)
+            return is_comparable(tried, trial) and not is_behind
+
+        def drop_passes() -> Proposals:
+            for config, change in _fewer_passes(trial):
+                if not holds(search.best):
+                    yield Proposal(config, (*trial.changes, change), holds)
+
+        return search.run(trial, [drop_passes])
+
+
+def trial_of(
+    config: QuantConfig, pipeline: Pipeline, checker: Checker, recipe: Recipe | None = None
+) -> Checked | None:
+    """`None` if the data sets nothing in the file, or has nothing to hold out."""
+    if (artifact := pipeline.build_trial(config, recipe)) is None:
+        return None
+    try:
+        measured = checker.measure(artifact, held_out=True)
+    except CannotRunError:  # The file that ships does run, and is then judged by itself.
+        return None
+    return Attempt(artifact, config, measured) if measured.judgement.verdict else None
+
+
+def _fewer_passes(trial: Checked) -> Iterator[tuple[QuantConfig, str]]:
+    config, recipe = trial.config, recipe_of(trial.config)
+    failed = "did not hold on held-out samples"
+    if recipe.simpler:
+        config = config.replace(effort=recipe.simpler)
+        yield config, f"{recipe.extras} {failed}, so the effort is {recipe.simpler!r}."
+    if config.activation == AUTO and not has_uncapped_logits(trial.artifact.plan):
+        # No pass rescales a tensor whose quanter is not `Auto`, but biases are still corrected.
+        plain_ranges = config.replace(activation=MinMax())
+        yield plain_ranges, f"Smoothing and gains {failed}, so activations have min-max ranges."
+    plain = config.replace(effort=PLAIN.effort)
+    yield plain, f"The accuracy passes {failed}, so the effort is {PLAIN.effort!r}."
+
+
+def _leads(first: Measured, second: Measured, decibels: float) -> bool:
+    """Whether `first` is ahead by more than that, and than chance, on the calls that both ran."""
+    calls = min(len(first.running), len(second.running))
+    if not calls:
+        return False
+    # The energy of n values of noise has a relative variance of 2 / n, and there are two of them.
+    chance = 10 / math.log(10) * math.sqrt(4 / min(first.values, second.values))
+    return first.running[calls - 1] - second.running[calls - 1] > max(decibels, 2 * chance)

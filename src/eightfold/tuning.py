@@ -1,0 +1,211 @@
+"""`tune`, and the model that it returns."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from eightfold.backends import backend_named
+from eightfold.data import Dataset, Source
+from eightfold.data.dataset import part_of
+from eightfold.errors import AccuracyError, ConfigError, DataError, listing
+from eightfold.evaluate.check import Evidence, checked, measure_or_refuse
+from eightfold.evaluate.prediction import Evaluate, require_tensor_output
+from eightfold.evaluate.scoring import Budget, Evaluator, LimitReached, Limits
+from eightfold.files import PathLike
+from eightfold.frontends.tflite import TfliteFrontend
+from eightfold.graph.inputs import inputs_of
+from eightfold.job import Job, Subject
+from eightfold.pipeline import Pipeline
+from eightfold.quant_config import QuantConfig, resolve_config
+from eightfold.result import QuantizedModel, announced
+from eightfold.search.detector_logits import with_unrounded_scores
+from eightfold.search.proof import trial_of
+from eightfold.search.tuning import Tuning, WithinBudget
+
+_log = logging.getLogger(__name__)
+
+_CALIBRATION_SAMPLES = 128
+_BATCHES_FOR_SQNR = 32
+_RANKING_ROWS = 8
+
+
+class TunedModel(QuantizedModel):
+    """A quantized model, with the scores that chose it.
+
+    Attributes:
+        met_budget: If false, this is the model that came nearest.
+        float_score: The float model's accuracy, or what `evaluate` gave. `None` with neither.
+        score: The same for this model.
+        drop: `float_score` less `score`.
+        sqnr: Against the float model's outputs, in dB.
+        float_layers: The layers that tuning left in float.
+        trials: Every model that was scored, in order.
+        stopped_by: `max_seconds`, `max_evaluations` or `interrupt`, if the search was cut short.
+        seconds: How long it took.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        objective: WithinBudget,
+        float_score: float | None,
+        stopped_by: str | None,
+    ) -> None:
+        best, checker, self.seconds = objective.nearest, subject.checker, objective.limits.elapsed
+        assert best is not None
+        shipped, held_out = measure_or_refuse(best.artifact, checker), None
+        if stopped_by not in ("max_seconds", "interrupt"):  # Then there is no time for a trial.
+            held_out = trial_of(best.config, objective.pipeline, checker)
+        evidence, trial = Evidence(shipped, held_out.measured if held_out else None), best.measured
+        advice = "`eightfold debug` finds the layer that hurts."
+        if trial.met_budget:
+            advice = "It meets the budget, so give `tune` a stricter one if your task needs more."
+        artifact, check = checked(best.artifact, checker, evidence, advice)
+        # The search has chosen, so `quantize` must not mend what this config gives.
+        config = best.config.replace(repair=False)
+        super().__init__(artifact, config, checker.source, check, subject.users)
+        self.met_budget, self.float_layers = trial.met_budget, trial.float_layers
+        self.float_score, self.score = float_score, trial.scores.score
+        self.drop, self.sqnr = trial.scores.drop, trial.scores.sqnr
+        self.trials, self.stopped_by = tuple(objective.trials), stopped_by
+
+    def __repr__(self) -> str:
+        sqnr = "" if math.isnan(self.sqnr) else f"{self.sqnr:.1f} dB, "
+        drop = "" if self.drop is None else f"drop {self.drop:.4g}, "
+        return (
+            f"<TunedModel that {'meets' if self.met_budget else 'MISSES'} its budget: "
+            f"{sqnr}{drop}{len(self.float_layers)} layers left in float>"
+        )
+
+
+def tune(
+    model: Any,
+    data: Any,
+    *,
+    max_drop: float | None = None,
+    evaluate: Evaluate | None = None,
+    min_sqnr: float | None = None,
+    max_seconds: float | None = None,
+    config: QuantConfig | PathLike | None = None,
+    target: str | None = None,
+    max_evaluations: int = 32,
+) -> TunedModel:
+    """The fastest quantized model found that meets a budget. Ctrl-C returns the best so far.
+
+    `quantize(model, data, config=result.config)`, with the same data, makes the same model again.
+    Each signature of a .tflite file is tuned apart, and its config is in `result.signatures`.
+
+    Args:
+        model: Any model that `quantize` takes.
+        data: Real inputs, with labels if there are any. Some calibrate, and the rest are scored.
+        max_drop: The largest absolute loss of score: 0.01 is one point of accuracy.
+        evaluate: A score of your own, higher being better, on data of your own. It is called
+            with `predict`, where `predict(batch)` gives a list of outputs.
+        min_sqnr: The least SQNR against the float model's outputs, in dB.
+        max_seconds: When to stop. The first model is always finished.
+        config: The settings to start from, or the path of a TOML file of them.
+        target: Overrides the config's runtime.
+        max_evaluations: The most quantized models to score.
+    """
+    budget, limits = Budget(max_drop, min_sqnr), Limits(max_seconds, max_evaluations)
+    if evaluate is not None and not callable(evaluate):
+        raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
+    job = Job(model, data, resolve_config(config, target=target))
+    if evaluate and job.parts:
+        raise ConfigError(
+            f"`evaluate` scores one graph, but the model has the signatures {listing(job.parts)}. "
+            "Give the budget as min_sqnr, or as max_drop with labels."
+        )
+
+    def tuned(subject: Subject, settings: QuantConfig) -> TunedModel:
+        """Each signature must meet the budget, within an equal share of the time."""
+        if not job.parts:
+            return _tuned(subject, settings, budget, limits, evaluate)
+        share = Limits(max_seconds and max_seconds / len(job.parts), max_evaluations)
+        return _tuned(subject, settings, budget, share, None)
+
+    result = job.result(tuned)
+    if job.parts:
+        _sum_up(result, limits.elapsed)
+    if not result.met_budget:
+        _log.warning("No model that was tried meets the budget. This one came nearest.")
+    return announced(result)
+
+
+def _sum_up(whole: TunedModel, seconds: float) -> None:
+    """Give a file of several signatures the scores of its worst, and the trials of all."""
+    tuned = {key: x for key, x in whole.signatures.items() if isinstance(x, TunedModel)}
+    worst = min(tuned.values(), key=lambda x: (x.met_budget, -(x.drop or 0), x.sqnr))
+    whole.met_budget, whole.sqnr = worst.met_budget, min(x.sqnr for x in tuned.values())
+    whole.float_score, whole.score, whole.drop = worst.float_score, worst.score, worst.drop
+    whole.float_layers = tuple(layer for x in tuned.values() for layer in x.float_layers)
+    whole.trials = tuple(
+        replace(trial, change=f"{key}: {trial.change}")
+        for key, x in tuned.items()
+        for trial in x.trials
+    )
+    whole.stopped_by = next((x.stopped_by for x in tuned.values() if x.stopped_by), None)
+    whole.seconds = seconds
+
+
+def _tuned(
+    subject: Subject,
+    settings: QuantConfig,
+    budget: Budget,
+    limits: Limits,
+    evaluate: Evaluate | None,
+) -> TunedModel:
+    source, model = subject.required_data, subject.graph.model
+    require_tensor_output(model)
+    inputs = inputs_of(model)
+    if subject.has_loader:
+        # A loader may shuffle on every pass, which would mix the two parts. This replays its first.
+        source = Source.of(iter(source.read(inputs)))
+    if evaluate and budget.min_sqnr is None:
+        scored = Source(lambda specs: islice(source.read(specs), _BATCHES_FOR_SQNR))
+    else:
+        settings = _holding_out(settings, Dataset(source, inputs))
+        scored = part_of(source, settings.calibration_share, held_out=True)
+    subject = subject.calibrating_on(part_of(source, settings.calibration_share))
+    pipeline = Pipeline(subject.graph, subject.calibration, thorough=True)
+    samples = Dataset(scored, backend_named(settings.target).inputs_for(inputs))
+    # A framework is too slow to score every sample, so its checked export stands in for it.
+    reference = subject.run() if isinstance(subject.frontend, TfliteFrontend) else None
+    masks = subject.calibration.masks(subject.graph)
+    evaluator = Evaluator(model, samples, masks, evaluate, limits.check, reference)
+    if budget.max_drop is not None:
+        evaluator.require_score()
+    pipeline.observed(settings)  # This pass over the data also picks the checker's rows.
+    settings, _ = with_unrounded_scores(pipeline, settings)
+    # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
+    rows = subject.checker.first_calls(_RANKING_ROWS)
+    objective, stopped_by = WithinBudget(pipeline, rows, evaluator, budget, limits), None
+    try:
+        Tuning(objective, settings).run()
+    except LimitReached as limit:
+        stopped_by = str(limit)
+    except KeyboardInterrupt:
+        if objective.nearest is None:
+            raise
+        stopped_by = "interrupt"
+    result = TunedModel(subject, objective, evaluator.float_score, stopped_by)
+    is_users_doing = result.met_budget or stopped_by or settings.rules or not settings.repair
+    if result.check.verdict == "ruined" and not is_users_doing:
+        message = f"No model that was tried meets the budget. {' '.join(result.check.warnings)}"
+        raise AccuracyError(message, result)
+    return result
+
+
+def _holding_out(config: QuantConfig, dataset: Dataset) -> QuantConfig:
+    """At most half of the samples calibrate, unless the config already says how many."""
+    count = sum(batch.size for batch in dataset)
+    if count < 2:
+        raise DataError("Tuning holds samples out of calibration, so it needs two or more.")
+    if config.calibration_share < 1:
+        return config
+    share = float(f"{min(0.5, _CALIBRATION_SAMPLES / count):.3g}")
+    return config.replace(calibration_share=share)

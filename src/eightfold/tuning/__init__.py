@@ -1,1 +1,0 @@
-"""Finds the fastest quantized model that meets an accuracy budget."""

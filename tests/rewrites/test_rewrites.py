@@ -1,0 +1,131 @@
+"""Every rewrite keeps the float function and the interface, on seeded random graphs."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import eightfold as ef
+from eightfold.algorithms.equalization import Equalize
+from eightfold.algorithms.smoothquant import SmoothQuant
+from eightfold.backends import BACKENDS
+from eightfold.backends.onnxruntime.stems import UnrollStems
+from eightfold.calibration.collect import Calibration
+from eightfold.data import Dataset, Source
+from eightfold.frontends.onnx import OnnxFrontend
+from eightfold.graph.control_flow import nested
+from eightfold.graph.inputs import inputs_of
+from eightfold.passes import run_passes
+from eightfold.pipeline import Pipeline
+from eightfold.quanters import Auto
+from eightfold.recipe import RECIPES
+from eightfold.rewrites.activations import FORMS
+from eightfold.rewrites.base import _BY_NAME, dump_rewrites, load_rewrites, replay
+from tests.algorithms.random_graphs import (
+    FAMILIES,
+    random_model,
+)
+from tests.support import run_all, sqnr
+from tests.support.recipes import set_constants, with_constants
+
+CONFIGS = [
+    ef.QuantConfig(),
+    ef.QuantConfig(effort="high"),
+    ef.QuantConfig(target="openvino"),
+    ef.QuantConfig(effort="high", target="tensorrt"),
+    ef.QuantConfig(),
+    ef.QuantConfig(None, Auto(bits=4, block_size=16)),
+]
+
+# These move weights and biases on purpose, to make up for rounding.
+COMPENSATING = {"CorrectBiases", "GPTQ"}
+PLAN_ONLY = {
+    *("ActivationScales", "FallBackToDynamic", "InferPartRanges", "KeepMinMax", "MSERanges"),
+    *("SearchWeightScales", "TrimRanges", "WidenForBiases"),
+}
+FIRING = {
+    "images": {
+        *("normalized", "fold", "CanonicalizeActivations", "spell", *FORMS, "FoldAffines"),
+        *("fold_forward", "Equalize", "regain", "SmoothQuant", "HoistTransposes"),
+        *("transpose_early", "UnrollStems", "unroll_rows"),
+    },
+    "patches": {
+        *("SmoothQuant", "rescale", "PatchesToMatMul", "multiply_patches", "SliceTokens"),
+        *("select_token", "WeightScales", "UnflattenSoftmaxes", "unflatten_softmax"),
+    },
+    "words": {"ShareTables", "rescale_table"},
+}
+SEEDS = {"images": 18, "patches": 8, "words": 4}
+
+
+def rewritten(model, x, config):
+    """The name of each stage that should keep the function, its graph, and the rewrites so far."""
+    source = OnnxFrontend().to_graph(ir.from_proto(model), None)
+    yield "normalized", source, ()
+    calibration = Calibration(Dataset(Source.of(x), inputs_of(source.model)))
+    draft = Pipeline(source, calibration).observed(config)
+    yield "fold", (folded := draft.placement.folded(source)), ()
+    yield "CanonicalizeActivations", draft.graph, draft.rewrites
+    for each in passes_of(config.effort, config.target):
+        if type(each).__name__ not in COMPENSATING and not each.before_calibration:
+            draft = run_passes([each], draft, calibration)
+            yield type(each).__name__, draft.graph, draft.rewrites
+    replay(folded, load_rewrites(dump_rewrites(draft.rewrites)))
+    assert {x.name for x in folded.graph} == {x.name for x in draft.graph.graph}
+    yield "replayed", folded, draft.rewrites
+
+
+def passes_of(effort, target):
+    last = with_constants(BACKENDS[target].passes, UnrollStems, fewest_pixels=1)
+    return *RECIPES[effort].passes, *last
+
+
+def interface(model):
+    ends = (*model.graph.input, *model.graph.output)
+    return [(x.name, x.type.tensor_type.elem_type, len(x.type.tensor_type.shape.dim)) for x in ends]
+
+
+def fired_in(family, seed):
+    """Check each step on one graph, and return the names of those that changed it."""
+    model, x = random_model(family, seed)
+    expected, before, fired = run_all(model, x[:3], fuse=False), model.graph, set()
+    for name, graph, rewrites in rewritten(model, x, CONFIGS[seed % len(CONFIGS)]):
+        fired |= {getattr(each, "form", each.name) for each in rewrites} | {
+            x.name for x in rewrites
+        }
+        after = ir.to_proto(nested(graph.model))
+        if (after.graph.node, after.graph.initializer) == (before.node, before.initializer):
+            continue
+        where, before = f"{name}, on {family} with seed {seed}", after.graph
+        assert interface(after) == interface(model), where
+        for old, new in zip(expected, run_all(after, x[:3], fuse=False), strict=True):
+            assert old.shape == new.shape, where
+            # A tied table is rebuilt from gains that are stored as float16.
+            least = 55 if "ShareTables" in {name, *fired} else 80
+            assert np.array_equal(old, new) or sqnr(old, new) > least, where
+        fired.add(name)
+    return fired
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """The passes take every chance, however little it gains."""
+    set_constants(monkeypatch, SmoothQuant, limit_elsewhere=1, limit_with_mul=1, limit_if_folded=1)
+    free = {"gate_price": 0, "mul_price": 0, "size_price": 0}
+    set_constants(monkeypatch, Equalize, limit_with_operators=1, limit_if_folded=1, **free)
+    for module in ("smoothquant", "equalization"):
+        monkeypatch.setattr(f"eightfold.algorithms.{module}.FEWEST_VALUES", 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_pass_keeps_the_function_and_the_interface(family, eager):
+    fired = set().union(*(fired_in(family, seed) for seed in range(SEEDS[family])))
+    assert not FIRING[family] - fired
+    assert not PLAN_ONLY & fired
+
+
+def test_no_pass_is_left_out():
+    passes = (x for effort in RECIPES for key in BACKENDS for x in passes_of(effort, key))
+    names = {type(each).__name__ for each in passes} | {
+        x for x, kind in _BY_NAME.items() if kind.__module__.startswith("eightfold")
+    }
+    assert not names.difference(COMPENSATING, PLAN_ONLY, *FIRING.values())

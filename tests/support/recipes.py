@@ -1,0 +1,21 @@
+"""Recipes with other passes or constants, for the length of one test."""
+
+from dataclasses import replace
+
+from eightfold.recipe import RECIPES
+
+
+def add_pass(monkeypatch, effort, extra):
+    recipe = RECIPES[effort]
+    monkeypatch.setitem(RECIPES, effort, replace(recipe, passes=(*recipe.passes, extra)))
+
+
+def with_constants(passes, kind, **constants):
+    return tuple(replace(x, **constants) if isinstance(x, kind) else x for x in passes)
+
+
+def set_constants(monkeypatch, kind, **constants):
+    """For every pass of that class, in every recipe."""
+    for effort, recipe in RECIPES.items():
+        passes = with_constants(recipe.passes, kind, **constants)
+        monkeypatch.setitem(RECIPES, effort, replace(recipe, passes=passes))
