@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 
 import eightfold as ef
 from eightfold import quanters, statistics
-from eightfold.statistics import BINS, Histogram
+from eightfold.statistics import BINS, Extremes, Histogram, Moments, Statistics
 from tests.support import Graph, model_from, normal, residual_network, run, sqnr
 
 BATCHES = [normal(4, 3, 16, 16, seed=seed, scale=1 + seed) for seed in range(6)]
@@ -148,3 +148,22 @@ def test_a_tensor_that_is_infinite_in_one_shard_is_refused_after_merging(tmp_pat
     for merged in (good.merge(bad), ef.Statistics.load(tmp_path / "bad.npz").merge(good)):
         with pytest.raises(ef.EightfoldError, match="'inverse' was NaN or infinite"):
             ef.quantize(model, statistics=merged)
+
+
+def test_a_histogram_follows_smoothing_scales():
+    """Channel 0 is a tenth as wide as channel 1, until its scale evens them out."""
+    values = np.random.default_rng(0).uniform(-1, 1, (20_000, 2)).astype("f") * np.float32([0.1, 1])
+    ends = values.min(axis=0, keepdims=True), values.max(axis=0, keepdims=True)
+    channels = Moments.of(*ends, values.sum(axis=0), np.square(values).sum(axis=0), len(values))
+    seen = Statistics(
+        "", extremes={"x": Extremes.of(values)}, histograms={"x": Histogram.of(values)}
+    )
+    seen.scale_channels("x", "y", np.float32([40, 4]), channels)
+    histogram = seen.histograms["y"]
+    assert histogram.counts.sum() == values.size
+    np.testing.assert_allclose([seen["y"].low, seen["y"].high], [-4, 4], rtol=1e-3)
+    mean_square = np.average(histogram.centres**2, weights=histogram.counts)
+    assert mean_square == pytest.approx(np.mean(np.square(values * [40, 4])), rel=0.02)
+    seen.set_range("y", -1, 2)
+    used = seen.histograms["y"].centres[seen.histograms["y"].counts > 0]
+    np.testing.assert_allclose([used.min(), used.max()], [-1, 2], atol=1e-3)

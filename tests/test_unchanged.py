@@ -20,6 +20,7 @@ from tests.frontends.eager.snapshot import snapshot
 from tests.frontends.keras.snapshot import restless_model, snapshot as keras_snapshot
 from tests.frontends.tflite.nets import classifier
 from tests.support import normal, residual_network
+from tests.support.packages import need
 
 IMAGES = normal(16, 3, 16, 16)
 FAST = ef.QuantConfig(effort="fast")
@@ -106,7 +107,7 @@ def write_saved_model(path):
 
 
 def write_paddle(path):
-    paddle = pytest.importorskip("paddle")
+    paddle = need("paddle")
     spec = paddle.static.InputSpec([None, *IMAGES.shape[1:]], "float32", "x")
     paddle.jit.save(paddle.nn.Conv2D(3, 4, 1), str(path / "model"), [spec])
 

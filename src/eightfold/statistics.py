@@ -118,19 +118,24 @@ class Histogram:
     def scaled(self, scales: Array, channels: Moments | None) -> Histogram:
         """An estimate for the tensor with each channel multiplied by its scale.
 
-        The counts do not tell channels apart, so each bin is shared equally among the `channels`
-        whose ranges reach it.
+        The counts do not tell channels apart, so each bin is shared among the `channels` as if
+        each were spread evenly over its range.
         """
         order = np.argsort(scales)
         parts = np.array_split(order, min(len(order), _SCALE_GROUPS))
-        covering = np.array([[len(part)] for part in parts], float) * np.ones(BINS)
-        if channels:
-            for row, part in zip(covering, parts, strict=True):
-                started = np.searchsorted(np.sort(channels.lows[0, part]), self.edges[1:])
-                ended = np.searchsorted(np.sort(channels.highs[0, part]), self.edges[:-1])
-                row[:] = started - ended + 1e-9
+        covering = np.array([self._density(part, channels) for part in parts]) + 1e-20
         positions = np.outer([scales[part].mean() for part in parts], self.centres)
         return self._of_bins(positions, self.counts * covering / covering.sum(axis=0))
+
+    def _density(self, some: Array, channels: Moments | None) -> Array:
+        """The sum, in each bin, of the uniform densities of `some` of the channels."""
+        if channels is None:
+            return np.full(BINS, float(len(some)))
+        ends = channels.lows[0, some], channels.highs[0, some]
+        first, last = (np.searchsorted(self.edges[1:-1], end, "right") for end in ends)
+        heights = 1 / (last - first + 1)
+        changes = np.bincount(first, heights, BINS + 1) - np.bincount(last + 1, heights, BINS + 1)
+        return np.maximum(changes.cumsum()[:BINS], 0)
 
     def _of_bins(self, positions: Array, counts: Array) -> Histogram:
         """A histogram with the same zeros, and with each of `counts` at its position."""

@@ -21,6 +21,7 @@ from eightfold.backends import backend_named
 from eightfold.backends.litert.parsing import parse
 from eightfold.compat.tf_lite import QuantizationDebugger, QuantizationDebugOptions as Options
 from tests.support import model_from, normal, residual_network, sqnr
+from tests.support.packages import need
 
 X = normal(8, 3, 16, 16)
 DEFAULT_METRICS = ["num_elements", "stddev", "mean_error", "max_abs_error", "mean_squared_error"]
@@ -312,7 +313,7 @@ def test_our_own_debugger_gives_tflite_bytes_for_that_target(measured, floats):
 
 @pytest.fixture(scope="module")
 def tf():
-    return pytest.importorskip("tensorflow")
+    return need("tensorflow")
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from eightfold.compat import tf_lite
 from tests.frontends.tflite.nets import Net
 from tests.support import Graph, model_from, normal, run, sqnr
 from tests.support.litert import content_of
+from tests.support.packages import need
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 8, 3), dtype=np.uint8)
 PLANES = np.moveaxis(PIXELS, -1, 1).astype("f")
@@ -164,7 +165,7 @@ def test_a_keras_model_with_a_layer_that_cannot_be_traced(folder):
 @pytest.mark.extras
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_modules_get_a_bare_folder_channels_first(framework, folder):
-    nn = pytest.importorskip(f"{framework}.nn")
+    nn = need(f"{framework}.nn")
     convolution = nn.Conv2d if framework == "torch" else nn.Conv2D
 
     class Rescaling(convolution):

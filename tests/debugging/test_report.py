@@ -2,7 +2,6 @@ import html
 import json
 import os
 import re
-import shutil
 import subprocess
 from html.parser import HTMLParser
 
@@ -12,6 +11,7 @@ import eightfold as ef
 from eightfold.quanters import AUTO, FixedRange
 from tests.debugging.cases import IMAGES, chain, debugged, planted
 from tests.support import run, sqnr
+from tests.support.packages import need_program
 
 ODD_NAME = '</script><img src=x onerror="document.title=1">{{ 7*7 }}&amp;\x1b[31m'
 SHOWN_NAME = ODD_NAME.replace("\x1b", "\\x1b")
@@ -91,7 +91,7 @@ document.body.textContent = JSON.stringify(seen);
 
 @pytest.mark.extras
 def test_sorting_and_filtering_in_chromium(debugger, tmp_path):
-    chromium = shutil.which("chromium") or pytest.skip("Chromium is not on PATH")
+    chromium = need_program("chromium")
     page = tmp_path / "report.html"
     page.write_text(
         debugger.report().replace("</body>", f"<script>{STEPS}</script></body>"), "utf-8"

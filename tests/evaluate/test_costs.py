@@ -13,6 +13,7 @@ from eightfold.backends.onnxruntime import OnnxRuntimeArtifact
 from eightfold.evaluate import timing
 from eightfold.graph.storage import source_bytes, stored_bytes
 from tests.support import model_from, normal, residual_network
+from tests.support.packages import need
 
 X = normal(8, 3, 16, 16)
 
@@ -52,7 +53,7 @@ def test_weights_that_an_export_repeats_count_once_even_if_transposed():
 
 
 def test_a_shared_keras_layer_counts_once():
-    keras = pytest.importorskip("keras")
+    keras = need("keras")
     shared, x = keras.layers.Dense(128), keras.Input((128,))
     model, data = keras.Model(x, shared(keras.layers.ReLU()(shared(x)))), normal(8, 128)
     for report in (

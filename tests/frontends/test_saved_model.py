@@ -13,9 +13,10 @@ from eightfold.errors import ModelError
 from eightfold.frontends import open_model, open_onnx, saved_model, tf2onnx_fixes
 from eightfold.graph.session import Session
 from tests.support import normal, sqnr
+from tests.support.packages import need
 
 pytestmark = pytest.mark.extras
-tf = pytest.importorskip("tensorflow", reason="needs the tensorflow extra")
+tf = need("tensorflow")
 
 X, KERNEL = normal(16, 64, scale=2), normal(64, 64, seed=1, scale=0.1)
 WEIGHT_ONLY = ef.QuantConfig(activation=None)

@@ -7,6 +7,7 @@ import eightfold as ef
 from eightfold import quanters
 from tests.support import model_from, normal, run
 from tests.support.litert import ends, operators
+from tests.support.packages import need
 
 pytestmark = pytest.mark.filterwarnings("ignore::eightfold.EightfoldWarning")
 
@@ -152,7 +153,7 @@ def assert_fires(qat):
 @pytest.mark.parametrize("target", ["litert-micro", "litert"])
 @pytest.mark.parametrize("head", ["Sigmoid", "Softmax"])
 def test_it_fires_after_training_on_quiet_clips_in_pytorch(head, target):
-    torch = pytest.importorskip("torch")
+    torch = need("torch")
     layer = torch.nn.Linear(256, 2)
     layer.load_state_dict({"weight": torch.tensor(WEIGHTS.T), "bias": torch.tensor(BIAS)})
     last = torch.nn.Sigmoid() if head == "Sigmoid" else torch.nn.Softmax(1)
@@ -166,7 +167,7 @@ def test_it_fires_after_training_on_quiet_clips_in_pytorch(head, target):
 @pytest.mark.parametrize("target", ["litert-micro", "litert"])
 @pytest.mark.parametrize("head", ["sigmoid", "softmax"])
 def test_it_fires_after_training_on_quiet_clips_in_keras(head, target):
-    keras = pytest.importorskip("keras")
+    keras = need("keras")
     model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(2, head)])
     model.set_weights([WEIGHTS, BIAS])
     config = ef.QuantConfig(quanters.Auto(moving_rate=0.5), target=target)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from eightfold.recipe import RECIPES
 
 
-def add_pass(monkeypatch, effort, extra):
-    recipe = RECIPES[effort]
-    monkeypatch.setitem(RECIPES, effort, replace(recipe, passes=(*recipe.passes, extra)))
+def add_pass(monkeypatch, effort, extra, at=None):
+    passes = list(RECIPES[effort].passes)
+    passes.insert(len(passes) if at is None else at, extra)
+    monkeypatch.setitem(RECIPES, effort, replace(RECIPES[effort], passes=tuple(passes)))
 
 
 def with_constants(passes, kind, **constants):

@@ -169,8 +169,7 @@ class _Completion:
         return "partial" if is_partial else "float", self.reasons.get(name, why)
 
     def _add_scalar_sites(self, node: ir.Node) -> None:
-        computes = operator_for(node).role in (Role.COMPUTES, Role.FLOAT)
-        if not (computes and self.target.writes_codes(node)):
+        if operator_for(node).role is not Role.COMPUTES or not self.target.writes_codes(node):
             return
         result = self._result_site(node)
         format = arithmetic.Format(16 if result and result.format.bits > 8 else 8)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from enum import Enum
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.graph.editing import (
@@ -128,16 +129,19 @@ def activations(node: ir.Node) -> dict[int, ir.Value]:
     return {index: value for index, value in data_inputs(node).items() if not is_constant(value)}
 
 
-def has_plain_operands(node: ir.Node) -> bool:
-    """Whether every operand is an activation, or a scalar that codes can hold exactly."""
+def has_plain_operands(node: ir.Node, any_constants: bool) -> bool:
+    """Whether every operand is an activation, or a constant that the node's kernel can take."""
     operator, operands = operator_for(node), data_inputs(node)
     constants = [c for c in map(constant_of, operands.values()) if c is not None]
     if operator.role is Role.WEIGHTED:
         return node.op_type == "MatMul" and len(operands) == 2 and not constants
     if len(operands) < len(node.inputs[: operator.data]):
         return False
-    are_scalars = all(c.size == 1 and abs(c.item()) < SMALLEST_SENTINEL for c in constants)
-    return not constants if operator.role is Role.JOINS else are_scalars
+    if operator.role is Role.JOINS and not any_constants:
+        return not constants
+    # Codes hold a scalar exactly. No range could hold the fill of a mask beside other values.
+    are_small = all(np.abs(c).max(initial=0) < SMALLEST_SENTINEL for c in constants)
+    return are_small and (any_constants or all(c.size == 1 for c in constants))
 
 
 def is_transformer(graph: ir.Graph) -> bool:

@@ -6,7 +6,7 @@ residual stream and a detector's decoding in float without recognising any of th
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -174,9 +174,10 @@ class Regions:
                     rule, setting=dynamic, forced=frozenset([0]), forced_only=True
                 )
                 self.integer.add(node)
-        elif kernel and is_allowed and has_plain_operands(node):
+        elif kernel and is_allowed and has_plain_operands(node, kernel.constants):
             is_attention = operator_for(node).role is Role.WEIGHTED and self.target.attention
-            if rule.forced >= set(inputs) or is_attention or kernel.standalone:
+            stands_alone = kernel.standalone and self._is_within_reach(node, inputs)
+            if rule.forced >= set(inputs) or is_attention or stands_alone:
                 self.integer.add(node)
         if (inputs and not is_allowed) or (weights and not rule.setting.weight):
             self.reasons[name] = f"kept in float by the rule: {rule.rule}"
@@ -230,7 +231,8 @@ class Regions:
         role = operator_for(node).role
         if role is Role.WEIGHTED or name_of(node) in self.reasons or self.is_dynamic(node):
             return False
-        if not self.target.kernel(node) or not has_plain_operands(node):
+        kernel = self.target.kernel(node)
+        if not kernel or not has_plain_operands(node, kernel.constants):
             return False
         writes_codes = self.target.writes_codes(node)
         # A gate's own affine only undoes the smoothing of its input, and magnifies nothing.
@@ -239,12 +241,16 @@ class Regions:
         if writes_codes and normalizes_joined_branches(node) and not undoes_smoothing:
             return False
         needs_site = [i for i, v in activations(node).items() if not (writes_codes and v in made)]
-        is_reachable = all(self.reach.edge(node, index) for index in needs_site) and (
-            not writes_codes or role is Role.PASSES or self.reach.output(self.result_of(node))
-        )
+        is_reachable = self._is_within_reach(node, needs_site)
         if not is_reachable:
             self.reasons[name_of(node)] = "training cannot reach its inputs or its output"
         return is_reachable
+
+    def _is_within_reach(self, node: ir.Node, inputs: Iterable[int]) -> bool:
+        """Whether quantizers can go on these inputs, and on the result if that needs one."""
+        needs_result = self.target.writes_codes(node) and operator_for(node).role is not Role.PASSES
+        has_result = not needs_result or self.reach.output(self.result_of(node))
+        return has_result and all(self.reach.edge(node, index) for index in inputs)
 
     def _keep_wanted(self, candidates: set[ir.Node]) -> None:
         """Backward: the candidates whose output an integer node reads."""

@@ -27,6 +27,7 @@ class Kernel:
         bits: The widths of the activations that it computes on. Narrower codes fit as well.
         standalone: Whether it runs in integers wherever the rules allow, as a layer with weights
             does, and not only between integer neighbours.
+        constants: Whether an operand may be a constant of any shape, and not only a scalar.
     """
 
     output: Literal["required", "optional", "none"]
@@ -35,6 +36,7 @@ class Kernel:
     takes: Callable[[ir.Node], object] = lambda node: True
     bits: tuple[int, ...] = (8,)
     standalone: bool = False
+    constants: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from tests.support.litert import (
     operators,
     run_lite,
 )
+from tests.support.packages import need
 
 IMAGES = normal(32, 3, 16, 16)
 TOKENS = {"ids": np.random.default_rng(0).integers(0, 50, (16, 7))}
@@ -196,7 +197,7 @@ def test_micro_has_integers_throughout(make):
 @pytest.mark.extras
 @pytest.mark.parametrize("make", networks.ALL)
 def test_micro_runs_in_tflite_micro(make):
-    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    runtime = need("tflite_micro.python.tflite_micro.runtime")
     result = ef.quantize(make(), X, target="litert-micro")
     (x,), (y,) = (side.values() for side in ends(result))
     loaded, found = runtime.Interpreter.from_bytes(content_of(result), arena_size=1 << 17), []

@@ -11,6 +11,7 @@ import eightfold as ef
 from eightfold.backends.openvino import OpenVinoSession
 from tests.placement import networks
 from tests.support import model_from, normal, residual_network, run, sqnr
+from tests.support.packages import need
 
 X = normal(16, 3, 16, 16)
 
@@ -198,7 +199,7 @@ def test_a_transposed_convolution_on_a_float_kernel_is_counted_as_float():
 @pytest.mark.extras
 def test_no_version_of_the_telemetry_package_is_started(tmp_path):
     """Older versions ignore the variable, so a stand-in that notes its own import goes first."""
-    pytest.importorskip("openvino")
+    need("openvino")
     (tmp_path / "openvino_telemetry.py").write_text("print('started')")
     code = """
 from eightfold.backends.openvino import _openvino

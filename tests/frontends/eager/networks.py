@@ -1,12 +1,13 @@
 """The same small networks in PyTorch and in Paddle, and one way to run and train either."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 from eightfold.frontends.paddle import import_paddle
 from tests.support import normal
+from tests.support.packages import need
 
 IMAGES = normal(32, 3, 8, 8)
 IDS = np.random.default_rng(0).integers(0, 40, (32, 6))
@@ -34,10 +35,9 @@ def in_torch():
 
 
 def in_paddle():
-    try:
-        paddle = import_paddle()
-    except ImportError:
-        pytest.skip("Paddle has no wheel for this platform or this Python.")
+    with suppress(ImportError):
+        import_paddle()  # It must load before some other libraries do.
+    paddle = need("paddle")
     nn = paddle.nn
 
     def step(model, loss, rate):

@@ -25,13 +25,14 @@ from tests.frontends.eager.networks import (
     train,
 )
 from tests.support import float_kernels, normal, run_all, sqnr
+from tests.support.packages import need
 
 pytestmark = pytest.mark.extras
 
 
 @pytest.fixture(scope="module")
 def torch():
-    return pytest.importorskip("torch")
+    return need("torch")
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +163,7 @@ def test_it_pickles_and_follows_the_model_to_another_device(torch):
 
 
 def test_hugging_faces_trainer(torch, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    transformers = need("transformers")
     sizes = {"vocab_size": 40, "dim": 16, "hidden_dim": 32, "n_heads": 2, "n_layers": 1}
     torch.manual_seed(0)
     model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))

@@ -148,7 +148,7 @@ def with_quantizers(nn, qat, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: json.dumps(json.loads(x) | {"version": 2}), "version 2.*Upgrade"),
+        (lambda x: json.dumps(json.loads(x) | {"version": 3}), "version 3.*Upgrade"),
         (lambda x: x[:100], "is damaged"),
         (lambda x: x.replace('"stem.0"', '"tail"'), "quantizers for 'tail'"),
     ],

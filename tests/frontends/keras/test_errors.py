@@ -17,6 +17,7 @@ from tests.support.keras_models import (
     outputs_of,
     trained,
 )
+from tests.support.packages import need
 
 pytestmark = pytest.mark.keras
 BACKEND = keras.backend.backend()
@@ -88,7 +89,7 @@ def test_the_backends_own_code_is_named():
 @pytest.mark.extras
 @pytest.mark.skipif(BACKEND != "jax", reason="TensorFlow reads JAX's arrays")
 def test_tensorflow_code_on_another_backend_is_sent_to_its_own():
-    tf = pytest.importorskip("tensorflow")
+    tf = need("tensorflow")
     message = refusal(around(lambda x: ops.convert_to_tensor(tf.nn.relu(x).numpy())))
     assert "KERAS_BACKEND=tensorflow" in message
 
@@ -109,8 +110,8 @@ def test_tensorflow_code_on_another_backend_is_sent_to_its_own():
     ],
 )
 def test_tensorflow_code_that_cannot_export_says_why(body, cause):
-    tf = pytest.importorskip("tensorflow")
-    pytest.importorskip("tf2onnx")
+    tf = need("tensorflow")
+    need("tf2onnx")
     assert cause in refusal(around(lambda x: body(tf, x)))
 
 

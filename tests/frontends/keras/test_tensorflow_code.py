@@ -22,11 +22,12 @@ from tests.support.keras_models import (
     seasoned,
     trained,
 )
+from tests.support.packages import need
 
 pytestmark = pytest.mark.keras
 if keras.backend.backend() != "tensorflow":
     pytest.skip("needs TensorFlow's backend", allow_module_level=True)
-tf = pytest.importorskip("tensorflow")
+tf = need("tensorflow")
 K = tf.keras.backend
 
 
@@ -289,7 +290,7 @@ THROUGH_TF2ONNX = {
 
 @pytest.mark.parametrize("name", THROUGH_TF2ONNX)
 def test_other_operations_go_through_tf2onnx(name):
-    pytest.importorskip("tf2onnx")
+    need("tf2onnx")
 
     def body(x):
         return L.Dense(8)(L.Lambda(THROUGH_TF2ONNX[name])(L.Conv2D(4, 1)(x)))

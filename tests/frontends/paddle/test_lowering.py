@@ -7,9 +7,10 @@ import pytest
 
 from eightfold.errors import ModelError
 from tests.support import normal, run_all
+from tests.support.packages import need
 
 pytestmark = pytest.mark.extras
-paddle = pytest.importorskip("paddle", reason="needs the paddle extra")
+paddle = need("paddle")
 
 from eightfold.frontends.paddle.lowering import LOWERINGS, lower, operators_of  # noqa: E402
 from eightfold.frontends.paddle.tracing import position, trace  # noqa: E402

@@ -15,9 +15,10 @@ from eightfold.frontends import open_model
 from eightfold.frontends.paddle.lowering import LOWERINGS
 from eightfold.graph.session import Session
 from tests.support import float_kernels, kernels, normal, run, sqnr
+from tests.support.packages import need
 
 pytestmark = pytest.mark.extras
-paddle = pytest.importorskip("paddle", reason="needs the paddle extra")
+paddle = need("paddle")
 nn = paddle.nn
 
 DATA = normal(32, 3, 8, 8)

@@ -174,12 +174,24 @@ _TARGET = Target(
     thresholded_logits=True,
 )
 
+# Nothing may run in float there, so each operator that makes new values gets a calibrated range.
+_ON_ITS_OWN = Kernel("required", standalone=True, constants=True)
+_MICRO_KERNELS = {
+    **_TARGET.kernels,
+    **{x: replace(_TARGET.kernels[x], standalone=True) for x in ("HardSigmoid", "Sigmoid", "Tanh")},
+    **kernels_for("Add Concat Div Elu HardSwish LeakyRelu Mul Neg Sub", _ON_ITS_OWN),
+    **kernels_for("AveragePool GlobalAveragePool ReduceMean", _ON_ITS_OWN),
+    "BatchNormalization": replace(_ON_ITS_OWN, takes=is_depthwise_affine),
+    "MatMul": Kernel("required"),
+    "Softmax": replace(_TARGET.kernels["Sigmoid"], standalone=True),
+}
+
 LITERT = LiteRtBackend(_TARGET, TRANSFORMER_SPEEDUPS, LiteRtArtifact)
 LITERT_MICRO = LiteRtBackend(
     replace(
         _TARGET,
         name="litert-micro",
-        kernels={**_TARGET.kernels, **kernels_for("AveragePool MatMul", Kernel("required"))},
+        kernels=_MICRO_KERNELS,
         activations=_TARGET.activations[:1],
         attention=True,
         dynamic_transformers=False,

@@ -1,0 +1,104 @@
+"""One small network in Keras, PyTorch and Paddle, and one way to run, train and restore each."""
+
+import numpy as np
+import pytest
+
+from tests.frontends.eager import networks as eager
+from tests.support import normal
+
+_SPREAD = np.geomspace(0.03, 3, 16, dtype="f")  # Channels this uneven get smoothed.
+
+
+class InKeras:
+    x = normal(32, 8, 8, 3)
+
+    def __init__(self):
+        import keras
+
+        self._keras = keras
+
+    def network(self, activation):
+        """Three convolutions, with the activation after the first two."""
+        layers, ops = self._keras.layers, self._keras.ops
+        slope = self._keras.initializers.Constant(0.25)
+        function = {
+            "PReLU": lambda x: layers.PReLU(slope, shared_axes=[1, 2])(x),
+            "hard-swish": lambda x: x * ops.relu6(x + 3) / 6,
+            "SiLU": lambda x: layers.Activation("silu")(x),
+            "abs of ReLU": lambda x: ops.abs(layers.ReLU()(x)),
+        }[activation]
+        convolutions = [layers.Conv2D(n, 3, padding="same") for n in (16, 16, 8)]
+        y = inputs = self._keras.Input(self.x.shape[1:])
+        for each in convolutions[:2]:
+            y = function(each(y))
+        model = self._keras.Model(inputs, convolutions[2](y))
+        for layer, (kernel, bias) in zip(convolutions, _weights(), strict=True):
+            layer.set_weights([kernel.transpose(2, 3, 1, 0), bias])
+        return model
+
+    def outputs(self, model):
+        return np.asarray(model.predict_on_batch(self.x))
+
+    def train(self, model):
+        model.compile(self._keras.optimizers.SGD(0.01), "mse")
+        for _ in range(3):
+            model.train_on_batch(self.x, np.ones((32, 8, 8, 8), "f"))
+        return model
+
+    def restore(self, model, other, folder):
+        other.save_weights(folder / "qat.weights.h5")
+        model.load_weights(folder / "qat.weights.h5")
+
+
+class InModules:
+    x = normal(32, 3, 8, 8)
+
+    def __init__(self, nn):
+        self._nn = nn
+
+    def network(self, activation):
+        nn = self._nn
+
+        class Function(nn.Module):
+            def forward(self, x):
+                return (
+                    x * nn.F.relu6(x + 3) / 6 if activation == "hard-swish" else nn.F.relu(x).abs()
+                )
+
+        make = {"PReLU": lambda: nn.PReLU(16), "SiLU": nn.SiLU}.get(activation, Function)
+        layers = []
+        for kernel, bias in _weights():
+            layers += [nn.Conv2d(kernel.shape[1], len(kernel), 3, padding=1), make()]
+            nn.load(layers[-2], {"weight": nn.tensor(kernel), "bias": nn.tensor(bias)})
+        model = nn.Sequential(*layers[:-1])
+        model.eval()
+        return model
+
+    def outputs(self, model):
+        return eager.outputs(self._nn, model, {"x": self.x})[0]
+
+    def train(self, model):
+        return eager.train(self._nn, model, {"x": self.x}, rate=0.01)
+
+    def restore(self, model, other, folder):
+        self._nn.load(model, other.state_dict())
+
+
+def float_layers(result):
+    """Apart from the Transposes at the two ends of a Keras model."""
+    return [name for name in result.plan.float_layers if not name.endswith("Transpose")]
+
+
+def _weights():
+    """Each convolution's kernel, as (outputs, inputs, height, width), and its bias."""
+    first = normal(16, 3, 3, 3, seed=1, scale=0.3) * _SPREAD[:, None, None, None]
+    second = normal(16, 16, 3, 3, seed=2, scale=0.05) / _SPREAD[:, None, None]
+    kernels = first, second, normal(8, 16, 3, 3, seed=3, scale=0.1)
+    return [(kernel, normal(len(kernel), seed=4, scale=0.01)) for kernel in kernels]
+
+
+FRAMEWORKS = [
+    pytest.param(InKeras, id="keras", marks=[pytest.mark.keras, pytest.mark.slow]),
+    pytest.param(lambda: InModules(eager.in_torch()), id="torch", marks=pytest.mark.extras),
+    pytest.param(lambda: InModules(eager.in_paddle()), id="paddle", marks=pytest.mark.extras),
+]

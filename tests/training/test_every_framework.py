@@ -1,0 +1,70 @@
+"""What training promises, in the same words for Keras, PyTorch and Paddle."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import eightfold as ef
+from eightfold.rewrites.base import rewrites_of
+from tests.support import float_kernels, run, sqnr
+from tests.training.frameworks import float_layers
+
+ACTIVATIONS = ["PReLU", "hard-swish", "SiLU"]
+
+
+def rewrite_names(result):
+    return [each.name for each in rewrites_of(ir.from_proto(result.model))]
+
+
+@pytest.fixture
+def no_recovery(monkeypatch):
+    """`convert` must replay the model's own record, and not search for its rewrites."""
+    monkeypatch.setattr("eightfold.training.readback.recovered", pytest.fail)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_it_starts_with_the_rewrites_and_kernels_of_quantize(framework, activation, no_recovery):
+    model, x = framework.network(activation), framework.x
+    expected, plain = framework.outputs(model), ef.quantize(model, x)
+    qat = ef.prepare_qat(model, x)
+    untrained = ef.convert(qat)
+    assert rewrite_names(untrained) == rewrite_names(plain) and "regain" in rewrite_names(plain)
+    assert not float_layers(untrained) and not float_layers(plain)
+    assert sqnr(expected, run(untrained, x)) > sqnr(expected, run(plain, x)) - 1
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_trained_model_ships_in_integers_from_a_fresh_copy(framework, activation, tmp_path):
+    """A PReLU's equal slopes part ways in training, so it needs another form afterwards."""
+    model, x = framework.network(activation), framework.x
+    before, qat = framework.outputs(model), framework.train(ef.prepare_qat(model, x))
+    trained, result = framework.outputs(qat), ef.convert(qat)
+    assert sqnr(before, trained) < 25 < sqnr(trained, run(result, x))
+    assert not float_layers(result) and not float_kernels(result)
+    np.testing.assert_array_equal(framework.outputs(model), before)
+
+    fresh = ef.prepare_qat(framework.network(activation), 3 * x[:8])
+    framework.restore(fresh, qat, tmp_path)
+    np.testing.assert_array_equal(run(ef.convert(fresh), x), run(result, x))
+
+
+def test_with_its_quantizers_off_it_is_the_float_model(framework):
+    model = framework.network("SiLU")
+    qat = ef.prepare_qat(model, framework.x)
+    assert 20 < sqnr(framework.outputs(model), framework.outputs(qat)) < 50
+    ef.qat.set_enabled(qat, False)
+    np.testing.assert_allclose(framework.outputs(qat), framework.outputs(model), atol=1e-5)
+    with pytest.raises(ef.ModelError, match="switched off"):
+        ef.convert(qat)
+
+
+def test_frozen_ranges_stay_while_the_weights_train(framework):
+    def scales(result):
+        return {x.name: float(x.scale) for x in result.plan.sites if x.kind != "weight"}
+
+    qat = ef.prepare_qat(framework.network("hard-swish"), framework.x)
+    before = ef.convert(qat)
+    ef.qat.freeze(qat)
+    after = ef.convert(framework.train(qat))
+    assert scales(after) == scales(before)
+    assert sqnr(run(before, framework.x), run(after, framework.x)) < 25
