@@ -215,7 +215,7 @@ def test_a_split_into_a_sequence_runs_in_an_old_opset():
 
 
 def test_a_model_that_simplification_breaks_is_refused_even_without_data(monkeypatch):
-    monkeypatch.setattr("eightfold.graph.simplify._mend_splits", lambda model: None)
+    monkeypatch.setattr("eightfold.graph.simplify._fix_splits", lambda model: None)
     model = model_from(SPLIT, w=(64, 64), half=np.array(32), zero=np.array(0))
     with pytest.raises(ModelError, match="Your model runs, but not"):
         ef.quantize(model, config=ef.QuantConfig(ef.quanters.Dynamic()))

@@ -58,7 +58,7 @@ def _paddle_frontend() -> Frontend:
 
 @dataclass(frozen=True)
 class Registration:
-    """What a front end takes, told without importing its framework.
+    """Which models a front end accepts, decided without importing its framework.
 
     It takes the objects and classes that derive from its `packages`, the instances of its `types`,
     and the `paths` it knows.
@@ -80,15 +80,15 @@ class Registration:
 
 REGISTRY = (
     Registration(SavedPaddleFrontend, paths=is_paddle_model),
-    # Any other folder comes next, whatever its name ends with.
+    # Any folder that holds no Paddle model counts as a SavedModel, whatever its suffix.
     Registration(SavedModelFrontend, paths=is_saved_model),
     Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview, Signature)),
-    # Keras 2 is here so that it can be refused by name.
+    # Keras 2 (tf_keras) is registered so that the error can name it as unsupported.
     Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() in _KERAS_FILES),
-    # After Keras, whose layers derive from PyTorch's on that backend.
+    # PyTorch comes after Keras, whose layers are PyTorch modules on the torch backend.
     Registration(_torch_frontend, ("torch",)),
     Registration(_paddle_frontend, ("paddle",)),
-    # Reading ONNX comes last, since it can name every other kind of file.
+    # ONNX comes last: its reader recognizes other file formats and names them in its error.
     Registration(OnnxFrontend, ("onnx", "onnx_ir"), lambda path: True),
 )
 
@@ -99,7 +99,7 @@ def frontend_for(item: object) -> Frontend | None:
 
 
 def open_model(model: Any, trust: bool = False) -> tuple[Frontend, Any]:
-    """The front end that takes `model`, and the model as that has opened it."""
+    """The front end that accepts `model`, and the model as loaded by that front end."""
     if frontend := frontend_for(model):
         return frontend, frontend.open(model, trust)
     raise ModelError(
@@ -119,15 +119,16 @@ def open_onnx(model: Any, data: Source | None = None) -> ir.Model:
 
 
 def training_frontend(model: Any) -> TrainingFrontend | None:
-    """The front end that takes `model`, if that can train it."""
-    return frontend if isinstance(frontend := frontend_for(model), TrainingFrontend) else None
+    """The front end that accepts `model`, if it supports quantization-aware training."""
+    frontend = frontend_for(model)
+    return frontend if isinstance(frontend, TrainingFrontend) else None
 
 
 def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:
     if frontend := training_frontend(model):
         return frontend, frontend.open(model)
     if isinstance(model, str | os.PathLike) and not Path(model).is_dir():
-        open_model(model)  # It names every other kind of file.
+        open_model(model)  # For an unsupported file, this raises an error naming its format.
     raise ModelError(
         "This needs a module of PyTorch or Paddle, a Keras 3 model or a .keras file, not "
         f"{_shown(model)}. Use `quantize` for an ONNX model."

@@ -18,7 +18,7 @@ from eightfold.training.trainee import Trainee
 
 @dataclass(frozen=True)
 class UsersModel:
-    """What a result keeps of a model whose graph is only our translation of it.
+    """What a result keeps of the user's original model, when the graph is a translation of it.
 
     Attributes:
         reference: Loads its float form, or gives `None` if the user has since changed its weights.
@@ -42,35 +42,35 @@ class Frontend(ABC):
         """The model, loaded and checked. With `trust`, a file may run the code that it holds."""
 
     def to_onnx(self, model: Any, data: Source | None) -> ir.Model:
-        """The model as ONNX, changed as little as can be."""
+        """Convert the model to ONNX, with as few changes as possible."""
         return self.to_graph(model, data).model
 
     @abstractmethod
     def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
-        """The model as the stages want it, with the layer that each node comes from."""
+        """Convert the model to a normalized float graph that records each node's source layer."""
 
     @abstractmethod
     def run(self, model: Any, data: Source | None) -> Run:
-        """The user's own model, taking and giving arrays as its float graph does."""
+        """A function that runs the user's original model, with its float graph's feeds."""
 
     def adapted(self, model: Any, data: Any) -> Any:
-        """The data as the float graph takes it, where the user's model takes something else."""
+        """Convert data from the form that the user's model takes to the float graph's form."""
         return data
 
     def source(self, model: Any, data: Any) -> Source | None:
         return None if data is None else Source.of(self.adapted(model, data))
 
     def layers(self, model: Any) -> list[tuple[Scope, ...]]:
-        """The scopes of its layers, as far as they are known without data."""
+        """The scopes of the model's layers, as far as they are known without data."""
         return self.to_graph(model, None).layers
 
     def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel | None:
-        """`None` if the graph says it all, which lets a large model go."""
+        """What a result must keep of the original model; `None` if the graph is enough."""
         return None
 
     @abstractmethod
     def describe(self, item: object) -> Selector | None:
-        """What a rule holds for a layer of this framework, or for a class as `module:name`."""
+        """The rule selector for a layer of this framework, or for a class as `module:name`."""
 
 
 class TrainingFrontend(Frontend):
@@ -82,7 +82,7 @@ class TrainingFrontend(Frontend):
 
     @abstractmethod
     def repairs(self, model: Any) -> tuple[str, ...]:
-        """What repair changed before a QAT model was trained."""
+        """The changes that accuracy repair made before this QAT model was trained."""
 
     @abstractmethod
     def is_qat(self, model: Any) -> bool: ...

@@ -48,18 +48,17 @@ class OnnxFrontend(Frontend):
         return graph
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
-        """A whole file is run as it lies on disk, which also spares a copy of its weights."""
+        """Run the model in ONNX Runtime; from its file if possible, to save a weight copy."""
         steady = repeatable(model)
-        return Session(
-            steady, lean=True, file=model.meta.get(WHOLE_FILE) if steady is model else None
-        )
+        file = model.meta.get(WHOLE_FILE) if steady is model else None
+        return Session(steady, lean=True, file=file)
 
     def describe(self, item: Any) -> Selector | None:
         return Selector(item.name or "") if isinstance(item, ir.Node | onnx.NodeProto) else None
 
 
 def files_of(path: Path) -> list[Path]:
-    """An ONNX file, and those that hold its external data."""
+    """The paths of an ONNX file and of its external data files."""
     return list(read_onnx(path).meta[SOURCE_FILES])
 
 
@@ -70,7 +69,7 @@ def write_in_opset(model: ir.Model, path: PathLike, opset: int) -> None:
 
 
 def _in_opset(model: ir.Model, opset: int) -> ir.Model:
-    """The model in that opset, or as it is if its operators cannot be written there."""
+    """The model converted to `opset`, or unchanged if its operators cannot be converted."""
     if model.opset_imports[""] == opset or weight_bytes(model) > LARGEST_SINGLE_FILE:
         return model
     try:

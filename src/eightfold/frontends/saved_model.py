@@ -24,6 +24,7 @@ from eightfold.frontends.signature_graph import SignatureGraph
 from eightfold.frontends.tf2onnx_fixes import handlers
 from eightfold.frontends.translated import ORIGINAL, TranslatedFrontend, made_up_calls
 from eightfold.graph.editing import name_of
+from eightfold.graph.logs import log_level
 from eightfold.graph.storage import SOURCE_FILES, read_onnx
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -33,7 +34,7 @@ _OPSET = 17
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # tf2onnx names a node that it adds after the operation that called for it: `dense/MatMul_Gemm__7`.
 _NEW_NODE_SUFFIX = re.compile(r"(_[A-Z][A-Za-z]*)?__\d+$")
-_AGAIN = "Copy or export the model again."
+_ADVICE = "Copy or export the model again."
 _REMEDIES = {
     "XlaCallModule": "It was exported from JAX. Pass the Keras model or its .keras file instead."
 }
@@ -49,7 +50,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class OnnxSignature:
-    """One signature as ONNX, with the operations that each of its nodes does the work of."""
+    """One signature converted to ONNX, with the TensorFlow operations behind each node."""
 
     model: ir.Model
     origins: Mapping[str, list[Operation]]
@@ -65,18 +66,17 @@ def is_saved_model(path: Path) -> bool:
 
 
 def folder_of(path: PathLike) -> Path:
-    """A SavedModel's folder, given that or the graph file inside it."""
+    """A SavedModel's folder, given the folder itself or the graph file inside it."""
     return Path(path).parent if Path(path).name in _GRAPH_FILES else Path(path)
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The files that make up a SavedModel."""
     patterns = ("*.pb", "*.pbtxt", "variables/*", "assets/**/*", "assets.extra/**/*")
     return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
 class SavedModelFrontend(TranslatedFrontend):
-    """It opens the serving signature as ONNX."""
+    """Opens a SavedModel's serving signature as ONNX."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
         saved = SavedModel(model)
@@ -99,7 +99,7 @@ class SavedModel:
                 f"{self._file} has no graph with the tags {sorted(self.tags)}. Its tag sets are "
                 f"{listing(map(sorted, graphs))}."
             )
-        # Copied, or they would keep the whole graph in memory.
+        # Copy the signatures, since references to them would keep the whole graph in memory.
         self._signatures = copy.deepcopy(dict(graphs[self.tags].signature_def))
         self.signature_keys = sorted(key for key in self._signatures if not key.startswith("_"))
         if not self.signature_keys:
@@ -114,11 +114,11 @@ class SavedModel:
             self._updated[key], self._digests[key] = graph.updated, graph.digest
 
     def aliases(self, key: str) -> list[str]:
-        """The keys of the same function as `key`, which is one of them."""
+        """All signature keys that call the same function as `key`, including `key`."""
         return [other for other, digest in self._digests.items() if digest == self._digests[key]]
 
     def notes_on_leaving_out(self, keys: Collection[str]) -> list[str]:
-        """What to tell a user who gets only these signatures, and has not chosen them."""
+        """A note naming the signatures that a result lacks if it has only `keys`."""
         kept = {alias for key in keys for alias in self.aliases(key)}
         if not (others := [key for key in self.signature_keys if key not in kept]):
             return []
@@ -136,11 +136,11 @@ class SavedModel:
             )
 
     def signature_def(self, key: str) -> Any:
-        """TensorFlow's message with the names, types and shapes of a signature's ends."""
+        """The SignatureDef: the names, types and shapes of a signature's inputs and outputs."""
         return self._signatures[key]
 
     def convert(self, key: str = DEFAULT_SIGNATURE) -> OnnxSignature:
-        """The signature `key`, with its input and output names, for `SavedModelFrontend`."""
+        """Convert the signature `key` to ONNX, keeping its input and output names."""
         from eightfold.frontends.tensorflow_signature import LoadedSignature, reason
 
         self.check_has(key)
@@ -152,7 +152,7 @@ class SavedModel:
                 "as an input, and returns the new one."
             )
         self._rehearse(key)
-        with _converting(lambda why: self._damage(f"TensorFlow cannot load {what}: {reason(why)}")):
+        with _converting(lambda why: self._error(f"TensorFlow cannot load {what}: {reason(why)}")):
             loaded = LoadedSignature(self._file, sorted(self.tags), key, _OPSET)
         advice = "Check that the file is whole, or export the model without that operation."
         with _converting(lambda why: ModelError(f"Cannot convert {what} to ONNX: {why}. {advice}")):
@@ -165,24 +165,24 @@ class SavedModel:
         return OnnxSignature(model, {name_of(n): _origins(n, operations) for n in model.graph})
 
     def _rehearse(self, key: str) -> None:
-        if _is_as_saved(self.folder):
+        if _matches_fingerprint(self.folder):
             return
         index, weights = (
             [file for file in self.folder.glob(pattern) if os.access(file, os.R_OK)]
             for pattern in ("variables/*.index", "variables/*.data-*")
         )
         arguments = [str(self._file), key, *self.tags]
-        if end := rehearse("tensorflow", _try, arguments, [self._file, *index], weights):
+        if fault := rehearse("tensorflow", _probe, arguments, [self._file, *index], weights):
             raise ModelError(
-                f"TensorFlow {end} as it reads or runs {self._file}, so that file or its "
-                f"variables/variables.index is damaged. {_AGAIN}"
+                f"TensorFlow {fault} as it reads or runs {self._file}, so that file or its "
+                f"variables/variables.index is damaged. {_ADVICE}"
             )
 
-    def _damage(self, failure: str) -> ModelError:
-        """TensorFlow's own words seldom say which file is at fault."""
+    def _error(self, failure: str) -> ModelError:
+        """An error that names the damaged file, which TensorFlow's messages seldom do."""
         if self._has_variables and (file := _unreadable_variables(self.folder / "variables")):
-            return ModelError(f"{file} is missing, cut off or damaged. {_AGAIN} {failure}.")
-        return ModelError(f"{failure}. Check that the folder is whole, with its assets. {_AGAIN}")
+            return ModelError(f"{file} is missing, cut off or damaged. {_ADVICE} {failure}.")
+        return ModelError(f"{failure}. Check that the folder is whole, with its assets. {_ADVICE}")
 
 
 def convert_function(function: Any, specs: list[Any], opset: int, failure: Exception) -> Any:
@@ -199,7 +199,7 @@ def convert_function(function: Any, specs: list[Any], opset: int, failure: Excep
 
 
 def foreign_operators(model: ir.Model) -> list[str]:
-    """The operations that tf2onnx has left as they were, for want of a conversion."""
+    """The TensorFlow operations that tf2onnx left in the model, having no conversion for them."""
     types = {node.op_type for node in model.graph.all_nodes() if not node.domain}
     return sorted(op for op in types if not onnx.defs.has(op))
 
@@ -208,7 +208,7 @@ def _origins(node: ir.Node, operations: Mapping[str, Any]) -> list[Operation]:
     name = name_of(node)
     found = [operations[n] for n in (name, _NEW_NODE_SUFFIX.sub("", name)) if n in operations][:1]
     if found and found[0].op == "BiasAdd" and node.op_type in ("Conv", "ConvTranspose"):
-        # A convolution that has taken in its bias has taken its name too.
+        # tf2onnx names a convolution with a fused bias after the BiasAdd.
         found += [operations[n] for n in found[0].input[:1] if n in operations]
     return [Operation(operation.name, operation.op) for operation in found]
 
@@ -250,12 +250,12 @@ def _what_to_pass(folder: Path) -> str:
     return "Pass a SavedModel folder, an .onnx file or a .keras file."
 
 
-def _is_as_saved(folder: Path) -> bool:
+def _matches_fingerprint(folder: Path) -> bool:
     """Whether the graph and the variables' index have the checksums in `fingerprint.pb`.
 
     Older models lack that file, and tools that edit a graph leave it stale, so it refuses nothing.
     """
-    with suppress(Exception):  # TensorFlow has no public way to compute them.
+    with suppress(Exception):  # TensorFlow has no public API to compute the fingerprint.
         from tensorflow.core.protobuf.fingerprint_pb2 import FingerprintDef
         from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
 
@@ -266,8 +266,8 @@ def _is_as_saved(folder: Path) -> bool:
     return False
 
 
-def _try(file: str, key: str, *tags: str) -> None:
-    """All that TensorFlow will do with a signature, for a rehearsal."""
+def _probe(file: str, key: str, *tags: str) -> None:
+    """Load a signature and run it once, so that `rehearse` can detect a crash or a hang."""
     import tensorflow as tf
 
     from eightfold.frontends.tensorflow_signature import LoadedSignature
@@ -284,7 +284,7 @@ def _try(file: str, key: str, *tags: str) -> None:
 
 
 def _unreadable_variables(folder: Path) -> Path | None:
-    """The file that TensorFlow fails on. Each has checksums."""
+    """The checkpoint file that TensorFlow cannot read or whose checksum fails, if any."""
     import tensorflow as tf
 
     file = folder / "variables.index"
@@ -302,13 +302,9 @@ def _unreadable_variables(folder: Path) -> Path | None:
 
 @contextmanager
 def _converting(failure: Callable[[Exception], Exception]) -> Iterator[None]:
-    """Word the libraries' failures, which tf2onnx would also log at length."""
-    logger = logging.getLogger("tf2onnx")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    """Silence tf2onnx's log, and raise `failure(cause)` for any exception in the block."""
     try:
-        yield
+        with log_level(logging.CRITICAL, "tf2onnx"):
+            yield
     except Exception as cause:  # Neither TensorFlow's errors nor tf2onnx's share a narrower base.
         raise failure(cause) from cause
-    finally:
-        logger.setLevel(level)

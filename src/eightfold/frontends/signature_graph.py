@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-# The operations that change a variable or a table, which is their first input.
+# These operations modify the variable or table that is their first input.
 _UPDATE = re.compile(
     r"Assign.*|(Resource)?(Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)|(Sparse)?Apply.+|CountUpTo)"
     r"|(Resource)?StridedSliceAssign|LookupTable(Insert|Remove|Import)(V2)?|Rng(ReadAnd)?Skip"
     r"|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial).*"
 )
-# Keras moves this on even where it then uses no draw, as in a recurrent layer's dropout.
+# Keras updates this RNG state even when it uses no random number, as in an RNN's dropout.
 _SEED = "seed_generator_state"
 
 
 class SignatureGraph:
-    """The nodes that a signature's outputs wait for, in the MetaGraphDef `meta`.
+    """The nodes that a signature's outputs depend on, in the MetaGraphDef `meta`.
 
     Attributes:
         updated: The variables and tables that a call changes.
@@ -28,42 +28,42 @@ class SignatureGraph:
         signature, nodes = meta.signature_def[key], {n.name: n for n in meta.graph_def.node}
         needed = _ancestors(nodes, [end.name for end in signature.outputs.values()])
         self._seen: set[tuple[str, ...]] = set()
-        self.updated = sorted({name for name in self._updated(needed, {}) if _SEED not in name})
+        self.updated = sorted({name for name in self._writes(needed, {}) if _SEED not in name})
         parts = [repr((sorted(signature.inputs), sorted(signature.outputs)))]
         inputs = {_node_name(end.name): name for name, end in signature.inputs.items()}
         for _, end in sorted(signature.outputs.items()):
-            parts += self._described(nodes.get(_node_name(end.name)), end.name, inputs)
+            parts += self._digest_parts(nodes.get(_node_name(end.name)), end.name, inputs)
         self.digest = hashlib.sha256("\n".join(parts).encode()).digest()
 
-    def _updated(self, nodes: Sequence[Any], arguments: Mapping[str, str]) -> Iterator[str]:
-        """`arguments` has the outermost name of each argument of the function that has `nodes`."""
+    def _writes(self, nodes: Sequence[Any], arguments: Mapping[str, str]) -> Iterator[str]:
+        """Yield the variables that `nodes` modify. `arguments` maps local names to outer ones."""
         for node in nodes:
             inputs = [_node_name(name) for name in node.input if not name.startswith("^")]
             inputs = [arguments.get(name, name) for name in inputs]
             if _UPDATE.fullmatch(node.op):
                 yield from inputs[:1]
-            for function in self._called(node):
+            for function in self._callees(node):
                 if (call := (function.signature.name, *inputs)) not in self._seen:
                     self._seen.add(call)
-                    # A branch's condition comes before the arguments, so they pair from the end.
+                    # An If's condition precedes the branch's arguments, so pair them from the end.
                     names = [argument.name for argument in function.signature.input_arg]
                     bound = dict(zip(names[::-1], inputs[::-1], strict=False))
-                    yield from self._updated(function.node_def, bound)
+                    yield from self._writes(function.node_def, bound)
 
-    def _called(self, node: Any) -> list[Any]:
+    def _callees(self, node: Any) -> list[Any]:
         names = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
         return [self._functions[name] for name in (node.op, *names) if name in self._functions]
 
-    def _described(self, node: Any, tensor: str, inputs: Mapping[str, str]) -> list[str]:
-        """TensorFlow 2 gives each key a wrapper of its own, which calls the user's function."""
+    def _digest_parts(self, node: Any, tensor: str, inputs: Mapping[str, str]) -> list[str]:
+        """Strings that identify an output's computation, seen through TF2's per-key wrapper."""
         if node is None or node.op not in ("PartitionedCall", "StatefulPartitionedCall"):
             return [tensor]
         parts = [tensor.rpartition(":")[2], *(inputs.get(name, name) for name in node.input)]
-        for wrapper in self._called(node):
+        for wrapper in self._callees(node):
             for inner in wrapper.node_def:
-                parts += [inner.op, *inner.input, *(f.signature.name for f in self._called(inner))]
-                if inner.op not in ("Identity", "NoOp") and not self._called(inner):
-                    parts.append(wrapper.signature.name)  # It does work of its own.
+                parts += [inner.op, *inner.input, *(f.signature.name for f in self._callees(inner))]
+                if inner.op not in ("Identity", "NoOp") and not self._callees(inner):
+                    parts.append(wrapper.signature.name)  # The wrapper does more than forward.
         return parts
 
 

@@ -44,7 +44,7 @@ class Part:
 
     @property
     def has_weights(self) -> bool:
-        """Whether any layer with weights reads an input. If not, the signature stays as it is."""
+        """Whether the signature has inputs and weighted layers. If not, it is not quantized."""
         return bool(self.graph.graph.inputs) and any(map(Weights.of, self.graph.graph))
 
 
@@ -60,7 +60,7 @@ def within(key: str) -> AbstractContextManager[None]:
 
 
 def parts_of(model: Any, data: Any, config: Settings) -> dict[str, Part]:
-    """Empty unless the model has several signatures, and the target's file can hold them."""
+    """One `Part` per signature, if the model has several and the target's file can hold them."""
     backend = backend_named(config.target)
     if not backend.holds_signatures or not (signatures := several_in(model)):
         return {}
@@ -94,7 +94,7 @@ def split(signatures: Mapping[str, Signature], data: Any, config: Settings) -> d
 def data_for_each(
     keys: Collection[str], data: Any, optional: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Each signature's data. Only the `optional` ones may have none."""
+    """Split the data by signature key. Only the `optional` signatures may have no data."""
     given = _by_key(keys, data)
     if missing := [key for key in keys if given.get(key) is None and key not in optional]:
         pairs = ", ".join(f"{key!r}: ..." for key in keys)
@@ -107,14 +107,15 @@ def data_for_each(
 
 
 def data_for_one(keys: Collection[str], data: Any) -> tuple[str, Any]:
-    """The one signature that the data chooses, and its samples."""
-    if len(given := _by_key(keys, data)) != 1:
+    """The key and the samples of the one signature that `{key: samples}` data selects."""
+    given = _by_key(keys, data)
+    if len(given) != 1:
         raise DataError(f"The model has {how_to_choose(keys)}")
     return next(iter(given.items()))
 
 
 def chosen(data: Any, *models: Any) -> tuple[Any, ...]:
-    """The data and then the models, for the one signature that data such as `{key: x}` chooses."""
+    """Return `(samples, *models)`, narrowed to the signature that `{key: samples}` selects."""
     found = [several_in(model) for model in models]
     if not any(found):
         return data, *models
@@ -122,7 +123,7 @@ def chosen(data: Any, *models: Any) -> tuple[Any, ...]:
     for signatures in filter(None, found):
         require_signatures(signatures, [key])
     if found[0] and not any(found[1:]):
-        # A file of one signature is measured against that signature's own bytes.
+        # Compare a single-signature file's size with that signature's size, not the whole model's.
         found[0][key].lifted.meta[GIVEN_BYTES] = len(serialize(found[0][key].parsed))
     return data, *(each.get(key, model) for each, model in zip(found, models, strict=True))
 
@@ -136,7 +137,7 @@ def require_signatures(signatures: Mapping[str, Signature], keys: Collection[str
 
 
 def _by_key(keys: Collection[str], data: Any) -> Mapping[str, Any]:
-    """Empty if the data is not by signature. A .npz file may hold an array for each."""
+    """The data by signature key, from a dict or a .npz file. Empty for any other data."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".npz":
         with open_archive(Path(data)) as arrays:
             data = {key: x[...] for key, x in arrays.items()} if arrays.keys() & keys else {}
@@ -159,7 +160,7 @@ def _without_inputs(graphs: Mapping[str, FloatGraph]) -> list[str]:
 
 
 def _layers_by_weights(graph: FloatGraph) -> dict[tuple[int, ...], list[str]]:
-    """The keys do not depend on the weights' order, so a table matches the head that it ties."""
+    """Group layer names by a weight checksum that ignores order, so transposed ties match."""
     found: dict[tuple[int, ...], list[str]] = {}
     for weights in filter(None, map(Weights.of, graph.graph)):
         bits = weights.array.ravel("K").view(np.uint32)
@@ -169,7 +170,7 @@ def _layers_by_weights(graph: FloatGraph) -> dict[tuple[int, ...], list[str]]:
 
 
 def _config_for(own: FloatGraph, graphs: Collection[FloatGraph], config: Settings) -> Settings:
-    """A rule that matches in no signature stays, so that placement refuses it."""
+    """The config without the rules that match only in other signatures."""
 
     def matches(rule: Rule, graph: FloatGraph) -> bool:
         return any(rule.matches(scope) for chain in graph.layers for scope in chain)

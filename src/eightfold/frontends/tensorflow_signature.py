@@ -17,11 +17,11 @@ from eightfold.graph.agreement import agree
 from eightfold.graph.session import Session
 from eightfold.graph.storage import read_onnx
 
-_LONGEST_REASON = 400  # TensorFlow goes on with pages of stack traces.
+_LONGEST_REASON = 400  # Characters kept of an error, which has pages of stack traces.
 
 
 class LoadedSignature(Original):
-    """`frozen` is its graph with the variables as constants, which only tf2onnx reads."""
+    """A signature loaded in TensorFlow. `frozen` is its frozen graph, for tf2onnx."""
 
     framework = "TensorFlow"
 
@@ -37,7 +37,7 @@ class LoadedSignature(Original):
             return_initialized_tables=True,
             return_tensors_to_rename=True,
         )
-        # The function only lasts as long as the object that owns its variables.
+        # Keep the loaded object: it owns the variables that the function needs.
         self.frozen, self._inputs, self._outputs, self._function, self._owner = loaded[:5]
         self._tables, self._renames = loaded[5:]
 
@@ -47,7 +47,7 @@ class LoadedSignature(Original):
         return proto
 
     def _converted(self, outputs: list[str], renames: Mapping[str, str]) -> Any:
-        # tf2onnx numbers its nodes with one counter, and the same input must give the same names.
+        # Reset tf2onnx's global name counter, so that a model always gets the same node names.
         utils.INTERNAL_NAME = 1
         with tf.device("/cpu:0"), self._imported().as_default() as source:
             return tfonnx.process_tf_graph(
@@ -77,7 +77,7 @@ class LoadedSignature(Original):
             ) from cause
 
     def first_difference(self, feeds: Feeds) -> str | None:
-        """Convert it again with every tensor as an output, and run the frozen graph beside that."""
+        """Find the first operation whose ONNX result differs from the frozen graph's."""
         graph = self._imported()
         operations = [x for x in graph.get_operations() if x.inputs]
         tensors = [y for x in operations for y in x.outputs[:1] if y.dtype.is_numeric]
@@ -94,7 +94,7 @@ class LoadedSignature(Original):
 
 
 def reason(cause: Exception) -> str:
-    """The gist of one of TensorFlow's errors, which comes after the stack of its callers."""
+    """The core message of a TensorFlow error, without the stack trace before it."""
     message = str(cause).strip()
     if "defined at (most recent call last)" in message:
         message = message.rpartition("\n\n")[2]
@@ -102,7 +102,7 @@ def reason(cause: Exception) -> str:
 
 
 def _as_array(tensor: Any) -> Array:
-    """ONNX Runtime gives text where TensorFlow gives bytes."""
+    """Convert a tensor to NumPy, decoding bytes to text as ONNX Runtime does."""
     if tensor.dtype != tf.string:
         return np.asarray(tensor)
     texts = [each.decode(errors="replace") for each in tf.reshape(tensor, [-1]).numpy()]

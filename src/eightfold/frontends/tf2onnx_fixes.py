@@ -15,12 +15,12 @@ def handlers() -> dict[str, Any]:
     return {name: (_handler(convert), []) for name, convert in _CONVERSIONS.items()}
 
 
-def _handler(convert: Callable[["_Site"], None]) -> Callable[..., None]:
-    return lambda graph, node, *_: convert(_Site(graph, node))
+def _handler(convert: Callable[["_NodeRewriter"], None]) -> Callable[..., None]:
+    return lambda graph, node, *_: convert(_NodeRewriter(graph, node))
 
 
-class _Site:
-    """A node that is being converted. `dtype` is that of its first input."""
+class _NodeRewriter:
+    """A tf2onnx node that is being converted, with helpers to rewrite it."""
 
     def __init__(self, graph: Any, node: Any) -> None:
         self.graph, self.node, self.inputs = graph, node, list(node.input)
@@ -43,20 +43,20 @@ class _Site:
             self.node.set_attr(name, value)
 
 
-def _erfc(site: _Site) -> None:
+def _erfc(site: _NodeRewriter) -> None:
     site.become("Sub", site.constant(1), site.add("Erf", *site.inputs))
 
 
-def _expm1(site: _Site) -> None:
+def _expm1(site: _NodeRewriter) -> None:
     site.become("Sub", site.add("Exp", *site.inputs), site.constant(1))
 
 
-def _log1p(site: _Site) -> None:
+def _log1p(site: _NodeRewriter) -> None:
     site.become("Log", site.add("Add", *site.inputs, site.constant(1)))
 
 
-def _floor_div(site: _Site) -> None:
-    """ONNX divides integers toward zero, so the remainder is taken off first."""
+def _floor_div(site: _NodeRewriter) -> None:
+    """Convert FloorDiv. ONNX's integer Div truncates, so subtract the remainder first."""
     x, y = site.inputs
     if site.dtype.kind in "iu":
         site.become("Div", site.add("Sub", x, site.add("Mod", x, y)), y)
@@ -64,7 +64,7 @@ def _floor_div(site: _Site) -> None:
         site.become("Floor", site.add("Div", x, y))
 
 
-def _floor_mod(site: _Site) -> None:
+def _floor_mod(site: _NodeRewriter) -> None:
     x, y = site.inputs
     if site.dtype.kind in "iu":
         site.become("Mod", x, y)
@@ -72,7 +72,7 @@ def _floor_mod(site: _Site) -> None:
         site.become("Sub", x, site.add("Mul", site.add("Floor", site.add("Div", x, y)), y))
 
 
-def _truncate_div(site: _Site) -> None:
+def _truncate_div(site: _NodeRewriter) -> None:
     if site.dtype.kind in "iu":
         site.become("Div", *site.inputs)
     else:
@@ -80,17 +80,17 @@ def _truncate_div(site: _Site) -> None:
         site.become("Mul", site.add("Sign", ratio), site.add("Floor", site.add("Abs", ratio)))
 
 
-def _truncate_mod(site: _Site) -> None:
+def _truncate_mod(site: _NodeRewriter) -> None:
     site.become("Mod", *site.inputs, fmod=1)
 
 
-def _one_hot(site: _Site) -> None:
-    """A negative index sets nothing in TensorFlow, where ONNX counts it from the end."""
+def _one_hot(site: _NodeRewriter) -> None:
+    """Convert OneHot. A negative index gives zeros in TensorFlow, but wraps around in ONNX."""
     from tf2onnx.onnx_opset.tensor import OneHot
 
     indices, depth = site.inputs[:2]
     is_float = site.graph.get_dtype(site.inputs[2]) == onnx.TensorProto.FLOAT
-    if is_float and site.dtype.kind == "i":  # tf2onnx reads any other type from a table.
+    if is_float and site.dtype.kind == "i":  # For other types, tf2onnx uses a lookup table.
         beyond = site.add("Cast", depth, to=site.graph.get_dtype(indices))
         kept = site.add("Where", site.add("Less", indices, site.constant(0)), beyond, indices)
         site.graph.copy_shape(indices, kept)
@@ -98,8 +98,8 @@ def _one_hot(site: _Site) -> None:
     OneHot.version_13(site.graph, site.node)
 
 
-def _select(site: _Site) -> None:
-    """tf2onnx multiplies by the condition, which lets NaN through from the side not chosen."""
+def _select(site: _NodeRewriter) -> None:
+    """Convert Select to Where: tf2onnx's default, a product, leaks NaN from the other branch."""
     from tf2onnx.onnx_opset.controlflow import Select
 
     if site.graph.get_dtype(site.inputs[1]) in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
@@ -107,8 +107,8 @@ def _select(site: _Site) -> None:
     Select.version_9(site.graph, site.node)
 
 
-def _scatter(site: _Site) -> None:
-    """TensorFlow sums the updates that share an index."""
+def _scatter(site: _NodeRewriter) -> None:
+    """Convert ScatterNd, which in TensorFlow sums the updates that share an index."""
     from tf2onnx.onnx_opset.tensor import ScatterND
 
     site.node.type = "ScatterND"
@@ -116,8 +116,8 @@ def _scatter(site: _Site) -> None:
     site.node.set_attr("reduction", "add")
 
 
-def _bicubic(site: _Site) -> None:
-    """Without `half_pixel_centers`, TensorFlow has an older kernel, which repeats the edge."""
+def _bicubic(site: _NodeRewriter) -> None:
+    """Convert ResizeBicubic. Without `half_pixel_centers`, TensorFlow repeats the edge pixels."""
     from tf2onnx.onnx_opset.nn import Resize
 
     before = set(site.graph.get_nodes())

@@ -33,7 +33,7 @@ _CHECKED_CALLS = 2
 
 
 def is_tflite(path: Path) -> bool:
-    """By its name, or by the mark at its start."""
+    """Whether `path` is a .tflite file, by its suffix or by its FlatBuffer identifier."""
     try:
         is_marked = path.is_file() and read_head(path, ModelError).startswith(IDENTIFIER, 4)
     except (ModelError, OSError):
@@ -56,7 +56,7 @@ class Signature:
 
     @property
     def is_in_quantized_file(self) -> bool:
-        """Such a file may leave this signature in float."""
+        """Whether any signature of the file is quantized, even if this one is float."""
         models = (parse(self.content, self.name, key) for key in signature_keys(self.content))
         return any(x.quantization for model in models for x in model.tensors())
 
@@ -65,7 +65,8 @@ class Signature:
         parsed = self.parsed
         with naming(self.path):
             if (opened := graph_in(parsed)) is None:
-                opened = lift(parsed := replace(parsed, metadata={}))
+                parsed = replace(parsed, metadata={})
+                opened = lift(parsed)
         survive(self.content, parsed, self.name)
         opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [self.path], len(self.content)
         if self.path:
@@ -81,13 +82,14 @@ class Signature:
 
 
 def signatures_of(model: Any) -> dict[str, Signature]:
-    """Those of a .tflite file or its bytes, by key. Any other model has none."""
+    """The signatures of a .tflite file or its bytes, by key. Empty for any other model."""
     if isinstance(model, bytes | bytearray | memoryview):
         content, name, path = bytes(model), "The model", None
     elif (
         isinstance(model, str | os.PathLike) and is_tflite(Path(model)) and not Path(model).is_dir()
     ):
-        read_head(path := Path(model).absolute(), ModelError)
+        path = Path(model).absolute()
+        read_head(path, ModelError)
         content, name = path.read_bytes(), str(model)
     else:
         return {}
@@ -104,28 +106,29 @@ def how_to_choose(keys: Collection[str]) -> str:
 
 
 class TfliteFrontend(OnnxFrontend):
-    """Once lifted, the model is ONNX in all but how it runs."""
+    """Opens a .tflite model as ONNX, and runs the original in LiteRT as the reference."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
         if isinstance(model, Signature):
             return model.lifted
-        first, *others = (found := signatures_of(model)).values()
+        found = signatures_of(model)
+        first, *others = found.values()
         if others:
             raise ModelError(f"{first.name} has {how_to_choose(found)}")
         return first.lifted
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
-        """Rules go by the names that the file shows, and by its operators' as types."""
+        """The float graph, in which rules match the .tflite file's operator names and types."""
         content, parsed = model.meta[LITERT_FILE]
         with naming(*model.meta[SOURCE_FILES]):
             graph = super().to_graph(model, data)
-            check_lifted(graph.model, content, parsed, _first_calls(graph.model, data))
+            check_lifted(graph.model, content, parsed, _first_feeds(graph.model, data))
         kinds = {operator.name: operator.kind for operator in parsed.operators}
         dropped = [chain for chain in graph.layers if chain[-1].path not in graph.scopes]
-        graph.scopes = {name: _named(chain, kinds) for name, chain in graph.scopes.items()}
-        graph.layers = [*graph.scopes.values(), *(_named(chain, kinds) for chain in dropped)]
+        graph.scopes = {name: _retyped(chain, kinds) for name, chain in graph.scopes.items()}
+        graph.layers = [*graph.scopes.values(), *(_retyped(chain, kinds) for chain in dropped)]
         known = {chain[-1].path for chain in graph.layers}
-        # A reshape may leave no node, and nor do the steps of a layer that is whole again.
+        # Rules may also name operators that left no node: reshapes, and parts of re-fused layers.
         graph.layers += [(Scope((x,), (kind,)),) for x, kind in kinds.items() if x not in known]
         return graph
 
@@ -133,21 +136,20 @@ class TfliteFrontend(OnnxFrontend):
         return LiteRtSession(*model.meta[LITERT_FILE])
 
     def adapted(self, model: ir.Model, data: Any) -> Any:
-        """The samples may come under the signature's key, unless an input has that name too."""
+        """Unwrap `{signature key: samples}` data, unless an input has the same name."""
         _, parsed = model.meta[LITERT_FILE]
         key = parsed.signature
         is_keyed = isinstance(data, Mapping) and [*data] == [key] and key not in parsed.inputs
         return data[key] if is_keyed else data
 
     def users_model(self, model: ir.Model, data: Source | None, graph: ir.Model) -> UsersModel:
-        return UsersModel(
-            partial(LiteRtSession, *model.meta[LITERT_FILE]), partial(self.adapted, model), ()
-        )
+        reference = partial(LiteRtSession, *model.meta[LITERT_FILE])
+        return UsersModel(reference, partial(self.adapted, model), ())
 
 
 @contextmanager
 def prefixing(prefix: str, kind: type[EightfoldError] = EightfoldError) -> Iterator[None]:
-    """Starts the message of each such error in the block with `prefix`."""
+    """Prepend `prefix` to the message of any error of type `kind` raised in the block."""
     try:
         yield
     except kind as error:
@@ -160,7 +162,7 @@ def naming(path: PathLike | None) -> AbstractContextManager[None]:
     return prefixing(f"{path}: " if path else "", ModelError)
 
 
-def _first_calls(model: ir.Model, data: Source | None) -> list[Feeds]:
+def _first_feeds(model: ir.Model, data: Source | None) -> list[Feeds]:
     if data is None:
         return []
     dataset = Dataset(data, inputs_of(model))
@@ -168,8 +170,8 @@ def _first_calls(model: ir.Model, data: Source | None) -> list[Feeds]:
     return list(islice(rows, _CHECKED_CALLS))
 
 
-def _named(chain: tuple[Scope, ...], kinds: Mapping[str, str]) -> tuple[Scope, ...]:
-    """An operator shares its name with its result, which a fused activation's node gives."""
+def _retyped(chain: tuple[Scope, ...], kinds: Mapping[str, str]) -> tuple[Scope, ...]:
+    """Add the .tflite operator's type to a node's scope, and drop other operators' names."""
     *blocks, own = chain
     names = (own.path, *(name for name in own.names[1:] if name not in kinds))
     types = (kinds[own.path], *own.types) if own.path in kinds else own.types

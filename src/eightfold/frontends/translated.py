@@ -1,4 +1,4 @@
-"""For files that are translated to ONNX: their own framework's run of them is the reference."""
+"""The base of front ends that translate a file to ONNX and check it against its framework."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -27,16 +27,16 @@ ORIGINAL = "original"  # A key of `model.meta`: the `Original` that the model wa
 
 Feeds = Mapping[str, Array]
 
-_BATCHES, _ROWS = 3, 4  # Of the user's data.
-# Made-up calls, in the order that they are tried: a batch size, the length of any other free axis,
+_BATCHES, _ROWS = 3, 4  # How much of the user's data the translation is checked on.
+# Synthetic inputs, in the order tried: a batch size, the length of any other dynamic axis,
 # and the range of the values. Odd and even lengths pad and pool differently. The later ones are for
 # models that need large images, short texts, long sounds, or values of one sign.
-_MADE_UP = (
+_SYNTHETIC_INPUTS = (
     *((2, 64, -3, 3), (1, 67, 0, 16), (1, 224, -3, 3), (1, 227, 0, 1)),
     *((1, 16, 0, 1), (1, 3, 0, 1), (1, 16000, -1, 1)),
 )
 _ENOUGH_CALLS = 2
-_MOST_FREE_VALUES = 1 << 19  # The product of an input's free sizes, such as a scan's three.
+_MOST_FREE_VALUES = 1 << 19  # Caps the product of an input's dynamic sizes, as for 3-D scans.
 
 
 class Original(ABC):
@@ -53,15 +53,15 @@ class Original(ABC):
 
     @abstractmethod
     def run(self, feeds: Feeds) -> list[Array]:
-        """The outputs, in the translation's order. A failure is a ModelError."""
+        """Run the original model; outputs are in ONNX order. Raises ModelError on failure."""
 
     @abstractmethod
     def first_difference(self, feeds: Feeds) -> str | None:
-        """Words for the first operation or layer that the translation computes otherwise."""
+        """Name the first operation or layer whose ONNX result differs from the original's."""
 
 
 class TranslatedFrontend(OnnxFrontend):
-    """Its `open` gives an ONNX model that holds its `ORIGINAL`."""
+    """A front end whose `open` returns an ONNX translation, with `meta[ORIGINAL]` set."""
 
     def to_onnx(self, model: ir.Model, data: Source | None) -> ir.Model:
         _check_translation(model, model, data)
@@ -69,12 +69,12 @@ class TranslatedFrontend(OnnxFrontend):
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         graph = super().to_graph(model, data)
-        del graph.model.meta[ORIGINAL]  # A result keeps its graph, and may be pickled.
+        del graph.model.meta[ORIGINAL]  # Results keep the graph, and must stay picklable.
         _check_translation(graph.model, model, data)
         return graph
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
-        """Only the graph's random draws can be fixed, so it stands in for a model that has any."""
+        """Run the original; or its graph if it has random ops, which only a graph can fix."""
         original: Original = model.meta[ORIGINAL]
         return super().run(model, data) if random_nodes(model) else original.run
 
@@ -85,15 +85,16 @@ class TranslatedFrontend(OnnxFrontend):
 
 
 def _check_translation(model: ir.Model, opened: ir.Model, data: Source | None) -> None:
-    """Raise unless a form of `opened` agrees with its original, on data and on made-up inputs."""
-    if quantized_node(model):  # It is measured as the file that it is, or refused as float.
+    """Raise unless `model` matches the original of `opened`, on data and on synthetic inputs."""
+    if quantized_node(model):  # A quantized file is measured as it is, or refused later.
         return
     original: Original = opened.meta[ORIGINAL]
-    # Simplifying widens float16, so only the opened model shows how its framework rounds.
-    check, specs = _Check(model, original, tolerance_of(opened)), inputs_of(model)
-    for batch in islice(Dataset(data, specs), _BATCHES) if data else ():
-        rows = batch.feeds if batch.axes.fixed_size else batch.rows(0, _ROWS).feeds
-        check.compare(rows, check.ours(rows), original.run(rows), "your data")
+    # Normalization turns float16 into float32, so take the tolerance from the opened model.
+    check, specs = _TranslationCheck(model, original, tolerance_of(opened)), inputs_of(model)
+    if data:
+        for batch in islice(Dataset(data, specs), _BATCHES):
+            rows = batch.feeds if batch.axes.fixed_size else batch.rows(0, _ROWS).feeds
+            check.compare(rows, check.ours(rows), original.run(rows), "your data")
     compared = 0
     for feeds in made_up_calls(specs):
         try:
@@ -111,31 +112,31 @@ def _check_translation(model: ir.Model, opened: ir.Model, data: Source | None) -
 
 
 def made_up_calls(specs: Sequence[InputSpec]) -> Iterator[Feeds]:
-    """Seeded inputs, of which a model may well refuse some."""
+    """Yield seeded synthetic feeds of various sizes. A model may reject some of them."""
     random = np.random.default_rng(0)
-    for rows, length, low, high in _MADE_UP:
+    for rows, length, low, high in _SYNTHETIC_INPUTS:
         feeds = {}
         for spec in specs:
             declared = (None, None) if spec.shape is None else spec.shape
             free = {axis: length if axis else rows for axis, n in enumerate(declared) if n is None}
             if prod(free.values()) <= _MOST_FREE_VALUES:
                 shape = [free.get(axis, n or 0) for axis, n in enumerate(declared)]
-                feeds[spec.name] = _values(random.uniform(low, high, shape), spec.dtype)
+                feeds[spec.name] = _cast_values(random.uniform(low, high, shape), spec.dtype)
         if len(feeds) == len(specs):
             yield feeds
 
 
-def _values(drawn: Array, dtype: np.dtype[np.generic]) -> Array:
-    """Whole numbers may be ids, so they are small and not negative."""
+def _cast_values(drawn: Array, dtype: np.dtype[np.generic]) -> Array:
+    """Cast random values to `dtype`. Integers may be ids, so they are made non-negative."""
     if dtype.kind in "biuO":
         drawn = np.abs(np.round(drawn)).astype(int)
     return np.asarray(np.asarray(drawn).astype(str) if dtype.kind == "O" else drawn, dtype)
 
 
-class _Check:
+class _TranslationCheck:
     def __init__(self, model: ir.Model, original: Original, tolerance: float) -> None:
         self._original = original
-        self._noisy = _outputs_after(random_nodes(model), model)
+        self._noisy = _dependent_outputs(random_nodes(model), model)
         try:
             self._comparison = Comparison(model, tolerance)
         except ModelError as cause:
@@ -152,7 +153,7 @@ class _Check:
             if at in self._noisy or self._comparison.agrees(feeds, at, ours, theirs):
                 continue
             where = None
-            with suppress(Exception):  # The search must not hide what has been found.
+            with suppress(Exception):  # A failure to locate the mismatch must not hide it.
                 where = self._original.first_difference(feeds)
             raise ModelError(
                 f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }, the ONNX "
@@ -163,7 +164,7 @@ class _Check:
             )
 
     def explain_no_comparison(self, specs: Sequence[InputSpec]) -> None:
-        """Raise if it is only the translation that fails, where no size had to be guessed."""
+        """Raise if only the translation fails on fully known shapes; else warn of no check."""
         if all(spec.shape is not None and None not in spec.shape[1:] for spec in specs):
             for feeds in made_up_calls(specs):
                 try:
@@ -186,12 +187,14 @@ class _Check:
         )
 
 
-def _outputs_after(nodes: list[ir.Node], model: ir.Model) -> set[int]:
-    """The places of the outputs that these nodes can affect."""
+def _dependent_outputs(nodes: list[ir.Node], model: ir.Model) -> set[int]:
+    """The indices of the model outputs that depend on these nodes."""
+    if not nodes:
+        return set()
     if any(node.graph is not model.graph for node in nodes):
         return set(range(len(model.graph.outputs)))
     reached = set(nodes)
-    for node in model.graph if nodes else ():
+    for node in model.graph:
         # A branch or a loop may read any earlier value.
         has_body = any(x.type == ir.AttributeType.GRAPH for x in node.attributes.values())
         if has_body or reached.intersection(node.predecessors()):

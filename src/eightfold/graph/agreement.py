@@ -1,4 +1,4 @@
-"""Judges whether an exported graph gives what its framework gave."""
+"""Checks whether an exported graph's outputs match those of its source framework."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,13 +11,13 @@ from eightfold.arithmetic import Array
 from eightfold.graph.editing import is_float
 from eightfold.graph.session import Session
 
-_TOLERANCE = 1e-3  # Of an output's range.
+_TOLERANCE = 1e-3  # The allowed error, as a fraction of an output's range.
 # A deep network can magnify rounding without bound, and a tie can tip an argmax. So an output may
 # also differ by a few times as much as it moves when the weights change by a GPU's rounding.
 _NUDGE, _NUDGES, _MARGIN = 1e-4, 3, 4
-# A framework rounds to 16 bits after every operation, where ONNX Runtime's CPU kernels have 32.
+# Frameworks round to 16 bits after every op, while ONNX Runtime's CPU kernels compute in 32.
 _HALF_TOLERANCE = 5e-2
-_CUBIC_TOLERANCE = 1e-2  # TensorFlow reads a bicubic resize's weights from a table of 1024.
+_CUBIC_TOLERANCE = 1e-2  # TensorFlow looks up bicubic weights in a table of 1024 entries.
 
 
 class Comparison:
@@ -25,7 +25,7 @@ class Comparison:
         self._model, self._tolerance, self.session = model, tolerance, Session(model)
 
     def agrees(self, feeds: Mapping[str, Array], output: int, ours: Array, theirs: Array) -> bool:
-        """`ours` is that output of `session`, for `feeds`."""
+        """Whether `ours`, the session's output at index `output`, matches the framework's."""
         if agree(ours, theirs, 0, self._tolerance):
             return True
         return agree(ours, theirs, self._leeway(feeds, output, ours, theirs), self._tolerance)
@@ -36,13 +36,12 @@ class Comparison:
         moves: list[Array] = []
         for session in self._nudged:
             other = session({name: _nudge(x, len(moves)) for name, x in feeds.items()})[output]
-            moves.append(
-                np.abs(other.astype(float) - ours) if other.shape == ours.shape else 0 * ours
-            )
+            same_shape = other.shape == ours.shape
+            moves.append(np.abs(other.astype(float) - ours) if same_shape else 0 * ours)
         largest = np.nan_to_num(np.max(moves, axis=0), posinf=0)
-        # Where all values move, some will have stayed by chance.
-        sizes = np.maximum(_sizes(ours), _sizes(theirs))
-        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest / sizes))) * sizes)
+        # Some elements stay put by chance, so allow each at least the RMS relative change.
+        peaks = np.maximum(_channel_absmax(ours), _channel_absmax(theirs))
+        return _MARGIN * np.maximum(largest, np.sqrt(np.mean(np.square(largest / peaks))) * peaks)
 
     @cached_property
     def _nudged(self) -> list[Session]:
@@ -50,7 +49,7 @@ class Comparison:
 
 
 def tolerance_of(model: ir.Model) -> float:
-    """The share of an output's range by which a right translation of a file may differ."""
+    """The fraction of an output's range by which a correct translation of the model may differ."""
     nodes = list(model.graph.all_nodes())
     types = {x.dtype for node in nodes for x in node.inputs if x is not None}
     types |= {node.attributes["to"].value for node in nodes if node.op_type == "Cast"}
@@ -69,21 +68,21 @@ def agree(ours: Array, theirs: Array, leeway: Any = 0, tolerance: float = _TOLER
     if not finite.any():
         return True
     largest = np.abs(theirs[finite]).max()
-    limit = tolerance * np.minimum(np.ptp(theirs[finite]), 2 * _sizes(theirs))
+    limit = tolerance * np.minimum(np.ptp(theirs[finite]), 2 * _channel_absmax(theirs))
     with np.errstate(invalid="ignore"):
         is_close = np.abs(ours - theirs) <= limit + 4e-6 * largest + 1e-7 + leeway
     return bool(is_close[finite].all())
 
 
-def _sizes(x: Array) -> Array:
-    """Each channel's largest value, since one output may hold both boxes and scores."""
+def _channel_absmax(x: Array) -> Array:
+    """The absmax of each channel, since one output may hold both boxes and scores."""
     values = np.abs(np.nan_to_num(x.astype(float), posinf=0, neginf=0))
-    sizes = values.max(axis=tuple(range(x.ndim - 1)), initial=0)
-    return np.asarray(np.maximum(sizes, 1e-3 * values.max(initial=0) + 1e-30))
+    peaks = values.max(axis=tuple(range(x.ndim - 1)), initial=0)
+    return np.asarray(np.maximum(peaks, 1e-3 * values.max(initial=0) + 1e-30))
 
 
 def _nudge(array: Array, seed: int) -> Array:
-    """Whole numbers stay, since they may be sizes or ids."""
+    """Perturb float32 values slightly, except whole numbers, which may be sizes or ids."""
     if array.dtype != np.float32:
         return array
     noise = np.random.default_rng(seed).uniform(-_NUDGE, _NUDGE, array.shape).astype(np.float32)

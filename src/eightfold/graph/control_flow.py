@@ -30,21 +30,21 @@ _DOMAIN = "eightfold"
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
 
 Body = tuple[ir.Node, ...]
-"""The Begin of each body around a node, from the outside in. Empty in the main graph."""
+"""The Begin nodes of the bodies that enclose a node, outermost first. Empty in the main graph."""
 
 
 def is_marker(node: ir.Node) -> bool:
-    """Whether the node is only there to say where a body starts or ends."""
+    """Whether the node is a Begin, Enter or Exit marker of a flattened body."""
     return node.domain == _DOMAIN and node.op_type not in _BODIES
 
 
 def is_flattened(node: ir.Node) -> bool:
-    """Whether it is an If, a Loop or a Scan whose bodies lie in the graph before it."""
+    """Whether the node is an If, a Loop or a Scan whose bodies were moved to the main graph."""
     return node.domain == _DOMAIN and node.op_type in _BODIES
 
 
 def repeats(body: Body) -> bool:
-    """Whether a Loop or a Scan is around it."""
+    """Whether the body is inside a Loop or a Scan."""
     return any(_owner(begin).op_type != "If" for begin in body)
 
 
@@ -100,7 +100,7 @@ def _move_out(body: ir.Graph, begin: ir.Node, editor: Editor, names: set[str]) -
     def marked(op_type: str, value: ir.Value) -> ir.Value:
         marker = editor.node(op_type, [value, token], f"{begin.name}/{op_type.lower()}")
         marker.domain = _DOMAIN
-        return _like(marker.outputs[0], value)
+        return _typed_like(marker.outputs[0], value)
 
     own, entered = {body, *body.subgraphs()}, dict[ir.Value, ir.Value]()
 
@@ -115,11 +115,11 @@ def _move_out(body: ir.Graph, begin: ir.Node, editor: Editor, names: set[str]) -
     results = [marked("Exit", inside(value) or value) for value in body.outputs]
     nodes, constants = list(body), list(body.initializers.values())
     for old, new in zip(body.inputs, arguments, strict=True):
-        old.replace_all_uses_with(_like(new, old), replace_graph_outputs=True)
+        old.replace_all_uses_with(_typed_like(new, old), replace_graph_outputs=True)
     body.outputs.clear()
     body.initializers.clear()
     body.remove(nodes)
-    # Two bodies may each have a tensor of one name.
+    # Rename clashing tensors, since two bodies may use the same name.
     for value in (*constants, *(value for node in nodes for value in node.outputs)):
         if value.name in names:
             value.name = editor.value_names.fresh(name_of(value))
@@ -131,7 +131,7 @@ def _move_out(body: ir.Graph, begin: ir.Node, editor: Editor, names: set[str]) -
 
 
 def bodies_of(graph: ir.Graph) -> dict[ir.Node, Body]:
-    """Where each node of a flat, sorted graph belongs."""
+    """Map each node of a flattened, sorted graph to the body that it belongs in."""
     bodies: dict[ir.Node, Body] = {}
     for node in graph:
         producers = (value.producer() for value in _reads(node) if not is_constant(value))
@@ -143,14 +143,14 @@ def bodies_of(graph: ir.Graph) -> dict[ir.Node, Body]:
             bodies[node] = bodies[_begins(node)[0]][:-1]
         elif deepest is not None:
             bodies[node] = deepest
-    for node in reversed(graph):  # What only constants feed goes where it is read, as a DQ must.
+    for node in reversed(graph):  # A node with only constant inputs goes into its consumers' body.
         if node not in bodies:
-            bodies[node] = _around_readers(node.outputs, bodies)
+            bodies[node] = _body_of_consumers(node.outputs, bodies)
     return bodies
 
 
 def nested(model: ir.Model) -> ir.Model:
-    """The model itself if it is not flat, or else a copy that can run.
+    """A runnable copy with the control-flow bodies nested again; the model itself if not flat.
 
     An inner tensor may be among the outputs. It is empty if its branch is not taken, or in a loop.
     """
@@ -162,14 +162,14 @@ def nested(model: ir.Model) -> ir.Model:
     editor, bodies = Editor(graph), bodies_of(graph)
     for position, value in enumerate(graph.outputs):
         if (node := value.producer()) and bodies[node]:
-            graph.outputs[position] = _brought_out(value, bodies[node], editor)
+            graph.outputs[position] = _expose_in_main_graph(value, bodies[node], editor)
     graph.sort()
     bodies, contents = bodies_of(graph), dict[ir.Node | None, list[ir.Node]]()
     for node in graph:
         contents.setdefault(bodies[node][-1] if bodies[node] else None, []).append(node)
     constants: dict[ir.Node, list[ir.Value]] = {}
     for value in list(graph.initializers.values()):
-        if not value.is_graph_input() and (body := _around_readers([value], bodies)):
+        if not value.is_graph_input() and (body := _body_of_consumers([value], bodies)):
             constants.setdefault(body[-1], []).append(graph.initializers.pop(name_of(value)))
     for node in list(filter(is_flattened, graph)):
         begins = _begins(node)
@@ -187,7 +187,7 @@ def _subgraph(
 ) -> ir.Graph:
     begin, *others = nodes
     graph.remove(nodes)
-    inputs = [_like(ir.Value(name=value.name), value) for value in begin.outputs[1:]]
+    inputs = [_typed_like(ir.Value(name=value.name), value) for value in begin.outputs[1:]]
     ir.convenience.replace_all_uses_with(begin.outputs[1:], inputs)
     kept = [node for node in others if not is_marker(node)]
     for node in others:
@@ -196,21 +196,21 @@ def _subgraph(
     own, outputs = {value for node in kept for value in node.outputs}, list[ir.Value]()
     for node in exits:
         if (result := operand(node)) in own and result not in outputs:
-            outputs.append(_like(result, node.outputs[0]))
+            outputs.append(_typed_like(result, node.outputs[0]))
         else:
             kept.append(ir.node("Identity", [result], name=node.name))
-            outputs.append(_like(kept[-1].outputs[0], node.outputs[0]))
+            outputs.append(_typed_like(kept[-1].outputs[0], node.outputs[0]))
             outputs[-1].name = node.outputs[0].name
     for marker in filter(is_marker, nodes):
         marker.resize_inputs(0)
     return ir.Graph(inputs, outputs, nodes=kept, initializers=constants, name=begin.name)
 
 
-def _brought_out(value: ir.Value, body: Body, editor: Editor) -> ir.Value:
-    """A tensor of the main graph that takes an inner one's name and values."""
+def _expose_in_main_graph(value: ir.Value, body: Body, editor: Editor) -> ir.Value:
+    """Expose a tensor from inside a body in the main graph, under the same name."""
     name, producer = name_of(value), value.producer()
     inner = operand(producer) if producer and producer.op_type == "Exit" else value
-    if value.dtype is None:  # Both branches must give one type.
+    if value.dtype is None:  # Both branches of an If must output the same type.
         inner = editor.add("Cast", [inner], f"{name}/cast", to=ir.DataType.FLOAT)
     dtype = value.dtype or ir.DataType.FLOAT
     empty = editor.constant("nothing", np.empty(0, dtype.numpy()))
@@ -249,22 +249,23 @@ def _exits(owner: ir.Node, begin: ir.Node) -> list[ir.Node]:
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and the tensors that any subgraphs of its own take from outside."""
+    """The node's inputs, plus the outer tensors that its subgraphs capture."""
     inner = (x for subgraph in subgraphs_of(node) for x in subgraph.all_nodes())
     return (v for x in (node, *inner) for v in x.inputs if v and v.graph is node.graph)
 
 
-def _around_readers(values: Iterable[ir.Value], bodies: dict[ir.Node, Body]) -> Body:
-    """The innermost body that holds all the readers. One in a subgraph counts as outermost."""
+def _body_of_consumers(values: Iterable[ir.Value], bodies: dict[ir.Node, Body]) -> Body:
+    """The innermost body that holds all consumers of `values`; a subgraph counts as outermost."""
     around: list[Body] = []
     for value in values:
-        around += [()] * value.is_graph_output()
+        if value.is_graph_output():
+            around.append(())
         for node in value.consumers():
             body = bodies.get(node, ())
             around.append(body[:-1] if is_marker(node) and node.op_type == "Enter" else body)
     return tuple(x[0] for x in zip(*around, strict=False) if len(set(x)) == 1)
 
 
-def _like(value: ir.Value, other: ir.Value) -> ir.Value:
+def _typed_like(value: ir.Value, other: ir.Value) -> ir.Value:
     value.type, value.shape = other.type, other.shape
     return value

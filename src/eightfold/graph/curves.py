@@ -1,6 +1,6 @@
-"""Finds the function that a run of elementwise nodes computes, however an exporter spelled it.
+"""Identifies the function that a chain of elementwise nodes computes, in any exporter's form.
 
-The nodes are evaluated on a grid, so that no spelling needs a pattern of its own.
+The nodes are evaluated on a grid, so that no form needs a pattern of its own.
 """
 
 import math
@@ -17,13 +17,13 @@ from eightfold.graph.editing import constant_of, is_float, operand, operator_of,
 from eightfold.graph.folding import SMALLEST_SENTINEL, affine_of
 from eightfold.graph.weights import Weights
 
-# Dense where activations bend, and far enough out to meet any clamp of a sane activation.
+# The grid is dense where activations bend, and wide enough to reach any realistic clamp.
 _POSITIVE = np.r_[0.01, 0.1, np.arange(1, 33) / 4, 2 ** (np.arange(13, 41) / 4), 1e6, 1e12]
 GRID = np.sort(np.concatenate([-_POSITIVE, [0], _POSITIVE]))[:, None]
 _ZERO = len(_POSITIVE)
-_MOST_NODES = 10  # GELU by tanh takes nine.
-_TOLERANCE = 1e-5  # Constants such as 1/6 are stored as float32.
-_FLAT = 1e-3  # A small share of the step of any tensor that reaches that far down.
+_MOST_NODES = 10  # The tanh approximation of GELU takes nine nodes.
+_TOLERANCE = 1e-5  # The tolerance allows for constants such as 1/6 being stored as float32.
+_FLAT = 1e-3  # A change below this is flat: it is far less than such a tensor's quantization scale.
 
 _erf = np.vectorize(math.erf)
 
@@ -42,7 +42,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Clip": lambda x, low=None, high=None: np.clip(x, low, high),
     "Div": np.divide,
     "Erf": _erf,
-    # The two forms differ by under 0.001, and only their flat tail is asked for.
+    # The tanh and erf forms of GELU differ by under 0.001, and only the flat tail matters here.
     "Gelu": lambda x, approximate="": x * (1 + _erf(x / 2**0.5)) / 2,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
@@ -62,7 +62,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Curve:
-    """`nodes` compute `result` from `source` alone, and nothing else reads what lies between.
+    """A self-contained chain of elementwise `nodes` that computes `result` from `source` alone.
 
     `values` has the result for each point of `GRID`: in one column, or in one for each channel.
     """
@@ -85,12 +85,12 @@ class Curve:
         return (scale, shift) if self._equals(scale * GRID + shift) else None
 
     def slopes(self) -> Array | None:
-        """Its slopes below zero, if it is a PReLU."""
+        """The negative-side slopes, if the function is a PReLU."""
         slopes: Array = self.values[0] / GRID[0]
         return slopes if self._equals(_FUNCTIONS["PRelu"](GRID, slopes)) else None
 
     def floors(self, tolerance: float) -> Array:
-        """Each column's highest point of the grid, up to zero, below which nothing changes."""
+        """For each channel, the largest input up to zero below which the function is flat."""
         is_flat = np.abs(self.values[: _ZERO + 1] - self.values[0]) <= tolerance
         last = np.logical_and.accumulate(is_flat).sum(axis=0) - 1
         return np.where(last > 0, GRID[last, 0], -np.inf)
@@ -100,7 +100,7 @@ class Curve:
 
 
 def curves_from(source: ir.Value) -> Iterator[Curve]:
-    """The curves that start at `source`, from the shortest to the longest."""
+    """Yield the elementwise chains that start at `source`, from the shortest to the longest."""
     known: dict[ir.Value | None, Array] = {source: GRID}
     nodes: list[ir.Node] = []
     while is_float(source) and len(nodes) < _MOST_NODES:
@@ -119,14 +119,14 @@ def curves_from(source: ir.Value) -> Iterator[Curve]:
 
 
 def floor_of(source: ir.Value) -> float:
-    """The value below which all its readers give the same, as hard-swish does below -3."""
+    """The value below which the tensor's consumers give a constant, like -3 for hard-swish."""
     return float(floors_of(source).min())
 
 
 def floors_of(source: ir.Value) -> Array:
-    """As `floor_of`, for each channel if they differ."""
+    """The values below which the tensor's consumers give a constant, per channel if they differ."""
     for curve in () if source.is_graph_output() else curves_from(source):
-        # A curve that levels off, such as a sigmoid, may be read for its smallest values.
+        # Skip saturating functions such as sigmoid, whose tiny outputs may still matter.
         slope = np.abs(curve.values[-1] / GRID[-1]).min()
         if {*source.consumers()} <= {*curve.nodes} and slope > _TOLERANCE:
             return curve.floors(_FLAT * slope)
@@ -134,12 +134,12 @@ def floors_of(source: ir.Value) -> Array:
 
 
 def largest_logit(bits: int) -> float:
-    """Beyond this, a sigmoid that is rounded to `bits` is at its last code."""
+    """The logit beyond which a sigmoid that is quantized to `bits` saturates."""
     return (bits + 1) * math.log(2)
 
 
 def layout_of(value: ir.Value) -> tuple[int, int] | None:
-    """A tensor's rank, and the length of the second axis, where convolutions have channels."""
+    """A tensor's rank and its channel count (the length of axis 1), if they are known."""
     if value.shape is not None and len(value.shape) > 1 and isinstance(value.shape[1], int):
         return len(value.shape), value.shape[1]
     node = value.producer()
@@ -149,7 +149,7 @@ def layout_of(value: ir.Value) -> tuple[int, int] | None:
 
 
 def evaluated(node: ir.Node, known: dict[ir.Value | None, Array], source: ir.Value) -> Array | None:
-    """The node's result, if it reads only `known` values and constants that suit `source`."""
+    """Evaluate a node on the grid, if its inputs are `known` or are per-channel constants."""
     operator = operator_of(node)
     if operator == "BatchNormalization" and node.inputs[0] in known and len(node.outputs) == 1:
         affine = affine_of(node)
@@ -166,7 +166,7 @@ def evaluated(node: ir.Node, known: dict[ir.Value | None, Array], source: ir.Val
 
 
 def _by_channel(value: ir.Value, source: ir.Value) -> Array | None:
-    """A constant as one value or one for each channel, unless it would change the shape."""
+    """A constant as a scalar or a per-channel vector; `None` if it broadcasts any other way."""
     tensor, (rank, channels) = value.const_value, layout_of(source) or (rank_of(source) or 0, 0)
     if tensor is None or not is_float(value) or len(tensor.shape) > rank:
         return None

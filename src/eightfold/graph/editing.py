@@ -1,4 +1,4 @@
-"""Small questions about an `onnx_ir` graph, and small edits to it."""
+"""Helpers to query and edit an `onnx_ir` graph."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ _FLOAT_TENSOR = ir.TensorType(ir.DataType.FLOAT)
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
-    """Loading has named every node and value."""
+    """The name of a node or a value, which loading guarantees to be set."""
     assert item.name is not None
     return item.name
 
@@ -29,12 +29,12 @@ def operator_of(node: ir.Node | None) -> str:
 
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:
-    """An optional input."""
+    """The node's input at `index`, or `None` if that optional input is absent."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the operator requires."""
+    """The node's required input at `index`."""
     value = node.inputs[index]
     assert value is not None
     return value
@@ -91,7 +91,7 @@ def reduced_axes(node: ir.Node) -> list[int]:
 
 
 def swap_with_reader(first: ir.Node, second: ir.Node) -> None:
-    """Have `second`, the only reader of `first`, come before it. Each keeps its own result."""
+    """Swap `first` with its only consumer, `second`. Each node keeps its own output value."""
     second.outputs[0].replace_all_uses_with(first.outputs[0])
     second.replace_input_with(0, first.inputs[0])
     first.replace_input_with(0, second.outputs[0])
@@ -140,10 +140,9 @@ class Editor:
         self.node_names = Names(node.name for node in graph.all_nodes())
 
     def constant(self, name: str, array: Any) -> ir.Value:
-        # Checking the protocol is slow, so arrays are told apart first.
-        is_tensor = not isinstance(array, np.ndarray | np.generic) and isinstance(
-            array, ir.TensorProtocol
-        )
+        # Test for NumPy arrays first, since `isinstance` on a protocol is slow.
+        is_numpy = isinstance(array, np.ndarray | np.generic)
+        is_tensor = not is_numpy and isinstance(array, ir.TensorProtocol)
         tensor = array if is_tensor else ir.tensor(np.asarray(array))
         value = ir.Value(name=self.value_names.fresh(name), const_value=tensor)
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
@@ -167,7 +166,7 @@ class Editor:
     def add(
         self, op_type: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
     ) -> ir.Value:
-        """Add a node with one output, and return that."""
+        """Add a node with one output, and return that output."""
         return self.node(op_type, inputs, name, **attributes).outputs[0]
 
     def set_constant(self, node: ir.Node, index: int, array: Array, role: str) -> None:
@@ -209,7 +208,7 @@ class Editor:
 
 
 def recast(node: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> None:
-    """Make `node` another operator, with the same name and result."""
+    """Change a node's operator, inputs and attributes in place, keeping its name and output."""
     node.op_type = op_type
     node.attributes.clear()
     node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(attributes)})

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from eightfold.errors import ModelError
 from eightfold.files import read_head
 
-# The keys are of `graph.meta`, which every copy of a model inherits.
+# These are keys of `graph.meta`, which every copy of a model inherits.
 _FILES, _STAMPS = "external data", "stamps of external data"
 
 
@@ -35,7 +35,7 @@ def locate(model: ir.Model, tensors: Iterable[ir.TensorProtocol], path: Path | N
         if not file.is_file():
             raise ModelError(f"{path} needs its external data, {file}. Copy it beside the model.")
         if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            read_head(file, ModelError)  # It knows an empty file, and a Git LFS pointer.
+            read_head(file, ModelError)  # Raises a better error for an empty or Git LFS file.
             raise ModelError(f"{file}, the external data of {path}, is cut off. Copy it again.")
         tensor.base_dir = folder
         files.add(file)
@@ -44,19 +44,19 @@ def locate(model: ir.Model, tensors: Iterable[ir.TensorProtocol], path: Path | N
 
 
 def follow_links(model: ir.Model, path: Path) -> None:
-    """In Hugging Face's cache, a model and the data beside it are both links into one folder."""
+    """Resolve external data through symlinks, as Hugging Face's cache needs."""
     for graph in model.graphs():
         for value in graph.initializers.values():
             value.const_value = _through_link(value.const_value, path)
 
 
 def watch(model: ir.Model) -> None:
-    """Note the state of the files, for a model whose weights will be read in place."""
+    """Record the size and times of the external data files, to detect later changes."""
     model.graph.meta[_STAMPS] = {file: _stamp(file) for file in model.graph.meta[_FILES]}
 
 
 def check_unchanged(model: ir.Model) -> None:
-    """Refuse to read weights in place from a file that is no longer the one that was opened."""
+    """Raise if an external data file has changed since the model was opened."""
     for file, stamp in model.graph.meta.get(_STAMPS, {}).items():
         if not file.exists() or _stamp(file) != stamp:
             raise ModelError(
@@ -67,7 +67,7 @@ def check_unchanged(model: ir.Model) -> None:
 
 
 def name_for_data(model: ir.Model, path: Path) -> str:
-    """`<name>.data` for a model saved at `path`, or `<name>.1.data` if that is another model's."""
+    """The data file's name for `path`: `<name>.data`, or `<name>.1.data` if that is taken."""
     sources = model.graph.meta.get(_FILES, ())
     replaceable = _data_of(path)
     for number in count():
@@ -88,7 +88,7 @@ def _data_of(path: Path) -> set[str]:
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
-    """The change time catches a copy that keeps the old modification time."""
+    """A file's inode, size, mtime and ctime. The ctime catches a copy that preserves the mtime."""
     status = file.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -26,7 +26,7 @@ from eightfold.graph.weights import BIAS, Weights
 from eightfold.plan import Origin
 
 Affine = tuple[Array, Array]
-"""A gain and a shift for each channel."""
+"""A per-channel affine function, as a factor and a shift."""
 
 SMALLEST_SENTINEL = 1e3
 """A constant of this magnitude or more is taken for the fill of a mask."""
@@ -41,27 +41,27 @@ _ARITHMETIC: dict[str, Callable[[Array], Affine]] = {
 
 
 def fold(graph: FloatGraph, may_merge: Callable[[ir.Node, ir.Node], bool]) -> None:
-    """Make every fold that `may_merge(host, guest)` allows."""
+    """Fold padding and affine nodes into weighted layers, where `may_merge(host, guest)` allows."""
     editor = Editor(graph.graph)
     for host in graph.graph:
         if not Weights.of(host):
             continue
         if host.op_type == "MatMul" and rank_of(host.inputs[0]) == 2:
-            host.op_type = "Gemm"  # The same product, with room for a bias.
+            host.op_type = "Gemm"  # Gemm computes the same product, and can take a bias.
         reader = _transpose_before(host) or host
         pad = operand(reader).producer()
         if pad and may_merge(host, pad) and _fold_padding(host, reader, pad):
             graph.folds[name_of(pad)] = Fold(name_of(host), pad.op_type)
         while (follower := sole_consumer(host.outputs[0])) and may_merge(host, follower):
-            gain = _fold_affine(host, follower, editor)
-            if gain is None:
+            factor = _fold_affine(host, follower, editor)
+            if factor is None:
                 break
-            graph.folds[name_of(follower)] = Fold(name_of(host), follower.op_type, gain)
+            graph.folds[name_of(follower)] = Fold(name_of(host), follower.op_type, factor)
     editor.finish()
 
 
 def rules_allow_merge(resolver: Resolver, host: ir.Node, guest: ir.Node) -> bool:
-    """A layer with a rule of its own must stay, or the rule would silently do nothing."""
+    """Whether rules allow folding `guest` into `host`. A fold must not void the guest's rule."""
     hosts, guests = resolver(name_of(host)), resolver(name_of(guest))
     if guests.forced or guests.singled_out:
         return guests.layer == hosts.layer
@@ -69,7 +69,7 @@ def rules_allow_merge(resolver: Resolver, host: ir.Node, guest: ir.Node) -> bool
 
 
 def _transpose_before(node: ir.Node) -> ir.Node | None:
-    """A channels-last model pads its input before that is turned channels-first."""
+    """The Transpose that feeds only this node. A channels-last model pads before it."""
     before = operand(node).producer()
     is_private = operator_of(before) == "Transpose" and sole_consumer(operand(node)) is node
     return before if before and is_private and "perm" in before.attributes else None
@@ -82,19 +82,16 @@ def _fold_padding(conv: ir.Node, reader: ir.Node, pad: ir.Node) -> bool:
     fill = constant_of(pad.inputs[2]) if input_of(pad, 2) else _ZERO
     if amounts is None or fill is None or fill.any() or amounts.min() < 0:
         return False
-    order = (
-        list(range(len(amounts) // 2))
-        if reader is conv
-        else list(reader.attributes["perm"].as_ints())
-    )
+    order = list(range(len(amounts) // 2))
+    if reader is not conv:
+        order = list(reader.attributes["perm"].as_ints())
     before, after = amounts.reshape(2, -1)[:, order]
     is_plain = pad.attributes.get_string("mode", "constant") == "constant"
     is_explicit = conv.attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID")
     if before[:2].any() or after[:2].any() or not (is_plain and is_explicit):
         return False
-    total = np.concatenate([before[2:], after[2:]]) + np.array(
-        conv.attributes.get_ints("pads", [0])
-    )
+    existing = np.array(conv.attributes.get_ints("pads", [0]))
+    total = np.concatenate([before[2:], after[2:]]) + existing
     conv.attributes["pads"] = ir.AttrInt64s("pads", total.tolist())
     conv.attributes.pop("auto_pad", None)
     reader.replace_input_with(0, pad.inputs[0])
@@ -105,7 +102,7 @@ def _fold_padding(conv: ir.Node, reader: ir.Node, pad: ir.Node) -> bool:
 
 
 def _fold_affine(host: ir.Node, follower: ir.Node, editor: Editor) -> Array | None:
-    """Fold `follower` if it scales and shifts each channel, and return its gain."""
+    """Fold `follower` into `host` if it is a per-channel affine, and return the fold factor."""
     weights = Weights.of(host)
     if weights is None or not weights.takes_bias:
         return None
@@ -117,40 +114,39 @@ def _fold_affine(host: ir.Node, follower: ir.Node, editor: Editor) -> Array | No
     if any(part.size not in (1, channels) for part in affine):
         return None  # The model is damaged, and the runtime will say where.
     if affine[1].max() == 0 and affine[1].min() <= -SMALLEST_SENTINEL:
-        return None  # As a bias, a mask would set the range of the layer's output.
-    gain, shift = (np.broadcast_to(part, channels).astype(np.float32) for part in affine)
-    if (gain != 1).any():
-        editor.set_constant(host, weights.index, _scaled(weights, gain), "weight")
+        return None  # Folded into the bias, an attention mask would blow up the output's range.
+    factor, shift = (np.broadcast_to(part, channels).astype(np.float32) for part in affine)
+    if (factor != 1).any():
+        editor.set_constant(host, weights.index, _scaled(weights, factor), "weight")
     bias = weights.bias
-    editor.set_constant(host, BIAS, shift if bias is None else bias * gain + shift, "bias")
+    editor.set_constant(host, BIAS, shift if bias is None else bias * factor + shift, "bias")
     editor.absorb(host, follower)
-    return gain
+    return factor
 
 
-def _scaled(weights: Weights, gain: Array) -> Array:
+def _scaled(weights: Weights, factor: Array) -> Array:
     if weights.axis == 0 or weights.groups == 1:
-        return np.asarray(weights.array * weights.per_channel(gain))
+        return np.asarray(weights.array * weights.per_channel(factor))
     # A grouped ConvTranspose spreads its output channels over its first two axes.
-    grouped = weights.array.reshape(
-        weights.groups, -1, weights.shape[1], np.prod(weights.shape[2:])
-    )
-    return np.reshape(grouped * gain.reshape(weights.groups, 1, -1, 1), weights.shape)
+    taps = np.prod(weights.shape[2:])
+    grouped = weights.array.reshape(weights.groups, -1, weights.shape[1], taps)
+    return np.reshape(grouped * factor.reshape(weights.groups, 1, -1, 1), weights.shape)
 
 
 def affine_of(normalization: ir.Node) -> Affine | None:
-    """What a BatchNormalization does, if its statistics are constant."""
+    """A BatchNormalization's per-channel factor and shift, if its statistics are constant."""
     constants = [x for x in map(constant_of, normalization.inputs[1:]) if x is not None]
     attributes = normalization.attributes
     is_training = attributes.get_int("training_mode", 0)
     if len(constants) != 4 or is_training:
         return None
     gamma, beta, mean, variance = constants
-    gain = gamma / np.sqrt(variance + np.float32(attributes.get_float("epsilon", 1e-5)))
-    return gain, beta - mean * gain
+    factor = gamma / np.sqrt(variance + np.float32(attributes.get_float("epsilon", 1e-5)))
+    return factor, beta - mean * factor
 
 
 def is_depthwise_affine(normalization: ir.Node) -> bool:
-    """Whether it can be written as a depthwise convolution of one tap."""
+    """Whether a BatchNormalization can be written as a 1x1 depthwise convolution."""
     return (rank_of(operand(normalization)) or 0) > 2 and bool(affine_of(normalization))
 
 
@@ -158,9 +154,8 @@ def _as_affine(node: ir.Node, source: ir.Value, rank: int, channels: int) -> Aff
     operator = operator_of(node)
     others = [constant_of(value) for value in node.inputs if value is not source]
     constants = [constant for constant in others if constant is not None]
-    if len(constants) < len(others) or (
-        node.inputs[0] is not source and operator not in ("Add", "Mul")
-    ):
+    is_reversed = node.inputs[0] is not source and operator not in ("Add", "Mul")
+    if len(constants) < len(others) or is_reversed:
         return None
     if operator == "BatchNormalization":
         return affine_of(node)

@@ -11,7 +11,7 @@ from eightfold.data.spec import Footprint
 from eightfold.graph.editing import name_of
 from eightfold.graph.weights import WEIGHT_INPUTS
 
-# Inference reads the values of shapes, axes and scales, and those are never longer than this.
+# Shape inference reads only constants such as shapes and axes, which have at most this many values.
 _LARGEST_READ = 64
 _FLOAT_BYTES = 4
 
@@ -19,7 +19,7 @@ _Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 def footprint_of(model: ir.Model) -> Callable[[Mapping[str, tuple[int, ...]]], Footprint]:
-    """The estimate as a function of the inputs' shapes. It costs nothing until it is called."""
+    """A lazy, cached function from input shapes to the model's estimated activation memory."""
 
     @cache
     def estimate(shapes: _Shapes) -> Footprint:
@@ -33,7 +33,7 @@ def footprint_of(model: ir.Model) -> Callable[[Mapping[str, tuple[int, ...]]], F
 
 
 def without_weights(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
-    """The model with its weights as further inputs, and with any of these shapes for its own."""
+    """A light proto for shape inference: weights become inputs, and inputs get `shapes`."""
     proto = onnx.ModelProto(ir_version=model.ir_version)
     proto.opset_import.extend(onnx.helper.make_opsetid(*x) for x in model.opset_imports.items())
     graph, declare = proto.graph, onnx.helper.make_tensor_value_info
@@ -63,7 +63,7 @@ def _inferred_bytes(proto: onnx.ModelProto, inputs: set[str]) -> dict[str, int]:
     try:
         inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return {}  # The data's shapes are wrong, which binding it will say in better words.
+        return {}  # The data's shapes are wrong; binding the data gives a clearer error later.
     return {
         value.name: _FLOAT_BYTES
         * math.prod(max(dim.dim_value, 1) for dim in value.type.tensor_type.shape.dim)

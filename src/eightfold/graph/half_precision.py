@@ -13,10 +13,10 @@ from eightfold.graph.weights import PRODUCTS
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 LARGEST_VALUE = float(np.finfo(np.float16).max) / 4
-"""A calibrated range must leave this much room for other inputs."""
+"""The largest calibrated value allowed in float16, leaving 4x headroom for other inputs."""
 
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
-# None of these squares, exponentiates or adds up many values, except in a wider accumulator.
+# Operators that are safe in float16: any squares, exponentials or long sums use a wider type.
 _SAFE = frozenset(
     """Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Elu Erf Expand Flatten
     Gather Gelu GlobalAveragePool HardSigmoid HardSwish Identity LayerNormalization LeakyRelu Max
@@ -26,7 +26,7 @@ _SAFE = frozenset(
 
 
 def halve(model: ir.Model, too_large: Collection[str]) -> None:
-    """The ends keep their types. `too_large` names the tensors that calibration saw overflow."""
+    """Convert safe nodes to float16, keeping I/O types. `too_large` tensors stay float32."""
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     graph, editor = model.graph, Editor(model.graph)
     halved = _halved_nodes(graph, too_large)
@@ -66,32 +66,32 @@ def _cast(editor: Editor, value: ir.Value, to: ir.DataType) -> ir.Value:
 
 
 def _halved_nodes(graph: ir.Graph, too_large: Collection[str]) -> set[ir.Node]:
-    """What follows a float32 node stays float32 up to the next layer, as in a normalization."""
-    halved, delicate = set[ir.Node](), set[ir.Value | None]()
+    """The nodes to run in float16. After a float32 node, float32 lasts until the next layer."""
+    halved, kept_float32 = set[ir.Node](), set[ir.Value | None]()
     for node in graph:
         values = [x for x in (*node.inputs, *node.outputs) if x]
         is_layer = operator_of(node) in PRODUCTS
         fits = not any(x.name in too_large or x.dtype is None for x in values)
         if _is(node, "DequantizeLinear") or _is(node, "QuantizeLinear"):
             continue
-        if fits and (is_layer or (delicate.isdisjoint(node.inputs) and _is_safe(node))):
+        if fits and (is_layer or (kept_float32.isdisjoint(node.inputs) and _is_safe(node))):
             halved.update([node] if all(map(_can_be_halved, node.inputs)) or is_layer else [])
         is_widening = _is(node, "Cast") and values[0].dtype in (HALF, ir.DataType.BOOL)
         if node not in halved and not is_widening:
-            delicate.update(x for x in node.outputs if x.dtype == SINGLE)
-    # A quantizer's scale has the type of the floats beside it.
+            kept_float32.update(x for x in node.outputs if x.dtype == SINGLE)
+    # A Q or a DQ goes to float16 with its neighbours, since its scale must have their type.
     for node in reversed(graph):
         source = node.inputs[0] if node.inputs else None
         readers = node.successors()
         if _is(node, "DequantizeLinear") and readers and halved.issuperset(readers):
             halved.add(node)
         elif _is(node, "QuantizeLinear") and source and source.name not in too_large:
-            halved.update([node] if source not in delicate else [])
+            halved.update([node] if source not in kept_float32 else [])
     return halved
 
 
 def _is_safe(node: ir.Node) -> bool:
-    """A square overflows early, and a divisor that is computed may underflow."""
+    """Whether a node is safe in float16. Squares overflow, and computed divisors may underflow."""
     if operator_of(node) not in _SAFE or is_shield(node.name):
         return False
     is_square = _is(node, "Mul") and node.inputs[0] is node.inputs[1]
@@ -99,7 +99,7 @@ def _is_safe(node: ir.Node) -> bool:
 
 
 def _can_be_halved(value: ir.Value | None) -> bool:
-    """Not an epsilon, which would become zero, nor a mask's fill, which would become infinite."""
+    """Whether a constant fits float16, unlike a tiny epsilon or a mask's huge fill value."""
     array = constant_of(value)
     if array is None or array.dtype != np.float32:
         return True
@@ -108,7 +108,7 @@ def _can_be_halved(value: ir.Value | None) -> bool:
 
 
 def as_written(model: ir.Model) -> ir.Model:
-    """In float32, with each float16 tensor rounded. A CPU runtime would skip that rounding."""
+    """A float32 copy that rounds each float16 tensor explicitly, which a CPU runtime would skip."""
     if not any(value.dtype == HALF for value in model.graph.initializers.values()):
         return model
     model = model.clone()

@@ -1,4 +1,4 @@
-"""What the nodes that read a model's input show about the data that it takes."""
+"""Infers what data a model input expects, from the nodes that consume it."""
 
 from collections.abc import Collection, Iterator
 
@@ -21,11 +21,11 @@ SHAPE_READERS = frozenset({"Shape", "Size"})
 SOFTMAXES = frozenset({"Softmax", "LogSoftmax"})
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
-# Their inputs X, sequence_lens, initial_h and initial_c, with the default layout.
+# The batch axis of an RNN's inputs X, sequence_lens, initial_h and initial_c, in layout 0.
 _RECURRENT_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}
 _KEEPING_INFINITY = REARRANGING | {"Add", "Sum", "Where", "Min", "Max", "Clip", "Mul", "Div"}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf"}
-# The input of each fused attention operator that is added to its scores.
+# For each fused attention operator, the index of the input that is added to its scores.
 _BIAS_INPUTS = {
     ("", "Attention"): 3,
     ("com.microsoft", "Attention"): 5,
@@ -36,7 +36,7 @@ _NORMALIZATIONS = {
     *("GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization"),
     "MeanVarianceNormalization",
 }
-# What a model may do to pixels before it rescales them, or to find the statistics to divide by.
+# Operators that may come before a model rescales its pixels, or that compute their statistics.
 _PREPROCESSING = REARRANGING | {
     *("Add", "Sub", "Mul", "Div", "Clip", "Max", "Min", "Where", "Round", "Floor", "Pow", "Sqrt"),
     *("Resize", "CenterCropPad", "AveragePool", "MaxPool", "SpaceToDepth"),
@@ -61,7 +61,7 @@ def recurrent_axis(value: ir.Value) -> int | None:
 
 
 def may_mix_rows(node: ir.Node) -> bool:
-    """Whether the node may let one row along the first axis reach another."""
+    """Whether the node may mix values between samples along the first axis."""
     if node.op_type == "Transpose":
         return list(node.attributes.get_ints("perm", [1]))[:1] != [0]
     if node.op_type in SOFTMAXES:
@@ -72,7 +72,7 @@ def may_mix_rows(node: ir.Node) -> bool:
 
 
 def is_additive_mask(value: ir.Value) -> bool:
-    """Whether `value` ends in a softmax's scores, and nowhere that infinity would do harm."""
+    """Whether `value` is an additive attention mask, in which infinity is harmless."""
     if value.dtype is None or not value.dtype.is_floating_point():
         return False
     is_used = False
@@ -85,7 +85,7 @@ def is_additive_mask(value: ir.Value) -> bool:
 
 
 def needs_scaled_pixels(value: ir.Value) -> bool:
-    """Whether nothing shows that this input takes pixels from 0 to 255."""
+    """Whether this is a float input that the model does not itself rescale from 0..255."""
     is_real = value.dtype is not None and value.dtype.is_floating_point()
     return is_real and not rescales_pixels(value)
 
@@ -107,7 +107,7 @@ def rescales_pixels(value: ir.Value) -> bool:
 
 
 def readers_through(value: ir.Value, passing: Collection[str]) -> Iterator[Use]:
-    """The readers of `value`, and of all that the `passing` operators make of it."""
+    """Yield the uses of `value`, following it through the outputs of the `passing` operators."""
     waiting, seen = [value], {value}
     while waiting:
         for node, index in waiting.pop().uses():
@@ -123,7 +123,7 @@ def readers_beyond(value: ir.Value, passing: Collection[str]) -> Iterator[Use]:
 
 
 def _factor_of(node: ir.Node, index: int) -> float:
-    """By how much the node multiplies its input `index`, at the most."""
+    """The largest factor by which the node multiplies its input `index`."""
     other = _magnitude(node.inputs[1 - index]) if node.op_type in ("Div", "Mul") else 0
     if not other or (node.op_type == "Div" and index == 1):
         return 1

@@ -22,7 +22,7 @@ from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Session
 
 _ROWS, _FREE_LENGTH = 3, 32
-_SAME = 1e-4  # Of an output's largest value. Kernels may sum a row's terms in another order.
+_TOLERANCE = 1e-4  # The tolerance, relative to an output's absmax, for kernels that reorder sums.
 
 
 def inputs_of(model: ir.Model) -> list[InputSpec]:
@@ -50,7 +50,7 @@ def inputs_of(model: ir.Model) -> list[InputSpec]:
 
 
 def _mixes_rows(model: ir.Model, batch_axes: tuple[tuple[str, int], ...]) -> bool:
-    """Run three made-up rows, change the middle one, and see if the others' outputs follow."""
+    """Whether samples in a batch affect each other, tested by changing the middle one of three."""
     if quantized_node(model) or not any(map(may_mix_rows, model.graph.all_nodes())):
         return False
     specs, axes, random = inputs_of(model), dict(batch_axes), np.random.default_rng(0)
@@ -68,15 +68,15 @@ def _mixes_rows(model: ir.Model, batch_axes: tuple[tuple[str, int], ...]) -> boo
     try:
         run = Session(repeatable(model), lean=True)
         outputs = zip(run(feeds), run(feeds | {name: changed}), strict=True)
-    except ModelError:  # Made-up inputs may well not suit it.
+    except ModelError:  # The model may reject synthetic inputs.
         return False
-    return any(_has_spread(a, b) for a, b in outputs if isinstance(a, np.ndarray))
+    return any(_other_rows_changed(a, b) for a, b in outputs if isinstance(a, np.ndarray))
 
 
-def _has_spread(before: Array, after: Array) -> bool:
-    """Whether outer rows changed, along every axis that may hold the rows."""
+def _other_rows_changed(before: Array, after: Array) -> bool:
+    """Whether the first and last samples' outputs changed, on every possible batch axis."""
     if before.dtype.kind != "f" or before.shape != after.shape or not np.isfinite(before).all():
         return False
-    differs = np.abs(after - before) > _SAME * np.abs(before).max(initial=0)
+    differs = np.abs(after - before) > _TOLERANCE * np.abs(before).max(initial=0)
     axes = [axis for axis, length in enumerate(before.shape) if length == _ROWS]
     return bool(axes) and all(differs.take([0, -1], axis).any() for axis in axes)

@@ -1,4 +1,4 @@
-"""Keeps the parts of an ONNX model's interface that the stages' graph has no room for.
+"""Sets aside and restores the parts of an ONNX interface that the float graph cannot hold.
 
 Those are the inputs that have a default, and the outputs that are maps. Both wait in the model's
 metadata, and come back when it is written.
@@ -31,14 +31,14 @@ def set_aside(proto: onnx.ModelProto) -> None:
             value.ClearField("type")
     if makers := [node for node in graph.node if node.op_type == "ZipMap"]:
         proto.opset_import.add(domain=_HIDDEN, version=1)
-    for node in makers:  # Shape inference would bring its type back.
+    for node in makers:  # Hide ZipMap's domain, or shape inference would restore its map type.
         node.domain = _HIDDEN
     if kept:
         proto.metadata_props.add(key=_KEY, value=json.dumps(kept))
 
 
 def is_shield(name: str | None) -> bool:
-    """Whether a node stands between an input's default and its readers, so must not be folded."""
+    """Whether this names the node that keeps an input's default from being constant-folded."""
     return bool(name and name.endswith(_SHIELD))
 
 
@@ -66,7 +66,7 @@ def has_more(metadata: dict[str, str]) -> bool:
 
 
 def _with_defaults(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Some exporters list every weight as an input, and a layer's weights must be constant."""
+    """The inputs that have a default value, except weights that an exporter listed as inputs."""
     graph, stored = proto.graph, {tensor.name for tensor in proto.graph.initializer}
     listed = [value for value in graph.input if value.name in stored]
     if proto.ir_version < _FIRST_WITH_DEFAULTS or len(listed) == len(stored):
@@ -85,7 +85,7 @@ def _shield(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> None:
     result = Names(x for node in graph.node for x in node.output).fresh(f"{value.name}/given")
     for node in readers:
         node.input[:] = [result if name == value.name else name for name in node.input]
-    # Neither changes its input, and no pass looks through them.
+    # Or(x, x) and Max(x) are identities that no optimization pass removes.
     is_flag = value.type.tensor_type.elem_type == onnx.TensorProto.BOOL
     operator, inputs = ("Or", [value.name] * 2) if is_flag else ("Max", [value.name])
     graph.node.insert(0, onnx.helper.make_node(operator, inputs, [result], value.name + _SHIELD))

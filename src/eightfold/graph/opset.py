@@ -24,10 +24,10 @@ _REDEFINED = {
     *(("GroupNormalization", 21), ("Mod", 28), ("OptionalGetElement", 18)),
     *(("OptionalHasElement", 18), ("RoiAlign", 16)),
 }
-"""The versions in which an operator's inputs or defaults got another meaning."""
+"""The (operator, opset) pairs in which inputs or defaults changed their meaning."""
 
 _NEW_VALUES: dict[tuple[str, int], tuple[str, set[Any]]] = {
-    ("AveragePool", 19): ("ceil_mode", {1}),  # ONNX Runtime counts an overhang otherwise before.
+    ("AveragePool", 19): ("ceil_mode", {1}),  # Before 19, ONNX Runtime's edge windows differ.
     ("AveragePool", 22): ("ceil_mode", {1}),
     ("LpPool", 22): ("ceil_mode", {1}),
     ("MaxPool", 22): ("ceil_mode", {1}),
@@ -36,13 +36,13 @@ _NEW_VALUES: dict[tuple[str, int], tuple[str, set[Any]]] = {
     ("ScatterElements", 18): ("reduction", {"max", "min"}),
     ("ScatterND", 18): ("reduction", {"max", "min"}),
 }
-"""An attribute, with the values that a version added or redefined."""
+"""For each (operator, opset): an attribute, and the values that the version added or redefined."""
 
 
 def use_lowest_opset(model: ir.Model) -> None:
-    """Lower the model in place, to no less than opset 13. It computes what it did before."""
+    """Lower the model's opset in place, to no less than 13, without changing its results."""
     current = model.opset_imports.get("", PER_CHANNEL_OPSET)
-    if model.functions:  # Their nodes have no types until they are inlined.
+    if model.functions:  # Nodes in functions have no types to check until they are inlined.
         return
     if current > PER_CHANNEL_OPSET:
         nodes = [node for node in model.graph.all_nodes() if not node.domain]
@@ -60,7 +60,7 @@ def use_lowest_opset(model: ir.Model) -> None:
 
 
 class _Types:
-    """What ONNX's inference knows of each tensor. It stops at operators of other domains."""
+    """Each tensor's type and shape from ONNX's inference, which stops at custom operators."""
 
     def __init__(self, model: ir.Model) -> None:
         inferred = onnx.shape_inference.infer_shapes(without_weights(model, {}))
@@ -116,14 +116,14 @@ def _has_no_effect(node: ir.Node, attribute: ir.Attr, schema: OpSchema, types: _
             return attribute.value == 0 or bool(shape.all())
         case "dilations":
             return set(attribute.value) == {1}
-        case "num_outputs":  # Older versions split evenly too, but leave no shorter last part.
+        case "num_outputs":  # Older Splits are even too, but allow no shorter last part.
             length = types.length(operand(node), node.attributes.get_int("axis", 0))
             return length is not None and length % attribute.value == 0
     return bool(attribute.value == _attributes(schema).get(attribute.name))
 
 
 def _has_types(node: ir.Node, newest: OpSchema, older: OpSchema, types: _Types) -> bool:
-    """A tensor of unknown type could have any type that the model holds elsewhere."""
+    """Whether the older schema allows the node's types. An unknown type may be any in the model."""
     bound: dict[str, set[str]] = {}
     for side, values in (("inputs", node.inputs), ("outputs", node.outputs)):
         old, new = _parameters(older, side), _parameters(newest, side)
@@ -188,7 +188,7 @@ def _declared_types(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProt
 
 
 def _type_name(proto: onnx.TypeProto) -> str | None:
-    """As schemas spell it, such as `seq(tensor(float))`."""
+    """A type's name as operator schemas write it, such as `seq(tensor(float))`."""
     if proto.HasField("sequence_type"):
         return f"seq({_type_name(proto.sequence_type.elem_type)})"
     if proto.HasField("optional_type"):

@@ -1,4 +1,4 @@
-"""Exporters spell one layer in many ways. This brings each to the form that has integer kernels."""
+"""Rewrites the exporters' many forms of a layer to the canonical one that has integer kernels."""
 
 import math
 import string
@@ -16,22 +16,23 @@ from eightfold.graph.editing import (
     operand,
     operator_of,
     rank_of,
+    recast,
     reduced_axes,
 )
 from eightfold.graph.folding import SMALLEST_SENTINEL
 from eightfold.graph.weights import BIAS, Weights
 
-# A constant that is added to tokens is worth quantizing from this size, and this share of a model.
+# A position table is worth quantizing from this many bytes, and this fraction of the model.
 _SMALLEST_TABLE, _TABLE_SHARE = 64 << 10, 0.01
 
 
 def make_plain(node: ir.Node, editor: Editor) -> None:
-    if rewrite := _PLAINER.get(operator_of(node)):
+    if rewrite := _CANONICALIZERS.get(operator_of(node)):
         rewrite(node, editor)
 
 
 def spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str | None]:
-    """The terms and the result, with digits for the axes that `...` stands for."""
+    """An einsum's input terms and output term, with digits for the axes that `...` stands for."""
     inputs, arrow, result = subscripts.replace(" ", "").partition("->")
     terms, widest = [], ""
     for term, rank in zip(inputs.split(","), ranks, strict=True):
@@ -42,18 +43,17 @@ def spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str | Non
 
 
 def _make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
-    """If constant weights replace the last axes of one input by axes of their own."""
-    given, arrow, result = (
-        node.attributes.get_string("equation", "").replace(" ", "").partition("->")
-    )
+    """Rewrite an Einsum as a MatMul, if it contracts an input's last axes with constant weights."""
+    equation = node.attributes.get_string("equation", "").replace(" ", "")
+    given, arrow, result = equation.partition("->")
     if not arrow or sorted(map(is_constant, node.inputs)) != [False, True]:
         return
     data, weights = (1, 0) if is_constant(node.inputs[0]) else (0, 1)
     x, kernel, terms = operand(node, data), constant_of(node.inputs[weights]), given.split(",")
     left, right = terms[data], terms[weights]
     if "..." in left and (rank := rank_of(x)) is not None:
-        (left,), spelled = spelled_out(f"{left}->{result}", [rank])
-        result = spelled or ""
+        (left,), expanded = spelled_out(f"{left}->{result}", [rank])
+        result = expanded or ""
     kept = "".join(letter for letter in left if letter not in right)
     summed, made = left[len(kept) :], result[len(kept) :]
     is_dense = (left, result) == (kept + summed, kept + made) and kept and summed and made
@@ -65,22 +65,18 @@ def _make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
     kernel = kernel.transpose([right.index(letter) for letter in summed + made])
     sizes = [None] * len(summed) if x.shape is None else x.shape[len(kept) :]
     if any(a != b and 1 in (a, b) for a, b in zip(sizes, kernel.shape, strict=False)):
-        return  # The sum broadcasts one side.
+        return  # A contracted axis is broadcast, which MatMul cannot do.
     rows, columns = math.prod(kernel.shape[: len(summed)]), kernel.shape[len(summed) :]
 
     def reshaped(value: ir.Value, sizes: tuple[int, ...]) -> ir.Value:
-        shape = editor.constant(
-            f"{node.name}/shape", np.array([0] * len(kept) + [*sizes], np.int64)
-        )
+        target = np.array([0] * len(kept) + [*sizes], np.int64)
+        shape = editor.constant(f"{node.name}/shape", target)
         output = editor.add("Reshape", [value, shape], f"{node.name}/Reshape")
         output.dtype, output.shape = ir.DataType.FLOAT, ir.Shape([None] * len(kept) + [*sizes])
         return output
 
     matrix = editor.constant(f"{node.name}/weight", np.ascontiguousarray(kernel.reshape(rows, -1)))
-    node.op_type = "MatMul"
-    node.attributes.clear()
-    node.replace_input_with(0, x if len(summed) == 1 else reshaped(x, (rows,)))
-    node.replace_input_with(1, matrix)
+    recast(node, "MatMul", [x if len(summed) == 1 else reshaped(x, (rows,)), matrix])
     product = node.outputs[0]
     operand(node).dtype = product.dtype = ir.DataType.FLOAT
     if len(made) > 1:
@@ -90,7 +86,7 @@ def _make_einsum_a_matmul(node: ir.Node, editor: Editor) -> None:
 
 
 def look_up_position_tables(editor: Editor, model_bytes: int) -> None:
-    """With fixed shapes, exporters fold an embedding of positions into a constant. Undo that."""
+    """Turn constant-folded position embeddings back into Gathers, so they can be quantized."""
     for add in [node for node in editor.graph if operator_of(node) == "Add"]:
         for index, value in enumerate(add.inputs):
             if not (value and value.const_value and is_float(value)):
@@ -109,22 +105,19 @@ def look_up_position_tables(editor: Editor, model_bytes: int) -> None:
 
 
 def _fold_transpose(node: ir.Node, editor: Editor) -> None:
-    """The library leaves this to keep tied weights stored once, which the writer sees to."""
+    """Fold a Transpose of a constant. The Q/DQ writer stores tied weights only once anyway."""
     array, result = constant_of(node.inputs[0]), node.outputs[0]
     if array is not None and is_float(node.inputs[0]) and not result.is_graph_output():
-        turned = array.transpose(node.attributes.get_ints("perm"))
-        result.replace_all_uses_with(editor.constant(f"{result.name}/folded", turned))
+        transposed = array.transpose(node.attributes.get_ints("perm"))
+        result.replace_all_uses_with(editor.constant(f"{result.name}/folded", transposed))
 
 
 def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
-    """Integer kernels need their weights on the right, as one matrix."""
+    """Give a MatMul its weights as one matrix on the right, as integer kernels need."""
     for index, array in enumerate(map(constant_of, node.inputs)):
-        has_spare_axes = array is not None and array.ndim > 2 and set(array.shape[:-2]) == {1}
-        if (
-            array is not None
-            and has_spare_axes
-            and array.ndim <= (rank_of(node.inputs[1 - index]) or 0)
-        ):
+        if array is None or set(array.shape[:-2]) != {1}:
+            continue
+        if array.ndim <= (rank_of(node.inputs[1 - index]) or 0):
             editor.set_constant(node, index, array.reshape(array.shape[-2:]), "weight")
     if _has_weights_on_left(node) and (rank := rank_of(node.inputs[1])):
         _swap_operands(node, editor, [*range(rank - 2), rank - 1, rank - 2][:rank])
@@ -135,27 +128,27 @@ def _has_weights_on_left(node: ir.Node) -> bool:
     return is_constant(left) and is_float(left) and rank_of(left) == 2 and not is_constant(right)
 
 
-def _swap_operands(node: ir.Node, editor: Editor, turn: list[int]) -> None:
-    """W @ x = (x' @ W')', where ' swaps the last two axes."""
+def _swap_operands(node: ir.Node, editor: Editor, order: list[int]) -> None:
+    """Move weights to the right by W @ x = (x' @ W')', where ' swaps the last two axes."""
 
-    def turned(value: ir.Value) -> ir.Value:
-        result = editor.add("Transpose", [value], f"{node.name}/Transpose", perm=turn)
+    def transposed(value: ir.Value) -> ir.Value:
+        result = editor.add("Transpose", [value], f"{node.name}/Transpose", perm=order)
         result.dtype = value.dtype = ir.DataType.FLOAT
-        result.shape = value.shape and ir.Shape([value.shape[axis] for axis in turn])
+        result.shape = value.shape and ir.Shape([value.shape[axis] for axis in order])
         return result
 
     (weights, x), product = (operand(node), operand(node, 1)), node.outputs[0]
     readers = list(product.uses())
-    node.replace_input_with(0, turned(x))
+    node.replace_input_with(0, transposed(x))
     node.replace_input_with(1, weights)
     editor.set_constant(node, 1, np.asarray(constant_of(weights)).T, "weight")
-    result, shape = turned(product), product.shape
+    result, shape = transposed(product), product.shape
     editor.reroute(product, result, readers)
-    product.shape, result.shape = shape and ir.Shape([shape[axis] for axis in turn]), shape
+    product.shape, result.shape = shape and ir.Shape([shape[axis] for axis in order]), shape
 
 
 def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
-    """Integer kernels need alpha and beta of one, and a bias with one value for each channel."""
+    """Give a Gemm alpha and beta of 1 and a per-channel bias, as integer kernels need."""
     bias = constant_of(input_of(node, BIAS))
     if _has_weights_on_left(node) and (bias is not None or not input_of(node, BIAS)):
         _swap_operands(node, editor, [1, 0])
@@ -171,7 +164,7 @@ def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
         del node.attributes["alpha"]
     bias, channels = constant_of(input_of(node, BIAS)), weights.shape[weights.axis]
     if input_of(node, BIAS) is None:
-        node.attributes.pop("beta", None)  # It would scale a bias that is folded in later.
+        node.attributes.pop("beta", None)  # Beta would scale a bias that is folded in later.
     elif bias is not None and (bias.ndim < 2 or len(bias) == 1):
         beta = np.float32(node.attributes.get_float("beta", 1.0))
         editor.set_constant(node, BIAS, np.resize(bias, channels) * beta, "bias")
@@ -179,15 +172,13 @@ def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
 
 
 def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
-    """A mean over an image's height and width has integer kernels only as GlobalAveragePool."""
+    """Rewrite a mean over height and width as GlobalAveragePool, which has integer kernels."""
     if rank_of(node.inputs[0]) != 4 or sorted(axis % 4 for axis in reduced_axes(node)) != [2, 3]:
         return
     if not is_float(mean := node.outputs[0]):
         return
     keeps_axes = node.attributes.get_int("keepdims", 1)
-    node.op_type = "GlobalAveragePool"
-    node.attributes.clear()
-    node.resize_inputs(1)
+    recast(node, "GlobalAveragePool", [operand(node)])
     if not keeps_axes:
         readers = list(mean.uses())
         flat = editor.add("Flatten", [mean], f"{node.name}/Flatten")
@@ -197,7 +188,7 @@ def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
 
 
 def _make_pooling_plain(node: ir.Node, _: Editor) -> None:
-    """Drop the settings that change nothing, but that the integer kernel gets wrong or refuses."""
+    """Drop pooling attributes that have no effect, but that the integer kernel mishandles."""
     attributes = node.attributes
     if set(attributes.get_ints("dilations", [1])) == {1}:
         attributes.pop("dilations", None)
@@ -205,7 +196,7 @@ def _make_pooling_plain(node: ir.Node, _: Editor) -> None:
         attributes.pop("count_include_pad", None)
 
 
-_PLAINER = {
+_CANONICALIZERS = {
     "AveragePool": _make_pooling_plain,
     "Einsum": _make_einsum_a_matmul,
     "Gemm": _make_gemm_plain,

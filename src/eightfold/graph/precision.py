@@ -1,4 +1,4 @@
-"""Moves a model to float32 from another type, keeping the types of its inputs and outputs."""
+"""Converts a model between float types, keeping the types of its inputs and outputs."""
 
 import copy
 
@@ -27,8 +27,7 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
         value.dtype, readers = old, list(value.uses())
         cast = editor.add("Cast", [value], f"{value.name}/cast", to=new)
         cast.dtype, cast.shape = new, value.shape
-        for node, index in readers:
-            node.replace_input_with(index, cast)
+        editor.reroute(value, cast, readers)
     for value in outputs:
         cast = editor.add("Cast", [value], f"{value.name}/cast", to=old)
         cast.dtype = old
@@ -53,7 +52,7 @@ def _retype_graph(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
 
 
 def _converted(tensor: ir.TensorProtocol, new: ir.DataType) -> ir.TensorProtocol:
-    """Finite values stay finite, so that a mask's sentinel does not become infinity."""
+    """Cast a tensor with saturation, so that a mask's fill value does not become infinity."""
     array, largest = tensor.numpy().astype(np.float32), np.finfo(new.numpy()).max
     limited = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
     return ir.tensor(limited.astype(new.numpy()))

@@ -1,4 +1,4 @@
-"""Fixes the draws of a model that makes its own noise, so that two runs can be compared.
+"""Makes a model's random operators deterministic, so that two runs can be compared.
 
 A seed would not do: a runtime's generator moves on with every run. So each random node becomes a
 lookup in a table of draws, at positions that depend only on the node's name and its output's shape.
@@ -18,26 +18,26 @@ from eightfold.graph.editing import Editor, input_of, name_of, operand, operator
 from eightfold.graph.simplify import require_opset
 from eightfold.graph.storage import name_everything
 
-_OPSET = 14  # The first in which Reshape can make an empty tensor.
-_DRAWS = 65521  # A prime, so that no tensor's strides share its period. A table takes 256 KB.
+_OPSET = 14  # Opset 14 is the first in which Reshape can make an empty tensor.
+_PERIOD = 65521  # The table length (256 KB) is a prime, so that no tensor stride shares its period.
 _FLOAT = ir.DataType.FLOAT
 
 _TABLES: dict[str, Callable[[np.random.Generator], Array]] = {
-    "starts": lambda random: random.permutation(_DRAWS).astype(np.int64),
-    "normal": lambda random: random.standard_normal(_DRAWS, np.float32),
-    "uniform": lambda random: random.random(_DRAWS, np.float32),
-    "gumbel": lambda random: random.gumbel(size=_DRAWS).astype(np.float32),
+    "starts": lambda random: random.permutation(_PERIOD).astype(np.int64),
+    "normal": lambda random: random.standard_normal(_PERIOD, np.float32),
+    "uniform": lambda random: random.random(_PERIOD, np.float32),
+    "gumbel": lambda random: random.gumbel(size=_PERIOD).astype(np.float32),
 }
 
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:
-    """The nodes that draw noise, in subgraphs and functions too."""
+    """The nodes that generate random numbers, including those in subgraphs and functions."""
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    return [node for graph in graphs for node in graph.all_nodes() if _draws(node)]
+    return [node for graph in graphs for node in graph.all_nodes() if _is_random(node)]
 
 
 def randomness_notes(model: ir.Model) -> list[str]:
-    """What to tell the user about figures that come from `repeatable(model)`."""
+    """A note for the user that metrics were measured with fixed random numbers, if any were."""
     if not (nodes := random_nodes(model)):
         return []
     return [
@@ -48,7 +48,7 @@ def randomness_notes(model: ir.Model) -> list[str]:
 
 
 def repeatable(model: ir.Model) -> ir.Model:
-    """The model itself if it draws nothing, or else a copy whose feeds decide its draws.
+    """A copy whose random operators are deterministic; the model itself if it has none.
 
     Nodes of the same name draw alike in any model. Every tensor keeps its name.
     """
@@ -70,7 +70,7 @@ def repeatable(model: ir.Model) -> ir.Model:
     return model
 
 
-def _draws(node: ir.Node) -> bool:
+def _is_random(node: ir.Node) -> bool:
     if operator_of(node) != "Dropout":
         return operator_of(node) in _RECIPES
     if (training := input_of(node, 2)) is None:
@@ -84,7 +84,7 @@ def _with_counters(
 ) -> Iterator[tuple[ir.Node, tuple[ir.Value, ...]]]:
     """Each random node, with the iteration numbers of the loops around it."""
     for node in graph:
-        if _draws(node):
+        if _is_random(node):
             yield node, counters
         for body in subgraphs_of(node):
             own = body.inputs[:1] if operator_of(node) == "Loop" else ()
@@ -117,10 +117,10 @@ class _Lookup:
         return node.outputs[0]
 
     def draw(self, kind: str, shape: ir.Value) -> ir.Value:
-        """Each row reads on from a start of its own, so a longer row keeps its first draws."""
+        """Look up random values of `shape`. A row's first values do not depend on its length."""
         axes = self("Concat", [1, 1], shape, axis=0)
         height = self("ReduceProd", self("Slice", axes, [0], [-1]), keepdims=0)
-        first = self("Identity", zlib.crc32(self._name.encode()) % _DRAWS)
+        first = self("Identity", zlib.crc32(self._name.encode()) % _PERIOD)
         for counter in self._counters:
             first = self._read("starts", self("Add", first, counter))
         starts = self._read("starts", self("Add", self("Range", 0, height, 1), first))
@@ -129,7 +129,7 @@ class _Lookup:
         return self("Reshape", draws, shape, allowzero=1)
 
     def _read(self, kind: str, positions: ir.Value) -> ir.Value:
-        return self("Gather", self._table(kind), self("Mod", positions, _DRAWS))
+        return self("Gather", self._table(kind), self("Mod", positions, _PERIOD))
 
     def _table(self, kind: str) -> ir.Value:
         if kind not in self._tables:
@@ -181,8 +181,8 @@ def _dropout(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     given = op("Cast", input_of(node, 1) or 0.5, to=_FLOAT)
     ratio = op("Mul", given, op("Cast", operand(node, 2), to=_FLOAT))
     kept = op("GreaterOrEqual", op.draw("uniform", _shape(op, node)), ratio)
-    (gain,) = _typed(op, node, op("Div", op("Cast", kept, to=_FLOAT), op("Sub", 1.0, ratio)))
-    return [op("Mul", operand(node), gain), op("Identity", kept)]
+    (factor,) = _typed(op, node, op("Div", op("Cast", kept, to=_FLOAT), op("Sub", 1.0, ratio)))
+    return [op("Mul", operand(node), factor), op("Identity", kept)]
 
 
 _RECIPES: dict[str, Callable[[_Lookup, ir.Node], list[ir.Value]]] = {

@@ -21,16 +21,16 @@ from eightfold.graph.editing import name_of, values_by_name
 from eightfold.graph.external_data import check_unchanged
 from eightfold.graph.storage import origin_of, to_proto, weight_bytes
 
-# Above this, weights go through a file that the runtime maps, which saves two copies of them.
+# Above this size, weights go through a memory-mapped file, which saves two copies of them.
 _LARGEST_IN_MEMORY = 128 << 20
 _LARGEST_TO_PACK = 256 << 20
 _FATAL_ONLY = 4
-PROFILED_RUNS = 3  # The first one also allocates.
-# The runtime writes node names into its JSON unescaped, so that cannot be parsed.
+PROFILED_RUNS = 3  # The first run is slower, since it also allocates memory.
+# ONNX Runtime writes unescaped node names into its profile, so that is not valid JSON.
 _KERNEL_EVENT = re.compile(r'"dur" *: *(\d+).*_kernel_time".*"op_name" *: *"(\w+)"')
-_CONTROL_FLOW = ("If", "Loop", "Scan")  # Their time is that of the nodes inside them.
+_CONTROL_FLOW = ("If", "Loop", "Scan")  # Skipped in profiles: their inner nodes are counted.
 
-# The variable comes too late if the user imported the runtime first, and Windows ignores it.
+# ORT_DISABLE_TELEMETRY has no effect on Windows, or if the runtime was imported before it was set.
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
     ort.disable_telemetry_events()
 
@@ -39,11 +39,11 @@ UNFUSED = {"session.disable_quant_qdq": "1"}
 
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
-"""A model that is loaded in some runtime or framework: from feeds to outputs."""
+"""A function that runs a loaded model: it takes feeds by name and returns the outputs."""
 
 
 class Session:
-    """A model loaded on the CPU.
+    """An ONNX Runtime session on the CPU.
 
     Args:
         outputs: The tensors that `run` returns, inner ones too; the model's outputs by default.
@@ -78,7 +78,7 @@ class Session:
         if lean and weight_bytes(model) > _LARGEST_TO_PACK:
             entries["session.disable_prepacking"] = "1"
         if save_optimized:
-            # The last level only changes layouts, and renames nodes as it does.
+            # Stop at EXTENDED: the last level only changes layouts, and renames nodes.
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_optimized)
             entries["session.optimized_model_external_initializers_file_name"] = "optimized.data"
@@ -136,7 +136,7 @@ def serialized(model: ir.Model, owner: object) -> bytes | str:
 
 
 def _folder_of_weights(model: ir.Model) -> str | None:
-    """Where a large model's weights lie already, so that they need not be read and written."""
+    """The folder of a large model's external data, if the runtime can read it in place."""
     tensors = [x.const_value for graph in model.graphs() for x in graph.initializers.values()]
     external = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
     folders, sizes = {str(t.base_dir) for t in external}, [t.nbytes for t in external]
@@ -161,9 +161,11 @@ def _exposing(model: ir.Model, names: Sequence[str]) -> Iterator[ir.Model]:
 
 @contextmanager
 def runtime_errors(what: str) -> Iterator[None]:
-    """Turn whatever a runtime raises into a ModelError that starts with `what`."""
+    """Turn a runtime's errors, except MemoryError, into a ModelError that starts with `what`."""
     try:
         yield
+    except MemoryError:
+        raise
     except Exception as cause:  # The runtime's errors share no narrower base.
         is_custom = "is not a registered function/op" in str(cause)
         hint = " Export the model with standard operators only." if is_custom else ""

@@ -1,4 +1,4 @@
-"""Brings an ONNX file to the graph that placement expects, without changing what it computes."""
+"""Normalizes an ONNX graph for quantizer placement, without changing what it computes."""
 
 import logging
 import math
@@ -21,8 +21,10 @@ from eightfold.graph.editing import (
     name_of,
     operand,
     operator_of,
+    recast,
 )
 from eightfold.graph.interface import is_shield
+from eightfold.graph.logs import log_level
 from eightfold.graph.opset import PER_CHANNEL_OPSET
 from eightfold.graph.plain_forms import look_up_position_tables, make_plain
 from eightfold.graph.precision import retype
@@ -32,10 +34,10 @@ from eightfold.graph.storage import name_everything, origin_of, weight_bytes
 from eightfold.graph.unfusing import unfuse
 from eightfold.graph.weights import PRODUCTS, Weights
 
-_SURE_OPSET = 23  # Every ONNX Runtime that we allow has its quantizers.
+_SAFE_OPSET = 23  # Every ONNX Runtime version that we support has Q and DQ kernels for this opset.
 _PROBE = "g (float x, float s) => (float y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
 
-# Worth folding at any size, since the result may be a layer's weights.
+# These operators are constant-folded at any size, since the result may be a layer's weights.
 _WEIGHT_PREPARATION = {
     *("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Cast", "Slice", "Split"),
     *("Concat", "Mul", "Div", "Add", "Sub", "Sqrt", "Pow", "ReduceL2", "ReduceSum"),
@@ -61,9 +63,9 @@ def normalized(model: ir.Model) -> ir.Model:
         for other in _other_float_types(model):
             retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
-        if _resize_constants(model) | _split_weights(model.graph):
+        if _fold_resizes(model) | _fold_splits(model.graph):
             optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
-        _mend_splits(model)
+        _fix_splits(model)
         _lift_constants(model)
         passes.IdentityEliminationPass()(model)
         passes.RemoveUnusedNodesPass()(model)
@@ -73,9 +75,10 @@ def normalized(model: ir.Model) -> ir.Model:
         value.shape = value.shape if shape is None else shape
     flatten(model)
     editor = Editor(model.graph)
-    for value in model.graph.outputs:  # The passes rescale weights, but must not an output.
-        for node, index in list(value.uses()) if (array := constant_of(value)) is not None else ():
-            node.replace_input_with(index, editor.constant(f"{value.name}/copy", array))
+    for value in model.graph.outputs:  # Passes rescale weights, so copy one that is also an output.
+        if (array := constant_of(value)) is not None:
+            for node, index in list(value.uses()):
+                node.replace_input_with(index, editor.constant(f"{value.name}/copy", array))
     unfuse(editor)
     for node in model.graph:
         _assume_float_around_weights(node)
@@ -108,17 +111,17 @@ def _convert(model: ir.Model, version: int) -> None:
     meta = dict(model.graph.meta)
     with _library_passes(model):
         version_converter.convert_version(model, version, fallback=True)
-        model.graph.meta.update(meta)  # The fallback builds a new graph.
+        model.graph.meta.update(meta)  # The converter's fallback builds a new graph.
         name_everything(model)
-    for node in model.graph.all_nodes():  # The library drops this attribute as it upgrades.
+    for node in model.graph.all_nodes():  # onnxscript drops GroupNormalization's epsilon.
         if node.op_type == "GroupNormalization" and (own := epsilons.get(node.outputs[0].name)):
             node.attributes["epsilon"] = own
 
 
 def _lower_opset(model: ir.Model) -> None:
-    """ONNX Runtime gets the quantizers of an opset later than its other operators."""
+    """Lower the opset to the newest for which ONNX Runtime has Q and DQ kernels."""
     found = model.opset_imports[""]
-    usable = next((x for x in range(found, _SURE_OPSET, -1) if _has_quantizers(x)), _SURE_OPSET)
+    usable = next((x for x in range(found, _SAFE_OPSET, -1) if _has_quantizers(x)), _SAFE_OPSET)
     if usable < found:
         with suppress(ModelError):
             _convert(model, usable)
@@ -139,15 +142,16 @@ def _has_quantizers(opset: int) -> bool:
 
 
 def _other_float_types(model: ir.Model) -> list[ir.DataType]:
-    """A few float64 constants may be there for their precision, so only its layers count."""
+    """The float types to convert to float32. Float64 counts only if layers compute in it."""
     stored = {value.dtype for graph in model.graphs() for value in graph.initializers.values()}
     in_layers = {x.outputs[0].dtype for x in model.graph.all_nodes() if x.op_type in PRODUCTS}
     halves = [kind for kind in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if kind in stored]
-    return halves + [ir.DataType.DOUBLE] * (ir.DataType.DOUBLE in in_layers)
+    doubles = [ir.DataType.DOUBLE] if ir.DataType.DOUBLE in in_layers else []
+    return [*halves, *doubles]
 
 
-def _resize_constants(model: ir.Model) -> bool:
-    """Vision transformers resize their table of positions. The library would take minutes."""
+def _fold_resizes(model: ir.Model) -> bool:
+    """Fold Resizes of constants, such as ViT position tables: onnxscript would take minutes."""
     resizing = (node for node in model.graph if operator_of(node) == "Resize")
     found = [x for x in resizing if all(v is None or v.const_value is not None for v in x.inputs)]
     for node in found:
@@ -157,15 +161,12 @@ def _resize_constants(model: ir.Model) -> bool:
         graph = ir.Graph([], alone.outputs, nodes=[alone], initializers=[*constants])
         graph.opset_imports.update(model.opset_imports)
         (result,) = Session(ir.Model(graph, ir_version=model.ir_version))({})
-        node.op_type = "Constant"
-        node.resize_inputs(0)
-        node.attributes.clear()
-        node.attributes["value"] = ir.AttrTensor("value", ir.tensor(result))
+        recast(node, "Constant", [], value=ir.tensor(result))
     return bool(found)
 
 
-def _split_weights(graph: ir.Graph) -> bool:
-    """Cross-attention splits its packed projections, and constant folding skips a Split."""
+def _fold_splits(graph: ir.Graph) -> bool:
+    """Fold Splits of constants, such as packed attention projections, which onnxscript skips."""
     found = False
     for node in [x for x in graph if operator_of(x) == "Split"]:
         whole, axis = operand(node), node.attributes.get_int("axis", 0)
@@ -185,10 +186,10 @@ def _split_weights(graph: ir.Graph) -> bool:
     return found
 
 
-def _mend_splits(model: ir.Model) -> None:
-    """The library makes an even Split of a SplitToSequence, in the form of opset 18 for any."""
-    for node in model.graph.all_nodes() if model.opset_imports[""] < 18 else ():
-        if node.op_type == "Split":
+def _fix_splits(model: ir.Model) -> None:
+    """Drop Split's `num_outputs` before opset 18, where onnxscript wrongly writes it too."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Split" and model.opset_imports[""] < 18:
             node.attributes.pop("num_outputs", None)
 
 
@@ -200,13 +201,13 @@ def _should_fold(node: ir.Node) -> bool | None:
     shape = node.outputs[0].shape
     if is_shield(node.name):
         return False
-    if node.op_type == "ConstantOfShape":  # Exporters build the amounts of a Pad from short ones.
+    if node.op_type == "ConstantOfShape":  # Fold only short ones, such as a Pad's amounts.
         return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= 64
     return True if node.op_type in _WEIGHT_PREPARATION else None
 
 
 def _assume_float_around_weights(node: ir.Node) -> None:
-    """Inference stops at unknown operators, but float weights fix the types around them."""
+    """Mark a weighted layer's input and output as float32, where type inference left gaps."""
     source = input_of(node, 0)
     if source is None or not node.outputs:
         return
@@ -218,18 +219,12 @@ def _assume_float_around_weights(node: ir.Node) -> None:
 
 @contextmanager
 def _library_passes(model: ir.Model) -> Iterator[None]:
-    """Keep the libraries' routine warnings out of the user's log, and word their failures."""
-    loggers = [logging.getLogger(name) for name in ("onnx_ir", "onnxscript")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
+    """Silence the ONNX libraries' routine warnings, and turn their failures into ModelErrors."""
     try:
-        yield
+        with log_level(logging.ERROR, "onnx_ir", "onnxscript"):
+            yield
     except (RuntimeError, onnx.checker.ValidationError) as cause:
         raise ModelError(
             f"The graph of the model{origin_of(model)} is not valid ONNX: "
             f"{cause.__cause__ or cause}. Check it with onnx.checker, and export it again."
         ) from cause
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -16,14 +16,14 @@ from eightfold.graph import external_data, interface
 from eightfold.graph.editing import Names, name_of
 from eightfold.graph.validation import check_proto, check_structure
 
-WHOLE_FILE = "whole file"  # A key of `model.meta`: the one ONNX file that holds it all.
+WHOLE_FILE = "whole file"  # A key of `model.meta`: the model's file, if it has no external data.
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
-GIVEN_BYTES = "given bytes"  # Another: the size of the model as the user gave it.
+GIVEN_BYTES = "given bytes"  # A key of `model.meta`: the size of the user's original model.
 SOURCE_CONSTANTS = "source constants"
 """A key of `model.meta`: the constants of the source file's own operators, by name and input."""
 ORIGIN = "origin"  # A key of `graph.meta`, which copies inherit: the path that errors name.
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
-_LARGEST_TO_SERIALIZE = 512 << 20  # Serializing only to learn a size takes two more copies.
+_LARGEST_TO_SERIALIZE = 512 << 20  # Above this, measuring size by serializing costs too much.
 
 _FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
 _OTHER_FORMATS = {
@@ -38,9 +38,9 @@ _OTHER_FORMATS = {
 
 
 def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
-    """The model, checked, with a unique name on every node and value."""
+    """Read and validate an ONNX model, and give every node and value a unique name."""
     if isinstance(source, onnx.ModelProto):
-        name, proto = "The model", copy.deepcopy(source)  # Renaming a weight writes to its proto.
+        name, proto = "The model", copy.deepcopy(source)  # Renaming weights mutates the proto.
     else:
         name, proto = str(source), _parse(Path(source))
     check_proto(proto, name)
@@ -67,7 +67,7 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
         model.meta[GIVEN_BYTES] = proto.ByteSize()
     else:
         model.meta[GIVEN_BYTES] = weight_bytes(model)
-    if weight_bytes(model) <= LARGEST_SINGLE_FILE:  # Then a result does not depend on the files.
+    if weight_bytes(model) <= LARGEST_SINGLE_FILE:  # Load weights, to not depend on the files.
         ir.external_data.load_to_model(model)
     else:
         external_data.watch(model)
@@ -78,7 +78,7 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
 
 
 def origin_of(model: ir.Model) -> str:
-    """Where the model was read from, to follow "the model" in an error. Empty without a file."""
+    """The phrase " from <path>" for error messages, or "" if the model has no file."""
     return f" from {model.graph.meta[ORIGIN]}" if ORIGIN in model.graph.meta else ""
 
 
@@ -89,12 +89,12 @@ def name_everything(model: ir.Model) -> None:
         if not node.name or node.name in seen:
             node.name = names.fresh(node.name or node.op_type)
         seen.add(node.name)
-    _part_shared_names(model)
+    _make_tensor_names_unique(model)
     passes.NameFixPass()(model)
 
 
-def _part_shared_names(model: ir.Model) -> None:
-    """ONNX lets two branches use one tensor name, but we and the libraries go by names."""
+def _make_tensor_names_unique(model: ir.Model) -> None:
+    """Make tensor names unique across subgraphs, since we and the libraries look up by name."""
     values = [
         value
         for graph in model.graphs()  # The main graph comes first, and so keeps its names.
@@ -122,16 +122,16 @@ def write_onnx(model: ir.Model, path: PathLike) -> None:
                 temporary.write_bytes(proto.SerializeToString())
         else:
             temporary.write_bytes(to_proto(model).SerializeToString(deterministic=True))
-        external_data.check_unchanged(model)  # Writing so much takes a while.
+        external_data.check_unchanged(model)  # The source data may have changed during the write.
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """The model with all its weights inside."""
+    """Serialize the model to a proto, with any external weights loaded into it."""
     external_data.check_unchanged(model)
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in _tensors(model)):
         model = ir.external_data.load_to_model(model.clone())
     proto: onnx.ModelProto = ir.to_proto(model)
-    # The library declares each constant's type a second time, which only costs bytes.
+    # onnx_ir repeats each initializer's type in `value_info`, which only costs bytes.
     declared = [x for x in proto.graph.value_info if x.name not in model.graph.initializers]
     proto.graph.ClearField("value_info")
     proto.graph.value_info.extend(declared)
@@ -161,7 +161,7 @@ def source_bytes(model: ir.Model) -> int:
     floats = [x for x in _tensors(model) if x.dtype == ir.DataType.FLOAT]
     distinct = {}
     for tensor in floats:
-        # These do not depend on the order, so a tied table and its transpose match.
+        # The checksums ignore element order, so a tied table and its transpose match.
         bits = tensor.numpy().view(np.uint32)
         key = tensor.size, int(bits.sum(dtype=np.uint64)), int(np.bitwise_xor.reduce(bits, None))
         distinct[key] = tensor.nbytes
@@ -191,10 +191,8 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     values = (value for graph in model.graphs() for value in graph.initializers.values())
-    nodes = [
-        *model.graph.all_nodes(),
-        *(n for f in model.functions.values() for n in f.all_nodes()),
-    ]
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    nodes = (node for graph in graphs for node in graph.all_nodes())
     attributes = (a for node in nodes for a in node.attributes.values() if not a.is_ref())
     return [
         *(value.const_value for value in values if value.const_value is not None),

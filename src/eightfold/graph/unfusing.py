@@ -1,4 +1,4 @@
-"""Takes the weights out of ONNX Runtime's fused operators, into the standard layers they hold.
+"""Splits ONNX Runtime's fused operators into standard layers, whose weights can be quantized.
 
 Each fused node keeps its name, on its layer with weights.
 """
@@ -17,21 +17,21 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "HardSigmoid": ("alpha", "beta"),
     **dict.fromkeys(("Elu", "LeakyRelu"), ("alpha",)),
 }
-"""Each with the names of its attributes."""
+"""The activations that can be unfused, each with the names of its attributes."""
 
 
 class _Unfuser:
-    """Adds the nodes that take over from one fused node, one of them under its name."""
+    """Builds the nodes that replace one fused node. The weighted layer keeps the node's name."""
 
     def __init__(self, node: ir.Node, editor: Editor) -> None:
         self.node, self.editor = node, editor
-        self.inputs = [*node.inputs, *[None] * 9]  # Any input may be left out.
+        self.inputs = [*node.inputs, *[None] * 9]  # Trailing inputs are optional.
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.several(1, op_type, *inputs, **attributes)[0]
 
     def several(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[ir.Value]:
-        """Numbers become constants. The results have the type of the first input."""
+        """Add a node with `count` outputs of its first input's type. Numbers become constants."""
         domain, _, op_type = op_type.rpartition(".")
         name = f"{self.node.name}/{op_type}"
         operands = [
@@ -44,7 +44,7 @@ class _Unfuser:
         return list(node.outputs)
 
     def become(self, op_type: str, *inputs: ir.Value | None) -> ir.Value:
-        """The standard layer's result. The fused node's outputs wait for `gives`."""
+        """Add the weighted layer under the fused node's name, and return its output."""
         node = self.editor.node(op_type, inputs, "unfused")
         node.name = self.node.name
         node.outputs[0].dtype = ir.DataType.FLOAT
@@ -92,9 +92,9 @@ def _attention(op: _Unfuser) -> None:
 
 
 def _is_special_mask(mask: ir.Value | None) -> bool:
-    """Whether it may be of a kind that only the fused operator reads, such as ends and starts."""
+    """Whether a mask may have a format that only fused Attention reads, such as end positions."""
     if mask is None or operator_of(node := mask.producer()) == "ReduceSum":
-        return False  # A sum of a mask is each sample's length.
+        return False  # A summed mask holds sequence lengths, which MultiHeadAttention also takes.
     if node and operator_of(node) == "Cast":
         return _is_special_mask(operand(node))
     return mask.shape is None or len(mask.shape) not in (2, 3) or mask.shape[-1] == 1

@@ -61,10 +61,10 @@ def _check_versions(opset: int, ir_version: int, name: str) -> None:
 
 
 def _faults(message: Message, opset: int) -> Iterator[str]:
-    """What is wrong in a part of the model, or in any part of that."""
+    """Yield a description of each defect in a protobuf message, recursively."""
     if isinstance(message, onnx.TensorProto):
         yield from _tensor_faults(message)
-        return  # Listing its fields would copy the weights.
+        return  # ListFields on a tensor would copy its weights.
     for field, value in message.ListFields():
         if field.type not in (field.TYPE_MESSAGE, field.TYPE_STRING):
             continue

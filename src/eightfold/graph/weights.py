@@ -1,4 +1,4 @@
-"""A layer's weights: how they line up with its inputs and its channels, and their codes."""
+"""A layer's weights: their layout by input and output channel, and their integer codes."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ WEIGHT_INPUTS = {**dict.fromkeys(PRODUCTS, 1), "Gather": 0}
 """The operators that can have weights, each with the index of that input."""
 
 RECURRENT = ("GRU", "LSTM", "RNN")
-"""Their inputs 1 and 2 are weights, as (directions, channels, inputs)."""
+"""The recurrent operators, whose inputs 1 and 2 are weights: (directions, channels, inputs)."""
 
-_NARROWEST_TABLE = 8  # Narrower rows would cost as much in scales as they save.
+_NARROWEST_TABLE = 8  # For narrower embeddings, per-row scales would cost as much as int8 saves.
 _SLAB_ELEMENTS = 1 << 20
 
 
@@ -46,7 +46,7 @@ def channel_axis(node: ir.Node) -> int:
 
 @dataclass(frozen=True)
 class Weights:
-    """A node's constant weights: its input at `index`, with one channel for each step of `axis`."""
+    """A node's constant weights: its input at `index`, with output channels along `axis`."""
 
     node: ir.Node
     index: int
@@ -67,7 +67,7 @@ class Weights:
 
     @staticmethod
     def all_of(node: ir.Node) -> list[Weights]:
-        """As `of`, which knows only the layers that have one matrix, kernel or table."""
+        """All of a node's constant weights, including both tensors of a recurrent layer."""
         if operator_of(node) not in RECURRENT:
             return [weights] if (weights := Weights.of(node)) else []
         are_stored = all(is_float(v) and is_constant(v) for v in node.inputs[1:3])
@@ -93,7 +93,7 @@ class Weights:
 
     @property
     def input_channels(self) -> int:
-        """How many inputs of one tap each output reads."""
+        """The number of input channels that each output channel reads."""
         return self.shape[self._row_order[-1]]
 
     @property
@@ -109,7 +109,7 @@ class Weights:
         return constant_of(input_of(self.node, BIAS)) if self.takes_bias else None
 
     def rows(self) -> Array:
-        """A row for each channel, in the order that integer kernels read: inputs innermost."""
+        """The weights as a matrix with one row per output channel, input channels innermost."""
         return self.array.transpose(self._row_order).reshape(self.shape[self.axis], -1)
 
     def from_rows(self, rows: Array) -> Array:
@@ -117,11 +117,11 @@ class Weights:
         return np.ascontiguousarray(ordered.transpose(np.argsort(self._row_order)))
 
     def per_channel(self, vector: Array) -> Array:
-        """`vector`, shaped to multiply the weights."""
+        """Reshape a per-output-channel vector to broadcast over the weights."""
         return vector.reshape([-1 if axis == self.axis else 1 for axis in range(len(self.shape))])
 
     def per_input(self, vector: Array) -> Array:
-        """A value for each input channel, shaped to multiply the weights."""
+        """Reshape a per-input-channel vector to broadcast over the weights."""
         if self.axis == 1:
             return vector.reshape(-1, *[1] * (len(self.shape) - 1))
         by_group = vector.reshape(self.groups, -1, *[1] * (len(self.shape) - 2))
@@ -145,7 +145,7 @@ def weighted_layers(graph: FloatGraph, plan: Plan) -> Iterator[tuple[Weights, Si
 
 
 def weight_sites(graph: ir.Graph, plan: Plan) -> Iterator[tuple[Weights, Site]]:
-    """All the weights that have a site, those of recurrent layers too."""
+    """Yield each quantized weight tensor with its site, including those of recurrent layers."""
     for node in graph:
         for weights in Weights.all_of(node):
             if site := plan.site_for((name_of(node), weights.index), None):
@@ -153,7 +153,7 @@ def weight_sites(graph: ir.Graph, plan: Plan) -> Iterator[tuple[Weights, Site]]:
 
 
 def slabs(rows: Array) -> Iterator[slice]:
-    """Cuts the first axis into parts of bounded size."""
+    """Yield slices of the first axis that each cover a bounded number of elements."""
     step = max(1, _SLAB_ELEMENTS * len(rows) // rows.size)
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
@@ -168,20 +168,17 @@ def row_qparams(site: Site, weights: Weights, part: slice = slice(None)) -> tupl
         scale, zero_point = (np.repeat(x, size, 1)[:, : weights.input_channels] for x in blocks)
         return scale, zero_point
     shape = (weights.shape[weights.axis], 1)
-    scale, zero_point = (
-        np.broadcast_to(x.reshape(-1, 1), shape)[part] for x in (scale, zero_point)
-    )
+    scale, zero_point = (np.broadcast_to(x.reshape(-1, 1), shape)[part] for x in site.qparams)
     return scale, zero_point.astype(np.float32)
 
 
 def code_rows(site: Site, weights: Weights) -> Array:
-    """The codes, laid out as `weights.rows()`."""
+    """The quantized weights, laid out as `weights.rows()`."""
     rows = weights.rows()
     codes = np.empty_like(rows, site.format.storage)
     for part in slabs(rows):
-        codes[part] = arithmetic.quantize(
-            rows[part], *row_qparams(site, weights, part), site.format
-        )
+        scale, zero_point = row_qparams(site, weights, part)
+        codes[part] = arithmetic.quantize(rows[part], scale, zero_point, site.format)
     return codes
 
 
@@ -215,7 +212,7 @@ def matrix_rows(product: Weights, x: Array) -> Array:
 
 
 def bias_slot(weights: Weights) -> Use | None:
-    """Where the layer's bias is, or can go. A MatMul's is in the Add after it, if there is one."""
+    """The node input that holds, or can take, the layer's bias. A MatMul's is in the next Add."""
     if weights.node.op_type != "MatMul":
         return (weights.node, BIAS) if weights.takes_bias else None
     add = sole_consumer(weights.node.outputs[0])

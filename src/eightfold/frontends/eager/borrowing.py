@@ -1,4 +1,4 @@
-"""Lends us the user's own module to run or to trace, and then puts all of it back."""
+"""Runs or traces the user's own module, and then restores all of its state."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from eightfold.frontends.eager.framework import Framework
 from eightfold.frontends.eager.references import References, global_names
 
 _ABSENT = object()
-_lock = threading.RLock()  # Two threads would put back each other's changes.
-_LARGEST_ARRAY = 1 << 20  # In bytes. A larger NumPy array is a table or a data set, and no state.
+_lock = threading.RLock()  # Without the lock, two threads would undo each other's changes.
+_LARGEST_ARRAY = 1 << 20  # In bytes. Larger NumPy arrays count as data and are not restored.
 
 
 class Loan:
-    """One module, to be borrowed any number of times."""
+    """Temporary access to the user's module, whose state is restored after each use."""
 
     def __init__(self, framework: Framework, model: Any) -> None:
         self._framework, self._model = framework, model
@@ -30,7 +30,7 @@ class Loan:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Whatever happens to the module within this is undone."""
+        """Undo any change that the block makes to the module."""
         framework = self._framework
         tensors = [x for x in self._objects if framework.is_tensor(x)]
         with _lock:
@@ -44,16 +44,16 @@ class Loan:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The module in evaluation mode and in full float32, until it is put back."""
+        """Put the module in eval mode and full float32 for the block, then restore it."""
         with self.unchanged(), self._framework.evaluating(self._model):
             yield
 
 
 def _restorer(item: Any) -> Callable[[], None] | None:
-    """What gives an object its present contents again, in place."""
+    """A function that restores the object's current contents in place, if it is mutable."""
     kind = type(item)
     if issubclass(kind, dict):
-        # A subclass may forbid or redefine writing, as Hugging Face's outputs do.
+        # Use the base class's methods: subclasses such as Hugging Face's outputs restrict writes.
         base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
         return partial(_restore_dict, base, item, [*base.keys(item)], [*base.values(item)])
     if issubclass(kind, list | set | deque):

@@ -1,4 +1,4 @@
-"""Follows a forward pass: the calls of its modules, and the steps that each one takes."""
+"""Records a forward pass: each module call, and the ops that run inside it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def forward_of(module: Any) -> Callable[..., Any]:
 
 
 def _plain(module: Any, own: Any) -> Callable[..., Any]:
-    """Under Paddle's `to_static`, the function as it was written."""
+    """The module's original `forward`, unwrapped from Paddle's `to_static` if need be."""
     function: Callable[..., Any] = own or partial(type(module).forward, module)
     return getattr(function, "dygraph_function", function)
 
@@ -60,7 +60,7 @@ def _followed(
 
 
 def first_paths(framework: Framework, model: Any) -> dict[str, Any]:
-    """Each module once."""
+    """The modules by path. A shared module appears only under its first path."""
     firsts: dict[int, tuple[str, Any]] = {}
     for path, module in framework.modules(model):
         firsts.setdefault(id(module), (path, module))
@@ -69,12 +69,12 @@ def first_paths(framework: Framework, model: Any) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class Record:
-    """The call of a module, or one step in it.
+    """One recorded module call or op of a forward pass.
 
     Attributes:
         name: The module's path, or the operation's kind.
         ordinal: How many of that name came before it in its parent.
-        key: The same in any pass that takes this step, whatever else it takes.
+        key: The same in any pass that runs this call or op, whatever else it runs.
     """
 
     number: int
@@ -84,7 +84,7 @@ class Record:
     key: tuple[Any, ...]
 
     def calls(self) -> list[Call]:
-        """Those around it, from the outside in."""
+        """The module calls that enclose this record, outermost first."""
         return [*self.parent.calls(), self.parent] if self.parent else []
 
 
@@ -96,7 +96,7 @@ class Call(Record):
 
 @dataclass(eq=False)
 class Step(Record):
-    """An operation as it was called.
+    """One recorded call of an op, such as a convolution or an addition.
 
     Attributes:
         slots: For each operand that is a tensor, its position among the arguments of the calls
@@ -112,7 +112,7 @@ class Step(Record):
 
 
 class Recorder:
-    """Notes one forward pass of a model that it has been made to `follow`."""
+    """Records the module calls and ops of one forward pass."""
 
     freezes_statistics = False
 
@@ -127,7 +127,7 @@ class Recorder:
         call = Call(*self._next(path), [*args, *kwargs.values()])
         self.records.append(call)
         with ExitStack() as stack:
-            if not self._stack:  # An exporter has by now put stand-ins in the weights' places.
+            if not self._stack:  # Look up weights only now: an exporter swaps in fake tensors.
                 tensors = self._framework.tensors(self._model).items()
                 self._paths = {id(tensor): name for name, tensor in reversed(tensors)}
                 stack.enter_context(self._framework.intercepting(self))
@@ -162,13 +162,14 @@ class Recorder:
 
 
 def _users_lines() -> list[tuple[str, int]]:
-    """Where the user's code is, within the innermost module."""
+    """The file and line of each user stack frame within the innermost module call."""
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
     lines, wrappers = list[tuple[str, int]](), 0
     while frame and not (frame.f_code is _followed.__code__ and (lines or wrappers)):
-        # A step's first wrapper is its module's, and a call's is its own.
+        # Stop at the enclosing module's wrapper. A module call first passes its own wrapper.
         wrappers += frame.f_code in (_followed.__code__, Recorder.step.__code__)
-        lines += [(frame.f_code.co_filename, frame.f_lineno)] * _is_users(frame)
+        if _is_users(frame):
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return lines
 
@@ -178,12 +179,13 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The last line of the user's own code in a stack, which is given from the outside in."""
+    """Describe the innermost line of user code in a stack that is given outermost first."""
     # Libraries that the framework itself calls, such as SymPy, are not the user's code.
     is_inside, users = False, []
     for frame, number in frames:
         is_inside = _is_users(frame) and (is_inside or frame.f_code.co_name == "forward")
-        users += [(frame, number)] * is_inside
+        if is_inside:
+            users.append((frame, number))
     lines = traceback.StackSummary.extract(iter(users[-1:]))
     return "".join(f" at {x.filename}, line {x.lineno}, `{x.line}`" for x in lines)
 
@@ -197,7 +199,7 @@ def failure(what: str, cause: BaseException, remedy: str) -> BaseException:
 
 
 def run(framework: Framework, model: Any, signature: Any, feeds: Mapping[str, Any]) -> Any:
-    """The model's outputs by name, for arrays."""
+    """Run the module on NumPy feeds without gradients, and return its outputs by name."""
     beside = next(iter(framework.tensors(model).values()), None)
     tensors = {name: framework.tensor(array, beside) for name, array in feeds.items()}
     try:

@@ -32,12 +32,12 @@ _CAUSES = (
 
 
 def arrays_of(framework: Framework, model: Any, signature: Signature, feeds: Any) -> Feeds:
-    """Copies, since an output may be a buffer that is about to be put back."""
+    """Run the module and copy its outputs to NumPy, since they may alias restored buffers."""
     return {k: np.array(to_numpy(x)) for k, x in run(framework, model, signature, feeds).items()}
 
 
 def in_float(framework: Framework, model: Any, signature: Signature) -> Run:
-    """The module itself, without any quantizers. It is put back after each call."""
+    """A function that runs the module without quantizers, and restores it after each call."""
     loan = Loan(framework, model)
 
     def outputs(feeds: Mapping[str, Array]) -> list[Array]:
@@ -48,13 +48,15 @@ def in_float(framework: Framework, model: Any, signature: Signature) -> Run:
     return outputs
 
 
-class _Results:
-    """What each layer's first call returns in one pass, in the order in which the calls end."""
+class _Outputs:
+    """The output of each layer's first call in one forward pass, in order of completion."""
 
-    def __init__(self, framework: Framework, model: Any, signature: Signature, feeds: Any) -> None:
+    def __init__(
+        self, framework: Framework, model: Any, signature: Signature, feeds: Feeds
+    ) -> None:
         self._framework, self.by_path = framework, dict[str, Array]()
         with Loan(framework, model).evaluating():
-            if feeds is signature.samples[1]:  # A state shows only after an earlier run.
+            if feeds is signature.samples[1]:  # Carried state shows only on a second run.
                 unfollow(framework, model)
                 run(framework, model, signature, signature.samples[0])
             follow(framework, model, self)
@@ -69,7 +71,7 @@ class _Results:
 
 
 def refuse_unless_alike(framework: Framework, model: Any, copy: Any, signature: Signature) -> None:
-    """Both draw the same random numbers, since a loan puts the generator back."""
+    """Raise unless the copy gives the model's outputs, starting from the same RNG state."""
     feeds = signature.samples[0]
     expected = in_float(framework, model, signature)(feeds)
     with Loan(framework, model).unchanged():
@@ -80,8 +82,8 @@ def refuse_unless_alike(framework: Framework, model: Any, copy: Any, signature: 
             raise ModelError(said) from cause
         if len(actual) == len(expected) and all(map(agree, actual, expected)):
             return
-        ours = _Results(framework, copy, signature, feeds).by_path
-    theirs = _Results(framework, model, signature, feeds).by_path
+        ours = _Outputs(framework, copy, signature, feeds).by_path
+    theirs = _Outputs(framework, model, signature, feeds).by_path
     differing = (x for x in theirs if x in ours and not agree(ours[x], theirs[x]))
     where = next((f"the layer {path!r}" for path in differing), _OWN_FORWARD)
     raise ModelError(
@@ -91,7 +93,7 @@ def refuse_unless_alike(framework: Framework, model: Any, copy: Any, signature: 
 
 
 class ExportCheck:
-    """`makers` has the call or the step that made each node of `graph`."""
+    """Checks an exported graph against its module. `makers` maps nodes to their calls or ops."""
 
     def __init__(
         self,
@@ -110,21 +112,21 @@ class ExportCheck:
         return Comparison(self._graph)
 
     def limits(self, expected: Sequence[Feeds], found: list[Condition]) -> tuple[Condition, ...]:
-        """The conditions that the file must enforce. `expected` is for the signature's samples."""
+        """Check the export against `expected`, and return the size conditions to enforce."""
         limits = self._signature.limits
-        is_random = repeatable(self._graph) is not self._graph  # Two generators draw differently.
+        is_random = repeatable(self._graph) is not self._graph  # Random outputs cannot be compared.
         if not is_random:
             self._compare(self._signature.samples[0], expected[0])
         if limits is None and is_random:
             branches = [each for each in found if each.is_branch]
             limits = limits_of(branches, self._signature, lambda _: False, tries_one=False)
         elif limits is None:
-            limits = limits_of(found, self._signature, self._is_right)
+            limits = limits_of(found, self._signature, self._matches_module)
         if not is_random:
             self._compare(self._signature.samples[1], expected[1])
         return limits
 
-    def _is_right(self, feeds: Feeds) -> bool | None:
+    def _matches_module(self, feeds: Feeds) -> bool | None:
         try:
             actual, expected = self._comparison.session(feeds), self._own(feeds)
         except ModelError:
@@ -132,11 +134,10 @@ class ExportCheck:
         if len(actual) != len(expected):
             return False
         for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            # A module's `squeeze()` drops a batch of one, where the file keeps its ranks.
-            is_alike = ours.squeeze().shape == theirs.squeeze().shape
-            if not (
-                is_alike and self._comparison.agrees(feeds, at, ours, theirs.reshape(ours.shape))
-            ):
+            # A module's `squeeze()` drops a batch axis of size 1, while the export keeps it.
+            if ours.squeeze().shape != theirs.squeeze().shape:
+                return False
+            if not self._comparison.agrees(feeds, at, ours, theirs.reshape(ours.shape)):
                 return False
         return True
 
@@ -155,7 +156,7 @@ class ExportCheck:
                 )
 
     def _first_difference(self, feeds: Feeds) -> str:
-        """The first layer that returns something which none of its nodes gives."""
+        """Name the first layer whose output matches none of its exported nodes' outputs."""
         made: dict[str, list[str]] = {}
         for node in self._graph.graph:
             if (record := self._makers.get(node)) and is_float(node.outputs[0]):
@@ -166,7 +167,7 @@ class ExportCheck:
         if not names:
             return _OWN_FORWARD
         values = dict(zip(names, Session(self._graph, names)(feeds), strict=True))
-        results = _Results(self._framework, self._module, self._signature, feeds)
+        results = _Outputs(self._framework, self._module, self._signature, feeds)
         for path, theirs in results.by_path.items():
             if path in made and not any(agree(values[name], theirs) for name in made[path]):
                 return f"the layer {path!r}"

@@ -26,7 +26,7 @@ class Axis(NamedTuple):
 
 Sizes = Mapping[Axis, int]
 Term = Any
-"""A number, an `Axis`, or a tuple of a key of `OPERATORS` and its operands."""
+"""An expression over sizes: a number, an `Axis`, or a tuple of an operator name and operands."""
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -43,7 +43,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Quotient": operator.truediv,
     "Pow": operator.pow,
 }
-"""By ONNX's names. More than two operands are taken in turn."""
+"""The binary operators of a `Term`, by ONNX name. More operands are reduced left to right."""
 UNARY: dict[str, Callable[[Any], Any]] = {
     "Not": operator.not_,
     "Ceil": math.ceil,
@@ -55,7 +55,7 @@ UNARY: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Condition:
-    """What an export took for granted.
+    """An assumption that the exporter made about the input sizes.
 
     Attributes:
         place: The user's line that led to it, as `users_line` words that.
@@ -95,9 +95,10 @@ def _axes(term: Term) -> Iterator[Axis]:
 
 
 def enforce(model: ir.Model, conditions: Sequence[Condition]) -> None:
-    """Reshape each output to its own shape, or where a condition fails, to one that cannot fit.
+    """Add nodes that make the model fail at run time when a size condition does not hold.
 
-    ONNX has no assertion, and some runtimes let an index that is out of range pass.
+    ONNX has no assertion, and some runtimes let an index that is out of range pass. So each output
+    is reshaped to its own shape, or if a condition fails, to one that cannot fit.
     """
     if not conditions:
         return
@@ -109,7 +110,7 @@ def enforce(model: ir.Model, conditions: Sequence[Condition]) -> None:
         return node.outputs[0]
 
     def emit(term: Term) -> ir.Value:
-        """In float32, which all runtimes compute in, and which is exact up to 16 million."""
+        """Add nodes that compute `term` in float32: portable, and exact up to 16 million."""
         if isinstance(term, Axis):
             size = add("Shape", inputs[term.input], start=term.number, end=term.number + 1)
             return add("Cast", size, to=ir.DataType.FLOAT)
@@ -134,7 +135,7 @@ def enforce(model: ir.Model, conditions: Sequence[Condition]) -> None:
         is_scalar = output.shape is not None and not output.shape.rank()
         shape = add("Add", one if is_scalar else add("Shape", output), excess)
         checked = add("Reshape", output, shape, purpose=needs)
-        # OpenVINO's Reshape fails only the first time in a row, and its Expand every time.
+        # OpenVINO's Reshape fails only on the first of repeated bad calls; its Expand always does.
         checked = add("Expand", checked, one_or_negative, purpose=needs)
         editor.reroute(output, add("Squeeze", checked) if is_scalar else checked, ())
     editor.finish()

@@ -24,9 +24,10 @@ REACH_THROUGH_SELF = (
 
 
 def copied(framework: Framework, model: Any) -> Any:
-    """What only its functions hold stays shared, unless it is a layer or leads into the model.
+    """Deep-copy a module, and rebind its hooks and closures to the copy.
 
-    So a hook still fills a dict of the user's, from which their loss reads features.
+    Objects that only its functions hold stay shared, unless they are layers or lead into the
+    model. So a hook still fills a dict of the user's, from which their loss reads features.
     """
     try:
         with framework.copying():
@@ -56,7 +57,7 @@ class _Globals(dict[str, Any]):
 
 
 class _Copier:
-    """`copy.deepcopy` takes functions as they are, so they are then replaced within its copies."""
+    """Deep-copies a model, then rebinds the functions that `copy.deepcopy` leaves shared."""
 
     def __init__(self, framework: Framework, model: Any) -> None:
         self._framework, every = framework, References(framework, model)
@@ -67,7 +68,7 @@ class _Copier:
         self._memo = {at: every.objects[at] for at in every.objects.keys() - self._own - held}
         for at in self._own:
             if framework.is_tensor(x := every.objects[at]) and not x.is_leaf:
-                self._memo[at] = x.detach().clone()  # deepcopy refuses a hook's features.
+                self._memo[at] = x.detach().clone()  # deepcopy refuses non-leaf tensors.
         self._functions: dict[int, Any] = {}
         self._seen = set(self._memo)
 
@@ -106,7 +107,7 @@ class _Copier:
         if kind.__dictoffset__:
             self._rebind_values(vars(item))
         if issubclass(kind, self._framework.module_type):
-            # A class's own `forward` may name a layer by a global. This instance gets its own.
+            # A class's `forward` may reach a layer through a global, so give the copy its own.
             for name, member in class_members(kind).items():
                 if id(member) in self._own and name not in vars(item):
                     own = self._copy(member)
@@ -133,7 +134,7 @@ class _Copier:
         return self._function(item) if kind is FunctionType else item
 
     def _function(self, old: FunctionType) -> Any:
-        """Functions that shared a variable or their globals still do."""
+        """Clone a function onto the copied objects. Shared cells and globals stay shared."""
         made = self._functions
         if id(old) in made:
             return made[id(old)]
@@ -156,8 +157,8 @@ class _Copier:
         return new
 
 
-class _Watch:
-    """Notes the layers and the weights of the original that are used."""
+class _UsageTracker:
+    """Records which of the original model's layers and weights a forward pass uses."""
 
     opens_gates = freezes_statistics = False
 
@@ -177,8 +178,8 @@ class _Watch:
 
 @contextmanager
 def kept_apart(framework: Framework, original: Any) -> Iterator[None]:
-    """Raises if a copy that runs within this uses the original, which it would then train."""
-    watch = _Watch(framework, original)
+    """Raise if a copy that runs in the block uses the original's layers or weights."""
+    watch = _UsageTracker(framework, original)
     with Loan(framework, original).unchanged(), framework.intercepting(watch):
         follow(framework, original, watch)
         yield

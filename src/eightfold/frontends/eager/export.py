@@ -1,4 +1,4 @@
-"""From a module to its float graph, in which nodes have their modules' names and scopes."""
+"""Exports a module to a float graph whose nodes carry their modules' names and scopes."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MODEL = "(model)"
 
 @dataclass(frozen=True)
 class Traced:
-    """`makers` has the call or the step that made each node, unless simplification added it."""
+    """An exported module. `makers` maps each exported node to the call or op that made it."""
 
     graph: FloatGraph
     records: list[Record]
@@ -46,11 +46,11 @@ def trace(
     scopes: Mapping[str, Scope],
     opens_gates: bool = False,
 ) -> Traced:
-    """Export a module in float, and check that against the module itself. `scopes` is by path."""
+    """Export a module in float, and check the export against the module. `scopes` is by path."""
     loan = Loan(framework, module)
     with loan.evaluating():
         unfollow(framework, module)
-        # One run after the other, so that a state which the module carries over shows.
+        # Run the samples back to back, to expose any state that the module carries between calls.
         expected = [arrays_of(framework, module, signature, x) for x in signature.samples]
     if not expected[0]:
         raise ModelError("The model returns no tensor. Return one, or a tuple or a dict of them.")
@@ -66,7 +66,7 @@ def trace(
 
     try:
         records, model, conditions = exported(is_warm=False)
-    except ModelError:  # Its first call may set something up in a way that cannot be traced.
+    except ModelError:  # A module's first call may do lazy setup that cannot be traced.
         records, model, conditions = exported(is_warm=True)
     model = normalized(model)
     makers = {
@@ -74,14 +74,14 @@ def trace(
         for node in model.graph.all_nodes()
         if RECORD in node.metadata_props
     }
-    passes.ClearMetadataAndDocStringPass()(model)  # It holds the paths of the user's files.
+    passes.ClearMetadataAndDocStringPass()(model)  # Metadata holds the user's file paths.
     limits = ExportCheck(framework, module, signature, model, makers).limits(expected, conditions)
     enforce(model, limits)
-    return Traced(_Namer(model, makers, scopes, records).named(), records, makers, limits)
+    return Traced(_NodeNamer(model, makers, scopes, records).named(), records, makers, limits)
 
 
 def module_scopes(framework: Framework, model: Any) -> dict[str, Scope]:
-    """What rules see of each module, by its first path. A shared one answers to all its paths."""
+    """Each module's scope for rule matching, by first path. A shared module has all its paths."""
     paths = defaultdict(list)
     for path, module in framework.modules(model):
         paths[id(module)].append(path)
@@ -96,21 +96,21 @@ def module_scopes(framework: Framework, model: Any) -> dict[str, Scope]:
 
 
 def chain_of(path: str, scopes: Mapping[str, Scope]) -> Chain:
-    """A module, after the modules and the containers that hold it."""
+    """The scopes from the root module down to the module at `path`."""
     holders = [path[:at] for at, letter in enumerate(path) if letter == "."]
     return tuple(scopes[each] for each in dict.fromkeys(("", *holders, path)) if each in scopes)
 
 
 def slot_of(step: Step, use: Use) -> int | None:
-    """The operand of a step that one of its nodes reads, from outside the step."""
+    """The index of the op's operand that a node input corresponds to, if that can be told."""
     node, index = use
     if len(step.slots) == 1:
         return next(iter(step.slots))
     return index if index in step.slots and len(node.inputs) == len(step.slots) else None
 
 
-class _Namer:
-    """A module that does one thing is a layer. In any other, each node is a layer of its own."""
+class _NodeNamer:
+    """Names and scopes nodes. A simple leaf module is one layer; elsewhere each node is one."""
 
     def __init__(
         self,
@@ -135,10 +135,10 @@ class _Namer:
         graph, names, scopes = self._model.graph, Names(self._scopes), {}
         unused, layers = set(self._scopes), [chain_of(x, self._scopes) for x in self._scopes]
         for node in graph.all_nodes():
-            call, owner = self._calls[node][-1], self._owner(node)
+            call, owner = self._calls[node][-1], self._weight_owner(node)
             is_layer = bool(owner) or self._is_layer(call)
             path = owner or call.name
-            is_main = is_layer and (node is self._main(call) or (owner and Weights.of(node)))
+            is_main = is_layer and (node is self._main_node(call) or (owner and Weights.of(node)))
             wish = node.meta.get(PURPOSE) or (path if is_main else f"{path}/{node.op_type}")
             node.name = wish if wish in unused else names.fresh(wish)
             unused.discard(wish)
@@ -159,12 +159,12 @@ class _Namer:
         weighted = sum(bool(Weights.all_of(node)) for node in self._nodes[call])
         return bool(call.name) and call not in self._blocks and weighted < 2
 
-    def _main(self, call: Call) -> ir.Node:
+    def _main_node(self, call: Call) -> ir.Node:
         nodes = self._nodes[call]
         return next((node for node in nodes if Weights.all_of(node)), nodes[-1])
 
-    def _owner(self, node: ir.Node) -> str:
-        """A module that is never called, but lends its weights, as attention's projection does."""
+    def _weight_owner(self, node: ir.Node) -> str:
+        """The path of an uncalled module whose weights the node uses, like `out_proj`."""
         step = self._makers.get(node)
         if not isinstance(step, Step) or step.operation.weight is None:
             return ""
@@ -186,11 +186,9 @@ class _Namer:
     def _entries(self, node: ir.Node, call: Call) -> dict[int, int]:
         step, entries = self._makers.get(node), {}
         for index, value in enumerate(node.inputs):
-            if (
-                value
-                and not is_constant(value)
-                and call not in self._calls.get(value.producer(), ())
-            ):
+            if not value or is_constant(value):
+                continue
+            if call not in self._calls.get(value.producer(), ()):
                 slot = slot_of(step, (node, index)) if isinstance(step, Step) else None
                 known = step.slots[slot] if isinstance(step, Step) and slot is not None else {}
                 entries[index] = known.get(call, INNER)
@@ -198,7 +196,7 @@ class _Namer:
 
 
 def _name_values(graph: ir.Graph) -> None:
-    """After their nodes, so that a plan's sites read as its layers do."""
+    """Name tensors after their producer nodes, so that a plan's sites match its layer names."""
     stored = (value for each in (graph, *graph.subgraphs()) for value in each.initializers.values())
     names = Names(map(name_of, (*graph.inputs, *graph.outputs, *stored)))
     for node in graph:

@@ -18,21 +18,21 @@ if TYPE_CHECKING:
     from eightfold.frontends.eager.signature import Signature
 
 RECORD = "eightfold.record"
-"""The metadata key in which an exported node holds the number of the call or step that made it."""
+"""The metadata key that holds the number of the call or op that made an exported node."""
 USE_CONVERT = (
     "A model that simulates quantization would export as slow float arithmetic. Write its INT8 "
     "file with eightfold.convert(model).save(path), and keep checkpoints as state dicts."
 )
 
 Forward = Callable[[Mapping[str, Any]], dict[str, Any]]
-"""From a model's input tensors to its outputs, both by name."""
+"""A forward pass: a function from input tensors to output tensors, both by name."""
 Exported = tuple[ir.Model, list[Condition]]
-"""A graph, and what its export took for granted of the inputs' sizes."""
+"""An exported graph, and the conditions on input sizes that the exporter assumed."""
 
 
 @dataclass(frozen=True)
 class Operation:
-    """A function that quantizers can surround. The numbers are positions among its arguments.
+    """A framework function that quantizers can wrap. Its integer fields are argument positions.
 
     Attributes:
         parameters: The names of its first arguments, which a call may give as keywords.
@@ -48,7 +48,7 @@ class Operation:
     axis: int = 0
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-        """The arguments with `parameters` by position, and the other keywords."""
+        """Turn keywords in `parameters` into positional arguments; return `(args, kwargs)`."""
         named = [kwargs.get(name) for name in self.parameters[len(args) :]]
         return [*args, *named], {k: x for k, x in kwargs.items() if k not in self.parameters}
 
@@ -61,8 +61,8 @@ class Operation:
 
 
 NORMALIZATION = "batch_norm"
-"""The kind whose arguments start with the input, the mean, the variance, the gain, the shift,
-whether it trains, the momentum and epsilon."""
+"""The op kind of batch normalization. Its arguments start with the input, mean, variance, gamma,
+beta, training flag, momentum and epsilon."""
 
 
 class Listener(Protocol):
@@ -83,11 +83,11 @@ class Listener(Protocol):
         function: Callable[..., Any],
         out_of_place: Callable[..., Any] | None = None,
     ) -> Any:
-        """`function(*args)`. If that overwrites its first argument, `out_of_place` does not."""
+        """Run an intercepted op. For an in-place `function`, `out_of_place` is its pure form."""
 
 
 class Framework(ABC):
-    """An adapter. It holds no state, and decides nothing about quantization.
+    """A stateless adapter for PyTorch or Paddle, which decides nothing about quantization.
 
     Attributes:
         name: For messages.
@@ -103,18 +103,18 @@ class Framework(ABC):
         return type(self), ()
 
     def opened(self, model: Any) -> Any:
-        """The user's own module, out of any wrapper; or an error."""
+        """Unwrap the user's module from parallel or compiled wrappers. Raise if unsupported."""
         return model
 
     @abstractmethod
     def modules(self, model: Any) -> list[tuple[str, Any]]:
-        """Every module with its path, from the model itself on. A shared one comes for each."""
+        """Every `(path, module)`, starting with the root. A shared module appears per path."""
 
     def aliases(self, module: Any) -> tuple[str, ...]:
         return ()
 
     def member(self, module: Any, name: str) -> Any:
-        """A child or a tensor, by one part of a path."""
+        """The module's child module or tensor called `name`."""
         return getattr(module, name)
 
     @abstractmethod
@@ -122,12 +122,12 @@ class Framework(ABC):
         """The parameters and buffers by path."""
 
     def copying(self) -> AbstractContextManager[Any]:
-        """Tensors that are copied within this can be trained."""
+        """A context in which copied tensors are trainable."""
         return nullcontext()
 
     @abstractmethod
     def keeping(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:
-        """Whatever is done to these tensors within this is undone."""
+        """A context that undoes any change made to these tensors inside it."""
 
     @abstractmethod
     def evaluating(self, model: Any) -> AbstractContextManager[Any]:
@@ -138,7 +138,7 @@ class Framework(ABC):
 
     @abstractmethod
     def replace_forward(self, module: Any, wrapper: Any, shown: inspect.Signature) -> None:
-        """On this instance alone. Trainers read its signature, and a deep copy must get its own."""
+        """Replace this instance's `forward`, deep-copy safe, showing trainers `shown`."""
 
     @abstractmethod
     def is_tensor(self, item: object) -> bool: ...
@@ -148,26 +148,26 @@ class Framework(ABC):
 
     @abstractmethod
     def tensor(self, array: Array, beside: Any) -> Any:
-        """A tensor on the device of the tensor `beside`, if there is one."""
+        """Convert an array to a tensor on the device of `beside`, if that is a tensor."""
 
     @abstractmethod
     def place_of(self, tensor: Any) -> Any:
-        """Its device, as a key."""
+        """The tensor's device, as a comparable key."""
 
     @abstractmethod
     def assign(self, tensor: Any, value: Any) -> None:
-        """Write into a parameter or a buffer, out of autograd's sight."""
+        """Overwrite a parameter or a buffer in place, without autograd recording it."""
 
     @abstractmethod
     def keep(self, model: Any, name: str, array: Array, trains: bool) -> None:
-        """Give the model that buffer or parameter. One that it has stays the same object."""
+        """Set a buffer or parameter on the model. An existing one keeps its identity."""
 
     @abstractmethod
     def before_loading(self, model: Any, hook: Callable[[Any, Mapping[str, Any]], None]) -> None:
         """Call `hook` with the model and its part of any state dict that it is about to load."""
 
     def guard(self, model: Any, name: str, array_of: Callable[[Any], Array]) -> None:  # noqa: B027
-        """State dicts get `array_of(model)` for that buffer, whatever has been written into it."""
+        """Make state dicts hold `array_of(model)` for buffer `name`, whatever it contains."""
 
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
@@ -177,29 +177,29 @@ class Framework(ABC):
 
     @abstractmethod
     def intercepting(self, listener: Listener) -> AbstractContextManager[Any]:
-        """Within this, the operations that this thread runs go through `listener`."""
+        """A context that routes this thread's ops through `listener`."""
 
     @abstractmethod
     def labelling(self, record: int, path: str) -> AbstractContextManager[Any]:
-        """During `export`, the nodes that are made within this get `record` as their `RECORD`.
+        """A context that tags the nodes exported inside it with `record`, under `RECORD`.
 
         `path` is that of the module, for errors.
         """
 
     @abstractmethod
     def export(self, model: Any, forward: Forward, signature: Signature) -> Exported:
-        """Run `forward`, which calls `model`, once. The graph's ends have its names."""
+        """Trace `forward` once into an ONNX graph with the same input and output names."""
 
     @abstractmethod
     def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
-        """Round to whole steps within those limits, in float32. The gradient passes as it is."""
+        """Fake-quantize in float32. The straight-through gradient passes clipped values too."""
 
     def overwrite(self, tensor: Any, value: Any) -> Any:
-        """End an operation in place, as autograd needs it."""
+        """Write `value` as the result of an in-place op on `tensor`, as autograd needs."""
         return value
 
     def refuse_export(self) -> None:  # noqa: B027
-        """Raise if the framework's own exporter is at work, which would write no integer kernel."""
+        """Raise during the framework's own export, which would write no integer kernels."""
 
     def has_replicas(self) -> bool:
         return False

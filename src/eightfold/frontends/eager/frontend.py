@@ -34,12 +34,12 @@ from eightfold.passes import Draft
 from eightfold.training.trainee import Trainee
 
 WAITING = "_eightfold_waiting"
-"""The attribute of a model that gets its quantizers only once it has run, by `prepared()`."""
-_DEEP = 4  # Each normalization after a clipped tensor multiplies the gradient.
+"""The attribute that marks a model whose quantizers `prepared()` adds after its first run."""
+_RISKY_NORMS = 4  # Warn from this many untrained batch norms, as each amplifies the gradient.
 
 
 class EagerFrontend(TrainingFrontend):
-    """It runs and traces the user's own module, on a `Loan`. Only training needs a copy."""
+    """The front end for eager modules. It traces the user's module, and copies it only for QAT."""
 
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
@@ -66,7 +66,7 @@ class EagerFrontend(TrainingFrontend):
         if (key := (id(model), data)) not in self._signatures:
             parameters = Parameters(forward_of(model))
             found = Signature.of(parameters, data)
-            # Only a run shows whether a dict of one array is that array, or is wanted as a dict.
+            # Only a run shows whether `forward` wants a one-entry dict, or the array in it.
             may_be_packed = len(found.inputs) == 1 and found.inputs[0].name not in parameters.names
             if may_be_packed and not found.packing and not self._runs(model, found):
                 packed = replace(found, packing=dict)
@@ -90,7 +90,7 @@ class EagerFrontend(TrainingFrontend):
         return trace(self.framework, model, signature, scopes, opens_gates)
 
     def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
-        """A QAT model gives its trained weights, unquantized."""
+        """Export the module to a float graph. A QAT model gives its unquantized weights."""
         return self.traced(model, self.signature(model, data), self.is_qat(model)).graph
 
     def layers(self, model: Any) -> list[tuple[Scope, ...]]:
@@ -133,7 +133,7 @@ class EagerFrontend(TrainingFrontend):
         refuse_unless_alike(self.framework, model, copy, self.signature(model, data))
         scopes = with_mapped_layers(self.framework, copy, model, config)
         trainee = ModuleTrainee(self, copy, scopes, data)
-        if (count := trainee.untrained_normalizations()) >= _DEEP:
+        if (count := trainee.untrained_normalizations()) >= _RISKY_NORMS:
             message = (
                 f"{count} batch normalizations have no statistics yet, so the ranges will be too "
                 "narrow in training mode, and the gradients may explode. Train the float model "

@@ -15,9 +15,9 @@ from typing import Any
 
 from eightfold.frontends.eager.framework import Framework
 
-_PLAIN = (str, bytes, int, float, type(None), type, ModuleType)
-_HOLDERS = ("argparse", "collections", "functools", "types")
-"""The standard library's other objects, such as loggers and queues, are no part of a model."""
+_LEAF_TYPES = (str, bytes, int, float, type(None), type, ModuleType)
+_CONTAINER_MODULES = ("argparse", "collections", "functools", "types")
+"""Standard modules whose objects can hold model state, unlike loggers or queues."""
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -37,8 +37,8 @@ class References:
             item = waiting.pop()
             if framework.is_tensor(item):
                 continue
-            for part in (*_data_of(item), *(_code_of(item) if through_code else ())):
-                if issubclass(type(part), _PLAIN):
+            for part in (*_data_refs(item), *(_code_refs(item) if through_code else ())):
+                if issubclass(type(part), _LEAF_TYPES):
                     continue
                 if id(part) not in self.objects:
                     self.objects[id(part)] = part
@@ -46,7 +46,7 @@ class References:
                 self.holders.setdefault(id(part), []).append(id(item))
 
     def leading_to(self, ids: set[int]) -> set[int]:
-        """Those ids, and the ids of all objects from which one of them can be reached."""
+        """`ids`, plus the ids of all objects that refer to them, directly or indirectly."""
         found, waiting = set(ids), list(ids)
         while waiting:
             holders = set(self.holders[waiting.pop()]) - found
@@ -55,9 +55,9 @@ class References:
         return found
 
 
-def _data_of(item: Any) -> Iterator[Any]:
-    """What `copy.deepcopy` follows."""
-    kind = type(item)  # A proxy would lie to `isinstance`.
+def _data_refs(item: Any) -> Iterator[Any]:
+    """The objects that `item` refers to and that `copy.deepcopy` would copy."""
+    kind = type(item)  # Use `type`, since proxy objects fool `isinstance`.
     if issubclass(kind, dict):
         yield from (*dict.keys(item), *dict.values(item))
     elif issubclass(kind, list | tuple | set | frozenset | deque):
@@ -70,14 +70,14 @@ def _data_of(item: Any) -> Iterator[Any]:
         yield vars(item)
 
 
-def _code_of(item: Any) -> Iterator[Any]:
-    """What `copy.deepcopy` leaves pointing at the original."""
+def _code_refs(item: Any) -> Iterator[Any]:
+    """The objects that `item` reaches through code or weak references, which deepcopy skips."""
     kind = type(item)
     if kind is FunctionType:
         yield from (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__)
         yield from map(item.__globals__.get, global_names(item))
     elif kind is CellType:
-        with suppress(ValueError):  # It is empty.
+        with suppress(ValueError):  # An empty cell raises ValueError.
             yield item.cell_contents
     elif kind is MethodType:
         yield item.__func__
@@ -90,10 +90,10 @@ def _code_of(item: Any) -> Iterator[Any]:
 
 
 def is_open(kind: type) -> bool:
-    """Whether its instances have attributes that belong to the model."""
+    """Whether instances of this class have attributes that count as part of the model."""
     package = str(kind.__module__).partition(".")[0]
     is_foreign = package in sys.stdlib_module_names or package == "eightfold"
-    return bool(kind.__dictoffset__) and (package in _HOLDERS or not is_foreign)
+    return bool(kind.__dictoffset__) and (package in _CONTAINER_MODULES or not is_foreign)
 
 
 def class_members(kind: type) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def class_members(kind: type) -> dict[str, Any]:
     while waiting:
         if (name := waiting.pop()) in members and name not in found:
             member = members[name]
-            if type(member) is FunctionType and _is_users(member):
+            if type(member) is FunctionType and _is_user_code(member):
                 found[name] = member
                 waiting += _names_in(member.__code__)
             elif isinstance(member, dict | list | set):
@@ -113,18 +113,18 @@ def class_members(kind: type) -> dict[str, Any]:
 
 
 def global_names(function: FunctionType) -> frozenset[str]:
-    """Those that it may use. An installed library's globals are its own affair."""
-    return _names_in(function.__code__, "GLOBAL") if _is_users(function) else frozenset()
+    """The global names that a user's function may use. Empty for a library's function."""
+    return _names_in(function.__code__, "GLOBAL") if _is_user_code(function) else frozenset()
 
 
-def _is_users(function: FunctionType) -> bool:
+def _is_user_code(function: FunctionType) -> bool:
     is_ours = str(function.__globals__.get("__name__")).startswith("eightfold.")
     return not (is_ours or function.__code__.co_filename.startswith(_LIBRARIES))
 
 
 @cache
 def _names_in(code: CodeType, kind: str = "") -> frozenset[str]:
-    """Those of the instructions whose own names hold `kind`."""
+    """The names used by bytecode instructions whose opname contains `kind`, nested code too."""
     steps = (x for x in dis.get_instructions(code) if x.opcode in dis.hasname and kind in x.opname)
     inner = (_names_in(each, kind) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(step.argval for step in steps).union(*inner)

@@ -1,4 +1,4 @@
-"""A module's inputs, as its data and its `forward` show them; and its outputs by name."""
+"""Infers a module's inputs from its data and its `forward`, and names its outputs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _CHANNELS_FIRST = [InputSpec("photo", np.dtype(np.float32), (None, 3, None, None
 
 @dataclass(frozen=True)
 class Fixed:
-    """Marks a number in a batch as a setting, where it would otherwise be an input."""
+    """Marks a number in a batch as a constant argument, so that it does not become an input."""
 
     value: Any
 
@@ -45,7 +45,7 @@ def _is_text(given: Any) -> bool:
 
 
 class Parameters:
-    """Those of a `forward`, to which it binds the items of the data."""
+    """The parameters of a module's `forward`. Binds data items to them."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         every = inspect.signature(forward).parameters.values()
@@ -56,7 +56,7 @@ class Parameters:
         self._takes_more = any(x.kind is _Kind.VAR_POSITIONAL for x in every)
 
     def bind(self, item: Any) -> tuple[dict[str, Any], type | None]:
-        """The inputs by name; and `dict` or `list` if `forward` takes them all as one."""
+        """An item's inputs by name, and `dict` or `list` if `forward` takes them packed."""
         takes_one = len(self.required) == 1
         if isinstance(item, Mapping):
             arrays = self._arrays(item)
@@ -65,7 +65,7 @@ class Parameters:
             if not is_packed and (missing := [x for x in self.required if x not in item]):
                 raise DataError(f"The data lacks {listing(missing)}, which `forward` needs.")
             order = sorted(given, key=lambda k: [*self.names, k].index(k))
-            # One array under any name is that one argument, as in a .npz file.
+            # A lone array is the single argument whatever its key, as in a .npz file.
             return {k: given[k] for k in order}, dict if is_packed and order[1:] else None
         parts = list(item) if is_structure(item) else [item]
         if isinstance(parts[0], Mapping):
@@ -73,8 +73,9 @@ class Parameters:
         if is_structure(parts[0]) and takes_one and len(self.positional) == 1:
             return {f"{self.names[0]}_{at}": x for at, x in enumerate(parts[0])}, list
         parts = list(parts[0]) if is_structure(parts[0]) else self.without_labels(parts)
-        more = [f"input_{at}" for at in range(len(self.positional), len(parts))] * self._takes_more
-        if not len(self.required) <= len(parts) <= len(names := self.positional + more):
+        more = [f"input_{at}" for at in range(len(self.positional), len(parts))]
+        names = self.positional + more if self._takes_more else self.positional
+        if not len(self.required) <= len(parts) <= len(names):
             raise DataError(
                 f"The data has {len(parts)} arrays in each batch, but `forward` takes "
                 f"{listing(self.names)}. Give a dict by name, or the inputs in order."
@@ -82,7 +83,7 @@ class Parameters:
         return dict(zip(names, parts, strict=False)), None
 
     def settings(self, item: Any) -> dict[str, Any]:
-        """The keywords that are no tensors, and so are fixed in the file."""
+        """The item's non-tensor keyword arguments, which become constants in the export."""
         if not isinstance(item, Mapping):
             return self.settings(item[0]) if is_structure(item) else {}
         given = {k: x for k, x in item.items() if _is_setting(x) and k not in _LABELS}
@@ -90,7 +91,7 @@ class Parameters:
         return {k: x.value if isinstance(x, Fixed) else x for k, x in kept.items()}
 
     def _arrays(self, item: Any) -> Any:
-        """The item without settings, or text that `forward` does not name, such as file names."""
+        """The item without non-tensor arguments, and without unused text such as file names."""
         if isinstance(item, Mapping):
             rest = {k: x for k, x in item.items() if k in self.names or not _is_text(x)}
             rest = {k: x for k, x in rest.items() if not _is_setting(x)}
@@ -101,7 +102,7 @@ class Parameters:
         return item
 
     def without_labels(self, parts: list[Any]) -> list[Any]:
-        """The last part is the labels if `forward` has no place for it, or it holds classes."""
+        """Drop the last part if it holds class labels, or `forward` has no parameter for it."""
         if len(parts) <= max(len(self.required), 1):
             return parts
         name = self.positional[len(parts) - 1 : len(parts)]
@@ -111,7 +112,7 @@ class Parameters:
         return parts if has_place and not are_classes else parts[:-1]
 
     def adapted(self, data: Any) -> Any:
-        """The forms of data that mean something else to a module than to a graph."""
+        """Convert a module's data, such as a Dataset or a DataLoader, to feeds for its graph."""
         photos = open_path(Path(data)) if isinstance(data, str | os.PathLike) else data
         if isinstance(photos, PhotoFolder):
             return Source(lambda inputs: photos.read(inputs or _CHANNELS_FIRST), len(photos))
@@ -133,7 +134,7 @@ class Parameters:
         return data
 
     def _for_the_graph(self, source: Source) -> Source:
-        """Only the signature, which reads before the inputs are known, sees the settings."""
+        """Drop non-tensor arguments from the items, except while the inputs are inferred."""
 
         def read(inputs: Any) -> Any:
             items = source.items_for(inputs)
@@ -154,7 +155,7 @@ def _as_batch(sample: Any) -> Any:
 
 @dataclass(frozen=True)
 class Signature:
-    """What the file takes.
+    """The inputs of an exported module, and how to pass them to its `forward`.
 
     Attributes:
         samples: Small batches of the data that differ on each dynamic axis. The first is traced.
@@ -175,7 +176,7 @@ class Signature:
 
     @classmethod
     def of(cls, parameters: Parameters, source: Source) -> Signature:
-        """The batch axis is dynamic, and so is any axis on which the batches differ."""
+        """Infer the inputs from data. The batch axis and axes that vary become dynamic."""
         seen: dict[tuple[Any, ...], Feeds] = {}
         settings, every = None, []
         for item in source.read(None):
@@ -191,14 +192,14 @@ class Signature:
             if shapes not in seen:
                 rows = _rows(feeds, 2)
                 every.append({name: x.shape for name, x in rows.items()})
-                # The traced sample must have no length of one, however late that comes.
+                # Keep a later sample too if it has fewer axes of size 1, which suits tracing.
                 fewest = min(map(_count_of_ones, filter(None, seen.values())), default=0)
                 seen[shapes] = rows if len(seen) < 4 or _count_of_ones(rows) < fewest else {}
         if not seen:
             raise DataError("The data holds no samples. Pass about 100 real inputs.")
         if len({tuple((name, len(shape)) for name, shape in each) for each in seen}) > 1:
             raise DataError(f"The batches differ in their inputs or ranks: {listing(seen, 2)}.")
-        # Exporters take a length of one for a fixed one.
+        # Trace the sample with the fewest axes of size 1, since exporters make those static.
         kept = sorted(filter(None, seen.values()), key=_count_of_ones)
         batched, inputs = _batched(feeds), []
         for at, (name, x) in enumerate(kept[0].items()):
@@ -206,23 +207,23 @@ class Signature:
             shape = [n[0] if len(set(n)) == 1 else None for n in sizes]
             first = [None if name in batched or None in shape else n for n in x.shape[:1]]
             inputs.append(InputSpec(name, x.dtype, (*first, *shape)))
-        # A name that `forward` does not know, or that it only has as a keyword, ends the run.
+        # Inputs go by position until the first name that is not the next positional parameter.
         expected = [*parameters.positional, *(f"input_{at}" for at in range(len(inputs)))]
         leading = zip(feeds, expected, strict=False)
         count = next((at for at, (a, b) in enumerate(leading) if a != b), len(inputs))
-        # One array under a name of its own is the first argument.
+        # A lone array whose name `forward` does not know is passed as the first argument.
         is_lone = len(inputs) == 1 and inputs[0].name not in parameters.names
         count = max(count, is_lone and bool(parameters.positional))
         samples = kept[0], _rows(kept[-1], 3)
         return cls(tuple(inputs), samples, count, packing, settings or {}, tuple(every))
 
     def without_data(self) -> Signature:
-        """With made-up samples of the same shapes, for a model that may be saved."""
+        """A copy with synthetic samples, so that a saved model holds none of the user's data."""
         samples = tuple({name: _made_up(x) for name, x in each.items()} for each in self.samples)
         return dataclasses.replace(self, samples=samples)
 
     def call(self, model: Any, tensors: Mapping[str, Any], is_tensor: Any) -> dict[str, Any]:
-        """The model's output tensors by name. Whatever else it returns is left out."""
+        """Call the model and return its output tensors by name, dropping non-tensor outputs."""
         ordered = [(spec.name, tensors[spec.name]) for spec in self.inputs]
         if self.packing:
             is_dict = self.packing is dict
@@ -242,16 +243,16 @@ def _array(name: str, given: Any) -> Array:
 
 
 def _made_up(array: Array) -> Array:
-    """Values that suit nearly any input: positive, and valid as an index, a mask or a length."""
+    """A synthetic array like `array`: positive, and valid as an index, a mask or a length."""
     if array.dtype.kind == "f":
         return np.random.default_rng(0).uniform(0.1, 0.9, array.shape).astype(array.dtype)
-    # Whichever way a mask of booleans is meant, its first position is seldom masked.
+    # Fill a boolean mask with its first value, which means "unmasked" in either convention.
     deciding = array.flat[:1] if array.dtype.kind == "b" else array
     return np.full_like(array, deciding.any())
 
 
 def _batched(feeds: Feeds) -> set[str]:
-    """The inputs with a row for each sample, unlike a causal mask."""
+    """The names of the inputs that have a batch axis, unlike a causal mask."""
     size = next((x.shape[:1] for x in feeds.values() if x.ndim), None)
     return {name for name, x in feeds.items() if x.shape[:1] == size}
 

@@ -1,4 +1,4 @@
-"""Runs a QAT module's forward pass with its quantizers, and moves their ranges after it."""
+"""Runs a QAT module's forward pass with fake quantization, then updates the ranges."""
 
 from __future__ import annotations
 
@@ -25,22 +25,22 @@ from eightfold.training.arithmetic import logit_qparams, round_with_learned_step
 from eightfold.training.quantizers import ActivationQuantizer, Quantizers
 
 SIMULATOR = "_eightfold_simulator"
-"""The attribute in which a QAT model holds it."""
-_STILL = ("fixed", "learned")
+"""The attribute in which a QAT model holds its `Simulator`."""
+_UNTRACKED = ("fixed", "learned")
 
 
 @dataclass
 class _Points:
-    """What happens around one step: the quantizers of each slot, in order, and of its weights."""
+    """The quantizers around one op: those of each operand or result, and of its weights."""
 
     slots: dict[int, list[int]] = field(default_factory=dict)
     logit: Format | None = None
     weights: str | None = None
-    shifted: str | None = None  # For a normalization, the layer whose bias correction it applies.
+    shifted: str | None = None  # For a batch norm: the layer whose bias correction it applies.
 
 
 class _Frame:
-    """A module's call. `record` is its number in the trace, or `None` if that did not make it."""
+    """A module call in progress. `record` is its number in the trace, or `None` if untraced."""
 
     def __init__(self, record: int | None, training: bool) -> None:
         self.record, self.training = record, training
@@ -48,7 +48,7 @@ class _Frame:
 
 
 class _Pass(threading.local):
-    """One thread's forward pass."""
+    """The thread-local state of a forward pass."""
 
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
@@ -60,7 +60,7 @@ class _Pass(threading.local):
 
 
 class Simulator:
-    """The ranges stand still during a pass, so that a recomputed block meets the same scales."""
+    """Fake-quantizes a model's ops. Ranges change only between passes, for checkpointing."""
 
     opens_gates = True
 
@@ -72,15 +72,16 @@ class Simulator:
         follow(framework, model, self)
 
     def use(self, quantizers: Quantizers) -> None:
-        """Connect them to the steps. The model must have their ranges already."""
+        """Attach the quantizers to the traced ops. The model must already hold their ranges."""
         taps, points = self.taps, dict[int, _Points]()
-        # An output is rounded for all its readers before an input is for some.
+        # Output quantizers, which serve all consumers, run before per-consumer input quantizers.
         for at, each in sorted(enumerate(quantizers.activations), key=lambda x: bool(x[1].edges)):
             found = [*map(taps.edges.get, each.edges)] or [taps.outputs.get(each.tensor)]
             for tap in dict.fromkeys(filter(None, found)):
                 points.setdefault(tap.step, _Points()).slots.setdefault(tap.slot, []).append(at)
-            for node, bits in each.logits if "gain" in each.parts else ():
-                points.setdefault(taps.edges[node, 0].step, _Points()).logit = Format(bits)
+            if "gain" in each.parts:
+                for node, bits in each.logits:
+                    points.setdefault(taps.edges[node, 0].step, _Points()).logit = Format(bits)
         for weights in quantizers.weights:
             points.setdefault(taps.weights[weights.node].step, _Points()).weights = weights.node
             if weights.normalization and "bias_shift" in weights.parts:
@@ -99,9 +100,9 @@ class Simulator:
         self._move_constants()
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """A state dict brings its own quantizers, whatever data this model was prepared on."""
+        """Load the quantizers of a state dict, replacing those that the model was prepared with."""
         stored = to_numpy(state[QUANTIZERS])
-        # An average of checkpoints holds the bytes as floats, each a hair from its value.
+        # Checkpoint averaging turns the stored bytes into floats that are slightly off.
         stored = (np.rint(stored) if stored.dtype.kind == "f" else stored).astype(np.uint8)
         quantizers = from_bytes(stored)
         edges = [edge for each in quantizers.activations for edge in each.edges]
@@ -122,12 +123,12 @@ class Simulator:
         self.use(quantizers)
 
     def forget_batches(self) -> None:
-        """The ranges hold for one more pass, and then count for nothing in the average."""
+        """Reset the batch counts, so that the next batch replaces the tracked ranges."""
         state = to_numpy(self._stored(RANGES)) * np.array([[1], [1], [0]], np.float32)
         self.framework.keep(self.model, RANGES, state, trains=False)
 
     def _move_constants(self) -> None:
-        """To the device of the ranges, which go where the model does."""
+        """Rebuild the constant tensors on the model's current device."""
         framework, quantizers, ranges = self.framework, self.quantizers, self._tensor(RANGES)
         constant = partial(framework.tensor, beside=ranges)
         self._parts = [{k: constant(x) for k, x in q.parts.items()} for q in quantizers.activations]
@@ -139,19 +140,19 @@ class Simulator:
         self._trackings = [
             (*kind, constant(np.array([each == kind for each in kinds])))
             for kind in dict.fromkeys(kinds)
-            if kind[0] not in _STILL
+            if kind[0] not in _UNTRACKED
         ]
         self._unseen = constant(np.array([math.inf, -math.inf], np.float32))
         self._signs = constant(np.array([[-1], [1]], np.float32))
-        self._place = framework.place_of(ranges)  # Last, as it tells other threads to go ahead.
+        self._place = framework.place_of(ranges)  # Set last: other threads take it as "ready".
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes its own constants."""
+        """The state without device constants, which a copy rebuilds on its first pass."""
         dropped = ("_weights", "_qparams", "_place")
         return {name: x for name, x in vars(self).items() if name not in dropped} | {"_place": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of release 0.1 holds real samples, which must not be saved again."""
+        """Restore the state, dropping the real samples that release 0.1's pickles hold."""
         vars(self).update(state, signature=state["signature"].without_data())
 
     def _tensor(self, path: str) -> Any:
@@ -195,7 +196,7 @@ class Simulator:
     def _begin(self, training: bool) -> None:
         self.framework.refuse_export()
         if training and not self._is_agreed and self.framework.has_replicas():
-            # Each may have been prepared on its own share of the data.
+            # Replicas may have been calibrated on different data shards, so all adopt rank 0's.
             own = {name: to_numpy(self._tensor(name)) for name in (QUANTIZERS, RANGES)}
             self.load(self.framework.from_first_replica(own))
             self._is_agreed = True
@@ -207,7 +208,7 @@ class Simulator:
             scale, zero = arithmetic.qparams(ranges[0], ranges[1], format, xp)
             vectors = scale, format.lowest - zero, format.highest - zero
             qparams.append([xp.unstack(vector) for vector in vectors])
-        self._qparams = qparams  # Whole, since another thread's pass may be reading them.
+        self._qparams = qparams  # Assign in one go, since another thread may be reading the list.
         self._moves = [
             training and not self.freezes_ranges and all(self._trains(x) for x in each.serves)
             for each in self.quantizers.ranges
@@ -225,12 +226,12 @@ class Simulator:
         if self.framework.has_replicas():
             extremes = self.framework.largest_of_replicas(extremes * self._signs) * self._signs
         state = self._stored(RANGES)
-        for tracking, rate, are_its in self._trackings:
-            state = xp.where(are_its, tracked(state, extremes, tracking, rate, True, xp), state)
+        for tracking, rate, selected in self._trackings:
+            state = xp.where(selected, tracked(state, extremes, tracking, rate, True, xp), state)
         self.framework.assign(self._tensor(RANGES), state)
 
     def _rounded_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """Only integer ends have quantizers here."""
+        """Fake-quantize the model's inputs, which have quantizers only with integer I/O."""
         if MODEL not in self._points or self.signature.packing:
             return args, kwargs
         args, kwargs = list(args), dict(kwargs)
@@ -265,7 +266,7 @@ class Simulator:
         for at in quantizers:
             last, is_plain = self._pass.last, at in self._shared
             if is_plain and last is not None and last[0] == at and last[1] is x:
-                x = last[2]  # As for attention's three projections.
+                x = last[2]  # Reuse the last result, as for attention's Q, K and V projections.
                 continue
             given, x = x, self._fake_quantized(x, self.quantizers.activations[at], self._parts[at])
             self._pass.last = (at, given, x) if is_plain else None
@@ -279,7 +280,7 @@ class Simulator:
             scale = scale / shaped
             if "ceiling" in parts:
                 x = xp.minimum(x, xp.cast_like(parts["ceiling"] / shaped, x))
-        if self._moves[quantizer.range] and own.tracking not in _STILL and 0 not in x.shape:
+        if self._moves[quantizer.range] and own.tracking not in _UNTRACKED and 0 not in x.shape:
             self._observe(xp.stop_gradient(x), gain, quantizer)
         if own.step is None:
             return self.framework.fake_quantize(x, scale, lowest, highest)
@@ -287,7 +288,7 @@ class Simulator:
         return _with_learned_step(x, scale, lowest, highest, xp)
 
     def _qparams_of(self, at: int) -> tuple[Any, Any, Any]:
-        """The scale, and the limits in steps. A recomputed block needs a learned scale anew."""
+        """A range's scale and clip limits. A learned scale is rebuilt, for checkpointing."""
         scale, lowest, highest = (x[at] for x in self._qparams[self._format_of[at]])
         if (step := self.quantizers.ranges[at].step) is not None:
             xp = self.framework.xp
@@ -297,18 +298,19 @@ class Simulator:
     def _observe(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
         xp, seen = self.framework.xp, self._pass.seen
         if gain is None:
-            ends = xp.as_float(xp.extremes(x))
-        else:  # Of `x` times its gains, found without making that product.
+            span = xp.as_float(xp.extremes(x))
+        else:  # Find the extremes of `x` times its smoothing scales, without forming the product.
             others = [axis for axis in range(x.ndim) if axis != quantizer.axis % x.ndim]
-            ends = xp.stack([end(end(x, others) * gain) for end in (xp.min, xp.max)])
+            span = xp.stack([end(end(x, others) * gain) for end in (xp.min, xp.max)])
         if (earlier := seen.get(quantizer.range)) is not None:
-            ends = xp.stack([xp.minimum(ends[0], earlier[0]), xp.maximum(ends[1], earlier[1])])
-        seen[quantizer.range] = ends
+            span = xp.stack([xp.minimum(span[0], earlier[0]), xp.maximum(span[1], earlier[1])])
+        seen[quantizer.range] = span
 
     def _normalized(self, shift: Any, args: list[Any], function: Any) -> Any:
-        """As if its input had the shift. Moving the mean instead spares a pass over the tensor."""
+        """Run batch norm as if `shift` were added to its input, by shifting the mean instead."""
         shift = self.framework.xp.cast_like(shift, args[1])
-        result = function(args[0], mean := args[1] - shift, *args[2:])
+        mean = args[1] - shift
+        result = function(args[0], mean, *args[2:])
         if args[5]:
             self.framework.assign(args[1], mean + shift)
         return result
@@ -330,8 +332,8 @@ class Simulator:
             input_scale = xp.stop_gradient(self._qparams_of(quantizer.source)[0])
         if quantizer.steps is not None:
             steps = xp.as_float(self._tensor(STEPS))
-            is_still = self.freezes_ranges or not self._trains(quantizer.node)
-            steps = xp.stop_gradient(steps) if is_still else steps
+            is_frozen = self.freezes_ranges or not self._trains(quantizer.node)
+            steps = xp.stop_gradient(steps) if is_frozen else steps
         plain_bias = None if bias is None else xp.as_float(xp.stop_gradient(bias))
         scale, zero, folded = rounding.qparams(plain, plain_bias, input_scale, steps)
         format, unfolded = quantizer.format, scale / folded.factor
@@ -339,7 +341,7 @@ class Simulator:
         limits = format.lowest - zero, format.highest - zero
         learned = partial(_with_learned_step, xp=xp)
         rounded = self.framework.fake_quantize if steps is None else learned
-        if operation.kind == "embedding":  # Only the rows that it looks up need rounding.
+        if operation.kind == "embedding":  # Quantize only the rows that are looked up.
             return rounded(function(*args), rounding.step_of(plain, unfolded, args[0]), *limits)
         args[operation.weight] = rounded(weights, rounding.step_of(plain, unfolded), *limits)
         training = self._pass.frames[0].training

@@ -1,4 +1,4 @@
-"""Finds the sizes at which an export is not the user's module, by running both there.
+"""Finds the input sizes at which an export differs from its module, by running both.
 
 An export records one path through Python. Most conditions that it notes are harmless, as that a
 tensor is contiguous. So each is broken on purpose, and only those that then give a wrong answer
@@ -17,11 +17,11 @@ from eightfold.frontends.eager.conditions import Axis, Condition, Sizes
 from eightfold.frontends.eager.signature import Feeds, Signature
 
 Judge = Callable[[Feeds], bool | None]
-"""Whether the export gives the module's answer, or `None` if either gives none."""
+"""Tells whether the export matches the module on some feeds; `None` if either fails."""
 
 # These bound the time and the memory of a trial: attention is quadratic in a length.
 _LONGEST, _LARGEST_BATCH, _MOST_VALUES = 4200, 130, 1 << 22
-_FARTHER = (2, 5)  # Both sides of a branch may agree near its edge, as a crop and the whole do.
+_FACTORS = (2, 5)  # Also try multiples of a branch's threshold, near which both sides may agree.
 _POWERS = [2**n + more for n in range(9, 24) for more in (0, 1)]
 _REMEDY = "Write that step without a branch, such as by padding or slicing at every size."
 
@@ -29,8 +29,8 @@ _REMEDY = "Write that step without a branch, such as by padding or slicing at ev
 def limits_of(
     conditions: Sequence[Condition], signature: Signature, judge: Judge, tries_one: bool = True
 ) -> tuple[Condition, ...]:
-    """The conditions that the file must enforce. Raises if the data itself breaks one."""
-    trials, limits = _Trials(signature, judge), list[Condition]()
+    """The size conditions that the export must enforce. Raises if the user's data breaks one."""
+    trials, limits = _SizeTrials(signature, judge), list[Condition]()
     conditions = sorted(conditions, key=lambda each: not each.is_branch)
     if tries_one:
         for axis in (*trials.lengths, *trials.batch[:1]):
@@ -43,7 +43,7 @@ def limits_of(
     return tuple(limits)
 
 
-def _refuse_if_broken(condition: Condition, trials: _Trials) -> None:
+def _refuse_if_broken(condition: Condition, trials: _SizeTrials) -> None:
     what = f"The export is only right for {condition.text}"
     what += f", because of the step{condition.place}" if condition.place else ""
     for sizes in trials.seen:
@@ -56,8 +56,8 @@ def _refuse_if_broken(condition: Condition, trials: _Trials) -> None:
         raise ModelError(f"{what}, but a file takes any batch size. {_REMEDY}")
 
 
-class _Trials:
-    """Runs at other sizes than the traced ones. `seen` has those of the data."""
+class _SizeTrials:
+    """Compares an export with its module at untraced input sizes. `seen` has the data's sizes."""
 
     def __init__(self, signature: Signature, judge: Judge) -> None:
         self._sample, self._judge = signature.samples[0], judge
@@ -74,24 +74,24 @@ class _Trials:
         self._verdicts: dict[tuple[int, ...], bool | None] = {tuple(self._traced.values()): True}
 
     def is_needed(self, condition: Condition, limits: list[Condition]) -> bool:
-        """Too large a size to try counts against a branch, and not against an operator."""
+        """Whether breaking the condition gives wrong outputs. An untestable branch counts."""
         in_data = [x for x in self.seen if not condition.holds(x)]
         ways: list[list[Mapping[Axis, int]]] = [[*in_data[:2], *in_data[2:][-2:]]]
-        ways += [list(self.breaking(condition, x, limits)) for x in self._groups(condition)]
+        ways += [list(self.breaking(condition, x, limits)) for x in self._axis_groups(condition)]
         for way in filter(None, ways):
             verdicts = [self._verdict(sizes) for sizes in way if self._is_small(sizes)]
             if False in verdicts:
                 return True
-            if condition.is_branch and not verdicts and way[0] not in self._with_more_rows(way):
+            if condition.is_branch and not verdicts and way[0] not in self._with_other_batch(way):
                 return True
         return False
 
-    def _with_more_rows(self, way: Sequence[Sizes]) -> list[Sizes]:
-        """Models cut a huge batch into parts, which changes no result."""
+    def _with_other_batch(self, way: Sequence[Sizes]) -> list[Sizes]:
+        """The sizes with a changed batch size: branches on it only chunk the batch."""
         return [x for x in way if any(x[axis] != self._traced[axis] for axis in self.batch)]
 
-    def _groups(self, condition: Condition) -> Iterator[list[Axis]]:
-        """Axes that are alike in the data move together, as ids and their mask; and then alone."""
+    def _axis_groups(self, condition: Condition) -> Iterator[list[Axis]]:
+        """Yield the groups of axes to vary together, such as those of ids and their mask."""
         for axis in condition.axes():
             if axis in self.batch:
                 yield self.batch
@@ -105,7 +105,7 @@ class _Trials:
     def breaking(
         self, condition: Condition, group: list[Axis], limits: list[Condition]
     ) -> Iterator[Sizes]:
-        """Sizes that the file would accept against the condition: the nearest, then farther."""
+        """Yield sizes that break `condition` but satisfy `limits`, nearest first."""
         if not set(group) & set(condition.axes()):
             return
         start = self._traced[group[0]]
@@ -123,7 +123,7 @@ class _Trials:
         if condition.is_branch:
             found.append(first_of(smaller[::-1]))
         if edge:
-            for factor in _FARTHER if condition.is_branch else _FARTHER[:1]:
+            for factor in _FACTORS if condition.is_branch else _FACTORS[:1]:
                 found.append(first_of(range(factor * edge + 1, factor * edge + 65)))
         for length in dict.fromkeys(filter(None, found)):
             yield self._traced | dict.fromkeys(group, length)
@@ -137,9 +137,8 @@ class _Trials:
         is_short = all(
             n <= (_LARGEST_BATCH if x in self.batch else _LONGEST) for x, n in sizes.items()
         )
-        return is_short and all(
-            math.prod(self._shape(x, sizes)) <= _MOST_VALUES for x in self._sample
-        )
+        counts = (math.prod(self._shape(name, sizes)) for name in self._sample)
+        return is_short and all(count <= _MOST_VALUES for count in counts)
 
     def _verdict(self, sizes: Sizes) -> bool | None:
         if (key := tuple(sizes.values())) not in self._verdicts:
@@ -151,7 +150,7 @@ class _Trials:
 
 
 def _resized(array: np.ndarray, shape: list[int]) -> np.ndarray:
-    """Cut, or lengthened with its own values. Plain repeats would have the mean of any part."""
+    """Crop or extend an array to `shape`, with random repeats: tiling would preserve means."""
     for axis, (old, new) in enumerate(zip(array.shape, shape, strict=True)):
         more = np.random.default_rng(0).integers(old, size=max(new - old, 0))
         array = array.take(np.r_[: min(old, new), more], axis)

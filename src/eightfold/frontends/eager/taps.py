@@ -1,4 +1,4 @@
-"""Finds the step, if there is one, through which training can reach each site of a graph."""
+"""Maps each quantization site of a graph to the eager op where training can quantize it."""
 
 from __future__ import annotations
 
@@ -16,28 +16,22 @@ from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, run
 from eightfold.frontends.eager.export import Traced, slot_of
 from eightfold.frontends.eager.framework import NORMALIZATION, Framework
 from eightfold.frontends.eager.signature import Signature
-from eightfold.graph.editing import (
-    Use,
-    is_constant,
-    is_float,
-    name_of,
-    operand,
-)
+from eightfold.graph.editing import Use, is_constant, is_float, name_of, operand
 from eightfold.graph.weights import Weights
 from eightfold.placement.regions import Reach
 from eightfold.plan import Edge
 
 MODEL, RESULT = 0, -1
-"""The record of the model's own call, whose slots are its inputs; and a step's result's slot."""
+"""MODEL is the record number of the model's own call. RESULT is the slot of an op's result."""
 _LAYOUT = ("Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 Route = tuple[int, bool, str, int]
-"""The record of a call, whether its module trains, and the name and ordinal of what comes in it."""
+"""Locates a call or an op: its parent's record, the training flag, its name and its ordinal."""
 
 
 @dataclass(frozen=True)
 class Tap:
-    """An operand or the result of a step. If it `is_direct`, it has the graph's layout."""
+    """An operand or the result of an op. If `is_direct`, it has the graph tensor's layout."""
 
     step: int
     slot: int
@@ -46,7 +40,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class WeightTap:
-    """`path` is that of the parameter, unless the weights are computed."""
+    """The op that uses a layer's weights. `path` is the parameter's, or `None` if computed."""
 
     step: int
     axis: int
@@ -56,7 +50,7 @@ class WeightTap:
 
 @dataclass(frozen=True)
 class Normalization:
-    """The paths of a batch normalization's mean, variance, gain and shift."""
+    """A batch normalization op, with the paths of its mean, variance, gamma and beta."""
 
     step: int
     paths: tuple[str | None, ...]
@@ -64,10 +58,10 @@ class Normalization:
 
 
 class Taps:
-    """Plain data, keyed by names, which folding and another trace both keep.
+    """Maps graph tensors and nodes to eager ops, by names that survive folding and retracing.
 
     Attributes:
-        routes: The record that each call and step has in the trace, in both modes.
+        routes: The record that each call and op has in the trace, in both modes.
         entrances: The record of each module's first call, for a pass that starts there.
     """
 
@@ -93,7 +87,7 @@ class Taps:
             self._add_operands(step, nodes)
             self._add_result(step, nodes)
             for node in nodes:
-                # Only a real pass shows which arguments are the model's own tensors.
+                # Only an eager pass, not the export, shows which arguments are parameters.
                 self._add_stored(replace(taken[step.key], number=step.number), node, traced)
         for at, value in enumerate(traced.graph.graph.inputs):
             self.outputs[name_of(value)] = Tap(MODEL, at)
@@ -122,11 +116,13 @@ class Taps:
             for value in node.outputs
             if is_float(value) and (value.is_graph_output() or {*value.consumers()} - {*nodes})
         ]
-        for value in results if len(results) == 1 else ():
-            self.outputs[name_of(value)] = Tap(step.number, RESULT)
-            while (node := value.producer()) in nodes and node and node.op_type in _LAYOUT:
-                if (value := operand(node)).producer() in nodes:
-                    self.outputs[name_of(value)] = Tap(step.number, RESULT, is_direct=False)
+        if len(results) != 1:
+            return
+        value = results[0]
+        self.outputs[name_of(value)] = Tap(step.number, RESULT)
+        while (node := value.producer()) in nodes and node and node.op_type in _LAYOUT:
+            if (value := operand(node)).producer() in nodes:
+                self.outputs[name_of(value)] = Tap(step.number, RESULT, is_direct=False)
 
     def _add_stored(self, step: Step, node: ir.Node, traced: Traced) -> None:
         operation, paths = step.operation, tuple(map(step.stored.get, range(1, 5)))
@@ -135,7 +131,7 @@ class Taps:
         if operation.weight is None or not (weights := Weights.of(node)):
             return
         shape = step.weight_shape if weights.axis == operation.axis else step.weight_shape[::-1]
-        # Weights on the left of a product have been moved, behind a Transpose of our own.
+        # Weights on the left of a MatMul were swapped to the right, by a Transpose that we added.
         before = operand(node).producer()
         is_moved = before and before.op_type == "Transpose" and before not in traced.makers
         is_spread = node.op_type == "ConvTranspose" and weights.groups > 1
@@ -147,19 +143,20 @@ class Taps:
 def _uses_from_outside(nodes: list[ir.Node]) -> Iterator[Use]:
     for node in nodes:
         for index, value in enumerate(node.inputs):
-            if value and is_float(value) and not is_constant(value):
-                yield from [(node, index)] * (value.producer() not in nodes)
+            is_activation = is_float(value) and not is_constant(value)
+            if value and is_activation and value.producer() not in nodes:
+                yield node, index
 
 
 def rehearse(framework: Framework, model: Any, signature: Signature) -> dict[bool, list[Record]]:
-    """The records of a pass in each mode, since training may take steps of its own."""
+    """Record a forward pass in eval mode and in training mode, which may run other ops."""
     passes = {}
     with Loan(framework, model).evaluating():
         recorder = Recorder(framework, model, opens_gates=True)
         run(framework, model, signature, signature.samples[0])
         passes[False] = passes[True] = recorder.records
         model.train()
-        with suppress(ModelError):  # It may need labels to train.
+        with suppress(ModelError):  # In training mode, `forward` may fail for lack of labels.
             recorder = Recorder(framework, model, opens_gates=True)
             run(framework, model, signature, signature.samples[0])
             passes[True] = recorder.records

@@ -35,7 +35,7 @@ def _bounded(function: Any, side: str, x: Any, other: Any) -> Any:
 
 def _reduced(function: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     if isinstance(axis, list) and axis == [0, *range(2, x.ndim)] and x.ndim > 2:
-        return function(function(x.flatten(2), 2), 0)  # Ten times as fast as all at once.
+        return function(function(x.flatten(2), 2), 0)  # Ten times as fast as a single reduction.
     return function(x, axis, keepdims)
 
 
@@ -89,7 +89,7 @@ class Paddle(Framework):
 
     @contextmanager
     def keeping(self, tensors: Sequence[Any]) -> Iterator[None]:
-        """Paddle cannot tell of a write, so each tensor works on a copy of its memory."""
+        """Undo writes to the tensors by swapping in copies, since Paddle cannot report writes."""
         with ExitStack() as stack:
             for x in tensors:
                 if isinstance(x, paddle.Tensor) and x.is_dense() and x._is_initialized():  # noqa: SLF001
@@ -103,7 +103,7 @@ class Paddle(Framework):
     def evaluating(self, model: Any) -> Iterator[None]:
         core, tracer = paddle.base.core, paddle.base.framework._dygraph_tracer()  # noqa: SLF001
         with ExitStack() as stack:
-            # These two allow TF32. A layer's `eval` also sets the mode of the whole process.
+            # The cuBLAS and cuDNN switches allow TF32. `eval` also sets a process-wide mode.
             stack.callback(core.set_cublas_switch, core.get_cublas_switch())
             stack.callback(core.set_cudnn_switch, core.get_cudnn_switch())
             stack.callback(setattr, tracer, "_train_mode", tracer._train_mode)  # noqa: SLF001
@@ -117,7 +117,7 @@ class Paddle(Framework):
             yield
 
     def replace_forward(self, module: Any, wrapper: Any, shown: inspect.Signature) -> None:
-        """As a method, which is what `paddle.Model` and `paddle.jit` expect."""
+        """Install `wrapper` as a bound method, as `paddle.Model` and `paddle.jit` expect."""
         vars(module).update(
             forward=_method(module, shown),
             _eightfold_forward=wrapper,
@@ -170,8 +170,9 @@ class Paddle(Framework):
     def labelling(self, record: int, path: str) -> Iterator[None]:
         start = tracing.position() if tracing.is_tracing() else 0
         yield
-        for position in range(start, tracing.position()) if tracing.is_tracing() else ():
-            _labels.found.setdefault(position, (record, path))  # The innermost ends first.
+        if tracing.is_tracing():
+            for position in range(start, tracing.position()):
+                _labels.found.setdefault(position, (record, path))  # The innermost call wins.
 
     def export(self, model: Any, forward: Forward, signature: Signature) -> Exported:
         def where(position: int) -> str:
@@ -185,13 +186,13 @@ class Paddle(Framework):
         for node in exported.graph:
             if node.meta.get(POSITION) in labels:
                 node.metadata_props[RECORD] = str(labels[node.meta[POSITION]][0])
-        # Paddle numbers its parameters anew in each copy, so the file would never be the same.
+        # Name weights by path: Paddle renumbers them in each copy, which would change the file.
         paths = {id(tensor): path for path, tensor in reversed(self.tensors(model).items())}
         for at, value in enumerate(list(exported.graph.initializers.values())):
             path = paths.get(id(traced.tensors.get(value.name or "")), f"constant_{at}")
             value.name = f"{path}:"
         name_everything(exported)
-        return exported, []  # A branch on a dynamic size has been refused.
+        return exported, []  # No size conditions: tracing refuses a branch on a dynamic size.
 
     def refuse_export(self) -> None:
         if not paddle.in_dynamic_mode():
@@ -202,7 +203,7 @@ class Paddle(Framework):
             values = _cast(x, paddle.float32)
             if np.prod(getattr(scale, "shape", ())) > 1:
                 return _cast((values / scale).round_().clip_(lowest, highest) * scale, x.dtype)
-            # Paddle's arithmetic is four times as fast with a number, but may tip a tie.
+            # Multiplying by a Python scalar is four times as fast, but may round a tie differently.
             codes = values.scale(1 / float(scale)) if is_training else values / scale
             return _cast(codes.round_().clip_(lowest, highest).scale_(float(scale)), x.dtype)
 
@@ -224,7 +225,7 @@ def _method(module: Any, shown: inspect.Signature) -> MethodType:
 
 
 class _StoredMethod:
-    """Pickle stores a method by its name, so the layer would come back with no quantizers."""
+    """Pickles a patched `forward`, which pickle would store by name, losing the quantizers."""
 
     def __init__(self, *arguments: Any) -> None:
         self._arguments = arguments

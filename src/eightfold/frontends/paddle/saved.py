@@ -30,8 +30,8 @@ from eightfold.graph.storage import GIVEN_BYTES, SOURCE_FILES
 
 _PROGRAM, _WEIGHTS, _OLD_PROGRAM = ".json", ".pdiparams", ".pdmodel"
 _SUFFIXES = (_PROGRAM, _WEIGHTS, _OLD_PROGRAM)
-_AGAIN = "Save the model again with paddle.jit.save."
-_PARAMETER = re.compile(r"(.+)\.[wb]_\d+")  # It starts with its layer's `full_name()`.
+_ADVICE = "Save the model again with paddle.jit.save."
+_PARAMETER = re.compile(r"(.+)\.[wb]_\d+")  # A parameter's name starts with its layer's name.
 
 
 def is_paddle_model(path: Path) -> bool:
@@ -80,21 +80,21 @@ def _prefix_of(path: Path) -> Path:
 
 
 class SavedPaddleFrontend(TranslatedFrontend):
-    """Once lowered, the model is ONNX in all but how it runs."""
+    """Opens a saved Paddle model as ONNX, and runs the original in Paddle as the reference."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
         prefix = _prefix_of(Path(model).absolute())
         program, *weights = _checked_files(prefix)
         import_paddle()
-        if end := rehearse("paddle", _try, [str(prefix)], [program], weights):
+        if end := rehearse("paddle", _probe, [str(prefix)], [program], weights):
             raise ModelError(
-                f"Paddle {end} as it reads or runs {program}, so that is damaged. {_AGAIN}"
+                f"Paddle {end} as it reads or runs {program}, so that is damaged. {_ADVICE}"
             )
         return _opened(prefix)
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
-        """A layer also answers to its class, and if it has weights, to its `full_name()`."""
-        graph, owners = super().to_graph(model, data), _owners(model)
+        """The float graph, in which rules also match a layer's class and its `full_name()`."""
+        graph, owners = super().to_graph(model, data), _full_names(model)
 
         def named(chain: tuple[Scope, ...]) -> tuple[Scope, ...]:
             *blocks, own = chain
@@ -106,7 +106,7 @@ class SavedPaddleFrontend(TranslatedFrontend):
 
 
 def _opened(prefix: Path) -> ir.Model:
-    saved = _Saved(prefix)
+    saved = _SavedProgram(prefix)
     opened = saved.lowered(saved.outputs)
     counts: Counter[str] = Counter()
     for node in opened.graph:
@@ -118,13 +118,13 @@ def _opened(prefix: Path) -> ir.Model:
     return opened
 
 
-def _try(prefix: str) -> None:
-    """All that Paddle will do with a model, for a rehearsal."""
+def _probe(prefix: str) -> None:
+    """Load, convert and run a model, so that `rehearse` can detect a crash or a hang."""
     SavedPaddleFrontend().to_onnx(_opened(Path(prefix)), None)
 
 
-def _owners(model: ir.Model) -> dict[str, str]:
-    """For each layer's path, the name that Paddle gave it, if its weights agree on one."""
+def _full_names(model: ir.Model) -> dict[str, str]:
+    """Map each layer's path to its Paddle `full_name()`, as read from its weights' names."""
     found: dict[str, set[str]] = {}
     for name, value in model.graph.initializers.items():
         if match := _PARAMETER.fullmatch(name):
@@ -139,7 +139,7 @@ def _as_layer(block: Scope, owners: Mapping[str, str]) -> Scope:
 
 
 def _checked_files(prefix: Path) -> list[Path]:
-    """The program, and then its weights if it has any. Paddle would read them unchecked."""
+    """The paths of the program and any weights file, validated since Paddle does not do so."""
     program, weights = _file(prefix, _PROGRAM), _file(prefix, _WEIGHTS)
     if not program.exists() and (old := _file(prefix, _OLD_PROGRAM)).exists():
         raise ModelError(
@@ -152,8 +152,8 @@ def _checked_files(prefix: Path) -> list[Path]:
     return [program, weights]
 
 
-class _Saved(Original):
-    """A program and its weights, in a scope of their own. `paths` has each operator's layer."""
+class _SavedProgram(Original):
+    """A Paddle program and its weights, in a private scope. `paths` has each operator's layer."""
 
     framework = "Paddle"
 
@@ -178,10 +178,10 @@ class _Saved(Original):
         except Exception as cause:  # Paddle's errors share no narrower base.
             raise ModelError(
                 f"Paddle cannot load {prefix}: {self.file.name} is damaged or comes from a newer "
-                f"Paddle, or {weights.name} is cut off or belongs to another model. {_AGAIN}"
+                f"Paddle, or {weights.name} is cut off or belongs to another model. {_ADVICE}"
             ) from cause
         if not self.outputs:
-            raise ModelError(f"{self.file} has no outputs, so it is no inference model. {_AGAIN}")
+            raise ModelError(f"{self.file} has no outputs, so it is no inference model. {_ADVICE}")
 
     @contextmanager
     def _static(self) -> Iterator[None]:
@@ -191,7 +191,7 @@ class _Saved(Original):
             yield
 
     def _check_weights(self, file: Path) -> None:
-        """Paddle takes tensors of any shapes. They are stored in the order of their names."""
+        """Raise unless the stored shapes, sorted by name, match: Paddle does not check them."""
         ops = [op for op in self.program.global_block().ops if op.name() == "builtin.parameter"]
         values = {op.attrs()["parameter_name"]: op.result(0) for op in ops}
         wanted = [list(values[name].shape) for name in sorted(values) if values[name].persistable]
@@ -208,10 +208,10 @@ class _Saved(Original):
             return lower(self.program, self.inputs, outputs, self.parameters(), self._layer_at)
         except ModelError as cause:
             raise ModelError(f"{self.file}: {cause}") from cause
-        except Exception as cause:  # A lowering trusts an operator's operands and attributes.
+        except Exception as cause:  # Lowerings fail in any way on a malformed operator.
             raise ModelError(
                 f"{self.file} is damaged, or has an operator in a form that Eightfold does not "
-                f"know ({cause!r}). {_AGAIN}"
+                f"know ({cause!r}). {_ADVICE}"
             ) from cause
 
     def _layer_at(self, position: int) -> str:
@@ -230,15 +230,15 @@ class _Saved(Original):
             raise ModelError(f"Paddle cannot run {self.file} on this data: {reason}") from cause
 
     def first_difference(self, feeds: Feeds) -> str | None:
-        """Paddle fetches inner tensors only from a program that has no fetches of its own."""
-        fresh = _Saved(self._prefix)
+        """Find the first differing layer, in a copy without fetch ops, to fetch inner tensors."""
+        fresh = _SavedProgram(self._prefix)
         block = fresh.program.global_block()
         for op in [op for op in block.ops if op.name() == "pd_op.fetch"]:
             block.remove_op(op)
         return fresh._first_differing_layer(feeds)
 
     def _first_differing_layer(self, feeds: Feeds) -> str | None:
-        """Compare the last tensor that each layer makes: a lowering may join those before it."""
+        """Compare only each layer's last tensor, since a lowering may fuse the earlier ones."""
         ops, ends = operators_of(self.program), dict[str, int]()
         for position, op in enumerate(ops):
             if op.num_results() and op.num_operands() and op.result(0).is_dense_tensor_type():
@@ -259,4 +259,4 @@ def _has_weights(path: Path) -> bool:
         ops = json.loads(path.read_bytes())["program"]["regions"][0]["blocks"][0]["ops"]
         return any(op["#"] == "p" for op in ops)
     except (ValueError, LookupError, TypeError, RecursionError) as cause:
-        raise ModelError(f"{path} is not a Paddle program, or is cut off. {_AGAIN}") from cause
+        raise ModelError(f"{path} is not a Paddle program, or is cut off. {_ADVICE}") from cause

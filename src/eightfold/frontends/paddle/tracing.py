@@ -46,7 +46,7 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class Traced:
-    """The arguments of `lower`, and by the same names as `parameters`, the live tensors."""
+    """A traced program, as `lower` takes it. `tensors` has the live tensor of each parameter."""
 
     program: Any
     inputs: dict[str, Any]
@@ -80,7 +80,7 @@ def position() -> int:
 def trace(
     call: Callable[[dict[str, Any]], Mapping[str, Any]], specs: Mapping[str, Spec], layer: Any
 ) -> Traced:
-    """The program of `call`, which runs `layer`. That is in eval mode meanwhile, and unchanged."""
+    """Trace `call` into a static program, with `layer` in eval mode and restored afterwards."""
     program, failure = paddle.static.Program(), None
     with _lock, ExitStack() as stack:
         stack.enter_context(_borrowed(layer))
@@ -97,7 +97,7 @@ def trace(
         except BaseException as cause:  # Paddle's guard only cleans up after a success.
             failure = cause
     if isinstance(failure, Exception) and not isinstance(failure, EightfoldError):
-        raise ModelError(_explained(failure)) from failure
+        raise ModelError(_error_message(failure)) from failure
     if failure:
         raise failure
     tensors = _named(*recorded.get_params_with_values())
@@ -117,7 +117,7 @@ def _output(name: str, x: Any) -> Any:
 
 
 def _named(tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
-    """Paddle lets two live tensors have one name."""
+    """Give the captured tensors unique parameter names, since Paddle allows duplicates."""
     named: dict[str, Any] = {}
     for tensor, value in zip(tensors, values, strict=True):
         name = tensor.name or "tensor"
@@ -130,7 +130,7 @@ def _named(tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
 
 @contextmanager
 def _borrowed(layer: Any) -> Iterator[None]:
-    """Eval mode. Whatever `forward` stores on a layer is undone, since it holds no values."""
+    """Put the layer in eval mode, and afterwards remove the symbolic values that it stored."""
     states = [vars(each) for each in layer.sublayers(include_self=True)]
     tables = [*states, *(state[name] for state in states for name in ("_parameters", "_buffers"))]
     before = [dict(table) for table in tables]
@@ -158,24 +158,24 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _patches() -> list[tuple[Any, str, Any]]:
-    """Those on tensors behave as the originals do in any other thread."""
+    """The `(owner, attribute, patch)` triples for tracing. Tensor patches spare other threads."""
     names = [x for x in _OPERATORS + _METHODS if hasattr(paddle.Tensor, x) and hasattr(Value, x)]
     in_place = [x for x in dir(Value) if x[-1] == "_" != x[0] and hasattr(Value, x[:-1])]
     return [
-        *((owner, x, _capturing(owner, x)) for owner in (paddle.Tensor, Value) for x in names),
-        *((Value, x, _writing(getattr(Value, x))) for x in in_place),
+        *((owner, x, _patched_op(owner, x)) for owner in (paddle.Tensor, Value) for x in names),
+        *((Value, x, _patched_in_place(getattr(Value, x))) for x in in_place),
         (Value, "shape", _dynamic_shape(Value.shape)),
-        (Value, "__bool__", _truth(Value.__bool__)),
-        (Value, "__iter__", _rows),
-        # It numbers the layers for the life of the process, and takes quadratic time.
+        (Value, "__bool__", _patched_bool(Value.__bool__)),
+        (Value, "__iter__", _patched_iter),
+        # `name_struct` numbers layers for the life of the process, and takes quadratic time.
         (paddle.nn.layer.layers, "name_struct", nullcontext),
-        # A `forward` under `to_static` runs as it was written.
+        # Disable `to_static`, so that a decorated `forward` runs as it was written.
         (ProgramTranslator.get_instance(), "enable_to_static", False),
     ]
 
 
-def _capturing(owner: Any, name: str) -> Callable[..., Any]:
-    """A live tensor's own operators crash the interpreter on a traced operand."""
+def _patched_op(owner: Any, name: str) -> Callable[..., Any]:
+    """Patch an eager tensor method to accept traced operands, which would crash the process."""
     original, traced = getattr(owner, name), getattr(Value, name)
 
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -186,8 +186,8 @@ def _capturing(owner: Any, name: str) -> Callable[..., Any]:
     return method
 
 
-def _writing(original: Callable[..., Any]) -> Callable[..., Any]:
-    """In static mode, a method such as `add_` would leave its tensor as it was."""
+def _patched_in_place(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Patch an in-place method such as `add_`, which in static mode would not write its tensor."""
 
     def method(x: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
@@ -206,18 +206,18 @@ def _captured(x: Any) -> Any:
     return tuple(map(_captured, x)) if type(x) is tuple else _convert_into_value(x)
 
 
-def _is_users(module: str) -> bool:
+def _is_user_code(module: str) -> bool:
     is_model = module.startswith("paddle.vision.models")
     return is_model or module.partition(".")[0] not in ("paddle", "eightfold")
 
 
 def _dynamic_shape(original: Any) -> property:
-    """The user's code would compute with a -1. Paddle's own expects it."""
+    """Patch `shape` to give user code a tensor for a dynamic axis. Paddle's code still gets -1."""
 
     def shape(x: Any) -> Any:
         lengths = original.__get__(x)
         caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
-        if not is_tracing() or -1 not in lengths or not _is_users(caller):
+        if not is_tracing() or -1 not in lengths or not _is_user_code(caller):
             return lengths
         whole = paddle.shape(x)
         found = [whole[axis] if n < 0 else n for axis, n in enumerate(lengths)]
@@ -228,8 +228,8 @@ def _dynamic_shape(original: Any) -> property:
     return property(shape, original.fset)
 
 
-def _truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """`x.shape == y.shape` takes the batch sizes to be the same."""
+def _patched_bool(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Patch `__bool__` so that dynamic batch sizes compare equal, as in `x.shape == y.shape`."""
 
     def truth(x: Any) -> bool:
         op = x.get_defining_op()
@@ -242,20 +242,19 @@ def _truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return truth
 
 
-def _rows(x: Any) -> Iterator[Any]:
-    """Python would index a traced tensor until that fails, which on a dynamic axis is never."""
+def _patched_iter(x: Any) -> Iterator[Any]:
+    """Iterate over a traced tensor's first axis. Raise if it is dynamic: the loop would not end."""
     if x.shape[0] < 0:
         raise TypeError("A loop over a dynamic axis needs int(Tensor).")
     return (x[at] for at in range(x.shape[0]))
 
 
-def _explained(cause: Exception) -> str:
+def _error_message(cause: Exception) -> str:
     frames = [*traceback.walk_tb(cause.__traceback__)]
-    users = [x for x in frames if _is_users(x[0].f_globals.get("__name__", ""))]
+    users = [x for x in frames if _is_user_code(x[0].f_globals.get("__name__", ""))]
     (last,) = traceback.StackSummary.extract(iter((users or frames)[-1:]))
-    place = f"{last.filename}, line {last.lineno}" + (
-        f":\n    {last.line}\n" if last.line else ". "
-    )
+    place = f"{last.filename}, line {last.lineno}"
+    place += f":\n    {last.line}\n" if last.line else ". "
     if any(words in str(cause) for words in _READS_A_VALUE):
         return (
             f"The model reads a tensor's value, or the length of a dynamic axis, at {place}"

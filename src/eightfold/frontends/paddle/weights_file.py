@@ -1,4 +1,4 @@
-"""Walks a `.pdiparams` file, whose sizes Paddle would allocate and read without a check."""
+"""Validates a `.pdiparams` file, whose stored sizes Paddle would allocate without a check."""
 
 import struct
 from collections.abc import Iterator
@@ -13,13 +13,13 @@ from eightfold.files import read_head
 # description that follows.
 _HEADER = struct.Struct("<IQII")
 _LONGEST_DESCRIPTION = 256
-_TYPE_FIELD, _SIZE_FIELD = 0x08, 0x10  # The description is a protobuf message with these keys.
-# The bytes of an element, by its number in Paddle's `VarType`.
+_TYPE_FIELD, _SIZE_FIELD = 0x08, 0x10  # The protobuf keys of a tensor's description.
+# The element size in bytes for each value of Paddle's `VarType` enum.
 _ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 8, 4: 2, 5: 4, 6: 8, 20: 1, 21: 1, 22: 2, 23: 8, 24: 16}
 
 
 def tensor_shapes(path: Path) -> list[list[int]]:
-    """The shapes of the tensors, which must fill the file exactly."""
+    """The shapes of the tensors in a weights file. Raises unless they fill the file exactly."""
     read_head(path, ModelError)
     shapes, size, end = [], path.stat().st_size, 0
     try:

@@ -28,7 +28,7 @@ _OPPOSITES = {"Unequality": "Equal", "GreaterThan": "Less", "StrictGreaterThan":
 
 
 def conditions_of(program: Any, names: list[str], places: Mapping[str, str]) -> Iterator[Condition]:
-    """`places` has the user's line for the text of each guard."""
+    """Yield a `Condition` for each shape guard. `places` maps a guard's text to the user's line."""
     given = program.graph_signature.user_inputs
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in given]
     sizes = {
@@ -37,9 +37,11 @@ def conditions_of(program: Any, names: list[str], places: Mapping[str, str]) -> 
         for at, size in enumerate(tensor.shape)
         if isinstance(size, torch.SymInt)
     }
-    # `expr` would give what later guards have replaced a symbol with.
+    # Use `_expr`, since `expr` applies the symbol replacements of later guards.
     axes = {node._expr: axis for axis, node in sizes.items()}  # noqa: SLF001
-    for guard in next(iter(sizes.values())).shape_env.guards if sizes else ():
+    if not sizes:
+        return
+    for guard in next(iter(sizes.values())).shape_env.guards:
         text, place = str(guard.expr), places.get(str(guard.expr), "")
         for symbol in sorted(axes, key=lambda each: -len(str(each))):
             text = text.replace(str(symbol), "{}.shape[{}]".format(*axes[symbol]))

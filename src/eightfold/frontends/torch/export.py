@@ -25,20 +25,21 @@ from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.torch.conditions import conditions_of
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import MODULE_PATHS
+from eightfold.graph.logs import log_level
 from eightfold.graph.storage import name_everything
 
-_OPSET = 20  # The first with Gelu.
+_OPSET = 20  # Opset 20 is the first that has Gelu.
 _REMEDY = (
     "A file cannot branch on a tensor's values, or fix a size that is dynamic. Use torch.where or "
     "torch.cond, keep sizes out of int() and len(), or move that code out of `forward`."
 )
 
 
-class _Positional(torch.nn.Module):  # type: ignore[misc]
+class _PositionalWrapper(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any, forward: Forward, inputs: list[str]) -> None:
         super().__init__()
         self.model, self.inputs, self.run = model, inputs, forward
-        self.report = (outputs := list[str]()).extend  # Export restores any plain attribute.
+        self.report = (outputs := list[str]()).extend  # torch.export resets plain attributes.
         self.outputs = outputs.copy
 
     def forward(self, *tensors: Any) -> Any:
@@ -48,7 +49,7 @@ class _Positional(torch.nn.Module):  # type: ignore[misc]
 
 
 def export(model: Any, forward: Forward, signature: Signature, device: Any) -> Exported:
-    # The exporter works on stand-ins for the weights, so nothing needs to watch for writes.
+    # The exporter traces fake tensors, so our dispatch mode need not watch for writes.
     with _disable_current_modes():
         return _export(model, forward, signature, device)
 
@@ -60,11 +61,11 @@ def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> 
         {at: torch.export.Dim.DYNAMIC for at, size in enumerate(spec.shape or ()) if size is None}
         for spec in signature.inputs
     )
-    wrapper = _Positional(model, forward, names)
+    wrapper = _PositionalWrapper(model, forward, names)
     wrapper.training = False
     with _quiet(), torch.no_grad():
-        with _capturing() as places, _masks_unread():
-            # Left to itself, the ONNX exporter would try again in a mode that skips our wrappers.
+        with _capturing() as places, _no_causal_mask_detection():
+            # Export first: on failure, the ONNX exporter would retry in a mode without our hooks.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
         conditions = list(conditions_of(program, names, places))
         try:
@@ -75,12 +76,13 @@ def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> 
             raise _not_translated(cause, program) from cause
     exported: ir.Model = translated.model
     _label(exported, translated.exported_program)
-    _name_ends(exported.graph, signature, wrapper.outputs())
+    _name_inputs_and_outputs(exported.graph, signature, wrapper.outputs())
     for value in list(exported.graph.initializers.values()):
         assert value.const_value is not None
-        # A copy, since the user's own weights may train on.
+        # Copy the weights, since the user may go on training the module.
         value.const_value = ir.tensor(np.array(value.const_value.numpy()))
-    for node in exported.graph.all_nodes():  # These notes hold PyTorch's whole program.
+    # The `meta` entries keep PyTorch's whole program alive.
+    for node in exported.graph.all_nodes():
         for item in (node, *node.inputs, *node.outputs):
             if item is not None:
                 item.meta.clear()
@@ -90,7 +92,7 @@ def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> 
 
 
 def _label(model: ir.Model, program: Any) -> None:
-    """An ONNX node names the fx node that it comes from, which has our annotation."""
+    """Copy each fx node's `RECORD` annotation to the ONNX nodes that come from it."""
     records = {x.name: x.meta.get("custom", {}).get(RECORD) for x in program.graph.nodes}
     for node in model.graph:
         source = ast.literal_eval(node.metadata_props.get(MODULE_PATHS, "['']"))[-1]
@@ -98,7 +100,7 @@ def _label(model: ir.Model, program: Any) -> None:
             node.metadata_props[RECORD] = str(records[source])
 
 
-def _name_ends(graph: ir.Graph, signature: Signature, outputs: list[str]) -> None:
+def _name_inputs_and_outputs(graph: ir.Graph, signature: Signature, outputs: list[str]) -> None:
     symbols: dict[str, str] = {}
     size = next((len(x) for x in signature.samples[0].values() if x.ndim), 0)
     for value, spec in zip(graph.inputs, signature.inputs, strict=True):
@@ -106,13 +108,15 @@ def _name_ends(graph: ir.Graph, signature: Signature, outputs: list[str]) -> Non
         for axis, dim in enumerate(value.shape or ()):
             is_batch = axis == 0 and lengths[0] == size
             symbols.setdefault(str(dim), "batch" if is_batch else f"{spec.name}_{axis}")
-    ends = dict(zip(graph.inputs, (spec.name for spec in signature.inputs), strict=True))
+    names = dict(zip(graph.inputs, (spec.name for spec in signature.inputs), strict=True))
     for at, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
-        graph.append(node := ir.node("Identity", [value]))
+        node = ir.node("Identity", [value])
+        graph.append(node)
         graph.outputs[at] = end = node.outputs[0]
-        end.type, end.shape, ends[end] = value.type, value.shape, name
+        end.type, end.shape, names[end] = value.type, value.shape, name
     for value in (*graph.inputs, *(x for node in graph.all_nodes() for x in node.outputs)):
-        value.name = ends.get(value) or f"{name_of(value)}:"  # Out of the way of the ends' names.
+        # The colon avoids clashes with I/O names.
+        value.name = names.get(value) or f"{name_of(value)}:"
         if value.shape:
             value.shape = ir.Shape([_renamed(dim, symbols) for dim in value.shape])
 
@@ -123,8 +127,8 @@ def _renamed(dim: Any, symbols: dict[str, str]) -> Any:
     return re.sub(r"\bs\d+\b", lambda found: symbols.get(found[0], found[0]), str(dim))
 
 
-class _Guards(logging.Handler):
-    """Notes where the user's code assumes something of a dynamic size, and where it fixes one."""
+class _GuardRecorder(logging.Handler):
+    """A log handler that records the user's lines that constrain or fix a dynamic size."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -140,12 +144,11 @@ class _Guards(logging.Handler):
 
 @contextlib.contextmanager
 def _capturing() -> Iterator[dict[str, str]]:
-    logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _Guards()
-    level, handlers, propagates = logger.level, logger.handlers, logger.propagate
+    logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _GuardRecorder()
+    handlers, propagates = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
     try:
-        with torch.fx.traceback.preserve_node_meta():
+        with log_level(logging.INFO, logger.name), torch.fx.traceback.preserve_node_meta():
             yield handler.places
     except Exception as cause:  # The user's code may raise anything.
         what = "torch.export cannot capture the model"
@@ -156,12 +159,11 @@ def _capturing() -> Iterator[dict[str, str]]:
         raise failure(what, cause, _REMEDY) from cause
     finally:
         logger.handlers, logger.propagate = handlers, propagates
-        logger.setLevel(level)
 
 
 @contextlib.contextmanager
-def _masks_unread() -> Iterator[None]:
-    """PyTorch's transformers look for a causal mask by its values, only to pick a kernel."""
+def _no_causal_mask_detection() -> Iterator[None]:
+    """Patch out PyTorch's causal mask detection, which reads values only to pick a kernel."""
     names, key = vars(torch.nn.modules.transformer), "_detect_is_causal_mask"
     own, names[key] = names.get(key), lambda mask, is_causal=None, size=None: is_causal is True
     try:
@@ -189,12 +191,10 @@ def _not_translated(cause: BaseException, program: Any) -> ModelError:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of their own affairs, and print the whole graph when they fail."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "torch.fx")]
-    with contextlib.ExitStack() as stack:
-        for logger in loggers:
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+    """Silence the exporters, which warn about internals and print the whole graph on failure."""
+    with (
+        log_level(logging.CRITICAL, "torch.onnx", "torch.export", "torch.fx"),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         yield

@@ -40,12 +40,12 @@ def _reduced(function: Any, x: Any, axis: Any = (), keepdims: bool = False) -> A
 
 
 class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
-    """In place on one new tensor, which is a third faster than the plain formula."""
+    """Fake quantization with a straight-through gradient. In-place ops make it a third faster."""
 
     @staticmethod
     def forward(context: Any, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
         if torch.is_tensor(lowest) and x.is_cpu and not torch.compiler.is_compiling():
-            lowest, highest = float(lowest), float(highest)  # Only numbers get the fast kernel.
+            lowest, highest = float(lowest), float(highest)  # Only scalars get the fast clamp.
         return (x.float() / scale).round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
 
     @staticmethod
@@ -123,7 +123,7 @@ class Torch(Framework):
         return bool(tensor.requires_grad)
 
     def tensor(self, array: Array, beside: Any) -> Any:
-        with torch.inference_mode(False):  # It may be kept, and then used in training.
+        with torch.inference_mode(False):  # An inference tensor could not be used in training.
             return torch.tensor(np.array(array), device=getattr(beside, "device", None))
 
     def place_of(self, tensor: Any) -> Any:
@@ -145,7 +145,7 @@ class Torch(Framework):
     def before_loading(self, model: Any, hook: Callable[[Any, Mapping[str, Any]], None]) -> None:
         model.register_load_state_dict_pre_hook(partial(_loading, hook))
         vars(model)["_replicate_for_data_parallel"] = _refuse_replicas
-        # Their sizes may differ between replicas, until the simulator has made them agree.
+        # DDP must skip these buffers: their sizes may differ until the simulator syncs replicas.
         vars(model).setdefault("_ddp_params_and_buffers_to_ignore", []).extend([QUANTIZERS, RANGES])
 
     def guard(self, model: Any, name: str, array_of: Callable[[Any], Array]) -> None:
@@ -153,7 +153,7 @@ class Torch(Framework):
 
     @contextmanager
     def no_grad(self) -> Iterator[None]:
-        # Any mode keeps nn.TransformerEncoder off its fast path, which zeroes padded positions.
+        # A function mode disables nn.TransformerEncoder's fast path, which zeroes padded positions.
         with torch.no_grad(), BaseTorchFunctionMode():
             yield
 
@@ -198,7 +198,7 @@ class Torch(Framework):
 
 def _loading(hook: Any, model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     hook(model, {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)})
-    if prefix + QUANTIZERS in state:  # PyTorch would truncate averaged bytes. `state` is its copy.
+    if prefix + QUANTIZERS in state:  # PyTorch would truncate averaged bytes in its `state` copy.
         state[prefix + QUANTIZERS] = getattr(model, QUANTIZERS)
 
 

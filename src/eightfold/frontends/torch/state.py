@@ -1,4 +1,4 @@
-"""Keeps a module's tensors and PyTorch's precision settings, and puts them back."""
+"""Saves and restores a module's tensors and PyTorch's precision settings."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# Each inherits from those before it. The public names cannot set all of them.
+# The fp32 precision settings, parents first. PyTorch's public API cannot set all of them.
 _PRECISIONS = [
     ("generic", "all"),
     *((x, op) for x in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
@@ -20,14 +20,14 @@ _precision, _set_precision = (
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """No TF32 and no autocast. PyTorch raises where its older and newer switches disagree."""
+    """Disable TF32 and autocast, through both PyTorch's older and newer switches."""
     before = {key: _precision(*key) for key in _PRECISIONS}
     for key in _PRECISIONS:
         _set_precision(*key, "ieee")
     products = torch.get_float32_matmul_precision()
     try:
         convolutions = torch.backends.cudnn.allow_tf32
-    except RuntimeError:  # It disagrees with "ieee".
+    except RuntimeError:  # PyTorch raises if the old switch allows TF32 and the new one is "ieee".
         convolutions = True
     try:
         torch.set_float32_matmul_precision("highest")
@@ -44,7 +44,7 @@ def full_precision() -> Iterator[None]:
 
 
 class _Backups(TorchDispatchMode):  # type: ignore[misc]
-    """Copies a tensor's memory only before an operator writes to it, so weights take none."""
+    """Copy-on-write backups: saves a tensor's storage just before an operator writes to it."""
 
     supports_higher_order_operators = True
 
@@ -74,7 +74,7 @@ class _Backups(TorchDispatchMode):  # type: ignore[misc]
                 given = args[at] if at < len(args) else kwargs.get(argument.name)
                 for tensor in given if isinstance(given, list | tuple) else [given]:
                     self.save(tensor)
-        if "_norm" in str(func):  # These move their statistics without declaring it.
+        if "_norm" in str(func):  # Norm ops update running statistics without declaring a write.
             for tensor in args[1:]:
                 self.save(tensor)
         return func(*args, **kwargs)
@@ -87,7 +87,7 @@ def _storage_of(item: Any) -> Any:
 
 @contextmanager
 def keeping(tensors: Sequence[Any]) -> Iterator[None]:
-    """Their values, types, gradients and `requires_grad` are put back afterwards."""
+    """Restore the tensors' values, dtypes, gradients and `requires_grad` after the block."""
     tensors = [x for x in tensors if not torch.nn.parameter.is_lazy(x)]
     with ExitStack() as stack:
         for x in tensors:

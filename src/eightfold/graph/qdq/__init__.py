@@ -1,1 +1,1 @@
-"""The Q/DQ format: `emit` writes it, `reader` and `pairs` read it, and `canonical` evens it out."""
+"""The Q/DQ format: `emit` writes it, `reader` and `pairs` read it, `canonical` normalizes it."""

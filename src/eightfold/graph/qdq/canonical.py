@@ -1,4 +1,4 @@
-"""Brings any tool's quantized file to one form: float32 at both ends, and Q/DQ throughout."""
+"""Brings any tool's quantized file to a canonical form: float32 I/O, and Q/DQ throughout."""
 
 import numpy as np
 import onnx_ir as ir
@@ -29,33 +29,30 @@ _HARD_SWISH_OPSET = 14
 
 
 def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
-    """A copy that computes the same, and keeps every layer's name."""
+    """An equivalent copy in canonical Q/DQ form, which keeps every layer's name."""
     model = quantized.clone()
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     if any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()):
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT)
     if any(node.op_type == "HardSwish" for node in reference):
-        require_opset(model, _HARD_SWISH_OPSET)  # The file spells it with older operators.
+        require_opset(model, _HARD_SWISH_OPSET)  # The file's opset may predate HardSwish.
     flatten(model)
     editor = Editor(model.graph)
-    _float_ends(model, editor)
+    _make_io_float(model, editor)
     gates = {node.name: node for node in reference if node.op_type in _GATES}
     norms = {node.name: node for node in reference if node.op_type == "BatchNormalization"}
     products = {node.name for node in reference if node.op_type == "MatMul"}
+    is_eightfold_file = METADATA_KEY in model.metadata_props
     for node in list(model.graph):
         if node.op_type == "DynamicQuantizeLSTM":
             _restore_lstm(node, editor)
-        if node.op_type == "Transpose" and METADATA_KEY in model.metadata_props:
+        if node.op_type == "Transpose" and is_eightfold_file:
             _fold_transposed_codes(node, editor)
         if node.op_type == "Mul":
             _restore_dequantize(node)
-        if (
-            node.name in products
-            and node.op_type == "Gemm"
-            and METADATA_KEY in model.metadata_props
-        ):
+        if node.name in products and node.op_type == "Gemm" and is_eightfold_file:
             _restore_matmul(node)
-        if node.name in norms and node.op_type == "Conv" and METADATA_KEY in model.metadata_props:
+        if node.name in norms and node.op_type == "Conv" and is_eightfold_file:
             _restore_normalization(node, norms[node.name], editor)
         if node.name in gates and node.op_type in ("Add", "Mul"):
             _restore_gate(node, gates[node.name])
@@ -74,7 +71,7 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
     return model
 
 
-def _float_ends(model: ir.Model, editor: Editor) -> None:
+def _make_io_float(model: ir.Model, editor: Editor) -> None:
     def constants(qparams: QParams) -> list[ir.Value]:
         parts = np.float32(qparams.scale), np.array(qparams.zero_point, qparams.dtype)
         return [editor.constant("qparams", part) for part in parts]
@@ -94,7 +91,7 @@ def _float_ends(model: ir.Model, editor: Editor) -> None:
 
 
 def _pad_before_quantize(pad: ir.Node) -> None:
-    """Padding codes with their zero point is the same as rounding values padded with zeros."""
+    """Move a Pad before its Q: padding codes with the zero point equals padding floats with 0."""
     quantize = operand(pad).producer()
     if quantize is None or quantize.op_type != "QuantizeLinear":
         return
@@ -104,7 +101,7 @@ def _pad_before_quantize(pad: ir.Node) -> None:
 
 
 def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:
-    """A dynamic convolution's bias is reshaped at run time. As a constant, it can be paired."""
+    """Fold the Unsqueeze of a dynamic convolution's bias, so it can be matched to the float one."""
     bias, axes = constant_of(node.inputs[0]), constant_of(input_of(node, 1))
     reader = sole_consumer(node.outputs[0])
     if bias is not None and axes is not None and reader and reader.op_type == "Add":
@@ -113,15 +110,15 @@ def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:
 
 
 def _fold_transposed_codes(node: ir.Node, editor: Editor) -> None:
-    """A layer that shares its codes or its scales may read them through a Transpose."""
+    """Fold the Transpose through which a layer reads shared weight codes or scales."""
     stored = constant_of(node.inputs[0])
     if stored is not None and stored.ndim < 3 and not node.outputs[0].is_graph_output():
-        turned = stored.transpose(node.attributes.get_ints("perm"))
-        node.outputs[0].replace_all_uses_with(editor.constant(name_of(node), turned))
+        transposed = stored.transpose(node.attributes.get_ints("perm"))
+        node.outputs[0].replace_all_uses_with(editor.constant(name_of(node), transposed))
 
 
 def _restore_dequantize(mul: ir.Node) -> None:
-    """The writer gives a float layer's weights as a Cast and a Mul by the reshaped scales."""
+    """Turn the Cast and Mul that dequantize a float layer's weights back into a DQ."""
     cast, reshape = operand(mul).producer(), operand(mul, 1).producer()
     codes = stored_source(mul.inputs[0])
     if not (cast and cast.op_type == "Cast" and codes and codes.dtype.name in ("INT4", "INT8")):
@@ -136,21 +133,20 @@ def _restore_dequantize(mul: ir.Node) -> None:
 
 
 def _restore_lstm(node: ir.Node, editor: Editor) -> None:
-    """Only its weights' error is kept: it rounds its inputs and its state out of sight."""
+    """Turn a DynamicQuantizeLSTM into an LSTM with DQ weights. Its activation error is lost."""
     for index in (1, 2):
         steps = [operand(node, at).producer() for at in (index, 6 + 2 * index, 7 + 2 * index)]
         if [step and step.op_type for step in steps] != ["Transpose", "Expand", "Expand"]:
             return
         stored = [operand(step) for step in steps if step]
-        node.replace_input_with(
-            index, editor.add("DequantizeLinear", stored, f"{node.name}/w", axis=1)
-        )
+        weights = editor.add("DequantizeLinear", stored, f"{node.name}/w", axis=1)
+        node.replace_input_with(index, weights)
     node.domain, node.op_type = "", "LSTM"
     node.resize_inputs(8)
 
 
 def _restore_matmul(gemm: ir.Node) -> None:
-    """With fixed shapes, the writer gives a MatMul and its Add as a Gemm between two Reshapes."""
+    """Turn a Gemm between two Reshapes back into the MatMul and Add that it was written for."""
     dequantize, add = operand(gemm).producer(), sole_consumer(gemm.outputs[0])
     if not (dequantize and add and add.op_type == "Reshape" and input_of(gemm, BIAS)):
         return
@@ -162,7 +158,7 @@ def _restore_matmul(gemm: ir.Node) -> None:
 
 
 def _restore_gate(node: ir.Node, original: ir.Node) -> None:
-    """The writer gives these as an Add or a Mul, with the slope in the scale of a DQ."""
+    """Turn an integer Add or Mul back into the HardSigmoid or HardSwish that it was written for."""
     decoder = operand(node).producer()
     encoder = decoder and operand(decoder).producer()
     while encoder and encoder.op_type == "Clip":
@@ -175,10 +171,10 @@ def _restore_gate(node: ir.Node, original: ir.Node) -> None:
 
 
 def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> None:
-    """The writer gives it as a depthwise convolution, whose weights lose nothing."""
+    """Turn a depthwise convolution back into the BatchNormalization that it exactly encodes."""
     node.op_type = original.op_type
     node.attributes.clear()
-    # The file's opset may be too low for the original's other attributes, which change nothing.
+    # Copy only epsilon: the other attributes have no effect, and may need a newer opset.
     node.attributes.add(ir.AttrFloat32("epsilon", original.attributes.get_float("epsilon", 1e-5)))
     for index, value in enumerate(original.inputs[1:], 1):
         editor.set_constant(node, index, np.array(constant_of(value)), "statistics")
@@ -201,10 +197,9 @@ def _unfuse_dynamic(node: ir.Node, editor: Editor) -> None:
     steps, zero_point = constant_of(scale), constant_of(node.inputs[3])
     if codes is None or steps is None or zero_point is None:
         return
-    qparams = [
-        steps,
-        zero_point if zero_point.shape == steps.shape else zero_point.repeat(steps.size),
-    ]
+    if zero_point.shape != steps.shape:
+        zero_point = zero_point.repeat(steps.size)
+    qparams = steps, zero_point
     parts = [editor.constant(f"{operand(node, 1).name}/codes", part) for part in (codes, *qparams)]
     node.op_type = _DYNAMIC[node.op_type]
     axis = channel_axis(node)

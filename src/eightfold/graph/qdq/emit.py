@@ -10,10 +10,7 @@ from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import operand, sole_consumer
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.half_precision import halve
-from eightfold.graph.qdq.writer import (
-    Encoding,
-    Writer,
-)
+from eightfold.graph.qdq.writer import Encoding, Writer
 from eightfold.graph.simplify import require_opset
 from eightfold.graph.storage import ORIGIN
 from eightfold.plan import METADATA_KEY, Plan
@@ -29,7 +26,7 @@ def emit(
     config: Settings,
     too_large: Collection[str] = (),
 ) -> ir.Model:
-    """`too_large` names the tensors that must stay float32 in a float16 file."""
+    """Write the plan as Q/DQ. `too_large` names tensors that stay float32 in a float16 file."""
     model, half = graph.model.clone(), config.float16
     if any(site.format.is_packed or site.format.bits > 8 for site in plan.sites):
         require_opset(model, _INT4_OPSET)
@@ -50,7 +47,7 @@ def emit(
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None
-    model.graph.meta.pop(ORIGIN, None)  # A fault in this model is not one of that file.
+    model.graph.meta.pop(ORIGIN, None)  # Errors in this model must not name the source file.
     model.producer_name, model.producer_version = "eightfold", __version__
     model.metadata_props[METADATA_KEY] = plan.to_json(writer.stored_as)
     return model

@@ -5,18 +5,14 @@ import onnx_ir as ir
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array, Format
-from eightfold.graph.editing import (
-    input_of,
-    name_of,
-    operand,
-)
+from eightfold.graph.editing import input_of, name_of, operand, recast
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.writer import Writer
 from eightfold.graph.weights import BIAS, RECURRENT, Weights, code_rows, weight_sites
 from eightfold.plan import Site
 
 _INT32 = Format(32, signed=True)
-_GAINS = Format(signed=True, symmetric=True, narrow=True)
+_FACTORS = Format(signed=True, symmetric=True, narrow=True)
 _LSTM_INPUTS = 8
 
 
@@ -33,14 +29,14 @@ def store_weights(writer: Writer) -> None:
             continue
         elif source and source.format.dynamic:
             (_dynamic if Weights.of(node) else _integer_lstm)(writer, weights, codes, site)
-        elif node.op_type in RECURRENT and _is_plain(site.format):
-            _folded(writer, weights, codes, site)
+        elif node.op_type in RECURRENT and _is_scale_only(site.format):
+            _cast_and_scale(writer, weights, codes, site)
         else:
             _dequantized(writer, weights, codes, site)
 
 
 def with_integer_bias(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
-    """An integer layer with a static range gets its bias as int32, behind a DQ."""
+    """Write a statically quantized layer's weights, and its bias as int32 behind a DQ."""
     node, source, bias = weights.node, writer.sources[site.layer], weights.bias
     if not source or source.format.dynamic or bias is None or writer.status(node) != "integer":
         return False
@@ -50,7 +46,7 @@ def with_integer_bias(writer: Writer, weights: Weights, codes: ir.Value, site: S
 
 
 def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
-    """A layer with a dynamic range gets a Q/DQ pair, in place of ONNX's integer operators."""
+    """Write a dynamically quantized layer with a Q/DQ pair, in place of integer operators."""
     node, source = weights.node, writer.sources[site.layer]
     if not (source and source.format.dynamic):
         return False
@@ -61,26 +57,26 @@ def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Si
 
 
 def folded_at_load(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
-    """A float layer among integer ones gets weights that become floats once, as the file loads.
+    """Write a float layer's integer weights so that they are dequantized once, at load time.
 
     A MatMul has a kernel for integer weights. A weight-only file keeps them small in memory too.
     """
     is_float = not writer.sources[site.layer] and writer.config.activation is not None
-    if not (is_float and weights.node.op_type != "MatMul" and _is_plain(site.format)):
+    if not (is_float and weights.node.op_type != "MatMul" and _is_scale_only(site.format)):
         return False
-    _folded(writer, weights, codes, site)
+    _cast_and_scale(writer, weights, codes, site)
     return True
 
 
 def state_kernel_shapes(writer: Writer) -> None:
-    """For a runtime that wants each convolution's `kernel_shape`, though its weights imply it."""
+    """Set each convolution's optional `kernel_shape`, for a runtime that requires it."""
     for weights in filter(None, map(Weights.of, writer.graph)):
         if taps := weights.shape[2:]:
             weights.node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", taps)
 
 
 def normalize_by_conv(writer: Writer) -> None:
-    """Write each integer BatchNormalization as a depthwise convolution of one tap.
+    """Write each integer BatchNormalization as a 1x1 depthwise convolution.
 
     A kernel of one weight, with a scale of its own, holds each channel's factor exactly.
     """
@@ -89,29 +85,28 @@ def normalize_by_conv(writer: Writer) -> None:
             continue
         affine, source = affine_of(node), writer.sources[name]
         assert affine is not None and source is not None
-        (gain, shift), step = affine, source.qparams[0]
-        scale = np.maximum(np.abs(gain) / _code_for(gain * step, shift), arithmetic.SMALLEST_SCALE)
+        (factor, shift), step = affine, source.qparams[0]
+        best = _best_codes(factor * step, shift)
+        scale = np.maximum(np.abs(factor) / best, arithmetic.SMALLEST_SCALE)
         scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
-        codes = arithmetic.quantize(gain, scale, 0, _GAINS).astype(np.int8)
+        codes = arithmetic.quantize(factor, scale, 0, _FACTORS).astype(np.int8)
         stored = [
             writer.store(f"{name}/codes", codes.reshape(-1, *[1] * (writer.ranks[name] - 1))),
             writer.store(f"{name}/scale", scale),
             writer.store(f"{name}/zero", np.zeros_like(codes), private_to=name),
         ]
-        node.op_type = "Conv"
-        node.attributes.clear()
-        node.attributes["group"] = ir.AttrInt64("group", len(gain))
-        node.resize_inputs(3)
-        node.replace_input_with(1, writer.add("DequantizeLinear", stored, f"{name}/dq", axis=0))
+        kernel = writer.add("DequantizeLinear", stored, f"{name}/dq", axis=0)
+        recast(node, "Conv", [operand(node), kernel, operand(node, BIAS)], group=len(factor))
         store_bias(writer, node, shift, step * scale)
 
 
-def _code_for(unit: Array, shift: Array) -> Array:
-    """Any code holds a gain exactly, so each channel takes the one that best holds its shift.
+def _best_codes(unit: Array, shift: Array) -> Array:
+    """For each channel, the weight code whose scale rounds the bias with the least error.
 
-    The shift is then as good as unrounded, as training has it. `unit` is one input step's gain.
+    Any code holds the channel's factor exactly. This one leaves the shift as good as unrounded, as
+    it is in training. `unit` is the factor times the input's scale.
     """
-    codes = np.arange(_GAINS.highest, 0, -1, dtype=np.float32)
+    codes = np.arange(_FACTORS.highest, 0, -1, dtype=np.float32)
     steps = shift / np.maximum(np.abs(unit), arithmetic.SMALLEST_SCALE).astype(float)
     biases = steps[:, None] * codes
     return np.asarray(codes[np.argmin(np.abs(biases - np.round(biases)) / codes, axis=1)])
@@ -145,16 +140,14 @@ def _dequantized(writer: Writer, weights: Weights, codes: ir.Value, site: Site) 
     node.replace_input_with(weights.index, rounded)
 
 
-def _is_plain(format: Format) -> bool:
+def _is_scale_only(format: Format) -> bool:
     return format.symmetric and not format.block_size
 
 
-def _folded(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
-    """A runtime would run a DQ on every call, but it computes a Cast and a Mul as it loads."""
-    name, scale = (
-        f"{weights.node.name}/weight",
-        writer.store(f"{site.tensor}/scale", site.qparams[0]),
-    )
+def _cast_and_scale(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+    """Dequantize weights by Cast and Mul, which runtimes fold at load time, unlike a DQ."""
+    name = f"{weights.node.name}/weight"
+    scale = writer.store(f"{site.tensor}/scale", site.qparams[0])
     writer.stored_as[site.name] = name_of(scale), ""
     if site.format.per_channel:
         shape = writer.store("shape", weights.per_channel(site.qparams[0]).shape)
@@ -164,7 +157,7 @@ def _folded(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> No
 
 
 def _integer_lstm(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
-    """One of the two weights of ONNX Runtime's own LSTM, which finds its ranges at each step."""
+    """Write one of the two weight tensors of ONNX Runtime's DynamicQuantizeLSTM."""
     node, name = weights.node, f"{weights.node.name}/weight"
     shape = writer.store("shape", weights.shape[: 1 + site.format.per_channel])
     qparams = [writer.add("Expand", [x, shape], f"{name}/qparams") for x in writer.qparams(site)]
@@ -187,7 +180,7 @@ def store_bias(writer: Writer, node: ir.Node, bias: Array, scale: Array) -> None
 
 
 def _look_up(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None:
-    """Gather first and scale after, so that only the rows in use become floats."""
+    """Write a quantized embedding: Gather first, so that only the rows in use are dequantized."""
     add, name, rows = writer.add, name_of(node), node.outputs[0]
     readers = list(rows.uses())
     scale, zero_point = writer.qparams(site)
@@ -205,7 +198,7 @@ def _look_up(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None
 
 
 def _dynamic(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
-    """The integer operators that ONNX Runtime fuses around DynamicQuantizeLinear."""
+    """Write a layer as DynamicQuantizeLinear and integer operators, which ONNX Runtime fuses."""
     node, add = weights.node, writer.add
     name, product, bias = name_of(node), node.outputs[0], input_of(node, BIAS)
     readers = list(product.uses())

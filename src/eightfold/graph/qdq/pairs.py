@@ -1,4 +1,4 @@
-"""A file's quantizers as wholes: the Q/DQ pairs on activations, and the stored constants."""
+"""Reads a quantized file's activation Q/DQ pairs and its stored constants."""
 
 from __future__ import annotations
 
@@ -41,17 +41,15 @@ class QdqPair:
 
 
 def pairs_of(graph: ir.Graph, float_nodes: Collection[str | None]) -> Iterator[QdqPair]:
-    """`float_nodes` names the float model's nodes, to tell its own Clips from a narrow range's."""
+    """Yield the activation Q/DQ pairs. A Clip that is not in `float_nodes` narrows the range."""
     for node in graph:
         if node.op_type not in _QUANTIZERS or is_constant(node.inputs[0]):
             continue
         source, codes, q = operand(node), node.outputs[0], QdqNode.of(node)
         qparams = q.qparams if q else None
         if qparams and (after := sole_consumer(codes)) and (bounds := clamp_bounds(after)):
-            codes, qparams = (
-                after.outputs[0],
-                qparams.narrowed(np.array(bounds) - qparams.zero_point),
-            )
+            codes = after.outputs[0]
+            qparams = qparams.narrowed(np.array(bounds) - qparams.zero_point)
         before = source.producer()
         is_added = before and before.op_type == "Clip" and before.name not in float_nodes
         if qparams and before and is_added and (bounds := clamp_bounds(before)):
@@ -110,7 +108,7 @@ class StoredConstant:
         return steps
 
     def values(self) -> Array:
-        """The real numbers that the runtime computes with."""
+        """The dequantized values that the runtime computes with."""
         values = self.steps()
         if self.scale is not None:
             values *= self._spread(self.scale)
@@ -126,7 +124,7 @@ class StoredConstant:
 
 
 def looked_up(node: ir.Node) -> tuple[StoredConstant, ir.Value] | None:
-    """The table of a Gather that reads codes and scales them after, and its scaled rows."""
+    """For a Gather on quantized embeddings: the stored table, and the dequantized rows."""
     table = input_of(node, 0)
     if node.op_type != "Gather" or table is None:
         return None

@@ -19,14 +19,14 @@ INTEGER_LAYERS = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"), 1),
     **dict.fromkeys(("DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QAttention"), 1),
 }
-"""The layers that compute on codes, each with the index of its weights."""
+"""The operators that compute on integer codes, each with the input index of its weights."""
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def quantized_kind(node: ir.Node) -> Literal["integer", "weights", "quantizer"] | None:
-    """Whether a node computes on codes, only has codes for weights, or is a Q or a DQ."""
+    """Classify a node as an integer kernel, a weight-only kernel, a Q or DQ, or none."""
     if node.op_type in INTEGER_LAYERS or node.op_type.startswith("QLinear"):
         return "integer"
     if "NBits" in node.op_type:
@@ -40,7 +40,7 @@ def quantized_node(model: ir.Model) -> ir.Node | None:
 
 @dataclass(frozen=True)
 class QParams:
-    """The codes `lowest` to `highest`, and the real numbers that they stand for."""
+    """Per-tensor quantization parameters: a scale, a zero point and the range of integer codes."""
 
     scale: float
     zero_point: int
@@ -65,12 +65,12 @@ class QParams:
         return (self.levels - 1).bit_length()
 
     def steps(self, x: Array) -> Array:
-        """How many steps from zero the code of each value is."""
+        """Quantize `x`, and return the codes minus the zero point."""
         ends = self.lowest - self.zero_point, self.highest - self.zero_point
         return np.asarray(np.rint(x / np.float32(self.scale)).clip(*ends))
 
     def narrowed(self, steps: Array) -> QParams:
-        """With only the codes between two numbers of steps from zero."""
+        """A copy whose codes are limited to `steps`, two offsets from the zero point."""
         lowest, highest = np.clip(np.rint(steps) + self.zero_point, self.lowest, self.highest)
         return replace(self, lowest=int(lowest), highest=int(highest))
 
@@ -88,7 +88,7 @@ class QdqNode:
 
     @staticmethod
     def feeding(value: ir.Value | None) -> QdqNode | None:
-        """The DQ that makes `value`, give or take a rearrangement."""
+        """The DQ that produces `value`, looking through reshapes and transposes."""
         node = value.producer() if value else None
         while node and node.op_type in _REARRANGING:
             node = operand(node).producer()
@@ -96,7 +96,7 @@ class QdqNode:
 
     @property
     def scale(self) -> Array | None:
-        """`None` if it is computed at run time."""
+        """The constant scale, or `None` if the scale is computed at run time."""
         return stored_array(self.node.inputs[1])
 
     @property
@@ -118,7 +118,7 @@ class QdqNode:
 
     @property
     def source(self) -> ir.TensorProtocol | None:
-        """The weights or the bias that it quantizes; `None` for an activation."""
+        """The stored weights or bias that this node quantizes; `None` for an activation."""
         return stored_source(self.node.inputs[0])
 
     @property
@@ -135,7 +135,7 @@ class QdqNode:
 
     @property
     def qparams(self) -> QParams | None:
-        """`None` unless it has one constant scale, for integer codes of whole bytes."""
+        """The node's `QParams`, if it has one constant scale and whole-byte integer codes."""
         scale, zero_point, kind = self.scale, self.zero_point, self.code_type or ir.DataType.UINT8
         if scale is None or zero_point is None or scale.size != 1 or kind.numpy().kind not in "iu":
             return None
@@ -144,7 +144,7 @@ class QdqNode:
 
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """That of an initializer or a Constant node."""
+    """The tensor of an initializer or a Constant node; `None` for any other value."""
     return None if value is None else ir.convenience.get_const_tensor(value)
 
 
@@ -189,7 +189,7 @@ def _dequantizer_of(codes: ir.Value) -> QdqNode | None:
 
 
 class IntegerIO:
-    """Converts floats at a model's integer ends. Where the ends are floats, it changes nothing."""
+    """Quantizes a model's integer inputs and dequantizes its integer outputs. Floats pass."""
 
     def __init__(self, model: ir.Model) -> None:
         ends = {name_of(value): _dequantizer_of(value) for value in model.graph.inputs}

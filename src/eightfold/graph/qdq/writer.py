@@ -22,6 +22,7 @@ from eightfold.graph.editing import (
     operand,
     operator_of,
     rank_of,
+    recast,
     swap_with_reader,
     values_by_name,
 )
@@ -38,17 +39,16 @@ WeightForm = Callable[["Writer", Weights, ir.Value, Site], bool]
 
 
 def clip_before_rounding(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
-    """Codes of fewer bits than their type has, by a Clip before the Q."""
+    """Quantize to fewer bits than the storage type has, with a Clip before the Q."""
     name, qparams, (scale, zero_point) = name_of(value), writer.qparams(site), site.qparams
     limits = (np.array([site.format.lowest, site.format.highest]) - zero_point).astype("f") * scale
-    clipped = writer.add(
-        "Clip", [value, *(writer.store("limit", x) for x in limits)], f"{name}/clip"
-    )
+    bounds = [writer.store("limit", x) for x in limits]
+    clipped = writer.add("Clip", [value, *bounds], f"{name}/clip")
     return writer.add("QuantizeLinear", [clipped, *qparams], f"{name}/q")
 
 
 def clip_codes(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
-    """The same by a Clip between Q and DQ, for a runtime that looks for a Q right after a layer."""
+    """Quantize to fewer bits with a Clip after the Q, for runtimes that fuse a layer with its Q."""
     name, format = name_of(value), site.format
     codes = writer.add("QuantizeLinear", [value, *writer.qparams(site)], f"{name}/q")
     limits = np.array([format.lowest, format.highest], format.storage)
@@ -57,7 +57,7 @@ def clip_codes(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
 
 @dataclass(frozen=True)
 class Encoding:
-    """How a runtime wants Q/DQ written, as the functions that write it so.
+    """The functions that write Q/DQ in the form that one runtime wants.
 
     Attributes:
         steps: They edit the graph in this order. Among them must be `quantize_activations` and,
@@ -101,7 +101,7 @@ class Writer(Editor):
     def store(
         self, name: str, array: Any, dtype: ir.DataType | None = None, private_to: str = ""
     ) -> ir.Value:
-        """Equal constants are stored once, which also keeps shared weights tied."""
+        """Add a constant, or reuse an equal one, which also keeps shared weights tied."""
         array = np.asarray(array, order="C")
         if (key := _key_of(array, dtype, private_to)) not in self._shared:
             self._shared[key] = self.constant(name, array.astype(dtype.numpy()) if dtype else array)
@@ -114,7 +114,7 @@ class Writer(Editor):
     def qparams(self, site: Site) -> tuple[ir.Value, ir.Value]:
         """The constants that hold the site's scale and zero point."""
         scale, zero_point = site.qparams
-        # The runtime's exact x86 mode rewrites a weight's zero point, and fails on a shared one.
+        # ONNX Runtime's exact x86 mode rewrites a weight's zero point, and fails on a shared one.
         private = site.tensor if site.kind == "weight" else ""
         values = (
             self.store(f"{site.group or site.tensor}/scale", scale),
@@ -143,7 +143,7 @@ def quantize_activations(writer: Writer) -> None:
 
 
 def gates_as_adds(writer: Writer) -> None:
-    """For a runtime that has an integer Add, but no integer HardSigmoid."""
+    """Write HardSigmoid and HardSwish with an integer Add, for runtimes without their kernels."""
     for name, node in writer.nodes.items():
         is_gate = operator_of(node) in ("HardSigmoid", "HardSwish")
         if is_gate and writer.status(node) == "integer" and (source := writer.sources[name]):
@@ -158,7 +158,7 @@ def _quantize_output(writer: Writer, site: Site) -> None:
             writer.absorb(host, clamp)
             value = host.outputs[0]
         else:
-            # The layer still needs its own Q to be fused, and one scale rounds only once.
+            # The layer needs its own Q to be fused. With the same scale, that adds no error.
             clamp.replace_input_with(0, _fake_quantized(writer, operand(clamp), site))
     readers = list(value.uses())
     writer.reroute(value, _fake_quantized(writer, value, site), readers)
@@ -175,15 +175,13 @@ def _pad_codes(pad: ir.Node) -> None:
 
 
 def _fake_quantized(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
-    """`value` through Q and DQ."""
+    """Add a Q/DQ pair on `value`, and return the dequantized result."""
     name, format, add = name_of(value), site.format, writer.add
     qparams = writer.qparams(site)
     if (constant := constant_of(value)) is not None:
         stored = np.asarray(arithmetic.quantize(constant, *site.qparams, format), format.storage)
-        return add(
-            "DequantizeLinear", [writer.store(f"{name}/codes", stored), *qparams], f"{name}/dq"
-        )
-    if format.bits in (8, 16):
+        codes = writer.store(f"{name}/codes", stored)
+    elif format.bits in (8, 16):
         codes = add("QuantizeLinear", [value, *qparams], f"{name}/q")
     else:
         codes = writer.encoding.narrow(writer, value, site)
@@ -196,7 +194,7 @@ def _quantizer_clamps_alike(site: Site, bounds: tuple[float, float] | None) -> b
 
 
 def _gate_in_integers(writer: Writer, node: ir.Node, source: Site) -> None:
-    """HardSigmoid as one integer Add: its slope goes into a DQ's scale, and its clip into the Q.
+    """Write HardSigmoid as an integer Add: its slope goes into a DQ's scale, its clip into the Q.
 
     HardSwish is its input times that.
     """
@@ -223,8 +221,4 @@ def _gate_in_integers(writer: Writer, node: ir.Node, source: Site) -> None:
         gate = writer.add("Add", terms, f"{name}/gate")
         codes = writer.add("QuantizeLinear", [gate, unit, zero], f"{name}/gate/q")
         terms = [x, writer.add("DequantizeLinear", [codes, unit, zero], f"{name}/gate/dq")]
-    node.op_type = "Mul" if is_swish else "Add"
-    node.attributes.clear()
-    node.resize_inputs(2)
-    for index, term in enumerate(terms):
-        node.replace_input_with(index, term)
+    recast(node, "Mul" if is_swish else "Add", terms)

@@ -1,6 +1,6 @@
 """Turns a program in PIR, Paddle's graph format, into float ONNX, with one table of operators."""
 
-# Importing these fills the table.
+# Importing these modules registers their lowerings in LOWERINGS.
 from eightfold.frontends.paddle.lowering import (  # noqa: F401
     elementwise,
     layers,

@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 
-POSITION = "position"  # A key of `node.meta`: where in `operators_of(program)` it comes from.
+POSITION = "position"  # A key of `node.meta`: the index of the node's source Paddle operator.
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
 
 Attributes = Mapping[str, Any]
 Integers = ir.Value | list[ir.Value]
 """Paddle gives a list of integers as one vector, or as a tensor for each."""
 Lowering = Callable[..., Any]
-"""From the builder, the attributes and the operands to a value, or a tuple of the first results.
+"""A function from the builder, attributes and operands to an operator's result or results.
 
 A list stands for one operand or result that is a list of tensors.
 """
@@ -33,9 +33,8 @@ class Unsupported(Exception):
 
 def lowers(names: str | Iterable[str]) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
-        LOWERINGS.update(
-            dict.fromkeys(names.split() if isinstance(names, str) else names, function)
-        )
+        for name in names.split() if isinstance(names, str) else names:
+            LOWERINGS[name] = function
         return function
 
     return register
@@ -76,7 +75,7 @@ def known(x: Integers) -> Array | None:
 
 
 def numbers(x: Integers) -> list[Any]:
-    """An operand that ONNX takes as an attribute."""
+    """The values of a constant operand that ONNX takes as an attribute."""
     if (array := known(x)) is None:
         raise Unsupported("one of its settings is a tensor", "Pass a plain number")
     return list(array.ravel().tolist())
@@ -88,7 +87,7 @@ def made_by(x: ir.Value, op_type: str) -> ir.Node | None:
 
 
 def inserted_axes(x: ir.Value) -> list[int]:
-    """The axes that an Unsqueeze has just given `x`."""
+    """The axes that were inserted into `x`, if an Unsqueeze produces it."""
     node = made_by(x, "Unsqueeze")
     return list(node.meta.get("axes", ())) if node else []
 
@@ -123,7 +122,7 @@ class Builder:
         return stored(self.name("constant"), np.asarray(value).astype(dtype.numpy()))
 
     def several(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[ir.Value]:
-        """A node's outputs. A list is a constant of integers; a number takes the values' type."""
+        """Add a node with `count` outputs. Lists become int64 constants, numbers typed ones."""
         like = [x.dtype for x in inputs if isinstance(x, ir.Value) and x.dtype]
         dtype = like[-1 if op_type == "Where" else 0] if like else None
 
@@ -167,7 +166,7 @@ class Builder:
         return self.cast(x if rank(x) else self.emit("Unsqueeze", x, [0]), INT64)
 
     def transpose(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
-        """Two in a row become one, so that channels-last layers meet as they do in ONNX."""
+        """Add a Transpose, merged with a preceding one so that layout changes cancel out."""
         if (node := made_by(x, "Transpose")) and (source := node.inputs[0]):
             x, order = source, [node.attributes["perm"].as_ints()[axis] for axis in order]
         if list(order) == sorted(order):
@@ -182,7 +181,7 @@ class Builder:
         return self.transpose(x, [0, *range(2, len(layout)), 1]) if is_last(layout) else x
 
     def unsqueeze(self, x: ir.Value, axes: list[int]) -> ir.Value:
-        """`axes` are sorted, and count from the start of the result."""
+        """Insert size-1 axes at `axes`, which are sorted positions in the result."""
         if not axes:
             return x
         result = self.emit("Unsqueeze", x, axes)
@@ -195,7 +194,7 @@ class Builder:
         return self.emit("Squeeze", x, axes) if axes else x
 
     def overwrite(self, operand: int, x: ir.Value) -> ir.Value:
-        """Later readers of an operand see what an in-place operator has made of it."""
+        """Rebind an operand to `x`, so that later operators see an in-place update."""
         self.values[self.op.operand_source(operand).hash()] = x
         return x
 

@@ -25,7 +25,7 @@ _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish IsInf IsNaN Log "
     "Mish Reciprocal Relu Sigmoid Sign Sin Sinh Softsign Sqrt Tan Tanh"
 )
-# The ONNX operator, and for each of its attributes, Paddle's name.
+# For each unary Paddle operator: its ONNX operator, and Paddle's name for each ONNX attribute.
 _UNARY: dict[str, tuple[str, dict[str, str]]] = {
     **{name.lower(): (name, {}) for name in _SAME_NAME.split()},
     "celu": ("Celu", {"alpha": "alpha"}),
@@ -66,7 +66,7 @@ _ARITHMETIC = {
     "multiply": "Mul",
     "subtract": "Sub",
 }
-_TESTS = {
+_COMPARISONS = {
     "equal": "Equal",
     "greater_equal": "GreaterOrEqual",
     "greater_than": "Greater",
@@ -98,8 +98,8 @@ def _formula(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
     return _FORMULAS[_kind(b)](b.emit, a, b.cast(x, b.result_type))
 
 
-def _unspread(x: ir.Value, other: ir.Value) -> ir.Value:
-    """For `2 / other`, Paddle first fills a tensor of that shape, which broadcasting saves."""
+def _unexpanded(x: ir.Value, other: ir.Value) -> ir.Value:
+    """Undo the Expand to `other`'s shape that Paddle adds for a scalar, as in `2 / other`."""
     if (node := made_by(x, "Expand")) and (source := node.inputs[0]) and (size := node.inputs[1]):
         shape = made_by(size, "Shape")
         if shape and not shape.attributes and shape.inputs[0] is other:
@@ -108,7 +108,7 @@ def _unspread(x: ir.Value, other: ir.Value) -> ir.Value:
 
 
 def _operands(b: Builder, x: ir.Value, y: ir.Value, dtype: ir.DataType) -> list[ir.Value]:
-    return [b.cast(_unspread(x, y), dtype), b.cast(_unspread(y, x), dtype)]
+    return [b.cast(_unexpanded(x, y), dtype), b.cast(_unexpanded(y, x), dtype)]
 
 
 @lowers(_ARITHMETIC)
@@ -121,7 +121,7 @@ def _arithmetic(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value
 
 @lowers("floor_divide remainder")
 def _division(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
-    """Both round down, as Python does, while ONNX divides integers toward zero."""
+    """Lower floor division and remainder, which round down, while ONNX's integer Div truncates."""
     x, y = _operands(b, x, y, b.result_type)
     wants_rest = _kind(b) == "remainder"
     if b.result_type.is_floating_point():
@@ -131,10 +131,10 @@ def _division(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
     return rest if wants_rest else b.emit("Div", b.emit("Sub", x, rest), y)
 
 
-@lowers(_TESTS)
-def _test(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
+@lowers(_COMPARISONS)
+def _comparison(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
     dtype = max(type_of(x), type_of(y), key=lambda t: (t.is_floating_point(), t.bitwidth))
-    result = b.emit(_TESTS[_kind(b)], *_operands(b, x, y, dtype))
+    result = b.emit(_COMPARISONS[_kind(b)], *_operands(b, x, y, dtype))
     return b.emit("Not", result) if _kind(b) == "not_equal" else result
 
 
@@ -178,7 +178,7 @@ def _softplus(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
     scaled = x if a["beta"] == 1 else b.emit("Mul", x, a["beta"])
     result = b.emit("Softplus", scaled)
     result = result if a["beta"] == 1 else b.emit("Div", result, a["beta"])
-    if a["threshold"] >= 15:  # From there on, float32 cannot tell the curve from the line.
+    if a["threshold"] >= 15:  # Above 15, softplus(x) equals x in float32.
         return result
     return b.emit("Where", b.emit("Greater", scaled, a["threshold"]), x, result)
 
@@ -207,7 +207,7 @@ def _dropout(b: Builder, a: Attributes, x: ir.Value, seed: Any, share: ir.Value)
 
 @lowers("where")
 def _where(b: Builder, a: Attributes, test: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-    if b.result_type == BOOL:  # ONNX Runtime has no Where for those.
+    if b.result_type == BOOL:  # ONNX Runtime has no Where kernel for booleans.
         return b.emit("Or", b.emit("And", test, x), b.emit("And", b.emit("Not", test), y))
     return b.emit("Where", b.cast(test, BOOL), x, y)
 
@@ -231,7 +231,7 @@ def _identity(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
 
 @lowers("assign_out_")
 def _assign_to(b: Builder, a: Attributes, x: ir.Value, target: ir.Value) -> ir.Value:
-    """A buffer that is written before it is read, as by `weight_norm`, is only a name."""
+    """Lower a write to a tensor. A buffer must be written before it is read, as in weight_norm."""
     is_buffer = b.op.operand_source(1).get_defining_op().name() == "builtin.parameter"
     if is_buffer and target.uses():
         raise Unsupported("it keeps a state between calls", "Make the state an input and an output")

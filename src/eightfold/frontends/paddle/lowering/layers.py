@@ -19,7 +19,7 @@ from eightfold.frontends.paddle.lowering.builder import (
 )
 from eightfold.frontends.paddle.lowering.elementwise import TRAINING
 
-# The operator, where each of its gates is among Paddle's, and its attributes.
+# For each RNN mode: the ONNX operator, Paddle's index of each ONNX gate, and the attributes.
 _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "GRU": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
     "LSTM": ("LSTM", [0, 3, 1, 2], {}),
@@ -30,24 +30,24 @@ _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 @lowers("matmul bmm mv")
 def _matmul(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
-    def turned(operand: ir.Value, name: str) -> ir.Value:
+    def transposed(operand: ir.Value, name: str) -> ir.Value:
         if not a.get(name) or (n := rank(operand)) < 2:
             return operand
         return b.transpose(operand, [*range(n - 2), n - 1, n - 2])
 
-    return b.emit("MatMul", turned(x, "transpose_x"), turned(y, "transpose_y"))
+    return b.emit("MatMul", transposed(x, "transpose_x"), transposed(y, "transpose_y"))
 
 
 @lowers("einsum")
 def _einsum(b: Builder, a: Attributes, operands: list[ir.Value]) -> tuple[Any, ...]:
-    return b.emit("Einsum", *operands, equation=a["equation"]), [], []  # Those are for gradients.
+    return b.emit("Einsum", *operands, equation=a["equation"]), [], []  # No gradient caches.
 
 
 @lowers("embedding")
 def _embedding(b: Builder, a: Attributes, ids: ir.Value, table: ir.Value) -> ir.Value:
-    """Paddle gives zeros for the padding, whatever its row holds. Mostly that is zeros too."""
+    """Lower an embedding. Paddle gives zeros for `padding_idx`, whatever that row holds."""
     result, padding = b.emit("Gather", table, ids), a["padding_idx"]
-    while (marker := made_by(table, "Elu")) and marker.inputs[0]:  # It keeps a zero.
+    while (marker := made_by(table, "Elu")) and marker.inputs[0]:  # Elu keeps a zero row zero.
         table = marker.inputs[0]
     if padding < 0 or ((rows := known(table)) is not None and not rows[padding].any()):
         return result
@@ -56,7 +56,7 @@ def _embedding(b: Builder, a: Attributes, ids: ir.Value, table: ir.Value) -> ir.
 
 
 def _layout(a: Attributes, x: ir.Value) -> str:
-    """Paddle's name for it need not have the tensor's rank."""
+    """The layout string for `x`, since Paddle's `data_format` may not match the tensor's rank."""
     return ("N{}C" if is_last(a["data_format"]) else "NC{}").format("S" * (rank(x) - 2))
 
 
@@ -78,12 +78,12 @@ def _batch_norm(b: Builder, a: Attributes, x: ir.Value, *vectors: Any) -> ir.Val
 @lowers("layer_norm")
 def _layer_norm(b: Builder, a: Attributes, x: ir.Value, scale: Any, bias: Any) -> ir.Value:
     shape = lengths(x)[a["begin_norm_axis"] :]
-    if None in shape:  # Paddle may have lost a length that the weights still tell.
+    if None in shape:  # Paddle's inference may lose a length, which the weights' size still gives.
         weights = scale or bias
         if weights is None or shape.count(None) > 1:
             raise Unsupported("the axes that it normalizes have no fixed length", "Fix theirs")
         shape[shape.index(None)] = lengths(weights)[0] // int(np.prod([n or 1 for n in shape]))
-    if len(shape) > 1:  # Paddle stores them flat.
+    if len(shape) > 1:  # Paddle stores the scale and the bias flattened.
         scale, bias = (each and b.emit("Reshape", each, shape) for each in (scale, bias))
     operands = _affine(b, shape, scale, bias)
     return b.emit("LayerNormalization", x, *operands, axis=-len(shape), epsilon=a["epsilon"])
@@ -97,7 +97,7 @@ def _instance_norm(b: Builder, a: Attributes, x: ir.Value, scale: Any, bias: Any
 
 @lowers("group_norm")
 def _group_norm(b: Builder, a: Attributes, x: ir.Value, scale: Any, bias: Any) -> ir.Value:
-    """As PyTorch spells it: GroupNormalization is withdrawn in the opsets before 21."""
+    """Lower group norm through InstanceNormalization: ONNX deprecates its own before opset 21."""
     layout = _layout(a, x)
     x = b.channels_first(x, layout)
     operands = [b.emit("Reshape", x, [0, a["groups"], -1]), *_affine(b, a["groups"], None, None)]
@@ -119,7 +119,7 @@ def _maxout(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
 
 @lowers("rnn rnn_")
 def _recurrent(b: Builder, a: Attributes, x: ir.Value, *operands: Any) -> tuple[Any, ...]:
-    """The weights are a pair of matrices for each layer and direction, then the pairs of biases."""
+    """Lower an RNN. Its weights are two matrices per layer and direction, then the bias pairs."""
     states, weights, steps, _ = operands
     if a["dropout_prob"] and not a["is_test"]:
         raise Unsupported("it drops values at random", TRAINING)

@@ -30,7 +30,7 @@ _UNKNOWN = Unsupported(
 
 
 def operators_of(program: Any) -> list[Any]:
-    """The top-level operators, by position.
+    """The program's top-level operators, in order.
 
     Parameters do not count: Paddle inserts each at the top when it is first used.
     """
@@ -44,7 +44,7 @@ def lower(
     parameters: Mapping[str, Array],
     where: Callable[[int], str],
 ) -> ir.Model:
-    """The program as float ONNX. `where` has the words for the layer at a position."""
+    """Lower the program to float ONNX. `where` names the layer at a position, for errors."""
     b = Builder([*inputs, *outputs, *parameters])
     feeds = [_input(name, value) for name, value in inputs.items()]
     b.values.update({value.hash(): x for value, x in zip(inputs.values(), feeds, strict=True)})
@@ -52,7 +52,7 @@ def lower(
         name = op.attrs()["parameter_name"] if op.name() == _PARAMETER else ""
         if name in parameters:
             b.values[op.result(0).hash()] = stored(name, parameters[name])
-        elif name:  # Such as the state of a recurrent layer's dropout, which holds nothing.
+        elif name:  # Some parameters hold no values, such as an RNN's dropout state.
             b.values[op.result(0).hash()] = None
     for b.position, b.op in enumerate(operators_of(program)):
         try:
@@ -70,7 +70,7 @@ def lower(
 def _lower_operator(b: Builder) -> None:
     if b.kind in _WITHOUT_EFFECT or b.op.id() in b.absorbed:
         return
-    # An in-place operator ends in an underscore.
+    # Paddle's in-place operators have names that end in an underscore.
     if not (lowering := LOWERINGS.get(b.kind) or LOWERINGS.get(b.kind.removesuffix("_"))):
         raise _CONTROL_FLOW if b.op.num_regions() else _UNKNOWN
     operands = [_operand(b, value) for value in b.op.operands_source()]

@@ -1,4 +1,4 @@
-"""Lowers the operators that work along axes."""
+"""Lowers reductions, sorting and other operators that work along axes."""
 
 import math
 
@@ -53,7 +53,7 @@ def _along(b: Builder, a: Attributes, x: ir.Value, axis: ir.Value) -> tuple[ir.V
 
 
 @lowers("argmax argmin")
-def _position(b: Builder, a: Attributes, x: ir.Value, axis: ir.Value) -> ir.Value:
+def _arg_extreme(b: Builder, a: Attributes, x: ir.Value, axis: ir.Value) -> ir.Value:
     x, along = _along(b, a, x, axis)
     op_type = "ArgMax" if b.kind == "argmax" else "ArgMin"
     result = b.emit(op_type, x, axis=along, keepdims=int(a["keepdims"]))

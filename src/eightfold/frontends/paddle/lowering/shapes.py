@@ -1,4 +1,4 @@
-"""Lowers the operators that make, move and pick values."""
+"""Lowers the operators that create, reshape and index tensors."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from eightfold.frontends.paddle.lowering.builder import (
     type_of,
 )
 
-_LARGEST_FILLED = 4096  # A larger constant of one value is not stored.
+_LARGEST_FILLED = 4096  # A larger constant fill becomes an Expand, and is not stored.
 
 
 @lowers("builtin.combine")
@@ -28,12 +28,12 @@ def _combine(b: Builder, a: Attributes, *parts: ir.Value) -> list[ir.Value]:
 
 
 @lowers("builtin.split")
-def _take_apart(b: Builder, a: Attributes, parts: list[ir.Value]) -> tuple[ir.Value, ...]:
+def _unpack_list(b: Builder, a: Attributes, parts: list[ir.Value]) -> tuple[ir.Value, ...]:
     return tuple(parts)
 
 
 @lowers("builtin.slice")
-def _take_one(b: Builder, a: Attributes, parts: list[ir.Value]) -> ir.Value:
+def _list_item(b: Builder, a: Attributes, parts: list[ir.Value]) -> ir.Value:
     return parts[int(a["index"])]
 
 
@@ -95,9 +95,8 @@ def _flatten(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
         return b.emit("Flatten", x, axis=1)
     shape: Any = [0] * start + [-1]
     if None in (rest := lengths(x)[stop + 1 :]):
-        return b.emit(
-            "Reshape", x, b.emit("Concat", shape, b.emit("Shape", x, start=stop + 1), axis=0)
-        )
+        tail = b.emit("Shape", x, start=stop + 1)
+        return b.emit("Reshape", x, b.emit("Concat", shape, tail, axis=0))
     return b.emit("Reshape", x, shape + rest)
 
 
@@ -109,17 +108,17 @@ def _transpose(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
 @lowers("unsqueeze")
 def _unsqueeze(b: Builder, a: Attributes, x: ir.Value, axes: Integers) -> ir.Value:
     is_new = [False] * rank(x)
-    for axis in numbers(axes):  # Paddle inserts them one after another.
+    for axis in numbers(axes):  # Paddle inserts the axes one after another.
         is_new.insert(axis % (len(is_new) + 1), True)
     return b.unsqueeze(x, [axis for axis, new in enumerate(is_new) if new])
 
 
 @lowers("squeeze")
 def _squeeze(b: Builder, a: Attributes, x: ir.Value, axes: Integers) -> ir.Value:
-    """Paddle passes over an axis that is longer than 1."""
+    """Lower squeeze, which in Paddle ignores an axis that is longer than 1."""
     asked = sorted({axis % max(rank(x), 1) for axis in numbers(axes)}) or range(rank(x))
     count = rank(x) - len(b.op.result(0).shape)
-    # Its result's rank tells whether it takes a dynamic axis to be 1.
+    # The result's rank shows whether Paddle assumed that a dynamic axis has length 1.
     found = [axis for n in (1, None) for axis in asked if count and lengths(x)[axis] == n]
     return b.squeeze(x, sorted(found[:count]))
 
@@ -175,7 +174,7 @@ def _slice(b: Builder, a: Attributes, x: ir.Value, *bounds: Integers) -> ir.Valu
 
 @lowers("set_value set_value_with_tensor")
 def _set_slice(b: Builder, a: Attributes, x: ir.Value, *operands: Any) -> ir.Value:
-    """The same slice of each element's own number says where the values go."""
+    """Lower slice assignment: slice a tensor of flat indices, and scatter the values there."""
     *given, starts, ends, steps = operands
     if a["none_axes"]:
         raise Unsupported("its index has a None", "Leave that out")
@@ -192,7 +191,7 @@ def _set_slice(b: Builder, a: Attributes, x: ir.Value, *operands: Any) -> ir.Val
 
 @lowers("expand")
 def _expand(b: Builder, a: Attributes, x: ir.Value, shape: Integers) -> ir.Value:
-    """Paddle's -1 keeps an axis, as a 1 does in ONNX."""
+    """Lower expand. Paddle's -1 keeps an axis's length, as a 1 does in ONNX."""
     array = known(shape)
     wanted = b.emit("Abs", b.vector(shape)) if array is None else b.constant(np.abs(array))
     return b.emit("Expand", x, wanted)

@@ -32,8 +32,8 @@ _RESIZING = {
 _PADDING = {"circular": "wrap", "constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
-class _Space:
-    """An operand with its channels first, and without the axis that makes a 1-D layer 2-D."""
+class _Spatial:
+    """A spatial operand made channels-first, without the dummy axis of Paddle's 1-D layers."""
 
     def __init__(self, b: Builder, a: Attributes, x: ir.Value, is_idle: Callable[[int], bool]):
         last = is_last(a.get("data_format", "NCHW"))
@@ -56,7 +56,7 @@ class _Space:
         return self._b.unsqueeze(self._b.channels_back(result, self._layout), self._extra)
 
 
-def _pairs(a: Attributes, count: int) -> list[list[int]]:
+def _pad_pairs(a: Attributes, count: int) -> list[list[int]]:
     """The explicit padding before and after each axis."""
     given = a["paddings"] if a.get("padding_algorithm", "EXPLICIT") == "EXPLICIT" else [0] * count
     return [[n, n] for n in given] if len(given) == count else np.reshape(given, (-1, 2)).tolist()
@@ -64,9 +64,9 @@ def _pairs(a: Attributes, count: int) -> list[list[int]]:
 
 def _window(
     b: Builder, a: Attributes, x: ir.Value, kernel: list[int]
-) -> tuple[_Space, dict[str, Any]]:
-    pairs = _pairs(a, len(kernel))
-    space = _Space(b, a, x, lambda i: kernel[i] == a["strides"][i] == 1 and not any(pairs[i]))
+) -> tuple[_Spatial, dict[str, Any]]:
+    pairs = _pad_pairs(a, len(kernel))
+    space = _Spatial(b, a, x, lambda i: kernel[i] == a["strides"][i] == 1 and not any(pairs[i]))
     kernel, strides = space.kept(kernel), space.kept(a["strides"])
     options: dict[str, Any] = {"kernel_shape": kernel, "strides": strides}
     if a.get("padding_algorithm") != "SAME":
@@ -112,7 +112,7 @@ def _output_padding(sizes: list[Any], wanted: list[int], options: Attributes) ->
 
 
 def _bias(b: Builder, axis: int) -> tuple[list[ir.Value], Any]:
-    """The vector that Paddle goes on to reshape and add, and that addition."""
+    """The bias that Paddle reshapes and adds after this convolution, and the add operator."""
     result = b.op.result(0)
     users = result.all_used_ops()
     if len(users) != 1 or kind_of(users[0]) != "add":
@@ -131,12 +131,12 @@ def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) 
     op_type = "AveragePool" if a.get("pooling_type") == "avg" else "MaxPool"
     if a["global_pooling"] or a["adaptive"]:
         wanted = [1] * len(kernel) if a["global_pooling"] else kernel
-        space = _Space(b, a, x, lambda i: wanted[i] == 1)
+        space = _Spatial(b, a, x, lambda i: wanted[i] == 1)
         return space.back(_adaptive(b, op_type, space, space.kept(wanted)))
     space, options = _window(b, a, x, kernel)
     kernel, strides = options["kernel_shape"], options["strides"]
     pads = np.reshape(options.get("pads", [0] * 2 * len(kernel)), (2, -1)).T.tolist()
-    axes = [_Axis(*each) for each in zip(space.sizes, kernel, strides, pads, strict=True)]
+    axes = [_PoolAxis(*each) for each in zip(space.sizes, kernel, strides, pads, strict=True)]
     if any(max(axis.pads) >= axis.kernel for axis in axes):
         raise Unsupported("its padding is as wide as its window", "Use less padding")
     is_same = "auto_pad" in options
@@ -146,10 +146,10 @@ def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) 
     is_even = not is_same and all(before == after for before, after in pads)
     if op_type == "AveragePool":
         options["count_include_pad"] = int(counts_padding and is_even)
-    y = b.emit(op_type, _without_unread(b, space.x, axes) if is_same else space.x, **options)
+    y = b.emit(op_type, _crop_to_windows(b, space.x, axes) if is_same else space.x, **options)
     for at, axis in enumerate(axes, 2):
         if counts_padding and not is_even:
-            shares = _share_of_values(b, space.x, y, at, axis, is_same)
+            shares = _unpadded_fraction(b, space.x, y, at, axis, is_same)
             y = b.emit("Mul", y, b.unsqueeze(shares, [*range(1, len(axes) + 2 - at)]))
     if a.get("ceil_mode") and any(axis.may_have_empty_window() for axis in axes):
         y = _with_empty_windows(b, op_type, space.x, y, axes, is_same)
@@ -157,8 +157,8 @@ def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) 
 
 
 @dataclass(frozen=True)
-class _Axis:
-    """How a pooling moves along one axis. `length` is `None` if it is dynamic."""
+class _PoolAxis:
+    """A pooling's window, stride and padding along one axis. `length` is `None` if dynamic."""
 
     length: int | None
     kernel: int
@@ -166,7 +166,7 @@ class _Axis:
     pads: list[int]
 
     def may_have_empty_window(self) -> bool:
-        """Whether `ceil_mode` can add a window that starts beyond the values."""
+        """Whether `ceil_mode` can add a window that starts beyond the end of the input."""
         if self.length is None:
             return self.stride + self.pads[1] > self.kernel
         last = -(-(self.length + sum(self.pads) - self.kernel) // self.stride) * self.stride
@@ -177,8 +177,8 @@ def _length(b: Builder, x: ir.Value, axis: int) -> ir.Value:
     return b.emit("Gather", b.emit("Shape", x), axis)
 
 
-def _without_unread(b: Builder, x: ir.Value, axes: list[_Axis]) -> ir.Value:
-    """Cut off what lies after the last window, for which ONNX's 'SAME' would pad by less than 0."""
+def _crop_to_windows(b: Builder, x: ir.Value, axes: list[_PoolAxis]) -> ir.Value:
+    """Crop the input after the last window, where ONNX's 'SAME' would need negative padding."""
     for at, axis in enumerate(axes, 2):
         if axis.kernel < axis.stride:
             last = b.emit("Div", b.emit("Sub", _length(b, x, at), 1), axis.stride)
@@ -187,10 +187,10 @@ def _without_unread(b: Builder, x: ir.Value, axes: list[_Axis]) -> ir.Value:
     return x
 
 
-def _share_of_values(
-    b: Builder, x: ir.Value, y: ir.Value, at: int, axis: _Axis, is_same: bool
+def _unpadded_fraction(
+    b: Builder, x: ir.Value, y: ir.Value, at: int, axis: _PoolAxis, is_same: bool
 ) -> ir.Value:
-    """For each window of `y`, how much of Paddle's divisor is values of `x`, and not padding.
+    """For each pooling window, the fraction of Paddle's divisor that is input and not padding.
 
     Paddle counts as much padding after the values as there is before them, whatever is there.
     """
@@ -207,15 +207,15 @@ def _share_of_values(
 
 
 def _with_empty_windows(
-    b: Builder, op_type: str, x: ir.Value, y: ir.Value, axes: list[_Axis], is_same: bool
+    b: Builder, op_type: str, x: ir.Value, y: ir.Value, axes: list[_PoolAxis], is_same: bool
 ) -> ir.Value:
-    """ONNX drops a last window that holds only padding. Paddle keeps it.
+    """Append the last pooling window that holds only padding, which Paddle keeps and ONNX drops.
 
     Its maximum is the lowest float. Its mean is 0, or in Paddle NaN if padding does not count.
     """
     missing = []
     for at, axis in enumerate(axes, 2):
-        # Under 'SAME', the padding is what a window wider than its stride needs.
+        # Under 'SAME', the total padding is the kernel size minus the stride, if positive.
         padding = max(axis.kernel - axis.stride, 0) if is_same else sum(axis.pads)
         spare = b.emit("Add", _length(b, x, at), padding - axis.kernel + 2 * axis.stride - 1)
         count = b.emit("Sub", b.emit("Div", spare, axis.stride), _length(b, y, at))
@@ -225,7 +225,7 @@ def _with_empty_windows(
     return b.emit("Pad", y, pads, b.constant(fill, b.result_type))
 
 
-def _adaptive(b: Builder, op_type: str, space: _Space, wanted: list[int]) -> ir.Value:
+def _adaptive(b: Builder, op_type: str, space: _Spatial, wanted: list[int]) -> ir.Value:
     x, is_mean, sizes = space.x, op_type == "AveragePool", space.sizes
     if set(wanted) == {1}:
         return b.emit(f"Global{op_type}", x)
@@ -240,7 +240,7 @@ def _adaptive(b: Builder, op_type: str, space: _Space, wanted: list[int]) -> ir.
         elif n is None:
             raise Unsupported(f"it pools an axis of any length to {m}", _FIXED_SIZE)
         elif n != m:
-            # The windows differ in length, so a short one repeats its last place, with no share.
+            # Windows differ in length, so a short one repeats its last index, with weight zero.
             starts, ends = np.arange(m)[:, None] * n // m, -(-np.arange(1, m + 1)[:, None] * n // m)
             places = starts + np.arange((ends - starts).max())
             x = b.emit("Gather", x, b.constant(np.minimum(places, ends - 1)), axis=axis)
@@ -256,13 +256,13 @@ def _adaptive(b: Builder, op_type: str, space: _Space, wanted: list[int]) -> ir.
 def _resize(b: Builder, a: Attributes, x: ir.Value, *given: Any) -> ir.Value:
     size, sizes, scale = given
     count, mode = rank(x) - 2, _RESIZING[b.kind]
-    space = _Space(b, a, x, lambda i: False)
+    space = _Spatial(b, a, x, lambda i: False)
     is_shifted = mode == "cubic" or (mode == "linear" and a["align_mode"] == 0)
     grid = "align_corners" if a["align_corners"] else "half_pixel" if is_shifted else "asymmetric"
     shape = list(b.op.result(0).shape)
     made = shape[1:-1] if is_last(a["data_format"]) else shape[2:]  # A dynamic length is -1.
     if grid == "half_pixel" and min(made) <= 1:
-        if b.kind == "bilinear_interp":  # It resizes an axis to one pixel by taking the first.
+        if b.kind == "bilinear_interp":  # Paddle takes the first pixel for an output size of 1.
             grid = "pytorch_half_pixel"
         elif mode == "cubic" and any(m == 1 != n for n, m in zip(space.sizes, made, strict=True)):
             raise Unsupported("it resizes bicubically to one pixel", "Use the mode 'bilinear'")
@@ -284,9 +284,9 @@ def _resize(b: Builder, a: Attributes, x: ir.Value, *given: Any) -> ir.Value:
 
 @lowers("pad3d")
 def _pad_space(b: Builder, a: Attributes, x: ir.Value, amounts: Integers) -> ir.Value:
-    """The amounts are in pairs, from the last axis back. A 2-D layer adds an axis to call this."""
+    """Lower pad3d, whose amounts are pairs from the last axis back. 2-D padding uses it too."""
     axes = [3, 2, 1] if is_last(a["data_format"]) else [4, 3, 2]
-    # Where each of ONNX's amounts is among Paddle's. Place 6 is a zero.
+    # For each ONNX pad amount, its index among Paddle's six. Index 6 is an appended zero.
     places = np.full((2, 5), 6)
     places[:, axes] = np.arange(6).reshape(3, 2).T
     extra: list[int] = []
