@@ -18,12 +18,12 @@ BACKENDS: dict[str, Backend] = {
 
 
 def is_quantized(model: ir.Model) -> bool:
-    """A plan tells it too, since some of our forms have no Q/DQ."""
+    """Whether the model has quantized nodes or a stored plan. Some of our forms have no Q/DQ."""
     return bool(quantized_node(model) or stored_plan(model))
 
 
 def artifact_of(model: ir.Model, target: str | None = None) -> Artifact:
-    """A quantized file: for `target`, or else for the runtime that its plan or its format names."""
+    """Wrap a quantized model for `target`, or else for the runtime its plan or format names."""
     plan, usual = stored_plan(model), LITERT if LITERT_FILE in model.meta else ONNXRUNTIME
     backend = backend_named(target or (plan.target if plan else usual.target.name))
     if usual is LITERT and backend.suffix != usual.suffix:

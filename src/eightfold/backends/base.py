@@ -36,18 +36,18 @@ FLOAT_LAYERS = {
 }
 
 
-_MAKERS = {
+_ADVICE_BY_SUFFIX = {
     ".onnx": "choose the target 'onnxruntime', 'openvino' or 'tensorrt'",
     ".tflite": "choose the target 'litert'",
     ".keras": "save the Keras model itself",
 }
-_PROBE = """<ir_version: 9, opset_import: ["": 17]>
+_SATURATION_TEST_MODEL = """<ir_version: 9, opset_import: ["": 17]>
 probe (uint8[4, 64] x, int8[64, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"""
 
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """One runtime: its capabilities, and the `passes` that speed up a calibrated graph for it.
+    """One runtime: its capabilities, and the `passes` that speed up a calibrated graph.
 
     Attributes:
         holds_signatures: Whether one of its files can hold several graphs.
@@ -61,42 +61,42 @@ class Backend(ABC):
     translates: ClassVar[bool] = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled by name, since its tables hold functions."""
+        """Pickle a backend by its name, since its tables hold functions."""
         from eightfold.backends import backend_named
 
         return backend_named, (self.target.name,)
 
     def check_installed(self) -> None:  # noqa: B027
-        """Name the extra that writing needs, before any long work."""
+        """Raise early if the optional dependency that `write` needs is not installed."""
 
     def admit(self, draft: Draft) -> None:  # noqa: B027
-        """Refuse a placed draft that `write` would fail on, before it is calibrated or trained."""
+        """Reject a draft that `write` would fail on, before it is calibrated or trained."""
 
     def inputs_for(self, inputs: Sequence[InputSpec]) -> list[InputSpec]:
-        """A float model's inputs, with any size that the file will fix."""
+        """A float model's inputs, with any dynamic size that this runtime needs made static."""
         return list(inputs)
 
     def check_suffix(self, path: PathLike) -> None:
-        """Refuse a name that promises another kind of file, or that would replace one."""
+        """Reject an output path whose suffix, or existing file, is of another model format."""
         found = Path(path).suffix.lower()
-        if found in _MAKERS and found != self.suffix:
+        if found in _ADVICE_BY_SUFFIX and found != self.suffix:
             raise OutputError(
                 f"Cannot write {path}: the target {self.target.name!r} writes {self.suffix} files. "
-                f"Name it {self.suffix}, or {_MAKERS[found]}."
+                f"Name it {self.suffix}, or {_ADVICE_BY_SUFFIX[found]}."
             )
         check_format(path, self.suffix)
 
     def join(self, signatures: Sequence[Artifact]) -> list[Artifact]:
-        """If it `holds_signatures`: the same artifacts, each now a view of one file of them all."""
+        """Merge artifacts into one multi-signature file, and return each as a view of it."""
         raise NotImplementedError
 
     @abstractmethod
     def write(self, draft: Draft) -> Artifact:
-        """The file for a calibrated draft."""
+        """Build the runtime's model file from a calibrated draft."""
 
     @abstractmethod
     def read(self, model: ir.Model) -> Artifact:
-        """An ONNX model as this runtime would run it: float, or quantized by any tool."""
+        """Wrap an ONNX model, float or quantized by any tool, as this runtime would run it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,55 +120,55 @@ class Artifact(ABC):
 
     @abstractmethod
     def with_plan(self, plan: Plan) -> Artifact:
-        """The same file, with a plan that differs only in what it says of the layers."""
+        """A copy of the artifact with `plan`, which may differ only in its layer records."""
 
     @abstractmethod
     def size(self) -> int:
-        """The bytes of the files that it was read from, or else those that `save` writes."""
+        """The size in bytes of the files that were read, or else of those that `save` writes."""
 
     @abstractmethod
     def as_qdq(self) -> ir.Model:
-        """The same function as ONNX with Q/DQ, under the same names. Do not edit it."""
+        """The equivalent ONNX Q/DQ model, with the same names. Callers must not edit it."""
 
     @abstractmethod
     def runtime(self) -> str:
-        """The name and version of what `session` runs in."""
+        """The name and version of the runtime that `session` uses."""
 
     @abstractmethod
     def session(self, threads: int = 0, lean: bool = False) -> Run:
-        """Load it, for `threads` or for all the cores. `lean` gives up speed to save memory."""
+        """Load the model on `threads` threads (0: all cores). `lean` trades speed for memory."""
 
     @abstractmethod
     def kernels(self) -> Kernels:
-        """How the runtime runs its layers, once it has optimised the graph."""
+        """Which layers run on integer kernels and which in float, after graph optimization."""
 
     @abstractmethod
     def violations(self) -> tuple[str, ...]:
-        """A sentence for each of the runtime's rules that it breaks."""
+        """One message for each of the runtime's rules that the model breaks."""
 
     def to_bytes(self) -> bytes:
-        """The file as one piece."""
+        """The serialized model, with its weights embedded."""
         return bytes(to_proto(self.as_qdq()).SerializeToString(deterministic=True))
 
     def undelegated(self) -> dict[str, str]:
-        """The operator of each node that the runtime's fast library leaves to slower kernels."""
+        """The op type, by node name, of the nodes that the delegate (XNNPACK) does not take."""
         return {}
 
     def turned_ends(self) -> tuple[list[str], list[str]]:
-        """The inputs and the outputs that are channels-last in the file alone, not in `session`."""
+        """The names of the inputs and outputs that are NHWC in the file but NCHW in `session`."""
         return [], []
 
     def may_saturate(self) -> bool:
-        """Whether the runtime's products can saturate 16 bits on this CPU."""
+        """Whether the runtime's int8 kernels can saturate their 16-bit sums on this CPU."""
         return not self.is_simulated and cpu_saturates()
 
     def simulate(self, model: ir.Model, lean: bool = False) -> Run:
-        """Load `as_qdq()`, or a copy with probes, in ONNX Runtime as a stand-in for this one."""
-        # Fused, another runtime's file could saturate ONNX Runtime's kernels.
+        """Load `as_qdq()`, or a copy with probes, in ONNX Runtime to simulate the target."""
+        # Q/DQ stay unfused, since another runtime's weights could saturate ONNX Runtime's kernels.
         return Session(model, settings=UNFUSED, lean=lean)
 
     def exact_session(self) -> Run:
-        """Load it on slower kernels, which cannot saturate."""
+        """Load the model on slower kernels that cannot saturate."""
         return Session(self.as_qdq(), settings=UNFUSED)
 
     def session_or_simulation(self, lean: bool = False) -> Run:
@@ -179,18 +179,18 @@ class Artifact(ABC):
             return self.simulate(self.as_qdq(), lean)
 
     def repeatable(self) -> Artifact:
-        """Itself, or if it draws noise, a copy with the draws fixed: to measure, never to save."""
+        """The artifact with any random ops made deterministic: to measure, never to save."""
         model = repeatable(self.as_qdq())
         return self if model is self.as_qdq() else self.backend.read(model)
 
     def operator_times(self, feeds: Mapping[str, Array]) -> Counter[str]:
-        """The microseconds of each operator that the runtime runs. Empty without its profiler."""
+        """Microseconds spent in each op type. Empty if the runtime has no profiler."""
         return Counter()
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """How the convolutions and matrix products run.
+    """Which convolutions and matrix products run on integer kernels, and which in float.
 
     Attributes:
         integer: How many run on integer kernels.
@@ -212,7 +212,7 @@ def has_weights(node: ir.Node) -> bool:
 
 
 class Originals:
-    """Finds the file's names for fused nodes, which keep a part of their name, or their tensors."""
+    """Maps the runtime's fused nodes back to the original layers, by node or tensor name."""
 
     def __init__(self, model: ir.Model) -> None:
         layers = [node for node in model.graph.all_nodes() if node.op_type in LAYER_OPERATORS]
@@ -221,7 +221,7 @@ class Originals:
         self._by_clue |= {name: name for name in self._names}
 
     def find(self, clues: list[str]) -> str:
-        """The layer's own name, given a fused node's name and then any others that it carries."""
+        """The original layer's name, given a fused node's name and then its tensors' names."""
         if known := next((clue for clue in clues if clue in self._by_clue), None):
             return self._by_clue[known]
         return max((name for name in self._names if name in clues[0]), key=len, default=clues[0])
@@ -235,8 +235,8 @@ def clues_of(node: ir.Node) -> list[str]:
 def cpu_saturates() -> bool:
     """Whether this CPU adds pairs of uint8 x int8 products in 16 bits, as x86 without VNNI does.
 
-    Multiplying the largest codes is surer than reading the CPU's flags.
+    Running a product of the largest codes is more reliable than reading the CPU's flags.
     """
     feeds = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)}
-    (sums,) = Session(ir.from_onnx_text(_PROBE), threads=1)(feeds)
+    (sums,) = Session(ir.from_onnx_text(_SATURATION_TEST_MODEL), threads=1)(feeds)
     return bool((sums != 64 * 255 * 127).any())

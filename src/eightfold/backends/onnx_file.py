@@ -33,14 +33,14 @@ COMPILER_KERNELS = {
     "Add": Kernel("none", fuses_branch=True),
     "AveragePool": Kernel("none", takes=lambda pool: "dilations" not in pool.attributes),
 }
-"""For a runtime that compiles the graph, and fuses what lies between a layer and the next Q."""
+"""The kernels of a graph compiler, which fuses the ops between a layer and the next Q."""
 _Findings = Iterator[tuple[str, object]]
-"""Rules, each with whether the node breaks it."""
+"""Pairs of a rule's message and whether the node breaks that rule."""
 
 
 @dataclass(frozen=True)
 class OnnxBackend(Backend):
-    """`encoding` is how the runtime wants Q/DQ written, and `rules` what it accepts."""
+    """A backend that writes ONNX: Q/DQ in the runtime's `encoding`, checked against its `rules`."""
 
     encoding: Encoding
     rules: FileRules
@@ -60,7 +60,7 @@ class OnnxBackend(Backend):
 
 
 def _refuse_saturating_weights(draft: Draft) -> None:
-    """Trained scales cannot be widened afterwards, or the file would not be what was trained."""
+    """Raise if QAT weights can saturate 16 bits. Widening their scales would undo the training."""
     integer = {layer.name for layer in draft.plan.layers if layer.status == "integer"}
     unsafe = [
         site.layer
@@ -76,7 +76,7 @@ def _refuse_saturating_weights(draft: Draft) -> None:
 
 
 def _can_saturate(weights: Weights, site: Site) -> bool:
-    """Unsigned weights and depthwise kernels cannot. The pairs are those of `pair_safe_scale`."""
+    """Whether pairs of weights (see `pair_safe_scale`) can saturate 16 bits. Unsigned cannot."""
     is_depthwise = weights.node.op_type == "Conv" and weights.shape[:2] == (weights.groups, 1)
     if is_depthwise or weights.node.op_type not in PRODUCTS or not site.format.signed:
         return False
@@ -127,22 +127,22 @@ class FileRules:
 
 
 def violations(model: ir.Model, target: Target, rules: FileRules) -> tuple[str, ...]:
-    """A sentence for each rule that the file breaks, with the nodes that break it."""
+    """One message for each rule that the file breaks, with the offending nodes."""
     functions = (node for function in model.functions.values() for node in function.all_nodes())
-    culprits: dict[str, list[str]] = {}
+    offenders: dict[str, list[str]] = {}
     for node in (*model.graph.all_nodes(), *functions):
         for rule, is_broken in (
             (f"{operator_of(node)} is not accepted", rules.refuses(node)),
-            *_qparams(node, target, rules),
-            *_layer(node, target),
-            *_weight_width(node, target),
+            *_qparam_rules(node, target, rules),
+            *_layer_rules(node, target),
+            *_weight_range_rules(node, target),
         ):
             if is_broken:
-                culprits.setdefault(rule, []).append(name_of(node))
-    return tuple(f"{rule}: {listing(names, 3)}" for rule, names in culprits.items())
+                offenders.setdefault(rule, []).append(name_of(node))
+    return tuple(f"{rule}: {listing(names, 3)}" for rule, names in offenders.items())
 
 
-def _qparams(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
+def _qparam_rules(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
     if not (qdq := QdqNode.of(node)):
         return
     scale, zero_point, code_type = qdq.scale, qdq.zero_point, qdq.code_type
@@ -173,7 +173,7 @@ def _qparams(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
         yield "Activations must have one scale", is_activation and qdq.has_many_scales
 
 
-def _layer(node: ir.Node, target: Target) -> _Findings:
+def _layer_rules(node: ir.Node, target: Target) -> _Findings:
     weights = QdqNode.feeding(input_of(node, 1)) if operator_of(node) in PRODUCTS else None
     if weights is None or (source := weights.source) is None:
         return
@@ -182,8 +182,8 @@ def _layer(node: ir.Node, target: Target) -> _Findings:
         rank = max(len(source.shape), 2)
         # A MatMul's matrix may have batch axes before it.
         wanted = channel_axis(node) + (rank - 2 if node.op_type == "MatMul" else 0)
-        is_astray = weights.axis % rank != wanted
-        yield "Weight scales must lie along the output channels", is_astray
+        is_wrong_axis = weights.axis % rank != wanted
+        yield "Weight scales must lie along the output channels", is_wrong_axis
     is_grouped = node.op_type == "ConvTranspose" and node.attributes.get_int("group", 1) > 1
     yield "A grouped ConvTranspose must stay float", is_grouped and not target.grouped_transposes
     needs_output = target.needs_output_site(node)
@@ -191,12 +191,12 @@ def _layer(node: ir.Node, target: Target) -> _Findings:
         yield (
             f"A {node.op_type} runs in float unless a Q reads its output, directly or through a "
             "Relu that the Q's range makes needless",
-            not _ends_in_codes(node.outputs[0]),
+            not _is_quantized_next(node.outputs[0]),
         )
 
 
-def _weight_width(node: ir.Node, target: Target) -> _Findings:
-    """Unsigned weights and depthwise kernels cannot saturate, so they may use all their bits."""
+def _weight_range_rules(node: ir.Node, target: Target) -> _Findings:
+    """Check a 7-bit target's weights, except unsigned and depthwise ones: they never saturate."""
     index = 1 if node.op_type in PRODUCTS else INTEGER_LAYERS.get(node.op_type)
     value = None if index is None or target.weights.bits == 8 else input_of(node, index)
     stored, groups = stored_source(value), node.attributes.get_int("group", 0)
@@ -213,7 +213,7 @@ def _weight_width(node: ir.Node, target: Target) -> _Findings:
 
 
 def _largest_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
-    """For float weights that are rounded when the file is loaded."""
+    """The largest absolute code of float weights that a Q node rounds at load time."""
     magnitudes, scale = np.abs(weights.numpy()), qdq.scale
     if scale is None or qdq.block_size:
         return 0
@@ -222,7 +222,7 @@ def _largest_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
     return int(np.round(magnitudes / np.maximum(scale, 1e-30)).clip(max=128).max(initial=0))
 
 
-def _ends_in_codes(value: ir.Value) -> bool:
+def _is_quantized_next(value: ir.Value) -> bool:
     clamp = sole_consumer(value)
     if clamp and clamp.op_type in ("Clip", "Relu"):
         value = clamp.outputs[0]
@@ -234,8 +234,6 @@ def _ends_in_codes(value: ir.Value) -> bool:
 
 def _starts_at_zero(qdq: QdqNode) -> bool:
     zero_point, code_type = qdq.zero_point, qdq.code_type
-    return (
-        zero_point is not None
-        and code_type is not None
-        and bool((zero_point == code_type.min).all())
-    )
+    if zero_point is None or code_type is None:
+        return False
+    return bool((zero_point == code_type.min).all())

@@ -11,10 +11,7 @@ from eightfold.backends.base import FLOAT_LAYERS, Kernels, has_weights
 from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.graph.editing import name_of
 from eightfold.graph.half_precision import as_written
-from eightfold.graph.qdq.layers import (
-    state_kernel_shapes,
-    store_weights,
-)
+from eightfold.graph.qdq.layers import state_kernel_shapes, store_weights
 from eightfold.graph.qdq.reader import QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.graph.session import UNFUSED, Run, Session
@@ -39,7 +36,7 @@ class TensorRtArtifact(OnnxArtifact):
         return Session(as_written(self.model), threads=threads, settings=UNFUSED, lean=lean)
 
     def kernels(self) -> Kernels:
-        """TensorRT runs a layer in integers if a DQ feeds both its operands."""
+        """Predict the kernels: TensorRT runs a layer in integers if DQs feed both operands."""
         nodes = list(self.model.graph.all_nodes())
         layers = [node for node in nodes if node.op_type in FLOAT_LAYERS]
         floats = [node for node in layers if not all(map(QdqNode.feeding, node.inputs[:2]))]

@@ -1,1 +1,1 @@
-"""Other toolkits' interfaces, as translations to `QuantConfig` and the public functions."""
+"""Other toolkits' APIs, implemented on top of `QuantConfig` and Eightfold's public functions."""

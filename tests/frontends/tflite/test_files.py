@@ -115,7 +115,7 @@ def test_a_foreign_or_cut_off_file_is_named():
 
 
 def test_metadata_may_not_unpack_without_end(monkeypatch):
-    monkeypatch.setattr(parsing, "_MOST_METADATA", 1 << 20)
+    monkeypatch.setattr(parsing, "_MAX_METADATA", 1 << 20)
     packed = list(zlib.compress(bytes(2 << 20)))
     with pytest.raises(ModelError, match="unpacks to over 1 MB"):
         parse(edited(changing(lambda x, _: x.buffers[x.metadata[0].buffer], data=packed)))

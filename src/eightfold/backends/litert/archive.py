@@ -1,4 +1,4 @@
-"""The zip archive that ends a .tflite file, with its labels, vocabularies and the like."""
+"""The zip archive at the end of a .tflite file, which holds labels, vocabularies and so on."""
 
 import copy
 import io
@@ -7,21 +7,21 @@ import zipfile
 
 PackedFiles = tuple[tuple[zipfile.ZipInfo, bytes], ...]
 
-_MARKS = (b"PK\x03\x04", b"PK\x05\x06")  # They start a packed file, and end an archive.
-_COUNT_AT = 10  # Where an archive's end says how many files it has.
-_MOST_GROWTH = 256 << 20
+_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")  # Zip signatures: file header, end of archive.
+_COUNT_AT = 10  # The offset of the file count in a zip's end-of-archive record.
+_MAX_UNZIP_GROWTH = 256 << 20
 
 
 def files_in(content: bytes, start: int) -> PackedFiles | None:
-    """The files of the archive after `start`, if there is one. A broken one is a `ValueError`."""
-    if all(content.find(mark, start) < 0 for mark in _MARKS):
+    """The files of the zip archive after offset `start`, if any. `ValueError` if it is corrupt."""
+    if all(content.find(mark, start) < 0 for mark in _MAGIC):
         return None
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = archive.infolist()
-            if sum(each.file_size for each in members) > len(content) + _MOST_GROWTH:
-                raise ValueError(f"they grow by over {_MOST_GROWTH >> 20} MB")
-            (count,) = struct.unpack_from("<H", content, content.rfind(_MARKS[1]) + _COUNT_AT)
+            if sum(each.file_size for each in members) > len(content) + _MAX_UNZIP_GROWTH:
+                raise ValueError(f"they grow by over {_MAX_UNZIP_GROWTH >> 20} MB")
+            (count,) = struct.unpack_from("<H", content, content.rfind(_MAGIC[1]) + _COUNT_AT)
             if len(members) != count:
                 raise ValueError("their list is incomplete")
             return tuple((each, archive.open(each).read(each.file_size + 1)) for each in members)
@@ -30,7 +30,7 @@ def files_in(content: bytes, start: int) -> PackedFiles | None:
 
 
 def with_archive(flatbuffer: bytes, files: PackedFiles) -> bytes:
-    """The archive is written anew, since its offsets count from the start of the whole file."""
+    """Append `files` as a new zip archive, since zip offsets count from the file's start."""
     stream = io.BytesIO()
     stream.write(flatbuffer)
     with zipfile.ZipFile(stream, "w") as archive:

@@ -25,9 +25,9 @@ from eightfold.plan import METADATA_KEY, Plan
 
 @dataclass(frozen=True, eq=False)
 class LiteRtArtifact(Artifact):
-    """`lite` is the file's content, and `qdq` the same function as ONNX.
+    """A .tflite model (`lite`), together with the equivalent ONNX model (`qdq`).
 
-    `qdq` and `session` keep the source's layout, also where the file's ends are channels-last.
+    `qdq` and `session` keep the source's layout, even if the file's inputs and outputs are NHWC.
     `given` holds the bytes of a file that was read, or that has other signatures too.
     """
 
@@ -72,13 +72,13 @@ class LiteRtArtifact(Artifact):
 
     def _in_source_layout(self, session: Run) -> Run:
         (inputs, outputs), names = self.turned_ends(), list(self.lite.outputs)
-        # Another tool's ONNX file may have uint8 codes at its ends, where ours has int8.
+        # Another tool's ONNX file may have uint8 inputs and outputs, where the .tflite has int8.
         graph = self.qdq.graph
-        ends = {**self.lite.inputs, **self.lite.outputs}
+        io_tensors = {**self.lite.inputs, **self.lite.outputs}
         unsigned = {
             value.name
             for value in (*graph.inputs, *graph.outputs)
-            if value.dtype == ir.DataType.UINT8 and ends[name_of(value)].dtype == np.int8
+            if value.dtype == ir.DataType.UINT8 and io_tensors[name_of(value)].dtype == np.int8
         }
 
         def run(feeds: Mapping[str, Array]) -> list[Array]:
@@ -93,17 +93,20 @@ class LiteRtArtifact(Artifact):
 
     def kernels(self) -> Kernels:
         operators = self.lite.operators
-        makers = {tensor: each for each in operators for tensor in each.outputs}
+        producers = {tensor: each for each in operators for tensor in each.outputs}
 
         def is_stored(tensor: Tensor | None) -> bool:
-            maker = makers.get(tensor) if tensor else None
-            is_dequantized = maker and maker.kind == "DEQUANTIZE" and is_stored(maker.inputs[0])
-            return bool(is_dequantized or (tensor and tensor.data is not None))
+            producer = producers.get(tensor) if tensor else None
+            if producer and producer.kind == "DEQUANTIZE" and is_stored(producer.inputs[0]):
+                return True
+            return tensor is not None and tensor.data is not None
 
         def reads_codes(each: Operator) -> bool:
-            maker = makers.get(each.inputs[0]) if each.inputs and each.inputs[0] else None
+            producer = producers.get(each.inputs[0]) if each.inputs and each.inputs[0] else None
             return bool(
-                maker and maker.kind == "DEQUANTIZE" and each.kind not in (*LAYERS, "QUANTIZE")
+                producer
+                and producer.kind == "DEQUANTIZE"
+                and each.kind not in (*LAYERS, "QUANTIZE")
             )
 
         layers = [each for each in operators if each.kind in LAYERS]
@@ -131,7 +134,7 @@ class LiteRtArtifact(Artifact):
 
 
 def file_of(signatures: Sequence[LiteRtArtifact]) -> bytes:
-    """The bytes of one file with all these signatures. One that was read is kept as it is."""
+    """Serialize signatures into one .tflite file. Those read from a file keep their metadata."""
     models = [
         x.lite if x.given else replace(x.lite, metadata=x.lite.metadata | describing(x.lite, x.qdq))
         for x in signatures

@@ -1,4 +1,4 @@
-"""Makes a quantized model fit where its .tflite source was: the same ends, and true metadata."""
+"""Makes a quantized model a drop-in for its .tflite source: same inputs, outputs and metadata."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -14,16 +14,16 @@ from eightfold.backends.litert.model import LAYERS, Model
 from eightfold.graph.editing import Names
 
 TASK_METADATA = "TFLITE_METADATA"
-"""What MediaPipe's Tasks and the Task Library read: a flatbuffer of `metadata_schema.fbs`."""
+"""The metadata entry that MediaPipe Tasks and the Task Library read (`metadata_schema.fbs`)."""
 BAD_OFFSET = (struct.error, IndexError, OverflowError, TypeError, ValueError)
-"""Flatbuffers checks no offset itself, so these are how one that is out of range shows."""
+"""The exceptions that an out-of-range offset raises, since flatbuffers checks none itself."""
 
-_ONLY_TRUE_OF_THE_SOURCE = {
-    # These go by the index of a tensor or an operator.
+_STALE_AFTER_QUANTIZING = {
+    # These entries refer to tensors or operators by index, and quantizing renumbers those.
     *("OfflineMemoryAllocation", "COMPRESSION_METADATA", "model_control_dependencies"),
     "debug_metadata",
-    "buffer_location",  # It says that the weights follow the flatbuffer.
-    "reduced_precision_support",  # It lets a phone compute in float16, which nothing has checked.
+    "buffer_location",  # This entry claims that the weights follow the flatbuffer.
+    "reduced_precision_support",  # This entry permits float16 inference, which is unchecked.
 }
 # The oldest runtime that our files have run in, and the first with dynamic-range layers that have
 # a scale for each channel.
@@ -35,10 +35,10 @@ _SUBGRAPHS, _INPUTS, _OUTPUTS, _STATS, _MAX, _MIN = 3, 2, 3, 5, 0, 1
 
 
 def in_place_of(source: Model, model: Model, fixed_batch: bool) -> Model:
-    """`model` with the source's envelope. Its ends get the source's tensor names and shapes."""
+    """`model` with the source's envelope, and the source's input and output names and shapes."""
     pairs = [
-        (ours[name], theirs[name], name in turned)
-        for ours, theirs, turned in zip(
+        (ours[name], theirs[name], name in nhwc_names)
+        for ours, theirs, nhwc_names in zip(
             (model.inputs, model.outputs),
             (source.inputs, source.outputs),
             turned_ends(model),
@@ -49,9 +49,9 @@ def in_place_of(source: Model, model: Model, fixed_batch: bool) -> Model:
     names = Names(original.name for _, original, _ in pairs)
     for tensor in model.tensors():
         tensor.name = names.fresh(tensor.name)
-    for tensor, original, is_turned in pairs:
+    for tensor, original, is_nhwc in pairs:
         tensor.name = original.name
-        if len(tensor.shape) == len(original.shape) and not (is_turned or fixed_batch):
+        if len(tensor.shape) == len(original.shape) and not (is_nhwc or fixed_batch):
             tensor.shape, tensor.first_shape = original.shape, original.first_shape
     return replace(model, signature=source.signature, envelope=source.envelope)
 
@@ -66,15 +66,16 @@ def with_true_metadata(models: Sequence[Model]) -> list[Model]:
     entries = tuple(
         (name, updates[name](entry, models) if name in updates else entry)
         for name, entry in models[0].envelope.entries
-        if name not in _ONLY_TRUE_OF_THE_SOURCE
+        if name not in _STALE_AFTER_QUANTIZING
     )
     return [replace(x, envelope=replace(x.envelope, entries=entries)) for x in models]
 
 
 def stats_in(entry: bytes | bytearray, graph: int) -> Iterator[tuple[int, int, Array]]:
-    """Views of the limits that task metadata gives a graph's ends, with each end's side and place.
+    """Yield (0 for input or 1 for output, position, min or max array) from task metadata.
 
-    Quantizing leaves the rest true: normalization comes before rounding, and thresholds after.
+    The arrays are views of `entry`. Its other fields stay valid after quantization, since
+    normalization comes before rounding, and thresholds after.
     """
     if entry[4:8] != b"M001":
         return
@@ -89,27 +90,27 @@ def stats_in(entry: bytes | bytearray, graph: int) -> Iterator[tuple[int, int, A
 
 
 def _with_stats_in_codes(entry: bytes, models: Sequence[Model]) -> bytes:
-    """The limits of an integer end are codes, as TFLite's own metadata writers give them."""
+    """Convert the min and max of integer inputs and outputs to codes, as TFLite's writers do."""
     edited = bytearray(entry)
     for model in models:
-        ends = [*model.inputs.values()], [*model.outputs.values()]
+        io_tensors = [*model.inputs.values()], [*model.outputs.values()]
         for side, place, limits in stats_in(edited, model.envelope.graph_index):
-            if place < len(ends[side]) and (coding := ends[side][place].quantization):
-                span = np.iinfo(ends[side][place].dtype)
+            if place < len(io_tensors[side]) and (coding := io_tensors[side][place].quantization):
+                span = np.iinfo(io_tensors[side][place].dtype)
                 codes = np.rint(limits / coding.scale[0].astype(float)) + coding.zero_point[0]
                 limits[:] = codes.clip(span.min, span.max)
     return bytes(edited)
 
 
 def _runtime_version(entry: bytes, models: Sequence[Model]) -> bytes:
-    needed = _FOR_DYNAMIC_RANGE if _PTQ_DYNAMIC_RANGE in _modes(models) else _OLDEST_RUNTIME
+    needed = _FOR_DYNAMIC_RANGE if _PTQ_DYNAMIC_RANGE in _ptq_modes(models) else _OLDEST_RUNTIME
     with suppress(ValueError):
         if tuple(map(int, entry.partition(b"\0")[0].split(b"."))) >= needed:
             return entry
     return ".".join(map(str, needed)).encode().ljust(_VERSION_BYTES, b"\0")
 
 
-def _modes(models: Sequence[Model]) -> list[int]:
+def _ptq_modes(models: Sequence[Model]) -> list[int]:
     modes = set()
     for layer in (x for model in models for x in model.operators if x.kind in LAYERS):
         x, weights = map(layer.input, LAYERS[layer.kind][:2])
@@ -119,7 +120,7 @@ def _modes(models: Sequence[Model]) -> list[int]:
 
 
 def _conversion_record(entry: bytes, models: Sequence[Model]) -> bytes:
-    """The converter's record of its version and its source, with our kinds of quantization."""
+    """Rewrite CONVERSION_METADATA with our quantization modes, keeping the converter's version."""
     import flatbuffers
 
     builder, int32 = flatbuffers.Builder(), flatbuffers.number_types.Int32Flags
@@ -128,9 +129,9 @@ def _conversion_record(entry: bytes, models: Sequence[Model]) -> bytes:
         at = before and _field(before, 0)
         version = builder.CreateString(before.String(before.Pos + at) if at else b"")
         numbers = {x: before.GetSlot(4 + 2 * x, 0, int32) for x in (1, 2)} if before else {}
-    except BAD_OFFSET:  # Then it says nothing that could be untrue.
+    except BAD_OFFSET:  # An unreadable record claims nothing false, so it is kept.
         return entry
-    modes = builder.CreateNumpyVector(np.array(_modes(models), "<i4"))
+    modes = builder.CreateNumpyVector(np.array(_ptq_modes(models), "<i4"))
 
     def table(offsets: list[int], numbers: dict[int, int]) -> Any:
         builder.StartObject(len(offsets) + len(numbers))
@@ -151,7 +152,7 @@ def _root(entry: bytes | bytearray) -> Any:
 
 
 def _field(table: Any, position: int) -> int:
-    """Where a field lies in its table, or 0 if it is absent."""
+    """The offset of a field in its flatbuffer table, or 0 if the field is absent."""
     return int(table.Offset(4 + 2 * position))
 
 

@@ -1,4 +1,4 @@
-"""Runs a .tflite file: in LiteRT's interpreter, or in that for microcontrollers."""
+"""Runs a .tflite file in LiteRT's interpreter, or in tflite-micro's."""
 
 import hashlib
 import importlib.util
@@ -19,9 +19,9 @@ from eightfold.backends.litert.parsing import damaged
 from eightfold.errors import import_extra
 from eightfold.graph.session import runtime_errors
 
-_SPARE_ARENA = 1 << 20
-_TRIAL_SECONDS = 60  # And one more for each megabyte.
-_survivors: set[tuple[bytes, str]] = set()
+_ARENA_MARGIN_BYTES = 1 << 20
+_TRIAL_SECONDS = 60  # The timeout grows by one second for each megabyte of the file.
+_passed_trial_run: set[tuple[bytes, str]] = set()
 
 
 def litert() -> Any:
@@ -35,8 +35,8 @@ def has_micro() -> bool:
 def survive(content: bytes, model: Model, name: str) -> None:
     """Run a user's file in another process first, since a damaged one can crash LiteRT."""
     known = hashlib.sha256(content).digest(), model.signature
-    # A frozen program has no Python to start.
-    if known in _survivors or not sys.executable or getattr(sys, "frozen", False):
+    # A frozen executable, such as PyInstaller's, has no Python interpreter to start.
+    if known in _passed_trial_run or not sys.executable or getattr(sys, "frozen", False):
         return
     arguments = [trial_run.__file__, ascii(model.signature), str(model.envelope.graph_index)]
     seconds = _TRIAL_SECONDS + (len(content) >> 20)
@@ -50,20 +50,20 @@ def survive(content: bytes, model: Model, name: str) -> None:
         )
     except subprocess.TimeoutExpired:
         raise damaged(name, f"LiteRT does not finish it in {seconds} seconds") from None
-    except OSError:  # This machine starts no processes.
+    except OSError:  # Subprocesses are unavailable, so the trial run is skipped.
         return
     if done.returncode == trial_run.REFUSED:
         raise damaged(name, done.stdout.decode(errors="replace"))
-    if not 0 <= done.returncode <= 255:  # A signal, or on Windows an exception's code.
+    if not 0 <= done.returncode <= 255:  # Killed by a signal, or by a Windows exception.
         raise damaged(name, "it crashes LiteRT")
-    _survivors.add(known)
+    _passed_trial_run.add(known)
 
 
 class LiteRtSession:
-    """`content` loaded on the CPU, for the signature that `model` describes.
+    """Runs the .tflite bytes `content` on the CPU, for the signature that `model` describes.
 
     `threads` of 0 means all the cores. Without `xnnpack`, LiteRT's built-in kernels run it.
-    With `keeps_all`, `tensors` has the inner values of the last run.
+    With `keeps_all`, `tensors` returns the intermediate values of the last run.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class LiteRtSession:
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         interpreter, key = self._interpreter, self._model.signature
         with runtime_errors(f"LiteRT cannot run {self._model.file} on this data"):
-            # A runner that is kept would stop the interpreter from allocating.
+            # The signature runner is not cached, since a live one blocks tensor allocation.
             has_key = key in interpreter.get_signature_list()
             run = interpreter.get_signature_runner(key) if has_key else self._by_position
             results = run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
@@ -117,7 +117,7 @@ class LiteRtSession:
         """The positions of the operators that XNNPACK leaves to the built-in kernels."""
         with runtime_errors(f"LiteRT cannot prepare {self._model.file}"):
             self._interpreter.allocate_tensors()
-            # Only this private list shows the partitions. They come last, and so win as producers.
+            # Only this private API lists delegate nodes. They come last, and win in `producers`.
             nodes = self._interpreter._get_ops_details()  # noqa: SLF001
             outputs = self._interpreter.get_output_details()
         producers = {tensor: node for node in nodes for tensor in node["outputs"]}
@@ -130,13 +130,13 @@ class LiteRtSession:
 
 
 class MicroSession:
-    """`content` in `tflite-micro`, which has the kernels that a microcontroller runs."""
+    """Runs the .tflite bytes `content` in `tflite-micro`, on a microcontroller's kernels."""
 
     def __init__(self, content: bytes, model: Model) -> None:
         runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
-        # Its own guess at the arena goes by the file's size, which is too little for large images.
+        # tflite-micro sizes its default arena by the file, which is too small for large images.
         sizes = (x.dtype.itemsize * np.prod([n or 1 for n in x.shape]) for x in model.tensors())
-        arena, self._model = int(sum(sizes)) + 4 * len(content) + _SPARE_ARENA, model
+        arena, self._model = int(sum(sizes)) + 4 * len(content) + _ARENA_MARGIN_BYTES, model
         with runtime_errors(f"LiteRT for microcontrollers cannot load {model.file}"):
             self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
 

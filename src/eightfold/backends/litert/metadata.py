@@ -1,6 +1,6 @@
-"""What Eightfold keeps in a .tflite file's metadata: its Q/DQ graph, and the ends that it turned.
+"""Eightfold's metadata in a .tflite file: the Q/DQ graph, and which inputs and outputs are NHWC.
 
-Lowering splits, merges and respells layers, so the operators alone cannot be paired with the
+Lowering splits, merges and rewrites layers, so the operators alone cannot be paired with the
 user's model again. The graph carries the plan, and points to the file's own weights.
 """
 
@@ -27,33 +27,35 @@ _log = logging.getLogger(__name__)
 CHANNELS_LAST = "eightfold.channels_last"
 """JSON that lists the `inputs` and the `outputs` whose second axis was moved to the end."""
 GRAPH, INDEX = "eightfold.graph", "eightfold.index"
-"""An ONNX model, and JSON that says where each of its empty initializers lies in the file."""
+"""Metadata keys: a weightless ONNX model, and JSON that locates its weights in the .tflite file."""
 FORMAT_VERSION = 1
 
-_FEWEST_TO_SHARE = 16
-_MOST_READERS = 8  # Of each weight on average, so that a small file cannot fill the memory.
+_MIN_SHARED_ELEMENTS = 16
+_MAX_USES_PER_WEIGHT = 8  # Mean uses per weight, capped so that a small file cannot exhaust memory.
 _KERNEL_ORDERS = ((0, 2, 3, 1), (1, 2, 3, 0))
 _UNREADABLE = (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def turned_ends(model: Model) -> tuple[list[str], list[str]]:
-    turned = json.loads(model.metadata.get(CHANNELS_LAST, b"{}"))
-    return turned.get("inputs", []), turned.get("outputs", [])
+    nhwc = json.loads(model.metadata.get(CHANNELS_LAST, b"{}"))
+    return nhwc.get("inputs", []), nhwc.get("outputs", [])
 
 
 def describing(model: Model, qdq: ir.Model) -> dict[str, bytes]:
-    """The metadata from which `graph_in` gives `qdq` back."""
+    """Encode `qdq` as metadata entries that share the file's weights. `graph_in` decodes them."""
     held, alike = _arrays(model), defaultdict(list)
     for name, array in held.items():
         alike[_fingerprint(array)].append(name)
-    spreading = (node for node in qdq.graph if node.op_type == "ConvTranspose")
-    strides = {(1, 1, *node.attributes.get_ints("strides", ()))[-2:] for node in spreading}
+    transposed_convs = (node for node in qdq.graph if node.op_type == "ConvTranspose")
+    strides = {(1, 1, *node.attributes.get_ints("strides", ()))[-2:] for node in transposed_convs}
     emptied, places = qdq.clone(), {}
     for name, value in emptied.graph.initializers.items():
         assert value.const_value is not None
         array = value.const_value.numpy()
         array = array.astype(np.int8) if array.dtype.name == "int4" else array
-        for holder in alike[_fingerprint(array)] if array.size >= _FEWEST_TO_SHARE else ():
+        if array.size < _MIN_SHARED_ELEMENTS:
+            continue
+        for holder in alike[_fingerprint(array)]:
             if layout := _layout_of(array, held[holder], sorted(strides)):
                 places[name] = [holder, array.shape, *layout]
                 value.const_value = ir.tensor(np.zeros(0, value.const_value.dtype.numpy()))
@@ -77,13 +79,14 @@ def graph_in(model: Model) -> ir.Model | None:
     try:
         proto, places = onnx.load_from_string(model.metadata[GRAPH]), index["initializers"]
         wanted = sum(held[holder].size for holder, *_ in places.values())
-        is_modest = wanted <= _MOST_READERS * sum(array.size for array in held.values())
-        if is_modest and index["operators"] == _kinds(model):
+        fits_memory = wanted <= _MAX_USES_PER_WEIGHT * sum(array.size for array in held.values())
+        if fits_memory and index["operators"] == _kinds(model):
             for each in (x for x in proto.graph.initializer if x.name in places):
                 holder, *layout = places[each.name]
                 array = _restored(held[holder], *layout).astype(ir.DataType(each.data_type).numpy())
                 each.CopyFrom(onnx.numpy_helper.from_array(array, each.name))
-            if _has_the_ends_of(model, (qdq := read_onnx(proto)).graph):
+            qdq = read_onnx(proto)
+            if _has_same_io(model, qdq.graph):
                 return qdq
     except _UNREADABLE:
         pass
@@ -95,14 +98,14 @@ def _warn_of_rewriting() -> None:
     _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
 
 
-def _has_the_ends_of(model: Model, graph: ir.Graph) -> bool:
-    """Whether the names agree, and the inputs' sizes too once the listed ones are turned."""
+def _has_same_io(model: Model, graph: ir.Graph) -> bool:
+    """Whether the input and output names match, and the input shapes too, allowing for NHWC."""
     inputs, outputs = turned_ends(model)
-    for names, ends, values in (
+    for names, named, values in (
         (inputs, model.inputs, graph.inputs),
         (outputs, model.outputs, graph.outputs),
     ):
-        if [*ends] != [x.name for x in values] or any(len(ends[x].shape) < 3 for x in names):
+        if [*named] != [x.name for x in values] or any(len(named[x].shape) < 3 for x in names):
             return False
     for (name, tensor), value in zip(model.inputs.items(), graph.inputs, strict=True):
         sizes = [x if isinstance(x, int) else None for x in dims_of(value) or ()]
@@ -123,20 +126,16 @@ def _arrays(model: Model) -> dict[str, Array]:
 
 
 def _fingerprint(array: Array) -> tuple[Any, ...]:
-    """The same in any order of the elements, and with any zeros among them."""
+    """A hash of the array that ignores the order of its elements and any zero padding."""
     bits = array.ravel("K").view(np.uint8)
     return array.dtype, np.count_nonzero(bits), int(bits.sum(dtype=np.uint64))
 
 
 def _layout_of(array: Array, stored: Array, strides: Sequence[Any]) -> tuple[Any, Any] | None:
-    return next(
-        (
-            layout
-            for layout in _layouts(array, stored, strides)
-            if np.array_equal(_restored(stored, array.shape, *layout), array)
-        ),
-        None,
-    )
+    for layout in _layouts(array, stored, strides):
+        if np.array_equal(_restored(stored, array.shape, *layout), array):
+            return layout
+    return None
 
 
 def _layouts(array: Array, stored: Array, strides: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -144,14 +143,16 @@ def _layouts(array: Array, stored: Array, strides: Sequence[Any]) -> Iterator[tu
     if array.size == stored.size:
         orders = _KERNEL_ORDERS if is_kernel else [(1, 0)] * (array.ndim == stored.ndim == 2)
         yield from ((order, None) for order in (*orders, None))
-    for each in strides if is_kernel and array.shape[0] == stored.shape[3] else ():
+    if not is_kernel or array.shape[0] != stored.shape[3]:
+        return
+    for each in strides:
         covers = np.multiply(each, stored.shape[1:3]) >= (1, *array.shape[2:])[-2:]
         if len(stored) == array.shape[1] * math.prod(each) and covers.all():
             yield _KERNEL_ORDERS[1], each
 
 
 def _restored(stored: Array, shape: Sequence[int], order: Any, strides: Any) -> Array:
-    """An array in ONNX's layout. With `strides`, the file has it as one kernel for each phase."""
+    """A stored weight in ONNX's layout. With `strides`, it was stored as a sub-pixel kernel."""
     if strides:
         (rows, columns), (height, width) = strides, (1, *shape[2:])[-2:]
         phases = stored.reshape(rows, columns, -1, *stored.shape[1:]).transpose(2, 3, 0, 4, 1, 5)

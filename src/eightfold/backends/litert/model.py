@@ -1,4 +1,4 @@
-"""A LiteRT model as plain data, which needs no LiteRT: channels last, and in the schema's words."""
+"""A LiteRT model as plain dataclasses: NHWC, with the schema's names, and no LiteRT import."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ DYNAMIC_RANGE = "asymmetricQuantizeInputs"
 """The option of a FULLY_CONNECTED that quantizes each row of a float input as it runs."""
 
 INT32_TYPE = 2
-"""The schema's number for int32, in the options that name a type."""
+"""The schema's `TensorType` value for int32, for the options that name a type."""
 
 Shape = tuple[int | None, ...]
-"""`None` stands for a dynamic axis."""
+"""A tensor's shape, with `None` for a dynamic axis."""
 
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """`real = (code - zero_point) * scale`. Both are vectors: of one value, or along `axis`."""
+    """Scales and zero points, per tensor or along `axis`: `real = (code - zero_point) * scale`."""
 
     scale: Array
     zero_point: Array
@@ -58,9 +58,9 @@ class Quantization:
 
 @dataclass(eq=False)
 class Tensor:
-    """A constant has `data`. `is_packed` marks int8 codes that the file holds as int4.
+    """A LiteRT tensor. A constant has `data`; `is_packed` marks int8 codes stored as int4.
 
-    `first_shape` is that of a dynamic tensor until it is resized. By default its free axes are 1.
+    `first_shape` is a dynamic tensor's shape until it is resized. By default, dynamic axes are 1.
     """
 
     name: str
@@ -74,13 +74,13 @@ class Tensor:
 
 @dataclass(eq=False)
 class Operator:
-    """One node.
+    """One operator of a LiteRT graph.
 
     Attributes:
         kind: A builtin's name, such as `CONV_2D`, or a custom operator's own code.
         options: The fields of its builtin options, as the schema's Python classes name them.
             `padding` and `fusedActivationFunction` hold names, such as `SAME` and `RELU6`.
-        name: That of the layer it comes from, if known. Otherwise that of its first output.
+        name: The name of the source layer, if known, and otherwise that of the first output.
     """
 
     kind: str
@@ -95,7 +95,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Envelope:
-    """What a file holds around a signature's operators, which apps read and LiteRT does not run.
+    """The parts of a .tflite file that apps read but LiteRT does not run, such as metadata.
 
     Attributes:
         entries: The metadata that is not Eightfold's, by name.
@@ -114,7 +114,7 @@ class Envelope:
 
 @dataclass
 class Model:
-    """One signature: its ends by their names, and its operators in the order in which they run."""
+    """One signature: its inputs and outputs by name, and its operators in execution order."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
@@ -122,7 +122,7 @@ class Model:
     metadata: dict[str, bytes] = field(default_factory=dict)
     signature: str = DEFAULT_SIGNATURE
     envelope: Envelope = field(default=Envelope(), repr=False)
-    file: str = "the model"  # What messages call it.
+    file: str = "the model"  # The model's name in error messages.
 
     def tensors(self) -> list[Tensor]:
         used = (x for each in self.operators for x in (*each.inputs, *each.outputs) if x)

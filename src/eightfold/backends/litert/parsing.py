@@ -19,7 +19,6 @@ from eightfold.backends.litert.model import (
     Model,
     Operator,
     Quantization,
-    Shape,
     Tensor,
 )
 from eightfold.backends.litert.schema import (
@@ -33,27 +32,27 @@ from eightfold.errors import EightfoldError, ModelError, listing
 from eightfold.graph.editing import Names
 
 _VERSION = 3
-_MOST_AXES = 32
-_MOST_METADATA = 256 << 20
-# Tables can point to the same bytes many times. An honest file reads few of them twice.
-_REREADING = 4
+_MAX_RANK = 32
+_MAX_METADATA = 256 << 20
+# Reads are capped at this multiple of the file's size, since tables can alias the same bytes.
+_READ_BUDGET_FACTOR = 4
 _NUMBERS = "BOOL FLOAT16 FLOAT32 FLOAT64 COMPLEX64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32"
 _TYPES = {
     **{name: np.dtype(name.lower()) for name in _NUMBERS.split()},
     "INT4": np.dtype(np.int8),
-    # These hold no numbers. They are kept so that their operators can be refused by name.
+    # Non-numeric types are parsed only so that the error can name their operator.
     **dict.fromkeys(("STRING", "RESOURCE", "VARIANT"), np.dtype(object)),
 }
 
 
 def parse(content: bytes, name: str = "The model", signature: str | None = None) -> Model:
-    """One signature of a file: by default that of its first subgraph."""
+    """Parse one signature of a .tflite file: by default, that of its first subgraph."""
     with _reading(content, name) as parser:
         return parser.model(signature)
 
 
 def signature_keys(content: bytes, name: str = "The model") -> list[str]:
-    """A file that has no signatures counts as having `serving_default`."""
+    """The keys of a file's signatures. A file that has none counts as having `serving_default`."""
     with _reading(content, name) as parser:
         return list(parser.signatures)
 
@@ -76,13 +75,9 @@ def damaged(name: str, how: str) -> ModelError:
 
 @cache
 def names_in(enumeration: str) -> dict[int, str]:
-    """One of the schema's enumerations, by value."""
+    """The member names of one of the schema's enums, by value."""
     members = vars(getattr(schema(), enumeration)).items()
     return {value: name for name, value in members if isinstance(value, int) and name[0] != "_"}
-
-
-def dtype_of(code: int) -> np.dtype[Any] | None:
-    return _TYPES.get(names_in("TensorType").get(code, ""))
 
 
 class _Parser:
@@ -90,10 +85,11 @@ class _Parser:
         self._content, self._name = content, name
         self._file = name.replace("The ", "the ", 1) if name.endswith(" model") else name
         self._root = schema().Model.GetRootAs(content, 0)
-        self._allowance = _REREADING * len(content)
+        self._read_budget = _READ_BUDGET_FACTOR * len(content)
         self._tensors: dict[int, Tensor] = {}
         self._unpacked: dict[int, Array] = {}
-        self._check(bool(version := self._root.Version()), "it has no schema version")
+        version = self._root.Version()
+        self._check(bool(version), "it has no schema version")
         if version != _VERSION:
             raise ModelError(
                 f"{name} has schema version {version}, and LiteRT reads only version "
@@ -112,7 +108,7 @@ class _Parser:
             raise ModelError(f"{self._name} has no signature {key!r}. It has: {listing(graphs)}.")
         self._graph = self._item(self._root, "Subgraphs", graphs[key])
         self._check(bool(self._graph.OutputsLength()), "it has no outputs")
-        sides = [self._ends(side, self.signatures[key]) for side in ("Inputs", "Outputs")]
+        sides = [self._io(side, self.signatures[key]) for side in ("Inputs", "Outputs")]
         (inputs, outputs), listed = zip(*sides, strict=True)
         operators = [self._operator(each) for each in self._items(self._graph, "Operators")]
         metadata = dict(self._metadata(key))
@@ -132,12 +128,13 @@ class _Parser:
         if not holds:
             raise damaged(self._name, how)
 
-    def _spend(self, size: int) -> None:
-        self._allowance -= size
-        self._check(self._allowance >= 0, "its lists are longer than the file itself")
+    def _charge_read(self, size: int) -> None:
+        self._read_budget -= size
+        self._check(self._read_budget >= 0, "its lists are longer than the file itself")
 
     def _items(self, table: Any, field: str) -> Iterator[Any]:
-        self._spend(4 * (count := getattr(table, f"{field}Length")()))
+        count = getattr(table, f"{field}Length")()
+        self._charge_read(4 * count)
         return map(getattr(table, field), range(count))
 
     def _item(self, table: Any, field: str, index: int) -> Any:
@@ -149,15 +146,15 @@ class _Parser:
         if not getattr(table, f"{field}Length")():
             return np.zeros(0, np.int64)
         vector: Array = getattr(table, f"{field}AsNumpy")()
-        self._spend(vector.nbytes)
+        self._charge_read(vector.nbytes)
         return vector
 
     def _text(self, raw: bytes | None) -> str:
-        self._spend(len(raw or b""))
+        self._charge_read(len(raw or b""))
         return (raw or b"").decode("utf-8", "replace").replace("\0", "")
 
-    def _ends(self, side: str, signature: Any) -> tuple[dict[str, Tensor], tuple[str, ...]]:
-        """In the subgraph's order, and their names in the signature's."""
+    def _io(self, side: str, signature: Any) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+        """The inputs or outputs in subgraph order, and their names in signature order."""
         listed = self._items(signature, side) if signature else ()
         named = [(end.TensorIndex(), self._text(end.Name())) for end in listed]
         given: dict[int, list[str]] = {}
@@ -192,18 +189,18 @@ class _Parser:
         options = dict(vars(found)) if found else {}
         for key, value in options.items():
             if isinstance(value, np.ndarray):
-                self._spend(value.nbytes)
+                self._charge_read(value.nbytes)
                 options[key] = value.tolist()
             elif key in ENUM_OPTIONS:
-                self._check(value in (names := names_in(ENUM_OPTIONS[key])), f"a {key} is {value}")
+                names = names_in(ENUM_OPTIONS[key])
+                self._check(value in names, f"a {key} is {value}")
                 options[key] = names[value]
         return options
 
     def _tensor(self, index: int) -> Tensor:
         if index not in self._tensors:
-            self._tensors[index] = self._read_tensor(
-                self._item(self._graph, "Tensors", index), index
-            )
+            table = self._item(self._graph, "Tensors", index)
+            self._tensors[index] = self._read_tensor(table, index)
         return self._tensors[index]
 
     def _read_tensor(self, table: Any, index: int) -> Tensor:
@@ -211,15 +208,14 @@ class _Parser:
         kind = names_in("TensorType").get(table.Type(), f"number {table.Type()}")
         coding = table.Quantization()
         if (dtype := _TYPES.get(kind)) is None:
-            raise self._unread(name, f"has the type {kind}", "with float32 or int8 weights")
-        for found, (what, remedy) in _UNREAD.items():
+            raise self._unsupported(name, f"has the type {kind}", "with float32 or int8 weights")
+        for found, (what, remedy) in _UNSUPPORTED.items():
             if found(table):
-                raise self._unread(name, what, remedy)
+                raise self._unsupported(name, what, remedy)
         sizes, signature = (self._vector(table, x).tolist() for x in ("Shape", "ShapeSignature"))
-        is_sound = len(sizes) <= _MOST_AXES and min(sizes, default=0) >= 0
-        self._check(is_sound, f"the tensor {name!r} has the shape {sizes[:_MOST_AXES]}")
-        shape: Shape = tuple(sizes)
-        tensor = Tensor(name, dtype, shape, is_packed=kind == "INT4")
+        is_sound = len(sizes) <= _MAX_RANK and min(sizes, default=0) >= 0
+        self._check(is_sound, f"the tensor {name!r} has the shape {sizes[:_MAX_RANK]}")
+        tensor = Tensor(name, dtype, tuple(sizes), is_packed=kind == "INT4")
         stored = self._buffer(table.Buffer()) if table.Buffer() else np.zeros(0, np.uint8)
         if stored.size and dtype.kind != "O":
             tensor.data = self._data(tensor, stored, table.Buffer(), sizes)
@@ -233,14 +229,14 @@ class _Parser:
             tensor.quantization = self._quantization(coding, name, sizes)
         return tensor
 
-    def _unread(self, tensor: str, what: str, remedy: str) -> ModelError:
+    def _unsupported(self, tensor: str, what: str, remedy: str) -> ModelError:
         return ModelError(
             f"The tensor {tensor!r} of {self._file} {what}, which "
             f"Eightfold does not read. Convert the model {remedy}."
         )
 
     def _buffer(self, index: int) -> Array:
-        """A view of the file's own bytes."""
+        """A buffer's contents, as a zero-copy view of the file's bytes."""
         buffer = self._item(self._root, "Buffers", index)
         if buffer.Offset() > 1:  # A large model keeps its weights after the flatbuffer.
             return np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
@@ -257,8 +253,8 @@ class _Parser:
         if not tensor.is_packed:
             return stored.view(tensor.dtype).reshape(sizes)
         if buffer not in self._unpacked:
-            self._spend(stored.size)
-            halves = np.stack([stored << 4, stored], -1).view(np.int8)  # The low half is first.
+            self._charge_read(stored.size)
+            halves = np.stack([stored << 4, stored], -1).view(np.int8)  # The low nibble is first.
             self._unpacked[buffer] = (halves >> 4).ravel()
         return self._unpacked[buffer][:count].reshape(sizes)
 
@@ -278,17 +274,19 @@ class _Parser:
         for entry in self._items(self._root, "Metadata"):
             if (key := self._text(entry.Name())).startswith(OUR_METADATA):
                 continue
-            self._spend((stored := self._buffer(entry.Buffer())).size)
+            stored = self._buffer(entry.Buffer())
+            self._charge_read(stored.size)
             content = stored.tobytes()
             try:
-                for *_, limits in stats_in(content, graph) if key == TASK_METADATA else ():
-                    self._spend(limits.nbytes)
+                if key == TASK_METADATA:
+                    for *_, limits in stats_in(content, graph):
+                        self._charge_read(limits.nbytes)
             except BAD_OFFSET as cause:
                 raise damaged(self._name, f"its metadata {key!r} cannot be read") from cause
             yield key, content
 
     def _packed(self) -> PackedFiles | None:
-        """Only what follows the last buffer counts, since weights may look like an archive."""
+        """The files of a zip archive after the last buffer. Weights may look like a zip too."""
         first, end = np.frombuffer(self._content, np.uint8).ctypes.data, 0
         for index, _ in enumerate(self._items(self._root, "Buffers")):
             if (stored := self._buffer(index)).size:
@@ -299,24 +297,24 @@ class _Parser:
             raise damaged(self._name, f"its packed files cannot be read ({cause})") from cause
 
     def _metadata(self, signature: str) -> Iterator[tuple[str, bytes]]:
-        room = _MOST_METADATA
+        bytes_left = _MAX_METADATA
         for entry in self._items(self._root, "Metadata"):
             key, _, owner = self._text(entry.Name()).partition(":")
             if not key.startswith(OUR_METADATA) or owner not in ("", signature):
                 continue
             stream, stored = zlib.decompressobj(), self._buffer(entry.Buffer())
-            self._spend(stored.size)
+            self._charge_read(stored.size)
             try:
-                unpacked = stream.decompress(stored.tobytes(), room + 1)
+                unpacked = stream.decompress(stored.tobytes(), bytes_left + 1)
             except zlib.error:
                 unpacked = b""
-            room -= len(unpacked)
-            self._check(room >= 0, f"its metadata unpacks to over {_MOST_METADATA >> 20} MB")
+            bytes_left -= len(unpacked)
+            self._check(bytes_left >= 0, f"its metadata unpacks to over {_MAX_METADATA >> 20} MB")
             self._check(stream.eof, f"its metadata {key!r} cannot be unpacked")
             yield key, unpacked
 
 
-_UNREAD: dict[Callable[[Any], object], tuple[str, str]] = {
+_UNSUPPORTED: dict[Callable[[Any], object], tuple[str, str]] = {
     lambda x: x.Sparsity(): ("is sparse", "without Optimize.EXPERIMENTAL_SPARSITY"),
     lambda x: x.ExternalBuffer(): ("is stored in another file", "with its weights inside"),
     lambda x: x.Quantization() and x.Quantization().DetailsType(): (
@@ -327,7 +325,7 @@ _UNREAD: dict[Callable[[Any], object], tuple[str, str]] = {
 
 
 def _operator_names(metadata: dict[str, bytes], operators: list[Operator]) -> list[str]:
-    """None if another tool has since changed the operators, since the list then fits no more."""
+    """The operator names in our metadata. Empty if another tool has changed the operators."""
     try:
         names = json.loads(metadata.pop(OPERATOR_NAMES, b"[]"))
     except (RecursionError, ValueError):

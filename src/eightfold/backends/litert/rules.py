@@ -13,9 +13,9 @@ MOVERS = frozenset(
     REDUCE_MIN RESHAPE RESIZE_NEAREST_NEIGHBOR SLICE SPACE_TO_DEPTH SQUEEZE STRIDED_SLICE TILE
     TRANSPOSE""".split()
 )
-"""They only pick among their input's codes."""
+"""Operators that only copy or select their input's codes, and so keep its scale."""
 INTERPOLATING = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
-"""They round to their input's scale."""
+"""Operators that average their input's codes, and round the result at the input's scale."""
 FIXED_OUTPUTS = {
     "LOGISTIC": Quantization.of(1 / 256, -128),
     "SOFTMAX": Quantization.of(1 / 256, -128),
@@ -28,7 +28,7 @@ _JOINING = ("CONCATENATION", "MAXIMUM", "MINIMUM")
 
 
 def ratios(kind: str, inputs: Sequence[Quantization], output: Quantization) -> Array:
-    """What the kernel multiplies its integer results by."""
+    """The requantization multipliers of an integer kernel: input scales over output scale."""
     scales = [each.scale.astype(float) for each in inputs]
     is_product = kind == "MUL" or kind in LAYERS
     return np.asarray(
@@ -42,20 +42,21 @@ def fits_xnnpack(kind: str, inputs: Sequence[Quantization], output: Quantization
 
 
 def violations(model: Model, micro: bool = False) -> tuple[str, ...]:
-    """A sentence for each rule that the model breaks, with the operators that break it."""
-    culprits: dict[str, list[str]] = {}
+    """One message for each rule that the model breaks, with the offending operators."""
+    offenders: dict[str, list[str]] = {}
     for each in model.operators:
-        for rule, is_broken in (*_scales(each, micro), *_layer(each), *_on_micro(each, micro)):
+        checks = (*_scale_rules(each, micro), *_layer_rules(each), *_micro_rules(each, micro))
+        for rule, is_broken in checks:
             if is_broken:
-                culprits.setdefault(rule, []).append(each.name)
-    return tuple(f"{rule}: {listing(dict.fromkeys(x), 3)}" for rule, x in culprits.items())
+                offenders.setdefault(rule, []).append(each.name)
+    return tuple(f"{rule}: {listing(dict.fromkeys(x), 3)}" for rule, x in offenders.items())
 
 
 def _codes(tensor: Tensor | None) -> Quantization | None:
     return tensor.quantization if tensor and tensor.dtype == np.int8 else None
 
 
-def _scales(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
+def _scale_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
     kind, tensors = operator.kind, (*operator.inputs, *operator.outputs)
     for scale in (x.quantization.scale for x in tensors if x and x.quantization):
         is_normal = np.isfinite(scale) & (scale >= np.finfo(np.float32).tiny)
@@ -77,7 +78,7 @@ def _scales(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
         )
 
 
-def _layer(operator: Operator) -> Iterator[tuple[str, object]]:
+def _layer_rules(operator: Operator) -> Iterator[tuple[str, object]]:
     if (kind := operator.kind) not in LAYERS or kind == "BATCH_MATMUL" or not operator.outputs:
         return
     x, weights, bias = map(operator.input, LAYERS[kind])
@@ -85,11 +86,11 @@ def _layer(operator: Operator) -> Iterator[tuple[str, object]]:
     if (rounded := _codes(weights)) is None:
         return
     yield "Weights must have a zero point of 0", rounded.zero_point.any()
-    is_astray = rounded.scale.size > 1 and rounded.axis != 3 * (kind == "DEPTHWISE_CONV_2D")
-    yield "Weight scales must lie along the output channels", is_astray
+    is_wrong_axis = rounded.scale.size > 1 and rounded.axis != 3 * (kind == "DEPTHWISE_CONV_2D")
+    yield "Weight scales must lie along the output channels", is_wrong_axis
     if x and x.dtype == np.int16:
         yield "A 16-bit layer's bias must be int64", bias and bias.dtype != np.int64
-    if is_astray or (source := _codes(x)) is None:
+    if is_wrong_axis or (source := _codes(x)) is None:
         return
     output = operator.outputs[0].quantization
     yield f"An int8 {kind} must have an integer output", output is None
@@ -109,10 +110,10 @@ def _layer(operator: Operator) -> Iterator[tuple[str, object]]:
         )
 
 
-def _on_micro(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
+def _micro_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
     tensors = [x for x in (*operator.inputs, *operator.outputs) if x and micro]
     yield "Microcontrollers need fixed shapes", any(None in x.shape[1:] for x in tensors)
-    is_end = operator.kind in ("QUANTIZE", "DEQUANTIZE")
-    has_floats = not is_end and any(x.dtype.kind == "f" for x in tensors)
+    is_conversion = operator.kind in ("QUANTIZE", "DEQUANTIZE")
+    has_floats = not is_conversion and any(x.dtype.kind == "f" for x in tensors)
     yield "Microcontrollers need integers throughout", has_floats
     yield "Microcontrollers take no int4 weights", any(x.is_packed for x in tensors)

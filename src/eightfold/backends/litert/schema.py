@@ -6,15 +6,15 @@ from eightfold.errors import import_extra
 
 IDENTIFIER = b"TFL3"
 ENUM_OPTIONS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunctionType"}
-"""The options that a `Model` holds by name, each with its enumeration in the schema."""
+"""The options that a `Model` holds as strings, each with the name of its enum in the schema."""
 
 OUR_METADATA = "eightfold."
-"""The entries whose names start so are compressed with zlib.
+"""The name prefix of Eightfold's metadata entries, which are compressed with zlib.
 
 In a file of several signatures, each name ends with a colon and the key of the one it describes.
 """
 OPERATOR_NAMES = "eightfold.operators"
-"""A JSON list with each operator's name, since LiteRT names only tensors."""
+"""The metadata entry with a JSON list of operator names, since LiteRT names only tensors."""
 
 
 def schema() -> Any:

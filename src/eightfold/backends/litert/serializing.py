@@ -15,8 +15,8 @@ from eightfold.errors import ModelError
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16
-_LARGEST_OLD_CODE = 127  # The first field for an operator's code was one byte.
-_LARGEST_WEIGHTS = 2000 << 20  # A flatbuffer stops at 2 GiB.
+_MAX_DEPRECATED_OPCODE = 127  # The deprecated opcode field is one signed byte.
+_LARGEST_WEIGHTS = 2000 << 20  # A flatbuffer holds at most 2 GiB.
 
 # The options whose class is not named after the operator.
 _OPTIONS = {
@@ -26,19 +26,19 @@ _OPTIONS = {
     "BATCH_MATMUL": "BatchMatMul",
     "L2_NORMALIZATION": "L2Norm",
 }
-_TWO_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEPTH_TO_SPACE
+_V2_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEPTH_TO_SPACE
     DEQUANTIZE GATHER LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PAD PADV2 REDUCE_MAX REDUCE_MIN
     RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPACE_TO_DEPTH SPLIT_V
     STRIDED_SLICE SUB SUM TANH TRANSPOSE""".split()
 
 
 def serialize(*models: Model) -> bytes:
-    """One file with a signature for each model, in the first one's envelope."""
+    """Write a .tflite file with one signature per model, and the first model's envelope."""
     import flatbuffers
 
     classes, envelope = schema(), models[0].envelope
     buffers, codes = _Buffers(), dict[tuple[str, int], int]()
-    # Task metadata goes by the order of the subgraphs, which need not be that of the signatures.
+    # Task metadata is indexed by subgraph, so the subgraphs keep their original order.
     order = sorted(range(len(models)), key=lambda at: models[at].envelope.graph_index)
     graphs = [_subgraph(models[at], buffers, codes) for at in order]
     if buffers.size > _LARGEST_WEIGHTS:
@@ -95,7 +95,7 @@ def _signature(model: Model, graphs: list[Any], at: int) -> Any:
 
 
 class _Buffers:
-    """Equal contents are stored once, which keeps shared weights tied. The first is empty."""
+    """The file's buffers, deduplicated so that tied weights stay shared. Buffer 0 is empty."""
 
     def __init__(self) -> None:
         self.all, self.size, self._known = [schema().BufferT()], 0, dict[bytes, int]()
@@ -110,7 +110,7 @@ class _Buffers:
 
 
 class _AlignedBuffer:
-    """The schema asks for an alignment that its own Python classes do not give."""
+    """A buffer with the 16-byte alignment that the schema requires but its Python classes omit."""
 
     def __init__(self, content: Array) -> None:
         self._content = content
@@ -145,7 +145,7 @@ def _code(kind: str, version: int) -> Any:
     classes = schema()
     code = getattr(classes.BuiltinOperator, kind, classes.BuiltinOperator.CUSTOM)
     custom = kind if code == classes.BuiltinOperator.CUSTOM else None
-    return classes.OperatorCodeT(min(code, _LARGEST_OLD_CODE), custom, version, code)
+    return classes.OperatorCodeT(min(code, _MAX_DEPRECATED_OPCODE), custom, version, code)
 
 
 def _options(operator: Operator) -> dict[str, Any]:
@@ -169,7 +169,7 @@ def _options(operator: Operator) -> dict[str, Any]:
 
 
 def _version(operator: Operator) -> int:
-    """The first version with every feature that it uses, so that an older runtime says no."""
+    """The lowest op version with every feature in use, so that too old a runtime rejects it."""
     kind, options, x, w = operator.kind, operator.options, operator.input(0), operator.input(1)
     if x is None:
         return 1
@@ -201,4 +201,4 @@ def _version(operator: Operator) -> int:
         "SLICE": {5: len(x.shape) > 4},
     }
     used = [version for version, applies in features.get(kind, {}).items() if applies]
-    return max([2 if is_int8 and kind in _TWO_FOR_INT8 else 1, *used])
+    return max([2 if is_int8 and kind in _V2_FOR_INT8 else 1, *used])

@@ -1,4 +1,4 @@
-"""A program that runs one signature of the .tflite file on its standard input, on made-up values.
+"""A script that reads a .tflite file from standard input, and runs one signature on dummy data.
 
 `interpreter.survive` starts it. It imports nothing of Eightfold, so that it starts quickly.
 """
@@ -14,9 +14,9 @@ import numpy as np
 REFUSED = 65
 """The exit status for a file that LiteRT cannot load. The reason is on standard output."""
 
-_FREE_LENGTH = 32
+_DYNAMIC_AXIS_SIZE = 32
 _LARGEST_TENSOR = 2**31 - 1  # LiteRT's kernels count elements in int32.
-_MOST_TO_RUN = 1 << 28  # Elements in all. A larger graph is only prepared.
+_MAX_ELEMENTS_TO_RUN = 1 << 28  # A graph with more elements in all is allocated, but not run.
 
 
 def main(key: str, graph: int) -> int:
@@ -29,7 +29,7 @@ def main(key: str, graph: int) -> int:
         except (RuntimeError, ValueError) as error:
             sys.stdout.write(f"LiteRT cannot load it ({ascii(str(error).strip())[1:-1]})")
             return REFUSED
-        # A sound file may refuse made-up sizes and values, but does not crash on them.
+        # A valid file may reject dummy sizes and values, but does not crash on them.
         with suppress(RuntimeError, ValueError):
             loaded.allocate_tensors()
         with suppress(RuntimeError, ValueError):
@@ -37,13 +37,13 @@ def main(key: str, graph: int) -> int:
             if max(sizes, default=0) > _LARGEST_TENSOR:
                 sys.stdout.write(f"one of its tensors has {max(sizes):,} elements")
                 return REFUSED
-            if sum(sizes) > _MOST_TO_RUN:
+            if sum(sizes) > _MAX_ELEMENTS_TO_RUN:
                 continue
             if key in loaded.get_signature_list():
                 run = loaded.get_signature_runner(key)
-                run(**{name: _made_up(x) for name, x in run.get_input_details().items()})
+                run(**{name: _dummy_input(x) for name, x in run.get_input_details().items()})
                 continue
-            feeds = {x["index"]: _made_up(x) for x in loaded.get_input_details()}
+            feeds = {x["index"]: _dummy_input(x) for x in loaded.get_input_details()}
             for index, array in feeds.items():
                 loaded.resize_tensor_input(index, array.shape)
             loaded.allocate_tensors()
@@ -53,10 +53,10 @@ def main(key: str, graph: int) -> int:
     return 0
 
 
-def _made_up(end: dict[str, Any]) -> Any:
-    sizes = enumerate(zip(end["shape"], end["shape_signature"], strict=True))
-    shape = [_FREE_LENGTH if axis and free < 0 and n == 1 else n for axis, (n, free) in sizes]
-    return np.ones(shape, end["dtype"])
+def _dummy_input(detail: dict[str, Any]) -> Any:
+    sizes = enumerate(zip(detail["shape"], detail["shape_signature"], strict=True))
+    shape = [_DYNAMIC_AXIS_SIZE if axis and free < 0 and n == 1 else n for axis, (n, free) in sizes]
+    return np.ones(shape, detail["dtype"])
 
 
 if __name__ == "__main__":

@@ -27,9 +27,7 @@ from eightfold.graph.interface import set_aside
 from eightfold.graph.qdq.layers import (
     folded_at_load,
     normalize_by_conv,
-    state_kernel_shapes as state_kernel_shapes,
     store_weights,
-    with_dynamic_qdq as with_dynamic_qdq,
     with_integer_bias,
 )
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, quantized_kind
@@ -51,14 +49,15 @@ class OnnxRuntimeArtifact(OnnxArtifact):
     def exact_session(self) -> Run:
         try:
             return Session(self.model, settings={"session.x64quantprecision": "1"})
-        except ModelError:  # That mode cannot load tied weights.
+        except ModelError:  # The x64quantprecision mode cannot load tied weights.
             return super().exact_session()
 
     def kernels(self) -> Kernels:
         with scratch_folder() as folder:
             path = Path(folder, "optimized.onnx")
             Session(self.model, save_optimized=path)
-            set_aside(optimized := onnx.load(path, load_external_data=False))
+            optimized = onnx.load(path, load_external_data=False)
+            set_aside(optimized)
         nodes = list(ir.from_proto(optimized).graph.all_nodes())
         originals = Originals(self.model)
         floats = [node for node in nodes if node.op_type in FLOAT_LAYERS]
@@ -81,7 +80,7 @@ class OnnxRuntimeArtifact(OnnxArtifact):
 
 
 def _is_plain_average(pool: ir.Node) -> bool:
-    """The kernel divides a window that overhangs the padding by another count than in float."""
+    """Whether the int8 kernel matches float: no dilation, and no window overhangs counted pads."""
     overhangs = all(pool.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
     return not overhangs and "dilations" not in pool.attributes
 

@@ -22,12 +22,12 @@ from eightfold.graph.qdq.writer import Writer
 from eightfold.graph.weights import BIAS
 
 _FUSED_AT_LOAD = ("AveragePool", "Conv", "ConvTranspose", "Gemm", "MatMul")
-# ONNX Runtime looks through these when it searches a float layer's input for a DQ.
+# ONNX Runtime looks through these ops when it searches a float layer's input for a DQ.
 _SEEN_THROUGH = {
     *("Clip", "Flatten", "Identity", "MaxPool", "Mul", "Pad", "Relu", "Reshape", "Slice"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 }
-_WITH_AXES = ("CenterCropPad", "Pad", "Resize")  # The first is expanded into a Pad as it loads.
+_WITH_AXES = ("CenterCropPad", "Pad", "Resize")  # CenterCropPad becomes a Pad at load time.
 
 
 def guard_float_layers(writer: Writer) -> None:
@@ -36,14 +36,14 @@ def guard_float_layers(writer: Writer) -> None:
         if writer.status(node) not in ("float", "partial"):
             continue
         is_at_risk = writer.layers[name].pinned or node.op_type in _FUSED_AT_LOAD
-        if is_at_risk and _reads_codes(input_of(node, 0)):
+        if is_at_risk and _comes_from_dq(input_of(node, 0)):
             node.replace_input_with(0, writer.add("Sum", node.inputs[:1], f"{name}/float"))
 
 
 def guard_shared_weights(writer: Writer) -> None:
-    """Give a weight-only layer inside a body its own view of constants, which others may share.
+    """Give a weight-only layer in a subgraph its own copy of constants that may be shared.
 
-    The runtime fails to make a MatMulNBits of an outer graph's, but folds a Transpose into a copy.
+    The runtime cannot make a MatMulNBits of outer-graph constants, but folds a Transpose to a copy.
     """
     writer.graph.sort()
     for node, body in bodies_of(writer.graph).items():
@@ -61,7 +61,7 @@ def guard_shared_weights(writer: Writer) -> None:
 
 
 def guard_layouts(writer: Writer) -> None:
-    """Shield the nodes that the runtime breaks as it pushes Transposes below integer kernels.
+    """Protect the nodes that ONNX Runtime breaks when it moves Transposes past integer kernels.
 
     Its optimizer ignores `axes`, and it has no channels-last kernel for a bicubic downscale. No
     Transpose is pushed through a Flatten, and a Reshape undoes that without a copy.
@@ -82,7 +82,7 @@ def guard_layouts(writer: Writer) -> None:
             node.replace_input_with(0, writer.add("Reshape", [flat, shape], f"{node.name}/whole"))
 
 
-def _reads_codes(value: ir.Value | None) -> bool:
+def _comes_from_dq(value: ir.Value | None) -> bool:
     node = value.producer() if value else None
     while node and operator_of(node) in _SEEN_THROUGH:
         node = operand(node).producer()
@@ -90,7 +90,7 @@ def _reads_codes(value: ir.Value | None) -> bool:
 
 
 def guard_fixed_shapes(writer: Writer) -> None:
-    """Prevent two fusions that the runtime makes only where it knows the shapes.
+    """Prevent two harmful fusions that ONNX Runtime makes when shapes are static.
 
     One makes a float Gemm of a MatMul and its bias, before it looks for Q/DQ. The other makes a
     SkipLayerNormalization, which takes twice the time of the Add and the normalization apart.
@@ -98,7 +98,7 @@ def guard_fixed_shapes(writer: Writer) -> None:
     are_inputs_fixed = all(map(_fixed_shape, writer.graph.inputs))
     is_trained, rows = writer.plan.is_trained, dict[ir.Value, ir.Value]()
     for name, node in writer.nodes.items():
-        if operator_of(node) == "Add" and writer.status(node) == "float" and _is_skip(node):
+        if operator_of(node) == "Add" and writer.status(node) == "float" and _is_residual(node):
             node.op_type = "Sum"
         site = writer.plan.weight_site(name) if operator_of(node) == "MatMul" else None
         if not (site and (slot := _bias_after(node))):
@@ -108,20 +108,20 @@ def guard_fixed_shapes(writer: Writer) -> None:
         # Training did not round this bias, so a trained file leaves it in float.
         scale = source.qparams[0] * site.qparams[0] if source and not is_trained else 0
         if shape and shape[-1:] == bias.shape and (abs(bias) < LARGEST_BIAS_CODE * scale).all():
-            _multiply_rows(writer, node, slot[0], shape, rows)
+            _matmul_to_gemm(writer, node, slot[0], shape, rows)
             store_bias(writer, node, bias, np.asarray(scale))
-        elif shape or are_inputs_fixed:  # That fusion takes only a bias of one axis.
+        elif shape or are_inputs_fixed:  # The Gemm fusion needs a 1-D bias, so a 2-D one blocks it.
             writer.set_constant(*slot, bias[None], "bias")
 
 
-def _multiply_rows(
+def _matmul_to_gemm(
     writer: Writer,
     node: ir.Node,
     add: ir.Node,
     shape: tuple[int, ...],
     rows: dict[ir.Value, ir.Value],
 ) -> None:
-    """Make the MatMul a Gemm over all rows, and its Add the Reshape back. `rows` is a cache."""
+    """Turn a MatMul into a 2-D Gemm, and its bias Add into the Reshape back. `rows` is a cache."""
     dequantize = operand(node).producer()
     assert dequantize is not None
     if (codes := operand(dequantize)) not in rows:
@@ -141,8 +141,8 @@ def _fixed_shape(value: ir.Value) -> tuple[int, ...] | None:
     return tuple(value.shape.numpy()) if value.shape and value.shape.is_static() else None
 
 
-def _is_skip(add: ir.Node) -> bool:
-    """Whether it adds two tensors of one known shape, for a LayerNormalization to read."""
+def _is_residual(add: ir.Node) -> bool:
+    """Whether `add` sums two tensors of the same known shape and feeds a layer normalization."""
     first, second = operand(add), operand(add, 1)
     is_known = first.shape and all(isinstance(n, int) or n.value for n in first.shape)
     readers = {operator_of(node) for node in add.outputs[0].consumers()}

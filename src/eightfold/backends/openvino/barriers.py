@@ -32,7 +32,7 @@ from eightfold.graph.weights import BIAS, PRODUCTS
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _UNKNOWN_LENGTH = -1
 _MATRIX_PRODUCTS = {"Gemm", "MatMul"}
-# OpenVINO may spell these out, as several readers of the input and a product at the end.
+# OpenVINO may decompose these ops into several readers of the input and a final Mul.
 _NORMALIZATIONS = {
     *("GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization"),
     *("MeanVarianceNormalization", "RMSNormalization"),
@@ -41,18 +41,18 @@ _SCALING = {"BatchNormalization", "Div", "Mul"}
 _AFFINE = {*_SCALING, "Add", "PRelu", "Sub"}
 _ELEMENTWISE = {*_AFFINE, "Clip", "LeakyRelu", "Neg", "Relu"}
 _POOLS = {"AveragePool", "MaxPool"}
-_EXTREMES = {"GlobalMaxPool", "ReduceMax", "ReduceMin"}
-_REDUCTIONS = {*_EXTREMES, "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum"}
+_MIN_MAX_REDUCTIONS = {"GlobalMaxPool", "ReduceMax", "ReduceMin"}
+_REDUCTIONS = {*_MIN_MAX_REDUCTIONS, "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum"}
 _RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
-_MOVERS = {
+_DATA_MOVEMENT = {
     *_RESHAPES,
     *("Concat", "DepthToSpace", "Expand", "Gather", "Pad", "Resize", "Slice", "Split", "Transpose"),
 }
-_PASSING_SCALES = _ELEMENTWISE | _MOVERS | _POOLS | _REDUCTIONS
+_PASSING_SCALES = _ELEMENTWISE | _DATA_MOVEMENT | _POOLS | _REDUCTIONS
 
 
 def add_barriers(writer: Writer) -> None:
-    """Go down the graph, so that a barrier also ends the hazards below it."""
+    """Insert barriers in topological order, so that one also removes the hazards downstream."""
     writer.graph.sort()
     for node in list(writer.graph):
         for index, value in _activations(node).items():
@@ -73,7 +73,7 @@ def _barrier(writer: Writer, value: ir.Value, name: str) -> ir.Value:
 
 
 def _meets_scales_of_another_axis(node: ir.Node, value: ir.Value) -> bool:
-    """Scales are combined wrongly with a constant that lies along another axis.
+    """OpenVINO miscombines per-channel scales with a constant that lies along another axis.
 
     A factor merges with them into a matrix, which a MatMul's kernel or a Q then misreads. A shift
     is divided by them item by item if the two are equally long.
@@ -81,80 +81,81 @@ def _meets_scales_of_another_axis(node: ir.Node, value: ir.Value) -> bool:
     own = _constant_shape(node) if operator_of(node) in _AFFINE else ()
     if not own:
         return False
-    steps = list(_behind(value, _PASSING_SCALES))
+    steps = list(_upstream(value, _PASSING_SCALES))
     scales = set(filter(None, map(_scale_shape, steps)))
     return bool(scales if _moves_axes(steps) else scales - {own})
 
 
 def _scales_a_shared_product(node: ir.Node, value: ir.Value) -> bool:
-    """A factor for each column is lost after a product of activations that others read too."""
+    """OpenVINO drops a per-column factor after a MatMul whose output has other consumers."""
     is_scaling = operator_of(node) in _SCALING and bool(_constant_shape(node))
     return is_scaling and operator_of(value.producer()) == "MatMul" and not sole_consumer(value)
 
 
 def _pools_scaled_columns(node: ir.Node, value: ir.Value) -> bool:
-    """Scales are moved past a pooling or a Resize, though it mixes the positions they lie along."""
+    """OpenVINO moves scales past a pooling or Resize, even along an axis that the op mixes."""
     return operator_of(node) in (*_POOLS, "Resize") and _has_scales_off_axis_1(value)
 
 
 def _reduces_scaled_sequence(node: ir.Node, value: ir.Value) -> bool:
-    """Scales that are moved past the reduction of a sequence are fused along another axis."""
-    return _reduces_sequence(node) and any(map(_scale_shape, _behind(value, _PASSING_SCALES)))
+    """OpenVINO fuses scales on the wrong axis after moving them past a 3-D reduction."""
+    return _reduces_sequence(node) and any(map(_scale_shape, _upstream(value, _PASSING_SCALES)))
 
 
 def _gathers_from_scales(node: ir.Node, value: ir.Value) -> bool:
-    """Scales that are moved past a Gather keep the axis that a single index drops."""
-    return operator_of(node) == "Gather" and any(map(_scale_shape, _behind(value, _PASSING_SCALES)))
+    """Scales that OpenVINO moves past a Gather keep the axis that a scalar index drops."""
+    upstream = _upstream(value, _PASSING_SCALES)
+    return operator_of(node) == "Gather" and any(map(_scale_shape, upstream))
 
 
 def _reshapes_scales(node: ir.Node, value: ir.Value) -> bool:
-    """Scales that are moved past a reshape are laid along its axis 1, wherever they were."""
+    """OpenVINO puts scales that it moves past a reshape on axis 1, wherever they were."""
     if operator_of(node) not in _RESHAPES or _splits_last_axis(node):
         return False
     return _has_scales_off_axis_1(value)
 
 
 def _rounds_an_average(node: ir.Node, value: ir.Value) -> bool:
-    """An average of codes is rounded to their scale, unless only quantizers read it."""
+    """OpenVINO rounds an AveragePool at its input's scale, unless only quantizers read it."""
     if operator_of(node) != "AveragePool" or operator_of(value.producer()) != _DQ:
         return False
-    return not _readers_ahead(node.outputs[0], _RESHAPES) <= {_Q, *SHAPE_READERS}
+    return not _downstream_ops(node.outputs[0], _RESHAPES) <= {_Q, *SHAPE_READERS}
 
 
 def _absorbs_channel_constants(node: ir.Node, value: ir.Value) -> bool:
-    """A Q that takes in a constant for each channel loses negative factors, and some shifts.
+    """OpenVINO loses negative factors and some shifts when it folds channel constants into a Q.
 
     A MatMul's bias goes into the MatMul instead.
     """
     if operator_of(node) != _Q:
         return False
-    steps = _behind(value, _ELEMENTWISE | _MOVERS)
+    steps = _upstream(value, _ELEMENTWISE | _DATA_MOVEMENT)
     return any(operator_of(x) in _AFFINE and _constant_shape(x) and not _is_bias(x) for x in steps)
 
 
 def _requantizes_columns_in_an_mlp(node: ir.Node, value: ir.Value) -> bool:
-    """Small Gemms in a row become one kernel, which fails on a Q that has absorbed their scales."""
+    """OpenVINO fuses small Gemms in a row, and then fails on a Q that absorbed their scales."""
     if operator_of(node) != _Q or _rank(value) != 2:
         return False
-    steps = list(_behind(value, _PASSING_SCALES))
+    steps = list(_upstream(value, _PASSING_SCALES))
     return any(operator_of(x) in _MATRIX_PRODUCTS for x in steps) and any(map(_scale_shape, steps))
 
 
-def _casts_an_extreme_early(node: ir.Node) -> bool:
-    """With a Q fused into it, a float maximum or minimum is cast to 8 bits before it is scaled.
+def _casts_min_max_early(node: ir.Node) -> bool:
+    """OpenVINO casts a max or min reduction with a fused Q to 8 bits before it applies the scale.
 
     The Q may come after any activation, and the result is small, so each of them gets a barrier.
     """
-    return operator_of(node) in _EXTREMES
+    return operator_of(node) in _MIN_MAX_REDUCTIONS
 
 
 def _fuses_channels_into_a_reduction(node: ir.Node) -> bool:
-    """A constant for each channel, fused into a sequence's reduction, goes along another axis."""
+    """OpenVINO fuses a per-channel constant into a 3-D reduction along the wrong axis."""
     return _reduces_sequence(node) and _has_channel_constants_ahead(node.outputs[0])
 
 
 def _splits_a_quantizer_over_a_concat(node: ir.Node) -> bool:
-    """A Q is moved up through a Concat, with the constants for each channel that it has absorbed.
+    """OpenVINO moves a Q up through a Concat, with the per-channel constants that it absorbed.
 
     At fixed shapes, as in a dense block, that crashes the process while the model compiles.
     """
@@ -165,26 +166,26 @@ def _splits_a_quantizer_over_a_concat(node: ir.Node) -> bool:
     return any(map(_has_channel_constants_ahead, [node.outputs[0], *rounded]))
 
 
-def _repeats_a_single_step(node: ir.Node) -> bool:
-    """A 1-D transposed convolution's result of length 1 is broadcast in the wrong layout."""
+def _is_length_1_conv_transpose(node: ir.Node) -> bool:
+    """OpenVINO broadcasts a 1-D ConvTranspose's output of length 1 in the wrong layout."""
     shape = _shape(node.outputs[0]) if operator_of(node) == "ConvTranspose" else None
     return shape is not None and len(shape) == 3 and shape[2] == 1
 
 
 def _scales_a_convolution_twice(node: ir.Node) -> bool:
-    """With no bias, the kernel takes in scales that were copied for each of several readers."""
+    """OpenVINO scales a bias-free convolution twice if it copied the scales for several readers."""
     if operator_of(node) not in ("Conv", "ConvTranspose") or not _scale_shape(node):
         return False
     result = node.outputs[0]
     is_forked = len(result.uses()) + result.is_graph_output() > 1
-    return is_forked or bool(_readers_ahead(result, _ELEMENTWISE) & _NORMALIZATIONS)
+    return is_forked or bool(_downstream_ops(result, _ELEMENTWISE) & _NORMALIZATIONS)
 
 
 def _joins_zero_points_for_a_matmul(node: ir.Node) -> bool:
-    """Joined zero points lie along the Concat's axis, and a MatMul fails to load with those."""
+    """OpenVINO cannot load a MatMul whose zero points vary along the axis of an earlier Concat."""
     if operator_of(node) != "Concat" or _rank(node.outputs[0]) == 2:
         return False
-    return "MatMul" in _readers_ahead(node.outputs[0], {*_PASSING_SCALES, _Q, _DQ} - {"Concat"})
+    return "MatMul" in _downstream_ops(node.outputs[0], {*_PASSING_SCALES, _Q, _DQ} - {"Concat"})
 
 
 _INPUT_HAZARDS: tuple[Callable[[ir.Node, ir.Value], bool], ...] = (
@@ -199,17 +200,17 @@ _INPUT_HAZARDS: tuple[Callable[[ir.Node, ir.Value], bool], ...] = (
     _requantizes_columns_in_an_mlp,
 )
 _RESULT_HAZARDS: tuple[Callable[[ir.Node], bool], ...] = (
-    _casts_an_extreme_early,
+    _casts_min_max_early,
     _fuses_channels_into_a_reduction,
     _splits_a_quantizer_over_a_concat,
-    _repeats_a_single_step,
+    _is_length_1_conv_transpose,
     _scales_a_convolution_twice,
     _joins_zero_points_for_a_matmul,
 )
 
 
 def _activations(node: ir.Node) -> dict[int, ir.Value]:
-    """The node's inputs that hold real numbers computed from the model's inputs, by index."""
+    """The node's non-constant float inputs, by index."""
     found = {}
     for index, value in enumerate(node.inputs):
         if value is None or is_constant(value):
@@ -222,7 +223,7 @@ def _activations(node: ir.Node) -> dict[int, ir.Value]:
 
 
 def _shape(value: ir.Value) -> ir.Shape | None:
-    """The writer gives no shape to the results of a quantizer's own nodes."""
+    """The value's shape, looked up through Q, DQ and Clip, whose outputs have none recorded."""
     while value.shape is None and (node := value.producer()) and node.op_type in (_Q, _DQ, "Clip"):
         value = operand(node)
     return value.shape
@@ -233,8 +234,8 @@ def _rank(value: ir.Value) -> int | None:
     return None if shape is None else len(shape)
 
 
-def _behind(value: ir.Value, passing: Collection[str]) -> Iterator[ir.Node]:
-    """The `passing` nodes that lead to `value`, and the first other node on each path."""
+def _upstream(value: ir.Value, passing: Collection[str]) -> Iterator[ir.Node]:
+    """Yield the `passing` nodes upstream of `value`, and the first other node on each path."""
     waiting, seen = [value], set()
     while waiting:
         node = waiting.pop().producer()
@@ -245,8 +246,8 @@ def _behind(value: ir.Value, passing: Collection[str]) -> Iterator[ir.Node]:
                 waiting += _activations(node).values()
 
 
-def _readers_ahead(value: ir.Value, passing: Collection[str]) -> set[str]:
-    """The first operators beyond the `passing` ones, with "" for an output of the model."""
+def _downstream_ops(value: ir.Value, passing: Collection[str]) -> set[str]:
+    """The first op types downstream of `value` that are not `passing`. "" is a model output."""
     readers = [node for node, _ in readers_through(value, passing)]
     passed = [value, *(node.outputs[0] for node in readers if node.op_type in passing)]
     operators = {node.op_type for node in readers if node.op_type not in passing}
@@ -254,7 +255,7 @@ def _readers_ahead(value: ir.Value, passing: Collection[str]) -> set[str]:
 
 
 def _has_channel_constants_ahead(value: ir.Value) -> bool:
-    """Whether arithmetic with more than one constant follows, before any fork, join or layer."""
+    """Whether an affine op with a non-scalar constant follows, before any fork, join or layer."""
     while (reader := sole_consumer(value)) and operator_of(reader) not in (*PRODUCTS, _Q):
         if len(_activations(reader)) != 1:
             return False
@@ -278,7 +279,7 @@ def _along_axis_1(channels: int, result: ir.Value) -> tuple[int, ...]:
 
 
 def _constant_shape(node: ir.Node) -> tuple[int, ...]:
-    """The shape in which its constant broadcasts, without leading ones. Empty for one number."""
+    """The broadcast shape of the node's constant, without leading ones. Empty for a scalar."""
     constants = [x for x in map(constant_of, node.inputs) if x is not None]
     shape = constants[0].shape if constants else ()
     if node.op_type in ("BatchNormalization", "GroupNormalization", "InstanceNormalization"):
@@ -287,7 +288,7 @@ def _constant_shape(node: ir.Node) -> tuple[int, ...]:
 
 
 def _scale_shape(node: ir.Node) -> tuple[int, ...]:
-    """As `_constant_shape`, of the scales that may be moved down from this node.
+    """The broadcast shape of the scales that OpenVINO may move downstream from this node.
 
     A layer keeps its scales to itself if it has a bias, unless that is all zeros. Even one scale
     for all its weights is repeated for each channel.
@@ -306,16 +307,16 @@ def _scale_shape(node: ir.Node) -> tuple[int, ...]:
 
 
 def _has_scales_off_axis_1(value: ir.Value) -> bool:
-    """Only a convolution's or a normalization's scales are known to be safe, where they began."""
+    """Whether scales may reach `value` off axis 1. Only unmoved Conv and BatchNorm ones cannot."""
     if _rank(value) == 2:
         return False
-    steps = list(_behind(value, _PASSING_SCALES))
+    steps = list(_upstream(value, _PASSING_SCALES))
     scaling = {operator_of(node) for node in steps if _scale_shape(node)}
     return bool(scaling if _moves_axes(steps) else scaling - {"BatchNormalization", "Conv"})
 
 
 def _reduces_sequence(node: ir.Node) -> bool:
-    """The mean in a layer normalization that is spelled out does not count: that fuses whole."""
+    """Whether `node` reduces a 3-D tensor, other than as the mean of a layer normalization."""
     if operator_of(node) not in _REDUCTIONS or _rank(operand(node)) not in (3, None):
         return False
     reader = sole_consumer(node.outputs[0])
@@ -324,7 +325,7 @@ def _reduces_sequence(node: ir.Node) -> bool:
 
 
 def _splits_last_axis(reshape: ir.Node) -> bool:
-    """Scales stay above such a reshape, which spares attention's heads a barrier."""
+    """Whether a reshape splits the last axis, as into attention heads. Scales never pass one."""
     before, after = _shape(operand(reshape)), _shape(reshape.outputs[0])
     if before is None or after is None or not 2 < len(before) < len(after):
         return False

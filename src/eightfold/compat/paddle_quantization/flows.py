@@ -18,17 +18,17 @@ from eightfold.search.training import start_training
 
 
 class QuantConfig(ours.QuantConfig):
-    """Eightfold's own, with Paddle's layers as its defaults."""
+    """Eightfold's `QuantConfig`, with Paddle's default QAT layer mapping."""
 
     @property
     def default_qat_layer_mapping(self) -> dict[type, type]:
-        """They need no other class to train, so each stands for itself."""
+        """Map each quantizable Paddle layer class to itself, since QAT needs no wrapper class."""
         names = ["Linear", "Embedding"]
         names += [f"Conv{rank}D{suffix}" for rank in (1, 2, 3) for suffix in ("", "Transpose")]
         return {kind: kind for kind in (getattr(import_paddle().nn, name) for name in names)}
 
     def add_qat_layer_mapping(self, source: type, target: type) -> None:
-        """Paddle's documentation maps to a class that is no layer, which must not yet fail."""
+        """Record a mapping. `target` may be any class, since Paddle's docs use a non-layer."""
         super().add_qat_layer_mapping(source, source if isinstance(target, type) else target)
         self.mappings[source] = target
 
@@ -40,7 +40,7 @@ class _Flow:
         self._config = ours.resolve_config(config)
 
     def quantize(self, model: Any, inplace: bool = False) -> Any:
-        """The model, or a copy, that its next forward passes train or calibrate."""
+        """Prepare the model, or a copy, so that its next forward passes train or calibrate it."""
         frontend = _frontend_of(model)
         if frontend.is_qat(model) or WAITING in vars(model):
             raise ModelError("The model has been through `quantize` already.")
@@ -53,7 +53,7 @@ class _Flow:
     def convert(self, model: Any, inplace: bool = False, remain_weight: bool = False) -> Any:
         """The model, or a copy, in evaluation mode with its ranges frozen.
 
-        It computes what the file will. Its weights stay as they are, whatever `remain_weight`.
+        The result computes what the exported file will. `remain_weight` has no effect.
         """
         frontend = _frontend_of(model)
         ready = model if inplace else frontend.copy(model)
@@ -72,7 +72,7 @@ class _Flow:
 
 
 class QAT(_Flow):
-    """Quantization-aware training. The first forward pass shows it the model's inputs."""
+    """Quantization-aware training. Quantizers are inserted at the first forward pass."""
 
     observes = False
 
@@ -91,7 +91,7 @@ def _frontend_of(model: Any) -> EagerFrontend:
 
 
 class _Waiting:
-    """Follows a model that has no quantizers yet. If it `observes`, it only keeps the batches."""
+    """Hooks a model until it has quantizers. If it `observes`, it only records the batches."""
 
     def __init__(
         self, frontend: EagerFrontend, model: Any, scopes: Any, config: Any, observes: bool
@@ -110,16 +110,16 @@ class _Waiting:
         self._is_untrained = False
         vars(model)[WAITING] = self
         follow(frontend.framework, model, self)
-        frontend.framework.before_loading(model, _keep_for_later)
+        frontend.framework.before_loading(model, _stash_quantizer_state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Waiting:
-        """The rules and the scopes still point at the user's own layers."""
+        """Copy the hook, but share its config and scopes, which refer to the user's own layers."""
         memo[id(self)] = other = object.__new__(_Waiting)
         vars(other).update(vars(self), _model=memo[id(self._model)], batches=[*self.batches])
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds no samples, so a loaded model must run again."""
+        """Pickle without the recorded batches, so a loaded model must see data again."""
         return vars(self) | {"batches": []}
 
     def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -142,17 +142,15 @@ class _Waiting:
             return {name: to_numpy(x).copy() for name, x in args[0].items()}
         if len(args) == 1 and is_structure(args[0]):
             return ([to_numpy(x).copy() for x in args[0]],)
-        names, is_tensor = (
-            Parameters(forward_of(self._model)).names,
-            self._frontend.framework.is_tensor,
-        )
+        names = Parameters(forward_of(self._model)).names
+        is_tensor = self._frontend.framework.is_tensor
         names += [f"input_{at}" for at in range(len(names), len(args))]
         given = dict(zip(names, args, strict=False)) | kwargs
         settings = {k: Fixed(x) for k, x in given.items() if isinstance(x, int | float | str)}
         return {name: to_numpy(x).copy() for name, x in given.items() if is_tensor(x)} | settings
 
     def prepared(self) -> Any:
-        """A copy with its quantizers."""
+        """A copy of the model with its quantizers inserted."""
         return vars(self._frontend.copy(self._model))[WAITING].prepare()
 
     def prepare(self) -> Any:
@@ -177,8 +175,8 @@ class _Waiting:
 _LOADED = "_eightfold_loaded"
 
 
-def _keep_for_later(model: Any, state: Mapping[str, Any]) -> None:
-    """A checkpoint may be loaded before the first pass has made the quantizers."""
+def _stash_quantizer_state(model: Any, state: Mapping[str, Any]) -> None:
+    """Stash a checkpoint's quantizer state until the first forward pass creates the quantizers."""
     names = [name for name in state if name.startswith("eightfold_")]
     vars(model)[_LOADED] = {name: to_numpy(state[name]) for name in names}
     for name, array in vars(model)[_LOADED].items():

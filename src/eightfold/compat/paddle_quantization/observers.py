@@ -1,4 +1,4 @@
-"""As `paddle.quantization.observers`."""
+"""The observers of `paddle.quantization.observers`."""
 
 from eightfold.quanters import AbsmaxObserver
 

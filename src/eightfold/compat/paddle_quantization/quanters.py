@@ -1,4 +1,4 @@
-"""As `paddle.quantization.quanters`."""
+"""The fake quantizers of `paddle.quantization.quanters`."""
 
 from eightfold.quanters import FakeQuanterWithAbsMaxObserver
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from eightfold.frontends import keras_frontend
 
 if not TYPE_CHECKING:
-    keras_frontend()  # Chooses a backend, or names the missing extra.
+    keras_frontend()  # Chooses a Keras backend, or raises an error naming the missing extra.
 
 from eightfold.compat.tensorflow_quantization import custom_qdq_cases, quantizers
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import CustomQDQInsertionCase
@@ -41,7 +41,7 @@ __all__ = [
     "quantizers",
 ]
 
-__version__ = "0.2.0"  # That of the interface.
+__version__ = "0.2.0"  # The version of NVIDIA's toolkit that this package mirrors.
 
 G_NUM_BITS = 8
 G_NARROW_RANGE = True

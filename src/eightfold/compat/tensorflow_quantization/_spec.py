@@ -8,7 +8,7 @@ from eightfold.errors import ConfigError
 
 
 class UsageError(ConfigError, AssertionError):
-    """What NVIDIA's toolkit asserts. Unlike an `assert`, it is raised under `python -O` too."""
+    """Raised where NVIDIA's toolkit fails an `assert`, and under `python -O` too."""
 
 
 @dataclass
@@ -23,7 +23,7 @@ class LayerConfig:
 
 
 class QuantizationSpec:
-    """A list of entries. One for a layer beats one for its class, and the later of two wins."""
+    """The layers to quantize. A layer's entry overrides its class's, and later entries win."""
 
     def __init__(self) -> None:
         self.layers: list[LayerConfig] = []

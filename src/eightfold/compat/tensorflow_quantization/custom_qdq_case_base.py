@@ -1,4 +1,4 @@
-"""The base of the cases that add to a model's quantization spec."""
+"""The base class of custom Q/DQ insertion cases, which add layers to a quantization spec."""
 
 from typing import Any
 
@@ -7,18 +7,18 @@ from eightfold.frontends.keras.structure import LayerUse, class_of
 
 
 class CustomQDQInsertionCase:
-    """Looks at a model, and names more layers to quantize."""
+    """A rule that inspects a Keras model, and names more layers to quantize."""
 
     def info(self) -> str:
         return ""
 
     def case(self, keras_model: Any, qspec: QuantizationSpec | None) -> QuantizationSpec | None:
-        """The entries to add. `qspec` holds those that the user gave, if any."""
+        """A spec of the layers to add. `qspec` is the user's own spec, if any."""
         raise NotImplementedError(f"{type(self).__name__} must define `case(keras_model, qspec)`.")
 
 
 class Neighbour(dict[str, Any]):
-    """A call as NVIDIA's utilities report it: its class, module, name and layer."""
+    """A neighbouring layer as NVIDIA's utilities report it: its class, module, name and layer."""
 
     def __init__(self, call: LayerUse) -> None:
         layer, self.call = call.operation, call

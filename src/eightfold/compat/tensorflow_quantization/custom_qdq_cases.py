@@ -1,4 +1,4 @@
-"""The cases that NVIDIA ships. They leave alone any layer that the user's spec names."""
+"""NVIDIA's built-in Q/DQ insertion cases. They skip any layer that the user's spec names."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -13,14 +13,14 @@ from eightfold.frontends.keras.structure import LayerUse, calls_by_path, class_o
 _Picks = Iterator[tuple[str, list[int] | None]]
 """Paths of layers, each with the inputs to quantize; `None` means all."""
 
-# What can lie between a convolution and the Add that it fuses with, read backwards.
+# The longest chain of layers from a convolution to the Add that it fuses with, last first.
 _LONGEST_CHAIN = ("Dropout", "Activation", "BatchNorm", "Conv")
 
 
 def check_is_quantizable_by_layer_name(
     qspec: QuantizationSpec | None, current_layer_name: str
 ) -> bool:
-    """Whether the user's spec is silent about this layer."""
+    """Whether the user's spec has no entry for this layer."""
     names = (current_layer_name, current_layer_name.rpartition("/")[2])
     return qspec is None or not any(entry.name in names for entry in qspec.layers)
 
@@ -32,20 +32,20 @@ def is_parent_type(parent_class: str, class_type: str = "Conv") -> bool:
 def is_parent_pattern(
     parent_info: Neighbour, pattern: Sequence[str] = ("BatchNorm", "Conv")
 ) -> bool:
-    """Whether a result of `find_my_predecessors`, then its first input and so on, fit `pattern`."""
-    return _follows(parent_info.call, pattern)
+    """Whether a layer and its chain of first inputs have the classes in `pattern`."""
+    return _matches_chain(parent_info.call, pattern)
 
 
-def _follows(call: LayerUse, pattern: Sequence[str]) -> bool:
+def _matches_chain(call: LayerUse, pattern: Sequence[str]) -> bool:
     first, *rest = pattern
     if not is_parent_type(class_of(call.operation), first):
         return False
-    return not rest or any(_follows(source, rest) for source in call.sources[:1])
+    return not rest or any(_matches_chain(source, rest) for source in call.sources[:1])
 
 
 def _ends_convolution(call: LayerUse) -> bool:
     chains = (_LONGEST_CHAIN[start:] for start in range(len(_LONGEST_CHAIN)))
-    return len(call.readers) == 1 and any(_follows(call, chain) for chain in chains)
+    return len(call.readers) == 1 and any(_matches_chain(call, chain) for chain in chains)
 
 
 def _skip_inputs(model: Any) -> _Picks:
@@ -58,7 +58,7 @@ def _skip_inputs(model: Any) -> _Picks:
 
 def _unfolded_normalizations(model: Any) -> _Picks:
     for path, call in calls_by_path(model, "BatchNormalization"):
-        if not _follows(call.sources[0], ["Conv"]):
+        if not _matches_chain(call.sources[0], ["Conv"]):
             yield path, None
 
 
@@ -66,7 +66,7 @@ def _max_pools(model: Any) -> _Picks:
     return ((path, None) for path, _ in calls_by_path(model, "MaxPooling2D"))
 
 
-def _gates(model: Any) -> _Picks:
+def _multiply_inputs(model: Any) -> _Picks:
     return ((path, [0, 1]) for path, _ in calls_by_path(model, "Multiply"))
 
 
@@ -124,7 +124,7 @@ class MobileNetQDQCase(_ShippedCase):
 class EfficientNetQDQCase(_ShippedCase):
     """Quantizes residual connections, and both factors of each squeeze-excite product."""
 
-    _pickers = (_skip_inputs, _gates)
+    _pickers = (_skip_inputs, _multiply_inputs)
 
 
 class InceptionQDQCase(_ShippedCase):

@@ -131,7 +131,7 @@ def add_rules(
 def _add_rule(
     config: QuantConfig, layer: Any, wrapper: type, entry: LayerConfig, quanter: QuanterFactory
 ) -> bool:
-    _warn_of_own_code(wrapper)
+    _warn_of_custom_call(wrapper)
     inputs = _picked_inputs(entry, layer)
     activation = quanter if entry.quantize_input and inputs != [] else None
     weight = quanter if entry.quantize_weight and not issubclass(wrapper, _WEIGHTLESS) else None
@@ -145,16 +145,16 @@ def _has_kernel(layer: Any) -> bool:
 
 
 def _registered_wrappers() -> dict[str, type]:
-    """By layer class. A wrapper may be named after one of Keras's aliases, such as MaxPool2D."""
+    """The wrappers by layer class name. A wrapper may use a Keras alias, such as MaxPool2D."""
     registered: dict[str, type] = {}
     for name, wrapper in BaseQuantizeWrapper.CHILD_WRAPPERS.items():
         if name.endswith(_SUFFIX) and not name.endswith(f"Base{_SUFFIX}"):
             kind = name.removesuffix(_SUFFIX)
-            registered[kind] = registered[_real_name(kind)] = wrapper
+            registered[kind] = registered[_canonical_class_name(kind)] = wrapper
     return registered
 
 
-def _real_name(kind: str) -> str:
+def _canonical_class_name(kind: str) -> str:
     return str(getattr(getattr(keras.layers, kind, None), "__name__", kind))
 
 
@@ -169,14 +169,14 @@ def _class_entries(
                 f"The class {kind!r} cannot be quantized until a {kind}{_SUFFIX} is defined. "
                 f"{nearest(kind, registered)}"
             )
-        found[_real_name(kind)] = entry
+        found[_canonical_class_name(kind)] = entry
     return found
 
 
 def _layer_entries(
     entries: Sequence[LayerConfig], layers: Mapping[str, Any]
 ) -> dict[int, LayerConfig]:
-    """By the layer's `id`. A name that is no path picks the layers so named in nested models."""
+    """The spec's entries by `id(layer)`. A bare name also matches layers in nested models."""
     found: dict[int, LayerConfig] = {}
     for entry in (entry for entry in entries if not entry.is_keras_class):
         name = str(entry.name)
@@ -189,7 +189,7 @@ def _layer_entries(
 
 
 def _picked_inputs(entry: LayerConfig, layer: Any) -> list[int] | None:
-    """`None` means all. Only a layer that takes a list has inputs to choose from."""
+    """The indices of the inputs to quantize, for a layer that takes a list. `None` means all."""
     given = getattr(layer, "input", None)
     if entry.quantization_index is None or not isinstance(given, list | tuple):
         return None
@@ -203,7 +203,7 @@ def _picked_inputs(entry: LayerConfig, layer: Any) -> list[int] | None:
     return [int(index) for index in picked if index not in beyond]
 
 
-def _warn_of_own_code(wrapper: type) -> None:
+def _warn_of_custom_call(wrapper: type) -> None:
     call = getattr(wrapper, "call", None)
     if call and not set(call.__code__.co_names) <= {"super", "call", wrapper.__name__}:
         _warn(

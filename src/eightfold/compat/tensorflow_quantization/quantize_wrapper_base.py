@@ -15,7 +15,7 @@ NO_WEIGHT_LAYERS = {
 
 
 class BaseQuantizeWrapper:
-    """Defining a subclass named `<Class>QuantizeWrapper` turns that Keras class on.
+    """Defining a subclass named `<Class>QuantizeWrapper` makes that Keras class quantizable.
 
     The subclass is a declaration only. Quantizers go onto the layer itself, which keeps its name.
     """

@@ -1,4 +1,4 @@
-"""The layer classes that can be quantized from the start, and the bases for adding more."""
+"""The wrappers of the layer classes that are quantizable by default, and bases for new ones."""
 
 from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQuantizeWrapper
 

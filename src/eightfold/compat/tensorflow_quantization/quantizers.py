@@ -19,7 +19,7 @@ def LastValueQuantize(
     narrow_range: bool = False,
     symmetric: bool = False,
 ) -> Any:
-    """Round `inputs` within the two variables' range, which training sets to this batch's.
+    """Fake-quantize `inputs` to [`min_var`, `max_var`], which training sets from this batch.
 
     For rounding that `convert` exports, use the layers of `eightfold.qat` instead.
     """

@@ -1,4 +1,4 @@
-"""Folders for an experiment's files, conversion to ONNX, and ways to look around a model."""
+"""Folders for an experiment's files, conversion to ONNX, and inspection of a Keras model."""
 
 import os
 import shutil
@@ -24,15 +24,12 @@ from eightfold.frontends.saved_model import files_in
 
 
 class Folder:
-    """The paths of one experiment's float and INT8 files. What is there already is kept."""
+    """The paths of one experiment's float and INT8 files. Existing files are kept."""
 
     def __init__(self, folder_name: PathLike) -> None:
         base = Path(folder_name)
-        self.base, self.fp32, self.int8 = (
-            os.fspath(folder_name),
-            str(base / "fp32"),
-            str(base / "int8"),
-        )
+        self.base = os.fspath(folder_name)
+        self.fp32, self.int8 = str(base / "fp32"), str(base / "int8")
         self.fp32_saved_model = str(base / "fp32" / "saved_model.keras")
         self.int8_saved_model = str(base / "int8" / "saved_model.keras")
         self.fp32_onnx_model = str(base / "fp32" / "original.onnx")
@@ -61,7 +58,9 @@ def ensure_and_clean_dir(dir_path: PathLike, do_clean_dir: bool = True) -> None:
         raise OutputError(f"{folder.resolve()} holds the working directory, so it is not emptied.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for item in list(folder.iterdir()) if do_clean_dir else ():
+        if not do_clean_dir:
+            return
+        for item in list(folder.iterdir()):
             if item.is_dir() and not item.is_symlink():
                 shutil.rmtree(item)
             else:
@@ -121,7 +120,7 @@ class KerasModelTraveller:
         self.print_layer_config = print_layer_config
 
     def get_layer_names(self, keras_model: Any, filter_by_class: Any = None) -> list[str]:
-        """`filter_by_class` is a class or its name, or a list of them."""
+        """The layers' names. `filter_by_class` is a class or its name, or a list of either."""
         return [layer.name for layer in _leaves(keras_model, filter_by_class)]
 
     def get_layer_information(self, keras_model: Any, filter_by_class: Any = None) -> None:
@@ -143,7 +142,7 @@ def _leaves(model: Any, classes: Any) -> Iterable[Any]:
 
 
 def _export(model: Any, path: PathLike, opset: int) -> None:
-    """`model` is a Keras model, or the path of a SavedModel folder."""
+    """Write a Keras model, or the SavedModel folder at that path, as an ONNX file."""
     if isinstance(model, Path):
         exported = _from_saved_model(model)
     elif is_qat(model):
@@ -164,7 +163,7 @@ def _from_saved_model(folder: Path) -> ir.Model:
 
 
 def _with_ranges(model: Any) -> Any:
-    """Scripts convert untrained models to look at their Q/DQ, so noise stands in for data."""
+    """The QAT model, calibrated on noise if untrained: scripts export those to inspect Q/DQ."""
     if is_calibrated(model):
         return model
     _warn(

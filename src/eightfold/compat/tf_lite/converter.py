@@ -36,7 +36,7 @@ def config_of(converter: Any) -> QuantConfig:
 def float_model_of(converter: Any) -> bytes:
     tf = import_extra("tensorflow", "tensorflow", "A TFLiteConverter")
     plain = copy.copy(converter)
-    # Converting writes into these, which a shallow copy would share with the caller's converter.
+    # `convert` mutates these attributes, which a shallow copy shares with the caller's converter.
     for name, value in vars(converter).items():
         if isinstance(value, dict | list | set):
             setattr(plain, name, copy.copy(value))
@@ -44,7 +44,7 @@ def float_model_of(converter: Any) -> bytes:
             setattr(plain, name, copy.deepcopy(value))
         elif name == "_tflite_metrics":
             setattr(plain, name, type(value)())
-    # With Flex operators allowed, the error is ours, which names the one that cannot be read.
+    # Keep Flex ops allowed, so that Eightfold's own error names the unsupported operator.
     operators = {tf.lite.OpsSet.SELECT_TF_OPS} & set(converter.target_spec.supported_ops)
     plain.target_spec = tf.lite.TargetSpec({tf.lite.OpsSet.TFLITE_BUILTINS, *operators})
     plain.optimizations, plain.representative_dataset = set(), None

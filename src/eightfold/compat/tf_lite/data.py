@@ -1,4 +1,4 @@
-"""TFLite's datasets as data for a .tflite file, in real values whatever the type of its inputs."""
+"""Adapts TFLite's representative datasets to Eightfold's data, dequantizing integer inputs."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -18,13 +18,13 @@ _SMALLEST_PIXEL_SCALE = 0.5  # Raw pixels get a scale near 1, and normalized one
 
 
 class TfliteData:
-    """Any form of data, and the two that only TFLite has: `(signature, inputs)`, and raw codes."""
+    """A dataset in any of our forms, or in TFLite's own: `(signature, inputs)`, or raw codes."""
 
     def __init__(self, data: Any) -> None:
         self._source, self._yields_samples = Source.of(data), yields_samples(data)
 
     def source(self, model: Model, keys: Collection[str] = ()) -> Source:
-        """The samples for `model`. Of a file with several `keys`, each must name its signature."""
+        """The samples for `model`. With several signature `keys`, each sample must name one."""
         if len(keys) > 1 and not any(
             _names_signature(x) and x[0] == model.signature for x in self._source.read(None)
         ):
@@ -39,13 +39,13 @@ class TfliteData:
                     continue
                 item = item[1] if _names_signature(item) else item
                 given, labels = split_item(item, list(model.inputs), f"Sample {number}")
-                feeds = {name: _real(given[name], x) for name, x in model.inputs.items()}
+                feeds = {name: _dequantized(given[name], x) for name, x in model.inputs.items()}
                 yield feeds if labels is None else (feeds, labels)
 
         return replace(self._source, items_for=read) if self._yields_samples else self._source
 
     def samples(self, model: Model) -> Iterator[list[Array]]:
-        """Whatever was yielded is one sample, as in TFLite. An array or a file holds one a row."""
+        """Yield each sample's inputs: one per generator item, as in TFLite, or per array row."""
         inputs = [
             InputSpec(
                 name,
@@ -61,12 +61,12 @@ class TfliteData:
                 yield [sample.feeds[name] for name in model.inputs]
 
 
-def _needs_scaled_pixels(end: Tensor, model: Model) -> bool:
-    """Whether the input is real, and was not calibrated on pixels from 0 to 255."""
-    readers = [each for each in model.operators if each.kind == "QUANTIZE" and end in each.inputs]
-    coding = end.quantization or (readers[0].outputs[0].quantization if readers else None)
+def _needs_scaled_pixels(x: Tensor, model: Model) -> bool:
+    """Whether the input takes real values, and was not calibrated on pixels from 0 to 255."""
+    readers = [each for each in model.operators if each.kind == "QUANTIZE" and x in each.inputs]
+    coding = x.quantization or (readers[0].outputs[0].quantization if readers else None)
     if coding is None:
-        return end.dtype.kind == "f"
+        return x.dtype.kind == "f"
     return bool(coding.scale.max() < _SMALLEST_PIXEL_SCALE)
 
 
@@ -75,7 +75,7 @@ def _names_signature(item: Any) -> bool:
     return is_pair and isinstance(item[0], str) and isinstance(item[1], Mapping)
 
 
-def _real(given: Any, tensor: Tensor) -> Any:
+def _dequantized(given: Any, tensor: Tensor) -> Any:
     if tensor.quantization and (array := to_numpy(given)).dtype == tensor.dtype:
         return tensor.quantization.dequantize(array)
     return given

@@ -1,4 +1,4 @@
-"""Runs a .tflite file with its tensors in view, and reads its `NumericVerify` probes."""
+"""Runs a .tflite debug model, and reads its intermediate tensors and `NumericVerify` probes."""
 
 import os
 import warnings
@@ -19,7 +19,7 @@ class Probe:
     """One `NumericVerify` operator.
 
     Attributes:
-        name: That of its output.
+        name: The name of the probe's output tensor.
         kind: The operator that it measures, such as `CONV_2D`.
         difference: The index of its output, which is the dequantized `codes` minus `reference`.
     """
@@ -34,7 +34,7 @@ class Probe:
 
 
 class DebugInterpreter:
-    """A file's first graph, which takes and gives real values whatever the type of its ends.
+    """Runs a file's first subgraph on real values, converting any integer inputs and outputs.
 
     Only the outputs and the probes' differences outlive a run, unless it `keeps_all` tensors.
     """
@@ -49,7 +49,7 @@ class DebugInterpreter:
                 experimental_preserve_all_tensors=keeps_all,
             )
         self._shapes: list[tuple[int, ...]] | None = None
-        # Only these private methods give indices. They are read before a delegate adds its nodes.
+        # Only private methods give tensor indices. Call them before a delegate adds its nodes.
         nodes = self._interpreter._get_ops_details()  # noqa: SLF001
         kinds = {tensor: node["op_name"] for node in nodes for tensor in node["outputs"]}
         self.probes = [self._probe(node, kinds) for node in nodes if node["op_name"] == PROBE]
@@ -57,16 +57,16 @@ class DebugInterpreter:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         interpreter = self._interpreter
         with runtime_errors("LiteRT cannot run the model on this data"):
-            ends = list(zip(interpreter.get_input_details(), inputs, strict=True))
+            feeds = list(zip(interpreter.get_input_details(), inputs, strict=True))
             if self._shapes != (shapes := [array.shape for array in inputs]):
-                for end, array in ends:
-                    interpreter.resize_tensor_input(end["index"], array.shape)
+                for detail, array in feeds:
+                    interpreter.resize_tensor_input(detail["index"], array.shape)
                 interpreter.allocate_tensors()
                 self._shapes = shapes
-            for end, array in ends:
-                interpreter.set_tensor(end["index"], _encoded(array, end))
+            for detail, array in feeds:
+                interpreter.set_tensor(detail["index"], _quantized(array, detail))
             interpreter.invoke()
-        return [_decoded(self[end["index"]], end) for end in interpreter.get_output_details()]
+        return [_dequantized(self[x["index"]], x) for x in interpreter.get_output_details()]
 
     def __getitem__(self, index: int) -> Array:
         return np.asarray(self._interpreter.get_tensor(index))
@@ -85,17 +85,17 @@ class DebugInterpreter:
         )
 
 
-def _encoded(values: Array, end: dict[str, Any]) -> Array:
-    scale, zero_point = end["quantization"]
-    if not scale or values.dtype == end["dtype"]:
+def _quantized(values: Array, detail: dict[str, Any]) -> Array:
+    scale, zero_point = detail["quantization"]
+    if not scale or values.dtype == detail["dtype"]:
         return values
-    span = np.iinfo(end["dtype"])
+    span = np.iinfo(detail["dtype"])
     codes = np.rint(values / np.float32(scale) + zero_point).clip(span.min, span.max)
-    return np.asarray(codes, end["dtype"])
+    return np.asarray(codes, detail["dtype"])
 
 
-def _decoded(codes: Array, end: dict[str, Any]) -> Array:
-    scale, zero_point = end["quantization"]
+def _dequantized(codes: Array, detail: dict[str, Any]) -> Array:
+    scale, zero_point = detail["quantization"]
     if not scale or codes.dtype.kind == "f":
         return codes
     return np.asarray((codes.astype(np.float32) - zero_point) * np.float32(scale))

@@ -73,7 +73,7 @@ class QuantizationDebugger:
 
     @property
     def options(self) -> Any:
-        """Assigning them clears the results, and quantizes again if they ask for another model."""
+        """The debug options. Setting them clears the results, and quantizes again if needed."""
         return self._options
 
     @options.setter
@@ -114,8 +114,8 @@ class QuantizationDebugger:
         return self._quantizer.files(checked(self._options)).content
 
     def get_debug_quantized_model(self) -> bytes:
-        """The same, with a `NumericVerify` probe on each integer operator."""
-        # As in TFLite, a change to the options' own attributes counts.
+        """The quantized .tflite file, with a `NumericVerify` probe on each integer operator."""
+        # As in TFLite, in-place changes to the options take effect here.
         files = self._quantizer.files(checked(self._options)) if self._quantizer else self._files
         return files.debug_model
 
@@ -124,7 +124,7 @@ class QuantizationDebugger:
         return self._debugger().ranking()
 
     def verdict(self) -> Verdict:
-        """Equal to "good", "lossy" or "ruined". Printed, it says why."""
+        """The overall result, equal to "good", "lossy" or "ruined". Printing it shows why."""
         return self._debugger().verdict()
 
     def report(self) -> str:

@@ -1,4 +1,4 @@
-"""A quantized .tflite file and its float one, and the debug model that the two make."""
+"""Pairs a quantized .tflite file with its float original, and builds the debug model from them."""
 
 import math
 import os
@@ -56,9 +56,9 @@ def content_of(path: PathLike | None, content: bytes | None, role: str) -> bytes
 
 
 class TfliteFiles:
-    """`content` is a debug model, or with `float_model`, any quantized file.
+    """The files to debug. `content` is a debug model, or with `float_model` any quantized file.
 
-    One that was made just now comes with its `config` and its `artifact`. As in TFLite, only the
+    A freshly quantized file comes with its `config` and its `artifact`. As in TFLite, only the
     first subgraph is measured.
     """
 
@@ -154,14 +154,14 @@ class TfliteFiles:
             )
 
     def _measured(self, content: bytes | None) -> Any:
-        """The file, or if it has several signatures, the one that the statistics are about."""
+        """The file's bytes, or only the measured signature if the file has several."""
         if not (signatures := several_in(content)):
             return content
         require_signatures(signatures, [self.model.signature])
         return signatures[self.model.signature]
 
     def _originals(self, float_model: bytes) -> tuple[Model, probing.Limits]:
-        """Our passes move gains between layers, so our files' weights have other originals."""
+        """The float model and clip limits, after replaying any weight rescaling by our passes."""
         artifact = self._artifact or open_quantized(self._measured(self.content))
         if artifact.plan is None:
             key = self.model.signature if several_in(float_model) else None
@@ -170,14 +170,14 @@ class TfliteFiles:
         values = values_by_name(rewritten.graph)
         limits = {
             Quantization.of(*site.qparams): _limits_of(values[site.tensor])
-            for site in reversed(artifact.plan.sites)  # Of a group that shares codes, the first.
+            for site in reversed(artifact.plan.sites)  # Of sites with equal scales, the first wins.
             if site.kind != "weight" and site.scale is not None and site.tensor in values
         }
         return lower(rewritten.model), limits
 
 
 def _limits_of(value: ir.Value) -> tuple[float, float]:
-    """Those of the clamp that makes it, or else those beyond which its readers are flat."""
+    """The bounds of the clamp that produces `value`, or those past which its consumers saturate."""
     if {node.op_type for node in value.consumers()} == {"Sigmoid"}:
         return -largest_logit(8), largest_logit(8)
     return clamp_bounds(value.producer()) or (float(floors_of(value).min()), math.inf)

@@ -26,7 +26,7 @@ ByProbe = dict[str, dict[str, float]]
 
 
 class ProbeStatistics:
-    """Each metric is computed for each sample, and then averaged. Those of layers skip NaN."""
+    """Averages each debug metric over the samples. Layer metrics skip NaN."""
 
     def __init__(self, debug: bytes, float_model: bytes | None, options: CustomMetrics) -> None:
         self._direct = dict(options.layer_direct_compare_metrics or {})
@@ -76,5 +76,5 @@ class ProbeStatistics:
 
 
 def _as_numpy(means: Means) -> dict[str, float]:
-    """Scripts call NumPy's methods on TFLite's figures."""
+    """The means as NumPy scalars, since scripts call NumPy methods on TFLite's statistics."""
     return {name: np.float64(value) for name, value in means.values().items()}

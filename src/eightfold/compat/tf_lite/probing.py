@@ -12,22 +12,23 @@ from dataclasses import replace
 import numpy as np
 
 from eightfold.arithmetic import Array
+from eightfold.backends.litert.lowering.fusion import pruned
 from eightfold.backends.litert.model import LAYERS, Model, Operator, Quantization, Tensor
 
 PROBE = "NumericVerify"
-_PROBE_OPTIONS = {"tolerance": 5.0, "log_if_failed": False}  # It then only stores the difference.
+_PROBE_OPTIONS = {"tolerance": 5.0, "log_if_failed": False}  # Store the difference; never fail.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _FLOAT = np.dtype(np.float32)
-# Rounding, even to 2 bits, moves weights by less of their norm. Unrelated ones are 1.4 apart.
-_FARTHEST_ORIGINAL = 0.95
+# Even 2-bit weights have a relative error below this limit. Unrelated weights are 1.4 apart.
+_MAX_RELATIVE_ERROR = 0.95
 _COMPARED_VALUES = 1024
 
 Limits = Mapping[Quantization, tuple[float, float]]
-"""For the tensors with those codes, the values beyond which the float model gives the same."""
+"""For each quantization, the bounds past which clipping its tensors leaves the output the same."""
 
 
 def tensor_name(probe: str) -> str:
-    """TFLite's name for what a probe measures. One last digit told it from its float reference."""
+    """The name of the tensor that a probe measures, without the digit that TFLite appends."""
     name = probe.rpartition(":")[0].removeprefix(f"{PROBE}/")
     return name[:-1] if name[-1:].isdigit() else name
 
@@ -37,13 +38,13 @@ def has_probes(model: Model) -> bool:
 
 
 def integer_operators(model: Model) -> list[Operator]:
-    """Those that compute codes, each of which can have a probe."""
+    """The operators with a quantized output, other than Q and DQ. Each can have a probe."""
     computing = (each for each in model.operators if each.kind not in _CONVERSIONS)
     return [each for each in computing if any(x.quantization for x in each.outputs)]
 
 
 class FloatWeights:
-    """Finds a quantized operator's original by its weights, since converters rename tensors."""
+    """Finds a quantized operator's float original by its weights, as converters rename tensors."""
 
     def __init__(self, float_model: Model) -> None:
         self._known: dict[tuple[object, ...], list[Operator]] = defaultdict(list)
@@ -57,22 +58,22 @@ class FloatWeights:
         if not stored:
             return None
         first, values = min(stored), {i: _dequantized(x) for i, x in stored.items()}
-        gaps = {
-            each: [_gap(each.input(index), values[index]) for index in stored]
+        errors = {
+            each: [_relative_error(each.input(index), values[index]) for index in stored]
             for each in self._known[operator.kind, first, stored[first].shape]
         }
-        # Layers that share their weights differ in their biases, which come later.
-        best = min(gaps, key=gaps.__getitem__, default=None)
-        return best if best and gaps[best][0] <= _FARTHEST_ORIGINAL else None
+        # Layers with tied weights are told apart by their biases, which come later in each list.
+        best = min(errors, key=errors.__getitem__, default=None)
+        return best if best and errors[best][0] <= _MAX_RELATIVE_ERROR else None
 
     def missing(self, model: Model) -> list[str]:
-        """The layers of `model` whose float weights are not here."""
+        """The names of the layers of `model` whose weights are not in the float model."""
         layers = (each for each in integer_operators(model) if each.kind in LAYERS)
         weighted = (x for x in layers if _is_stored_codes(x.input(LAYERS[x.kind][1])))
         return [each.name for each in weighted if self.original(each) is None]
 
     def constant(self, x: Tensor, original: Operator | None, index: int) -> Tensor:
-        """A quantized constant as it was before rounding, or else as its codes have it."""
+        """The float original of a quantized constant, or else its dequantized values."""
         found = original.input(index) if original else None
         is_found = found and found.data is not None and found.shape == x.shape
         data = found.data if found and is_found else _dequantized(x)
@@ -80,19 +81,20 @@ class FloatWeights:
 
 
 def with_probes(model: Model, weights: FloatWeights, limits: Limits) -> Model:
-    """A debug model, as TFLite's converter lays one out."""
+    """A copy of the model with a probe on each integer operator, as TFLite's converter adds."""
     model = _copy(model)
     probed, operators = set(integer_operators(model)), list[Operator]()
     floats: dict[Tensor, Tensor] = {}
     for each in model.operators:
         if each.kind == "QUANTIZE" and (source := each.inputs[0]) and not source.quantization:
-            floats[each.outputs[0]] = source  # So the first layer's error includes this rounding.
+            floats[each.outputs[0]] = source  # The first layer's error includes input rounding.
         if each in probed:
             operators += _dequantizers(each, floats)
             reference = _in_float(each, floats, weights)
             operators += [reference, each]
             for codes, exact in zip(each.outputs, reference.outputs, strict=True):
-                operators += _probe(codes, exact, limits) if codes.quantization else ()
+                if codes.quantization:
+                    operators += _probe(codes, exact, limits)
         else:
             operators.append(each)
     model.operators = operators
@@ -107,19 +109,18 @@ def without_probes(debug_model: Model) -> Model:
     """The quantized model inside a debug model, with the names that its statistics show."""
     model = _copy(debug_model)
     names = {codes: tensor_name(probe.outputs[0].name) for probe, codes in _probes(model)}
-    needed, kept = set(model.outputs.values()), []
-    for each in reversed(model.operators):
-        if needed.intersection(each.outputs):
-            needed.update(filter(None, each.inputs))
-            is_unnamed = each.name == each.outputs[0].name
-            for tensor in each.outputs:
-                tensor.name = names.get(tensor, tensor.name)
-            kept.append(replace(each, name=each.outputs[0].name) if is_unnamed else each)
-    return replace(model, operators=kept[::-1])
+    model = pruned(model)
+    for each in model.operators:
+        is_unnamed = each.name == each.outputs[0].name
+        for tensor in each.outputs:
+            tensor.name = names.get(tensor, tensor.name)
+        if is_unnamed:
+            each.name = each.outputs[0].name
+    return model
 
 
 def in_float(model: Model, weights: FloatWeights) -> Model:
-    """A quantized model with no quantizer left."""
+    """The float version of a quantized model: float weights, and no QUANTIZE or DEQUANTIZE."""
     floats = {x: _float_like(x) for x in model.inputs.values()}
     operators = []
     for each in model.operators:
@@ -183,7 +184,7 @@ def _in_float(
 
 
 def _probe(codes: Tensor, exact: Tensor, limits: Limits) -> Iterator[Operator]:
-    """A range that stands in for a clamp, or stops where its readers are flat, clips on purpose."""
+    """Yield a probe, first clamping the float reference where the int8 range clips on purpose."""
     assert codes.quantization is not None
     span, step = np.iinfo(codes.dtype), codes.quantization.scale[0]
     ends = codes.quantization.dequantize(np.array([span.min, span.max]))
@@ -214,8 +215,8 @@ def _dequantized(x: Tensor) -> Array:
     return x.quantization.dequantize(x.data)
 
 
-def _gap(original: Tensor | None, rounded: Array) -> float:
-    """The distance between some of their values, as a share of the original's norm."""
+def _relative_error(original: Tensor | None, rounded: Array) -> float:
+    """The relative L2 error of `rounded` against `original`, on a subsample of the values."""
     if original is None or original.data is None or original.data.shape != rounded.shape:
         return math.inf
     stride = rounded.size // _COMPARED_VALUES | 1

@@ -38,14 +38,14 @@ class _Request:
         }
 
 
-def _static(target: Target) -> Target:
-    """As in TFLite, a transformer's products too go from codes to codes, with static ranges."""
+def _static_target(target: Target) -> Target:
+    """The target with static int8 inputs and outputs on every MatMul, as TFLite has them."""
     kernels = {**target.kernels, "MatMul": Kernel("required")}
     return replace(target, kernels=kernels, dynamic_transformers=False)
 
 
 class SelectiveQuantizer:
-    """It calibrates once, for all the options that it is then given."""
+    """Quantizes a float .tflite file under any number of denylists, and calibrates only once."""
 
     def __init__(self, float_model: bytes, data: TfliteData, config: QuantConfig) -> None:
         self._float, self._config = float_model, config
@@ -55,7 +55,7 @@ class SelectiveQuantizer:
             if part.has_weights:
                 source = data.source(part.signature.parsed, self._parts)
                 subject = Subject.open(part.signature, source)
-                pipeline = Pipeline(subject.graph, subject.calibration, adapt_target=_static)
+                pipeline = Pipeline(subject.graph, subject.calibration, adapt_target=_static_target)
                 self._pipelines[key] = pipeline
         self._last: tuple[_Request, TfliteFiles] | None = None
 
@@ -82,7 +82,7 @@ class SelectiveQuantizer:
     def _signature(
         self, key: str, request: _Request, seen: list[Operator]
     ) -> tuple[LiteRtArtifact, QuantConfig]:
-        """Our file may spell a layer with other operators than the float one, so both count.
+        """Quantize one signature, applying the denylists to both float and lowered operators.
 
         The operators of each file that is tried are added to `seen`.
         """
@@ -104,17 +104,13 @@ class SelectiveQuantizer:
 
 
 def _warn_of_unknown(request: _Request, operators: list[Operator]) -> None:
-    """TFLite ignores these, so they are no error. Nor is an operator that this model lacks."""
+    """Warn of denylist entries that name no TFLite operator, or no tensor. TFLite ignores them."""
     kinds = set(names_in("BuiltinOperator").values())
-    tensors = {x.name for each in operators for x in each.outputs}
-    denylists = {
-        "denylisted_ops names {!r}, which is none of TFLite's operators.": (request.kinds, kinds),
-        "denylisted_nodes names {!r}, but the model has no such tensor.": (
-            request.tensors,
-            tensors,
-        ),
-    }
-    for complaint, (given, known) in denylists.items():
+    names = {x.name for each in operators for x in each.outputs}
+    for given, known, complaint in (
+        (request.kinds, kinds, "denylisted_ops names {!r}, which is none of TFLite's operators."),
+        (request.tensors, names, "denylisted_nodes names {!r}, but the model has no such tensor."),
+    ):
         for name in sorted(given - known):
             message = f"{complaint.format(name)} {nearest(name, sorted(known))}"
             warnings.warn(message, EightfoldWarning, stacklevel=5)

@@ -21,7 +21,7 @@ _PLAIN_TYPES: dict[Any, Any] = {bool: Integral, int: Integral, float: Real, str:
 
 
 class Repeated(list[T], Generic[T]):
-    """A repeated field, whose items are converted as they come."""
+    """A protobuf-style repeated field, which converts each item as it is added."""
 
     def __init__(self, kind: Any = None, items: Iterable[Any] = ()) -> None:
         self._kind = kind
@@ -39,7 +39,7 @@ class Repeated(list[T], Generic[T]):
 
 
 class Message:
-    """The constants of a nested enum are attributes of the message, as they are in protobuf."""
+    """A protobuf-style message. The constants of its nested enums are also its attributes."""
 
     def __init_subclass__(cls) -> None:
         for enum in [part for part in vars(cls).values() if isinstance(part, EnumType)]:
@@ -191,7 +191,7 @@ class DebuggerConfig(Message):
 
 @dataclass(kw_only=True)
 class QuantizationOptions(Message):
-    """The settings of `quantize_saved_model`, which refuses those that it cannot honour."""
+    """The settings of `quantize_saved_model`, which raises an error for unsupported ones."""
 
     quantization_method: QuantizationMethod = field(default_factory=QuantizationMethod)
     op_set: OpSet = OpSet.OP_SET_UNSPECIFIED

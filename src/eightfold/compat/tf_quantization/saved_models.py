@@ -22,7 +22,7 @@ from eightfold.result import QuantizedModel
 
 __all__ = ["Export", "check_replaceable", "export", "to_onnx"]
 
-_WORSE_DB = 3  # Twice the noise. Short of that, the ONNX file's own warning has said it all.
+_WORSE_DB = 3  # Warn only at twice the ONNX file's noise, since that file has its own warning.
 _REMEDIES = (
     "Set enable_per_channel_quantization, keep some layers in float with "
     "unit_wise_quantization_specs, or use METHOD_DYNAMIC_RANGE_INT8."
@@ -31,14 +31,14 @@ _REMEDIES = (
 
 @dataclass(frozen=True)
 class Export:
-    """The bytes of the quantized SavedModel, if there can be one, and what its user should know."""
+    """The serialized quantized SavedModel (`None` if unsupported), and warnings for the user."""
 
     graph: bytes | None
     source: Path
     warnings: tuple[str, ...]
 
     def writing(self, folder: Path) -> AbstractContextManager[Path]:
-        """Yield a place for more files. If the block succeeds, they all move into `folder`."""
+        """Yield a staging folder. On success, its files and the SavedModel move to `folder`."""
         return replacing(folder, self.graph, self.source)
 
 
@@ -53,9 +53,9 @@ def export(
     results: Mapping[str, QuantizedModel],
     data: Mapping[str, Source],
 ) -> Export:
-    """Quantize each signature again, with the config of its ONNX result, by LiteRT's rules.
+    """Build the SavedModel: quantize each signature again, for LiteRT, with its ONNX config.
 
-    Those are what TFLiteConverter needs to make a full-integer file of the SavedModel.
+    TFLiteConverter needs LiteRT's rules to make a full-integer file of the SavedModel.
     """
     from eightfold.compat.tf_quantization.writer.graph import SavedGraph, check_operators
 
@@ -67,7 +67,7 @@ def export(
         try:
             lite = _for_litert(subject, results[key].config)
             check_operators(lite)
-        except (ModelError, ConfigError) as cause:  # The target's own limits, and nothing else.
+        except (ModelError, ConfigError) as cause:  # These errors come only from LiteRT's limits.
             message = (
                 f"Only the ONNX files are written, and no SavedModel, because of the signature "
                 f"{key!r}. The SavedModel takes the operators and settings of the target 'litert'. "
@@ -79,7 +79,7 @@ def export(
             saved.add_alias(alias, key)
         if given:
             measured = subject.checker.measure_run(saved.session(key, signature.output_names))
-            found += _judged(key, measured, results[key])
+            found += _accuracy_warnings(key, measured, results[key])
     return Export(saved.serialized(), source.folder, tuple(found))
 
 
@@ -94,7 +94,7 @@ def _refuse_tables(key: str, signature: OnnxSignature) -> None:
 
 
 def _for_litert(subject: Subject, config: QuantConfig) -> Model:
-    # The warnings about the data have been given once already.
+    # The ONNX quantization has already given the warnings about the data.
     with warnings.catch_warnings(action="ignore", category=EightfoldWarning):
         pipeline = Pipeline(subject.graph, subject.calibration)
         artifact = pipeline.build(config.replace(target="litert"))
@@ -102,8 +102,8 @@ def _for_litert(subject: Subject, config: QuantConfig) -> Model:
     return artifact.lite
 
 
-def _judged(key: str, measured: Measured, in_onnx: QuantizedModel) -> list[str]:
-    """The warnings for a signature of the SavedModel. It raises if only that one is ruined."""
+def _accuracy_warnings(key: str, measured: Measured, in_onnx: QuantizedModel) -> list[str]:
+    """Warn if a signature is much less accurate than its ONNX file. Raise if it alone is ruined."""
     sqnr, better = measured.sqnr, in_onnx.check.sqnr
     if sqnr is None or better is None or sqnr >= better - _WORSE_DB:
         return []

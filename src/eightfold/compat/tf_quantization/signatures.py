@@ -22,11 +22,11 @@ from eightfold.result import QuantizedModel, announced
 
 
 class _NotEmptyError(OutputError, FileExistsError):
-    """Also a `FileExistsError`, which is what scripts written for TensorFlow catch."""
+    """The output folder is not empty. Scripts written for TensorFlow catch `FileExistsError`."""
 
 
 class _Output(np.ndarray[Any, Any]):
-    """An array that also answers to a TensorFlow tensor's `numpy()`."""
+    """A NumPy array that also has a TensorFlow tensor's `numpy()` method."""
 
     def numpy(self) -> Array:
         return np.asarray(self)
@@ -34,7 +34,7 @@ class _Output(np.ndarray[Any, Any]):
 
 @dataclass(frozen=True)
 class QuantizedSignature:
-    """Call it with the inputs by name, for the outputs by name. `path` holds its `model`."""
+    """A callable signature, from named inputs to named outputs. `path` is its ONNX file."""
 
     model: QuantizedModel
     path: Path
@@ -119,7 +119,7 @@ def _check_output(directory: Path, file_names: list[str], overwrite: bool) -> No
     if not directory.is_dir():
         if directory.exists():
             raise OutputError(f"Cannot write into {directory}: it is a file. Give a folder.")
-        # The folders that are missing are made, so the first of them must be writable.
+        # Missing parent folders will be created, so the outermost of them must be writable.
         check_writable(next(p for p in (directory, *directory.parents) if p.parent.exists()))
         return
     if not overwrite and any(directory.iterdir()):
@@ -154,7 +154,7 @@ def _data_by_signature(
 
 
 def _is_by_signature(data: Any, keys: list[str]) -> bool:
-    """A dict may also hold one signature's arrays, by input name."""
+    """Whether `data` is a dict by signature key, not one signature's arrays by input name."""
     return isinstance(data, Mapping) and (
         keys[0] in data or not all(hasattr(column, "shape") for column in data.values())
     )

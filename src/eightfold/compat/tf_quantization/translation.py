@@ -1,4 +1,4 @@
-"""From TensorFlow's options to a `QuantConfig` for each signature."""
+"""Translates TensorFlow's `QuantizationOptions` into a `QuantConfig` for each signature."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _TENSOR_TYPES = {
     "COMPONENT_WEIGHT": "TENSORTYPE_INT_8",
     "COMPONENT_BIAS": "TENSORTYPE_INT_32",
 }
-# Freezing puts the names of the calls that it opens before an operation's own.
+# Freezing a graph prefixes each op's name with the function calls that it inlined.
 _CALL_PREFIX = re.compile(r"^((Stateful)?PartitionedCall(_\d+)?/)+")
 
 

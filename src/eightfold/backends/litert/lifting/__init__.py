@@ -1,7 +1,7 @@
 """Turns a LiteRT model into ONNX: float as float, and quantized as Q/DQ.
 
-The ends are the file's own. Inside, images are channels first, and layers that the converter
-spelled out are whole again, so that the graph is what an export from PyTorch would be.
+Inputs and outputs stay as the file has them. Inside, images are NCHW, and layers that the converter
+decomposed are fused again, so that the graph is what an export from PyTorch would be.
 """
 
 from collections.abc import Iterator
@@ -27,13 +27,13 @@ OPERATORS = {**elementwise.LIFTS, **indexing.LIFTS, **layers.LIFTS, **shapes.LIF
 _LIFTS = {**OPERATORS, **elementwise.MERGED, **layers.MERGED}
 
 _FROM_SOURCE = "Pass the Keras model, SavedModel or ONNX file that it was converted from."
-_STATE = "ASSIGN_VARIABLE CALL_ONCE READ_VARIABLE VAR_HANDLE"
+_STATEFUL_OPS = "ASSIGN_VARIABLE CALL_ONCE READ_VARIABLE VAR_HANDLE"
 _REFUSALS = {
     **dict.fromkeys(
         ("IF", "WHILE"), f"control flow, which Eightfold does not read. {_FROM_SOURCE}"
     ),
     **dict.fromkeys(
-        _STATE.split(),
+        _STATEFUL_OPS.split(),
         "part of a state that lasts between calls. Convert the model with its state as inputs "
         "and outputs.",
     ),
@@ -48,19 +48,19 @@ def lift(model: Model) -> ir.Model:
     _check(model)
     sizes = Sizes()
     for operator in model.operators:
-        with _blaming(operator):
+        with _errors_naming(operator):
             sizes.follow(operator)
     merger = Merger(model, sizes)
     for operator in model.operators:
-        with _blaming(operator):
+        with _errors_naming(operator):
             merger.merge(operator)
     b = Builder(sizes)
-    with _blaming(None):
+    with _errors_naming(None):
         inputs = declare_inputs(b, model)
     for operator in merger.operators():
-        with _blaming(operator):
+        with _errors_naming(operator):
             _lift_operator(b, operator)
-    with _blaming(None):
+    with _errors_naming(None):
         return assemble(b, model, inputs)
 
 
@@ -78,7 +78,7 @@ def _check(model: Model) -> None:
     made = {x for x in model.tensors() if x.data is not None}
     feeding = [Operator("input", [], [x]) for x in model.inputs.values()]
     for operator in [*feeding, *model.operators]:
-        with _blaming(operator if operator.kind in OPERATORS else None):
+        with _errors_naming(operator if operator.kind in OPERATORS else None):
             for x in operator.inputs:
                 if x and x not in made:
                     raise ValueError(f"nothing before it makes the tensor {x.name!r}")
@@ -106,8 +106,8 @@ def _described(operator: Operator) -> str:
 
 
 @contextmanager
-def _blaming(operator: Operator | None) -> Iterator[None]:
-    """A file can give any operator any operands, so a step that trips has met a damaged one."""
+def _errors_naming(operator: Operator | None) -> Iterator[None]:
+    """Report errors in the block as a `ModelError` naming the damaged or unsupported operator."""
     what = _described(operator) if operator else "An input or an output of the .tflite file"
     try:
         yield

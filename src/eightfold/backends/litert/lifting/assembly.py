@@ -1,4 +1,4 @@
-"""Gives a lifted graph the file's own ends, and every node and value a name of its own."""
+"""Gives a lifted graph the .tflite file's inputs and outputs, and unique node and value names."""
 
 import onnx_ir as ir
 
@@ -18,7 +18,8 @@ def declare_inputs(b: Builder, model: Model) -> list[ir.Value]:
         for axis, size in enumerate(b.dims(tensor)):
             if not isinstance(size, int):
                 b.axis_names[size] = f"{name}_{axis}" if axis else "batch"
-        inputs.append(value := ir.Value(name=name))
+        value = ir.Value(name=name)
+        inputs.append(value)
         b.named.add(value)
         b.declare(value, tensor.dtype, b.dims(tensor))
         value = b.decoded(value, tensor) if is_coded(tensor) else value
@@ -27,20 +28,20 @@ def declare_inputs(b: Builder, model: Model) -> list[ir.Value]:
 
 
 def assemble(b: Builder, model: Model, inputs: list[ir.Value]) -> ir.Model:
-    ends = dict(zip(inputs, model.inputs, strict=True))
+    io_names = dict(zip(inputs, model.inputs, strict=True))
     for name, tensor in model.outputs.items():
         b.scope = name
-        ends[_output(b, tensor, ends)] = name
-    outputs = list(ends)[len(inputs) :]
-    nodes = _needed(b.nodes, outputs)
+        io_names[_output(b, tensor, io_names)] = name
+    outputs = list(io_names)[len(inputs) :]
+    nodes = _without_dead_nodes(b.nodes, outputs)
     values = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.outputs) if x)
     names = Names()
-    for value, name in ends.items():
+    for value, name in io_names.items():
         value.name = names.fresh(name)
     for value in sorted(values, key=lambda x: x not in b.named):
-        if value not in ends:
-            is_an_end = value.name in model.outputs and value.const_value is None
-            value.name = names.fresh(f"{value.name}/float" if is_an_end else name_of(value))
+        if value not in io_names:
+            has_output_name = value.name in model.outputs and value.const_value is None
+            value.name = names.fresh(f"{value.name}/float" if has_output_name else name_of(value))
     names = Names()
     for node in sorted(nodes, key=lambda x: x not in b.named):
         node.name = names.fresh(name_of(node))
@@ -72,10 +73,10 @@ def _output(b: Builder, tensor: Tensor, taken: dict[ir.Value, str]) -> ir.Value:
     return value
 
 
-def _needed(nodes: list[ir.Node], outputs: list[ir.Value]) -> list[ir.Node]:
-    kept, ends = [], set(outputs)
+def _without_dead_nodes(nodes: list[ir.Node], outputs: list[ir.Value]) -> list[ir.Node]:
+    kept, graph_outputs = [], set(outputs)
     for node in reversed(nodes):
-        if any(value.uses() or value in ends for value in node.outputs):
+        if any(value.uses() or value in graph_outputs for value in node.outputs):
             kept.append(node)
         else:
             node.resize_inputs(0)

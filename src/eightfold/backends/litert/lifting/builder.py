@@ -1,6 +1,6 @@
-"""Holds the ONNX graph while it grows, and the value that stands for each of the file's tensors.
+"""Builds the ONNX graph, and maps each .tflite tensor to the ONNX value that stands for it.
 
-Every value here is real: a quantized tensor is the result of its Q/DQ pair.
+Every value here is dequantized: a quantized tensor maps to the output of its Q/DQ pair.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from eightfold.arithmetic import Array
 from eightfold.backends.litert.lifting.layouts import Order, View, completed, held, plain, steps
@@ -20,7 +21,7 @@ _Coding = tuple[np.dtype[Any], Quantization | None]
 
 
 class Builder:
-    """Names are only wishes until the graph is whole.
+    """Collects the ONNX nodes. Names are provisional until `assemble` makes them unique.
 
     Attributes:
         scope: What the names of new nodes start with.
@@ -39,16 +40,17 @@ class Builder:
         self.named: set[ir.Node | ir.Value] = set()
         self.axis_names: dict[Size, str] = {}
         self._codings: dict[ir.Value, _Coding] = {}
-        self._made: dict[object, ir.Value] = {}
+        self._cache: dict[object, ir.Value] = {}
 
     def node(self, kind: str, *inputs: Any, count: int = 1, **attributes: Any) -> ir.Node:
-        """An input may also be an array, or a list of integers."""
+        """Add a node. Arrays and lists of integers among its inputs become constants."""
         name = f"{self.scope}/{kind}"
         values = [
             x if x is None or isinstance(x, ir.Value) else self.literal(x, f"{name}/{index}")
             for index, x in enumerate(inputs)
         ]
-        self.nodes.append(node := ir.node(kind, values, attributes, num_outputs=count, name=name))
+        node = ir.node(kind, values, attributes, num_outputs=count, name=name)
+        self.nodes.append(node)
         for value in node.outputs:
             value.name = name
         return node
@@ -56,12 +58,13 @@ class Builder:
     def add(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.node(kind, *inputs, **attributes).outputs[0]
 
-    def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
+    def cast(self, value: ir.Value, dtype: DTypeLike) -> ir.Value:
         return self.add("Cast", value, to=ir.DataType.from_numpy(np.dtype(dtype)))
 
     def literal(self, given: Any, name: str) -> ir.Value:
         array = np.array(given, np.int64) if isinstance(given, list | int) else np.asarray(given)
-        value = ir.Value(name=name, const_value=(tensor := ir.tensor(array)))
+        tensor = ir.tensor(array)
+        value = ir.Value(name=name, const_value=tensor)
         value.dtype, value.shape = tensor.dtype, ir.Shape(array.shape)
         return value
 
@@ -70,7 +73,7 @@ class Builder:
             item.name = name
             self.named.add(item)
 
-    def declare(self, value: ir.Value, dtype: Any, dims: Dims) -> None:
+    def declare(self, value: ir.Value, dtype: DTypeLike, dims: Dims) -> None:
         value.dtype = ir.DataType.from_numpy(np.dtype(dtype))
         value.shape = ir.Shape([n if isinstance(n, int) else self.axis_names.get(n) for n in dims])
 
@@ -84,37 +87,35 @@ class Builder:
         return self.stored.get(tensor, None if tensor.data is None else tensor)
 
     def view(self, tensor: Tensor) -> View:
-        """As it is held, where a QUANTIZE may still be to come: only to pass on or to measure."""
+        """The tensor's current view, maybe not yet quantized: only to forward or read its shape."""
         return self.views.get(tensor) or View(self.get(tensor), plain(self.rank(tensor)))
 
     def order(self, tensor: Tensor, needed: Iterable[int] = ()) -> Order:
-        """The cheapest order to ask for that has the `needed` axes."""
+        """The axis order that includes the `needed` axes and takes the least data movement."""
         rank = self.rank(tensor)
-        return (
-            completed(self.views[tensor].order, rank, needed)
-            if tensor in self.views
-            else plain(rank)
-        )
+        if tensor not in self.views:
+            return plain(rank)
+        return completed(self.views[tensor].order, rank, needed)
 
     def is_at_hand(self, tensor: Tensor, order: Order) -> bool:
-        """Whether `get` would add no Transpose."""
+        """Whether `get` can give the tensor in `order` without adding a Transpose."""
         if (view := self.views.get(tensor)) is None:
             return True
         picks = _picks(view.order, order)
         moves = [kind for kind, _, _ in steps(held(self.dims(tensor), view.order), picks)]
-        return "Transpose" not in moves or (view.value, picks, _coding(tensor)) in self._made
+        return "Transpose" not in moves or (view.value, picks, _coding(tensor)) in self._cache
 
     def get(self, tensor: Tensor, order: Order | None = None) -> ir.Value:
-        """The tensor with its axes in that order, or else as the file has them."""
+        """The tensor's ONNX value with its axes in `order`, by default the .tflite file's."""
         order = plain(self.rank(tensor)) if order is None else order
         if constant := self.constant(tensor):
-            return self._once((constant, order), lambda: self._stored(constant, order))
+            return self._cached((constant, order), lambda: self._stored(constant, order))
         view = self.views[tensor]
         key = view.value, _picks(view.order, order), _coding(tensor)
-        return self._once(key, lambda: self._moved(tensor, view, order))
+        return self._cached(key, lambda: self._rearranged(tensor, view, order))
 
     def integers(self, tensor: Tensor, picks: Sequence[int] | None = None) -> ir.Value:
-        """Lengths or positions as a vector of int64: those at `picks`, or else all."""
+        """A tensor of sizes or indices as an int64 vector: the entries at `picks`, or all."""
         entries = self.sizes.entries(tensor)
         wanted = entries if picks is None or entries is None else [entries[at] for at in picks]
         if wanted is not None and all(isinstance(size, int) for size in wanted):
@@ -127,7 +128,7 @@ class Builder:
         return value if is_whole else self.add("Gather", value, list(picks or ()))
 
     def rounded(self, value: ir.Value, tensor: Tensor) -> ir.Value:
-        """`value` on the tensor's codes, if it has any."""
+        """`value` after a Q/DQ pair with the tensor's scale, if the tensor is quantized."""
         if not is_coded(tensor) or self._codings.get(value) == _coding(tensor):
             return value
         result = self.decoded(self.encoded(value, tensor), tensor)
@@ -159,15 +160,16 @@ class Builder:
         parts = {"scale": scale.reshape(shape), "zero": zero.reshape(shape)}
         return [self.literal(part, f"{tensor.name}/{role}") for role, part in parts.items()]
 
-    def _once(self, key: object, make: Callable[[], ir.Value]) -> ir.Value:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+    def _cached(self, key: object, make: Callable[[], ir.Value]) -> ir.Value:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
-    def _moved(self, tensor: Tensor, view: View, order: Order) -> ir.Value:
+    def _rearranged(self, tensor: Tensor, view: View, order: Order) -> ir.Value:
         value, dims = view.value, self.dims(tensor)
         for kind, setting, attributes in steps(held(dims, view.order), _picks(view.order, order)):
-            node = self.node(kind, value, *[setting] * (setting is not None), **attributes)
+            inputs = [value] if setting is None else [value, setting]
+            node = self.node(kind, *inputs, **attributes)
             value = node.outputs[0]
             node.name = value.name = f"{tensor.name}/{kind}"
         if value is not view.value:
@@ -186,7 +188,7 @@ class Builder:
         if coding is None or not is_coded(tensor):
             return self.literal(np.asarray(data, order="C"), tensor.name)
         axis = order.index(coding.axis) if coding.scale.size > 1 else 0
-        if data.dtype == np.int64:  # The bias of a layer on int16. ONNX has no such codes.
+        if data.dtype == np.int64:  # A 16-bit layer's bias is int64, which ONNX's DQ cannot read.
             if not _fits_int32(data):
                 return self.literal(replace(coding, axis=axis).dequantize(data), tensor.name)
             data = data.astype(np.int32)
@@ -198,7 +200,7 @@ class Builder:
 
 
 Lift = Callable[[Builder, Operator], View | Sequence[View]]
-"""Adds an operator's nodes, short of its fused activation and its quantizers."""
+"""A function that adds an operator's ONNX nodes, without its fused activation and its Q/DQ."""
 
 
 def real_type(tensor: Tensor) -> np.dtype[Any]:

@@ -16,19 +16,19 @@ from eightfold.graph.session import Session
 
 Feeds = Mapping[str, Array]
 
-_FREE_LENGTH = 32
-_LARGEST_MADE_UP = 1 << 24
-_MOST_AXES = 6  # Every order of a tensor's axes is tried.
+_DYNAMIC_AXIS_SIZE = 32
+_MAX_DUMMY_ELEMENTS = 1 << 24
+_MAX_RANK = 6  # Every order of a tensor's axes is tried.
 
 
 def check_lifted(lifted: ir.Model, content: bytes, model: Model, calls: Sequence[Feeds]) -> None:
-    """Raise if the two differ on the `calls`, or without any, on made-up inputs."""
+    """Raise if the lifted graph and the .tflite file disagree on `calls`, or on dummy inputs."""
     if not calls:
         try:
-            calls = _made_up(model)
+            calls = _dummy_inputs(model)
             for feeds in calls:
                 LiteRtSession(content, model)(feeds)
-        except ModelError:  # Made-up inputs may well not suit it.
+        except ModelError:  # A valid model may reject dummy inputs, so the check is skipped.
             return
     comparison, own = Comparison(lifted), LiteRtSession(content, model)
 
@@ -50,15 +50,14 @@ def check_lifted(lifted: ir.Model, content: bytes, model: Model, calls: Sequence
             )
 
 
-def _made_up(model: Model) -> list[Feeds]:
+def _dummy_inputs(model: Model) -> list[Feeds]:
     random, feeds = np.random.default_rng(0), {}
     for name, x in model.inputs.items():
-        shape = [n or (_FREE_LENGTH if axis else 1) for axis, n in enumerate(x.shape)]
-        if np.prod(shape, dtype=float) > _LARGEST_MADE_UP:
+        shape = [n or (_DYNAMIC_AXIS_SIZE if axis else 1) for axis, n in enumerate(x.shape)]
+        if np.prod(shape, dtype=float) > _MAX_DUMMY_ELEMENTS:
             return []
-        feeds[name] = np.asarray(
-            random.random(shape) if x.dtype.kind == "f" else np.ones(shape), x.dtype
-        )
+        values = random.random(shape) if x.dtype.kind == "f" else np.ones(shape)
+        feeds[name] = np.asarray(values, x.dtype)
     return [feeds]
 
 
@@ -72,11 +71,11 @@ def _first_to_differ(
     for layer, name, ours in zip(layers, names, found, strict=True):
         if not _agree_in_some_layout(ours.squeeze(), expected[name].squeeze()):
             return layer
-    makers = (x for x in model.operators if model.outputs[output] in x.outputs)
-    return next(makers, Operator("output", [], [], name=output))
+    producers = (x for x in model.operators if model.outputs[output] in x.outputs)
+    return next(producers, Operator("output", [], [], name=output))
 
 
 def _agree_in_some_layout(ours: Array, theirs: Array) -> bool:
-    if ours.ndim != theirs.ndim or ours.ndim > _MOST_AXES:
+    if ours.ndim != theirs.ndim or ours.ndim > _MAX_RANK:
         return agree(np.sort(ours, None), np.sort(theirs, None))
     return any(agree(ours.transpose(order), theirs) for order in permutations(range(ours.ndim)))

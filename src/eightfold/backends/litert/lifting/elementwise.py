@@ -1,4 +1,4 @@
-"""Operators that work value by value, or along some axes, in whichever order those are held."""
+"""Lifts elementwise operators and reductions to ONNX, in their input's current axis order."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -22,11 +22,11 @@ from eightfold.backends.litert.lifting.operands import (
 )
 from eightfold.backends.litert.model import Operator, Tensor
 
-_SHORTEST_NORM = 1e-6  # LiteRT's own.
+_MIN_NORM = 1e-6  # The epsilon of LiteRT's L2_NORMALIZATION.
 
 
 def shared_order(b: Builder, tensors: Sequence[Tensor], needed: Iterable[int] = ()) -> Order:
-    """The order that takes the fewest new Transposes. Of equals, one that a convolution chose."""
+    """The operands' axis order that adds the fewest Transposes. Ties go to a convolution's."""
     rank = max(map(b.rank, tensors))
     long = {*needed} | {
         axis for x in tensors for axis, n in enumerate(b.dims(x), rank - b.rank(x)) if n != 1
@@ -41,15 +41,15 @@ def shared_order(b: Builder, tensors: Sequence[Tensor], needed: Iterable[int] = 
 
 
 def _for_rank(order: Order, rank: int, own: int) -> Order:
-    """The order for an operand of lower rank, which broadcasting lines up from the last axis."""
+    """The axis order for a lower-rank operand, which broadcasting aligns from the last axis."""
     axes = [None if axis is None or axis < rank - own else axis - rank + own for axis in order]
     while own < rank and axes and axes[0] is None:
         axes.pop(0)
     return tuple(axes)
 
 
-def _each(compute: Callable[..., ir.Value]) -> Lift:
-    """`compute` takes the builder, the operator, and its operands in one order."""
+def _elementwise(compute: Callable[..., ir.Value]) -> Lift:
+    """Make an elementwise lift from `compute(builder, operator, *operands in one axis order)`."""
 
     def lift(b: Builder, operator: Operator) -> View:
         tensors = operands(operator)
@@ -60,8 +60,8 @@ def _each(compute: Callable[..., ir.Value]) -> Lift:
     return lift
 
 
-def clamped(b: Builder, kind: str, x: ir.Value, dtype: Any) -> ir.Value:
-    """An activation that may be fused into another operator."""
+def clamped(b: Builder, kind: str, x: ir.Value, dtype: np.dtype[Any]) -> ir.Value:
+    """Add the ONNX node for a LiteRT activation that can be fused, such as RELU6 or TANH."""
     if kind in ("RELU", "TANH"):
         return b.add(kind.title(), x)
     return b.add("Clip", x, *(np.array(limit, dtype) for limit in CLAMPS[kind]))
@@ -74,10 +74,10 @@ def _select(b: Builder, operator: Operator, mask: ir.Value, x: ir.Value, y: ir.V
 
 
 def _select_rows(b: Builder, operator: Operator) -> View | Sequence[View]:
-    """The first SELECT lines a vector up with the first axis, not the last."""
+    """Lift SELECT, which unlike SELECT_V2 aligns a 1-D mask with the first axis."""
     mask, x, y = operands(operator)
     if not b.rank(mask) == 1 < b.rank(x):
-        return _each(_select)(b, operator)
+        return _elementwise(_select)(b, operator)
     column = b.get(mask, (0, *[None] * (b.rank(x) - 1)))
     return View(_select(b, operator, column, b.get(x), b.get(y)), plain(b.rank(x)))
 
@@ -99,15 +99,16 @@ def _square(b: Builder, x: ir.Value) -> ir.Value:
 
 
 def _cast(b: Builder, operator: Operator) -> View:
-    """It sees codes, and not what they stand for."""
+    """Lift CAST, which acts on a quantized tensor's integer codes, not on its real values."""
     x, result = operand(operator), operator.outputs[0]
-    value = b.get(x, order := b.order(x))
+    order = b.order(x)
+    value = b.get(x, order)
     value = b.cast(b.encoded(value, x) if is_coded(x) else value, result.dtype)
     return View(b.decoded(value, result) if is_coded(result) else value, order)
 
 
 def _convert(b: Builder, operator: Operator) -> View | list[View]:
-    """QUANTIZE and DEQUANTIZE: the types of the two tensors say it all."""
+    """Lift QUANTIZE or DEQUANTIZE. The builder adds the Q/DQ from the two tensors' types."""
     x, result = operand(operator), operator.outputs[0]
     if x.data is not None and result.dtype == np.float32:
         b.stored[result] = x if is_coded(x) else replace(x, data=x.data.astype(np.float32))
@@ -121,15 +122,16 @@ def _zeros_like(b: Builder, operator: Operator, x: ir.Value) -> ir.Value:
     return b.add("Expand", np.zeros((), real_type(operator.outputs[0])), b.add("Shape", x))
 
 
-def _along(b: Builder, operator: Operator, axis: int = -1) -> tuple[ir.Value, Order, int]:
-    """The first operand, its order, and where that holds `axis`."""
+def _with_axis(b: Builder, operator: Operator, axis: int = -1) -> tuple[ir.Value, Order, int]:
+    """The first operand's value, its axis order, and the position of `axis` in that order."""
     x = operand(operator)
-    order = b.order(x, [axis := axis_in(axis, b.rank(x))])
+    axis = axis_in(axis, b.rank(x))
+    order = b.order(x, [axis])
     return b.get(x, order), order, order.index(axis)
 
 
 def _softmax(b: Builder, operator: Operator) -> View:
-    x, order, axis = _along(b, operator)
+    x, order, axis = _with_axis(b, operator)
     if operator.kind == "LOG_SOFTMAX":
         return View(b.add("LogSoftmax", x, axis=axis), order)
     if (beta := operator.options.get("beta", 0.0)) != 1:
@@ -137,28 +139,28 @@ def _softmax(b: Builder, operator: Operator) -> View:
     return View(b.add("Softmax", x, axis=-1 if axis == len(order) - 1 else axis), order)
 
 
-def _unit_length(b: Builder, operator: Operator) -> View:
-    x, order, axis = _along(b, operator)
-    length = b.add("Max", b.add("ReduceL2", x, [axis]), np.float32(_SHORTEST_NORM))
+def _l2_normalize(b: Builder, operator: Operator) -> View:
+    x, order, axis = _with_axis(b, operator)
+    length = b.add("Max", b.add("ReduceL2", x, [axis]), np.float32(_MIN_NORM))
     return View(b.add("Div", x, length), order)
 
 
 def _cumulative_sum(b: Builder, operator: Operator) -> View:
-    x, order, axis = _along(b, operator, b.sizes.setting(operator, 1)[0])
+    x, order, axis = _with_axis(b, operator, b.sizes.setting(operator, 1)[0])
     flags = {key: int(operator.options.get(key, 0)) for key in ("exclusive", "reverse")}
     return View(b.add("CumSum", x, axis, **flags), order)
 
 
-def _position(b: Builder, operator: Operator) -> View:
-    x, order, axis = _along(b, operator, b.sizes.setting(operator, 1)[0])
+def _arg_min_max(b: Builder, operator: Operator) -> View:
+    x, order, axis = _with_axis(b, operator, b.sizes.setting(operator, 1)[0])
     found = b.add(operator.kind.title().replace("_", ""), x, axis=axis, keepdims=0)
     left = [each for each in range(b.rank(operand(operator))) if each != order[axis]]
     order = renumbered(order[:axis] + order[axis + 1 :], left)
     return View(_as_type(b, found, operator.outputs[0]), order)
 
 
-def _largest(b: Builder, operator: Operator) -> list[View]:
-    x, order, axis = _along(b, operator)
+def _top_k(b: Builder, operator: Operator) -> list[View]:
+    x, order, axis = _with_axis(b, operator)
     values, places = b.node("TopK", x, b.integers(operand(operator, 1)), count=2, axis=axis).outputs
     return [View(values, order), View(_as_type(b, places, operator.outputs[1]), order)]
 
@@ -170,7 +172,8 @@ def _as_type(b: Builder, positions: ir.Value, tensor: Tensor) -> ir.Value:
 def _reduce(b: Builder, operator: Operator) -> View:
     x, keeps = operand(operator), bool(operator.options.get("keepDims"))
     axes = {axis_in(axis, b.rank(x)) for axis in b.sizes.setting(operator, 1)}
-    value = b.get(x, order := b.order(x, axes))
+    order = b.order(x, axes)
+    value = b.get(x, order)
     places = sorted(order.index(axis) for axis in axes)
     is_image = places == [2, 3] and len(order) == 4
     is_pooling = is_image or (places == [2] and order == (0, 2, 1))
@@ -185,7 +188,7 @@ def _reduce(b: Builder, operator: Operator) -> View:
 
 
 def _segment_products(b: Builder, operator: Operator) -> View:
-    """The converter merges the lengths in a shape with this."""
+    """Lift UNSORTED_SEGMENT_PROD, which the converter uses to merge dimensions of a shape."""
     x, segments, count = operands(operator)
     wanted = b.add("Range", 0, b.add("Squeeze", b.integers(count)), 1)
     is_in = b.add("Equal", b.add("Unsqueeze", wanted, [1]), b.integers(segments))
@@ -221,17 +224,17 @@ _POINTWISE: dict[str, Callable[..., ir.Value]] = {
 }
 
 LIFTS: dict[str, Lift] = {
-    **{kind: _each(compute) for kind, compute in _POINTWISE.items()},
+    **{kind: _elementwise(compute) for kind, compute in _POINTWISE.items()},
     **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _position),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _arg_min_max),
     **dict.fromkeys(("DEQUANTIZE", "QUANTIZE"), _convert),
     **dict.fromkeys(("LOG_SOFTMAX", "SOFTMAX"), _softmax),
     "CAST": _cast,
     "CUMSUM": _cumulative_sum,
-    "L2_NORMALIZATION": _unit_length,
+    "L2_NORMALIZATION": _l2_normalize,
     "SELECT": _select_rows,
-    "TOPK_V2": _largest,
+    "TOPK_V2": _top_k,
     "UNSORTED_SEGMENT_PROD": _segment_products,
 }
 MERGED: dict[str, Lift] = {"layer normalization": _layer_normalization}
-"""What `patterns` makes of several operators."""
+"""The lifts for the fused operators that `patterns` creates."""

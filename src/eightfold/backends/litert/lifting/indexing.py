@@ -1,4 +1,4 @@
-"""Operators that take parts of a tensor."""
+"""Lifts LiteRT's gather, slice and other indexing operators to ONNX."""
 
 from dataclasses import replace
 
@@ -34,21 +34,21 @@ def _gather(b: Builder, operator: Operator) -> View:
     for each in source:
         moved = each if each is None or each < axis else each + depth - 1
         order += range(axis, axis + depth) if each == axis else [moved]
-    # Picking codes, and scaling them after, spares a float copy of the whole table.
+    # Gathering int8 rows before dequantizing them avoids a float copy of the whole table.
     on_codes = x.data is not None and is_coded(x) and are_coded_alike(x, result)
     table = b.get(replace(x, quantization=None) if on_codes else x, source)
     rows = b.add("Gather", table, b.get(places), axis=source.index(axis))
     return View(b.decoded(rows, result) if on_codes else rows, tuple(order))
 
 
-def _gather_points(b: Builder, operator: Operator) -> View:
+def _gather_nd(b: Builder, operator: Operator) -> View:
     x, places = operands(operator)
     result = b.add("GatherND", b.get(x), b.cast(b.get(places), np.int64))
     return View(result, plain(b.rank(operator.outputs[0])))
 
 
 def _slice(b: Builder, operator: Operator) -> View:
-    """It takes starts and lengths, where -1 is all that is left."""
+    """Lift SLICE, which takes starts and lengths. A length of -1 means to the end of the axis."""
     x, first, count = operands(operator)
     starts, lengths, dims = b.sizes.constant(first), b.sizes.constant(count), b.dims(x)
     if starts is None or lengths is None:
@@ -57,7 +57,8 @@ def _slice(b: Builder, operator: Operator) -> View:
         axes = [order.index(axis) for axis in range(len(dims))]
         return View(b.add("Slice", b.get(x, order), start, ends, axes), order)
     cut = [i for i, size in enumerate(dims) if starts[i] or lengths[i] not in (-1, size)]
-    value = b.get(x, order := b.order(x, cut))
+    order = b.order(x, cut)
+    value = b.get(x, order)
     if cut:
         stops = [END if lengths[i] < 0 else starts[i] + lengths[i] for i in cut]
         value = b.add("Slice", value, [starts[i] for i in cut], stops, [*map(order.index, cut)])
@@ -79,7 +80,8 @@ def _strided_slice(b: Builder, operator: Operator) -> View:
 
     dropped = [cut for cut in cuts if cut.is_dropped and dims[cut.axis] != 1]
     sliced = [cut for cut in cuts if not cut.is_dropped and changes(cut)]
-    value = b.get(x, order := b.order(x, [cut.axis for cut in dropped + sliced]))
+    order = b.order(x, [cut.axis for cut in dropped + sliced])
+    value = b.get(x, order)
     if sliced:
         strides = [steps[cut.entry] for cut in sliced]
         begin = [(x.entry, x.has_start, 0 if steps[x.entry] > 0 else -1) for x in sliced]
@@ -89,12 +91,12 @@ def _strided_slice(b: Builder, operator: Operator) -> View:
     for cut in dropped:
         start = starts[cut.entry] if starts else None
         place = start if isinstance(start, int) else b.add("Gather", b.integers(first), cut.entry)
-        value, order = _picked(b, value, order, cut.axis, place if cut.has_start else 0)
+        value, order = _take(b, value, order, cut.axis, place if cut.has_start else 0)
     return View(value, renumbered(order, axes))
 
 
 def _bounds(b: Builder, given: Tensor, wanted: list[tuple[int, bool, int]]) -> ir.Value | list[int]:
-    """Each is an entry of `given`, whether that counts, and what stands for it if not."""
+    """A Slice's starts or ends, from (index into `given`, whether it is used, default) each."""
     entries, counts, defaults = map(list, zip(*wanted, strict=True))
     known = b.sizes.entries(given)
     sizes = [(known[at] if known else None) if used else other for at, used, other in wanted]
@@ -104,7 +106,7 @@ def _bounds(b: Builder, given: Tensor, wanted: list[tuple[int, bool, int]]) -> i
     return value if all(counts) else b.add("Where", np.array(counts), value, defaults)
 
 
-def _picked(
+def _take(
     b: Builder, value: ir.Value, order: Order, axis: int, place: ir.Value | int
 ) -> tuple[ir.Value, Order]:
     at = order.index(axis)
@@ -114,8 +116,9 @@ def _picked(
 def _unpack(b: Builder, operator: Operator) -> list[View]:
     x = operand(operator)
     axis = axis_in(operator.options.get("axis", 0), b.rank(x))
-    value = b.get(x, order := b.order(x, [axis]))
-    parts = (_picked(b, value, order, axis, place) for place in range(len(operator.outputs)))
+    order = b.order(x, [axis])
+    value = b.get(x, order)
+    parts = (_take(b, value, order, axis, place) for place in range(len(operator.outputs)))
     left = [each for each in range(b.rank(x)) if each != axis]
     return [View(part, renumbered(rest, left)) for part, rest in parts]
 
@@ -128,16 +131,16 @@ def _reverse(b: Builder, operator: Operator) -> View:
     return View(b.add("Slice", b.get(x, order), back, [-END] * len(axes), places, back), order)
 
 
-def _true_places(b: Builder, operator: Operator) -> View:
+def _nonzero(b: Builder, operator: Operator) -> View:
     return View(b.add("NonZero", b.get(operand(operator))), (1, 0))
 
 
 LIFTS: dict[str, Lift] = {
     **dict.fromkeys(("EMBEDDING_LOOKUP", "GATHER"), _gather),
-    "GATHER_ND": _gather_points,
+    "GATHER_ND": _gather_nd,
     "REVERSE_V2": _reverse,
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
     "UNPACK": _unpack,
-    "WHERE": _true_places,
+    "WHERE": _nonzero,
 }

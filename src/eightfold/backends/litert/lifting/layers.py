@@ -1,4 +1,4 @@
-"""Convolutions, products, and the other operators that ONNX has only for channels-first images."""
+"""Lifts convolutions, matrix products, and the operators that ONNX has only for NCHW images."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,12 +12,12 @@ from eightfold.backends.litert.lifting.operands import UnreadError, is_coded, op
 from eightfold.backends.litert.lifting.sizes import Size, dims_from, draws, fixed
 from eightfold.backends.litert.model import LAYERS, Operator, Quantization, Tensor
 
-_IMAGE = channels_first(4)
-_SIDES = {1: "H", 2: "W"}
+_NCHW = channels_first(4)
+_SPATIAL_AXES = {1: "H", 2: "W"}
 
 
 def _input(b: Builder, x: Tensor, weights: Tensor, value: ir.Value) -> ir.Value:
-    """A dynamic-range layer has a float input, which it rounds by its range as it runs."""
+    """A layer's input, with dynamic quantization added if only the weights are quantized."""
     if is_coded(x) or not is_coded(weights):
         return value
     return b.add("DequantizeLinear", *b.node("DynamicQuantizeLinear", value, count=3).outputs)
@@ -28,21 +28,21 @@ def _bias(b: Builder, operator: Operator) -> list[ir.Value]:
     if bias is None:
         return []
     if bias.dtype.kind == "i" and x and x.quantization and weights and weights.quantization:
-        # The kernels add the codes to their sums, whatever scale the file gives them.
+        # LiteRT adds the bias codes to the accumulator, ignoring the bias scale in the file.
         scale = x.quantization.scale * weights.quantization.scale
         bias = replace(bias, quantization=Quantization.of(scale)) if bias.data is not None else bias
     return [b.get(bias, (b.rank(bias) - 1,) if b.rank(bias) else (None,))]
 
 
-def _sides(b: Builder, x: Tensor, kernel: dict[int, Size]) -> list[int]:
-    """The axes to slide along: only one, if the other was added to make a sequence an image."""
+def _spatial_axes(b: Builder, x: Tensor, kernel: dict[int, Size]) -> list[int]:
+    """The kernel's spatial axes: only one, if the other was added to run a 1-D layer as 2-D."""
     order = b.order(x)
-    real = [side for side in _SIDES if side in order or kernel[side] != 1]
-    return real if len(order) == 3 and len(real) == 1 else list(_SIDES)
+    real = [side for side in _SPATIAL_AXES if side in order or kernel[side] != 1]
+    return real if len(order) == 3 and len(real) == 1 else list(_SPATIAL_AXES)
 
 
-def _steps(operator: Operator, sides: list[int], option: str) -> list[int]:
-    steps = [operator.options.get(option.format(_SIDES[side]), 1) for side in sides]
+def _hw_option(operator: Operator, sides: list[int], option: str) -> list[int]:
+    steps = [operator.options.get(option.format(_SPATIAL_AXES[side]), 1) for side in sides]
     if min(steps) < 1:
         raise ValueError(f"its {option.format('')} is {min(steps)}")
     return steps
@@ -51,18 +51,19 @@ def _steps(operator: Operator, sides: list[int], option: str) -> list[int]:
 def _window(
     b: Builder, operator: Operator, sides: list[int], kernel: dict[int, Size]
 ) -> dict[str, Any]:
-    """The attributes of a convolution or a pooling. SAME puts the odd pixel last."""
+    """ONNX's kernel, stride and pad attributes. SAME padding puts the odd pixel at the end."""
     taps, dims = fixed([kernel[side] for side in sides]), b.dims(operand(operator))
     if taps is None:
         raise UnreadError("has a kernel whose size changes as it runs")
-    strides, gaps = _steps(operator, sides, "stride{}"), _steps(operator, sides, "dilation{}Factor")
+    strides = _hw_option(operator, sides, "stride{}")
+    dilations = _hw_option(operator, sides, "dilation{}Factor")
     window: dict[str, Any] = {"kernel_shape": taps, "strides": strides}
-    window |= {"dilations": gaps} if max(gaps) > 1 else {}
+    window |= {"dilations": dilations} if max(dilations) > 1 else {}
     if given := operator.options.get("pads"):
         return window | {"pads": [given[side - 1][end] for end in (0, 1) for side in sides]}
     if operator.options.get("padding", "SAME") == "VALID":
         return window
-    spans = (draws(*taps) - 1) * draws(*gaps) + 1
+    spans = (draws(*taps) - 1) * draws(*dilations) + 1
     total = spans - 1 - (draws(*(dims[side] for side in sides)) - 1) % draws(*strides)
     total = np.maximum(total, 0)
     pads = fixed(dims_from(np.concatenate([total // 2, total - total // 2])))
@@ -72,7 +73,8 @@ def _window(
 def _convolution(b: Builder, operator: Operator) -> View:
     x, weights = operand(operator), operand(operator, 1)
     (_, *_, channels), (_, height, width, depth) = b.dims(x), b.dims(weights)
-    sides = _sides(b, x, kernel := {1: height, 2: width})
+    kernel = {1: height, 2: width}
+    sides = _spatial_axes(b, x, kernel)
     order, is_depthwise = (0, 3, *sides), operator.kind == "DEPTHWISE_CONV_2D"
     if not isinstance(depth, int):
         raise UnreadError("has a kernel whose size changes as it runs")
@@ -89,15 +91,14 @@ def _convolution(b: Builder, operator: Operator) -> View:
 
 
 def _transposed_convolution(b: Builder, operator: Operator) -> View:
-    """It is told its result's size, and crops what a convolution of that would have padded."""
+    """Lift TRANSPOSE_CONV, whose output size is an input, and which crops the SAME padding."""
     wanted, weights, x = (operand(operator, index) for index in range(3))
     _, height, width, _ = b.dims(weights)
     before, after = b.dims(x), b.dims(operator.outputs[0])
     kernel = {1: height, 2: width}
-    sides = _sides(
-        b, x, {side: taps if taps != 1 else after[side] for side, taps in kernel.items()}
-    )
-    order, strides = (0, 3, *sides), _steps(operator, sides, "stride{}")
+    extents = {side: taps if taps != 1 else after[side] for side, taps in kernel.items()}
+    sides = _spatial_axes(b, x, extents)
+    order, strides = (0, 3, *sides), _hw_option(operator, sides, "stride{}")
     taps, given, made = (draws(*(each[side] for side in sides)) for each in (kernel, before, after))
     is_same = operator.options.get("padding", "SAME") == "SAME"
     whole = (given - 1) * draws(*strides) + taps
@@ -123,7 +124,8 @@ def _transposed_convolution(b: Builder, operator: Operator) -> View:
 
 def _pooling(b: Builder, operator: Operator) -> View:
     x, options = operand(operator), operator.options
-    sides = _sides(b, x, kernel := {1: options["filterHeight"], 2: options["filterWidth"]})
+    kernel = {1: options["filterHeight"], 2: options["filterWidth"]}
+    sides = _spatial_axes(b, x, kernel)
     kind = "MaxPool" if operator.kind == "MAX_POOL_2D" else "AveragePool"
     order = (0, 3, *sides)
     return View(b.add(kind, b.get(x, order), **_window(b, operator, sides, kernel)), order)
@@ -161,26 +163,26 @@ def _batched_product(b: Builder, operator: Operator) -> View:
 
 def _resize(b: Builder, operator: Operator) -> View:
     x, size, options = operand(operator), operand(operator, 1), operator.options
-    image, dims, wanted = b.get(x, _IMAGE), b.dims(x), b.sizes.value(size)
+    image, dims, wanted = b.get(x, _NCHW), b.dims(x), b.sizes.value(size)
     given, is_nearest = draws(*dims[1:3]), operator.kind == "RESIZE_NEAREST_NEIGHBOR"
     is_whole = wanted is not None and given.all() and not (wanted % given).any()
     factors = fixed(dims_from(wanted // given)) if wanted is not None and is_whole else None
     mapping = "half_pixel" if options.get("halfPixelCenters") else "asymmetric"
     mapping = "align_corners" if options.get("alignCorners") else mapping
     if is_nearest and factors and mapping != "align_corners":
-        return View(_repeated(b, image, [1, 1, *factors]), _IMAGE)
+        return View(_nearest_resize(b, image, [1, 1, *factors]), _NCHW)
     how = {"mode": "nearest" if is_nearest else "linear", "coordinate_transformation_mode": mapping}
     if is_nearest:
         how["nearest_mode"] = "floor" if mapping == "asymmetric" else "round_prefer_ceil"
     if factors:
         scales = np.array([1, 1, *factors], np.float32)
-        return View(b.add("Resize", image, None, scales, **how), _IMAGE)
+        return View(b.add("Resize", image, None, scales, **how), _NCHW)
     leading = fixed([dims[0], dims[3]]) or b.add("Shape", image, end=2)
     sizes = b.add("Concat", leading, b.integers(size), axis=0)
-    return View(b.add("Resize", image, None, None, sizes, **how), _IMAGE)
+    return View(b.add("Resize", image, None, None, sizes, **how), _NCHW)
 
 
-def _repeated(b: Builder, x: ir.Value, factors: list[int]) -> ir.Value:
+def _nearest_resize(b: Builder, x: ir.Value, factors: list[int]) -> ir.Value:
     how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return b.add("Resize", x, None, np.array(factors, np.float32), mode="nearest", **how)
 
@@ -189,28 +191,28 @@ def _upsample(b: Builder, operator: Operator) -> View:
     x, factors = operand(operator), operator.options["factors"]
     order = b.order(x, range(b.rank(x)))
     times = [1 if axis is None else factors[axis] for axis in order]
-    return View(_repeated(b, b.get(x, order), times), order)
+    return View(_nearest_resize(b, b.get(x, order), times), order)
 
 
-def _blocks(b: Builder, operator: Operator) -> View:
+def _pixel_shuffle(b: Builder, operator: Operator) -> View:
     kind = operator.kind.title().replace("_", "")
-    image = b.get(operand(operator), _IMAGE)
-    return View(b.add(kind, image, blocksize=operator.options["blockSize"]), _IMAGE)
+    image = b.get(operand(operator), _NCHW)
+    return View(b.add(kind, image, blocksize=operator.options["blockSize"]), _NCHW)
 
 
 def _local_response(b: Builder, operator: Operator) -> View:
-    """ONNX divides `alpha` by the window's size, and LiteRT does not."""
-    options, image = operator.options, b.get(operand(operator), _IMAGE)
+    """Lift LRN. ONNX divides `alpha` by the window's size, and LiteRT does not."""
+    options, image = operator.options, b.get(operand(operator), _NCHW)
     size = 2 * options["radius"] + 1
     how = {"alpha": options["alpha"] * size, "beta": options["beta"], "bias": options["bias"]}
-    return View(b.add("LRN", image, size=size, **how), _IMAGE)
+    return View(b.add("LRN", image, size=size, **how), _NCHW)
 
 
 LIFTS: dict[str, Lift] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _convolution),
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _pooling),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _resize),
-    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), _blocks),
+    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), _pixel_shuffle),
     "BATCH_MATMUL": _batched_product,
     "FULLY_CONNECTED": _fully_connected,
     "LOCAL_RESPONSE_NORMALIZATION": _local_response,

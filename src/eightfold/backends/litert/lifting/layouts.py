@@ -1,4 +1,4 @@
-"""How an ONNX value holds one of the file's tensors. Axes move only when a reader needs it."""
+"""Tracks the axis order of each .tflite tensor's ONNX value, so that Transposes are lazy."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from eightfold.backends.litert.lifting.sizes import Dims, fixed
 
 Order = tuple[int | None, ...]
-"""For each axis of a value, the tensor's axis that it holds, or `None` for a spare one of length 1.
+"""For each axis of an ONNX value, the .tflite axis it holds, or `None` for an extra one of size 1.
 
 A tensor's axes of length 1 may be left out. A channels-last image is held as (0, 3, 1, 2).
 """
@@ -34,17 +34,17 @@ def channels_first(rank: int) -> Order:
 
 
 def held(dims: Dims, order: Order) -> Dims:
-    """The shape of the value that holds a tensor of shape `dims`."""
+    """The ONNX shape of a .tflite tensor of shape `dims` whose axes are in `order`."""
     return tuple(1 if axis is None else dims[axis] for axis in order)
 
 
 def renumbered(order: Order, axes: Sequence[int | None]) -> Order:
-    """The order for a tensor whose axes are those `axes` of the one that has `order`."""
+    """The axis order of a derived tensor, whose axes are the `axes` of a tensor in `order`."""
     return tuple(axes.index(x) if x is not None and x in axes else None for x in order)
 
 
 def completed(order: Order, rank: int, needed: Iterable[int]) -> Order:
-    """`order` if it holds the `needed` axes, and otherwise one like it that holds them all."""
+    """`order`, with all the missing axes inserted if it lacks any of the `needed` ones."""
     if set(needed) <= set(order):
         return order
     if rank == 4 and len(order) > 2 and order[1] == 3:
@@ -56,7 +56,7 @@ def completed(order: Order, rank: int, needed: Iterable[int]) -> Order:
 
 
 def steps(dims: Dims, picks: Order) -> Iterator[Step]:
-    """What turns a value of shape `dims` into one with its axes `picks`, and new ones at `None`."""
+    """The ONNX ops that rearrange shape `dims` to the axes `picks`, where `None` adds an axis."""
     kept, target = [axis for axis in picks if axis is not None], held(dims, picks)
     if any(size != 1 for axis, size in enumerate(dims) if axis not in kept):
         raise ValueError("the shapes of its tensors do not fit together")
@@ -67,7 +67,7 @@ def steps(dims: Dims, picks: Order) -> Iterator[Step]:
     if stays and len(picks) == 2 < len(dims) and picks[0] == 0:
         yield "Flatten", None, {}
         return
-    # An image with one channel gets its Transpose like any other, which our passes know.
+    # A one-channel image gets a Transpose, not a Reshape, since our passes match Transposes.
     is_vector = stays and len(set(long) - {0}) <= 1
     is_mixed = len(kept) < min(len(dims), len(picks)) or (is_vector and kept != sorted(kept))
     if stays and is_mixed and sum(not isinstance(size, int) for size in target) <= 1:
@@ -82,11 +82,11 @@ def steps(dims: Dims, picks: Order) -> Iterator[Step]:
 
 
 Group = tuple[list[int], list[int]]
-"""Axes before a reshape, and those after it that hold the same values."""
+"""A reshape's input axes, and the output axes that hold the same elements."""
 
 
 def groups_of(before: Dims, after: Dims) -> list[Group]:
-    """Divide a reshape into the smallest parts that are known to be independent."""
+    """Split a reshape into the smallest groups of axes that are known to be independent."""
     old, new = list(range(len(before))), list(range(len(after)))
     ends: dict[int, list[Group]] = {0: [], -1: []}
     for end, found in ends.items():
@@ -113,7 +113,7 @@ def groups_of(before: Dims, after: Dims) -> list[Group]:
 
 
 def regrouped(order: Order, groups: Sequence[Group]) -> Order | None:
-    """The order after a reshape of the value as it is held. `None` if that would mix its values."""
+    """The axis order after reshaping a value in `order`, or `None` if it needs a Transpose."""
     grouped = {axis for old, _ in groups for axis in old}
     long, after = [axis for axis in order if axis in grouped], dict[int | None, list[int]]()
     for old, new in groups:

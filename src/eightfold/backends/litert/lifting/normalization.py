@@ -1,4 +1,4 @@
-"""Finds layer normalization by what its operators compute, since each release spells it anew."""
+"""Detects decomposed layer normalization numerically, since each release writes other ops."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,11 +9,11 @@ from eightfold.backends.litert.lifting.operands import CLAMPS, activation_of, op
 from eightfold.backends.litert.lifting.sizes import Sizes
 from eightfold.backends.litert.model import Operator, Tensor
 
-_MOST_OPERATORS = 20  # Keras takes twelve.
-_WIDEST = 1 << 16
+_MAX_OPERATORS = 20  # Keras writes a layer normalization as twelve operators.
+_MAX_WIDTH = 1 << 16
 _TOLERANCE = 1e-9
-_ALL = -np.inf, np.inf
-# Rows at these scales tell it from what equals it only for some inputs, such as a clamped one.
+_ANY = -np.inf, np.inf
+# Test rows at these scales rule out near matches, such as a clamped layer normalization.
 _SCALES = np.array([0, 1, 1, 1e-3, 1e-2, 1e2])[:, None]
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -35,36 +35,36 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 def layer_normalization(
     mean: Operator, following: Sequence[Operator], sizes: Sizes, floats: Mapping[Tensor, Array]
 ) -> tuple[Operator, Operator] | None:
-    """The last operator of a normalization that starts with `mean`, and one that does it all.
+    """Match a layer normalization from `mean` on. Return its last operator and the fused one.
 
     `following` are the operators from `mean` on, and `floats` the model's float constants.
     """
     x = operand(mean)
     rank, width = len(sizes.of(x)), (1, *sizes.of(x))[-1]
-    if x.dtype != np.float32 or not isinstance(width, int) or not 1 < width <= _WIDEST:
+    if x.dtype != np.float32 or not isinstance(width, int) or not 1 < width <= _MAX_WIDTH:
         return None
     rows = np.random.default_rng(0).standard_normal((len(_SCALES), width))
-    rows[1] = np.where(np.arange(width) % 2, 1, -1)  # Far from its mean, to read the gains off.
+    rows[1] = np.where(np.arange(width) % 2, 1, -1)  # Far from the mean, so that gamma can be read.
     known, epsilons, found = {x: rows * _SCALES}, list[float](), None
     for operator in following:
-        if len(known) > _MOST_OPERATORS:
+        if len(known) > _MAX_OPERATORS:
             break
         inputs = _inputs(operator, known, floats, sizes, rank, width)
         if inputs is None:
             continue
         with np.errstate(all="ignore"):
             result = _FUNCTIONS[operator.kind](*inputs)
-            known[operator.outputs[0]] = result.clip(*CLAMPS.get(activation_of(operator), _ALL))
+            known[operator.outputs[0]] = result.clip(*CLAMPS.get(activation_of(operator), _ANY))
             if operator.kind == "ADD" and result.shape[-1] == 1:
                 epsilons += [each.item() for each in inputs if each.size == 1]
-            fit = epsilons and _fit(known[x], known[operator.outputs[0]], epsilons[0])
+            fit = epsilons and _fit_gamma_beta(known[x], known[operator.outputs[0]], epsilons[0])
         if fit:
-            gain, shift = (
+            gamma, beta = (
                 Tensor(f"{operator.name}/{role}", x.dtype, (width,), part.astype(np.float32))
                 for role, part in zip(("gain", "shift"), fit, strict=True)
             )
             options, ends = {"epsilon": epsilons[0]}, operator.outputs
-            merged = Operator("layer normalization", [x, gain, shift], ends, options, operator.name)
+            merged = Operator("layer normalization", [x, gamma, beta], ends, options, operator.name)
             found = operator, merged
     return found
 
@@ -77,7 +77,7 @@ def _inputs(
     rank: int,
     width: int,
 ) -> list[Array] | None:
-    """Its operands on the trial rows, if it only works within a row."""
+    """The operator's operands for the test rows, or `None` unless it works within each row."""
     tensors = [x for x in operator.inputs if x]
     if operator.kind not in _FUNCTIONS or not any(x in known for x in tensors):
         return None
@@ -98,11 +98,11 @@ def _inputs(
     return inputs if len(inputs) == len(tensors) else None
 
 
-def _fit(x: Array, y: Array, epsilon: float) -> tuple[Array, Array] | None:
-    """The gain and the shift, if y = gain * (x - mean) / sqrt(variance + epsilon) + shift."""
+def _fit_gamma_beta(x: Array, y: Array, epsilon: float) -> tuple[Array, Array] | None:
+    """Gamma and beta, if y = gamma * (x - mean) / sqrt(variance + epsilon) + beta."""
     if y.shape != x.shape:
         return None
     unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
-    gain, shift = (y[1] - y[0]) / unit[1], y[0]
-    error = np.abs(unit * gain + shift - y).max()
-    return (gain, shift) if error <= _TOLERANCE * np.abs(y).max() and gain.any() else None
+    gamma, beta = (y[1] - y[0]) / unit[1], y[0]
+    error = np.abs(unit * gamma + beta - y).max()
+    return (gamma, beta) if error <= _TOLERANCE * np.abs(y).max() and gamma.any() else None

@@ -1,4 +1,4 @@
-"""What an operator's operands and options say, for the steps that must agree on it."""
+"""Helpers that read a LiteRT operator's operands and options, for lifting and shape inference."""
 
 from dataclasses import dataclass
 
@@ -34,11 +34,11 @@ _CODES = (np.int8, np.uint8, np.int16)
 
 
 class UnreadError(Exception):
-    """A sound operator in a form that we do not read. The message completes "it ..."."""
+    """A valid operator in an unsupported form. The message continues "The operator ..."."""
 
 
 def operand(operator: Operator, index: int = 0) -> Tensor:
-    """An input that the operator requires."""
+    """The operator's input at `index`. Raises `ValueError` if it is absent."""
     if (tensor := operator.input(index)) is None:
         raise ValueError(f"it lacks input {index}")
     return tensor
@@ -53,7 +53,7 @@ def activation_of(operator: Operator) -> str:
 
 
 def is_coded(tensor: Tensor) -> bool:
-    """Whether its integers stand for real numbers. Converters give some plain ones a zero scale."""
+    """Whether the tensor is quantized. Converters give some plain integer tensors a zero scale."""
     may_be = tensor.dtype in _CODES or tensor.data is not None
     return bool(may_be and tensor.quantization and tensor.quantization.scale.any())
 
@@ -63,7 +63,7 @@ def are_coded_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def axis_in(axis: int, rank: int) -> int:
-    """The axis counted from the start."""
+    """`axis` as a non-negative index. Raises `ValueError` if it is out of range."""
     if not -rank <= axis < rank:
         raise ValueError(f"it names axis {axis} of {rank}")
     return int(axis) % rank
@@ -71,7 +71,7 @@ def axis_in(axis: int, rank: int) -> int:
 
 @dataclass(frozen=True)
 class Cut:
-    """What a STRIDED_SLICE does to one axis, with entry `entry` of its starts, ends and strides."""
+    """How a STRIDED_SLICE slices one axis. `entry` indexes its starts, ends and strides."""
 
     axis: int
     entry: int
@@ -81,7 +81,7 @@ class Cut:
 
 
 def cuts_of(operator: Operator, entries: int, rank: int) -> tuple[list[Cut], list[int | None]]:
-    """The cuts, and for each axis of the result the input's axis, or `None` for a new one."""
+    """A STRIDED_SLICE's slices, and the input axis of each output axis (`None` if it is new)."""
 
     def flagged(mask: str, entry: int) -> bool:
         return bool(operator.options.get(f"{mask}Mask", 0) >> entry & 1)
@@ -96,6 +96,7 @@ def cuts_of(operator: Operator, entries: int, rank: int) -> tuple[list[Cut], lis
         else:
             flags = not flagged("begin", entry), not flagged("end", entry)
             cuts.append(Cut(axis_in(axis, rank), entry, *flags, flagged("shrinkAxis", entry)))
-            axes += [axis] * (not cuts[-1].is_dropped)
+            if not cuts[-1].is_dropped:
+                axes.append(axis)
             axis += 1
     return cuts, [*axes, *range(axis, rank)]

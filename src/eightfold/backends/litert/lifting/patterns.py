@@ -1,4 +1,4 @@
-"""Puts back together the layers that a converter has spelled with several operators."""
+"""Fuses the layers that a converter has decomposed into several operators."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,18 +11,18 @@ from eightfold.backends.litert.lifting.sizes import Dims, Sizes, dims_from, draw
 from eightfold.backends.litert.model import Model, Operator, Tensor
 
 _RESHAPES = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
-_STEPS = ("stride{}", "dilation{}Factor")
-_REACH = 64  # How many operators after its first a normalization may end.
+_STRIDE_AND_DILATION = ("stride{}", "dilation{}Factor")
+_SEARCH_WINDOW = 64  # How many operators after a MEAN are searched for a layer normalization.
 
 
 class Merger:
-    """Replaces an operator by others that give its result. What is then unread is dropped later."""
+    """Replaces operator patterns by fused equivalents. Dead operators are dropped afterwards."""
 
     def __init__(self, model: Model, sizes: Sizes) -> None:
         self._sizes, self._operators = sizes, model.operators
-        self._ends = set(model.outputs.values())
+        self._outputs = set(model.outputs.values())
         self._places = {operator: at for at, operator in enumerate(model.operators)}
-        self._makers = {x: operator for operator in model.operators for x in operator.outputs}
+        self._producers = {x: operator for operator in model.operators for x in operator.outputs}
         self._readers: dict[Tensor | None, list[Operator]] = {}
         for operator in model.operators:
             for x in operator.inputs:
@@ -30,19 +30,19 @@ class Merger:
         self._floats = {
             x: x.data for x in model.tensors() if x.data is not None and x.dtype.kind == "f"
         }
-        for operator in model.operators:  # A file with float16 weights widens them so.
+        for operator in model.operators:  # Float16 weights reach their layer through a DEQUANTIZE.
             if operator.kind == "DEQUANTIZE" and (x := operator.input(0)) and x in self._floats:
                 self._floats[operator.outputs[0]] = self._floats[x]
         self._replaced: dict[Operator, Sequence[Operator]] = {}
 
     def merge(self, operator: Operator) -> None:
-        """Look for the pattern that `operator` is the mark of."""
-        if find := _MARKS.get(operator.kind):
+        """Fuse the pattern that is anchored at `operator`, if there is one."""
+        if find := _MATCHERS.get(operator.kind):
             find(self, operator)
 
     def operators(self) -> list[Operator]:
-        """Those that an output depends on."""
-        needed, kept = set[Tensor | None](self._ends), []
+        """The operators after fusion, without those that no output depends on."""
+        needed, kept = set[Tensor | None](self._outputs), []
         for old in reversed(self._operators):
             for operator in reversed(self._replaced.get(old, [old])):
                 if needed.intersection(operator.outputs):
@@ -50,30 +50,31 @@ class Merger:
                     kept.append(operator)
         return kept[::-1]
 
-    def _like(self, tensor: Tensor, dims: Dims) -> Tensor:
-        self._sizes.dims[copy := replace(tensor)] = dims
+    def _copy_with_shape(self, tensor: Tensor, dims: Dims) -> Tensor:
+        copy = replace(tensor)
+        self._sizes.dims[copy] = dims
         return copy
 
     def _before_reshapes(self, tensor: Tensor) -> Tensor:
-        while (maker := self._makers.get(tensor)) and maker.kind in _RESHAPES:
-            if not are_coded_alike(operand(maker), tensor):
+        while (producer := self._producers.get(tensor)) and producer.kind in _RESHAPES:
+            if not are_coded_alike(operand(producer), tensor):
                 break
-            tensor = operand(maker)
+            tensor = operand(producer)
         return tensor
 
     def _is_only_reshaped(self, tensor: Tensor) -> bool:
-        """Then its own shape does not matter."""
+        """Whether only RESHAPEs read the tensor, so that its own shape does not matter."""
         readers = self._readers.get(tensor, [])
-        return tensor not in self._ends and all(each.kind == "RESHAPE" for each in readers)
+        return tensor not in self._outputs and all(each.kind == "RESHAPE" for each in readers)
 
     def normalization(self, mean: Operator) -> None:
         at = self._places[mean]
-        following = self._operators[at : at + _REACH]
+        following = self._operators[at : at + _SEARCH_WINDOW]
         if found := layer_normalization(mean, following, self._sizes, self._floats):
             self._replaced.setdefault(found[0], [found[1]])
 
-    def unflattened(self, product: Operator) -> None:
-        """A product over a sequence is written as one over rows, between two reshapes."""
+    def sequence_matmul(self, product: Operator) -> None:
+        """Restore a FULLY_CONNECTED on a sequence, which the converter flattened to 2-D."""
         x, result = self._before_reshapes(operand(product)), product.outputs[0]
         dims, (columns, depth) = self._sizes.of(x), self._sizes.of(operand(product, 1))
         if len(dims) < 3 or dims[-1] != depth or not self._is_only_reshaped(result):
@@ -85,13 +86,13 @@ class Merger:
         ]
 
     def dilation(self, last: Operator) -> None:
-        """A dilated convolution is written as a plain one on pixels moved into the batch."""
+        """Fuse SPACE_TO_BATCH_ND, convolution, BATCH_TO_SPACE_ND into a dilated convolution."""
         sizes, made = self._sizes, self._before_reshapes(operand(last))
-        conv = self._makers.get(made)
+        conv = self._producers.get(made)
         if conv is None or conv.kind not in ("CONV_2D", "DEPTHWISE_CONV_2D"):
             return
-        first, options = self._makers.get(self._before_reshapes(operand(conv))), conv.options
-        steps = {options.get(x.format(side), 1) for x in _STEPS for side in "HW"}
+        first, options = self._producers.get(self._before_reshapes(operand(conv))), conv.options
+        steps = {options.get(x.format(side), 1) for x in _STRIDE_AND_DILATION for side in "HW"}
         if not first or first.kind != "SPACE_TO_BATCH_ND" or options.get("padding") != "VALID":
             return
         x, block = operand(first), sizes.setting(first, 1)
@@ -111,8 +112,8 @@ class Merger:
         options = options | {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1]}
         options["pads"] = amounts[:2], amounts[2:]
         (batch, *before), (_, *after) = sizes.of(x), sizes.of(last.outputs[0])
-        image = self._like(operand(conv), (batch, *lead, *before))
-        result = self._like(made, (batch, *lead, *after))
+        image = self._copy_with_shape(operand(conv), (batch, *lead, *before))
+        result = self._copy_with_shape(made, (batch, *lead, *after))
         sizes.dims[last.outputs[0]] = (batch, *after)
         self._replaced[last] = [
             Operator("RESHAPE", [x], [image], name=first.name),
@@ -121,7 +122,7 @@ class Merger:
         ]
 
     def upsampling(self, repeat: Operator) -> None:
-        """Keras repeats pixels along an added axis, which it then merges with the one before."""
+        """Fuse Keras's nearest upsampling: a repeat along a new axis, and then a reshape."""
         sizes, x, copies = self._sizes, operand(repeat), repeat.outputs[0]
         single, many = sizes.of(x), sizes.of(copies)
         is_real = x.dtype == np.float32 or (is_coded(x) and are_coded_alike(x, copies))
@@ -136,20 +137,20 @@ class Merger:
         factors = [times if axis == at - 1 else 1 for axis in range(len(dims))]
         sizes.dims[copies] = dims_from(draws(*dims) * draws(*factors))
         earlier = self._before_reshapes(x)
-        steps = self._replaced.get(self._makers.get(earlier, repeat), ())
+        steps = self._replaced.get(self._producers.get(earlier, repeat), ())
         if steps and steps[-1].kind == "upsampling" and sizes.of(earlier) == dims:
             factors = (np.array(factors) * steps[-1].options["factors"]).tolist()
             x, dims = operand(steps[0]), sizes.of(operand(steps[-1]))
-        source = self._like(x, dims)
+        source = self._copy_with_shape(x, dims)
         self._replaced[repeat] = [
             Operator("RESHAPE", [x], [source], name=repeat.name),
             Operator("upsampling", [source], [copies], {"factors": factors}, repeat.name),
         ]
 
 
-_MARKS: dict[str, Callable[[Merger, Operator], None]] = {
+_MATCHERS: dict[str, Callable[[Merger, Operator], None]] = {
     **dict.fromkeys(("BROADCAST_TO", "TILE"), Merger.upsampling),
     "BATCH_TO_SPACE_ND": Merger.dilation,
-    "FULLY_CONNECTED": Merger.unflattened,
+    "FULLY_CONNECTED": Merger.sequence_matmul,
     "MEAN": Merger.normalization,
 }

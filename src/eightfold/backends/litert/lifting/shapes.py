@@ -1,4 +1,4 @@
-"""Operators that rearrange, join or make tensors. Most rearrangements leave no node."""
+"""Lifts the operators that reshape, join or create tensors. Most rearrangements need no node."""
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from eightfold.backends.litert.lifting.sizes import fixed
 from eightfold.backends.litert.model import Operator, Tensor
 
 END = np.iinfo(np.int64).max
-"""Where a Slice ends that runs to the end of its axis."""
+"""The `ends` value that makes a Slice run to the end of its axis."""
 
 
 def _transpose(b: Builder, operator: Operator) -> View:
@@ -42,7 +42,7 @@ def _reshape(b: Builder, operator: Operator) -> View:
     source = b.order(x)
     if (order := regrouped(source, groups)) is None:
         source, order = plain(len(before)), plain(len(after))
-    # A zero copies the length that the input has on the same axis.
+    # In ONNX's Reshape, a zero copies the input's size on the same axis.
     same = dict(enumerate(held(before, source)))
     shape = [
         size if isinstance(size, int) else 0 if same.get(at) == size else -1
@@ -56,7 +56,7 @@ def _reshape(b: Builder, operator: Operator) -> View:
 
 
 def _squeeze(b: Builder, operator: Operator) -> View:
-    """A dynamic axis that it names must be of length 1."""
+    """Lift SQUEEZE. A dynamic axis that it names is taken to have size 1."""
     x = operand(operator)
     axes = {axis_in(axis, b.rank(x)) for axis in operator.options.get("squeezeDims") or ()}
     if all(b.dims(x)[axis] == 1 for axis in axes):
@@ -67,12 +67,12 @@ def _squeeze(b: Builder, operator: Operator) -> View:
 
 
 def _in_order(b: Builder, tensor: Tensor, order: Order) -> ir.Value:
-    """A vector with an entry for each axis, for a value whose `order` has no spare axes."""
+    """A per-axis integer vector, permuted to `order`, which must have no extra axes."""
     return b.integers(tensor, [axis for axis in order if axis is not None])
 
 
 def _whole_order(b: Builder, tensor: Tensor) -> Order:
-    """The cheapest order with every axis, and no spare one."""
+    """The cheapest axis order that has all the tensor's axes, and no extra one of size 1."""
     return tuple(x for x in b.order(tensor, range(b.rank(tensor))) if x is not None)
 
 
@@ -98,17 +98,19 @@ def _concatenate(b: Builder, operator: Operator) -> View:
 
 def _pack(b: Builder, operator: Operator) -> View:
     parts = operands(operator)
-    axis = axis_in(operator.options.get("axis", 0), (rank := b.rank(parts[0])) + 1)
+    rank = b.rank(parts[0])
+    axis = axis_in(operator.options.get("axis", 0), rank + 1)
     order = (*range(axis), None, *range(axis, rank))
     return View(b.add("Concat", *(b.get(x, order) for x in parts), axis=axis), plain(rank + 1))
 
 
 def _split(b: Builder, operator: Operator) -> list[View]:
-    """SPLIT takes (axis, x), and SPLIT_V takes (x, lengths, axis)."""
+    """Lift SPLIT, which takes (axis, x), or SPLIT_V, which takes (x, lengths, axis)."""
     is_even, count = operator.kind == "SPLIT", len(operator.outputs)
     x = operand(operator, int(is_even))
     axis = axis_in(b.sizes.setting(operator, 0 if is_even else 2)[0], b.rank(x))
-    value, length = b.get(x, order := b.order(x, [axis])), b.dims(x)[axis]
+    order = b.order(x, [axis])
+    value, length = b.get(x, order), b.dims(x)[axis]
     at, lengths = order.index(axis), None if is_even else b.sizes.constant(operand(operator, 1))
     if is_even and not isinstance(length, int):
         node = b.node("Split", value, count=count, axis=at)
@@ -118,7 +120,7 @@ def _split(b: Builder, operator: Operator) -> list[View]:
     if isinstance(length, int) and (is_even or lengths):
         lengths = lengths or [length // count] * count
         given = [length - sum(lengths) - 1 if n == -1 else n for n in lengths]
-    else:  # One length may be -1, for all that is left.
+    else:  # One split length may be -1, which means the remainder of the axis.
         given, whole = b.integers(operand(operator, 1)), b.add("Shape", value, start=at, end=at + 1)
         rest = b.add("Sub", b.add("Sub", whole, b.add("ReduceSum", given)), 1)
         given = b.add("Where", b.add("Less", given, 0), rest, given)
@@ -138,7 +140,7 @@ def _pad(b: Builder, operator: Operator) -> View:
         return View(b.add("Pad", value, pads, mode="reflect"), order)
     if known is not None and max(known) <= 1:
         return View(b.add("Pad", value, pads, mode="edge"), order)
-    for axis in padded:  # ONNX has no mirror that repeats the edge.
+    for axis in padded:  # ONNX's Pad has no symmetric mode, so it is built from slices.
         at, (first, last) = order.index(axis), (b.integers(amounts, [2 * axis + i]) for i in (0, 1))
         flipped = b.add("Slice", value, [-1], [-END], [at], [-1])
         length = b.add("Shape", value, start=at, end=at + 1)
@@ -178,13 +180,11 @@ def _range(b: Builder, operator: Operator) -> View:
 
 
 def _one_hot(b: Builder, operator: Operator) -> View:
-    """ONNX's own counts a negative position from the end, where LiteRT marks nothing."""
+    """Lift ONE_HOT without ONNX's OneHot, which wraps a negative index where LiteRT gives `off`."""
     places, depth, on, off = operands(operator)
     rank = b.rank(places)
     axis = axis_in(operator.options.get("axis", 0), rank + 1)
-    classes = b.add(
-        "Range", *(np.zeros((), depth.dtype), b.get(depth, ()), np.ones((), depth.dtype))
-    )
+    classes = b.add("Range", np.zeros((), depth.dtype), b.get(depth, ()), np.ones((), depth.dtype))
     classes = b.add("Reshape", b.cast(classes, places.dtype), [-1] + [1] * (rank - axis))
     is_hot = b.add("Equal", b.get(places, (*range(axis), None, *range(axis, rank))), classes)
     return View(b.add("Where", is_hot, b.get(on, ()), b.get(off, ())), plain(rank + 1))
@@ -197,27 +197,27 @@ def _space_to_batch(b: Builder, operator: Operator) -> View:
     pads = b.integers(operand(operator, 2), sides)
     padded = b.add("Pad", b.get(x), pads, None, list(range(1, count + 1)))
     cells = b.add("Div", b.add("Shape", padded, start=1), block + [1] * rest)
-    # From (cells, block) to (batch, cell, block, cell, block, ..., rest).
+    # Reshape to (batch, cell, block, cell, block, ..., rest), to move the blocks into the batch.
     lengths = b.add("Concat", [-1], block, cells, axis=0)
     pairs = [at for axis in range(1, count + 1) for at in (count + axis, axis)]
     tail = list(range(2 * count + 1, 2 * count + 1 + rest))
     split = b.add("Reshape", padded, b.add("Gather", lengths, [0, *pairs, *tail]))
-    turned = b.add(
-        "Transpose", split, perm=[*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *tail]
-    )
-    return View(b.add("Reshape", turned, b.add("Concat", [-1], cells, axis=0)), plain(b.rank(x)))
+    perm = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *tail]
+    moved = b.add("Transpose", split, perm=perm)
+    return View(b.add("Reshape", moved, b.add("Concat", [-1], cells, axis=0)), plain(b.rank(x)))
 
 
 def _batch_to_space(b: Builder, operator: Operator) -> View:
     x, block, crops = operand(operator), b.sizes.setting(operator, 1), operand(operator, 2)
     count, rest = len(block), b.rank(x) - len(block) - 1
-    cells = b.add("Shape", value := b.get(x), start=1)
+    value = b.get(x)
+    cells = b.add("Shape", value, start=1)
     split = b.add("Reshape", value, b.add("Concat", [*block, -1], cells, axis=0))
     pairs = [at for axis in range(count) for at in (count + 1 + axis, axis)]
     tail = range(2 * count + 1, 2 * count + 1 + rest)
-    turned = b.add("Transpose", split, perm=[count, *pairs, *tail])
+    moved = b.add("Transpose", split, perm=[count, *pairs, *tail])
     lengths = b.add("Mul", cells, block + [1] * rest)
-    whole = b.add("Reshape", turned, b.add("Concat", [-1], lengths, axis=0))
+    whole = b.add("Reshape", moved, b.add("Concat", [-1], lengths, axis=0))
     starts, last = (b.integers(crops, range(end, 2 * count, 2)) for end in (0, 1))
     ends = b.add("Sub", b.add("Slice", lengths, [0], [count]), last)
     return View(b.add("Slice", whole, starts, ends, list(range(1, count + 1))), plain(b.rank(x)))

@@ -1,4 +1,4 @@
-"""Follows dynamic lengths through a model, to learn which are equal and what shapes it computes.
+"""Shape inference for a LiteRT model: finds which dynamic sizes are equal, and folds shape ops.
 
 A dynamic length is a tuple of random draws. The model's own arithmetic on shapes is done on all of
 them at once, so two lengths are the same if their draws are, and one is fixed if its draws agree.
@@ -30,16 +30,15 @@ from eightfold.backends.litert.model import Operator, Tensor
 Size = int | tuple[int, ...]
 Dims = tuple[Size, ...]
 
-_DRAWS = 32  # Even a remainder by two then looks fixed only once in 2**31 times.
-_LENGTHS = 1 << 12, 1 << 19  # A product of three fits in int64.
-_LONGEST_SHAPE = 64
+_DRAWS = 32  # With 32 draws, even `size % 2` looks constant only once in 2**31 times.
+_LENGTHS = 1 << 12, 1 << 19  # A product of three such sizes still fits in int64.
+_MAX_ELEMENTS = 64
 
 
 def draws(*sizes: Size) -> Array:
-    """A row for each size, to do arithmetic on."""
-    return np.array([[x] * _DRAWS if isinstance(x, int) else x for x in sizes], np.int64).reshape(
-        -1, _DRAWS
-    )
+    """A matrix with one row of random draws for each size. A static size repeats its value."""
+    rows = [[x] * _DRAWS if isinstance(x, int) else x for x in sizes]
+    return np.array(rows, np.int64).reshape(-1, _DRAWS)
 
 
 def dims_from(rows: Array) -> Dims:
@@ -53,7 +52,7 @@ def fixed(dims: Sequence[Size]) -> list[int] | None:
 
 
 class Sizes:
-    """Give it each operator in turn.
+    """The inferred shapes of a model's tensors. Call `follow` on each operator in order.
 
     Attributes:
         dims: Each tensor's shape, once `of` has been asked for it or its operator has been seen.
@@ -66,13 +65,13 @@ class Sizes:
 
     def of(self, tensor: Tensor) -> Dims:
         if tensor not in self.dims:
-            self.dims[tensor] = tuple(self._fresh() if n is None else n for n in tensor.shape)
+            self.dims[tensor] = tuple(self._new_size() if n is None else n for n in tensor.shape)
         return self.dims[tensor]
 
     def value(self, tensor: Tensor) -> Array | None:
-        """A short tensor of integers, with the draws on an added last axis."""
+        """The contents of a shape-like integer tensor, with the random draws on a new last axis."""
         data = tensor.data
-        if data is not None and data.size <= _LONGEST_SHAPE and _holds_lengths(tensor):
+        if data is not None and data.size <= _MAX_ELEMENTS and _holds_lengths(tensor):
             return np.repeat(data.astype(np.int64)[..., None], _DRAWS, -1)
         return self._values.get(tensor)
 
@@ -85,7 +84,7 @@ class Sizes:
         return None if (entries := self.entries(tensor)) is None else fixed(entries)
 
     def setting(self, operator: Operator, index: int) -> list[int]:
-        """An input that must be constant, such as a list of axes."""
+        """The integers of an operator's input that must be constant, such as a list of axes."""
         if (found := self.constant(operand(operator, index))) is None:
             raise UnreadError(f"computes its input {index} as it runs, where a constant is usual")
         return found
@@ -95,11 +94,11 @@ class Sizes:
         if rule and (found := rule(self, operator)) is not None:
             said = result.shape if len(result.shape) == len(found) else [None] * len(found)
             merged = (n if size is None else size for size, n in zip(found, said, strict=True))
-            self.dims[result] = tuple(self._fresh() if n is None else n for n in merged)
+            self.dims[result] = tuple(self._new_size() if n is None else n for n in merged)
         if _holds_lengths(result) and (value := self._computed(operator)) is not None:
             self._values[result], self.dims[result] = value, value.shape[:-1]
 
-    def _fresh(self) -> Size:
+    def _new_size(self) -> Size:
         return tuple(self._random.integers(*_LENGTHS, _DRAWS).tolist())
 
     def _computed(self, operator: Operator) -> Array | None:
@@ -115,18 +114,18 @@ class Sizes:
             return None
         with np.errstate(all="ignore"):
             value = _VALUES[operator.kind](self, operator, values)
-        return value if value is not None and value.size <= _LONGEST_SHAPE * _DRAWS else None
+        return value if value is not None and value.size <= _MAX_ELEMENTS * _DRAWS else None
 
 
 def _holds_lengths(tensor: Tensor) -> bool:
     return tensor.dtype in (np.int32, np.int64) and not tensor.quantization
 
 
-Found = Sequence[Size | None] | None
-"""A result's shape, with `None` for what only the file can say."""
+InferredShape = Sequence[Size | None] | None
+"""An inferred output shape, with `None` for each size that must be read from the file."""
 
 
-def _broadcast(sizes: Sizes, operator: Operator) -> Found:
+def _broadcast(sizes: Sizes, operator: Operator) -> InferredShape:
     shapes = [sizes.of(x) for x in operands(operator)]
     rank, found = max(map(len, shapes)), list[Size | None]()
     for column in zip(*((1,) * (rank - len(x)) + x for x in shapes), strict=True):
@@ -136,7 +135,7 @@ def _broadcast(sizes: Sizes, operator: Operator) -> Found:
     return found
 
 
-def _reshaped(sizes: Sizes, operator: Operator) -> Found:
+def _reshaped(sizes: Sizes, operator: Operator) -> InferredShape:
     given = operator.input(1)
     is_vector = given is not None and len(sizes.of(given)) == 1
     wanted = sizes.entries(given) if given and is_vector else operator.options.get("newShape")
@@ -148,49 +147,49 @@ def _reshaped(sizes: Sizes, operator: Operator) -> Found:
     return [x if x != -1 else dims_from(whole // rest)[0] if is_exact else None for x in wanted]
 
 
-def _expanded(sizes: Sizes, operator: Operator) -> Found:
+def _expanded(sizes: Sizes, operator: Operator) -> InferredShape:
     dims = sizes.of(operand(operator))
     at = axis_in(sizes.setting(operator, 1)[0], len(dims) + 1)
     return (*dims[:at], 1, *dims[at:])
 
 
-def _squeezed(sizes: Sizes, operator: Operator) -> Found:
+def _squeezed(sizes: Sizes, operator: Operator) -> InferredShape:
     dims = sizes.of(operand(operator))
     axes = {axis_in(axis, len(dims)) for axis in operator.options.get("squeezeDims") or ()}
     return [size for axis, size in enumerate(dims) if (axis not in axes if axes else size != 1)]
 
 
-def _reduced(sizes: Sizes, operator: Operator) -> Found:
+def _reduced(sizes: Sizes, operator: Operator) -> InferredShape:
     dims, keeps = sizes.of(operand(operator)), operator.options.get("keepDims")
     axes = {axis_in(axis, len(dims)) for axis in sizes.setting(operator, 1)}
     return [1 if i in axes else size for i, size in enumerate(dims) if keeps or i not in axes]
 
 
-def _filtered(sizes: Sizes, operator: Operator) -> Found:
+def _windowed(sizes: Sizes, operator: Operator) -> InferredShape:
     (batch, *image, _), options = sizes.of(operand(operator)), operator.options
     keeps = [options.get("padding") == "SAME" and options.get(f"stride{x}") == 1 for x in "HW"]
     return (batch, *(size if kept else None for size, kept in zip(image, keeps, strict=True)), None)
 
 
-def _multiplied(sizes: Sizes, operator: Operator) -> Found:
+def _fully_connected_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     dims, (columns, depth) = sizes.of(operand(operator)), sizes.of(operand(operator, 1))
     if operator.options.get("keepNumDims") or dims[1:] == (depth,):
         return (*dims[:-1], columns)
     return (*dims_from(draws(*dims[:-1]).prod(0)), columns) if dims[-1] == depth else None
 
 
-def _padded(sizes: Sizes, operator: Operator) -> Found:
+def _padded(sizes: Sizes, operator: Operator) -> InferredShape:
     if (amounts := sizes.value(operand(operator, 1))) is None:
         return None
     return dims_from(draws(*sizes.of(operand(operator))) + amounts.sum(1))
 
 
-def _tiled(sizes: Sizes, operator: Operator) -> Found:
+def _tiled(sizes: Sizes, operator: Operator) -> InferredShape:
     times = sizes.value(operand(operator, 1))
     return None if times is None else dims_from(draws(*sizes.of(operand(operator))) * times)
 
 
-def _joined(sizes: Sizes, operator: Operator) -> Found:
+def _concat_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     columns = list(zip(*map(sizes.of, operands(operator)), strict=True))
     found = [next((n for n in column if isinstance(n, int)), column[0]) for column in columns]
     axis = axis_in(operator.options.get("axis", 0), len(found))
@@ -198,17 +197,17 @@ def _joined(sizes: Sizes, operator: Operator) -> Found:
     return found
 
 
-_KEEPING = "CAST CUMSUM DEQUANTIZE GELU LEAKY_RELU LOG_SOFTMAX QUANTIZE RSQRT SOFTMAX SQUARE"
-_SHAPES: dict[str, Callable[[Sizes, Operator], Found]] = {
-    **dict.fromkeys((*UNARY, *CLAMPS, *_KEEPING.split()), lambda s, x: s.of(operand(x))),
+_SAME_SHAPE = "CAST CUMSUM DEQUANTIZE GELU LEAKY_RELU LOG_SOFTMAX QUANTIZE RSQRT SOFTMAX SQUARE"
+_SHAPES: dict[str, Callable[[Sizes, Operator], InferredShape]] = {
+    **dict.fromkeys((*UNARY, *CLAMPS, *_SAME_SHAPE.split()), lambda s, x: s.of(operand(x))),
     **dict.fromkeys((*BINARY, "NOT_EQUAL", "PRELU", "SELECT_V2", "SQUARED_DIFFERENCE"), _broadcast),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"), _filtered),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"), _windowed),
     **dict.fromkeys(REDUCTIONS, _reduced),
     **dict.fromkeys(("FILL", "TRANSPOSE_CONV"), lambda s, x: s.entries(operand(x))),
     **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _padded),
-    "CONCATENATION": _joined,
+    "CONCATENATION": _concat_shape,
     "EXPAND_DIMS": _expanded,
-    "FULLY_CONNECTED": _multiplied,
+    "FULLY_CONNECTED": _fully_connected_shape,
     "RESHAPE": _reshaped,
     "SQUEEZE": _squeezed,
     "TILE": _tiled,
@@ -234,7 +233,7 @@ def _product(sizes: Sizes, operator: Operator, values: list[Array]) -> Array:
 
 def _segment_products(sizes: Sizes, operator: Operator, values: list[Array]) -> Array:
     segments, (count,) = values[1][..., 0], sizes.setting(operator, 2)
-    return np.array([values[0][segments == i].prod(0) for i in range(count)[: _LONGEST_SHAPE + 1]])
+    return np.array([values[0][segments == i].prod(0) for i in range(count)[: _MAX_ELEMENTS + 1]])
 
 
 def _in_shape(sizes: Sizes, operator: Operator, values: list[Array]) -> Array | None:

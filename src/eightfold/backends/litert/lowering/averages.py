@@ -1,6 +1,6 @@
-"""Forms of an average that round once, on the grid of its result.
+"""Rewrites of averages that round only once, at the output's scale.
 
-An average of many values is far smaller than the largest of them. Rounding it on their grid, as
+An average of many values is far smaller than the largest of them. Rounding it at their scale, as
 AVERAGE_POOL_2D does, can leave it only a few codes.
 """
 
@@ -16,7 +16,7 @@ from eightfold.backends.litert.model import Model, Operator, Quantization, Tenso
 
 
 def make_depthwise(pool: Operator) -> None:
-    """Turn an AVERAGE_POOL_2D into a convolution with ones, which counts any padding."""
+    """Turn an AVERAGE_POOL_2D into a depthwise convolution with ones, which counts any padding."""
     options, channels = pool.options, _sizes(pool.outputs[0])[-1]
     shape = (1, options.pop("filterHeight"), options.pop("filterWidth"), channels)
     ones = Quantization.of(1 / (shape[1] * shape[2]))
@@ -28,14 +28,14 @@ def make_depthwise(pool: Operator) -> None:
 
 
 def border_gains(pool: Operator, x: Tensor) -> Array:
-    """For each position of the result, all the window's taps over those that lie in the image."""
-    gains = []
+    """Per-pixel factors that take the padding out of a mean: window size / real pixels."""
+    factors = []
     for axis, name in ((1, "Height"), (2, "Width")):
         taps, stride = pool.options[f"filter{name}"], pool.options[f"stride{name[0]}"]
         size, starts = _sizes(x)[axis], np.arange(_sizes(pool.outputs[0])[axis]) * stride
-        starts -= max(starts[-1] + taps - size, 0) // 2  # SAME puts the odd pixel last.
-        gains.append(taps / (np.minimum(starts + taps, size) - np.maximum(starts, 0)))
-    return np.asarray(np.outer(*gains)[None, :, :, None], FLOAT)
+        starts -= max(starts[-1] + taps - size, 0) // 2  # SAME pads the odd pixel at the end.
+        factors.append(taps / (np.minimum(starts + taps, size) - np.maximum(starts, 0)))
+    return np.asarray(np.outer(*factors)[None, :, :, None], FLOAT)
 
 
 def count_of(mean: Operator) -> int:
@@ -44,20 +44,20 @@ def count_of(mean: Operator) -> int:
 
 
 def with_means_joined(model: Model) -> Model:
-    """A MEAN of a MEAN, as in `x.mean(3).mean(2)`, becomes one. All sizes must be fixed."""
+    """Merge a MEAN of a MEAN, as in `x.mean(3).mean(2)`, into one. All shapes must be static."""
     readers = fusion.readers_in(model)
     for first in model.operators:
         middle = first.outputs[0]
-        second = _sole(readers[middle]) if first.kind == "MEAN" else None
+        second = _only_reader(readers[middle]) if first.kind == "MEAN" else None
         while second and second.kind in fusion.RESHAPING:
-            second = _sole(readers[second.outputs[0]])
+            second = _only_reader(readers[second.outputs[0]])
         if second and second.kind == "MEAN":
             _join(first, second)
     return fusion.pruned(model)
 
 
 def _join(first: Operator, second: Operator) -> None:
-    """Let `first` average the axes of both, and leave only the reshaping to `second`."""
+    """Make the `first` MEAN reduce the axes of both, and turn the `second` into a RESHAPE."""
     before, between = _sizes(first.outputs[0]), _sizes(second.inputs[0])
     if [n for n in before if n > 1] != [n for n in between if n > 1]:
         return
@@ -72,7 +72,7 @@ def _join(first: Operator, second: Operator) -> None:
         second.inputs = [first.outputs[0], _vector(f"{second.name}/shape", result)]
 
 
-def _sole(readers: list[Operator | None]) -> Operator | None:
+def _only_reader(readers: list[Operator | None]) -> Operator | None:
     return readers[0] if len(readers) == 1 else None
 
 

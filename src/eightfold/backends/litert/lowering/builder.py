@@ -17,17 +17,17 @@ from eightfold.backends.litert.model import INT32_TYPE, Operator, Quantization, 
 
 FLOAT, INT32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 _INT32 = np.iinfo(np.int32)
-_ENDLESS = 1 << 62  # ONNX writes "to the end" as the largest int64, or nearly.
-_MOST_MICRO_AXES = 5  # Of a TRANSPOSE in tflite-micro.
+_SLICE_TO_END = 1 << 62  # ONNX writes "to the end" as the largest int64, or nearly.
+_MICRO_MAX_RANK = 5  # The highest rank that tflite-micro's TRANSPOSE supports.
 
 
 class Unsupported(Exception):
-    """Why the node that is being lowered has no form in LiteRT."""
+    """The ONNX node that is being lowered has no LiteRT equivalent. The message says why."""
 
 
 @dataclass(frozen=True)
 class Free:
-    """A size that only run time knows: `factor` times the unknowns that are numbered `symbols`."""
+    """A dynamic size: `factor` times the product of the unknowns that `symbols` numbers."""
 
     symbols: tuple[int, ...]
     factor: int = 1
@@ -39,15 +39,13 @@ Order = tuple[int, ...]
 
 def product(sizes: Iterable[Size]) -> Size:
     parts = [size if isinstance(size, Free) else Free((), int(size)) for size in sizes]
-    symbols, factor = (
-        sorted(n for x in parts for n in x.symbols),
-        math.prod(x.factor for x in parts),
-    )
+    symbols = sorted(n for x in parts for n in x.symbols)
+    factor = math.prod(x.factor for x in parts)
     return Free(tuple(symbols), factor) if symbols and factor else factor
 
 
 def quotient(whole: Size, part: Size) -> Size | None:
-    """`None` unless `part` plainly divides `whole`."""
+    """`whole / part` for symbolic sizes, or `None` unless the division is provably exact."""
     a, b = (size if isinstance(size, Free) else Free((), size) for size in (whole, part))
     if Counter(b.symbols) - Counter(a.symbols) or not b.factor or a.factor % b.factor:
         return None
@@ -89,7 +87,7 @@ class View:
 
     @property
     def long_axes(self) -> list[int]:
-        """The order in memory, which axes of one element do not affect."""
+        """The axes of size other than 1, in memory order. Only these determine the layout."""
         return [axis for axis in self.order if self.sizes[axis] != 1]
 
     def transposed(self, perm: Sequence[int]) -> View:
@@ -97,16 +95,16 @@ class View:
         return View(self.tensor, order, tuple(self.sizes[axis] for axis in perm))
 
     def axis(self, axis: int) -> int:
-        """Where one of ONNX's axes lies in the tensor."""
+        """The position of an ONNX axis in the LiteRT tensor."""
         return self.order.index(axis % self.rank)
 
     def by_axis(self, items: Sequence[Any]) -> list[Any]:
-        """One item for each of ONNX's axes, in the tensor's order."""
+        """Permute a list with one item per ONNX axis into the LiteRT tensor's axis order."""
         return [items[axis] for axis in self.order]
 
 
 Lowering = Callable[..., View | Sequence[View]]
-"""From a builder, a node and the views of its inputs, to those of its outputs."""
+"""A function from a builder, an ONNX node and its inputs' views to its outputs' views."""
 LOWERINGS: dict[str, Lowering] = {}
 
 
@@ -123,7 +121,7 @@ def setting(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 class Builder:
-    """`layer` names what is added. Types are float until `kernels` chooses the integer ones."""
+    """Collects LiteRT operators, named after `layer`. They are float until `kernels` runs."""
 
     def __init__(self, micro: bool = False) -> None:
         self.micro = micro
@@ -134,9 +132,10 @@ class Builder:
         self._arranged: dict[tuple[Tensor, Order], Tensor] = {}
 
     def fresh(self, value: View | None = None) -> Free:
-        """A new size: `value`'s one element, or else that of the first tensor to have it."""
+        """A new dynamic size, read at run time from `value` or the first tensor with that size."""
         symbol = next(self._symbols)
-        self._sources.update({symbol: value} if value else {})
+        if value:
+            self._sources[symbol] = value
         return Free((symbol,))
 
     def view(self, sizes: Sequence[Size], dtype: Any, order: Order | None = None) -> View:
@@ -150,10 +149,11 @@ class Builder:
         return View(tensor, order, tuple(x if isinstance(x, Free) else int(x) for x in sizes))
 
     def constant(self, array: Any, quantization: Quantization | None = None) -> View:
-        """LiteRT's kernels compute in float32 and int32."""
+        """A view of a constant. Floats become float32 and int64 int32, as LiteRT's kernels need."""
         array = np.asarray(array)
         if array.dtype == np.int64:
-            if ((abs(array.astype(float)) > 1 << 31) & (abs(array.astype(float)) < _ENDLESS)).any():
+            magnitudes = abs(array.astype(float))
+            if ((magnitudes > 1 << 31) & (magnitudes < _SLICE_TO_END)).any():
                 raise Unsupported("it needs integers of more than 32 bits")
             array = np.asarray(array.clip(_INT32.min, _INT32.max), INT32)
         elif array.dtype.kind == "f":
@@ -184,7 +184,7 @@ class Builder:
         return result
 
     def vector(self, sizes: Sequence[Size]) -> View:
-        """The sizes as int32, computed at run time if need be."""
+        """The sizes as an int32 vector, computed at run time if any is dynamic."""
         if not any(isinstance(size, Free) for size in sizes):
             return self.constant(np.array(sizes, np.int64))
         parts = [self._element(size) for size in sizes]
@@ -202,15 +202,14 @@ class Builder:
     def _value_of(self, symbol: int) -> View:
         if not isinstance(source := self._sources[symbol], View):
             tensor, axis = source
-            whole = View(tensor, tuple(range(len(tensor.shape))), ())
-            shape = self.emit(
-                "SHAPE", [whole], [len(tensor.shape)], dtype=INT32, outType=INT32_TYPE
-            )
+            rank = len(tensor.shape)
+            whole = View(tensor, tuple(range(rank)), ())
+            shape = self.emit("SHAPE", [whole], [rank], dtype=INT32, outType=INT32_TYPE)
             source = self._sources[symbol] = self.emit("GATHER", [shape, [axis]], [1], axis=0)
         return source
 
     def arranged(self, view: View, order: Sequence[int] | None = None) -> View:
-        """The same value, in a tensor whose axes lie in `order`: by default, in ONNX's own."""
+        """Transpose the view's tensor so that its axes are in `order`, by default ONNX's."""
         order = tuple(range(view.rank) if order is None else order)
         if order == view.order:
             return view
@@ -225,7 +224,7 @@ class Builder:
                 moved.tensor.name = tensor.name
             elif view.long_axes == [axis for axis in order if view.sizes[axis] != 1]:
                 moved = self._resized(view, view.sizes, order)
-            elif self.micro and view.rank > _MOST_MICRO_AXES:
+            elif self.micro and view.rank > _MICRO_MAX_RANK:
                 moved = self._resized(self._without_ones(view, order), view.sizes, order)
             else:
                 moved = self.emit("TRANSPOSE", [view, np.array(perm)], view.sizes, order)
@@ -233,14 +232,14 @@ class Builder:
         return View(self._arranged[tensor, perm], order, view.sizes)
 
     def _without_ones(self, view: View, order: Order) -> View:
-        """The axes that are longer than one, as they lie in `order`."""
-        if len(axes := view.long_axes) > _MOST_MICRO_AXES:
-            raise Unsupported(f"microcontrollers transpose at most {_MOST_MICRO_AXES} axes")
+        """Drop the axes of size 1, and transpose the others to `order`."""
+        if len(axes := view.long_axes) > _MICRO_MAX_RANK:
+            raise Unsupported(f"microcontrollers transpose at most {_MICRO_MAX_RANK} axes")
         short = self._resized(view, [view.sizes[x] for x in axes], tuple(range(len(axes))))
         return self.arranged(short, [axes.index(axis) for axis in order if axis in axes])
 
     def reshaped(self, view: View, sizes: Sequence[Size]) -> View:
-        """ONNX's Reshape, which leaves the elements where they are if it can."""
+        """Reshape as ONNX does, without a TRANSPOSE if the current layout allows."""
         if tuple(sizes) == view.sizes:
             return view
         if (order := None if view.is_constant else _order_after(view, sizes)) is None:
@@ -257,7 +256,7 @@ class Builder:
         return self.constant(view.array.reshape(fixed))
 
     def _resized(self, view: View, sizes: Sequence[Size], order: Order) -> View:
-        """XNNPACK takes a RESHAPE only with a constant shape, which may hold one -1."""
+        """Emit a reshape, if possible with a constant shape (at most one -1), as XNNPACK needs."""
         old, new = view.by_axis(view.sizes), [sizes[axis] for axis in order]
         if old == new:
             return View(view.tensor, order, tuple(sizes))
@@ -274,7 +273,7 @@ class Builder:
         return self.emit("RESHAPE", [view, shape], sizes, order)
 
     def aligned(self, views: Sequence[View]) -> tuple[list[View], tuple[Size, ...], Order]:
-        """The operands of a broadcasting operator in one order; its result's sizes; that order."""
+        """Bring broadcast operands to one axis order. Return them, the output shape, the order."""
         rank = max(view.rank for view in views)
         leader = max(
             views,
@@ -298,7 +297,7 @@ class Builder:
 
 
 def _order_after(view: View, sizes: Sequence[Size]) -> Order | None:
-    """A Reshape splits and merges runs of axes. It moves nothing if each run lies together."""
+    """The axis order after a Reshape that moves no data, or `None` if it needs a transpose."""
     if view.long_axes == sorted(view.long_axes):
         return tuple(range(len(sizes)))
     ends = [[product(each[: i + 1]) for i in range(len(each))] for each in (view.sizes, sizes)]
@@ -311,6 +310,6 @@ def _order_after(view: View, sizes: Sequence[Size]) -> Order | None:
     places = list(dict.fromkeys(run for run, _ in in_memory))
     if in_memory != sorted(in_memory, key=lambda each: (places.index(each[0]), each[1])):
         return None
-    # An axis of one element that starts no run goes last.
+    # An output axis of size 1 that belongs to no group of input axes goes last.
     places += [run for run, _ in runs[1] if run not in places]
     return tuple(axis for _, axis in sorted(runs[1], key=lambda x: (places.index(x[0]), x[1])))

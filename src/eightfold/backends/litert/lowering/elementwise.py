@@ -31,14 +31,14 @@ _UNARY = {
     "Sigmoid": "LOGISTIC",
 }
 _ARITHMETIC = {"Add": "ADD", "Sum": "ADD", "Sub": "SUB", "Mul": "MUL", "Div": "DIV"}
-_TESTS = {
+_LOGICAL = {
     **{name: name.upper() for name in ("Equal", "Greater", "Less")},
     **{f"{name}OrEqual": f"{name.upper()}_EQUAL" for name in ("Greater", "Less")},
     "And": "LOGICAL_AND",
     "Or": "LOGICAL_OR",
     "Xor": "NOT_EQUAL",
 }
-_BINARY = {**_ARITHMETIC, **_TESTS, "Max": "MAXIMUM", "Min": "MINIMUM"}
+_BINARY = {**_ARITHMETIC, **_LOGICAL, "Max": "MAXIMUM", "Min": "MINIMUM"}
 _CLAMPS: dict[tuple[float, float], str] = {
     (0, np.inf): "RELU",
     (0, 6): "RELU6",
@@ -51,13 +51,13 @@ _ERF_LIMIT = 4.0
 
 
 def apply(b: Builder, kind: str, *operands: Any) -> View:
-    """A broadcasting operator. Plain numbers take the type of the last view."""
+    """Emit a broadcasting operator. Plain numbers take the dtype of the last view."""
     like = [x for x in operands if isinstance(x, View)][-1].dtype
     views = [x if isinstance(x, View) else b.constant(np.asarray(x, like)) for x in operands]
     options: dict[str, Any] = (
         {"fusedActivationFunction": "NONE"} if kind in _ARITHMETIC.values() else {}
     )
-    return b.emit(kind, *b.aligned(views), BOOL if kind in _TESTS.values() else like, **options)
+    return b.emit(kind, *b.aligned(views), BOOL if kind in _LOGICAL.values() else like, **options)
 
 
 def clipped(b: Builder, x: View, low: float, high: float) -> View:
@@ -75,7 +75,7 @@ def cast(b: Builder, x: View, dtype: Any) -> View:
 
 
 def inner_type(dtype: ir.DataType) -> np.dtype[Any]:
-    """The type in which LiteRT computes what ONNX has in `dtype`."""
+    """The dtype that LiteRT computes in for the ONNX type `dtype`."""
     if dtype.is_floating_point():
         return FLOAT
     if dtype.is_integer() or dtype is ir.DataType.BOOL:
@@ -91,15 +91,15 @@ def _unary(b: Builder, node: ir.Node, x: View) -> View:
 @lowers(" ".join(_BINARY))
 def _binary(b: Builder, node: ir.Node, *operands: View) -> View:
     if node.op_type == "Div" and operands[1].is_constant and operands[1].dtype == FLOAT:
-        return apply(b, "MUL", operands[0], 1 / operands[1].array)  # Only this has int8 kernels.
+        return apply(b, "MUL", operands[0], 1 / operands[1].array)  # MUL has int8 kernels; DIV not.
     return reduce(lambda x, y: apply(b, _BINARY[node.op_type], x, y), operands)
 
 
-def _elu(b: Builder, x: View, alpha: float, gain: float = 1) -> View:
-    if (alpha, gain) == (1, 1):
+def _elu(b: Builder, x: View, alpha: float, factor: float = 1) -> View:
+    if (alpha, factor) == (1, 1):
         return b.emit("ELU", [x])
-    below = apply(b, "MUL", b.emit("ELU", [apply(b, "MINIMUM", x, 0)]), alpha * gain)
-    return apply(b, "ADD", apply(b, "MUL", b.emit("RELU", [x]), gain), below)
+    below = apply(b, "MUL", b.emit("ELU", [apply(b, "MINIMUM", x, 0)]), alpha * factor)
+    return apply(b, "ADD", apply(b, "MUL", b.emit("RELU", [x]), factor), below)
 
 
 def _softplus(b: Builder, x: View) -> View:
@@ -165,7 +165,7 @@ def _clip(b: Builder, node: ir.Node, x: View, *limits: View | None) -> View:
 
 
 def real_number(x: View, constant: View) -> float:
-    """A limit or a fill, which is a code where the operator works on codes."""
+    """The real value of a clip limit or pad value, which is a code if `x` is quantized."""
     codes, number = x.tensor.quantization, constant.array
     if codes and constant.dtype != FLOAT:
         number = codes.dequantize(number.astype(np.int16) - 128 * (constant.dtype == np.uint8))
@@ -174,7 +174,7 @@ def real_number(x: View, constant: View) -> float:
 
 @lowers("PRelu")
 def _prelu(b: Builder, node: ir.Node, x: View, slope: View) -> View:
-    """XNNPACK takes PRELU in float only. The long form is the one that has int8 kernels."""
+    """Lower PRelu. XNNPACK has PRELU only in float, so int8 uses relu(x) + slope * min(x, 0)."""
     if not b.micro and x.dtype == FLOAT and x.rank <= 4 and slope.is_constant:
         return apply(b, "PRELU", x, slope)
     below = apply(b, "MUL", apply(b, "MINIMUM", x, 0), slope)
@@ -210,7 +210,7 @@ def _cast(b: Builder, node: ir.Node, x: View, like: View | None = None) -> View:
 
 
 def quantization_of(qdq: QdqNode) -> Quantization:
-    """LiteRT's codes are signed, so unsigned ones move down by 128."""
+    """A Q or DQ node's scale and zero point for LiteRT's int8. uint8 shifts down by 128."""
     scale, zero_point, kind = qdq.scale, qdq.zero_point, qdq.code_type
     if scale is None or zero_point is None or qdq.block_size:
         raise Unsupported("its scales are computed, or are for blocks of weights")
@@ -239,15 +239,15 @@ def _quantize(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
 
 
 @lowers("DynamicQuantizeLinear")
-def _find_range(b: Builder, node: ir.Node, x: View) -> list[View]:
-    """The layer after it does this itself."""
+def _dynamic_quantize(b: Builder, node: ir.Node, x: View) -> list[View]:
+    """Emit nothing, since LiteRT's dynamic-range layers quantize their own input."""
     if any(reader.op_type != "DequantizeLinear" for reader in node.successors()):
         raise Unsupported("its codes go to one of ONNX Runtime's own integer operators")
     return [x] * 3
 
 
 def is_dynamic(value: ir.Value | None) -> bool:
-    """Whether the runtime is to find the range of this input."""
+    """Whether `value` is dynamically quantized, with a range that is computed at run time."""
     node = value.producer() if value else None
     finder = input_of(node, 0) if node and node.op_type == "DequantizeLinear" else None
     return bool(finder and (node := finder.producer()) and node.op_type == "DynamicQuantizeLinear")
@@ -260,10 +260,11 @@ def _dequantize(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
     wanted = quantization_of(QdqNode(node))
     if x.is_constant and not x.tensor.quantization:
         codes = (x.array ^ 128).view(np.int8) if x.dtype == np.uint8 else x.array
-        result = b.constant(codes, Quantization.of(*_parts(wanted, x.rank)))
+        axis = wanted.axis % max(x.rank, 1)
+        result = b.constant(codes, Quantization.of(wanted.scale, wanted.zero_point, axis))
         result.tensor.name = x.tensor.name
         return result
-    if x.dtype != FLOAT:  # Rows of a table.
+    if x.dtype != FLOAT:  # Raw codes, such as embedding rows, are dequantized by arithmetic.
         zero_point = wanted.zero_point.item() + 128 * (x.dtype == np.uint8)
         steps = cast(b, x, FLOAT)
         steps = apply(b, "SUB", steps, zero_point) if zero_point else steps
@@ -274,10 +275,6 @@ def _dequantize(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
     own = quantization_of(QdqNode(source)) if source else x.tensor.quantization or wanted
     if x.is_constant or own.scale == wanted.scale:
         return x
-    # The same codes at another scale, which a tensor cannot have twice. The product is exact.
+    # A tensor has only one scale, so a DQ at another scale than its Q becomes an exact MUL.
     ratio = b.constant(np.int8(1), Quantization.of(wanted.scale / own.scale))
     return quantized(b, apply(b, "MUL", x, ratio), replace(own, scale=wanted.scale))
-
-
-def _parts(quantization: Quantization, rank: int) -> tuple[Any, Any, int]:
-    return quantization.scale, quantization.zero_point, quantization.axis % max(rank, 1)

@@ -12,18 +12,19 @@ RESHAPING = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
 
 
 def readers_in(model: Model) -> dict[Tensor | None, list[Operator | None]]:
-    """`None` is the model's caller. SHAPE is left out, since it reads no values."""
+    """The consumers of each tensor, with `None` for a model output. SHAPE does not count."""
     readers: dict[Tensor | None, list[Operator | None]] = {x: [] for x in model.tensors()}
     for each in model.operators:
-        for tensor in each.inputs if each.kind != "SHAPE" else ():
-            readers.setdefault(tensor, []).append(each)
+        if each.kind != "SHAPE":
+            for tensor in each.inputs:
+                readers.setdefault(tensor, []).append(each)
     for tensor in model.outputs.values():
         readers[tensor].append(None)
     return readers
 
 
 def pruned(model: Model) -> Model:
-    """Without the operators that no output depends on."""
+    """The model without the operators that no output depends on."""
     wanted: set[Tensor | None] = {*model.outputs.values()}
     kept = []
     for each in reversed(model.operators):
@@ -34,7 +35,7 @@ def pruned(model: Model) -> Model:
 
 
 def fused(model: Model) -> Model:
-    """With each bias and each ReLU inside the operator before it, where that has room for one."""
+    """The model with each bias and ReLU fused into the operator before it, where possible."""
     readers, hosts = readers_in(model), dict[Tensor | None, Operator]()
     renamed, kept = dict[Tensor | None, Tensor](), []
     for each in model.operators:
@@ -43,7 +44,8 @@ def fused(model: Model) -> Model:
         if host and readers[varying[0]] == [each] and _absorb(host, each):
             renamed[host.outputs[0]], host.outputs = each.outputs[0], each.outputs
         else:
-            kept.append(host := each)
+            host = each
+            kept.append(each)
         hosts[each.outputs[0]] = host
     for each in kept:
         while each.kind == "SHAPE" and each.inputs[0] in renamed:
@@ -51,35 +53,35 @@ def fused(model: Model) -> Model:
     return replace(model, operators=kept)
 
 
-def _absorb(host: Operator, guest: Operator) -> bool:
+def _absorb(host: Operator, follower: Operator) -> bool:
     if host.options.get(ACTIVATION) != "NONE" or host.outputs[0].dtype.kind != "f":
         return False
-    if guest.kind in CLAMPS:
-        host.options[ACTIVATION] = guest.kind
+    if follower.kind in CLAMPS:
+        host.options[ACTIVATION] = follower.kind
         return True
-    bias = next((x for x in guest.inputs if x and x.data is not None), None)
-    if (host.kind, guest.kind) != ("FULLY_CONNECTED", "ADD") or host.inputs[2] or bias is None:
+    bias = next((x for x in follower.inputs if x and x.data is not None), None)
+    if (host.kind, follower.kind) != ("FULLY_CONNECTED", "ADD") or host.inputs[2] or bias is None:
         return False
     assert bias.data is not None
     is_row = bias.shape[-1:] == host.outputs[0].shape[-1:] == (bias.data.size,)
-    if not is_row or guest.outputs[0].shape != host.outputs[0].shape:
+    if not is_row or follower.outputs[0].shape != host.outputs[0].shape:
         return False
     host.inputs[2] = replace(bias, shape=bias.shape[-1:], data=bias.data.reshape(-1))
     return True
 
 
 def without_double_reshapes(model: Model) -> Model:
-    """One-dimensional convolutions leave a pair between each two of them."""
-    makers: dict[Tensor | None, Operator] = {each.outputs[0]: each for each in model.operators}
-    same, ends = dict[Tensor | None, Tensor](), {*model.outputs.values()}
+    """Merge or drop back-to-back reshapes, such as those between two 1-D convolutions."""
+    producers: dict[Tensor | None, Operator] = {each.outputs[0]: each for each in model.operators}
+    same, model_outputs = dict[Tensor | None, Tensor](), {*model.outputs.values()}
     for each in model.operators:
         each.inputs = [same.get(x, x) for x in each.inputs]
-        before = makers.get(each.inputs[0]) if each.kind in RESHAPING else None
+        before = producers.get(each.inputs[0]) if each.kind in RESHAPING else None
         if before is None or before.kind not in RESHAPING or not (source := before.inputs[0]):
             continue
         result = each.outputs[0]
         is_certain = result.shape.count(None) < 2 or "RESHAPE" not in (before.kind, each.kind)
-        if source.shape == result.shape and is_certain and result not in ends:
+        if source.shape == result.shape and is_certain and result not in model_outputs:
             same[result] = source
         elif each.kind == "RESHAPE":
             each.inputs[0] = source

@@ -1,4 +1,4 @@
-"""Lowers matrix products: with weights, of two activations, and as Einsum spells them."""
+"""Lowers MatMul, Gemm and Einsum, with constant weights or with two activations."""
 
 from dataclasses import replace
 
@@ -18,21 +18,21 @@ from eightfold.backends.litert.lowering.shapes import squeezed
 from eightfold.backends.litert.model import DYNAMIC_RANGE
 from eightfold.graph.plain_forms import spelled_out
 
-_MOST_AXES = 6  # XNNPACK claims a product with more, and then fails to load it.
+_MAX_RANK = 6  # XNNPACK accepts a matrix product of higher rank, and then fails to load it.
 
 
-def _multiplied(
+def _emit_matmul(
     b: Builder, x: View, y: View, dynamic: bool = False, bias: View | None = None
 ) -> View:
     if x.rank == 1:
-        result = _multiplied(b, b.reshaped(x, [1, *x.sizes]), y, dynamic, bias)
+        result = _emit_matmul(b, b.reshaped(x, [1, *x.sizes]), y, dynamic, bias)
         return squeezed(b, result, [max(result.rank - 2, 0)])
     if y.rank == 1:
-        result = _multiplied(b, x, b.reshaped(y, [*y.sizes, 1]), dynamic, bias)
+        result = _emit_matmul(b, x, b.reshaped(y, [*y.sizes, 1]), dynamic, bias)
         return squeezed(b, result, [result.rank - 1])
-    if y.rank == 2 and x.rank > _MOST_AXES:
+    if y.rank == 2 and x.rank > _MAX_RANK:
         rows = b.reshaped(x, [product(x.sizes[:-1]), x.sizes[-1]])
-        return b.reshaped(_multiplied(b, rows, y, dynamic, bias), [*x.sizes[:-1], y.sizes[1]])
+        return b.reshaped(_emit_matmul(b, rows, y, dynamic, bias), [*x.sizes[:-1], y.sizes[1]])
     if y.is_constant and y.rank == 2:
         x = replace(x, sizes=(*x.sizes[:-1], y.sizes[0]))
         x = b.arranged(x, sorted(x.order, key=(x.rank - 1).__eq__))
@@ -43,16 +43,16 @@ def _multiplied(
     rank = max(x.rank, y.rank)
     batches = zip(*((1,) * (rank - each.rank) + each.sizes[:-2] for each in (x, y)), strict=True)
     sizes = [*map(b.broadcast, batches), x.sizes[-2], y.sizes[-1]]
-    # The kernel can read its second operand transposed, as attention's keys come.
-    is_turned = y.axis(-1) < y.axis(-2)
-    order = (*range(y.rank - 2), y.rank - 1, y.rank - 2) if is_turned else None
-    result = b.emit("BATCH_MATMUL", [b.arranged(x), b.arranged(y, order)], sizes, adjY=is_turned)
+    # BATCH_MATMUL can read its second operand transposed, which saves attention a TRANSPOSE.
+    adj_y = y.axis(-1) < y.axis(-2)
+    order = (*range(y.rank - 2), y.rank - 1, y.rank - 2) if adj_y else None
+    result = b.emit("BATCH_MATMUL", [b.arranged(x), b.arranged(y, order)], sizes, adjY=adj_y)
     return apply(b, "ADD", result, bias) if bias else result
 
 
 @lowers("MatMul")
 def _matmul(b: Builder, node: ir.Node, x: View, y: View) -> View:
-    return _multiplied(b, x, y, is_dynamic(node.inputs[0]))
+    return _emit_matmul(b, x, y, is_dynamic(node.inputs[0]))
 
 
 @lowers("Gemm")
@@ -64,8 +64,8 @@ def _gemm(b: Builder, node: ir.Node, x: View, y: View, bias: View | None = None)
     alpha, beta = setting(node, "alpha", 1.0), setting(node, "beta", 1.0)
     dynamic = is_dynamic(node.inputs[0])
     if bias and bias.is_constant and bias.sizes == y.sizes[1:] and alpha == beta == 1:
-        return _multiplied(b, x, y, dynamic, bias)
-    result = _multiplied(b, x, y, dynamic)
+        return _emit_matmul(b, x, y, dynamic, bias)
+    result = _emit_matmul(b, x, y, dynamic)
     result = result if alpha == 1 else apply(b, "MUL", result, alpha)
     bias = bias if beta == 1 else bias and apply(b, "MUL", bias, beta)
     return apply(b, "ADD", result, bias) if bias else result
@@ -89,7 +89,7 @@ def _einsum(b: Builder, node: ir.Node, *operands: View) -> View:
 
 
 def _contracted(b: Builder, views: list[View], terms: list[str], result: str) -> tuple[View, str]:
-    """The product as (shared, rows, summed) by (shared, summed, columns), and its letters."""
+    """Lower a two-operand Einsum to a batched MatMul. Return the result and its subscripts."""
     shared, rows, columns = (
         "".join(letter for letter in result if (letter in terms[0], letter in terms[1]) == has)
         for has in ((True, True), (True, False), (False, True))
@@ -102,5 +102,5 @@ def _contracted(b: Builder, views: list[View], terms: list[str], result: str) ->
         merged = [product(map(size, group)) for group in groups]
         matrices.append(b.reshaped(view, [*map(size, shared), *merged]))
         kept += [size(letter) for letter in rows + columns if letter in term]
-    whole = _multiplied(b, matrices[0], matrices[1])
+    whole = _emit_matmul(b, matrices[0], matrices[1])
     return b.reshaped(whole, [*whole.sizes[:-2], *kept]), shared + rows + columns

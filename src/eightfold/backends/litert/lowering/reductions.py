@@ -20,7 +20,7 @@ from eightfold.backends.litert.lowering.shapes import axes_in, squeezed
 from eightfold.backends.litert.lowering.sizes import sizes_in
 from eightfold.backends.litert.model import INT32_TYPE
 
-# Each with what is done to the elements first, the reduction, and what is done to its result.
+# For each ONNX op: the LiteRT op before the reduction, the reduction, and the op after it.
 _REDUCTIONS = {
     "GlobalAveragePool": (None, "MEAN", None),
     "GlobalMaxPool": (None, "REDUCE_MAX", None),
@@ -38,7 +38,7 @@ _LOGICAL = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}
 
 
 def reduced(b: Builder, kind: str, x: View, axes: Sequence[int]) -> View:
-    """It keeps the axes, at a length of one."""
+    """Emit a reduction over `axes`, which stay in the result with size 1."""
     sizes = [1 if axis in axes else size for axis, size in enumerate(x.sizes)]
     return b.emit(kind, [x, sorted(map(x.axis, axes))], sizes, x.order, keepDims=True)
 
@@ -56,20 +56,20 @@ def _reduce(b: Builder, node: ir.Node, x: View, given: View | None = None) -> Vi
     return x if setting(node, "keepdims", 1) else squeezed(b, x, axes)
 
 
-def _with_last(b: Builder, x: View, axis: int) -> View:
+def _with_axis_last(b: Builder, x: View, axis: int) -> View:
     return b.arranged(x, sorted(x.order, key=(axis % x.rank).__eq__))
 
 
 @lowers("Softmax LogSoftmax")
 def _softmax(b: Builder, node: ir.Node, x: View) -> View:
-    x = _with_last(b, x, setting(node, "axis", -1))
+    x = _with_axis_last(b, x, setting(node, "axis", -1))
     if node.op_type == "Softmax":
         return b.emit("SOFTMAX", [x], beta=1.0)
     return b.emit("LOG_SOFTMAX", [x])
 
 
 @lowers("ArgMax ArgMin")
-def _position(b: Builder, node: ir.Node, x: View) -> View:
+def _arg_min_max(b: Builder, node: ir.Node, x: View) -> View:
     if setting(node, "select_last_index"):
         raise Unsupported("LiteRT picks the first of equal values")
     axis, kind = setting(node, "axis", 0) % x.rank, f"ARG_{node.op_type[3:].upper()}"
@@ -81,12 +81,13 @@ def _position(b: Builder, node: ir.Node, x: View) -> View:
 
 
 @lowers("TopK")
-def _top(b: Builder, node: ir.Node, x: View, count: View) -> list[View]:
+def _top_k(b: Builder, node: ir.Node, x: View, count: View) -> list[View]:
     axis, sign = setting(node, "axis", -1) % x.rank, 1 if setting(node, "largest", 1) else -1
-    x = _with_last(b, x if sign == 1 else apply(b, "MUL", x, -1), axis)
+    x = _with_axis_last(b, x if sign == 1 else apply(b, "MUL", x, -1), axis)
     sizes = [*x.sizes[:axis], *sizes_in(b, count), *x.sizes[axis + 1 :]]
     values = b.emit("TOPK_V2", [x, b.reshaped(count, [])], sizes, x.order)
-    b.operators[-1].outputs.append((indices := b.view(sizes, INT32, x.order)).tensor)
+    indices = b.view(sizes, INT32, x.order)
+    b.operators[-1].outputs.append(indices.tensor)
     return [values if sign == 1 else apply(b, "MUL", values, -1), indices]
 
 
@@ -100,26 +101,26 @@ def _standardized(b: Builder, node: ir.Node, x: View, axes: Sequence[int]) -> Vi
     if node.op_type != "RMSNormalization":
         x = apply(b, "SUB", x, reduced(b, "MEAN", x, axes))
     variance = reduced(b, "MEAN", apply(b, "MUL", x, x), axes)
-    spread = b.emit("RSQRT", [apply(b, "ADD", variance, setting(node, "epsilon", 1e-5))])
-    return apply(b, "MUL", x, spread)
+    inverse_std = b.emit("RSQRT", [apply(b, "ADD", variance, setting(node, "epsilon", 1e-5))])
+    return apply(b, "MUL", x, inverse_std)
 
 
-def _by_channel(b: Builder, x: View, gain: View, shift: View) -> View:
-    for kind, vector in (("MUL", gain), ("ADD", shift)):
+def _per_channel_affine(b: Builder, x: View, scale: View, shift: View) -> View:
+    for kind, vector in (("MUL", scale), ("ADD", shift)):
         x = apply(b, kind, x, b.reshaped(vector, [*vector.sizes, *[1] * (x.rank - 2)]))
     return x
 
 
 @lowers("LayerNormalization RMSNormalization")
-def _layer_norm(b: Builder, node: ir.Node, x: View, gain: View, shift: View | None = None) -> View:
+def _layer_norm(b: Builder, node: ir.Node, x: View, scale: View, shift: View | None = None) -> View:
     x = _standardized(b, node, x, range(setting(node, "axis", -1) % x.rank, x.rank))
-    x = apply(b, "MUL", x, gain)
+    x = apply(b, "MUL", x, scale)
     return apply(b, "ADD", x, shift) if shift else x
 
 
 @lowers("InstanceNormalization")
-def _instance_norm(b: Builder, node: ir.Node, x: View, gain: View, shift: View) -> View:
-    return _by_channel(b, _standardized(b, node, x, range(2, x.rank)), gain, shift)
+def _instance_norm(b: Builder, node: ir.Node, x: View, scale: View, shift: View) -> View:
+    return _per_channel_affine(b, _standardized(b, node, x, range(2, x.rank)), scale, shift)
 
 
 @lowers("GroupNormalization")
@@ -129,21 +130,21 @@ def _group_norm(b: Builder, node: ir.Node, x: View, *vectors: View) -> View:
         raise Unsupported("its number of channels is not fixed")
     split = b.reshaped(x, [x.sizes[0], groups, channels // groups, *x.sizes[2:]])
     x = b.reshaped(_standardized(b, node, split, range(2, split.rank)), x.sizes)
-    # Before opset 21 they have one value for each group.
-    gain, shift = (b.constant(v.array.repeat(channels // v.array.size)) for v in vectors)
-    return _by_channel(b, x, gain, shift)
+    # Before opset 21, the scale and the bias have one value per group, not per channel.
+    scale, shift = (b.constant(v.array.repeat(channels // v.array.size)) for v in vectors)
+    return _per_channel_affine(b, x, scale, shift)
 
 
 @lowers("BatchNormalization")
 def _batch_norm(b: Builder, node: ir.Node, x: View, *vectors: View) -> View:
     gamma, beta, mean, variance = (vector.array for vector in vectors)
-    gain = gamma / np.sqrt(variance + np.float32(setting(node, "epsilon", 1e-5)))
-    x = replace(x, sizes=(x.sizes[0], len(gain), *x.sizes[2:]))
-    return _by_channel(b, x, b.constant(gain), b.constant(beta - mean * gain))
+    scale = gamma / np.sqrt(variance + np.float32(setting(node, "epsilon", 1e-5)))
+    x = replace(x, sizes=(x.sizes[0], len(scale), *x.sizes[2:]))
+    return _per_channel_affine(b, x, b.constant(scale), b.constant(beta - mean * scale))
 
 
 @lowers("LpNormalization")
-def _unit_length(b: Builder, node: ir.Node, x: View) -> View:
+def _lp_normalize(b: Builder, node: ir.Node, x: View) -> View:
     axes, is_square = [setting(node, "axis", -1) % x.rank], setting(node, "p", 2) == 2
     length = reduced(b, "SUM", b.emit("SQUARE" if is_square else "ABS", [x]), axes)
     length = b.emit("SQRT", [length]) if is_square else length
@@ -156,7 +157,7 @@ def _local_norm(b: Builder, node: ir.Node, x: View) -> View:
         raise Unsupported("LiteRT's window is odd, and for images only")
     return b.emit(
         "LOCAL_RESPONSE_NORMALIZATION",
-        [_with_last(b, x, 1)],
+        [_with_axis_last(b, x, 1)],
         radius=size // 2,
         bias=setting(node, "bias", 1.0),
         alpha=setting(node, "alpha", 1e-4) / size,

@@ -1,4 +1,4 @@
-"""Lowers the operators that move, pick and join elements."""
+"""Lowers the data-movement operators: reshape, slice, gather, concat, pad and the like."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,9 +24,9 @@ from eightfold.backends.litert.lowering.elementwise import apply, cast, inner_ty
 from eightfold.backends.litert.lowering.sizes import combined, sizes_in
 
 _END = np.iinfo(np.int32).max
-_FAR = _END // 2  # Bounds nearer to the limits of int32 would overflow in the kernel.
+_LIMIT = _END // 2  # Slice bounds nearer to the limits of int32 overflow in LiteRT's kernel.
 Cut = tuple[Size, Size, int]
-"""A start, an end and a step."""
+"""The (start, end, step) of a slice along one axis."""
 
 
 def axes_in(view: View | None, rank: int) -> list[int]:
@@ -74,21 +74,21 @@ def _unsqueeze(b: Builder, node: ir.Node, x: View, axes: View) -> View:
 def joined(b: Builder, parts: Sequence[View], axis: int) -> View:
     parts = [part for part in parts if part.sizes[axis] != 0] or parts[:1]
     first = max(parts, key=lambda x: (not x.is_constant, x.long_axes != sorted(x.long_axes)))
-    sizes = [min(each, key=_is_free) for each in zip(*(x.sizes for x in parts), strict=True)]
+    sizes = [min(each, key=_is_dynamic) for each in zip(*(x.sizes for x in parts), strict=True)]
     lengths = [part.sizes[axis] for part in parts]
-    sizes[axis] = b.fresh() if any(map(_is_free, lengths)) else reduce(_sum(b), lengths)
+    sizes[axis] = b.fresh() if any(map(_is_dynamic, lengths)) else _sum(b, lengths)
     operands = [b.arranged(part, first.order) for part in parts]
     if len(parts) == 1:
         return first
     return b.emit("CONCATENATION", operands, sizes, first.order, axis=first.axis(axis))
 
 
-def _is_free(size: Size) -> bool:
+def _is_dynamic(size: Size) -> bool:
     return isinstance(size, Free)
 
 
-def _sum(b: Builder) -> partial[Size]:
-    return partial(combined, b, "ADD")
+def _sum(b: Builder, sizes: Sequence[Size]) -> Size:
+    return reduce(partial(combined, b, "ADD"), sizes)
 
 
 @lowers("Concat")
@@ -97,7 +97,7 @@ def _concat(b: Builder, node: ir.Node, *parts: View) -> View:
 
 
 def sliced(b: Builder, x: View, cuts: Mapping[int, Cut]) -> View:
-    """XNNPACK takes a SLICE with constant bounds, in which -1 stands for all the rest."""
+    """Slice `x`: by a SLICE with constant bounds, which XNNPACK takes, or else a STRIDED_SLICE."""
     whole = [cuts.get(axis, (0, _END, 1)) for axis in range(x.rank)]
     sizes, starts, is_plain = list(x.sizes), [0] * x.rank, True
     for axis, (start, end, step) in enumerate(whole):
@@ -117,7 +117,7 @@ def sliced(b: Builder, x: View, cuts: Mapping[int, Cut]) -> View:
     if is_plain:
         lengths = [-1 if isinstance(size, Free) else size for size in sizes]
         return b.emit("SLICE", [x, x.by_axis(starts), x.by_axis(lengths)], sizes, x.order)
-    near = [[n if isinstance(n, Free) else max(-_FAR, min(n, _FAR)) for n in c] for c in whole]
+    near = [[n if isinstance(n, Free) else max(-_LIMIT, min(n, _LIMIT)) for n in c] for c in whole]
     bounds = [b.vector(x.by_axis(each)) for each in zip(*near, strict=True)]
     return b.emit("STRIDED_SLICE", [x, *bounds], sizes, x.order, beginMask=0)
 
@@ -137,13 +137,14 @@ def _split(b: Builder, node: ir.Node, x: View, split: View | None = None) -> lis
     start: Size = 0
     parts = []
     for length in sizes_in(b, split) if split else [even] * count:
-        parts.append(sliced(b, x, {axis: (start, end := combined(b, "ADD", start, length), 1)}))
+        end = combined(b, "ADD", start, length)
+        parts.append(sliced(b, x, {axis: (start, end, 1)}))
         start = end
     return parts
 
 
-def _from_start(b: Builder, indices: View, size: Size) -> View:
-    """LiteRT refuses a negative index. One that is computed is left to fail there."""
+def _non_negative(b: Builder, indices: View, size: Size) -> View:
+    """Wrap negative constant indices, which LiteRT rejects. Computed indices are left alone."""
     if indices.is_constant and indices.array.min(initial=0) < 0:
         return apply(b, "FLOOR_MOD", indices, b.reshaped(b.vector([size]), []))
     return indices
@@ -153,7 +154,7 @@ def gathered(b: Builder, x: View, indices: View, axis: int) -> View:
     if indices.is_constant and not indices.rank:
         at = int(indices.array)
         return squeezed(b, sliced(b, x, {axis: (at, at + 1 or _END, 1)}), [axis])
-    indices = _from_start(b, indices, x.sizes[axis])
+    indices = _non_negative(b, indices, x.sizes[axis])
     x, indices = x if indices.rank == 1 else b.arranged(x), b.arranged(indices)
     sizes = [*x.sizes[:axis], *indices.sizes, *x.sizes[axis + 1 :]]
     order = x.order if indices.rank == 1 else None
@@ -175,20 +176,20 @@ def _gather_nd(b: Builder, node: ir.Node, x: View, indices: View) -> View:
 
 @lowers("GatherElements")
 def _gather_elements(b: Builder, node: ir.Node, x: View, indices: View) -> View:
-    """With that axis last, it is a GATHER in which all the others are batch axes."""
+    """Lower GatherElements to a GATHER along the last axis, with all the others as batch axes."""
     axis = setting(node, "axis", 0) % x.rank
     order = (*(other for other in range(x.rank) if other != axis), axis)
     x = sliced(b, x, {other: (0, indices.sizes[other], 1) for other in order[:-1]})
-    operands = [b.arranged(each, order) for each in (x, _from_start(b, indices, x.sizes[axis]))]
+    operands = [b.arranged(each, order) for each in (x, _non_negative(b, indices, x.sizes[axis]))]
     return b.emit("GATHER", operands, indices.sizes, order, axis=x.rank - 1, batchDims=x.rank - 1)
 
 
 def padded(b: Builder, x: View, amounts: Sequence[Sequence[Size]], fill: float | str = 0) -> View:
-    """`amounts` has a pair for each axis. `fill` is a number, or the mode of a mirror."""
+    """Pad `x` by a (before, after) pair per axis. `fill` is a number, or a mirror mode's name."""
     if all(amount == 0 for pair in amounts for amount in pair):
         return x
     sizes = [
-        size if tuple(pair) == (0, 0) else reduce(_sum(b), (size, *pair))
+        size if tuple(pair) == (0, 0) else _sum(b, (size, *pair))
         for size, pair in zip(x.sizes, amounts, strict=True)
     ]
     flat = b.vector([amount for pair in x.by_axis(amounts) for amount in pair])
@@ -212,7 +213,7 @@ def _pad(b: Builder, node: ir.Node, x: View, pads: View, *rest: View) -> View:
         start, end = (n if isinstance(n, int) and n < 0 else 0 for n in pair)
         crops[axis] = (-start, end or _END, 1)
         amounts.append([n if isinstance(n, Free) else max(n, 0) for n in pair])
-    if mode in (None, "constant"):  # A crop may reach into the other end's padding.
+    if mode in (None, "constant"):  # Pad first: a negative pad may crop the opposite padding.
         return sliced(b, padded(b, x, amounts, real_number(x, fill) if fill else 0), crops)
     x = sliced(b, x, crops)
     if mode == "reflect" or (mode == "edge" and set(given) <= {0, 1}):
@@ -224,7 +225,7 @@ def expanded(b: Builder, x: View, wanted: Sequence[Size]) -> View:
     rank = max(x.rank, len(wanted))
     own, wanted = ((1,) * (rank - len(each)) + tuple(each) for each in (x.sizes, wanted))
     sizes = [
-        combined(b, "MAXIMUM", *pair) if all(map(_is_free, pair)) else b.broadcast(pair)
+        combined(b, "MAXIMUM", *pair) if all(map(_is_dynamic, pair)) else b.broadcast(pair)
         for pair in zip(own, wanted, strict=True)
     ]
     if tuple(sizes) == (x := b.reshaped(x, own)).sizes:
@@ -256,10 +257,10 @@ def _tile(b: Builder, node: ir.Node, x: View, repeats: View) -> View:
 
 @lowers("Range")
 def _range(b: Builder, node: ir.Node, *bounds: View) -> View:
-    return _counted(b, *bounds)
+    return _arange(b, *bounds)
 
 
-def _counted(b: Builder, *bounds: View) -> View:
+def _arange(b: Builder, *bounds: View) -> View:
     if all(each.is_constant for each in bounds):
         first, limit, delta = (each.array.item() for each in bounds)
         return b.constant(np.arange(first, limit, delta).astype(bounds[0].dtype))
@@ -271,7 +272,7 @@ def _counted(b: Builder, *bounds: View) -> View:
 @lowers("Trilu")
 def _triangle(b: Builder, node: ir.Node, x: View, diagonal: View | None = None) -> View:
     zero, one = b.constant(0), b.constant(1)
-    rows, columns = (_counted(b, zero, b.vector([size]), one) for size in x.sizes[-2:])
+    rows, columns = (_arange(b, zero, b.vector([size]), one) for size in x.sizes[-2:])
     offsets = apply(b, "SUB", columns, b.reshaped(rows, [*rows.sizes, 1]))
     test = "GREATER_EQUAL" if setting(node, "upper", 1) else "LESS_EQUAL"
     return apply(b, "SELECT_V2", apply(b, test, offsets, diagonal or zero), x, 0)

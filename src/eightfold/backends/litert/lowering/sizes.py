@@ -1,4 +1,4 @@
-"""Works out the arithmetic on shapes ahead of time, so that most Reshapes become constant."""
+"""Folds the arithmetic on shapes ahead of time, so that most Reshapes get a constant shape."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -25,8 +25,8 @@ from eightfold.backends.litert.lowering.builder import (
 )
 from eightfold.backends.litert.lowering.elementwise import apply
 
-_LONGEST = 32  # The amounts of a Pad are the longest vector of sizes.
-_FIXED: dict[str, Callable[[int, int], int]] = {
+_MAX_ELEMENTS = 32  # The longest shape-like vector that is folded. Pad's amounts are the longest.
+_STATIC_OPS: dict[str, Callable[[int, int], int]] = {
     "ADD": operator.add,
     "SUB": operator.sub,
     "DIV": lambda a, b: int(a / b),
@@ -36,9 +36,9 @@ _FIXED: dict[str, Callable[[int, int], int]] = {
 
 
 def combined(b: Builder, kind: str, first: Size, second: Size) -> Size:
-    """One of the operators in `_FIXED`, on sizes."""
+    """Apply ADD, SUB, DIV, MAXIMUM or MINIMUM to two sizes, at run time if either is dynamic."""
     if not (isinstance(first, Free) or isinstance(second, Free)):
-        return _FIXED[kind](first, second)
+        return _STATIC_OPS[kind](first, second)
     if kind == "DIV" and (exact := quotient(first, second)) is not None:
         return exact
     if (kind in ("ADD", "SUB") and second == 0) or (kind.endswith("IMUM") and first == second):
@@ -49,7 +49,7 @@ def combined(b: Builder, kind: str, first: Size, second: Size) -> Size:
 
 
 def sizes_in(b: Builder, view: View) -> list[Size]:
-    """The elements of a scalar or a short vector of integers."""
+    """The elements of an integer scalar or short vector, as static or dynamic sizes."""
     if (known := _known(view)) is not None:
         return list(known.flat)
     if not isinstance(length := product(view.sizes), int):
@@ -65,11 +65,11 @@ def _shape(b: Builder, node: ir.Node, x: View) -> View:
 
 @lowers("Size")
 def _size(b: Builder, node: ir.Node, x: View) -> View:
-    return _holding(b, np.array(product(x.sizes), object))
+    return _view_of_sizes(b, np.array(product(x.sizes), object))
 
 
 def _equal(first: Size, second: Size) -> bool:
-    """Exporters compare sizes with -1. Any other comparison is left to run time."""
+    """Compare two sizes. Raises if only run time can tell; a dynamic size never equals -1."""
     if first != second and Free in (type(first), type(second)) and -1 not in (first, second):
         raise ValueError
     return first == second
@@ -103,23 +103,23 @@ def _rules(b: Builder, node: ir.Node) -> dict[str, Callable[..., Any]]:
 
 
 def folded(b: Builder, node: ir.Node, inputs: Sequence[View | None]) -> View | None:
-    """The node's result, if it only rearranges or combines sizes."""
+    """The node's folded result if it only rearranges or combines sizes, and otherwise `None`."""
     arrays = [view and _known(view) for view in inputs]
     if any(x is None for x in arrays) or not (rule := _rules(b, node).get(node.op_type)):
         return None
     try:
         result = np.asarray(rule(*arrays))
-    except (ArithmeticError, IndexError, TypeError, ValueError):  # It depends on a free size.
+    except (ArithmeticError, IndexError, TypeError, ValueError):  # The result needs a dynamic size.
         return None
-    return b.constant(result) if result.dtype == BOOL else _holding(b, result.astype(object))
+    return b.constant(result) if result.dtype == BOOL else _view_of_sizes(b, result.astype(object))
 
 
-def _holding(b: Builder, sizes: Array) -> View:
+def _view_of_sizes(b: Builder, sizes: Array) -> View:
     return replace(b.reshaped(b.vector(list(sizes.flat)), sizes.shape), known=sizes)
 
 
 def _known(view: View) -> Array | None:
     data = view.tensor.data
-    if data is None or view.dtype not in (INT32, BOOL) or data.size > _LONGEST:
+    if data is None or view.dtype not in (INT32, BOOL) or data.size > _MAX_ELEMENTS:
         return view.known
     return view.array if view.dtype == BOOL else view.array.astype(object)

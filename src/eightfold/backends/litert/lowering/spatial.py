@@ -30,7 +30,7 @@ _LOWEST = float(np.finfo(FLOAT).min)
 
 
 def as_image(b: Builder, x: View, order: Sequence[int] = NHWC) -> View:
-    """A sequence becomes an image of one row."""
+    """`x` as a 4-D tensor in `order`. A 1-D sequence becomes an image of height 1."""
     if x.rank not in (3, 4):
         raise Unsupported("LiteRT's integer kernels work on one or two spatial axes")
     return b.arranged(b.reshaped(x, [*x.sizes[:2], *[1] * (4 - x.rank), *x.sizes[2:]]), order)
@@ -42,7 +42,7 @@ def in_rank_of(b: Builder, image: View, x: View) -> View:
 
 @dataclass(frozen=True)
 class Window:
-    """How a kernel moves along one axis."""
+    """A kernel's size (`taps`), stride, dilation and padding along one spatial axis."""
 
     taps: int
     stride: int
@@ -62,12 +62,11 @@ class Window:
         return (self.taps - 1) * self.dilation + 1
 
     def same(self, size: Size) -> tuple[int, int] | None:
-        """The padding that LiteRT calls SAME, unless that depends on a free size."""
+        """LiteRT's SAME padding as (before, after), or `None` if it depends on a dynamic size."""
         if isinstance(size, Free) and self.stride > 1 and self.span > 1:
             return None
-        total = max(
-            self.span - ((size if isinstance(size, int) else 0) % self.stride or self.stride), 0
-        )
+        remainder = size % self.stride if isinstance(size, int) else 0
+        total = max(self.span - (remainder or self.stride), 0)
         return total // 2, total - total // 2
 
     def steps(self, b: Builder, size: Size) -> Size:
@@ -76,7 +75,7 @@ class Window:
         return size if (self.stride, sum(self.pads)) == (1, self.span - 1) else b.fresh()
 
     def fitted(self, node: ir.Node, size: Size) -> "Window":
-        """With the padding that `auto_pad` or `ceil_mode` asks for spelled out."""
+        """The window with explicit pads in place of the node's `auto_pad` or `ceil_mode`."""
         mode, is_ceiled = setting(node, "auto_pad", ""), setting(node, "ceil_mode")
         if mode.startswith("SAME") and (same := self.same(size)):
             return replace(self, pads=same if mode == "SAME_UPPER" else same[::-1])
@@ -90,10 +89,10 @@ class Window:
         return replace(self, pads=(self.pads[0], self.pads[1] + rest * is_inside))
 
 
-def _slide(
+def _sliding_window(
     b: Builder, node: ir.Node, x: View, taps: Sequence[Any], fill: float | None, same: bool = True
 ) -> tuple[View, list[Size], dict[str, Any], list[Window]]:
-    """The image, padded with `fill` unless SAME does that; the result's sizes; and the options."""
+    """The NHWC input (padded with `fill` unless SAME fits), output size, options and windows."""
     image = as_image(b, x)
     sizes = image.sizes[2:]
     windows = [w.fitted(node, n) for w, n in zip(Window.of(node, taps), sizes, strict=True)]
@@ -116,7 +115,7 @@ def _convolve(b: Builder, node: ir.Node, x: View, weights: View, bias: View | No
     if isinstance(outputs, Free) or isinstance(product(weights.sizes), Free):
         raise Unsupported("the size of its kernel is not fixed")
     x = replace(x, sizes=(x.sizes[0], product([inputs, groups]), *x.sizes[2:]))
-    image, sizes, options, windows = _slide(b, node, x, taps, 0)
+    image, sizes, options, windows = _sliding_window(b, node, x, taps, 0)
     options |= {f"dilation{axis}Factor": w.dilation for axis, w in zip("HW", windows, strict=True)}
     options |= {DYNAMIC_RANGE: True} if is_dynamic(node.inputs[0]) else {}
     kind, order = "CONV_2D", NHWC
@@ -131,35 +130,35 @@ def _convolve(b: Builder, node: ir.Node, x: View, weights: View, bias: View | No
 def _pool(b: Builder, node: ir.Node, x: View) -> View:
     is_max, counts_pads = node.op_type == "MaxPool", setting(node, "count_include_pad")
     if b.micro and not is_max and _averages_whole_image(b, node, x):
-        # AVERAGE_POOL_2D rounds on its input's coarse grid, and MEAN only on its output's.
+        # AVERAGE_POOL_2D rounds at its input's coarse scale, and MEAN only at its output's.
         return reduced(b, "MEAN", x, range(2, x.rank))
-    # XNNPACK pads only with zeros, which serve a maximum too where nothing is negative.
+    # XNNPACK pads only with zeros, which suit a max pooling only if its input is non-negative.
     is_signed = operator_of(operand(node).producer()) != "Relu"
     taps, fill = setting(node, "kernel_shape"), _LOWEST if is_max and is_signed else 0
-    image, sizes, options, windows = _slide(b, node, x, taps, fill, same=not counts_pads)
+    image, sizes, options, windows = _sliding_window(b, node, x, taps, fill, same=not counts_pads)
     if any(w.dilation > 1 for w in windows):
         raise Unsupported("LiteRT's pooling has no dilation")
     options |= {"filterHeight": windows[0].taps, "filterWidth": windows[1].taps}
     kind = "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D"
     result = b.emit(kind, [image], [*x.sizes[:2], *sizes], NHWC, **options)
-    if not is_max and options["padding"] == "VALID":  # It has counted all of our padding.
+    if not is_max and options["padding"] == "VALID":  # The pool averaged our padding too.
         lengths, declared = as_image(b, x).sizes[2:], Window.of(node, taps)
-        gains = []
+        factors = []
         for axis, (w, own, size) in enumerate(zip(windows, declared, lengths, strict=True)):
             counted = (
                 (w.pads if "auto_pad" in node.attributes else own.pads) if counts_pads else (0, 0)
             )
             if counted != w.pads:
-                gains.append(_gains(w, size, counted).reshape(-1, *[1] * (1 - axis)))
-        if b.micro and len(gains) == 2:  # In integers, each MUL would round again.
-            gains = [gains[0] * gains[1]]
-        for gain in gains:
-            result = apply(b, "MUL", result, b.constant(gain))
+                factors.append(_padding_factors(w, size, counted).reshape(-1, *[1] * (1 - axis)))
+        if b.micro and len(factors) == 2:  # In integers, each MUL would round again.
+            factors = [factors[0] * factors[1]]
+        for factor in factors:
+            result = apply(b, "MUL", result, b.constant(factor))
     return in_rank_of(b, result, x)
 
 
 def _averages_whole_image(b: Builder, node: ir.Node, x: View) -> bool:
-    """Whether its one window holds every pixel, and no padding counts toward the average."""
+    """Whether the pooling is global: one window covers every pixel, and no padding is counted."""
     windows = Window.of(node, setting(node, "kernel_shape"))[2 - x.rank :]
     for declared, size in zip(windows, x.sizes[2:], strict=True):
         if isinstance(size, Free):
@@ -173,8 +172,8 @@ def _averages_whole_image(b: Builder, node: ir.Node, x: View) -> bool:
     return True
 
 
-def _gains(window: Window, size: Size, counted: tuple[int, int]) -> Any:
-    """For each position, all its taps over those that the average should count."""
+def _padding_factors(window: Window, size: Size, counted: tuple[int, int]) -> Any:
+    """The factor at each output position that corrects a mean: window size / counted pixels."""
     if isinstance(size, Free):
         raise Unsupported("it leaves its padding out of the average, on a size that is not fixed")
     starts = np.arange(-window.pads[0], size + window.pads[1] - window.taps + 1, window.stride)

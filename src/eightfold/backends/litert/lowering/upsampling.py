@@ -1,4 +1,4 @@
-"""Lowers what changes an image's size: resizing, pixel shuffles and transposed convolutions."""
+"""Lowers Resize, DepthToSpace, SpaceToDepth and ConvTranspose."""
 
 import math
 from collections.abc import Sequence
@@ -25,14 +25,14 @@ from eightfold.backends.litert.lowering.sizes import combined, sizes_in
 from eightfold.backends.litert.lowering.spatial import NHWC, Window, as_image, in_rank_of
 from eightfold.backends.litert.model import DYNAMIC_RANGE, Quantization
 
-_CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-# How ONNX maps coordinates and rounds them, for each of LiteRT's options.
+_HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+# LiteRT's resize options for each of ONNX's (coordinate transformation, rounding) modes.
 _RESIZINGS: dict[tuple[str, str], dict[str, bool]] = {
     **{("asymmetric", rounding): {} for rounding in ("linear", "floor")},
     **{("align_corners", x): {"alignCorners": True} for x in ("linear", "round_prefer_ceil")},
     **{
         (mapping, rounding): {"halfPixelCenters": True}
-        for mapping in _CENTRED
+        for mapping in _HALF_PIXEL
         for rounding in ("linear", "round_prefer_ceil")
     },
     ("tf_half_pixel_for_nn", "floor"): {"halfPixelCenters": True},
@@ -48,28 +48,26 @@ def _resize(b: Builder, node: ir.Node, x: View, *given: View | None) -> View:
     changed = [axis for axis in range(x.rank) if sizes[axis] != x.sizes[axis] and axis]
     if not changed:
         return x
-    mode, mapping = setting(node, "mode", "nearest"), _mapping(node)
+    mode = setting(node, "mode", "nearest")
+    mapping = setting(node, "coordinate_transformation_mode", "half_pixel")
     rounding = setting(node, "nearest_mode", "round_prefer_floor") if mode == "nearest" else mode
     factors = {quotient(sizes[axis], x.sizes[axis]) for axis in changed}
-    if mapping in _CENTRED and rounding.startswith("round") and set(map(type, factors)) == {int}:
-        mapping, rounding = "asymmetric", "floor"  # Both only repeat each pixel.
-    if (
-        mapping == "pytorch_half_pixel"
-        and mode == "linear"
-        and 1 in map(sizes.__getitem__, changed)
-    ):
+    if mapping in _HALF_PIXEL and rounding.startswith("round") and set(map(type, factors)) == {int}:
+        mapping, rounding = "asymmetric", "floor"  # At integer factors, both modes repeat pixels.
+    is_to_one_pixel = any(sizes[axis] == 1 for axis in changed)
+    if mapping == "pytorch_half_pixel" and mode == "linear" and is_to_one_pixel:
         rounding = "linear, to one pixel"
     policy = setting(node, "keep_aspect_ratio_policy", "stretch")
     is_plain = not setting(node, "antialias") and policy == "stretch"
     options = _RESIZINGS.get((mapping, rounding))
     if options is None or not is_plain or x.rank not in (3, 4) or {1, x.rank - 1} <= {*changed}:
         raise Unsupported(f"LiteRT cannot resize these axes with {mapping!r} and {rounding!r}")
-    if 1 in changed:  # The source is channels-last itself.
+    if 1 in changed:  # Axis 1 is resized, so the ONNX tensor is already channels-last.
         first = (0, x.rank - 1, *range(1, x.rank - 1))
         x, sizes = x.transposed(first), [sizes[axis] for axis in first]
     image, lengths = as_image(b, x), [1, *sizes[2:]][-2:]
     if (rounding, options, factors, len(changed)) == ("floor", {}, {2}, 2):
-        # XNNPACK has no nearest resize, but it has both of these.
+        # XNNPACK has no nearest resize, but it has CONCATENATION and DEPTH_TO_SPACE.
         result = to_space(b, joined(b, [image] * 4, 1), 2)
     else:
         kind = "RESIZE_BILINEAR" if mode == "linear" else "RESIZE_NEAREST_NEIGHBOR"
@@ -77,10 +75,6 @@ def _resize(b: Builder, node: ir.Node, x: View, *given: View | None) -> View:
         result = b.emit(kind, [image, b.vector(lengths)], [*x.sizes[:2], *lengths], NHWC, **options)
     result = in_rank_of(b, result, x)
     return result.transposed((0, *range(2, x.rank), 1)) if 1 in changed else result
-
-
-def _mapping(node: ir.Node) -> str:
-    return str(setting(node, "coordinate_transformation_mode", "half_pixel"))
 
 
 def _scaled(b: Builder, size: Size, scales: View | None, at: int) -> Size:
@@ -96,18 +90,15 @@ def _scaled(b: Builder, size: Size, scales: View | None, at: int) -> Size:
 
 def to_space(b: Builder, x: View, block: int) -> View:
     batch, channels, *lengths = x.sizes
-    sizes = [
-        batch,
-        quotient(channels, block**2) or b.fresh(),
-        *(product([n, block]) for n in lengths),
-    ]
+    depth = quotient(channels, block**2) or b.fresh()
+    sizes = [batch, depth, *(product([n, block]) for n in lengths)]
     return b.emit("DEPTH_TO_SPACE", [as_image(b, x)], sizes, NHWC, blockSize=block)
 
 
 @lowers("DepthToSpace")
 def _depth_to_space(b: Builder, node: ir.Node, x: View) -> View:
     block, (batch, channels, *lengths) = setting(node, "blocksize"), x.sizes
-    if setting(node, "mode") == "CRD":  # LiteRT has the place in the block first.
+    if setting(node, "mode") == "CRD":  # LiteRT has only the DCR channel order, so reorder.
         depth = quotient(channels, block**2) or b.fresh()
         x = b.reshaped(x, [batch, depth, block**2, *lengths]).transposed((0, 2, 1, 3, 4))
         x = b.reshaped(b.arranged(x, (0, 3, 4, 1, 2)), [batch, channels, *lengths])
@@ -119,41 +110,40 @@ def _space_to_depth(b: Builder, node: ir.Node, x: View) -> View:
     if setting(node, "mode", "DCR") != "DCR":
         raise Unsupported("LiteRT puts the place in the block before the channel")
     block, (batch, channels, *lengths) = setting(node, "blocksize"), x.sizes
-    sizes = [
-        batch,
-        product([channels, block**2]),
-        *(quotient(n, block) or b.fresh() for n in lengths),
-    ]
+    depth = product([channels, block**2])
+    sizes = [batch, depth, *(quotient(n, block) or b.fresh() for n in lengths)]
     return b.emit("SPACE_TO_DEPTH", [as_image(b, x)], sizes, NHWC, blockSize=block)
 
 
 @lowers("ConvTranspose")
-def _spread(b: Builder, node: ir.Node, x: View, weights: View, bias: View | None = None) -> View:
+def _conv_transpose(
+    b: Builder, node: ir.Node, x: View, weights: View, bias: View | None = None
+) -> View:
     image, windows = as_image(b, x), Window.of(node, weights.sizes[2:])
     if setting(node, "output_shape") or any(w.dilation > 1 for w in windows):
         raise Unsupported("LiteRT's TRANSPOSE_CONV has no dilation, and no output_shape")
-    if (groups := setting(node, "group", 1)) > 1:  # As one dense kernel, zero between the groups.
+    if (groups := setting(node, "group", 1)) > 1:  # LiteRT has no groups here: go block-diagonal.
         blocks = weights.array.reshape(groups, -1, 1, *weights.array.shape[1:])
         dense = blocks * np.eye(groups).reshape(groups, 1, groups, *[1] * (weights.rank - 1))
         weights = b.constant(dense.reshape(len(weights.array), -1, *weights.array.shape[2:]))
     kernel = as_image(b, weights, (1, 2, 3, 0))
     bias = bias or b.constant(np.zeros(kernel.tensor.shape[0] or 0, FLOAT))
-    # How much is cut from each end of the full result. SAME leaves the input times the stride.
+    # The crop at each end of the full output. SAME leaves an output of input size * stride.
     crops, sames = [], []
     for w, extra in zip(windows, [0, 0, *setting(node, "output_padding", ())][-2:], strict=True):
-        sames.append(same := (start := max(w.span - w.stride, 0) // 2, w.span - w.stride - start))
+        start = max(w.span - w.stride, 0) // 2
+        same = start, w.span - w.stride - start
+        sames.append(same)
         given = {"SAME_UPPER": same, "SAME_LOWER": same[::-1]}.get(setting(node, "auto_pad"))
         crops.append(given or (w.pads[0], w.pads[1] - extra))
     pairs = list(zip(windows, crops, strict=True))
     whole = [product([n, w.stride]) for n, w in zip(image.sizes[2:], windows, strict=True)]
     beyond = [w.span - w.stride - crop[1] for w, crop in pairs]
-    dynamic, is_square = (
-        is_dynamic(node.inputs[0]),
-        len({w.stride for w in windows[4 - x.rank :]}) == 1,
-    )
+    dynamic = is_dynamic(node.inputs[0])
+    is_square = len({w.stride for w in windows[4 - x.rank :]}) == 1
     is_stored = kernel.is_constant and bias.is_constant
     if is_square and is_stored and (dynamic or isinstance(product(image.sizes), Free)):
-        result = _by_phases(b, image, kernel, bias, windows, beyond, dynamic)
+        result = _sub_pixel_conv(b, image, kernel, bias, windows, beyond, dynamic)
     else:
         more = [0 if crops == sames else w.span - w.stride - min(crop[1], 0) for w, crop in pairs]
         lengths = [combined(b, "ADD", *each) for each in zip(whole, more, strict=True)]
@@ -175,7 +165,7 @@ def _spread(b: Builder, node: ir.Node, x: View, weights: View, bias: View | None
     return in_rank_of(b, sliced(b, result, cuts), x)
 
 
-def _by_phases(
+def _sub_pixel_conv(
     b: Builder,
     image: View,
     kernel: View,
@@ -184,7 +174,7 @@ def _by_phases(
     beyond: Sequence[int],
     dynamic: bool,
 ) -> View:
-    """A transposed convolution as a plain one, with channels for each place within a stride.
+    """Lower a transposed convolution to a sub-pixel one: a CONV_2D, then a pixel shuffle.
 
     XNNPACK takes TRANSPOSE_CONV only at a fixed size. The result reaches at least `beyond` past the
     input times the stride.

@@ -1,7 +1,7 @@
 """Puts a SavedModel into a folder that may hold an older one. Needs no TensorFlow.
 
-Everything is written to a stage, and then renamed. A rename replaces a link, hard or symbolic, and
-leaves what it leads to, which may belong to another model.
+Files are written to a staging folder, and then renamed. A rename replaces a hard or symbolic link,
+but not the link's target, which may belong to another model.
 """
 
 import os
@@ -17,7 +17,7 @@ from eightfold.files import check_writable
 _GRAPH_FILE = "saved_model.pb"
 _GRAPH_FILES = (_GRAPH_FILE, "saved_model.pbtxt")
 _ASSETS = ("assets", "assets.extra")
-# What TensorFlow would read together with a new graph file, or in its place.
+# The files that TensorFlow would read together with a new saved_model.pb, or in its place.
 _PARTS = (*_GRAPH_FILES, "fingerprint.pb", "keras_metadata.pb")
 _INNER_PARTS = {
     "debug": ("saved_model_debug_info.pb",),
@@ -46,9 +46,9 @@ def check_replaceable(folder: Path, source: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path, graph: bytes | None, source: Path) -> Iterator[Path]:
-    """Yield a stage for more files. If the block succeeds, they move into `folder`.
+    """Yield a staging folder. If the block succeeds, its files move into `folder`.
 
-    Its SavedModel then becomes `graph`, with the assets of `source`. With `None`, it goes.
+    The folder's SavedModel becomes `graph`, with the assets of `source`. `None` removes it.
     """
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
@@ -69,12 +69,12 @@ def replacing(folder: Path, graph: bytes | None, source: Path) -> Iterator[Path]
         raise OutputError(f"Cannot write the SavedModel {folder}: {cause}.") from cause
     finally:
         for path in missing:
-            with suppress(OSError):  # It stays if the files have arrived.
+            with suppress(OSError):  # A folder that received files is not empty, and stays.
                 path.rmdir()
 
 
 def _copy(source: Path, copy: Path) -> None:
-    """Contents only, so that the copy is neither a link nor read-only."""
+    """Copy a file or a folder by content only, so that the copy is neither a link nor read-only."""
     if not source.is_dir():
         shutil.copyfile(source, copy)
         return
@@ -84,11 +84,11 @@ def _copy(source: Path, copy: Path) -> None:
 
 
 def _swap(stage: Path, folder: Path) -> None:
-    """The graph file leaves first and arrives last, so no reader finds a mix of two models."""
+    """Move staged files in. saved_model.pb leaves first and arrives last, so models never mix."""
     new = sorted(stage.iterdir(), key=lambda path: path.name == _GRAPH_FILE)
     taken = [folder / path.name for path in new if os.path.lexists(folder / path.name)]
     old = list(dict.fromkeys([*_parts(folder), *taken]))
-    # Outside the stage, so that the older files survive even if they cannot be moved back.
+    # The old files wait outside the staging folder, so that they survive a failed rollback.
     aside = Path(tempfile.mkdtemp(prefix=".eightfold-older-", dir=folder))
     moves = [(path, aside / path.name) for path in old] + [(x, folder / x.name) for x in new]
     for path in new:
@@ -106,12 +106,12 @@ def _swap(stage: Path, folder: Path) -> None:
         raise
     shutil.rmtree(aside, ignore_errors=True)
     for inner in {path.parent for path in old} - {folder} | {folder / "variables"}:
-        with suppress(OSError):  # It is not there, or holds something else.
+        with suppress(OSError):  # The subfolder may be absent, or hold unrelated files.
             inner.rmdir()
 
 
 def _parts(folder: Path) -> list[Path]:
-    """The entries of the folder's SavedModel. A link stands for all that it leads to."""
+    """The paths that make up the folder's SavedModel. A symlinked subfolder counts as one."""
     parts = [folder / name for name in _PARTS if os.path.lexists(folder / name)]
     if not any(part.name in _GRAPH_FILES for part in parts):
         return []
@@ -122,25 +122,25 @@ def _parts(folder: Path) -> list[Path]:
 
 
 def _assets(folder: Path) -> list[Path]:
-    """TensorFlow always makes `assets`, and mostly leaves it empty."""
+    """The folder's non-empty asset entries. TensorFlow always creates `assets`, usually empty."""
     paths = [folder / name for name in _ASSETS]
     return [x for x in paths if x.is_file() or (x.is_dir() and any(x.iterdir()))]
 
 
 def _would_harm(folder: Path, source: Path) -> bool:
-    """Whether `source` is read through an entry that would be replaced."""
+    """Whether replacing the SavedModel in `folder` would alter `source`, even through a link."""
     if folder.exists() and source.exists() and folder.samefile(source):
         return bool(_parts(source))
     replaced = [_real(part.parent) / part.name for part in _parts(folder)]
     for part in _parts(source):
         for path in (part, *part.rglob("*")):
-            if any(step.is_relative_to(entry) for step in _steps(path) for entry in replaced):
+            if any(step.is_relative_to(entry) for step in _route(path) for entry in replaced):
                 return True
     return False
 
 
-def _steps(path: Path) -> Iterator[Path]:
-    """The entries that the system passes through to reach `path`, with every link among them."""
+def _route(path: Path) -> Iterator[Path]:
+    """Every path that is traversed to resolve `path`, including the symlinks on the way."""
     seen, pending = set(), [path.absolute()]
     while pending:
         last = pending.pop()

@@ -29,19 +29,19 @@ class SavedGraph:
         self._signatures: dict[str, Any] = {}
 
     def add(self, key: str, model: Model, like: Any = None) -> None:
-        """Add a signature. Its ends take the types and shapes in the SignatureDef `like`."""
+        """Add a signature, with the input and output types and shapes of SignatureDef `like`."""
         check_operators(model)
         with self._graph.as_default(), tf.name_scope(_scope(key)):
             ends = {name: (x.dtype, x.shape) for name, x in model.inputs.items()}
             inputs = {
                 name: tf.compat.v1.placeholder(*end, _scope(name))
-                for name, end in (_ends(like.inputs) if like else ends).items()
+                for name, end in (_types_and_shapes(like.inputs) if like else ends).items()
             }
             for name, tensor in model.inputs.items():
                 self._values[tensor] = tf.cast(inputs[name], tensor.dtype)
             for operator in model.operators:
                 self._write(operator)
-            outputs, wanted = {}, _ends(like.outputs) if like else {}
+            outputs, wanted = {}, _types_and_shapes(like.outputs) if like else {}
             for name, tensor in model.outputs.items():
                 dtype, shape = wanted.get(name, (tensor.dtype, tensor.shape))
                 outputs[name] = tf.identity(tf.cast(self._values[tensor], dtype), _scope(name))
@@ -58,7 +58,7 @@ class SavedGraph:
             _write(self._values, operator)
 
     def session(self, key: str, outputs: Sequence[str]) -> Run:
-        """Load a signature in TensorFlow, on the CPU, for those of its outputs."""
+        """Load a signature in TensorFlow on the CPU, as a function that returns `outputs`."""
         signature = self._signatures[key]
         fetches = [signature.outputs[name].name for name in outputs]
         on_cpu = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
@@ -69,7 +69,7 @@ class SavedGraph:
             try:
                 return list(map(np.asarray, session.run(fetches, by_tensor)))
             except tf.errors.OpError as cause:
-                # The first error says it without pages of stack traces.
+                # The underlying error gives the reason without pages of stack traces.
                 reason = " ".join(str(cause.__context__ or cause).split())
                 raise ModelError(f"TensorFlow cannot run the quantized model: {reason}") from cause
 
@@ -114,7 +114,7 @@ def _write(values: Values, operator: Operator) -> None:
         values[tensor] = values.rounded(activated(operator, y), tensor)
 
 
-def _ends(infos: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _types_and_shapes(infos: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     return {
         name: (tf.as_dtype(info.dtype), tf.TensorShape(info.tensor_shape))
         for name, info in sorted(infos.items())
@@ -122,5 +122,5 @@ def _ends(infos: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
 
 
 def _scope(name: str) -> str:
-    """A name that TensorFlow accepts."""
+    """`name` without the characters that a TensorFlow name scope does not allow."""
     return re.sub(r"[^A-Za-z0-9_./]", "_", name).strip("_/") or "unnamed"

@@ -1,4 +1,4 @@
-"""Convolutions and products, with their weights in the forms that TFLiteConverter keeps whole."""
+"""Writes convolutions and matrix products in forms that TFLiteConverter keeps quantized."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ class _Kernel:
 
 
 class _Layer:
-    """One operator on its way into the graph."""
+    """A LiteRT layer that is being written to the TensorFlow graph."""
 
     def __init__(self, values: Values, operator: Operator) -> None:
         self.values, self.operator, self.options = values, operator, operator.options
         source, weights, self._bias = map(operator.input, LAYERS[operator.kind])
         assert source and weights
         self.x, self.weights = values[source], values.source(weights)
-        # The converter quantizes the weights of the other layers itself, unless they are marked.
+        # Only static layers get a weight fake-quant. The converter quantizes the others itself.
         self._is_static = bool(source.quantization and weights.quantization)
         scales = self.weights.quantization.scale.size if self.weights.quantization else 0
         self.marks_channels = self._is_static and scales > 1
@@ -58,13 +58,11 @@ class _Layer:
         self.padding = self.options.get("padding", "SAME")
 
     def kernel(self, *order: int) -> _Kernel:
-        bias = None if self._bias is None else self._constant(self._bias)
-        if (
-            self._bias
-            and bias is not None
-            and (scales := self.values.source(self._bias).quantization)
-        ):
-            bias = scales.dequantize(bias)
+        bias = None
+        if self._bias is not None:
+            bias = self._constant(self._bias)
+            if scales := self.values.source(self._bias).quantization:
+                bias = scales.dequantize(bias)
         weights = self._constant(self.weights).transpose(order)
         return _Kernel(weights, self.weights.quantization, bias)
 
@@ -74,7 +72,7 @@ class _Layer:
         return data
 
     def run(self, kernel: _Kernel, product: Callable[[Any], Any]) -> Any:
-        """The layer's rounded output, where `product` applies the real weights."""
+        """Write the layer and its fake-quant. `product` applies the dequantized weights."""
         quantization = kernel.quantization and replace(
             kernel.quantization, axis=kernel.weights.ndim - 1
         )
@@ -89,7 +87,7 @@ class _Layer:
         return self.values.rounded(activated(self.operator, y), self.operator.outputs[0])
 
     def run_in_parts(self, kernel: _Kernel, product: Callable[[Any], Any]) -> Any:
-        """Large weights are cut by output channel, so that each part is dequantized only once."""
+        """`run`, with large weights split by output channel so TensorFlow constant-folds them."""
         channels = kernel.weights.shape[-1]
         most = max(LARGEST_FOLDED // (kernel.weights.size // channels), 1)
         if kernel.quantization is None or channels <= most:
@@ -119,7 +117,7 @@ def _depthwise(layer: _Layer) -> Any:
 
     if strides[0] == strides[1] and dilations == [1, 1]:
         return convolve(layer.x, strides[0], layer.padding)
-    # TensorFlow's kernel has one stride and no dilation. Its own way round that adds the bias
+    # TensorFlow's depthwise kernel has one stride and no dilation. Its own workaround adds the bias
     # too late for the converter to keep the layer in integers.
     sizes, same = [_size(layer.x, axis) for axis in (1, 2)], []
     for size, taps, stride, dilation in zip(sizes, window, strides, dilations, strict=True):
@@ -148,9 +146,9 @@ def _transposed(layer: _Layer) -> Any:
 
 
 def _sub_pixel(layer: _Layer, kernel: _Kernel, shape: Any) -> Any:
-    """A transposed convolution as a plain one, with channels for each position within a stride.
+    """Write a transposed convolution as a sub-pixel one: a `conv2d`, then a pixel shuffle.
 
-    The converter refuses scales for each channel on `conv2d_transpose`.
+    The converter refuses per-channel scales on `conv2d_transpose`.
     """
     (*window, depth, channels), strides = kernel.weights.shape, layer.strides
     taps = [math.ceil(size / stride) for size, stride in zip(window, strides, strict=True)]
@@ -195,9 +193,9 @@ def _batch_matmul(layer: _Layer) -> Any:
 
 
 def _product(layer: _Layer, x: Any, kernel: _Kernel) -> Any:
-    """`x @ kernel`. The converter takes scales for each channel only on a convolution."""
+    """Write `x @ kernel`. The converter takes per-channel scales only on a convolution."""
     rank, (depth, channels) = x.shape.rank, kernel.weights.shape
-    # Of a batch of rows from a fake-quant to floats, it makes an operator that cannot be loaded.
+    # The converter makes an unloadable op of a batched MatMul with int8 input and float output.
     is_mixed = rank > 2 and layer.values.has_rounded and not layer.operator.outputs[0].quantization
     if rank > 1 and not (layer.marks_channels or is_mixed):
         return layer.run_in_parts(kernel, lambda w: tf.matmul(x, w))
@@ -226,5 +224,5 @@ _WRITERS: dict[str, Callable[[_Layer], Any]] = {
 
 
 def write_layer(values: Values, operator: Operator) -> Any:
-    """The rounded output of one of `LAYERS`."""
+    """Write a convolution or a matrix product, and return its fake-quantized output."""
     return _WRITERS[operator.kind](_Layer(values, operator))

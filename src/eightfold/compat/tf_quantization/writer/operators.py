@@ -9,11 +9,11 @@ import tensorflow as tf
 from eightfold.backends.litert.model import Operator
 
 Write = Callable[..., Any]
-"""From an operator and its inputs' real values to its output's, or to a list of its outputs'."""
+"""A function from a LiteRT operator and its float inputs to its TensorFlow output or outputs."""
 
 
 def _plain(function: Callable[..., Any], **defaults: Any) -> Write:
-    """`function` takes the inputs, and then the options that `defaults` name, in that order."""
+    """Make a writer that calls `function` with the inputs, then the options named in `defaults`."""
 
     def write(operator: Operator, *inputs: Any) -> Any:
         return function(*inputs, *(operator.options.get(*item) for item in defaults.items()))
@@ -140,7 +140,7 @@ MOVERS: dict[str, Write] = {
     "TILE": _plain(tf.tile),
     "TRANSPOSE": _plain(tf.transpose),
     "UNPACK": _plain(tf.unstack, num=None, axis=0),
-    # Rounding is up to the caller, as it is for every operator.
+    # These are identities, since the caller adds the fake-quant after every operator.
     **dict.fromkeys(("DEQUANTIZE", "QUANTIZE"), lambda _, x: x),
 }
 """The operators whose outputs hold only elements of their first input, or zeros."""

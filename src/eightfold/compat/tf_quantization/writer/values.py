@@ -11,9 +11,9 @@ from eightfold.arithmetic import Array
 from eightfold.backends.litert.model import Quantization, Tensor
 
 LARGEST_FOLDED = (10 << 20) // 4
-"""TensorFlow computes a constant of up to this many floats once, and a larger one at every call."""
+"""TensorFlow constant-folds up to this many floats, and recomputes more at every call."""
 
-_LARGEST_GROWN = 25_000
+_MAX_FOLDED_CAST = 25_000
 """Grappler folds no result above 100 kB that is larger than its inputs."""
 
 Grid = tuple[float, float, int]
@@ -48,21 +48,21 @@ class Values:
         return bool(self._grids)
 
     def defer(self, tensor: Tensor, source: Tensor) -> None:
-        """Let `tensor` be a constant's real values, which each reader lays out as it needs."""
+        """Record `tensor` as the dequantized constant `source`, for each consumer to write."""
         self._sources[tensor] = source
 
     def source(self, tensor: Tensor) -> Tensor:
         return self._sources.get(tensor, tensor)
 
     def constant(self, array: Array) -> Any:
-        """Equal arrays are stored once, whichever signatures read them."""
+        """A `tf.constant` of `array`. Equal arrays share one, across all the signatures."""
         key = array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).digest()
         if key not in self._constants:
             self._constants[key] = tf.constant(array)
         return self._constants[key]
 
     def real(self, array: Array, quantization: Quantization | None) -> Any:
-        """A constant that is stored as codes, unless those are as large as floats."""
+        """The ops that dequantize a stored constant. 32-bit codes are stored as floats instead."""
         if quantization is None:
             return self.constant(array)
         if array.itemsize >= 4:
@@ -75,17 +75,16 @@ class Values:
         return steps * self.constant(quantization.scale.reshape(shape))
 
     def _as_floats(self, codes: Array) -> Any:
-        """oneDNN reorders weights at every call unless Grappler folds them, which takes pieces."""
-        count = math.ceil(codes.size / _LARGEST_GROWN)
+        """Cast codes to float in pieces that Grappler folds, or oneDNN reorders them each call."""
+        count = math.ceil(codes.size / _MAX_FOLDED_CAST)
         if count < 2 or codes.size > LARGEST_FOLDED:
             return tf.cast(self.constant(codes), tf.float32)
-        pieces = [
-            tf.cast(self.constant(x), tf.float32) for x in np.array_split(codes.ravel(), count)
-        ]
+        parts = np.array_split(codes.ravel(), count)
+        pieces = [tf.cast(self.constant(part), tf.float32) for part in parts]
         return tf.reshape(tf.concat(pieces, 0), codes.shape)
 
     def marked(self, weights: Any, scale: Array) -> Any:
-        """Weights under a fake-quant that changes nothing, but gives TFLiteConverter the scales."""
+        """Add a lossless fake-quant to weights, from which TFLiteConverter reads their scales."""
         is_single = scale.size == 1
         highest = self.constant(scale.reshape(() if is_single else -1)) * 127
         fake_quant = (
@@ -96,7 +95,7 @@ class Values:
         return fake_quant(weights, -highest, highest, narrow_range=True)
 
     def rounded(self, value: Any, tensor: Tensor) -> Any:
-        """`value` as the codes of `tensor` would hold it, if that has codes."""
+        """Fake-quantize `value` to the range of `tensor`, if that tensor is quantized."""
         if tensor.quantization is None:
             return value
         codes = np.iinfo(tensor.dtype)
@@ -118,7 +117,7 @@ class Values:
         return value
 
     def moved(self, value: Any, *sources: Any) -> Any:
-        """`value` holds only elements of `sources`, so if those are rounded alike, so is it."""
+        """Record that `value`, made of elements of `sources`, has their range if they share one."""
         first, *others = (self._grids.get(source.name) for source in sources)
         if first and all(grid == first for grid in others):
             self._grids[value.name] = first
