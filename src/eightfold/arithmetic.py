@@ -18,7 +18,7 @@ SMALLEST_SCALE = 2.0**-40
 # x86 without VNNI adds two neighbouring uint8 x int8 products in 16 bits, and 255 x 128 just fits.
 LARGEST_PAIR_SUM = 128
 
-# Half of int32, which leaves the other half to the products that are added to the bias.
+# Half of the int32 range, leaving the other half for the products added to the bias.
 LARGEST_BIAS_CODE = 2.0**30
 
 
@@ -42,7 +42,7 @@ class Format:
     type: str = ""
 
     def __post_init__(self) -> None:
-        # Only packing is a choice, so that `replace` cannot leave a type that no longer fits.
+        # Recompute `type` from all but the packing, so that `replace` cannot leave a stale one.
         is_packed = self.type.endswith("int4") and self.bits <= 4
         name = self.storage.name
         object.__setattr__(self, "type", name.replace("8", "4") if is_packed else name)
@@ -66,7 +66,7 @@ class Format:
         return self.type != self.storage.name
 
     def packed(self) -> "Format":
-        return replace(self, type="int4")  # Or uint4, as `signed` says.
+        return replace(self, type="int4")  # `__post_init__` makes it uint4 if unsigned.
 
     def __str__(self) -> str:
         traits = {
@@ -98,7 +98,7 @@ def quantize(x: Any, scale: Any, zero_point: Any, format: Format, xp: Any = np) 
 
 def fake_quantize(x: Any, scale: Any, zero_point: Any, format: Format, xp: Any = np) -> Any:
     """`x` as it comes back from QuantizeLinear and DequantizeLinear. `zero_point` is a float."""
-    # Moving the limits instead of the codes gives the same values, in two passes fewer.
+    # Shifting the limits by the zero point gives the same values in two fewer passes.
     limits = format.lowest - zero_point, format.highest - zero_point
     return xp.clip(xp.round(x / scale), *limits) * scale
 
@@ -111,10 +111,10 @@ def pair_safe_scale(columns: Any, channels: int, xp: Any = np) -> Any:
     """
     if channels % 2:
         pairs = columns[:-1] + columns[1:]
-    else:  # A slice with a step would say the same, but is many times slower in TensorFlow.
+    else:  # A strided slice would be equivalent, but is many times slower in TensorFlow.
         first, second = xp.split(xp.reshape(columns, (-1, 2, columns.shape[1])), 2, axis=1)
         pairs = xp.squeeze(first + second, 1)
-    # Rounding adds at most one to a pair, so anything below the limit stays within it.
+    # Rounding adds at most 1 to a pair's sum, so a sum just below the limit stays within it.
     return peaks(pairs, xp) / (LARGEST_PAIR_SUM - 0.1)
 
 
@@ -129,6 +129,6 @@ def bias_safe_scale(bias: Any, input_scale: Any, xp: Any = np) -> Any:
 
 
 def decibels(signal: float, noise: float) -> float:
-    """The ratio of two energies, kept finite so that it can be written as JSON."""
+    """The ratio of two energies in dB, kept finite so that it can be written as JSON."""
     tiny = 1e-30
     return float(np.clip(10 * np.log10((signal + tiny) / (noise + tiny)), -200, 200))

@@ -24,7 +24,7 @@ class ModelError(EightfoldError, ValueError):
 
 
 class AccuracyError(ModelError):
-    """The defaults could only give a ruined file. `result` is that `QuantizedModel`."""
+    """Quantization gave only a file with the verdict "ruined", which `result` holds."""
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
@@ -40,7 +40,7 @@ class MissingExtraError(EightfoldError, ImportError):
 
 
 class EightfoldWarning(UserWarning):
-    """Something that will cost accuracy, speed or time unless the user acts."""
+    """A warning of something that will cost accuracy, speed or time unless the user acts."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -81,5 +81,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out."""
+    """`text` with its control characters escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

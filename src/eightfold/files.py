@@ -1,4 +1,4 @@
-"""Reading and writing files so that a failure loses nothing."""
+"""Checked reads and atomic writes of files, so that a failure loses nothing."""
 
 import os
 import shutil
@@ -17,16 +17,16 @@ _MODEL_SUFFIXES = set(
     ".ckpt .engine .gguf .h5 .hdf5 .keras .mlmodel .mlpackage .onnx .onnx_data .ort .pdiparams "
     ".pdmodel .pdopt .pdparams .pt .pt2 .pte .pth .ptl .safetensors .task .tflite .trt".split()
 )
-"""Nothing but a model of that kind is ever saved under one of these."""
+"""Suffixes that belong to a model format, so no other format is written under them."""
 _OTHER_SUFFIXES = set(
     ".bin .csv .data .gz .html .joblib .jpeg .jpg .json .jsonl .md .msgpack .npy .npz .parquet .pb "
     ".pickle .pkl .plan .png .py .tar .tfrecord .toml .tsv .txt .wav .xml .yaml .yml .zip".split()
 )
-"""No model of ours is saved under one of these."""
+"""Suffixes of other file types, under which Eightfold never writes a model."""
 
 
 def read_head(path: Path, error: type[EightfoldError]) -> bytes:
-    """The first bytes of a file, which must exist and hold something of its own."""
+    """The first bytes of a file. Raises `error` if it is missing, empty or a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             head = file.read(64)
@@ -42,7 +42,7 @@ def read_head(path: Path, error: type[EightfoldError]) -> bytes:
 
 
 def output_path(given: PathLike) -> Path:
-    """`Path` would drop a separator at the end, and a file would get the folder's name."""
+    """`given` as a `Path`, refusing a trailing separator, which `Path` would silently drop."""
     if os.fspath(given).endswith(("/", os.sep)):
         raise OutputError(f"Cannot write {given}: that names a folder. Give a file name.")
     return Path(given)
@@ -122,7 +122,7 @@ def atomic_write(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder. Runtimes word a full disk as a fault of the model, so this tries it."""
+    """A temporary folder. On an error it tests for a full disk, which runtimes misreport."""
     # Windows cannot delete a file that a runtime still has open.
     with tempfile.TemporaryDirectory(prefix="eightfold-", ignore_cleanup_errors=True) as folder:
         try:

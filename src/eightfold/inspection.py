@@ -17,11 +17,7 @@ from eightfold.frontends.signatures import several_in, split, within
 from eightfold.frontends.tflite import Signature
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import FloatGraph
-from eightfold.graph.qdq.reader import (
-    QdqNode,
-    quantized_kind,
-    unquantized,
-)
+from eightfold.graph.qdq.reader import QdqNode, quantized_kind, unquantized
 from eightfold.job import Job
 from eightfold.pipeline import Pipeline
 from eightfold.placement.place import NothingToQuantizeError
@@ -51,7 +47,7 @@ class Inspection:
 
 
 def inspect_model(model: Any, config: QuantConfig) -> Inspection:
-    """`model` is a path, or a framework's open model. `config` matters only for a float one."""
+    """Inspect a path or a framework's model. `config` matters only for a float model."""
     if signatures := several_in(model):
         return _of_signatures(signatures, config)
     subject = Job(model, None).only()

@@ -1,4 +1,4 @@
-"""The plan: plain, versioned data that says what is quantized, how, and why."""
+"""The quantization plan: plain, versioned data that says what is quantized, how, and why."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Site:
 
     @property
     def name(self) -> str:
-        """Unique within a plan."""
+        """The site's name, unique within a plan."""
         return "{}[input {}]".format(*self.edges[0]) if self.edges else self.tensor
 
     @property
@@ -86,7 +86,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Layer:
-    """What becomes of one node, with the reason unless it runs in integers as its rule asked.
+    """One node's status, with the reason unless it runs in integers as its rule asked.
 
     A `partial` layer computes in float, on weights or inputs that were rounded. A `pinned`
     layer is one that a rule keeps out of integer kernels.
@@ -101,7 +101,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every site of a model, and the fate of each of its layers."""
+    """Every quantizer site of a model, and the status of each of its layers."""
 
     target: str
     sites: tuple[Site, ...]
@@ -123,7 +123,7 @@ class Plan:
 
     @property
     def is_trained(self) -> bool:
-        """Whether its scales come from quantization-aware training."""
+        """Whether the plan's scales come from quantization-aware training."""
         return any(site.origin is Origin.TRAINED for site in self.sites)
 
     def weight_site(self, layer: str) -> Site | None:
@@ -172,7 +172,7 @@ class Plan:
         return json.dumps(document, separators=(",", ":"))
 
     def relabelled(self, text: str) -> str:
-        """`to_json`'s output for a plan with the same sites, with this plan's layers."""
+        """The plan JSON `text`, with its layers replaced by this plan's."""
         layers = [list(vars(layer).values()) for layer in self.layers]
         return json.dumps(json.loads(text) | {"layers": layers}, separators=(",", ":"))
 
@@ -229,7 +229,7 @@ def readable_plan(text: str | None, arrays: Mapping[str, Any], origin: str) -> P
 
 
 def _from_version_1(site: Site, target: str) -> Site:
-    """Version 1 had no origins and no types: its rules and its target imply them."""
+    """Upgrade a version 1 site, inferring its origin and storage type from its rule and target."""
     origin = Origin(site.rule) if site.rule in ("global", "trained", "constant") else Origin.RULE
     is_small = site.kind == "weight" and site.format.bits <= 4
     is_packed = is_small and (site.format.block_size or target.startswith("onnxruntime"))

@@ -16,7 +16,7 @@ from eightfold.placement.operators import OPERATORS
 
 
 class QuantConfig(Settings):
-    """Says what is quantized, and for which runtime. `None` is float, `AUTO` the target's choice.
+    """The quantization settings and target runtime. `None` is float, `AUTO` the target's choice.
 
     A layer's `activation` quanter is for its inputs. A rule for a layer beats one for its name,
     then its type, then the rule of the block around it, then the global setting. Within a rank the
@@ -33,7 +33,7 @@ class QuantConfig(Settings):
         min_weight_elements: Layers with fewer weights stay float, unless a rule names them.
         calibration_share: The share of the samples, evenly spread, that calibrate. `tune` sets it,
             so that its config reproduces its result from the same data.
-        repair: Whether `quantize` mends a result that its check finds poor.
+        repair: Whether `quantize` tries to fix a result that its check finds poor.
         contrib_ops: Whether the file may hold ONNX Runtime's own integer LSTM.
         channels_last: Whether a .tflite file takes and gives NHWC images where its source has NCHW.
     """

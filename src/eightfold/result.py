@@ -86,7 +86,7 @@ class QuantizedModel:
             return self.signatures[key].predict(batch)
         io, specs = IntegerIO(self.artifact.as_qdq()), inputs_of(self.artifact.as_qdq())
         if self._users:
-            # Else a list of arrays would be taken for batches, and one text for a path.
+            # Wrap the batch, or a list of arrays would be read as batches and a text as a path.
             data = [batch] if is_structure(batch) or isinstance(batch, str) else batch
             batch = batch if (adapted := self._users.adapted(data)) is data else adapted
         if io.inputs and not isinstance(batch, Source):
@@ -125,7 +125,7 @@ class QuantizedModel:
         return self.artifact.session_or_simulation()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds neither the user's model nor a session."""
+        """The state to pickle, without the user's model or the runtime session."""
         return {name: x for name, x in vars(self).items() if name != "_session"} | {"_users": None}
 
     def __repr__(self) -> str:
@@ -134,7 +134,7 @@ class QuantizedModel:
 
 
 def joined(parts: Mapping[str, QuantizedModel], config: QuantConfig) -> QuantizedModel:
-    """One .tflite file with each signature's result. Its check has the worst one's figures."""
+    """Join the signatures' results into one .tflite file, with the worst one's check figures."""
     files = backend_named(config.target).join([part.artifact for part in parts.values()])
     for part, file in zip(parts.values(), files, strict=True):
         part.artifact = file

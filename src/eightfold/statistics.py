@@ -1,4 +1,4 @@
-"""What calibration remembers of each tensor: fixed in size, mergeable, and storable."""
+"""Calibration statistics for each tensor: fixed in size, mergeable, and storable."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ class Extremes:
 
     @classmethod
     def between(cls, lows: Array, highs: Array) -> Extremes:
-        """From each sample's own."""
-        if len(lows) == 1:  # The usual case for large samples, where these calls add up.
+        """Extremes from each sample's minimum and maximum."""
+        if len(lows) == 1:  # Large samples come one to a batch, so skip the reductions.
             overall = np.array([lows[0], highs[0]], np.float32)
             return cls(overall, overall.astype(float), 1, overall[None])
         overall = np.array([lows.min(), highs.max()], np.float32)
@@ -87,7 +87,7 @@ class Histogram:
     def of(cls, values: Array) -> Histogram:
         flat = values.reshape(-1)
         exponent = math.frexp(max(-float(flat.min()), float(flat.max()), 2.0**-100))[1]
-        # A power of two, so that no product is rounded up into a bin beyond the last.
+        # Scaling by a power of two is exact, so no value is rounded past the last bin.
         bins_per_unit = np.float32(BINS / 2 / 2.0**exponent)
         counts, zeros = np.zeros(BINS, np.int64), 0
         for start in range(0, flat.size, _CHUNK):
@@ -116,7 +116,7 @@ class Histogram:
         return self._of_bins(np.clip(self.centres, low, high), self.counts)
 
     def scaled(self, scales: Array, channels: Moments | None) -> Histogram:
-        """An estimate for the tensor with each channel multiplied by its scale.
+        """Estimate the histogram of the tensor after each channel is multiplied by its scale.
 
         The counts do not tell channels apart, so each bin is shared equally among the `channels`
         whose ranges reach it.
@@ -149,7 +149,7 @@ class Histogram:
 
 @dataclass
 class Moments:
-    """For each term of a layer's dot products: its input's extremes, sum and sum of squares.
+    """The extremes, sum and sum of squares of each input channel of a layer.
 
     `lows` and `highs` have a row for the most extreme sample, and one for the runner-up.
     """
@@ -162,7 +162,7 @@ class Moments:
 
     @classmethod
     def of(cls, lows: Array, highs: Array, total: Array, squares: Array, count: int) -> Moments:
-        """From extremes with a row for each sample."""
+        """Moments from `lows` and `highs` that have a row for each sample."""
         return cls(_two_lowest(lows), -_two_lowest(-highs), total, squares, count)
 
     def merge(self, later: Moments) -> Moments:
@@ -175,7 +175,7 @@ class Moments:
         )
 
     def with_gaps_of(self, other: Moments) -> Moments:
-        """The same extremes, with runners-up as far behind them as `other`'s are behind its own.
+        """These moments, with the gap between first and second extremes taken from `other`.
 
         A near copy of the most extreme sample says nothing of how far the next sample will go.
         """
@@ -184,20 +184,20 @@ class Moments:
         lows, highs = other.lows - other.lows[0], other.highs - other.highs[0]
         return replace(self, lows=self.lows[0] + lows, highs=self.highs[0] + highs)
 
-    def mapped(self, gain: Array, shift: Array | float = 0) -> Moments:
-        """The moments of `gain * x + shift`, with a gain and a shift for each channel."""
-        total = self.total * gain + self.count * shift
+    def mapped(self, scale: Array, shift: Array | float = 0) -> Moments:
+        """The moments of `scale * x + shift`, with a scale and a shift for each channel."""
+        total = self.total * scale + self.count * shift
         if not self.lows.size:
             return replace(self, total=total)
-        ends = self.lows * gain + shift, self.highs * gain + shift
-        cross = 2 * gain * np.atleast_2d(self.total).mean(axis=0) + self.count * shift
-        squares = self.squares * gain**2 + cross * shift
-        lows, highs = np.where(gain < 0, ends[::-1], ends)
+        ends = self.lows * scale + shift, self.highs * scale + shift
+        cross = 2 * scale * np.atleast_2d(self.total).mean(axis=0) + self.count * shift
+        squares = self.squares * scale**2 + cross * shift
+        lows, highs = np.where(scale < 0, ends[::-1], ends)
         return Moments(lows, highs, total, squares, self.count)
 
 
 def _two_lowest(rows: Array) -> Array:
-    """Of each column. With few rows, a loop over them is many times faster than sorting."""
+    """The two lowest values of each column. For few rows, a loop is much faster than sorting."""
     if len(rows) < 2:
         return rows
     lowest = np.array([np.minimum(rows[0], rows[1]), np.maximum(rows[0], rows[1])])
@@ -209,7 +209,7 @@ def _two_lowest(rows: Array) -> Array:
 
 @dataclass(frozen=True)
 class Observation:
-    """All that is known of one tensor, from which a quanter chooses its range."""
+    """One tensor's extremes and histogram, from which a quanter chooses its range."""
 
     extremes: Extremes
     histogram: Histogram | None = None
@@ -257,16 +257,16 @@ class Statistics:
     distinct: int = 0
 
     def copy(self) -> Statistics:
-        """A copy whose states can be replaced, though not written to."""
+        """A shallow copy: its entries can be replaced, but their arrays are shared."""
         states: dict[str, Any] = {kind: dict(getattr(self, kind)) for kind in _KINDS}
         return replace(self, **states)
 
     def as_one_sample(self) -> Statistics:
-        """Without runners-up, so that in a merge those come from the other shards alone."""
+        """A copy without second extremes, so that a merge takes them from the other shards."""
         return self._mapped(lambda _, __, x: replace(x, lows=x.lows[:1], highs=x.highs[:1]))
 
     def with_gaps_of(self, other: Statistics) -> Statistics:
-        """As `Moments.with_gaps_of`, for every layer and tensor that both have seen."""
+        """Apply `Moments.with_gaps_of` to every layer and tensor that both statistics hold."""
         return self._mapped(lambda kind, name, x: x.with_gaps_of(getattr(other, kind).get(name, x)))
 
     def _mapped(self, change: Callable[[str, str, Moments], Moments]) -> Statistics:
@@ -285,7 +285,7 @@ class Statistics:
     def scale_channels(
         self, tensor: str, result: str, scales: Array, channels: Moments | None
     ) -> None:
-        """Describe `result`, which is `tensor` with each of its `channels` times a scale."""
+        """Derive statistics for `result`, which is `tensor` times a scale for each channel."""
         if tensor not in self.extremes:
             return
         low, high = self.extremes[tensor].overall
@@ -297,7 +297,7 @@ class Statistics:
             self.histograms[result] = self.histograms[tensor].scaled(scales, channels)
 
     def alias(self, tensor: str, result: str) -> None:
-        """Describe `result`, which holds the values of `tensor` in another order."""
+        """Give `result` the statistics of `tensor`, whose values it holds in another order."""
         if tensor in self.extremes:
             self.extremes[result] = self.extremes[tensor]
         if tensor in self.histograms:
@@ -317,7 +317,7 @@ class Statistics:
         return Observation(self.extremes[tensor], self.histograms.get(tensor))
 
     def is_of(self, fingerprint: str) -> bool:
-        """Up to version 3, a file's fingerprint lacks its second part, for branches and loops."""
+        """Whether fingerprints match, by prefix: up to version 3 they omit branches and loops."""
         return fingerprint.startswith(self.fingerprint) or self.fingerprint.startswith(fingerprint)
 
     def merge(self, *later: Statistics) -> Statistics:
@@ -378,7 +378,7 @@ class Statistics:
         header = json.loads(archive["header"].item())
         check_version(header["version"], FORMAT_VERSION, name, DataError)
         if header["version"] == 1:
-            archive = _with_runners_up(archive)
+            archive = _with_second_extremes(archive)
         if header["version"] < 3:
             header["channels"] = []
         if header["version"] < 4:
@@ -413,8 +413,8 @@ def _are_copies(first: Statistics, later: Statistics) -> bool:
     return channels >= _CHANNELS_TO_COMPARE and ties > _MOST_TIES * channels
 
 
-def _with_runners_up(archive: Any) -> dict[str, Array]:
-    """Version 1 kept only each channel's extremes, so those stand for the runners-up as well."""
+def _with_second_extremes(archive: Any) -> dict[str, Array]:
+    """Upgrade a version 1 archive, using each channel's extremes as its second extremes too."""
     arrays = dict(archive)
     ends = [name for name in arrays if name.endswith((".low", ".high"))]
     return arrays | {f"{name}s": np.stack([arrays[name]] * 2) for name in ends}

@@ -48,14 +48,13 @@ def test_every_setting_survives(tmp_path):
     "content",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
         TEXT.replace("tensorrt", "TensorRT").replace("high", "HIGH").replace("MinMax", "min_max"),
         TEXT.replace("float", "None").replace("target", "Target").replace("rules", "Rules"),
         TEXT.replace("version = 1\n", ""),
     ],
-    ids=["bom", "utf-16", "crlf", "cr", "word case", "key case", "no version"],
+    ids=["bom", "crlf", "cr", "word case", "key case", "no version"],
 )
 def test_files_as_people_save_them(tmp_path, content):
     expected = ef.QuantConfig(weight=quanters.MinMax(bits=4), target="tensorrt", effort="high")
@@ -66,6 +65,7 @@ def test_files_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (TEXT.encode("utf-16"), "is not UTF-8 text. Save it again as UTF-8."),
         ('taget = "x"', "unknown key 'taget'. Nearest: 'target'"),
         ('weight = { quanter = "MinMax", bit = 4 }', "unknown key 'bit'. Nearest: 'bits'"),
         ('weight = "MinMaks"', "Nearest: 'MinMax'"),

@@ -1,4 +1,4 @@
-"""The streaming pass over the data, which gathers its statistics with and without a hold-out."""
+"""The streaming calibration pass: gathers statistics with and without the held-out samples."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ from eightfold.plan import Plan
 from eightfold.progress import track
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
 
-_NAMES = ("tensors", "histograms", "layers", "planes")  # A watchlist's collections of names.
+_NAMES = ("tensors", "histograms", "layers", "planes")  # The Watchlist fields that hold names.
 
 Seen = tuple[dict[str, Array], dict[str, Array | None]]
-"""Tensors by name, without padding, and the tokens that each sample has left in the padded ones."""
+"""Unpadded tensors by name, and for each padded tensor the token count of each sample."""
 
 
 @dataclass
 class Calibration:
-    """The data, and what the passes over it have learned.
+    """The calibration data, with its hold-out split and its padding masks once those are known.
 
     Attributes:
         dataset: `None` for a config that needs no data, or when statistics stand in for it.
@@ -49,7 +49,7 @@ class Calibration:
     _senses: dict[str, Sense | None] = field(default_factory=dict)
 
     def masks(self, graph: FloatGraph) -> Masks:
-        """The graph's padding masks. Each one's sense is decided once, for all graphs."""
+        """The graph's padding masks. A mask's padding value is decided once, for all graphs."""
         assert self.dataset is not None
         return Masks(graph, self.dataset, self._senses)
 
@@ -70,7 +70,7 @@ class Calibration:
             yield batch, read(batch)[0]
 
     def reader(self, graph: FloatGraph, tensors: Sequence[str]) -> Callable[[Batch], Seen]:
-        """Load the graph, to give the values of `tensors` for any batch."""
+        """Load the graph, and return a function that gives the values of `tensors` for a batch."""
         values, masks = values_by_name(graph.graph), self.masks(graph)
         inner = [x for x in dict.fromkeys([*tensors, *masks.tensors]) if values[x].producer()]
         session = Session(repeatable(graph.model), inner) if inner else None
@@ -87,7 +87,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Watchlist:
-    """The tensors whose extremes and histograms are wanted, and the layers whose moments are.
+    """The tensors to collect extremes and histograms for, and the layers to collect moments for.
 
     A tensor that is not `required` may hold infinities, and is refused only when it is used.
     With `channels`, convolutions get the range and the energy of each input channel as well.
@@ -106,7 +106,7 @@ class Watchlist:
 
     @classmethod
     def for_plan(cls, plan: Plan) -> Watchlist:
-        """What the plan's own quanters need."""
+        """The watchlist of the tensors that the plan's static activation quanters need."""
         sites = [s for s in plan.sites if s.kind != "weight" and s.quanter and not s.format.dynamic]
         histograms = {s.tensor for s in sites if s.quanter and s.quanter.needs_histogram}
         return cls({site.tensor for site in sites}, histograms)
@@ -116,7 +116,7 @@ class Watchlist:
         return replace(self, **joined, channels=self.channels or other.channels)
 
     def covers(self, other: Watchlist) -> bool:
-        """Whether its statistics hold all that `other` asks for, to the bit."""
+        """Whether this watchlist's statistics hold all that `other` asks for, bit for bit."""
         has_all = all(set(getattr(self, x)).issuperset(getattr(other, x)) for x in _NAMES)
         return has_all and self.channels >= other.channels and self.exposed == other.exposed
 
@@ -133,7 +133,7 @@ class Watchlist:
 
 @dataclass(frozen=True)
 class Collected:
-    """The statistics of all the data, and those without the held-out samples, if there are any."""
+    """The statistics of all the data, and the statistics without the held-out samples, if any."""
 
     whole: Statistics
     fitted: Statistics | None = None
@@ -142,7 +142,7 @@ class Collected:
 def collect(
     graph: FloatGraph, calibration: Calibration, watch: Watchlist, fingerprint: str = ""
 ) -> Collected:
-    """Independent samples take one pass. Near copies take another, over the rows that it kept."""
+    """Collect statistics in one pass, or in two if the data holds near-duplicate samples."""
     assert calibration.dataset is not None
     fitted, held_out = (_Collector(graph, watch, fingerprint) for _ in range(2))
     tensors = [x for x in values_by_name(graph.graph) if x in fitted.tensors or x in watch.exposed]
@@ -167,9 +167,9 @@ def collect(
     checks.warn(split.warning)
     if not (fitted.tensors and split.held_out):
         return Collected(whole)
-    # A loader may shuffle, so only the first pass's batches are known to be the split's.
+    # A loader may shuffle, so the split by batch number holds only in the first pass.
     if is_first and split.by_batch:
-        return Collected(whole, _completed(folds[0], whole))
+        return Collected(whole, _with_whole_counts(folds[0], whole))
     folds = []
     for rows in split.folds:
         collector = _Collector(graph, watch, fingerprint)
@@ -180,17 +180,17 @@ def collect(
     trial = fitted_folds[0].merge(*fitted_folds[1:])
     if split.is_mostly_copies:
         whole, trial = _with_gaps_between(folds, whole), _with_gaps_between(fitted_folds, trial)
-    return Collected(whole, _completed(trial, whole))
+    return Collected(whole, _with_whole_counts(trial, whole))
 
 
 def _with_gaps_between(folds: Sequence[Statistics], statistics: Statistics) -> Statistics:
-    """Each channel's runner-up is as far behind as the second fold is behind the first."""
+    """`statistics`, with each channel's gap to its second extreme measured between folds."""
     first, *others = (fold.as_one_sample() for fold in folds)
     return statistics.with_gaps_of(first.merge(*others))
 
 
-def _completed(fitted: Statistics, whole: Statistics) -> Statistics:
-    """With the counts of all the data, so that the passes are as careful as in the real file.
+def _with_whole_counts(fitted: Statistics, whole: Statistics) -> Statistics:
+    """`fitted` with the sample counts of all the data, so the passes act as for the real file.
 
     A branch that only held-out samples take keeps their statistics, or it would have none.
     """
@@ -223,7 +223,7 @@ class _Collector:
     def add(
         self, batch: Batch, number: int, seen: dict[str, Array], tokens: dict[str, Array | None]
     ) -> dict[str, Extremes]:
-        """Returns the batch's own extremes."""
+        """Add one batch to the statistics, and return that batch's extremes by tensor."""
         statistics, watch, unusable, found = self._statistics, self._watch, self._unusable, {}
         statistics.samples += batch.size
         for name, values in seen.items():
@@ -232,7 +232,7 @@ class _Collector:
             # Removing padding joins the first two axes, which leaves no channels to tell apart.
             is_planar = name in watch.planes and tokens[name] is None and values.ndim > 1
             extremes, planes = (
-                _of_planes(values, batch) if is_planar else (Extremes.of(values), None)
+                _channel_statistics(values, batch) if is_planar else (Extremes.of(values), None)
             )
             if not np.isfinite(extremes.overall).all():
                 if watch.required:
@@ -260,13 +260,13 @@ class _Collector:
         return self._statistics
 
 
-def _without_filling(extremes: Array, batch: Batch) -> Array:
-    """The repeats that fill a batch of fixed size would be runners-up to themselves."""
+def _without_filler_rows(extremes: Array, batch: Batch) -> Array:
+    """Drop the repeats that fill a fixed-size batch, which would count as second extremes."""
     return extremes[: batch.size] if len(extremes) == batch.filled_to else extremes
 
 
-def _of_planes(x: Array, batch: Batch) -> tuple[Extremes, Moments]:
-    """A tensor's extremes follow from its channels', which spares two of the passes over it."""
+def _channel_statistics(x: Array, batch: Batch) -> tuple[Extremes, Moments]:
+    """A tensor's extremes and per-channel moments, sharing the passes over its values."""
     flat, size = x.reshape(-1), x.size // (x.shape[0] * x.shape[1])
     # `reduceat` is several times faster than a reduction along a short last axis.
     starts = np.arange(0, x.size, size)
@@ -277,7 +277,7 @@ def _of_planes(x: Array, batch: Batch) -> tuple[Extremes, Moments]:
     with np.errstate(all="ignore"):  # Values that are not finite are reported by the caller.
         sums = np.einsum("ncp->nc", planes), np.einsum("ncp,ncp->nc", planes, planes)
         total, squares = (each.sum(axis=0, dtype=float) for each in sums)
-    ends = _without_filling(lows, batch), _without_filling(highs, batch)
+    ends = _without_filler_rows(lows, batch), _without_filler_rows(highs, batch)
     moments = Moments.of(*ends, total, squares, len(x) * size)
     return Extremes.between(lows.min(axis=1), highs.max(axis=1)), moments
 
@@ -289,7 +289,7 @@ class _LayerInputs:
     weights: Weights
     moments: dict[str, Moments]
     by_channel: bool
-    # Cutting windows is slow but linear, so it is done once, on the sum of equal-sized images.
+    # Cutting convolution windows is slow but linear, so it runs once, on the sum of the images.
     _summed: Array = field(default_factory=lambda: np.empty(0))
     _count: int = 0
     _channels: Moments | None = None
@@ -316,7 +316,7 @@ class _LayerInputs:
         if self.by_channel:
             planes = x.reshape(*x.shape[:2], -1)
             squares = np.einsum("ncp,ncp->c", planes, planes).astype(float)
-            lows, highs = (_without_filling(end(planes, 2), batch) for end in (np.min, np.max))
+            lows, highs = (_without_filler_rows(end(planes, 2), batch) for end in (np.min, np.max))
             seen = Moments.of(lows, highs, np.empty(0), squares, x.size // x.shape[1])
             self._channels = self._channels.merge(seen) if self._channels else seen
 

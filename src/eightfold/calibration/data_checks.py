@@ -17,7 +17,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.input_uses import SHAPE_READERS, is_additive_mask, rescales_pixels
 from eightfold.statistics import Extremes, Statistics
 
-# Settings are a few numbers, such as Piper's three scales. A state has dozens at the least.
+# An input this small is a setting, such as Piper's three scales. A state has dozens of values.
 _LARGEST_SETTING = 8
 
 
@@ -40,7 +40,7 @@ class _Variation:
 
 
 class DataChecks:
-    """Watches the batches of one pass. `ranged` are the tensors that get a static range from it."""
+    """Checks the batches of a calibration pass. `ranged` names the tensors with static ranges."""
 
     def __init__(self, graph: FloatGraph, ranged: Collection[str]) -> None:
         self._graph, self._ranged = graph.graph, ranged
@@ -69,7 +69,7 @@ class DataChecks:
         }
 
     def warn(self, too_alike: str | None) -> None:
-        """`too_alike` is said only if nothing more exact can be."""
+        """Warn of faults in the data. The `too_alike` message is used only if there is no other."""
         if not self._ranged:
             return
         messages = list(self._messages())
@@ -86,7 +86,7 @@ class DataChecks:
                 "so whatever exceeds its ranges will be clipped. Pass about 100 real inputs."
             )
         is_blank = all(seen.is_uniform for seen in self._variations.values())
-        if still := [name_of(value) for value in inputs if is_blank or self._is_stuck(value)]:
+        if still := [name_of(value) for value in inputs if is_blank or self._never_varied(value)]:
             is_uniform = all(self._variations[name].is_uniform for name in still)
             what = "one value only" if is_uniform else "the same values in every sample"
             noun, each = ("inputs", "each") if len(still) > 1 else ("input", "it")
@@ -102,19 +102,19 @@ class DataChecks:
                 "does take 0 to 255, pass them as float32."
             )
 
-    def _is_stuck(self, value: ir.Value) -> bool:
-        """Whether an input never varied that should have: not a mask, nor a setting."""
+    def _never_varied(self, value: ir.Value) -> bool:
+        """Whether an input that should vary, being no mask and no setting, never varied."""
         seen = self._variations[name_of(value)]
         is_still = seen.is_uniform or (seen.is_repeated and self._samples > 1)
         if not is_still or seen.first.dtype.kind != "f":
             return False
-        return _spoils_ranges(self._graph, value, seen.first, self._ranged)
+        return _distorts_ranges(self._graph, value, seen.first, self._ranged)
 
 
 def placeholders(
     graph: ir.Graph, statistics: Statistics, ranged: Collection[str]
 ) -> list[ir.Value]:
-    """The inputs that held one value, as a state of zeros does, while others had real data."""
+    """The inputs that held one value, such as an all-zero state, while others had real data."""
     uniform = {}
     for value in graph.inputs:
         seen = statistics.extremes.get(name_of(value))
@@ -123,17 +123,17 @@ def placeholders(
             uniform[value] = np.broadcast_to(seen.overall[0], known_size)
     if len(uniform) == len(graph.inputs):
         return []
-    return [x for x, sample in uniform.items() if _spoils_ranges(graph, x, sample, ranged)]
+    return [x for x, sample in uniform.items() if _distorts_ranges(graph, x, sample, ranged)]
 
 
-def _spoils_ranges(
+def _distorts_ranges(
     graph: ir.Graph, value: ir.Value, sample: Array, ranged: Collection[str]
 ) -> bool:
-    """For a float input that was `sample` every time."""
+    """Whether a float input that always equals `sample` gives wrong calibration ranges."""
     if value.name in ranged and not sample.any():
         return True
     is_setting = sample.size <= _LARGEST_SETTING
-    return not (is_setting or _is_mask(graph, value, sample)) and _is_ranged(graph, value, ranged)
+    return not (is_setting or _is_mask(graph, value, sample)) and _sets_range(graph, value, ranged)
 
 
 def _is_mask(graph: ir.Graph, value: ir.Value, sample: Array) -> bool:
@@ -143,7 +143,7 @@ def _is_mask(graph: ir.Graph, value: ir.Value, sample: Array) -> bool:
     return bool(is_named or use.hidden or is_open_gate or is_additive_mask(value))
 
 
-def _is_ranged(graph: ir.Graph, value: ir.Value, ranged: Collection[str]) -> bool:
+def _sets_range(graph: ir.Graph, value: ir.Value, ranged: Collection[str]) -> bool:
     """Whether a tensor with a static range depends on the values of this input."""
     reached = {value}
     for node in graph:

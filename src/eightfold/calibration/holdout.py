@@ -1,4 +1,4 @@
-"""Keeps a spread of the calibration samples, and parts them into folds that share no near copy."""
+"""Keeps a subset of the calibration samples, split into folds that share no near-duplicate."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,25 +20,25 @@ _BATCH_BYTES = 128 << 10
 _FOLDS = 8
 # With fewer distinct samples than this, min-max ranges themselves clip much of what comes next.
 _ENOUGH_DISTINCT = 6
-# Fewer samples can fall into a few groups by their lengths alone, and nobody takes them for many.
+# Fewer samples can cluster by length alone, so they get no warning about near-duplicates.
 _SAMPLES_TO_WARN = 12
 
 _DROPPED = -1
-# A row's number and its batch's, its bytes, and the places of its signature and itself on a shelf.
+# Per kept row: its number, its batch, its bytes, and the shelf offsets of its signature and data.
 _KEPT = np.dtype([(name, np.int64) for name in ("number", "batch", "bytes", "signature", "row")])
 
 
 def is_held_out(number: int) -> bool:
-    """Whether a batch or a fold is in the quarter that is held out. The second always is."""
+    """Whether a batch or fold number is in the held-out quarter. Number 1 always is."""
     return 0.5 <= number * GOLDEN_RATIO % 1 < 0.75
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Samples on a shelf. Where a call cannot be divided, it is one row.
+    """Samples stored in a temporary file. A model call that cannot be split is one row.
 
     Attributes:
-        batch_size: How many are known to fit in memory at once.
+        batch_size: How many rows are known to fit in memory at once.
     """
 
     shelf: Shelf
@@ -52,14 +52,14 @@ class Rows:
         return regrouped(map(self.shelf.get, self.places), self.batch_size)
 
     def calls(self) -> Iterator[Batch]:
-        """The smallest batches that the model takes, ordered so that any first few are spread."""
+        """The smallest batches that the model takes, ordered so any prefix spans the data."""
         order = np.argsort(np.arange(len(self)) * GOLDEN_RATIO % 1)
         return regrouped(map(self.shelf.get, self.places[order]), 1)
 
 
 @dataclass(frozen=True)
 class Split:
-    """The samples that were kept, in folds, of which `is_held_out` picks those that are held out.
+    """The kept calibration samples in folds, of which `is_held_out` picks the held-out ones.
 
     Attributes:
         distinct: How many independent samples all the data is worth.
@@ -115,7 +115,7 @@ class RowSample:
         sign: Callable[[], Sequence[Signature]] | None = None,
         activation_bytes: int = _BATCH_BYTES,
     ) -> None:
-        """`sign` gives the signatures of the batch's rows, which made `activation_bytes`."""
+        """Add a batch. `sign` gives its rows' signatures; `activation_bytes` is its footprint."""
         count = batch.size if batch.axes.is_divisible else 1
         wanted = range(-self._rows % self._stride, count, self._stride)
         signatures = sign() if sign and wanted else None
@@ -138,7 +138,7 @@ class RowSample:
         return Rows(self._shelf, places[which & (places != _DROPPED)], self._batch_size)
 
     def split(self) -> Split:
-        """For a sample that was given signatures."""
+        """Split the kept rows into folds. The rows must have been added with signatures."""
         grouping, count = self._grouping(), len(self._kept)
         sizes = np.bincount(grouping.groups)
         is_dependent = grouping.follows_time or grouping.distinct < MOSTLY_DISTINCT * count
@@ -149,7 +149,7 @@ class RowSample:
                 return Split([fitted, held_out], self._samples, by_batch=True)
         is_mostly_copies = grouping.follows_time or bool(np.median(sizes) > 1)
         # Groups are numbered in the data's order, so each fold is a stretch of time.
-        # One large group, such as the silence in a stream, must not take the place of several.
+        # Group sizes are capped, so that one large group, such as silence, fills one fold only.
         sizes = np.minimum(sizes, -(-count // _FOLDS))
         stretches = ((sizes.cumsum() - sizes) * _FOLDS // sizes.sum())[grouping.groups]
         folds = [rows for fold in range(_FOLDS) if (rows := self.rows(stretches == fold))]

@@ -1,4 +1,4 @@
-"""Follows a mask through the graph, to see which of its values hides tokens, and whose tokens."""
+"""Traces a mask input through the graph, to find which value hides tokens, and of which input."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from eightfold.arithmetic import Array
 from eightfold.graph.editing import constant_of, is_constant, name_of
 from eightfold.graph.input_uses import REARRANGING, SHAPE_READERS, SOFTMAXES, readers_beyond
 
-# The mildest value in common use is -10,000. After a softmax, this one is already exactly zero.
+# Additive masks commonly use -10,000 or less, but softmax already gives exactly zero at -1,000.
 HIDING_SCORE = -1000.0
 
 # Each operator's function, and the values that stand in for operands that do not come from the
@@ -94,7 +94,7 @@ def _evaluated(node: ir.Node, operands: list[Array | None]) -> Array | None:
 
 
 def _number(value: ir.Value | None) -> float | None:
-    """The one value of a constant, however it has been broadcast since."""
+    """The single value of a uniform constant, looking through broadcasts and reshapes."""
     while value is not None and not is_constant(value) and (node := value.producer()):
         if node.op_type in ("Constant", "ConstantOfShape"):
             tensor = node.attributes.get_tensor("value")
@@ -109,7 +109,7 @@ def _number(value: ir.Value | None) -> float | None:
 
 
 def token_sources(graph: ir.Graph, masks: Collection[str]) -> dict[str, frozenset[str]]:
-    """For each tensor, the inputs whose tokens it has a row for.
+    """For each tensor, the model inputs whose tokens its rows correspond to.
 
     A product of two activations has the rows of the first, so attention has those of its queries.
     """
@@ -130,7 +130,7 @@ def token_sources(graph: ir.Graph, masks: Collection[str]) -> dict[str, frozense
 
 
 def attended(softmax: ir.Node, sources: dict[str, frozenset[str]]) -> frozenset[str]:
-    """The inputs whose tokens a softmax weighs: those of the values that it then multiplies."""
+    """The model inputs whose tokens a softmax attends to: the sources of the attention values."""
     for node, index in readers_beyond(softmax.outputs[0], _AFTER_SOFTMAX):
         others = (v for at, v in enumerate(node.inputs) if v and at != index)
         found = frozenset[str]().union(*(sources.get(name_of(v), ()) for v in others))

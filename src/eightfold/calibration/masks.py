@@ -29,13 +29,13 @@ _BATCHES_TO_READ = 64
 
 @dataclass(frozen=True)
 class Sense:
-    """A mask's value at padding, and the evidence for it. A negative one is any very low."""
+    """A mask's value at padding, and the evidence for it. Negative means any very low value."""
 
     padding: float
     evidence: str
 
     def tokens(self, mask: Array) -> Array:
-        """Where the tokens are, as (batch, tokens). A key is padding if no query may see it."""
+        """A (batch, tokens) array, true at real tokens. A key is padding if no query sees it."""
         real = mask > HIDING_SCORE if self.padding < 0 else mask != self.padding
         if real.ndim == 3 and real.shape[2] == 1:
             return np.asarray(real[..., 0])
@@ -44,7 +44,7 @@ class Sense:
 
 @dataclass(frozen=True)
 class Mask:
-    """`covers` are the inputs whose tokens it masks. Those in `newest` follow a cache of tokens."""
+    """A padding mask over the inputs in `covers`. The inputs in `newest` follow a KV cache."""
 
     tensor: str
     sense: Sense
@@ -53,7 +53,7 @@ class Mask:
 
 
 class Masks:
-    """A graph's padding masks. `senses` has those decided so far, by input name, and gets more."""
+    """A graph's padding masks. `senses` caches each mask's padding value, by input name."""
 
     def __init__(
         self, graph: FloatGraph, dataset: Dataset, senses: dict[str, Sense | None]
@@ -61,7 +61,7 @@ class Masks:
         candidates = list(filter(_may_be_mask, graph.graph.inputs))
         for value in candidates:
             if value.name not in senses:
-                senses[name_of(value)] = _decided(graph.graph, value, dataset)
+                senses[name_of(value)] = _infer_sense(graph.graph, value, dataset)
         found = {value: sense for value in candidates if (sense := senses[name_of(value)])}
         self.sources = token_sources(graph.graph, set(map(name_of, found))) if found else {}
         self.masks = [self._mask(graph.graph, value, sense) for value, sense in found.items()]
@@ -82,11 +82,11 @@ class Masks:
         covers = frozenset[str]().union(*(attended(node, self.sources) for node in softmaxes))
         queries = (self.sources[name_of(node.outputs[0])] for node in softmaxes)
         newest = covers & frozenset[str]().union(*queries)
-        return Mask(name_of(value), sense, covers or _as_long_as(value, graph), newest)
+        return Mask(name_of(value), sense, covers or _inputs_of_same_length(value, graph), newest)
 
 
 class Padding:
-    """Where one batch is padded. `feeds` has the model's inputs, and any of `masks.tensors`."""
+    """The padded positions of one batch. `feeds` has the model's inputs and `masks.tensors`."""
 
     def __init__(self, masks: Masks, feeds: Mapping[str, Array]) -> None:
         self._masks, self._shapes = masks, {name: np.shape(x) for name, x in feeds.items()}
@@ -94,7 +94,7 @@ class Padding:
         self._tokens = {mask: mask.sense.tokens(feeds[mask.tensor]) for mask in given}
 
     def removed(self, tensor: Array, name: str | None = None) -> Array:
-        """The rows of `tensor` that are no padding, joined as one sample.
+        """The rows of `tensor` that are not padding, joined as one sample.
 
         Without its `name` in the float graph, only its shape tells which mask it is under.
         """
@@ -106,11 +106,11 @@ class Padding:
         return np.asarray(batch_major[real][None])
 
     def outputs(self, outputs: Sequence[Any]) -> list[Any]:
-        """A model's outputs, with those that have a vector for each token as `removed` gives."""
+        """A model's outputs, with padding removed from each that has a vector per token."""
         return [self.removed(x) if getattr(x, "ndim", 0) == 3 else x for x in outputs]
 
     def in_output(self, output: Array) -> Array | None:
-        """Where the tokens are along its first two axes, if it has a vector or a class for each."""
+        """The mask of real tokens over an output's first two axes, if the output is per token."""
         is_classes = output.ndim == 2 and output.dtype.kind != "f"
         shape = (*output.shape, 1) if is_classes else output.shape
         real = self._tokens_of(shape, None) if len(shape) == 3 else None
@@ -123,7 +123,7 @@ class Padding:
         return None if real is None or real.all() else real.sum(axis=1)
 
     def _tokens_of(self, shape: tuple[int, ...], name: str | None) -> Array | None:
-        """The one mask that fits. Where two do, nothing tells them apart, and neither is used."""
+        """The real tokens by the one mask that fits `shape`. `None` if none or several fit."""
         sources = self._masks.sources.get(name or "")
         fitting = [
             real
@@ -135,7 +135,7 @@ class Padding:
         return fitting[0] if len(fitting) == 1 and fitting[0].any() else None
 
     def _parts(self, mask: Mask, sources: frozenset[str] | None) -> list[Array]:
-        """The mask, and its end, if the tokens of this call follow those of a cache."""
+        """The whole token mask, and its tail for the new tokens if a KV cache precedes them."""
         real = self._tokens[mask]
         if sources is not None and not sources <= mask.newest:
             return [real]
@@ -153,12 +153,12 @@ class Padding:
 
 
 def _may_be_mask(value: ir.Value) -> bool:
-    """A square of tokens by tokens, such as a causal mask, marks no sample's padding."""
+    """Whether an input's shape could be a padding mask's. A square causal mask is not one."""
     dims = dims_of(value) or ()
     return 2 <= len(dims) <= 4 and not (len(dims) == 2 and dims[0] and dims[0] == dims[1])
 
 
-def _decided(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | None:
+def _infer_sense(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | None:
     name = name_of(value)
     use, is_named = trace(graph, value, _BINARY), _PADDING_NAME.search(name)
     hidden = use.hidden
@@ -181,7 +181,7 @@ def _decided(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | None
 
 
 def _sense_in_data(name: str, dataset: Dataset) -> Sense | None:
-    """No sample is all padding, so a row that holds one value only shows the value of tokens."""
+    """Infer a mask's padding value from the data: a uniform row must be all real tokens."""
     full, first, values = set(), set(), set()
     for batch in islice(dataset, _BATCHES_TO_READ):
         if (mask := batch.feeds[name]).size:
@@ -190,15 +190,15 @@ def _sense_in_data(name: str, dataset: Dataset) -> Sense | None:
             values.update(np.unique(mask)[:3].tolist())
     if not values <= set(_BINARY):
         return None
-    if len(full) == 1 and name.lower() != "mask":  # A plain mask may well be empty.
+    if len(full) == 1 and name.lower() != "mask":  # A plain mask may be all zeros.
         return Sense(1 - full.pop(), "the data has samples that are wholly the other value")
     if first == {1} and "attention" in name.lower():
         return Sense(0, "that is the custom for its name, and every sample starts with 1")
     return None
 
 
-def _as_long_as(mask: ir.Value, graph: ir.Graph) -> frozenset[str] | None:
-    """The inputs but those that declare another length, if some declare the mask's own."""
+def _inputs_of_same_length(mask: ir.Value, graph: ir.Graph) -> frozenset[str] | None:
+    """The inputs that may have the mask's length, or `None` if no input declares that length."""
     length = (dims_of(mask) or (None,))[-1]
     others = {name_of(v): dims_of(v) or () for v in graph.inputs if v is not mask}
     same = {name for name, dims in others.items() if length and length in dims[:2]}

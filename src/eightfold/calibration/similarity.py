@@ -19,23 +19,23 @@ from eightfold.graph.weights import Weights, matrix_rows
 
 _LAYERS = 8
 _MOST_CHANNELS = 256
-_SAMPLES_TO_COMPARE, _THUMBNAILS = 64, 32  # For the typical distance and correlation of two.
+_SAMPLES_TO_COMPARE, _THUMBNAILS = 64, 32  # Enough to estimate typical distance and correlation.
 _THUMBNAIL_SIDE, _THUMBNAIL_VALUES = 6, 1024
-# As a share of the distance between unrelated samples. Augmented copies lay within 0.42 of it, and
-# the nearest of unrelated photos or sentences beyond 0.5.
+# The near-duplicate radius, as a share of the distance between unrelated samples. Augmented
+# copies lay within 0.42, and the nearest unrelated photos or sentences beyond 0.5.
 _COPY_RADIUS = 0.45
 MOSTLY_DISTINCT = 0.85
-"""Unrelated samples give a few near copies by chance, and leave this share distinct."""
+"""The share of unrelated samples that stays distinct, given a few near-duplicates by chance."""
 # In data that holds copies, looser groups count too if they lie well apart, as two cameras do: that
 # is, if these multiples of the radius give the same number of them.
-_WIDER = (1.4, 1.7)
+_RADIUS_FACTORS = (1.4, 1.7)
 # Samples show one scene if the channel means of most layers vary by less than this share of their
 # size, and the inputs correlate closely. Thumbnails of a panning video correlate loosely, as those
 # of aligned faces might, so then no layer at all may vary more.
-_LEAST_VARIATION, _CLOSELY, _LOOSELY = 0.3, 0.9, 0.75
+_LEAST_VARIATION, _HIGH_CORRELATION, _LOOSE_CORRELATION = 0.3, 0.9, 0.75
 _NEIGHBOURS_CORRELATE = 0.5
 # A random walk has an effective sample size of 1.5 to 3, however long it is.
-_RANDOM_WALK = 4
+_RANDOM_WALK_SAMPLES = 4
 # Two classes in sorted order correlate with time by at most 0.87. Chance gives 0.9 to one column in
 # 500,000 at 16 samples.
 _TREND, _SAMPLES_FOR_A_TREND = 0.9, 16
@@ -44,7 +44,7 @@ _DISTINCT_IF_DRIFTING = 4
 
 @dataclass(frozen=True)
 class Signature:
-    """`means` has an array for each layer, which is empty if the sample did not reach the layer.
+    """A sample's channel means at a few layers. A layer that it did not reach has an empty array.
 
     `positions` is how many tokens or pixels the first layer's means are over.
     """
@@ -73,7 +73,7 @@ class Grouping:
 
 
 class Signer:
-    """Takes signatures at layers spread over the graph, among those that read one of `tensors`."""
+    """Computes sample signatures at layers spread over the graph that read one of `tensors`."""
 
     def __init__(self, graph: FloatGraph, tensors: Collection[str]) -> None:
         layers = [
@@ -90,7 +90,7 @@ class Signer:
     def signatures(
         self, batch: Batch, seen: Mapping[str, Array], tokens: Mapping[str, Array | None]
     ) -> list[Signature]:
-        """One for each sample, or one for the whole batch if that cannot be divided."""
+        """A signature for each sample, or one for the whole batch if it cannot be split."""
         count = (batch.filled_to or batch.size) if batch.axes.is_divisible else 1
         by_layer = []
         for layer in self._layers:
@@ -100,7 +100,7 @@ class Signer:
 
 
 def rows_by_sample(rows: Array, samples: int, tokens: Array | None) -> list[Array]:
-    """A matrix product's input rows, cut into those of each sample."""
+    """Split a matrix product's input rows by sample."""
     if tokens is not None and tokens.sum() == len(rows):
         return np.split(rows, tokens.cumsum()[:-1])
     return np.array_split(rows, max(samples, 1))
@@ -125,21 +125,22 @@ def _signature(inputs: Sequence[Array]) -> Signature:
     first = inputs[0] if inputs else np.empty(0)
     is_image = first.ndim == 4 and min(first.shape[2:]) >= _THUMBNAIL_SIDE and first.size > 0
     values = _thumbnail(first[0]) if is_image else first
-    step = values.size // _THUMBNAIL_VALUES | 1  # An odd step does not fall on the same column.
+    step = values.size // _THUMBNAIL_VALUES | 1  # An odd stride varies the column.
     positions = first.size // first.shape[1] if first.size else 1
     return Signature(tuple(means), positions, values.ravel()[::step].copy(), is_image)
 
 
 def _thumbnail(image: Array) -> Array:
-    """Coarse enough to survive a crop or a shift, and the same for the image's mirror."""
+    """A coarse thumbnail of an image, robust to crops and shifts and invariant to mirroring."""
     for axis in (1, 2):
-        starts = np.arange(_THUMBNAIL_SIDE) * (width := image.shape[axis] // _THUMBNAIL_SIDE)
+        width = image.shape[axis] // _THUMBNAIL_SIDE
+        starts = np.arange(_THUMBNAIL_SIDE) * width
         image = np.add.reduceat(image.take(range(starts[-1] + width), axis), starts, axis)
     return np.asarray(image + image[..., ::-1])
 
 
 def group(signatures: Iterable[Signature], count: int, input_values: float) -> Grouping:
-    """Group `count` samples, each of `input_values` continuous values: infinite for tokens."""
+    """Cluster `count` samples into near-duplicates. `input_values` is infinite for tokens."""
     tables, positions, some = _tabulated(signatures, count)
     if not tables or count < 2:
         return Grouping(np.arange(count), count)
@@ -153,7 +154,7 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
     radius = _COPY_RADIUS * count ** (-1 / input_values)
     groups = _leader_clusters(points, radius, unrelated)
     if groups.max() + 1 < MOSTLY_DISTINCT * count:
-        wider, widest = (_leader_clusters(points, times * radius, unrelated) for times in _WIDER)
+        wider, widest = (_leader_clusters(points, x * radius, unrelated) for x in _RADIUS_FACTORS)
         if wider.max() == widest.max():
             groups = wider
     distinct = int(groups.max()) + 1
@@ -163,8 +164,8 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
     if follows_time:
         # The effective sample size of an autoregressive series.
         effective = int(count * (1 - correlation) / (1 + correlation))
-        distinct = min(distinct, effective if effective >= _RANDOM_WALK else 1)
-    # Unrelated sentences share their position embeddings, which is no likeness of theirs.
+        distinct = min(distinct, effective if effective >= _RANDOM_WALK_SAMPLES else 1)
+    # Unrelated sentences share position embeddings, so text would look like one scene.
     is_text = input_values == np.inf and not some[0].is_image
     if not is_text and _is_one_scene(some, tables):
         distinct = 1
@@ -176,7 +177,7 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
 def _tabulated(
     signatures: Iterable[Signature], count: int
 ) -> tuple[list[Array], Array, list[Signature]]:
-    """Each layer's means, with zeros where a sample missed it; the positions; a few signatures."""
+    """A table of channel means per layer, each sample's positions, and a few signatures."""
     tables: dict[tuple[int, int], Array] = {}
     positions, some = np.ones(count), []
     for row, signature in enumerate(signatures):
@@ -192,7 +193,7 @@ def _tabulated(
 
 
 def _points(tables: Sequence[Array], positions: Array) -> Array:
-    """A row for each sample, in which each layer counts the same, and so each channel in it."""
+    """A normalized feature vector per sample, weighting layers and their channels equally."""
     parts = [np.zeros((len(tables[0]), 1))]
     # A mean over one token varies far more than one over a prompt. Unless that is evened out, all
     # the prompts look alike beside the decoding steps.
@@ -213,13 +214,13 @@ def _squared_distances(points: Array, point: Array) -> Array:
 
 
 def _leader_clusters(points: Array, radius: float, unrelated: float) -> Array:
-    """Each sample joins its nearest leader. Unlike single linkage, this chains no dense data."""
+    """Leader clustering: each sample's cluster. Unlike single linkage, it does not chain."""
     groups, nearest, leaders = np.zeros(len(points), int), np.full(len(points), np.inf), 0
     lengths = np.square(points).sum(axis=1)
     for index, point in enumerate(points):
         if nearest[index] > radius**2:
             squares = lengths + lengths[index] - 2 * (points @ point)
-            # An unusual sample is further from all the others, and so from its own copies too.
+            # Outliers lie further even from their own copies, so distances are scaled by norm.
             squares /= np.maximum(lengths + lengths[index], unrelated) + 1e-30
             groups[squares < nearest] = leaders
             nearest, leaders = np.minimum(nearest, squares), leaders + 1
@@ -227,7 +228,7 @@ def _leader_clusters(points: Array, radius: float, unrelated: float) -> Array:
 
 
 def _is_one_scene(signatures: Sequence[Signature], tables: Sequence[Array]) -> bool:
-    """Relative distances cannot show this: with no unrelated sample, none is a near copy."""
+    """Whether all samples show one scene, which distances relative to each other cannot show."""
     varying = sum(map(_varies, tables))
     length = min(len(each.thumbnail) for each in signatures)
     if length < 2 or varying >= len(tables) / 2:
@@ -236,11 +237,12 @@ def _is_one_scene(signatures: Sequence[Signature], tables: Sequence[Array]) -> b
     rows -= rows.mean(axis=1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30
     correlation = np.median((rows @ rows.T)[np.triu_indices(len(rows), 1)])
-    return bool(correlation > (_LOOSELY if signatures[0].is_image and not varying else _CLOSELY))
+    limit = _LOOSE_CORRELATION if signatures[0].is_image and not varying else _HIGH_CORRELATION
+    return bool(correlation > limit)
 
 
 def _varies(table: Array) -> bool:
-    """Where most channels never fire, noise alone makes the few that flicker vary by their size."""
+    """Whether a layer's channel means vary across samples. Mostly dead layers show only noise."""
     is_awake = np.count_nonzero(table.any(axis=0)) > table.shape[1] / 2
     size = np.square(table).mean(axis=0).sum()
     return bool(is_awake and table.var(axis=0).sum() > _LEAST_VARIATION**2 * size)

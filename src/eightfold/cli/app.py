@@ -24,8 +24,8 @@ from eightfold.cli.verify import verify
 from eightfold.errors import DataError, EightfoldError, ModelError
 
 SUCCESS, MISSED_THRESHOLD, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-# The arguments that each kind of error is about.
-_BLAMED: dict[type, tuple[str, ...]] = {
+# For each error type, the command arguments that name the files to cite in the message.
+_FILE_ARGS: dict[type, tuple[str, ...]] = {
     ModelError: ("model", "float_model", "quantized"),
     DataError: ("data", "statistics"),
 }
@@ -73,7 +73,7 @@ def _program(
 
 
 def _register(command: Callable[..., Outcome]) -> None:
-    """Add a command, with the options and the manners that all commands share."""
+    """Add a command, with the options, error handling and output that all commands share."""
 
     def run(
         *, context: typer.Context, json: Json = False, verbose: Verbose = False, **own: Any
@@ -115,9 +115,9 @@ def _errors_as_messages(verbose: bool, arguments: Mapping[str, Any]) -> Iterator
 
 
 def _file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
-    """The files that an error is about, unless it names them: deep inside, nothing knows them."""
+    """A message prefix naming the files that an error is about, unless it names them already."""
     lists = {name: x if isinstance(x, list) else [x] for name, x in arguments.items() if x}
-    paths = [str(path) for name in _BLAMED.get(type(error), ()) for path in lists.get(name, ())]
+    paths = [str(path) for name in _FILE_ARGS.get(type(error), ()) for path in lists.get(name, ())]
     given = (str(x) for values in lists.values() for x in values if isinstance(x, Path))
     text = str(error)
     # A bare word such as `data` can be in any sentence, so it counts only at the start.
@@ -138,7 +138,7 @@ def _describe(error: Exception) -> str:
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """A cancelled job gets SIGTERM, which would otherwise leave temporary files behind."""
+    """Treat SIGTERM as Ctrl-C, so that a cancelled job removes its temporary files."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

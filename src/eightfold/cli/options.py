@@ -94,7 +94,7 @@ _RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".tflite", ".toml")
 
 
 def load_model(path: Path, trust: bool) -> Any:
-    """A framework's own file, loaded once. Any other path is left for the library to open."""
+    """Load a framework's model file. Any other path is returned for the library to open."""
     from eightfold.frontends import training_frontend
 
     return frontend.open(path, trust) if (frontend := training_frontend(path)) else path
@@ -167,7 +167,7 @@ def open_config(
 
 
 def for_output(config: "ef.QuantConfig", output: Path, target: str | None) -> "ef.QuantConfig":
-    """A .tflite output chooses LiteRT where nothing else has chosen, and must suit the target."""
+    """The config with LiteRT as the default target for .tflite, checked against the suffix."""
     from eightfold.quant_config import check_suffix
 
     if output.suffix.lower() == ".tflite" and not target and config.target == "onnxruntime":

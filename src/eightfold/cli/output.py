@@ -1,4 +1,4 @@
-"""Results on stdout, and messages on stderr. Names stay text: never markup or control codes."""
+"""Prints results on stdout and messages on stderr, with markup and control codes escaped."""
 
 import errno
 import json
@@ -43,7 +43,7 @@ class Outcome:
             self._print(as_json)
             sys.stdout.flush()
         except OSError as cause:
-            # Python would flush it again as it exits, and change the status.
+            # Python would flush stdout again at exit, fail, and change the exit status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise OutputError(f"Cannot print the result to stdout: {cause.strerror}.") from cause
 
@@ -74,7 +74,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def summary(rows: Iterable[tuple[str, str]]) -> Table:
-    """Pairs of a heading and a line. Warnings are left out: they have been logged to stderr."""
+    """A table of headings and lines, without the warnings, which were logged to stderr."""
     built = table(("", ""), (row for row in rows if row[0] != "Warning"))
     built.show_header = False
     built.columns[0].style, built.columns[0].no_wrap = "bold", True
@@ -82,14 +82,14 @@ def summary(rows: Iterable[tuple[str, str]]) -> Table:
 
 
 def held_out_rows(check: Any) -> list[tuple[str, str]]:
-    """For a `summary`: what a result's check foretells of data that did not calibrate it."""
+    """The summary row for a check's SQNR on held-out samples, if it has one."""
     if not check.held_out or check.sqnr is None:
         return []
     return [("Held out", f"{check.sqnr:.1f} dB SQNR, on {check.samples} samples")]
 
 
 def plain(value: object) -> Text:
-    """One line, with control characters, and those that stdout cannot encode, spelled out."""
+    """`value` as one line, with control and unencodable characters escaped."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return Text(printable(str(value)).encode(encoding, "backslashreplace").decode(encoding))
 
@@ -100,12 +100,12 @@ def paragraph(text: str) -> Text:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Left to itself, it exits with the status of a missed threshold."""
+        """Raise, since Rich would exit with status 1, which here means a missed threshold."""
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
 def console_on(stream: TextIO) -> Console:
-    """Off a terminal, lines are never wrapped, so that `grep` finds whole names."""
+    """A Rich console that wraps lines only on a terminal, so that `grep` finds whole names."""
     return _Console(
         file=stream, highlight=False, width=None if stream.isatty() else _UNLIMITED_WIDTH
     )
@@ -129,7 +129,7 @@ def say(label: str, message: str) -> None:
 
 
 class _OncePerMessage(logging.Handler):
-    """Shows each message once. What dependencies log is noise to most users, so needs `verbose`."""
+    """Logs each message once. Dependencies' messages are shown only with `verbose`."""
 
     def __init__(self, verbose: bool) -> None:
         super().__init__()
@@ -137,9 +137,9 @@ class _OncePerMessage(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_ours = record.name.partition(".")[0] == "eightfold"
+        is_from_eightfold = record.name.partition(".")[0] == "eightfold"
         message = record.getMessage()
-        if (is_ours or self._verbose) and message not in self._shown:
+        if (is_from_eightfold or self._verbose) and message not in self._shown:
             self._shown.add(message)
             say(record.levelname.capitalize(), message)
 

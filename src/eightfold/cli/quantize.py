@@ -100,7 +100,7 @@ def quantize(
     repairs = [("Repaired", repair) for repair in result.check.repairs]
     written = f"Wrote {output} for {result.plan.target}."
     if verification:
-        # `verify` ran on the samples that calibrated the file, so the check has the last word.
+        # `verify` ran on the calibration samples, so the check's verdict overrides its own.
         verification = replace(verification, verdict=result.check.verdict)
         verdict, *rows = verification.rows()
         rows = [verdict, *held_out_rows(result.check), *rows]
@@ -110,8 +110,8 @@ def quantize(
     return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])
 
 
-def _verified(result: Any, samples: Any, qat: Any) -> Any:
-    """A file that cannot be compared with its float model is still worth having."""
+def _verified(result: "ef.QuantizedModel", samples: Any, qat: Any) -> "ef.Verification | None":
+    """Verify the result. On failure, warn and return `None`, since the file is still useful."""
     try:
         return result.verify(samples) if qat is None else ef.verify(qat, result, samples)
     except (DataError, MemoryError, MissingExtraError, ModelError) as error:

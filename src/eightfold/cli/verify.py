@@ -74,7 +74,7 @@ def verify(
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Each test is phrased as what passes, so that a NaN fails it."""
+    """The limits that `verify` enforces. A NaN measurement misses its limit."""
 
     min_sqnr: float | None = None
     max_drop: float | None = None

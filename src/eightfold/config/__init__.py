@@ -1,1 +1,1 @@
-"""What the user wishes, as plain data: global settings, and rules for single layers."""
+"""The user's quantization config as plain data: global settings, and rules for single layers."""

@@ -84,7 +84,7 @@ class Resolver:
         for scope in reversed(chain):
             if rule := self._own_rule(scope):
                 picked = rule.setting.inputs
-                # A rule on a block is a default for what is inside it, not a demand.
+                # A rule on a block is only a default for its layers, and forces no quantizer.
                 singled_out = is_innermost and rule.singles_out(scope)
                 demands = singled_out or picked is not None
                 forced = _entries(scope, picked) if demands else frozenset()
@@ -107,7 +107,7 @@ def _entries(scope: Scope, picked: tuple[int, ...] | None) -> frozenset[int]:
 
 
 def _inside_leaf(outer: Resolution, leaf: Scope) -> Resolution:
-    """Only the edges that enter a customized leaf are quantized."""
+    """The setting of a node in a customized leaf: only edges entering the leaf are quantized."""
     forced = _entries(leaf, outer.setting.inputs)
     setting = SingleLayerConfig(outer.setting.activation, None)
     return Resolution(

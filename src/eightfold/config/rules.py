@@ -10,7 +10,7 @@ from eightfold.quanters import QuanterFactory
 Kind = Literal["layer", "name", "type"]
 PRIORITY: tuple[Kind, ...] = ("layer", "name", "type")
 INNER = -1
-"""The position of a tensor that a rule for a layer covers, though it is no input of the layer."""
+"""The input position given to a tensor that a layer's rule covers but that is inside the layer."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Selector:
     item: Any = None
 
     def __eq__(self, other: object) -> bool:
-        """A saved config keeps only labels, so a bare label equals the object of that name."""
+        """Compare by label where either side has no object, as a saved config has only labels."""
         if not isinstance(other, Selector) or self.label != other.label:
             return False
         return self.item is other.item or self.item is None or other.item is None
@@ -69,7 +69,7 @@ class Scope:
     def is_a(self, kind: Selector) -> bool:
         if kind.item is None:
             return kind.label in self.types
-        in_full = f"{kind.item.__module__}.{kind.item.__qualname__}"  # As a file's metadata has it.
+        in_full = f"{kind.item.__module__}.{kind.item.__qualname__}"  # As in a file's metadata.
         return isinstance(self.layer, kind.item) or in_full in self.types
 
 
@@ -91,7 +91,7 @@ class Rule:
         return is_glob or label in scope.names
 
     def singles_out(self, scope: Scope) -> bool:
-        """Whether the rule means this very layer, rather than sweeping it up in a glob."""
+        """Whether the rule names this layer exactly, rather than matching it by a glob."""
         return self.kind != "name" or self.selector.label in scope.names
 
     def __str__(self) -> str:

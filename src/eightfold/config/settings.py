@@ -167,7 +167,7 @@ class Settings:
         return self.replace()
 
     def globals(self) -> dict[str, Any]:
-        """The constructor's arguments."""
+        """The global settings, as the constructor's keyword arguments."""
         return {name: value for name, value in vars(self).items() if name not in _LISTS}
 
     def _describe(self, item: object) -> Selector | None:

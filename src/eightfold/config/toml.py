@@ -1,6 +1,5 @@
-"""Configs as TOML files, read as people really save them."""
+"""Reads and writes configs as TOML, tolerating other letter cases and a byte order mark."""
 
-import codecs
 import inspect
 import sys
 import tomllib
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import tomli_w
 
 from eightfold import quanters
-from eightfold.config.rules import PRIORITY
+from eightfold.config.rules import PRIORITY, SingleLayerConfig
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, check_version, listing, nearest
 from eightfold.files import PathLike, read_head
@@ -42,7 +41,7 @@ _TYPE_WORDS = {
     float: "a number",
     list: "a list",
 }
-# The first sign that a file with a syntax error holds chooses the hint.
+# Hints for a TOML syntax error, by a substring of the file. The first match is used.
 _SYNTAX_HINTS = {
     "```": "Remove the lines of backticks around it.",
     "\N{NO-BREAK SPACE}": "It holds no-break spaces, as pasted text can: use plain ones.",
@@ -55,7 +54,7 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
 
     With `portable`, it loads without the user's own classes: their quanters become `Auto`.
     """
-    # Later versions only add settings, so a config without those opens in older releases too.
+    # Write the lowest format version that has these settings, so older releases can read it.
     version = 3 if config.channels_last else 2 if config.contrib_ops or not config.repair else 1
     head: dict[str, Any] = {"version": version}
     defaults = type(config)()
@@ -84,12 +83,11 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
 
 def load(path: PathLike, config_class: type[S]) -> S:
     path = Path(path)
-    head = read_head(path, ConfigError)
+    read_head(path, ConfigError)  # Refuses a missing file, an empty one or a Git LFS pointer.
     if path.stat().st_size > LARGEST_FILE:
         raise ConfigError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large to be a config.")
-    is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return loads(path.read_text("utf-16" if is_utf16 else "utf-8-sig"), config_class)
+        return loads(path.read_text("utf-8-sig"), config_class)
     except UnicodeError as cause:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from cause
     except ConfigError as cause:
@@ -176,12 +174,12 @@ def _quanter(entry: Any, where: str) -> QuanterFactory | None:
         raise ConfigError(f"{where} has bad settings for {chosen.__name__}: {cause}.") from cause
 
 
-def _quanter_lines(setting: Any, portable: bool) -> str:
+def _quanter_lines(setting: Settings | SingleLayerConfig, portable: bool) -> str:
     lines = []
     for role in _ROLES:
         quanter = getattr(setting, role)
-        is_ours = getattr(quanters, type(quanter).__name__, None) is type(quanter)
-        if portable and quanter and not is_ours:
+        is_built_in = getattr(quanters, type(quanter).__name__, None) is type(quanter)
+        if portable and quanter and not is_built_in:
             quanter = quanters.Auto(
                 bits=quanter.bits, symmetric=quanter.symmetric, per_channel=quanter.per_channel
             )
@@ -196,7 +194,7 @@ def _quanter_lines(setting: Any, portable: bool) -> str:
 
 
 def _imported_class(address: Any) -> Any:
-    """Look among the modules already imported: reading a config never runs code."""
+    """The class at `module:name`, from modules already imported, so a config never runs code."""
     module, _, name = str(address).partition(":")
     found = getattr(sys.modules.get(module), name, None)
     if found is None:

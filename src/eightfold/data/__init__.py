@@ -1,4 +1,4 @@
-"""Samples, from wherever users keep them, as batches that fit a model."""
+"""Reads samples from arrays, files and loaders, as batches that fit a model's inputs."""
 
 from eightfold.data.batch import Batch
 from eightfold.data.dataset import Dataset

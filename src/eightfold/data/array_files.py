@@ -44,7 +44,7 @@ class LazyArray(ABC):
 
 
 class MappedArray(LazyArray):
-    """A `.npy` file. Each slice maps it anew, so that pages already read do not pile up."""
+    """A `.npy` file, memory-mapped anew for each slice so that read pages are released."""
 
     def __init__(self, path: Path) -> None:
         if not read_head(path, DataError).startswith(npy.MAGIC_PREFIX):
@@ -115,7 +115,7 @@ def is_one_call(path: Path) -> bool:
 
 
 def inputs_and_labels(named: Mapping[str, Any], inputs: Inputs) -> tuple[Any, Any]:
-    """Stored arrays as inputs and labels. A lone input may go by a customary name, such as `x`."""
+    """Split named arrays into inputs and labels. A lone input may have a name such as `x`."""
     arrays, wanted = dict(named), [spec.name for spec in inputs or ()]
     label_names = (*LABEL_NAMES, "arr_1") if len(wanted) < 2 else LABEL_NAMES
     label = next((n for n in arrays if n.lower() in label_names and n not in wanted), "")
@@ -126,10 +126,10 @@ def inputs_and_labels(named: Mapping[str, Any], inputs: Inputs) -> tuple[Any, An
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """The files under `folder` in a fixed order, without those that operating systems leave."""
+    """The files under `folder`, sorted, without hidden files and macOS metadata."""
     files, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:  # Links can lead in a circle.
+        if (real := os.path.realpath(parent)) in visited:  # Symlinks can form a cycle.
             folders.clear()
             continue
         visited.add(real)

@@ -11,13 +11,13 @@ from eightfold.arithmetic import Array
 from eightfold.data.batch_axes import BatchAxes
 from eightfold.errors import DataError
 
-# Equal rows can come out an integer step apart, which is far less than this share of their norm.
+# Equal samples' outputs can differ by a quantization step, far less than this share of their norm.
 _REPEAT_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One call's arrays by input name, which hold `size` samples.
+    """The input arrays of one model call, by name, holding `size` samples.
 
     Attributes:
         filled_to: The fixed batch size, if the samples were repeated to reach it. The repeats have
@@ -74,7 +74,7 @@ class Batch:
         filled = [axis for axis, length in lengths.items() if length == self.filled_to]
         if filled == [0] and len(shape) > 1:
             return 0
-        # The filling repeats the samples, so the output repeats along its true batch axis.
+        # A batch is filled by repeating samples, so an output repeats along its batch axis.
         repeating = (axis for axis in filled if _repeats(output, axis, self.size))
         return next(repeating, 0 if filled[:1] == [0] and len(shape) > 1 else None)
 
@@ -91,10 +91,10 @@ def rebatched(batches: Iterable[Batch]) -> Iterator[Batch]:
             yield batch
             continue
         while batch.size:
-            room = size - sum(part.size for part in waiting)
-            waiting.append(batch.rows(0, room))
+            missing = size - sum(part.size for part in waiting)
+            waiting.append(batch.rows(0, missing))
             batch = batch.rows(waiting[-1].size, batch.size)
-            if waiting[-1].size == room:
+            if waiting[-1].size == missing:
                 yield _joined(waiting)
                 waiting = []
     if waiting:
@@ -102,7 +102,7 @@ def rebatched(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def regrouped(rows: Iterable[Batch], most: int) -> Iterator[Batch]:
-    """Single rows as calls: of the model's fixed size, or else of at most `most` that fit."""
+    """Join single samples into batches of the model's fixed size, or else of up to `most`."""
     waiting: list[Batch] = []
     for row in rows:
         if waiting and not (
@@ -135,7 +135,7 @@ def joined_outputs(results: Sequence[tuple[Batch, list[Array]]]) -> list[Array]:
 
 
 def _concatenated(arrays: Sequence[Array], axis: int | None) -> Array:
-    """Without a batch axis, each call's result is kept whole, or once if they are all the same."""
+    """Join several calls' outputs. Equal outputs without a batch axis are kept only once."""
     if axis is None and all(np.array_equal(arrays[0], array) for array in arrays):
         return arrays[0]
     return np.concatenate([np.atleast_1d(array) for array in arrays], axis or 0)
@@ -155,7 +155,7 @@ def _repeats(output: Array, axis: int, period: int) -> bool:
 
 
 def _can_join(first: Batch, second: Batch) -> bool:
-    """Samples share a call if they have the same shapes, and the same settings."""
+    """Whether two batches can be joined: same sample shapes, and equal unbatched inputs."""
     axes = first.axes.inputs
     return first.axes == second.axes and all(
         _sample_shape(array, axes[name]) == _sample_shape(second.feeds[name], axes[name])

@@ -11,14 +11,14 @@ from eightfold.errors import listing
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# What exporters and their users call these axes. N is also a count of points, boxes or frames.
+# Usual names of batch and time axes. "N" is left out: it also counts points, boxes or frames.
 _BATCH = re.compile(r"batch|^bs?z?$", re.IGNORECASE)
 _TIME = re.compile(r"seq|time|len|step|token|^t$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class BatchAxes:
-    """Where a model's samples lie. By default it has no batch axis, and each call is one sample.
+    """The batch axes of a model's inputs and outputs. With none, each call is one sample.
 
     Attributes:
         inputs: The batch axis of each input that has one.
@@ -36,7 +36,7 @@ class BatchAxes:
 
     @classmethod
     def of(cls, inputs: Sequence[InputSpec]) -> BatchAxes:
-        """What the model alone shows."""
+        """Infer the batch axes from the model's declared inputs alone, without data."""
         arrays = [spec for spec in inputs if spec.shape != ()]
         if not arrays:
             return cls()
@@ -57,13 +57,13 @@ class BatchAxes:
         return _along(arrays, axes)
 
     def for_shapes(self, inputs: Sequence[InputSpec], shapes: Shapes) -> BatchAxes:
-        """These axes, unless the arrays fit the model only when they are regrouped otherwise."""
+        """These batch axes, or other axes if only those make arrays of `shapes` fit the model."""
         arrays = [spec for spec in inputs if spec.shape != () and spec.name in shapes]
         free = self.inputs if self.is_divisible else {}
         misfits = [x for x in arrays if not x.fits(shapes[x.name], free.get(x.name))]
         if not misfits or any(free.values()):
             return self
-        # One sample a row; or else, where every size is fixed, the axis on which each one differs.
+        # Try axis 0 for every input; then, for fixed shapes, the axis whose size does not fit.
         guesses = [{spec.name: 0 for spec in arrays}]
         if all(spec in misfits or _is_setting(spec) for spec in arrays):
             guesses.append({x.name: 0 if x.fits(shapes[x.name], 0) else 1 for x in misfits})
@@ -75,7 +75,7 @@ class BatchAxes:
         return self
 
     def lengths(self, shapes: Shapes) -> dict[str, int]:
-        """How many samples each array holds, of those that have a batch axis."""
+        """The number of samples in each input that has a batch axis."""
         known = ((name, shapes.get(name, ()), axis) for name, axis in self.inputs.items())
         return {name: shape[axis] for name, shape, axis in known if axis < len(shape)}
 
@@ -115,7 +115,7 @@ def _batch_name(arrays: Sequence[InputSpec]) -> str | None:
     outputs = [dims for dims in arrays[0].outputs if dims]
     kept = {dim for dims in outputs for dim in dims}
     second = [name for spec in arrays if spec.axis_name(0) and (name := spec.axis_name(1))]
-    # Time comes first if it is called so, or if the outputs keep only the axis after it.
+    # The batch is axis 1 if axis 0 is named like time, or if the outputs keep only axis 1.
     later = [
         name
         for name in second
@@ -128,15 +128,15 @@ def _batch_name(arrays: Sequence[InputSpec]) -> str | None:
 
 def _axis_named(spec: InputSpec, name: str) -> int | None:
     if name not in spec.axis_names:
-        # Floats along one axis that has another name may be settings, however many there are.
+        # A float vector whose axis has another name may hold settings, not samples.
         is_list = len(spec.shape or ()) == 1 and spec.dtype.kind == "f" and spec.axis_name(0)
         return None if is_list else _free_axis(spec)
-    # An input with the axis twice pairs the samples with each other.
+    # An input with the batch axis twice is pairwise between samples, so it cannot be split.
     return spec.axis_names.index(name) if spec.axis_names.count(name) == 1 else None
 
 
 def _free_axis(spec: InputSpec) -> int | None:
-    """A guess for the data to check: a free first axis, or a free second, as in (2, batch, 128)."""
+    """Guess the batch axis: a dynamic first axis, or a dynamic second as in (2, batch, 128)."""
     axes = (0, 1) if len(spec.shape or ()) > 2 and spec.size(0) not in (None, 1) else (0,)
     free = (a for a in axes if spec.size(a) is None and not _TIME.search(spec.axis_name(a) or ""))
     return next(free, None)
@@ -147,7 +147,7 @@ def _is_setting(spec: InputSpec) -> bool:
 
 
 def _fixed(arrays: Sequence[InputSpec]) -> BatchAxes:
-    """With every first axis fixed, the batch size is one of those that every input has."""
+    """The batch axes of a model with fixed first axes, from a size that all inputs share."""
     main = [spec for spec in arrays if not _is_setting(spec)] or arrays
     shared = (x.size(0) for x in main if all(x.size(0) in (s.shape or ())[:2] for s in main))
     if (size := next(shared, None)) is None:
@@ -157,7 +157,7 @@ def _fixed(arrays: Sequence[InputSpec]) -> BatchAxes:
     doubts = (
         any(found.inputs.values()),
         bool(found.outputs) and not any(axes[:1] == (0,) for axes in found.outputs),
-        any(len(s.shape or ()) == 3 and s.size(1) == 1 for s in arrays),  # Time, then one sample.
+        any(len(s.shape or ()) == 3 and s.size(1) == 1 for s in arrays),  # (time, 1, features)
         len(arrays) > 1 and any(len(s.shape or ()) > 2 and s.size(1) == size for s in arrays),
         any(_is_setting(s) and s.dtype.kind == "f" and s.name in found.inputs for s in arrays),
     )
@@ -175,7 +175,7 @@ def _output_axes(
     if named := [axis for axis, dim in enumerate(dims) if dim and dim in names]:
         return (named[0],)
     sizes = tuple(dim if isinstance(dim, int) else None for dim in dims)
-    if sizes in states:  # The next state, which is laid out as the last.
+    if sizes in states:  # A state output has the batch axis of the state input of its shape.
         return (states[sizes],)
     first = next((axis for axis, length in enumerate(sizes) if length in (size, None)), None)
     if first is None:

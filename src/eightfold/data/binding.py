@@ -15,7 +15,7 @@ from eightfold.errors import DataError, listing
 
 
 def bind(item: Any, inputs: Sequence[InputSpec], axes: BatchAxes, first_sample: int) -> Batch:
-    """One item as a batch along `axes`, or as a whole call if its arrays do not bear those out."""
+    """One data item as a batch along `axes`, or as one whole call if its arrays do not fit them."""
     by_name, labels = split_item(item, [spec.name for spec in inputs], f"Sample {first_sample}")
     given = {spec.name: _array(by_name, spec.name, first_sample) for spec in inputs}
     if isinstance(by_name, WholeCall):
@@ -39,9 +39,10 @@ def bind(item: Any, inputs: Sequence[InputSpec], axes: BatchAxes, first_sample: 
 
 
 def _as_whole_call(batch: Batch, inputs: Sequence[InputSpec]) -> Batch:
-    """The batch, never to be cut. It must then fit the model as it is."""
+    """The batch marked as one indivisible call. Raises unless it fits the model as it is."""
     for spec in inputs:
-        if not spec.fits(shape := batch.feeds[spec.name].shape):
+        shape = batch.feeds[spec.name].shape
+        if not spec.fits(shape):
             raise DataError(
                 f"Sample {batch.first_sample}, input {spec.name!r}: the model takes the shape "
                 f"{spec.shape}, but the batch has {shape}. Yield batches of that size."
@@ -83,7 +84,7 @@ def _labelled(batch: Batch, labels: Any) -> Batch:
     if isinstance(labels, Mapping) and len(labels) == 1:
         (labels,) = labels.values()
     if labels is None or isinstance(labels, Mapping) or is_structure(labels):
-        return batch  # Several heads have no one accuracy.
+        return batch  # Labels for several output heads give no single accuracy.
     labels, size = to_numpy(labels), batch.size
     firsts = {array.shape[:1] for array in batch.feeds.values() if array.ndim}
     if not batch.axes.inputs and labels.shape[:1] in firsts:

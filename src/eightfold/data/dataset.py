@@ -20,9 +20,9 @@ from eightfold.progress import track
 
 _log = logging.getLogger(__name__)
 
-# Its multiples spread evenly and never repeat, so sorted and alternating classes are parted fairly.
+# Multiples of the golden ratio spread evenly modulo 1, so sorted classes are split fairly.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
-# Unrelated axes seldom agree in this many items running, and so few are cheap to hold at once.
+# Unrelated axes seldom have equal lengths in this many items, which are cheap to buffer.
 _ITEMS_TO_CHECK = 8
 
 
@@ -33,7 +33,6 @@ class Dataset:
         self.source: Source = data.source if isinstance(data, Dataset) else Source.of(data)
         self.inputs = tuple(inputs)
         self.axes = BatchAxes.of(self.inputs)
-        self.fixed_batch_size = self.axes.fixed_size
         self._is_checked = self.axes.is_named or self.axes.fixed_size or len(self.axes.inputs) < 2
         self._is_logged = False
 
@@ -42,7 +41,7 @@ class Dataset:
 
     def tracked(self, description: str) -> Iterator[Batch]:
         """The batches, behind a progress bar. The first pass logs their batch axes."""
-        total = None if self.fixed_batch_size else self.source.length
+        total = None if self.axes.fixed_size else self.source.length
         for batch in track(self, description, total):
             if not self._is_logged:
                 _log.info("%s", batch.axes.describe(self.inputs))
@@ -57,7 +56,7 @@ class Dataset:
             yield from (batch.rows(row, row + 1) for row in range(batch.size))
 
     def _checking_axes(self) -> Iterator[Batch]:
-        """Axes that the model does not tie together are the batch only if their lengths agree."""
+        """The batches, after checking on the first few that the guessed batch axes agree."""
         batches = self._batches()
         # Copied, since a generator may fill the same arrays again.
         first = [deepcopy(batch) for batch in islice(batches, _ITEMS_TO_CHECK)]
@@ -113,7 +112,7 @@ def part_of(source: Source, share: float, held_out: bool = False) -> Source:
 
 
 def _as_item(batch: Batch) -> Any:
-    """The batch as a source would give it, with pixels as uint8 again for the warning of those."""
+    """The batch as a source item, with pixels as uint8 again so that their warning still fires."""
     feeds = type(batch.feeds)(batch.feeds)
     feeds.update({name: feeds[name].astype(np.uint8) for name in batch.from_uint8})
     return feeds if batch.labels is None else (feeds, batch.labels)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from eightfold.data import array_files
 from eightfold.data.photos import PhotoFolder, is_photo
@@ -45,7 +45,7 @@ class FromFile:
 
 
 def open_path(path: Path, cut: ReadArrays = read_table) -> ReadItems | PhotoFolder:
-    """`cut` makes items of the arrays in a NumPy file."""
+    """A reader for a file or folder of samples. `cut` splits a NumPy file's arrays into items."""
     if not path.is_dir():
         return open_files([path], cut)
     files = array_files.visible_files(path)
@@ -74,7 +74,7 @@ def open_files(paths: Sequence[Path], cut: ReadArrays = read_table) -> ReadItems
 def _read_folder(
     folder: Path, files: list[Path], cut: ReadArrays, inputs: Inputs
 ) -> Iterator[FromFile]:
-    """Each file holds samples of its own, unless the files are named like an archive's arrays."""
+    """Read a folder's files in turn, or as one table if they are named after inputs and labels."""
     columns = {file.stem: file for file in files if file.suffix.lower() == ".npy"}
     names = {spec.name for spec in inputs or ()}
     is_labelled = len(columns) == 2 and any(n.lower() in array_files.LABEL_NAMES for n in columns)
@@ -119,7 +119,7 @@ def _reader_of(path: Path) -> Callable[[Path, ReadArrays, Inputs], Iterator[Any]
     return _read_tfrecord if _TFRECORD_NAME.search(path.name) or is_tfrecord(path) else None
 
 
-def _refuse(path: Path) -> Any:
+def _refuse(path: Path) -> NoReturn:
     if path.is_file() or not path.exists():
         read_head(path, DataError)
     remedies = (text for kinds, text in _OTHER_FORMATS.items() if path.suffix.lower() in kinds)

@@ -94,7 +94,7 @@ class PhotoFolder:
             yield (batch, np.array([self._labels[file]])) if self._labels else batch
 
     def _layout(self, inputs: Inputs) -> tuple[int | None, int, tuple[int, int] | None]:
-        """The channels' axis, if they have one, their number, and Pillow's (width, height)."""
+        """The channel axis (if any), the channel count, and the model's (width, height)."""
         shape = (inputs[0].shape or ()) if inputs else (None, None, None, 3)
         is_grey_without_axis = len(shape) == 3 and 3 not in shape and None not in shape[1:]
         if len(inputs or ()) > 1 or not (len(shape) == 4 or is_grey_without_axis):
@@ -111,7 +111,7 @@ class PhotoFolder:
 
     @cached_property
     def _labels(self) -> dict[Path, int]:
-        """Numbered folders are their own labels; others count up in sorted order, as in Keras."""
+        """Each photo's class: its folder's number, or the folder's sorted index as in Keras."""
         tops = _subfolders(self._path)
         places = {file: file.relative_to(self._path).parts[:-1] for file in self._files}
         is_split = {x.name.lower() for x in tops} <= _SPLITS and any(x[1:] for x in places.values())
@@ -130,7 +130,7 @@ class PhotoFolder:
         numbers = {name: int(name) if numbered else at for at, name in enumerate(names)}
         return {file: numbers[found[0]] for file, found in classes.items()}
 
-    def _pixels(self, file: Path, mode: str, size: Any) -> Array:
+    def _pixels(self, file: Path, mode: str, size: tuple[int, int] | None) -> Array:
         try:
             with Image.open(file) as stored:
                 photo = ImageOps.exif_transpose(stored)
@@ -144,7 +144,7 @@ class PhotoFolder:
         planes = (np.full_like(pixels, 255) if band == "A" else pixels for band in mode)
         return np.concatenate(list(planes), axis=2) if is_deep else pixels
 
-    def _resized(self, photo: Image.Image, size: Any) -> Image.Image:
+    def _resized(self, photo: Image.Image, size: tuple[int, int] | None) -> Image.Image:
         smooth = Image.Resampling.BILINEAR
         if isinstance(self._resize, Sequence):
             return photo.resize((self._resize[1], self._resize[0]), smooth)
@@ -159,7 +159,7 @@ class PhotoFolder:
 
 
 def _in_8_bit_units(photo: Image.Image) -> Image.Image:
-    """A grey image of more bits, as floats in which white is 255. `convert` would clip it."""
+    """A grey image of over 8 bits as floats with white at 255. Pillow's `convert` would clip."""
     pixels = np.asarray(photo, np.float32)
     white = 65535 if photo.mode != "F" else 1 if pixels.max() <= 1 else 255
     return Image.fromarray(pixels * np.float32(255 / white))

@@ -21,7 +21,7 @@ from eightfold.files import PathLike, atomic_write
 
 
 class Recorder:
-    """Stands in for an `onnxruntime.InferenceSession`, and keeps a sample of what it is fed.
+    """Wraps an `onnxruntime.InferenceSession`, and saves a random sample of its input feeds.
 
     Each call is as likely to be kept as any other (reservoir sampling, with a fixed seed). Files
     are replaced atomically, so the folder is valid data at every moment, and needs no closing.
@@ -47,7 +47,7 @@ class Recorder:
         except OSError as cause:
             raise OutputError(f"Cannot make the folder {folder}: {cause.strerror}.") from cause
         if holds_samples(self._folder):
-            raise self._taken()
+            raise self._folder_in_use_error()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_session"), name)
@@ -70,7 +70,7 @@ class Recorder:
     def run_async(
         self, output_names: Any, input_feed: Mapping[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        self._record(input_feed)  # First, since the callback may write to the arrays.
+        self._record(input_feed)  # Record first, since the callback may overwrite the arrays.
         return self._session.run_async(output_names, input_feed, *args, **kwargs)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> Any:
@@ -85,11 +85,11 @@ class Recorder:
             if slot < self._max_feeds:
                 path = self._folder / f"call-{slot:0{len(str(self._max_feeds - 1))}}.npz"
                 if holds_samples(self._folder) if self._calls == 0 else is_new and path.exists():
-                    raise self._taken()
+                    raise self._folder_in_use_error()
                 _write_call(path, {name: _array(name, value) for name, value in feeds.items()})
             self._calls += 1
 
-    def _taken(self) -> OutputError:
+    def _folder_in_use_error(self) -> OutputError:
         return OutputError(
             f"{self._folder} holds samples already, which would be mixed with this recording. "
             "Delete them, or give each Recorder a folder of its own."
@@ -108,7 +108,7 @@ def _array(name: str, value: Any) -> Array:
 
 
 def _write_call(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Not `numpy.savez`, which would take an input called `file` for its own argument."""
+    """Write one call's inputs as `.npz`. `numpy.savez` cannot take an input named `file`."""
     with atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.comment = ONE_CALL
         for name, array in arrays.items():

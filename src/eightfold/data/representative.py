@@ -16,14 +16,14 @@ from eightfold.files import PathLike, atomic_write
 
 
 class _WrongKeysError(DataError, KeyError):
-    """Also a `KeyError`, which is what scripts written for TensorFlow catch."""
+    """A sample or map has the wrong keys. Also a `KeyError`, which TensorFlow scripts catch."""
 
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 @dataclass(slots=True)
 class RepresentativeDatasetFile:
-    """Where one signature's samples are. It serves as a path, so it is data for any function."""
+    """The TFRecord file of one signature's samples. It is path-like, so it works as data."""
 
     tfrecord_file_path: PathLike = ""
 
@@ -142,7 +142,7 @@ class StoredSamples:
 
 
 def _read(samples: Iterable[Any], key: str) -> Iterator[Any]:
-    """While a file is being written, a bare OSError would be taken for that file's."""
+    """Yield the samples, wrapping an OSError so that it is not reported as a write error."""
     try:
         yield from samples
     except OSError as cause:
@@ -150,7 +150,7 @@ def _read(samples: Iterable[Any], key: str) -> Iterator[Any]:
 
 
 def path_of(file: Any) -> str:
-    """From a path, our `RepresentativeDatasetFile`, or TensorFlow's."""
+    """The path of a path-like object, or of our or TensorFlow's `RepresentativeDatasetFile`."""
     path = getattr(file, "tfrecord_file_path", file)
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise DataError(f"Expected the path of a file of samples, not {file!r}.")

@@ -10,18 +10,18 @@ from eightfold.errors import OutputError
 
 
 class Shelf:
-    """The file has no name, so nothing but this object can write what is unpickled from it."""
+    """Pickles objects to an unnamed temporary file, which no other code can write to."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives with the shelf
         weakref.finalize(self, self._file.close)
 
     def put(self, item: object) -> int:
-        """Returns the place to `get` a copy of it from."""
+        """Store `item`, and return the file offset to `get` it from."""
         place = self._file.seek(0, os.SEEK_END)
         try:
             pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
-            self._file.flush()  # So that a full disk is noticed here.
+            self._file.flush()  # Flush, so that a full disk raises here.
         except OSError as cause:
             raise OutputError(
                 f"Cannot keep the samples for the check in {tempfile.gettempdir()}: {cause}. "

@@ -1,4 +1,4 @@
-"""Turns whatever the user passed as data into items that can be read again and again."""
+"""Turns whatever the user passed as data into a re-iterable source of items."""
 
 from __future__ import annotations
 
@@ -181,7 +181,7 @@ def _from_calibration_reader(reader: Any) -> Source:
 
 
 def _without_sample_weights(items: Iterable[Any], inputs: Inputs) -> Iterator[Any]:
-    """Keras's `(x, y, weights)` needs no help when `x` holds several inputs."""
+    """Drop the sample weights from Keras's `(x, y, weights)` items, for a model with one input."""
     has_one_input = len(inputs or ()) < 2
     return (i[:2] if has_one_input and isinstance(i, tuple) and len(i) == 3 else i for i in items)
 
@@ -230,7 +230,7 @@ def _has(*attributes: str) -> Callable[[Any], bool]:
     return lambda data: set(attributes) <= set(dir(data))
 
 
-# The first kind that recognises the data opens it.
+# Pairs of a test and an opener for each kind of data. The first test that passes wins.
 _KINDS: list[tuple[Callable[[Any], bool], Callable[[Any], Source]]] = [
     (_is(Source), lambda source: source),
     (_is_path, _from_path),
@@ -254,7 +254,7 @@ _KINDS: list[tuple[Callable[[Any], bool], Callable[[Any], Source]]] = [
 
 
 def yields_samples(data: Any) -> bool:
-    """As in TFLite, whatever an iterable yields is one sample. Arrays and files hold one a row."""
+    """Whether each item of `data` is one sample, as for TFLite's iterables, and not a table."""
     table = data[0] if isinstance(data, tuple) and len(data) == 2 else data
     is_table = hasattr(table, "shape") or isinstance(table, Mapping)
     is_stored = isinstance(data, str | os.PathLike | PhotoFolder | Source)

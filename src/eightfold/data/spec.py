@@ -20,7 +20,7 @@ class WholeCall(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Footprint:
-    """The bytes of one call's activations: the largest, and all around the layers with weights."""
+    """The activation bytes of one call: the largest tensor, and the total at weighted layers."""
 
     largest: int
     total: int

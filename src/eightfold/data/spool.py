@@ -19,7 +19,7 @@ _ARRAY, _WHOLE_CALL = "array", "call"
 
 
 class Spool:
-    """Replays what has been read so far, then goes on with the iterator."""
+    """Replays an iterator's items from a temporary file, then continues with the iterator."""
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
@@ -39,7 +39,7 @@ class Spool:
             yield item
 
     def _record_next(self) -> bool:
-        if self._is_broken:  # It would now seem to end early, as if all were well.
+        if self._is_broken:  # A failed generator would otherwise seem to have ended normally.
             raise DataError(f"The generator failed at batch {self._count}. Pass a fresh one.")
         self._is_broken = True
         item = next(self._items, _END)
@@ -66,7 +66,7 @@ class Spool:
             ) from cause
         try:
             self._limit.check(self._file.tell())
-        except DataError:  # A notebook keeps the error's frames alive, and this file with them.
+        except DataError:  # Free the disk now: a notebook's traceback keeps this file alive.
             self._file.truncate(0)
             self._count = 0
             raise
@@ -86,7 +86,7 @@ class Spool:
 
 
 def _outline(item: Any, arrays: list[Array]) -> Any:
-    """The nesting of `item` with a mark for each array, the arrays being appended in order."""
+    """The structure of `item` as JSON, with its arrays moved in order into `arrays`."""
     if item is None:
         return None
     if isinstance(item, WholeCall):

@@ -13,16 +13,16 @@ _log = logging.getLogger(__name__)
 
 MOST_BATCHES = 100_000  # Twice ImageNet's validation set, one photo at a time.
 LARGEST_COPY = 8 << 30  # About 14,000 photos of 224 by 224 pixels, as float32.
-_LARGEST_UNANNOUNCED = 512 << 20
+_WARN_ABOVE_BYTES = 512 << 20
 _IF_ENDLESS = (
     "If the data never ends, cut it with itertools.islice(data, 100) or dataset.take(100): about "
     "100 samples are enough."
 )
-_BEFORE_COUNTING = 1000  # Most streams end sooner, and are spared a second reading.
+_BEFORE_COUNTING = 1000  # Most streams end within this many batches, so are read only once.
 
 
 class Stream:
-    """Items of unknown number, which `restart` gives from the first each time.
+    """An iterable of unknown length, which `restart` yields from the beginning each time.
 
     A long one is counted to its end once, without the model, so that the error comes quickly.
     """
@@ -35,7 +35,7 @@ class Stream:
         return self.resumed(iter(self._restart()))
 
     def resumed(self, items: Iterator[Any]) -> Iterator[Any]:
-        """The same, for a caller that has just restarted it."""
+        """Iterate over `items`, which the caller has just restarted, with the length check."""
         if not self._is_counted:
             yield from islice(items, _BEFORE_COUNTING)
             rest = sum(1 for _ in at_most(items, _BEFORE_COUNTING))
@@ -46,7 +46,7 @@ class Stream:
 
 
 def at_most(items: Iterable[Any], already_read: int = 0) -> Iterator[Any]:
-    """The items, with an error in place of the first that is past the limit."""
+    """Yield the items, and raise a `DataError` after `MOST_BATCHES` of them."""
     for number, item in enumerate(items, already_read):
         if number == MOST_BATCHES:
             raise DataError(
@@ -57,7 +57,7 @@ def at_most(items: Iterable[Any], already_read: int = 0) -> Iterator[Any]:
 
 
 class CopyLimit:
-    """Watches the size of a stream's copy in `folder`. `remedy` is for a stream that does end."""
+    """Limits the disk space of a stream's copy in `folder`. `remedy` is advice for the error."""
 
     def __init__(self, folder: PathLike, remedy: str) -> None:
         self._folder, self._remedy = folder, f"{_IF_ENDLESS} If it does end, {remedy}."
@@ -71,6 +71,6 @@ class CopyLimit:
                 f"{taken}. The limit is {LARGEST_COPY >> 30} GiB, or half of the free space. "
                 f"{self._remedy}"
             )
-        if size > _LARGEST_UNANNOUNCED and not self._is_announced:
+        if size > _WARN_ABOVE_BYTES and not self._is_announced:
             _log.warning("%s so far. %s", taken, self._remedy)
             self._is_announced = True

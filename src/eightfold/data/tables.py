@@ -20,7 +20,7 @@ _ALL_ACTIVATION_BYTES = 512 << 20
 
 
 class UnevenArraysError(DataError):
-    """Whoever read the arrays from a file adds its name."""
+    """Arrays hold different numbers of samples. A caller that read a file adds the file's name."""
 
 
 def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
@@ -86,7 +86,7 @@ def _columns(table: Any, inputs: Inputs) -> dict[str, Any]:
 
 
 def _can_cut(axes: BatchAxes, is_uneven: bool) -> bool:
-    """Uneven lengths show that a guess was wrong. Under one name they are a fault in the data."""
+    """Whether arrays can be split into batches. Uneven lengths refute a guessed batch axis."""
     return axes.is_divisible and (axes.is_named or not is_uneven)
 
 
@@ -101,7 +101,7 @@ def _sliceable(column: Any) -> Any:
 
 
 def _label_column(labels: Any) -> Any:
-    """A model with several heads has no one accuracy, so its labels are dropped."""
+    """The labels as one sliceable array, or `None` if they are for several output heads."""
     if isinstance(labels, Mapping):
         return _label_column(*labels.values()) if len(labels) == 1 else None
     if labels is None or (isinstance(labels, tuple) and is_structure(labels)):

@@ -18,7 +18,7 @@ LARGEST_RANK = 32
 # A tensor may list fewer values than its shape holds, and the last then fills the rest.
 LARGEST_FILL = 64 << 20
 
-# The fields that we read, as (number, type). A star marks a repeated one, as a map's entries are.
+# The protobuf fields that we read, as (number, type). A star marks a repeated field or a map.
 _SCHEMA = {
     "Sample": {"inputs": (2, "*Input")},
     "Input": {"name": (1, "string"), "tensor": (2, "Tensor")},
@@ -45,7 +45,7 @@ _SCHEMA = {
 
 @dataclass(frozen=True)
 class _Storage:
-    """A type's repeated field, whose values are `listed_as` another type if that is given.
+    """The `TensorProto` field that lists a dtype's values, as the type `listed_as` if given.
 
     TensorFlow writes a tensor of several values as raw bytes instead, unless `always_listed`.
     """
@@ -78,7 +78,7 @@ _CODES = {np.dtype(storage.dtype): code for code, storage in _STORAGE.items()}
 
 
 def _sample_class() -> Any:
-    """Built in a pool of its own, so that it cannot clash with TensorFlow's."""
+    """Build the protobuf message class, in a private pool so it cannot clash with TensorFlow's."""
     file: Any = descriptor_pb2.FileDescriptorProto(name="sample.proto", syntax="proto3")
     for name, fields in _SCHEMA.items():
         described = file.message_type.add(name=name)
@@ -98,7 +98,8 @@ def encode_sample(sample: Mapping[str, Any], place: str) -> bytes:
     for name, value in sorted(sample.items()):
         array = _storable(value, f"{place}, input {name!r}")
         _encode_tensor(array, encoded.inputs.add(name=name).tensor)
-    if len(payload := encoded.SerializeToString()) > LARGEST_RECORD:
+    payload = encoded.SerializeToString()
+    if len(payload) > LARGEST_RECORD:
         raise _too_large(place)
     return bytes(payload)
 
@@ -114,18 +115,18 @@ def decode_sample(payload: bytes, place: str) -> dict[str, Array]:
             f"{place} is {found} a RepresentativeDataSample. Parse and preprocess such records, "
             "then pass the arrays, or save them with TfRecordRepresentativeDatasetSaver."
         )
-    arrays, room = {}, LARGEST_FILL + 8 * len(payload)
+    arrays, bytes_left = {}, LARGEST_FILL + 8 * len(payload)
     for entry in sample.inputs:
         try:
-            arrays[entry.name] = _decode_tensor(entry.tensor, room)
+            arrays[entry.name] = _decode_tensor(entry.tensor, bytes_left)
         except (OverflowError, ValueError) as cause:
             raise DataError(f"{place}, input {entry.name!r}: {cause}. Save it again.") from None
-        room -= arrays[entry.name].nbytes
+        bytes_left -= arrays[entry.name].nbytes
     return arrays
 
 
 def _storable(value: Any, place: str) -> Array:
-    """Python's own numbers become float32 or int32, as in TensorFlow."""
+    """`value` as an array to store. Python numbers become float32 or int32, as in TensorFlow."""
     array = to_numpy(value)
     if array.nbytes > LARGEST_RECORD:
         raise _too_large(place)
@@ -164,11 +165,11 @@ def _encode_tensor(array: Array, tensor: Any) -> None:
         getattr(tensor, storage.field).extend(listed.tolist())
 
 
-def _decode_tensor(tensor: Any, room: int) -> Array:
+def _decode_tensor(tensor: Any, bytes_left: int) -> Array:
     if (storage := _STORAGE.get(tensor.dtype)) is None:
         raise ValueError(f"TensorFlow's type number {tensor.dtype} is not one that a model takes")
     dtype = np.dtype(storage.dtype)
-    shape = _checked_shape(tensor.tensor_shape, room // dtype.itemsize)
+    shape = _checked_shape(tensor.tensor_shape, bytes_left // dtype.itemsize)
     count = math.prod(shape)
     if content := tensor.tensor_content:
         if dtype.hasobject or len(content) != count * dtype.itemsize:

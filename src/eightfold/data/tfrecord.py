@@ -23,7 +23,7 @@ _BEST_DEFLATE_RATIO = 1032
 
 @dataclass(frozen=True)
 class Record:
-    """`place` names the file, the record's number from 0, and its offset, for a message."""
+    """One record. `place` names its file, its number from 0 and its offset, for error messages."""
 
     payload: bytes
     place: str
@@ -70,7 +70,7 @@ def is_tfrecord(path: Path) -> bool:
 
 
 class _Fault(Exception):
-    """What is wrong with a record, before it is known which record that is."""
+    """A fault in a record. `read_records` adds the record's position to the message."""
 
 
 class _Plain:
@@ -91,7 +91,7 @@ class _Plain:
 
 
 class _Compressed(_Plain):
-    """Takes memory only for bytes that the file really holds, whatever size is asked for."""
+    """Reads a gzip or zlib file, allocating only for bytes it holds, whatever size is asked for."""
 
     unit = "unpacked byte"
 
@@ -165,6 +165,6 @@ def _payload(stream: _Plain, size: int) -> bytes:
 
 
 def _checksum(content: bytes) -> bytes:
-    """CRC-32C, rotated and offset as TensorFlow masks it."""
+    """TensorFlow's masked CRC-32C of `content`: rotated, then offset by a constant."""
     crc: int = google_crc32c.value(content)
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")

@@ -1,1 +1,1 @@
-"""The debugger: TFLite's interface to `analysis`, and its verdict, CSV and report."""
+"""The quantization debugger, with TFLite's interface, and its verdict, CSV and HTML report."""

@@ -7,11 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
-from eightfold.api import (
-    as_one_model,
-    convert,
-    open_quantized,
-)
+from eightfold.api import as_one_model, convert, open_quantized
 from eightfold.backends.base import Artifact
 from eightfold.debugging.misplaced import pointing_to_tf_lite
 from eightfold.debugging.options import QuantizationDebugOptions, checked, configured
@@ -19,7 +15,7 @@ from eightfold.debugging.report import Verdict, render, verdict_on
 from eightfold.errors import AccuracyError, ConfigError, DataError, printable
 from eightfold.evaluate.check import Check
 from eightfold.evaluate.debug_session import DebugSession
-from eightfold.evaluate.findings import Finding, mended
+from eightfold.evaluate.findings import Finding, with_fixes
 from eightfold.evaluate.layer_map import LayerMap
 from eightfold.evaluate.layer_statistics import LayerStatistics, int8_shift
 from eightfold.evaluate.reference_model import Probes
@@ -39,7 +35,7 @@ OUR_METRICS = (
 
 
 class QuantizationDebugger:
-    """Finds the layer that quantization hurts, shows why, and says what mends it.
+    """Finds the layers most sensitive to quantization, shows why, and suggests a fix.
 
     Args:
         float_model: Any model that `quantize` takes.
@@ -88,10 +84,8 @@ class QuantizationDebugger:
             debug_dataset, float_model, quantized_model = chosen(debug_dataset, *models)
         self._subject = Job(float_model, debug_dataset).only()
         self._float, self._data = self._subject.graph, self._subject.required_data
-        self._is_given, self._base = (
-            quantized_model is not None,
-            resolve_config(config, target=target),
-        )
+        self._is_given = quantized_model is not None
+        self._base = resolve_config(config, target=target)
         options = checked(debug_options or QuantizationDebugOptions())
         if self._is_given:
             self._session = self._given(quantized_model, target, self._base if config else None)
@@ -101,7 +95,7 @@ class QuantizationDebugger:
 
     @property
     def options(self) -> QuantizationDebugOptions:
-        """Assigning them clears the results, and quantizes again if they ask for another model."""
+        """The debug options. Setting them clears the results, and requantizes if need be."""
         return self._options
 
     @options.setter
@@ -144,14 +138,14 @@ class QuantizationDebugger:
         return list(self._ranking)
 
     def verdict(self) -> Verdict:
-        """Equal to "good", "lossy" or "ruined". Printed, it says why."""
+        """The model's verdict: equal to "good", "lossy" or "ruined", and printed with reasons."""
         if self._verdict is None:
             self._verdict = verdict_on(self._session, self._measured(), self.ranking(), self._check)
         return self._verdict
 
     def suggested_config(self) -> QuantConfig:
-        """The model's config, with the changes that mend every layer that raises an alarm."""
-        return mended(self._session.config, [x for x in self.ranking() if x.alarm])
+        """The model's config, with the fixes for every layer that raises an alarm."""
+        return with_fixes(self._session.config, [x for x in self.ranking() if x.alarm])
 
     def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
         """Write the layers' statistics as CSV, to an open text file or to a path."""
@@ -176,13 +170,13 @@ class QuantizationDebugger:
         return self._session.artifact.to_bytes()
 
     def get_debug_quantized_model(self) -> bytes:
-        """ONNX with probes: after its own outputs come each layer's, quantized and float."""
+        """An ONNX model whose extra outputs are each layer's quantized and float results."""
         return bytes(to_proto(Probes(self._session.layer_map).model).SerializeToString())
 
     def _repr_html_(self) -> str | None:
         if self._statistics is None:
             return None
-        # A frame keeps the report's styles and the notebook's apart.
+        # An iframe keeps the report's styles and the notebook's apart.
         return (
             f'<iframe srcdoc="{html.escape(self.report())}" sandbox="allow-scripts" '
             'title="Quantization report" style="width:100%;height:900px;border:0"></iframe>'
@@ -191,7 +185,7 @@ class QuantizationDebugger:
     def _quantized(self, config: QuantConfig) -> DebugSession:
         try:
             result = self._subject.quantized(config)
-        except AccuracyError as error:  # That is the file that most needs examining.
+        except AccuracyError as error:  # A ruined file is the one that most needs debugging.
             result = error.result
         self._asked, self._check = config, result.check
         return DebugSession(
@@ -240,8 +234,10 @@ def write_csv(
     columns = list(dict.fromkeys([*theirs, "tensor_name", "layer", *OUR_METRICS]))
     writer = csv.writer(file)
     writer.writerow(map(inert, columns))
-    for index, layer in enumerate(layer_map.layers if statistics else ()):
-        row: dict[str, Any] = dict((statistics or {})[layer.name])
+    if not statistics:
+        return
+    for index, layer in enumerate(layer_map.layers):
+        row: dict[str, Any] = dict(statistics[layer.name])
         row |= {"op_name": layer.op_type, "tensor_idx": index}
         row |= {"tensor_name": layer_map.tensor_name(layer), "layer": layer.name}
         if qparams := layer.output and layer.output.qparams:
@@ -250,7 +246,7 @@ def write_csv(
 
 
 def inert(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """A CSV cell, with a leading apostrophe if a spreadsheet would run it as a formula."""
     if not isinstance(cell, str):
         return cell
     text = printable(cell)

@@ -15,11 +15,11 @@ Arguments = ParamSpec("Arguments")
 
 
 class MisplacedCallError(ModelError, TypeError):
-    """It is a `TypeError` too, as Python's own error for an unknown keyword is."""
+    """A call written for TFLite's debugger. Also a `TypeError`, as for any unknown keyword."""
 
 
 def pointing_to_tf_lite(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """A wrapper, so that the constructor's own signature needs no place for those keywords."""
+    """Wrap a constructor so that TFLite's arguments raise an error naming the compat class."""
 
     @functools.wraps(init)
     def checking(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:

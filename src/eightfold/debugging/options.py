@@ -14,7 +14,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 from eightfold.quant_config import QuantConfig
 
-# The TFLite and Keras names of each kind of node, where they are more than a respelling.
+# The TFLite and Keras names of each ONNX operator, where more than case and underscores differ.
 _OTHER_NAMES = {
     "Add": "ADD_N",
     "AveragePool": "AVERAGE_POOL_2D AveragePooling1D AveragePooling2D AveragePooling3D",
@@ -76,7 +76,7 @@ class QuantizationDebugOptions(CustomMetrics):
 
 
 def checked(options: Any) -> QuantizationDebugOptions:
-    """Our options, from themselves or from TensorFlow's class of the same name."""
+    """`options` as our `QuantizationDebugOptions`, converted from TensorFlow's if need be."""
     if isinstance(options, QuantizationDebugOptions):
         return options
     names = [field.name for field in fields(QuantizationDebugOptions)]
@@ -151,7 +151,7 @@ def _named(name: str, graph: FloatGraph) -> list[str]:
 
 
 def _host(node: ir.Node) -> ir.Node:
-    """A tensor after a bias, a normalization or a Relu is the output of the layer before them."""
+    """The layer that a bias, normalization or Relu node is fused into, or else the node itself."""
     inputs = [value for value in node.inputs if value and not is_constant(value)]
     is_folded = clamp_bounds(node) or node.op_type in ("Add", "BatchNormalization", "Mul")
     before = inputs[0].producer() if is_folded and len(inputs) == 1 else None

@@ -18,7 +18,7 @@ from eightfold.evaluate import verdicts
 from eightfold.evaluate.accumulators import ActivationStatistics
 from eightfold.evaluate.check import Check
 from eightfold.evaluate.debug_session import DebugSession
-from eightfold.evaluate.findings import Finding, mended
+from eightfold.evaluate.findings import Finding, with_fixes
 from eightfold.evaluate.layer_statistics import LayerStatistics
 from eightfold.quant_config import QuantConfig
 
@@ -31,7 +31,7 @@ _HIGHEST_DB = 70.0
 
 
 class Verdict(str):
-    """The judge's word, so that it compares equal to a check's or a verification's.
+    """The debugger's verdict as a string, equal to the verdict of a check or a verification.
 
     Attributes:
         verdict: That word, or `None` if no output could be judged.
@@ -54,11 +54,11 @@ def verdict_on(
     findings: Sequence[Finding],
     check: Check | None,
 ) -> Verdict:
-    """`check` is that of a file that was calibrated on the very samples that it is debugged on."""
+    """The debugger's verdict. `check` is given if the file was calibrated on the debug samples."""
     notes = [
         *session.notes,
         *statistics.fidelity.length_notes(),
-        *_kernel_trouble(session, statistics),
+        *_kernel_loss_notes(session, statistics),
     ]
     alarms, sqnr = [finding for finding in findings if finding.alarm], statistics.fidelity.sqnr
     weight = session.config.weight
@@ -101,7 +101,7 @@ def verdict_on(
     return verdict
 
 
-def _kernel_trouble(session: DebugSession, statistics: LayerStatistics) -> Iterator[str]:
+def _kernel_loss_notes(session: DebugSession, statistics: LayerStatistics) -> Iterator[str]:
     if (loss := session.kernel_loss(statistics)) > _NOTABLE_KERNEL_DB:
         own = {x: seen.own.measured for x, seen in statistics.layers.items() if x.weights}
         known = {layer: sqnr for layer, sqnr in own.items() if sqnr is not None}
@@ -153,8 +153,8 @@ def render(
         rows.append(_Row(position, rank + 1, findings[rank], statistics.of(layer), charts))
     ranked = sorted(rows, key=lambda row: row.rank)
     alarms = [row for row in ranked if row.finding.alarm]
-    to_mend = [row.finding for row in alarms or ranked[:1] if row.finding.rules]
-    offered = toml.dumps(mended(config, to_mend), portable=True) if to_mend else ""
+    to_fix = [row.finding for row in alarms or ranked[:1] if row.finding.rules]
+    offered = toml.dumps(with_fixes(config, to_fix), portable=True) if to_fix else ""
     return _template().render(
         verdict=verdict,
         fidelity=statistics.fidelity,
@@ -202,7 +202,7 @@ def _percent(share: float | None) -> str:
 
 @dataclass(frozen=True)
 class HistogramChart:
-    """A histogram `BARS` wide and 100 high. The range lies from `left` to `right`."""
+    """An SVG histogram, `BARS` wide and 100 high, with the quantized range `left` to `right`."""
 
     path: str
     left: float
@@ -242,7 +242,7 @@ class DepthChart:
 
 
 def depth_chart(own: Sequence[float | None], accumulated: Sequence[float | None]) -> DepthChart:
-    """A layer with no error, or none measured, has no `own` point: its height is negative."""
+    """The chart of SQNR by layer. A layer with no measured error gets a negative height."""
     known = {index: value for index, value in enumerate(accumulated) if value is not None}
     values = (*own, *known.values())
     shown = [x for x in values if x is not None and x <= _HIGHEST_DB] or [_HIGHEST_DB]

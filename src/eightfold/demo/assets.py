@@ -1,4 +1,4 @@
-"""The shipped images and network. `scripts/make_demo_assets.py` made both."""
+"""Loads the demo's images and network, which `scripts/make_demo_assets.py` made."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The whole job on one small network: quantize, fine-tune, export and measure."""
+"""The demo's steps on one small network: quantize, fine-tune, export and measure."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -60,7 +60,7 @@ def run(folder: Path, share: float = 1) -> DemoResult:
     fine_tuned = ef.convert(qat)
     fine_tuned.save(int8_path)
 
-    # Against its own unrounded weights, so that the report shows rounding and not learning.
+    # Compare with the QAT model's float weights, so the report shows rounding, not training.
     debugger = ef.QuantizationDebugger(qat, calibration, quantized_model=fine_tuned)
     debugger.run()
     debugger.save_report(report_path)
@@ -87,7 +87,7 @@ def _first(part: assets.Labelled, share: float) -> assets.Labelled:
 
 
 def _fine_tune(qat: Any, images: Array, labels: Array) -> None:
-    """One pass. BatchNormalization keeps its statistics, which came from far more images."""
+    """Train for one epoch. BatchNormalization's statistics, from far more images, stay frozen."""
     ef.qat.freeze(qat, ranges=False)
     adam: Any = {"module": "keras.optimizers", "class_name": "Adam"}
     loss: Any = {"module": "keras.losses", "class_name": "SparseCategoricalCrossentropy"}
@@ -118,7 +118,7 @@ def _compare(
 
 
 def _latencies(models: list[Any], image: Array) -> list[float]:
-    """All three take turns, so that their times can be compared."""
+    """Each model's median latency in ms, measured in turns so that the times are comparable."""
     opened = [open_onnx(model) for model in models]
     feeds = {inputs_of(opened[0])[0].name: image}
     return interleaved_medians([partial(Session(m, threads=1), feeds) for m in opened])

@@ -17,7 +17,7 @@ from eightfold.graph.qdq.reader import QParams
 from eightfold.graph.weights import channel_axis
 from eightfold.statistics import Histogram
 
-# TFLite's metrics see every value. The others see this many of each tensor in each sample.
+# TFLite's metrics see every value. Our own see this many values per tensor per sample.
 _VALUES_A_SAMPLE = 8192
 _FEWEST_POSITIONS = 8
 _BINNED_A_SAMPLE = 2048
@@ -27,7 +27,7 @@ _MOST_KEPT_BYTES = 64 << 20
 
 
 def thinned(x: Array, axis: int, turn: int) -> Array:
-    """A table of channels by positions, with only some of the positions if there are many."""
+    """`x` as a (channels, positions) table, with the positions subsampled if there are many."""
     table = _around_channels(x, axis)
     channels = table.shape[1]
     count, wanted = x.size // channels, max(_FEWEST_POSITIONS, _VALUES_A_SAMPLE // channels)
@@ -38,7 +38,7 @@ def thinned(x: Array, axis: int, turn: int) -> Array:
 
 
 def _around_channels(x: Array, axis: int) -> Array:
-    """A view with three axes: those before the channels, the channels, and those after."""
+    """A view of `x` with three axes: before the channels, the channels, and after them."""
     if x.ndim < 2:
         return x.reshape(1, 1, -1)
     return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
@@ -56,7 +56,7 @@ def _positions(count: int, wanted: int) -> Array:
 
 @dataclass
 class ChannelSignalNoise(SignalNoise):
-    """Signal and noise for each channel too, while the channels stay the same."""
+    """Signal and noise energies, also per channel as long as the channel count is constant."""
 
     channels: Array | None = None
 
@@ -129,7 +129,7 @@ class Errors:
 
 @dataclass
 class ActivationStatistics:
-    """How the values that a quantizer is given sit in its range."""
+    """Statistics of an activation quantizer's input: its extremes, clipping and use of codes."""
 
     qparams: QParams
     error: ChannelSignalNoise = field(default_factory=ChannelSignalNoise)
@@ -147,7 +147,7 @@ class ActivationStatistics:
         self._used = np.zeros(self.qparams.levels, bool)
 
     def add(self, x: Array, axis: int, turn: int) -> None:
-        """Rare extremes matter most, so those are taken from all of `x`, and not thinned."""
+        """Add one sample. Extremes and clipping use all of `x`; the rest uses a subsample."""
         lows, highs = _channel_extremes(x, axis)
         if not np.isfinite([lows, highs]).all():
             x = np.nan_to_num(x, posinf=0, neginf=0)
@@ -173,7 +173,7 @@ class ActivationStatistics:
             self.histogram()
 
     def histogram(self) -> Histogram | None:
-        """Merging is slow, so values wait to be binned several samples at a time."""
+        """The histogram so far. Merging is slow, so values are binned several samples at a time."""
         if self._unbinned:
             new = Histogram.of(np.concatenate(self._unbinned))
             self._histogram = self._histogram.merge(new) if self._histogram else new
@@ -200,15 +200,16 @@ class ActivationStatistics:
 
     @property
     def filled(self) -> float:
-        """The part of the range that lies between zero and the extremes seen."""
+        """The fraction of the quantized range that the observed values, and zero, span."""
         qparams = self.qparams
         low, high = np.clip([min(self.low, 0), max(self.high, 0)], qparams.low, qparams.high)
         return float((high - low) / (qparams.high - qparams.low))
 
     def outlier_channel(self) -> tuple[int, float, float] | None:
         """The channel with the largest magnitude, that magnitude, and the median channel's."""
-        if self._peaks is None or len(live := self._peaks[self._peaks > 0]) < 3:
+        if self._peaks is None or np.count_nonzero(self._peaks > 0) < 3:
             return None
+        live = self._peaks[self._peaks > 0]
         return int(self._peaks.argmax()), float(live.max()), float(np.median(live))
 
 
@@ -256,7 +257,7 @@ class WeightStatistics:
 
 @dataclass
 class Reservoir:
-    """A uniform draw from the rows seen so far, and the row that quantization hurt most."""
+    """A reservoir sample of the rows seen so far, and the row with the most output noise."""
 
     _drawn: list[Batch] = field(default_factory=list)
     _worst: tuple[float, Batch] | None = None
@@ -276,7 +277,7 @@ class Reservoir:
             self._worst = noise, row
 
     def rows(self) -> list[Batch]:
-        """The worst first, then the others in an order that mixes sorted data."""
+        """The kept rows: the noisiest first, then the rest shuffled in case the data is sorted."""
         assert self._worst is not None
         order = np.random.default_rng(0).permutation(len(self._drawn))
         others = [self._drawn[i] for i in order if self._drawn[i] is not self._worst[1]]

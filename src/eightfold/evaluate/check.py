@@ -15,12 +15,12 @@ from eightfold.graph.weights import Weights
 from eightfold.placement.operators import OPERATORS, Role
 
 _UNFUSED = "the runtime did not fuse it with its Q/DQ"
-_MOVERS = {name for name, operator in OPERATORS.items() if operator.role is Role.PASSES}
+_DATA_MOVEMENT_OPS = {name for name, operator in OPERATORS.items() if operator.role is Role.PASSES}
 
 
 @dataclass(frozen=True)
 class Check:
-    """What running a result showed.
+    """The accuracy check of a quantized model, from running it on calibration data.
 
     Attributes:
         sqnr: In dB against the user's own model. `None` without data, or if the outputs cannot be
@@ -42,7 +42,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The file itself on the calibration data, and its `trial` on the samples held out of that."""
+    """Measurements of the final file on calibration data, and of a `trial` on held-out data."""
 
     shipped: Measured
     trial: Measured | None = None
@@ -82,7 +82,7 @@ def checked(
 
 
 def measure_or_refuse(artifact: Artifact, checker: Checker) -> Measured:
-    """For a file that training or tuning has chosen, so that no repair may change it."""
+    """Measure a file that repair may not change, and raise a `ModelError` if it cannot run."""
     try:
         return checker.measure(artifact)
     except CannotRunError as error:
@@ -95,7 +95,7 @@ def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:
     assert plan is not None
     try:
         kernels = artifact.kernels()
-    except (MissingExtraError, ModelError):  # `Checker.measure` has dealt with both.
+    except (MissingExtraError, ModelError):  # `Checker.measure` has reported both errors.
         return artifact, []
     in_float = {*kernels.float_layers, *kernels.dequantized}
     unfused = {x.name: x for x in plan.layers if x.status == "integer" and x.name in in_float}
@@ -106,8 +106,8 @@ def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:
         for x in plan.layers
     )
     artifact = artifact.with_plan(replace(plan, layers=tuple(layers)))
-    # Moving floats costs about what moving codes does.
-    costly = [name for name, x in unfused.items() if x.op_type not in _MOVERS]
+    # Data-movement operators cost about the same in float, so they need no warning.
+    costly = [name for name, x in unfused.items() if x.op_type not in _DATA_MOVEMENT_OPS]
     warning = (
         f"{artifact.runtime()} runs {listing(costly)} in float, though planned in integers: it "
         "has no integer kernel for the layer as its own optimizations leave it. The file may be "
@@ -120,7 +120,7 @@ def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:
 def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
     """A warning if the file is no smaller than its source."""
     if weight_bytes(source) > 2 * weight_bytes(artifact.as_qdq()) + (1 << 20):
-        return []  # No graph is that large, and an exact size costs a copy of the weights.
+        return []  # The weights alone prove the file smaller, and an exact size costs a copy.
     size, before = artifact.size(), artifact.backend.read(source).size()
     if size < before:
         return []
@@ -129,7 +129,7 @@ def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
     floats = (x for x in artifact.plan.layers if x.status == "float")
     heavy = [x.name for x in floats if x.op_type in LAYER_OPERATORS or x.name in tables]
     if artifact.plan.is_trained and not heavy:
-        return []  # Its source is our own export of a toy model, which the user never had.
+        return []  # A tiny QAT model's source is our own export, which the user never had.
     cause = (
         f"the weights of {listing(heavy)} stay float (`inspect` says why)"
         if heavy

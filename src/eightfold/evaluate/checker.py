@@ -1,6 +1,6 @@
-"""Runs artifacts in their runtime beside the user's own model, until the verdict is sure."""
+"""Runs quantized files in their runtime against the user's model, until the verdict is certain."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, pairwise
@@ -12,7 +12,7 @@ from eightfold.calibration.holdout import Rows, RowSample
 from eightfold.data import Batch
 from eightfold.errors import ModelError, listing
 from eightfold.evaluate.fidelity import Fidelity
-from eightfold.evaluate.metrics import is_numeric
+from eightfold.evaluate.metrics import output_bytes
 from eightfold.evaluate.prediction import Predict, predictor
 from eightfold.evaluate.verdicts import SAME_FUNCTION_DB, Judgement
 from eightfold.graph.float_graph import FloatGraph
@@ -21,21 +21,21 @@ from eightfold.graph.session import Run, Session
 from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import OPERATORS
 
-_FEWEST_CALLS = 8  # The verdict is looked at after this many, and again after each doubling.
+_FEWEST_CALLS = 8  # Test the verdict after this many calls, and again after each doubling.
 _RANKED_CALLS, _WORST_CALLS, _MANY_CALLS = 2, 16, 64
 _PRECISION_DB = 0.5  # The standard error at which more held-out samples are not worth their time.
-_MOST_BATCHES = 256  # Of data that did not calibrate, since reading it all can be slow.
-_MOST_BYTES = 64 << 20  # Of the float outputs, which stay in memory.
+_MOST_BATCHES = 256  # Caps data that was not used to calibrate, since reading it all is slow.
+_MOST_BYTES = 64 << 20  # Caps the float outputs, which stay in memory.
 _NOTHING_TO_JUDGE = (
     "The file has no verdict, since the model gave no numbers to compare for these samples. If it "
     "is a detector, calibrate on samples in which it finds something."
 )
-_OTHER_WAYS = "Export the model without that operator, or choose the target 'onnxruntime'."
+_WORKAROUNDS = "Export the model without that operator, or choose the target 'onnxruntime'."
 
 
 @dataclass(frozen=True)
 class Measured:
-    """What running an artifact showed.
+    """The SQNR and the judgement from running one quantized file.
 
     Attributes:
         running: The SQNR after each call, so that two files can be compared on the same ones.
@@ -56,7 +56,7 @@ class Measured:
 
     @property
     def noise(self) -> float:
-        """The grade as a share of the signal."""
+        """The noise-to-signal power ratio that corresponds to `grade`."""
         return float(10 ** (-max(self.grade, -200) / 10))
 
     @property
@@ -89,7 +89,7 @@ class Checker:
         self.notes: list[str] = []
         self._expected: list[list[Array]] = []
         self._bytes = 0
-        # A later file is run on no fewer calls than an earlier one, so that the two compare.
+        # A later file runs on at least as many calls as an earlier one, so that they compare.
         self._fewest = {False: _FEWEST_CALLS, True: _FEWEST_CALLS}
 
     @cached_property
@@ -101,7 +101,7 @@ class Checker:
         return [RowSample.of(islice(dataset, _MOST_BATCHES)).rows()] if dataset else []
 
     def calls(self, held_out: bool = False) -> Iterator[Batch]:
-        """The held-out calls come first, so both kinds of measurement share the float outputs."""
+        """The model calls to measure on. Held-out calls come first, to share cached outputs."""
         return chain.from_iterable(part.calls() for part in self._parts[: 1 if held_out else 2])
 
     def first_calls(self, count: int, held_out: bool = False) -> list[Batch]:
@@ -109,9 +109,9 @@ class Checker:
 
     def telling_calls(self, measured: Measured, held_out: bool) -> list[Batch]:
         """A few calls to rank a file's layers on."""
-        # Where the verdict took many calls, or is about clipping, the harm lies in few of them.
+        # If the verdict took many calls or is about clipping, few calls hold most of the noise.
         if not (measured.noises and (held_out or len(measured.noises) > _MANY_CALLS)):
-            # The held-out calls are left to judge a choice that they had no part in.
+            # Rank on calibration calls, so that the held-out calls can judge the fix fairly.
             return list(islice(self._parts[-1].calls(), _RANKED_CALLS))
         order = sorted(range(len(measured.noises)), key=lambda at: -measured.noises[at])
         worst = set(order[:_WORST_CALLS])
@@ -121,19 +121,19 @@ class Checker:
     def measure(self, artifact: Artifact, held_out: bool = False) -> Measured:
         """Run the artifact, and compare it with the user's own model if there is data."""
         try:
-            # A large model and its file need not be in memory together.
+            # Run the float model first, so that both models are never in memory together.
             if not self._expected:
-                self._expect(max(len(self.first_calls(2 * _FEWEST_CALLS, True)), _FEWEST_CALLS))
+                self._run_float(max(len(self.first_calls(2 * _FEWEST_CALLS, True)), _FEWEST_CALLS))
             if (steady := artifact.repeatable()) is not artifact:
-                artifact.session_or_simulation(lean=True)  # The copy lacks the random operators.
+                artifact.session_or_simulation(lean=True)  # Random operators must load too.
             session = steady.session_or_simulation(lean=True)
             return self._compare(predictor(artifact.as_qdq(), session), held_out)
         except ModelError as error:
-            self._explain(error, artifact)
+            self._report_failure(error, artifact)
             return Measured()
 
     def measure_run(self, run: Run) -> Measured:
-        """As `measure`, for a loaded model that takes and gives floats."""
+        """Compare a loaded model, which takes and gives floats, with the user's own model."""
         return self._compare(lambda row: row.real_rows(run(row.feeds)), held_out=False)
 
     def is_same_function(self, run: Run) -> bool:
@@ -151,21 +151,21 @@ class Checker:
         try:
             if self.is_same_function(self.float_graph_in(artifact.backend)):
                 return
-        except ModelError:  # The quantized file runs, which is what counts.
+        except ModelError:  # The quantized file runs, so a failing float graph is no fault.
             return
         if self.is_same_function(Session(repeatable(self.source), lean=True)):
             others = {node.op_type for node in self.source.graph.all_nodes()} - {*PRODUCTS}
             rare_first = sorted(others, key=lambda name: (name in OPERATORS, name))
             raise ModelError(
                 f"{artifact.runtime()} computes this model otherwise than ONNX Runtime does, even "
-                f"in float. It misreads one of the operators {listing(rare_first)}. {_OTHER_WAYS}"
+                f"in float. It misreads one of the operators {listing(rare_first)}. {_WORKAROUNDS}"
             )
 
     def _compare(self, predict: Predict, held_out: bool) -> Measured:
         fidelity, running = Fidelity.of(self.source, self._masks), list[float]()
         enough, totals = self._fewest[held_out], [0.0]
         for index, row in enumerate(self.calls(held_out)):
-            if index == len(self._expected) and not self._expect(4 * max(index, 2)):
+            if index == len(self._expected) and not self._run_float(4 * max(index, 2)):
                 break
             fidelity.add(self._expected[index], predict(row), None, row)
             fidelity.samples += row.size
@@ -177,7 +177,7 @@ class Checker:
                     break
                 enough *= 2
         self._fewest[held_out] = enough
-        # A trial has narrower ranges than the file that ships, so a doubt counts in its favour.
+        # A trial has narrower ranges than the final file, so an uncertain verdict is softened.
         judgement = fidelity.judgement().lenient() if held_out else fidelity.judgement()
         if not (running and fidelity.is_representative) or fidelity.is_out_of_step:
             self.notes = fidelity.length_notes()
@@ -185,13 +185,13 @@ class Checker:
                 self.notes = [_NOTHING_TO_JUDGE]
             return Measured(None, judgement, fidelity.samples)
         if held_out and not any(each.signal for each in fidelity.headline.values()):
-            return Measured()  # Against zeros alone, any error at all would be infinite.
+            return Measured()  # Against all-zero outputs, the SQNR is meaningless.
         values = min(each.values for each in fidelity.headline.values() if each.values)
         noises = tuple(later - earlier for earlier, later in pairwise(totals))
         return Measured(fidelity.sqnr, judgement, fidelity.samples, (*running,), values, noises)
 
-    def _expect(self, count: int) -> bool:
-        """Run the user's model up to `count` calls. Returns whether there is room for any more."""
+    def _run_float(self, count: int) -> bool:
+        """Cache the float outputs of up to `count` calls. Returns false if the cache is full."""
         if not self._parts or self._bytes > _MOST_BYTES:
             return False
         try:
@@ -199,20 +199,20 @@ class Checker:
         except ModelError:  # ONNX Runtime lacks some kernels for float64 and bfloat16.
             outputs = self._outputs_of(Session(repeatable(self.source), lean=True), count)
         self._expected += outputs
-        self._bytes += sum(map(_bytes_of, outputs))
+        self._bytes += sum(map(output_bytes, outputs))
         return True
 
     def _outputs_of(self, run: Run, count: int) -> list[list[Array]]:
         outputs, size = [], self._bytes
         for row in islice(self.calls(), len(self._expected), count):
             outputs.append(row.real_rows(run(row.feeds)))
-            size += _bytes_of(outputs[-1])
+            size += output_bytes(outputs[-1])
             if size > _MOST_BYTES:
                 break
         return outputs
 
-    def _explain(self, error: ModelError, artifact: Artifact) -> None:
-        """Raise if the file is at fault: not if the float model fails too, or a stand-in does."""
+    def _report_failure(self, error: ModelError, artifact: Artifact) -> None:
+        """Raise if quantization caused `error`. If the float model or simulator did, note it."""
         backend = artifact.backend
         if why := self._fails(lambda: backend.read(self.source).session_or_simulation(lean=True)):
             is_broken = self._fails(lambda: Session(self.source, lean=True))
@@ -228,7 +228,7 @@ class Checker:
             if not backend.translates and not artifact.is_simulated:
                 raise ModelError(
                     f"The target {backend.target.name!r} cannot run this model, even in float. "
-                    f"{why}\n{_OTHER_WAYS}"
+                    f"{why}\n{_WORKAROUNDS}"
                 ) from error
         if not artifact.is_simulated:
             raise CannotRunError(str(error)) from error
@@ -242,7 +242,3 @@ class Checker:
         except ModelError as error:
             return error
         return None
-
-
-def _bytes_of(outputs: Sequence[Array]) -> int:
-    return sum(output.nbytes for output in outputs if is_numeric(output))

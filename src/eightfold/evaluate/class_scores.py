@@ -15,11 +15,11 @@ from eightfold.evaluate import verdicts
 from eightfold.evaluate.verdicts import Reading
 
 BLOCK = 1 << 16  # The values to work on at once: in float64 they still fit a core's cache.
-_SUM_TOLERANCE = 0.01  # A softmax in float16 is this near to summing to 1.
+_SUM_TOLERANCE = 0.01  # A float16 softmax sums to 1 within this tolerance.
 _SMALLEST_PROBABILITY = 1e-6  # A quantized softmax gives exact zeros, whose divergence is infinite.
-_FEW_CLASSES = 32  # A longer vector with no mean is as likely a normalized embedding.
-_UNLABELLED = (-1, -100)  # As Keras and PyTorch mark a position that has no label.
-_UNLABELLED_PIXEL = 255  # As Pascal VOC and Cityscapes do.
+_FEW_CLASSES = 32  # A longer zero-mean vector is as likely to be an embedding as logits.
+_UNLABELLED = (-1, -100)  # The labels by which Keras and PyTorch mark an unlabelled position.
+_UNLABELLED_PIXEL = 255  # The label of an unlabelled pixel in Pascal VOC and Cityscapes.
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Share:
 
 @dataclass
 class _Confidence:
-    """Agreement, with each flip weighted by how much the float model preferred its own class.
+    """Top-1 agreement, with each flip weighted by the float model's margin for its own class.
 
     If the float model's probabilities are right, that is the accuracy that the flips lose. It needs
     far fewer samples than plain agreement, which counts every tie that falls the other way.
@@ -59,7 +59,7 @@ class _Confidence:
         self.largest = max(self.largest, float(lost.max(initial=0)))
 
     def reading(self, output: str) -> Reading:
-        """The largest loss is left out, so that one sample of a few condemns no file."""
+        """The confidence lost, without the largest loss so that one sample cannot fail a file."""
         margin, held = 2 * math.sqrt(self.squares), self.held or 1
         ends = max(self.lost - margin, 0) / held, (self.lost + margin) / held
         return Reading(verdicts.AGREEMENT, output, (self.lost - self.largest) / held, *ends)
@@ -83,7 +83,7 @@ class ClassScores:
         self._confidence = {"logits": _Confidence(), "probabilities": _Confidence()}
         # Softmax ignores what all logits share, so these energies are around each row's mean.
         self._centred_signal = self._centred_noise = self._means = 0.0
-        # Both models' accuracies, for one score a position: as a logit, and as a probability.
+        # Float and quantized accuracy of a binary score, thresholded as a logit or a probability.
         self._by_threshold = {threshold: (Share(), Share()) for threshold in (0.0, 0.5)}
 
     @property
@@ -92,7 +92,7 @@ class ClassScores:
 
     @property
     def classes(self) -> int | None:
-        """How many classes it scores, if it has an axis of them in every batch."""
+        """The output's number of classes, if it has the same class axis in every batch."""
         return self._classes if self._axis is not None and self.agreement.count else None
 
     @property
@@ -102,7 +102,7 @@ class ClassScores:
 
     @property
     def is_zero_sum(self) -> bool:
-        """Whether a few scores sum to about zero, as training through a softmax leaves them.
+        """Whether each row of a few scores sums to about zero, as softmax-trained logits do.
 
         By chance, a row's mean would have one part in `classes` of its energy.
         """
@@ -119,12 +119,12 @@ class ClassScores:
 
     @property
     def centred_noise(self) -> float:
-        """As a share of the signal."""
+        """The noise-to-signal power ratio of the scores, after subtracting each row's mean."""
         return self._centred_noise / self._centred_signal if self._centred_signal else 0
 
     @property
     def accuracies(self) -> tuple[Share, Share]:
-        """The float model's, and the quantized one's."""
+        """The accuracy of the float model, and of the quantized model."""
         if not (self._is_steady and self._labels_are_classes):
             return Share(), Share()
         return self._by_threshold[0.5 if self._is_in_unit_range else 0.0]
@@ -136,13 +136,13 @@ class ClassScores:
             return None
         if not self._is_in_unit_range:
             return self._as_logits / count
-        # Scores from 0 to 1 with another sum, as from a sigmoid, are no distribution.
+        # Scores from 0 to 1 that do not sum to 1, as from a sigmoid, have no KL divergence.
         return self._as_probabilities / count if self._sums_to_one else None
 
     def add(
         self, expected: Array, actual: Array, labels: Array | None, tokens: Array | None = None
     ) -> None:
-        """`tokens` has the shape (batch, tokens), and is false at padding."""
+        """Add one batch's outputs. `tokens` is a (batch, tokens) mask, false at padding."""
         expected, actual = np.atleast_1d(expected, actual)
         if expected.shape != actual.shape:
             self._is_steady = False
@@ -150,8 +150,8 @@ class ClassScores:
             return
         if expected.dtype.kind == "f":
             self._add_scores(expected, actual, labels, tokens)
-        elif expected.dtype.kind == "b" or expected.itemsize > 2:  # Short integers are signals.
-            self._agreement.add((expected == actual)[_real(tokens, expected.shape)])
+        elif expected.dtype.kind == "b" or expected.itemsize > 2:  # 8 or 16 bits: not classes.
+            self._agreement.add((expected == actual)[_unpadded_positions(tokens, expected.shape)])
             self._add_classes(expected, actual, labels, None)
 
     def _add_scores(
@@ -163,13 +163,13 @@ class ClassScores:
             self._axis = _class_axis(expected, labels, self._dynamic_axes)
             self._classes = 1 if self._axis is None else expected.shape[self._axis]
         if (axis := self._axis) is None:
-            self._add_yes_or_no(expected, actual, labels)
+            self._add_binary(expected, actual, labels)
             return
         if expected.ndim < 2 or expected.shape[axis] != self._classes:
             self._is_steady = False
             return
         scores = [np.moveaxis(x, axis, -1) for x in (expected, actual)]
-        real = _real(tokens, scores[0].shape[:-1])
+        real = _unpadded_positions(tokens, scores[0].shape[:-1])
         picks = np.empty((2, *real.shape), np.int32)
         for block in _blocks(scores[0].shape):
             a, b = (x[block] for x in scores)
@@ -199,8 +199,8 @@ class ClassScores:
             self._as_probabilities += _divergence(np.exp(log_p), log_p, log_q)
             self._confidence["probabilities"].add(a, b.argmax(axis=-1))
 
-    def _add_yes_or_no(self, expected: Array, actual: Array, labels: Array | None) -> None:
-        if (labels := self._fitted(labels, expected)) is None:
+    def _add_binary(self, expected: Array, actual: Array, labels: Array | None) -> None:
+        if (labels := self._reshaped_labels(labels, expected)) is None:
             return
         known = ~np.isin(labels, _UNLABELLED[1:])
         self._labels_are_classes &= bool(np.isin(labels[known], (0, 1)).all())
@@ -211,7 +211,7 @@ class ClassScores:
     def _add_classes(
         self, expected: Array, actual: Array, labels: Array | None, classes: int | None
     ) -> None:
-        if (labels := self._fitted(labels, expected)) is None:
+        if (labels := self._reshaped_labels(labels, expected)) is None:
             return
         known = ~np.isin(labels, _UNLABELLED)
         if labels.ndim > 2 and (classes or 0) <= _UNLABELLED_PIXEL:
@@ -226,8 +226,8 @@ class ClassScores:
             for share, picks in zip(shares, (expected, actual), strict=True):
                 share.add((picks == labels)[known])
 
-    def _fitted(self, labels: Array | None, picks: Array) -> Array | None:
-        """The labels in the shape of `picks`, while all that were seen are classes."""
+    def _reshaped_labels(self, labels: Array | None, picks: Array) -> Array | None:
+        """The labels reshaped like `picks`, or `None` once any labels were not class indices."""
         if labels is None:
             return None
         self._labels_are_classes &= (
@@ -239,7 +239,7 @@ class ClassScores:
 
 
 def _class_axis(scores: Array, labels: Array | None, dynamic: tuple[int, ...]) -> int | None:
-    """Axis 1 or the last, by the best evidence there is. `None` means one score a position."""
+    """The class axis of an output: 1 or -1, or `None` if there is one score per position."""
     shape, last = scores.shape, scores.ndim - 1
     if scores.ndim < 2:
         return None
@@ -247,7 +247,7 @@ def _class_axis(scores: Array, labels: Array | None, dynamic: tuple[int, ...]) -
     given = None if labels is None else _squeezed(labels.shape)
     labelled = [axis for axis in axes if given == _squeezed(shape[:axis] + shape[axis + 1 :])]
     normalized = [axis for axis in labelled or axes if _sum_to_one(scores, axis)]
-    # Exporters that leave every axis open say nothing by it.
+    # If an exporter left both candidate axes dynamic, that is no evidence for either.
     is_telling = scores.ndim > 2 and not {1, last} <= set(dynamic)
     fixed = [axis for axis in axes if not (is_telling and axis in dynamic)]
     if labelled and not normalized:
@@ -255,7 +255,7 @@ def _class_axis(scores: Array, labels: Array | None, dynamic: tuple[int, ...]) -
     elif not (axes := normalized or fixed):
         return None
     elif not normalized and len(_squeezed(shape[1:])) > 1 and 1 in (shape[1], shape[last]):
-        return None  # A map with one channel.
+        return None  # The output is a feature map with one channel.
     # Tokens come before their classes, and a map has fewer classes than rows or columns.
     axis = axes[0] if scores.ndim < 4 else min(axes, key=lambda axis: shape[axis])
     return -1 if axis == last else axis
@@ -276,8 +276,8 @@ def _sum_to_one(scores: Array, axis: int) -> bool:
     return bool(is_positive and (abs(scores.sum(axis, np.float32) - 1) < _SUM_TOLERANCE).all())
 
 
-def _real(tokens: Array | None, shape: tuple[int, ...]) -> Array:
-    """Which positions are no padding."""
+def _unpadded_positions(tokens: Array | None, shape: tuple[int, ...]) -> Array:
+    """A mask of the positions that are not padding."""
     return tokens if tokens is not None and tokens.shape == shape else np.ones(shape, bool)
 
 
@@ -292,7 +292,7 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
 
 
 def _divergence(p: Array, log_p: Array, log_q: Array) -> float:
-    """The sum over rows. A class that both models mask with minus infinity adds nothing."""
+    """The KL divergence, summed over rows. A class masked in both models adds nothing."""
     with np.errstate(invalid="ignore", over="ignore"):
         return max(float(np.sum(p * (log_p - log_q), where=p > 0)), 0.0)
 

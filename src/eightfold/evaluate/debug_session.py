@@ -54,7 +54,7 @@ class DebugSession:
         self.dataset = dataset = Dataset(data, shared_inputs(source.model, artifact.as_qdq()))
         self._outputs, origin = output_names(source.model), source
         if made_from and artifact.plan and artifact.plan.is_trained:
-            # Its codes come from its own trained weights, not from the float model's.
+            # A QAT file's codes come from its trained weights, not from the float model's.
             origin = FloatGraph(made_from, source.scopes, source.layers)
         self.layer_map = LayerMap(origin, artifact)
         self._float, self._file = repeatable(source.model), artifact.repeatable()
@@ -92,7 +92,7 @@ class DebugSession:
         return sqnr(Session(self._file.as_qdq(), settings=UNFUSED, lean=True)) - sqnr(None)
 
     def _predictor(self, session: Run | None = None) -> Predict:
-        """The untouched artifact: by default, in its own runtime."""
+        """A predictor for the file without probes, by default in its own runtime."""
         session = session or self._file.session_or_simulation(lean=True)
         return predictor(self.artifact.as_qdq(), session, self._outputs)
 

@@ -1,4 +1,4 @@
-"""Says why a range or a layer's weights lose precision, and which change would mend that."""
+"""Diagnoses why a range or a layer's weights lose precision, and which change would fix that."""
 
 from dataclasses import dataclass
 
@@ -23,13 +23,13 @@ from eightfold.quanters import MSE
 from eightfold.statistics import Extremes, Observation
 
 _FEWEST_WEIGHT_BITS = 7
-_WORST_PLAIN_ROUNDING = 1.5  # As rmse/scale. GPTQ and MSE ranges exceed 0.29.
+_WORST_PLAIN_ROUNDING = 1.5  # As rmse/scale: above plain rounding's 0.29, for GPTQ and MSE.
 _MOST_CLIPPED = 0.005
 _LEAST_FILLED = 0.2
 _MOST_OVERSHOOT = 2.0
 _FEWEST_STEPS = 5
 _FEWEST_SAMPLES = 4
-# How many times the median, or the smallest, makes a channel or a branch stand out.
+# An outlier channel is 12 times the median; an unlike Concat input is 8 times the smallest.
 _OUTLIER, _UNLIKE = 12.0, 8.0
 
 
@@ -39,14 +39,14 @@ class Cause:
 
     Attributes:
         kind: A short, stable label.
-        remedy: What to do, in words, and `cure` the same from the table.
+        remedy: What to do, in words. `fix` is the same as an entry of the table of remedies.
         is_abnormal: Whether it is something that no layer of a healthy model shows.
     """
 
     kind: str
     diagnosis: str
     remedy: str
-    cure: Remedy = FLOAT
+    fix: Remedy = FLOAT
     is_abnormal: bool = False
 
 
@@ -209,7 +209,7 @@ def narrowing_by_mse(seen: ActivationStatistics) -> float:
     return (seen.qparams.high - seen.qparams.low) / (max(high, 0) - min(low, 0) or np.inf)
 
 
-def narrowing_by_gains(seen: ActivationStatistics) -> float:
-    """How many times finer a gain for each channel would make the median channel's scale."""
+def narrowing_by_smoothing(seen: ActivationStatistics) -> float:
+    """How many times finer per-channel smoothing would make the median channel's scale."""
     _, peak, median = seen.outlier_channel() or (0, 1, 1)
     return peak / median

@@ -30,7 +30,7 @@ from eightfold.graph.storage import output_names
 
 
 class Fidelity:
-    """All the measures of one model against another, and the judgement that follows from them.
+    """Accumulates every accuracy metric of one model against another, and judges the result.
 
     Args:
         states: The outputs that are measured, but set no headline figure. `of` finds them.
@@ -45,7 +45,7 @@ class Fidelity:
         self._masks: Masks | None = None
         self._ranked: RankedRows | None = None
         self._vocabularies: Collection[int] = ()
-        self._missed_rows = np.zeros(3)  # As `Matched` has them: missed, weight and rows.
+        self._missed_rows = np.zeros(3)  # Sums of `Matched.missed`, `.weight` and `.rows`.
         self._class_scores = {
             name: ClassScores(name)
             for name, distance in self.outputs.items()
@@ -55,7 +55,7 @@ class Fidelity:
 
     @classmethod
     def of(cls, float_model: ir.Model, masks: Masks | None = None) -> Fidelity:
-        """For a model's outputs, with what their names, shapes and makers say of them."""
+        """A `Fidelity` for a model, with each output's role read from its name, shape and op."""
         names = output_names(float_model)
         fidelity = cls(names, state_outputs(float_model))
         for name in fidelity._class_scores:
@@ -115,9 +115,9 @@ class Fidelity:
         return Judgement(tuple(readings))
 
     def _readings(self, name: str) -> Iterator[Reading]:
-        """An output is measured as its users read it, since decibels say little across models."""
+        """The metrics that suit one output's role, since SQNR compares poorly across models."""
         distance, scores = self.outputs[name], self._class_scores.get(name)
-        # Where sounds differ in length, those that happen not to are still out of step.
+        # Waveforms whose lengths vary are misaligned even at equal length, so compare spectra.
         if (apart := distance.spectra.distance) is not None:
             yield Reading(verdicts.SPECTRUM, name, apart, apart, apart)
             return
@@ -149,18 +149,18 @@ class Fidelity:
             yield from whole.decisions(name)
         elif is_named_as_embedding(name):
             yield of_energy(verdicts.COSINE, 1 - distance.cosine)
-            # Whatever reads a hidden state minds its size too, which a cosine does not show.
+            # The readers of a hidden state also depend on its norm, which a cosine ignores.
             yield of_energy(verdicts.ANY_NOISE, signal.harm)
         else:
             yield signal
             for part in (parts := distance.parts()):
                 yield from part.readings(name, distance.may_be_probabilities)
-            # Nothing says what this vector is, so it must also hold if it is class logits.
+            # An unidentified vector may be class logits, so it must pass that limit too.
             if scores and scores.is_vector and not (parts or whole.is_in_unit_range):
                 yield of_energy(verdicts.CLASS_NOISE, scores.centred_noise)
 
     def _are_logits(self, name: str) -> bool:
-        """Scores from 0 to 1 that are no distribution come from sigmoids, one for each class."""
+        """Whether an output holds class logits. Scores from 0 to 1 are taken as sigmoids'."""
         distance, scores = self.outputs[name], self._class_scores[name]
         if distance.whole is None or distance.whole.is_in_unit_range:
             return False
@@ -173,7 +173,7 @@ class Fidelity:
 
     @property
     def headline(self) -> dict[str, Distance]:
-        """The outputs that judge the model. Integers are no signals: they count only if alone."""
+        """The outputs that decide the verdict: no states, and integers only if none is float."""
         results = {name: each for name, each in self.outputs.items() if not each.is_state}
         return {name: each for name, each in results.items() if each.is_float} or results
 
@@ -189,7 +189,7 @@ class Fidelity:
 
     @property
     def is_out_of_step(self) -> bool:
-        """Whether it gives sounds whose lengths vary, which no SQNR describes."""
+        """Whether the model outputs waveforms of varying length, for which SQNR is meaningless."""
         return any(each.spectra.distance is not None for each in self.headline.values())
 
     @property
@@ -199,7 +199,7 @@ class Fidelity:
 
     @property
     def sqnr(self) -> float:
-        """That of the worst `headline` output. NaN unless `is_comparable`."""
+        """The SQNR of the worst `headline` output, in dB. NaN unless `is_comparable`."""
         return min((each.sqnr for each in self._compared()), default=math.nan)
 
     @property
@@ -214,7 +214,7 @@ class Fidelity:
 
     @property
     def agreement(self) -> Share:
-        """Like all the scores, that of one output, which `scored_output` picks."""
+        """Top-1 agreement on the one output that `scored_output` picks."""
         return self._scores.agreement
 
     @property

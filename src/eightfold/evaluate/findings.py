@@ -1,4 +1,4 @@
-"""The ranking: each layer's effect on the output, its cause, and the config that mends it."""
+"""Ranks layers by their share of the output noise, each with its cause and the config to fix it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from eightfold.evaluate.diagnosis import (
     Cause,
     cause_in_range,
     cause_in_weights,
-    narrowing_by_gains,
     narrowing_by_mse,
+    narrowing_by_smoothing,
 )
 from eightfold.evaluate.layer_map import QuantizedLayer
 from eightfold.evaluate.layer_statistics import LayerStatistics
@@ -43,10 +43,10 @@ if TYPE_CHECKING:
 
 # A setting that is plainly wrong raises an alarm unless the output is as good as exact.
 _ALARM_IF_MAIN_FAULT = 60.0
-_MAIN_SHARE = 0.3
-_LEAST_SHARE = 0.1  # Of the noise that is left. A layer with less is one of many, not of a few.
-_LEAST_NARROWING = 2.0  # A remedy that wins back less than a bit is not worth a trial.
-_NEGLIGIBLE = 1e-3  # Of all the noise.
+_MAIN_NOISE_SHARE = 0.3
+_LEAST_NOISE_SHARE = 0.1  # A sensitive layer has at least this share of the remaining noise.
+_LEAST_NARROWING = 2.0  # A remedy must halve the scale, gaining one bit, to be worth a trial.
+_NEGLIGIBLE = 1e-3  # A layer with less than this share of all the noise is ignored.
 
 _LOSSLESS = Cause("none", "It adds no rounding of its own.", "Nothing to change.")
 
@@ -55,7 +55,7 @@ Rules = Mapping[str, SingleLayerConfig]
 
 @dataclass(frozen=True)
 class Option:
-    """A remedy as settings by layer, and the most that it can make of the layer's SQNR, in dB."""
+    """A remedy as settings by layer, and the best SQNR in dB that it could give the layer."""
 
     rules: Rules
     at_best: float = math.inf
@@ -63,7 +63,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Finding:
-    """One layer of the ranking.
+    """One layer of the sensitivity ranking, with its diagnosis and its fix.
 
     Attributes:
         score: Its share of the noise that all the layers add to the output, from 0 to 1.
@@ -74,7 +74,7 @@ class Finding:
         alarm: Whether it does real harm, as no layer of a healthy model does.
         cause: A short label for the `diagnosis`.
         remedy: In words, the change that `rules` makes.
-        rules: The settings that mend it, by layer.
+        rules: The settings that fix it, by layer.
         options: Each remedy that could help it.
         rule: The user's rule that governs it, if any.
         float_layers: The layers to keep in float so that none of its quantizers is left.
@@ -102,7 +102,7 @@ class Finding:
     @property
     def config(self) -> QuantConfig:
         """The model's config with the change made, for `quantize`."""
-        return mended(self._base, [self])
+        return with_fixes(self._base, [self])
 
     def to_dict(self) -> dict[str, Any]:
         shown = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
@@ -119,8 +119,8 @@ def with_rules(config: QuantConfig, changes: Iterable[Rules]) -> QuantConfig:
     return config
 
 
-def mended(config: QuantConfig, findings: Sequence[Finding]) -> QuantConfig:
-    """`config` with the findings' rules. If those leave no weights in integers, all stay so."""
+def with_fixes(config: QuantConfig, findings: Sequence[Finding]) -> QuantConfig:
+    """`config` with the findings' rules, keeping weights quantized if all would become float."""
     changes = [finding.rules for finding in findings]
     in_float = {name for rules in changes for name, x in rules.items() if x.weight is None}
     if findings and in_float >= findings[0].weighted_layers:
@@ -141,15 +141,15 @@ def findings_of(
     weighted = advisor.paths_of(layer.nodes[0] for layer in statistics.layers if layer.weights)
     findings, unexplained = [], 1.0
     for layer, sensitivity in sorted(sensitivities.items(), key=lambda item: -item[1].noise):
-        cause, culprit = _cause_of(statistics, layer, sensitivity)
+        cause, worst = _cause_of(statistics, layer, sensitivity)
         share, sqnr = sensitivity.noise / total, decibels(1, sensitivity.noise)
-        is_main_fault = cause.is_abnormal and share > _MAIN_SHARE * unexplained
+        is_main_fault = cause.is_abnormal and share > _MAIN_NOISE_SHARE * unexplained
         limit = RUINED_DB if cause.kind == "rounding" else LOSSY_DB
         alarm = sqnr < (_ALARM_IF_MAIN_FAULT if is_main_fault else limit)
         unexplained -= share if alarm else 0  # A large fault must not hide a smaller one.
         in_pairs = [noise for part, noise in sensitivity.parts.items() if part]
-        options = {} if cause is _LOSSLESS else advisor.options(layer, sensitivity, cause, culprit)
-        rules = {} if cause is _LOSSLESS else advisor.rules(layer, cause.cure, culprit)
+        options = {} if cause is _LOSSLESS else advisor.options(layer, sensitivity, cause, worst)
+        rules = {} if cause is _LOSSLESS else advisor.rules(layer, cause.fix, worst)
         remedy, rules = advisor.accepted(cause, rules, options)
         findings.append(
             Finding(
@@ -167,7 +167,7 @@ def findings_of(
                 rules,
                 advisor.float_layers(layer),
                 options,
-                advisor.rule_of(layer, culprit),
+                advisor.rule_of(layer, worst),
                 base,
                 weighted,
             )
@@ -175,17 +175,17 @@ def findings_of(
     return findings
 
 
-def _leave_integers(rules: Rules) -> bool:
+def _uses_float(rules: Rules) -> bool:
     return any(x.activation is None or x.weight is None for x in rules.values())
 
 
 def _cause_of(
     statistics: LayerStatistics, layer: QuantizedLayer, sensitivity: Sensitivity
 ) -> tuple[Cause, QdqPair | None]:
-    """The cause in the part that hurts most, and that part if it is a range."""
+    """The cause of a layer's largest noise, and the Q/DQ pair responsible unless weights are."""
     weights = statistics.layers[layer].weights
     harm: dict[Any, float] = sensitivity.parts
-    if not harm:  # Without a measurement at the output, the least precise part takes the blame.
+    if not harm:  # With no measurement at the output, pick the part with the lowest local SQNR.
         harm = {
             pair: -statistics.pairs[pair].error.sqnr if pair.qparams else -40
             for pair in layer.pairs
@@ -194,8 +194,8 @@ def _cause_of(
             harm[None] = -(weights.sqnr if weights and weights.sqnr is not None else 200)
     if not harm:
         return _LOSSLESS, None
-    if culprit := max(harm, key=harm.__getitem__):
-        return cause_in_range(statistics, layer, culprit), culprit
+    if worst := max(harm, key=harm.__getitem__):
+        return cause_in_range(statistics, layer, worst), worst
     return cause_in_weights(weights), None
 
 
@@ -214,74 +214,75 @@ class _Advisor:
     def accepted(
         self, cause: Cause, rules: Rules, options: Mapping[Remedy, Option]
     ) -> tuple[str, Rules]:
-        """The cause's remedy and its rules, or the best in integers if the target has no float."""
-        if not (self._integers_only and _leave_integers(rules)):
+        """The cause's remedy and rules, or an all-integer fix if the target has no float."""
+        if not (self._integers_only and _uses_float(rules)):
             return cause.remedy, rules
-        if CHANNEL_GAINS in options and (gains := options[CHANNEL_GAINS].rules):
-            return f"Give the layers that read it {CHANNEL_GAINS.action}.", gains
+        if CHANNEL_GAINS in options and (smoothing := options[CHANNEL_GAINS].rules):
+            return f"Give the layers that read it {CHANNEL_GAINS.action}.", smoothing
         if cause.kind == "outlier channel":
             return "If that is the model's input, export the model to take it standardized.", {}
         if cause.kind == "unlike ranges":
             return "Export the model with each of the Concat's inputs as a tensor of its own.", {}
         return 'Try effort "high", or quantization-aware training.', {}
 
-    def rules(self, layer: QuantizedLayer, remedy: Remedy, culprit: QdqPair | None) -> Rules:
-        keepers = self._keepers(culprit) if culprit else []
+    def rules(self, layer: QuantizedLayer, remedy: Remedy, worst: QdqPair | None) -> Rules:
+        float_nodes = self._float_nodes_for(worst) if worst else []
         if remedy.leaves_integers:
-            return self._changed(keepers or layer.nodes[:1], remedy)
-        if culprit is None or self._layer_map.rule_of(culprit):
-            return self._changed(layer.nodes[:1], remedy)
+            return self._rules_with(float_nodes or layer.nodes[:1], remedy)
+        if worst is None or self._layer_map.rule_of(worst):
+            return self._rules_with(layer.nodes[:1], remedy)
         # Only the global setting reaches a range that no quantized layer reads.
-        consumers = list(self._consumers(culprit, computing=True))
-        return self._changed(consumers, remedy) or self._changed(keepers, FLOAT)
+        consumers = list(self._consumers(worst, computing=True))
+        return self._rules_with(consumers, remedy) or self._rules_with(float_nodes, FLOAT)
 
     def options(
-        self, layer: QuantizedLayer, sensitivity: Sensitivity, cause: Cause, culprit: QdqPair | None
+        self, layer: QuantizedLayer, sensitivity: Sensitivity, cause: Cause, worst: QdqPair | None
     ) -> dict[Remedy, Option]:
-        consumers = list(self._consumers(culprit, computing=True)) if culprit else []
+        consumers = list(self._consumers(worst, computing=True)) if worst else []
         family = self._smoothed.get(name_of((consumers or layer.nodes)[0]), [])
         options = {
-            x: Option(self._changed(self._around(layer), x)) for x in (FLOAT_ACTIVATIONS, FLOAT)
+            x: Option(self._rules_with(self._nodes_around(layer), x))
+            for x in (FLOAT_ACTIVATIONS, FLOAT)
         }
-        if culprit and consumers and (seen := self._statistics.pairs.get(culprit)):
+        if worst and consumers and (seen := self._statistics.pairs.get(worst)):
             # A dynamic convolution is slower than a float one.
             are_products = all(node.op_type in ("Gemm", "MatMul") for node in consumers)
-            # The codes of an integer input are made before any gain could be applied.
-            is_given = self._integers_only and self._layer_map.is_input(culprit)
+            # An integer input is quantized before any smoothing scale could be applied.
+            is_given = self._integers_only and self._layer_map.is_input(worst)
             narrowings = {
                 MSE_RANGE: narrowing_by_mse(seen),
-                CHANNEL_GAINS: 1 if family or is_given else narrowing_by_gains(seen),
+                CHANNEL_GAINS: 1 if family or is_given else narrowing_by_smoothing(seen),
                 DYNAMIC_RANGE: math.inf if are_products and self._takes_dynamic else 1,
             }
-            own = sensitivity.parts.get(culprit, sensitivity.noise)
+            own = sensitivity.parts.get(worst, sensitivity.noise)
             for remedy, times in narrowings.items():
-                # Gains even out the weights as well.
-                mended = (culprit, None) if remedy is CHANNEL_GAINS else (culprit,)
-                left = sum(x for part, x in sensitivity.parts.items() if part not in mended)
+                # Smoothing scales even out the weights as well.
+                fixed = (worst, None) if remedy is CHANNEL_GAINS else (worst,)
+                left = sum(x for part, x in sensitivity.parts.items() if part not in fixed)
                 if times > _LEAST_NARROWING:
                     at_best = decibels(1, left + own / times**2)
-                    options[remedy] = Option(self._changed(consumers, remedy), at_best)
-        if cause.cure.is_static and (culprit is None or consumers):
-            options[cause.cure] = Option(self.rules(layer, cause.cure, culprit))
+                    options[remedy] = Option(self._rules_with(consumers, remedy), at_best)
+        if cause.fix.is_static and (worst is None or consumers):
+            options[cause.fix] = Option(self.rules(layer, cause.fix, worst))
         if family:
-            options[NO_SMOOTHING] = Option(self._changed(family, NO_SMOOTHING))
+            options[NO_SMOOTHING] = Option(self._rules_with(family, NO_SMOOTHING))
         return options
 
-    def rule_of(self, layer: QuantizedLayer, culprit: QdqPair | None) -> str | None:
+    def rule_of(self, layer: QuantizedLayer, worst: QdqPair | None) -> str | None:
         own = self._resolver(self._layer_map.float_name(layer.nodes[0]))
-        return (culprit and self._layer_map.rule_of(culprit)) or (own.rule if own.layer else None)
+        return (worst and self._layer_map.rule_of(worst)) or (own.rule if own.layer else None)
 
     def paths_of(self, nodes: Iterable[ir.Node]) -> frozenset[str]:
-        return frozenset(self._changed(nodes, FLOAT))
+        return frozenset(self._rules_with(nodes, FLOAT))
 
     def float_layers(self, layer: QuantizedLayer) -> tuple[str, ...]:
-        return tuple(self._changed(self._around(layer), FLOAT))
+        return tuple(self._rules_with(self._nodes_around(layer), FLOAT))
 
-    def _around(self, layer: QuantizedLayer) -> list[ir.Node]:
+    def _nodes_around(self, layer: QuantizedLayer) -> list[ir.Node]:
         """The nodes that must all be float for none of a layer's quantizers to be left."""
-        return [layer.nodes[0], *(node for pair in layer.pairs for node in self._keepers(pair))]
+        return [layer.nodes[0], *(x for pair in layer.pairs for x in self._float_nodes_for(pair))]
 
-    def _changed(self, nodes: Iterable[ir.Node | str], remedy: Remedy) -> Rules:
+    def _rules_with(self, nodes: Iterable[ir.Node | str], remedy: Remedy) -> Rules:
         names = (x if isinstance(x, str) else self._layer_map.float_name(x) for x in nodes)
         quanters: Any = {"inputs": None, **remedy.quanters} if remedy is FLOAT else remedy.quanters
         return {
@@ -290,36 +291,37 @@ class _Advisor:
             for scope in self._layer_map.float_graph.scopes.get(name, ())[-1:]
         }
 
-    def _keepers(self, pair: QdqPair) -> list[ir.Node]:
+    def _float_nodes_for(self, pair: QdqPair) -> list[ir.Node]:
         """The nodes that must all be float for a tensor to stay unquantized."""
         layer_map = self._layer_map
         for join in pair.readers:
             shared = layer_map.pairs_after(join.outputs[0]) if join.op_type == "Concat" else []
             if shared and shared[0].qparams == pair.qparams:
-                return self._keepers(shared[0])
+                return self._float_nodes_for(shared[0])
         producer = layer_map.layer_of.get(pair.source.producer())
         is_own = producer and producer.output and not layer_map.is_input(producer.output)
         needs_codes = is_own and producer and producer.op_type not in ("Gemm", "MatMul")
         return [*(producer.nodes[:1] if producer and needs_codes else ()), *self._consumers(pair)]
 
     def _consumers(self, pair: QdqPair, computing: bool = False) -> Iterator[ir.Node]:
-        """The quantized layers that read a range, through those that only move its values."""
+        """The quantized layers that read a Q/DQ pair, looking through data-movement operators."""
         for node in pair.readers:
             if (layer := self._layer_map.layer_of.get(node)) is None:
                 continue
             is_moving = operator_for(node).role is Role.PASSES or node is not layer.nodes[0]
             onward = [pair for value in node.outputs for pair in self._layer_map.pairs_after(value)]
-            for after in onward if is_moving else ():
-                yield from self._consumers(after, computing)
+            if is_moving:
+                for after in onward:
+                    yield from self._consumers(after, computing)
             if not (is_moving and (onward or computing)):
                 yield layer.nodes[0]
 
 
 def the_few(findings: Iterable[Finding]) -> list[Finding]:
-    """The first findings of a ranking, for as long as each stands out from all those after it."""
+    """The most sensitive layers: the top findings that each have a large share of the noise."""
     left, few = 1.0, []
     for finding in findings:
-        if finding.score <= max(_LEAST_SHARE * left, _NEGLIGIBLE):
+        if finding.score <= max(_LEAST_NOISE_SHARE * left, _NEGLIGIBLE):
             break
         left -= finding.score
         few.append(finding)

@@ -12,17 +12,17 @@ import numpy as np
 
 from eightfold.arithmetic import Array
 
-_WANTED = 10  # How many of the worst layers to measure alone.
-# These were chosen on wav2vec2, EfficientNet-Lite0 and MiniLM, to find the most of the 10 worst.
+_WANTED = 10  # How many of the noisiest layers to measure individually.
+# The next limits were tuned on wav2vec2, EfficientNet-Lite0 and MiniLM to find the 10 worst layers.
 _FIRST_GROUPS = 8
 _RUNS_A_DOUBLING = 5.5
-_LEAST_REMAINDER = 0.1  # Powers add only roughly, so a smaller difference is mostly error.
-_LEAST_PRIOR = 1e-8  # 80 dB: a layer that looks exact can still be found.
+_LEAST_REMAINDER = 0.1  # Noise powers add only roughly, so a smaller remainder is measured anew.
+_LEAST_PRIOR = 1e-8  # A floor at 80 dB, so that a layer that looks exact can still be found.
 
 
 @dataclass(frozen=True, eq=False)
 class _Group:
-    """`members` are positions, the likeliest first. `noise` came from a run if `is_measured`."""
+    """A group of layer positions, likeliest first, and its measured or inferred output noise."""
 
     members: Array
     noise: float
@@ -46,16 +46,16 @@ def group_test(own_noise: Sequence[float], measure: Callable[[list[int]], float]
 class _Search:
     def __init__(self, priors: Array, measure: Callable[[list[int]], float]) -> None:
         self._priors, self._measure, self.runs = priors, measure, 0
-        # Neighbours reach the output with like gains, so their own errors rank them fairly.
+        # Neighbouring layers' noise is amplified alike, so their local errors rank them fairly.
         stretches = np.array_split(np.arange(len(priors)), min(_FIRST_GROUPS, len(priors)))
         self._groups = [self._run(x[np.argsort(-priors[x], kind="stable")]) for x in stretches]
 
     def most_promising(self) -> _Group | None:
-        """`None` once no group is noisy enough to hold one of the worst layers."""
+        """The group to split next, or `None` if none could hold one of the noisiest layers."""
         known = [x for x in self._groups if x.is_measured and len(x.members) == 1]
         bar = sorted([0.0] * _WANTED + [x.noise for x in known])[-_WANTED]
         unsettled = [x for x in self._groups if x.noise > bar and x not in known]
-        # The geometric mean of the most that one member can add, and of what the likeliest would.
+        # Rank by the geometric mean of the group's noise and its likeliest member's share of it.
         return max(unsettled, key=lambda x: x.noise * self._shares(x)[0] ** 0.5, default=None)
 
     def refine(self, group: _Group) -> None:

@@ -1,4 +1,4 @@
-"""Divides a quantized file into layers, and finds the layer that answers for each quantizer."""
+"""Divides a quantized file into layers, and assigns each quantizer to a layer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ class QuantizedLayer:
         result: What the last of `nodes` gives, before any quantizer.
         output: The Q/DQ pair on `result`, unless that stays float.
         constants: Its quantized weights, and its quantized or corrected bias.
-        pairs: The Q/DQ pairs that it answers for: those that its rule chose, or else its output's.
+        pairs: The Q/DQ pairs assigned to it: those that its rule chose, or else its output's.
     """
 
     name: str
@@ -94,7 +94,7 @@ class LayerMap:
         return [x.name for x in self.layers if x.weights and x.weights.exact is None]
 
     def forget_weights(self) -> None:
-        """Take the file's constants as exact, when the float model's turn out to be others."""
+        """Treat the file's constants as exact, for when the float model has different weights."""
         for layer in self.layers:
             layer.constants = [replace(constant, exact=None) for constant in layer.constants]
 
@@ -108,7 +108,7 @@ class LayerMap:
         return name_of((clamp or node).outputs[0])
 
     def repeats(self, pair: QdqPair) -> bool:
-        """Whether it only restates the qparams of values that were moved or clamped."""
+        """Whether a Q/DQ pair only repeats the qparams of values that were moved or clamped."""
         node = pair.source.producer()
         if node is None or operator_for(node).role not in (Role.PASSES, Role.CLAMPS):
             return False
@@ -135,13 +135,13 @@ class LayerMap:
         return _CHANNEL_AXES[node.op_type] if node else -1
 
     def _find_layers(self) -> Iterator[QuantizedLayer]:
-        plumbing = {
+        qdq_nodes = {
             value.producer() for pair in self.pairs for value in (pair.codes, *pair.results)
         }
         taken: set[str] = set()
         for node in self.model.graph:
-            is_plumbing = node in plumbing or node.op_type.endswith("uantizeLinear")
-            if is_plumbing or node in self.layer_of or not self._is_layer(node):
+            is_qdq = node in qdq_nodes or node.op_type.endswith("uantizeLinear")
+            if is_qdq or node in self.layer_of or not self._is_layer(node):
                 continue
             name = self.float_name(node)
             layer = self._layer_from(node, name_of(node) if name in taken else name)
@@ -150,16 +150,15 @@ class LayerMap:
             yield layer
 
     def _is_layer(self, node: ir.Node) -> bool:
-        if looked_up(node) or any(
-            (s := StoredConstant.of(v)) and s.scale is not None for v in node.inputs
-        ):
+        constants = map(StoredConstant.of, node.inputs)
+        if looked_up(node) or any(x and x.scale is not None for x in constants):
             return True
         inputs = [self.pair_of[value] for value in node.inputs if value in self.pair_of]
-        is_ours = self.plan is None or self._pairing.original(node) is not None
-        if not inputs or not is_ours or any(subgraphs_of(node)) or node.op_type == "Shape":
+        is_from_source = self.plan is None or self._pairing.original(node) is not None
+        if not inputs or not is_from_source or any(subgraphs_of(node)) or node.op_type == "Shape":
             return False
         if node.name in self._rewritten and operator_for(node).role is Role.PASSES:
-            return False  # No rule can name it: what it moves belongs to the layer after it.
+            return False  # No rule can name an inserted data mover, so the next layer owns it.
         is_rounded_for_it = any(not self._producer_of(pair) for pair in inputs)
         return is_rounded_for_it or self._layer_from(node, "").output is not None
 
@@ -171,7 +170,7 @@ class LayerMap:
             layer.nodes.append(follower)
             layer.result = follower.outputs[0]
             layer.constants += self._pairing.constants(follower, head)
-        # A reader's input range that nothing bypasses is fused into the layer, like its own.
+        # A reader's input quantizer is fused into the layer too, if it is the only consumer.
         is_alone = sole_consumer(layer.result) is not None
         pairs = self.pairs_after(layer.result)
         outputs = [pair for pair in pairs if pair.qparams and (is_alone or not self.is_input(pair))]
@@ -184,7 +183,7 @@ class LayerMap:
         if clamp_bounds(layer.nodes[-1]) or value in self.clamps:
             return None
         if pairs := self.pairs_after(value):
-            # A range that cannot absorb its Relu is written on both sides of it.
+            # A quantizer that cannot absorb a Relu is written both before and after the Relu.
             readers = [reader for pair in pairs for reader in pair.readers]
             is_split = len(readers) == 1 and clamp_bounds(readers[0])
             return readers[0] if is_split and self.pairs_after(readers[0].outputs[0]) else None
@@ -211,9 +210,8 @@ class LayerMap:
         return pair in self.sites and self.sites[pair].kind == "input"
 
     def _producer_of(self, pair: QdqPair) -> QuantizedLayer | None:
-        """The layer whose own result this quantizes, as far as the layers are known."""
-        node = pair.source.producer()
-        return None if self.is_input(pair) else self.layer_of.get(node)
+        """The layer whose result a Q/DQ pair quantizes, among the layers found so far."""
+        return None if self.is_input(pair) else self.layer_of.get(pair.source.producer())
 
     def _owner(self, pair: QdqPair) -> QuantizedLayer | None:
         ruled = self._by_name.get(self.sites[pair].layer) if self.rule_of(pair) else None

@@ -23,7 +23,7 @@ from eightfold.evaluate.accumulators import (
 )
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.layer_map import LayerMap, QuantizedLayer
-from eightfold.evaluate.metrics import is_numeric
+from eightfold.evaluate.metrics import output_bytes
 from eightfold.evaluate.prediction import Predict
 from eightfold.evaluate.reference_model import Probes
 from eightfold.graph.curves import floors_of, largest_logit
@@ -31,8 +31,8 @@ from eightfold.graph.editing import values_by_name
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.graph.qdq.reader import QParams
 
-# If the probes leave this many outputs the same to the bit, they have changed no fusion.
-_ALIKE_FOR_TRUST = 4
+# After this many bit-identical outputs, the probes are trusted to have changed no fusion.
+_IDENTICAL_TO_TRUST = 4
 
 
 @dataclass
@@ -48,7 +48,7 @@ class CustomMetrics:
 
 @dataclass
 class LayerAccumulator:
-    """A layer's error on its own, its error with all before it, and its means over samples."""
+    """A layer's local error, its accumulated error, and its metrics' means over samples."""
 
     weights: WeightStatistics | None
     own: ChannelSignalNoise = field(default_factory=ChannelSignalNoise)
@@ -80,14 +80,14 @@ class LayerStatistics:
         self.model_means, self.kept, self.samples = Means(skip_nan=False), Reservoir(), 0
         values = {*(x.result for x in layer_map.layers), *(pair.source for pair in self.pairs)}
         self._axes = {value: layer_map.activation_axis(value) for value in values}
-        self._ends = dict(_flat_ends(layer_map))
+        self._limits = dict(_saturation_limits(layer_map))
         self._padding: Padding | None = None
-        self._turn, self._alike = 0, 0.0
+        self._turn, self._identical = 0, 0.0
 
     def run(
         self, dataset: Dataset, whole_batches: bool, untouched: Predict, exact: Predict | None
     ) -> None:
-        """`exact` runs the float model, unless the reference model is known to give the same."""
+        """Measure every layer on `dataset`. `exact` runs the float model, if it is needed."""
         probes = Probes(self.layer_map)
         session = self.layer_map.artifact.simulate(probes.model, lean=True)
         options = self._options
@@ -103,8 +103,8 @@ class LayerStatistics:
                     row.real_rows(seen[name] for name in names)
                     for names in (probes.exact_outputs, probes.outputs)
                 )
-                actual = probed if self._alike >= _ALIKE_FOR_TRUST else untouched(row)
-                self._alike += 1 if all(map(np.array_equal, actual, probed)) else -math.inf
+                actual = probed if self._identical >= _IDENTICAL_TO_TRUST else untouched(row)
+                self._identical += 1 if all(map(np.array_equal, actual, probed)) else -math.inf
                 self._add_outputs(row, exact(row) if exact else reference, actual, probed)
                 self._padding = Padding(self.masks, row.feeds)
                 self._add_tensors(row, seen, probes)
@@ -150,7 +150,7 @@ class LayerStatistics:
         self.fidelity.add(exact, actual, row.labels, row)
         self.probed.add(exact, probed, None, row)
         noise = sum(each.noise - before[name] for name, each in self.fidelity.headline.items())
-        self.kept.add(row, noise, sum(output.nbytes for output in exact if is_numeric(output)))
+        self.kept.add(row, noise, output_bytes(exact))
         for name, metric in (self._options.model_debug_metrics or {}).items():
             self.model_means.add(name, metric(exact, actual))
 
@@ -205,22 +205,22 @@ class LayerStatistics:
                 accumulator.errors = Errors()
 
     def _clamped(self, x: Array, value: ir.Value) -> Array:
-        """Clipping is no error where the activation after it is flat."""
-        if value not in self._ends:
+        """Clamp `x` to where the next activation saturates, since clipping there is no error."""
+        if value not in self._limits:
             return x
-        floors, ceiling = self._ends[value]
+        floors, ceiling = self._limits[value]
         return x.clip(floors.reshape(-1, *[1] * (x.ndim - 2)), ceiling)
 
     def _unpadded(self, x: Array) -> Array:
-        """Calibration passes over padding, so a range is not to blame for what it holds."""
+        """`x` without padding, which calibration ignores and so must not count as range error."""
         return self._padding.removed(x) if self._padding else x
 
     def _thinned(self, x: Array, value: ir.Value) -> Array:
         return thinned(x, self._axes[value], self._turn)
 
 
-def _flat_ends(layer_map: LayerMap) -> Iterator[tuple[ir.Value, tuple[Array, float]]]:
-    """The values beyond which a quantizer's readers give the same: by channel below, and above."""
+def _saturation_limits(layer_map: LayerMap) -> Iterator[tuple[ir.Value, tuple[Array, float]]]:
+    """For each quantized tensor, the per-channel floor and the ceiling where readers saturate."""
     originals = values_by_name(layer_map.float_graph.graph)
     for pair, site in layer_map.sites.items():
         if site.kind != "output" or (value := originals.get(site.tensor)) is None:
@@ -234,5 +234,5 @@ def _flat_ends(layer_map: LayerMap) -> Iterator[tuple[ir.Value, tuple[Array, flo
 
 
 def int8_shift(qparams: QParams) -> int:
-    """What turns unsigned codes and their zero point into TFLite's signed ones."""
+    """The offset to subtract from unsigned codes and zero points to get TFLite's signed ones."""
     return 0 if qparams.lowest < 0 else 128 if qparams.highest < 256 else 32768

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,8 +56,12 @@ class SignalNoise:
 
 
 def is_numeric(output: object) -> bool:
-    """Sequences, maps and strings are not compared."""
+    """Whether an output is an array of numbers, and not a sequence, a map or strings."""
     return isinstance(output, np.ndarray) and output.dtype.kind in "biuf"
+
+
+def output_bytes(outputs: Sequence[Array]) -> int:
+    return sum(output.nbytes for output in outputs if is_numeric(output))
 
 
 def row_sums(expected: Array, actual: Array) -> Array:
@@ -78,7 +83,7 @@ def row_sums(expected: Array, actual: Array) -> Array:
 
 @dataclass
 class Spectra:
-    """The mean power spectra of two long waveforms, which compare even if their lengths differ."""
+    """The mean power spectra of two waveforms, comparable even if their lengths differ."""
 
     powers: Array = field(default_factory=lambda: np.zeros((2, _BANDS)))
 
@@ -122,14 +127,14 @@ class Distance(SignalNoise):
     is_of_one_kind: bool = False
     may_be_probabilities: bool = True
     spectra: Spectra = field(default_factory=Spectra)
-    # By axis and its length. The key `None` has the whole output as one channel.
+    # Tallies by (axis, length). The key `None` has the whole output as one channel.
     _tallies: dict[tuple[int, int] | None, Tally] = field(default_factory=dict)
     # Over the samples: their count, and the sums of signal², signal * noise and noise².
     _samples: int = 0
     _products: Array = field(default_factory=lambda: np.zeros(3))
 
     def add(self, expected: Array, actual: Array, tokens: Array | None = None) -> None:
-        """`tokens` has the shape of the first two axes, and is false at padding."""
+        """Add one batch. `tokens` is a mask over the first two axes, false at padding."""
         self.is_float = expected.dtype.kind == "f"
         self.mismatches.add(np.array(expected.shape != actual.shape))
         if self.is_float and not self.is_state:
@@ -145,12 +150,12 @@ class Distance(SignalNoise):
 
     @property
     def sqnr(self) -> float:
-        """NaN if nothing could be compared."""
+        """The output's SQNR in dB, or NaN if nothing could be compared."""
         return super().sqnr if self.values else math.nan
 
     @property
     def cosine(self) -> float:
-        """The samples' mean. Single numbers have no direction, so they count as one vector."""
+        """The mean cosine similarity per sample. Scalar outputs count together as one vector."""
         if self.rows:
             return self.cosines / self.rows
         return float(_cosines(np.array([self.signal, self.noise, self.other_signal])))
@@ -173,7 +178,7 @@ class Distance(SignalNoise):
         return self._tallies.get(None)
 
     def parts(self) -> list[Part]:
-        """Its small parts, if it holds parts of unlike ranges along some axis."""
+        """The output's groups of small-range channels, if ranges differ widely along an axis."""
         if self.is_of_one_kind:
             return []
         for key, tally in self._tallies.items():
@@ -217,7 +222,7 @@ class Distance(SignalNoise):
 
 
 def _cosines(sums: Array) -> Array:
-    """From `row_sums`, by the law of cosines: 2ab = a^2 + b^2 - (a - b)^2."""
+    """Cosine similarities from `row_sums`, by the law of cosines: 2ab = a^2 + b^2 - (a - b)^2."""
     signal, noise, other = sums
     lengths = 2 * np.sqrt(signal) * np.sqrt(other)
     cosines = (signal + other - noise) / np.where(lengths > 0, lengths, 1)

@@ -1,4 +1,4 @@
-"""Tallies each channel of an output, to judge its unlike parts, such as boxes and scores."""
+"""Per-channel statistics of an output, to judge parts of unlike range, such as boxes and scores."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from eightfold.evaluate.verdicts import Reading, counted
 
 _UNLIKE = 8  # A part this many times smaller than the next has lost three of its eight bits.
 _VALUES_TO_JUDGE = 16
-_FEW_CHANNELS = 16  # Up to here, a part need not be a run of neighbouring channels.
+_FEW_CHANNELS = 16  # With at most this many channels, a part's channels need not be adjacent.
 _MOST_RUNS = 4
-_SURE = 0.4  # A probability this far from one half is a clear yes or no.
+_CONFIDENT_MARGIN = 0.4  # A probability this far from one half is a clear yes or no.
 _UNIT_TOLERANCE = 1e-4
 _PROBABILITY_STEP = 1 / 256
 
@@ -40,7 +40,7 @@ class Tally:
 
     @classmethod
     def of(cls, expected: Array, actual: Array, axis: int | None) -> Tally:
-        """With no `axis`, the whole output is one channel."""
+        """Tally one batch per channel along `axis`, or as one channel if `axis` is `None`."""
         shape = (-1, 1, 1)
         if axis is not None:
             shape = (-1, expected.shape[axis], math.prod(expected.shape[axis + 1 :]))
@@ -62,8 +62,8 @@ class Tally:
                 sums[row] = np.einsum("icj,icj->c", x, x, dtype=float)
         if ((lows[0] >= 0) & (highs[0] <= 1 + _UNIT_TOLERANCE)).any():
             is_yes = a > 0.5
-            events = (a < 0.5 - _SURE) | (a > 0.5 + _SURE), is_yes, is_yes != (b > 0.5)
-            sums[2:] = [each.sum(axis=(0, 2)) for each in events]
+            is_clear = (a < 0.5 - _CONFIDENT_MARGIN) | (a > 0.5 + _CONFIDENT_MARGIN)
+            sums[2:] = [x.sum(axis=(0, 2)) for x in (is_clear, is_yes, is_yes != (b > 0.5))]
         return cls(sums, lows, highs, a.size // a.shape[1])
 
     def merge(self, later: Tally) -> Tally:
@@ -75,7 +75,7 @@ class Tally:
         return Tally(sums, lows, highs, self.count)
 
     def pooled(self) -> Tally:
-        """All the channels as one."""
+        """The tally with all its channels merged into one."""
         ends = self.lows.min(axis=1, keepdims=True), self.highs.max(axis=1, keepdims=True)
         return Tally(self.sums.sum(axis=1, keepdims=True), *ends, self.values)
 
@@ -89,7 +89,7 @@ class Tally:
 
     @property
     def is_decisive(self) -> bool:
-        """Whether its values are probabilities, most of which give a clear answer."""
+        """Whether the values are probabilities, most of them near 0 or 1."""
         return self.is_in_unit_range and bool(self.sums[2].sum() > self.values / 2)
 
     @property
@@ -100,7 +100,7 @@ class Tally:
 
     def decisions(self, output: str, part: str = "") -> Iterator[Reading]:
         signal, noise, _, yeses, flips = self.sums.sum(axis=1).tolist()
-        # A risk that never nears one half is still read, but no closer than a sigmoid's codes lie.
+        # Probabilities far from one half still count, but not errors within one sigmoid code.
         visible = (
             max(noise - self.values * _PROBABILITY_STEP**2, 0) if math.isfinite(noise) else math.inf
         )
@@ -111,7 +111,7 @@ class Tally:
             yield counted(verdicts.DETECTIONS, output, min(flips, rarer), rarer, part)
 
     def unlike_parts(self) -> list[Array]:
-        """The channels of each part but the largest. A few weak channels among many are no part."""
+        """The channels of each small-range part. A few weak channels among many are not a part."""
         peaks = np.maximum(self.highs[0], -self.lows[0])
         if self.count < _VALUES_TO_JUDGE or not np.isfinite(peaks).all():
             return []
@@ -135,7 +135,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Part:
-    """Channels of an output that are far smaller than the others, whose SQNR would hide theirs."""
+    """Output channels with a far smaller range than the rest, whose noise the total SQNR hides."""
 
     axis: int
     channels: Array

@@ -26,7 +26,7 @@ _RECURRENT = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}  # PyTorch's names for
 
 
 def state_outputs(model: ir.Model) -> list[str]:
-    """The outputs that feed an input on the next call. At least one output is left over."""
+    """The outputs that feed an input on the next call. Never all of the model's outputs."""
     outputs = model.graph.outputs
     inputs = [(_stem(value), value) for value in model.graph.inputs]
     stateful = [(stem, value) for stem, value in inputs if _STATE_WORDS.intersection(stem)]
@@ -41,12 +41,12 @@ def state_outputs(model: ir.Model) -> list[str]:
 
 
 def scored_output(names: list[str]) -> str:
-    """The output that labels are for: the first that is named as class scores, or else may be."""
+    """The output that labels are for: the first named like class scores, or else like no signal."""
     return min(names, key=lambda x: (_SCORE_WORDS.isdisjoint(_words(x)), is_named_as_signal(x)))
 
 
 def is_named_as_signal(name: str) -> bool:
-    """Whether an output's name says that its largest value picks no class."""
+    """Whether an output is named like a signal or an embedding, and not like class scores."""
     words = set(_words(name))
     return bool(words & _SIGNAL_WORDS) and not words & _SCORE_WORDS
 
@@ -60,11 +60,11 @@ def is_named_as_embedding(name: str) -> bool:
 
 
 def may_hold_unlike_parts(output: ir.Value) -> bool:
-    """Whether its channels are joined, scaled one by one, or the columns of a dense head.
+    """Whether an output's channels are concatenated, scaled one by one, or from a dense head.
 
     The channels of a convolution's result are all of one kind, however weak some of them are.
     """
-    for node in _last_steps(output):
+    for node in _last_ops(output):
         constants = [x for x in map(constant_of, node.inputs) if x is not None]
         scales_channels = node.op_type in ("Div", "Mul") and any(x.size > 1 for x in constants)
         if scales_channels or node.op_type in ("Concat", "Gemm", "MatMul", "ScatterND"):
@@ -73,11 +73,11 @@ def may_hold_unlike_parts(output: ir.Value) -> bool:
 
 
 def may_hold_probabilities(output: ir.Value) -> bool:
-    """Small positive values are no probabilities unless a function has made them so."""
-    return any(x.op_type in ("HardSigmoid", "Sigmoid", "Softmax") for x in _last_steps(output))
+    """Whether a sigmoid or a softmax is among the last operators before an output."""
+    return any(x.op_type in ("HardSigmoid", "Sigmoid", "Softmax") for x in _last_ops(output))
 
 
-def _last_steps(output: ir.Value) -> Iterator[ir.Node]:
+def _last_ops(output: ir.Value) -> Iterator[ir.Node]:
     """The nodes from an output back to the last layers with weights, through subgraphs too."""
     waiting, seen = [output], {output}
     for value in waiting:
@@ -93,7 +93,7 @@ def _last_steps(output: ir.Value) -> Iterator[ir.Node]:
 
 
 def vocabulary_sizes(model: ir.Model) -> set[int]:
-    """The rows of each table that is looked up. A model that scores as many classes writes text."""
+    """The row count of each embedding table. An output with as many classes predicts tokens."""
     tables = (Weights.of(node) for node in model.graph.all_nodes() if node.op_type == "Gather")
     return {table.shape[0] for table in tables if table}
 
@@ -110,14 +110,14 @@ def _stem(value: ir.Value) -> list[str]:
 
 
 def _is_cache(output: ir.Value) -> bool:
-    """A decoder's first step gives keys and values that only another file takes as inputs."""
+    """Whether an output is a KV cache, even if only another file takes it as an input."""
     words = _words(name_of(output))
     is_named = "present" in words[:2] or "past" in words[:2] or ("key", "value") in pairwise(words)
     return is_named and (output.shape is None or len(output.shape) > 2)
 
 
 def _can_feed(output: ir.Value, value: ir.Value) -> bool:
-    """A cache may grow along one axis."""
+    """Whether an output's shape fits an input's, allowing a cache to grow along one axis."""
     if output.shape is None or value.shape is None:
         return True
     sizes = zip(output.shape, value.shape, strict=False)

@@ -25,7 +25,7 @@ from eightfold.rewrites.base import MISFITS, replay, rewrites_of
 
 
 def replayed(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
-    """The folded and rewritten, but unrounded, graph whose names match the file's."""
+    """The float graph with the quantized file's folds and rewrites applied, so that names match."""
     graph = float_graph.flat()
     graph.model.meta.update(float_graph.model.meta)
     kept = {node.name for node in quantized.graph.all_nodes()}
@@ -53,7 +53,7 @@ class PairedConstant:
 
 
 class Pairing:
-    """Pairs by node name, output name or weight name: each tool keeps at least one of them.
+    """Finds the float original of a quantized node by its name, output name or weight name.
 
     Args:
         float_graph: The float graph, folded and rewritten as the file's was.
@@ -81,7 +81,7 @@ class Pairing:
         return next((found for found in self._candidates(node) if _are_alike(found, node)), None)
 
     def absorbed_clamp(self, node: ir.Node) -> tuple[float, float] | None:
-        """The limits of a Relu or Clip that the file has left to the rounding after `node`."""
+        """The limits of a Relu or Clip that was absorbed into the quantizer after `node`."""
         original = self.original(node)
         clamp = original and sole_consumer(original.outputs[0])
         output = node.outputs[0]
@@ -120,7 +120,7 @@ class Pairing:
         if original is None and host and not input_of(host, BIAS):
             original, index = self.original(host), BIAS
         if original is None:
-            return stored.tensor if stored.is_raw else self._merged_away(node, index, stored)
+            return stored.tensor if stored.is_raw else self._source_constant(node, index, stored)
         value = input_of(original, index)
         if value is None and index == BIAS and original.op_type in PRODUCTS:
             return ir.tensor(np.zeros(stored.shape, np.float32))
@@ -132,10 +132,10 @@ class Pairing:
             return exact if exact.shape == stored.tensor.shape else None
         return ir.tensor(exact.numpy().reshape(stored.shape))
 
-    def _merged_away(
+    def _source_constant(
         self, node: ir.Node, index: int, stored: StoredConstant
     ) -> ir.TensorProtocol | None:
-        """A vector of a float .tflite file, in a normalization that is one node in its graph."""
+        """The float value of a .tflite normalization's vector, whose node was merged on import."""
         data = self._source_constants.get((node.name, index))
         if data is None or not data.size == stored.tensor.size == max(stored.shape, default=1):
             return None
@@ -146,14 +146,14 @@ class Pairing:
     ) -> ir.TensorProtocol:
         if channel_axis(node) != channel_axis(original):
             weights = ir.tensor(np.ascontiguousarray(weights.numpy().T))
-        if (gain := self._added_gain(node)) is None:
+        if (scales := self._added_smoothing_scales(node)) is None:
             return weights
         axis = 1 - channel_axis(node)
         shape = [-1 if i == axis else 1 for i in range(len(weights.shape))]
-        fits = gain.size == weights.shape[axis]
-        return ir.tensor(weights.numpy() / gain.reshape(shape)) if fits else weights
+        fits = scales.size == weights.shape[axis]
+        return ir.tensor(weights.numpy() / scales.reshape(shape)) if fits else weights
 
-    def _added_gain(self, node: ir.Node) -> Array | None:
+    def _added_smoothing_scales(self, node: ir.Node) -> Array | None:
         """The factors by which another tool's smoothing multiplies the layer's input channels."""
         pair = self._pair_of.get(operand(node))
         before = (pair.source if pair else operand(node)).producer()
@@ -172,7 +172,7 @@ def _differ(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
 
 
 def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The same data under a name of its own, since renaming would reach the user's proto.
+    """The same tensor data under a separate name, since renaming would alter the user's proto.
 
     External data gets a mapping of its own too, whose pages are freed with it.
     """

@@ -24,7 +24,7 @@ Evaluate = Callable[[Callable[[Any], list[Array]]], float]
 
 
 def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Predict:
-    """Runs batches of floats, and returns floats for the real samples only.
+    """A function that runs a batch of floats, and returns float outputs without filler rows.
 
     `outputs` are the float model's, to put this model's in their order.
     """
@@ -48,15 +48,15 @@ def predict_given(run: Run, inputs: Sequence[InputSpec], batch: Any) -> list[Arr
 def predict_as_stored(
     run: Run, inputs: Sequence[InputSpec], batch: Any, artifact: Artifact
 ) -> list[Array]:
-    """As `predict_given`, in the file's layout. Inputs that fit only the source's are taken too."""
+    """Predict one batch in the file's layout. Inputs in the source's layout are taken too."""
     names, outputs = artifact.turned_ends()
 
-    def run_turned(feeds: Mapping[str, Array]) -> list[Array]:
+    def run_nhwc(feeds: Mapping[str, Array]) -> list[Array]:
         return run({k: np.moveaxis(x, -1, 1) if k in names else x for k, x in feeds.items()})
 
     try:
-        turned = [_channels_last(spec) if spec.name in names else spec for spec in inputs]
-        results = predict_given(run_turned, turned, batch)
+        nhwc_inputs = [_channels_last(spec) if spec.name in names else spec for spec in inputs]
+        results = predict_given(run_nhwc, nhwc_inputs, batch)
     except DataError:
         if not names:
             raise
@@ -102,7 +102,7 @@ def require_tensor_output(model: ir.Model) -> None:
 
 
 def output_order(wanted: Sequence[str], quantized: ir.Model) -> list[int]:
-    """Outputs pair by name if the names are the same, and otherwise by position."""
+    """The index in `quantized` of each `wanted` output: by name if names match, else in order."""
     given = output_names(quantized)
     if len(wanted) != len(given):
         raise ModelError(

@@ -16,8 +16,8 @@ from eightfold.graph.editing import constant_of, input_of, subgraphs_of
 from eightfold.graph.input_uses import SHAPE_READERS
 from eightfold.graph.weights import Weights
 
-# A router's choice of two experts is no order of rows, but a detector's choice of 300 queries is,
-# also after more layers.
+# A TopK of at least this many rows still orders them after more layers, as for a detector's 300
+# queries. A router's choice of two experts does not.
 _FEWEST_ROWS_THROUGH_LAYERS = 16
 _MOST_ROWS = 4096  # Later rows are dropped: their scores are lowest, and matching is quadratic.
 # Rows match if they differ by less than this share of the spread of their columns. Unrelated rows
@@ -27,7 +27,7 @@ _TOLERANCE = 0.25
 
 @dataclass(frozen=True)
 class Matched:
-    """Both models' outputs, with the rows that match alone and side by side.
+    """Both models' outputs, reduced to the rows that match and aligned row by row.
 
     Attributes:
         missed: The weight of the rows that have no match, out of `weight`. Rows near the end of a
@@ -106,7 +106,7 @@ def _row_counts(graph: ir.Graph) -> dict[ir.Value, int | None]:
 def _row_axis(
     expected: Array, actual: Array, count: int | None, declared: ir.Shape | None
 ) -> int | None:
-    """`None` for an output that holds no rows, such as their count."""
+    """The axis of an output's ranked rows, or `None` if it has none, as for a count of rows."""
     if not (is_numeric(expected) and is_numeric(actual) and expected.ndim == actual.ndim > 0):
         return None
     axes = [axis for axis, size in enumerate(expected.shape) if size != actual.shape[axis]]
@@ -125,18 +125,18 @@ def _row_axis(
 
 
 def _as_rows(output: Array, axis: int) -> Array:
-    """The axes (samples, rows, columns). Rows on the first axis are one list for all samples."""
+    """An output as (samples, rows, columns). Rows on the first axis count as one sample."""
     table = np.moveaxis(output, axis, 1) if axis else output[None]
     columns = int(np.prod(table.shape[2:]))
     return table.reshape(*table.shape[:2], columns)[:, :_MOST_ROWS]
 
 
 def _match(wanted: Array, found: Array, is_label: Array) -> tuple[Array, float, float]:
-    """Greedy matching, the best rows first. Gives the pairs, the weight missed, and all weight."""
+    """Match rows greedily, best first. Returns the pairs, the missed weight and the total."""
     wanted, found = (np.nan_to_num(x, posinf=0, neginf=0) for x in (wanted, found))
     pairs = []
     if len(wanted) and len(found):
-        # A single row has no spread, and nearly equal scores have too little to go by.
+        # Floor the spread, since one row or nearly equal scores would give almost none.
         spread = np.maximum(wanted.std(axis=0), np.abs(wanted).max(axis=0) / 4) + 1e-30
         is_free = np.ones(len(found), bool)
         values = np.ascontiguousarray(found[:, ~is_label] / spread[~is_label], np.float32)
@@ -156,7 +156,7 @@ def _match(wanted: Array, found: Array, is_label: Array) -> tuple[Array, float, 
 
 
 def _weights(rows: Array) -> Array:
-    """Each row's score, if a column holds probabilities that fall; or else one over its rank."""
+    """Each row's weight: its score if a column holds descending probabilities, else 1 / rank."""
     if len(rows) > 1:
         falls = (np.diff(rows, axis=0) <= 0).all(axis=0) & (rows[0] > rows[-1])
         for column in np.flatnonzero(falls & (rows[0] <= 1) & (rows[-1] >= 0))[:1]:

@@ -1,4 +1,4 @@
-"""The reference model, which is a file without its quantizers, and probes that run the two."""
+"""The reference model, a quantized file without its quantizers, and probes that compare the two."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from eightfold.graph.qdq.pairs import QdqPair, looked_up
 
 
 class ReferenceModel:
-    """A copy of the file to take quantizers out of. Call `finish` after the last edit."""
+    """A copy of the quantized file to remove quantizers from. Call `finish` after the last edit."""
 
     def __init__(self, layer_map: LayerMap) -> None:
         self.model = layer_map.model.clone()
@@ -29,7 +29,7 @@ class ReferenceModel:
             self._replace(source, self.editor.add("Clip", [self[source], *limits], "clamp"))
 
     def __getitem__(self, value: ir.Value) -> ir.Value:
-        """What stands for one of the file's values."""
+        """The reference model's value that corresponds to a value of the quantized file."""
         return self._values[name_of(value)]
 
     def node(self, node: ir.Node) -> ir.Node:
@@ -121,7 +121,7 @@ class Probes:
             value = reference.initializers.pop(name)
             value.name = self._editor.value_names.fresh(name)
             graph.register_initializer(value)
-        # Its lengths may differ from the file's, and the runtime shares buffers by their names.
+        # Drop dynamic shapes: lengths may differ, and the runtime shares buffers by axis name.
         for node in reference.all_nodes():
             for value in node.outputs:
                 if value.shape is not None and not value.shape.is_static():
@@ -158,7 +158,7 @@ class Probes:
         return result
 
     def _input(self, value: ir.Value, layer: QuantizedLayer, previous: ir.Value | None) -> ir.Value:
-        """A layer's error includes the rounding of its inputs, unless that is another's output."""
+        """The input for a layer's float copy: unrounded, unless it is another layer's output."""
         pair = self._layer_map.pair_of.get(value)
         source = pair.source if pair else value
         producer = self._layer_map.layer_of.get(source.producer())

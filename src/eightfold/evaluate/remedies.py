@@ -22,7 +22,7 @@ class Remedy:
 
     @property
     def is_static(self) -> bool:
-        """Whether the layer stays on the same integer kernel, and so costs next to no time."""
+        """Whether the remedy keeps the layer on the same integer kernel, at no cost in latency."""
         return all(x is not None and not isinstance(x, Dynamic) for x in self.quanters.values())
 
     @property

@@ -1,4 +1,4 @@
-"""The budget and the limits of a search, and the scores that are held against them."""
+"""The accuracy budget and the time limits of a search, and the scores compared with them."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.evaluate.fidelity import Fidelity
-from eightfold.evaluate.metrics import is_numeric
+from eightfold.evaluate.metrics import output_bytes
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import Run, Session
@@ -26,7 +26,7 @@ _MOST_CACHED_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Scores:
-    """`score` and its `drop` from the float model's need labels or an `evaluate` function.
+    """A model's SQNR and, given labels or `evaluate`, its `score` and `drop` from float.
 
     `sqnr` is NaN if the outputs' lengths differed from the float model's in most batches.
     """
@@ -90,7 +90,7 @@ class Evaluator:
             if batch.labels is not None and not evaluate:
                 own.add(outputs, outputs, batch.labels, batch)
             self.samples += batch.size
-            cached += sum(output.nbytes for output in outputs if is_numeric(output))
+            cached += output_bytes(outputs)
             if cached <= _MOST_CACHED_BYTES:
                 self._cache.append(outputs)
         self.float_score = self._evaluated(self._float) if evaluate else own.accuracy.value
@@ -105,7 +105,7 @@ class Evaluator:
             )
 
     def scores(self, artifact: Artifact) -> Scores:
-        """Run it in its own runtime."""
+        """Score a quantized file by running it in its own runtime."""
         predict = predictor(artifact.as_qdq(), artifact.repeatable().session_or_simulation())
         fidelity = Fidelity.of(self._model, self._masks)
         for batch, expected in self._expected():
@@ -131,12 +131,12 @@ class Evaluator:
 
 
 class LimitReached(Exception):
-    """Ends the search. Its text names the limit."""
+    """Ends a search at its time or evaluation limit, which the message names."""
 
 
 @dataclass
 class Limits:
-    """They apply from the second model on, so that there is always one to return."""
+    """A search's time and evaluation limits. The first model is exempt, so there is a result."""
 
     max_seconds: float | None
     max_evaluations: int

@@ -24,7 +24,7 @@ _FINALISTS = 3
 _SUSPECTS = 3
 _SECOND_ROUND_LAYERS = 8
 _SECOND_ROUND_SAMPLES = 6
-_MOST_TRIED_ALONE = 64  # Up to here, a run for each layer takes under twice group testing's runs.
+_MOST_TRIED_ALONE = 64  # Up to this many layers, one run each costs under twice group testing.
 _THINNING = 4  # A quick analysis takes one in this many of the samples that were kept.
 
 
@@ -48,7 +48,7 @@ def measure_sensitivity(
     checkpoint: Callable[[], None],
     quick: bool = False,
 ) -> dict[QuantizedLayer, Sensitivity]:
-    """Every layer's sensitivity.
+    """Measure each layer's sensitivity: the output noise with only that layer quantized.
 
     Args:
         checkpoint: Called between runs. It may raise to stop the work.
@@ -150,7 +150,7 @@ class _SuccessiveHalving:
             sensitivity.parts[part] = self._estimate(noises)
 
     def _estimate(self, noises: list[Array]) -> float:
-        """Some samples are far more sensitive than others, which the file's own noise shows."""
+        """The relative noise on all rows, extrapolated from a few by the whole file's noise."""
         seen, whole = self._file_noise[: len(noises)].sum(axis=0), self._file_noise.sum(axis=0)
         plain = np.full_like(seen, len(self.rows) / len(noises))
         factor = np.divide(whole, seen, plain, where=seen > 0)
@@ -168,7 +168,7 @@ class _SuccessiveHalving:
         return row.real_rows(model(row))
 
     def _views(self, position: int, outputs: list[Array]) -> tuple[list[Array], list[Array]]:
-        """What the judge looks at, in the exact outputs of a row and in these."""
+        """The judged outputs and output parts of one row: exact, and as in `outputs`."""
         matched = self._fidelity.matched(self._exact[position], outputs)
         padding = Padding(self._masks, self.rows[position].real_feeds)
         return self._judged(matched.expected, padding), self._judged(matched.actual, padding)
@@ -188,7 +188,7 @@ class _SuccessiveHalving:
 
 
 def _noise(exact: Array, actual: Array) -> float:
-    """Values of another shape do not line up, so the error is then that of the length itself."""
+    """The error energy of `actual`. If the shapes differ, it comes from the change in length."""
     if actual.shape != exact.shape:
         change = (actual.size - exact.size) / max(actual.size, exact.size, 1)
         return _noise(exact, np.zeros_like(exact)) * (change**2 or 1)

@@ -15,7 +15,7 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.pairs import QdqPair
 from eightfold.graph.session import Session
 
-# An If skips the rounding that is off, but the runtime's time for each grows with the graph's size.
+# An If skips disabled quantizers, but each If slows as the graph grows, so past this use Where.
 _MOST_BRANCHES = 256
 
 Quantizer = PairedConstant | QdqPair
@@ -47,7 +47,7 @@ class SwitchedModel:
         self._session = Session(model, lean=True)
 
     def with_only(self, quantizers: Iterable[Quantizer]) -> Callable[[Batch], list[Array]]:
-        """The model with only these quantizers."""
+        """A function that runs the model with only these quantizers enabled."""
         feeds = {
             self._names[each]: each.stored.values()
             if isinstance(each, PairedConstant)
@@ -63,7 +63,7 @@ class SwitchedModel:
     def _switch(self, value: ir.Value, pair: QdqPair, flag: ir.Value) -> ir.Value:
         editor, nodes = self._reference.editor, list[ir.Node]()
 
-        def step(op_type: str, *inputs: ir.Value | float, count: int = 1) -> ir.Node:
+        def op(op_type: str, *inputs: ir.Value | float, count: int = 1) -> ir.Node:
             operands = [
                 x if isinstance(x, ir.Value) else editor.constant("qparams", np.float32(x))
                 for x in inputs
@@ -80,14 +80,14 @@ class SwitchedModel:
             return graph
 
         if qparams := pair.qparams:
-            # Plain arithmetic, which the runtime cannot mistake for something to fuse.
-            clipped = step("Clip", value, qparams.low, qparams.high).outputs[0]
-            steps = step("Round", step("Div", clipped, qparams.scale).outputs[0]).outputs[0]
-            step("Mul", steps, qparams.scale)
+            # Round by plain arithmetic, so that the runtime cannot fuse it as it would Q/DQ.
+            clipped = op("Clip", value, qparams.low, qparams.high).outputs[0]
+            steps = op("Round", op("Div", clipped, qparams.scale).outputs[0]).outputs[0]
+            op("Mul", steps, qparams.scale)
         else:
-            step("DequantizeLinear", *step("DynamicQuantizeLinear", value, count=3).outputs)
+            op("DequantizeLinear", *op("DynamicQuantizeLinear", value, count=3).outputs)
         if not self._branches:
             return editor.add("Where", [flag, nodes[-1].outputs[0], value], "switch")
         rounded = branch()
-        step("Identity", value)
+        op("Identity", value)
         return editor.add("If", [flag], "switch", then_branch=rounded, else_branch=branch())

@@ -1,4 +1,4 @@
-"""Latency that holds up on a busy machine, and the operators that take the time."""
+"""Measures latency reliably on a busy machine, and finds the slowest operators."""
 
 import math
 import statistics
@@ -26,7 +26,7 @@ def latencies(models: Sequence[Artifact], feeds: Mapping[str, Array]) -> list[fl
 
 
 def _as_fed(artifact: Artifact, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """Typed, and laid out in memory, as the file takes them, so that no conversion is timed."""
+    """`feeds` in the file's own types and memory layout, so that no conversion is timed."""
     fed = IntegerIO(artifact.as_qdq()).encode(feeds)
     for name in artifact.turned_ends()[0]:
         fed[name] = np.moveaxis(np.moveaxis(fed[name], 1, -1).copy(), -1, 1)

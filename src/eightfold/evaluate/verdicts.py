@@ -1,4 +1,4 @@
-"""The one judge's thresholds: how each kind of output is measured, and what makes each verdict.
+"""The metrics for each kind of output, and the thresholds for "good", "lossy" and "ruined".
 
 The limits come from the task scores of real models that were spoiled by degrees, which
 `benchmarks/verdicts.py` repeats. A file is lossy where scores start to move, and ruined where they
@@ -17,18 +17,18 @@ VERDICTS: tuple[Verdict, ...] = ("good", "lossy", "ruined")
 
 LOSSY_DB = 17.0
 RUINED_DB = 11.0
-"""For a signal of no known kind. `Reading.grade` puts every other kind on the same scale."""
+"""The SQNR limits for a generic output. `Reading.grade` maps other metrics onto this scale."""
 SAME_FUNCTION_DB = 30.0
-"""Two float models that are further apart than this, in any two runtimes, are not the same."""
+"""Two float models with a lower SQNR than this, in any two runtimes, are different functions."""
 EXACT_DB = 50.0
-"""Two float models in one runtime are nearer than this if only the order of their sums differs."""
+"""Two float models in one runtime exceed this SQNR if only the order of their sums differs."""
 MOST_MISMATCHED = 0.5
-"""If lengths differ in more than this share of batches, an SQNR describes only the lucky ones."""
+"""If output lengths differ in more than this share of batches, the SQNR is not representative."""
 
 
 @dataclass(frozen=True)
 class Measure:
-    """A kind of harm, which grows from 0, and the most of it that a good and a lossy file have.
+    """An error metric, 0 at best, with its upper limits for a good and for a lossy file.
 
     Attributes:
         phrase: What an output with that much harm does, as the end of a sentence.
@@ -55,12 +55,12 @@ COSINE = Measure(0.01, 0.04, lambda x: f"has a cosine of {1 - x:.3f} with float'
 AGREEMENT = Measure(0.02, 0.15, lambda x: f"loses {x:.1%} of float's confident classes", 20)
 # A few samples may all keep their class by luck, so the scores' own noise is limited too.
 CLASS_NOISE = Measure(_noise(14), _noise(4.5), lambda x: f"{_keeps(x)} between its classes")
-# This much noise is harm whatever reads the output, even if its own measure shows none.
+# This much noise fails any output, even if the metric for the output's kind shows no error.
 ANY_NOISE = Measure(_noise(10), _noise(3), _keeps)
 NEXT_TOKEN = Measure(0.08, 0.5, lambda x: f"has a KL divergence of {x:.2f} nats from float's")
 LABELS = Measure(0.05, 0.25, lambda x: f"changes {x:.1%} of the classes", 20)
 DECISIONS = Measure(0.005, 0.035, lambda x: f"changes {x:.1%} of the decisions", 20)
-# Where nearly every decision is a no, losing every yes changes few of them.
+# If nearly all decisions are negative, losing every positive changes few, so count those apart.
 DETECTIONS = Measure(0.1, 0.3, lambda x: f"misses or invents {x:.0%} of the detections", 20)
 RANKED_ROWS = Measure(0.15, 0.4, lambda x: f"has no match for {x:.0%} of float's rows", 20)
 SPECTRUM = Measure(2.0, 5.0, lambda x: f"has a mean spectrum {x:.1f} dB from float's", 20)
@@ -70,7 +70,7 @@ COLLAPSE = Measure(0.01, 0.5, lambda _: "has collapsed to a constant")
 
 @dataclass(frozen=True)
 class Reading:
-    """One measure of one output. More samples would put its `harm` between `least` and `most`.
+    """One error metric of one output: its value `harm`, and bounds `least` and `most` on it.
 
     Attributes:
         part: Where in the output, if it holds parts of unlike ranges, as the end of a sentence.
@@ -98,7 +98,7 @@ class Reading:
 
     @property
     def grade(self) -> float:
-        """The SQNR of a plain signal that is as far from lossy as this is."""
+        """This reading as an equivalent SQNR in dB, equally far from the limit for "lossy"."""
         if not self.harm > 0:
             return math.inf
         return LOSSY_DB - self.measure.slope * math.log10(self.harm / self.measure.good)
@@ -111,7 +111,7 @@ class Reading:
 
 
 def counted(measure: Measure, output: str, events: float, total: float, part: str = "") -> Reading:
-    """The reading of a rate. The first two events are forgiven, as they may be near ties."""
+    """A reading of `events / total`. Up to two events count as none, as they may be near ties."""
     margin = 2 * math.sqrt(events)
     ends = max(events - margin, 0) / total, (events + margin + 2) / total
     return Reading(measure, output, events / total if events > 2 else 0, *ends, part)
@@ -119,7 +119,7 @@ def counted(measure: Measure, output: str, events: float, total: float, part: st
 
 @dataclass(frozen=True)
 class Judgement:
-    """All the readings of a file. The worst decides, and with none there is no verdict."""
+    """All the error readings of a file. The worst sets the verdict; with none there is none."""
 
     readings: tuple[Reading, ...] = ()
 

@@ -1,4 +1,4 @@
-"""Measures what a quantized file costs and gains, as it really runs."""
+"""Measures a quantized file's accuracy, size, latency and kernels in its real runtime."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ from eightfold.graph.storage import output_names, source_bytes
 
 _log = logging.getLogger(__name__)
 
-_FEW_BATCHES = 4  # For what runs slowly: exact kernels, and a framework's uncompiled model.
+_FEW_BATCHES = 4  # Limits the slow runs: exact kernels, and a framework's uncompiled model.
 _SATURATION_DB = 1.0
 _SLOW_RATIO = 0.8  # Files that run well take 0.3 to 0.75 of float's time.
 
@@ -107,7 +107,7 @@ def measure(
 
 
 def _masks_of(model: ir.Model, dataset: Dataset) -> Masks | None:
-    """A mask is an input beside another, and its sense is traced in the simplified graph."""
+    """The model's padding masks, traced in the simplified graph. A lone input is never a mask."""
     if len(dataset.inputs) < 2:
         return None
     return Masks(FloatGraph.from_onnx(normalized(model)), dataset, {})
@@ -130,7 +130,7 @@ def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: S
 
 
 class _Pair:
-    """A float and a quantized model that draw the same noise. At most two sessions are alive."""
+    """A float and a quantized model with the same random draws. At most two sessions are alive."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The base of every quanter, and the register of them by name."""
+"""The base class of every quanter, and the registry of quanters by name."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class QuanterFactory:
         return ranges[:, 0], ranges[:, 1]
 
     def _instance(self, layer: Any) -> Any:
-        """Layers written for Paddle call this. The operation after it is quantized anyway."""
+        """Return an identity, for Paddle layers that call this. The next op is quantized anyway."""
         return lambda x: x
 
     def settings(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def registered() -> dict[str, type[QuanterFactory]]:
 
 
 def registered_name(cls: type) -> str:
-    """A quanter's name in TOML. A user's class whose name is taken by ours goes by its module."""
+    """A quanter's name in TOML, prefixed by its module if it clashes with a built-in name."""
     package = f"{__package__}."
     ours = [name for name, known in _REGISTRY.items() if known.__module__.startswith(package)]
     is_taken = bare_name(cls.__name__) in map(bare_name, [*ours, "float", "none"])

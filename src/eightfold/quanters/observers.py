@@ -21,7 +21,7 @@ AUTO = Auto()
 
 
 class Equalized(Auto):
-    """`Auto`, with a gain for each channel wherever that evens them out, at the default effort."""
+    """`Auto`, plus per-channel smoothing scales wherever they help, at the default effort too."""
 
 
 class MinMax(QuanterFactory):
@@ -37,7 +37,7 @@ class Dynamic(QuanterFactory):
 
 
 class AutoDynamic(Dynamic, Auto):
-    """What `Auto` means where the target prefers dynamic ranges. The passes may still smooth it."""
+    """`Auto` on a target that prefers dynamic ranges. The passes may still smooth the tensor."""
 
 
 class AverageMinMax(QuanterFactory):
@@ -52,7 +52,7 @@ class AverageMinMax(QuanterFactory):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class MovingAverage(QuanterFactory):
-    """An exponential average of the batches' minima and maxima, corrected for its start."""
+    """An exponential moving average of the batches' minima and maxima, with bias correction."""
 
     moving_rate: float = 0.9
     needs_histogram = False
@@ -65,7 +65,7 @@ class MovingAverage(QuanterFactory):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class FixedRange(QuanterFactory):
-    """A range that the user knows. Training leaves it alone.
+    """A range that the user gives, which training does not change.
 
     On a target whose products can saturate, weights keep this range in 7 bits.
     """
@@ -136,7 +136,7 @@ def _decay(rate: float, count: int) -> Array:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Percentile(QuanterFactory):
-    """Clips what lies above `percentile`, and below `lower`, which defaults to its mirror."""
+    """Clips values above `percentile` and below `lower`, by default `100 - percentile`."""
 
     percentile: float = 99.999
     lower: float | None = None
@@ -199,7 +199,7 @@ class MSE(QuanterFactory):
 
 
 class Entropy(QuanterFactory):
-    """The bound on magnitudes whose codes keep the distribution best, by KL divergence."""
+    """The clipping threshold with the least KL divergence between float and quantized values."""
 
     def choose_range(self, seen: Observation, format: Format) -> Range:
         negative, positive = np.split(_histogram(seen).counts, 2)
@@ -242,5 +242,5 @@ def _divergence(counts: Array, cut: int, levels: int) -> float:
     filled = clipped > 0
     spread = np.bincount(level, kept) / np.maximum(np.bincount(level, filled), 1)
     p, q = clipped[filled], np.maximum(spread[level][filled], 1e-4)
-    # Both are shares of the whole, so that clipping most of the values can never look free.
+    # p and q share one normalizer, so that clipping most of the values can never look free.
     return float(np.sum(p * np.log(p / q)) / counts.sum())
