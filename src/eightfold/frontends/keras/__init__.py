@@ -1,1 +1,1 @@
-"""The Keras front end. Only the modules inside import Keras."""
+"""The Keras front end. Its submodules import Keras; importing the package does not."""

@@ -1,4 +1,4 @@
-"""Turns a finished trace into a named graph, and says where each tap lies in it."""
+"""Assembles a finished Keras trace into an ONNX graph with named nodes and layer scopes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,14 +22,15 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.weights import Weights
 
 _IR_VERSION = 10
-_LAYOUT = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_SUPPORTING = (*_LAYOUT, "Cast", "Shape", "Quantizer")
+_LAYOUT_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_AUXILIARY_OPS = (*_LAYOUT_OPS, "Cast", "Shape", "Quantizer")
 
 
 @dataclass
 class Lowered:
-    """A traced model. `owners` has the innermost call of each node; `call_named`, by node name.
+    """A Keras model traced to a float graph, with the layer call that made each node.
 
+    `owners` maps each node to its innermost call; `call_named` does the same by node name.
     Until `guard_sizes` has run, the graph's last outputs count how often `conditions` are broken.
     """
 
@@ -42,11 +43,11 @@ class Lowered:
     conditions: list[Condition]
 
     def original(self, call: Call) -> Any:
-        """The operation of the model that was passed in: the trace ran on a copy."""
+        """The user's own operation for `call`, which was traced on a copy of the model."""
         return self.originals.get(id(call.operation), call.operation)
 
     def is_inner_layout(self, node: ir.Node) -> bool:
-        """Whether the node only rearranges or zero-pads values on their way within a layer."""
+        """Whether `node` only transposes, reshapes or zero-pads a tensor inside a layer."""
         call = self.owners.get(node)
         is_main = call is not None and name_of(node).rpartition("/")[2].startswith(
             call.operation.name
@@ -54,10 +55,10 @@ class Lowered:
         if node.op_type == "Pad":
             fill = constant_of(input_of(node, 2))
             return not is_main and (fill is None or not fill.any())
-        return node.op_type == "Transpose" or (node.op_type in _LAYOUT and not is_main)
+        return node.op_type == "Transpose" or (node.op_type in _LAYOUT_OPS and not is_main)
 
     def edges_from(self, value: ir.Value, call: Call | None = None) -> Iterator[Use]:
-        """The edges that compute with `value`, within `call` if one is given."""
+        """The edges that read `value`, past layout nodes, and within `call` if one is given."""
         for node, index in value.uses():
             owner = self.owners.get(node)
             is_inside = call is None or call.parent is None or (owner and call in owner.chain())
@@ -68,12 +69,12 @@ class Lowered:
 
 
 def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any]) -> Lowered:
-    """`originals` maps the id of each traced operation to the user's own."""
+    """Build the trace's ONNX graph. `originals` maps each traced op's id to the user's op."""
     builder = tracer.builder
     outputs = _outputs(tracer)
     cut_outputs = [x.onnx("Identity").value for opaque in tracer.opaque for x in opaque.inputs]
     cut_inputs = [x.value for opaque in tracer.opaque for x in opaque.outputs]
-    counts = _counts_of_broken(tracer)
+    counts = _violation_counts(tracer)
     owners = {node: call for call in tracer.calls for node in builder.nodes[call.start : call.stop]}
     for spec, (name, tensor) in zip(signature.inputs, tracer.inputs.items(), strict=True):
         tensor.value.name = name
@@ -112,17 +113,17 @@ def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any])
     return lowered
 
 
-def _counts_of_broken(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
-    """For each line of code that asked about sizes, how many of its answers an input changes."""
+def _violation_counts(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
+    """For each source line that read a dynamic size, a count of its violated conditions."""
     builder, inputs = tracer.builder, {x.value for x in tracer.inputs.values()}
-    by_line: dict[Any, tuple[Tensor, Condition]] = {}
+    by_line: dict[tuple[str, tuple[str, int]], tuple[Tensor, Condition]] = {}
     for condition in list(builder.conditions):
         condition.call = condition.call or tracer.calls[0]
         sides = (cast(builder.tensor(x), "float32") for x in (condition.left, condition.right))
         holds = OPERATIONS[RELATIONS[condition.relation]](*sides)
         count = cast(holds.onnx("Not") if condition.outcome else holds, "int64")
         leaves = (x for x in sources_of(count, ()) if not x.producer() and x.const_value is None)
-        if not inputs.issuperset(leaves):  # It is the size of something that the graph lacks.
+        if not inputs.issuperset(leaves):  # The size depends on a tensor that the graph lacks.
             continue
         key = condition.kind, condition.line
         if key in by_line:
@@ -136,11 +137,11 @@ def _counts_of_broken(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
 def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
     graph = internals.graph_of(tracer.model)
     has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
-    wishes = graph.output_names if has_names else names_for(tracer.outputs, "output")
+    preferred = graph.output_names if has_names else names_for(tracer.outputs, "output")
     names, outputs = Names(), dict[str, ir.Value]()
     batch: Any = tracer.builder.batch
-    named = zip(wishes, keras.tree.flatten(tracer.outputs), strict=True)
-    for wish, given in (*named, *tracer.states.items()):
+    named = zip(preferred, keras.tree.flatten(tracer.outputs), strict=True)
+    for name, given in (*named, *tracer.states.items()):
         if given is None:
             continue
         tensor = tracer.builder.tensor(given).plain()
@@ -148,12 +149,12 @@ def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
             tensor = tensor.onnx("Identity")
         if tensor.ndim and tensor.shape[0] is batch and tensor.value.shape:
             tensor.value.shape = ir.Shape(["batch", *tensor.value.shape[1:]])
-        outputs[names.fresh(wish)] = tensor.value
+        outputs[names.fresh(name)] = tensor.value
     return outputs
 
 
 def _name_nodes(graph: ir.Graph, owners: dict[ir.Node, Call], value_names: Names) -> None:
-    """The node that does a call's main work is named by the layer's path, and the rest under it."""
+    """Name each call's main node by the layer's path, and its other nodes under that path."""
     by_call: dict[Call | None, list[ir.Node]] = {}
     for node in graph:
         by_call.setdefault(owners.get(node), []).append(node)
@@ -164,7 +165,7 @@ def _name_nodes(graph: ir.Graph, owners: dict[ir.Node, Call], value_names: Names
         if path in named:
             path = names.fresh(path)
         named |= {path} - {""}
-        main = max(reversed(nodes), key=_importance)
+        main = max(reversed(nodes), key=_naming_priority)
         for node in nodes:
             is_main = path and node is main and node.op_type not in ("Quantizer", "Transpose")
             node.name = path if is_main else names.fresh(f"{path}/{node.op_type}".lstrip("/"))
@@ -180,12 +181,12 @@ def _name_nodes(graph: ir.Graph, owners: dict[ir.Node, Call], value_names: Names
         graph.register_initializer(value)
 
 
-def _importance(node: ir.Node) -> int:
+def _naming_priority(node: ir.Node) -> int:
     if Weights.of(node) or node.op_type in ("Conv", "GRU", "LSTM", "RNN"):
         return 3
-    return (
-        0 if node.op_type in ("Quantizer", "Transpose") else 1 if node.op_type in _SUPPORTING else 2
-    )
+    if node.op_type in ("Quantizer", "Transpose"):
+        return 0
+    return 1 if node.op_type in _AUXILIARY_OPS else 2
 
 
 def _describe_scopes(lowered: Lowered) -> None:
@@ -199,24 +200,17 @@ def _describe_scopes(lowered: Lowered) -> None:
     def scope(call: Call, node: ir.Node | None = None) -> Scope:
         operation = call.operation
         types = [cls.__name__ for cls in type(operation).__mro__[:-1]]
-        is_own = node is not None and lowered.owners[node] is call
-        names = (
-            call.path or operation.name,
-            operation.name,
-            *([name_of(node)] if node and is_own else []),
-        )
-        if node and is_own:
-            types += [
-                node.op_type,
-                *(["Gemm"] if node.op_type == "MatMul" and Weights.of(node) else []),
-            ]
-        found = entries.get((call, node), {}) if node else {}
-        if node and is_own and node.op_type == "MatMul" and not Weights.of(node):
-            found = {
-                0: INNER,
-                1: INNER,
-            } | found  # A rule for an attention layer covers its products.
-        return Scope(names, tuple(types), lowered.original(call), found)
+        names, found = [call.path or operation.name, operation.name], {}
+        if node is not None:
+            found = entries.get((call, node), {})
+        if node is not None and lowered.owners[node] is call:
+            names.append(name_of(node))
+            types.append(node.op_type)
+            if node.op_type == "MatMul" and Weights.of(node):
+                types.append("Gemm")
+            elif node.op_type == "MatMul":  # A rule for an attention layer covers its MatMuls.
+                found = {0: INNER, 1: INNER} | found
+        return Scope(tuple(names), tuple(types), lowered.original(call), found)
 
     root = lowered.tracer.calls[0]
     for node in lowered.graph.graph:

@@ -1,6 +1,6 @@
 """Walks a model's layers, intercepts their calls, and opens taps on the tensors in a call.
 
-A tap sees a tensor on its way and returns what goes on in its place. Tracing uses taps to learn
+A tap is a hook that receives a tensor and returns its replacement. Tracing uses taps to learn
 which tensors training can reach; training puts quantizers on them.
 """
 
@@ -21,9 +21,9 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.copying import OWN_CALL, CopiedWithModel
 
 Address = tuple[int, ...]
-"""A layer's position at each level of nesting. Names will not do: loading can change them."""
+"""A layer's index at each level of nesting. Unlike its name, this survives loading."""
 Tap = Callable[[str, Any], Any]
-"""Takes a point, such as `input:0`, `output:0`, `weight:kernel` or `gate`, and its tensor."""
+"""A hook from a point (`input:0`, `weight:kernel`, `gate`) and its tensor to a new tensor."""
 MASKED_SCORE = -1e30
 _GATES = {activations.silu: ops.sigmoid, activations.hard_silu: ops.hard_sigmoid}
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
@@ -31,7 +31,7 @@ _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 
 
 def walk(model: Any) -> Iterator[tuple[Address, Any]]:
-    """Every layer and operation once, the model itself first."""
+    """Yield every layer and operation once, with its address, starting with the model."""
     seen, waiting = set(), [((), model)]
     while waiting:
         address, operation = waiting.pop()
@@ -43,14 +43,14 @@ def walk(model: Any) -> Iterator[tuple[Address, Any]]:
 
 
 def counterparts(clone: Any, model: Any) -> dict[int, Any]:
-    """The operation of `model` for the id of each one of its copy, which may since be built."""
+    """Map the id of each operation in `clone` to the operation at its address in `model`."""
     originals = dict(walk(model))
     return {id(x): originals[address] for address, x in walk(clone) if address in originals}
 
 
 @dataclass
 class ForwardPass:
-    """One call from outside. `counts` tells apart the calls of a shared layer."""
+    """One outermost call of a model. `counts` numbers the calls of each shared layer."""
 
     training: bool
     counts: Counter[int] = field(default_factory=Counter)
@@ -64,7 +64,7 @@ _in_training_step = ContextVar("in training step", default=False)
 
 @contextmanager
 def training_step() -> Iterator[None]:
-    """Calls in this block count as training, unless they say that they are not.
+    """Treat layer calls in this block as training, unless they pass `training=False`.
 
     `fit` passes no flag to a model whose `call` has no such argument.
     """
@@ -76,14 +76,14 @@ def training_step() -> Iterator[None]:
 
 
 class Interceptor(CopiedWithModel):
-    """Stands between each layer's `__call__` and its `call`."""
+    """Base class for hooks that run between each layer's `__call__` and its `call`."""
 
     def install(self, model: Any) -> None:
         for _, operation in walk(model):
             vars(operation)["call"] = _Hook(self, operation)
 
     def run(self, operation: Any, number: int, training: bool, args: Any, kwargs: Any) -> Any:
-        """Carry out the call with this `number` of `operation`, within a forward pass."""
+        """Run `operation`. `number` counts its earlier calls in this forward pass."""
         raise NotImplementedError
 
 
@@ -113,14 +113,14 @@ class _Hook(CopiedWithModel):
 
 
 class OutputRecorder(Interceptor):
-    """Keeps the outputs of some calls, each given as an operation and its number."""
+    """Records the outputs of chosen layer calls, each given as (operation, call number)."""
 
     def __init__(self, calls: Collection[tuple[Any, int]]) -> None:
         self.outputs: dict[tuple[Any, int], list[Any]] = {call: [] for call in calls}
 
     @contextmanager
     def on(self, model: Any) -> Iterator["OutputRecorder"]:
-        """For the length of the block. The hooks that the model has go on working."""
+        """Record the outputs of `model` during the block. Its existing hooks keep working."""
         self._hooks = {op: vars(op).get("call") for _, op in walk(model)}
         self.install(model)
         try:
@@ -147,7 +147,7 @@ def is_intercepted(operation: Any) -> bool:
 
 def own_call(operation: Any) -> Any:
     call = vars(operation).get(OWN_CALL) or type(operation).call
-    return getattr(call, "python_function", call).__get__(operation)  # It may be a tf.function.
+    return getattr(call, "python_function", call).__get__(operation)  # Unwraps a tf.function.
 
 
 def no_tap(point: str, tensor: Any) -> Any:
@@ -157,12 +157,12 @@ def no_tap(point: str, tensor: Any) -> Any:
 def tapped(forward: Callable[..., Any], tap: Tap, operation: Any, args: Any, kwargs: Any) -> Any:
     """Call `forward`, with a tap on each float tensor that goes in or comes out."""
     bound = inspect.signature(own_call(operation)).bind(*args, **kwargs)
-    values = _each_float(list(bound.arguments.values()), "input", tap)
+    values = _tap_float_tensors(list(bound.arguments.values()), "input", tap)
     bound.arguments.update(zip(bound.arguments, values, strict=True))
-    return _each_float(forward(*bound.args, **bound.kwargs), "output", tap)
+    return _tap_float_tensors(forward(*bound.args, **bound.kwargs), "output", tap)
 
 
-def _each_float(structure: Any, side: str, tap: Tap) -> Any:
+def _tap_float_tensors(structure: Any, side: str, tap: Tap) -> Any:
     leaves = keras.tree.flatten(structure)
     tensors = [index for index, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
     changed = False
@@ -176,9 +176,9 @@ def _each_float(structure: Any, side: str, tap: Tap) -> Any:
 
 
 def opened(layer: Any, tap: Tap, weights: Collection[str] = (), **attributes: Any) -> Any:
-    """The layer's `call`, with taps on the named `weights` and on the tensors between its steps."""
+    """The layer's `call`, with taps on the named `weights` and on its intermediate tensors."""
     if is_time_distributed(layer):
-        return partial(_all_steps_at_once, layer)
+        return partial(_time_distributed, layer)
     rounded = {path: tap(f"weight:{path}", internals.weight_at(layer, path)) for path in weights}
     attributes |= internals.with_weights(layer, rounded)
     activation = vars(layer).get("activation")
@@ -200,8 +200,8 @@ def is_time_distributed(layer: Any) -> bool:
     return type(layer).call is layers.TimeDistributed.call
 
 
-def _all_steps_at_once(wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-    """TimeDistributed as one call of its layer, on the steps of all samples as one batch."""
+def _time_distributed(wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """Run TimeDistributed as one call of its layer, with time merged into the batch axis."""
 
     def joined(x: Any) -> Any:
         return ops.reshape(x, (-1, *ops.shape(x)[2:]))
@@ -213,7 +213,7 @@ def _all_steps_at_once(wrapper: Any, inputs: Any, training: Any = None, mask: An
 
 
 def _activate(activation: Any, x: Any, tap: Tap) -> Any:
-    # By name, since the model's copy has a copy of TensorFlow's function.
+    # Match swish by name, since copying the model also copied TensorFlow's function.
     if activation.__module__.startswith("tensorflow.") and activation.__name__ == "swish":
         activation = activations.silu
     gate = _GATES.get(activation)
@@ -242,9 +242,8 @@ def _attention_core(tap: Tap, scale: float, own: Any, arguments: dict[str, Any])
     while mask is not None and len(mask.shape) < 4:
         mask = ops.expand_dims(mask, -3)
     tensors = (arguments[name] for name in ("query", "key", "value"))
-    return attend(
-        *tensors, mask=mask, causal=arguments.get("use_causal_mask", False), tap=tap
-    ), None
+    causal = arguments.get("use_causal_mask", False)
+    return attend(*tensors, mask=mask, causal=causal, tap=tap), None
 
 
 def attend(
@@ -257,7 +256,7 @@ def attend(
     causal: bool = False,
     tap: Tap = no_tap,
 ) -> Any:
-    """Attention in separate steps, on (batch, tokens, heads, size), with the query scaled."""
+    """Unfused attention on (batch, tokens, heads, size) tensors. `query` is already scaled."""
     scores = ops.cast(ops.einsum("btnh,bsnh->bnts", query, key), "float32")
     if bias is not None:
         scores = scores + bias

@@ -29,32 +29,32 @@ from eightfold.graph.storage import to_proto
 
 _log = logging.getLogger(__name__)
 
-_SPREADS = ((-1, 1), (-16, 16), (0, 255))
+_INPUT_RANGES = ((-1, 1), (-16, 16), (0, 255))
 
 
 def check_against_keras(
     lowered: Lowered, reference: Reference, samples: Sequence[Feeds] = ()
 ) -> None:
-    """Raise unless they agree on all inputs that both can take, at every size that could matter."""
-    check, signature = _Check(lowered, reference), lowered.signature
+    """Raise if the graph and Keras disagree, on the samples or on random inputs of any size."""
+    check, signature = _ExportCheck(lowered, reference), lowered.signature
     for feeds in samples:
         check.compare(feeds, "your data")
     first, second = (
         {name: x.stored_shapes[i] for name, x in lowered.tracer.inputs.items()} for i in (0, 1)
     )
-    if not check.at_random(first, may_be_invalid=bool(samples)) and not samples:
-        _refuse_broken(reference, first)
+    if not check.compare_on_random_inputs(first, may_be_invalid=bool(samples)) and not samples:
+        _refuse_unrunnable(reference, first)
         _log.warning("The export was not checked, as the model refuses random inputs. Pass data.")
     _refuse_hidden_state(reference, samples[0] if samples else signature.random_feeds(first))
     reads_sizes = any(node.op_type == "Shape" for node in lowered.graph.graph)
     if first != second and (reads_sizes or signature.has_lengths or has_own_code(reference.model)):
-        check.at_random(second)
+        check.compare_on_random_inputs(second)
     if signature.has_lengths:
-        check.at_random(signature.unseen_sizes(second), may_be_invalid=True)
+        check.compare_on_random_inputs(signature.unseen_sizes(second), may_be_invalid=True)
 
 
 def samples_of(source: Source | None, signature: Signature) -> list[Feeds]:
-    """Two rows of the data: the first traced size, which the backend has then compiled for."""
+    """Two rows of the data, a batch size that the backend has compiled for while tracing."""
     if source is None:
         return []
     batch = next(iter(Dataset(source, signature.inputs)))
@@ -62,8 +62,8 @@ def samples_of(source: Source | None, signature: Signature) -> list[Feeds]:
     return [{name: array.copy() for name, array in feeds.items()}]
 
 
-def _refuse_broken(reference: Reference, shapes: Shapes) -> None:
-    """Keras's own layers take any floats, so data would not make a model of those run."""
+def _refuse_unrunnable(reference: Reference, shapes: Shapes) -> None:
+    """Raise if a float model of built-in layers fails on random inputs: data cannot help."""
     model, signature = reference.model, reference.signature
     takes_floats = all(spec.dtype.kind == "f" for spec in signature.inputs)
     if takes_floats and not (signature.has_lengths or has_own_code(model)):
@@ -74,20 +74,20 @@ def _refuse_broken(reference: Reference, shapes: Shapes) -> None:
 
 
 def _refuse_hidden_state(reference: Reference, feeds: Feeds) -> None:
-    """A file starts every call from the same variables, so no call may leave a trace in them."""
+    """Raise if a call updates a variable that changes later outputs: ONNX keeps no state."""
     model = reference.model
     if not has_own_code(model):
         return
     carried = {id(variable) for *_, variable in states_of(model)}
     with suppress(_RefusedByKeras), keras.StatelessScope() as scope:
-        first = _expected(reference, feeds)
+        first = _keras_outputs(reference, feeds)
         updated = [
             (layer, x)
             for _, layer in walk(model)
             for x in getattr(layer, "weights", ())
             if id(x) not in carried and scope.get_current_value(x) is not None
         ]
-        if updated and not all(map(agree, _expected(reference, feeds), first)):
+        if updated and not all(map(agree, _keras_outputs(reference, feeds), first)):
             layer, variable = updated[-1]
             raise ModelError(
                 f"Cannot export the layer {layer.name!r} ({type(layer).__name__}): each call "
@@ -97,70 +97,68 @@ def _refuse_hidden_state(reference: Reference, feeds: Feeds) -> None:
             )
 
 
-def _expected(reference: Reference, feeds: Feeds) -> list[Array]:
+def _keras_outputs(reference: Reference, feeds: Feeds) -> list[Array]:
     try:
         return reference(feeds)
     except ModelError as cause:
         raise _RefusedByKeras(str(cause)) from cause
 
 
-class _Check:
+class _ExportCheck:
     def __init__(self, lowered: Lowered, reference: Reference) -> None:
         self._lowered, self._model, self._reference = lowered, lowered.graph.model, reference
         self._comparison = Comparison(self._model)
         self._session = self._comparison.session
 
-    def at_random(self, shapes: Shapes, may_be_invalid: bool = False) -> bool:
-        """Whether any could be compared: they may be out of the domain of a logarithm, say."""
+    def compare_on_random_inputs(self, shapes: Shapes, may_be_invalid: bool = False) -> bool:
+        """Whether any random input could be compared. Some are invalid, as for a logarithm."""
         signature, failures = self._lowered.signature, []
         has_floats = any(
             spec.dtype.kind == "f" or spec.dtype == np.uint8 for spec in signature.inputs
         )
-        spreads = _SPREADS if has_floats else _SPREADS[:1]
-        for spread in spreads:
+        ranges = _INPUT_RANGES if has_floats else _INPUT_RANGES[:1]
+        for spread in ranges:
             try:
                 self.compare(
-                    signature.random_feeds(shapes, spread), "random inputs", spread != spreads[0]
+                    signature.random_feeds(shapes, spread), "random inputs", spread != ranges[0]
                 )
-            except _Unusable as failure:
+            except _UnusableInputs as failure:
                 failures.append(failure)
-        ours = [
-            failure for failure in failures if not isinstance(failure, _RefusedByKeras | _Guarded)
-        ]
-        if len(failures) == len(spreads) and ours and not may_be_invalid:
+        ours = [x for x in failures if not isinstance(x, _RefusedByKeras | _RefusedByGuard)]
+        if len(failures) == len(ranges) and ours and not may_be_invalid:
             raise ours[0]
-        return len(failures) < len(spreads)
+        return len(failures) < len(ranges)
 
     def compare(self, feeds: Feeds, what: str, is_extreme: bool = False) -> None:
         where = f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }"
-        expected = _expected(self._reference, feeds)
+        expected = _keras_outputs(self._reference, feeds)
         try:
             actual = self._session(feeds)
         except ModelError as cause:
-            error = _Guarded if GUARD in str(cause) else _Unusable
+            error = _RefusedByGuard if GUARD in str(cause) else _UnusableInputs
             raise error(f"{where}, the exported model fails ({cause}). {_ADVICE}") from cause
         for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             if not self._comparison.agrees(feeds, at, ours, theirs):
-                if is_extreme and self._agrees_by_definition(feeds, at, theirs):
+                if is_extreme and self._onnx_reference_agrees(feeds, at, theirs):
                     continue
                 layer, has_overflowed = self._first_wrong_layer(feeds)
                 is_out_of_domain = has_overflowed or np.isnan(ours.astype(float)).any()
-                raise (_Unusable if is_out_of_domain else ModelError)(
+                raise (_UnusableInputs if is_out_of_domain else ModelError)(
                     f"{where}, the exported model differs from Keras in the output "
                     f"{self._session.outputs[at]!r}{layer}. {_ADVICE}"
                 )
 
-    def _agrees_by_definition(self, feeds: Feeds, output: int, theirs: Array) -> bool:
-        """ONNX Runtime's sigmoid and the like are inexact in their far tails. NumPy's are not."""
+    def _onnx_reference_agrees(self, feeds: Feeds, output: int, theirs: Array) -> bool:
+        """Recheck with ONNX's NumPy evaluator, as ONNX Runtime's sigmoid tails are inexact."""
         try:
             with np.errstate(all="ignore"):
                 outputs: Any = ReferenceEvaluator(to_proto(self._model)).run(None, dict(feeds))
-        except Exception:  # It lacks some operators' settings, and has no error class.
+        except Exception:  # The evaluator lacks some attributes, and has no error class.
             return False
         return agree(np.asarray(outputs[output]), theirs)
 
     def _first_wrong_layer(self, feeds: Feeds) -> tuple[str, bool]:
-        """Where the two part, for the message; and whether Keras met NaN or infinity before."""
+        """A phrase naming the first layer that differs, and whether Keras overflowed first."""
         tracer = self._lowered.tracer
         taps = [
             (call, x)
@@ -180,23 +178,21 @@ class _Check:
                 if not ((theirs := as_array(outputs[0])) < np.inf).all():  # A mask may hold -inf.
                     return "", True
                 if call.path and not agree(ours, theirs):
-                    return (
-                        f", and already after {call.path!r} ({type(call.operation).__name__})",
-                        False,
-                    )
+                    kind = type(call.operation).__name__
+                    return f", and already after {call.path!r} ({kind})", False
         return "", False
 
 
-class _Unusable(ModelError):
-    """One of the two cannot compute with these inputs."""
+class _UnusableInputs(ModelError):
+    """Keras or the exported model cannot compute with these inputs."""
 
 
-class _RefusedByKeras(_Unusable):
+class _RefusedByKeras(_UnusableInputs):
     pass
 
 
-class _Guarded(_Unusable):
-    """The file refuses these sizes on purpose."""
+class _RefusedByGuard(_UnusableInputs):
+    """A size guard in the exported model rejects these input sizes."""
 
 
 _ADVICE = (
@@ -207,7 +203,7 @@ _ADVICE = (
 
 
 def has_own_code(model: Any) -> bool:
-    """Whether the model has any code but Keras's."""
+    """Whether the model has a custom layer, a Lambda or a custom activation."""
     layers = [layer for _, layer in walk(model)]
     activations = filter(None, (vars(layer).get("activation") for layer in layers))
     return any(

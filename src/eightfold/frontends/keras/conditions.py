@@ -1,4 +1,4 @@
-"""Notes what a trace took for granted about dynamic sizes, and which line of code asked."""
+"""Records a trace's assumptions about dynamic sizes, and the source line behind each."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from typing import Any, Literal
 from eightfold.frontends.keras import internals
 
 Kind = Literal["branch", "number", "fixed axis"]
-"""Code compared a size; code took its value; or an axis had one length at both sample sizes."""
+"""How a size was assumed: compared, read as a number, or equal at both sample sizes."""
 
-_HELPERS = sys.stdlib_module_names | {"numpy"}
-# What each relation says when it is false, and when it is true.
-_WORDS = {
+_STDLIB_AND_NUMPY = sys.stdlib_module_names | {"numpy"}
+# The phrase for each relation when it is false, and when it is true.
+_RELATION_PHRASES = {
     "lt": ("at least", "below"),
     "le": ("above", "at most"),
     "gt": ("at most", "above"),
@@ -33,7 +33,7 @@ class Condition:
     """The trace is right only at sizes for which `left <relation> right` gives `outcome`.
 
     Attributes:
-        line: The file and the line number of the code that asked.
+        line: The file and the line number of the code that read the size.
         limits: Numbers near that code, at which its behaviour may change.
         call: The innermost layer call, once the tracer has seen it end.
     """
@@ -49,10 +49,10 @@ class Condition:
 
     @property
     def summary(self) -> str:
-        """For the file, which must hold none of the user's code."""
+        """The condition in words, without the user's code, which must stay out of the file."""
         left = "a length" if self.left.is_length else "a number computed from sizes"
         right = self.right if type(self.right) in (int, float) else "another"
-        return f"{left} is {_WORDS[self.relation][self.outcome]} {right}"
+        return f"{left} is {_RELATION_PHRASES[self.relation][self.outcome]} {right}"
 
     @property
     def code(self) -> str:
@@ -60,16 +60,16 @@ class Condition:
 
 
 def noted(kind: Kind, relation: str, left: Any, right: Any, outcome: bool) -> list[Condition]:
-    """The condition, unless the code that asked is plumbing or only validates its input."""
+    """A list of the condition; empty if library code or input validation read the size."""
     frame = inspect.currentframe()
-    while frame and _is_on_the_way(frame, kind):
+    while frame and _is_forwarding_frame(frame, kind):
         frame = frame.f_back
-    if frame is None or _is_plumbing(frame):
+    if frame is None or _is_library(frame):
         return []
     line = frame.f_code.co_filename, frame.f_lineno
     if kind != "fixed axis" and line[1] in _validating_lines("".join(linecache.getlines(line[0]))):
         return []
-    near = [right] if kind == "branch" else _values_near(frame)
+    near = [right] if kind == "branch" else _values_visible_in(frame)
     limits = frozenset(int(x) for x in near if type(x) in (int, float) and 1 <= x < 2**31)
     return [Condition(kind, relation, left, right, outcome, line, limits)]
 
@@ -78,22 +78,23 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_on_the_way(frame: FrameType, kind: Kind) -> bool:
-    """Whether the frame only passes on what its caller asked."""
+def _is_forwarding_frame(frame: FrameType, kind: Kind) -> bool:
+    """Whether the frame only reads a size on behalf of its caller."""
     if kind == "fixed axis":
-        return _is_plumbing(frame)
+        return _is_library(frame)
     module = _module_of(frame)
-    return module in (__name__, f"{__package__}.tensor") or module.partition(".")[0] in _HELPERS
+    is_ours = module in (__name__, f"{__package__}.tensor")
+    return is_ours or module.partition(".")[0] in _STDLIB_AND_NUMPY
 
 
-def _is_plumbing(frame: FrameType) -> bool:
-    """Our lowerings, and the code with which Keras calls a layer, are right at every size."""
+def _is_library(frame: FrameType) -> bool:
+    """Whether the frame is our code or a framework's dispatch, which suits every size."""
     module = _module_of(frame)
     is_library = module.partition(".")[0] in ("eightfold", "keras", "optree", "tensorflow", "torch")
     return is_library and not internals.computes_layers(module)
 
 
-def _values_near(frame: FrameType) -> list[Any]:
+def _values_visible_in(frame: FrameType) -> list[Any]:
     code, own = frame.f_code, frame.f_locals.get("self")
     named = [frame.f_globals.get(name) for name in code.co_names]
     attributes = [inspect.getattr_static(own, name, None) for name in code.co_names]

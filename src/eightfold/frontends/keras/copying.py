@@ -17,11 +17,11 @@ import keras
 from eightfold.frontends.keras import internals
 
 OWN_CALL = "_own_call"
-"""The attribute that holds a copy's `call`, if its class's would reach into the original."""
+"""The attribute for a copied layer's `call`, if the class's `call` refers to the original."""
 
 
 class CopiedWithModel:
-    """Marks our own objects that hang on a model and point into it."""
+    """Base class for our objects that refer to a model's layers and are copied with it."""
 
 
 def copy_model(model: Any, *, share_weights: bool = False) -> Any:
@@ -38,7 +38,7 @@ def reaches(item: Any, model: Any) -> bool:
 
 
 def _holds_model_parts(item: Any) -> bool:
-    """Whether this is a plain object of the user's, through which `call` may reach a layer."""
+    """Whether `item` is a non-function object with a layer or variable as an attribute."""
     if isinstance(item, types.ModuleType | types.FunctionType | types.MethodType):
         return False
     held = getattr(item, "__dict__", {}).values()
@@ -56,13 +56,13 @@ def _globals_of(function: Any) -> dict[str, Any]:
     """The global variables that a function reads."""
     found = {}
     for name in _global_names(function.__code__):
-        with suppress(KeyError):  # It is a built-in name.
+        with suppress(KeyError):  # A name that is not global is a builtin.
             found[name] = function.__globals__[name]
     return found
 
 
-def _held_by(item: Any) -> list[Any]:
-    """What the user's code can reach through `item` in one step."""
+def _referents_of(item: Any) -> list[Any]:
+    """The objects that `item` refers to directly, and that the user's code could read."""
     if isinstance(item, list | tuple | set | deque):
         return list(item)
     if isinstance(item, dict):
@@ -72,7 +72,7 @@ def _held_by(item: Any) -> list[Any]:
     if isinstance(item, functools.partial):
         return [item.func, item.args, item.keywords]
     if isinstance(item, types.CellType):
-        with suppress(ValueError):  # The cell is empty.
+        with suppress(ValueError):  # An empty closure cell raises ValueError.
             return [item.cell_contents]
     if isinstance(item, types.FunctionType) and not internals.is_of_a_library(item):
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, _globals_of(item)]
@@ -82,7 +82,7 @@ def _held_by(item: Any) -> list[Any]:
 
 
 class _Globals(dict[str, Any]):
-    """A function's global variables with some replaced. The others stay those of its module."""
+    """A function's globals with some overridden. Other names are looked up in its module."""
 
     def __init__(self, module: dict[str, Any]) -> None:
         super().__init__({name: x for name, x in module.items() if name.startswith("__")})
@@ -97,12 +97,12 @@ class _Copier:
         self._share_weights = share_weights
         self._variables = model.variables
         self._parts = {id(x) for x in (*internals.layers_in(model), *self._variables)}
-        # Objects from which no part can be reached, kept so that their ids are not reused.
-        self._apart: dict[int, Any] = {}
+        # Objects that lead to no layer or variable, kept so that their ids are not reused.
+        self._unrelated: dict[int, Any] = {}
         # The original is kept beside its copy, so that its id is not reused.
         self._copies: dict[int, tuple[Any, Any]] = {}
         # Objects are filled in from a queue, as recursion would overflow on a deep graph.
-        self._empty: deque[tuple[Any, Any]] = deque()
+        self._unfilled: deque[tuple[Any, Any]] = deque()
 
     def copy(self, item: Any) -> Any:
         if item is None or isinstance(item, str | int | float | type):
@@ -112,10 +112,10 @@ class _Copier:
         return self._copies[id(item)][1]
 
     def finish(self) -> None:
-        while self._empty:
-            item, clone = self._empty.popleft()
+        while self._unfilled:
+            item, clone = self._unfilled.popleft()
             if isinstance(clone, types.CellType):
-                for contents in _held_by(item):
+                for contents in _referents_of(item):
                     clone.cell_contents = self.copy(contents)
             elif isinstance(clone, _Globals):
                 clone.update({name: self.copy(value) for name, value in item.items()})
@@ -128,7 +128,7 @@ class _Copier:
                     state = {OWN_CALL: call, "call": types.MethodType(call, item)} | state
                 vars(clone).update({name: self.copy(value) for name, value in state.items()})
         for item, clone in self._copies.values():
-            internals.mend_identities(clone, self._new_id)
+            internals.remap_object_ids(clone, self._new_id)
             if isinstance(item, keras.Layer):
                 internals.register_with_backend(clone, item)
 
@@ -137,10 +137,10 @@ class _Copier:
         while waiting:
             if id(item := internals.unwrapped(waiting.pop())) in self._parts:
                 return True
-            if id(item) not in seen and id(item) not in self._apart:
+            if id(item) not in seen and id(item) not in self._unrelated:
                 seen[id(item)] = item
-                waiting += [x for x in _held_by(item) if not isinstance(x, str | int | float)]
-        self._apart |= seen
+                waiting += [x for x in _referents_of(item) if not isinstance(x, str | int | float)]
+        self._unrelated |= seen
         return False
 
     def _new_id(self, old: int) -> int:
@@ -148,32 +148,30 @@ class _Copier:
 
     def _make(self, item: Any) -> Any:
         if isinstance(item, keras.Variable):
-            return item if self._share_weights else self._later(item, internals.copy_variable(item))
+            return item if self._share_weights else self._defer(item, internals.copy_variable(item))
         if isinstance(item, keras.Optimizer):
             return None
         if isinstance(item, (*internals.STATEFUL_PARTS, CopiedWithModel)):
             if isinstance(item, keras.Model):
                 self._copies |= {id(p): (p, None) for p in internals.compiled_parts(item)}
-            return self._later(item, object.__new__(type(item)))
+            return self._defer(item, object.__new__(type(item)))
         if isinstance(item, list | tuple | dict | set):
-            return self._container(item)
+            return self._copy_container(item)
         if internals.is_torch_module(item):
-            return (
-                item
-                if self._share_weights
-                else internals.copy_torch_module(item, self._variables, self.copy)
-            )
+            if self._share_weights:
+                return item
+            return internals.copy_torch_module(item, self._variables, self.copy)
         if _holds_model_parts(item) or (
             internals.is_plain_object(item) and self.reaches_model(item)
         ):
-            return self._later(item, copy.copy(item))
-        return self._callable(item)
+            return self._defer(item, copy.copy(item))
+        return self._copy_callable(item)
 
-    def _later(self, item: Any, clone: Any) -> Any:
-        self._empty.append((item, clone))
+    def _defer(self, item: Any, clone: Any) -> Any:
+        self._unfilled.append((item, clone))
         return clone
 
-    def _container(self, item: Any) -> Any:
+    def _copy_container(self, item: Any) -> Any:
         item = internals.unwrapped(item)
         if isinstance(item, tuple):
             parts = [self.copy(part) for part in item]
@@ -189,8 +187,8 @@ class _Copier:
         internals.copy_tracker(item, clone, self.copy)
         return clone
 
-    def _callable(self, item: Any) -> Any:
-        """Functions that hold on to a layer must hold on to its copy. Anything else is shared."""
+    def _copy_callable(self, item: Any) -> Any:
+        """Copy a function that refers to a layer so that it uses the clone. Share the rest."""
         if isinstance(item, types.MethodType):
             return types.MethodType(self.copy(item.__func__), self.copy(item.__self__))
         if isinstance(item, functools.partial):
@@ -202,9 +200,9 @@ class _Copier:
         is_closure = "<" in item.__code__.co_qualname and (item.__closure__ or item.__defaults__)
         if not (is_closure or self.reaches_model(item)):
             return item
-        cells = tuple(self._later(cell, types.CellType()) for cell in item.__closure__ or ())
+        cells = tuple(self._defer(cell, types.CellType()) for cell in item.__closure__ or ())
         parts = {name: x for name, x in _globals_of(item).items() if self.reaches_model(x)}
-        namespace = self._later(parts, _Globals(item.__globals__)) if parts else item.__globals__
+        namespace = self._defer(parts, _Globals(item.__globals__)) if parts else item.__globals__
         clone = types.FunctionType(
             item.__code__, namespace, None, self.copy(item.__defaults__), cells
         )

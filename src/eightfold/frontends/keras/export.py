@@ -23,7 +23,7 @@ def lower(
     samples: Sequence[Feeds],
     attachments_of: Callable[[Any], Attachments] | None = None,
 ) -> Lowered:
-    """The model's float graph, checked, with each bias inside its layer's node."""
+    """The model's float graph, checked against Keras, with biases folded into their nodes."""
     given, model = model, built(model, signature)
     lowered = trace(model, signature, attachments_of, given)
     refuse_opaque(lowered)
@@ -41,9 +41,9 @@ def trace(
     attachments_of: Callable[[Any], Attachments] | None = None,
     unbuilt: Any = None,
 ) -> Lowered:
-    """Trace a copy of `model` at the first sample sizes that it accepts, and that stay apart.
+    """Trace a copy of `model` at the first sample sizes that keep its dynamic axes dynamic.
 
-    Rules point at the layers of `unbuilt`, if `model` was built from that.
+    Config rules refer to the layers of `unbuilt`, if `model` is a built copy of that model.
     """
     failures, fallback = [], None
     for sizes in signature.sample_sizes():
@@ -54,8 +54,9 @@ def trace(
             for _, operation in walk(clone):
                 internals.compute_in_float32(operation)
             tracer = Tracer(clone, attachments)
-            for _, operation in walk(clone.preprocessor) if signature.preprocesses else ():
-                remove_hook(operation)  # It runs before the model's call, so it is no part of it.
+            if signature.preprocesses:  # The preprocessor runs outside the model's call.
+                for _, operation in walk(clone.preprocessor):
+                    remove_hook(operation)
             with untouched(model), exact_products():  # The copy shares its variables.
                 tracer.trace(signature, sizes)
         except ModelError as failure:

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from itertools import pairwise
 from typing import Any
 
 import keras
@@ -24,7 +25,7 @@ _REGISTER = (
 _SHAPED_BY_VALUES = ("argwhere", "bincount", "nonzero", "unique")
 _CONTROL_FLOW = "Python control flow depends on the values of a tensor"
 _NUMPY = "it takes a tensor's values into NumPy or Python"
-# What the libraries say of a tensor without values.
+# Patterns in the errors that libraries raise on a traced tensor, and the reason for each.
 _SYMPTOMS = {
     r"as a Python `bool`|Iterating over a symbolic": _CONTROL_FLOW,
     r"attribute '(numpy|item|tolist)'|ufunc|to a numpy array|(int|float)\(\) argument": _NUMPY,
@@ -32,7 +33,7 @@ _SYMPTOMS = {
     r"valid JAX type|as an abstract array|requires ndarray or scalar": "it calls JAX directly",
     r"passed to TensorFlow|Attempt to convert a value \(<traced": TENSORFLOW,
 }
-# The first that matches the reason applies.
+# Advice by pattern. The first pattern that matches the failure's reason applies.
 _REMEDIES = {
     "random numbers": (
         "A file computes the same on every run. Draw only under `if training:`, pass the noise in "
@@ -94,7 +95,7 @@ def fails_in_keras(what: str, inputs: list[Tensor], cause: Exception) -> str:
 
 
 def refused_inputs(model: Any, shapes: Any, cause: Exception) -> ModelError:
-    """The error for a model whose `call` was never reached."""
+    """The error for a model that rejected its inputs before its `call` ran."""
     message = _fails_in_keras(f"model {model.name!r}", shapes, cause)
     if isinstance(cause, TypeError) and "argument" in str(cause):
         message = (
@@ -129,7 +130,8 @@ def reason_for(operation: Any, cause: BaseException) -> str:
             return reason
     if isinstance(cause, AttributeError) and isinstance(cause.obj, Tensor):
         return f"it uses the backend tensor's own `.{cause.name}`"
-    if _comes_from_a_lowering(cause):
+    modules = _traceback_modules(cause)
+    if any(re.match(r"eightfold\..*\.(lowering\.|reading|region)", name) for name in modules):
         return f"a lowering fails on its arguments ({said})"
     if on_tensorflow:
         return f"its code fails in a TensorFlow graph, where a dynamic size is None ({said})"
@@ -137,7 +139,7 @@ def reason_for(operation: Any, cause: BaseException) -> str:
 
 
 def first_line(cause: BaseException) -> str:
-    """Keras wraps a layer's errors in a list of its arguments; the line in bold is the cause."""
+    """The first line of an error's own message, which Keras puts in bold when it wraps one."""
     text = str(cause)
     if "\x1b[1m" in text:
         text = text.partition("\x1b[1m")[2].partition("\x1b[0m")[0]
@@ -153,7 +155,16 @@ def _runs_only_keras(operation: Any) -> bool:
     )
 
 
-def _comes_from_a_lowering(cause: BaseException) -> bool:
+def is_lowering_bug(cause: BaseException) -> bool:
+    """Whether our lowering of a Keras op or layer crashed, rather than refusing on purpose."""
+    if isinstance(cause, Untraceable) or "a traced tensor" in str(cause):
+        return False
+    # Python operators do not count: `x != None` has no lowering, but TensorFlow's tensors allow it.
+    callers = (f"{__package__}.tracer", f"{__package__}.registry")
+    calls = pairwise(_traceback_modules(cause))
+    return any(a in callers and b.startswith(f"{__package__}.lowering.") for a, b in calls)
+
+
+def _traceback_modules(cause: BaseException) -> list[str]:
     frames = traceback.walk_tb(cause.__traceback__)
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
-    return any(re.match(r"eightfold\..*\.(lowering\.|reading|region)", name) for name in modules)
+    return [frame.f_globals.get("__name__", "") for frame, _ in frames]

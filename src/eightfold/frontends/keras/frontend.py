@@ -1,4 +1,4 @@
-"""The Keras front end: it opens models and files, with errors that say what to do."""
+"""The Keras front end: opens Keras models and files, exports them and prepares them for QAT."""
 
 import os
 import zlib
@@ -57,12 +57,12 @@ class KerasFrontend(TrainingFrontend):
         )
 
     def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
-        """A QAT model gives its trained weights, unquantized."""
+        """Export the model's float graph. A QAT model gives its trained weights, unquantized."""
         signature = _signature_of(model, data)
         samples = samples_of(data, signature)
         with naming_the_file(model):
             if not self.is_qat(model):
-                return _with_plain_products(lower(model, signature, samples).graph)
+                return _with_canonical_matmuls(lower(model, signature, samples).graph)
             clone = without_quantizers(model)
             return lower(clone, signature, samples, lambda x: preparation_of(x).wiring).graph
 
@@ -72,17 +72,18 @@ class KerasFrontend(TrainingFrontend):
 
     def users_model(self, model: Any, data: Source | None, graph: ir.Model) -> UsersModel:
         def reference() -> Run | None:
-            if _fingerprint(model) != before:
+            if _weight_checksums(model) != before:
                 return None
             float_model = without_quantizers(model) if self.is_qat(model) else model
             return Reference(built(float_model, signature), signature)
 
-        before, signature = _fingerprint(model), _signature_of(model, data)
+        before, signature = _weight_checksums(model), _signature_of(model, data)
         note = (
             "The file has no tokenizer. It takes what `model.preprocessor` gives: "
             f"{listing(value.name for value in graph.graph.inputs)}."
         )
-        return UsersModel(reference, partial(self.adapted, model), [note] * has_tokenizer(model))
+        notes = [note] if has_tokenizer(model) else []
+        return UsersModel(reference, partial(self.adapted, model), notes)
 
     def adapted(self, model: Any, data: Any) -> Any:
         data = tokenized(model, data) if has_tokenizer(model) else data
@@ -125,8 +126,8 @@ class KerasFrontend(TrainingFrontend):
         return model
 
 
-def _with_plain_products(graph: FloatGraph) -> FloatGraph:
-    """Training cannot take this step, since its quantizers sit on the weights as Keras has them."""
+def _with_canonical_matmuls(graph: FloatGraph) -> FloatGraph:
+    """Canonicalize the MatMuls. QAT skips this: its quantizers need Keras's weight layout."""
     editor = Editor(graph.graph)
     for node in [node for node in graph.graph if node.op_type == "MatMul"]:
         make_plain(node, editor)
@@ -140,7 +141,7 @@ def _signature_of(model: Any, source: Source | None) -> Signature:
 
 
 def _with_states_carried(model: Any, source: Source) -> Source:
-    """The batches follow one another, from states of zero, unless they bring their own."""
+    """Feed each batch the RNN states after the previous one, unless the data holds states."""
     zeros = {name: np.zeros(state.shape, np.float32) for name, _, state in states_of(model)}
     first = next(iter(source.read(None)), None)
     if first is None or zeros.keys() <= set(_keys_of(first)):
@@ -149,7 +150,7 @@ def _with_states_carried(model: Any, source: Source) -> Source:
     run = Reference(model, signature)
 
     def calls(specs: Inputs) -> Iterator[Any]:
-        """The graph's `specs` know more than the signature's, such as the scale of pixels."""
+        """Yield batches with states. The graph's `specs` add whether pixels need scaling."""
         states, known = zeros, {x.name: x for x in specs or ()}
         own = [
             replace(x, needs_scaled_pixels=known.get(x.name, x).needs_scaled_pixels)
@@ -169,7 +170,7 @@ def _keys_of(item: Any) -> list[Any]:
     return list(inputs) if isinstance(inputs, Mapping) else []
 
 
-def _fingerprint(model: Any) -> list[int]:
+def _weight_checksums(model: Any) -> list[int]:
     return [zlib.crc32(as_array(weight).tobytes()) for weight in model.weights]
 
 

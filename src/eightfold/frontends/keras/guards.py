@@ -1,4 +1,4 @@
-"""Makes a file fail at the sizes for which its trace took the wrong side of a branch.
+"""Adds size guards: nodes that fail at input sizes for which the trace took the wrong branch.
 
 Each condition of the trace is tried beside Keras at sizes that break it. One that turns out not to
 matter, as when padding by zero is skipped, leaves nothing in the file.
@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +15,7 @@ import onnx_ir as ir
 from eightfold.errors import ModelError
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.conditions import Condition
+from eightfold.frontends.keras.reference import Feeds
 from eightfold.frontends.keras.signature import Shapes
 from eightfold.frontends.keras.tracer import export_advice
 from eightfold.graph.agreement import agree
@@ -23,12 +23,12 @@ from eightfold.graph.editing import Editor, Names, name_of, rank_of
 from eightfold.graph.session import Run, Session
 
 GUARD = "was exported only for sizes at which"
-"""In the name of a guard's node, which runtimes quote in their error."""
+"""Text in the name of a guard's node, which runtimes quote in their error."""
 
-_SIZES = frozenset(2**power + extra for power in range(9) for extra in (0, 1))
+_PROBE_SIZES = frozenset(2**power + extra for power in range(9) for extra in (0, 1))
 # Larger inputs would take too long to try. A branch beyond them keeps its guard.
-_LONGEST, _MOST_ELEMENTS = 8200, 4_000_000
-_MOST_LIMITS = 4
+_MAX_LENGTH, _MAX_ELEMENTS = 8200, 4_000_000
+_MAX_LIMITS_TRIED = 4
 
 
 def guard_sizes(lowered: Lowered, reference: Run) -> None:
@@ -38,11 +38,11 @@ def guard_sizes(lowered: Lowered, reference: Run) -> None:
     graph = lowered.graph.graph
     counts = [graph.outputs.pop() for _ in lowered.conditions][::-1]
     if not lowered.tracer.opaque:
-        trial = _Trial(lowered, counts, reference)
+        probe = _SizeProbe(lowered, counts, reference)
         needed = {
             count: condition
             for at, (count, condition) in enumerate(zip(counts, lowered.conditions, strict=True))
-            if trial.needs_guard(at, condition)
+            if probe.needs_guard(at, condition)
         }
         if needed:
             _add_guards(lowered, needed)
@@ -50,34 +50,34 @@ def guard_sizes(lowered: Lowered, reference: Run) -> None:
     lowered.conditions = []
 
 
-class _Trial:
+class _SizeProbe:
     def __init__(self, lowered: Lowered, counts: Sequence[ir.Value], reference: Run) -> None:
         self._signature, self._reference = lowered.signature, reference
         self._session = Session(lowered.graph.model)
         self._first = {name: x.stored_shapes[0] for name, x in lowered.tracer.inputs.items()}
         limits = {limit for condition in lowered.conditions for limit in condition.limits}
-        sizes = _SIZES | {size for n in limits for size in (n - 1 or 1, n, n + 1, 2 * n + 1)}
+        sizes = _PROBE_SIZES | {size for n in limits for size in (n - 1 or 1, n, n + 1, 2 * n + 1)}
         counter = _session_for(lowered.graph.model, counts)
         self._broken: list[tuple[Shapes, list[bool]]] = []
         for shapes in sorted(self._resized(sorted(sizes)), key=_elements):
-            with suppress(ModelError):  # Where the file fails, it gives no wrong answer.
+            with suppress(ModelError):  # A size at which the file fails needs no guard.
                 found = counter(self._signature.random_feeds(shapes))
                 self._broken.append((shapes, [bool(count.any()) for count in found]))
         self._verdicts: dict[str, str] = {}
 
     def needs_guard(self, at: int, condition: Condition) -> bool:
-        """Raises if the file would be right at one size only."""
+        """Whether the condition needs a guard. Raises if the file would suit one size only."""
         breaking = [shapes for shapes, broken in self._broken if broken[at]]
         tried = [breaking[at] for at in (0, len(breaking) // 2, -1) if breaking]
-        if condition.kind == "number":  # It may be compared with one of the limits unseen.
-            at_limits = (x for x in breaking if condition.limits & self._changed(x))
-            tried += list(at_limits)[-_MOST_LIMITS:]
+        if condition.kind == "number":  # Code may compare the number with a limit, untraced.
+            at_limits = (x for x in breaking if condition.limits & self._changed_sizes(x))
+            tried += list(at_limits)[-_MAX_LIMITS_TRIED:]
         verdicts = set(map(self._verdict, tried))
         if condition.kind == "fixed axis":
             return "differs" in verdicts
         if condition.kind == "branch":
             return verdicts - {"Keras fails"} != {"agrees"}
-        is_untried = max(condition.limits, default=0) >= _LONGEST
+        is_untried = max(condition.limits, default=0) >= _MAX_LENGTH
         matters = is_untried or bool(verdicts & {"differs", "file fails"})
         if len(set(condition.left.samples)) == 1:
             return matters or "agrees" not in verdicts
@@ -86,7 +86,7 @@ class _Trial:
             raise ModelError(export_advice(condition.call, reason))
         return False
 
-    def _changed(self, shapes: Shapes) -> set[int]:
+    def _changed_sizes(self, shapes: Shapes) -> set[int]:
         return {n for name, shape in shapes.items() for n in shape if n not in self._first[name]}
 
     def _resized(self, sizes: Sequence[int]) -> Iterator[Shapes]:
@@ -101,19 +101,19 @@ class _Trial:
                     name: tuple(size if (name, axis) in group else n for axis, n in enumerate(old))
                     for name, old in self._first.items()
                 }
-                if size <= _LONGEST and _elements(shapes) <= self._budget:
+                if size <= _MAX_LENGTH and _elements(shapes) <= self._element_budget:
                     yield shapes
 
     @property
-    def _budget(self) -> int:
-        return max(_MOST_ELEMENTS, 4 * _elements(self._first))
+    def _element_budget(self) -> int:
+        return max(_MAX_ELEMENTS, 4 * _elements(self._first))
 
     def _verdict(self, shapes: Shapes) -> str:
         if str(shapes) not in self._verdicts:
             self._verdicts[str(shapes)] = self._compared(self._signature.random_feeds(shapes))
         return self._verdicts[str(shapes)]
 
-    def _compared(self, feeds: Any) -> str:
+    def _compared(self, feeds: Feeds) -> str:
         try:
             theirs = self._reference(feeds)
         except ModelError:
@@ -145,8 +145,10 @@ def _session_for(model: ir.Model, values: Sequence[ir.Value]) -> Session:
 
 
 def _add_guards(lowered: Lowered, conditions: dict[ir.Value, Condition]) -> None:
-    """ONNX has no assertion. So each output is reshaped to its own shape plus the count, which
-    fails unless that is 0. A runtime would optimize a test away that the values do not go through.
+    """Make the model fail at run time when any of the violation counts is not 0.
+
+    ONNX has no assertion, and runtimes prune a check that no output depends on. So each output
+    is reshaped to its own shape plus the count.
     """
     graph, scopes = lowered.graph.graph, lowered.graph.scopes
     editor, names = Editor(graph), Names(node.name for node in graph)

@@ -1,4 +1,4 @@
-"""Everything that we need from Keras and that it has no public interface for.
+"""Wraps every private Keras API that Eightfold needs.
 
 No other module imports `keras.src`, touches a private attribute of a Keras object, or depends on
 the version of Keras.
@@ -33,7 +33,7 @@ STATEFUL_PARTS = (
     *(keras.Operation, keras.Metric, keras.random.SeedGenerator, keras.KerasTensor),
     *(Node, SymbolicArguments, Tracker),
 )
-"""The objects that make up a model, and that a copy of it must have its own of."""
+"""The types that make up a model, and that a copy must not share with the original."""
 
 _COMPILED_PARTS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
 _RUN_TIME_STATE: dict[str, Callable[[], Any]] = {
@@ -43,7 +43,7 @@ _RUN_TIME_STATE: dict[str, Callable[[], Any]] = {
     "_loss_ids": set,
     "compiled": bool,
 }
-# What TensorFlow notes on each layer. keras-hub's own `_self_attention_layer` has the same prefix.
+# TensorFlow's tracking attributes, by full name: keras-hub's own share the `_self_` prefix.
 _TRACKABLE_STATE = {
     f"_self_{name}"
     for name in (
@@ -52,14 +52,14 @@ _TRACKABLE_STATE = {
         *("unconditional_deferred_dependencies",),
     )
 }
-_DEFERRED_BUILDS = "serialization_deferred_build_state"  # Since 3.16.
+_DEFERRED_BUILDS = "serialization_deferred_build_state"  # Keras has this key since 3.16.
 _LIBRARIES = ("eightfold", "jax", "jaxlib", "keras", "numpy", "optree", "tensorflow", "torch")
 _FLOAT32 = keras.DTypePolicy("float32")
 _patch_lock = threading.RLock()
 
 
 def children_of(operation: Any) -> list[Any]:
-    """The layers and operations directly inside, in an order that survives saving."""
+    """An operation's direct sublayers and operations, in an order that survives saving."""
     if isinstance(operation, Functional):
         return [op for op in operation.operations if not isinstance(op, keras.layers.InputLayer)]
     if isinstance(operation, keras.Model):
@@ -93,7 +93,7 @@ def has_built_in_call(layer: Any) -> bool:
 
 
 def computes_layers(module: str) -> bool:
-    """Whether this module of Keras holds what layers compute, and not how they are called."""
+    """Whether a Keras module holds layers' computations, rather than call dispatch."""
     plumbing = ("keras.src.layers.layer", "keras.src.layers.input_spec")
     computing = ("keras.src.layers.", "keras.src.applications.", "keras.src.ops.image")
     return module.startswith(computing) and module not in plumbing
@@ -106,7 +106,7 @@ def is_of_a_library(definition: Any) -> bool:
 
 
 def is_plain_object(item: Any) -> bool:
-    """Whether it is of one of the user's own classes, with its state in its attributes."""
+    """Whether `item` is an instance of a user's class, with its state in its attributes."""
     is_users = hasattr(item, "__dict__") and not is_of_a_library(type(item))
     return isinstance(item, types.SimpleNamespace) or (is_users and not isinstance(item, type))
 
@@ -124,20 +124,20 @@ def is_torch_module(item: Any) -> bool:
 
 
 def copy_torch_module(module: Any, variables: list[Any], copy_of: Callable[[Any], Any]) -> Any:
-    """A wrapped module's parameters are Keras's variables, so its copy takes their copies."""
+    """Deep-copy a wrapped PyTorch module, using the copies of its Keras variables."""
     own = {id(parameter) for parameter in module.parameters()}
     copies = {id(x._value): copy_of(x)._value for x in variables if id(x._value) in own}
     return deepcopy(module, copies)
 
 
 def stateless_scope() -> Any:
-    """A scope that keeps what is assigned to variables: the one in force, or else a new one."""
+    """The active StatelessScope, or else a new one, to capture assignments to variables."""
     scope = get_stateless_scope()
     return keras.StatelessScope() if scope is None else nullcontext(scope)
 
 
 def is_exported(function: Any) -> bool:
-    """Whether a function is a part of Keras's interface."""
+    """Whether a function belongs to Keras's public API."""
     return hasattr(function, "_api_export_path")
 
 
@@ -150,7 +150,7 @@ def is_torch_optimizer(config: Any) -> bool:
 
 
 def copy_tracker(container: Any, clone: Any, copy: Callable[[Any], Any]) -> None:
-    """A layer's lists and dicts report to its tracker."""
+    """Give a copied list or dict the copy of the Keras tracker that the original reports to."""
     if hasattr(container, "tracker"):
         clone.tracker = copy(container.tracker)
 
@@ -170,18 +170,18 @@ def input_name(tensor: Any) -> str:
 
 
 def training_flag() -> bool | None:
-    """What the call in progress was given as `training`, even if `call` has no such argument."""
+    """The `training` flag of the call in progress, even if `call` has no such argument."""
     context = global_state.get_global_attribute("current_call_ctx")
     return None if context is None else context.get_value("training")
 
 
 def accept_as_length(cls: type) -> None:
-    """Let a class that passes for `int` stand in a shape. Older versions look it up in a table."""
+    """Let Keras accept the int-like `cls` in a shape. Older versions look it up in a table."""
     dtypes.PYTHON_DTYPES_MAP.setdefault(cls, dtypes.PYTHON_DTYPES_MAP[int])
 
 
 def load_model(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
-    """Before 3.11.3, Keras ignores `safe_mode` for an `.h5` file, but not this scope."""
+    """Load a model. Before 3.11.3, an `.h5` file obeys `safe_mode` only through the scope."""
     with SafeModeScope(safe_mode) if path.suffix in (".h5", ".hdf5") else nullcontext():
         return keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=safe_mode)
 
@@ -227,12 +227,12 @@ def stand_in_for(layer: Any, attributes: Mapping[str, Any], cls: type | None = N
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:
-    """With its sublayers, which PyTorch keeps apart."""
+    """A layer's attributes, including the sublayers that PyTorch keeps in `_modules`."""
     return {**vars(layer).get("_modules", {}), **vars(layer)}
 
 
 def weight_at(layer: Any, path: str) -> Any:
-    """The variable at a dotted path of attributes; or with LoRA, the float32 sum that is used."""
+    """The variable at a dotted attribute path; with LoRA, the merged float32 weights."""
     *parents, name = path.split(".")
     holder = functools.reduce(getattr, parents, layer)
     if not _has_lora(holder, name):
@@ -242,7 +242,7 @@ def weight_at(layer: Any, path: str) -> Any:
 
 
 def with_weights(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that make a stand-in use these tensors as its `weight_at` their paths."""
+    """The attribute overrides that make a clone of `layer` use `weights`, keyed by path."""
     attributes: dict[str, Any] = {}
     for path, tensor in weights.items():
         name, _, rest = path.partition(".")
@@ -262,7 +262,7 @@ def _has_lora(layer: Any, name: str) -> bool:
 
 
 def without_sublayer(model: Any, attribute: str, cls: type) -> Any:
-    """A shallow clone of `model`, of class `cls`, that does not know one of its sublayers."""
+    """A shallow clone of `model`, of class `cls`, that does not list one of its sublayers."""
     sublayer = getattr(model, attribute)
     return stand_in_for(model, {"_layers": [x for x in model._layers if x is not sublayer]}, cls)
 
@@ -278,7 +278,7 @@ def attach_sublayer(model: Any, attribute: str, layer: Any) -> None:
 
 
 def deserialize_and_build(config: Any, custom_objects: Any) -> Any:
-    """Inside another object's `from_config`, Keras would put the build off until that returns."""
+    """Deserialize and build at once. Inside a `from_config`, Keras would defer the build."""
     outer = global_state.get_global_attribute(_DEFERRED_BUILDS)
     global_state.set_global_attribute(_DEFERRED_BUILDS, None)
     try:
@@ -288,7 +288,7 @@ def deserialize_and_build(config: Any, custom_objects: Any) -> Any:
 
 
 def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
-    """Send the core of an attention layer's stand-in through `attend(scale, own, arguments)`.
+    """Route a cloned attention layer's core through `attend(scale, own, arguments)`.
 
     `own` is the layer's own core with no scaling, or `None` where that is one fused operation.
     """
@@ -311,7 +311,7 @@ def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
 
 
 def compiled_parts(operation: Any) -> list[Any]:
-    """What `compile` added to a model, which a copy leaves behind."""
+    """The losses and metrics that `compile` added to a model, which a copy omits."""
     return [part for name in _COMPILED_PARTS if (part := vars(operation).get(name)) is not None]
 
 
@@ -329,8 +329,8 @@ def state_to_copy(part: Any) -> dict[str, Any]:
     return state
 
 
-def mend_identities(clone: Any, new_id: Callable[[int], int]) -> None:
-    """Keras remembers some objects by `id`; point those records at the copies."""
+def remap_object_ids(clone: Any, new_id: Callable[[int], int]) -> None:
+    """Update the object ids in a copied Keras tracker or graph to those of the copies."""
     if isinstance(clone, Tracker):
         clone.stored_ids = {kind: set(map(new_id, ids)) for kind, ids in clone.stored_ids.items()}
     elif isinstance(clone, keras.Function):
@@ -339,7 +339,7 @@ def mend_identities(clone: Any, new_id: Callable[[int], int]) -> None:
 
 
 def register_with_backend(clone: Any, original: Any) -> None:
-    """TensorFlow and PyTorch keep their own records of a layer's parts; make the copy's."""
+    """Register a copied layer's variables and sublayers with TensorFlow or PyTorch."""
     if keras.backend.backend() == "torch" and clone.built:
         clone._track_variables()
     for name in vars(original).get("_self_unconditional_dependency_names", ()):
@@ -369,7 +369,7 @@ def copy_variable(variable: Any) -> Any:
 def backend_redirected(redirect: Callable[[str, Any, Any, Any], Any]) -> Iterator[None]:
     """Send this thread's backend operations to `redirect(name, original, args, kwargs)`.
 
-    Built-in layers call the backend directly, and `keras.ops` ends there, so this seam sees all.
+    Built-in layers call the backend directly, and so does `keras.ops`, so no operation is missed.
     """
     thread = threading.get_ident()
 
@@ -398,7 +398,7 @@ def _backend_functions() -> Iterator[tuple[Any, str, str, Any]]:
     """Each place that holds a backend operation: owner, attribute, the operation's name, value."""
     groups = ("core", "numpy", "nn", "math", "image", "linalg")
     package, names = f"keras.src.backend.{keras.backend.backend()}", {}
-    # Before 3.16 the operations lie in the backend's package itself, and in a copy of its names.
+    # Before 3.16 the operations are in the backend's package, and re-exported by `backend`.
     roots = [backend.ops] if hasattr(backend, "ops") else [backend, sys.modules[package]]
     for module in (*roots, backend.random, *(getattr(roots[0], group) for group in groups)):
         for name, function in vars(module).items():

@@ -35,9 +35,9 @@ with h5py.File(sys.argv[1], "r") as file:
     read("", file)
     file.visititems(read)
 """
-_SECONDS, _BYTES_PER_SECOND = 15, 5e6  # Ample even for a busy machine and a network drive.
-# Beyond what a file's bytes could hold, these allow for weights that were compressed, and for
-# tables that a layer computes. No real sample is as large as the last.
+_SECONDS, _BYTES_PER_SECOND = 15, 5e6  # This timeout is ample even on a network drive.
+# Limits against damaged configs. Weights may exceed the file's size by a compression factor, plus
+# the tables that a layer computes. No real input has more elements than `_LARGEST_INPUT`.
 _COMPRESSION, _COMPUTED_ELEMENTS, _LARGEST_INPUT = 4, 2**26, 2**28
 _FILES: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
@@ -78,7 +78,7 @@ def load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any
 
 
 def _checked_size_of_zip(path: Path) -> int:
-    """Keras reads the weights without a look at their checksum."""
+    """The archive's uncompressed size, after verifying the checksums that Keras ignores."""
     with zipfile.ZipFile(path) as archive:
         if damaged := archive.testzip():
             raise ModelError(f"its {damaged} is damaged. Copy or save the file again")
@@ -125,7 +125,7 @@ def _refuse_huge_inputs(model: Any) -> None:
 
 @contextmanager
 def naming_the_file(model: Any) -> Iterator[None]:
-    """Keras loads some broken configs without a word, and fails only when the model runs."""
+    """Add the file's path to run-time errors: Keras loads some broken configs silently."""
     try:
         yield
     except Exception as cause:

@@ -1,4 +1,4 @@
-"""Turns off a backend's shortcuts, such as TF32, while a model runs as the reference."""
+"""Turns off reduced-precision math, such as TF32, while a model runs as the reference."""
 
 import importlib
 from collections.abc import Iterator
@@ -9,14 +9,14 @@ import keras
 
 
 def exact_products() -> AbstractContextManager[Any]:
-    """A scope in which the backend multiplies in full float32. The user's settings come back."""
+    """A scope in which the backend multiplies in full float32, restoring its settings after."""
     name = keras.backend.backend()
     scopes = {"jax": _in_jax, "tensorflow": _in_tensorflow, "torch": _in_torch}
     return scopes[name](importlib.import_module(name)) if name in scopes else nullcontext()
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """A `tf.function` of the user's would keep what it traced under our settings."""
+    """A scope that runs `tf.function`s as Python, so none caches a trace with our settings."""
     if keras.backend.backend() != "tensorflow":
         return nullcontext()
     from eightfold.frontends.keras.tensorflow_code.bridge import functions_inlined
@@ -42,7 +42,7 @@ def _in_tensorflow(tf: Any) -> Iterator[None]:
 @contextmanager
 def _in_torch(torch: Any) -> Iterator[None]:
     cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
-    if hasattr(cudnn, "conv"):  # Since 2.9 each kind of operation has its own setting.
+    if hasattr(cudnn, "conv"):  # Since PyTorch 2.9, each kind of op has its own setting.
         owners = [cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
         name, exact = "fp32_precision", "ieee"
     else:

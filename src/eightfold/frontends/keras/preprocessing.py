@@ -1,6 +1,6 @@
-"""A task's preprocessor, which runs in `predict` and not in `call`, as in keras-hub.
+"""Handles a model's preprocessor that runs in `predict` and not in `call`, as in keras-hub.
 
-A numeric one goes into the file. ONNX has no tokenizers, so one of those is applied to the data.
+A numeric preprocessor is exported. ONNX has no tokenizers, so a tokenizer is applied to the data.
 """
 
 import functools
@@ -24,7 +24,7 @@ from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.failures import first_line
 from eightfold.frontends.keras.tensor import builder_of
 
-_TEXTS_AT_ONCE = 16
+_TEXT_BATCH_SIZE = 16
 
 
 def preprocessor_of(model: Any) -> Any:
@@ -41,9 +41,9 @@ def preprocessor_of(model: Any) -> Any:
     return preprocessor if callable(preprocessor) and predicts and reads else None
 
 
-def is_run_by_call(model: Any, call: Callable[[Any], Any]) -> bool:
-    """Whether the model applies its preprocessor itself, as one `call` of a copy shows."""
-    if hasattr(model, "preprocess_samples"):  # keras-hub's never do.
+def is_run_by_call(model: Any, inputs: Any) -> bool:
+    """Whether the model's `call` applies its preprocessor, found by calling a copy once."""
+    if hasattr(model, "preprocess_samples"):  # keras-hub's tasks preprocess outside `call`.
         return False
     clone, seen = copy_model(model, share_weights=True), []
     is_layer = isinstance(clone.preprocessor, keras.Layer)
@@ -56,14 +56,16 @@ def is_run_by_call(model: Any, call: Callable[[Any], Any]) -> bool:
         return inner(*args, **kwargs)
 
     vars(holder)[name] = noted
-    with suppress(Exception), keras.StatelessScope():  # It may well need preprocessed inputs.
-        call(clone)
+    # Only the user's code runs here, and it may raise anything on inputs that are not preprocessed.
+    with keras.StatelessScope(), suppress(Exception):
+        clone(inputs, training=False)
     return bool(seen)
 
 
 def has_tokenizer(model: Any) -> bool:
-    """Whether its preprocessor takes text, which keeps that out of the file."""
-    waiting = [preprocessor := preprocessor_of(model)]
+    """Whether the model's preprocessor takes text, and so cannot be exported."""
+    preprocessor = preprocessor_of(model)
+    waiting = [preprocessor]
     for layer in waiting:
         waiting += internals.children_of(layer)
     return any(
@@ -78,7 +80,7 @@ def image_size_of(preprocessor: Any) -> tuple[int, int] | None:
 
 
 def preprocessed(model: Any, x: Any) -> Any:
-    """What `predict` would pass to `call`."""
+    """Apply the model's preprocessor to `x`, as `predict` does before `call`."""
     if builder_of(x):
         return _traced(model.preprocessor, x)
     if hasattr(model, "preprocess_samples"):
@@ -87,7 +89,7 @@ def preprocessed(model: Any, x: Any) -> Any:
 
 
 def _traced(preprocessor: Any, x: Any) -> Any:
-    """keras-hub's ImageConverter needs real tensors, so its three steps are spelled out."""
+    """Trace a preprocessor. keras-hub's ImageConverter needs real tensors, so it is redone."""
     converter = getattr(preprocessor, "image_converter", preprocessor)
     try:
         if not hasattr(converter, "resizing"):
@@ -108,9 +110,9 @@ def tokenized(model: Any, data: Any) -> Any:
     """The data with any text in it preprocessed. A `.txt` file has a text on each line."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt":
         data = _lines_of(Path(data))
-    texts, labels = _split(data)
+    texts, labels = _split_labels(data)
     if _is_text(texts) and not _are_files(texts):
-        return Source.of([_tokenized_item(model, item) for item in _slices(texts, labels)])
+        return Source.of([_tokenized_item(model, item) for item in _text_batches(texts, labels)])
     if isinstance(data, Mapping) or hasattr(data, "shape"):
         return data
     source = Source.of(data)
@@ -130,14 +132,14 @@ def _lines_of(path: Path) -> list[str]:
     return lines
 
 
-def _split(item: Any) -> tuple[Any, Any]:
-    """Two lists of texts are the two segments of each sample, and no labels."""
+def _split_labels(item: Any) -> tuple[Any, Any]:
+    """Split an item into inputs and labels. Two lists of texts are text pairs, unlabelled."""
     is_labelled = isinstance(item, tuple) and len(item) in (2, 3) and not _is_text(item)
     return (item[0], item[1]) if is_labelled and _is_text(item[0]) else (item, None)
 
 
 def _is_text(x: Any) -> bool:
-    """Whether it is texts: one, a list or array of them, or a tuple or dict of such lists."""
+    """Whether `x` is a string, a list or array of strings, or a tuple or dict of those."""
     if isinstance(x, tuple | Mapping):
         parts = x.values() if isinstance(x, Mapping) else x
         return bool(parts) and all(map(_is_text, parts))
@@ -153,27 +155,27 @@ def _are_files(texts: Any) -> bool:
     return is_one_path or all(isinstance(x, str) and os.path.isfile(x) for x in paths)  # noqa: PTH113
 
 
-def _slices(texts: Any, labels: Any) -> Iterator[Any]:
+def _text_batches(texts: Any, labels: Any) -> Iterator[Any]:
     if isinstance(texts, tuple) and isinstance(texts[0], str):
         texts = list(texts)
     columns = _each_column(lambda column: np.asarray(column, object), texts)
     count = len(keras.tree.flatten(columns)[0])
     if labels is not None and len(labels) != count:
         raise DataError(f"The data has {count} texts, but {len(labels)} labels.")
-    for start in range(0, count, _TEXTS_AT_ONCE):
-        rows = slice(start, start + _TEXTS_AT_ONCE)
+    for start in range(0, count, _TEXT_BATCH_SIZE):
+        rows = slice(start, start + _TEXT_BATCH_SIZE)
         part = _each_column(lambda column, rows=rows: column[rows], columns)
         yield part if labels is None else (part, to_numpy(labels)[rows])
 
 
-def _each_column(change: Any, texts: Any) -> Any:
+def _each_column(change: Callable[..., Any], texts: Any) -> Any:
     if isinstance(texts, Mapping):
         return {name: change(column) for name, column in texts.items()}
     return tuple(map(change, texts)) if isinstance(texts, tuple) else change(texts)
 
 
 def _tokenized_item(model: Any, item: Any) -> Any:
-    texts, labels = _split(item)
+    texts, labels = _split_labels(item)
     if not _is_text(texts):
         return item
     try:

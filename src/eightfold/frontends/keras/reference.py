@@ -24,7 +24,7 @@ Feeds = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Reference:
-    """A `Run` of the model. `setup` is given each layer first; what it changes is undone after."""
+    """Runs a Keras model on arrays. `setup` changes each layer for that one run only."""
 
     model: Any
     signature: Signature
@@ -39,7 +39,7 @@ class Reference:
 
 
 def built(model: Any, signature: Signature) -> Any:
-    """The model; or if its first call has yet to make some of its weights, a built copy."""
+    """The model, or a built copy of it if its first call has yet to create some weights."""
     if model.built and internals.graph_of(model) is not None:
         return model
     has_weights = model.built and bool(model.weights)
@@ -69,7 +69,7 @@ def _outputs(model: Any, signature: Signature, feeds: Feeds) -> list[Array]:
 
 @contextmanager
 def untouched(model: Any) -> Iterator[None]:
-    """Variables that the block assigns keep their values, and the layers' attributes are put back.
+    """A scope that undoes any change to the model's variables and its layers' attributes.
 
     A call may count itself, keep its last input, add a loss or advance a seed.
     """
@@ -105,7 +105,7 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
-    """By the built-in type's own methods, since Keras's lists would track their items anew."""
+    """Restore a container by its built-in methods, since Keras's would track the items again."""
     if isinstance(container, dict):
         middle = len(contents) // 2
         kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict

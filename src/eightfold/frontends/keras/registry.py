@@ -13,7 +13,7 @@ LAYERS: dict[type, Lowering] = {}
 
 
 def lowers(*names: str) -> Callable[[F], F]:
-    """Enter a function as the lowering of the backend operations with these names."""
+    """A decorator that registers the lowering of the backend operations with these names."""
 
     def enter(lowering: F) -> F:
         OPERATIONS.update(dict.fromkeys(names, lowering))
@@ -35,7 +35,7 @@ def register_lowering(layer_class: type, lowering: Lowering | None = None) -> An
 
 
 def lowering_for(layer: Any) -> Lowering | None:
-    """The entry of the layer's class, or of a base class whose `call` it still uses."""
+    """The lowering of the layer's class, or of a base class whose `call` it still uses."""
     for cls in type(layer).__mro__:
         if cls in LAYERS:
             return _unless_constant(LAYERS[cls])
@@ -45,8 +45,8 @@ def lowering_for(layer: Any) -> Lowering | None:
 
 
 def _unless_constant(lowering: Lowering) -> Lowering:
-    """A layer that is applied to constants alone, such as a weight, is computed on the spot."""
-    from eightfold.frontends.keras.tensor import builder_of  # That module imports this one.
+    """Wrap a lowering so that a layer called only on constants is computed, not traced."""
+    from eightfold.frontends.keras.tensor import builder_of  # `tensor` imports this module.
 
     @functools.wraps(lowering)
     def lower(layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -36,11 +36,11 @@ _LENGTH_CHANGES: tuple[Callable[[int], int], ...] = (
 
 @dataclass(frozen=True)
 class Signature:
-    """What the file takes.
+    """The inputs of the exported model, and how they map to the Keras model's argument.
 
     Attributes:
         structure: The input names, nested as the model takes them.
-        seen: Shapes that are known to fit.
+        seen: Input shapes from the user's data, which the model is known to accept.
         preprocesses: Whether the inputs go through the model's preprocessor first.
         states: The names of the last inputs, which are the states of stateful layers.
     """
@@ -61,11 +61,11 @@ class Signature:
 
     @classmethod
     def _without_states(cls, model: Any, source: Source | None) -> Signature:
-        plain, preprocessor = cls._of(model, source), preprocessor_of(model)
+        plain, preprocessor = cls._of_call_inputs(model, source), preprocessor_of(model)
         if preprocessor is None or has_tokenizer(model):
             return plain
         feeds = plain.random_feeds(next(plain.sample_sizes())[0])
-        if is_run_by_call(model, lambda clone: plain.call(clone, feeds)):
+        if is_run_by_call(model, keras.tree.map_structure(_tensors(feeds).get, plain.structure)):
             return plain
         return replace(cls._before_preprocessor(plain, model, source), preprocesses=True)
 
@@ -73,7 +73,7 @@ class Signature:
     def _before_preprocessor(
         cls, signature: Signature, model: Any, source: Source | None
     ) -> Signature:
-        """A preprocessor may change the shape, so the data has the last word."""
+        """The signature of the preprocessor's input, preferring the data's shape to the model's."""
         size = image_size_of(model.preprocessor)
         spec, *others = signature.inputs
         if others or not spec.shape:
@@ -82,13 +82,10 @@ class Signature:
             is_last = keras.config.image_data_format() == "channels_last"
             shape = (None, *size, spec.shape[3]) if is_last else (None, spec.shape[1], *size)
             spec = replace(spec, shape=shape)
-        with suppress(DataError):  # A folder of photos must be told its size.
+        with suppress(DataError):  # An image folder has no size of its own.
             seen = cls._from_data(source, model).inputs[0].shape if source else None
-            if (
-                seen
-                and len(seen) == len(spec.shape or ())
-                and not spec.fits(tuple(n or 0 for n in seen), 0)
-            ):
+            sizes = tuple(n or 0 for n in seen or ())
+            if seen and len(seen) == len(spec.shape or ()) and not spec.fits(sizes, 0):
                 spec = replace(spec, shape=seen)
         return replace(signature, inputs=(spec,))
 
@@ -97,7 +94,7 @@ class Signature:
         return replace(self, inputs=self.inputs + states, states=tuple(x.name for x in states))
 
     @classmethod
-    def _of(cls, model: Any, source: Source | None) -> Signature:
+    def _of_call_inputs(cls, model: Any, source: Source | None) -> Signature:
         if (graph := internals.graph_of(model)) is not None:
             return cls._declared(internals.declared_inputs(graph))
         if source is not None:
@@ -133,7 +130,7 @@ class Signature:
 
     @classmethod
     def _from_data(cls, source: Source, model: Any) -> Signature:
-        """The batch axis is dynamic, and so is any axis on which the batches differ."""
+        """Infer a signature from data. The batch axis and any axis that varies are dynamic."""
         shapes: list[list[int | None]] = []
         built, states = internals.built_shapes(model), {name for name, *_ in states_of(model)}
         for item in source.read(None):
@@ -159,10 +156,7 @@ class Signature:
         self, model: Any, by_name: Mapping[str, Any], training: bool = False
     ) -> tuple[Any, dict[str, Any]]:
         """Call the model as the file runs it. Returns its outputs, and its new states by name."""
-        tensors = {
-            name: x if isinstance(x, Tensor) else keras.ops.convert_to_tensor(x)
-            for name, x in by_name.items()
-        }
+        tensors = _tensors(by_name)
         inputs = keras.tree.map_structure(tensors.__getitem__, self.structure)
         inputs = preprocessed(model, inputs) if self.preprocesses else inputs
         if not self.states or training:
@@ -177,18 +171,19 @@ class Signature:
 
     def sample_sizes(self) -> Iterator[tuple[Shapes, Shapes]]:
         """Pairs of input shapes that differ on every dynamic axis, the likeliest to work first."""
-        for change in _LENGTH_CHANGES if self.seen else ():
-            other = {name: tuple(map(change, shape)) for name, shape in self.seen.items()}
-            yield self._filled(2, self.seen), self._filled(3, other)
+        if self.seen:
+            for change in _LENGTH_CHANGES:
+                other = {name: tuple(map(change, shape)) for name, shape in self.seen.items()}
+                yield self._concrete_shapes(2, self.seen), self._concrete_shapes(3, other)
         for lengths in _LENGTH_SAMPLES[1:4] if self._is_image else _LENGTH_SAMPLES:
             first, second = (
                 {s.name: (n,) * len(s.shape or ()) for s in self.inputs} for n in lengths
             )
-            yield self._filled(2, first), self._filled(3, second)
+            yield self._concrete_shapes(2, first), self._concrete_shapes(3, second)
             if not self.has_lengths:
                 return
-        if self.seen:  # The model declares a free length, but takes only one.
-            yield self._filled(2, self.seen), self._filled(3, self.seen)
+        if self.seen:  # The model may declare a dynamic length, yet accept only one.
+            yield self._concrete_shapes(2, self.seen), self._concrete_shapes(3, self.seen)
 
     def unseen_sizes(self, traced: Shapes) -> Shapes:
         """Larger, odd and unequal lengths, which may take branches that the trace did not."""
@@ -197,13 +192,13 @@ class Signature:
             name: tuple((factor * n + 2 * axis) | 1 for axis, n in enumerate(shape))
             for name, shape in traced.items()
         }
-        return self._filled(1, grown)
+        return self._concrete_shapes(1, grown)
 
     @property
     def _is_image(self) -> bool:
         return any(len(spec.shape or ()) > 3 for spec in self.inputs)
 
-    def _filled(self, batch: int, lengths: Shapes) -> Shapes:
+    def _concrete_shapes(self, batch: int, lengths: Shapes) -> Shapes:
         return {
             spec.name: tuple(
                 size or (lengths[spec.name][axis] if axis else batch)
@@ -213,7 +208,7 @@ class Signature:
         }
 
     def random_feeds(self, shapes: Shapes, spread: tuple[int, int] = (-1, 1)) -> dict[str, Array]:
-        """Whole-number inputs are 0 or 1, which any table and any mask accepts; or else pixels."""
+        """Random inputs. Integers are 0 or 1, valid as any index or mask, or uint8 pixels."""
         random = np.random.default_rng(0)
         return {
             spec.name: (
@@ -242,9 +237,8 @@ class Signature:
     def from_config(cls, config: Mapping[str, Any], model: Any) -> Signature:
         specs = (InputSpec(n, np.dtype(t), tuple(shape)) for n, t, shape in config["inputs"])
         seen = {name: tuple(shape) for name, shape in config["seen"].items()}
-        return cls(
-            tuple(specs), config["structure"], seen, config.get("preprocesses", False)
-        ).with_states_of(model)
+        signature = cls(tuple(specs), config["structure"], seen, config.get("preprocesses", False))
+        return signature.with_states_of(model)
 
 
 def names_for(structure: Any, stem: str) -> list[str]:
@@ -253,6 +247,11 @@ def names_for(structure: Any, stem: str) -> list[str]:
     if isinstance(structure, Mapping):
         return ["_".join(path) for path in paths]
     return [stem] if len(paths) == 1 else ["_".join([stem, *path]) for path in paths]
+
+
+def _tensors(by_name: Mapping[str, Any]) -> dict[str, Any]:
+    convert = keras.ops.convert_to_tensor
+    return {name: x if isinstance(x, Tensor) else convert(x) for name, x in by_name.items()}
 
 
 def _spec(name: str, tensor: Any) -> InputSpec:
@@ -270,7 +269,7 @@ def _lists_shapes(built: Any) -> bool:
 
 
 def _inputs_in(item: Any, built: Any) -> Any:
-    """An item's inputs without its labels. `built` tells two inputs from an input and labels."""
+    """A data item's inputs without labels. The `built` shapes say how many inputs there are."""
     if isinstance(item, Mapping):
         return {name: to_numpy(x) for name, x in item.items() if name not in ("label", "labels")}
     if not is_structure(item):

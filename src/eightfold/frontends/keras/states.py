@@ -14,7 +14,7 @@ OUTPUT_SUFFIX = "_out"
 
 
 def states_of(model: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each state's name, its layer, and its variable."""
+    """Yield the input name, layer and variable of each stateful RNN's state."""
     names = Names()
     for _, layer in walk(model):
         if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states:
@@ -27,7 +27,7 @@ def states_of(model: Any) -> Iterator[tuple[str, Any, Any]]:
 def with_states(
     model: Any, given: Mapping[str, Any], call: Callable[[], Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """The result of `call` from the `given` states, and the new ones. The model's own stay."""
+    """Run `call` from the `given` RNN states; return its result and the new states."""
     states = list(states_of(model))
     if not builder_of(*given.values()):
         with internals.stateless_scope() as scope:
@@ -35,7 +35,7 @@ def with_states(
                 variable.assign(given[name])
             outputs = call()
         return outputs, {name + OUTPUT_SUFFIX: scope.get_current_value(x) for name, _, x in states}
-    # The layers' lowering reads and replaces `states`, on the copy that is being traced.
+    # While tracing, the RNN lowering reads and replaces `states`, on the model's copy.
     own = {layer: layer.states for _, layer, _ in states}
     try:
         for layer in own:

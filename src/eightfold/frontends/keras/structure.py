@@ -13,7 +13,7 @@ from eightfold.frontends.keras import internals
 
 @dataclass(eq=False, repr=False)
 class LayerUse:
-    """One use of an operation in a model, with the calls before it (in input order) and after."""
+    """One call of an operation in a model, with its producers (in input order) and consumers."""
 
     operation: Any
     sources: list[LayerUse]
@@ -25,13 +25,13 @@ def class_of(operation: Any) -> str:
 
 
 def is_block(layer: Any) -> bool:
-    """Whether it is a nested model, or a user's layer that is made of other layers."""
+    """Whether `layer` is a nested model, or a custom layer that has sublayers."""
     is_users = not internals.is_built_in(type(layer))
     return isinstance(layer, keras.Model) or (is_users and bool(internals.children_of(layer)))
 
 
 def layers_by_path(model: Any, prefix: str = "") -> dict[str, Any]:
-    """Every layer, also inside nested models and the user's own blocks."""
+    """Map paths to layers, including those inside nested models and custom blocks."""
     found = {}
     for layer in internals.children_of(model):
         if isinstance(layer, keras.Layer):
@@ -51,7 +51,7 @@ def calls_by_path(model: Any, layer_class: str) -> Iterator[tuple[str, LayerUse]
 
 
 def calls_in(model: Any) -> list[LayerUse]:
-    """The calls of a Functional or Sequential model, from its inputs on. Others show none."""
+    """A Functional or Sequential model's calls in execution order; none for other models."""
     graph = internals.graph_of(model)
     if graph is None:
         return []

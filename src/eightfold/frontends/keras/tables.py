@@ -15,7 +15,7 @@ from eightfold.frontends.keras.tensor import as_array
 
 @contextmanager
 def tables_sliceable(model: Any, redirect: Callable[[str, Any, Any, Any], Any]) -> Iterator[None]:
-    """Position encodings are often plain tensors, whose indexing the backend does by itself."""
+    """Trace the indexing of layers' constant tensors, such as position encodings."""
 
     class Table(np.ndarray[Any, Any]):
         def __getitem__(self, key: Any) -> Any:
@@ -30,8 +30,9 @@ def tables_sliceable(model: Any, redirect: Callable[[str, Any, Any, Any], Any]) 
         and not isinstance(value, keras.Variable)
     ]
     for attributes, name, value in tables:
-        # A tensor that a compiled call left behind, such as attention scores, has no values.
-        with suppress(Exception):
+        # A symbolic tensor left by a compiled call has no values. JAX then raises a TypeError,
+        # and TensorFlow and PyTorch a RuntimeError.
+        with suppress(TypeError, RuntimeError):
             attributes[name] = as_array(value).view(Table)
     try:
         yield

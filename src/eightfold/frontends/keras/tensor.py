@@ -1,4 +1,4 @@
-"""The stand-ins that a model is traced with, and the graph that their operations build.
+"""The symbolic tensors (stand-ins) that a model is traced with, and their graph builder.
 
 Every tensor has a concrete shape at two sample sizes. An axis on which they differ is dynamic: its
 length is a `Size`, which Python code can compute with, and which becomes nodes when it is used.
@@ -25,8 +25,8 @@ from eightfold.frontends.keras.registry import OPERATIONS
 OPSET = 21
 
 Shape = tuple[int, ...]
-LARGEST_SETTING = 64  # Constants up to this size may decide a shape, so inference sees them.
-_ON_SIZES: dict[str, Callable[..., Array]] = {
+LARGEST_SETTING = 64  # Shape inference gets the values of constants up to this size.
+_SIZE_PROPAGATION: dict[str, Callable[..., Array]] = {
     "Cast": np.asarray,
     "Concat": lambda *parts: np.concatenate(parts),
     "Unsqueeze": lambda scalar, axes: np.atleast_1d(scalar),
@@ -47,22 +47,22 @@ class Builder:
     transposed: dict[tuple[ir.Value, Shape], Tensor] = field(default_factory=dict)
     # The weights of each weighted node as the layer passed them, and the axes of their channels.
     kernels: dict[ir.Node, tuple[Any, Shape]] = field(default_factory=dict)
-    # The batch size is always read from the input, which keeps extra readers off inner tensors.
+    # The batch size is always read from the input, so inner tensors get no Shape consumers.
     batch: Size | None = None
-    # Strides have shrunk a dynamic axis to one length at both sample sizes, so it looks static.
+    # Whether a dynamic axis shrank to one length at both sample sizes, and so looks static.
     lost_a_length: bool = False
     # Random tensors. No node makes them, so the file's outputs must not depend on them.
     draws: list[ir.Value] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
 
     def input(self, dtype: str, first: Any, second: Any) -> Tensor:
-        """A tensor that no node makes, of these shapes at the two sample sizes."""
+        """A tensor with no producer, given its shapes at the two sample sizes."""
         shapes = tuple(map(int, first)), tuple(map(int, second))
         value_type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
         return Tensor(self, ir.Value(type=value_type, shape=symbolic_shape(*shapes)), shapes)
 
     def draw(self, first: Any, second: Any) -> Tensor:
-        """A random tensor like these two samples of it."""
+        """A placeholder for a random tensor, typed and shaped like these two samples."""
         tensor = self.input(str(as_array(first).dtype), first.shape, second.shape)
         self.draws.append(tensor.value)
         return tensor
@@ -96,24 +96,16 @@ class Builder:
         if operands and operands[0] is not None and op_type in _RESIZING:
             self._note_fixed_axes(op_type, operands[0], results[0])
         knowns = [x.known for x in operands if x is not None and x.known]
-        if op_type in _ON_SIZES and len(knowns) == len(operands) and results[0].ndim < 2:
-            # Sizes that were gathered into a tensor can still become a shape.
-            first_values, second_values = (
-                _ON_SIZES[op_type](*sample) for sample in zip(*knowns, strict=True)
-            )
-            dtype_name = results[0].dtype
-            return [
-                results[0].knowing(
-                    first_values.astype(dtype_name), second_values.astype(dtype_name)
-                )
-            ]
+        if op_type in _SIZE_PROPAGATION and len(knowns) == len(operands) and results[0].ndim < 2:
+            # Track the values of sizes that are packed into a tensor, which may become a shape.
+            known = (_SIZE_PROPAGATION[op_type](*sample) for sample in zip(*knowns, strict=True))
+            return [results[0].knowing(*(x.astype(results[0].dtype) for x in known))]
         return results
 
     def _note_fixed_axes(self, op_type: str, x: Tensor, y: Tensor) -> None:
-        """`x[:, -32:]` is 32 long at both sample sizes, but not for a shorter `x`."""
-        for axis, (a, b, first, second) in enumerate(
-            zip(*x.stored_shapes, *y.stored_shapes, strict=True)
-        ):
+        """Record a condition for each axis that only looks static, as in `x[:, -32:]`."""
+        lengths = zip(*x.stored_shapes, *y.stored_shapes, strict=True)
+        for axis, (a, b, first, second) in enumerate(lengths):
             if a != b and first == second and (first > 1 or op_type != "Slice"):
                 read = functools.partial(y.onnx, "Shape", start=axis, end=axis + 1)
                 length = Size(self, first, second, read)
@@ -125,7 +117,7 @@ class Builder:
         return x if isinstance(x, Tensor) else self.constant(x)
 
     def vector(self, sizes: Sequence[Any]) -> Tensor:
-        """Whole numbers, some of them perhaps dynamic, as an int64 vector."""
+        """An int64 vector of static or dynamic sizes."""
         if any(isinstance(size, Tensor) for size in sizes):
             raise Untraceable("a size or an index depends on the values of a tensor")
         if not any(isinstance(size, Size) for size in sizes):
@@ -141,7 +133,7 @@ class Tensor:
     That keeps a channels-last model channels-first inside, with one transpose at each end.
     """
 
-    __array_ufunc__ = None  # Makes NumPy leave `array * tensor` to us.
+    __array_ufunc__ = None  # Makes NumPy defer `array * tensor` to `__rmul__`.
     __array_priority__ = 1000
 
     def __init__(
@@ -238,9 +230,9 @@ class Tensor:
 
 
 class Size:
-    """A dynamic whole number. Code that needs its value gets that of the first sample size.
+    """A dynamic integer, such as an axis length. `int()` gives its value at the first sample size.
 
-    It passes for an `int`, but is no subclass, whose value `range` and NumPy would take unseen.
+    It passes `isinstance(x, int)` but is no subclass, which `range` and NumPy would read untraced.
     """
 
     def __init__(
@@ -309,11 +301,11 @@ class Size:
             return OPERATIONS[name](left, right)
         python, op_type = _SIZE_OPERATORS[name]
         first, second = map(python, samples_of(left), samples_of(right))
-        # A limit that both samples exceed would make the length look static.
+        # A min or max that clamps both samples makes the length look static.
         self.builder.lost_a_length |= first == second and name in ("minimum", "maximum")
         if name == "multiply" and first == second:
             return first
-        if name == "floor_divide":  # ONNX's Div rounds toward zero, so make it come out even.
+        if name == "floor_divide":  # Subtract the remainder, as ONNX's Div rounds toward zero.
             left = left - left % right
         vector = self.builder.vector
         return Size(
@@ -323,7 +315,7 @@ class Size:
     def __neg__(self) -> Any:
         return self.combined("subtract", 0, self)
 
-    __tf_tensor__ = Tensor.__tf_tensor__  # Or TensorFlow would take it for a constant.
+    __tf_tensor__ = Tensor.__tf_tensor__  # Keeps TensorFlow from treating a size as a constant.
 
 
 _SIZE_OPERATORS: dict[str, tuple[Callable[[int, int], int], str]] = {
@@ -374,7 +366,7 @@ def samples_of(size: Any) -> tuple[int, int]:
 
 
 def builder_of(*operands: Any) -> Builder | None:
-    """The trace that any of these, or anything nested in them, belongs to."""
+    """The builder of the first traced tensor or size nested in `operands`, if any."""
     for item in operands:
         if isinstance(item, Tensor | Size):
             return item.builder
@@ -388,7 +380,7 @@ def builder_of(*operands: Any) -> Builder | None:
 
 
 def as_array(x: Any) -> Array:
-    """A constant as NumPy. Every float is exported as float32."""
+    """Convert a constant to a NumPy array, with every float type as float32."""
     if builder_of(x):
         raise Untraceable("an argument that must be constant is computed from the inputs")
     is_backend_tensor = isinstance(x, keras.Variable) or keras.ops.is_tensor(x)

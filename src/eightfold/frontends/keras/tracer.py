@@ -68,7 +68,7 @@ class Attachments(Protocol):
     """What a QAT model adds to its layers' calls."""
 
     def forward(self, operation: Any, number: int, tap: Tap, default: Any) -> Any:
-        """What runs in place of the operation's `call`."""
+        """The function to run in place of the operation's `call`."""
 
     def tap(self, operation: Any, number: int, training: bool) -> Tap: ...
 
@@ -79,10 +79,10 @@ class Tracer(Interceptor):
     def __init__(self, model: Any, attachments: Attachments | None = None) -> None:
         self.model, self.attachments, self.builder = model, attachments, Builder()
         self.calls: list[Call] = []
-        self.taps: list[tuple[Call, str, Tensor]] = []  # In the order in which they were passed.
+        self.taps: list[tuple[Call, str, Tensor]] = []  # The taps are in execution order.
         self.opaque: list[Opaque] = []
         self.inputs: dict[str, Tensor] = {}
-        self.token_ids: list[Any] = []  # The inputs of embeddings that take zero for padding.
+        self.token_ids: list[Any] = []  # The inputs of embeddings with `mask_zero`.
         self.outputs: Any = None
         self.states: dict[str, Tensor] = {}  # The new states of stateful layers, by output name.
         self._current: Call | None = None
@@ -90,7 +90,7 @@ class Tracer(Interceptor):
         self._failure: EightfoldError | None = None
         self._bridge: Bridge | None = None
         self._needs_graph: set[Any] = set()  # The operations whose code calls TensorFlow.
-        self._uncounted: Counter[Any] = Counter()  # Calls that training will not make.
+        self._uncounted: Counter[Any] = Counter()  # Counts the calls that only tracing makes.
         self.install(model)
 
     def trace(self, signature: Signature, sizes: tuple[Shapes, Shapes]) -> None:
@@ -108,10 +108,9 @@ class Tracer(Interceptor):
         ):
             try:
                 self.outputs, self.states = signature.call(self.model, as_traced)
-            except Exception as cause:  # Keras has wrapped it in the arguments of every layer.
-                self._failure = self._failure or failures.refused_inputs(
-                    self.model, sizes[0], cause
-                )
+            except Exception as cause:  # Keras wraps errors, so `_failure` is preferred.
+                if self._failure is None:
+                    self._failure = failures.refused_inputs(self.model, sizes[0], cause)
         if self._failure:
             raise self._failure
         needed = sources_of((self.outputs, self.states), self.opaque)
@@ -145,9 +144,9 @@ class Tracer(Interceptor):
         self.calls.append(call)
         self._current, known = call, len(self.builder.conditions)
         try:
-            attached = (
-                self.attachments.tap(operation, number, False) if self.attachments else no_tap
-            )
+            attached: Tap = no_tap
+            if self.attachments:
+                attached = self.attachments.tap(operation, number, False)
             tap = partial(self._on_stand_ins, partial(self._record, call, attached))
             outputs = tapped(partial(self._forward, call, tap), tap, operation, args, kwargs)
         finally:
@@ -173,19 +172,19 @@ class Tracer(Interceptor):
             if entry:
                 outputs = _with_known_keywords(entry, layer, *args, **kwargs)
             else:
-                outputs = self._own_code(call, tap, args, kwargs)
+                outputs = self._trace_layer_code(call, tap, args, kwargs)
         except EightfoldError as error:
             self._failure = self._failure or error
             raise
         except Exception as cause:  # The user's code may raise anything on a stand-in.
-            return self._give_up(call, cause, args, kwargs)
+            return self._make_opaque(call, cause, args, kwargs)
         finally:
             call.sealed = was_sealed
         draws = self.builder.draws[drawn:]
-        return self._cut_off(call, draws, (args, kwargs), outputs) if draws else outputs
+        return self._isolate_random(call, draws, (args, kwargs), outputs) if draws else outputs
 
-    def _own_code(self, call: Call, tap: Tap, args: Any, kwargs: Any) -> Any:
-        """Run the layer's `call` on stand-ins; if it turns out to need TensorFlow's, on those."""
+    def _trace_layer_code(self, call: Call, tap: Tap, args: Any, kwargs: Any) -> Any:
+        """Trace the layer's `call`. If it fails on TensorFlow, retry in a TensorFlow graph."""
         layer = call.operation
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -201,7 +200,7 @@ class Tracer(Interceptor):
                 return forward(*args, **kwargs)
             except Exception as cause:
                 is_final = isinstance(cause, EightfoldError | Untraceable)
-                if is_final or self._bridge is None:
+                if is_final or self._bridge is None or failures.is_lowering_bug(cause):
                     raise
             self._needs_graph.add(layer)
             self._uncounted.update(undone.operation for undone in self.calls[before[0] :])
@@ -210,8 +209,8 @@ class Tracer(Interceptor):
         assert self._bridge is not None
         return self._bridge.in_graph(forward, *args, **kwargs)
 
-    def _cut_off(self, call: Call, draws: list[Any], inputs: Any, outputs: Any) -> Any:
-        """Make those outputs opaque that depend on `draws`. The model may well not use them."""
+    def _isolate_random(self, call: Call, draws: list[Any], inputs: Any, outputs: Any) -> Any:
+        """Mark the outputs that depend on random `draws` as opaque: they may be unused."""
         leaves = keras.tree.flatten(outputs)
         is_random = [not sources_of(x, self.opaque).isdisjoint(draws) for x in leaves]
         if call.parent is None or not any(is_random):
@@ -226,19 +225,20 @@ class Tracer(Interceptor):
         kept = [pair[random] for pair, random in zip(pairs, is_random, strict=True)]
         return keras.tree.pack_sequence_as(outputs, kept)
 
-    def _give_up(self, call: Call, cause: Exception, args: Any, kwargs: Any) -> Any:
-        """Run the layer for real to learn its output shapes, and go on from there."""
+    def _make_opaque(self, call: Call, cause: Exception, args: Any, kwargs: Any) -> Any:
+        """Run an untraceable layer on real tensors, and return placeholders for its outputs."""
         reason, inputs = failures.reason_for(call.operation, cause), tensors_in((args, kwargs))
         try:
             with self._activated(False):
                 first, second = run_for_real(own_call(call.operation), args, kwargs)
         except Exception as error:
-            if isinstance(cause, Untraceable) or reason == failures.TENSORFLOW:  # Ours came first.
+            # Our own refusal explains the failure better than the error of the real run.
+            if isinstance(cause, Untraceable) or reason == failures.TENSORFLOW:
                 self._fail(export_advice(call, reason), cause)
             self._fail(failures.fails_in_keras(_described(call), inputs, error), error)
         if any(map(failures.is_text, keras.tree.flatten(first))):
             self._fail(export_advice(call, failures.STRINGS), cause)
-        if call.parent is None:
+        if call.parent is None or failures.is_lowering_bug(cause):
             self._fail(export_advice(call, reason), cause)
 
         def unknown(a: Any, b: Any) -> Any:
@@ -257,7 +257,7 @@ class Tracer(Interceptor):
     def _redirect(self, name: str, original: Any, args: Any, kwargs: Any) -> Any:
         if name == "is_tensor":
             return isinstance(args[0], Tensor) or original(*args)
-        # The branches of `ops.cond` on a flag must run where their tensors are.
+        # `ops.cond` on a Python bool runs unconverted, as its branches capture their tensors.
         if not self._is_tracing or (name == "cond" and isinstance(args[0], bool)):
             return original(*args, **kwargs)
         return self._on_stand_ins(partial(self._lower, name, original), *args, **kwargs)
@@ -300,7 +300,7 @@ def _described(call: Call) -> str:
 
 
 def _with_known_keywords(entry: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call a lowering with the arguments that it names: most ignore `training` and masks."""
+    """Call a lowering with only the keywords it declares: most ignore `training` and masks."""
     parameters = inspect.signature(entry).parameters.values()
     given = inspect.signature(own_call(layer)).bind(*args, **kwargs).arguments
     names = {parameter.name for parameter in parameters}

@@ -1,4 +1,4 @@
-"""Tensors that a trace cannot compute: what shapes they have, and whether anything needs them."""
+"""Finds the shapes of untraceable tensors, and whether the model's outputs depend on them."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ def tensors_in(structure: Any) -> list[Tensor]:
 
 
 def run_for_real(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """What `function` returns at the two sample sizes, with ones in place of each stand-in."""
+    """Call `function` at both sample sizes, with real ones in place of each traced tensor."""
 
     def at(sample: int) -> Any:
         def real(x: Any) -> Any:

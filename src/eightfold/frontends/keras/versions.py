@@ -41,7 +41,7 @@ def checked_frontend() -> "KerasFrontend":
 def _self_test(frontend: "KerasFrontend") -> None:
     """Export, train and convert a tiny model. Both exports are checked against Keras.
 
-    Its names and seeds are its own, so that the user's later models get theirs as ever.
+    Fixed names and seeds keep the test from changing those of the user's later models.
     """
     layers, seeded = keras.layers, keras.initializers.GlorotUniform(0)
     x = inputs = keras.Input((4, 2), name="x")

@@ -1,4 +1,4 @@
-"""The lowering tables' entries. Operations have the names and signatures of Keras's backend."""
+"""Lowerings of Keras ops and layers to ONNX. Ops keep the backend's names and signatures."""
 
 import importlib
 import pkgutil

@@ -13,12 +13,12 @@ from eightfold.frontends.keras.lowering.elementwise import cast, common_type
 from eightfold.frontends.keras.registry import lowers, register_lowering
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array
 
-_MOST_COMPARED = 32  # A longer table is searched by halving.
+_MAX_LINEAR_SEARCH = 32  # More bin edges than this get a binary search.
 
 
 @lowers("digitize")
 def digitize(x: Tensor, bins: Any) -> Any:
-    """How many of the rising `bins` each value has reached. NaN is past them all."""
+    """The index of each value's bin among the ascending `bins`. NaN goes in the last bin."""
     edges = as_array(bins)
     if (np.diff(edges) < 0).any():
         raise Untraceable("its bin boundaries do not rise")
@@ -26,9 +26,9 @@ def digitize(x: Tensor, bins: Any) -> Any:
     x, edges = cast(x, dtype), edges.astype(dtype)
     if not len(edges):
         return ops.zeros_like(x, "int32")
-    if len(edges) <= _MOST_COMPARED:
+    if len(edges) <= _MAX_LINEAR_SEARCH:
         return len(edges) - ops.sum(ops.less(ops.expand_dims(x, -1), edges), axis=-1)
-    # Each step tests the last edge of the next block, in a table padded to whole blocks.
+    # Binary search: each step tests a block's last edge, in a table padded to a power of two.
     steps = [1 << bit for bit in reversed(range(len(edges).bit_length()))]
     table = x.builder.constant(np.pad(edges, (1, 2 * steps[0] - len(edges) - 1), "edge"))
     count: Any = np.int32(0)
@@ -44,7 +44,7 @@ def multi_hot(x: Tensor, num_classes: int, axis: int = -1, dtype: Any = None, **
 
 
 def _encoded(indices: Any, mode: str, depth: int, dtype: Any, weights: Any = None) -> Any:
-    """Indices in one of Keras's output modes. One that is out of range counts for nothing."""
+    """Encode indices in one of Keras's output modes. Out-of-range indices are ignored."""
     if mode == "int":
         return cast(indices, dtype)
     if mode == "multi_hot":
@@ -94,7 +94,7 @@ def integer_lookup(layer: Any, inputs: Tensor) -> Any:
 
 
 def _unknown_index(layer: Any, x: Tensor, first_bucket: int) -> Any:
-    """Where there is no bucket for an unknown token Keras raises an error, and a file cannot."""
+    """The index for unknown tokens; -1 if there is no bucket, as ONNX cannot raise an error."""
     if layer.num_oov_indices < 2:
         return first_bucket if layer.num_oov_indices else -1
     if getattr(layer, "oov_method", "floormod") != "floormod":

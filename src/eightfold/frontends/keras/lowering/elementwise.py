@@ -1,4 +1,4 @@
-"""Operations on each element, which keep whatever layout their operands are stored in."""
+"""Lowerings of elementwise operations, which keep their operands' stored layout."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -54,7 +54,7 @@ def unary(op_type: str, x: Any, *settings: Any, **attributes: Any) -> Tensor:
 
 
 def aligned(operands: Sequence[Any], dtypes: Sequence[str]) -> tuple[list[Any], tuple[int, ...]]:
-    """The operands with these types, stored so that they broadcast, and their common axis order."""
+    """Cast operands to `dtypes` and store them in one axis order, which is also returned."""
     converted = [
         cast(x, dtype) if builder_of(x) else as_array(x).astype(dtype)
         for x, dtype in zip(operands, dtypes, strict=True)
@@ -75,7 +75,7 @@ def _stored_in(x: Any, order: tuple[int, ...]) -> Any:
 
 
 def common_type(*operands: Any) -> str:
-    """Python numbers and sizes adapt to the tensors around them, as in Keras."""
+    """The result dtype of the operands. Python numbers and sizes are weakly typed, as in Keras."""
     kinds = [
         (int if isinstance(x, Size) else type(x))
         if isinstance(x, int | float) and not isinstance(x, np.generic)
@@ -101,8 +101,8 @@ def multiply(x1: Any, x2: Any) -> Tensor:
     return cast(x1, common_type(x1, x2)) if is_one else binary("Mul", x1, x2)
 
 
-def _extreme(name: str, op_type: str, x1: Any, x2: Any) -> Any:
-    """Of two sizes it gives a size, which can still cut or shape a tensor."""
+def _min_or_max(name: str, op_type: str, x1: Any, x2: Any) -> Any:
+    """Lower `minimum` or `maximum`. Two sizes give a `Size`, which shapes can still use."""
     if all(isinstance(x, int) for x in (x1, x2)):
         return next(x for x in (x1, x2) if isinstance(x, Size)).combined(name, x1, x2)
     return binary(op_type, x1, x2)
@@ -133,7 +133,7 @@ def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
     x = cast(x, common_type(x, x_min, x_max))
     limits = [as_array(limit).astype(x.dtype).reshape(()) for limit in (x_min, x_max)]
     relu = x.value.producer()
-    if relu and relu.op_type == "Relu" and limits[0] >= 0:  # Keras's bounded ReLU does both.
+    if relu and relu.op_type == "Relu" and limits[0] >= 0:  # Keras's bounded ReLU is Relu + Clip.
         assert relu.inputs[0] is not None
         x = Tensor(x.builder, relu.inputs[0], x.stored_shapes, x.order)
     return unary("Clip", x, *limits)
@@ -169,7 +169,7 @@ def real(op_type: str, x: Any) -> Tensor:
     return unary(op_type, cast(x, "float32"))
 
 
-_REAL = {
+_FLOAT_UNARY = {
     "arccos": "Acos", "arccosh": "Acosh", "arcsin": "Asin", "arcsinh": "Asinh", "arctan": "Atan",
     "arctanh": "Atanh", "ceil": "Ceil", "cos": "Cos", "cosh": "Cosh", "erf": "Erf", "exp": "Exp",
     "floor": "Floor", "isinf": "IsInf", "isnan": "IsNaN", "log": "Log", "reciprocal": "Reciprocal",
@@ -199,21 +199,21 @@ _COMPOSED: dict[str, Any] = {
     "log2": lambda x: keras.ops.log(x) / np.log(2),
     "logaddexp": lambda x1, x2: ops.maximum(x1, x2) + ops.softplus(-abs(ops.subtract(x1, x2))),
     "logical_not": lambda x: unary("Not", cast(x, "bool")),
-    "maximum": partial(_extreme, "maximum", "Max"),
-    "minimum": partial(_extreme, "minimum", "Min"),
+    "maximum": partial(_min_or_max, "maximum", "Max"),
+    "minimum": partial(_min_or_max, "minimum", "Min"),
     "rsqrt": lambda x: real("Reciprocal", real("Sqrt", x)),
     "square": lambda x: binary("Mul", x, x),
     "trunc": lambda x: ops.sign(x) * ops.floor(abs(x)) if x.dtype == "float32" else x,
 }
 
-OPERATIONS.update({name: partial(real, op_type) for name, op_type in _REAL.items()})
+OPERATIONS.update({name: partial(real, op_type) for name, op_type in _FLOAT_UNARY.items()})
 OPERATIONS.update({name: partial(unary, op_type) for name, op_type in _UNARY.items()})
 OPERATIONS.update({name: partial(binary, op_type) for name, op_type in _BINARY.items()})
 OPERATIONS.update({name: partial(binary, op, dtype="bool") for name, op in _LOGICAL.items()})
 OPERATIONS.update(_COMPOSED)
 
 
-def _along(op_type: str, x: Tensor, axis: Any = -1) -> Any:
+def _softmax_along(op_type: str, x: Tensor, axis: Any = -1) -> Any:
     if isinstance(axis, int):
         return unary(op_type, x, axis=x.stored_axis(axis))
     logarithms = x - ops.logsumexp(x, axis=axis, keepdims=True)
@@ -228,7 +228,7 @@ def glu(x: Tensor, axis: int = -1) -> Any:
 
 @lowers("sparsemax")
 def sparsemax(x: Tensor, axis: int = -1) -> Any:
-    """The threshold is the largest of (sum of the k largest - 1) / k."""
+    """Lower sparsemax, whose threshold is the maximum over k of (sum of the top k - 1) / k."""
     last = ops.moveaxis(x, axis, -1)
     descending, _ = ops.top_k(last, last.shape[-1])
     candidates = (ops.cumsum(descending, axis=-1) - 1) / ops.arange(1, last.shape[-1] + 1)
@@ -247,7 +247,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "hard_tanh": lambda x: clip(x, -1.0, 1.0),
     "leaky_relu": lambda x, negative_slope=0.2: unary("LeakyRelu", x, alpha=float(negative_slope)),
     "log_sigmoid": lambda x: -ops.softplus(-x),
-    "log_softmax": lambda x, axis=-1: _along("LogSoftmax", x, axis),
+    "log_softmax": lambda x, axis=-1: _softmax_along("LogSoftmax", x, axis),
     "relu": lambda x: unary("Relu", x),
     "relu6": lambda x: clip(x, 0.0, 6.0),
     "selu": lambda x: unary("Selu", x),
@@ -256,7 +256,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "soft_shrink": lambda x, threshold=0.5: unary(
         "Shrink", x, lambd=float(threshold), bias=float(threshold)
     ),
-    "softmax": lambda x, axis=-1: _along("Softmax", x, axis),
+    "softmax": lambda x, axis=-1: _softmax_along("Softmax", x, axis),
     "softplus": lambda x: unary("Softplus", x),
     "softsign": lambda x: unary("Softsign", x),
     "sparse_plus": lambda x: ops.where(x < 1, ops.square(ops.maximum(x, -1) + 1) / 4, x),

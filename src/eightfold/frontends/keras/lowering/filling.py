@@ -1,4 +1,4 @@
-"""Operations that make tensors from sizes."""
+"""Lowerings of operations that create tensors, such as `arange`, `full` and `eye`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Layers that export as a whole, such as LSTM, GRU and SimpleRNN, which ONNX has too."""
+"""Lowerings of whole layers that have an ONNX operator, such as LSTM, GRU and SimpleRNN."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from eightfold.frontends.keras.lowering.shapes import move_axis
 from eightfold.frontends.keras.registry import register_lowering
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array
 
-# The operator, and the position in Keras's weights of each of its gates.
+# Each recurrent layer's ONNX operator, and the index in Keras's weights of each ONNX gate.
 _OPERATORS = {
     layers.LSTM: ("LSTM", (0, 3, 1, 2)),
     layers.GRU: ("GRU", (0, 1, 2)),
@@ -48,7 +48,7 @@ def prelu(layer: Any, inputs: Tensor) -> Any:
     return inputs.stored.onnx("PRelu", np.ascontiguousarray(slopes)).viewed(inputs.order)
 
 
-def vanish(layer: Any, data: Any, **_: Any) -> Any:
+def skip_augmentation(layer: Any, data: Any, **_: Any) -> Any:
     return data
 
 
@@ -56,21 +56,21 @@ def vanish(layer: Any, data: Any, **_: Any) -> Any:
 for _name in dir(layers):
     _is_augmentation = _name.startswith("Rand") or _name in ("AugMix", "CutMix", "MixUp", "Mosaic")
     if _is_augmentation and _name != "RandomCrop":
-        register_lowering(getattr(layers, _name), vanish)
+        register_lowering(getattr(layers, _name), skip_augmentation)
 
 
 def recurrent(
     layer: Any, sequences: Tensor, initial_state: Any = None, mask: Any = None, **_: Any
 ) -> Any:
     if layer.stateful and initial_state is None:
-        initial_state = layer.states  # The signature has put the file's inputs there.
+        initial_state = layer.states  # `with_states` has put the graph's inputs there.
     op_type, gates = next(entry for cls, entry in _OPERATORS.items() if isinstance(layer, cls))
     mask = tree.flatten(mask)[0]
     if layer.go_backwards:
         sequences, mask = ops.flip(sequences, 1), None if mask is None else ops.flip(mask, 1)
     lengths = None
     if mask is not None:
-        # ONNX knows only lengths, so the real steps move to the front, wherever the padding was.
+        # ONNX takes lengths instead of a mask, so the unmasked steps move to the front.
         real = ops.cast(mask, "int32")
         lengths, steps = ops.sum(real, axis=1), sequences.shape[1]
         _, front = ops.top_k(ops.cast(real * steps - ops.arange(steps), "float32"), steps)
@@ -94,14 +94,14 @@ def recurrent(
     if layer.return_sequences:
         output = ops.swapaxes(ops.squeeze(all_steps, 1), 0, 1)
         if mask is not None:
-            output = _back_in_place(output, real, layer.zero_output_for_mask)
+            output = _restore_masked_steps(output, real, layer.zero_output_for_mask)
     elif mask is not None and layer.zero_output_for_mask:
         output = output * ops.cast(real[:, -1:], "float32")
     return (output, *states) if layer.return_state else output
 
 
-def _back_in_place(outputs: Tensor, real: Tensor, zero_for_mask: bool) -> Any:
-    """A masked step repeats the last real output, or is zero before the first."""
+def _restore_masked_steps(outputs: Tensor, real: Tensor, zero_for_mask: bool) -> Any:
+    """Move RNN outputs back to their time steps. A masked step repeats the last, or is zero."""
     count = ops.expand_dims(ops.cumsum(real, axis=1), -1)
     spread = ops.take_along_axis(outputs, ops.maximum(count - 1, 0), axis=1)
     return ops.where((ops.expand_dims(real, -1) if zero_for_mask else count) > 0, spread, 0.0)
@@ -135,7 +135,7 @@ def _attributes(cell: Any, op_type: str) -> dict[str, Any]:
 def bidirectional(
     layer: Any, sequences: Tensor, initial_state: Any = None, mask: Any = None
 ) -> Any:
-    """With a GPU, Keras would hand both directions to cuDNN and call neither layer."""
+    """Run Bidirectional without cuDNN, which would bypass both of its traced sublayers."""
     vars(layer.forward_layer)["use_cudnn"] = False  # The tracer works on a copy.
     return own_call(layer)(sequences, initial_state, mask, training=False)
 

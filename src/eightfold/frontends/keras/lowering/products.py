@@ -1,4 +1,4 @@
-"""Matrix products. All become MatMul, the one form that runtimes have integer kernels for."""
+"""Lowers matrix products to MatMul, the only form that runtimes have integer kernels for."""
 
 import math
 import string
@@ -21,9 +21,8 @@ def matmul(x1: Any, x2: Any) -> Tensor:
     if is_filter_bank(x1, x2):
         return float_product(x1, x2)
     builder = builder_for(x1, x2)
-    product = cast(builder.tensor(x1), "float32").onnx(
-        "MatMul", cast(builder.tensor(x2), "float32")
-    )
+    left, right = (cast(builder.tensor(x), "float32") for x in (x1, x2))
+    product = left.onnx("MatMul", right)
     if not builder_of(x2):
         builder.kernels[builder.nodes[-1]] = x2, (1,)
     return product

@@ -1,4 +1,4 @@
-"""Operations along axes: reductions, running sums, rankings and normalizations."""
+"""Lowerings of reductions, cumulative sums, sorting and normalizations."""
 
 import math
 from functools import partial
@@ -17,7 +17,7 @@ def reduce(op_type: str, x: Tensor, axis: Any = None, keepdims: bool = False, **
     axes = sorted(map(x.stored_axis, range(x.ndim) if axis is None else np.atleast_1d(axis)))
     is_image = x.ndim > 3 or not x.is_plain
     if op_type == "ReduceMean" and is_image and axes == list(range(2, x.ndim)):
-        result = x.stored.onnx("GlobalAveragePool")  # Unlike ReduceMean, it has integer kernels.
+        result = x.stored.onnx("GlobalAveragePool")  # ReduceMean has no integer kernel.
         result = result if keepdims else result.onnx("Flatten")
     else:
         result = x.stored.onnx(op_type, np.array(axes, np.int64), keepdims=int(keepdims))
@@ -32,14 +32,14 @@ def _order_without(x: Tensor, stored_axes: list[int]) -> list[int]:
     return [sorted(kept).index(axis) for axis in kept]
 
 
-def _countable(x: Tensor) -> Tensor:
+def _widened_to_int32(x: Tensor) -> Tensor:
     return cast(x, "int32") if x.dtype in ("bool", "int8", "uint8") else x
 
 
-def _rank_index(op_type: str, x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def _arg_reduce(op_type: str, x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
     if axis is None:
         x, axis = ops.reshape(x, (-1,)), 0
-    return cast(_countable(x).onnx(op_type, axis=axis, keepdims=int(keepdims)), "int32")
+    return cast(_widened_to_int32(x).onnx(op_type, axis=axis, keepdims=int(keepdims)), "int32")
 
 
 @lowers("var")
@@ -56,7 +56,7 @@ def moments(x: Tensor, axes: Any, keepdims: bool = False, synchronized: bool = F
 def cumulative_sum(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
     if axis is None:
         x, axis = ops.reshape(x, (-1,)), 0
-    return unary("CumSum", _countable(cast(x, dtype)), np.array(x.stored_axis(axis)))
+    return unary("CumSum", _widened_to_int32(cast(x, dtype)), np.array(x.stored_axis(axis)))
 
 
 @lowers("top_k")
@@ -66,7 +66,7 @@ def top_k(x: Tensor, k: int, sorted: bool = True, **_: Any) -> tuple[Tensor, Ten
 
 
 def _sorted(part: int, x: Tensor, axis: int = -1) -> Tensor:
-    """The sorted values, or their positions."""
+    """Sort along `axis`. Returns the values if `part` is 0, or else their indices."""
     length = x.builder.vector([x.shape[axis]])
     found = x.builder.node("TopK", x, length, count=2, axis=axis, largest=0)
     return cast(found[1], "int32") if part else found[0]
@@ -77,7 +77,7 @@ def average(x: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
         return ops.mean(x, axis)
     if len(weights.shape) != len(x.shape):
-        weights = _spread(weights, x, axis)
+        weights = _broadcastable(weights, x, axis)
     return ops.sum(x * weights, axis) / ops.sum(weights, axis)
 
 
@@ -110,16 +110,16 @@ def batch_normalization(
     if not builder_of(mean, variance, offset, scale) and x.stored_axis(axis) == 1:
         statistics = map(as_array, (scale, offset, mean, variance))
         return unary("BatchNormalization", x, *statistics, epsilon=float(epsilon))
-    gain = ops.multiply(scale, ops.rsqrt(ops.add(variance, epsilon)))
-    shift = ops.subtract(offset, ops.multiply(mean, gain))
-    return x * _spread(gain, x, axis) + _spread(shift, x, axis)
+    factor = ops.multiply(scale, ops.rsqrt(ops.add(variance, epsilon)))
+    shift = ops.subtract(offset, ops.multiply(mean, factor))
+    return x * _broadcastable(factor, x, axis) + _broadcastable(shift, x, axis)
 
 
 @lowers("rms_normalization")
 def rms_normalization(x: Tensor, scale: Any = None, axis: Any = -1, epsilon: Any = None) -> Any:
     energy = ops.mean(ops.square(x), axis, keepdims=True)
     scaled = x * ops.rsqrt(energy + (keras.config.epsilon() if epsilon is None else epsilon))
-    return scaled if scale is None else scaled * _spread(scale, x, axis)
+    return scaled if scale is None else scaled * _broadcastable(scale, x, axis)
 
 
 @lowers("layer_normalization")
@@ -127,11 +127,11 @@ def layer_normalization(
     x: Tensor, gamma: Any = None, beta: Any = None, axis: Any = -1, epsilon: Any = None
 ) -> Any:
     scaled = rms_normalization(x - ops.mean(x, axis, keepdims=True), gamma, axis, epsilon)
-    return scaled if beta is None else scaled + _spread(beta, x, axis)
+    return scaled if beta is None else scaled + _broadcastable(beta, x, axis)
 
 
-def _spread(weights: Any, x: Tensor, axis: Any) -> Any:
-    """Weights along `axis`, shaped to broadcast over `x`."""
+def _broadcastable(weights: Any, x: Tensor, axis: Any) -> Any:
+    """Reshape `weights`, which lie along `axis`, to broadcast over `x`."""
     axes = np.atleast_1d(axis) % x.ndim
     return ops.reshape(weights, [size if i in axes else 1 for i, size in enumerate(x.shape)])
 
@@ -141,13 +141,13 @@ _REDUCTIONS: dict[str, Any] = {
     **dict.fromkeys(("min", "amin"), partial(reduce, "ReduceMin")),
     "all": lambda x, axis=None, keepdims=False: ~ops.any(ops.logical_not(x), axis, keepdims),
     "any": lambda x, axis=None, keepdims=False: ops.sum(cast(x, "bool"), axis, keepdims) > 0,
-    "argmax": partial(_rank_index, "ArgMax"),
-    "argmin": partial(_rank_index, "ArgMin"),
+    "argmax": partial(_arg_reduce, "ArgMax"),
+    "argmin": partial(_arg_reduce, "ArgMin"),
     "argsort": partial(_sorted, 1),
     "logsumexp": partial(reduce, "ReduceLogSumExp"),
     "mean": lambda x, *args, **kwargs: reduce("ReduceMean", cast(x, "float32"), *args, **kwargs),
     "sort": partial(_sorted, 0),
     "std": lambda x, axis=None, keepdims=False: ops.sqrt(variance(x, axis, keepdims)),
-    "sum": lambda x, *args, **kwargs: reduce("ReduceSum", _countable(x), *args, **kwargs),
+    "sum": lambda x, *args, **kwargs: reduce("ReduceSum", _widened_to_int32(x), *args, **kwargs),
 }
 OPERATIONS.update(_REDUCTIONS)

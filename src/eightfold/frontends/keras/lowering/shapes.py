@@ -1,4 +1,4 @@
-"""Operations that move data about."""
+"""Lowerings of operations that reshape, slice, gather, join or pad tensors."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from eightfold.frontends.keras.tensor import (
     samples_of,
 )
 
-_END = 2**62
+_SLICE_END = 2**62
 
 
 def _listed(items: Any) -> list[Any]:
@@ -52,7 +52,7 @@ def reshape(x: Any, newshape: Any) -> Tensor:
     x = builder.tensor(x)
     if list(map(samples_of, sizes)) == list(map(samples_of, x.shape)) and _dynamic_count(sizes) < 2:
         return x  # type: ignore[no-any-return]
-    # ONNX's 0 and -1 stand for most dynamic sizes, which spares reading the shape.
+    # Reshape's special sizes 0 and -1 cover most dynamic sizes, which saves a Shape node.
     sizes = [
         0 if isinstance(s, Size) and x.shape[i : i + 1] and s is x.shape[i] else s
         for i, s in enumerate(sizes)
@@ -132,8 +132,8 @@ def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 def get_item(x: Any, key: Any) -> Any:
     x = builder_for(x, key).tensor(x)
     # TensorFlow and PyTorch read a list of slices as a tuple.
-    is_spelled = isinstance(key, list) and any(p is None or isinstance(p, slice) for p in key)
-    keys = list(key) if isinstance(key, tuple) or is_spelled else [key]
+    is_slice_list = isinstance(key, list) and any(p is None or isinstance(p, slice) for p in key)
+    keys = list(key) if isinstance(key, tuple) or is_slice_list else [key]
     spare = x.ndim - sum(part is not None and part is not ... for part in keys)
     at = next((index for index, part in enumerate(keys) if part is ...), len(keys))
     keys[at : at + 1] = [slice(None)] * spare
@@ -141,11 +141,11 @@ def get_item(x: Any, key: Any) -> Any:
     arrays = [part for part in picks if not isinstance(part, slice | int | np.integer)]
     if len(arrays) > 1:
         if any(a is not b for a, b in zip(arrays, keys, strict=False)) or any(
-            _is_cut(p) for p in keys[len(arrays) :]
+            _is_partial_index(p) for p in keys[len(arrays) :]
         ):
             raise Untraceable("it indexes with several arrays that are not alone on the first axes")
         places: list[Any] = [cast(x.builder.tensor(array), "int64") for array in arrays]
-        zeros = sum(place * 0 for place in places)  # Broadcasts them against each other.
+        zeros = sum(place * 0 for place in places)  # Adding this broadcasts the indices together.
         return x.onnx("GatherND", stack([place + zeros for place in places], -1))
     x = _sliced(x, {a: s for a, s in enumerate(picks) if isinstance(s, slice) and s != slice(None)})
     for axis, part in reversed(list(enumerate(picks))):
@@ -156,7 +156,7 @@ def get_item(x: Any, key: Any) -> Any:
     return expand_dims(x, new_axes) if new_axes else x
 
 
-def _is_cut(key: Any) -> bool:
+def _is_partial_index(key: Any) -> bool:
     return not isinstance(key, slice) or key != slice(None)
 
 
@@ -166,12 +166,10 @@ def _sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
     rows = []
     for axis, part in slices.items():
         step = part.step or 1
-        start, stop = (0, _END) if step > 0 else (-1, -_END)
-        given = (
-            start if part.start is None else part.start,
-            stop if part.stop is None else part.stop,
-        )
-        rows.append((*given, x.stored_axis(axis), step))
+        start, stop = (0, _SLICE_END) if step > 0 else (-1, -_SLICE_END)
+        start = start if part.start is None else part.start
+        stop = stop if part.stop is None else part.stop
+        rows.append((start, stop, x.stored_axis(axis), step))
     return unary("Slice", x, *map(x.builder.vector, zip(*rows, strict=True)))
 
 
@@ -230,11 +228,11 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Any 
     pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2))
     if mode == "symmetric":
         for axis, (before, after) in enumerate(pairs):
-            ends = (
-                [slice(before - 1, None, -1)] * bool(before),
-                [slice(None, -after - 1, -1)] * bool(after),
-            )
-            parts = [*ends[0], slice(None), *ends[1]]
+            parts = [slice(None)]
+            if before:
+                parts.insert(0, slice(before - 1, None, -1))
+            if after:
+                parts.append(slice(None, -after - 1, -1))
             x = concatenate([_sliced(x, {axis: p}) for p in parts], axis) if len(parts) > 1 else x
         return x
     amounts = x.builder.vector(list(pairs[list(x.order)].T.ravel()))
@@ -280,11 +278,11 @@ def differences(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-_SHORT: dict[str, Any] = {
+_ONE_LINE_LOWERINGS: dict[str, Any] = {
     "append": lambda x1, x2, axis: concatenate([x1, x2], axis),
     "ndim": lambda x: x.ndim,
     "ravel": lambda x: reshape(x, -1),
     "shape": lambda x: x.shape,
     "size": lambda x: math.prod(x.shape),
 }
-OPERATIONS.update(_SHORT)
+OPERATIONS.update(_ONE_LINE_LOWERINGS)

@@ -1,4 +1,4 @@
-"""Convolutions, pooling and resizing, which ONNX does channels-first."""
+"""Lowerings of convolutions, pooling and resizing, which are channels-first in ONNX."""
 
 from functools import partial
 from typing import Any
@@ -17,8 +17,7 @@ def _channel_axis(data_format: str | None) -> int:
     return -1 if (data_format or keras.config.image_data_format()) == "channels_last" else 1
 
 
-def _each(setting: Any, x: Tensor) -> list[int]:
-    """One whole number for each spatial axis."""
+def _per_axis(setting: Any, x: Tensor) -> list[int]:
     return [int(size) for size in np.broadcast_to(setting, x.ndim - 2)]
 
 
@@ -26,13 +25,13 @@ def _window(
     x: Tensor, kernel: Any, strides: Any, padding: str, dilations: Any = 1
 ) -> dict[str, Any]:
     """The attributes of a sliding window over `x`, which is channels-first."""
-    steps = np.array(_each(strides, x))
-    attributes: dict[str, Any] = {"kernel_shape": _each(kernel, x), "strides": steps.tolist()}
-    if padding.lower() == "valid" or max(attributes["kernel_shape"]) == 1:
+    sizes, steps = _per_axis(kernel, x), np.array(_per_axis(strides, x))
+    attributes: dict[str, Any] = {"kernel_shape": sizes, "strides": steps.tolist()}
+    if padding.lower() == "valid" or max(sizes) == 1:
         return attributes
     if steps.max() > 1 and builder_of(x.shape[2:]):
         return attributes | {"auto_pad": "SAME_UPPER"}
-    spans = (np.array(_each(kernel, x)) - 1) * _each(dilations, x) + 1
+    spans = (np.array(sizes) - 1) * _per_axis(dilations, x) + 1
     total = np.maximum(spans - 1 - (np.array(x.shape_at(0)[2:]) - 1) % steps, 0)
     return attributes | {"pads": [*(total // 2).tolist(), *(total - total // 2).tolist()]}
 
@@ -47,14 +46,13 @@ def _convolve(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
-    """`kernel` has the axes (*taps, inputs, outputs); `given` is what the layer passed."""
+    """Add a Conv. `kernel` is (*spatial, inputs, outputs); `given` is the layer's own weight."""
     axis = _channel_axis(data_format)
     x = move_axis(inputs, axis, 1)
     attributes = _window(x, kernel.shape[:-2], strides, padding, dilation_rate)
     groups = x.shape[1] // kernel.shape[-2]
-    y = x.onnx(
-        "Conv", _onnx_kernel(kernel), dilations=_each(dilation_rate, x), group=groups, **attributes
-    )
+    dilations = _per_axis(dilation_rate, x)
+    y = x.onnx("Conv", _onnx_kernel(kernel), dilations=dilations, group=groups, **attributes)
     x.builder.kernels[x.builder.nodes[-1]] = given, channel_axes
     return move_axis(y, 1, axis)
 
@@ -107,10 +105,10 @@ def conv_transpose(
 ) -> Tensor:
     axis = _channel_axis(data_format)
     x = move_axis(inputs, axis, 1)
-    steps, dilations = np.array(_each(strides, x)), _each(dilation_rate, x)
+    steps, dilations = np.array(_per_axis(strides, x)), _per_axis(dilation_rate, x)
     spans = (np.array(kernel.shape[:-2]) - 1) * dilations + 1
-    extra = None if output_padding is None else np.array(_each(output_padding, x))
-    # How much Keras crops from the full result, before it and in all. Less than nothing is padding.
+    extra = None if output_padding is None else np.array(_per_axis(output_padding, x))
+    # How much Keras crops from the full output, at the start and in total. Negative is padding.
     if padding.lower() == "valid":
         before, total = 0 * spans, -(np.maximum(steps - spans, 0) if extra is None else extra)
     else:
@@ -134,7 +132,7 @@ def conv_transpose(
 
 
 def _measured_crops(taps: int, stride: int, dilation: int, extra: int | None) -> tuple[int, int]:
-    """What the backend crops at each end, from an impulse. On PyTorch, older Keras is one off."""
+    """Measure a transposed convolution's crops by an impulse: older Keras on torch is one off."""
     span = (taps - 1) * dilation + 1
     impulse = np.eye(2 * span + 1, dtype=np.float32)[span].reshape(1, -1, 1)
     kernel = np.ones((taps, 1, 1), np.float32)
@@ -216,16 +214,14 @@ def resize(
         if builder_of(size):
             raise Untraceable("cropping to an aspect ratio needs a fixed size to resize to")
         height, width = x.shape[2:]
-        rows, columns = (
-            _smaller(height, width * size[0] // size[1]),
-            _smaller(width, height * size[1] // size[0]),
-        )
+        rows = _smaller(height, width * size[0] // size[1])
+        columns = _smaller(width, height * size[1] // size[0])
         top, left = (height - rows) // 2, (width - columns) // 2
         x = x[:, :, top : top + rows, left : left + columns]
     attributes = dict(_RESIZE_MODES[interpolation])
     if antialias and interpolation != "nearest":
         attributes |= {"antialias": 1, "exclude_outside": 1}
     if keras.backend.backend() == "torch" and interpolation == "bicubic" and not antialias:
-        attributes |= {"exclude_outside": 0, "cubic_coeff_a": -0.75}  # Its cubic differs.
+        attributes |= {"exclude_outside": 0, "cubic_coeff_a": -0.75}  # PyTorch's bicubic.
     y = x.onnx("Resize", None, None, x.builder.vector([*x.shape[:2], *size]), **attributes)
     return move_axis(y, 1, axis)

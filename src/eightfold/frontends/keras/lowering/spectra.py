@@ -1,4 +1,4 @@
-"""Fourier transforms and the audio layers.
+"""Lowerings of Fourier transforms and the audio layers.
 
 A spectrum spans far more than 8 bits until its logarithm is taken, so the products that make it
 become STFT and Einsum, which no target quantizes.
@@ -8,7 +8,6 @@ import string
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from keras import backend, config, layers, ops
 
 from eightfold.errors import ModelError
@@ -17,9 +16,9 @@ from eightfold.frontends.keras.registry import lowers, register_lowering
 from eightfold.frontends.keras.tensor import Tensor, Untraceable, as_array, builder_of, samples_of
 
 _IS_SPECTRUM = "is a spectrum"
-_LONGEST_BASIS = 1024  # Its matrix takes 4 MB.
+_MAX_DFT_MATRIX_LENGTH = 1024  # A DFT matrix of this length takes 4 MB.
 _WINDOW_LEVELS = {"hann": 0.5, "hamming": 0.54}
-# What may stand between a transform and its filter bank.
+# The operators that may lie between a Fourier transform and its filter bank.
 _KEEPS_RANGE = frozenset(
     "Abs Add Cast Concat Div Gather Max Mul Pad Pow ReduceSum Reshape Slice Split Sqrt Squeeze "
     "Transpose Unsqueeze".split()
@@ -27,7 +26,7 @@ _KEEPS_RANGE = frozenset(
 
 
 def float_product(x: Any, matrix: Any) -> Tensor:
-    """`x @ matrix`. With its result left implicit, an Einsum is never taken for a dense layer."""
+    """`x @ matrix` as an implicit-output Einsum, which is never quantized as a dense layer."""
     rows = string.ascii_lowercase[: x.ndim - 1]
     return builder_for(x, matrix).node("Einsum", x, matrix, equation=f"{rows}y,yz")[0]
 
@@ -38,12 +37,8 @@ def is_filter_bank(x: Any, matrix: Any) -> bool:
         return False
     node = x.value.producer()
     while node and not node.meta.get(_IS_SPECTRUM) and node.op_type in _KEEPS_RANGE:
-        node = next(filter(None, map(_producer, node.inputs)), None)
+        node = next(filter(None, (value.producer() for value in node.inputs if value)), None)
     return bool(node and node.meta.get(_IS_SPECTRUM) and (as_array(matrix) >= 0).all())
-
-
-def _producer(value: ir.Value | None) -> ir.Node | None:
-    return value.producer() if value else None
 
 
 def _as_spectrum(x: Tensor) -> Tensor:
@@ -52,13 +47,13 @@ def _as_spectrum(x: Tensor) -> Tensor:
 
 
 def _require_length(x: Tensor, shortest: int) -> None:
-    """Unlike `Untraceable`, this error makes the tracer go on to longer sample sizes."""
+    """Raise ModelError for a short signal, so that the trace retries at longer sample sizes."""
     if min(samples_of(x.shape[-1])) < shortest:
         raise ModelError(f"a signal is shorter than the {shortest} samples that its frames need")
 
 
-def _note_frames(x: Tensor, count: int) -> None:
-    """Two lengths may give one `count` of frames, which then only looks static."""
+def _flag_static_frame_count(x: Tensor, count: int) -> None:
+    """Flag the trace if both sample lengths give one frame `count`, which then looks static."""
     x.builder.lost_a_length |= bool(builder_of(x.shape[-1])) and not builder_of(count)
 
 
@@ -66,18 +61,18 @@ def _note_frames(x: Tensor, count: int) -> None:
 def extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) -> Any:
     _require_length(x, sequence_length)
     starts = ops.arange(0, x.shape[-1] - sequence_length + 1, sequence_stride)
-    _note_frames(x, starts.shape[0])
-    # Two constants would be added here and now, and the file would hold every position.
+    _flag_static_frame_count(x, starts.shape[0])
+    # A graph constant keeps the Add from being folded, which would store every position.
     offsets = x.builder.constant(np.arange(sequence_length, dtype=np.int32))
     return ops.take(x, ops.add(ops.expand_dims(starts, 1), offsets), axis=-1)
 
 
-def _transform(x: Tensor, window: Any, stride: int) -> tuple[Any, Any]:
+def _frame_spectra(x: Tensor, window: Any, stride: int) -> tuple[Any, Any]:
     """The real and imaginary parts of each frame's spectrum. A frame is as long as `window`."""
     x, length = cast(x, "float32"), window.shape[0]
     _require_length(x, length)
-    # At other lengths than powers of two, ONNX Runtime's transform is slow and good to 86 dB only.
-    if length & (length - 1) and length <= _LONGEST_BASIS:
+    # Unless the length is a power of two, ONNX Runtime's STFT is slow and reaches only 86 dB.
+    if length & (length - 1) and length <= _MAX_DFT_MATRIX_LENGTH:
         frames, basis = extract_sequences(x, length, stride) * window, np.fft.rfft(np.eye(length))
         real, imaginary = (_as_spectrum(float_product(frames, b)) for b in (basis.real, basis.imag))
         return real, imaginary
@@ -85,13 +80,13 @@ def _transform(x: Tensor, window: Any, stride: int) -> tuple[Any, Any]:
     pairs = _as_spectrum(
         signals.onnx("STFT", np.int64(stride), window, np.int64(length), onesided=1)
     )
-    _note_frames(x, pairs.shape[1])
+    _flag_static_frame_count(x, pairs.shape[1])
     pairs = ops.reshape(pairs, (*x.shape[:-1], *pairs.shape[1:]))
     return pairs[..., 0], pairs[..., 1]
 
 
 def _padded(x: Any, before: Any, after: Any, mode: str = "constant") -> Any:
-    """Padded along the last axis."""
+    """Pad `x` along its last axis."""
     return ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)], mode)
 
 
@@ -102,7 +97,7 @@ def rfft(x: Tensor, fft_length: int | None = None) -> tuple[Any, Any]:
         raise Untraceable("`rfft` of a dynamic length needs `fft_length`")
     if builder_of(x.shape[-1]) or x.shape[-1] != length:
         x = _padded(x, 0, length)[..., :length]
-    real, imaginary = _transform(x, np.ones(length, np.float32), length)
+    real, imaginary = _frame_spectra(x, np.ones(length, np.float32), length)
     return ops.squeeze(real, -2), ops.squeeze(imaginary, -2)
 
 
@@ -125,14 +120,14 @@ def stft(
         _require_length(x, fft_length // 2 + 1)
         x = _padded(x, fft_length // 2, fft_length // 2, "reflect")
     spare = fft_length - sequence_length
-    return _transform(
+    return _frame_spectra(
         x, np.pad(as_array(window), (spare // 2, spare - spare // 2)), sequence_stride
     )
 
 
 @lowers("fft")
 def fft(x: tuple[Any, Any]) -> tuple[Any, Any]:
-    """By a matrix that the graph computes, so that the length may be dynamic."""
+    """Lower an FFT to products with a DFT matrix built in the graph, for dynamic lengths."""
     builder = builder_for(x)
     real, imaginary = (cast(builder.tensor(part), "float32") for part in x)
     length = real.shape[-1]
@@ -155,19 +150,19 @@ def fft2(x: tuple[Any, Any]) -> tuple[Any, Any]:
 
 @register_lowering(layers.STFTSpectrogram)
 def stft_spectrogram(layer: Any, inputs: Tensor) -> Any:
-    """By the layer's own kernels, which may have been trained."""
+    """Lower STFTSpectrogram with the layer's own kernels, which may have been trained."""
     is_last = layer.data_format == "channels_last"
     x, length = ops.swapaxes(inputs, 1, 2) if is_last else inputs, layer.frame_length
     step = layer.frame_step or length // 2
     total = length - 1 - (x.shape[-1] - 1) % step
     padded = _padded(x, total // 2, total - total // 2) if layer.padding == "same" else x
     frames = extract_sequences(padded, length, step)
-    _note_frames(x, frames.shape[2])
+    _flag_static_frame_count(x, frames.shape[2])
     real, imaginary = (
         None if kernel is None else _as_spectrum(float_product(frames, as_array(kernel)[:, 0]))
         for kernel in (getattr(layer, name, None) for name in ("real_kernel", "imag_kernel"))
     )
-    spectra = _MODES[layer.mode](real, imaginary)  # As (batch, channels, frames, bins).
+    spectra = _MODES[layer.mode](real, imaginary)  # The axes are (batch, channels, frames, bins).
     if layer.expand_dims:
         return ops.moveaxis(spectra, 1, -1) if is_last else spectra
     batch, channels, count, bins = spectra.shape
@@ -184,8 +179,8 @@ def _magnitude(real: Any, imaginary: Any) -> Any:
     return ops.sqrt(ops.maximum(real * real + imaginary * imaginary, config.epsilon()))
 
 
-def _density(real: Any, imaginary: Any) -> Any:
-    """Each bin but the first and the last stands for its mirror image too."""
+def _power_spectral_density(real: Any, imaginary: Any) -> Any:
+    """One-sided power: each bin but the first and last is doubled for its mirror image."""
     shares = np.pad(np.full(real.shape[-1] - 2, 2.0), 1, constant_values=1)
     return (real * real + imaginary * imaginary) * shares
 
@@ -195,7 +190,7 @@ _MODES: dict[str, Any] = {
     "imag": lambda real, imaginary: imaginary,
     "log": lambda *parts: ops.log(ops.maximum(_magnitude(*parts), config.epsilon())),
     "magnitude": _magnitude,
-    "psd": _density,
+    "psd": _power_spectral_density,
     "real": lambda real, imaginary: real,
     "stft": lambda *parts: ops.concatenate(parts, axis=-1),
 }

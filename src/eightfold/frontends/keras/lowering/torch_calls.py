@@ -1,4 +1,4 @@
-"""The PyTorch functions that Keras and keras-hub call directly on that backend."""
+"""Lowerings of the PyTorch functions that Keras and keras-hub call directly."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _FUNCTIONS: dict[str, Any] = {"layer_norm": layer_norm, "rms_norm": rms_norm}
 
 def _dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name = getattr(function, "__name__", "")
-    if name not in _FUNCTIONS:  # In `tensor * stand_in`, this error hands over to the stand-in.
+    if name not in _FUNCTIONS:  # A TypeError makes `tensor * traced` try `__rmul__`.
         raise TypeError(f"the arguments of {name} must be Tensor, not a traced tensor")
     return _FUNCTIONS[name](*args, **(kwargs or {}))
 

@@ -1,4 +1,4 @@
-"""Operations that write values into a tensor, as a decoder's cache and a graph network do."""
+"""Lowerings of scatter and slice updates, which KV caches and graph networks use."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from eightfold.frontends.keras.tensor import Tensor, Untraceable, samples_of
 
 @lowers("slice_update")
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Any:
-    """Each place picks its old or its new value, so a start may come from an input."""
+    """Lower a slice update to Where, so that the start indices may be model inputs."""
     builder = builder_for(inputs, start_indices, updates)
     inputs, updates = builder.tensor(inputs), builder.tensor(updates)
     is_new: Any = True
@@ -41,7 +41,7 @@ def scatter(indices: Any, values: Any, shape: Any) -> Tensor:
 def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Any:
     if num_segments is None:
         raise Untraceable("without `num_segments`, its shape depends on the values of a tensor")
-    # Ids out of range go to one more segment, which is dropped.
+    # Out-of-range segment ids go to an extra segment, which is dropped.
     is_kept = ops.logical_and(
         ops.greater_equal(segment_ids, 0), ops.less(segment_ids, num_segments)
     )

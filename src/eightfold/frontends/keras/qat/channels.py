@@ -1,4 +1,4 @@
-"""Finds which axes of a tap's tensor hold the channels of a site's, through changes of layout."""
+"""Finds the channel axes of a tapped Keras tensor, across transposes and reshapes."""
 
 import math
 
@@ -12,16 +12,16 @@ Axes = tuple[int, ...]
 
 
 def channel_shape(lowered: Lowered, tap: Tensor, value: ir.Value, axis: int) -> Axes | None:
-    """The shape in which a number for each step of `value`'s `axis` broadcasts over the tap."""
+    """The shape that broadcasts one number per channel of `value`'s `axis` over `tap`."""
     if not value.shape or not isinstance(value.shape[axis], int):
         return None
     axes: Axes | None = (axis % len(value.shape),)
-    if (after := _path(lowered, tap.value, value)) is not None:
+    if (after := _layout_nodes_between(lowered, tap.value, value)) is not None:
         for node in reversed(after):
-            axes = axes and _across(node, axes, forward=False)
-    elif (before := _path(lowered, value, tap.value)) is not None:
+            axes = axes and _map_axes_through(node, axes, forward=False)
+    elif (before := _layout_nodes_between(lowered, value, tap.value)) is not None:
         for node in before:
-            axes = axes and _across(node, axes, forward=True)
+            axes = axes and _map_axes_through(node, axes, forward=True)
     else:
         return None
     logical = [tap.order[stored] for stored in axes or ()]
@@ -31,7 +31,7 @@ def channel_shape(lowered: Lowered, tap: Tensor, value: ir.Value, axis: int) -> 
     return tuple(shape[logical[0] :]) if math.prod(shape) == value.shape[axis] else None
 
 
-def _path(lowered: Lowered, start: ir.Value, end: ir.Value) -> list[ir.Node] | None:
+def _layout_nodes_between(lowered: Lowered, start: ir.Value, end: ir.Value) -> list[ir.Node] | None:
     nodes: list[ir.Node] = []
     while end is not start:
         if not ((node := end.producer()) and lowered.is_inner_layout(node)):
@@ -40,7 +40,7 @@ def _path(lowered: Lowered, start: ir.Value, end: ir.Value) -> list[ir.Node] | N
     return nodes
 
 
-def _across(node: ir.Node, axes: Axes, forward: bool) -> Axes | None:
+def _map_axes_through(node: ir.Node, axes: Axes, forward: bool) -> Axes | None:
     if node.op_type == "Transpose":
         order = list(node.attributes["perm"].as_ints())
         return tuple(map(order.index if forward else order.__getitem__, axes))
@@ -49,7 +49,7 @@ def _across(node: ir.Node, axes: Axes, forward: bool) -> Axes | None:
     shapes = [list(value.shape or ()) for value in (operand(node), node.outputs[0])]
     old, new = shapes if forward else shapes[::-1]
     if axes == (1,) and old[1:2] == new[1:2] and {*old[2:], *new[2:]} <= {1}:
-        return axes  # A pooled image.
+        return axes  # Flattening a globally pooled image keeps its channel axis.
     if axes == tuple(range(axes[0], len(old))):  # A reshape keeps the last axes together.
         for first in reversed(range(len(new))):
             if _product(new[first:]) == _product(old[axes[0] :]) != 0:

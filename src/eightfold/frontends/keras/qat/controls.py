@@ -1,4 +1,4 @@
-"""What users ask of a QAT model, and switch on it."""
+"""Functions that enable, freeze and inspect a Keras QAT model's quantizers."""
 
 from typing import Any
 
@@ -21,13 +21,13 @@ def set_enabled(model: Any, enabled: bool) -> None:
 
 
 def freeze(model: Any, *, ranges: bool = True, batch_normalization: bool = True) -> None:
-    """Stop the ranges and BatchNormalization's statistics from moving. The weights still train."""
+    """Freeze the quantizers' ranges and BatchNormalization's statistics. Weights still train."""
     switch(model, preparation_of(model).wiring.enabled, ranges, batch_normalization)
     retrace(model)
 
 
 def float_layers(model: Any) -> dict[str, str]:
-    """The reason for each layer that a QAT model trains in float, or could not open."""
+    """Map each layer that a QAT model trains in float, or could not trace, to the reason."""
     preparation = preparation_of(model)
     return preparation.opaque | preparation.reasons
 

@@ -1,4 +1,4 @@
-"""A layer's weights as its `call` uses them: with LoRA merged in, transposed, or another layer's.
+"""Finds the variable behind a traced kernel, which may be LoRA-merged, transposed or tied.
 
 A weight goes by its path from the layer: an attribute, or `attribute.attribute` for a tied one.
 """
@@ -16,7 +16,7 @@ from eightfold.frontends.keras.tensor import as_array
 
 @dataclass(frozen=True)
 class KernelOrigin:
-    """The weight behind a traced kernel. Unless it `is_plain`, the kernel was computed from it."""
+    """The variable behind a traced kernel. `is_plain`: the layer's own, used unchanged."""
 
     path: str
     channel_axes: tuple[int, ...]
@@ -24,7 +24,7 @@ class KernelOrigin:
 
 
 def origin_of_kernel(layer: Any, kernel: Any, axes: tuple[int, ...]) -> KernelOrigin | None:
-    """A computed kernel has lost its identity on the way, so it is found by its values."""
+    """Find the layer's variable behind `kernel`: by identity, or by value if it was computed."""
     variables = dict(_variables(layer))
     if isinstance(kernel, keras.Variable):
         paths = [path for path, variable in variables.items() if variable is kernel]

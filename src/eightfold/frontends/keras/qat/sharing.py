@@ -1,4 +1,4 @@
-"""Proves that the copy which is to be trained reads none of the original's variables."""
+"""Checks that the QAT copy of a model reads none of the original's variables."""
 
 import traceback
 from contextlib import suppress
@@ -18,7 +18,7 @@ _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 
 def refuse_shared_variables(clone: Any, model: Any, signature: Signature) -> None:
-    """Code can reach the model in ways that no copy follows, such as through a class attribute."""
+    """Raise if `clone` still uses the original's variables, as through a class attribute."""
     for cls in type(model).__mro__:
         for step in _STEPS:
             if reaches(vars(cls).get(step), model):
@@ -29,12 +29,12 @@ def refuse_shared_variables(clone: Any, model: Any, signature: Signature) -> Non
     if not has_own_code(model):
         return
     feeds = signature.random_feeds(next(signature.sample_sizes())[0])
-    with untouched(model), untouched(clone), uncompiled(), _Watch(model) as watch:
+    with untouched(model), untouched(clone), uncompiled(), _VariableReadRecorder(model) as reads:
         for training in (False, True):
             with suppress(Exception):  # The trace reports a model that cannot run.
                 signature.call(clone, feeds, training)
-    if watch.found:
-        variable, layer = watch.found
+    if reads.found:
+        variable, layer = reads.found
         raise ModelError(
             f"The layer {layer!r} reaches the variable {variable.path!r} in a way that a copy "
             "cannot follow, so training would use the original model's. Keep the layer or variable "
@@ -42,8 +42,8 @@ def refuse_shared_variables(clone: Any, model: Any, signature: Signature) -> Non
         )
 
 
-class _Watch(keras.StatelessScope):
-    """Notes the first read of one of the model's variables, and the name of the reading layer."""
+class _VariableReadRecorder(keras.StatelessScope):
+    """Records the first read of one of the model's variables, and the reading layer's name."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""Finds the tap, if there is one, through which training can reach each site."""
+"""Finds the tap (a hook in a layer's call), if any, for each quantized tensor and weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +16,7 @@ from eightfold.plan import Edge
 
 @dataclass(frozen=True)
 class Point:
-    """A tap. With `clamp`, it lies before a ReLU of those limits, which commutes with rounding."""
+    """A tap's location. With `clamp`, it precedes a ReLU with those limits."""
 
     call: Call
     name: str
@@ -25,48 +25,44 @@ class Point:
 
     @property
     def weight(self) -> str:
-        """The path of the weight that a weight's tap is on."""
+        """The attribute path of the tapped weight."""
         return self.name.partition(":")[2]
 
 
 class Taps:
-    """Built before folding, and keyed by names, which folding keeps.
+    """The taps of a traced model, keyed by node and tensor names, which survive folding.
 
-    Version 1 of the QAT model reached no computed kernel, and nothing inside TimeDistributed.
-    `as_first_released` keeps to that, and `goes_further` says whether it matters for this model.
+    Version 1 of the QAT model tapped no computed kernel, and nothing inside TimeDistributed.
+    `as_first_released` keeps to those taps; `goes_further` says whether this model has others.
     """
 
     def __init__(self, lowered: Lowered, as_first_released: bool = False) -> None:
         self.outputs: dict[str, Point] = {}
         self.edges: dict[Edge, Point] = {}
         self.weights: dict[str, Point] = {}
-        self.logits: dict[str, Point] = {}  # The tap before each sigmoid, which no site is on.
+        self.logits: dict[str, Point] = {}  # The tap on each sigmoid's input, by node name.
         self.goes_further = False
         self._lowered, self._as_first_released = lowered, as_first_released
         taps = [
             (Point(call, name), tensor.value)
             for call, name, tensor in lowered.tracer.taps
-            if tensor.value.graph is not None and self._is_open(call)
+            if tensor.value.graph is not None and self._is_tappable(call)
         ]
         for point, value in taps:
-            readers = value.consumers() if point.name == "logit" else ()
-            self.logits |= {
-                name_of(x): point for x in readers if lowered.owners.get(x) is point.call
-            }
+            if point.name == "logit":
+                readers = (x for x in value.consumers() if lowered.owners.get(x) is point.call)
+                self.logits |= {name_of(x): point for x in readers}
         taps = [tap for tap in taps if tap[0].name != "logit"]
-        # The later entries win: inner calls over outer ones, and the most direct kind of tap.
+        # Later entries overwrite earlier ones, so inner calls and the most direct taps win.
         for point, value in reversed(taps):
             if not _is_input(point) and (clamp := sole_consumer(value)) and clamp_bounds(clamp):
-                self.outputs[name_of(clamp.outputs[0])] = Point(
-                    point.call, point.name, clamp_bounds(clamp)
-                )
+                self.outputs[name_of(clamp.outputs[0])] = replace(point, clamp=clamp_bounds(clamp))
         for point, value in sorted(
             taps, key=lambda tap: (_is_input(tap[0]), len(tap[0].call.chain()))
         ):
             self._add_edges(point, value)
-        for point, value in reversed(
-            taps
-        ):  # The first tap that sees a tensor serves all its readers.
+        # The first tap that sees a tensor serves all its readers.
+        for point, value in reversed(taps):
             if not _is_input(point) and not _passes_through(point, value):
                 self._add_output(point, value)
         for node, (kernel, axes) in lowered.tracer.builder.kernels.items():
@@ -77,10 +73,8 @@ class Taps:
         within = None if point.name.startswith("output") else point.call
         edges = list(self._lowered.edges_from(value, within))
         if _is_input(point):
-            if (
-                len(edges) == len(list(self._lowered.edges_from(value)))
-                and not value.is_graph_output()
-            ):
+            has_all_readers = len(edges) == len(list(self._lowered.edges_from(value)))
+            if has_all_readers and not value.is_graph_output():
                 self._add_output(point, value)
         elif len(edges) > 1 and point.name.startswith("output"):
             return
@@ -92,23 +86,23 @@ class Taps:
 
     def _add_weight(self, node: ir.Node, kernel: Any, axes: tuple[int, ...]) -> None:
         call = self._lowered.owners.get(node)
-        if call and self._is_open(call) and not lowering_for(call.operation):
+        if call and self._is_tappable(call) and not lowering_for(call.operation):
             origin = origin_of_kernel(call.operation, kernel, axes)
-            if origin and (origin.is_plain or self._may_go_further()):
+            if origin and (origin.is_plain or self._request_newer_tap()):
                 point = Point(call, f"weight:{origin.path}", channel_axes=origin.channel_axes)
                 self.weights[name_of(node)] = point
 
-    def _is_open(self, call: Call) -> bool:
+    def _is_tappable(self, call: Call) -> bool:
         is_wrapped = any(is_time_distributed(outer.operation) for outer in call.chain()[:-1])
-        return not call.sealed and (not is_wrapped or self._may_go_further())
+        return not call.sealed and (not is_wrapped or self._request_newer_tap())
 
-    def _may_go_further(self) -> bool:
+    def _request_newer_tap(self) -> bool:
         self.goes_further = True
         return not self._as_first_released
 
 
 def origin_of(value: ir.Value, lowered: Lowered) -> ir.Value:
-    """The tensor that `value` only rearranges, if nothing else reads that one."""
+    """The tensor before the layout nodes that made `value`, as long as it has one reader."""
     while (node := value.producer()) and node.op_type != "Pad" and lowered.is_inner_layout(node):
         if sole_consumer(operand(node)) is not node:
             break
@@ -117,7 +111,7 @@ def origin_of(value: ir.Value, lowered: Lowered) -> ir.Value:
 
 
 def _passes_through(point: Point, value: ir.Value) -> bool:
-    """Whether the tensor came from outside the call, where others may read it too."""
+    """Whether `value` is one of the call's own inputs, which other layers may read too."""
     inputs = (tensor for name, tensor in point.call.taps.items() if name.startswith("input"))
     return any(tensor.value is value for tensor in inputs)
 

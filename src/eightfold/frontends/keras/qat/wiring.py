@@ -50,7 +50,7 @@ class Replacement(CopiedWithModel):
 
 @dataclass(eq=False)
 class Wiring(Interceptor):
-    """`taps` holds, for each operation and each of its calls, the quantizers by point."""
+    """Applies quantizers to layer calls. `taps[operation][call number][point]` is a quantizer."""
 
     taps: dict[Any, list[dict[str, Any]]] = field(default_factory=dict)
     replacements: dict[Any, Replacement] = field(default_factory=dict)
@@ -62,12 +62,12 @@ class Wiring(Interceptor):
         self.taps[operation][number][point] = quantizer
 
     def reserve(self, operation: Any, number: int) -> None:
-        """Note that the operation has a call with this number, with or without quantizers."""
+        """Record that the operation has a call with this number, even without quantizers."""
         calls = self.taps.setdefault(operation, [])
         calls += [{} for _ in range(number + 1 - len(calls))]
 
     def put_in_order(self, model: Any) -> None:
-        """Weights are saved by position, so the order must not depend on how the model was made."""
+        """Sort `taps` in the model's layer order, since Keras saves weights by position."""
         self.taps = {op: self.taps[op] for _, op in walk(model) if op in self.taps}
 
     def connections(self) -> Iterator[tuple[Any, int, str, Any]]:
@@ -80,10 +80,10 @@ class Wiring(Interceptor):
             kwargs = {**kwargs, "training": False}
         has_quantizers = self.enabled and bool(self.points(operation, number))
         if self.enabled and is_time_distributed(operation):
-            # Keras calls its layer once for each step, which the file does not.
+            # Keras calls the wrapped layer once per time step; the exported graph calls it once.
             has_quantizers = any(inner in self.taps for _, inner in walk(operation))
         own = own_call(operation)
-        if training and (shift := self._shift_before(operation)) is not None:
+        if training and (shift := self._deferred_bias_shift(operation)) is not None:
             own = partial(_normalize_shifted, operation, shift)
         if not (has_quantizers or operation in self.replacements):
             return own(*args, **kwargs)
@@ -113,23 +113,22 @@ class Wiring(Interceptor):
         if operation in self.replacements and operation not in vars(_inside_replacement):
             rounded = {x: tap(f"weight:{x}", internals.weight_at(operation, x)) for x in weights}
             return partial(_replaced, operation, self.replacements[operation].layer, rounded)
-        is_at_ends = all(point.startswith(("input:", "output:")) for point in points)
-        if is_at_ends and not (self.enabled and is_time_distributed(operation)):
+        taps_only_io = all(point.startswith(("input:", "output:")) for point in points)
+        if taps_only_io and not (self.enabled and is_time_distributed(operation)):
             return default
         extra: dict[str, Any] = {}
         for path, quantizer in weights.items():
-            is_left = (
-                training and self._shift_before(quantizer.surroundings.normalization) is not None
-            )
-            if quantizer.enabled and not quantizer.tracing and not is_left:
+            norm = quantizer.surroundings.normalization
+            norm_adds_bias = training and self._deferred_bias_shift(norm) is not None
+            if quantizer.enabled and not quantizer.tracing and not norm_adds_bias:
                 bias = quantizer.bias(operation, internals.weight_at(operation, path), training)
                 extra |= {} if bias is None else {"bias": bias, "use_bias": True}
         return opened(operation, tap, weights, **extra)
 
-    def _shift_before(self, operation: Any) -> Any:
-        """The bias correction of the layer before a BatchNormalization, which that adds for it.
+    def _deferred_bias_shift(self, operation: Any) -> Any:
+        """The preceding layer's bias correction, if this BatchNormalization applies it instead.
 
-        Given to a convolution that had no bias, it costs a quarter of a step on JAX.
+        Adding it to a convolution that had no bias would cost a quarter of a training step on JAX.
         """
         if not (self.enabled and isinstance(operation, keras.layers.BatchNormalization)):
             return None
@@ -144,7 +143,7 @@ class Wiring(Interceptor):
         return feeding[0].part("bias_shift", keras.ops) if is_plain and is_alone else None
 
     def points(self, operation: Any, number: int) -> dict[str, Any]:
-        """A call that only training makes borrows the quantizers of the last known one."""
+        """A call's quantizers by point. Calls beyond those traced reuse the last call's."""
         calls = self.taps.get(operation, [{}])
         return calls[min(number, len(calls) - 1)]
 
@@ -152,7 +151,7 @@ class Wiring(Interceptor):
 def _normalize_shifted(
     norm: Any, shift: Any, inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
-    """Normalize `inputs + shift`. A batch's own mean takes the shift away again."""
+    """Batch-normalize `inputs + shift`. In training the shift affects only the moving mean."""
     if not (training and norm.trainable):
         norm = internals.stand_in_for(norm, {"moving_mean": norm.moving_mean - shift})
         return own_call(norm)(inputs, training=False, mask=mask)
@@ -166,7 +165,7 @@ def _replaced(
 ) -> Any:
     """Run the replacement, with `rounded` tensors in place of the weights at those paths.
 
-    It runs on stand-ins, since other threads may be running the same layers. If it calls the
+    It runs on shallow clones, since other threads may be running the same layers. If it calls the
     original layer, that is not replaced again.
     """
     given = inspect.signature(own_call(operation)).bind(*args, **kwargs).arguments
@@ -195,7 +194,7 @@ def make_replacement(target: type, layer: Any, setting: Any, config: Settings) -
 
 
 def describe_wiring(model: Any, wiring: Wiring) -> dict[str, Any]:
-    """The wiring as plain data, in which layers go by position."""
+    """Serialize the wiring to plain data, in which layers are identified by position."""
     operations = list(walk(model))
     places = {id(operation): index for index, (_, operation) in enumerate(operations)}
     quantizers = [quantizer for *_, quantizer in wiring.connections()]
@@ -222,20 +221,21 @@ def rebuild_wiring(
     settings: Settings,
     kept: dict[Any, Replacement] | None = None,
 ) -> Wiring:
-    """With `kept` replacements, the model is one that is in use, so its layers keep their names."""
+    """Deserialize the wiring. With `kept` replacements the model is live, and is not renamed."""
     wiring = Wiring(replacements=kept or {})
     operations = [_find(model, wiring, *entry) for entry in config["operations"]]
-    for operation, (*_, name, _) in zip(operations, config["operations"], strict=True):
-        if kept is None:
-            operation.name = name  # Automatic names differ each time that a constructor runs.
+    if kept is None:  # Automatic layer names differ each time that a constructor runs.
+        for operation, (*_, name, _) in zip(operations, config["operations"], strict=True):
+            operation.name = name
     quantizers = [keras.saving.deserialize_keras_object(q["layer"]) for q in config["quantizers"]]
     for quantizer, entry in zip(quantizers, config["quantizers"], strict=True):
         _relink(quantizer, entry, operations, quantizers)
         place, number, point = entry["at"]
         wiring.connect(operations[place], number, point, quantizer)
-    for entry in config["replacements"] if kept is None else ():
-        operation = operations[entry["at"]]
-        wiring.replacements[operation] = _rebuild_replacement(entry, operation, settings)
+    if kept is None:
+        for entry in config["replacements"]:
+            operation = operations[entry["at"]]
+            wiring.replacements[operation] = _rebuild_replacement(entry, operation, settings)
     return wiring
 
 
@@ -279,7 +279,7 @@ def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[
         quantizer.served = Group([operations[place] for place in entry["served"]])
     elif isinstance(quantizer, LogitQuantizer):
         quantizer.source = Group([quantizers[entry["source"]]])
-    else:  # Version 1 has no link to a head.
+    else:  # Version 1 files have one link fewer: they lack the tied head.
         links = zip(entry["surroundings"], (operations, quantizers) * 2, strict=False)
         quantizer.surroundings = Surroundings(
             *(None if i is None else pool[i] for i, pool in links)

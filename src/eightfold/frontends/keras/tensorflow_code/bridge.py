@@ -24,39 +24,39 @@ _FUNCTION = type(tf.function(lambda: None))
 
 
 class Bridge:
-    """One trace's TensorFlow graph, and what each of its tensors stands for."""
+    """Converts between our traced tensors and the symbolic tensors of one TensorFlow graph."""
 
     def __init__(self, builder: Builder, model: Any) -> None:
         self._builder, self._graph = builder, tf.__internal__.FuncGraph("traced")
-        # A stand-in, a weight, an array, or an array of sizes, by the tensor's name.
+        # Each TensorFlow tensor's value, by name: a traced tensor, a weight, an array or sizes.
         self._values: dict[str, Any] = {}
         self._weights = {id(x.handle): v for v in model.variables for x in _tf_variables(v)}
 
     @property
     def is_in_control_flow(self) -> bool:
-        """Whether this is the body of a `tf.cond` or a loop, which converts as a whole."""
+        """Whether a `tf.cond` or loop body is being built, which tf2onnx converts as a whole."""
         return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is not self._graph
 
     def in_graph(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call `function` on symbolic tensors, from code that has stand-ins."""
+        """Call `function` in the TensorFlow graph, converting traced tensors in and out."""
         with self._graph.as_default():
-            args, kwargs = _each(self._symbolic, (args, kwargs))
+            args, kwargs = _map_leaves(self._symbolic, (args, kwargs))
             result = function(*args, **kwargs)
-        return _each(self._stand_in, result)
+        return _map_leaves(self._stand_in, result)
 
     def on_stand_ins(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` on stand-ins, from code that may have symbolic tensors."""
+        """Call `function` on our traced tensors, converting TensorFlow's in and out."""
         if tf.executing_eagerly():
             return function(*args, **kwargs)
         with tf.init_scope():
-            args, kwargs = _each(self._stand_in, (args, kwargs))
+            args, kwargs = _map_leaves(self._stand_in, (args, kwargs))
             result = function(*args, **kwargs)
-        return _each(self._symbolic, result)
+        return _map_leaves(self._symbolic, result)
 
     def _symbolic(self, x: Any) -> Any:
         if isinstance(x, Size):
             return self._placeholder(np.array(x, object), "int32", ())
-        if isinstance(x, np.ndarray) and type(x) is not np.ndarray:  # It may carry a quantizer.
+        if isinstance(x, np.ndarray) and type(x) is not np.ndarray:  # Keeps TracedWeights intact.
             return self._placeholder(x, x.dtype, x.shape)
         if not isinstance(x, Tensor):
             return x
@@ -81,7 +81,7 @@ class Bridge:
         return _with_mask(value, x, self._stand_in)
 
     def _value_of(self, wanted: Any) -> Any:
-        """Lower the operations that a tensor needs. The others, such as assertions, drop out."""
+        """Lower the ops that `wanted` depends on. Other ops, such as assertions, are dropped."""
         waiting = [wanted]
         while waiting:
             tensor = waiting[-1]
@@ -112,12 +112,12 @@ class Bridge:
 
 
 def _tf_variables(weight: Any) -> Any:
-    """Under a distribution strategy, each replica has its own."""
+    """The `tf.Variable`s behind a Keras weight: one per replica when distributed."""
     with internals.full_precision():
         return getattr(weight.value, "values", [weight.value])
 
 
-def _each(convert: Callable[[Any], Any], structure: Any) -> Any:
+def _map_leaves(convert: Callable[[Any], Any], structure: Any) -> Any:
     def leaf(x: Any) -> Any:
         is_slice = isinstance(x, slice)
         return slice(*map(convert, (x.start, x.stop, x.step))) if is_slice else convert(x)
@@ -127,19 +127,19 @@ def _each(convert: Callable[[Any], Any], structure: Any) -> Any:
 
 def _with_mask(new: Any, old: Any, convert: Callable[[Any], Any]) -> Any:
     if (mask := internals.get_keras_mask(old)) is not None and mask is not old:
-        internals.set_keras_mask(new, _each(convert, mask))
+        internals.set_keras_mask(new, _map_leaves(convert, mask))
     return new
 
 
 @contextmanager
 def functions_inlined(on_real_tensors: bool = False) -> Iterator[None]:
-    """Make a `tf.function` that this thread's trace meets run as Python, so its layers show."""
+    """Run the `tf.function`s in this thread's trace as Python, so that their layers are seen."""
     thread, original = threading.get_ident(), _FUNCTION.__call__
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_traced = builder_of(args, kwargs) or not tf.executing_eagerly()
         if (is_traced or on_real_tensors) and threading.get_ident() == thread:
-            # If it needs AutoGraph for a loop or a branch, it converts as a whole.
+            # A function that needs AutoGraph for a loop or a branch is converted as a whole.
             with suppress(tf.errors.OperatorNotAllowedInGraphError):
                 return function.python_function(*args, **kwargs)
         return original(function, *args, **kwargs)

@@ -16,20 +16,20 @@ _GELU_SCOPE = re.compile(r"(.*/)?Gelu(_\d+)?/(?=[^/]*$)")
 
 @dataclass(frozen=True)
 class Group:
-    """Operations, from the last backward, and the tensors that enter them."""
+    """TensorFlow ops that are lowered together, last op first, and their input tensors."""
 
     operations: list[Any]
     inputs: list[Any]
 
     @property
     def kind(self) -> str:
-        """The one operation's type; or of several, the types of those that compute."""
+        """The sorted types of the group's ops, without constants and identities if mixed."""
         types = {op.type for op in self.operations}
         return " ".join(sorted(types if len(types) == 1 else types - {"Const", *IDENTITIES}))
 
 
 def group_of(op: Any) -> Group:
-    """`op` with the other steps of a function that is better kept whole, if it ends one.
+    """The group that ends at `op`: a whole GELU or 1-D convolution, or else `op` itself.
 
     Complex numbers and a loop's lists stay inside a group too, as no stand-in can hold them.
     """

@@ -1,4 +1,4 @@
-"""TensorFlow's common graph operations, said in `keras.ops`, whose lowerings keep layouts lazy."""
+"""Lowers common TensorFlow graph ops through `keras.ops`, which keeps transposes lazy."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -18,19 +18,19 @@ def require(condition: Any) -> None:
 
 
 def _multiply(op: Any) -> Any:
-    """With the constant last, where a factor of one, as in `tf.nn.silu`, drops out."""
+    """Lower Mul with the constant last, so that a factor of one (`tf.nn.silu`) is dropped."""
     return ops.multiply(*(op.inputs if builder_of(op.x) else op.inputs[::-1]))
 
 
-def _matmul(x: Any, y: Any, turn_x: bool, turn_y: bool) -> Any:
-    x = ops.swapaxes(x, -1, -2) if turn_x else x
-    if turn_y and not builder_of(y) and len(y.shape) == 2:
-        return ops.einsum("...i,oi->...o", x, y)  # Transposing would hide whose weights they are.
-    return ops.matmul(x, ops.swapaxes(y, -1, -2) if turn_y else y)
+def _matmul(x: Any, y: Any, transpose_x: bool, transpose_y: bool) -> Any:
+    x = ops.swapaxes(x, -1, -2) if transpose_x else x
+    if transpose_y and not builder_of(y) and len(y.shape) == 2:
+        return ops.einsum("...i,oi->...o", x, y)  # A transposed copy would lose its variable.
+    return ops.matmul(x, ops.swapaxes(y, -1, -2) if transpose_y else y)
 
 
 def _window(op: Any, *names: str) -> dict[str, Any]:
-    """Keras's arguments for a sliding window. `names` are those of the attributes for each axis."""
+    """Keras's sliding-window arguments for `op`. `names` are its per-axis attributes."""
     is_last = op.data_format.endswith("C")
     require(op.padding != "EXPLICIT" and isinstance(op.inputs[0], Tensor))
     found = {"padding": op.padding.lower(), "data_format": _layout(op)}
@@ -54,7 +54,7 @@ def _conv(convolve: Callable[..., Any], op: Any) -> Any:
 
 
 def _conv1d(group: Any) -> Any:
-    """TensorFlow gives both operands a height of one, and convolves them as images."""
+    """Lower a 1-D convolution, which TensorFlow builds as a Conv2D of height one."""
     require(len(group.inputs) == 4)
     (x, x_axis, kernel, kernel_axis), op = group.inputs, group.Conv2D
     height = -3 if op.data_format == "NHWC" else -2
@@ -104,7 +104,7 @@ def _patches(op: Any) -> Any:
 
 
 def _windows(x: Any, axis: int, size: int, stride: int, rate: int, padding: str) -> Any:
-    """`x` with two axes in place of `axis`: which window, and where in it."""
+    """Extract sliding windows: `axis` becomes the axes (window, position in the window)."""
     length, span = x.shape[axis], (size - 1) * rate + 1
     count = (length - (1 if padding == "SAME" else span)) // stride + 1
     if not builder_of(length) and size == span == stride and count * size == length:
@@ -124,7 +124,7 @@ def _gather(table: Any, op: Any, axis: int) -> Any:
 
 
 def _select(op: Any) -> Any:
-    """The older Select picks whole rows by a vector, where SelectV2 broadcasts."""
+    """Lower Select, except with a vector condition, which picks rows and does not broadcast."""
     require(len(op.condition.shape) in (0, len(op.t.shape)))
     return ops.where(*op.inputs)
 
@@ -153,12 +153,12 @@ def _reduce(name: str, op: Any) -> Any:
     return op.input if op.axis == [] else OPERATIONS[name](op.input, op.axis, op.keep_dims)
 
 
-_SAME = (
+_SAME_NAME_IN_KERAS = (
     "Abs Add Ceil Cos Cosh Elu Equal Erf Erfc Exp Expm1 Floor Greater Less Log Log1p Maximum "
     "Minimum Reciprocal Relu Relu6 Reshape Round Rsqrt Selu Sigmoid Sign Sin Sinh Softmax Softplus "
     "Softsign Sqrt Square Tan Tanh Tile Transpose".split()
 )
-_NAMES = {name: name.lower() for name in _SAME} | {
+_NAMES = {name: name.lower() for name in _SAME_NAME_IN_KERAS} | {
     "AddV2": "add", "Sub": "subtract", "RealDiv": "divide", "DivNoNan": "divide_no_nan",
     "FloorDiv": "floor_divide", "FloorMod": "mod", "Pow": "power", "Neg": "negative",
     "NotEqual": "not_equal", "GreaterEqual": "greater_equal", "LessEqual": "less_equal",

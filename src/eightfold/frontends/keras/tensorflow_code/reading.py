@@ -1,4 +1,4 @@
-"""Reads an operation's inputs and attributes, and hands them to its entry in a table."""
+"""Reads a TensorFlow op's inputs and attributes, and passes them to the op's lowering."""
 
 import itertools
 import math
@@ -25,10 +25,10 @@ _RENAMED = {"reduction_indices": "axis", "dimension": "axis"}
 
 
 def lowered(group: Group, values: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The group's results by name, if the tables cover it."""
+    """Lower the group and return its outputs by name, or `None` if it has no lowering."""
     try:
         results = _results(group, [values[x.name] for x in group.inputs])
-    except Untraceable:  # Such as for an unusual attribute, which tf2onnx may know.
+    except Untraceable:  # The caller falls back to tf2onnx, which covers more attributes.
         return None
     return {x.name: y for x, y in zip(group.operations[0].outputs, results, strict=True)}
 
@@ -42,10 +42,10 @@ def _results(group: Group, operands: list[Any]) -> list[Any]:
         return operands
     if is_alone and op.type in _OF_SHAPES:
         return [sizes.as_sizes(_OF_SHAPES[op.type](tuple(x.shape)), dtype.name) for x in operands]
-    if is_alone and _stays_in_sizes(op, operands):
+    if is_alone and _is_shape_arithmetic(op, operands):
         found = sizes.ON_SIZES[op.type](_named(op, operands, lambda x, _: x.astype(object)))
         return [sizes.as_sizes(x, dtype.name) for x in _listed(found)]
-    if is_alone and _changes_nothing(op, operands):  # A weight stays one, as through `K.dot`.
+    if is_alone and _is_no_op_on_constant(op, operands):  # Keeps a weight's identity in `K.dot`.
         return operands[:1]
     require(any(map(sizes.varies, operands)))
     if is_alone:
@@ -64,7 +64,7 @@ def _listed(found: Any) -> list[Any]:
     return list(found) if isinstance(found, list | tuple) else [found]
 
 
-def _changes_nothing(op: Any, operands: list[Any]) -> bool:
+def _is_no_op_on_constant(op: Any, operands: list[Any]) -> bool:
     if op.type not in ("Reshape", "Transpose") or any(map(sizes.varies, operands)):
         return False
     shape = list(operands[0].shape)
@@ -72,7 +72,7 @@ def _changes_nothing(op: Any, operands: list[Any]) -> bool:
     return is_in_order and op.outputs[0].shape.rank == len(shape) and op.outputs[0].shape == shape
 
 
-def _stays_in_sizes(op: Any, operands: list[Any]) -> bool:
+def _is_shape_arithmetic(op: Any, operands: list[Any]) -> bool:
     moves = op.type in ("ExpandDims", "GatherV2", "Reshape", "SplitV", "StridedSlice")
     return (
         op.type in sizes.ON_SIZES
@@ -88,7 +88,7 @@ def _attributes(op: Any) -> SimpleNamespace:
 
 
 def _named(op: Any, operands: list[Any], convert: Callable[[Any, Any], Any]) -> SimpleNamespace:
-    """The operation's attributes and inputs, by their names. `inputs` has the latter in order."""
+    """An op's attributes and inputs by name. `inputs` also lists the inputs in order."""
     named, inputs = vars(_attributes(op)), []
     pairs = zip(operands, op.inputs, strict=True)
     for argument in op.op_def.input_arg:

@@ -1,4 +1,4 @@
-"""Runs a few of a TensorFlow graph's operations by themselves, or converts them with tf2onnx."""
+"""Constant-folds a few ops of a TensorFlow graph, or converts them with tf2onnx."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -28,7 +28,7 @@ _RANDOM = ("Random", "Multinomial", "TruncatedNormal")
 
 
 class Region:
-    """The group of operations that makes `tensor`, and the values that enter it."""
+    """The TensorFlow ops that compute `tensor`, runnable apart from the rest of their graph."""
 
     def __init__(
         self, tensor: Any, group: Group, values: Mapping[str, Any], builder: Builder
@@ -49,7 +49,7 @@ class Region:
 
     @property
     def _is_random(self) -> bool:
-        """A stateless draw with a fixed seed and shape is a constant like any other."""
+        """Whether the ops draw random numbers. A fixed stateless draw counts as a constant."""
         draws = [name for name in self._types if any(word in name for word in _RANDOM)]
         return any(self._varying or not name.startswith("Stateless") for name in draws)
 
@@ -58,7 +58,7 @@ class Region:
         return {x.name: y for x, y in zip(self._outputs, self._run(0), strict=True)}
 
     def with_known_values(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Note the values of small results that follow from sizes alone: they may be sizes too."""
+        """Attach values to small results computed only from sizes, for use in later shapes."""
         new = {name: x for name, x in results.items() if isinstance(x, Tensor) and not x.known}
         is_small = all(
             np.prod(x.shape_at(i)) <= LARGEST_SETTING for x in new.values() for i in (0, 1)
@@ -85,10 +85,8 @@ class Region:
         else:
             results = []
             for value, array, pair in zip(self._spliced(), first, shapes, strict=True):
-                value.dtype, value.shape = (
-                    ir.DataType.from_numpy(array.dtype),
-                    symbolic_shape(*pair),
-                )
+                value.dtype = ir.DataType.from_numpy(array.dtype)
+                value.shape = symbolic_shape(*pair)
                 results.append(keras.ops.cast(Tensor(self._builder, value, pair), array.dtype.name))
         return {x.name: result for x, result in zip(self._outputs, results, strict=True)}
 
@@ -105,7 +103,7 @@ class Region:
             raise Untraceable(f"it passes on a tensor of the type {self._tensor.dtype.name}")
 
     def _call(self, *varying: Any) -> list[Any]:
-        """Add the operations to the default graph, on these tensors and the constant ones."""
+        """Import the ops into the default graph, fed by `varying` and the constant inputs."""
         given = {x.name: y for x, y in zip(self._varying, varying, strict=True)}
         for x in self._inputs:
             if x.name not in given:
@@ -120,11 +118,8 @@ class Region:
             node = definition.node.add()
             node.CopyFrom(op.node_def)
             node.input[:] = [renamed.get(x.name, x.name) for x in op.inputs]
-            node.attr.pop("_class", None)  # It names neighbours that are not here.
-            if any(
-                attribute.HasField("func") or attribute.list.func
-                for attribute in node.attr.values()
-            ):
+            node.attr.pop("_class", None)  # Colocation refers to ops outside this region.
+            if any(x.HasField("func") or x.list.func for x in node.attr.values()):
                 definition.library.CopyFrom(op.graph.as_graph_def().library)
         inputs = {renamed[name]: x for name, x in given.items()}
         return list(tf.import_graph_def(definition, inputs, [x.name for x in self._outputs]))
@@ -179,7 +174,7 @@ class Region:
 
 
 def _rename(graph: ir.Graph, stem: str) -> None:
-    """Bodies keep their names, and tf2onnx's repeat between conversions and vary between runs."""
+    """Give tf2onnx's nodes, values and subgraphs stable names, unique across conversions."""
     bodies, nodes = list(graph.subgraphs()), list(graph.all_nodes())
     values = [x for body in bodies for x in (*body.inputs, *body.initializers.values())]
     values += [x for node in nodes for x in node.outputs]
@@ -199,12 +194,12 @@ def _constant(value: Any, dtype: Any) -> Any:
     variable = value.value if isinstance(value, keras.Variable) else value
     if not isinstance(variable, tf.Variable):
         raise Untraceable("it reads one of TensorFlow's lookup tables or other resources")
-    variable.read_value()  # The function then knows the variable, so tf2onnx can freeze it.
+    variable.read_value()  # Reading registers the variable, so that tf2onnx can freeze it.
     return tf.compat.v1.get_default_graph().capture(variable.handle)
 
 
 def _sample(value: Any, sample: int, zeros: bool = False) -> Any:
-    """Values for a stand-in at one sample size. Whole numbers are 0 or 1, a safe index."""
+    """Test values for a traced tensor at one sample size. Integers are 0 or 1, a safe index."""
     if not isinstance(value, Tensor):
         return sizes.at(value, sample)
     if value.known and value.is_plain:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from eightfold.arithmetic import Array
 from eightfold.frontends.keras.registry import OPERATIONS
 from eightfold.frontends.keras.tensor import Size, Tensor, builder_of, samples_of
 
 
 def are_sizes(value: Any) -> bool:
-    """Whether this is an array of whole numbers, of which some are dynamic."""
+    """Whether `value` is an array of integers, of which some are dynamic sizes."""
     return isinstance(value, np.ndarray) and value.dtype == object and bool(builder_of(*value.flat))
 
 
@@ -25,25 +26,25 @@ def are_whole(value: Any) -> bool:
     return are_sizes(value) or (isinstance(value, np.ndarray) and value.dtype.kind == "i")
 
 
-def as_sizes(numbers: Any, dtype: Any) -> Any:
-    """An array of sizes; or a plain one, if none of them is dynamic."""
+def as_sizes(numbers: Any, dtype: Any) -> Array:
+    """An object array of sizes, or an array of `dtype` if none of them is dynamic."""
     array = np.array(numbers, object)
     return array if are_sizes(array) else array.astype(dtype)
 
 
-def as_tensor(sizes: Any, dtype: str) -> Any:
+def as_tensor(sizes: Array, dtype: str) -> Any:
     builder = builder_of(*sizes.flat)
     assert builder is not None
     tensor = OPERATIONS["reshape"](builder.vector(list(sizes.flat)), sizes.shape)
     return OPERATIONS["cast"](tensor, dtype).knowing(*(at(sizes, i).astype(dtype) for i in (0, 1)))
 
 
-def at(sizes: Any, sample: int) -> Any:
+def at(sizes: Array, sample: int) -> Any:
     return np.reshape([samples_of(size)[sample] for size in sizes.flat], sizes.shape)
 
 
-def sizes_in(tensor: Tensor) -> Any:
-    """The entries of a tensor that was computed from sizes alone."""
+def sizes_in(tensor: Tensor) -> Array:
+    """The entries, as `Size` objects, of a tensor that was computed from sizes alone."""
     assert tensor.known is not None
 
     def vector(index: int) -> Any:
@@ -55,7 +56,7 @@ def sizes_in(tensor: Tensor) -> Any:
 
 
 def key_of(op: Any) -> tuple[Any, ...]:
-    """What stood between the brackets that made a StridedSlice."""
+    """The Python index (slices, integers, `...`, `None`) that a StridedSlice op encodes."""
 
     def part(axis: int, begin: Any, end: Any, stride: Any) -> Any:
         masks = (op.ellipsis_mask, op.new_axis_mask, op.shrink_axis_mask)
@@ -70,13 +71,13 @@ def key_of(op: Any) -> tuple[Any, ...]:
 
 
 def cuts_of(op: Any) -> list[int]:
-    """Where a SplitV cuts. One of its lengths may be -1, for the rest."""
+    """The split indices of a SplitV op. One of its lengths may be -1, for the remainder."""
     lengths, total = op.size_splits, op.value.shape[op.split_dim]
     rest = total - sum(lengths) - 1 if -1 in lengths else 0
     return list(itertools.accumulate(rest if n == -1 else n for n in lengths[:-1]))
 
 
-def _extreme(name: str, python: Callable[..., int], op: Any) -> Any:
+def _min_or_max(name: str, python: Callable[..., int], op: Any) -> Any:
     def pick(*pair: int) -> Any:
         return getattr(ops, name)(*pair) if builder_of(pair) else python(pair)
 
@@ -91,8 +92,8 @@ ON_SIZES: dict[str, Callable[[Any], Any]] = {
     "FloorDiv": lambda op: op.x // op.y,
     "FloorMod": lambda op: op.x % op.y,
     "GatherV2": lambda op: np.take(op.params, op.indices.astype(int), op.axis),
-    "Maximum": partial(_extreme, "maximum", max),
-    "Minimum": partial(_extreme, "minimum", min),
+    "Maximum": partial(_min_or_max, "maximum", max),
+    "Minimum": partial(_min_or_max, "minimum", min),
     "Mul": lambda op: op.x * op.y,
     "Neg": lambda op: -op.x,
     "Pack": lambda op: np.stack(op.values, op.axis),

@@ -1,1 +1,1 @@
-"""The quantizer layers. They fake-quantize in float32, with the writer's own arithmetic."""
+"""The quantizer layers, which fake-quantize in float32 with the export's own arithmetic."""

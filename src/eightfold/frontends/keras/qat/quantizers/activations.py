@@ -27,7 +27,7 @@ from eightfold.quanters import AUTO, QuanterFactory
 from eightfold.training.arithmetic import calibrated_state, logit_qparams, tracked
 
 MARKER = "Quantizer"
-"""The node that a traced activation quantizer leaves, until `convert` turns it into a site."""
+"""The op type that marks an activation quantizer in a trace, until `convert` reads it."""
 
 
 @keras.saving.register_keras_serializable("eightfold", "ActivationQuantizer")
@@ -55,16 +55,16 @@ class ActivationQuantizer(QuantizerLayer):
         super().__init__(format, tracking or quanter.tracking, **kwargs)
         self.quanter = quanter
         self.moving_rate = quanter.moving_rate if moving_rate is None else moving_rate
-        self.serves_output = serves_output  # Whether it stands for an output site.
-        # The limits of a ReLU that follows, when the tensor after it is out of reach.
+        self.serves_output = serves_output  # Whether it quantizes a node's output.
+        # The limits of a following ReLU, when no tap can reach the ReLU's output.
         self.clamp = None if clamp is None else tuple(clamp)
         self.group, self.served = Group([self]), Group([])
         self.state = self._state("range", (3,), 0)
         self.log_gain = self._state("log_gain", (), 0, True) if self.tracking == "learned" else None
-        # The shape in which a gain for each channel broadcasts over the tensor.
+        # The shape in which per-channel smoothing scales broadcast over the tensor.
         self.channels = None if channels is None else tuple(channels)
         if self.channels:
-            self._add_start({"gain": math.prod(self.channels), "ceiling": 1})
+            self._add_initial_state({"gain": math.prod(self.channels), "ceiling": 1})
         if tracking is None and self.tracking == "fixed":
             self.start_at(*quanter.choose_range(None, format))  # type: ignore[arg-type]
 
@@ -76,7 +76,7 @@ class ActivationQuantizer(QuantizerLayer):
         return bool(as_array(self.state)[2] > 0)
 
     def qparams(self, xp: Any = ops, fallback: Any = None) -> tuple[Any, Any]:
-        """The scale and zero point of the whole group. `fallback` is the range if none is set."""
+        """The scale and zero point that the group shares. `fallback` replaces an unset range."""
         low, high = self.bounds(xp)
         if fallback is not None:
             is_set = self.state[2] > 0
@@ -91,7 +91,7 @@ class ActivationQuantizer(QuantizerLayer):
         return self.apply(x, bool(training), self.trainable)
 
     def apply(self, x: Any, training: bool, trainable: bool) -> Any:
-        """`call`, told whether the layer that this quantizer serves is trainable."""
+        """Fake-quantize `x`. `trainable` is the flag of the layer that the quantizer serves."""
         if not self.enabled:
             return x
         if isinstance(x, Tensor):
@@ -101,19 +101,19 @@ class ActivationQuantizer(QuantizerLayer):
             values = ops.clip(
                 values, self.clamp[0], np.inf if self.clamp[1] is None else self.clamp[1]
             )
-        gain, ceiling = self.part("gain", ops), self.part("ceiling", ops)
-        gain = None if gain is None else ops.reshape(gain, self.channels)
+        smoothing, ceiling = self.part("gain", ops), self.part("ceiling", ops)
+        smoothing = None if smoothing is None else ops.reshape(smoothing, self.channels)
         if ceiling is not None:
-            values = ops.minimum(values, ceiling[0] / gain)
-        seen = _extremes(ops.stop_gradient(values), gain, training)
+            values = ops.minimum(values, ceiling[0] / smoothing)
+        seen = _smoothed_min_max(ops.stop_gradient(values), smoothing, training)
         moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
         if training:
             state = ops.convert_to_tensor(self.state)
             self.state.assign(tracked(state, seen, self.tracking, self.moving_rate, moves, ops))
         scale, zero_point = self.qparams(fallback=None if training else seen)
-        scale = scale if gain is None else scale / gain
+        scale = scale if smoothing is None else scale / smoothing
         if self.log_gain is None:
-            any_tie = training and gain is None
+            any_tie = training and smoothing is None
             rounded = fake_quant_straight_through(values, scale, zero_point, self.format, any_tie)
         else:
             scale = scale if moves else ops.stop_gradient(scale)
@@ -122,8 +122,10 @@ class ActivationQuantizer(QuantizerLayer):
 
     def bounds(self, xp: Any) -> tuple[Any, Any]:
         state = read(self.state, xp)
-        gain = 1 if self.log_gain is None else xp.exp(read(self.log_gain, xp, differentiable=True))
-        return state[0] * gain, state[1] * gain
+        if self.log_gain is None:
+            return state[0], state[1]
+        factor = xp.exp(read(self.log_gain, xp, differentiable=True))
+        return state[0] * factor, state[1] * factor
 
     def _marked(self, x: Tensor) -> Tensor:
         node = ir.node(MARKER, [x.value])
@@ -139,7 +141,7 @@ class ActivationQuantizer(QuantizerLayer):
 
 @keras.saving.register_keras_serializable("eightfold", "LogitQuantizer")
 class LogitQuantizer(QuantizerLayer):
-    """Where a sigmoid's input has gains, the file undoes them before it, and so rounds again."""
+    """Simulates requantizing a sigmoid's input after its smoothing scales are undone."""
 
     def __init__(
         self, format: Format | dict[str, Any], tracking: str = "fixed", **kwargs: Any
@@ -158,21 +160,18 @@ class LogitQuantizer(QuantizerLayer):
 
 @dataclass
 class Group(CopiedWithModel):
-    """Quantizers that share a scale, or the layers that one serves. Keras would track a list."""
+    """A list of quantizers or layers, wrapped so that Keras does not track them as sublayers."""
 
     members: list[Any]
 
 
-def _extremes(x: Any, gain: Any, across_replicas: bool) -> Any:
-    """Of `x` times its gains, found without making that product."""
+def _smoothed_min_max(x: Any, smoothing: Any, across_replicas: bool) -> Any:
+    """The minimum and maximum of `x * smoothing`, without computing the full product."""
     lows = highs = x
-    if gain is not None:
-        others = [
-            axis
-            for axis in range(-len(x.shape), 0)
-            if axis < -len(gain.shape) or gain.shape[axis] == 1
-        ]
-        lows, highs = (end(x, others, keepdims=True) * gain for end in (ops.min, ops.max))
+    if smoothing is not None:
+        shape = smoothing.shape
+        others = [a for a in range(-len(x.shape), 0) if a < -len(shape) or shape[a] == 1]
+        lows, highs = (end(x, others, keepdims=True) * smoothing for end in (ops.min, ops.max))
     bounds = ops.stack([ops.min(lows), ops.max(highs)])
     if across_replicas and keras.backend.backend() == "tensorflow":
         # JAX shards one global tensor, but TensorFlow's replicas each see only their own part.

@@ -1,4 +1,4 @@
-"""What the two quantizer layers share."""
+"""The base class and the fake-quantization functions of the Keras quantizer layers."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -29,18 +29,19 @@ current_target: ContextVar[Target] = ContextVar(
 
 skipping_mismatches = ContextVar("skipping mismatches", default=False)
 
-_FACTORS = ("gain", "input_gain", "output_gain", "widening")  # The other parts start at zero.
+# These parts of the initial state default to one. The other parts default to zero.
+_SCALE_PARTS = ("gain", "input_gain", "output_gain", "widening")
 
 
 @dataclass
-class _Parts(CopiedWithModel):
+class _InitialStateParts(CopiedWithModel):
     places: dict[str, slice]
     neutral: Array
     used: frozenset[str] = frozenset()
 
 
 class QuantizerLayer(keras.Layer):
-    """What the post-training passes chose is in one variable, `start`, which has named parts."""
+    """Base of the quantizer layers. The variable `start` packs their initial state from PTQ."""
 
     def __init__(self, format: Format, tracking: str, **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", **kwargs}, autocast=False)
@@ -48,15 +49,15 @@ class QuantizerLayer(keras.Layer):
         self.format, self.tracking = format, tracking
         self.enabled, self.frozen, self.tracing = True, False, False
         self.supports_masking = self.built = True
-        self.start, self._parts = None, _Parts({}, np.empty(0))
+        self.start, self._parts = None, _InitialStateParts({}, np.empty(0))
 
     def part(self, name: str, xp: Any) -> Any:
-        """A part of the start, or `None` where it changes nothing."""
+        """A named part of the initial state, or `None` if the part has its neutral value."""
         is_used = name in self._parts.used
         return read(self.start, xp)[self._parts.places[name]] if is_used else None
 
     def set_start(self, **parts: Any) -> None:
-        """Assign the parts that are not `None`."""
+        """Assign the named parts of the initial state, skipping any that are `None`."""
         given = {name: part for name, part in parts.items() if part is not None}
         if given and self.start is not None:
             values = as_array(self.start).copy()
@@ -66,7 +67,7 @@ class QuantizerLayer(keras.Layer):
             self.refresh()
 
     def refresh(self) -> None:
-        """Note which parts a step must compute with."""
+        """Record which parts of the initial state are not neutral, and so must be applied."""
         if self.start is not None:
             differs, places = as_array(self.start) != self._parts.neutral, self._parts.places
             self._parts.used = frozenset(name for name, at in places.items() if differs[at].any())
@@ -76,10 +77,10 @@ class QuantizerLayer(keras.Layer):
         return self._parts.used
 
     def load_own_variables(self, store: Any) -> None:
-        """Weights that were saved without a start must lose the one that this model has."""
+        """Load the variables. If none was saved for the initial state, reset it to neutral."""
         saved = {key: store[key] for key in list(store.keys())}
         if not saved and skipping_mismatches.get():
-            return  # The file may well be the float model's.
+            return  # The weights file may be the float model's, which has no quantizers.
         if self.start is not None and len(saved) == len(self.variables) - 1:
             saved[str(len(saved))] = self.neutral_start
         super().load_own_variables(saved)
@@ -89,18 +90,18 @@ class QuantizerLayer(keras.Layer):
     def neutral_start(self) -> Array:
         return self._parts.neutral
 
-    def _add_start(self, sizes: Mapping[str, int]) -> None:
-        """It must be the last variable, since files of version 1 lack it."""
+    def _add_initial_state(self, sizes: Mapping[str, int]) -> None:
+        """Add the initial-state variable. It must come last, since version 1 files lack it."""
         ends = np.cumsum(list(sizes.values())).tolist()
         places = {
             name: slice(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)
         }
-        neutral = np.repeat(np.array([x in _FACTORS for x in sizes], "f"), list(sizes.values()))
-        self._parts = _Parts(places, neutral)
+        neutral = np.repeat(np.array([x in _SCALE_PARTS for x in sizes], "f"), list(sizes.values()))
+        self._parts = _InitialStateParts(places, neutral)
         self.start = self._state("start", neutral.shape, neutral)
 
     def _state(self, name: str, shape: Sequence[int], value: Any, trainable: bool = False) -> Any:
-        """A float32 variable that is the same on every replica."""
+        """Add a float32 variable that is the same on every replica."""
         initial = np.broadcast_to(np.float32(value), shape)
         return self.add_weight(
             name=name,
@@ -119,7 +120,7 @@ class QuantizerLayer(keras.Layer):
         return keras.KerasTensor(x.shape, x.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        # The codes' type concerns the exported file only, so `convert` chooses it.
+        # The integer type matters only in the exported file, so `convert` chooses it.
         format = {name: value for name, value in asdict(self.format).items() if name != "type"}
         return {"name": self.name, "format": format, "tracking": self.tracking}
 
@@ -129,7 +130,7 @@ def as_format(given: Format | dict[str, Any] | None) -> Format | None:
 
 
 def read(variable: Any, xp: Any, differentiable: bool = False) -> Any:
-    """A variable in float32, even under a mixed policy, which would hand out a rounded copy."""
+    """Read a variable in float32, even under a mixed policy, which would round it."""
     if xp is np:
         return as_array(variable)
     with full_precision():
@@ -140,10 +141,10 @@ def read(variable: Any, xp: Any, differentiable: bool = False) -> Any:
 def fake_quant_straight_through(
     x: Any, scale: Any, zero_point: Any, format: Format, any_tie: bool = False
 ) -> Any:
-    """Fake quantization that passes the gradient on. With `any_tie`, ties may round either way."""
+    """Fake-quantize with a straight-through gradient. `any_tie` lets ties round either way."""
     if keras.backend.backend() != "tensorflow":
         rounded = arithmetic.fake_quantize(x, scale, zero_point, format, ops)
-        # The difference is exactly zero, so the result is exactly the quantized value.
+        # `x - stop_gradient(x)` is exactly zero, so the result is exactly the quantized value.
         return (x - ops.stop_gradient(x)) + ops.stop_gradient(rounded)
     # TensorFlow fuses nothing by default. Its own kernel and a custom gradient save six passes.
     if any_tie:

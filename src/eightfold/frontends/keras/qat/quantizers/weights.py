@@ -1,4 +1,4 @@
-"""The quantizer of weights, which simulates folding and the int32 bias too."""
+"""The weight quantizer layer, which also simulates BatchNorm folding and the int32 bias."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ from eightfold.training.trained import TrainedWeights
 
 @dataclass
 class Surroundings(CopiedWithModel):
-    """What the exported kernel of a weighted layer takes in, besides the weights.
+    """The layers and quantizers that affect how a layer's weights and bias are quantized.
 
     Attributes:
         layer: The layer, if its bias is rounded to int32.
-        source: The quantizer of its input, whose scale is a factor of the bias's.
-        normalization: The BatchNormalization that is folded into it.
-        head: For a table, the quantizer of the head that it is tied to.
+        source: The quantizer of the layer's input, whose scale is a factor of the bias scale.
+        normalization: The BatchNormalization that is folded into the layer.
+        head: For an embedding table, the quantizer of the output head that it is tied to.
     """
 
     layer: Any = None
@@ -91,10 +91,10 @@ class WeightQuantizer(QuantizerLayer):
         self.adjustment = self._state("adjustment", shape, 0, is_learned) if scales else None
         self._sizes = tuple((start or {}).items())
         if start:
-            self._add_start(start)
+            self._add_initial_state(start)
 
     def qparams(self, weights: Any, xp: Any) -> tuple[Any, Any, Folded]:
-        """The scale and zero point of each channel once folded, and that folding."""
+        """Each channel's scale and zero point after BatchNorm folding, and the fold itself."""
         around, rounding = self.surroundings, self._rounding(xp)
         bias = getattr(around.layer, "bias", None)
         bias = xp.zeros(self._channels(weights), "float32") if bias is None else read(bias, xp)
@@ -102,24 +102,24 @@ class WeightQuantizer(QuantizerLayer):
         if self.adjustment is not None:
             adjustment = read(self.adjustment, xp, self.trainable and not self.frozen)
         if around.source is not None:
-            # An input whose range is not set yet has no scale for the bias to overflow at.
+            # An uncalibrated input gets an infinite scale, so that the bias cannot overflow.
             is_set = read(around.source.state, xp)[2] > 0
-            input_scale = xp.where(is_set, _constant(around.source.qparams(xp)[0], xp), np.inf)
+            input_scale = xp.where(is_set, _stop_gradient(around.source.qparams(xp)[0], xp), np.inf)
         if (inputs := self._input_scales(weights, xp)) is not None:
             weights = weights / inputs
         columns = self._columns(weights, xp)
         return *rounding.qparams(columns, folded, adjustment, input_scale), folded
 
     def trained(self, weights: Array) -> TrainedWeights:
-        """All that the file needs to hold these weights as training has them."""
-        if (head := self._head()) is not None:
+        """The trained scales, zero points and corrections that export needs for `weights`."""
+        if (head := self._tied_head()) is not None:
             return head.trained(weights).for_table()
         parts = (self.part(name, np) for name in ("input_gain", "output_gain", "bias_shift"))
         scale, zero_point, folded = self.qparams(weights, np)
         return TrainedWeights(self.format, scale, zero_point, folded.factor, *parts)
 
     def rounded(self, weights: Any) -> Any:
-        if (head := self._head()) is not None:
+        if (head := self._tied_head()) is not None:
             return head.rounded(weights)
         scale, zero_point, folded = self.qparams(ops.stop_gradient(weights), ops)
         scale = ops.reshape(scale / folded.factor, self._shape_along(self._axes(weights), weights))
@@ -132,9 +132,9 @@ class WeightQuantizer(QuantizerLayer):
         return fake_quant(weights, scale, zero, self.format)
 
     def bias(self, layer: Any, weights: Any, training: bool) -> Any:
-        """The layer's bias with its correction, or `None` if that is the bias as it is.
+        """The layer's bias after bias correction, or `None` if the bias is unchanged.
 
-        Outside training it is also, once folded, a whole number of the kernel's int32 steps.
+        Outside training, the folded bias is also rounded to its int32 scale.
         """
         change, source = self.part("bias_shift", ops), self.surroundings.source
         if source is not None and not training:
@@ -150,7 +150,7 @@ class WeightQuantizer(QuantizerLayer):
         return self.apply(weights, self.trainable)
 
     def apply(self, weights: Any, trainable: bool) -> Any:
-        """`call`, told whether the layer that this quantizer serves is trainable."""
+        """Fake-quantize `weights`. `trainable` is the flag of the layer that owns them."""
         if not self.enabled:
             return weights
         if self.tracing:
@@ -164,7 +164,7 @@ class WeightQuantizer(QuantizerLayer):
     def _axes(self, weights: Any) -> list[int]:
         return [axis % len(weights.shape) for axis in self.channel_axes]
 
-    def _head(self) -> WeightQuantizer | None:
+    def _tied_head(self) -> WeightQuantizer | None:
         return None if self.part("is_tied", ops) is None else self.surroundings.head
 
     def _order(self, weights: Any) -> list[int]:
@@ -175,7 +175,7 @@ class WeightQuantizer(QuantizerLayer):
         return math.prod(weights.shape[axis] for axis in self._axes(weights))
 
     def _columns(self, weights: Any, xp: Any) -> Any:
-        """A column for each channel, which is how Keras lays out most kernels already."""
+        """The weights as a matrix with one column per output channel."""
         moved = xp.transpose(weights, self._order(weights))
         return xp.reshape(moved, (-1, self._channels(weights)))
 
@@ -190,11 +190,11 @@ class WeightQuantizer(QuantizerLayer):
 
     def _input_scales(self, weights: Any, xp: Any) -> Any:
         """The smoothing scale of the channel that each weight reads, shaped to multiply them."""
-        if (gain := self.part("input_gain", xp)) is None:
+        if (smoothing := self.part("input_gain", xp)) is None:
             return None
         channels, inputs = self._channels(weights), self.input_channels or 1
-        groups, taps = gain.shape[0] // inputs, math.prod(weights.shape) // (channels * inputs)
-        by_group = xp.expand_dims(xp.transpose(xp.reshape(gain, (groups, inputs))), -1)
+        groups, taps = smoothing.shape[0] // inputs, math.prod(weights.shape) // (channels * inputs)
+        by_group = xp.expand_dims(xp.transpose(xp.reshape(smoothing, (groups, inputs))), -1)
         columns = xp.broadcast_to(by_group, (taps, inputs, groups, channels // groups))
         return self.from_columns(columns, weights, xp)
 
@@ -215,5 +215,5 @@ def default_layer_mapping() -> dict[type, type]:
     return dict.fromkeys((getattr(layers, name) for name in names), WeightQuantizer)
 
 
-def _constant(tensor: Any, xp: Any) -> Any:
+def _stop_gradient(tensor: Any, xp: Any) -> Any:
     return tensor if xp is np else ops.stop_gradient(tensor)
