@@ -8,13 +8,15 @@ HUB_KERAS := .venv/keras-3.15.1
 SMOKE := --dist=load -m keras tests/test_stored.py
 # It halves the time that the pinned JAX takes to compile tiny programs. TensorFlow aborts on it.
 QUICK_JAX := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+BY_BACKEND := $(addprefix tests/frontends/keras/,test_errors.py test_own_model.py qat/test_fit.py)
+TENSORFLOW_CODE := tests/frontends/keras/test_tensorflow_code.py
 HUB_TESTS := --dist=load tests/frontends/keras/test_keras_hub.py
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 export KERAS_BACKEND ?= jax
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test test-all lint bench constraints clean
+.PHONY: demo test test-all test-matrix lint bench constraints clean
 
 demo: .venv/.base
 	$(BIN)/eightfold demo
@@ -22,18 +24,29 @@ demo: .venv/.base
 test: .venv/.base
 	$(QUICK_JAX) $(PYTEST) -m "not extras and not slow"
 
-# What `make test` leaves out: the optional runtimes, the slow tests, and the Keras tests on the
-# other backends, on the oldest Keras, and with keras-hub.
+# Every test that `make test` leaves out, once. JAX takes long to compile, so the slow Keras tests
+# run on PyTorch, and only those that depend on the backend run on the others too.
+test-all: export REQUIRE_EXTRAS = 1
 test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
 	$(PYTEST) -m extras
-	$(QUICK_JAX) $(PYTEST) -m "slow and not extras"
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras" -k "not step_0"
-	KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
+	$(QUICK_JAX) $(PYTEST) -m "slow and not keras and not extras"
+	KERAS_BACKEND=torch $(PYTEST) -m "keras and slow and not extras"
+	$(QUICK_JAX) $(PYTEST) $(BY_BACKEND) -m "slow and not extras"
+	KERAS_BACKEND=torch $(PYTEST) $(BY_BACKEND) -m "not slow and not extras"
+	KERAS_BACKEND=tensorflow $(PYTEST) $(BY_BACKEND) $(TENSORFLOW_CODE) -m "not extras"
+	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=torch $(PYTEST) $(SMOKE)
+	PYTHONPATH=$(HUB_KERAS) $(BIN)/python -c 'import keras_hub'
+	PYTHONPATH=$(HUB_KERAS) KERAS_BACKEND=torch $(PYTEST) $(HUB_TESTS)
+
+# The repeats: every Keras test on every backend, and on the oldest Keras.
+test-matrix: export REQUIRE_EXTRAS = 1
+test-matrix: test test-all
+	$(QUICK_JAX) $(PYTEST) -m "keras and slow and not extras"
+	KERAS_BACKEND=torch $(PYTEST) -m "keras and not slow and not extras"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras"
 	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
 	PYTHONPATH=$(OLDEST_KERAS) $(PYTEST) $(SMOKE)
 	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=tensorflow $(PYTEST) $(SMOKE)
-	PYTHONPATH=$(HUB_KERAS) $(BIN)/python -c 'import keras_hub'
-	PYTHONPATH=$(HUB_KERAS) KERAS_BACKEND=torch $(PYTEST) $(HUB_TESTS)
 	PYTHONPATH=$(HUB_KERAS) $(PYTEST) $(HUB_TESTS) -k "gpt2 or llama"
 
 lint: .venv/.base

@@ -31,7 +31,7 @@ def blocks_of(path):
 def cases():
     for path in PAGES:
         if blocks := blocks_of(path):
-            yield pytest.param(path, False, id=path.stem)
+            yield pytest.param(path, False, id=path.stem, marks=pytest.mark.slow)
         if any(extras for extras, _, _ in blocks):
             yield pytest.param(path, True, id=f"{path.stem} with extras", marks=pytest.mark.extras)
 

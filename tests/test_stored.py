@@ -59,6 +59,16 @@ def test_qat_weights(folder, recorded):
 
 
 @pytest.mark.keras
+@needs_keras_316
+def test_qat_model_of_version_3(folder):
+    result = ef.convert(ef.load_qat(folder / "prelu-keras-with-rewrites.keras"))
+    expected = np.load(folder / "prelu-keras-with-rewrites.npy")
+    assert sqnr(expected, run(result, normal(32, 8, 8, 3)[:2])) > 30
+    assert "PRelu" not in {node.op_type for node in result.model.graph.node}
+
+
+@pytest.mark.keras
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key"),
     [("qat-reach.weights.h5", "reach"), ("qat-v2.weights.h5", "v2"), ("qat-v2.keras", "v2")],

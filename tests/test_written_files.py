@@ -58,6 +58,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(kind, tmp_path, mon
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() != b"old"
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_the_process():
     first, second = (
         subprocess.check_output(

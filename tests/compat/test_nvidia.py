@@ -265,6 +265,7 @@ def test_last_value_quantize_keeps_the_last_batchs_range():
     np.testing.assert_allclose(keras.ops.convert_to_numpy(later)[0], [127, -1.27], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_shortened_on_the_demos_data(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     import nvidia_tutorial

@@ -19,6 +19,7 @@ def test_the_assets_are_small_credited_and_keep_the_test_images_apart():
     assert not {x.tobytes() for x in train[0]} & {x.tobytes() for x in test[0]}
 
 
+@pytest.mark.slow
 def test_a_shortened_demo_reports_the_files_that_it_wrote(tmp_path, capfd):
     folder = tmp_path / "ma démo" / "out"
     assert main(["demo", "--quick", "--json", "--out", str(folder)]) == 0

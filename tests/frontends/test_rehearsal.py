@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from eightfold.frontends import rehearsal
 from eightfold.frontends.rehearsal import rehearse
 
@@ -21,6 +23,7 @@ def crash_on_zero(path):
         crash()
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_are_told_from_an_exception(monkeypatch):
     assert rehearse("json", os.path.getsize, ["no such file"], [], []) is None
     assert rehearse("json", crash, [], [], []) == "crashes"
@@ -28,6 +31,7 @@ def test_a_crash_and_a_hang_are_told_from_an_exception(monkeypatch):
     assert rehearse("json", hang, [], [], []) == "hangs"
 
 
+@pytest.mark.slow
 def test_a_file_that_has_changed_is_tried_again(tmp_path):
     file = tmp_path / "graph"
     for content, end in (("1", None), ("0", "crashes")):

@@ -10,7 +10,7 @@ _SPREAD = np.geomspace(0.03, 3, 16, dtype="f")  # Channels this uneven get smoot
 
 
 class InKeras:
-    x = normal(32, 8, 8, 3)
+    name, x = "keras", normal(32, 8, 8, 3)
 
     def __init__(self):
         import keras
@@ -45,16 +45,18 @@ class InKeras:
             model.train_on_batch(self.x, np.ones((32, 8, 8, 8), "f"))
         return model
 
-    def restore(self, model, other, folder):
-        other.save_weights(folder / "qat.weights.h5")
-        model.load_weights(folder / "qat.weights.h5")
+    def save(self, model, stem):
+        model.save_weights(f"{stem}.weights.h5")
+
+    def load(self, model, stem):
+        model.load_weights(f"{stem}.weights.h5")
 
 
 class InModules:
     x = normal(32, 3, 8, 8)
 
     def __init__(self, nn):
-        self._nn = nn
+        self._nn, self.name = nn, nn.name
 
     def network(self, activation):
         nn = self._nn
@@ -80,8 +82,13 @@ class InModules:
     def train(self, model):
         return eager.train(self._nn, model, {"x": self.x}, rate=0.01)
 
-    def restore(self, model, other, folder):
-        self._nn.load(model, other.state_dict())
+    def save(self, model, stem):
+        np.savez_compressed(f"{stem}.npz", **eager.state_of(model))
+
+    def load(self, model, stem):
+        self._nn.load(
+            model, {name: self._nn.tensor(x) for name, x in np.load(f"{stem}.npz").items()}
+        )
 
 
 def float_layers(result):

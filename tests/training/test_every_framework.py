@@ -1,5 +1,7 @@
 """What training promises, in the same words for Keras, PyTorch and Paddle."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -9,6 +11,7 @@ from eightfold.rewrites.base import rewrites_of
 from tests.support import float_kernels, run, sqnr
 from tests.training.frameworks import float_layers
 
+STORED = Path(__file__).parents[1] / "stored" / "0.1"
 ACTIVATIONS = ["PReLU", "hard-swish", "SiLU"]
 
 
@@ -44,7 +47,8 @@ def test_a_trained_model_ships_in_integers_from_a_fresh_copy(framework, activati
     np.testing.assert_array_equal(framework.outputs(model), before)
 
     fresh = ef.prepare_qat(framework.network(activation), 3 * x[:8])
-    framework.restore(fresh, qat, tmp_path)
+    framework.save(qat, tmp_path / "qat")
+    framework.load(fresh, tmp_path / "qat")
     np.testing.assert_array_equal(run(ef.convert(fresh), x), run(result, x))
 
 
@@ -68,3 +72,15 @@ def test_frozen_ranges_stay_while_the_weights_train(framework):
     after = ef.convert(framework.train(qat))
     assert scales(after) == scales(before)
     assert sqnr(run(before, framework.x), run(after, framework.x)) < 25
+
+
+@pytest.mark.parametrize("record", ["without", "with"])
+def test_stored_weights_open_with_or_without_a_record_of_rewrites(framework, record):
+    """Keras models of version 3 and module states of version 2 have the record."""
+    stem = STORED / f"prelu-{framework.name}-{record}-rewrites"
+    qat, expected = ef.prepare_qat(framework.network("PReLU"), framework.x), np.load(f"{stem}.npy")
+    framework.load(qat, stem)
+    assert sqnr(expected, framework.outputs(qat)[:2]) > 45
+    result = ef.convert(qat)
+    assert sqnr(expected, run(result, framework.x[:2])) > 30 and not float_kernels(result)
+    assert bool(float_layers(result)) == (record == "without")

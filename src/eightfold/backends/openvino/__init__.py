@@ -16,20 +16,8 @@ from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifa
 from eightfold.backends.openvino.barriers import add_barriers
 from eightfold.errors import import_extra
 from eightfold.graph.editing import is_padded, name_of, operand
-from eightfold.graph.qdq.layers import (
-    folded_at_load as folded_at_load,
-    normalize_by_conv as normalize_by_conv,
-    state_kernel_shapes as state_kernel_shapes,
-    store_weights,
-    with_dynamic_qdq as with_dynamic_qdq,
-    with_integer_bias as with_integer_bias,
-)
-from eightfold.graph.qdq.writer import (
-    Encoding,
-    clip_codes as clip_codes,
-    gates_as_adds as gates_as_adds,
-    quantize_activations,
-)
+from eightfold.graph.qdq.layers import store_weights
+from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.graph.session import PROFILED_RUNS, Run, runtime_errors, serialized
 from eightfold.placement.operators import is_light, is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for

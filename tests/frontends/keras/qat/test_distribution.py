@@ -37,6 +37,7 @@ def assert_matches(one_device, results):
     np.testing.assert_allclose(results[0]["scales"], one_device["scales"], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_data_parallel_on_two_devices(one_device):
     assert_matches(one_device, launch(["devices"]))
 

@@ -23,7 +23,7 @@ from tests.support.keras_models import (
     trained,
 )
 
-pytestmark = pytest.mark.keras
+pytestmark = [pytest.mark.keras, pytest.mark.slow]
 
 X, Y = normal(32, 6), normal(32, 2, seed=1)
 
