@@ -60,7 +60,7 @@ def page() -> str:
     }
     whole = {cls for cls, entry in own.items() if entry is not lowering.categories.hashing}
     whole.add(TimeDistributed)  # `calls.py` opens it.
-    vanishing = {cls for cls, entry in own.items() if entry is lowering.layers.vanish}
+    vanishing = {cls for cls, entry in own.items() if entry is lowering.layers.skip_augmentation}
     paragraphs = {
         "Weights that are quantized": {cls.__name__ for cls in default_layer_mapping()},
         "Layers exported as a whole": {cls.__name__ for cls in whole - vanishing},

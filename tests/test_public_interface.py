@@ -15,10 +15,10 @@ from tests.support import normal, residual_network
 SIGNATURES = {
     "quantize": "model, data=None, *, config=None, target=None, effort=None, statistics=None",
     "collect_statistics": "model, data",
-    "prepare_qat": "keras_model, data=None, *, config=None, target=None, effort=None",
+    "prepare_qat": "model, data=None, *, config=None, target=None, effort=None",
     "load_qat": "path, custom_objects=None, *, compile=True, safe_mode=True",
     "convert": "qat, data=None",
-    "export_float": "keras_model, path, data=None",
+    "export_float": "model, path, data=None",
     "register_lowering": "layer_class, lowering=None",
     "verify": "float_model, quantized_model, data, *, target=None, evaluate=None",
     "tune": "model, data, *, max_drop=None, evaluate=None, min_sqnr=None, max_seconds=None, "

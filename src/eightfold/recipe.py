@@ -53,7 +53,7 @@ THOROUGH = Recipe(
         *(*_SCALES, SearchWeightScales(), GPTQ(), *_LAST),
     ),
     simpler=DEFAULT.effort,
-    extras="GPTQ, MSE ranges and equalization",
+    extras="GPTQ, MSE ranges and smoothing between layers",
 )
 RECIPES = {recipe.effort: recipe for recipe in (PLAIN, DEFAULT, THOROUGH)}
 

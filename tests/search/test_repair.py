@@ -47,8 +47,8 @@ def fidelity(model, result, x):
 @pytest.mark.parametrize(
     ("case", "remedy", "in_float"),
     [
-        (outlier_channel, "'c3': a gain for each input channel", 0),
-        (outlier_after_a_float_layer, "'y': a gain for each input channel", 0),
+        (outlier_channel, "'c3': a smoothing scale for each input channel", 0),
+        (outlier_after_a_float_layer, "'y': a smoothing scale for each input channel", 0),
         (samples_of_unlike_sizes, "'first': a dynamic range", 0),
         (logarithm_of_an_energy, "'bands': float activations, with integer weights", 1),
     ],

@@ -86,7 +86,7 @@ def measure_or_refuse(artifact: Artifact, checker: Checker) -> Measured:
     try:
         return checker.measure(artifact)
     except CannotRunError as error:
-        raise refusal(error, guilty_node(checker.source.graph, error)) from error
+        raise refusal(error, failing_node(checker.source.graph, error)) from error
 
 
 def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:
@@ -141,7 +141,7 @@ def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
     ]
 
 
-def guilty_node(graph: ir.Graph, error: CannotRunError) -> ir.Node | None:
+def failing_node(graph: ir.Graph, error: CannotRunError) -> ir.Node | None:
     """The node that a runtime's error quotes. Fusion adds to a node's name, but keeps its start."""
     quoted = [word for _, word in re.findall(r"""(['"(])(.+?)['")]""", str(error))]
     named = (
@@ -152,8 +152,8 @@ def guilty_node(graph: ir.Graph, error: CannotRunError) -> ir.Node | None:
     return max(named, key=lambda node: len(name_of(node)), default=None)
 
 
-def refusal(error: CannotRunError, guilty: ir.Node | None) -> ModelError:
-    where = f" at the node {guilty.name!r}" if guilty else ""
+def refusal(error: CannotRunError, failing: ir.Node | None) -> ModelError:
+    where = f" at the node {failing.name!r}" if failing else ""
     return ModelError(
         f"The quantized model fails{where}, though the float model runs. {error}\n"
         "Keep the layers around that node in float, with a rule or with --exclude."

@@ -107,7 +107,7 @@ class Checker:
     def first_calls(self, count: int, held_out: bool = False) -> list[Batch]:
         return list(islice(self.calls(held_out), count))
 
-    def telling_calls(self, measured: Measured, held_out: bool) -> list[Batch]:
+    def calls_to_rank_on(self, measured: Measured, held_out: bool) -> list[Batch]:
         """A few calls to rank a file's layers on."""
         # If the verdict took many calls or is about clipping, few calls hold most of the noise.
         if not (measured.noises and (held_out or len(measured.noises) > _MANY_CALLS)):

@@ -22,12 +22,12 @@ from eightfold.evaluate.diagnosis import (
 from eightfold.evaluate.layer_map import QuantizedLayer
 from eightfold.evaluate.layer_statistics import LayerStatistics
 from eightfold.evaluate.remedies import (
-    CHANNEL_GAINS,
     DYNAMIC_RANGE,
     FLOAT,
     FLOAT_ACTIVATIONS,
     MSE_RANGE,
     NO_SMOOTHING,
+    SMOOTHING,
     Remedy,
 )
 from eightfold.evaluate.sensitivity import Sensitivity
@@ -217,8 +217,8 @@ class _Advisor:
         """The cause's remedy and rules, or an all-integer fix if the target has no float."""
         if not (self._integers_only and _uses_float(rules)):
             return cause.remedy, rules
-        if CHANNEL_GAINS in options and (smoothing := options[CHANNEL_GAINS].rules):
-            return f"Give the layers that read it {CHANNEL_GAINS.action}.", smoothing
+        if SMOOTHING in options and (smoothing := options[SMOOTHING].rules):
+            return f"Give the layers that read it {SMOOTHING.action}.", smoothing
         if cause.kind == "outlier channel":
             return "If that is the model's input, export the model to take it standardized.", {}
         if cause.kind == "unlike ranges":
@@ -251,13 +251,13 @@ class _Advisor:
             is_given = self._integers_only and self._layer_map.is_input(worst)
             narrowings = {
                 MSE_RANGE: narrowing_by_mse(seen),
-                CHANNEL_GAINS: 1 if family or is_given else narrowing_by_smoothing(seen),
+                SMOOTHING: 1 if family or is_given else narrowing_by_smoothing(seen),
                 DYNAMIC_RANGE: math.inf if are_products and self._takes_dynamic else 1,
             }
             own = sensitivity.parts.get(worst, sensitivity.noise)
             for remedy, times in narrowings.items():
                 # Smoothing scales even out the weights as well.
-                fixed = (worst, None) if remedy is CHANNEL_GAINS else (worst,)
+                fixed = (worst, None) if remedy is SMOOTHING else (worst,)
                 left = sum(x for part, x in sensitivity.parts.items() if part not in fixed)
                 if times > _LEAST_NARROWING:
                     at_best = decibels(1, left + own / times**2)
@@ -317,7 +317,7 @@ class _Advisor:
                 yield layer.nodes[0]
 
 
-def the_few(findings: Iterable[Finding]) -> list[Finding]:
+def main_sources(findings: Iterable[Finding]) -> list[Finding]:
     """The most sensitive layers: the top findings that each have a large share of the noise."""
     left, few = 1.0, []
     for finding in findings:

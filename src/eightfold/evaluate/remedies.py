@@ -37,13 +37,13 @@ FULL_RANGE = Remedy("a min-max range", {"activation": MinMax()})
 # No pass rescales a tensor whose quanter is not `Auto`.
 NO_SMOOTHING = Remedy("no smoothing", {"activation": MinMax()})
 MSE_RANGE = Remedy("an MSE range", {"activation": MSE()})
-CHANNEL_GAINS = Remedy("a gain for each input channel", {"activation": Equalized()})
+SMOOTHING = Remedy("a smoothing scale for each input channel", {"activation": Equalized()})
 DYNAMIC_RANGE = Remedy("a dynamic range", {"activation": Dynamic()})
 FLOAT_ACTIVATIONS = Remedy("float activations, with integer weights", {"activation": None})
 FLOAT = Remedy("float", {"activation": None, "weight": None})
 
 IN_INTEGERS = (
     *(AUTO_WEIGHTS, CHANNEL_SCALES, AUTO_RANGE, FULL_RANGE),
-    *(NO_SMOOTHING, MSE_RANGE, CHANNEL_GAINS, DYNAMIC_RANGE),
+    *(NO_SMOOTHING, MSE_RANGE, SMOOTHING, DYNAMIC_RANGE),
 )
 """The remedies that keep a layer on an integer kernel, cheapest first."""

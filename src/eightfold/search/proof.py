@@ -135,7 +135,10 @@ def _fewer_passes(trial: Checked) -> Iterator[tuple[QuantConfig, str]]:
     if config.activation == AUTO and not has_uncapped_logits(trial.artifact.plan):
         # No pass rescales a tensor whose quanter is not `Auto`, but biases are still corrected.
         plain_ranges = config.replace(activation=MinMax())
-        yield plain_ranges, f"Smoothing and gains {failed}, so activations have min-max ranges."
+        yield (
+            plain_ranges,
+            f"Smoothing and equalization {failed}, so activations have min-max ranges.",
+        )
     plain = config.replace(effort=PLAIN.effort)
     yield plain, f"The accuracy passes {failed}, so the effort is {PLAIN.effort!r}."
 

@@ -13,15 +13,15 @@ import onnx_ir as ir
 from eightfold.backends import backend_named
 from eightfold.config.resolution import Resolver
 from eightfold.errors import ModelError, listing
-from eightfold.evaluate.check import guilty_node, refusal
+from eightfold.evaluate.check import failing_node, refusal
 from eightfold.evaluate.checker import CannotRunError, Checker, Measured
-from eightfold.evaluate.findings import Finding, Rules, the_few, with_rules
+from eightfold.evaluate.findings import Finding, Rules, main_sources, with_rules
 from eightfold.evaluate.remedies import (
-    CHANNEL_GAINS,
     DYNAMIC_RANGE,
     FLOAT,
     FLOAT_ACTIVATIONS,
     IN_INTEGERS,
+    SMOOTHING,
     Remedy,
 )
 from eightfold.evaluate.verdicts import LOSSY_DB, SAME_FUNCTION_DB
@@ -81,7 +81,7 @@ class GoodVerdict:
         return attempt.measured.grade >= _ENOUGH_DB
 
     def rank(self, attempt: Checked) -> list[Finding]:
-        rows = self.checker.telling_calls(attempt.measured, self.on_trial)
+        rows = self.checker.calls_to_rank_on(attempt.measured, self.on_trial)
         try:
             return rank_layers(self.pipeline.source, attempt, rows)
         except ModelError as error:  # A failed measurement must not cost the user the file.
@@ -116,10 +116,10 @@ class Repair:
             return Attempt(artifact, self._config, self._checker.measure(artifact))
         except CannotRunError as error:
             failed = Attempt(artifact, self._config, Measured())
-            guilty = guilty_node(self._pipeline.source.graph, error)
-            found = self._search.run(failed, [lambda: self._float_around(guilty)])
+            failing = failing_node(self._pipeline.source.graph, error)
+            found = self._search.run(failed, [lambda: self._float_around(failing)])
             if found is failed:
-                raise refusal(error, guilty) from error
+                raise refusal(error, failing) from error
             return found
 
     def fix(self, start: Checked) -> Checked:
@@ -196,12 +196,12 @@ class Repair:
                     yield with_rules(best.config, changes), f"{listing(paths)}: {remedy.action}"
         yield best.config.replace(activation=None), f"Every layer: {FLOAT_ACTIVATIONS.action}"
 
-    def _float_around(self, guilty: ir.Node | None) -> Proposals:
+    def _float_around(self, failing: ir.Node | None) -> Proposals:
         """Ever more layers in float around the node that the runtime could not run."""
         if not (self._config.repair and self._is_allowed(FLOAT)):
             return
         failed, scopes = self._search.best, self._pipeline.source.scopes
-        for nodes in islice(_neighbourhoods(guilty), _WIDEST_FALLBACK):
+        for nodes in islice(_neighbourhoods(failing), _WIDEST_FALLBACK):
             paths = dict.fromkeys(scopes[name_of(node)][-1].path for node in nodes)
             free = [path for path in paths if not self._has_users_rule(path)]
             if free and self._search.best is failed:
@@ -215,7 +215,7 @@ class Repair:
         findings, measured = self._search.ranking(best), best.measured
         # If the verdict finds more harm than the file's SQNR shows, each layer's hides as much.
         harmless = _HARMLESS_DB + max((measured.sqnr or 0) - measured.grade, 0)
-        few = [x for x in the_few(findings) if not x.rule and x.sqnr < harmless]
+        few = [x for x in main_sources(findings) if not x.rule and x.sqnr < harmless]
         costs = Costs(self._pipeline.source, self._checker.first_calls(1)[0])
         # Heavy noises do not add up, so the layers' own say how much there is to remove.
         total = max(measured.noise, sum(10 ** (-finding.sqnr / 10) for finding in findings))
@@ -258,7 +258,7 @@ class Repair:
             return remedy.is_static and self._overrides_nothing(remedy)
         # Samples that are all alike would approve smoothing that clips whatever else comes.
         split = self._pipeline.calibration.split
-        is_blind = remedy is CHANNEL_GAINS and split is not None and split.distinct == 1
+        is_blind = remedy is SMOOTHING and split is not None and split.distinct == 1
         return self._overrides_nothing(remedy) and not is_blind
 
     def _overrides_nothing(self, remedy: Remedy) -> bool:
@@ -301,7 +301,7 @@ class Repair:
                 "inference, and export it with a recent opset, or choose another target."
             )
         findings = self._search.ranking(best)
-        if not (worst := the_few(findings)[:3]):
+        if not (worst := main_sources(findings)[:3]):
             names = f", though {listing(x.name for x in findings[:3])} lead" if findings else ""
             return (
                 f'No few layers make the noise{names}. Try effort="high", `tune`, or '

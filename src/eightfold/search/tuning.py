@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from eightfold.data import Batch
 from eightfold.errors import listing
-from eightfold.evaluate.findings import Finding, the_few, with_rules
+from eightfold.evaluate.findings import Finding, main_sources, with_rules
 from eightfold.evaluate.remedies import IN_INTEGERS
 from eightfold.evaluate.scoring import Budget, Evaluator, Limits, Scores
 from eightfold.pipeline import Pipeline
@@ -106,7 +106,7 @@ class Tuning:
 
     def _fix_layers(self) -> Proposals:
         """The remedies that cost no speed, for the layers that the diagnosis points to."""
-        sensitive = the_few(self._search.ranking(self._first))
+        sensitive = main_sources(self._search.ranking(self._first))
         for remedy in IN_INTEGERS:
             if helped := [x for x in sensitive if remedy in x.options]:
                 rules = (x.options[remedy].rules for x in helped)
@@ -116,7 +116,7 @@ class Tuning:
     def _change_all(self) -> Proposals:
         """Other ranges for every layer, and the highest effort."""
         best, config = self._search.best, self._search.best.config
-        if best is self._first and any(x.alarm for x in the_few(self._search.ranking(best))):
+        if best is self._first and any(x.alarm for x in main_sources(self._search.ranking(best))):
             return  # Changes to every layer would not fix the few that do real harm.
         if isinstance(config.activation, Auto) and not has_uncapped_logits(best.artifact.plan):
             for observer in (Percentile, MSE):
