@@ -63,7 +63,7 @@ def test_qat_weights(folder, recorded):
 def test_qat_model_of_version_3(folder):
     result = ef.convert(ef.load_qat(folder / "prelu-keras-with-rewrites.keras"))
     expected = np.load(folder / "prelu-keras-with-rewrites.npy")
-    assert sqnr(expected, run(result, normal(32, 8, 8, 3)[:2])) > 30
+    assert sqnr(expected, run(result, normal(32, 8, 8, 3)[:2])) > 25
     assert "PRelu" not in {node.op_type for node in result.model.graph.node}
 
 

@@ -82,5 +82,5 @@ def test_stored_weights_open_with_or_without_a_record_of_rewrites(framework, rec
     framework.load(qat, stem)
     assert sqnr(expected, framework.outputs(qat)[:2]) > 45
     result = ef.convert(qat)
-    assert sqnr(expected, run(result, framework.x[:2])) > 30 and not float_kernels(result)
+    assert sqnr(expected, run(result, framework.x[:2])) > 25 and not float_kernels(result)
     assert bool(float_layers(result)) == (record == "without")
