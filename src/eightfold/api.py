@@ -63,7 +63,7 @@ def quantize(
     effort: str | None = None,
     statistics: Statistics | PathLike | None = None,
 ) -> QuantizedModel:
-    """Quantize a trained model, run the result, and mend it if that shows it to be poor.
+    """Quantize a trained model, run the result, and repair it if its accuracy is poor.
 
     Args:
         model: A model of PyTorch, Keras 3 or Paddle, an `onnx.ModelProto`, or the path of an
@@ -104,7 +104,7 @@ def prepare_qat(
     """A copy of a PyTorch, Keras or Paddle model that trains with quantization, for `convert`.
 
     With `data` it starts from what `quantize` gives at that effort. Only Keras can do without:
-    then the first training steps set its ranges.
+    then the first training steps set its activation ranges.
     """
     settings = resolve_config(config, target=target, effort=effort)
     frontend, opened = open_trainable(model)
@@ -147,7 +147,7 @@ def convert(qat: Any, data: Any = None) -> QuantizedModel:
 
 
 def export_float(model: Any, path: PathLike, data: Any = None) -> None:
-    """Write a framework's model as float ONNX. `data` gives it the inputs that it leaves open."""
+    """Write a framework's model as float ONNX. `data` supplies inputs that are not declared."""
     check_writable(path, model if isinstance(model, str | os.PathLike) else None)
     subject = Subject(*open_trainable(model), data)
     exported = subject.onnx
@@ -200,13 +200,13 @@ def verify(
 
 
 def as_one_model(model: Any) -> Any:
-    """A result that has several signatures as its file's bytes, and anything else as it is."""
+    """A multi-signature result as its file's bytes. Any other model is returned unchanged."""
     has_signatures = isinstance(model, QuantizedModel) and model.signatures
     return model.artifact.to_bytes() if has_signatures else model
 
 
 def open_quantized(model: Any, target: str | None = None) -> Artifact:
-    """A result, a QAT model or a quantized file: for `target`, or else for its own runtime."""
+    """Open a result, QAT model or quantized file, for `target` or else for its own runtime."""
     if training_frontend(model):
         model = convert(model)
     if isinstance(model, QuantizedModel) and not target:

@@ -1,4 +1,4 @@
-"""`Job`: what an entry point was given, opened. It has a `Subject` for each of its graphs."""
+"""`Job`: the model and data that an API call was given, with a `Subject` for each graph."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Result = TypeVar("Result", bound=QuantizedModel)
 
 
 class Subject:
-    """One graph of the user's model, with its data. Each part is made when it is first asked for.
+    """One graph of the user's model, with its data. Each derived attribute is computed lazily.
 
     Attributes:
         model: The model as its `frontend` has opened it.
@@ -55,7 +55,7 @@ class Subject:
 
     @property
     def required_data(self) -> Source:
-        return self.data or Source.of(None)  # Its error says what data can be.
+        return self.data or Source.of(None)  # This raises an error that lists the kinds of data.
 
     def calibrating_on(self, data: Source | None) -> Subject:
         """The same model and graph, with a calibration of its own on other data."""
@@ -79,7 +79,7 @@ class Subject:
 
     @cached_property
     def checker(self) -> Checker:
-        """Compares files with the user's own model."""
+        """The checker that compares quantized files with the user's own model."""
         return Checker(
             self.graph, self.calibration, partial(self.frontend.run, self.model, self.data)
         )
@@ -89,13 +89,13 @@ class Subject:
         return self.frontend.users_model(self.model, self.data, self.graph.model)
 
     def run(self) -> Run:
-        """Load the user's own model."""
+        """Load the user's own model as a function from inputs to outputs."""
         return self.frontend.run(self.model, self.data)
 
     def quantized(
         self, config: QuantConfig, statistics: Statistics | None = None
     ) -> QuantizedModel:
-        """The config's file, repaired and checked. It leaves the warnings in the check."""
+        """Quantize, repair and check the model. Warnings are stored in the check, not emitted."""
         if statistics is not None and not statistics.is_of(self.graph.fingerprint()):
             raise DataError("These statistics come from another model. Collect them for this one.")
         own = self.calibrating_on(self.data and part_of(self.data, config.calibration_share))
@@ -115,7 +115,7 @@ class Subject:
 
 
 class Job:
-    """A model and its data, which is to become one file.
+    """A model and its data, to be quantized into one file.
 
     Attributes:
         parts: The model's signatures by key, if it has several and the config's target can hold
@@ -131,7 +131,7 @@ class Job:
         return Subject.open(model, data)
 
     def result(self, make: Callable[[Subject, QuantConfig], Result]) -> Result:
-        """One file of all the graphs. `make` takes each, with the rules that concern it."""
+        """Quantize each graph with `make` and its own rules, and join the results in one file."""
         if not self.parts:
             return make(self.only(), self._config)
         results, refusals = {}, []
@@ -148,7 +148,7 @@ class Job:
                 refusals.append(str(error))
             except DataError:
                 if part.data is None:
-                    data_for_each(self.parts, None)  # Its error names every signature.
+                    data_for_each(self.parts, None)  # Raises an error naming every signature.
                 raise
         if not any(result.plan.sites for result in results.values()):
             raise ModelError(

@@ -1,4 +1,4 @@
-"""`Draft` and `Pass`: an algorithm only chooses, and `run_passes` carries its choices out."""
+"""`Draft` and `Pass`: an algorithm yields changes, and `run_passes` applies them to a draft."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -16,12 +16,12 @@ from eightfold.rewrites.base import Rewrite, Rewriter
 from eightfold.statistics import Statistics
 
 Choices = Iterator[Rewrite | Site]
-"""Rewrites of the graph, and sites of the plan with another quanter or with their qparams."""
+"""What a pass yields: graph rewrites, and plan sites with a new quanter or with qparams."""
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A model on its way to a file.
+    """A model partway through quantization: its graph, plan, statistics and applied rewrites.
 
     Attributes:
         source: The float graph as its front end gave it.
@@ -48,7 +48,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Pass(ABC):
-    """One algorithm. Its fields are its constants.
+    """One quantization algorithm. Its dataclass fields are its hyperparameters.
 
     Attributes:
         before_calibration: Whether it runs first, so that calibration sees its rewrites.
@@ -62,12 +62,12 @@ class Pass(ABC):
     trains: ClassVar[bool] = True
 
     def needs(self, draft: Draft) -> Watchlist:
-        """The statistics that calibration must gather for it."""
+        """The statistics that calibration must gather for this pass."""
         return Watchlist()
 
     @abstractmethod
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        """Yield the changes to make, and make none itself.
+        """Yield the rewrites and updated sites to apply, without modifying the draft.
 
         The draft's graph and statistics show each rewrite as soon as it is yielded. The plan
         follows when the pass ends.

@@ -24,7 +24,7 @@ from eightfold.statistics import Statistics
 
 @dataclass
 class Pipeline:
-    """Makes the file of any config from one float graph, calibrating no more often than it must.
+    """Builds the quantized file of any config from one float graph, and reuses calibration.
 
     Attributes:
         saved: Statistics that stand in for the data.
@@ -43,7 +43,7 @@ class Pipeline:
     thorough: bool = False
 
     def __post_init__(self) -> None:
-        # The config that was last asked about is usually built next. Its copy shows any change.
+        # A config is usually built right after it is placed. The cached copy detects edits to it.
         self._placed: tuple[Settings, Draft] | None = None
         self._seen: tuple[Draft, Watchlist, Collected] | None = None
         self._finished: tuple[Draft, Draft] | None = None
@@ -55,18 +55,18 @@ class Pipeline:
         return self._placed[1]
 
     def observed(self, config: Settings) -> Draft:
-        """That draft, with its statistics."""
+        """The config's placed draft, with its calibration statistics."""
         draft = self.placed(config)
         return replace(draft, statistics=self.saved or self._collected(draft).whole)
 
     def finished(self, config: Settings) -> Draft:
-        """That draft, after the passes, which fill in the qparams."""
+        """The config's draft after all the passes, which fill in the qparams."""
         placed = self.placed(config)
         if self._finished and self._finished[0] is placed:
             return self._finished[1]
         draft = self._run(recipe_of(config), self.observed(config), self.calibration)
-        # Training starts from the draft of the file that was checked. Elsewhere it would only
-        # hold memory.
+        # Only QAT reuses the finished draft, as its initial state. For anything else, caching the
+        # draft would only hold memory.
         self._finished = (placed, draft) if self.reach.trains else None
         return draft
 
@@ -74,7 +74,7 @@ class Pipeline:
         return write(self.finished(config))
 
     def build_trial(self, config: Settings, recipe: Recipe | None = None) -> Artifact | None:
-        """The config's file as it would be without the held-out samples, if they change it.
+        """Build the file without the held-out samples. `None` if they do not affect the file.
 
         A simpler `recipe` runs on the config's own graph, so that it needs no new statistics.
         """
@@ -82,7 +82,7 @@ class Pipeline:
         fitted = None if self.saved else self._collected(draft).fitted
         if fitted is None:
             return None
-        # The real file has given the same warnings.
+        # Building the real file has already emitted the same warnings.
         with warnings.catch_warnings(action="ignore", category=EightfoldWarning):
             draft, calibration = (
                 replace(draft, statistics=fitted),
@@ -143,9 +143,9 @@ class Pipeline:
         exposed, plain = set(Watchlist.for_plan(draft.plan).tensors), draft.config.replace()
         plain.rules = [rule for rule in plain.rules if rule.kind != "layer"]
         if plain != draft.config:
-            with suppress(ConfigError):  # Then no search can have started from it.
+            with suppress(ConfigError):  # No search starts from a config that cannot be placed.
                 exposed.update(Watchlist.for_plan(self._place(plain).plan).tensors)
-        if draft.config.float16 and watch.tensors:  # Any tensor may be too large for that type.
+        if draft.config.float16 and watch.tensors:  # Any tensor may overflow float16.
             watch = replace(
                 watch, tensors=Watchlist.everything(draft.graph).tensors, required=False
             )

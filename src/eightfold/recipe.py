@@ -1,4 +1,4 @@
-"""What each effort does. No other module knows an effort by its name."""
+"""The passes that each effort level runs. No other module knows an effort by its name."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Recipe:
 
 _FIRST = (FallBackToDynamic(), KeepMinMax())
 _CHANNELS = (CanonicalizeActivations(), InferPartRanges(), FoldAffines(), TrimRanges(), Equalize())
-# Activations come first, since the least scale that holds a bias depends on them.
+# Activation scales come first: the least weight scale that fits an int32 bias depends on them.
 _SCALES = (ActivationScales(), WeightScales(), WidenForBiases())
 _LAST = (CorrectBiases(), PatchesToMatMul(), ShareTables())
 

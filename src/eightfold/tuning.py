@@ -1,4 +1,4 @@
-"""`tune`, and the model that it returns."""
+"""`tune`, the accuracy-aware search, and the `TunedModel` that it returns."""
 
 from __future__ import annotations
 
@@ -58,14 +58,14 @@ class TunedModel(QuantizedModel):
         best, checker, self.seconds = objective.nearest, subject.checker, objective.limits.elapsed
         assert best is not None
         shipped, held_out = measure_or_refuse(best.artifact, checker), None
-        if stopped_by not in ("max_seconds", "interrupt"):  # Then there is no time for a trial.
+        if stopped_by not in ("max_seconds", "interrupt"):  # A cut-short search skips the trial.
             held_out = trial_of(best.config, objective.pipeline, checker)
         evidence, trial = Evidence(shipped, held_out.measured if held_out else None), best.measured
         advice = "`eightfold debug` finds the layer that hurts."
         if trial.met_budget:
             advice = "It meets the budget, so give `tune` a stricter one if your task needs more."
         artifact, check = checked(best.artifact, checker, evidence, advice)
-        # The search has chosen, so `quantize` must not mend what this config gives.
+        # The search has chosen this config, so `quantize` must not repair it any further.
         config = best.config.replace(repair=False)
         super().__init__(artifact, config, checker.source, check, subject.users)
         self.met_budget, self.float_layers = trial.met_budget, trial.float_layers
@@ -122,7 +122,7 @@ def tune(
         )
 
     def tuned(subject: Subject, settings: QuantConfig) -> TunedModel:
-        """Each signature must meet the budget, within an equal share of the time."""
+        """Tune one signature, which must meet the budget within an equal share of the time."""
         if not job.parts:
             return _tuned(subject, settings, budget, limits, evaluate)
         share = Limits(max_seconds and max_seconds / len(job.parts), max_evaluations)
@@ -137,7 +137,7 @@ def tune(
 
 
 def _sum_up(whole: TunedModel, seconds: float) -> None:
-    """Give a file of several signatures the scores of its worst, and the trials of all."""
+    """Give a multi-signature result its worst signature's scores, and every signature's trials."""
     tuned = {key: x for key, x in whole.signatures.items() if isinstance(x, TunedModel)}
     worst = min(tuned.values(), key=lambda x: (x.met_budget, -(x.drop or 0), x.sqnr))
     whole.met_budget, whole.sqnr = worst.met_budget, min(x.sqnr for x in tuned.values())
@@ -163,7 +163,7 @@ def _tuned(
     require_tensor_output(model)
     inputs = inputs_of(model)
     if subject.has_loader:
-        # A loader may shuffle on every pass, which would mix the two parts. This replays its first.
+        # A loader may reshuffle, mixing calibration and scored samples, so replay its first pass.
         source = Source.of(iter(source.read(inputs)))
     if evaluate and budget.min_sqnr is None:
         scored = Source(lambda specs: islice(source.read(specs), _BATCHES_FOR_SQNR))
@@ -201,7 +201,7 @@ def _tuned(
 
 
 def _holding_out(config: QuantConfig, dataset: Dataset) -> QuantConfig:
-    """At most half of the samples calibrate, unless the config already says how many."""
+    """Set `calibration_share` so that at most half of the samples calibrate, unless it is set."""
     count = sum(batch.size for batch in dataset)
     if count < 2:
         raise DataError("Tuning holds samples out of calibration, so it needs two or more.")

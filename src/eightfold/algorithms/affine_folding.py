@@ -20,7 +20,7 @@ from eightfold.rewrites.affines import FoldForward
 
 @dataclass(frozen=True)
 class FoldAffines(Pass):
-    """Training keeps each BatchNormalization's own output, so it cannot simulate this.
+    """Folds BatchNormalization into the next convolution. QAT cannot simulate this fold.
 
     Attributes:
         widest_spread: Channel scales further apart would cost the weights more than two bits.
@@ -40,7 +40,7 @@ class FoldAffines(Pass):
                 plan.output_site(node.outputs[0].name),
                 plan.weight_site(name_of(conv)),
             )
-            if all(map(_is_left_to_us, sites)):
+            if all(map(_has_default_quanter, sites)):
                 yield FoldForward(name_of(node))
 
     def _convolution_after(self, node: ir.Node) -> ir.Node | None:
@@ -54,5 +54,5 @@ class FoldAffines(Pass):
         return reader if is_even and not (is_padded(conv.node) and affine[1].any()) else None
 
 
-def _is_left_to_us(site: Site | None) -> bool:
+def _has_default_quanter(site: Site | None) -> bool:
     return bool(site and site.origin is Origin.GLOBAL and isinstance(site.quanter, Auto | None))

@@ -39,7 +39,7 @@ class CorrectBiases(Pass):
 def mean_output(
     weights: Weights, rows: Array, moments: Moments, part: slice = slice(None)
 ) -> Array:
-    """The mean of the channels in `part`, were their weights `rows` and their bias zero."""
+    """The mean output of the channels in `part`, with `rows` as the weights and no bias."""
     groups, channels = weights.groups, weights.shape[weights.axis]
     mean = (moments.total / moments.count).astype(np.float32)
     by_group = mean.reshape(-1, groups, weights.input_channels).swapaxes(0, 1).reshape(groups, -1)

@@ -25,13 +25,13 @@ from eightfold.statistics import Histogram
 
 @dataclass(frozen=True)
 class CanonicalizeActivations(Pass):
-    """Takes each form that brings its nodes into integers."""
+    """Rewrites each activation into a canonical form, where that lets it run in integers."""
 
     before_calibration, uses_data = True, False
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         found = list(_candidates(draft))
-        # One form may run in integers only beside another, so they are tried out together.
+        # One canonical form may run in integers only beside another, so they are placed together.
         while any(not FORMS[each.form].helps_in_float for each in found):
             replay(graph := draft.graph.copy(), found)
             floats = draft.placement(graph).float_layers
@@ -73,7 +73,7 @@ class InferPartRanges(Pass):
 
 
 def _candidates(draft: Draft) -> Iterator[Canonicalize]:
-    """The longest function after each tensor that comes from a convolution."""
+    """Yield a rewrite for the longest elementwise function after each convolution's result."""
     resolver = Resolver(draft.config, draft.graph.scopes)
     after_convolution: set[ir.Node] = set()
     taken: set[ir.Node] = set()
@@ -95,14 +95,14 @@ def _candidates(draft: Draft) -> Iterator[Canonicalize]:
         ]
         for name, form in FORMS.items():
             fitting = list(filter(form.fits, curves))
-            if fitting and form.kernel in draft.target.kernels and _pays(draft, name, fitting[-1]):
+            if fitting and form.kernel in draft.target.kernels and _helps(draft, name, fitting[-1]):
                 taken.update(fitting[-1].nodes)
                 yield Canonicalize(name, [*map(name_of, fitting[-1].nodes)])
                 break
 
 
-def _pays(draft: Draft, form: str, curve: Curve) -> bool:
-    if form == "nothing":  # Training will move constants that change nothing so far.
+def _helps(draft: Draft, form: str, curve: Curve) -> bool:
+    if form == "nothing":  # QAT may move constants that are an identity so far.
         return not draft.placement.reach.trains
     # One scalar operator that has a kernel already is faster than an affine for each channel.
     is_fast = len(curve.nodes) == 1 and curve.nodes[0].name not in draft.plan.float_layers
@@ -110,7 +110,7 @@ def _pays(draft: Draft, form: str, curve: Curve) -> bool:
 
 
 def _rules_allow(resolver: Resolver, nodes: Sequence[ir.Node]) -> bool:
-    """Whether the last node may stand for them all, and no rule picks among its inputs."""
+    """Whether the rules let the nodes merge into the last, and none targets one of its inputs."""
     rule = resolver(name_of(nodes[-1]))
     are_merged = all(rules_allow_merge(resolver, nodes[-1], guest) for guest in nodes[:-1])
     return are_merged and not rule.forced and rule.setting.activation is not None

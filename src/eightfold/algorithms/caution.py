@@ -17,10 +17,10 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.statistics import Statistics
 
-# From this many distinct samples on, each channel's own extremes can be trusted.
+# With at least this many distinct samples, each channel's calibrated min and max can be trusted.
 _TRUSTED = 8
-# In smoothing this costs under 0.3 dB, and the quantile 1 costs transformers 3 to 7. In an
-# equalization group even the median costs the OCR models 1 dB, so independent samples get 0 there.
+# This water-filling quantile costs SmoothQuant under 0.3 dB, where 1 costs transformers 3 to 7. In
+# equalization even the median costs the OCR models 1 dB, so independent samples get 0 there.
 _USUAL_QUANTILE = 0.9
 
 
@@ -35,12 +35,12 @@ class Caution:
 
     @property
     def fits_channels(self) -> bool:
-        """One scene shows nothing of how channels differ, or of how they vary together."""
+        """Whether per-channel statistics can be used, which takes at least two distinct samples."""
         return self.distinct > 1
 
     @property
     def clips(self) -> bool:
-        """Whether a value that is rare in the data is likely to be rare in use."""
+        """Whether there are enough distinct samples to clip the values that are rare in them."""
         return self.distinct >= _TRUSTED
 
     @property
@@ -57,7 +57,7 @@ class Caution:
 
 
 def water_filled(extents: Array, energy: Array, quantile: float) -> Array:
-    """`extents` has the axes (side, channel), and `energy` a positive value for each channel."""
+    """Widen (side, channel) `extents` to at least level / sqrt(energy), for positive `energy`."""
     weight = np.sqrt(energy)
     level = np.quantile(extents * weight, quantile, axis=1, keepdims=True)
     return np.asarray(np.maximum(extents, level / weight))

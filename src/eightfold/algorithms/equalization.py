@@ -30,7 +30,7 @@ from eightfold.rewrites.constants import SetRange
 from eightfold.rewrites.groups import GATES, Group, carried, groups_of
 from eightfold.rewrites.smoothing import ScaleGroup
 
-_BYTES_A_CHANNEL = 16  # What an added affine or Mul stores.
+_BYTES_A_CHANNEL = 16  # The bytes that an added affine or Mul stores for each channel.
 
 
 @dataclass(frozen=True)
@@ -66,19 +66,19 @@ class Equalize(Pass):
         if not Caution.of(draft.statistics).fits_channels:
             return
         equalizer = _Equalizer(draft, self)
-        # All are chosen first, since the statistics describe the weights as they are now.
+        # Choose every group's scales before applying any, which would make the statistics stale.
         chosen = [(x, equalizer.rounded(x), equalizer.best(x)) for x in equalizer.groups()]
         for group, rounded, choice in chosen:
             if choice is None:
                 continue
             yield ScaleGroup.of(group, choice.scales)
             for value, (low, high) in zip(rounded, choice.ranges, strict=True):
-                # An entry's only reader is now its Mul, whose result is what gets rounded.
+                # A group entry now feeds only its smoothing Mul, whose result gets the range.
                 scaled = value.consumers()[0].outputs[0] if value in group.entries else value
                 yield SetRange(name_of(scaled), low, high)
 
     def groups(self, draft: Draft) -> list[Group]:
-        """Those that may be smoothed."""
+        """The equalization groups that may be smoothed."""
         return list(_Equalizer(draft, self).groups())
 
 
@@ -94,16 +94,16 @@ class _Equalizer:
             self._sharing.setdefault(site.group, set()).add(site.tensor)
 
     def groups(self) -> Iterator[Group]:
-        """Those that have a rounded tensor, and that may change."""
+        """Yield the equalization groups that have a quantized tensor and may be rescaled."""
         graph = self._draft.graph.graph
         gates = {x.name for x in graph if operator_of(x) in GATES and x.name in self._integer}
         for tensors in groups_of(graph, self._may_cross):
             group = Group.of(tensors, gates)
-            if self.rounded(group) and self._is_left_to_us(group) and self._is_closed(group):
+            if self.rounded(group) and self._has_auto_sites(group) and self._is_closed(group):
                 yield group
 
     def rounded(self, group: Group) -> dict[ir.Value, Site]:
-        """The sites that choose a range, rather than copy one."""
+        """The group's sites that choose their own range rather than copy one, by tensor."""
         return {v: s for v in group.tensors for s in self._sites.get(v.name, ()) if s.quanter}
 
     def best(self, group: Group) -> GroupChoice | None:
@@ -138,7 +138,7 @@ class _Equalizer:
 
     @cached_property
     def _relative_sizes(self) -> dict[str, float]:
-        """How many values of each tensor calibration saw, over the mean of all tensors."""
+        """Each tensor's number of calibrated values, relative to the mean over all tensors."""
         channels = self._draft.statistics.channels
         sizes = {name: x.count * x.total.size for name, x in channels.items()}
         mean = fmean(sizes.values())
@@ -147,9 +147,9 @@ class _Equalizer:
     def _energies(
         self, group: Group, channels: dict[ir.Value, Channels]
     ) -> tuple[dict[ir.Value, Array], list[Consumer]]:
-        """How much of each channel's noise reaches the readers, from the last tensor back."""
+        """The gain from each tensor channel's noise to the group's readers, and those readers."""
         known = dict(channels)
-        for value in group.tensors:  # A tensor that is not rounded is like the one before it.
+        for value in group.tensors:  # An unquantized tensor takes its input's statistics.
             node = value.producer()
             before = [known[x] for x in (carried(node) if node else ()) if x in known]
             known.setdefault(value, [*before, *channels.values()][0])
@@ -157,7 +157,7 @@ class _Equalizer:
         consumers = []
         for value in reversed(group.tensors):
             variance = floored(known[value].variance)
-            # Where no weights say otherwise, noise counts against its channel's own size.
+            # For a reader without weights, noise is measured relative to its channel's variance.
             plain = 1 / (variance + np.median(variance)) / len(variance)
             energy = plain * (value in group.exits)
             for node in value.consumers():
@@ -173,7 +173,7 @@ class _Equalizer:
         return energies, consumers
 
     def _consumer(self, node: ir.Node, channels: Channels) -> Consumer | None:
-        """A layer's noise is the mean over its outputs, so that a wide layer counts no more."""
+        """The noise model of a reader, averaged over outputs so that wide layers count no more."""
         weights, site = Weights.of(node), self._plan.weight_site(name_of(node))
         if not (weights and site):
             return None
@@ -184,11 +184,11 @@ class _Equalizer:
         return replace(whole, shares=whole.shares / outputs, energy=whole.energy / outputs)
 
     def _may_cross(self, node: ir.Node) -> bool:
-        """A gate's product is crossed only in integers, or a compiler would miss its pattern."""
+        """Whether scales may cross the node. A float gate's Mul would lose its compiler fusion."""
         is_fused = self._draft.target.fuses(node) and node.op_type not in ("HardSwish", "Mul")
         return node.name in self._integer or is_fused
 
-    def _is_left_to_us(self, group: Group) -> bool:
+    def _has_auto_sites(self, group: Group) -> bool:
         """Whether smoothing would touch no range that the user chose."""
         made, read = (
             [site for node in nodes if (site := self._plan.weight_site(name_of(node)))]
@@ -196,11 +196,11 @@ class _Equalizer:
         )
         sites = [site for value in group.tensors for site in self._sites.get(value.name, ())]
         are_auto = all(isinstance(site.quanter, Auto | None) for site in (*sites, *made, *read))
-        # Weights with one scale would pay for scaled outputs, which only SmoothQuant weighs.
+        # Scaling outputs adds noise to per-tensor weights, which only SmoothQuant's model counts.
         return are_auto and all(site.format.per_channel for site in made)
 
     def _is_closed(self, group: Group) -> bool:
-        """Whether the scales can be kept from all other readers, with no kernel lost to a Mul."""
+        """Whether smoothing can be undone for all outside readers, with no integer kernel lost."""
         names, plan = {name_of(value) for value in group.tensors}, self._plan
         shared = {site.group for name in names for site in self._sites.get(name, ())} - {None}
         exits = [use for uses in group.exits.values() for use in uses]

@@ -37,9 +37,9 @@ _log = logging.getLogger(__name__)
 
 
 _BLOCK = 64
-# Neighbouring windows are nearly alike, so a sample of each image's tells almost as much.
+# Neighbouring convolution windows are nearly alike, so a sample of them estimates H well enough.
 _WINDOWS_PER_IMAGE = 256
-# A product of many rows at once is far faster than many small ones.
+# Input rows are buffered, since one large matrix product is far faster than many small ones.
 _ROWS_AT_ONCE = 512
 
 
@@ -74,7 +74,7 @@ class GPTQ(Pass):
             _log.warning("With no data, high effort rounds each weight to its nearest code.")
         if calibration.dataset is None or not caution.fits_channels:
             return
-        # Every pass runs on the unrounded weights, so that the budget cannot change the result.
+        # Covariances come from the unrounded weights, so the memory budget cannot alter the result.
         unrounded = draft.graph.copy()
         for some in self._within_budget(self._layers(draft)):
             names = [[site.layer for _, site in uses] for uses in some]
@@ -85,14 +85,14 @@ class GPTQ(Pass):
                     yield from self._rounded(uses, hessian, samples, draft.statistics)
 
     def _layers(self, draft: Draft) -> list[_Uses]:
-        # Errors that cancel in one layer's products would all show wherever else its codes serve.
+        # GPTQ's errors cancel only in one layer's products, so skip weights that are reused.
         serve_elsewhere = tied_heads(draft) | draft.source.model.meta.get(SHARED_LAYERS, set())
         known = draft.statistics.moments.keys() - serve_elsewhere
         sharing: dict[str, _Uses] = {}
         for weights, site, _ in weighted_layers(draft.graph, draft.plan):
             if site.layer in known and Covariance.bytes_for(weights) <= self.memory_budget:
                 sharing.setdefault(site.tensor, []).append((weights, site))
-        return [uses for uses in sharing.values() if _are_alike(uses)]
+        return [uses for uses in sharing.values() if _share_codes(uses)]
 
     def _within_budget(self, layers: list[_Uses]) -> Iterator[list[_Uses]]:
         start = needed = 0
@@ -119,7 +119,7 @@ class GPTQ(Pass):
         yield rewrite
 
 
-def _are_alike(uses: _Uses) -> bool:
+def _share_codes(uses: _Uses) -> bool:
     """Whether the layers that share a weight are its only readers, and read the same codes."""
     first, site = uses[0]
     return len(first.value.uses()) == len(uses) and all(
@@ -137,9 +137,9 @@ def _round(
     feedback_of: Callable[[Array], Array],
     format: Format,
 ) -> Array:
-    """The codes for `wanted`, which holds the rows in units of their `scale`."""
+    """GPTQ's integer codes for `wanted`, the weight rows divided by their `scale`."""
     groups, size = hessian.shape[:2]
-    # The inputs with the most variance go first, while the others can still make up for them.
+    # Act-order: round high-variance inputs' weights first, while the others can still compensate.
     order = np.argsort(hessian.diagonal(axis1=1, axis2=2).sum(axis=0), kind="stable")
     feedback = feedback_of(hessian[:, order[:, None], order])
 
@@ -174,21 +174,21 @@ def _feedback(hessian: Array, growth: float, ridge: float) -> Array:
     diagonal += ridge * diagonal.mean(axis=1, keepdims=True) + 1e-20
     try:
         factor = np.linalg.cholesky(hessian)
-    except np.linalg.LinAlgError:  # Inputs that never vary leave only the sums' rounding errors.
+    except np.linalg.LinAlgError:  # Constant inputs make the Hessian singular.
         return np.zeros_like(hessian)
     factor /= factor.diagonal(axis1=1, axis2=2).copy()[:, None]
     return np.nan_to_num(factor, copy=False).transpose(0, 2, 1)
 
 
 class Covariance:
-    """Sums over dot products, for each group of a layer, with terms in the order of its rows."""
+    """Accumulates a layer's input covariance (GPTQ's Hessian), for each convolution group."""
 
     def __init__(self, weights: Weights) -> None:
         self.count = 0
         groups, size = weights.groups, _terms(weights)
         self._products = np.zeros((groups, size, size), np.float32)
         self._total = np.zeros((groups, 1, size))
-        # Sums are taken around a first guess at the mean, or float32 would lose the variance.
+        # Inputs are centred on the first rows' mean, or float32 sums would lose the variance.
         self._origin: Array | None = None
         self._waiting: list[Array] = []
         self._random = np.random.default_rng(0)
@@ -214,7 +214,7 @@ class Covariance:
             self._flush()
 
     def matrix(self, centred: bool) -> Array:
-        """The mean product of each two terms; if `centred`, of their distances from their means."""
+        """The inputs' second-moment matrix E[x x'], or their covariance if `centred`."""
         self._flush()
         assert self._origin is not None
         offset = (self._total / self.count).astype(np.float32)

@@ -17,14 +17,14 @@ from eightfold.algorithms.noise_model import Channels, Consumer, floored
 from eightfold.arithmetic import Array, Format
 from eightfold.rewrites.base import recordable
 
-# The p-norms that stand in for a maximum, from round to round. A sharper one takes a smaller step.
+# The p of the p-norm that approximates max in each iteration. A larger p takes a smaller step.
 _SHARPNESS = np.geomspace(4, 48, 40)
 _TINY = 1e-30
 
 
 @dataclass(frozen=True)
 class GroupSearch:
-    """The candidates that are tried, and the headroom that they leave for unseen samples.
+    """The settings of the equalization search: candidate scales, and headroom for unseen samples.
 
     Headroom is `gaps` times the `gap_quantile`, over channels, of the relative gap between the
     largest and the second-largest sample. With no headroom, unseen photos cost ResNet-18 5 dB. With
@@ -43,7 +43,7 @@ class GroupSearch:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A tensor that is rounded to `format`, and whose readers see nothing below `floor`."""
+    """A tensor that is quantized to `format`, and whose readers ignore values below `floor`."""
 
     channels: Channels
     format: Format
@@ -51,7 +51,7 @@ class Rounded:
     floor: float = -np.inf
 
     def limits(self, caution: Caution, search: GroupSearch) -> Array:
-        """How far each channel may go below zero and above it, on samples that are still to come.
+        """Each channel's expected magnitude below and above zero, with headroom for unseen data.
 
         A quiet channel gets a typical one's headroom. None gets more than the whole tensor had.
         """
@@ -77,7 +77,7 @@ class Rounded:
 
 @dataclass(frozen=True)
 class GroupChoice:
-    """`ranges` has one for each tensor. `noise` is a share of the signal at the readers."""
+    """Smoothing scales, each tensor's range, and the noise-to-signal ratio at the readers."""
 
     scales: Array
     ranges: list[tuple[float, float]]
@@ -85,7 +85,7 @@ class GroupChoice:
 
 
 class GroupProblem:
-    """Its arrays have the axes (tensor, side, channel), or some of those."""
+    """The scale search of one equalization group. Arrays have axes of (tensor, side, channel)."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class GroupProblem:
         return min(map(self._evaluate, candidates), key=lambda each: each.noise)
 
     def _descended(self, scales: Array) -> Array:
-        """Move each scale towards where raising it would cost as much noise as it saves."""
+        """Refine the scales iteratively, towards where each one's marginal noise is zero."""
         # A depthwise layer has a weight scale for each input channel, so smoothing is free there.
         mixers = [(c.step_shares(), c.power) for c in self._consumers if c.peaks.shape[2] > 1]
         for sharpness in _SHARPNESS:

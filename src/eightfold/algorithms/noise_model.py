@@ -27,8 +27,8 @@ from eightfold.statistics import Moments
 FEWEST_VALUES = 8
 """With fewer values than this, calibration says nothing of a channel's range."""
 
-_SAMPLED_OUTPUTS = 256  # Of a wide layer's outputs. The rest would only repeat what these say.
-_AT_THE_FLOOR = 0.99  # Channels within 1% of the lowest value have met an activation's own bound.
+_SAMPLED_OUTPUTS = 256  # A wide layer's noise is estimated from this many output channels.
+_AT_THE_FLOOR = 0.99  # A channel within 1% of the tensor's minimum is at an activation's bound.
 # A channel's range grows by 3% for each standard deviation that its extreme lies out, up to 40%.
 _MARGIN_PER_DEVIATION, _LARGEST_MARGIN = 0.03, 0.4
 # An ordinary channel's extent is within this quantile of all, and within 3 times their median.
@@ -37,7 +37,7 @@ _ORDINARY_QUANTILE, _ORDINARY_MEDIANS = 0.98, 3
 
 @dataclass(frozen=True)
 class SmoothingSearch:
-    """The candidates that are tried, and the headroom that they leave for outliers.
+    """The settings of SmoothQuant's search: candidate scales, and headroom for outliers.
 
     Attributes:
         alphas: SmoothQuant's migration strengths.
@@ -58,7 +58,7 @@ class SmoothingSearch:
 
 @dataclass(frozen=True)
 class Channels:
-    """What calibration saw of each channel of a tensor, in `count` values.
+    """Per-channel calibration statistics of a tensor, from `count` values in each channel.
 
     `runner_up` holds the lows and the highs with each channel's most extreme sample left out.
     A channel's extents are the distances from its mean down to its low, and up to its high.
@@ -80,12 +80,12 @@ class Channels:
         return cls(moments.lows[0], moments.highs[0], mean, variance, runner_up, moments.count)
 
     def with_headroom(self, ceiling: float, headroom: float) -> Channels:
-        """One channel's extremes rest on few values, so a scale that trusted them would clip it.
+        """Widen each channel's range, since its extremes rest on few values and would clip.
 
         `headroom` is how far from its mean an outlier may drive any channel.
         """
         centre, extents = self._extents()
-        # No channel will exceed its extreme by a larger factor than any exceeded its runner-up.
+        # Assume no channel exceeds its extreme by more than any extreme exceeded its runner-up.
         factors = (extents / floored(np.abs(self.runner_up - centre))).max(axis=1, keepdims=True)
         for_outliers = np.minimum(headroom, extents * factors)
         below, above = np.maximum([self._widened(side) for side in extents], for_outliers)
@@ -95,7 +95,7 @@ class Channels:
         return replace(self, low=low, high=high)
 
     def water_filled(self, seen: Channels, energy: Array, quantile: float) -> Channels:
-        """These ranges, each widened around its mean to the level that `seen` sets for them all."""
+        """These ranges, widened around their means to the water-filling level of `seen`."""
         centre, extents = seen._extents()
         below, above = water_filled(extents, floored(energy), quantile)
         low = np.minimum(self.low, np.maximum(centre - below, self.low.min()))
@@ -103,7 +103,7 @@ class Channels:
         return replace(self, low=low, high=high)
 
     def outliers(self, ratio: float) -> Array:
-        """Each channel's larger extent if that is `ratio` times its runner-up's, and else zero."""
+        """Each channel's outlier: an extent over `ratio` times the second largest, or else zero."""
         extents = np.abs([self.low, self.high] - self.mean)
         is_outlier = extents > ratio * np.abs(self.runner_up - self.mean)
         return np.asarray(np.where(is_outlier, extents, 0).max(axis=0))
@@ -113,7 +113,7 @@ class Channels:
         return centre, np.array([centre - self.low, self.high - centre])
 
     def _widened(self, extent: Array) -> Array:
-        """The further out in its tail an extreme lies, the less it says of the next one."""
+        """Add a margin to each extent, larger the more standard deviations out its extreme lies."""
         is_alive = self.variance > 0
         deviations = extent / np.sqrt(np.where(is_alive, self.variance, np.inf))
         own = extent * (1 + np.minimum(_MARGIN_PER_DEVIATION * deviations, _LARGEST_MARGIN))
@@ -126,7 +126,7 @@ class Channels:
 
 @dataclass(frozen=True)
 class Consumer:
-    """A layer's weights, as far as their noise depends on the scales of its input channels.
+    """The noise model of a layer that reads a smoothed tensor, as a function of the scales.
 
     Attributes:
         peaks: The largest magnitudes over the taps, as (groups, sampled outputs, inputs).
@@ -148,7 +148,7 @@ class Consumer:
         stride = -(-kernels.shape[1] // _SAMPLED_OUTPUTS)
         kernels = kernels[:, ::stride].astype(float)
         squares = np.square(kernels).sum(axis=2)
-        # Noise counts against its output's own size, or a few huge outputs would decide alone.
+        # Noise is relative to each output's variance, or a few huge outputs would dominate.
         sizes = np.einsum("goi,gi->go", squares, channels.variance.reshape(groups, -1))
         shares = stride / (floored(sizes) + np.median(sizes))
         energy = np.einsum("goi,go->gi", squares, shares).ravel()
@@ -158,7 +158,7 @@ class Consumer:
         return cls(peaks, shares * kernels.shape[2], energy, power, format)
 
     def step_shares(self) -> Array:
-        """How much of the squared steps each input channel causes, near a scale of one."""
+        """Each input channel's share of the squared weight steps, at smoothing scales near one."""
         largest = self.peaks.max(axis=2, keepdims=True).astype(float) + 1e-30
         shares = np.square(np.square(self.peaks / largest)) + 1e-30
         steps = self.shares * (largest[..., 0] / self.format.highest) ** 2 / shares.sum(axis=2)
@@ -166,7 +166,7 @@ class Consumer:
 
     def noise(self, input_noise: float, scales: Array) -> float:
         groups = len(self.peaks)
-        # The search spends most of its time here, so this is a product, and in float32.
+        # This is the search's hot spot, so it multiplies by reciprocals, in float32.
         inverse = np.reshape(1 / scales, (groups, 1, -1)).astype(np.float32)
         steps = (self.peaks * inverse).max(axis=2).astype(float) / self.format.highest
         steps = steps if self.format.per_channel else steps.max()
@@ -177,7 +177,7 @@ class Consumer:
 
 @dataclass(frozen=True)
 class Producer:
-    """The layer before, if its weights share one scale, so that smoothing changes their noise too.
+    """The layer before a smoothed tensor, if its weights are per-tensor and so gain noise too.
 
     `steps` holds the step that each output channel needs, and `power` its inputs' total variance.
     """
@@ -188,7 +188,7 @@ class Producer:
 
 @dataclass(frozen=True)
 class Choice:
-    """A tensor is multiplied by `scales` and rounded over `low..high`.
+    """A smoothing candidate: the tensor is multiplied by `scales` and quantized over `low..high`.
 
     `noise` is that of rounding and `risk` that of clipping, both as twelve times their energy.
     """
@@ -202,7 +202,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Problem:
-    """One tensor, rounded to `format`, and the layers on both sides of it.
+    """The search for one tensor's smoothing scales, given its `format` and the adjacent layers.
 
     `ceiling` is the upper limit of a Clip that the tensor comes through.
     """
@@ -222,7 +222,7 @@ class Problem:
         return self._evaluate(self.channels, scales)
 
     def best(self) -> Choice:
-        """Outliers in the calibration data show how often new data will bring more of them."""
+        """The scales and headroom with the least rounding noise plus expected outlier clipping."""
         outliers = self.search.outlier_growth * self.channels.outliers(self.search.outlier_ratio)
 
         def with_risk(headroom: float) -> Choice:
@@ -256,7 +256,7 @@ class Problem:
         peaks, energy = self._peaks, floored(self._energy)
         for alpha in self.search.alphas:
             yield absmax**alpha / peaks ** (1 - alpha)
-        # These shrink only the widest channels, and give the rest what suits the weights.
+        # More candidates: shrink only the widest channels, and scale the rest to suit the weights.
         bases = [np.ones_like(absmax), (floored(self.channels.variance) / energy) ** 0.25]
         if self.producer:
             bases.append(np.sqrt(floored(self.producer.steps) / peaks))
@@ -266,7 +266,7 @@ class Problem:
 
     def _scales(self, divisors: Array, absmax: Array) -> Array:
         if self.ceiling < np.inf:
-            # A channel that meets the Clip must keep a scale of one, and no other may meet it.
+            # A channel that the Clip saturates keeps a scale of one, and no other may reach it.
             scales = np.maximum(self.ceiling / (absmax / divisors).max() / divisors, 1)
         else:
             scales = np.median(divisors) / divisors
@@ -283,5 +283,5 @@ class Problem:
 
 
 def floored(magnitudes: Array) -> Array:
-    """With a small lower limit, since dead channels would otherwise get boundless scales."""
+    """Clamp magnitudes to a small minimum, or dead channels would get unbounded scales."""
     return np.maximum(magnitudes, max(float(np.max(magnitudes)) * 1e-8, 1e-20))

@@ -30,7 +30,7 @@ class PatchesToMatMul(Pass):
 
 
 def has_float_result(draft: Draft, node: ir.Node) -> bool:
-    """Whether running the layer as a MatMul will spare it the rounding of its result."""
+    """Whether running the convolution as a MatMul will let its output stay float."""
     weights, product = Weights.of(node), draft.target.kernels.get("MatMul")
     if not (weights and product and product.output == "optional" and cuts_patches(weights)):
         return False
@@ -43,12 +43,12 @@ def cuts_patches(weights: Weights) -> bool:
         return False
     sizes = {*weights.shape[2:], *attributes.get_ints("strides", [1])}
     is_dense = set(attributes.get_ints("dilations", [1])) == {1}
-    is_ours = weights.takes_bias and sole_consumer(weights.value) is node
-    return len(sizes) == 1 and sizes != {1} and is_dense and is_ours and not is_padded(node)
+    is_editable = weights.takes_bias and sole_consumer(weights.value) is node
+    return len(sizes) == 1 and sizes != {1} and is_dense and is_editable and not is_padded(node)
 
 
 def _is_needlessly_rounded(conv: ir.Node, plan: Plan) -> bool:
-    """Whether the layer's result has a site that nothing but the layer's own kernel wants."""
+    """Whether the convolution's output is quantized only because its own kernel requires that."""
     result = conv.outputs[0]
     site = plan.output_site(result.name)
     if not site or site.group or site.origin is Origin.RULE or not isinstance(site.quanter, Auto):

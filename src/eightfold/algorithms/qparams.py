@@ -33,7 +33,7 @@ def activation_ranges(plan: Plan, statistics: Statistics) -> dict[str, tuple[flo
 
 @dataclass(frozen=True)
 class ActivationScales(Pass):
-    """Fills in the activations' sites. A group covers the ranges of all its members."""
+    """Computes the activations' qparams. A group's range covers those of all its members."""
 
     def needs(self, draft: Draft) -> Watchlist:
         return Watchlist.for_plan(draft.plan)
@@ -51,7 +51,7 @@ class ActivationScales(Pass):
 
 @dataclass(frozen=True)
 class WeightScales(Pass):
-    """Fills in the weights' sites."""
+    """Computes the scale and zero point of each weight site."""
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         for weights, site in list(weight_sites(draft.graph.graph, draft.plan)):

@@ -1,4 +1,4 @@
-"""Ranges other than min-max, where the user left the choice to us; and where they must be plain."""
+"""Passes that choose the ranges of `Auto` sites: trimmed, MSE, searched, or held at min-max."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from eightfold.rewrites.constants import SetRange
 
 
 def _shared_weights(draft: Draft) -> list[str]:
-    """The codes of such a layer must follow from its weights alone, so that one copy serves."""
+    """The sites of weights that signatures share, whose codes must not depend on the data."""
     shared = draft.source.model.meta.get(SHARED_LAYERS, ())
     return [x.name for x in draft.plan.sites if x.kind == "weight" and x.layer in shared]
 
@@ -40,7 +40,7 @@ class KeepMinMax(Pass):
 
 @dataclass(frozen=True)
 class TrimRanges(Pass):
-    """Spends no codes on the values that an activation flattens, such as hard-swish below -3."""
+    """Trims from a range the values that the next activation flattens, as hard-swish below -3."""
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         values = values_by_name(draft.graph.graph)
@@ -53,7 +53,7 @@ class TrimRanges(Pass):
 
 @dataclass(frozen=True)
 class MSERanges(Pass):
-    """Gives the sites that gain by clipping the ranges with the least squared error.
+    """Switches the sites that benefit from clipping to the ranges with the least squared error.
 
     Attributes:
         widest_weights: Weights with more bits than this lose more by clipping than they gain.
@@ -65,8 +65,8 @@ class MSERanges(Pass):
         return Watchlist(histograms=Watchlist.for_plan(draft.plan).tensors)
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        unclipped, clips = _kept_whole(draft), Caution.of(draft.statistics).clips
-        # An earlier pass has left headroom in these for unseen samples, which MSE would clip away.
+        unclipped, clips = _unclippable(draft), Caution.of(draft.statistics).clips
+        # Ranges that an earlier pass set have headroom for unseen data, which MSE would clip away.
         chosen = {x.tensor for x in draft.rewrites if isinstance(x, SetRange) and not x.histogram}
         known = draft.statistics.histograms.keys() - chosen
         for site in draft.plan.sites:
@@ -79,7 +79,7 @@ class MSERanges(Pass):
                 yield replace(site, quanter=MSE(**site.quanter.settings()))
 
 
-def _kept_whole(draft: Draft) -> set[str]:
+def _unclippable(draft: Draft) -> set[str]:
     """The tensors that reach an output or a matrix product with no convolution on the way.
 
     The largest scores, pooled features and a transformer's outliers matter more than their squared

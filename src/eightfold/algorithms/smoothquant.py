@@ -70,12 +70,12 @@ class SmoothQuant(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         smoother = _Smoother(draft, self)
-        for layers in list(_families(draft)):
+        for layers in list(_layers_sharing_scales(draft)):
             yield from smoother.improve(layers)
 
 
-def _families(draft: Draft) -> Iterator[list[Weights]]:
-    """The layers that must share their scales: those with one input, and those with one weight."""
+def _layers_sharing_scales(draft: Draft) -> Iterator[list[Weights]]:
+    """Group the layers that must share smoothing scales, since they share an input or weights."""
     layers = [w for w, _, source in weighted_layers(draft.graph, draft.plan) if source]
     families: dict[frozenset[ir.Value], list[Weights]] = {}
     for siblings in by_input(layers).values():
@@ -90,7 +90,7 @@ def _families(draft: Draft) -> Iterator[list[Weights]]:
 
 
 def _depths(chain: Group) -> Iterator[tuple[ir.Value, float | None]]:
-    """Each tensor of a chain, with how many times further below zero it reaches than the last.
+    """Yield each tensor of a chain, with the ratio of its minimum to the last tensor's minimum.
 
     That is unknown before a bias, and before a LeakyRelu whose slope is not positive.
     """
@@ -153,14 +153,14 @@ class _Smoother:
         )
 
     def _harms(self, choice: Choice, siblings: list[Weights]) -> bool:
-        """Whether scales that suit one reader of a shared weight would cost these others dearly."""
+        """Whether the chosen scales add too much noise to these readers of a shared weight."""
         own = self._problem(Channels.of(self._moments[name_of(siblings[0].node)]), siblings, [])
         allowed = self._settings.most_harm * own.unchanged().noise
         return own.with_scales(choice.scales).noise > allowed
 
     def _ranges(self, choice: Choice, firsts: list[Weights], chains: list[Group]) -> Choices:
-        """The smoothed tensors' ranges, with the headroom that the choice has given them."""
-        # Layers that share a weight may read tensors of unlike sizes, so each keeps its own share.
+        """Yield the smoothed tensors' ranges, including the headroom that the search chose."""
+        # Layers that share a weight may read tensors of unlike magnitudes, so scale each range.
         seen = [self._moments[name_of(layer.node)] for layer in firsts]
         extents = np.array([[-x.lows.min(), x.highs.max()] for x in seen]).clip(_TINY)
         for at, (low, high) in enumerate(extents / extents.max(axis=0) * (choice.low, choice.high)):
@@ -173,14 +173,14 @@ class _Smoother:
         return site
 
     def _is_float_before(self, siblings: list[Weights]) -> bool:
-        """Whether these layers alone quantize a float tensor, in a way that the user left to us."""
+        """Whether only these layers quantize their float input, and with the `Auto` quanter."""
         site = self._input_site(siblings[0])
         is_theirs = set(site.edges) == {(layer.node.name, 0) for layer in siblings}
         is_alone = not site.group and not self._plan.output_site(site.tensor)
         return is_theirs and is_alone and isinstance(site.quanter, Auto)
 
     def _free_chain(self, siblings: list[Weights]) -> Group | None:
-        """The chain whose constants can take the scales, unless that would spoil a range on it."""
+        """The upstream chain that the scales can fold into, unless that would spoil a range."""
         chain = group_before(siblings)
         if chain is None or not all(map(self._has_auto_weights, chain.makers)):
             return None

@@ -1,4 +1,4 @@
-"""Has an embedding table read the codes of the head that it is tied to, so one copy serves both.
+"""Lets an embedding table share the quantized weights of the output head that it is tied to.
 
 Exporters often store the two apart, so ties are found by value. If smoothing has divided the head's
 inputs by scales s, the table is head * s, and one Mul on the rows that are looked up restores it.
@@ -25,7 +25,7 @@ _SAMPLED_ROWS = 1024
 
 @dataclass(frozen=True)
 class ShareTables(Pass):
-    """Gives each table that is tied to a head that head's codes.
+    """Gives each tied embedding table the quantized weights of its output head.
 
     Attributes:
         least_sqnr: Of a table on its head's codes, in dB. Whisper's kept 33 and SmolLM2's 31, at no
@@ -42,32 +42,32 @@ class ShareTables(Pass):
             yield replace(table, format=head.format).with_qparams(*head.qparams)
 
     def ties(self, draft: Draft) -> Iterator[tuple[Site, Site, Array]]:
-        """The sites of each table and its head, and the smoothing scales between them."""
+        """Yield each tied embedding's site, its head's site, and the smoothing scales between."""
         layers = [(w, x) for w, x, _ in weighted_layers(draft.graph, draft.plan) if may_share(x)]
         heads = [(w, site) for w, site in layers if w.node.op_type in ("Gemm", "MatMul")]
         for table, own in (layer for layer in layers if layer[0].node.op_type == "Gather"):
             for head, site in heads:
                 if table.shape == (head.shape[head.axis], head.input_channels):
-                    scales, sqnr = _fit(table, head, site)
+                    scales, sqnr = _fit_column_scales(table, head, site)
                     if sqnr > self.least_sqnr and scales.all():
                         yield own, site, scales
                         break
 
 
 def tied_heads(draft: Draft) -> set[str]:
-    """The layers whose codes a table will read too."""
+    """The output heads whose quantized weights an embedding table will share."""
     return {head.layer for _, head, _ in ShareTables().ties(draft)}
 
 
 def may_share(site: Site) -> bool:
-    """A table has a scale for each row, as a head has for each output."""
+    """Whether the weights can be tied: `Auto`, 8-bit, symmetric, with a scale for each row."""
     format = site.format
     is_plain = format.per_channel and format.symmetric and not format.is_packed
     return is_plain and isinstance(site.quanter, Auto) and site.quanter.bits == 8
 
 
-def _fit(table: Weights, head: Weights, site: Site) -> tuple[Array, float]:
-    """The scales by which the head's codes best give the table, and the SQNR that they reach."""
+def _fit_column_scales(table: Weights, head: Weights, site: Site) -> tuple[Array, float]:
+    """The least-squares column scales from the head's weights to the table's, and their SQNR."""
     some = slice(None, None, -(-table.shape[0] // _SAMPLED_ROWS))
     wanted, rows = table.array[some].astype(float), head.rows()[some]
     energy, products = np.square(rows, dtype=float).sum(axis=0), (wanted * rows).sum(axis=0)

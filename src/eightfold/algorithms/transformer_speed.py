@@ -21,7 +21,7 @@ from eightfold.passes import Choices, Draft, Pass
 from eightfold.placement.operators import NORMALIZATIONS
 from eightfold.rewrites.transformers import END, TOKEN_AXIS, SelectToken, UnflattenSoftmax
 
-_RANK = 3  # Of a sequence: (batch, tokens, channels).
+_RANK = 3  # The rank of a sequence tensor: (batch, tokens, channels).
 _ELEMENTWISE = frozenset(
     "Add Div Erf Gelu Mul Neg Pow Reciprocal Relu Sigmoid Sqrt Sub Tanh".split()
 )
@@ -31,13 +31,13 @@ _LOOK_BACK = 6  # Nodes from attention's Softmax back to the Transpose of its he
 
 @dataclass(frozen=True)
 class SliceTokens(Pass):
-    """If only one token is read in the end, has the last block compute only that token."""
+    """If the model uses only one token's output, makes the last block compute only that token."""
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         plan = draft.plan
 
         def is_float_around(node: ir.Node) -> bool:
-            """A Slice can go before the node's own input site, but not inside an integer region."""
+            """Whether a Slice may go before the node: not if it is inside an integer region."""
             inputs = [(i, value) for i, value in enumerate(node.inputs) if value and _varies(value)]
             sites = [plan.site_for((name_of(node), i), value.name) for i, value in inputs]
             is_shared = any(site and (len(site.edges) != 1 or site.group) for site in sites)
@@ -45,7 +45,7 @@ class SliceTokens(Pass):
 
         for node in list(draft.graph.graph):
             if (token := _token_picked_by(node)) is not None:
-                region = _only_for(node, is_float_around)
+                region = _nodes_feeding_only(node, is_float_around)
                 if any(map(Weights.of, region)):
                     yield SelectToken([*map(name_of, region)], token)
 
@@ -66,7 +66,7 @@ TRANSFORMER_SPEEDUPS = (SliceTokens(), UnflattenSoftmaxes())
 
 
 def _token_picked_by(node: ir.Node) -> int | None:
-    """Only the two ends count, since they stay right on an axis that is one token long."""
+    """The token that a Gather or Slice picks, if 0 or -1: only those stay valid after slicing."""
     operator = operator_of(node)
     if operator not in ("Gather", "Slice") or rank_of(node.inputs[0]) != _RANK:
         return None
@@ -82,7 +82,7 @@ def _token_picked_by(node: ir.Node) -> int | None:
     return numbers[0] if is_one and axis % _RANK == TOKEN_AXIS and numbers[0] in (0, -1) else None
 
 
-def _only_for(picker: ir.Node, is_allowed: Callable[[ir.Node], bool]) -> list[ir.Node]:
+def _nodes_feeding_only(picker: ir.Node, is_allowed: Callable[[ir.Node], bool]) -> list[ir.Node]:
     """The nodes that work token by token, and whose results reach nothing but `picker`."""
     region, waiting = {picker: None}, [operand(picker)]
     while waiting:
@@ -134,7 +134,7 @@ def _wrapper_of(node: ir.Node) -> tuple[ir.Node, ir.Node] | None:
 
 
 def _rank(value: ir.Value | None, steps: int) -> int | None:
-    """Shape inference loses the rank at a computed Reshape, but a later Transpose tells it."""
+    """A tensor's rank. Where a dynamic Reshape hides it, a later Transpose's `perm` gives it."""
     node = value.producer() if value else None
     if rank_of(value) is not None or node is None or not steps:
         return rank_of(value)

@@ -1,6 +1,6 @@
-"""What to do where the calibration data says nothing of the ranges.
+"""Falls back to dynamic quantization for tensors whose ranges calibration did not observe.
 
-That is in a branch of an If that it never took, and after a state that it left at one value.
+That happens in an If branch that the data never took, and after a state input that never varied.
 """
 
 import warnings
@@ -20,7 +20,7 @@ from eightfold.rewrites.constants import MarkUncalibrated
 
 @dataclass(frozen=True)
 class FallBackToDynamic(Pass):
-    """Takes the static ranges away wherever the data gave none that real use will fit.
+    """Removes static quantization from the nodes for which calibration gave no usable range.
 
     Training simulates no dynamic range, and its own batches will move the static ones.
     """
@@ -50,7 +50,7 @@ def _after_untaken_branches(draft: Draft, ranged: set[str]) -> set[ir.Node]:
     )
     unseen: set[ir.Node] = set()
     for node in draft.graph.graph:
-        # After the If, the other branch's values fit the ranges no better.
+        # Nodes after the If are uncalibrated too: their ranges saw only the other branch.
         is_after = any(x in unseen for x in node.predecessors())
         if is_after or any(bodies[node][: len(body)] == body for body in missed):
             unseen.add(node)
@@ -58,7 +58,7 @@ def _after_untaken_branches(draft: Draft, ranged: set[str]) -> set[ir.Node]:
 
 
 def _after_placeholders(draft: Draft, ranged: set[str]) -> set[ir.Node]:
-    """A range of zeros would clip a real state to nothing, and the check could not see it."""
+    """The nodes after an input that never varied, whose ranges would silently clip real data."""
     inputs = placeholders(draft.graph.graph, draft.statistics, ranged)
     if inputs and (draft.target.integers_only or draft.config.integer_io):
         raise DataError(

@@ -17,7 +17,7 @@ from eightfold.graph.editing import name_of, operator_of
 from eightfold.plan import Edge
 
 SmoothingKey = tuple[str, str]
-"""`tensor` or `ceiling` with a tensor's name, or `input` or `output` with a layer's."""
+"""A key of `smoothing`: (`tensor` or `ceiling`, tensor name), or (`input` or `output`, layer)."""
 SHARED_LAYERS = "shared layers"
 """A key of `model.meta`: the layers whose weights another graph of the same file has too."""
 MODULE_PATHS, _MODULE_CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
@@ -50,7 +50,7 @@ class Edit:
 
 @dataclass
 class FloatGraph:
-    """What a front end hands to the stages.
+    """A float ONNX model from a front end, with its nodes' layers, folds and rewrite edits.
 
     Attributes:
         scopes: For each node, the layers around it, from the outside in.
@@ -109,13 +109,13 @@ class FloatGraph:
         return copy
 
     def fingerprint(self) -> str:
-        """Tells models apart: a digest of the main graph, then one of any branches and loops."""
+        """A hash that identifies the model: of the main graph, then of any branches and loops."""
         inner = [node for node in self.graph.all_nodes() if node.graph is not self.graph]
         return _digest(self.graph) + (_digest(inner) if inner else "")
 
 
 def _digest(nodes: Iterable[ir.Node]) -> str:
-    """Of the nodes' names and types, and a sample of their weights."""
+    """A hash of the nodes' names and types, and a sample of their weights."""
     digest = hashlib.sha256()
     for node in nodes:
         digest.update(f"{node.name} {node.op_type}".encode())
@@ -126,7 +126,7 @@ def _digest(nodes: Iterable[ir.Node]) -> str:
 
 
 def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:
-    """Exporters name nodes by module path, so each prefix of a name is a block."""
+    """The scopes around a node. Exporters name nodes by module path, so each prefix is a block."""
     name = name_of(node)
     prefixes = [name[:at] for at, letter in enumerate(name) if letter == "/" and at]
     blocks = [Scope((prefix, prefix.lstrip("/"))) for prefix in prefixes]
@@ -137,7 +137,7 @@ def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:
 
 
 def _modules_of(node: ir.Node) -> list[Scope]:
-    """With the containers, such as a ModuleList, which are never called and so not listed."""
+    """The PyTorch modules around a node, including containers that the exporter does not list."""
     paths, classes = (
         re.findall(r"'([^']*)'", node.metadata_props.get(key, ""))[:-1]
         for key in (MODULE_PATHS, _MODULE_CLASSES)

@@ -37,7 +37,7 @@ def recovered(draft: Draft, recorded: list[Rewrite] | None, smoothing: TrainedSm
     """The trained draft, with the rewrites that give it the smoothing of its quantizers."""
     kept = list(_patches(draft)) if recorded is None else recorded
     draft = carry_out((x for x in kept if not isinstance(x, ScaleChannels | ScaleTable)), draft)
-    # Folding costs nothing, so it comes first, and once more for what the groups have left.
+    # Smoothing that folds into constants is free, so it is tried before and after the groups.
     for find in (partial(_inputs, must_fold=True), _groups, _inputs, _tables):
         draft = carry_out(find(draft, smoothing.missing(draft.graph)), draft)
     for _, name in smoothing.missing(draft.graph):
@@ -49,7 +49,7 @@ def recovered(draft: Draft, recorded: list[Rewrite] | None, smoothing: TrainedSm
 
 
 def _patches(draft: Draft) -> Iterator[Rewrite]:
-    """A patch embedding whose result was not rounded in training can only run as a MatMul."""
+    """Yield a MatMul rewrite for each patch embedding whose output was float in training."""
     if recipe_of(draft.config).is_plain or not is_transformer(draft.graph.graph):
         return
     for weights, site, source in weighted_layers(draft.graph, draft.plan):
@@ -75,7 +75,7 @@ def _inputs(draft: Draft, missing: Missing, must_fold: bool = False) -> Iterator
 
 
 def _can_fold(draft: Draft, siblings: list[Weights], missing: Missing) -> bool:
-    """Whether all that a fold would scale on its way was trained with the same scales."""
+    """Whether every tensor and layer on the chain to fold was trained with the same scales."""
     if (chain := group_before(siblings)) is None:
         return False
     scales, tensors = missing["input", name_of(siblings[0].node)], _rounded(draft, chain)
@@ -87,7 +87,7 @@ def _can_fold(draft: Draft, siblings: list[Weights], missing: Missing) -> bool:
 
 def _groups(draft: Draft, missing: Missing) -> Iterator[Rewrite]:
     for group in Equalize().groups(draft):
-        # Its layers tell its scales best, since SmoothQuant may have scaled a tensor once more.
+        # Prefer the layers' output scales, since SmoothQuant may have scaled a tensor once more.
         keys = [("output", name) for name in _makers(draft, group)[:1]]
         keys = keys or [("tensor", name) for name in _rounded(draft, group)]
         if keys and all(key in missing for key in keys):
@@ -95,7 +95,7 @@ def _groups(draft: Draft, missing: Missing) -> Iterator[Rewrite]:
 
 
 def _tables(draft: Draft, missing: Missing) -> Iterator[Rewrite]:
-    """A table that reads its head's codes must undo the head's smoothing on its rows."""
+    """Yield a rewrite for each tied embedding table, to undo its head's smoothing on its rows."""
     for weights, site, _ in list(weighted_layers(draft.graph, draft.plan)):
         if weights.node.op_type == "Gather" and ("input", site.layer) in missing:
             yield ScaleTable(site.layer, missing["input", site.layer])

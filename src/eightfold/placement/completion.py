@@ -1,4 +1,4 @@
-"""Adds the sites that follow from those that were placed, and gives each layer its status."""
+"""Completes a plan: adds the sites that the placed ones imply, and each layer's status."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def complete(
     reasons: Mapping[str, str],
     pinned: Collection[str],
 ) -> Plan:
-    """`reasons` explains the layers that were left out, and `pinned` those that a rule left out."""
+    """Build the plan from the placed sites. `pinned` names the layers that rules keep float."""
     completion = _Completion(graph, sites, target, reasons, pinned)
     completion.pass_scales_through()
     completion.add_sites_of_parts()
@@ -92,7 +92,7 @@ class _Completion:
                     self.sites[tensor] = self.by_output[tensor] = replace(copy, group=group)
 
     def add_sites_of_parts(self) -> None:
-        """Round inside the form of an integer node, where training had no quantizer."""
+        """Add sites inside an integer node's canonical form, where training had no quantizer."""
         nodes, edits = {node.name: node for node in self.graph}, self.source.edits
         for node in self.graph:
             if self.source.role_of(node) != "part" or not self.target.writes_codes(node):

@@ -28,7 +28,7 @@ _CURVES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid")
 
 
 class Role(Enum):
-    """Each value is the role's description in the manual."""
+    """How an operator behaves under quantization. Each value is its description in the manual."""
 
     WEIGHTED = "has weights"
     PASSES = "passes its scale through"
@@ -41,7 +41,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Operator:
-    """`data` counts the leading inputs that carry activations; `None` means all of them."""
+    """An operator's role, and how many leading inputs carry activations (`None` for all)."""
 
     role: Role
     data: int | None = 1
@@ -114,7 +114,7 @@ def makes_new_values(node: ir.Node) -> bool:
 
 
 def is_pooling(mean: ir.Node) -> bool:
-    """Whether it averages an image over its height and width, in either layout."""
+    """Whether a ReduceMean averages an image over its height and width, in NCHW or NHWC."""
     axes = reduced_axes(mean)
     return rank_of(mean.inputs[0]) == 4 and {axis % 4 for axis in axes} in ({2, 3}, {1, 2})
 
@@ -139,13 +139,13 @@ def has_plain_operands(node: ir.Node, any_constants: bool) -> bool:
         return False
     if operator.role is Role.JOINS and not any_constants:
         return not constants
-    # Codes hold a scalar exactly. No range could hold the fill of a mask beside other values.
+    # A scalar quantizes exactly, but no range could hold a mask's huge fill beside other values.
     are_small = all(np.abs(c).max(initial=0) < SMALLEST_SENTINEL for c in constants)
     return are_small and (any_constants or all(c.size == 1 for c in constants))
 
 
 def is_transformer(graph: ir.Graph) -> bool:
-    """Folding has left MatMul only for products over sequences."""
+    """Whether the folded graph has a LayerNorm, an RMSNorm or a MatMul with weights."""
     return any(
         operator_of(node) in NORMALIZATIONS or (operator_of(node) == "MatMul" and Weights.of(node))
         for node in graph
@@ -153,13 +153,13 @@ def is_transformer(graph: ir.Graph) -> bool:
 
 
 def is_residual(node: ir.Node) -> bool:
-    """An Add of two branches, one straight from a convolution."""
+    """Whether the node adds two branches, one of them straight from a convolution."""
     producers = [operator_of(value.producer()) for value in activations(node).values()]
     return node.op_type == "Add" and len(producers) == 2 and "Conv" in producers
 
 
 def normalizes_joined_branches(node: ir.Node) -> bool:
-    """In integers the branches would share a scale, and this would magnify the smallest of them."""
+    """Whether it is a BatchNorm after a Concat, which magnifies the smallest branch's noise."""
     if node.op_type != "BatchNormalization":
         return False
     before = operand(node).producer()
@@ -177,7 +177,7 @@ def is_pointwise(node: ir.Node) -> bool:
 
 
 def is_light(node: ir.Node) -> bool:
-    """Whether it is pointwise or only moves data, so that a compiler merges it into a layer."""
+    """Whether a node is pointwise or only moves data, so that a compiler fuses it into a layer."""
     is_seen_through = operator_of(node) in ("Identity", "Pad", "Resize")
     return is_seen_through or operator_for(node).role is Role.PASSES or is_pointwise(node)
 

@@ -33,11 +33,11 @@ class NothingToQuantizeError(ConfigError):
 
 @dataclass(frozen=True)
 class FixedSites:
-    """Sites that have their scales, and so may only follow their tensors through rewrites.
+    """Sites whose scales are final, so that placement only tracks their tensors through rewrites.
 
     Attributes:
-        reasons: Why each layer that was left out of integers was.
-        pinned: Those of them that a rule left out.
+        reasons: For each layer that was left in float, the reason.
+        pinned: The layers that a rule keeps in float.
     """
 
     sites: Sequence[Site]
@@ -76,9 +76,9 @@ class Placement:
         return plan.updated(self._as_chosen(x) for x in plan.sites if x.scale is None)
 
     def folded(self, source: FloatGraph) -> FloatGraph:
-        """A copy of a front end's graph, with every fold that the rules and the reach allow."""
+        """A copy of the float graph, with every fold that the rules and QAT's taps allow."""
         config, target = self.config, self.target
-        # Training reaches nothing inside control flow, so its bodies stay closed.
+        # QAT cannot put quantizers inside control flow, so its subgraphs are not flattened.
         graph = source.copy() if self.reach.trains else source.flat()
         resolver = Resolver(config, graph.scopes)
         resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
@@ -92,7 +92,7 @@ class Placement:
         return graph
 
     def keeping(self, sites: Iterable[Site]) -> Placement:
-        """This placement, which from now on gives these sites their quanters and qparams."""
+        """A copy of this placement that preserves these sites' quanters and qparams."""
         keyed = {key: site for site in sites for key in site.edges or [site.tensor]}
         return replace(self, chosen={**self.chosen, **keyed})
 
@@ -104,7 +104,7 @@ class Placement:
 
 
 def _following(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
-    """Each site on the tensors that its edges now read."""
+    """Yield each site, moved to the tensors that its edges read after the rewrites."""
     nodes = {name_of(node): node for node in graph.graph}
     for site in sites:
         if not site.edges:
@@ -122,7 +122,7 @@ def _following(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
 
 
 def _moved_as_codes(value: ir.Value, graph: FloatGraph) -> list[str]:
-    """The results of the movers that lead to `value`, from the first on."""
+    """The outputs of the data-moving nodes that a rewrite added before `value`, in order."""
     node = value.producer()
     if node is None or graph.role_of(node) != "mover":
         return []

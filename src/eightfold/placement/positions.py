@@ -12,7 +12,7 @@ from eightfold.graph.input_uses import REARRANGING, SHAPE_READERS, readers_beyon
 _COUNTERS = SHAPE_READERS | {"Range", "CumSum"}
 _ARITHMETIC = frozenset({"Add", "Div", "Mod", "Mul", "Neg", "Sub"})
 _PRODUCTS = ("Gemm", "MatMul")
-_MOST_COORDINATES = 4  # A layer with more inputs is a learned one, whatever follows it.
+_MOST_COORDINATES = 4  # A product with more input features is a learned layer, not a position.
 
 
 def position_products(graph: ir.Graph) -> set[ir.Node]:
@@ -40,13 +40,13 @@ def _counts(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _is_row(value: ir.Value) -> bool:
-    """A constant with one value for each position or frequency, which is only repeated."""
+    """Whether the value is a constant vector, such as a table of positions or frequencies."""
     shape = value.shape if is_constant(value) else None
     return shape is not None and sum(size != 1 for size in shape) == 1
 
 
 def _makes_angles(product: ir.Node) -> bool:
-    """Whether it multiplies a few coordinates by frequencies, for Sin and Cos alone to read."""
+    """Whether the product multiplies a few coordinates by frequencies, for only Sin and Cos."""
     shape = operand(product).shape
     terms = shape[-1] if shape and not product.attributes.get_int("transA", 0) else None
     if isinstance(terms, int) and terms > _MOST_COORDINATES:

@@ -39,7 +39,7 @@ _ARITHMETIC: dict[str, np.ufunc] = {
     "Mul": np.multiply,
     "Div": np.divide,
 }
-# Their results lie within the range of their inputs.
+# The operators whose results lie within the range of their inputs.
 _KEEPING_RANGE = {
     *(name for name, x in OPERATORS.items() if x.role in (Role.PASSES, Role.JOINS, Role.CLAMPS)),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity", "ReduceMax", "ReduceMean"),
@@ -55,10 +55,10 @@ class _Span(NamedTuple):
 
 
 class _Head(NamedTuple):
-    """A function that ends a model.
+    """A final activation function, such as Sigmoid, with the ranges that it needs.
 
     Attributes:
-        logits: Where it still moves, in units of `largest_logit`.
+        logits: The span of inputs over which it is not saturated, in units of `largest_logit`.
         result: The range of its result, if that is bounded.
         kernel: The operator whose kernel has the same fixed grid, where a target has one.
     """
@@ -79,7 +79,7 @@ _HEADS = {
 }
 # A final Tanh often gives a small signal, such as audio, and its whole span would cost that many
 # codes. So it counts only where the model's outputs are rounded anyway.
-_HEADS_OF_INTEGER_ENDS = {**_HEADS, "Tanh": _Head(_Span(-0.5, 0.5), (-1, 1), "Tanh")}
+_HEADS_WITH_INTEGER_IO = {**_HEADS, "Tanh": _Head(_Span(-0.5, 0.5), (-1, 1), "Tanh")}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -102,19 +102,19 @@ class Covering(QuanterFactory):
 
 
 def uncapped(
-    sites: Sequence[Site], graph: ir.Graph, target: Target, has_integer_ends: bool
+    sites: Sequence[Site], graph: ir.Graph, target: Target, has_integer_io: bool
 ) -> Iterator[Site]:
-    """The sites, with a wide enough range on each that is near a head and was left to `Auto`."""
+    """Yield the sites, with wider ranges on the `Auto` ones around a final Sigmoid or Softmax."""
     if not sites:
         return
-    heads = _HEADS_OF_INTEGER_ENDS if has_integer_ends else _HEADS
+    heads = _HEADS_WITH_INTEGER_IO if has_integer_io else _HEADS
     results, on_grid = _result_ranges(graph, heads, target)
     tail = _tail(graph, heads, results)
     bits = mode(site.format.bits for site in sites)  # A rule may give a few sites another width.
     spans = _logit_spans(graph, heads, tail, largest_logit(bits))
     spans |= {value: _Span(*results[value]) for value in tail if value in results}
     values = {name_of(value): value for value in spans}
-    # An input site that serves only other readers of such a tensor caps nothing.
+    # An input site matters only if its reader is on the way from the logits to an output.
     readers = {
         name_of(node) for node in graph if any(x in spans or x in tail for x in node.outputs)
     }
@@ -130,14 +130,14 @@ def uncapped(
 
 
 def has_uncapped_logits(plan: Plan | None) -> bool:
-    """If so, a search must not try another quanter everywhere, which would cap them again."""
+    """Whether the plan widened any logit range, which a new global quanter would undo."""
     return plan is not None and any(isinstance(site.quanter, Covering) for site in plan.sites)
 
 
 def _result_ranges(
     graph: ir.Graph, heads: Mapping[str, _Head], target: Target
 ) -> tuple[dict[ir.Value, Range], set[ir.Value]]:
-    """All that the heads can put into each tensor, and the tensors that hold nothing else."""
+    """The ranges that final activations imply downstream, and the tensors on their fixed grid."""
     ranges: dict[ir.Value, Range] = {}
     on_grid: set[ir.Value] = set()
     for node in graph:
@@ -180,10 +180,10 @@ def _tail(
 def _logit_spans(
     graph: ir.Graph, heads: Mapping[str, _Head], tail: set[ir.Value], unit: float
 ) -> dict[ir.Value, _Span]:
-    """What each tensor must cover, from the final heads back to the layers that feed them."""
+    """The span that each logit tensor must cover, from the final activations back to the layers."""
     spans: dict[ir.Value, _Span] = {}
     for node in reversed(graph):
-        needs = [need for x in node.outputs if x in spans for need in _before(node, spans[x])]
+        needs = [need for x in node.outputs if x in spans for need in _input_spans(node, spans[x])]
         if (head := heads.get(operator_of(node))) and node.outputs[0] in tail:
             needs.append((operand(node), _Span(*(unit * x for x in head.logits))))
         for value, (low, high, margin) in needs:
@@ -195,31 +195,31 @@ def _logit_spans(
     return spans
 
 
-def _before(node: ir.Node, span: _Span) -> list[tuple[ir.Value, _Span]]:
+def _input_spans(node: ir.Node, span: _Span) -> list[tuple[ir.Value, _Span]]:
     """What the node's inputs must cover, so that its result can cover `span`."""
     name, inputs = operator_of(node), list(activations(node).values())
     if name in _KEEPING_RANGE:
         return [(value, span) for value in inputs]
     if name in ("Add", "Sub") and len(inputs) == 2:  # A branch with other readers is no logit.
         return [(value, span) for value in inputs if sole_consumer(value)]
-    if name not in _ARITHMETIC or len(inputs) != 1 or (line := _line_of(node)) is None:
+    if name not in _ARITHMETIC or len(inputs) != 1 or (line := _as_affine(node)) is None:
         return []
     gain, (least, most) = line
     low = high = margin = 0.0
     if span.low < span.high:
         low, high = sorted([(span.low - most) / gain, (span.high - least) / gain])
-    if span.margin:  # Softmax sees only how far apart the biases are.
+    if span.margin:  # Softmax ignores a common shift, so only the biases' spread counts.
         margin = (span.margin + most - least) / abs(gain)
     return [(inputs[0], _Span(low, high, margin))]
 
 
-def _line_of(node: ir.Node) -> tuple[float, Range] | None:
-    """The gain and the range of shifts, if the node scales by one number or adds a bias."""
+def _as_affine(node: ir.Node) -> tuple[float, Range] | None:
+    """The slope and range of shifts of a node that is affine: a scalar multiply, or a bias."""
     ((index, _),) = activations(node).items()
     if (constant := _range_of_constant(operand(node, 1 - index))) is None:
         return None
     least, most = constant
-    # By the operator, and by which of its inputs is the activation.
+    # The affines are keyed by the operator, and by which of its inputs is the activation.
     lines = {
         ("Add", index): (1.0, constant),
         ("Sub", 0): (1.0, (-most, -least)),

@@ -32,7 +32,7 @@ from eightfold.placement.target import Target
 from eightfold.quanters import AUTO, Auto, Dynamic
 from eightfold.quanters.observers import AutoDynamic
 
-# Their range is known whatever feeds them, so a squeeze-excite gate is always safe to quantize.
+# These gates have a known output range, so a squeeze-excite gate is always safe to quantize.
 _GATES = ("HardSigmoid", "Sigmoid")
 
 
@@ -52,7 +52,7 @@ class Reach:
     weight: Callable[[ir.Node], bool] = lambda node: True
 
     def allows_fold(self, host: ir.Node, guest: ir.Node) -> bool:
-        """Whether the host's output stays within reach once `guest` is folded into it."""
+        """Whether a quantizer can still go on the host's output once `guest` is folded into it."""
         if guest.op_type == "Pad" or not self.output(host.outputs[0]):
             return True
         clamp = sole_consumer(guest.outputs[0])
@@ -60,7 +60,7 @@ class Reach:
         return bool(is_clamped) or self.output(guest.outputs[0])
 
     def after_rewrites(self, graph: FloatGraph) -> "Reach":
-        """The parts that rewrites add get their sites after training, so they need no quantizer."""
+        """This reach, plus the nodes that rewrites added, which get their sites after training."""
         if not self.trains:
             return self
 
@@ -75,7 +75,7 @@ class Reach:
 
 
 class Regions:
-    """The outcome, which is complete once this is made.
+    """Decides, on construction, which nodes run in integers and which get quantized weights.
 
     Attributes:
         weighted: The nodes whose weights are quantized.
@@ -124,7 +124,7 @@ class Regions:
         return node.op_type in ("Add", "Mul") or not self.target.kernel(node)
 
     def _rule_for(self, node: ir.Node) -> Resolution:
-        """A rule that picked a node's input goes on to hold for all that replaces the node."""
+        """The node's rule. One that targeted an input covers all the inputs of a rewritten node."""
         rule, role = self.resolver(name_of(node)), self.source.role_of(node)
         if role == "recast" and rule.forced:
             return replace(rule, forced=frozenset(activations(node)))
@@ -139,7 +139,7 @@ class Regions:
                 self.rules[node] = replace(rule, setting=setting)
 
     def _decide_without_ranges(self, node: ir.Node, body: Body) -> None:
-        """A product gets a dynamic range. A dynamic convolution is slower than a float one."""
+        """Make an uncalibrated product dynamic. Convolutions stay float, as dynamic is slower."""
         rule = self.rules[node]
         if rule.setting.activation is None or self.is_dynamic(node):
             self._decide_by_rule(node)
@@ -208,7 +208,7 @@ class Regions:
         return next((why for why, applies in obstacles.items() if applies), "")
 
     def _grow(self) -> set[ir.Node]:
-        """Forward: the nodes whose inputs all come as integers at no cost."""
+        """Forward sweep: the nodes that could run in integers, as their inputs already are."""
         seeds = [node for node in self.integer if not self.is_dynamic(node)]
         read = {value for node in seeds for value in activations(node).values()}
         made: set[ir.Value] = set()
@@ -253,7 +253,7 @@ class Regions:
         return has_result and all(self.reach.edge(node, index) for index in inputs)
 
     def _keep_wanted(self, candidates: set[ir.Node]) -> None:
-        """Backward: the candidates whose output an integer node reads."""
+        """Backward sweep: make integer the candidates whose output an integer node reads."""
         wanted: set[ir.Value] = set()
         before_layer: set[ir.Value | None] = set()
         for node in reversed(self.graph):

@@ -30,7 +30,7 @@ from eightfold.quanters.base import Range
 
 
 def sites_for(regions: Regions) -> list[Site]:
-    """The activations' sites, grouped where they share a scale, and then the weights'."""
+    """The activation sites, grouped where they share a scale, followed by the weight sites."""
     return _Placer(regions).sites()
 
 
@@ -63,32 +63,32 @@ class _Placer:
         self.annotations: dict[Use, _Annotation] = {}
         self.outputs: dict[ir.Value, Site] = {}
         self.inputs: dict[tuple[ir.Value, QuanterFactory], Site] = {}
-        # The quanter whose codes each tensor arrives in, for all of its readers.
+        # For each tensor that is quantized for all of its readers, the quanter that does so.
         self.arrives_as: dict[ir.Value, QuanterFactory] = {}
 
     def sites(self) -> list[Site]:
         graph = self.regions.graph
         for node in reversed(graph):
             self._annotate(node)
-        has_integer_ends = self.config.integer_io or self.target.integers_only
-        if has_integer_ends:
-            for value in _ends_to_expose(graph.inputs):
-                self._own(value, name_of(value))
+        has_integer_io = self.config.integer_io or self.target.integers_only
+        if has_integer_io:
+            for value in _io_to_quantize(graph.inputs):
+                self._add_output_site(value, name_of(value))
         for node in graph:
             for index in activations(node):
                 self._place_input(node, index)
             if node in self.regions.integer and self.target.writes_codes(node):
                 self._place_output(node)
-        if has_integer_ends:
-            for value in _ends_to_expose(graph.outputs):
+        if has_integer_io:
+            for value in _io_to_quantize(graph.outputs):
                 if value not in self.outputs:
-                    self._own(value, name_of(value.producer() or value))
+                    self._add_output_site(value, name_of(value.producer() or value))
         weights = [self._weight_site(x) for each in self.regions.weighted.values() for x in each]
         sites = grouped([*self.outputs.values(), *self.inputs.values()], self.regions)
-        return [*uncapped(sites, graph, self.target, has_integer_ends), *weights]
+        return [*uncapped(sites, graph, self.target, has_integer_io), *weights]
 
     def _annotate(self, node: ir.Node) -> None:
-        """What each input wants. An operator that only moves data wants what its readers want."""
+        """Record each input's quanter. An operator that only moves data takes its readers'."""
         rule, is_integer = self.regions.rules[node], node in self.regions.integer
         for index in activations(node):
             quanter = rule.activation(index)
@@ -124,7 +124,7 @@ class _Placer:
         )
 
     def _fused_branch(self, node: ir.Node) -> int | None:
-        """A fusing target runs a residual Add inside the layer that ends one of its branches."""
+        """The input of a residual Add that stays unquantized, as the target fuses its layer."""
         if not self.target.fuses_branch(node) or self.regions.rules[node].forced:
             return None
         integer, edits = self.regions.integer, self.regions.source.edits
@@ -142,7 +142,7 @@ class _Placer:
         result = self.regions.result_of(node)
         is_needed = self.target.needs_output_site(node)
         if not is_needed:
-            # A site here would cost every reader precision, so each of them must want it.
+            # An output site costs every reader precision, so each reader must want integers.
             are_all_integer = all(use in self.annotations for use in result.uses())
             is_wanted = self._finest_annotation(result) and are_all_integer
             is_region_entry = any(
@@ -151,11 +151,11 @@ class _Placer:
             if result.is_graph_output() or not (is_wanted or is_region_entry):
                 return
         if self.reach.output(result):
-            self._own(result, name_of(node), node)
+            self._add_output_site(result, name_of(node), node)
         elif is_needed:
             self.regions.reasons[name_of(node)] = "training cannot reach its output"
 
-    def _own(self, value: ir.Value, layer: str, maker: ir.Node | None = None) -> None:
+    def _add_output_site(self, value: ir.Value, layer: str, maker: ir.Node | None = None) -> None:
         """Put an output site on `value`, in the format that its readers want."""
         default = self.config.activation
         if default is None or isinstance(default, Dynamic):
@@ -197,7 +197,7 @@ class _Placer:
         return replace(site, rule=rule.rule, origin=rule.origin, quanter=quanter)
 
 
-def _ends_to_expose(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
+def _io_to_quantize(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
     for value in values:
         if value.dtype and value.dtype.is_floating_point() and value.dtype != ir.DataType.FLOAT:
             raise ConfigError(
@@ -209,7 +209,7 @@ def _ends_to_expose(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
 
 
 def _multiplies_in_pairs(weights: Weights) -> bool:
-    """Depthwise kernels widen each product by itself, so they cannot saturate."""
+    """Whether the kernel adds products in 16-bit pairs, which can saturate. Depthwise does not."""
     is_depthwise = (
         operator_of(weights.node) == "Conv"
         and weights.input_channels == 1
@@ -219,7 +219,7 @@ def _multiplies_in_pairs(weights: Weights) -> bool:
 
 
 def grouped(sites: list[Site], regions: Regions) -> list[Site]:
-    """Share one scale across each Concat, and each pooling that a fusing target moves Q over."""
+    """Group the sites that share a scale: across a Concat, or a pooling that Q is moved over."""
     by_tensor: dict[str, list[Site]] = {}
     for site in sites:
         by_tensor.setdefault(site.tensor, []).append(site)
@@ -256,7 +256,7 @@ def _sharing_inputs(node: ir.Node, regions: Regions) -> list[ir.Value]:
 
 
 def _rearrangements(value: ir.Value, regions: Regions) -> Iterator[ir.Value]:
-    """`value`, and what it becomes through the reshaping that the target moves Q over."""
+    """Yield `value` and its reshaped forms, which a fusing target moves a Q node across."""
     waiting = [value]
     for current in waiting:
         yield current

@@ -60,9 +60,9 @@ class Target:
         contrib_ops: Whether it has ONNX Runtime's own operators.
         blocks: Whether weights can have a scale for each block.
         dynamic_transformers: Whether a transformer's products get dynamic ranges by default.
-        channels_last: Whether it can move the channels of a model's ends to the last axis.
+        channels_last: Whether it can make a model's inputs and outputs NHWC.
         thresholded_logits: Whether its apps compare a detector's raw logits with a threshold.
-        integers_only: Whether nothing may be float, not even the model's ends.
+        integers_only: Whether nothing may be float, not even the model's inputs and outputs.
     """
 
     name: str

@@ -33,7 +33,7 @@ def _leaky(rewriter: Rewriter, curve: Curve) -> None:
 
 
 def _prelu(rewriter: Rewriter, curve: Curve) -> None:
-    """A slope above one needs another node, since what it adds to `x` is negative."""
+    """Write PReLU as x + Relu((slope - 1) * x). Slopes above one need a second affine."""
     host, x, slopes = curve.nodes[-1], curve.source, _slopes(curve)
     is_steep = slopes.max() > 1
     negative = add_affine(rewriter, host, "negative", x, -1 if is_steep else slopes - 1)
@@ -88,7 +88,7 @@ def _is_affine(curve: Curve) -> bool:
 
 @dataclass(frozen=True)
 class Form:
-    """It suits a target that has `kernel`. If it `helps_in_float`, it is faster unquantized too."""
+    """A canonical form for targets with `kernel`. One that `helps_in_float` is always faster."""
 
     fits: Callable[[Curve], bool]
     write: Callable[[Rewriter, Curve], None]
@@ -96,7 +96,7 @@ class Form:
     helps_in_float: bool = False
 
 
-# Files hold these names, so they never change. The first form that fits is taken.
+# Files store these forms' names, so never rename them. The first form that fits is taken.
 FORMS = {
     "hard_swish": Form(_is_long_hard_swish, _hard_swish, "HardSigmoid", helps_in_float=True),
     "leaky": Form(_is_leaky, _leaky, "LeakyRelu"),
@@ -118,7 +118,7 @@ class Canonicalize(Rewrite):
         old = [rewriter.nodes[name] for name in self.nodes]
         source = next(value for value in old[0].inputs if value and value.const_value is None)
         curves = [curve for curve in curves_from(source) if {*curve.nodes} == {*old}]
-        # Training moves the constants, so that equal slopes part ways, or no form fits any more.
+        # QAT moves the constants, so equal slopes may have diverged, or no form may fit any more.
         for form in (FORMS[self.form], FORMS["prelu"]):
             if curves and form.fits(curves[0]):
                 host = old[-1]

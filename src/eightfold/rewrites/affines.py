@@ -1,4 +1,4 @@
-"""A scale and a shift for each channel: as one node, and folded into the convolution after it."""
+"""Per-channel affines: written as one BatchNormalization, or folded into the next convolution."""
 
 from dataclasses import dataclass
 
@@ -51,7 +51,7 @@ def make_affine(
         for role, part in parts.items()
     ]
     recast(node, "BatchNormalization", [x, *constants], epsilon=0.0)
-    for value in (x, node.outputs[0]):  # The writer needs the rank.
+    for value in (x, node.outputs[0]):  # Emitting the file needs these tensors' ranks.
         value.dtype = ir.DataType.FLOAT
         if value.shape is None:
             value.shape = ir.Shape([None, layout[1], *[None] * (layout[0] - 2)])

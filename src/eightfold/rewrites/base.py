@@ -47,7 +47,7 @@ class Rewrite(ABC):
 
     @property
     def needs_placement(self) -> bool:
-        """Whether the sites must be placed again, as they must when nodes come or go."""
+        """Whether placement must run again, as it must after nodes are added or removed."""
         return True
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Rewrite(ABC):
 
 
 class Rewriter(Editor):
-    """An editor that also tells placement what each new node is for."""
+    """A graph editor that also records each new node's role, for placement."""
 
     def __init__(self, graph: FloatGraph, statistics: Statistics | None = None) -> None:
         super().__init__(graph.graph)
@@ -80,7 +80,7 @@ class Rewriter(Editor):
         graph = self.float_graph
         graph.edits[name_of(node)] = edit
         if edit.host in graph.scopes:
-            # The host's rules govern its parts, except those that pick among its inputs.
+            # A part inherits its host node's rules, except those that target one of the inputs.
             scopes = graph.scopes[edit.host]
             graph.scopes[name_of(node)] = tuple(replace(x, entries={}) for x in scopes)
 
@@ -115,13 +115,13 @@ def load_rewrites(text: str) -> list[Rewrite]:
 
 
 def rewrites_of(model: ir.Model) -> list[Rewrite]:
-    """Those that a quantized file records."""
+    """The rewrites that a quantized file records in its metadata."""
     record = model.metadata_props.get(METADATA_KEY)
     return load_rewrites(record) if record else []
 
 
 def recordable(array: Array) -> Array:
-    """The nearest values that the record holds exactly."""
+    """Round an array to float16, so that the record of rewrites stores it exactly."""
     largest = float(np.finfo(np.float16).max)
     return np.clip(array, -largest, largest).astype(np.float16).astype(np.float32)
 

@@ -1,4 +1,4 @@
-"""The rewrites that fit constants and ranges to the calibration data. No record holds them.
+"""Rewrites that fit constants and ranges to the calibration data. Files do not record them.
 
 Training takes them as its initial state, and then moves what they set.
 """
@@ -25,7 +25,7 @@ class _InPlace(Rewrite):
 
 @dataclass(frozen=True, eq=False)
 class SetRange(_InPlace):
-    """Gives a tensor other extremes than calibration saw, and a `histogram` if it lacks one."""
+    """Overrides a tensor's calibrated min and max, and sets its `histogram` if one is given."""
 
     tensor: str
     low: float
@@ -50,7 +50,7 @@ class MarkUncalibrated(Rewrite):
 
 @dataclass(frozen=True, eq=False)
 class ShiftBias(_InPlace):
-    """Adds to a layer's bias, if it has a place for one."""
+    """Adds `shift` to a layer's bias, if the layer can have a bias."""
 
     layer: str
     shift: Array

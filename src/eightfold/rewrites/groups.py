@@ -29,12 +29,12 @@ _RESHAPES = ("Flatten", "Reshape", "Squeeze")
 _RECTIFIERS = ("LeakyRelu", "MaxPool", "Relu")
 _HOMOGENEOUS = (*_RECTIFIERS, *_RESHAPES, "AveragePool", "GlobalAveragePool", "Identity", "Resize")
 GATES = {"HardSigmoid": (0.2, 0.5), "HardSwish": (1 / 6, 0.5), "Sigmoid": (1.0, 0.0)}
-"""The operators that can undo the scales in an affine of their own, and its default constants."""
+"""The gates that can undo smoothing in their own affine, with their default slope and offset."""
 
 
 @dataclass
 class Group:
-    """The `tensors` that take one set of smoothing scales, and what happens at their edges.
+    """An equalization group: `tensors` that share smoothing scales, and the nodes around them.
 
     Attributes:
         makers: The layers whose outputs take the scales, in their weights and biases.
@@ -57,7 +57,7 @@ class Group:
 
     @classmethod
     def of(cls, tensors: Sequence[ir.Value], gates: Collection[str | None]) -> "Group":
-        """For tensors that `groups_of` gave. Only the named `gates` may be rewritten."""
+        """Build the group of tensors from `groups_of`. Only the named `gates` may be rewritten."""
         group, inside = cls(list(tensors)), set(tensors)
 
         def is_inside(node: ir.Node) -> bool:
@@ -118,7 +118,7 @@ def carried(node: ir.Node) -> list[ir.Value]:
     if len(node.outputs) != 1 or not inputs or any(map(is_constant, inputs)):
         return []
     result, layouts = layout_of(node.outputs[0]), [layout_of(value) for value in inputs]
-    if operator in _RESHAPES:  # Only a pooled image keeps each channel in its place.
+    if operator in _RESHAPES:  # A reshape keeps the channels only after global pooling.
         is_pooled = operator_of(inputs[0].producer()) == "GlobalAveragePool"
         fits = is_pooled and result and layouts[0] and result == (2, layouts[0][1])
     else:  # Equal layouts rule out a sum that broadcasts over the channels.
@@ -133,7 +133,7 @@ def _is_gate(value: ir.Value) -> bool:
 
 
 def _has_own_constants(node: ir.Node) -> bool:
-    """Whether it has a constant for each channel on both of its sides, which nothing shares."""
+    """Whether smoothing scales can fold into the node's unshared constants, on either side."""
     if operator_of(node) == "BatchNormalization":
         return len(node.outputs) == 1 and affine_of(node) is not None
     weights = Weights.of(node)
@@ -150,7 +150,7 @@ def by_input(layers: Sequence[Weights]) -> dict[ir.Value, list[Weights]]:
 
 
 def group_before(layers: Sequence[Weights]) -> Group | None:
-    """The chain from the layers' common input back to constants that can take its scales.
+    """The chain from the layers' common input back to constants that smoothing can fold into.
 
     There is none if any other node reads a tensor on the way.
     """
@@ -187,7 +187,7 @@ def _only_read_by(value: ir.Value, readers: Collection[ir.Node]) -> bool:
 
 
 def _vectors_of(node: ir.Node, channels: int) -> list[Use]:
-    """The constants of a node that scales or shifts the last axis, a value for each channel."""
+    """The per-channel constants of a node that scales or shifts the last axis."""
     operator = operator_of(node)
     if operator in NORMALIZATIONS and node.attributes.get_int("axis", -1) == -1:
         indices = [index for index in (1, 2) if input_of(node, index)]

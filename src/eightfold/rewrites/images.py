@@ -109,7 +109,7 @@ def arithmetic_before(transpose: ir.Node) -> list[ir.Node]:
 
 @dataclass(frozen=True, eq=False)
 class UnrollRows(Rewrite):
-    """Makes the rows of each window into channels, so that the kernel is one row of many channels.
+    """Moves a convolution's kernel rows into its input channels, so that the kernel is 1 high.
 
     Each of the `slots` is a new channel, and is `channel * kernel height + row`, or -1 for zeros.
     """
@@ -151,7 +151,7 @@ class UnrollRows(Rewrite):
 
 
 def image_size(conv: ir.Node) -> tuple[int, int]:
-    """Zeros unless the size is fixed."""
+    """The height and width of a convolution's input, or zeros if they are dynamic."""
     shape = operand(conv).shape
     height, width = shape[2:] if shape is not None and len(shape) == 4 else (None, None)
     return (height, width) if isinstance(height, int) and isinstance(width, int) else (0, 0)

@@ -22,12 +22,12 @@ from eightfold.rewrites.base import Rewrite, Rewriter, derive
 from eightfold.rewrites.groups import GATES, Group, by_input, group_before
 
 _HELPER = Edit("helper", "evens out the channels before they are rounded")
-_GAMMA, _MEAN = 1, 3  # Inputs of BatchNormalization.
+_GAMMA, _MEAN = 1, 3  # Indices of BatchNormalization's inputs.
 
 
 @dataclass(frozen=True, eq=False)
 class ScaleChannels(Rewrite):
-    """Applies `gain` to each of its `groups`."""
+    """Multiplies the channels of each of its `groups` by the smoothing scales in `gain`."""
 
     gain: Array
 
@@ -36,7 +36,7 @@ class ScaleChannels(Rewrite):
 
     @abstractmethod
     def enter(self, rewriter: Rewriter, value: ir.Value, group: Group) -> ir.Value:
-        """Add the Mul through which one of the group's entries takes the scales."""
+        """Add the Mul that applies the smoothing scales to a tensor that enters the group."""
 
     def apply(self, rewriter: Rewriter) -> None:
         scales, groups = self.gain, list(self.groups(rewriter))
@@ -66,7 +66,7 @@ class ScaleChannels(Rewrite):
 
 @dataclass(frozen=True, eq=False)
 class ScaleInputs(ScaleChannels):
-    """Scales what the layers `readers` read: `folded` into constants before it, or by a Mul."""
+    """Smooths the inputs of `readers`: `folded` into upstream constants, or else by a new Mul."""
 
     name = "rescale"
     readers: list[str]
@@ -138,7 +138,7 @@ def _map_statistics(
     statistics, readers = rewriter.statistics, [*map(name_of, group.readers)]
     inputs = {operand(node): statistics.moments.get(name_of(node)) for node in group.readers}
     for value, result in scaled.items():
-        # A convolution has its channels on the second axis. Other layers know their own input's.
+        # A convolution has its channels on axis 1. For a MatMul, use the layer's input moments.
         is_planar = all(node.op_type != "MatMul" for node in group.readers)
         planes = statistics.channels.get(name_of(value)) if is_planar else None
         channels = planes or inputs.get(result)
@@ -151,7 +151,7 @@ def _map_statistics(
 
 
 def _scale_weights(weights: Weights, factors: Array) -> None:
-    """A language model's matrices are too large to keep twice, so they are computed when read."""
+    """Multiply weights by `factors`. Matrices are scaled lazily, being too large to keep twice."""
     if weights.node.op_type in ("Gemm", "MatMul"):
         derive(weights.value, partial(np.multiply, factors))
     else:
@@ -180,7 +180,7 @@ def _scale_inputs(rewriter: Rewriter, node: ir.Node, factors: Array) -> None:
 
 
 def _undo_in_gate(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
-    """HardSigmoid(x / s) = Clip(x * slope / s + offset, 0, 1). HardSwish is `x` times that."""
+    """Undo smoothing in a gate: HardSigmoid(x / s) = Clip(x * slope / s + offset, 0, 1)."""
     x, name, moved_edges = operand(node), name_of(node), rewriter.float_graph.moved_edges
     slope, offset = map(node.attributes.get_float, ("alpha", "beta"), GATES[node.op_type])
     if node.op_type == "Sigmoid":
@@ -203,7 +203,7 @@ def _undo_in_gate(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
         gate = rewriter.add("Clip", [unclipped, *limits], f"{name}/clip")
         rewriter.reroute(unclipped, gate, readers)
         unclipped.name, gate.name = gate.name, unclipped.name
-        # A gate that was a part of another node stays one.
+        # A gate that already has the role `part` of another node keeps that role.
         rewriter.float_graph.edits.setdefault(name, Edit("recast"))
     gate.type, gate.shape = unclipped.type, unclipped.shape
     rewriter.mark(gate, Edit("part", host=name))

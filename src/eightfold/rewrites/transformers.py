@@ -1,4 +1,4 @@
-"""Rewrites that spare a transformer work whose result nothing reads."""
+"""Rewrites that remove a transformer's redundant work: unused tokens, and no-op Reshapes."""
 
 from dataclasses import dataclass
 

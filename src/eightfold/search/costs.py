@@ -31,10 +31,10 @@ class Costs:
                 self.by_layer[scope.path] += value.size * math.prod(weights.shape) // channels
 
     def of(self, layers: Iterable[str]) -> float:
-        """Even the lightest layer in float costs a conversion on each side."""
+        """The cost of leaving these layers in float, with a conversion on both sides of each."""
         toll = self.by_layer.total() / max(len(self.by_layer), 1) / 4
         return sum(self.by_layer[layer] + toll for layer in layers) + 1e-9
 
     def by_harm_for_cost(self, findings: Iterable[Finding]) -> list[Finding]:
-        """The findings in the order in which float layers buy the most accuracy."""
+        """Sort findings by noise share over the cost of their layers in float, best first."""
         return sorted(findings, key=lambda finding: -finding.score / self.of(finding.float_layers))

@@ -17,13 +17,13 @@ from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO
 from eightfold.search.repair import repairs
 
-_LOPSIDED = 16  # With a range this much longer below zero, 15 codes or fewer are left above it.
+_SKEW_RATIO = 16  # A range this many times longer below zero leaves at most 15 codes above zero.
 
 
 def with_unrounded_scores(
     pipeline: Pipeline, config: QuantConfig
 ) -> tuple[QuantConfig, tuple[str, ...]]:
-    """The config with a rule for each such convolution, and a sentence for the check's repairs."""
+    """Add a rule that keeps a detector's logits in float. Returns the config and a repair note."""
     is_free = repairs(config) and config.activation == AUTO and not config.integer_io
     if not (is_free and backend_named(config.target).target.thresholded_logits):
         return config, ()
@@ -32,7 +32,7 @@ def with_unrounded_scores(
         site = draft.plan.output_site(node.outputs[0].name)
         if node.op_type == "Conv" and site and site.origin is Origin.GLOBAL and _is_last(node):
             seen = draft.statistics[site.tensor]
-            if seen.low < 0 and seen.high * _LOPSIDED < -seen.low:
+            if seen.low < 0 and seen.high * _SKEW_RATIO < -seen.low:
                 paths.append(draft.graph.scopes[name_of(node)][-1].path)
     if not paths:
         return config, ()
@@ -43,7 +43,7 @@ def with_unrounded_scores(
 
 
 def _is_last(node: ir.Node) -> bool:
-    """Whether its result is only moved about and joined, on its way to the outputs."""
+    """Whether the node's result is only reshaped and concatenated on its way to the outputs."""
     return all(
         reader.op_type == "Shape"
         or (operator_for(reader).role in (Role.PASSES, Role.JOINS) and _is_last(reader))

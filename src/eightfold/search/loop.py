@@ -19,7 +19,7 @@ Measure = TypeVar("Measure")
 
 @dataclass(frozen=True)
 class Attempt(Generic[Measure]):
-    """One file that runs, its config, and a sentence for each change that led to that."""
+    """One quantized file that was tried: its config, its measurement, and the changes behind it."""
 
     artifact: Artifact
     config: QuantConfig
@@ -42,7 +42,7 @@ class Proposal(Generic[Measure]):
 
 
 Move = Callable[[], Iterator[Proposal[Measure]]]
-"""One kind of change. After each proposal, it can read the outcome in the search's `best`."""
+"""A generator of proposals of one kind. After each, it can read the outcome in `Search.best`."""
 
 
 class Objective(Protocol[Measure]):
@@ -74,7 +74,7 @@ class Search(Generic[Measure]):
         return self.best
 
     def ranking(self, attempt: Attempt[Measure]) -> list[Finding]:
-        """As `Objective.rank`. That takes long, so the latest one is kept."""
+        """The attempt's layers by sensitivity. Ranking is slow, so the latest result is cached."""
         if self._ranked is None or self._ranked[0] is not attempt:
             self._ranked = attempt, self._objective.rank(attempt)
         return self._ranked[1]
@@ -86,7 +86,7 @@ def rank_layers(
     rows: Sequence[Batch],
     checkpoint: Callable[[], None] = lambda: None,
 ) -> list[Finding]:
-    """The debugger's ranking of a file, on a few `rows`. `checkpoint` may raise to stop it."""
+    """Rank a file's layers by sensitivity on a few `rows`. `checkpoint` may raise to stop."""
     checkpoint()
     data = Source.of([row.feeds for row in rows])
     session = DebugSession(source, attempt.artifact, data, attempt.config, source.model)

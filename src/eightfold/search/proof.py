@@ -1,4 +1,4 @@
-"""Proves a config on samples that did not calibrate it, and backs off where it does not hold.
+"""Validates a config on held-out samples, and drops the accuracy passes that overfit.
 
 The file that ships is calibrated on all the data, so none is left to judge it fairly. Its *trial*
 is the same config calibrated without a quarter of the samples, and is judged on that quarter.
@@ -22,7 +22,7 @@ from eightfold.search.repair import Checked, GoodVerdict, Proposals, Repair, is_
 # The passes beat min-max on the data that they fit. If the trial is within this gap of the file
 # that saw the held-out samples too, that lead has carried over, and no min-max file is built.
 _GAP_DB = 2.0
-_TOLERANCE_DB = 0.5  # By which plain min-max must win for the passes to be dropped.
+_TOLERANCE_DB = 0.5  # The lead that plain min-max needs for the accuracy passes to be dropped.
 _MORE_DATA = (
     "It is better on the samples that set its ranges, so those are too narrow for new ones. "
     "Calibrate on more samples, drawn from all that the model will meet."
@@ -31,7 +31,7 @@ _MORE_DATA = (
 
 @dataclass(frozen=True)
 class Outcome:
-    """`refusal` says why the file must not be handed over, if that is so."""
+    """A quantized file with its config and check, and the reason to refuse the file, if any."""
 
     artifact: Artifact
     config: QuantConfig
@@ -62,13 +62,13 @@ class Proof:
             advice = repair.advice(best)
         artifact, check = checked(best.artifact, self._checker, evidence, advice, best.changes)
         is_refused = worst.measured.is_ruined and not repair.is_users_doing(worst)
-        # The rules say it all, and a second repair could add to them.
+        # The config's rules now hold every repair, and repairing it again could add more.
         config = best.config.replace(repair=False) if best.changes else best.config
         refusal = f"{evidence.warning()} {advice}" if is_refused else None
         return Outcome(artifact, config, check, refusal)
 
     def best(self) -> tuple[Checked, Checked | None]:
-        """The file to ship, and its trial, if it has one."""
+        """The file to ship, and its trial (the build without held-out samples), if it has one."""
         best = self._repair.fix(self._repair.first())
         first_trial = trial_of(best.config, self._pipeline, self._checker)
         if first_trial is None:
@@ -76,7 +76,7 @@ class Proof:
         trial = first = replace(first_trial, changes=best.changes)
         if repairs(self._config) and self._is_in_doubt(best, trial):
             trial = self._backed_off(trial)
-        # If only the trial is lossy, more data mends that, at no cost in speed.
+        # If only the trial is lossy, more data fixes that at no cost in speed, so do not repair.
         if trial.measured.is_ruined and not best.measured.is_ruined:
             trial = self._trial_repair.fix(trial)
         if trial is first:
@@ -95,7 +95,7 @@ class Proof:
         return _leads(best.measured, trial.measured, _GAP_DB)
 
     def _backed_off(self, trial: Checked) -> Checked:
-        """The trial with the most passes that is no worse than plain min-max."""
+        """Drop accuracy passes until the held-out trial is no worse than plain min-max."""
         plain, search = (
             trial_of(trial.config, self._pipeline, self._checker, PLAIN),
             Search(self._held_out),
@@ -116,12 +116,12 @@ class Proof:
 def trial_of(
     config: QuantConfig, pipeline: Pipeline, checker: Checker, recipe: Recipe | None = None
 ) -> Checked | None:
-    """`None` if the data sets nothing in the file, or has nothing to hold out."""
+    """Build and measure the config's held-out trial. `None` if no held-out data affects it."""
     if (artifact := pipeline.build_trial(config, recipe)) is None:
         return None
     try:
         measured = checker.measure(artifact, held_out=True)
-    except CannotRunError:  # The file that ships does run, and is then judged by itself.
+    except CannotRunError:  # The shipped file does run, so it is judged without a trial.
         return None
     return Attempt(artifact, config, measured) if measured.judgement.verdict else None
 
@@ -144,10 +144,10 @@ def _fewer_passes(trial: Checked) -> Iterator[tuple[QuantConfig, str]]:
 
 
 def _leads(first: Measured, second: Measured, decibels: float) -> bool:
-    """Whether `first` is ahead by more than that, and than chance, on the calls that both ran."""
+    """Whether `first` leads by more than `decibels`, and than chance, on the calls both ran."""
     calls = min(len(first.running), len(second.running))
     if not calls:
         return False
-    # The energy of n values of noise has a relative variance of 2 / n, and there are two of them.
+    # The energy of n noise values has a relative variance of 2 / n, and two energies are compared.
     chance = 10 / math.log(10) * math.sqrt(4 / min(first.values, second.values))
     return first.running[calls - 1] - second.running[calls - 1] > max(decibels, 2 * chance)

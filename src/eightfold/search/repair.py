@@ -47,7 +47,7 @@ _WORTH_FLOAT_WEIGHTS_DB = (
 )
 _MOST_ROUNDS = 4
 _WIDEST_FALLBACK = 3  # In layers with weights, on each side of a node that cannot run.
-_MOST_BEFORE_TRAINING = 2  # More layers than this with ordinary rounding are training's to fix.
+_MOST_BEFORE_TRAINING = 2  # With more ordinary noisy layers than this, QAT is left to fix them.
 
 Checked = Attempt[Measured]
 Proposals = Iterator[Proposal[Measured]]
@@ -68,7 +68,7 @@ class GoodVerdict:
         config, pipeline = proposal.config, self.pipeline
         if not pipeline.quantizes_weights(config):
             return None
-        # A config that fits nothing to the data has no trial: the file itself has not seen it.
+        # A config that uses no data has no trial build, so the file itself is measured.
         artifact = (self.on_trial and pipeline.build_trial(config)) or pipeline.build(config)
         try:
             measured = self.checker.measure(artifact, held_out=self.on_trial)
@@ -99,7 +99,7 @@ def repairs(config: QuantConfig) -> bool:
 
 
 class Repair:
-    """Repair's moves for one model. They change only what `config` leaves to us."""
+    """Repair's search moves for one model. They never override a setting of the user's."""
 
     def __init__(self, objective: GoodVerdict, config: QuantConfig) -> None:
         self._pipeline, self._checker = objective.pipeline, objective.checker
@@ -110,7 +110,7 @@ class Repair:
         self._search = Search(objective)
 
     def first(self) -> Checked:
-        """The config's own file, or the nearest to it that runs."""
+        """Build the config's file. If it cannot run, leave the layers at the failure in float."""
         artifact = self._pipeline.build(self._config)
         try:
             return Attempt(artifact, self._config, self._checker.measure(artifact))
@@ -145,7 +145,7 @@ class Repair:
                 return
 
     def _in_float(self, base: Checked, layers: Sequence[Finding]) -> Proposals:
-        """Integer weights keep the file small, so they stay unless they are the trouble."""
+        """Propose float activations for the layers, and float weights only where those help."""
         remedies = {
             x: FLOAT if x.weight_sqnr is not None and x.weight_sqnr < _AIM_DB else FLOAT_ACTIVATIONS
             for x in layers
@@ -153,18 +153,18 @@ class Repair:
         yield from self._with_remedies(base, remedies)
         if FLOAT_ACTIVATIONS not in remedies.values():
             return
-        # By SQNR, since a few decisions flip by chance.
+        # Float weights are judged by SQNR, since a few predictions flip by chance.
         least = (self._search.best.measured.sqnr or 0) + _WORTH_FLOAT_WEIGHTS_DB
         self._tried -= {(FLOAT, finding.name) for finding in layers}
         yield from self._with_remedies(base, dict.fromkeys(layers, FLOAT), least)
 
     def _drop_passes(self) -> Proposals:
-        """Where no few layers make the noise, the accuracy passes themselves may."""
+        """Propose plain min-max, since noise spread over many layers may come from the passes."""
         best = self._search.best
         if best.measured.is_poor:
             change = f"The accuracy passes hurt this model, so the effort is {PLAIN.effort!r}."
             config = best.config.replace(effort=PLAIN.effort)
-            yield _quieter(best, config, [change], share=1)
+            yield _noise_cut(best, config, [change], share=1)
 
     def _last_resort(self) -> Proposals:
         """For a ruined file: twice as many layers in float each time, the most sensitive first."""
@@ -197,7 +197,7 @@ class Repair:
         yield best.config.replace(activation=None), f"Every layer: {FLOAT_ACTIVATIONS.action}"
 
     def _float_around(self, failing: ir.Node | None) -> Proposals:
-        """Ever more layers in float around the node that the runtime could not run."""
+        """Propose ever more float layers around the node that the runtime could not run."""
         if not (self._config.repair and self._is_allowed(FLOAT)):
             return
         failed, scopes = self._search.best, self._pipeline.source.scopes
@@ -211,13 +211,13 @@ class Repair:
                 yield Proposal(config, (f"{listing(free)}: float ({why}).",))
 
     def _sensitive_layers(self, best: Checked) -> list[Finding]:
-        """The few layers that must be fixed to reach the aim, those that cost least first."""
+        """The few layers that must be fixed to reach `_AIM_DB`, the cheapest first."""
         findings, measured = self._search.ranking(best), best.measured
-        # If the verdict finds more harm than the file's SQNR shows, each layer's hides as much.
+        # If the file's grade is below its SQNR, each layer's SQNR is too optimistic by as much.
         harmless = _HARMLESS_DB + max((measured.sqnr or 0) - measured.grade, 0)
         few = [x for x in main_sources(findings) if not x.rule and x.sqnr < harmless]
         costs = Costs(self._pipeline.source, self._checker.first_calls(1)[0])
-        # Heavy noises do not add up, so the layers' own say how much there is to remove.
+        # Large noises do not add linearly, so take the file's or the layers' sum, if that is more.
         total = max(measured.noise, sum(10 ** (-finding.sqnr / 10) for finding in findings))
         left, needed = 1.0, []
         for finding in costs.by_harm_for_cost(few):
@@ -243,7 +243,7 @@ class Repair:
                 changes.append(f"{listing(own)}: {remedy.action} ({finding.cause}).")
                 share += finding.score
         if rules:
-            yield _quieter(base, with_rules(base.config, rules), changes, share, least_sqnr)
+            yield _noise_cut(base, with_rules(base.config, rules), changes, share, least_sqnr)
 
     def _has_users_rule(self, path: str) -> bool:
         return self._resolver.resolve(self._chains[path]).origin is not Origin.GLOBAL
@@ -253,10 +253,10 @@ class Repair:
         return {path: x for path, x in rules.items() if not self._has_users_rule(path)}
 
     def _is_allowed(self, remedy: Remedy) -> bool:
-        """Whether it replaces no quanter that the user chose, nor breaks `integer_io`."""
+        """Whether the remedy replaces no quanter that the user chose, and keeps `integer_io`."""
         if self._config.integer_io or self._integers_only:
             return remedy.is_static and self._overrides_nothing(remedy)
-        # Samples that are all alike would approve smoothing that clips whatever else comes.
+        # Identical samples would approve a smoothing that clips any other input.
         split = self._pipeline.calibration.split
         is_blind = remedy is SMOOTHING and split is not None and split.distinct == 1
         return self._overrides_nothing(remedy) and not is_blind
@@ -270,7 +270,7 @@ class Repair:
         is_free = repairs(self._config) and self._overrides_nothing(FLOAT)
         if not is_free or self._is_a_rules_noise(best):
             return True
-        # No setting could keep unlike parts apart in one tensor of codes.
+        # If one part of an output is worst, `integer_io` is no cause: parts share one scale anyway.
         worst = best.measured.judgement.worst
         return self._config.integer_io and not (self._integers_only or (worst and worst.part))
 
@@ -324,14 +324,14 @@ class Repair:
         )
 
 
-def _quieter(
+def _noise_cut(
     base: Checked,
     config: QuantConfig,
     changes: Sequence[str],
     share: float,
     least_sqnr: float = -math.inf,
 ) -> Proposal[Measured]:
-    """A proposal that must remove a good part of the `share` of the noise that it aims at."""
+    """A proposal, accepted only if it removes enough of the noise `share` that it targets."""
     most = base.measured.noise * (1 - _LEAST_IMPROVEMENT * share)
 
     def accepts(tried: Checked) -> bool:
@@ -342,7 +342,7 @@ def _quieter(
 
 
 def _neighbourhoods(node: ir.Node | None) -> Iterator[list[ir.Node]]:
-    """The node; then with it all up to the next layers with weights on both sides; and so on."""
+    """Yield growing sets of nodes around `node`, each out to the next layers with weights."""
     found = edge = [node] if node else []
     while edge:
         yield list(found)

@@ -1,4 +1,4 @@
-"""Finds where training starts: the effort's passes and repair, on the sites that it can reach."""
+"""Finds QAT's initial state, by post-training quantization of the sites that QAT can simulate."""
 
 import weakref
 from functools import partial
@@ -21,14 +21,14 @@ _KEPT_SAMPLES: dict[int, Split] = {}
 
 
 def start_training(trainee: Trainee, config: QuantConfig) -> Any:
-    """The QAT model. With data, it starts as the best file that `config` gives without training."""
+    """Make the QAT model. With data, it is initialised from post-training quantization."""
     graph, calibration = trainee.graph, trainee.calibration
     plain = KeepMinMax(lambda draft: Connector(trainee, draft).unsmoothable())
     pipeline = Pipeline(graph, calibration, reach=trainee.reach, first_passes=(plain,))
     connector, changes = Connector(trainee, pipeline.placed(config)), tuple[str, ...]()
     if calibration.dataset is None:
         return trainee.attach(connector, connector.connect(None))
-    # Few bits start poor by design. Training is their remedy, and float layers would only be slow.
+    # Skip repair below 8 bits: training recovers the accuracy, and float layers would be slow.
     has_few_bits = any(x and x.bits < 8 for x in (config.activation, config.weight))
     if repairs(config) and trainee.is_whole and not has_few_bits:
         checker = Checker(graph, calibration, partial(Session, graph.model, lean=True))
@@ -37,7 +37,7 @@ def start_training(trainee: Trainee, config: QuantConfig) -> Any:
             config, changes = best.config, best.changes
             connector = Connector(trainee, pipeline.placed(config))
     model = trainee.attach(connector, connector.connect(pipeline.finished(config), changes))
-    # A graph with layers missing takes their results as inputs, which the file will not.
+    # A graph that lacks untraced layers has extra inputs, so its samples would not fit the file.
     if trainee.is_whole and (split := trainee.calibration.split):
         _KEPT_SAMPLES[id(model)] = split
         weakref.finalize(model, _KEPT_SAMPLES.pop, id(model), None)
@@ -45,7 +45,7 @@ def start_training(trainee: Trainee, config: QuantConfig) -> Any:
 
 
 def kept_data(model: Any) -> Source | None:
-    """Some of the samples that prepared this very object, in this process."""
+    """Some of the samples that `prepare_qat` used for this model object, in this process."""
     if (split := _KEPT_SAMPLES.get(id(model))) is None:
         return None
     return Source(lambda _: (x.real_feeds for fold in split.folds for x in fold.batches()))

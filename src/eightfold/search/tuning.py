@@ -41,7 +41,7 @@ Proposals = Iterator[Proposal[Trial]]
 
 
 class WithinBudget:
-    """The objective of `tune`. It always holds a file to return, so the search can stop at will.
+    """The objective of `tune`. It keeps the best file so far, so the search can stop at any time.
 
     Args:
         rows: A few samples to rank layers on.
@@ -91,7 +91,7 @@ class WithinBudget:
 
 
 class Tuning:
-    """The moves of `tune`, from one config."""
+    """The search moves of `tune`, starting from one config."""
 
     def __init__(self, objective: WithinBudget, config: QuantConfig) -> None:
         self._objective, self._search = objective, Search(objective)
@@ -105,7 +105,7 @@ class Tuning:
             )
 
     def _fix_layers(self) -> Proposals:
-        """The remedies that cost no speed, for the layers that the diagnosis points to."""
+        """Propose the remedies that keep layers in integers, for the most sensitive layers."""
         sensitive = main_sources(self._search.ranking(self._first))
         for remedy in IN_INTEGERS:
             if helped := [x for x in sensitive if remedy in x.options]:
@@ -114,7 +114,7 @@ class Tuning:
                 yield self._if_better(with_rules(self._search.best.config, rules), change)
 
     def _change_all(self) -> Proposals:
-        """Other ranges for every layer, and the highest effort."""
+        """Propose global changes: Percentile or MSE ranges, and then the highest effort."""
         best, config = self._search.best, self._search.best.config
         if best is self._first and any(x.alarm for x in main_sources(self._search.ranking(best))):
             return  # Changes to every layer would not fix the few that do real harm.
@@ -129,7 +129,7 @@ class Tuning:
             )
 
     def _if_better(self, config: QuantConfig, change: str) -> Proposal[Trial]:
-        """By SQNR, which a few hundred samples measure far more steadily than accuracy."""
+        """Propose a change that must meet the budget or raise SQNR (steadier than accuracy)."""
         least = self._search.best.measured.scores.sqnr + _WORTHWHILE_DB
         return Proposal(
             config, (change,), lambda x: x.measured.met_budget or x.measured.scores.sqnr > least
@@ -153,7 +153,7 @@ class Tuning:
                 too_few = count
             else:
                 enough = count
-        # Without its last layer, the list is known to fall short.
+        # Try returning each float layer to integers. Bisection showed that the last one is needed.
         for layer in sorted(self._needed()[:-1], key=lambda name: -objective.costs.of([name])):
             yield from self._in_float([x for x in self._needed() if x != layer])
 
@@ -163,12 +163,12 @@ class Tuning:
         return nearest.measured.float_layers if nearest and nearest.measured.met_budget else ()
 
     def _in_float(self, layers: Sequence[str]) -> list[Proposal[Trial]]:
-        """None if nothing is left to quantize: that would meet any budget, but is no answer."""
+        """Propose these layers in float, unless that would leave nothing to quantize."""
         base = self._search.best
         config = base.config.replace()
         config.add_layer_config(layers, activation=None, weight=None)
         if not self._objective.pipeline.quantizes_weights(config):
             return []
         changes = (*(() if base is self._first else base.changes), f"{len(layers)} in float")
-        # It is never accepted, since the search goes on for a faster file that meets the budget.
+        # The proposal is never accepted, so that the search goes on for a faster file.
         return [Proposal(config, changes, lambda tried: False, tuple(layers))]

@@ -23,7 +23,7 @@ Tensor = Any
 
 
 def calibrated_state(low: float, high: float, moving_rate: float) -> Array:
-    """An activation's state: its low, its high, and the weight of the batches averaged so far.
+    """The state of a calibrated range: its low, its high, and the moving average's weight.
 
     A calibrated range counts as much as a long run of batches. A state of zeros is unset.
     """
@@ -33,7 +33,7 @@ def calibrated_state(low: float, high: float, moving_rate: float) -> Array:
 def tracked(
     state: Tensor, seen: Tensor, tracking: str, moving_rate: float, moves: bool, xp: Any
 ) -> Tensor:
-    """The state after a batch whose extremes are `seen`. Even if nothing `moves`, it gets set.
+    """Update a range's state with a batch's extremes. An unset range is set even if frozen.
 
     With a second axis, both hold a column for each of many quantizers.
     """
@@ -67,7 +67,7 @@ def round_with_learned_step(
 
 
 def logit_qparams(format: Format) -> tuple[float, float]:
-    """Those with which the file rounds a sigmoid's input, once it has undone its smoothing."""
+    """The scale and zero point of a sigmoid's input, after the file has undone its smoothing."""
     limit = np.float32(largest_logit(format.bits))
     scale, zero_point = arithmetic.qparams(-limit, limit, format)
     return float(scale), float(zero_point)
@@ -84,7 +84,7 @@ class BatchNorm(NamedTuple):
 
 
 class Folded(NamedTuple):
-    """What the file multiplies each of a layer's channels by, and the bias that it then has."""
+    """A layer's per-channel fold factor, and its bias after folding."""
 
     factor: Tensor
     bias: Tensor
@@ -110,7 +110,7 @@ class WeightRounding:
     xp: Any
 
     def folded(self, bias: Tensor, norm: BatchNorm | None) -> Folded:
-        """`bias` has a value for each channel, so it is zeros for a layer that has none."""
+        """The fold factor and folded bias. For a layer without a bias, pass zeros as `bias`."""
         xp, zeros = self.xp, self.xp.zeros_like(bias)
         shift, outputs = self.part("bias_shift"), self.part("output_gain")
         factor, bias = zeros + 1, bias if shift is None else bias + shift
@@ -125,7 +125,7 @@ class WeightRounding:
         return Folded(factor, bias) if outputs is None else Folded(factor * outputs, bias * outputs)
 
     def first_adjustment(self, columns: Array, factor: Array, quanter: QuanterFactory) -> Array:
-        """The log of how far a clipping quanter narrows each range; or a fixed range itself."""
+        """The initial log ratio of each clipped scale to its min-max scale, or the fixed range."""
         rows = (columns * factor).T
         rows = rows if self.format.per_channel else rows.reshape(1, -1)
         low, high = quanter.choose_weight_ranges(rows, self.format)
@@ -161,7 +161,7 @@ class WeightRounding:
             )
         floors = [each if format.per_channel else xp.max(each) for each in floors]
         scale, widening = reduce(xp.maximum, floors, scale), self.part("widening")
-        if widening is not None:  # It may narrow a scale too, though never below a floor.
+        if widening is not None:  # Widening may be below one, but the floors still hold.
             widening = widening if format.per_channel else widening[:1]
             scale = reduce(xp.maximum, floors, scale * widening)
         return scale, zero_point

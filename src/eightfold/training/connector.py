@@ -45,7 +45,7 @@ class TappedLayer(NamedTuple):
 
 @dataclass(frozen=True)
 class InitialState:
-    """Where training starts.
+    """The initial quantizer state of a QAT model, from post-training quantization.
 
     Attributes:
         steps: The logarithm of each learned step's share of its min-max step.
@@ -68,7 +68,7 @@ class InitialState:
 
 
 class Connector:
-    """Works out the quantizers of a placed draft. Which there are depends on no data.
+    """Derives QAT's quantizers from a placed draft. The set of quantizers depends on no data.
 
     Attributes:
         sites: The activations' sites that get a quantizer, in the order of the quantizers.
@@ -86,7 +86,7 @@ class Connector:
         values = values_by_name(draft.graph.graph)
 
         def needs_quantizer(site: Site) -> bool:
-            """A site inside a rewritten form has no tap. It gets its range after training."""
+            """Whether QAT simulates the site. One inside a canonical form gets its range later."""
             is_inner = (
                 not site.edges and draft.graph.role_of(values[site.tensor].producer()) == "part"
             )
@@ -111,24 +111,24 @@ class Connector:
 
     @property
     def is_rewritten(self) -> bool:
-        """Whether rewrites have given it other quantizers than placement alone would."""
+        """Whether rewrites have given the model other quantizers than placement alone would."""
         return any(rewrite.name for rewrite in self._outline.rewrites)
 
     def unsmoothable(self) -> set[str]:
         """The names of the sites that the passes must leave at min-max."""
         found = {*self._trainee.unsmoothable(self)}
         found |= {x.name for name, x, _ in self._sigmoids() if not self._trainee.taps_logits(name)}
-        # Where a later rewrite moves a site, its channels lie otherwise than at its tap.
+        # A site that a later rewrite moves has another channel layout than its tap in training.
         moved = ((site, _site_in(self._outline, site)) for site in self.sites)
         return found | {site.name for site, later in moved if later and later.tensor != site.tensor}
 
     def channel_axis(self, site: Site) -> int:
-        """Convolutions have their channels on the second axis, and products on the last."""
+        """A site's channel axis: 1 around convolutions, and the last for matrix products."""
         is_product = site.edges and all(self._nodes[x].op_type == "MatMul" for x, _ in site.edges)
         return 1 if site.tensor in self._planar and not is_product else -1
 
     def heads(self) -> dict[str, str]:
-        """For each table, the head that shares its variable, and whose codes it could read."""
+        """For each embedding table, the output head that shares its variable and could be tied."""
         layers = [x for x in self.layers if may_share(x.site) and x.tap.has_channels_first]
         products = (x for x in layers if x.weights.node.op_type in ("Gemm", "MatMul"))
         heads = {x.tap.variable: x.site.layer for x in products if x.tap.variable is not None}
@@ -136,7 +136,7 @@ class Connector:
         return {x.site.layer: heads[x.tap.variable] for x in tables if x.tap.variable in heads}
 
     def connect(self, final: Draft | None, repairs: Sequence[str] = ()) -> InitialState:
-        """`final` is the draft after the recipe's passes, unless there was no data for them."""
+        """The initial quantizer state, from the draft after the passes, if there was data."""
         steps: list[float] = []
         plan, config = self.draft.plan, toml.dumps(self.draft.config, portable=True)
         quantizers = Quantizers(
@@ -160,7 +160,7 @@ class Connector:
             found = (final.graph.smoothing.get((x, site.tensor)) for x in ("tensor", "ceiling"))
             quantizer.parts.update(_vectors(**dict(zip(("gain", "ceiling"), found, strict=True))))
         if self.has_passes:
-            self._start_weights(state, final)
+            self._initialise_weights(state, final)
         return state
 
     def _range_of(self, site: Site | None) -> int | None:
@@ -179,7 +179,7 @@ class Connector:
             groups.setdefault(self._range_of(site), []).append(site)
         ranges = []
         for at, sites in groups.items():
-            # A gate's fixed range cannot hold a group whose other members move.
+            # A group tracks its range like a moving member, since a gate's fixed range would clip.
             first = min(sites, key=lambda x: bool(x.quanter and x.quanter.tracking == "fixed"))
             quanter, step = first.quanter or AUTO, None
             if quanter.tracking == "learned":
@@ -243,7 +243,7 @@ class Connector:
             quantizer.parts["adjustment"] = adjustment
         return quantizer
 
-    def _start_weights(self, state: InitialState, final: Draft) -> None:
+    def _initialise_weights(self, state: InitialState, final: Draft) -> None:
         """Express the final draft's rewrites and scales in each layer's unfolded units."""
         shifts: dict[str, Array] = {}
         for each in final.rewrites:
@@ -266,7 +266,7 @@ class Connector:
                 rows = rounded[site.tensor].rows(weights) * np.reshape(unfold / smoothing, (-1, 1))
                 state.rows[name] = rows if inputs is None else rows * by_row(inputs, weights)
             elif site.tensor in rounded:
-                shift = None  # It makes up for GPTQ's codes, which this layer cannot take.
+                shift = None  # The shift corrects GPTQ's codes, which this layer cannot take.
             if shift is not None and shift.any():
                 quantizer.parts.update(
                     _vectors(bias_shift=np.nan_to_num(shift / smoothing * unfold))
@@ -288,7 +288,7 @@ class Connector:
 
 
 def _site_in(later: Draft, site: Site) -> Site | None:
-    """The site of a `later` draft that stands for this one, if any still does."""
+    """The site of a `later` draft that corresponds to `site`, if there still is one."""
     if not site.edges:
         return later.plan.output_site(site.tensor)
     first = site.edges[0]

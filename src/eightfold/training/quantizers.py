@@ -18,7 +18,7 @@ from eightfold.training.arithmetic import Tensor, WeightRounding
 
 @dataclass(frozen=True)
 class Range:
-    """What the sites of one group share.
+    """The format and range-tracking settings that the activation quantizers of one group share.
 
     Attributes:
         serves: The layers on either side. If their weights are frozen, the range is too.
@@ -34,7 +34,7 @@ class Range:
 
 @dataclass(frozen=True)
 class ActivationQuantizer:
-    """A site, and the index of its `Range`, which is that of the smoothed tensor.
+    """The quantizer of one activation site, with the index of its (smoothed) `Range`.
 
     Attributes:
         parts: Its `gain` along `axis`, and the `ceiling` of a Clip before it, if it has them.
@@ -55,7 +55,7 @@ class ActivationQuantizer:
 
 @dataclass(frozen=True)
 class WeightQuantizer:
-    """The weights of one node.
+    """The quantizer of one node's weights.
 
     Attributes:
         source: The `Range` of its input, if its bias is rounded to int32.
@@ -77,18 +77,18 @@ class WeightQuantizer:
     parts: dict[str, Array] = field(default_factory=dict)
 
     def rounding(self, part: Callable[[str], Tensor], xp: Any) -> WeightRounding:
-        """Its arithmetic in `xp`, whose arrays `part` must give."""
+        """The quantizer's arithmetic in the array namespace `xp`, whose arrays `part` must give."""
         return WeightRounding(self.format, self.is_fixed, self.input_channels, part, xp)
 
 
 @dataclass(frozen=True)
 class Quantizers:
-    """All that `prepare_qat` decided.
+    """All of a QAT model's quantizers, with the other decisions of `prepare_qat`.
 
     Attributes:
         config: As TOML.
-        reasons: Why each layer that was left out of integers was.
-        pinned: Those of them that a rule left out.
+        reasons: For each layer that was left in float, the reason.
+        pinned: The layers that a rule keeps in float.
         repairs: A sentence for each change that repair made.
         rewrites: The record of the rewrites that `convert` replays. Older models lack one.
     """

@@ -50,7 +50,7 @@ def read_back(
     weights: Mapping[str, TrainedWeights],
     decided: Decisions,
 ) -> Draft:
-    """The draft that computes what was trained.
+    """Build the draft whose file computes what the QAT model was trained to compute.
 
     `source` is the trained model without its quantizers, and not yet folded. `weights` is by node.
     """
@@ -73,7 +73,7 @@ def read_back(
     draft = _with_ranges_of_parts(
         _rewritten(draft, rewrites, TrainedSmoothing(activations, weights))
     )
-    # Training has seen to the biases, except for dead channels and in the user's own layers.
+    # Training kept biases within int32, except in dead channels and in the user's own layers.
     return carry_out(WidenForBiases().choose(draft, Calibration()), draft)
 
 
@@ -89,7 +89,7 @@ def _rewritten(draft: Draft, rewrites: list[Rewrite] | None, smoothing: TrainedS
 
 
 def _spares_sites(rewrite: Rewrite, graph: FloatGraph, sites: Sequence[Site]) -> bool:
-    """A function that a quantizer of the user's own cuts in two cannot be replaced as one."""
+    """Whether the rewrite can be replayed: no quantizer of the user's lies inside its nodes."""
     if not isinstance(rewrite, Canonicalize):
         return True
     nodes = [node for node in graph.graph if node.name in rewrite.nodes]
@@ -100,7 +100,7 @@ def _spares_sites(rewrite: Rewrite, graph: FloatGraph, sites: Sequence[Site]) ->
 
 
 def _with_ranges_of_parts(draft: Draft) -> Draft:
-    """The sites inside a rewritten form had no quantizer, so they follow from the others."""
+    """Infer the ranges of sites inside canonical forms, which had no quantizer in training."""
     untrained = {site.name for site in draft.plan.sites if site.scale is None}
     if not untrained:
         return draft
@@ -161,7 +161,7 @@ def _fold_between_sites(graph: FloatGraph, sites: Sequence[Site], pinned: Collec
 
 
 def _merged(graph: FloatGraph, trained: Sequence[TrainedActivation]) -> list[TrainedActivation]:
-    """Quantizers that give one tensor the same codes become one site."""
+    """Merge the quantizers that give one tensor the same codes into one site."""
     nodes = {node.name: node for node in graph.graph}
     merged: dict[tuple[Any, ...], TrainedActivation] = {}
     for each in trained:
@@ -190,7 +190,7 @@ def _weight_sites(
         scale = np.maximum(own.scale * np.abs(factor / own.factor), SMALLEST_SCALE)
         format, live = target.as_stored(own.format), scale[scale > SMALLEST_SCALE]
         if format.per_channel or not np.allclose(live, scale.max(), rtol=1e-4, atol=0):
-            format = replace(format, per_channel=True)  # A fold that training did not know of.
+            format = replace(format, per_channel=True)  # Training did not simulate this fold.
         else:
             scale = scale.max()
         site = Site("weight", name_of(weights.value), format, name, ((name, weights.index),))

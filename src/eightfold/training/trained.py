@@ -1,4 +1,4 @@
-"""What training has left of each quantizer, in NumPy: the input of `readback`."""
+"""The trained state of each quantizer, in NumPy: the input of `readback`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ONE = np.ones(1, np.float32)
 
 @dataclass(frozen=True)
 class TrainedActivation:
-    """A site with its qparams, and the parts of its quantizer."""
+    """A trained activation site with its qparams, smoothing scale (`gain`) and Clip ceiling."""
 
     site: Site
     gain: Array | None = None
@@ -31,7 +31,7 @@ class TrainedActivation:
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    """A layer's qparams, and the parts of its quantizer.
+    """A layer's trained weight qparams, with its smoothing scales and bias correction.
 
     `factor` is that of the folding that training simulated, times `output_gain`.
     """
@@ -45,7 +45,7 @@ class TrainedWeights:
     bias_shift: Array | None = None
 
     def for_table(self) -> TrainedWeights:
-        """Those of the table that is tied to this head."""
+        """The trained qparams for an embedding table that is tied to this output head."""
         return replace(self, output_gain=None, bias_shift=None)
 
 
@@ -72,7 +72,7 @@ class GraphLayers:
         steps: Array,
         rows: Array | None = None,
     ) -> TrainedWeights:
-        """`rows` stand in for the graph's weights, except where they are NaN."""
+        """The layer's trained qparams. Any `rows` replace the graph's weights, except at NaNs."""
         weights, parts = self.weights(quantizer.node), quantizer.parts
         rounding, folded = self._rounding(quantizer)
         if rows is not None:
@@ -108,7 +108,7 @@ def by_row(scales: Array, weights: Weights) -> Array:
 
 
 class TrainedSmoothing:
-    """The smoothing scales that training simulated, to hold against those that a graph has.
+    """The smoothing scales that training simulated, to compare with those that a graph has.
 
     They are read from the quantizers' variables, so they hold however the weights were restored.
     """

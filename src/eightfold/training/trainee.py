@@ -56,7 +56,7 @@ class Trainee(ABC):
 
     @abstractmethod
     def layer_tap(self, weights: Weights) -> LayerTap | None:
-        """`None` if the user's own layer quantizes these weights."""
+        """The tap on these weights, or `None` if the user's own layer quantizes them."""
 
     @abstractmethod
     def taps_normalization(self, node: str) -> bool:

@@ -55,7 +55,7 @@ class LiteRtBackend(Backend):
         schema()
 
     def admit(self, draft: Draft) -> None:
-        """Lowering the float graph meets every operator that the quantized one will."""
+        """Refuse a model that LiteRT cannot run, by lowering the float graph before calibration."""
         lite = lower(nested(draft.graph.model), micro=self.target.integers_only)
         if self.target.integers_only:
             floats = (x for x in draft.plan.layers if x.status in ("float", "partial"))
@@ -111,7 +111,7 @@ class LiteRtBackend(Backend):
         for value in model.graph.inputs if micro and plan else ():
             if value.shape and not isinstance(
                 (dims_of(value) or (1,))[0], int
-            ):  # As the file has it.
+            ):  # The micro file's batch size is fixed at 1.
                 value.shape = ir.Shape([1, *value.shape[1:]])
         return lite
 
@@ -174,7 +174,7 @@ _TARGET = Target(
     thresholded_logits=True,
 )
 
-# Nothing may run in float there, so each operator that makes new values gets a calibrated range.
+# TFLite Micro has no float fallback, so each operator that makes new values gets a range.
 _ON_ITS_OWN = Kernel("required", standalone=True, constants=True)
 _MICRO_KERNELS = {
     **_TARGET.kernels,

@@ -19,7 +19,7 @@ _EMPTY = -1
 
 @dataclass(frozen=True)
 class HoistTransposes(Pass):
-    """Makes an image channels-first before it is normalized, which is then many times faster."""
+    """Moves an image's Transpose to NCHW before its normalization, which is then far faster."""
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         rounded = {site.tensor for site in draft.plan.sites}
@@ -38,7 +38,7 @@ class UnrollStems(Pass):
 
     Attributes:
         fewest_pixels: On smaller images, the added operators cost what the rewrite saves.
-        fewest_outputs: So they do for a layer with fewer output channels.
+        fewest_outputs: The same holds for a layer with fewer output channels.
     """
 
     fewest_pixels: int = 96 * 96
@@ -73,7 +73,7 @@ def _slots(weights: Weights, site: Site) -> list[int]:
     slots: list[int] = []
     waiting = list(range(len(planes)))
     while waiting:
-        # The hardest to pair goes first, with the hardest of those that suit it.
+        # The channel with the most clashes is paired first, with its hardest compatible partner.
         waiting.sort(key=dict(enumerate(-clashes[:, waiting].sum(axis=1))).__getitem__)
         first = waiting.pop(0)
         second = next((other for other in waiting if not clashes[first, other]), _EMPTY)

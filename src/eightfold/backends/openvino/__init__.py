@@ -29,9 +29,9 @@ _TELEMETRY = "openvino_telemetry"
 
 
 def _openvino() -> Any:
-    """Importing it sends a usage report, unless its telemetry package cannot be imported.
+    """Import OpenVINO with its telemetry package hidden, or the import sends a usage report.
 
-    Only that package's later versions read the variable, so it is hidden for the import as well.
+    Only that package's later versions read the opt-out variable, so setting it is not enough.
     """
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     modules: dict[str, Any] = sys.modules
@@ -50,14 +50,14 @@ class OpenVinoSession:
 
     def __init__(self, model: ir.Model, threads: int = 0, profile: bool = False) -> None:
         core = _openvino().Core()
-        # Left alone, some CPUs would run the float parts in 16 bits.
+        # Without the precision hint, some CPUs would run the float parts in 16 bits.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
         settings["PERF_COUNT"] = profile
         source = serialized(model, self)
         with runtime_errors("OpenVINO cannot load the model"):
             self._compiled = core.compile_model(core.read_model(source), "CPU", settings)
         self._request = self._compiled.create_infer_request()
-        # It drops the inputs that nothing reads.
+        # OpenVINO drops the inputs that nothing reads, so those must not be fed.
         known = {name for port in self._compiled.inputs for name in port.get_names()}
         self._inputs = [name_of(value) for value in model.graph.inputs if value.name in known]
 
@@ -108,12 +108,12 @@ class OpenVinoArtifact(OnnxArtifact):
 
 
 def _runs_in_float(node: Mapping[str, str]) -> bool:
-    """A transposed convolution may record its codes' type, and still have a float kernel."""
+    """Whether a node has a float kernel, as a transposed convolution of int8 precision may."""
     return node["runtimePrecision"] not in _INTEGERS or node["primitiveType"].endswith("f32")
 
 
 def _is_plain_average(pool: ir.Node) -> bool:
-    """The kernel counts the padding as codes of 0, whatever the zero point.
+    """Whether OpenVINO's integer pooling is correct here. It pads with code 0, not the zero point.
 
     A result smaller than a vector goes to kernels that rescale it twice, or misapply its zero
     point.
@@ -125,7 +125,7 @@ def _is_plain_average(pool: ir.Node) -> bool:
 
 
 def _is_plain_convolution(conv: ir.Node) -> bool:
-    """The 3-D kernel for one input channel is wrong on a single plane that it has to pad."""
+    """Whether it avoids OpenVINO's bug in 3-D convolutions of one padded plane and channel."""
     shape = operand(conv).shape
     is_one_plane = shape is not None and len(shape) == 5 and shape[1] == shape[2] == 1
     return not (is_one_plane and is_padded(conv))

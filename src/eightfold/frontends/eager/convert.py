@@ -17,7 +17,7 @@ from eightfold.training.trained import GraphLayers, TrainedActivation
 
 
 def trained_draft(graph: FloatGraph, quantizers: Quantizers, ranges: Array, steps: Array) -> Draft:
-    """`graph` is a new trace of the QAT model, without its quantizers."""
+    """The draft of a trained module, from its state and a new trace without quantizers."""
     _require_nodes(graph, quantizers)
     qparams = []
     for own, (low, high, _) in zip(quantizers.ranges, ranges.T, strict=False):

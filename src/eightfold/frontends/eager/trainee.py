@@ -1,4 +1,4 @@
-"""A copy of the user's module on its way to becoming a QAT model."""
+"""Prepares a copy of the user's PyTorch or Paddle module for QAT."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def with_mapped_layers(
 
 
 class ModuleTrainee(Trainee):
-    """`model` itself gets the quantizers."""
+    """The `Trainee` of a PyTorch or Paddle module. It adds the quantizers to `model` in place."""
 
     is_whole = True
 
@@ -81,7 +81,7 @@ class ModuleTrainee(Trainee):
                 unfollow(self._framework, model)
                 run(self._framework, model, signature, signature.samples[0])
                 model.train()
-                with suppress(ModelError):  # It may need labels to train.
+                with suppress(ModelError):  # A forward pass in training mode may need labels.
                     run(self._framework, model, signature, signature.samples[0])
         traced = trace(self._framework, model, signature, scopes, opens_gates=True)
         self._signature = replace(signature, limits=traced.limits)
@@ -104,7 +104,7 @@ class ModuleTrainee(Trainee):
         tap = self._taps.weights[name]
         is_assignable = tap.path is not None and self._framework.is_trained(self._tensors[tap.path])
         if is_assignable:
-            # The graph's weights are others if the layer merges an adapter into them in `eval()`.
+            # The traced weights differ from the variable if `eval()` merges an adapter into them.
             stored = to_numpy(self._tensors[tap.path or ""])
             traced = from_rows(self._layers.weights(name).rows(), stored, tap.axis)
             is_assignable = np.array_equal(traced, stored)
@@ -117,7 +117,7 @@ class ModuleTrainee(Trainee):
         return (sigmoid, 0) in self._taps.edges
 
     def unsmoothable(self, connector: Connector) -> list[str]:
-        """Those whose tensors have another layout in the framework, or that it cannot reach."""
+        """The sites whose tensors have no tap, or have another layout in the framework."""
 
         def is_direct(site: Site) -> bool:
             taps = [*map(self._taps.edges.get, site.edges)] or [self._taps.outputs.get(site.tensor)]
@@ -140,7 +140,7 @@ class ModuleTrainee(Trainee):
         vars(model)[SIMULATOR] = own = Simulator(framework, model, self._signature, self._taps)
         own.load({QUANTIZERS: to_bytes(quantizers), RANGES: ranges, STEPS: state.steps})
         framework.before_loading(model, _load)
-        # A moving average of the model's state would truncate these bytes.
+        # A moving average of the model's state would corrupt the quantizers' JSON bytes.
         framework.guard(model, QUANTIZERS, _as_bytes)
         return model
 

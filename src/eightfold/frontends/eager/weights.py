@@ -24,7 +24,7 @@ def from_rows(rows: Array, like: Array, axis: int) -> Array:
 
 
 class LayerWeights:
-    """Weights come in the framework's own layout. `xp` is the framework's namespace.
+    """Computes one layer's weight qparams in the framework's own layout and namespace `xp`.
 
     Args:
         constant: Turns an array into a tensor.
@@ -51,7 +51,7 @@ class LayerWeights:
     def qparams(
         self, weights: Tensor, bias: Tensor, input_scale: Tensor, steps: Tensor
     ) -> tuple[Tensor, Tensor, Folded]:
-        """The scale and zero point of each channel once folded, and that folding."""
+        """Each channel's scale and zero point after folding, and the fold factor and bias."""
         xp, axis, learned, norm = self._xp, self._axis, self.quantizer.steps, None
         if bias is None:
             along = tuple(slice(None) if each == axis else 0 for each in range(weights.ndim))
@@ -67,7 +67,7 @@ class LayerWeights:
         return *self.rounding.qparams(columns, folded, adjustment, input_scale), folded
 
     def step_of(self, weights: Tensor, scale: Tensor, rows: Tensor = None) -> Tensor:
-        """Each weight's step, from a `scale` for each channel; or that of a table's `rows`."""
+        """Each weight's quantization step, from per-channel `scale`; or only a table's `rows`."""
         shape = [-1 if axis == self._axis else 1 for axis in range(weights.ndim)]
         step, inputs = self._xp.reshape(scale, shape), self._input_scales(weights)
         if rows is not None:

@@ -84,7 +84,7 @@ def _intercepted(original: Callable[..., Any], operation: Operation) -> Callable
             return original(*args, **kwargs)
         if listener.opens_gates and args and operation.kind in _GATES:
             return args[0] * getattr(F, _GATES[operation.kind])(args[0])
-        _local.listener = None  # What one step does inside is no step.
+        _local.listener = None  # Calls nested inside an intercepted op are not intercepted.
         try:
             return _step(listener, operation, original, args, kwargs)
         finally:
@@ -99,7 +99,7 @@ def _step(
     if operation is _NORM:
         keywords = {k: _STATISTICS[k] for k in _NORM.parameters[max(len(given), 3) :]} | keywords
     args, kwargs = operation.bind(given, keywords)
-    if args[0] is None or any(x is None for x in operation.operands(args)):  # Named by an alias.
+    if args[0] is None or any(x is None for x in operation.operands(args)):  # An aliased keyword.
         return original(*given, **keywords)
     if operation is _NORM and listener.freezes_statistics:
         args[5], kwargs["use_global_stats"] = False, True
@@ -109,7 +109,7 @@ def _step(
 
 
 def _older_normalization(layer: Any, x: Any) -> Any:
-    """`nn.BatchNorm` calls its kernel and its activation directly, where nothing can reach."""
+    """Run `nn.BatchNorm` through `F.batch_norm`, as its own kernel cannot be intercepted."""
     own = vars(layer)
     statistics = (getattr(layer, name) for name in ("_mean", "_variance", "weight", "bias"))
     settings = layer.training and not own["_use_global_stats"], own["_momentum"], own["_epsilon"]

@@ -36,7 +36,7 @@ _BY_NAME = {
 }
 _OWNERS = (F, torch, Tensor)
 
-# Keyed by the functions themselves, which is all that compiled code can look up.
+# The keys are the function objects, since compiled code cannot look a function up by name.
 OPERATIONS: dict[Any, Operation] = {
     getattr(owner, name): operation
     for name, operation in _BY_NAME.items()
@@ -52,7 +52,7 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     if hasattr(owner, in_place) and hasattr(owner, name) and name != "addmm"
 }
 _GATES = {F.silu: torch.sigmoid, F.hardswish: F.hardsigmoid}
-_FORGETFUL = ("add", "relu", "sigmoid", "sub", "tanh")  # Their gradients do not need their input.
+_NO_SAVED_INPUT = ("add", "relu", "sigmoid", "sub", "tanh")  # Backward does not need their input.
 
 
 class Interceptor(TorchFunctionMode):  # type: ignore[misc]
@@ -86,4 +86,4 @@ def _out_of_place(
     function: Callable[..., Any], operation: Operation, kwargs: Any, x: Any, *others: Any
 ) -> Any:
     keywords = {name: value for name, value in kwargs.items() if name != "inplace"}
-    return function(x if operation.kind in _FORGETFUL else x.clone(), *others, **keywords)
+    return function(x if operation.kind in _NO_SAVED_INPUT else x.clone(), *others, **keywords)

@@ -33,11 +33,11 @@ def lower(
     micro: bool = False,
     pinned: Collection[str] = (),
 ) -> Model:
-    """With `micro`, the batch is one sample. The `pinned` nodes stay in float."""
+    """Lower ONNX to a LiteRT `Model`. `micro` fixes the batch at 1. `pinned` nodes stay float."""
     graph = source.clone().graph
     join_gelus(graph)
     b, views, ends = Builder(micro), dict[ir.Value, View](), IntegerIO(source)
-    model, turned = Model({}, {}, b.operators), {"inputs": list[str](), "outputs": list[str]()}
+    model, nhwc_io = Model({}, {}, b.operators), {"inputs": list[str](), "outputs": list[str]()}
 
     def view_of(value: ir.Value) -> View:
         if value not in views:
@@ -48,13 +48,13 @@ def lower(
             views[value].tensor.name = name_of(value)
         return views[value]
 
-    culprit = ""
+    location = ""
     try:
         for value in graph.inputs:
-            b.layer, culprit = name_of(value), f"the input {value.name!r}"
-            is_turned = channels_last and _is_channels_first(value)
-            turned["inputs"] += [b.layer] * is_turned
-            view = _input(b, value, is_turned, micro)
+            b.layer, location = name_of(value), f"the input {value.name!r}"
+            is_nhwc = channels_last and _is_channels_first(value)
+            nhwc_io["inputs"] += [b.layer] * is_nhwc
+            view = _input(b, value, is_nhwc, micro)
             model.inputs[b.layer] = view.tensor
             if codes := ends.inputs.get(b.layer):
                 shift = 128 * (codes.dtype == np.uint8)
@@ -62,16 +62,16 @@ def lower(
                 view.tensor.quantization = Quantization.of(codes.scale, codes.zero_point - shift)
             views[value] = view if codes else cast(b, view, inner_type(_type_of(value)))
         for node in graph:
-            b.layer, culprit = name_of(node), f"the layer {node.name!r} ({operator_of(node)})"
+            b.layer, location = name_of(node), f"the layer {node.name!r} ({operator_of(node)})"
             if node.op_type != "Constant":
                 views.update(_lowered(b, node, [view_of(x) if x else None for x in node.inputs]))
         for value, codes in zip(graph.outputs, ends.outputs, strict=True):
-            b.layer, culprit = name_of(value), f"the output {value.name!r}"
+            b.layer, location = name_of(value), f"the output {value.name!r}"
             view = view_of(value)
             last = (0, *range(2, view.rank), 1)
-            is_turned = channels_last and view.rank > 2 and view.order == last
-            turned["outputs"] += [b.layer] * is_turned
-            view = b.arranged(view, last if is_turned else None)
+            is_nhwc = channels_last and view.rank > 2 and view.order == last
+            nhwc_io["outputs"] += [b.layer] * is_nhwc
+            view = b.arranged(view, last if is_nhwc else None)
             if not codes:
                 view = b.emit("DEQUANTIZE", [view]) if view.dtype == FLOAT else view
                 view = (
@@ -82,21 +82,21 @@ def lower(
             model.outputs[b.layer] = view.tensor
     except Unsupported as why:
         raise ModelError(
-            f"LiteRT cannot run {culprit}: {why}. Export the model without it, or choose a target "
+            f"LiteRT cannot run {location}: {why}. Export the model without it, or choose a target "
             "that writes ONNX, such as 'onnxruntime'."
         ) from None
-    if any(turned.values()):
-        model.metadata[CHANNELS_LAST] = json.dumps(turned).encode()
+    if any(nhwc_io.values()):
+        model.metadata[CHANNELS_LAST] = json.dumps(nhwc_io).encode()
     return _named(choose_kernels(model, micro, pinned))
 
 
-def _input(b: Builder, value: ir.Value, is_turned: bool, micro: bool) -> View:
+def _input(b: Builder, value: ir.Value, is_nhwc: bool, micro: bool) -> View:
     if value.shape is None:
         raise Unsupported("it declares no shape")
     sizes = [size if isinstance(size, int) else b.fresh() for size in dims_of(value) or ()]
     if micro and sizes and not isinstance(sizes[0], int):
         sizes[0] = 1
-    order = (0, *range(2, len(sizes)), 1) if is_turned else None
+    order = (0, *range(2, len(sizes)), 1) if is_nhwc else None
     inner_type(_type_of(value))
     return b.view(sizes, _type_of(value).numpy(), order)
 
@@ -143,7 +143,7 @@ def _is_channels_first(value: ir.Value) -> bool:
 
 
 def _named(model: Model) -> Model:
-    """The ends get their signature's names, and no name is used twice."""
+    """Name the input and output tensors as the signature does, and make all names unique."""
     ends = {tensor: name for name, tensor in (*model.outputs.items(), *model.inputs.items())}
     names = Names(ends.values())
     for tensor in model.tensors():

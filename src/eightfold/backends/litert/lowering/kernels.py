@@ -42,7 +42,7 @@ _CODES = arithmetic.Format(signed=True)
 
 
 def choose_kernels(model: Model, micro: bool, pinned: Collection[str]) -> Model:
-    """With `micro`, what lies between two quantizers gets the range that its inputs imply."""
+    """Give operators integer kernels. With `micro`, inputs imply the ranges that are missing."""
     model = fusion.fused(fusion.pruned(model))
     model = averages.with_means_joined(model) if micro else model
     return fusion.without_double_reshapes(_Chooser(model, micro, pinned).run())
@@ -92,7 +92,7 @@ class _Chooser:
         return self._add("RESHAPE", [x, shape], replace(x, data=None))
 
     def _convert(self, x: Tensor, wanted: Quantization | None) -> Tensor:
-        """`x` in those codes, or in float."""
+        """`x` requantized to `wanted`, or dequantized if `wanted` is `None`."""
         own = x.quantization
         if own == wanted:
             return x
@@ -111,7 +111,7 @@ class _Chooser:
         return self._converted[x, wanted]
 
     def _sink(self, tensor: Tensor) -> Quantization | None:
-        """The one quantizer that all its values go into, through steps that commute with that."""
+        """The one quantization that the tensor goes into, looking through data moves and clamps."""
         found: set[Quantization | None] = set()
         for reader in self._readers[tensor]:
             if reader and reader.kind == "QUANTIZE":
@@ -123,7 +123,7 @@ class _Chooser:
         return found.pop() if len(found) == 1 else None
 
     def _is_needless(self, clamp: Operator, x: Tensor) -> bool:
-        """Whether it is a clamp, and the codes before it or after it reach no further."""
+        """Whether the operator is a clamp that the int8 range before or after it implies."""
         if (bounds := _bounds(clamp)) is None:
             return False
         around = (x.quantization, self._sink(clamp.outputs[0]))
@@ -133,7 +133,7 @@ class _Chooser:
         is_dynamic = each.options.pop(DYNAMIC_RANGE, False)
         weights = each.input(1) if each.kind in LAYERS else None
         if each.kind == "FULLY_CONNECTED" and each.name not in self._pinned:
-            # No kernel goes from codes to floats. Rounding them again, row by row, adds little.
+            # No kernel takes int8 and gives float, but requantizing each row adds little noise.
             is_dynamic = is_dynamic or bool(each.inputs[0] and each.inputs[0].quantization)
         rounded = _symmetric(each) if is_dynamic else None
         each.inputs = [
@@ -171,7 +171,7 @@ class _Chooser:
         self, each: Operator, own: Quantization, sink: Quantization | None
     ) -> Quantization | None:
         if fixed := rules.FIXED_OUTPUTS.get(each.kind):
-            # Its own rounding must be no coarser than the next. XNNPACK has no integer SOFTMAX.
+            # A fixed output scale must be no coarser than the next. XNNPACK has no int8 SOFTMAX.
             is_free = sink and sink.scale >= fixed.scale and each.kind != "SOFTMAX"
             return fixed if self._micro or is_free else None
         if each.kind in rules.INTERPOLATING:
@@ -180,7 +180,7 @@ class _Chooser:
             return None
         fill = each.input(2) if each.kind == "PADV2" else None
         numbers = np.ravel(fill.data if fill and fill.data is not None else _bounds(each) or 0)
-        numbers = numbers[abs(numbers) < np.finfo(FLOAT).max]  # The rest never win a comparison.
+        numbers = numbers[abs(numbers) < np.finfo(FLOAT).max]  # Huge limits never clip a value.
         is_exact = np.allclose(own.dequantize(_codes_of(numbers, own)), numbers, rtol=1e-6, atol=0)
         if not (is_exact or sink == own or self._micro):
             return None
@@ -188,15 +188,15 @@ class _Chooser:
             self._convert(x, own) if x and x.dtype == FLOAT else x for x in each.inputs[1:]
         ]
         if fill and (code := each.inputs[2]) and code.data == own.zero_point:
-            each.kind, each.inputs = "PAD", each.inputs[:2]  # Only this one is in XNNPACK.
-        if each.kind in fusion.CLAMPS and not self._micro:  # XNNPACK takes it only inside another.
+            each.kind, each.inputs = "PAD", each.inputs[:2]  # XNNPACK has PAD, but not PADV2.
+        if each.kind in fusion.CLAMPS and not self._micro:  # XNNPACK has only fused clamps.
             each.kind, each.options = "ADD", {"fusedActivationFunction": each.kind}
             zero = Tensor(f"{each.name}/zero", FLOAT, (), np.zeros((), FLOAT))
             each.inputs.append(self._convert(zero, own))
         return own
 
     def _averaged(self, pool: Operator, sink: Quantization | None) -> Quantization | None:
-        """An average is a depthwise kernel of ones, which rounds once, on its output's grid.
+        """Run average pooling as a depthwise convolution, which rounds once, at the output scale.
 
         XNNPACK has no integer AVERAGE_POOL_2D, and a microcontroller's rounds on its input's grid.
         """
@@ -253,7 +253,7 @@ class _Chooser:
             return None
         ratio = rules.ratios(each.kind, codes, sink).max()
         if self._micro and each.kind == "MEAN":
-            # Its kernel scales the sum, so the limit is on the ratio over the count.
+            # The MEAN kernel scales the sum, so its limit is on the scale ratio over the count.
             count = averages.count_of(each)
             return sink if ratio / count < rules.LARGEST_RATIO else codes[0]
         is_small = self._micro and ratio < rules.LARGEST_RATIO
@@ -295,7 +295,7 @@ def _covering(values: list[float]) -> Quantization:
 
 
 def _implied(each: Operator, operands: list[Tensor]) -> Quantization | None:
-    """Codes for all that an operator can give. Means and activations stay within their input."""
+    """A quantization that covers all that the operator can give, from its operands' ranges."""
     if each.kind not in _ARITHMETIC:
         return None if each.kind == "BATCH_MATMUL" else _covering(_range_of(operands[0]))
     ends = itertools.starmap(_ARITHMETIC[each.kind], itertools.product(*map(_range_of, operands)))
@@ -328,7 +328,7 @@ def _round_layer(layer: Operator, output: Quantization) -> bool:
         sums = np.rint(bias.data * step / scale.astype(float))
     if not (abs(sums) < 2**31).all():
         return False
-    # Past this ratio, any sum but zero gives an end code. So a smaller scale changes nothing.
+    # Past this scale ratio, any nonzero sum saturates, so capping the scale changes nothing.
     largest = (rules.LARGEST_RATIO - 0.5) * output.scale / source.scale
     rounded = replace(rounded, scale=np.minimum(rounded.scale, largest))
     layer.inputs[1] = replace(weights, quantization=rounded)

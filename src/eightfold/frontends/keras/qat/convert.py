@@ -45,7 +45,7 @@ class Marker:
 
 @dataclass(frozen=True)
 class Found:
-    """A trace with no quantizer nodes left, and where they were. `weights` is by node name."""
+    """A traced QAT model with its quantizer nodes removed, and the quantizers' positions."""
 
     lowered: Lowered
     activations: list[Marker]

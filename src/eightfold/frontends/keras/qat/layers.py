@@ -34,7 +34,7 @@ from eightfold.training import quantizers as described
 from eightfold.training.connector import Connector, InitialState, TappedLayer
 from eightfold.training.trainee import LayerTap
 
-_AS_UNDERSCORES = str.maketrans("/:.", "___")  # What some backend refuses in a name.
+_AS_UNDERSCORES = str.maketrans("/:.", "___")  # Some Keras backends refuse these in a name.
 
 
 class TappedModel:
@@ -51,7 +51,7 @@ class TappedModel:
         if point is None or self._is_users(point.call):
             return None
         layer, channels = self.lowered.original(point.call), weights.shape[weights.axis]
-        # The bias is ours to change only in a built-in layer, where we know what is done with it.
+        # Only a built-in layer's bias may be changed, since a custom layer may use it in any way.
         is_known = (
             point.name != "weight:depthwise_kernel"
             and isinstance(layer, tuple(default_layer_mapping()))
@@ -81,7 +81,7 @@ class TappedModel:
         return [point for point in outermost if not self._is_users(point.call)]
 
     def channels(self, site: Site, point: Point, axis: int) -> tuple[int, ...] | None:
-        """The shape in which a number for each step of the site's `axis` broadcasts at the tap."""
+        """The shape that broadcasts one value per channel of the site's `axis` at the tap."""
         edges = [edge for edge in site.edges if self.taps.edges[edge] == point]
         value = (
             operand(self._nodes[edges[0][0]], edges[0][1]) if edges else self._values[site.tensor]
@@ -91,7 +91,7 @@ class TappedModel:
         return channel_shape(self.lowered, point.call.taps[point.name], value, axis)
 
     def unsmoothable(self, connector: Connector) -> set[str]:
-        """The sites that lack a quantizer of their own, or whose channels that cannot tell."""
+        """The sites that share or lack a quantizer layer, or whose channel axis is unknown."""
         points = {site: self.points_of(site) for site in connector.sites}
         points |= {x.site: [self.taps.weights[x.site.layer]] for x in connector.layers}
         uses = Counter((point.call, point.name) for own in points.values() for point in own)
@@ -108,13 +108,13 @@ class TappedModel:
         return {site.name for site in (*connector.sites, *weights) if site not in able}
 
     def _is_users(self, call: Call) -> bool:
-        """Whether a replacement layer does its own quantizing here."""
+        """Whether the call is inside a user's replacement layer that has its own quantizers."""
         found = (self.replacements.get(self.lowered.original(c)) for c in call.chain())
         return any(any(quantizers_in(replacement.layer)) for replacement in found if replacement)
 
 
 class QuantizerLayers:
-    """Fills `wiring`. The layers' variables depend on the config, but not on any data.
+    """Creates the quantizer layers in `wiring`. Their variables depend on the config, not on data.
 
     So weights that were trained from one initial state load into a model prepared without data.
     """

@@ -33,7 +33,7 @@ _NO_H5 = (
     "An .h5 file is in Keras 2's format, which cannot hold a QAT model. Save it with "
     'save("name.keras"), or its weights with save_weights("name.weights.h5").'
 )
-_DESCRIPTION = "preparation"  # Its key among the variables of a weights file.
+_DESCRIPTION = "preparation"  # The key of the quantizers' description in a weights file.
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Preparation(CopiedWithModel):
     """What `prepare_qat` decided.
 
     Attributes:
-        reasons: Why each layer that was left out of integers was, by node name.
-        pinned: Those of them that a rule left out.
-        opaque: Why each layer that could not be traced could not, by path.
+        reasons: For each layer that was left in float, the reason, by node name.
+        pinned: The layers that a rule keeps in float.
+        opaque: For each layer that could not be traced, the reason, by path.
         repairs: A sentence for each change that repair made. `config` holds them.
         rewrites: The record of the rewrites that `convert` replays. Older models lack one.
         first_release: The description that version 1 would have had, if it had other quantizers.
@@ -62,7 +62,7 @@ class Preparation(CopiedWithModel):
     samples: list[Any] = field(default_factory=list)
 
     def describe(self, model: Any) -> dict[str, Any]:
-        """All that follows from the model and the config, as plain data."""
+        """The quantizers, config and notes as plain data, for saving with the model."""
         self.wiring.put_in_order(model)
         return {
             "version": FORMAT_VERSION,
@@ -75,7 +75,7 @@ class Preparation(CopiedWithModel):
     def rebuilt(
         cls, model: Any, stored: Mapping[str, Any], before: "Preparation | None" = None
     ) -> "Preparation":
-        """The one that `stored` describes: for a model being loaded, or that had one `before`."""
+        """Rebuild a `Preparation` from its `stored` description, to replace any from `before`."""
         settings = toml.loads(stored["config"], Settings)
         notes = {name: copy.copy(stored[name]) for name in _NOTES if name in stored}
         wiring = rebuild_wiring(
@@ -91,7 +91,7 @@ _NOTES = ("reasons", "pinned", "opaque", "repairs", "rewrites")
 
 
 def _rewrites_for(model: Any, stored: Mapping[str, Any]) -> str | None:
-    """The stored rewrites, for a model whose layers Keras has numbered otherwise."""
+    """The stored rewrites, with their layer names mapped to those Keras gave this model."""
     if stored.get("rewrites") is None:
         return None
     layers = {tuple(address): layer.name for address, layer in walk(model)}
@@ -127,7 +127,7 @@ class _Quantizers(keras.Layer):
         store[_DESCRIPTION] = np.frombuffer(zlib.compress(text.encode()), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
-        """Keras calls this before it loads the members."""
+        """Rebuild the quantizers that the file describes, before Keras loads their variables."""
         (model,) = self._owner.members
         ours: Preparation = model._preparation
         if _DESCRIPTION in list(store.keys()):
@@ -150,7 +150,7 @@ class _Quantizers(keras.Layer):
 
 
 def _needs_other_quantizers(stored: Mapping[str, Any], ours: Preparation) -> bool:
-    """If not, the config is the user's to change, as from 8 bits to fewer."""
+    """Whether the stored weights need other quantizers. A mere change of bits does not."""
     theirs = toml.loads(stored["config"], Settings)
     was_plain, is_plain = recipe_of(theirs).is_plain, recipe_of(ours.config).is_plain
     # Up to version 2, no activation was trained in its canonical form.
@@ -173,13 +173,13 @@ def _needs_other_quantizers(stored: Mapping[str, Any], ours: Preparation) -> boo
 
 @keras.saving.register_keras_serializable("eightfold", "QatModel")
 class QatModel:
-    """Mixed in before the class of the user's model, whose `call` and `train_step` stay."""
+    """The mixin that makes the user's model a QAT model, and keeps its `call` and `train_step`."""
 
     _preparation: Preparation
     _quantizers: _Quantizers
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Only `keras.models.clone_model` comes here, and its clones have no quantizers."""
+        """Construct the user's plain class: only `clone_model` calls this, without quantizers."""
         source = type(self).__bases__[1]
         object.__setattr__(self, "__class__", source)
         source.__init__(self, *args, **kwargs)  # type: ignore[misc]
@@ -201,7 +201,7 @@ class QatModel:
             skipping_mismatches.reset(token)
 
     def set_weights(self, weights: Any) -> None:
-        """A list from a model without a start fits too, and this one then has none."""
+        """Set the weights. If the list lacks the quantizers' initial state, that is reset."""
         starts = {id(q.start): q.neutral_start for q in quantizers_in(self) if q.start is not None}
         own, given = self.weights, iter(weights)  # type: ignore[attr-defined]
         if starts and len(weights) == len(own) - len(starts):
@@ -214,7 +214,7 @@ class QatModel:
             super().set_state_tree(state_tree)  # type: ignore[misc]
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        if str(filepath).endswith((".h5", ".hdf5")):  # Before Keras has emptied an older file.
+        if str(filepath).endswith((".h5", ".hdf5")):  # Refuse before Keras truncates the file.
             raise ModelError(_NO_H5)
         return super().save(filepath, *args, **kwargs)  # type: ignore[misc]
 
@@ -242,21 +242,21 @@ class QatModel:
         return model
 
     def get_compile_config(self) -> Any:
-        """On PyTorch, Keras names an optimizer class that no other backend can import."""
+        """The compile config, without the PyTorch optimizer class that other backends lack."""
         config = copy.deepcopy(super().get_compile_config())  # type: ignore[misc]
         if config and internals.is_torch_optimizer(config.get("optimizer")):
             config["optimizer"].update(module="keras.optimizers", registered_name=None)
         return config
 
     def get_build_config(self) -> None:
-        """The source's own is stored with it."""
+        """Nothing: the build config is stored with the source model's own config."""
 
     def __reduce__(self) -> tuple[Any, Any]:
         return internals.unpickler(), super().__reduce__()[1]
 
 
 def adopt(model: Any, preparation: Preparation) -> None:
-    """Turn `model`, which is ours to change, into a QAT model."""
+    """Turn `model`, a private copy of the user's, into a QAT model in place."""
     wiring = preparation.wiring
     wiring.install(model)
     wiring.put_in_order(model)
@@ -276,7 +276,7 @@ def preparation_of(model: Any) -> Preparation:
 
 
 def refuse_parts(model: Any) -> None:
-    """Taking such a model for a float one would silently drop the trained ranges."""
+    """Refuse a model that holds or is part of a QAT model, or trained ranges would be lost."""
     for _, layer in walk(model):
         if isinstance(layer, QatModel) or is_intercepted(layer):
             raise ModelError(
@@ -301,13 +301,13 @@ def switch(model: Any, enabled: bool, ranges_frozen: bool, statistics_frozen: bo
 
 
 def switches(model: Any) -> tuple[bool, bool, bool]:
-    """The arguments of `switch` as they stand."""
+    """The current (enabled, ranges frozen, statistics frozen) flags, as `switch` takes them."""
     wiring = preparation_of(model).wiring
     return wiring.enabled, any(q.frozen for q in quantizers_in(model)), wiring.statistics_frozen
 
 
 def refresh(model: Any) -> bool:
-    """Have each quantizer read its start again. Returns whether a step would now differ."""
+    """Reload each quantizer's initial state. Returns whether the computation has changed."""
     before = [quantizer.used_parts for quantizer in quantizers_in(model)]
     for quantizer in quantizers_in(model):
         quantizer.refresh()
@@ -316,7 +316,7 @@ def refresh(model: Any) -> bool:
 
 @contextmanager
 def _restoring(model: Any) -> Iterator[None]:
-    """Other weights may bring another start, which the compiled steps do not compute with."""
+    """After weights are restored, retrace the model if the quantizers' initial state changed."""
     before = [(quantizer, quantizer.used_parts) for quantizer in quantizers_in(model)]
     yield
     refresh(model)
@@ -346,7 +346,7 @@ def _refuse_change(*_: Any, **__: Any) -> None:
 
 
 def retrace(model: Any) -> None:
-    """The switches are Python values, which compiled steps have baked in."""
+    """Recompile the train, test and predict functions, which bake in the quantizers' flags."""
     if keras.backend.backend() == "jax":
         importlib.import_module("jax").clear_caches()
     for step in ("train", "test", "predict"):

@@ -1,4 +1,4 @@
-"""Traces a copy of the user's model, and places and connects the sites that training reaches."""
+"""Traces a copy of the user's Keras model, and attaches quantizers to it for QAT."""
 
 import warnings
 from collections.abc import Iterator
@@ -104,7 +104,7 @@ class KerasTrainee(Trainee):
         return replace(self._preparation, wiring=wiring, config=connector.draft.config, **decided)
 
     def _as_first_released(self) -> dict[str, Any] | None:
-        """Weights files of version 1 do not say where their quantizers were, so this does."""
+        """Describe the quantizers as version 1 placed them, since its weights files do not."""
         self._use(Taps(self._found.lowered, as_first_released=True))
         config = self._preparation.config.replace(effort=PLAIN.effort)
         try:
@@ -114,7 +114,7 @@ class KerasTrainee(Trainee):
         return self._prepared(connector, connector.connect(None)).describe(self._model)
 
     def _calibrate_users_quantizers(self, draft: Draft) -> None:
-        """Each is a clone of the user's, and shares its variables."""
+        """Calibrate the quantizers in the user's own layers, via clones that share variables."""
         markers = self._found.activations
         sites = tuple(
             Site("output", m.tensor, m.quantizer.format, m.layer, quanter=m.quantizer.quanter)
@@ -155,7 +155,7 @@ def _replace_mapped_layers(model: Any, lowered: Lowered, preparation: Preparatio
     for mapped in config.mappings:
         if not any(isinstance(layer, mapped) for _, layer in walk(model)):
             raise ConfigError(f"The mapping for {mapped.__name__} matches no layer of the model.")
-    # One real call builds the replacements.
+    # Keras builds the replacement layers on their first call, so call the model once.
     signature = preparation.signature
     wiring.install(model)
     signature.call(model, signature.random_feeds(next(signature.sample_sizes())[0]))
@@ -171,7 +171,7 @@ def _warn_of_opaque_layers(lowered: Lowered, preparation: Preparation) -> None:
 
 
 def _with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
-    """The graph lacks the layers that could not be traced, so Keras supplies what they return."""
+    """The dataset, plus the outputs of untraced layers, which the graph takes as inputs."""
     tracer, inputs = lowered.tracer, inputs_of(lowered.graph.model)
     if not tracer.opaque:
         return Dataset(source, inputs)
