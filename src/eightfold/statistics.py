@@ -135,7 +135,7 @@ class Histogram:
         first, last = (np.searchsorted(self.edges[1:-1], end, "right") for end in ends)
         heights = 1 / (last - first + 1)
         changes = np.bincount(first, heights, BINS + 1) - np.bincount(last + 1, heights, BINS + 1)
-        return np.maximum(changes.cumsum()[:BINS], 0)
+        return np.asarray(np.maximum(changes.cumsum()[:BINS], 0))
 
     def _of_bins(self, positions: Array, counts: Array) -> Histogram:
         """A histogram with the same zeros, and with each of `counts` at its position."""

@@ -6,6 +6,7 @@ import pytest
 from tests.frontends.eager import networks as eager
 from tests.support import normal
 
+_STEEP = np.linspace(0.1, 1.5, 16, dtype="f")
 _SPREAD = np.geomspace(0.03, 3, 16, dtype="f")  # Channels this uneven get smoothed.
 
 
@@ -21,8 +22,22 @@ class InKeras:
         """Three convolutions, with the activation after the first two."""
         layers, ops = self._keras.layers, self._keras.ops
         slope = self._keras.initializers.Constant(0.25)
+
+        def steep(shape, dtype=None):
+            return _STEEP.reshape(shape)
+
+        class Scaled(layers.Layer):
+            def build(self, shape):
+                self.scale = self.add_weight(shape=(1,), initializer="ones")
+                self.shift = self.add_weight(shape=(1,), initializer="zeros")
+
+            def call(self, x):
+                return self.scale * x + self.shift
+
         function = {
             "PReLU": lambda x: layers.PReLU(slope, shared_axes=[1, 2])(x),
+            "steep PReLU": lambda x: layers.PReLU(steep, shared_axes=[1, 2])(x),
+            "hard-swish and a learned scale": lambda x: Scaled()(ops.hard_silu(x)),
             "hard-swish": lambda x: x * ops.relu6(x + 3) / 6,
             "SiLU": lambda x: layers.Activation("silu")(x),
             "abs of ReLU": lambda x: ops.abs(layers.ReLU()(x)),
@@ -67,7 +82,25 @@ class InModules:
                     x * nn.F.relu6(x + 3) / 6 if activation == "hard-swish" else nn.F.relu(x).abs()
                 )
 
-        make = {"PReLU": lambda: nn.PReLU(16), "SiLU": nn.SiLU}.get(activation, Function)
+        class Scaled(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scale, self.shift = (nn.learnable(np.float32([x])) for x in (1, 0))
+
+            def forward(self, x):
+                return self.scale * nn.F.hardswish(x) + self.shift
+
+        def steep():
+            layer = nn.PReLU(16)
+            nn.load(layer, dict.fromkeys(layer.state_dict(), nn.tensor(_STEEP)))
+            return layer
+
+        make = {
+            "PReLU": lambda: nn.PReLU(16),
+            "steep PReLU": steep,
+            "SiLU": nn.SiLU,
+            "hard-swish and a learned scale": Scaled,
+        }.get(activation, Function)
         layers = []
         for kernel, bias in _weights():
             layers += [nn.Conv2d(kernel.shape[1], len(kernel), 3, padding=1), make()]

@@ -52,6 +52,27 @@ def test_a_trained_model_ships_in_integers_from_a_fresh_copy(framework, activati
     np.testing.assert_array_equal(run(ef.convert(fresh), x), run(result, x))
 
 
+@pytest.mark.parametrize("activation", ["steep PReLU", "hard-swish and a learned scale"])
+def test_the_file_is_as_near_to_float_as_the_trained_model_is(framework, activation):
+    """One has two roundings that training does not see. The other's scale starts as a no-op."""
+    qat = framework.train(ef.prepare_qat(framework.network(activation), framework.x))
+    simulated, result = framework.outputs(qat), ef.convert(qat)
+    ef.qat.set_enabled(qat, False)
+    exact = framework.outputs(qat)
+    assert sqnr(exact, run(result, framework.x)) > max(sqnr(exact, simulated) - 2, 15)
+    assert not float_kernels(result)
+
+
+def test_a_16_bit_layer_after_a_gate_trains_and_ships(framework):
+    model, config = framework.network("SiLU"), ef.QuantConfig(repair=False)
+    second = model.layers[3].name if framework.name == "keras" else "2"
+    config.add_name_config(second, activation=ef.quanters.Auto(bits=16), weight=ef.AUTO)
+    qat = ef.prepare_qat(model, framework.x, config=config)
+    result = ef.convert(qat)
+    assert 16 in {site.format.bits for site in result.plan.sites}
+    assert sqnr(framework.outputs(qat), run(result, framework.x)) > 25
+
+
 def test_with_its_quantizers_off_it_is_the_float_model(framework):
     model = framework.network("SiLU")
     qat = ef.prepare_qat(model, framework.x)

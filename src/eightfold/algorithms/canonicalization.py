@@ -13,7 +13,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
 from eightfold.config.resolution import Resolver
-from eightfold.graph.curves import Curve, curves_from, evaluated, layout_of
+from eightfold.graph.curves import GRID, Curve, curves_from, evaluated, layout_of
 from eightfold.graph.editing import name_of, operand, values_by_name
 from eightfold.graph.folding import rules_allow_merge
 from eightfold.passes import Choices, Draft, Pass
@@ -21,6 +21,8 @@ from eightfold.rewrites.activations import FORMS, Canonicalize
 from eightfold.rewrites.base import replay
 from eightfold.rewrites.constants import SetRange
 from eightfold.statistics import Histogram
+
+_LINEAR = ("Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub")
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ def _candidates(draft: Draft) -> Iterator[Canonicalize]:
             and not any(map(draft.target.fuses, curve.nodes))
             and _rules_allow(resolver, curve.nodes)
         ]
+        if draft.placement.reach.trains:
+            curves = [x for x in curves if _survives_training(x, curves)]
         for name, form in FORMS.items():
             fitting = list(filter(form.fits, curves))
             if fitting and form.kernel in draft.target.kernels and _helps(draft, name, fitting[-1]):
@@ -107,6 +111,17 @@ def _helps(draft: Draft, form: str, curve: Curve) -> bool:
     # One scalar operator that has a kernel already is faster than an affine for each channel.
     is_fast = len(curve.nodes) == 1 and curve.nodes[0].name not in draft.plan.float_layers
     return form != "affine" or not is_fast
+
+
+def _survives_training(curve: Curve, curves: Sequence[Curve]) -> bool:
+    """Whether the function keeps its form when training moves the constants in it.
+
+    A learnable `1 * x + 0` beside an activation, or a PReLU of slope 1, is a no-op only so far.
+    """
+    if curve.affine():
+        return all(node.op_type in _LINEAR for node in curve.nodes)
+    shorter = [x for x in curves if len(x.nodes) < len(curve.nodes)]
+    return not any(curve.equals(x.values) or x.equals(GRID) for x in shorter)
 
 
 def _rules_allow(resolver: Resolver, nodes: Sequence[ir.Node]) -> bool:

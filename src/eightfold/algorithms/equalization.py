@@ -205,12 +205,17 @@ class _Equalizer:
         shared = {site.group for name in names for site in self._sites.get(name, ())} - {None}
         exits = [use for uses in group.exits.values() for use in uses]
         gates = [node.outputs[0] for node in group.gates]
+        results = (plan.output_site(node.outputs[0].name) for node, _ in exits)
         obstacles = (
             any(x.is_graph_output() for x in (*group.tensors, *gates)),
             any(not self._sharing[each] <= names for each in shared),
             any(plan.output_site(x.name) or x in group.exits for x in group.entries),
             any(node.graph is not self._draft.graph.graph for node, _ in exits),
             any(x.name in self._integer or plan.site_for((name_of(x), i), None) for x, i in exits),
+            # Where nothing is float, the tensor on the far side of a Mul is rounded too.
+            self._draft.target.integers_only and bool(group.entries or exits),
+            # A 16-bit reader counts as float, but a Mul before it would cut its region in two.
+            any(site and site.format.bits > 8 for site in results),
             any(has_float_result(self._draft, node) for node in group.makers),
         )
         return not any(obstacles)

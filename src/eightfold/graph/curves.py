@@ -76,18 +76,18 @@ class Curve:
         return self.nodes[-1].outputs[0]
 
     def is_hard_swish(self) -> bool:
-        return self._equals(_FUNCTIONS["HardSwish"](GRID))
+        return self.equals(_FUNCTIONS["HardSwish"](GRID))
 
     def affine(self) -> tuple[Array, Array] | None:
         """The scale and the shift, if the function is `scale * x + shift`."""
         shift = self.values[_ZERO]
         scale = self.values[-1] / GRID[-1] - shift / GRID[-1]
-        return (scale, shift) if self._equals(scale * GRID + shift) else None
+        return (scale, shift) if self.equals(scale * GRID + shift) else None
 
     def slopes(self) -> Array | None:
         """The negative-side slopes, if the function is a PReLU."""
         slopes: Array = self.values[0] / GRID[0]
-        return slopes if self._equals(_FUNCTIONS["PRelu"](GRID, slopes)) else None
+        return slopes if self.equals(_FUNCTIONS["PRelu"](GRID, slopes)) else None
 
     def floors(self, tolerance: float) -> Array:
         """For each channel, the largest input up to zero below which the function is flat."""
@@ -95,7 +95,7 @@ class Curve:
         last = np.logical_and.accumulate(is_flat).sum(axis=0) - 1
         return np.where(last > 0, GRID[last, 0], -np.inf)
 
-    def _equals(self, expected: Array) -> bool:
+    def equals(self, expected: Array) -> bool:
         return bool(np.allclose(self.values, expected, rtol=_TOLERANCE, atol=_TOLERANCE / 10))
 
 

@@ -317,7 +317,7 @@ class Repair:
             (self._integers_only, "The target allows no float layer."),
             (not self._overrides_nothing(FLOAT), "Repair overrides no quanter that you chose."),
         )
-        limit = next((text for holds, text in limits if holds), "Repair could not mend it.")
+        limit = next((text for holds, text in limits if holds), "Repair could not fix it.")
         return (
             f"Most of the noise comes from {listing(x.name for x in worst)}. In "
             f"{first.name!r}: {first.diagnosis} {first.remedy} {limit}"

@@ -27,8 +27,9 @@ from eightfold.placement.target import Target
 from eightfold.plan import Origin, Site
 from eightfold.quanters import AUTO
 from eightfold.rewrites.activations import Canonicalize
-from eightfold.rewrites.base import MISFITS, Rewrite, load_rewrites, replay
+from eightfold.rewrites.base import MISFITS, Rewrite, load_rewrites, recordable, replay
 from eightfold.rewrites.constants import ShiftBias
+from eightfold.rewrites.smoothing import ScaleGroup
 from eightfold.training.trained import TrainedActivation, TrainedSmoothing, TrainedWeights
 
 
@@ -104,6 +105,7 @@ def _with_ranges_of_parts(draft: Draft) -> Draft:
     untrained = {site.name for site in draft.plan.sites if site.scale is None}
     if not untrained:
         return draft
+    draft = carry_out(list(_smoothing_of_parts(draft.graph)), draft)
     for site in draft.plan.sites:
         if site.kind != "weight" and site.name not in untrained:
             scale, zero_point = site.qparams
@@ -113,6 +115,19 @@ def _with_ranges_of_parts(draft: Draft) -> Draft:
     scaled = ActivationScales().choose(draft, Calibration())
     sites = [x for x in scaled if isinstance(x, Site) and x.name in untrained]
     return carry_out((_as_trained(site, draft.config) for site in sites), draft)
+
+
+def _smoothing_of_parts(graph: FloatGraph) -> Iterator[Rewrite]:
+    """Give the negative side of a steep PReLU the smoothing scales of the PReLU's input.
+
+    Training knows one range for the smoothed channels, which says little of the unsmoothed ones.
+    """
+    for node in graph.graph:
+        if node.op_type == "Relu" and graph.role_of(node) == "part":
+            tensors = [name_of(operand(node)), name_of(node.outputs[0])]
+            scales = graph.smoothing.get(("tensor", name_of(operand(node.predecessors()[0]))))
+            if scales is not None and ("tensor", tensors[0]) not in graph.smoothing:
+                yield ScaleGroup(recordable(scales), tensors, [])
 
 
 def _as_trained(site: Site, config: Settings) -> Site:

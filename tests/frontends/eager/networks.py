@@ -23,7 +23,13 @@ def in_torch():
         torch.optim.SGD(model.parameters(), rate).step()
 
     return SimpleNamespace(
-        **vars(nn) | {"F": nn.functional, "tensor": torch.tensor, "step": step},
+        **vars(nn)
+        | {
+            "F": nn.functional,
+            "tensor": torch.tensor,
+            "step": step,
+            "learnable": lambda x: nn.Parameter(torch.tensor(x)),
+        },
         name="torch",
         seed=torch.manual_seed,
         cat=torch.cat,
@@ -51,6 +57,9 @@ def in_paddle():
     return SimpleNamespace(
         **renamed | {"F": nn.functional, "tensor": paddle.to_tensor, "step": step},
         name="paddle",
+        learnable=lambda x: paddle.create_parameter(
+            x.shape, "float32", default_initializer=nn.initializer.Assign(x)
+        ),
         seed=paddle.seed,
         hook=lambda module, hook: module.register_forward_post_hook(hook),
         cat=lambda parts, axis: paddle.concat(parts, axis),
