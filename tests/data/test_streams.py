@@ -61,7 +61,7 @@ def test_data_with_a_length_has_no_limit():
 
 
 def test_a_large_copy_is_announced_and_then_refused(monkeypatch, caplog):
-    monkeypatch.setattr(streams, "_LARGEST_UNANNOUNCED", 1000)
+    monkeypatch.setattr(streams, "_WARN_ABOVE_BYTES", 1000)
     monkeypatch.setattr(streams, "LARGEST_COPY", 3000)
     with caplog.at_level(logging.WARNING), pytest.raises(ef.DataError, match="pass a function"):
         ef.quantize(MODEL, iter(BATCHES))

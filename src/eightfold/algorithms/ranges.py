@@ -66,9 +66,7 @@ class MSERanges(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         unclipped, clips = _unclippable(draft), Caution.of(draft.statistics).clips
-        # Ranges that an earlier pass set have headroom for unseen data, which MSE would clip away.
-        chosen = {x.tensor for x in draft.rewrites if isinstance(x, SetRange) and not x.histogram}
-        known = draft.statistics.histograms.keys() - chosen
+        known = draft.statistics.histograms
         for site in draft.plan.sites:
             if site.kind == "weight":
                 gains = site.format.bits <= self.widest_weights

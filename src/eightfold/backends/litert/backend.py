@@ -138,6 +138,11 @@ def _is_plain_average(pool: ir.Node) -> bool:
     return bool(is_even and not attributes.get_int("ceil_mode", 0))
 
 
+def _is_only_mean(mean: ir.Node) -> bool:
+    """Two means in a row become one MEAN, which rounds once, so nothing may go between them."""
+    return all(x.op_type != "ReduceMean" for x in (*mean.predecessors(), *mean.successors()))
+
+
 def _range_of(scale: float, zero_point: int) -> tuple[float, float]:
     low, high = (np.array([-128, 127]) - zero_point) * scale
     return float(low), float(high)
@@ -180,7 +185,8 @@ _MICRO_KERNELS = {
     **_TARGET.kernels,
     **{x: replace(_TARGET.kernels[x], standalone=True) for x in ("HardSigmoid", "Sigmoid", "Tanh")},
     **kernels_for("Add Concat Div Elu HardSwish LeakyRelu Mul Neg Sub", _ON_ITS_OWN),
-    **kernels_for("AveragePool GlobalAveragePool ReduceMean", _ON_ITS_OWN),
+    **kernels_for("AveragePool GlobalAveragePool", _ON_ITS_OWN),
+    "ReduceMean": replace(_ON_ITS_OWN, takes=_is_only_mean),
     "BatchNormalization": replace(_ON_ITS_OWN, takes=is_depthwise_affine),
     "MatMul": Kernel("required"),
     "Softmax": replace(_TARGET.kernels["Sigmoid"], standalone=True),
