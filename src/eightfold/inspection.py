@@ -49,41 +49,41 @@ class Inspection:
 def inspect_model(model: Any, config: QuantConfig) -> Inspection:
     """Inspect a path or a framework's model. `config` matters only for a float model."""
     if signatures := several_in(model):
-        return _of_signatures(signatures, config)
+        return _inspect_signatures(signatures, config)
     subject = Job(model, None).only()
     opened = subject.model
     if is_qat(opened):
-        return _of_file(convert(opened).artifact)
+        return _inspect_quantized_file(convert(opened).artifact)
     if isinstance(opened, ir.Model) and is_quantized(opened):
-        return _of_file(artifact_of(opened))
-    return _of_float(subject.graph, config)
+        return _inspect_quantized_file(artifact_of(opened))
+    return _inspect_float_model(subject.graph, config)
 
 
-def _of_file(artifact: Artifact) -> Inspection:
+def _inspect_quantized_file(artifact: Artifact) -> Inspection:
     plan, graph = artifact.plan, artifact.as_qdq().graph
-    rows = list(_planned_rows(plan, graph) if plan else _foreign_rows(artifact))
+    rows = list(_layer_rows_from_plan(plan, graph) if plan else _rows_from_foreign_file(artifact))
     target = artifact.backend.target.name
     return Inspection("eightfold" if plan else "foreign", target, rows, artifact.undelegated())
 
 
-def _of_float(graph: FloatGraph, config: Settings) -> Inspection:
+def _inspect_float_model(graph: FloatGraph, config: Settings) -> Inspection:
     draft = Pipeline(graph).placed(config)
-    rows = list(_planned_rows(draft.plan, draft.graph.graph))
+    rows = list(_layer_rows_from_plan(draft.plan, draft.graph.graph))
     return Inspection("float", draft.plan.target, rows)
 
 
-def _of_signatures(signatures: Mapping[str, Signature], config: QuantConfig) -> Inspection:
+def _inspect_signatures(signatures: Mapping[str, Signature], config: QuantConfig) -> Inspection:
     """The rows of every signature that has any to show, each named `key/layer`."""
     found = {}
     if next(iter(signatures.values())).is_in_quantized_file:
         for key, signature in signatures.items():
             with within(key):
-                found[key] = _of_file(artifact_of(signature.lifted))
+                found[key] = _inspect_quantized_file(artifact_of(signature.lifted))
     else:
         for key, part in split(signatures, None, config).items():
             with within(key), suppress(NothingToQuantizeError):
                 if part.has_weights:
-                    found[key] = _of_float(part.graph, part.config)
+                    found[key] = _inspect_float_model(part.graph, part.config)
     rows = [replace(row, name=f"{key}/{row.name}") for key, x in found.items() for row in x.layers]
     outside = {
         f"{key}/{k}": kind for key, x in found.items() for k, kind in x.outside_xnnpack.items()
@@ -96,7 +96,7 @@ def _of_signatures(signatures: Mapping[str, Signature], config: QuantConfig) -> 
     return replace(first, layers=rows, outside_xnnpack=outside)
 
 
-def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
+def _layer_rows_from_plan(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
     nodes = {node.name: node for node in graph.all_nodes()}
     for layer in plan.layers:
         node = nodes.get(layer.name)
@@ -109,25 +109,25 @@ def _planned_rows(plan: Plan, graph: ir.Graph) -> Iterator[Row]:
             layer.name,
             layer.op_type,
             layer.status,
-            inputs=_formats(site for site in sites if site.kind != "weight"),
-            weights=_formats([weight] if weight else []),
+            inputs=_describe_site_formats(site for site in sites if site.kind != "weight"),
+            weights=_describe_site_formats([weight] if weight else []),
             rule=", ".join(sorted({s.rule for s in ruled if s.layer == layer.name})),
             reason=layer.reason,
         )
 
 
-def _formats(sites: Iterable[Site]) -> str:
+def _describe_site_formats(sites: Iterable[Site]) -> str:
     return "; ".join(dict.fromkeys(str(site.format) for site in sites))
 
 
-def _foreign_rows(artifact: Artifact) -> Iterator[Row]:
+def _rows_from_foreign_file(artifact: Artifact) -> Iterator[Row]:
     in_float = set(artifact.kernels().float_layers)
     for node in artifact.as_qdq().graph.all_nodes():
         name = name_of(node)
         if (kind := quantized_kind(node)) in ("integer", "weights"):
             yield Row(name, node.op_type, "partial" if kind == "weights" else "integer")
         elif node.op_type in LAYER_OPERATORS and has_weights(node):
-            inputs, weights = (_stored_format(value) for value in node.inputs[:2])
+            inputs, weights = (_describe_qdq_format(value) for value in node.inputs[:2])
             if name not in in_float:
                 status, reason = "integer", ""
             elif inputs and weights:
@@ -140,7 +140,7 @@ def _foreign_rows(artifact: Artifact) -> Iterator[Row]:
             yield Row(name, node.op_type, status, inputs, weights, reason=reason)
 
 
-def _stored_format(value: ir.Value | None) -> str:
+def _describe_qdq_format(value: ir.Value | None) -> str:
     if (dq := QdqNode.feeding(value)) is None:
         return ""
     name = dq.code_type.name.lower() if dq.code_type else "integer"

@@ -136,7 +136,7 @@ class Job:
             return make(self.only(), self._config)
         results, refusals = {}, []
         for key, part in self.parts.items():
-            results[key] = _left_in_float(part)
+            results[key] = _unquantized_result(part)
             if not part.has_weights:
                 continue
             try:
@@ -160,7 +160,7 @@ class Job:
         return cast(Result, whole)
 
 
-def _left_in_float(part: Part) -> QuantizedModel:
+def _unquantized_result(part: Part) -> QuantizedModel:
     config, model = QuantConfig.copy_of(part.config), part.graph.model
     backend = backend_named(config.target)
     artifact = replace(backend.read(model), plan=Plan(backend.target.name, (), ()))

@@ -57,7 +57,7 @@ class Pipeline:
     def observed(self, config: Settings) -> Draft:
         """The config's placed draft, with its calibration statistics."""
         draft = self.placed(config)
-        return replace(draft, statistics=self.saved or self._collected(draft).whole)
+        return replace(draft, statistics=self.saved or self._collect_statistics(draft).whole)
 
     def finished(self, config: Settings) -> Draft:
         """The config's draft after all the passes, which fill in the qparams."""
@@ -79,7 +79,7 @@ class Pipeline:
         A simpler `recipe` runs on the config's own graph, so that it needs no new statistics.
         """
         draft = self.placed(config)
-        fitted = None if self.saved else self._collected(draft).fitted
+        fitted = None if self.saved else self._collect_statistics(draft).fitted
         if fitted is None:
             return None
         # Building the real file has already emitted the same warnings.
@@ -114,10 +114,10 @@ class Pipeline:
         passes = (*self.first_passes, *self._passes(recipe, before_calibration=False))
         return run_passes(passes, draft, calibration)
 
-    def _collected(self, draft: Draft) -> Collected:
+    def _collect_statistics(self, draft: Draft) -> Collected:
         if self._seen and self._seen[0] is draft:
             return self._seen[2]
-        watch = self._watchlist(draft)
+        watch = self._calibration_watchlist(draft)
         if self._seen:
             before, watched, collected = self._seen
             if before.graph.folds.keys() == draft.graph.folds.keys() and watched.covers(watch):
@@ -134,7 +134,7 @@ class Pipeline:
         self._seen = draft, watch, collected
         return collected
 
-    def _watchlist(self, draft: Draft) -> Watchlist:
+    def _calibration_watchlist(self, draft: Draft) -> Watchlist:
         recipe = THOROUGH if self.thorough else recipe_of(draft.config)
         needs = (each.needs(draft) for each in self._passes(recipe, before_calibration=False))
         watch = reduce(or_, needs)

@@ -194,7 +194,7 @@ class Plan:
                     kind, tensor, formats[index], layer, tuple(map(tuple, edges)), group, rule
                 )
                 if document["version"] == 1:
-                    site = _from_version_1(site, document["target"])
+                    site = _upgrade_v1_site(site, document["target"])
                 else:
                     site = replace(site, origin=Origin(rest[0]))
                 if values and initializers is not None:
@@ -228,7 +228,7 @@ def readable_plan(text: str | None, arrays: Mapping[str, Any], origin: str) -> P
         return None
 
 
-def _from_version_1(site: Site, target: str) -> Site:
+def _upgrade_v1_site(site: Site, target: str) -> Site:
     """Upgrade a version 1 site, inferring its origin and storage type from its rule and target."""
     origin = Origin(site.rule) if site.rule in ("global", "trained", "constant") else Origin.RULE
     is_small = site.kind == "weight" and site.format.bits <= 4

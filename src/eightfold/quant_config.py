@@ -56,7 +56,7 @@ class QuantConfig(Settings):
         scopes = [scope for chain in layers for scope in chain]
         checked = self.replace()
         if isinstance(frontend, EagerFrontend):  # Only a trace shows a module's operations.
-            checked.rules = [rule for rule in self.rules if not _is_for_operations(rule)]
+            checked.rules = [rule for rule in self.rules if not _is_operation_level_rule(rule)]
         Resolver(checked, {}).check_all_rules_match(scopes)
         for chain in layers:
             layer, resolution = chain[-1], resolver.resolve(chain)
@@ -83,7 +83,7 @@ class QuantConfig(Settings):
         return frontend.describe(item) if (frontend := frontend_for(item)) else None
 
 
-def _is_for_operations(rule: Rule) -> bool:
+def _is_operation_level_rule(rule: Rule) -> bool:
     label = rule.selector.label
     return "/" in label or label in OPERATORS or rule.setting.inputs is not None
 

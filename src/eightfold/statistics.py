@@ -113,7 +113,7 @@ class Histogram:
         return Histogram(counts, self.zeros + later.zeros, exponent)
 
     def clipped(self, low: float, high: float) -> Histogram:
-        return self._of_bins(np.clip(self.centres, low, high), self.counts)
+        return self._rebin_counts(np.clip(self.centres, low, high), self.counts)
 
     def scaled(self, scales: Array, channels: Moments | None) -> Histogram:
         """Estimate the histogram of the tensor after each channel is multiplied by its scale.
@@ -125,7 +125,7 @@ class Histogram:
         parts = np.array_split(order, min(len(order), _SCALE_GROUPS))
         covering = np.array([self._density(part, channels) for part in parts]) + 1e-20
         positions = np.outer([scales[part].mean() for part in parts], self.centres)
-        return self._of_bins(positions, self.counts * covering / covering.sum(axis=0))
+        return self._rebin_counts(positions, self.counts * covering / covering.sum(axis=0))
 
     def _density(self, some: Array, channels: Moments | None) -> Array:
         """The sum, in each bin, of the uniform densities of `some` of the channels."""
@@ -137,7 +137,7 @@ class Histogram:
         changes = np.bincount(first, heights, BINS + 1) - np.bincount(last + 1, heights, BINS + 1)
         return np.asarray(np.maximum(changes.cumsum()[:BINS], 0))
 
-    def _of_bins(self, positions: Array, counts: Array) -> Histogram:
+    def _rebin_counts(self, positions: Array, counts: Array) -> Histogram:
         """A histogram with the same zeros, and with each of `counts` at its position."""
         is_used = counts > 1e-6
         positions, counts = positions[is_used], counts[is_used]
@@ -338,9 +338,9 @@ class Statistics:
                 groups.append(shard)
             else:
                 first = groups[twin]
-                both = _joined(first, shard).with_gaps_of(first)
+                both = _merge_two_shards(first, shard).with_gaps_of(first)
                 groups[twin] = replace(both, distinct=max(first.distinct, shard.distinct))
-        return reduce(_joined, groups, Statistics(self.fingerprint))
+        return reduce(_merge_two_shards, groups, Statistics(self.fingerprint))
 
     def save(self, path: PathLike) -> None:
         """Write a NumPy `.npz` archive: a JSON header, and an array for each field of a state."""
@@ -383,7 +383,7 @@ class Statistics:
         header = json.loads(archive["header"].item())
         check_version(header["version"], FORMAT_VERSION, name, DataError)
         if header["version"] == 1:
-            archive = _with_second_extremes(archive)
+            archive = _upgrade_v1_archive(archive)
         if header["version"] < 3:
             header["channels"] = []
         if header["version"] < 4:
@@ -392,11 +392,11 @@ class Statistics:
         for kind, state_class in _KINDS.items():
             for index, key in enumerate(header[kind]):
                 parts = (archive[f"{kind}.{index}.{part.name}"] for part in fields(state_class))
-                getattr(loaded, kind)[key] = state_class(*map(_number_or_array, parts))
+                getattr(loaded, kind)[key] = state_class(*map(_unwrap_if_scalar, parts))
         return loaded
 
 
-def _joined(first: Statistics, later: Statistics) -> Statistics:
+def _merge_two_shards(first: Statistics, later: Statistics) -> Statistics:
     joined = first.copy()
     joined.samples += later.samples
     joined.distinct += later.distinct
@@ -418,14 +418,14 @@ def _are_copies(first: Statistics, later: Statistics) -> bool:
     return channels >= _CHANNELS_TO_COMPARE and ties > _MOST_TIES * channels
 
 
-def _with_second_extremes(archive: Any) -> dict[str, Array]:
+def _upgrade_v1_archive(archive: Any) -> dict[str, Array]:
     """Upgrade a version 1 archive, using each channel's extremes as its second extremes too."""
     arrays = dict(archive)
     ends = [name for name in arrays if name.endswith((".low", ".high"))]
     return arrays | {f"{name}s": np.stack([arrays[name]] * 2) for name in ends}
 
 
-def _number_or_array(stored: Array) -> Any:
+def _unwrap_if_scalar(stored: Array) -> Any:
     if stored.dtype.kind not in "fi":
         raise ValueError(f"it holds {stored.dtype} values")
     return stored if stored.ndim else stored.item()

@@ -124,19 +124,19 @@ def tune(
     def tuned(subject: Subject, settings: QuantConfig) -> TunedModel:
         """Tune one signature, which must meet the budget within an equal share of the time."""
         if not job.parts:
-            return _tuned(subject, settings, budget, limits, evaluate)
+            return _tune_one_graph(subject, settings, budget, limits, evaluate)
         share = Limits(max_seconds and max_seconds / len(job.parts), max_evaluations)
-        return _tuned(subject, settings, budget, share, None)
+        return _tune_one_graph(subject, settings, budget, share, None)
 
     result = job.result(tuned)
     if job.parts:
-        _sum_up(result, limits.elapsed)
+        _combine_signature_scores(result, limits.elapsed)
     if not result.met_budget:
         _log.warning("No model that was tried meets the budget. This one came nearest.")
     return announced(result)
 
 
-def _sum_up(whole: TunedModel, seconds: float) -> None:
+def _combine_signature_scores(whole: TunedModel, seconds: float) -> None:
     """Give a multi-signature result its worst signature's scores, and every signature's trials."""
     tuned = {key: x for key, x in whole.signatures.items() if isinstance(x, TunedModel)}
     worst = min(tuned.values(), key=lambda x: (x.met_budget, -(x.drop or 0), x.sqnr))
@@ -152,7 +152,7 @@ def _sum_up(whole: TunedModel, seconds: float) -> None:
     whole.seconds = seconds
 
 
-def _tuned(
+def _tune_one_graph(
     subject: Subject,
     settings: QuantConfig,
     budget: Budget,
@@ -168,7 +168,7 @@ def _tuned(
     if evaluate and budget.min_sqnr is None:
         scored = Source(lambda specs: islice(source.read(specs), _BATCHES_FOR_SQNR))
     else:
-        settings = _holding_out(settings, Dataset(source, inputs))
+        settings = _with_calibration_share(settings, Dataset(source, inputs))
         scored = part_of(source, settings.calibration_share, held_out=True)
     subject = subject.calibrating_on(part_of(source, settings.calibration_share))
     pipeline = Pipeline(subject.graph, subject.calibration, thorough=True)
@@ -200,7 +200,7 @@ def _tuned(
     return result
 
 
-def _holding_out(config: QuantConfig, dataset: Dataset) -> QuantConfig:
+def _with_calibration_share(config: QuantConfig, dataset: Dataset) -> QuantConfig:
     """Set `calibration_share` so that at most half of the samples calibrate, unless it is set."""
     count = sum(batch.size for batch in dataset)
     if count < 2:

@@ -32,7 +32,7 @@ class FoldAffines(Pass):
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         plan, integer = draft.plan, draft.plan.integer_layers
         for node in list(draft.graph.graph):
-            conv = self._convolution_after(node) if node.name in integer else None
+            conv = self._foldable_conv_after(node) if node.name in integer else None
             if conv is None or conv.name not in integer:
                 continue
             sites = (
@@ -43,7 +43,7 @@ class FoldAffines(Pass):
             if all(map(_has_default_quanter, sites)):
                 yield FoldForward(name_of(node))
 
-    def _convolution_after(self, node: ir.Node) -> ir.Node | None:
+    def _foldable_conv_after(self, node: ir.Node) -> ir.Node | None:
         affine = affine_of(node) if operator_of(node) == "BatchNormalization" else None
         reader = sole_consumer(node.outputs[0]) if affine else None
         conv = Weights.of(reader) if reader and reader.op_type == "Conv" else None

@@ -32,7 +32,7 @@ class CanonicalizeActivations(Pass):
     before_calibration, uses_data = True, False
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        found = list(_candidates(draft))
+        found = list(_find_activation_rewrites(draft))
         # One canonical form may run in integers only beside another, so they are placed together.
         while any(not FORMS[each.form].helps_in_float for each in found):
             replay(graph := draft.graph.copy(), found)
@@ -74,7 +74,7 @@ class InferPartRanges(Pass):
             yield SetRange(site.tensor, mapped.min(), mapped.max(), histogram)
 
 
-def _candidates(draft: Draft) -> Iterator[Canonicalize]:
+def _find_activation_rewrites(draft: Draft) -> Iterator[Canonicalize]:
     """Yield a rewrite for the longest elementwise function after each convolution's result."""
     resolver = Resolver(draft.config, draft.graph.scopes)
     after_convolution: set[ir.Node] = set()
@@ -93,10 +93,10 @@ def _candidates(draft: Draft) -> Iterator[Canonicalize]:
             if taken.isdisjoint(curve.nodes)
             # A compiler merges such nodes into the layer before, whatever their form.
             and not any(map(draft.target.fuses, curve.nodes))
-            and _rules_allow(resolver, curve.nodes)
+            and _rules_allow_merging(resolver, curve.nodes)
         ]
         if draft.placement.reach.trains:
-            curves = [x for x in curves if _survives_training(x, curves)]
+            curves = [x for x in curves if _keeps_form_in_training(x, curves)]
         for name, form in FORMS.items():
             fitting = list(filter(form.fits, curves))
             if fitting and form.kernel in draft.target.kernels and _helps(draft, name, fitting[-1]):
@@ -113,7 +113,7 @@ def _helps(draft: Draft, form: str, curve: Curve) -> bool:
     return form != "affine" or not is_fast
 
 
-def _survives_training(curve: Curve, curves: Sequence[Curve]) -> bool:
+def _keeps_form_in_training(curve: Curve, curves: Sequence[Curve]) -> bool:
     """Whether the function keeps its form when training moves the constants in it.
 
     A learnable `1 * x + 0` beside an activation, or a PReLU of slope 1, is a no-op only so far.
@@ -124,7 +124,7 @@ def _survives_training(curve: Curve, curves: Sequence[Curve]) -> bool:
     return not any(curve.equals(x.values) or x.equals(GRID) for x in shorter)
 
 
-def _rules_allow(resolver: Resolver, nodes: Sequence[ir.Node]) -> bool:
+def _rules_allow_merging(resolver: Resolver, nodes: Sequence[ir.Node]) -> bool:
     """Whether the rules let the nodes merge into the last, and none targets one of its inputs."""
     rule = resolver(name_of(nodes[-1]))
     are_merged = all(rules_allow_merge(resolver, nodes[-1], guest) for guest in nodes[:-1])

@@ -97,7 +97,7 @@ class _Equalizer:
         """Yield the equalization groups that have a quantized tensor and may be rescaled."""
         graph = self._draft.graph.graph
         gates = {x.name for x in graph if operator_of(x) in GATES and x.name in self._integer}
-        for tensors in groups_of(graph, self._may_cross):
+        for tensors in groups_of(graph, self._can_scales_cross):
             group = Group.of(tensors, gates)
             if self.rounded(group) and self._has_auto_sites(group) and self._is_closed(group):
                 yield group
@@ -112,7 +112,7 @@ class _Equalizer:
         if not all(x.name in seen and seen[name_of(x)].count >= FEWEST_VALUES for x in sites):
             return None
         channels = {value: Channels.of(seen[name_of(value)]) for value in sites}
-        energies, consumers = self._energies(group, channels)
+        energies, consumers = self._channel_noise_gains(group, channels)
         tensors = [Rounded(channels[x], sites[x].format, energies[x], floor_of(x)) for x in sites]
         problem = GroupProblem(tensors, consumers, Caution.of(statistics), settings.search)
         before, price = problem.unchanged().noise, self._price(group, len(tensors[0].energy))
@@ -125,11 +125,11 @@ class _Equalizer:
 
     def _price(self, group: Group, channels: int) -> float:
         muls, settings = len(group.entries) + len(group.exits), self._settings
-        price = sum(map(self._gate_price, group.gates)) + settings.mul_price * muls
+        price = sum(map(self._gate_latency_cost, group.gates)) + settings.mul_price * muls
         added = _BYTES_A_CHANNEL * (len(group.gates) + muls) * channels
         return price + settings.size_price * 100 * added / self._file_bytes
 
-    def _gate_price(self, gate: ir.Node) -> float:
+    def _gate_latency_cost(self, gate: ir.Node) -> float:
         if gate.op_type != "Sigmoid":
             return self._settings.gate_price
         # A hard gate has an affine to change, while a sigmoid needs a whole new operator before it.
@@ -144,7 +144,7 @@ class _Equalizer:
         mean = fmean(sizes.values())
         return {name: size / mean for name, size in sizes.items()}
 
-    def _energies(
+    def _channel_noise_gains(
         self, group: Group, channels: dict[ir.Value, Channels]
     ) -> tuple[dict[ir.Value, Array], list[Consumer]]:
         """The gain from each tensor channel's noise to the group's readers, and those readers."""
@@ -162,7 +162,7 @@ class _Equalizer:
             energy = plain * (value in group.exits)
             for node in value.consumers():
                 if node in group.readers:
-                    consumer = self._consumer(node, known[value])
+                    consumer = self._reader_noise_model(node, known[value])
                     consumers += [consumer] if consumer else []
                     energy = energy + (consumer.energy if consumer else plain)
                 elif value in carried(node) and (result := node.outputs[0]) in energies:
@@ -172,7 +172,7 @@ class _Equalizer:
             energies[value] = energy
         return energies, consumers
 
-    def _consumer(self, node: ir.Node, channels: Channels) -> Consumer | None:
+    def _reader_noise_model(self, node: ir.Node, channels: Channels) -> Consumer | None:
         """The noise model of a reader, averaged over outputs so that wide layers count no more."""
         weights, site = Weights.of(node), self._plan.weight_site(name_of(node))
         if not (weights and site):
@@ -183,7 +183,7 @@ class _Equalizer:
         )
         return replace(whole, shares=whole.shares / outputs, energy=whole.energy / outputs)
 
-    def _may_cross(self, node: ir.Node) -> bool:
+    def _can_scales_cross(self, node: ir.Node) -> bool:
         """Whether scales may cross the node. A float gate's Mul would lose its compiler fusion."""
         is_fused = self._draft.target.fuses(node) and node.op_type not in ("HardSwish", "Mul")
         return node.name in self._integer or is_fused

@@ -76,7 +76,7 @@ class GPTQ(Pass):
             return
         # Covariances come from the unrounded weights, so the memory budget cannot alter the result.
         unrounded = draft.graph.copy()
-        for some in self._within_budget(self._layers(draft)):
+        for some in self._split_by_memory_budget(self._eligible_layers_by_weight(draft)):
             names = [[site.layer for _, site in uses] for uses in some]
             for uses, seen in zip(some, covariances(unrounded, calibration, names), strict=True):
                 if seen.count:
@@ -84,7 +84,7 @@ class GPTQ(Pass):
                     samples = seen.count * caution.distinct_share
                     yield from self._rounded(uses, hessian, samples, draft.statistics)
 
-    def _layers(self, draft: Draft) -> list[_Uses]:
+    def _eligible_layers_by_weight(self, draft: Draft) -> list[_Uses]:
         # GPTQ's errors cancel only in one layer's products, so skip weights that are reused.
         serve_elsewhere = tied_heads(draft) | draft.source.model.meta.get(SHARED_LAYERS, set())
         known = draft.statistics.moments.keys() - serve_elsewhere
@@ -92,9 +92,9 @@ class GPTQ(Pass):
         for weights, site, _ in weighted_layers(draft.graph, draft.plan):
             if site.layer in known and Covariance.bytes_for(weights) <= self.memory_budget:
                 sharing.setdefault(site.tensor, []).append((weights, site))
-        return [uses for uses in sharing.values() if _share_codes(uses)]
+        return [uses for uses in sharing.values() if _can_share_weight_codes(uses)]
 
-    def _within_budget(self, layers: list[_Uses]) -> Iterator[list[_Uses]]:
+    def _split_by_memory_budget(self, layers: list[_Uses]) -> Iterator[list[_Uses]]:
         start = needed = 0
         for index, uses in enumerate(layers):
             needed += Covariance.bytes_for(uses[0][0])
@@ -110,7 +110,7 @@ class GPTQ(Pass):
         (weights, site), rows = uses[0], uses[0][0].rows()
         scale, zero_point = row_qparams(site, weights)
         growth = 1 + self.damping + self.damping_per_term * hessian.shape[1] / samples
-        feedback = partial(_feedback, growth=growth, ridge=self.ridge)
+        feedback = partial(_error_feedback_matrix, growth=growth, ridge=self.ridge)
         codes = _round(weights, rows / scale + zero_point, scale, hessian, feedback, site.format)
         rewrite = RoundWeights(site, codes)
         error = rows - rewrite.rows(weights)
@@ -119,7 +119,7 @@ class GPTQ(Pass):
         yield rewrite
 
 
-def _share_codes(uses: _Uses) -> bool:
+def _can_share_weight_codes(uses: _Uses) -> bool:
     """Whether the layers that share a weight are its only readers, and read the same codes."""
     first, site = uses[0]
     return len(first.value.uses()) == len(uses) and all(
@@ -167,7 +167,7 @@ def _round(
     return codes[1:-1].reshape(size, -1).T.astype(format.storage)
 
 
-def _feedback(hessian: Array, growth: float, ridge: float) -> Array:
+def _error_feedback_matrix(hessian: Array, growth: float, ridge: float) -> Array:
     """A matrix whose entry (i, j) is the share of weight j's rounding error that weight i takes."""
     diagonal = np.einsum("gii->gi", hessian)
     diagonal *= growth
@@ -185,7 +185,7 @@ class Covariance:
 
     def __init__(self, weights: Weights) -> None:
         self.count = 0
-        groups, size = weights.groups, _terms(weights)
+        groups, size = weights.groups, _fan_in(weights)
         self._products = np.zeros((groups, size, size), np.float32)
         self._total = np.zeros((groups, 1, size))
         # Inputs are centred on the first rows' mean, or float32 sums would lose the variance.
@@ -195,7 +195,7 @@ class Covariance:
 
     @staticmethod
     def bytes_for(weights: Weights) -> int:
-        size = _terms(weights)
+        size = _fan_in(weights)
         return 4 * weights.groups * size * (size + _ROWS_AT_ONCE)
 
     def add(self, weights: Weights, x: Array) -> None:
@@ -211,11 +211,11 @@ class Covariance:
         self._waiting.append(by_group.transpose(2, 0, 1, 3).reshape(weights.groups, len(x), -1))
         self.count += len(x)
         if sum(rows.shape[1] for rows in self._waiting) >= _ROWS_AT_ONCE:
-            self._flush()
+            self._accumulate_buffered_rows()
 
     def matrix(self, centred: bool) -> Array:
         """The inputs' second-moment matrix E[x x'], or their covariance if `centred`."""
-        self._flush()
+        self._accumulate_buffered_rows()
         assert self._origin is not None
         offset = (self._total / self.count).astype(np.float32)
         matrix: Array = self._products / self.count
@@ -225,7 +225,7 @@ class Covariance:
             matrix += mean.transpose(0, 2, 1) * mean
         return matrix
 
-    def _flush(self) -> None:
+    def _accumulate_buffered_rows(self) -> None:
         if not self._waiting:
             return
         rows, self._waiting = np.concatenate(self._waiting, axis=1), []
@@ -252,5 +252,5 @@ def covariances(
     return found
 
 
-def _terms(weights: Weights) -> int:
+def _fan_in(weights: Weights) -> int:
     return math.prod(weights.shape) // weights.shape[weights.axis]

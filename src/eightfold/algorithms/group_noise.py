@@ -100,7 +100,7 @@ class GroupProblem:
         self._energy = np.array([tensor.energy for tensor in tensors]) / steps**2
 
     def unchanged(self) -> GroupChoice:
-        return self._evaluate(np.ones(self._limits.shape[2], np.float32))
+        return self._noise_and_ranges_at(np.ones(self._limits.shape[2], np.float32))
 
     def best(self) -> GroupChoice:
         widest, largest = (
@@ -114,7 +114,7 @@ class GroupProblem:
             for base in (filling, self._descended(np.sqrt(filling / np.median(filling))))
             for strength in self._search.strengths
         )
-        return min(map(self._evaluate, candidates), key=lambda each: each.noise)
+        return min(map(self._noise_and_ranges_at, candidates), key=lambda each: each.noise)
 
     def _descended(self, scales: Array) -> Array:
         """Refine the scales iteratively, towards where each one's marginal noise is zero."""
@@ -135,7 +135,7 @@ class GroupProblem:
             scales = scales * ratio ** (1 / (sharpness + 2))
         return scales
 
-    def _evaluate(self, scales: Array) -> GroupChoice:
+    def _noise_and_ranges_at(self, scales: Array) -> GroupChoice:
         ends = (self._limits * scales).max(axis=2)
         noise = ends.sum(axis=1) ** 2 @ self._energy @ scales**-2
         noise += sum(consumer.noise(0, scales) for consumer in self._consumers)

@@ -228,7 +228,7 @@ class Problem:
         def with_risk(headroom: float) -> Choice:
             excess = np.maximum(outliers - headroom, 0)
             clipped = self._energy @ np.square(excess) / self.channels.count
-            return replace(self._best_with(headroom), risk=12 * float(clipped))
+            return replace(self._best_scales_for_headroom(headroom), risk=12 * float(clipped))
 
         choices = map(with_risk, np.unique(np.multiply(self.search.headrooms, outliers.max())))
         return min(choices, key=lambda choice: choice.noise + choice.risk)
@@ -244,7 +244,7 @@ class Problem:
         peaks = [consumer.peaks.max(axis=1).ravel() for consumer in self.consumers]
         return floored(np.max(peaks, axis=0).astype(float))
 
-    def _best_with(self, headroom: float) -> Choice:
+    def _best_scales_for_headroom(self, headroom: float) -> Choice:
         wide = self.channels.with_headroom(self.ceiling, headroom)
         wide = wide.water_filled(self.channels, self._energy, self.caution.smoothing_quantile)
         absmax = floored(np.maximum(wide.high, -wide.low))

@@ -19,7 +19,7 @@ from eightfold.quanters import MSE, Auto, MinMax
 from eightfold.rewrites.constants import SetRange
 
 
-def _shared_weights(draft: Draft) -> list[str]:
+def _shared_weight_sites(draft: Draft) -> list[str]:
     """The sites of weights that signatures share, whose codes must not depend on the data."""
     shared = draft.source.model.meta.get(SHARED_LAYERS, ())
     return [x.name for x in draft.plan.sites if x.kind == "weight" and x.layer in shared]
@@ -29,7 +29,7 @@ def _shared_weights(draft: Draft) -> list[str]:
 class KeepMinMax(Pass):
     """Gives some sites `MinMax` in place of `Auto`, so that no later pass rescales them."""
 
-    site_names: Callable[[Draft], Collection[str]] = _shared_weights
+    site_names: Callable[[Draft], Collection[str]] = _shared_weight_sites
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         names = set(self.site_names(draft))
@@ -65,7 +65,7 @@ class MSERanges(Pass):
         return Watchlist(histograms=Watchlist.for_plan(draft.plan).tensors)
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        unclipped, clips = _unclippable(draft), Caution.of(draft.statistics).clips
+        unclipped, clips = _unclippable_tensors(draft), Caution.of(draft.statistics).clips
         known = draft.statistics.histograms
         for site in draft.plan.sites:
             if site.kind == "weight":
@@ -77,7 +77,7 @@ class MSERanges(Pass):
                 yield replace(site, quanter=MSE(**site.quanter.settings()))
 
 
-def _unclippable(draft: Draft) -> set[str]:
+def _unclippable_tensors(draft: Draft) -> set[str]:
     """The tensors that reach an output or a matrix product with no convolution on the way.
 
     The largest scores, pooled features and a transformer's outliers matter more than their squared
@@ -115,9 +115,9 @@ class SearchWeightScales(Pass):
                 weights.node.op_type == "Conv" and weights.input_channels <= self.most_channels
             )
             if is_narrow and isinstance(site.quanter, Auto) and site.format.per_channel:
-                yield self._fitted(weights, site, draft.config.float16)
+                yield self._search_weight_scales(weights, site, draft.config.float16)
 
-    def _fitted(self, weights: Weights, site: Site, half: bool) -> Site:
+    def _search_weight_scales(self, weights: Weights, site: Site, half: bool) -> Site:
         rows, (scale, zero_point) = weights.rows(), site.qparams
         widenings = np.linspace(1, self.widest, self.candidates, dtype=np.float32)
         candidates, costs = storable(widenings[:, None] * scale, half), []

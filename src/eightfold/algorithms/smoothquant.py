@@ -116,15 +116,15 @@ class _Smoother:
         seen = [self._moments.get(name_of(layer.node)) for layer in layers]
         moments, settings = [each for each in seen if each and each.lows.size], self._settings
         inputs = list(by_input(layers).values())
-        is_asked = all(isinstance(self._input_site(x).quanter, Equalized) for x in layers)
+        is_asked = all(isinstance(self._input_quantizer_site(x).quanter, Equalized) for x in layers)
         is_product = layers[0].node.op_type != "Conv"
-        are_floats = (is_product or is_asked) and all(map(self._is_float_before, inputs))
+        are_floats = (is_product or is_asked) and all(map(self._has_private_float_input, inputs))
         is_wanted = is_asked or (
             (are_floats or settings.between_layers) and self._caution.fits_channels
         )
         if len(moments) < len(layers) or not is_wanted:
             return
-        if not all(self._has_auto_weights(layer.node) for layer in layers):
+        if not all(self._has_auto_weight_quanter(layer.node) for layer in layers):
             return
         chains = [chain for siblings in inputs if (chain := self._free_chain(siblings))]
         folds = len(chains) == len(inputs)
@@ -144,11 +144,11 @@ class _Smoother:
     def _problem(self, channels: Channels, layers: list[Weights], chains: list[Group]) -> Problem:
         return Problem(
             channels,
-            self._input_site(layers[0]).format,
-            [self._consumer(layer, channels) for layer in layers],
+            self._input_quantizer_site(layers[0]).format,
+            [self._reader_noise_model(layer, channels) for layer in layers],
             self._caution,
             self._settings.search,
-            self._producer(chains[0]) if chains else None,
+            self._producer_noise_model(chains[0]) if chains else None,
             min((chain.ceiling for chain in chains), default=np.inf),
         )
 
@@ -167,14 +167,14 @@ class _Smoother:
             for value, depth in _depths(chains[at]) if chains else [(operand(firsts[at].node), 1)]:
                 yield SetRange(name_of(value), low * (depth or 1), high)
 
-    def _input_site(self, layer: Weights) -> Site:
+    def _input_quantizer_site(self, layer: Weights) -> Site:
         site = self._plan.site_for((name_of(layer.node), 0), operand(layer.node).name)
         assert site is not None
         return site
 
-    def _is_float_before(self, siblings: list[Weights]) -> bool:
+    def _has_private_float_input(self, siblings: list[Weights]) -> bool:
         """Whether only these layers quantize their float input, and with the `Auto` quanter."""
-        site = self._input_site(siblings[0])
+        site = self._input_quantizer_site(siblings[0])
         is_theirs = set(site.edges) == {(layer.node.name, 0) for layer in siblings}
         is_alone = not site.group and not self._plan.output_site(site.tensor)
         return is_theirs and is_alone and isinstance(site.quanter, Auto)
@@ -182,7 +182,7 @@ class _Smoother:
     def _free_chain(self, siblings: list[Weights]) -> Group | None:
         """The upstream chain that the scales can fold into, unless that would spoil a range."""
         chain = group_before(siblings)
-        if chain is None or not all(map(self._has_auto_weights, chain.makers)):
+        if chain is None or not all(map(self._has_auto_weight_quanter, chain.makers)):
             return None
         for value, depth in _depths(chain):
             for site in self._sites.get(value.name, ()):
@@ -190,16 +190,16 @@ class _Smoother:
                     return None
         return chain
 
-    def _has_auto_weights(self, layer: ir.Node) -> bool:
+    def _has_auto_weight_quanter(self, layer: ir.Node) -> bool:
         site = self._plan.weight_site(name_of(layer))
         return site is None or isinstance(site.quanter, Auto)
 
-    def _consumer(self, layer: Weights, channels: Channels) -> Consumer:
+    def _reader_noise_model(self, layer: Weights, channels: Channels) -> Consumer:
         site = self._plan.weight_site(name_of(layer.node))
         assert site is not None
         return Consumer.of(layer, site.format, channels, bias_slot(layer) is not None)
 
-    def _producer(self, chain: Group) -> Producer | None:
+    def _producer_noise_model(self, chain: Group) -> Producer | None:
         for layer in filter(None, map(Weights.of, chain.makers)):
             site = self._plan.weight_site(name_of(layer.node))
             moments = self._moments.get(name_of(layer.node))

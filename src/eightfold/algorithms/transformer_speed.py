@@ -57,7 +57,7 @@ class UnflattenSoftmaxes(Pass):
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         rounded = {site.tensor for site in draft.plan.sites}
         for node in list(draft.graph.graph):
-            wrapper = _wrapper_of(node)
+            wrapper = _reshapes_around_softmax(node)
             if wrapper and rounded.isdisjoint(name_of(operand(x)) for x in (node, *wrapper)):
                 yield UnflattenSoftmax(name_of(node))
 
@@ -119,7 +119,7 @@ def _varies(value: ir.Value | None) -> bool:
     return value is not None and not is_constant(value)
 
 
-def _wrapper_of(node: ir.Node) -> tuple[ir.Node, ir.Node] | None:
+def _reshapes_around_softmax(node: ir.Node) -> tuple[ir.Node, ir.Node] | None:
     if operator_of(node) != "Softmax" or node.attributes.get_int("axis", -1) != -1:
         return None
     flatten, reshape = operand(node).producer(), sole_consumer(node.outputs[0])
@@ -129,11 +129,11 @@ def _wrapper_of(node: ir.Node) -> tuple[ir.Node, ir.Node] | None:
     is_undone = (
         shape and shape.op_type == "Shape" and not shape.attributes and operand(shape) is scores
     )
-    is_last_axis = _rank(scores, _LOOK_BACK) == flatten.attributes.get_int("axis", 1) + 1
+    is_last_axis = _infer_rank(scores, _LOOK_BACK) == flatten.attributes.get_int("axis", 1) + 1
     return (flatten, reshape) if is_undone and is_last_axis else None
 
 
-def _rank(value: ir.Value | None, steps: int) -> int | None:
+def _infer_rank(value: ir.Value | None, steps: int) -> int | None:
     """A tensor's rank. Where a dynamic Reshape hides it, a later Transpose's `perm` gives it."""
     node = value.producer() if value else None
     if rank_of(value) is not None or node is None or not steps:
@@ -142,6 +142,6 @@ def _rank(value: ir.Value | None, steps: int) -> int | None:
         return len(node.attributes.get_ints("perm", [])) or None
     if operator_of(node) not in _BROADCASTING:
         return None
-    ranks = [_rank(each, steps - 1) for each in node.inputs]
+    ranks = [_infer_rank(each, steps - 1) for each in node.inputs]
     known = [rank for rank in ranks if rank is not None and (rank > 1 or node.op_type != "MatMul")]
     return max(known) if len(known) == len(ranks) else None

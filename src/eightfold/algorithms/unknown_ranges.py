@@ -29,11 +29,11 @@ class FallBackToDynamic(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         ranged = set(Watchlist.for_plan(draft.plan).tensors)
-        if unseen := _after_untaken_branches(draft, ranged) | _after_placeholders(draft, ranged):
+        if unseen := _nodes_of_untaken_branches(draft, ranged) | _after_placeholders(draft, ranged):
             yield MarkUncalibrated({*map(name_of, unseen)})
 
 
-def _after_untaken_branches(draft: Draft, ranged: set[str]) -> set[ir.Node]:
+def _nodes_of_untaken_branches(draft: Draft, ranged: set[str]) -> set[ir.Node]:
     bodies, values = bodies_of(draft.graph.graph), values_by_name(draft.graph.graph)
     is_seen: dict[Body, bool] = {}
     for name, value in values.items():

@@ -65,7 +65,7 @@ def _refuse_saturating_weights(draft: Draft) -> None:
     unsafe = [
         site.layer
         for weights, site, _ in weighted_layers(draft.graph, draft.plan)
-        if site.layer in integer and _can_saturate(weights, site)
+        if site.layer in integer and _can_saturate_int16(weights, site)
     ]
     if unsafe:
         raise ModelError(
@@ -75,7 +75,7 @@ def _refuse_saturating_weights(draft: Draft) -> None:
         )
 
 
-def _can_saturate(weights: Weights, site: Site) -> bool:
+def _can_saturate_int16(weights: Weights, site: Site) -> bool:
     """Whether pairs of weights (see `pair_safe_scale`) can saturate 16 bits. Unsigned cannot."""
     is_depthwise = weights.node.op_type == "Conv" and weights.shape[:2] == (weights.groups, 1)
     if is_depthwise or weights.node.op_type not in PRODUCTS or not site.format.signed:
@@ -133,16 +133,16 @@ def violations(model: ir.Model, target: Target, rules: FileRules) -> tuple[str, 
     for node in (*model.graph.all_nodes(), *functions):
         for rule, is_broken in (
             (f"{operator_of(node)} is not accepted", rules.refuses(node)),
-            *_qparam_rules(node, target, rules),
-            *_layer_rules(node, target),
-            *_weight_range_rules(node, target),
+            *_check_qparam_rules(node, target, rules),
+            *_check_layer_rules(node, target),
+            *_check_7_bit_weights(node, target),
         ):
             if is_broken:
                 offenders.setdefault(rule, []).append(name_of(node))
     return tuple(f"{rule}: {listing(names, 3)}" for rule, names in offenders.items())
 
 
-def _qparam_rules(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
+def _check_qparam_rules(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
     if not (qdq := QdqNode.of(node)):
         return
     scale, zero_point, code_type = qdq.scale, qdq.zero_point, qdq.code_type
@@ -173,7 +173,7 @@ def _qparam_rules(node: ir.Node, target: Target, rules: FileRules) -> _Findings:
         yield "Activations must have one scale", is_activation and qdq.has_many_scales
 
 
-def _layer_rules(node: ir.Node, target: Target) -> _Findings:
+def _check_layer_rules(node: ir.Node, target: Target) -> _Findings:
     weights = QdqNode.feeding(input_of(node, 1)) if operator_of(node) in PRODUCTS else None
     if weights is None or (source := weights.source) is None:
         return
@@ -191,11 +191,11 @@ def _layer_rules(node: ir.Node, target: Target) -> _Findings:
         yield (
             f"A {node.op_type} runs in float unless a Q reads its output, directly or through a "
             "Relu that the Q's range makes needless",
-            not _is_quantized_next(node.outputs[0]),
+            not _feeds_only_quantizers(node.outputs[0]),
         )
 
 
-def _weight_range_rules(node: ir.Node, target: Target) -> _Findings:
+def _check_7_bit_weights(node: ir.Node, target: Target) -> _Findings:
     """Check a 7-bit target's weights, except unsigned and depthwise ones: they never saturate."""
     index = 1 if node.op_type in PRODUCTS else INTEGER_LAYERS.get(node.op_type)
     value = None if index is None or target.weights.bits == 8 else input_of(node, index)
@@ -206,13 +206,13 @@ def _weight_range_rules(node: ir.Node, target: Target) -> _Findings:
     if stored.dtype is ir.DataType.INT8:
         peak = max(int(stored.numpy().max(initial=0)), -int(stored.numpy().min(initial=0)))
     elif qdq and qdq.code_type is ir.DataType.INT8 and stored.dtype.is_floating_point():
-        peak = _largest_code(stored, qdq)
+        peak = _largest_weight_code(stored, qdq)
     else:
         return
     yield f"int8 weights must lie within ±{limit}, or products can saturate 16 bits", peak > limit
 
 
-def _largest_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
+def _largest_weight_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
     """The largest absolute code of float weights that a Q node rounds at load time."""
     magnitudes, scale = np.abs(weights.numpy()), qdq.scale
     if scale is None or qdq.block_size:
@@ -222,17 +222,17 @@ def _largest_code(weights: ir.TensorProtocol, qdq: QdqNode) -> int:
     return int(np.round(magnitudes / np.maximum(scale, 1e-30)).clip(max=128).max(initial=0))
 
 
-def _is_quantized_next(value: ir.Value) -> bool:
+def _feeds_only_quantizers(value: ir.Value) -> bool:
     clamp = sole_consumer(value)
     if clamp and clamp.op_type in ("Clip", "Relu"):
         value = clamp.outputs[0]
     readers = [QdqNode.of(reader) for reader in value.consumers()]
     if value.is_graph_output() or not all(readers):
         return False
-    return operator_of(clamp) != "Relu" or all(_starts_at_zero(q) for q in readers if q)
+    return operator_of(clamp) != "Relu" or all(_is_zero_point_lowest_code(q) for q in readers if q)
 
 
-def _starts_at_zero(qdq: QdqNode) -> bool:
+def _is_zero_point_lowest_code(qdq: QdqNode) -> bool:
     zero_point, code_type = qdq.zero_point, qdq.code_type
     if zero_point is None or code_type is None:
         return False

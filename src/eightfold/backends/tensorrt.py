@@ -45,7 +45,7 @@ class TensorRtArtifact(OnnxArtifact):
         return Kernels(len(layers) - len(floats), names, len(floats) - len(names), operators)
 
 
-def _is_refused(node: ir.Node) -> bool:
+def _is_unsupported_node(node: ir.Node) -> bool:
     attributes = node.attributes
     is_dilated = node.op_type.endswith("Pool") and max(attributes.get_ints("dilations", [1])) > 1
     is_antialiased = node.op_type == "Resize" and attributes.get_int("antialias") == 1
@@ -70,6 +70,6 @@ TENSORRT = OnnxBackend(
     ),
     TRANSFORMER_SPEEDUPS,
     Encoding((state_kernel_shapes, quantize_activations, store_weights)),
-    FileRules(("INT8", *_FLOATS), ("INT4", "INT8", *_FLOATS), refuses=_is_refused),
+    FileRules(("INT8", *_FLOATS), ("INT4", "INT8", *_FLOATS), refuses=_is_unsupported_node),
     TensorRtArtifact,
 )

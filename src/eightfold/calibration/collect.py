@@ -169,7 +169,7 @@ def collect(
         return Collected(whole)
     # A loader may shuffle, so the split by batch number holds only in the first pass.
     if is_first and split.by_batch:
-        return Collected(whole, _with_whole_counts(folds[0], whole))
+        return Collected(whole, _with_full_sample_counts(folds[0], whole))
     folds = []
     for rows in split.folds:
         collector = _Collector(graph, watch, fingerprint)
@@ -180,7 +180,7 @@ def collect(
     trial = fitted_folds[0].merge(*fitted_folds[1:])
     if split.is_mostly_copies:
         whole, trial = _with_gaps_between(folds, whole), _with_gaps_between(fitted_folds, trial)
-    return Collected(whole, _with_whole_counts(trial, whole))
+    return Collected(whole, _with_full_sample_counts(trial, whole))
 
 
 def _with_gaps_between(folds: Sequence[Statistics], statistics: Statistics) -> Statistics:
@@ -189,7 +189,7 @@ def _with_gaps_between(folds: Sequence[Statistics], statistics: Statistics) -> S
     return statistics.with_gaps_of(first.merge(*others))
 
 
-def _with_whole_counts(fitted: Statistics, whole: Statistics) -> Statistics:
+def _with_full_sample_counts(fitted: Statistics, whole: Statistics) -> Statistics:
     """`fitted` with the sample counts of all the data, so the passes act as for the real file.
 
     A branch that only held-out samples take keeps their statistics, or it would have none.
@@ -306,7 +306,7 @@ class _LayerInputs:
             parts = rows_by_sample(rows, batch.filled_to or batch.size, tokens)[: batch.size]
             parts = [part for part in parts if len(part)]
             lows, highs = (np.array([end(part, 0) for part in parts]) for end in (np.min, np.max))
-            self._record(Moments.of(lows, highs, *sums, len(rows)))
+            self._accumulate_moments(Moments.of(lows, highs, *sums, len(rows)))
             return
         if self._summed.shape != x.shape[1:]:
             self.flush()
@@ -329,8 +329,8 @@ class _LayerInputs:
             seen = self._channels or Moments(none, none, none, none, 1)
             squares = seen.squares * (count / seen.count)
             total = total.reshape(-1, view.shape[-1])
-            self._record(Moments(seen.lows, seen.highs, total, squares, count))
+            self._accumulate_moments(Moments(seen.lows, seen.highs, total, squares, count))
         self._count, self._channels = 0, None
 
-    def _record(self, moments: Moments) -> None:
+    def _accumulate_moments(self, moments: Moments) -> None:
         accumulate(self.moments, name_of(self.weights.node), moments)

@@ -72,13 +72,13 @@ class DataChecks:
         """Warn of faults in the data. The `too_alike` message is used only if there is no other."""
         if not self._ranged:
             return
-        messages = list(self._messages())
+        messages = list(self._data_warnings())
         if too_alike and not messages:
             messages.append(too_alike)
         for message in messages:
             warnings.warn(message, EightfoldWarning, stacklevel=2)
 
-    def _messages(self) -> Iterator[str]:
+    def _data_warnings(self) -> Iterator[str]:
         inputs = [value for value in self._graph.inputs if value.name in self._variations]
         if self._samples == 1:
             yield (
@@ -108,7 +108,7 @@ class DataChecks:
         is_still = seen.is_uniform or (seen.is_repeated and self._samples > 1)
         if not is_still or seen.first.dtype.kind != "f":
             return False
-        return _distorts_ranges(self._graph, value, seen.first, self._ranged)
+        return _would_distort_ranges(self._graph, value, seen.first, self._ranged)
 
 
 def placeholders(
@@ -123,10 +123,10 @@ def placeholders(
             uniform[value] = np.broadcast_to(seen.overall[0], known_size)
     if len(uniform) == len(graph.inputs):
         return []
-    return [x for x, sample in uniform.items() if _distorts_ranges(graph, x, sample, ranged)]
+    return [x for x, sample in uniform.items() if _would_distort_ranges(graph, x, sample, ranged)]
 
 
-def _distorts_ranges(
+def _would_distort_ranges(
     graph: ir.Graph, value: ir.Value, sample: Array, ranged: Collection[str]
 ) -> bool:
     """Whether a float input that always equals `sample` gives wrong calibration ranges."""

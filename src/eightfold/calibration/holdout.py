@@ -131,7 +131,7 @@ class RowSample:
         self._samples += batch.size
         fitting = count * _BATCH_BYTES // (activation_bytes or _BATCH_BYTES)
         self._batch_size = max(self._batch_size, count, fitting)
-        self._thin()
+        self._subsample_to_limits()
 
     def rows(self, which: Array | bool = True) -> Rows:
         places = self._kept["row"]
@@ -139,7 +139,7 @@ class RowSample:
 
     def split(self) -> Split:
         """Split the kept rows into folds. The rows must have been added with signatures."""
-        grouping, count = self._grouping(), len(self._kept)
+        grouping, count = self._group_near_duplicates(), len(self._kept)
         sizes = np.bincount(grouping.groups)
         is_dependent = grouping.follows_time or grouping.distinct < MOSTLY_DISTINCT * count
         if not is_dependent and len(sizes) == count:
@@ -155,10 +155,10 @@ class RowSample:
         folds = [rows for fold in range(_FOLDS) if (rows := self.rows(stretches == fold))]
         if not is_dependent:
             return Split(folds, self._samples)
-        warning = _warning(grouping, self._samples)
+        warning = _low_diversity_warning(grouping, self._samples)
         return Split(folds, grouping.distinct, is_dependent, is_mostly_copies, warning=warning)
 
-    def _grouping(self) -> Grouping:
+    def _group_near_duplicates(self) -> Grouping:
         arrays = self._shelf.get(self._kept["row"][0]).feeds.values()
         # An integer is a token or a category, which stands for a whole vector.
         are_tokens = max(arrays, key=np.size).dtype.kind != "f"
@@ -166,7 +166,7 @@ class RowSample:
         signatures = map(self._shelf.get, self._kept["signature"])
         return group(signatures, len(self._kept), max(values, 1))
 
-    def _thin(self) -> None:
+    def _subsample_to_limits(self) -> None:
         while len(self._kept) > _MOST_ROWS:
             self._stride *= 2
             self._row_stride = max(self._row_stride, self._stride)
@@ -179,7 +179,7 @@ class RowSample:
             self._kept["row"][self._kept["number"] % self._row_stride != 0] = _DROPPED
 
 
-def _warning(grouping: Grouping, samples: int) -> str | None:
+def _low_diversity_warning(grouping: Grouping, samples: int) -> str | None:
     if grouping.distinct >= _ENOUGH_DISTINCT or samples < _SAMPLES_TO_WARN:
         return None
     if grouping.drifts:

@@ -61,7 +61,7 @@ class Masks:
         candidates = list(filter(_may_be_mask, graph.graph.inputs))
         for value in candidates:
             if value.name not in senses:
-                senses[name_of(value)] = _infer_sense(graph.graph, value, dataset)
+                senses[name_of(value)] = _infer_padding_value(graph.graph, value, dataset)
         found = {value: sense for value in candidates if (sense := senses[name_of(value)])}
         self.sources = token_sources(graph.graph, set(map(name_of, found))) if found else {}
         self.masks = [self._mask(graph.graph, value, sense) for value, sense in found.items()]
@@ -82,7 +82,7 @@ class Masks:
         covers = frozenset[str]().union(*(attended(node, self.sources) for node in softmaxes))
         queries = (self.sources[name_of(node.outputs[0])] for node in softmaxes)
         newest = covers & frozenset[str]().union(*queries)
-        return Mask(name_of(value), sense, covers or _inputs_of_same_length(value, graph), newest)
+        return Mask(name_of(value), sense, covers or _inputs_with_mask_length(value, graph), newest)
 
 
 class Padding:
@@ -98,7 +98,7 @@ class Padding:
 
         Without its `name` in the float graph, only its shape tells which mask it is under.
         """
-        if (real := self._tokens_of(tensor.shape, name)) is None or real.all():
+        if (real := self._real_token_mask_for(tensor.shape, name)) is None or real.all():
             return tensor
         if tensor.ndim == 2:
             return np.asarray(tensor[real.ravel()])
@@ -113,28 +113,28 @@ class Padding:
         """The mask of real tokens over an output's first two axes, if the output is per token."""
         is_classes = output.ndim == 2 and output.dtype.kind != "f"
         shape = (*output.shape, 1) if is_classes else output.shape
-        real = self._tokens_of(shape, None) if len(shape) == 3 else None
+        real = self._real_token_mask_for(shape, None) if len(shape) == 3 else None
         if real is None or real.all():
             return None
         return real if real.shape == shape[:2] else real.T
 
     def tokens_per_sample(self, tensor: Array, name: str) -> Array | None:
-        real = self._tokens_of(tensor.shape, name)
+        real = self._real_token_mask_for(tensor.shape, name)
         return None if real is None or real.all() else real.sum(axis=1)
 
-    def _tokens_of(self, shape: tuple[int, ...], name: str | None) -> Array | None:
+    def _real_token_mask_for(self, shape: tuple[int, ...], name: str | None) -> Array | None:
         """The real tokens by the one mask that fits `shape`. `None` if none or several fit."""
         sources = self._masks.sources.get(name or "")
         fitting = [
             real
             for mask in self._tokens
             if mask.covers is None or sources is None or (sources and sources <= mask.covers)
-            for real in self._parts(mask, sources)
-            if self._fits(shape, real.shape)
+            for real in self._full_and_new_token_masks(mask, sources)
+            if self._shape_matches_mask(shape, real.shape)
         ]
         return fitting[0] if len(fitting) == 1 and fitting[0].any() else None
 
-    def _parts(self, mask: Mask, sources: frozenset[str] | None) -> list[Array]:
+    def _full_and_new_token_masks(self, mask: Mask, sources: frozenset[str] | None) -> list[Array]:
         """The whole token mask, and its tail for the new tokens if a KV cache precedes them."""
         real = self._tokens[mask]
         if sources is not None and not sources <= mask.newest:
@@ -145,7 +145,7 @@ class Padding:
         length = real.shape[1]
         return [real, *(real[:, -n:] for n in new if 0 < n < length and length - n in cached)]
 
-    def _fits(self, shape: tuple[int, ...], mask: tuple[int, ...]) -> bool:
+    def _shape_matches_mask(self, shape: tuple[int, ...], mask: tuple[int, ...]) -> bool:
         if not self._masks.has_time_major:
             is_flat = len(shape) == 2 and shape[0] == mask[0] * mask[1]
             return is_flat or (len(shape) == 3 and shape[:2] == mask)
@@ -158,7 +158,7 @@ def _may_be_mask(value: ir.Value) -> bool:
     return 2 <= len(dims) <= 4 and not (len(dims) == 2 and dims[0] and dims[0] == dims[1])
 
 
-def _infer_sense(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | None:
+def _infer_padding_value(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | None:
     name = name_of(value)
     use, is_named = trace(graph, value, _BINARY), _PADDING_NAME.search(name)
     hidden = use.hidden
@@ -171,7 +171,7 @@ def _infer_sense(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | 
         if len(use.zeroed) == 1:
             sense = Sense(min(use.zeroed), "the graph multiplies those tokens by zero")
         elif not use.zeroed:
-            sense = _sense_in_data(name, dataset)
+            sense = _padding_value_from_data(name, dataset)
     if sense:
         shown = "a large negative value" if sense.padding < 0 else f"{sense.padding:g}"
         _log.info("The mask %r is %s at padding: %s", name, shown, sense.evidence)
@@ -180,7 +180,7 @@ def _infer_sense(graph: ir.Graph, value: ir.Value, dataset: Dataset) -> Sense | 
     return sense
 
 
-def _sense_in_data(name: str, dataset: Dataset) -> Sense | None:
+def _padding_value_from_data(name: str, dataset: Dataset) -> Sense | None:
     """Infer a mask's padding value from the data: a uniform row must be all real tokens."""
     full, first, values = set(), set(), set()
     for batch in islice(dataset, _BATCHES_TO_READ):
@@ -197,7 +197,7 @@ def _sense_in_data(name: str, dataset: Dataset) -> Sense | None:
     return None
 
 
-def _inputs_of_same_length(mask: ir.Value, graph: ir.Graph) -> frozenset[str] | None:
+def _inputs_with_mask_length(mask: ir.Value, graph: ir.Graph) -> frozenset[str] | None:
     """The inputs that may have the mask's length, or `None` if no input declares that length."""
     length = (dims_of(mask) or (None,))[-1]
     others = {name_of(v): dims_of(v) or () for v in graph.inputs if v is not mask}

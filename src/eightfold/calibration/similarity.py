@@ -96,7 +96,7 @@ class Signer:
         for layer in self._layers:
             name = name_of(operand(layer.node))
             by_layer.append(_samples_of(layer, seen[name], count, tokens[name]))
-        return [_signature([samples[row] for samples in by_layer]) for row in range(count)]
+        return [_sample_signature([samples[row] for samples in by_layer]) for row in range(count)]
 
 
 def rows_by_sample(rows: Array, samples: int, tokens: Array | None) -> list[Array]:
@@ -115,7 +115,7 @@ def _samples_of(layer: Weights, x: Array, count: int, tokens: Array | None) -> l
     return rows_by_sample(matrix_rows(layer, x), count, tokens if count > 1 else None)
 
 
-def _signature(inputs: Sequence[Array]) -> Signature:
+def _sample_signature(inputs: Sequence[Array]) -> Signature:
     means = []
     for x in inputs:
         some = x[:, :: -(-x.shape[1] // _MOST_CHANNELS)] if x.size else x
@@ -141,10 +141,10 @@ def _thumbnail(image: Array) -> Array:
 
 def group(signatures: Iterable[Signature], count: int, input_values: float) -> Grouping:
     """Cluster `count` samples into near-duplicates. `input_values` is infinite for tokens."""
-    tables, positions, some = _tabulated(signatures, count)
+    tables, positions, some = _tabulate_channel_means(signatures, count)
     if not tables or count < 2:
         return Grouping(np.arange(count), count)
-    points = _points(tables, positions)
+    points = _sample_feature_vectors(tables, positions)
     spread = points[np.arange(count) * GOLDEN_RATIO % 1 < _SAMPLES_TO_COMPARE / count]
     pairs = [_squared_distances(spread[:at], spread[at]) for at in range(1, len(spread))]
     mean_square = 2 * float(np.square(points).sum()) / (count - 1)
@@ -169,12 +169,12 @@ def group(signatures: Iterable[Signature], count: int, input_values: float) -> G
     is_text = input_values == np.inf and not some[0].is_image
     if not is_text and _is_one_scene(some, tables):
         distinct = 1
-    if drifts := _has_trend(tables[0]):
+    if drifts := _has_drift_over_time(tables[0]):
         distinct = min(distinct, _DISTINCT_IF_DRIFTING)
     return Grouping(groups, distinct, follows_time, drifts)
 
 
-def _tabulated(
+def _tabulate_channel_means(
     signatures: Iterable[Signature], count: int
 ) -> tuple[list[Array], Array, list[Signature]]:
     """A table of channel means per layer, each sample's positions, and a few signatures."""
@@ -192,7 +192,7 @@ def _tabulated(
     return [tables[key] for key in sorted(tables)], positions, some
 
 
-def _points(tables: Sequence[Array], positions: Array) -> Array:
+def _sample_feature_vectors(tables: Sequence[Array], positions: Array) -> Array:
     """A normalized feature vector per sample, weighting layers and their channels equally."""
     parts = [np.zeros((len(tables[0]), 1))]
     # A mean over one token varies far more than one over a prompt. Unless that is evened out, all
@@ -229,7 +229,7 @@ def _leader_clusters(points: Array, radius: float, unrelated: float) -> Array:
 
 def _is_one_scene(signatures: Sequence[Signature], tables: Sequence[Array]) -> bool:
     """Whether all samples show one scene, which distances relative to each other cannot show."""
-    varying = sum(map(_varies, tables))
+    varying = sum(map(_varies_across_samples, tables))
     length = min(len(each.thumbnail) for each in signatures)
     if length < 2 or varying >= len(tables) / 2:
         return False
@@ -241,14 +241,14 @@ def _is_one_scene(signatures: Sequence[Signature], tables: Sequence[Array]) -> b
     return bool(correlation > limit)
 
 
-def _varies(table: Array) -> bool:
+def _varies_across_samples(table: Array) -> bool:
     """Whether a layer's channel means vary across samples. Mostly dead layers show only noise."""
     is_awake = np.count_nonzero(table.any(axis=0)) > table.shape[1] / 2
     size = np.square(table).mean(axis=0).sum()
     return bool(is_awake and table.var(axis=0).sum() > _LEAST_VARIATION**2 * size)
 
 
-def _has_trend(table: Array) -> bool:
+def _has_drift_over_time(table: Array) -> bool:
     if len(table) < _SAMPLES_FOR_A_TREND:
         return False
     time, centred = np.linspace(-1, 1, len(table)), table - table.mean(axis=0)

@@ -72,7 +72,7 @@ def _program(
     """
 
 
-def _register(command: Callable[..., Outcome]) -> None:
+def _register_command(command: Callable[..., Outcome]) -> None:
     """Add a command, with the options, error handling and output that all commands share."""
 
     def run(
@@ -80,13 +80,13 @@ def _register(command: Callable[..., Outcome]) -> None:
     ) -> None:
         verbose = verbose or context.find_root().params["verbose"]
         with (
-            _errors_as_messages(verbose, own),
-            _termination_as_interrupt(),
+            _print_errors_and_exit(verbose, own),
+            _treat_sigterm_as_ctrl_c(),
             logs_on_stderr(verbose),
             redirect_stdout(sys.stderr),  # What a dependency prints must not get into the result.
         ):
             outcome = command(**own)
-        with _errors_as_messages(verbose, own):
+        with _print_errors_and_exit(verbose, own):
             outcome.print(as_json=json)
         for threshold in outcome.missed:
             say("Missed", threshold)
@@ -101,7 +101,7 @@ def _register(command: Callable[..., Outcome]) -> None:
 
 
 @contextmanager
-def _errors_as_messages(verbose: bool, arguments: Mapping[str, Any]) -> Iterator[None]:
+def _print_errors_and_exit(verbose: bool, arguments: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -110,11 +110,11 @@ def _errors_as_messages(verbose: bool, arguments: Mapping[str, Any]) -> Iterator
     except Exception as error:
         if verbose:
             say("Details", traceback.format_exc().rstrip())
-        say("Error", _file_prefix(error, arguments) + _describe(error))
+        say("Error", _error_file_prefix(error, arguments) + _error_message(error))
         raise typer.Exit(BAD_INPUT) from None
 
 
-def _file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
+def _error_file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
     """A message prefix naming the files that an error is about, unless it names them already."""
     lists = {name: x if isinstance(x, list) else [x] for name, x in arguments.items() if x}
     paths = [str(path) for name in _FILE_ARGS.get(type(error), ()) for path in lists.get(name, ())]
@@ -125,7 +125,7 @@ def _file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
     return f"{' or '.join(paths)}: " if paths and not is_named else ""
 
 
-def _describe(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, EightfoldError | OSError):
         return str(error)
     if isinstance(error, MemoryError):
@@ -137,7 +137,7 @@ def _describe(error: Exception) -> str:
 
 
 @contextmanager
-def _termination_as_interrupt() -> Iterator[None]:
+def _treat_sigterm_as_ctrl_c() -> Iterator[None]:
     """Treat SIGTERM as Ctrl-C, so that a cancelled job removes its temporary files."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -150,4 +150,4 @@ def _termination_as_interrupt() -> Iterator[None]:
 
 
 for _command in (quantize, verify, inspect_command, debug, tune, demo):
-    _register(_command)
+    _register_command(_command)

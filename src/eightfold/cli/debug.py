@@ -70,7 +70,7 @@ def debug(
         debugger.suggested_config().save(save_config)
 
     rows = (
-        (rank, x.name, x.op_type, f"{x.score:.1%}", _sqnr_alone(x.sqnr, x.samples), x.cause)
+        (rank, x.name, x.op_type, f"{x.score:.1%}", _format_layer_sqnr(x.sqnr, x.samples), x.cause)
         for rank, x in enumerate(ranking[:top], 1)
         if x.samples or x.score
     )
@@ -106,5 +106,5 @@ def debug(
     return Outcome(document, blocks)
 
 
-def _sqnr_alone(sqnr: float, samples: int) -> str:
+def _format_layer_sqnr(sqnr: float, samples: int) -> str:
     return f"{sqnr:.1f} dB" if samples else f"about {sqnr:.0f} dB"

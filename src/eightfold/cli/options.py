@@ -118,26 +118,26 @@ def open_data(given: Sequence[Path] | None, *photo_options: str | None) -> Any:
     """The samples of --data, by signature if it names any. `None` without it."""
     paths = data_paths(given)
     if not paths or "" in paths:
-        return _open_path(paths.get(""), *photo_options)
+        return _open_data_path(paths.get(""), *photo_options)
     # One signature may take photos, and another arrays.
     folders = [key for key, path in paths.items() if path.is_dir()] or paths
     return {
-        key: _open_path(path, *photo_options if key in folders else ())
+        key: _open_data_path(path, *photo_options if key in folders else ())
         for key, path in paths.items()
     }
 
 
-def _open_path(
+def _open_data_path(
     path: Path | None, resize: str | None = None, mean: str | None = None, std: str | None = None
 ) -> Any:
     from eightfold.data import Source
 
     photo_options: dict[str, Any] = {}
     if resize is not None:
-        photo_options["resize"] = _size(resize)
+        photo_options["resize"] = _parse_resize(resize)
     for name, text in (("mean", mean), ("std", std)):
         if text is not None:
-            photo_options[name] = _numbers(text, f"--{name}")
+            photo_options[name] = _parse_numbers(text, f"--{name}")
     if not photo_options:
         # Only a model with a tokenizer can read text.
         if path is None or path.suffix.lower() == ".txt":
@@ -197,14 +197,14 @@ def _parts(path: Path) -> Iterator[Path]:
         yield from files_of(path)
 
 
-def _size(text: str) -> int | tuple[int, int]:
+def _parse_resize(text: str) -> int | tuple[int, int]:
     match = re.fullmatch(r"(\d+)(?:\s*[x, ]\s*(\d+))?", text.strip().lower())
     if not match:
         raise ConfigError(f"--resize takes a size such as 256 or 224x224, not {text!r}.")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
-def _numbers(text: str, option: str) -> list[float]:
+def _parse_numbers(text: str, option: str) -> list[float]:
     try:
         return [float(word) for word in re.split(r"[,\s]+", text.strip("[]() ,"))]
     except ValueError:

@@ -40,14 +40,14 @@ class Outcome:
         if not sys.stdout:
             raise OutputError("Cannot print the result: stdout is closed.")
         try:
-            self._print(as_json)
+            self._print_json_or_text(as_json)
             sys.stdout.flush()
         except OSError as cause:
             # Python would flush stdout again at exit, fail, and change the exit status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise OutputError(f"Cannot print the result to stdout: {cause.strerror}.") from cause
 
-    def _print(self, as_json: bool) -> None:
+    def _print_json_or_text(self, as_json: bool) -> None:
         if as_json:
             sys.stdout.write(json.dumps(_jsonable(self.document), indent=2) + "\n")
             return

@@ -89,11 +89,11 @@ class Thresholds:
 
     def missed_by(self, result: "ef.Verification") -> Iterator[str]:
         if self.min_sqnr is not None:
-            yield from _sqnr_misses(result, self.min_sqnr)
-        if self.max_drop is not None and not (drop := _drop(result)) <= self.max_drop:
+            yield from _min_sqnr_failures(result, self.min_sqnr)
+        if self.max_drop is not None and not (drop := _accuracy_drop(result)) <= self.max_drop:
             yield f"Accuracy dropped by {drop:.4f}, above --max-drop {self.max_drop:g}."
         least = self.min_agreement
-        if least is not None and not (agreement := _agreement(result)) >= least:
+        if least is not None and not (agreement := _required_top1_agreement(result)) >= least:
             yield f"Top-1 agreement is {agreement:.4f}, below --min-agreement {least:g}."
         most = self.max_latency
         if most is not None and "latency" in result.unmeasured:
@@ -108,7 +108,7 @@ class Thresholds:
             yield f"The file breaks the rules of {result.target}."
 
 
-def _sqnr_misses(result: "ef.Verification", least: float) -> Iterator[str]:
+def _min_sqnr_failures(result: "ef.Verification", least: float) -> Iterator[str]:
     if math.isnan(result.sqnr):
         yield "No output could be compared, so --min-sqnr is not met."
     elif not result.is_representative:
@@ -120,7 +120,7 @@ def _sqnr_misses(result: "ef.Verification", least: float) -> Iterator[str]:
         yield f"SQNR is {result.sqnr:.2f} dB, below --min-sqnr {least:g}."
 
 
-def _drop(result: "ef.Verification") -> float:
+def _accuracy_drop(result: "ef.Verification") -> float:
     if result.float_accuracy is None or result.quantized_accuracy is None:
         raise DataError(
             "--max-drop needs class labels in the data: a `labels` array in a .npz file, or photos "
@@ -130,7 +130,7 @@ def _drop(result: "ef.Verification") -> float:
     return round(result.float_accuracy - result.quantized_accuracy, 12)
 
 
-def _agreement(result: "ef.Verification") -> float:
+def _required_top1_agreement(result: "ef.Verification") -> float:
     if result.top1_agreement is None:
         raise ModelError("--min-agreement needs a model that gives class scores. Use --min-sqnr.")
     return result.top1_agreement

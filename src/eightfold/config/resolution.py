@@ -51,8 +51,8 @@ class Resolver:
         """The setting for the innermost of `chain`, which lists scopes from the outside in."""
         for depth, scope in enumerate(chain):
             if any(scope.is_a(leaf) for leaf in self.config.leaves):
-                return _inside_leaf(self._by_rules(chain[: depth + 1]), scope)
-        return self._by_rules(chain)
+                return _resolve_inside_leaf(self._resolve_by_rules(chain[: depth + 1]), scope)
+        return self._resolve_by_rules(chain)
 
     def check_all_rules_match(self, layers: Iterable[Scope]) -> None:
         scopes = list(layers)
@@ -79,10 +79,10 @@ class Resolver:
                     f"{sorted(positions - {INNER})} exist."
                 )
 
-    def _by_rules(self, chain: Sequence[Scope]) -> Resolution:
+    def _resolve_by_rules(self, chain: Sequence[Scope]) -> Resolution:
         is_innermost = True
         for scope in reversed(chain):
-            if rule := self._own_rule(scope):
+            if rule := self._top_rule_for_scope(scope):
                 picked = rule.setting.inputs
                 # A rule on a block is only a default for its layers, and forces no quantizer.
                 singled_out = is_innermost and rule.singles_out(scope)
@@ -95,7 +95,7 @@ class Resolver:
             is_innermost = False
         return Resolution(self.config.global_config)
 
-    def _own_rule(self, scope: Scope) -> Rule | None:
+    def _top_rule_for_scope(self, scope: Scope) -> Rule | None:
         key = (scope.names, scope.types, id(scope.layer))
         if key not in self._own_rules:
             self._own_rules[key] = next((r for r in self._ranked if r.matches(scope)), None)
@@ -106,7 +106,7 @@ def _entries(scope: Scope, picked: tuple[int, ...] | None) -> frozenset[int]:
     return frozenset(i for i, at in scope.entries.items() if picked is None or at in picked)
 
 
-def _inside_leaf(outer: Resolution, leaf: Scope) -> Resolution:
+def _resolve_inside_leaf(outer: Resolution, leaf: Scope) -> Resolution:
     """The setting of a node in a customized leaf: only edges entering the leaf are quantized."""
     forced = _entries(leaf, outer.setting.inputs)
     setting = SingleLayerConfig(outer.setting.activation, None)

@@ -68,7 +68,7 @@ class Settings:
         inputs: int | Sequence[int] | None = None,
     ) -> None:
         """Set the quanters of a layer, a module or an ONNX node, or of a list of them."""
-        for item in _listed(layer):
+        for item in _as_list(layer):
             selector = Selector(item) if isinstance(item, str) else self._describe(item)
             if selector is None or isinstance(item, type):
                 raise ConfigError(
@@ -86,7 +86,7 @@ class Settings:
         inputs: int | Sequence[int] | None = None,
     ) -> None:
         """Set the quanters of the layers with a path or name, or that match a glob."""
-        for item in _listed(layer_name):
+        for item in _as_list(layer_name):
             if not isinstance(item, str):
                 raise ConfigError(f"add_name_config takes names or globs, not {item!r}.")
             self._add("name", Selector(item), activation, weight, inputs)
@@ -100,7 +100,7 @@ class Settings:
         inputs: int | Sequence[int] | None = None,
     ) -> None:
         """Set the quanters of a class of layer and its subclasses, or of an ONNX operator."""
-        for item in _listed(layer_type):
+        for item in _as_list(layer_type):
             self._add("type", _type_selector(item, "add_type_config"), activation, weight, inputs)
 
     def add_qat_layer_mapping(self, source: type, target: type) -> None:
@@ -112,7 +112,7 @@ class Settings:
 
     def add_customized_leaf(self, layer_type: type | str) -> None:
         """Quantize blocks of this type as one layer: their inputs, and nothing inside them."""
-        for item in _listed(layer_type):
+        for item in _as_list(layer_type):
             self.leaves.append(_type_selector(item, "add_customized_leaf"))
 
     @property
@@ -182,7 +182,7 @@ class Settings:
         weight: Quanter,
         inputs: int | Sequence[int] | None,
     ) -> None:
-        positions = None if inputs is None else tuple(_listed(inputs))
+        positions = None if inputs is None else tuple(_as_list(inputs))
         if not all(type(position) is int and position >= 0 for position in positions or ()):
             raise ConfigError(f"`inputs` takes positions from 0 up, not {inputs!r}.")
         setting = SingleLayerConfig(
@@ -193,7 +193,7 @@ class Settings:
         self.rules.append(Rule(kind, selector, setting))
 
 
-def _listed(items: Any) -> list[Any]:
+def _as_list(items: Any) -> list[Any]:
     is_many = isinstance(items, Iterable) and not isinstance(items, str | type)
     return list(items) if is_many and not {"name", "forward"} & {*dir(items)} else [items]
 

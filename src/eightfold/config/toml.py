@@ -65,7 +65,7 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
         head["customized_leaves"] = [leaf.label for leaf in config.leaves]
     if mappings:
         head["qat_layer_mappings"] = mappings
-    sections = [tomli_w.dumps(head) + _quanter_lines(config, portable)]
+    sections = [tomli_w.dumps(head) + _dump_quanters(config, portable)]
     for rule in config.rules:
         if not rule.selector.label and rule.selector.item is not None:
             raise ConfigError(
@@ -76,7 +76,7 @@ def dumps(config: Settings, portable: bool = False, mappings: Sequence[list[str]
         if rule.setting.inputs is not None:
             keys["inputs"] = rule.setting.inputs
         sections.append(
-            "[[rules]]\n" + tomli_w.dumps(keys) + _quanter_lines(rule.setting, portable)
+            "[[rules]]\n" + tomli_w.dumps(keys) + _dump_quanters(rule.setting, portable)
         )
     return "\n".join(sections)
 
@@ -112,17 +112,17 @@ def loads(text: str, config_class: type[S]) -> S:
     settings.update({role: _quanter(table[role], role) for role in _ROLES if role in table})
     config = config_class(**settings)
     for number, rule in enumerate(table.get("rules", ()), 1):
-        _add_rule(config, rule, f"rule {number}")
+        _add_rule_from_table(config, rule, f"rule {number}")
     for leaf in table.get("customized_leaves", ()):
         config.add_customized_leaf(leaf)
     for pair in table.get("qat_layer_mappings", ()):
         if not isinstance(pair, list) or len(pair) != 2:
             raise ConfigError(f"qat_layer_mappings holds [source, target] pairs, not {pair!r}.")
-        config.add_qat_layer_mapping(*map(_imported_class, pair))
+        config.add_qat_layer_mapping(*map(_find_imported_class, pair))
     return config
 
 
-def _add_rule(config: Settings, rule: Any, where: str) -> None:
+def _add_rule_from_table(config: Settings, rule: Any, where: str) -> None:
     table = _table(rule, (*PRIORITY, *_ROLES, "inputs"), where)
     kinds = [kind for kind in PRIORITY if kind in table]
     if len(kinds) != 1:
@@ -174,7 +174,7 @@ def _quanter(entry: Any, where: str) -> QuanterFactory | None:
         raise ConfigError(f"{where} has bad settings for {chosen.__name__}: {cause}.") from cause
 
 
-def _quanter_lines(setting: Settings | SingleLayerConfig, portable: bool) -> str:
+def _dump_quanters(setting: Settings | SingleLayerConfig, portable: bool) -> str:
     lines = []
     for role in _ROLES:
         quanter = getattr(setting, role)
@@ -193,7 +193,7 @@ def _quanter_lines(setting: Settings | SingleLayerConfig, portable: bool) -> str
     return "".join(lines)
 
 
-def _imported_class(address: Any) -> Any:
+def _find_imported_class(address: Any) -> Any:
     """The class at `module:name`, from modules already imported, so a config never runs code."""
     module, _, name = str(address).partition(":")
     found = getattr(sys.modules.get(module), name, None)

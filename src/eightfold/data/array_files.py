@@ -50,14 +50,14 @@ class MappedArray(LazyArray):
         if not read_head(path, DataError).startswith(npy.MAGIC_PREFIX):
             raise DataError(f"{path} is not a NumPy file. Write it with numpy.save or numpy.savez.")
         self._path = path
-        self.shape, self.dtype = self._mapped().shape, self._mapped().dtype
+        self.shape, self.dtype = self._open_memmap().shape, self._open_memmap().dtype
 
-    def _mapped(self) -> Any:
-        with _reading(self._path):
+    def _open_memmap(self) -> Any:
+        with _wrap_read_errors(self._path):
             return np.load(self._path, mmap_mode="r", allow_pickle=False)
 
     def __getitem__(self, rows: Any) -> Array:
-        return np.array(self._mapped()[rows])
+        return np.array(self._open_memmap()[rows])
 
 
 class _Member(LazyArray):
@@ -89,7 +89,7 @@ class _Member(LazyArray):
         size = math.prod(shape) * self.dtype.itemsize
         if size > LARGEST_READ:
             raise DataError(f"{self._path} needs over {LARGEST_READ >> 30} GiB for one batch.")
-        with _reading(self._path):
+        with _wrap_read_errors(self._path):
             self._file.seek(self._start + skipped * self.dtype.itemsize)
             flat = np.frombuffer(self._file.read(size), self.dtype)
             return flat.reshape(shape, order="F" if self._is_fortran else "C")
@@ -99,7 +99,7 @@ class _Member(LazyArray):
 def open_archive(path: Path) -> Iterator[dict[str, LazyArray]]:
     """The arrays of a `.npz` file, by name."""
     with ExitStack() as opened:
-        with _reading(path):
+        with _wrap_read_errors(path):
             archive = opened.enter_context(zipfile.ZipFile(path))
             members = [name for name in archive.namelist() if not is_hidden(name.split("/"))]
             arrays: dict[str, LazyArray] = {
@@ -110,7 +110,7 @@ def open_archive(path: Path) -> Iterator[dict[str, LazyArray]]:
 
 
 def is_one_call(path: Path) -> bool:
-    with _reading(path), zipfile.ZipFile(path) as archive:
+    with _wrap_read_errors(path), zipfile.ZipFile(path) as archive:
         return archive.comment == ONE_CALL
 
 
@@ -143,7 +143,7 @@ def is_hidden(parts: list[str]) -> bool:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _wrap_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except EightfoldError:

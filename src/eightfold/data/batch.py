@@ -64,9 +64,9 @@ class Batch:
         """The batch axis of each of the model's outputs for this batch, if it has one."""
         declared = self.axes.outputs
         choices = declared if len(declared) == len(outputs) else [(0,)] * len(outputs)
-        return [self._axis_of(x, axes) for x, axes in zip(outputs, choices, strict=True)]
+        return [self._output_batch_axis(x, axes) for x, axes in zip(outputs, choices, strict=True)]
 
-    def _axis_of(self, output: Array, choices: Sequence[int]) -> int | None:
+    def _output_batch_axis(self, output: Array, choices: Sequence[int]) -> int | None:
         shape = getattr(output, "shape", ())
         lengths = {axis: shape[axis] for axis in choices if axis < len(shape)}
         if real := [axis for axis, length in lengths.items() if length == self.size]:
@@ -75,7 +75,7 @@ class Batch:
         if filled == [0] and len(shape) > 1:
             return 0
         # A batch is filled by repeating samples, so an output repeats along its batch axis.
-        repeating = (axis for axis in filled if _repeats(output, axis, self.size))
+        repeating = (axis for axis in filled if _is_periodic_along_axis(output, axis, self.size))
         return next(repeating, 0 if filled[:1] == [0] and len(shape) > 1 else None)
 
 
@@ -84,8 +84,8 @@ def rebatched(batches: Iterable[Batch]) -> Iterator[Batch]:
     waiting: list[Batch] = []
     for batch in batches:
         size = batch.axes.fixed_size if batch.axes.is_divisible else None
-        if waiting and not (size and _can_join(batch, waiting[0])):
-            yield _joined(waiting)
+        if waiting and not (size and _can_join_batches(batch, waiting[0])):
+            yield _join_and_fill_batch(waiting)
             waiting = []
         if not size:
             yield batch
@@ -95,10 +95,10 @@ def rebatched(batches: Iterable[Batch]) -> Iterator[Batch]:
             waiting.append(batch.rows(0, missing))
             batch = batch.rows(waiting[-1].size, batch.size)
             if waiting[-1].size == missing:
-                yield _joined(waiting)
+                yield _join_and_fill_batch(waiting)
                 waiting = []
     if waiting:
-        yield _joined(waiting)
+        yield _join_and_fill_batch(waiting)
 
 
 def regrouped(rows: Iterable[Batch], most: int) -> Iterator[Batch]:
@@ -106,16 +106,16 @@ def regrouped(rows: Iterable[Batch], most: int) -> Iterator[Batch]:
     waiting: list[Batch] = []
     for row in rows:
         if waiting and not (
-            len(waiting) < (row.axes.fixed_size or most) and _can_join(row, waiting[0])
+            len(waiting) < (row.axes.fixed_size or most) and _can_join_batches(row, waiting[0])
         ):
-            yield _joined(waiting)
+            yield _join_and_fill_batch(waiting)
             waiting = []
         if row.axes.is_divisible:
             waiting.append(row)
         else:
             yield row
     if waiting:
-        yield _joined(waiting)
+        yield _join_and_fill_batch(waiting)
 
 
 def joined_outputs(results: Sequence[tuple[Batch, list[Array]]]) -> list[Array]:
@@ -126,7 +126,7 @@ def joined_outputs(results: Sequence[tuple[Batch, list[Array]]]) -> list[Array]:
         return parts[0]
     pairs = zip(zip(*parts, strict=True), last.output_axes(outputs), strict=True)
     try:
-        return [_concatenated(arrays, axis) for arrays, axis in pairs]
+        return [_concatenate_outputs(arrays, axis) for arrays, axis in pairs]
     except ValueError as cause:
         raise DataError(
             f"The model takes batches of {last.axes.fixed_size}, and its outputs for several "
@@ -134,7 +134,7 @@ def joined_outputs(results: Sequence[tuple[Batch, list[Array]]]) -> list[Array]:
         ) from cause
 
 
-def _concatenated(arrays: Sequence[Array], axis: int | None) -> Array:
+def _concatenate_outputs(arrays: Sequence[Array], axis: int | None) -> Array:
     """Join several calls' outputs. Equal outputs without a batch axis are kept only once."""
     if axis is None and all(np.array_equal(arrays[0], array) for array in arrays):
         return arrays[0]
@@ -145,7 +145,7 @@ def _at(array: Array, axis: int, rows: slice | Array) -> Array:
     return np.ascontiguousarray(array[(*[slice(None)] * axis, rows)])
 
 
-def _repeats(output: Array, axis: int, period: int) -> bool:
+def _is_periodic_along_axis(output: Array, axis: int, period: int) -> bool:
     rows = np.moveaxis(output, axis, 0)
     later, earlier = rows[period:], rows[:-period]
     if output.dtype.kind not in "fiu":
@@ -154,7 +154,7 @@ def _repeats(output: Array, axis: int, period: int) -> bool:
     return bool(np.linalg.norm(later - earlier) <= _REPEAT_TOLERANCE * np.linalg.norm(earlier))
 
 
-def _can_join(first: Batch, second: Batch) -> bool:
+def _can_join_batches(first: Batch, second: Batch) -> bool:
     """Whether two batches can be joined: same sample shapes, and equal unbatched inputs."""
     axes = first.axes.inputs
     return first.axes == second.axes and all(
@@ -169,7 +169,7 @@ def _sample_shape(array: Array, axis: int) -> tuple[int, ...]:
     return (*array.shape[:axis], *array.shape[axis + 1 :])
 
 
-def _joined(parts: list[Batch]) -> Batch:
+def _join_and_fill_batch(parts: list[Batch]) -> Batch:
     """The parts as one batch, its samples repeated until it has the model's fixed size."""
     first, count = parts[0], sum(part.size for part in parts)
     rows = np.arange(first.axes.fixed_size or count) % count

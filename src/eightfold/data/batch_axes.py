@@ -40,14 +40,14 @@ class BatchAxes:
         arrays = [spec for spec in inputs if spec.shape != ()]
         if not arrays:
             return cls()
-        if name := _batch_name(arrays):
-            found = {spec.name: _axis_named(spec, name) for spec in arrays}
+        if name := _batch_axis_name(arrays):
+            found = {spec.name: _batch_axis_by_name(spec, name) for spec in arrays}
         elif any(spec.recurrent_axis for spec in arrays):
             found = {spec.name: spec.recurrent_axis for spec in arrays}
         elif any(spec.size(0) is None for spec in arrays):
-            found = {spec.name: _free_axis(spec) for spec in arrays}
+            found = {spec.name: _guess_dynamic_batch_axis(spec) for spec in arrays}
         else:
-            return _fixed(arrays)
+            return _fixed_size_batch_axes(arrays)
         axes = {key: axis for key, axis in found.items() if axis is not None}
         # Beside a state that has no batch axis, a free axis is more likely to be time.
         has_state = any(spec.name not in axes and not _is_setting(spec) for spec in arrays)
@@ -100,11 +100,11 @@ def _along(arrays: Sequence[InputSpec], axes: Mapping[str, int]) -> BatchAxes:
         return BatchAxes()
     size = sizes.pop() if sizes else None
     states = {spec.shape: axis for spec, axis in batched if axis}
-    outputs = tuple(_output_axes(dims, names, size, states) for dims in arrays[0].outputs)
+    outputs = tuple(_output_batch_axes(dims, names, size, states) for dims in arrays[0].outputs)
     return BatchAxes(axes, outputs, size, True, len(names) == 1 and None not in names)
 
 
-def _batch_name(arrays: Sequence[InputSpec]) -> str | None:
+def _batch_axis_name(arrays: Sequence[InputSpec]) -> str | None:
     """The symbolic size that the model's inputs and outputs show to be the batch."""
     names = [name for spec in arrays for name in spec.axis_names if name]
     first = [name for spec in arrays if (name := spec.axis_name(0))]
@@ -126,16 +126,16 @@ def _batch_name(arrays: Sequence[InputSpec]) -> str | None:
     return max(likely, key=lambda name: (name in later, names.count(name)), default=None)
 
 
-def _axis_named(spec: InputSpec, name: str) -> int | None:
+def _batch_axis_by_name(spec: InputSpec, name: str) -> int | None:
     if name not in spec.axis_names:
         # A float vector whose axis has another name may hold settings, not samples.
         is_list = len(spec.shape or ()) == 1 and spec.dtype.kind == "f" and spec.axis_name(0)
-        return None if is_list else _free_axis(spec)
+        return None if is_list else _guess_dynamic_batch_axis(spec)
     # An input with the batch axis twice is pairwise between samples, so it cannot be split.
     return spec.axis_names.index(name) if spec.axis_names.count(name) == 1 else None
 
 
-def _free_axis(spec: InputSpec) -> int | None:
+def _guess_dynamic_batch_axis(spec: InputSpec) -> int | None:
     """Guess the batch axis: a dynamic first axis, or a dynamic second as in (2, batch, 128)."""
     axes = (0, 1) if len(spec.shape or ()) > 2 and spec.size(0) not in (None, 1) else (0,)
     free = (a for a in axes if spec.size(a) is None and not _TIME.search(spec.axis_name(a) or ""))
@@ -146,7 +146,7 @@ def _is_setting(spec: InputSpec) -> bool:
     return spec.shape is not None and len(spec.shape) == 1 and spec.size(0) is not None
 
 
-def _fixed(arrays: Sequence[InputSpec]) -> BatchAxes:
+def _fixed_size_batch_axes(arrays: Sequence[InputSpec]) -> BatchAxes:
     """The batch axes of a model with fixed first axes, from a size that all inputs share."""
     main = [spec for spec in arrays if not _is_setting(spec)] or arrays
     shared = (x.size(0) for x in main if all(x.size(0) in (s.shape or ())[:2] for s in main))
@@ -164,7 +164,7 @@ def _fixed(arrays: Sequence[InputSpec]) -> BatchAxes:
     return found.whole() if size > 1 and any(doubts) else found
 
 
-def _output_axes(
+def _output_batch_axes(
     dims: Dims | None,
     names: set[str | None],
     size: int | None,

@@ -17,7 +17,7 @@ from eightfold.errors import DataError, listing
 def bind(item: Any, inputs: Sequence[InputSpec], axes: BatchAxes, first_sample: int) -> Batch:
     """One data item as a batch along `axes`, or as one whole call if its arrays do not fit them."""
     by_name, labels = split_item(item, [spec.name for spec in inputs], f"Sample {first_sample}")
-    given = {spec.name: _array(by_name, spec.name, first_sample) for spec in inputs}
+    given = {spec.name: _input_as_array(by_name, spec.name, first_sample) for spec in inputs}
     if isinstance(by_name, WholeCall):
         axes = axes.whole()
     else:
@@ -73,7 +73,7 @@ def split_item(item: Any, names: list[str], where: str) -> tuple[Mapping[str, An
     return dict(zip(names, parts, strict=False)), parts[-1] if len(parts) > len(names) else None
 
 
-def _array(by_name: Mapping[str, Any], name: str, first_sample: int) -> Array:
+def _input_as_array(by_name: Mapping[str, Any], name: str, first_sample: int) -> Array:
     try:
         return to_numpy(by_name[name])
     except DataError as error:

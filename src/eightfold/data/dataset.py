@@ -37,7 +37,7 @@ class Dataset:
         self._is_logged = False
 
     def __iter__(self) -> Iterator[Batch]:
-        return rebatched(self._batches() if self._is_checked else self._checking_axes())
+        return rebatched(self._read_bound_batches() if self._is_checked else self._checking_axes())
 
     def tracked(self, description: str) -> Iterator[Batch]:
         """The batches, behind a progress bar. The first pass logs their batch axes."""
@@ -57,7 +57,7 @@ class Dataset:
 
     def _checking_axes(self) -> Iterator[Batch]:
         """The batches, after checking on the first few that the guessed batch axes agree."""
-        batches = self._batches()
+        batches = self._read_bound_batches()
         # Copied, since a generator may fill the same arrays again.
         first = [deepcopy(batch) for batch in islice(batches, _ITEMS_TO_CHECK)]
         self._is_checked = True
@@ -66,7 +66,7 @@ class Dataset:
             first = [bind(_as_item(x), self.inputs, self.axes, x.first_sample) for x in first]
         yield from chain(first, batches)
 
-    def _batches(self) -> Iterator[Batch]:
+    def _read_bound_batches(self) -> Iterator[Batch]:
         count = 0
         for item, file in self.source.read_with_files(self.inputs):
             try:

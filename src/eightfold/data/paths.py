@@ -60,7 +60,7 @@ def holds_samples(folder: Path) -> bool:
 
 
 def open_files(paths: Sequence[Path], cut: ReadArrays = read_table) -> ReadItems:
-    readers = [(path, _reader_of(path) or _refuse(path)) for path in paths]
+    readers = [(path, _reader_of(path) or _refuse_unknown_format(path)) for path in paths]
 
     def read_all(inputs: Inputs) -> Iterator[FromFile]:
         items = (FromFile(item, path) for path, read in readers for item in read(path, cut, inputs))
@@ -80,7 +80,7 @@ def _read_folder(
     is_labelled = len(columns) == 2 and any(n.lower() in array_files.LABEL_NAMES for n in columns)
     if len(columns) == len(files) and (is_labelled or (len(names) > 1 and names <= set(columns))):
         arrays = {name: array_files.MappedArray(file) for name, file in columns.items()}
-        return (FromFile(item, folder) for item in _read_named(folder, arrays, cut, inputs))
+        return (FromFile(item, folder) for item in _read_named_arrays(folder, arrays, cut, inputs))
     return open_files(files, cut)(inputs)
 
 
@@ -91,10 +91,10 @@ def _read_npy(path: Path, cut: ReadArrays, inputs: Inputs) -> Iterator[Any]:
 def _read_npz(path: Path, cut: ReadArrays, inputs: Inputs) -> Iterator[Any]:
     with array_files.open_archive(path) as arrays:
         cut = read_call if array_files.is_one_call(path) else cut
-        yield from _read_named(path, arrays, cut, inputs)
+        yield from _read_named_arrays(path, arrays, cut, inputs)
 
 
-def _read_named(
+def _read_named_arrays(
     path: Path, arrays: Mapping[str, Any], cut: ReadArrays, inputs: Inputs
 ) -> Iterator[Any]:
     try:
@@ -119,7 +119,7 @@ def _reader_of(path: Path) -> Callable[[Path, ReadArrays, Inputs], Iterator[Any]
     return _read_tfrecord if _TFRECORD_NAME.search(path.name) or is_tfrecord(path) else None
 
 
-def _refuse(path: Path) -> NoReturn:
+def _refuse_unknown_format(path: Path) -> NoReturn:
     if path.is_file() or not path.exists():
         read_head(path, DataError)
     remedies = (text for kinds, text in _OTHER_FORMATS.items() if path.suffix.lower() in kinds)

@@ -86,7 +86,7 @@ class Recorder:
                 path = self._folder / f"call-{slot:0{len(str(self._max_feeds - 1))}}.npz"
                 if holds_samples(self._folder) if self._calls == 0 else is_new and path.exists():
                     raise self._folder_in_use_error()
-                _write_call(path, {name: _array(name, value) for name, value in feeds.items()})
+                _write_feeds_npz(path, {name: _array(name, value) for name, value in feeds.items()})
             self._calls += 1
 
     def _folder_in_use_error(self) -> OutputError:
@@ -107,7 +107,7 @@ def _array(name: str, value: Any) -> Array:
     return array
 
 
-def _write_call(path: Path, arrays: Mapping[str, Array]) -> None:
+def _write_feeds_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write one call's inputs as `.npz`. `numpy.savez` cannot take an input named `file`."""
     with atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.comment = ONE_CALL

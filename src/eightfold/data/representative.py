@@ -44,7 +44,7 @@ class TfRecordRepresentativeDatasetSaver:
         path_map: Mapping[str, PathLike],
         expected_input_key_map: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        self.path_map = _by_signature(path_map, "path_map", "path")
+        self.path_map = _checked_signature_dict(path_map, "path_map", "path")
         self.expected_input_key_map = dict(expected_input_key_map or {})
         if self.expected_input_key_map and set(self.expected_input_key_map) != set(self.path_map):
             raise _WrongKeysError(
@@ -59,7 +59,7 @@ class TfRecordRepresentativeDatasetSaver:
 
         No file is replaced until all of them have been written.
         """
-        datasets = _by_signature(representative_dataset, "The dataset", "samples")
+        datasets = _checked_signature_dict(representative_dataset, "The dataset", "samples")
         if missing := [key for key in datasets if key not in self.path_map]:
             raise DataError(
                 f"The signature {listing(missing)} is not in path_map, which has "
@@ -74,24 +74,24 @@ class TfRecordRepresentativeDatasetSaver:
                 for key, path in paths.items()
             }
             for key, draft in drafts.items():
-                self._write(key, datasets[key], draft)
+                self._write_tfrecord(key, datasets[key], draft)
         return {key: RepresentativeDatasetFile(path) for key, path in paths.items()}
 
-    def _write(self, key: str, samples: Any, path: Path) -> None:
+    def _write_tfrecord(self, key: str, samples: Any, path: Path) -> None:
         samples = samples() if callable(samples) and not isinstance(samples, Iterable) else samples
         if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
             raise DataError(f"The samples of {key!r} must be a list or a generator of dicts.")
         may_be_endless = not isinstance(samples, Sized)
-        payloads, limit = self._encoded(key, samples), CopyLimit(path.parent, "pass a list")
+        payloads, limit = self._encode_samples(key, samples), CopyLimit(path.parent, "pass a list")
         with path.open("wb") as file:
             for payload in at_most(payloads) if may_be_endless else payloads:
                 write_record(file, payload)
                 if may_be_endless:
                     limit.check(file.tell())
 
-    def _encoded(self, key: str, samples: Any) -> Iterator[bytes]:
+    def _encode_samples(self, key: str, samples: Any) -> Iterator[bytes]:
         expected = self.expected_input_key_map.get(key)
-        for number, sample in enumerate(_read(samples, key)):
+        for number, sample in enumerate(_iter_wrapping_os_errors(samples, key)):
             place = f"Sample {number} of {key!r}"
             if not (isinstance(sample, Mapping) and all(isinstance(name, str) for name in sample)):
                 raise DataError(f"{place} must be a dict of tensors by input name.")
@@ -107,7 +107,7 @@ class TfRecordRepresentativeDatasetLoader:
     """Reads the files of `{signature: file}`, a file being a path or what the saver returned."""
 
     def __init__(self, file_map: Mapping[str, PathLike]) -> None:
-        self.file_map = _by_signature(file_map, "file_map", "file")
+        self.file_map = _checked_signature_dict(file_map, "file_map", "file")
 
     def load(self) -> dict[str, "StoredSamples"]:
         """The samples of each signature. They are read as they are needed, any number of times."""
@@ -141,7 +141,7 @@ class StoredSamples:
         return str(self.path)
 
 
-def _read(samples: Iterable[Any], key: str) -> Iterator[Any]:
+def _iter_wrapping_os_errors(samples: Iterable[Any], key: str) -> Iterator[Any]:
     """Yield the samples, wrapping an OSError so that it is not reported as a write error."""
     try:
         yield from samples
@@ -157,7 +157,7 @@ def path_of(file: Any) -> str:
     return os.fsdecode(path)
 
 
-def _by_signature(given: Any, what: str, value: str) -> dict[str, Any]:
+def _checked_signature_dict(given: Any, what: str, value: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise DataError(f"{what} must be a dict by signature: {{'serving_default': {value}}}.")
     return dict(given)

@@ -63,11 +63,11 @@ class Feeds(Source):
     """
 
     def __init__(self, items_or_folder: Any) -> None:
-        source = _of_calls(items_or_folder)
+        source = _source_of_calls(items_or_folder)
         super().__init__(partial(_as_whole_calls, source), source.length)
 
 
-def _of_calls(data: Any) -> Source:
+def _source_of_calls(data: Any) -> Source:
     if _is_path_list(data):
         return Source(open_files([Path(path_of(file)) for file in data], read_call))
     if _is_path(data):
@@ -104,7 +104,7 @@ def _is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike) or hasattr(data, "tfrecord_file_path")
 
 
-def _is_labelled(data: Any) -> bool:
+def _is_inputs_labels_pair(data: Any) -> bool:
     """Whether `data` is `(inputs, labels)`, rather than a tuple of two batches."""
     if not (isinstance(data, tuple) and len(data) == 2):
         return False
@@ -240,7 +240,7 @@ _KINDS: list[tuple[Callable[[Any], bool], Callable[[Any], Source]]] = [
     (_is_signature_map, _from_signature_map),
     (_is(NpzFile), lambda npz: Source(lambda i: read_table(*inputs_and_labels(npz, i), i))),
     (_is_table, lambda table: Source(partial(read_table, table, None))),
-    (_is_labelled, lambda pair: Source(partial(read_table, *pair))),
+    (_is_inputs_labels_pair, lambda pair: Source(partial(read_table, *pair))),
     (_is(list | tuple), _from_list),
     (_has("get_next_as_optional"), _from_iterator),  # A tf.data iterator also has `get_next`.
     (_has("get_next"), _from_calibration_reader),

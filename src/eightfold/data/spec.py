@@ -26,7 +26,7 @@ class Footprint:
     total: int
 
 
-def _never(axes: object) -> bool:
+def _never_mixes_rows(axes: object) -> bool:
     return False
 
 
@@ -58,7 +58,7 @@ class InputSpec:
         default=None, compare=False, repr=False
     )
     mixes_rows: Callable[[tuple[tuple[str, int], ...]], bool] = field(
-        default=_never, compare=False, repr=False
+        default=_never_mixes_rows, compare=False, repr=False
     )
 
     def size(self, axis: int) -> int | None:
@@ -93,7 +93,7 @@ class InputSpec:
             wanted = ", ".join("?" if size is None else str(size) for size in self.shape or ())
             raise DataError(
                 f"{where}: the model takes the shape ({wanted}), but the batch has "
-                f"{array.shape}.{self._shape_hint(array.shape)}"
+                f"{array.shape}.{self._shape_mismatch_hint(array.shape)}"
             )
         if self.dtype.kind == "O":
             return as_text(array)
@@ -115,7 +115,7 @@ class InputSpec:
             )
         return converted
 
-    def _shape_hint(self, shape: tuple[int, ...]) -> str:
+    def _shape_mismatch_hint(self, shape: tuple[int, ...]) -> str:
         fits = partial(self.fits, free_axis=0)
         for batch in (shape, (1, *shape)):
             if len(batch) > 2 and fits((batch[0], batch[-1], *batch[1:-1])):

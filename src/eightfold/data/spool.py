@@ -32,25 +32,25 @@ class Spool:
 
     def __iter__(self) -> Iterator[Any]:
         number = position = 0
-        while number < self._count or self._record_next():
+        while number < self._count or self._spool_next_item():
             self._file.seek(position)
-            item = self._rebuild(json.loads(self._load().item()))
+            item = self._unflatten_item(json.loads(self._load_next_array().item()))
             number, position = number + 1, self._file.tell()
             yield item
 
-    def _record_next(self) -> bool:
+    def _spool_next_item(self) -> bool:
         if self._is_broken:  # A failed generator would otherwise seem to have ended normally.
             raise DataError(f"The generator failed at batch {self._count}. Pass a fresh one.")
         self._is_broken = True
         item = next(self._items, _END)
         if item is not _END:
-            self._record(item)
+            self._write_item(item)
         self._is_broken = False
         return item is not _END
 
-    def _record(self, item: Any) -> None:
+    def _write_item(self, item: Any) -> None:
         arrays: list[Array] = []
-        outline = np.asarray(json.dumps(_outline(item, arrays)))
+        outline = np.asarray(json.dumps(_flatten_item(item, arrays)))
         try:
             self._file.seek(0, os.SEEK_END)
             for array in (outline, *arrays):
@@ -72,29 +72,29 @@ class Spool:
             raise
         self._count += 1
 
-    def _load(self) -> Any:
+    def _load_next_array(self) -> Any:
         return np.load(self._file, allow_pickle=False)
 
-    def _rebuild(self, outline: Any) -> Any:
+    def _unflatten_item(self, outline: Any) -> Any:
         if isinstance(outline, dict):
-            return {name: self._rebuild(part) for name, part in outline.items()}
+            return {name: self._unflatten_item(part) for name, part in outline.items()}
         if isinstance(outline, list) and outline[:1] == [_WHOLE_CALL]:
-            return WholeCall(self._rebuild(outline[1]))
+            return WholeCall(self._unflatten_item(outline[1]))
         if isinstance(outline, list):
-            return [self._rebuild(part) for part in outline]
-        return self._load() if outline == _ARRAY else None
+            return [self._unflatten_item(part) for part in outline]
+        return self._load_next_array() if outline == _ARRAY else None
 
 
-def _outline(item: Any, arrays: list[Array]) -> Any:
+def _flatten_item(item: Any, arrays: list[Array]) -> Any:
     """The structure of `item` as JSON, with its arrays moved in order into `arrays`."""
     if item is None:
         return None
     if isinstance(item, WholeCall):
-        return [_WHOLE_CALL, _outline(dict(item), arrays)]
+        return [_WHOLE_CALL, _flatten_item(dict(item), arrays)]
     if isinstance(item, Mapping):
-        return {str(name): _outline(part, arrays) for name, part in item.items()}
+        return {str(name): _flatten_item(part, arrays) for name, part in item.items()}
     if is_structure(item):
-        return [_outline(part, arrays) for part in item]
+        return [_flatten_item(part, arrays) for part in item]
     arrays.append(to_numpy(item))
     return _ARRAY
 

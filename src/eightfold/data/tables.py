@@ -48,7 +48,7 @@ def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
     batched = [(spec, shape, axis) for spec, shape, axis in known if spec.name in cuts]
     is_sample = bool(batched) and all(s.lacks_batch_axis(shape, a) for s, shape, a in batched)
     is_call = bool(known) and all(spec.fits(shape) for spec, shape, _ in known)
-    if not cuts or is_sample or (is_call and not _can_cut(axes, is_uneven)):
+    if not cuts or is_sample or (is_call and not _can_split_into_batches(axes, is_uneven)):
         yield item(...)
         return
     if labels is not None:
@@ -59,7 +59,7 @@ def read_table(table: Any, labels: Any, inputs: Inputs) -> Iterator[Any]:
     if is_stacked:
         yield from map(item, range(count))
         return
-    step = _batch_size(columns, cuts, count, specs)
+    step = _choose_batch_size(columns, cuts, count, specs)
     yield from (item(slice(start, start + step)) for start in range(0, count, step))
 
 
@@ -80,12 +80,12 @@ def require_one_input(inputs: Inputs, what: str) -> None:
 
 def _columns(table: Any, inputs: Inputs) -> dict[str, Any]:
     if isinstance(table, Mapping):
-        return {name: _sliceable(column) for name, column in table.items()}
+        return {name: _as_sliceable_array(column) for name, column in table.items()}
     require_one_input(inputs, "An array without a name")
-    return {inputs[0].name if inputs else "": _sliceable(table)}
+    return {inputs[0].name if inputs else "": _as_sliceable_array(table)}
 
 
-def _can_cut(axes: BatchAxes, is_uneven: bool) -> bool:
+def _can_split_into_batches(axes: BatchAxes, is_uneven: bool) -> bool:
     """Whether arrays can be split into batches. Uneven lengths refute a guessed batch axis."""
     return axes.is_divisible and (axes.is_named or not is_uneven)
 
@@ -96,7 +96,7 @@ def _cut(column: Any, axis: int | None, rows: Any) -> Any:
     return to_numpy(column[(*[slice(None)] * axis, rows) if axis else rows])
 
 
-def _sliceable(column: Any) -> Any:
+def _as_sliceable_array(column: Any) -> Any:
     return column if isinstance(column, LazyArray) else to_numpy(column)
 
 
@@ -106,10 +106,10 @@ def _label_column(labels: Any) -> Any:
         return _label_column(*labels.values()) if len(labels) == 1 else None
     if labels is None or (isinstance(labels, tuple) and is_structure(labels)):
         return None
-    return _sliceable(labels)
+    return _as_sliceable_array(labels)
 
 
-def _batch_size(
+def _choose_batch_size(
     columns: Mapping[str, Any], cuts: Mapping[str, int], count: int, specs: Sequence[InputSpec]
 ) -> int:
     sample: Shapes = {

@@ -77,7 +77,7 @@ _STORAGE = {
 _CODES = {np.dtype(storage.dtype): code for code, storage in _STORAGE.items()}
 
 
-def _sample_class() -> Any:
+def _build_sample_proto_class() -> Any:
     """Build the protobuf message class, in a private pool so it cannot clash with TensorFlow's."""
     file: Any = descriptor_pb2.FileDescriptorProto(name="sample.proto", syntax="proto3")
     for name, fields in _SCHEMA.items():
@@ -90,17 +90,17 @@ def _sample_class() -> Any:
     return message_factory.GetMessages([file], pool)["Sample"]
 
 
-_Sample = _sample_class()
+_Sample = _build_sample_proto_class()
 
 
 def encode_sample(sample: Mapping[str, Any], place: str) -> bytes:
     encoded = _Sample()
     for name, value in sorted(sample.items()):
-        array = _storable(value, f"{place}, input {name!r}")
+        array = _as_storable_array(value, f"{place}, input {name!r}")
         _encode_tensor(array, encoded.inputs.add(name=name).tensor)
     payload = encoded.SerializeToString()
     if len(payload) > LARGEST_RECORD:
-        raise _too_large(place)
+        raise _record_too_large_error(place)
     return bytes(payload)
 
 
@@ -125,11 +125,11 @@ def decode_sample(payload: bytes, place: str) -> dict[str, Array]:
     return arrays
 
 
-def _storable(value: Any, place: str) -> Array:
+def _as_storable_array(value: Any, place: str) -> Array:
     """`value` as an array to store. Python numbers become float32 or int32, as in TensorFlow."""
     array = to_numpy(value)
     if array.nbytes > LARGEST_RECORD:
-        raise _too_large(place)
+        raise _record_too_large_error(place)
     if not hasattr(value, "dtype") and _holds_python_numbers(value):
         narrow = array.astype({"f": np.float32, "i": np.int32}.get(array.dtype.kind, array.dtype))
         array = narrow if array.dtype.kind == "f" or np.array_equal(narrow, array) else array
@@ -148,7 +148,7 @@ def _holds_python_numbers(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _too_large(place: str) -> DataError:
+def _record_too_large_error(place: str) -> DataError:
     return DataError(f"{place} is over {LARGEST_RECORD >> 20} MiB. Save smaller batches.")
 
 

@@ -40,7 +40,7 @@ def read_records(path: Path, *, skim: bool = False) -> Iterator[Record]:
     place = str(path)
     try:
         with path.open("rb") as file:
-            stream = _stream_of(file)
+            stream = _open_record_stream(file)
             while True:
                 place = f"{path}, record {number} at {stream.unit} offset {offset}"
                 if not (header := stream.read(_HEADER_SIZE)):
@@ -50,7 +50,7 @@ def read_records(path: Path, *, skim: bool = False) -> Iterator[Record]:
                 stream.check_reaches(offset)
                 if skim:
                     stream.skip(size + _CHECKSUM_SIZE)
-                yield Record(b"" if skim else _payload(stream, size), place)
+                yield Record(b"" if skim else _read_checked_payload(stream, size), place)
                 number += 1
     except EOFError:
         raise DataError(f"{place}: the file is cut off. Write or copy it again.") from None
@@ -64,7 +64,7 @@ def is_tfrecord(path: Path) -> bool:
     """Whether the file starts with a record's header, whatever its name."""
     try:
         with path.open("rb") as file:
-            return _is_header(_stream_of(file).read(_HEADER_SIZE))
+            return _is_valid_header(_open_record_stream(file).read(_HEADER_SIZE))
     except (EOFError, OSError, zlib.error):
         return False
 
@@ -107,13 +107,13 @@ class _Compressed(_Plain):
         super().check_reaches(offset // _BEST_DEFLATE_RATIO)
 
     def read(self, size: int) -> bytes:
-        return b"".join(self._pieces(size))
+        return b"".join(self._decompress_chunks(size))
 
     def skip(self, size: int) -> None:
-        if sum(map(len, self._pieces(size))) < size:
+        if sum(map(len, self._decompress_chunks(size))) < size:
             raise EOFError
 
-    def _pieces(self, size: int) -> Iterator[bytes]:
+    def _decompress_chunks(self, size: int) -> Iterator[bytes]:
         while size:
             if self._inflater.eof:  # Compressed files can be joined end to end.
                 if not (packed := self._inflater.unused_data or self._file.read(1 << 16)):
@@ -128,23 +128,23 @@ class _Compressed(_Plain):
             yield piece
 
 
-def _stream_of(file: BinaryIO) -> _Plain:
+def _open_record_stream(file: BinaryIO) -> _Plain:
     head = file.read(_HEADER_SIZE)
     file.seek(0)
     is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
     # A plain file's first length can spell either format's magic number.
-    is_compressed = (head.startswith(b"\x1f\x8b") or is_zlib) and not _is_header(head)
+    is_compressed = (head.startswith(b"\x1f\x8b") or is_zlib) and not _is_valid_header(head)
     return _Compressed(file) if is_compressed else _Plain(file)
 
 
-def _is_header(header: bytes) -> bool:
+def _is_valid_header(header: bytes) -> bool:
     return len(header) == _HEADER_SIZE and _checksum(header[:8]) == header[8:]
 
 
 def _payload_size(header: bytes) -> int:
     if len(header) < _HEADER_SIZE:
         raise EOFError
-    if not _is_header(header):
+    if not _is_valid_header(header):
         raise _Fault("its length has a bad checksum. The file is damaged, or is not a TFRecord")
     size = int.from_bytes(header[:8], "little")
     if size > LARGEST_RECORD:
@@ -155,7 +155,7 @@ def _payload_size(header: bytes) -> int:
     return size
 
 
-def _payload(stream: _Plain, size: int) -> bytes:
+def _read_checked_payload(stream: _Plain, size: int) -> bytes:
     payload, checksum = stream.read(size), stream.read(_CHECKSUM_SIZE)
     if len(checksum) < _CHECKSUM_SIZE:
         raise EOFError

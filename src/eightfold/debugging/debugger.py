@@ -110,11 +110,11 @@ class QuantizationDebugger:
         if not self._is_given and config != self._asked:
             self._session = self._quantized(config)
         self._options = options
-        self._clear()
+        self._clear_results()
 
     def run(self) -> None:
         """Measure every layer, and the whole model, in one pass over the data."""
-        self._clear()
+        self._clear_results()
         statistics = self._session.measure(self._options, self._subject.has_loader)
         fidelity = statistics.fidelity
         overall = {
@@ -200,7 +200,7 @@ class QuantizationDebugger:
         config = (config or QuantConfig()).replace(target=artifact.backend.target.name)
         return DebugSession(self._float, artifact, self._data, config, made_from)
 
-    def _clear(self) -> None:
+    def _clear_results(self) -> None:
         self.layer_statistics = self.model_statistics = None
         self._statistics = self._ranking = self._verdict = None
 

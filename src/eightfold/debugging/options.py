@@ -112,7 +112,7 @@ def _of_kind(kind: str, graph: FloatGraph) -> list[str]:
     scopes = [scope for chain in graph.layers for scope in chain]
     if paths := [scope.path for scope in scopes if kind in scope.types]:
         return paths
-    kinds = {node: list(_kinds_of(node)) for node in graph.graph}
+    kinds = {node: list(_op_type_aliases(node)) for node in graph.graph}
     nodes = [node for node in kinds if _bare(kind) in map(_bare, kinds[node])]
     if not nodes:
         known = {*(t for s in scopes for t in s.types), *(k for ks in kinds.values() for k in ks)}
@@ -123,7 +123,7 @@ def _of_kind(kind: str, graph: FloatGraph) -> list[str]:
     return [path for node in nodes for path in _path_of(node, graph)]
 
 
-def _kinds_of(node: ir.Node) -> Iterator[str]:
+def _op_type_aliases(node: ir.Node) -> Iterator[str]:
     kind, weights = node.op_type, Weights.of(node)
     yield kind
     if weights and kind == "Conv":
@@ -140,7 +140,7 @@ def _bare(name: str) -> str:
 def _named(name: str, graph: FloatGraph) -> list[str]:
     producers = {value.name: node for node in graph.graph for value in node.outputs if value.name}
     scopes = [scope for chain in graph.layers for scope in chain]
-    paths = _path_of(_host(producers[name]), graph) if name in producers else []
+    paths = _path_of(_node_fused_into(producers[name]), graph) if name in producers else []
     if paths := paths or [scope.path for scope in scopes if name in scope.names]:
         return paths
     known = {*producers, *(each for scope in scopes for each in scope.names)}
@@ -150,13 +150,13 @@ def _named(name: str, graph: FloatGraph) -> list[str]:
     )
 
 
-def _host(node: ir.Node) -> ir.Node:
+def _node_fused_into(node: ir.Node) -> ir.Node:
     """The layer that a bias, normalization or Relu node is fused into, or else the node itself."""
     inputs = [value for value in node.inputs if value and not is_constant(value)]
     is_folded = clamp_bounds(node) or node.op_type in ("Add", "BatchNormalization", "Mul")
     before = inputs[0].producer() if is_folded and len(inputs) == 1 else None
     if before and sole_consumer(inputs[0]):
-        host = _host(before)
+        host = _node_fused_into(before)
         return host if Weights.of(host) or clamp_bounds(node) else node
     return node
 

@@ -97,7 +97,7 @@ def verdict_on(
         headline = f"No layer does real harm: the output keeps {sqnr:.1f} dB."
     verdict = Verdict(word or "")
     verdict.verdict, verdict.healthy = word, word == "good" and not alarms
-    verdict.headline, verdict.notes = headline, (*notes, *_caveats(statistics))
+    verdict.headline, verdict.notes = headline, (*notes, *_measurement_caveats(statistics))
     return verdict
 
 
@@ -114,7 +114,7 @@ def _kernel_loss_notes(session: DebugSession, statistics: LayerStatistics) -> It
         )
 
 
-def _caveats(statistics: LayerStatistics) -> Iterator[str]:
+def _measurement_caveats(statistics: LayerStatistics) -> Iterator[str]:
     untouched, probed = statistics.fidelity.sqnr, statistics.probed.sqnr
     if abs(untouched - probed) > _NOTABLE_DB:
         yield (
@@ -155,7 +155,7 @@ def render(
     alarms = [row for row in ranked if row.finding.alarm]
     to_fix = [row.finding for row in alarms or ranked[:1] if row.finding.rules]
     offered = toml.dumps(with_fixes(config, to_fix), portable=True) if to_fix else ""
-    return _template().render(
+    return _load_html_template().render(
         verdict=verdict,
         fidelity=statistics.fidelity,
         samples=statistics.samples,
@@ -172,29 +172,29 @@ def render(
     )
 
 
-def _template() -> jinja2.Template:
+def _load_html_template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=_shown,
+        finalize=_escape_unprintable,
     )
-    environment.filters |= {"db": _decibels, "percent": _percent}
+    environment.filters |= {"db": _format_decibels, "percent": _format_percent}
     return environment.get_template("report.html")
 
 
-def _shown(value: Any) -> Any:
+def _escape_unprintable(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _decibels(value: float | None) -> str:
+def _format_decibels(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "" if value is None else "n/a"
     return "exact" if value > 120 else f"{value:.1f}"
 
 
-def _percent(share: float | None) -> str:
+def _format_percent(share: float | None) -> str:
     if share is None or share == 0:
         return "" if share is None else "0%"
     return "<0.01%" if share < 1e-4 else f"{share:.{2 if share < 0.01 else 1}%}"

@@ -48,8 +48,8 @@ class DemoResult:
 def run(folder: Path, share: float = 1) -> DemoResult:
     """Write `FILES` into `folder`, using a `share` of the shipped images."""
     model = assets.network()
-    float_path, int8_path, report_path = paths = _writable_paths(folder)
-    train, test = (_first(part, share) for part in assets.fashion_mnist())
+    float_path, int8_path, report_path = paths = _prepare_output_paths(folder)
+    train, test = (_take_first_share(part, share) for part in assets.fashion_mnist())
     calibration = train[0][:_CALIBRATION_IMAGES]
 
     ef.export_float(model, float_path)
@@ -66,10 +66,10 @@ def run(folder: Path, share: float = 1) -> DemoResult:
     debugger.save_report(report_path)
 
     results = {"post-training": post_training, "fine-tuned": fine_tuned}
-    return _compare(float_path, results, test, paths)
+    return _compare_with_float(float_path, results, test, paths)
 
 
-def _writable_paths(folder: Path) -> list[Path]:
+def _prepare_output_paths(folder: Path) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as cause:
@@ -80,7 +80,7 @@ def _writable_paths(folder: Path) -> list[Path]:
     return paths
 
 
-def _first(part: assets.Labelled, share: float) -> assets.Labelled:
+def _take_first_share(part: assets.Labelled, share: float) -> assets.Labelled:
     images, labels = part
     count = round(share * len(images))
     return images[:count], labels[:count]
@@ -98,7 +98,7 @@ def _fine_tune(qat: Any, images: Array, labels: Array) -> None:
         qat.train_on_batch(images[batch], labels[batch])
 
 
-def _compare(
+def _compare_with_float(
     float_path: Path, results: dict[str, Any], test: assets.Labelled, files: list[Path]
 ) -> DemoResult:
     checks = [ef.verify(float_path, result, test) for result in results.values()]

@@ -28,7 +28,7 @@ _MOST_KEPT_BYTES = 64 << 20
 
 def thinned(x: Array, axis: int, turn: int) -> Array:
     """`x` as a (channels, positions) table, with the positions subsampled if there are many."""
-    table = _around_channels(x, axis)
+    table = _reshape_around_channels(x, axis)
     channels = table.shape[1]
     count, wanted = x.size // channels, max(_FEWEST_POSITIONS, _VALUES_A_SAMPLE // channels)
     if count <= wanted:
@@ -37,7 +37,7 @@ def thinned(x: Array, axis: int, turn: int) -> Array:
     return np.asarray(table[outer, :, inner].T)
 
 
-def _around_channels(x: Array, axis: int) -> Array:
+def _reshape_around_channels(x: Array, axis: int) -> Array:
     """A view of `x` with three axes: before the channels, the channels, and after them."""
     if x.ndim < 2:
         return x.reshape(1, 1, -1)
@@ -45,7 +45,7 @@ def _around_channels(x: Array, axis: int) -> Array:
 
 
 def _channel_extremes(x: Array, axis: int) -> tuple[Array, Array]:
-    table = _around_channels(x, axis)
+    table = _reshape_around_channels(x, axis)
     return table.min(axis=(0, 2)), table.max(axis=(0, 2))
 
 
@@ -161,9 +161,9 @@ class ActivationStatistics:
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.count += x.size
         if low < (edge := qparams.low - qparams.scale / 2):
-            self._add_clipped(x[x < edge] - qparams.low)
+            self._add_clipping_error(x[x < edge] - qparams.low)
         if high > (edge := qparams.high + qparams.scale / 2):
-            self._add_clipped(x[x > edge] - qparams.high)
+            self._add_clipping_error(x[x > edge] - qparams.high)
         steps = qparams.steps(some)
         self.error.add(some, steps * np.float32(qparams.scale))
         self._seen += some.size
@@ -180,7 +180,7 @@ class ActivationStatistics:
             self._unbinned.clear()
         return self._histogram
 
-    def _add_clipped(self, excess: Array) -> None:
+    def _add_clipping_error(self, excess: Array) -> None:
         self.clipped += excess.size
         self.clipping_noise += float(np.square(excess, dtype=float).sum())
 

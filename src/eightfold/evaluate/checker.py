@@ -127,14 +127,14 @@ class Checker:
             if (steady := artifact.repeatable()) is not artifact:
                 artifact.session_or_simulation(lean=True)  # Random operators must load too.
             session = steady.session_or_simulation(lean=True)
-            return self._compare(predictor(artifact.as_qdq(), session), held_out)
+            return self._compare_with_float(predictor(artifact.as_qdq(), session), held_out)
         except ModelError as error:
-            self._report_failure(error, artifact)
+            self._raise_or_note_failure(error, artifact)
             return Measured()
 
     def measure_run(self, run: Run) -> Measured:
         """Compare a loaded model, which takes and gives floats, with the user's own model."""
-        return self._compare(lambda row: row.real_rows(run(row.feeds)), held_out=False)
+        return self._compare_with_float(lambda row: row.real_rows(run(row.feeds)), held_out=False)
 
     def is_same_function(self, run: Run) -> bool:
         """Whether a loaded float model computes what the user's own does."""
@@ -161,7 +161,7 @@ class Checker:
                 f"in float. It misreads one of the operators {listing(rare_first)}. {_WORKAROUNDS}"
             )
 
-    def _compare(self, predict: Predict, held_out: bool) -> Measured:
+    def _compare_with_float(self, predict: Predict, held_out: bool) -> Measured:
         fidelity, running = Fidelity.of(self.source, self._masks), list[float]()
         enough, totals = self._fewest[held_out], [0.0]
         for index, row in enumerate(self.calls(held_out)):
@@ -195,14 +195,14 @@ class Checker:
         if not self._parts or self._bytes > _MOST_BYTES:
             return False
         try:
-            outputs = self._outputs_of(self._own(), count)
+            outputs = self._run_uncached_calls(self._own(), count)
         except ModelError:  # ONNX Runtime lacks some kernels for float64 and bfloat16.
-            outputs = self._outputs_of(Session(repeatable(self.source), lean=True), count)
+            outputs = self._run_uncached_calls(Session(repeatable(self.source), lean=True), count)
         self._expected += outputs
         self._bytes += sum(map(output_bytes, outputs))
         return True
 
-    def _outputs_of(self, run: Run, count: int) -> list[list[Array]]:
+    def _run_uncached_calls(self, run: Run, count: int) -> list[list[Array]]:
         outputs, size = [], self._bytes
         for row in islice(self.calls(), len(self._expected), count):
             outputs.append(row.real_rows(run(row.feeds)))
@@ -211,7 +211,7 @@ class Checker:
                 break
         return outputs
 
-    def _report_failure(self, error: ModelError, artifact: Artifact) -> None:
+    def _raise_or_note_failure(self, error: ModelError, artifact: Artifact) -> None:
         """Raise if quantization caused `error`. If the float model or simulator did, note it."""
         backend = artifact.backend
         if why := self._fails(lambda: backend.read(self.source).session_or_simulation(lean=True)):

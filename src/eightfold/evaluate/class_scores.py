@@ -149,12 +149,12 @@ class ClassScores:
         if not (self._is_steady and expected.size):
             return
         if expected.dtype.kind == "f":
-            self._add_scores(expected, actual, labels, tokens)
+            self._add_float_scores(expected, actual, labels, tokens)
         elif expected.dtype.kind == "b" or expected.itemsize > 2:  # 8 or 16 bits: not classes.
             self._agreement.add((expected == actual)[_unpadded_positions(tokens, expected.shape)])
-            self._add_classes(expected, actual, labels, None)
+            self._add_class_accuracy(expected, actual, labels, None)
 
-    def _add_scores(
+    def _add_float_scores(
         self, expected: Array, actual: Array, labels: Array | None, tokens: Array | None
     ) -> None:
         self._is_in_unit_range &= bool(expected.min() >= 0 and expected.max() <= 1)
@@ -163,7 +163,7 @@ class ClassScores:
             self._axis = _class_axis(expected, labels, self._dynamic_axes)
             self._classes = 1 if self._axis is None else expected.shape[self._axis]
         if (axis := self._axis) is None:
-            self._add_binary(expected, actual, labels)
+            self._add_binary_accuracy(expected, actual, labels)
             return
         if expected.ndim < 2 or expected.shape[axis] != self._classes:
             self._is_steady = False
@@ -178,28 +178,28 @@ class ClassScores:
         self._agreement.add((picks[0] == picks[1])[real])
         if labels is not None and _is_one_hot(labels, axis, expected.ndim):
             labels = labels.argmax(axis=axis)
-        self._add_classes(picks[0], picks[1], labels, self._classes)
+        self._add_class_accuracy(picks[0], picks[1], labels, self._classes)
 
     def _add_rows(self, a: Array, b: Array) -> None:
         with np.errstate(invalid="ignore", over="ignore"):
             log_p = _log_softmax(a)
             p = np.exp(log_p)
-            self._as_logits += _divergence(p, log_p, _log_softmax(b))
+            self._as_logits += _summed_kl_divergence(p, log_p, _log_softmax(b))
             self._confidence["logits"].add(np.nan_to_num(p), b.argmax(axis=-1))
             is_masked = ~np.isfinite(a)
             for_signal, for_noise = (np.where(is_masked, 0, x) for x in (a, b - a))
             self._centred_signal += float(for_signal.var(axis=-1).sum())
             self._means += float(np.square(for_signal.mean(axis=-1)).sum())
             self._centred_noise += float(np.nan_to_num(for_noise.var(axis=-1), nan=np.inf).sum())
-        self._sums_to_one &= self._is_in_unit_range and _sum_to_one(a, -1)
+        self._sums_to_one &= self._is_in_unit_range and _is_distribution_on_axis(a, -1)
         if self._sums_to_one:
             log_p, log_q = (
                 _log_softmax(np.log(np.maximum(x, _SMALLEST_PROBABILITY))) for x in (a, b)
             )
-            self._as_probabilities += _divergence(np.exp(log_p), log_p, log_q)
+            self._as_probabilities += _summed_kl_divergence(np.exp(log_p), log_p, log_q)
             self._confidence["probabilities"].add(a, b.argmax(axis=-1))
 
-    def _add_binary(self, expected: Array, actual: Array, labels: Array | None) -> None:
+    def _add_binary_accuracy(self, expected: Array, actual: Array, labels: Array | None) -> None:
         if (labels := self._reshaped_labels(labels, expected)) is None:
             return
         known = ~np.isin(labels, _UNLABELLED[1:])
@@ -208,7 +208,7 @@ class ClassScores:
             for share, scores in zip(shares, (expected, actual), strict=True):
                 share.add(((scores > threshold) == labels)[known])
 
-    def _add_classes(
+    def _add_class_accuracy(
         self, expected: Array, actual: Array, labels: Array | None, classes: int | None
     ) -> None:
         if (labels := self._reshaped_labels(labels, expected)) is None:
@@ -232,7 +232,7 @@ class ClassScores:
             return None
         self._labels_are_classes &= (
             labels.dtype.kind in "biuf"
-            and _squeezed(labels.shape) == _squeezed(picks.shape)
+            and _squeezed_shape(labels.shape) == _squeezed_shape(picks.shape)
             and not (labels % 1).any()
         )
         return labels.reshape(picks.shape) if self._labels_are_classes else None
@@ -244,9 +244,9 @@ def _class_axis(scores: Array, labels: Array | None, dynamic: tuple[int, ...]) -
     if scores.ndim < 2:
         return None
     axes = [axis for axis in dict.fromkeys((last, 1)) if shape[axis] > 1]
-    given = None if labels is None else _squeezed(labels.shape)
-    labelled = [axis for axis in axes if given == _squeezed(shape[:axis] + shape[axis + 1 :])]
-    normalized = [axis for axis in labelled or axes if _sum_to_one(scores, axis)]
+    given = None if labels is None else _squeezed_shape(labels.shape)
+    labelled = [axis for axis in axes if given == _squeezed_shape(shape[:axis] + shape[axis + 1 :])]
+    normalized = [axis for axis in labelled or axes if _is_distribution_on_axis(scores, axis)]
     # If an exporter left both candidate axes dynamic, that is no evidence for either.
     is_telling = scores.ndim > 2 and not {1, last} <= set(dynamic)
     fixed = [axis for axis in axes if not (is_telling and axis in dynamic)]
@@ -254,7 +254,7 @@ def _class_axis(scores: Array, labels: Array | None, dynamic: tuple[int, ...]) -
         axes = [axis for axis in labelled if axis in fixed] or labelled
     elif not (axes := normalized or fixed):
         return None
-    elif not normalized and len(_squeezed(shape[1:])) > 1 and 1 in (shape[1], shape[last]):
+    elif not normalized and len(_squeezed_shape(shape[1:])) > 1 and 1 in (shape[1], shape[last]):
         return None  # The output is a feature map with one channel.
     # Tokens come before their classes, and a map has fewer classes than rows or columns.
     axis = axes[0] if scores.ndim < 4 else min(axes, key=lambda axis: shape[axis])
@@ -267,11 +267,11 @@ def _is_one_hot(labels: Array, axis: int, rank: int) -> bool:
     return bool(((labels.max(axis) == 1) & (np.count_nonzero(labels, axis=axis) == 1)).all())
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _squeezed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def _sum_to_one(scores: Array, axis: int) -> bool:
+def _is_distribution_on_axis(scores: Array, axis: int) -> bool:
     is_positive = scores.min(initial=0) >= 0
     return bool(is_positive and (abs(scores.sum(axis, np.float32) - 1) < _SUM_TOLERANCE).all())
 
@@ -291,7 +291,7 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
         yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
 
 
-def _divergence(p: Array, log_p: Array, log_q: Array) -> float:
+def _summed_kl_divergence(p: Array, log_p: Array, log_q: Array) -> float:
     """The KL divergence, summed over rows. A class masked in both models adds nothing."""
     with np.errstate(invalid="ignore", over="ignore"):
         return max(float(np.sum(p * (log_p - log_q), where=p > 0)), 0.0)

@@ -93,14 +93,14 @@ def cause_in_range(statistics: LayerStatistics, layer: QuantizedLayer, pair: Qdq
     if pair.qparams is None:
         return Cause("rounding", f"Ordinary rounding of its {side}.", "Keep the layer in float.")
     seen, origin = statistics.pairs[pair], f" The rule for {rule} chose it." if rule else ""
-    narrow = _narrow(seen, side, origin)
+    narrow = _diagnose_narrow_range(seen, side, origin)
     causes = (
-        _coarse(seen, side, origin),
+        _diagnose_low_bit_width(seen, side, origin),
         narrow if narrow and narrow.is_abnormal else None,
-        _unlike_ranges(statistics, pair),
+        _diagnose_concat_ranges(statistics, pair),
         # A few samples need not fill a range that was calibrated on many.
         _wide(seen, side, origin) if origin or statistics.samples >= _FEWEST_SAMPLES else None,
-        _outlier(seen, side),
+        _diagnose_outlier_channel(seen, side),
         narrow,
     )
     return next(filter(None, causes), None) or Cause(
@@ -110,7 +110,7 @@ def cause_in_range(statistics: LayerStatistics, layer: QuantizedLayer, pair: Qdq
     )
 
 
-def _coarse(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
+def _diagnose_low_bit_width(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
     if seen.qparams.bits >= 8:
         return None
     return Cause(
@@ -123,7 +123,7 @@ def _coarse(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
     )
 
 
-def _narrow(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
+def _diagnose_narrow_range(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
     if seen.clipping_part <= 0.5:
         return None
     qparams = seen.qparams
@@ -153,7 +153,7 @@ def _wide(seen: ActivationStatistics, side: str, origin: str) -> Cause | None:
     )
 
 
-def _outlier(seen: ActivationStatistics, side: str) -> Cause | None:
+def _diagnose_outlier_channel(seen: ActivationStatistics, side: str) -> Cause | None:
     channel, peak, median = seen.outlier_channel() or (0, 0, 0)
     if peak <= _OUTLIER * median:
         return None
@@ -168,18 +168,18 @@ def _outlier(seen: ActivationStatistics, side: str) -> Cause | None:
     )
 
 
-def _unlike_ranges(statistics: LayerStatistics, pair: QdqPair) -> Cause | None:
+def _diagnose_concat_ranges(statistics: LayerStatistics, pair: QdqPair) -> Cause | None:
     layer_map = statistics.layer_map
     for join in (pair.source.producer(), *pair.readers):
         if join is None or join.op_type != "Concat":
             continue
         members = [layer_map.pair_of.get(value) for value in join.inputs if value]
-        accumulated = sorted((statistics.pairs[x] for x in members if x and x.qparams), key=_peak)
+        accumulated = sorted((statistics.pairs[x] for x in members if x and x.qparams), key=_absmax)
         is_shared = any(x.qparams == pair.qparams for x in layer_map.pairs_after(join.outputs[0]))
         if (
             accumulated
             and is_shared
-            and _peak(accumulated[-1]) > _UNLIKE * _peak(accumulated[0]) > 0
+            and _absmax(accumulated[-1]) > _UNLIKE * _absmax(accumulated[0]) > 0
         ):
             small, large = (_span(t.low, t.high) for t in (accumulated[0], accumulated[-1]))
             return Cause(
@@ -187,12 +187,12 @@ def _unlike_ranges(statistics: LayerStatistics, pair: QdqPair) -> Cause | None:
                 f"The Concat {name_of(join)!r} joins unlike ranges, {small} and {large}, under one "
                 "scale, which leaves the smaller few codes or none.",
                 "Keep the Concat, and the layers that read it, in float.",
-                is_abnormal=_peak(accumulated[0]) < _FEWEST_STEPS * accumulated[0].qparams.scale,
+                is_abnormal=_absmax(accumulated[0]) < _FEWEST_STEPS * accumulated[0].qparams.scale,
             )
     return None
 
 
-def _peak(seen: ActivationStatistics) -> float:
+def _absmax(seen: ActivationStatistics) -> float:
     return max(-seen.low, seen.high)
 
 

@@ -103,7 +103,7 @@ class Fidelity:
         return Matched(list(expected), list(actual))
 
     def judgement(self) -> Judgement:
-        readings = [x for name in self.headline for x in self._readings(name)]
+        readings = [x for name in self.headline for x in self._output_metric_readings(name)]
         missed, weight, rows = self._missed_rows.tolist()
         if weight:
             name = next(name for name, each in self.outputs.items() if each.is_ranked)
@@ -114,7 +114,7 @@ class Fidelity:
             readings.append(counted(verdicts.ACCURACY, self._scored, lost, before))
         return Judgement(tuple(readings))
 
-    def _readings(self, name: str) -> Iterator[Reading]:
+    def _output_metric_readings(self, name: str) -> Iterator[Reading]:
         """The metrics that suit one output's role, since SQNR compares poorly across models."""
         distance, scores = self.outputs[name], self._class_scores.get(name)
         # Waveforms whose lengths vary are misaligned even at equal length, so compare spectra.
@@ -138,7 +138,7 @@ class Fidelity:
                 yield counted(verdicts.LABELS, name, same.count - same.hits, same.count)
             elif not distance.is_ranked:
                 yield signal
-        elif scores and scores.classes and (scores.is_distribution or self._are_logits(name)):
+        elif scores and scores.classes and (scores.is_distribution or self._is_logits_output(name)):
             if scores.classes in self._vocabularies and scores.kl_divergence is not None:
                 yield of_energy(verdicts.NEXT_TOKEN, scores.kl_divergence)
                 yield of_energy(verdicts.ANY_NOISE, scores.centred_noise)
@@ -159,7 +159,7 @@ class Fidelity:
             if scores and scores.is_vector and not (parts or whole.is_in_unit_range):
                 yield of_energy(verdicts.CLASS_NOISE, scores.centred_noise)
 
-    def _are_logits(self, name: str) -> bool:
+    def _is_logits_output(self, name: str) -> bool:
         """Whether an output holds class logits. Scores from 0 to 1 are taken as sigmoids'."""
         distance, scores = self.outputs[name], self._class_scores[name]
         if distance.whole is None or distance.whole.is_in_unit_range:
@@ -168,7 +168,7 @@ class Fidelity:
         return is_known or (scores.is_vector and scores.is_zero_sum and not distance.parts())
 
     @property
-    def _scores(self) -> ClassScores:
+    def _main_output_class_scores(self) -> ClassScores:
         return self._class_scores[self._scored]
 
     @property
@@ -180,7 +180,7 @@ class Fidelity:
     @property
     def is_comparable(self) -> bool:
         """Whether any of the `headline` outputs ever had the same shape in both models."""
-        return bool(self._compared())
+        return bool(self._compared_output_distances())
 
     @property
     def is_representative(self) -> bool:
@@ -200,34 +200,34 @@ class Fidelity:
     @property
     def sqnr(self) -> float:
         """The SQNR of the worst `headline` output, in dB. NaN unless `is_comparable`."""
-        return min((each.sqnr for each in self._compared()), default=math.nan)
+        return min((each.sqnr for each in self._compared_output_distances()), default=math.nan)
 
     @property
     def uncertainty(self) -> float:
         """The standard error of `sqnr`, in dB."""
-        worst = min(self._compared(), key=lambda each: each.sqnr, default=None)
+        worst = min(self._compared_output_distances(), key=lambda each: each.sqnr, default=None)
         return worst.uncertainty if worst else 0
 
     @property
     def cosine(self) -> float:
-        return min((each.cosine for each in self._compared()), default=math.nan)
+        return min((each.cosine for each in self._compared_output_distances()), default=math.nan)
 
     @property
     def agreement(self) -> Share:
         """Top-1 agreement on the one output that `scored_output` picks."""
-        return self._scores.agreement
+        return self._main_output_class_scores.agreement
 
     @property
     def kl_divergence(self) -> float | None:
-        return self._scores.kl_divergence
+        return self._main_output_class_scores.kl_divergence
 
     @property
     def float_accuracy(self) -> Share:
-        return self._scores.accuracies[0]
+        return self._main_output_class_scores.accuracies[0]
 
     @property
     def accuracy(self) -> Share:
-        return self._scores.accuracies[1]
+        return self._main_output_class_scores.accuracies[1]
 
     def length_notes(self) -> list[str]:
         """A sentence for each output whose shape differed between the models."""
@@ -239,5 +239,5 @@ class Fidelity:
             if each.mismatches.hits and not each.is_state
         ]
 
-    def _compared(self) -> list[Distance]:
+    def _compared_output_distances(self) -> list[Distance]:
         return [each for each in self.headline.values() if each.values]

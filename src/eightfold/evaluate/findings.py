@@ -141,7 +141,7 @@ def findings_of(
     weighted = advisor.paths_of(layer.nodes[0] for layer in statistics.layers if layer.weights)
     findings, unexplained = [], 1.0
     for layer, sensitivity in sorted(sensitivities.items(), key=lambda item: -item[1].noise):
-        cause, worst = _cause_of(statistics, layer, sensitivity)
+        cause, worst = _diagnose_layer(statistics, layer, sensitivity)
         share, sqnr = sensitivity.noise / total, decibels(1, sensitivity.noise)
         is_main_fault = cause.is_abnormal and share > _MAIN_NOISE_SHARE * unexplained
         limit = RUINED_DB if cause.kind == "rounding" else LOSSY_DB
@@ -175,11 +175,11 @@ def findings_of(
     return findings
 
 
-def _uses_float(rules: Rules) -> bool:
+def _has_float_rule(rules: Rules) -> bool:
     return any(x.activation is None or x.weight is None for x in rules.values())
 
 
-def _cause_of(
+def _diagnose_layer(
     statistics: LayerStatistics, layer: QuantizedLayer, sensitivity: Sensitivity
 ) -> tuple[Cause, QdqPair | None]:
     """The cause of a layer's largest noise, and the Q/DQ pair responsible unless weights are."""
@@ -215,7 +215,7 @@ class _Advisor:
         self, cause: Cause, rules: Rules, options: Mapping[Remedy, Option]
     ) -> tuple[str, Rules]:
         """The cause's remedy and rules, or an all-integer fix if the target has no float."""
-        if not (self._integers_only and _uses_float(rules)):
+        if not (self._integers_only and _has_float_rule(rules)):
             return cause.remedy, rules
         if SMOOTHING in options and (smoothing := options[SMOOTHING].rules):
             return f"Give the layers that read it {SMOOTHING.action}.", smoothing
@@ -241,7 +241,7 @@ class _Advisor:
         consumers = list(self._consumers(worst, computing=True)) if worst else []
         family = self._smoothed.get(name_of((consumers or layer.nodes)[0]), [])
         options = {
-            x: Option(self._rules_with(self._nodes_around(layer), x))
+            x: Option(self._rules_with(self._float_nodes_for_layer(layer), x))
             for x in (FLOAT_ACTIVATIONS, FLOAT)
         }
         if worst and consumers and (seen := self._statistics.pairs.get(worst)):
@@ -276,9 +276,9 @@ class _Advisor:
         return frozenset(self._rules_with(nodes, FLOAT))
 
     def float_layers(self, layer: QuantizedLayer) -> tuple[str, ...]:
-        return tuple(self._rules_with(self._nodes_around(layer), FLOAT))
+        return tuple(self._rules_with(self._float_nodes_for_layer(layer), FLOAT))
 
-    def _nodes_around(self, layer: QuantizedLayer) -> list[ir.Node]:
+    def _float_nodes_for_layer(self, layer: QuantizedLayer) -> list[ir.Node]:
         """The nodes that must all be float for none of a layer's quantizers to be left."""
         return [layer.nodes[0], *(x for pair in layer.pairs for x in self._float_nodes_for(pair))]
 

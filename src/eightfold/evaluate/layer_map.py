@@ -85,7 +85,7 @@ class LayerMap:
             raise ModelError("The quantized model has no Q/DQ layer outside control flow to debug.")
         self._by_name = {layer.name: layer for layer in self.layers}
         for pair in self.pairs:
-            if not self.repeats(pair) and (owner := self._owner(pair)):
+            if not self.repeats(pair) and (owner := self._layer_owning_qdq_pair(pair)):
                 owner.pairs.append(pair)
 
     @property
@@ -141,15 +141,15 @@ class LayerMap:
         taken: set[str] = set()
         for node in self.model.graph:
             is_qdq = node in qdq_nodes or node.op_type.endswith("uantizeLinear")
-            if is_qdq or node in self.layer_of or not self._is_layer(node):
+            if is_qdq or node in self.layer_of or not self._is_quantized_layer_head(node):
                 continue
             name = self.float_name(node)
-            layer = self._layer_from(node, name_of(node) if name in taken else name)
+            layer = self._build_layer_from_head(node, name_of(node) if name in taken else name)
             taken.add(layer.name)
             self.layer_of |= dict.fromkeys(layer.nodes, layer)
             yield layer
 
-    def _is_layer(self, node: ir.Node) -> bool:
+    def _is_quantized_layer_head(self, node: ir.Node) -> bool:
         constants = map(StoredConstant.of, node.inputs)
         if looked_up(node) or any(x and x.scale is not None for x in constants):
             return True
@@ -159,14 +159,14 @@ class LayerMap:
             return False
         if node.name in self._rewritten and operator_for(node).role is Role.PASSES:
             return False  # No rule can name an inserted data mover, so the next layer owns it.
-        is_rounded_for_it = any(not self._producer_of(pair) for pair in inputs)
-        return is_rounded_for_it or self._layer_from(node, "").output is not None
+        is_rounded_for_it = any(not self._producer_layer(pair) for pair in inputs)
+        return is_rounded_for_it or self._build_layer_from_head(node, "").output is not None
 
-    def _layer_from(self, head: ir.Node, name: str) -> QuantizedLayer:
+    def _build_layer_from_head(self, head: ir.Node, name: str) -> QuantizedLayer:
         table = looked_up(head)
         layer = QuantizedLayer(name, [head], table[1] if table else head.outputs[0])
         layer.constants += self._pairing.constants(head)
-        while follower := self._follower(layer):
+        while follower := self._next_fused_node(layer):
             layer.nodes.append(follower)
             layer.result = follower.outputs[0]
             layer.constants += self._pairing.constants(follower, head)
@@ -177,7 +177,7 @@ class LayerMap:
         layer.output = outputs[0] if outputs else None
         return layer
 
-    def _follower(self, layer: QuantizedLayer) -> ir.Node | None:
+    def _next_fused_node(self, layer: QuantizedLayer) -> ir.Node | None:
         """The bias, normalization or clamp that the runtime would fuse into the layer."""
         value = layer.result
         if clamp_bounds(layer.nodes[-1]) or value in self.clamps:
@@ -209,15 +209,15 @@ class LayerMap:
     def is_input(self, pair: QdqPair) -> bool:
         return pair in self.sites and self.sites[pair].kind == "input"
 
-    def _producer_of(self, pair: QdqPair) -> QuantizedLayer | None:
+    def _producer_layer(self, pair: QdqPair) -> QuantizedLayer | None:
         """The layer whose result a Q/DQ pair quantizes, among the layers found so far."""
         return None if self.is_input(pair) else self.layer_of.get(pair.source.producer())
 
-    def _owner(self, pair: QdqPair) -> QuantizedLayer | None:
+    def _layer_owning_qdq_pair(self, pair: QdqPair) -> QuantizedLayer | None:
         ruled = self._by_name.get(self.sites[pair].layer) if self.rule_of(pair) else None
-        return ruled or self._producer_of(pair) or self._first_reader(pair)
+        return ruled or self._producer_layer(pair) or self._first_consumer_layer(pair)
 
-    def _first_reader(self, pair: QdqPair) -> QuantizedLayer | None:
+    def _first_consumer_layer(self, pair: QdqPair) -> QuantizedLayer | None:
         """The first layer after a pair that computes, rather than only moves data."""
         waiting, nearest = pair.readers, None
         for node in waiting:

@@ -105,13 +105,13 @@ class LayerStatistics:
                 )
                 actual = probed if self._identical >= _IDENTICAL_TO_TRUST else untouched(row)
                 self._identical += 1 if all(map(np.array_equal, actual, probed)) else -math.inf
-                self._add_outputs(row, exact(row) if exact else reference, actual, probed)
+                self._add_output_metrics(row, exact(row) if exact else reference, actual, probed)
                 self._padding = Padding(self.masks, row.feeds)
-                self._add_tensors(row, seen, probes)
+                self._add_probed_tensors(row, seen, probes)
                 del seen
                 if not whole_batches:
-                    self._close_sample()
-            self._close_sample()
+                    self._flush_sample_metrics()
+            self._flush_sample_metrics()
             self.samples += batch.size
 
     def pairs_of(self, layer: QuantizedLayer) -> list[QdqPair]:
@@ -143,7 +143,7 @@ class LayerStatistics:
             more["rmse_over_scale"] = math.sqrt(abs(means["mean_squared_error"])) / qparams.scale
         return means | {k: v for k, v in more.items() if v is not None and k not in means}
 
-    def _add_outputs(
+    def _add_output_metrics(
         self, row: Batch, exact: list[Array], actual: list[Array], probed: list[Array]
     ) -> None:
         before = {name: distance.noise for name, distance in self.fidelity.outputs.items()}
@@ -154,7 +154,7 @@ class LayerStatistics:
         for name, metric in (self._options.model_debug_metrics or {}).items():
             self.model_means.add(name, metric(exact, actual))
 
-    def _add_tensors(self, row: Batch, seen: Mapping[str, Array], probes: Probes) -> None:
+    def _add_probed_tensors(self, row: Batch, seen: Mapping[str, Array], probes: Probes) -> None:
         self._turn = row.first_sample
         with np.errstate(invalid="ignore", over="ignore"):
             for layer, probe in probes.layers.items():
@@ -164,7 +164,7 @@ class LayerStatistics:
                     )
                     self._add_layer(layer, seen[probe.actual], *floats)
             for pair, name in probes.pairs.items():
-                if (values := self._unpadded(self._clamped(seen[name], pair.source))).size:
+                if (values := self._remove_padding(self._clamped(seen[name], pair.source))).size:
                     self.pairs[pair].add(values, self._axes[pair.source], self._turn)
 
     def _add_layer(self, layer: QuantizedLayer, raw: Array, alone: Array, exact: Array) -> None:
@@ -177,10 +177,10 @@ class LayerStatistics:
         error = self._clamped(error, layer.result)
         error -= alone
         accumulator.errors.add(error)
-        some, own = (self._thinned(self._unpadded(x), layer.result) for x in (alone, error))
+        some, own = (self._thinned(self._remove_padding(x), layer.result) for x in (alone, error))
         accumulator.own.add(some, some + own)
         if exact.shape == alone.shape:
-            reference = self._thinned(self._unpadded(exact), layer.result)
+            reference = self._thinned(self._remove_padding(exact), layer.result)
             accumulator.accumulated.add(reference, some + own)
         for name, metric in (self._options.layer_debug_metrics or {}).items():
             accumulator.means.add(name, metric(error))
@@ -191,7 +191,7 @@ class LayerStatistics:
                 qparam_arguments = np.float32(qparams.scale), np.int32(qparams.zero_point - shift)
                 accumulator.means.add(name, compare(alone, codes, *qparam_arguments))
 
-    def _close_sample(self) -> None:
+    def _flush_sample_metrics(self) -> None:
         options = self._options
         replaced = {
             *(options.layer_debug_metrics or ()),
@@ -211,7 +211,7 @@ class LayerStatistics:
         floors, ceiling = self._limits[value]
         return x.clip(floors.reshape(-1, *[1] * (x.ndim - 2)), ceiling)
 
-    def _unpadded(self, x: Array) -> Array:
+    def _remove_padding(self, x: Array) -> Array:
         """`x` without padding, which calibration ignores and so must not count as range error."""
         return self._padding.removed(x) if self._padding else x
 

@@ -25,10 +25,10 @@ def energies(expected: Array, actual: Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         parts = np.asarray(expected, float), np.subtract(actual, expected, dtype=float)
     sums = np.array([np.einsum("ij,ij->i", x, x) for x in parts])
-    return sums if np.isfinite(sums).all() else energies(*_finite(expected, actual))
+    return sums if np.isfinite(sums).all() else energies(*_replace_non_finite(expected, actual))
 
 
-def _finite(expected: Array, actual: Array) -> tuple[Array, Array]:
+def _replace_non_finite(expected: Array, actual: Array) -> tuple[Array, Array]:
     counts, largest = np.isfinite(expected), float(np.finfo(np.float32).max)
     a, b = (
         np.where(counts, x, 0).astype(float).clip(-largest, largest) for x in (expected, actual)
@@ -75,7 +75,7 @@ def row_sums(expected: Array, actual: Array) -> Array:
         rows = slice(top, top + step)
         for left in range(0, width, BLOCK):
             a, b = (x[rows, left : left + BLOCK] for x in (expected, actual))
-            a, b = (a, b.astype(float)) if np.isfinite([a, b]).all() else _finite(a, b)
+            a, b = (a, b.astype(float)) if np.isfinite([a, b]).all() else _replace_non_finite(a, b)
             sums[:2, rows] += energies(a, b)
             sums[2, rows] += np.einsum("ij,ij->i", b, b)
     return sums
@@ -142,11 +142,11 @@ class Distance(SignalNoise):
         if expected.shape != actual.shape or not expected.size:
             return
         if tokens is None:
-            self._add_samples(expected, actual)
+            self._add_unpadded_samples(expected, actual)
             return
         for a, b, real in zip(expected, actual, tokens, strict=True):
             if real.any():
-                self._add_samples(a[real][None], b[real][None])
+                self._add_unpadded_samples(a[real][None], b[real][None])
 
     @property
     def sqnr(self) -> float:
@@ -158,7 +158,7 @@ class Distance(SignalNoise):
         """The mean cosine similarity per sample. Scalar outputs count together as one vector."""
         if self.rows:
             return self.cosines / self.rows
-        return float(_cosines(np.array([self.signal, self.noise, self.other_signal])))
+        return float(_cosine_similarities(np.array([self.signal, self.noise, self.other_signal])))
 
     @property
     def uncertainty(self) -> float:
@@ -186,16 +186,16 @@ class Distance(SignalNoise):
                 return [Part(key[0], channels, tally.only(channels)) for channels in found]
         return []
 
-    def _add_samples(self, expected: Array, actual: Array) -> None:
+    def _add_unpadded_samples(self, expected: Array, actual: Array) -> None:
         self.values += expected.size
         table = (len(expected) if expected.ndim > 1 else 1, -1)
         tables = expected.reshape(table), actual.reshape(table)
         for top in range(0, table[0], BLOCK):
-            self._add_rows(*(x[top : top + BLOCK] for x in tables))
+            self._add_energies_and_cosines(*(x[top : top + BLOCK] for x in tables))
         if self.is_float and not self.is_state:
-            self._add_tallies(expected, actual)
+            self._add_channel_tallies(expected, actual)
 
-    def _add_rows(self, expected: Array, actual: Array) -> None:
+    def _add_energies_and_cosines(self, expected: Array, actual: Array) -> None:
         sums = row_sums(expected, actual)
         signal, noise, other = sums.sum(axis=1).tolist()
         self.signal, self.noise = self.signal + signal, self.noise + noise
@@ -204,10 +204,10 @@ class Distance(SignalNoise):
         with np.errstate(over="ignore"):
             self._products += (sums[0] @ sums[0], sums[0] @ sums[1], sums[1] @ sums[1])
         if expected.shape[1] > 1:
-            self.cosines += float(_cosines(sums).sum())
+            self.cosines += float(_cosine_similarities(sums).sum())
             self.rows += len(expected)
 
-    def _add_tallies(self, expected: Array, actual: Array) -> None:
+    def _add_channel_tallies(self, expected: Array, actual: Array) -> None:
         axes = {1, expected.ndim - 1} if expected.ndim > 1 else set()
         keys = [(axis, expected.shape[axis]) for axis in sorted(axes)]
         channels = [key for key in keys if key[1] <= _MOST_CHANNELS]
@@ -221,7 +221,7 @@ class Distance(SignalNoise):
             self._tallies[key] = self._tallies[key].merge(tally) if key in self._tallies else tally
 
 
-def _cosines(sums: Array) -> Array:
+def _cosine_similarities(sums: Array) -> Array:
     """Cosine similarities from `row_sums`, by the law of cosines: 2ab = a^2 + b^2 - (a - b)^2."""
     signal, noise, other = sums
     lengths = 2 * np.sqrt(signal) * np.sqrt(other)

@@ -46,13 +46,13 @@ class Tally:
             shape = (-1, expected.shape[axis], math.prod(expected.shape[axis + 1 :]))
         a, b = expected.reshape(shape), actual.reshape(shape)
         step = max(BLOCK // a[0].size, 1)
-        tally = cls._of_block(a[:step], b[:step])
+        tally = cls._tally_block(a[:step], b[:step])
         for start in range(step, len(a), step):
-            tally = tally.merge(cls._of_block(a[start : start + step], b[start : start + step]))
+            tally = tally.merge(cls._tally_block(a[start : start + step], b[start : start + step]))
         return tally
 
     @classmethod
-    def _of_block(cls, a: Array, b: Array) -> Tally:
+    def _tally_block(cls, a: Array, b: Array) -> Tally:
         with np.errstate(invalid="ignore", over="ignore"):
             lows, highs = (
                 np.array([end(x, (0, 2)) for x in (a, b)], float) for end in (np.min, np.max)

@@ -34,7 +34,7 @@ def state_outputs(model: ir.Model) -> list[str]:
     def is_state(output: ir.Value) -> bool:
         stem = _stem(output)
         is_fed = any(stem == theirs and _can_feed(output, value) for theirs, value in stateful)
-        return is_fed or _is_cache(output)
+        return is_fed or _is_kv_cache(output)
 
     states = [name_of(value) for value in outputs if is_state(value)]
     return states[1:] if len(states) == len(outputs) else states
@@ -109,7 +109,7 @@ def _stem(value: ir.Value) -> list[str]:
     return [word for word in _words(name_of(value)) if word not in _TIME_WORDS]
 
 
-def _is_cache(output: ir.Value) -> bool:
+def _is_kv_cache(output: ir.Value) -> bool:
     """Whether an output is a KV cache, even if only another file takes it as an input."""
     words = _words(name_of(output))
     is_named = "present" in words[:2] or "past" in words[:2] or ("key", "value") in pairwise(words)

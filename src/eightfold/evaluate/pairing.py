@@ -96,7 +96,7 @@ class Pairing:
         table = looked_up(node)
         for index, value in enumerate(node.inputs):
             if stored := table[0] if table and index == 0 else StoredConstant.of(value):
-                exact = self._exact(node, index, stored, host)
+                exact = self._unquantized_constant(node, index, stored, host)
                 if stored.scale is not None or (exact and _differ(exact, stored.tensor)):
                     yield PairedConstant(node, index, stored, exact)
 
@@ -113,7 +113,7 @@ class Pairing:
             yield self._by_weight.get(name_of(stored.value).partition("_quantized")[0])
         yield self._by_name.get(node.name)
 
-    def _exact(
+    def _unquantized_constant(
         self, node: ir.Node, index: int, stored: StoredConstant, host: ir.Node | None
     ) -> ir.TensorProtocol | None:
         original = self.original(node)
@@ -127,7 +127,7 @@ class Pairing:
         if value is None or (exact := value.const_value) is None:
             return None
         if node.op_type in PRODUCTS and index == 1:
-            exact = self._laid_out_like(node, original, exact)
+            exact = self._align_float_weights(node, original, exact)
         if exact.shape == stored.tensor.shape or exact.size != stored.tensor.size:
             return exact if exact.shape == stored.tensor.shape else None
         return ir.tensor(exact.numpy().reshape(stored.shape))
@@ -141,7 +141,7 @@ class Pairing:
             return None
         return ir.tensor(data.reshape(stored.shape)) if data.dtype == np.float32 else None
 
-    def _laid_out_like(
+    def _align_float_weights(
         self, node: ir.Node, original: ir.Node, weights: ir.TensorProtocol
     ) -> ir.TensorProtocol:
         if channel_axis(node) != channel_axis(original):

@@ -55,7 +55,7 @@ def predict_as_stored(
         return run({k: np.moveaxis(x, -1, 1) if k in names else x for k, x in feeds.items()})
 
     try:
-        nhwc_inputs = [_channels_last(spec) if spec.name in names else spec for spec in inputs]
+        nhwc_inputs = [_channels_last_spec(spec) if spec.name in names else spec for spec in inputs]
         results = predict_given(run_nhwc, nhwc_inputs, batch)
     except DataError:
         if not names:
@@ -65,7 +65,7 @@ def predict_as_stored(
     return [np.moveaxis(x, 1, -1) if name in outputs else x for name, x in named]
 
 
-def _channels_last(spec: InputSpec) -> InputSpec:
+def _channels_last_spec(spec: InputSpec) -> InputSpec:
     shape, names = ((x[0], *x[2:], x[1]) for x in (spec.shape or (), spec.axis_names))
     return replace(spec, shape=shape, axis_names=names)  # type: ignore[arg-type]
 

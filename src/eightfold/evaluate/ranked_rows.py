@@ -45,7 +45,7 @@ class RankedRows:
     """Finds the outputs of a model that hold the rows chosen by a TopK or a NonMaxSuppression."""
 
     def __init__(self, model: ir.Model) -> None:
-        counts = _row_counts(model.graph)
+        counts = _row_counts_after_ranking(model.graph)
         self._outputs = {
             index: (counts[value], value.shape)
             for index, value in enumerate(model.graph.outputs)
@@ -56,7 +56,7 @@ class RankedRows:
         axes = {
             index: axis
             for index, (count, shape) in self._outputs.items()
-            if (axis := _row_axis(expected[index], actual[index], count, shape)) is not None
+            if (axis := _ranked_row_axis(expected[index], actual[index], count, shape)) is not None
         }
         # Boxes, scores and classes in outputs of their own are columns of one table.
         tables = {i: [_as_rows(x[i], axis) for x in (expected, actual)] for i, axis in axes.items()}
@@ -81,7 +81,7 @@ class RankedRows:
         return Matched(*outputs, sum(missed), sum(weights), wanted.shape[0] * wanted.shape[1])
 
 
-def _row_counts(graph: ir.Graph) -> dict[ir.Value, int | None]:
+def _row_counts_after_ranking(graph: ir.Graph) -> dict[ir.Value, int | None]:
     """The values that come after a ranking, each with its count of rows if that is fixed."""
     counts: dict[ir.Value, int | None] = {}
     for node in graph:
@@ -103,7 +103,7 @@ def _row_counts(graph: ir.Graph) -> dict[ir.Value, int | None]:
     return counts
 
 
-def _row_axis(
+def _ranked_row_axis(
     expected: Array, actual: Array, count: int | None, declared: ir.Shape | None
 ) -> int | None:
     """The axis of an output's ranked rows, or `None` if it has none, as for a count of rows."""

@@ -23,7 +23,7 @@ class ReferenceModel:
         self._nodes = {node.name: node for node in self.model.graph}
         self.constants: dict[PairedConstant, ir.Value] = {}
         for layer in layer_map.layers:
-            self._restore_constants(layer)
+            self._restore_float_constants(layer)
         for source, bounds in layer_map.clamps.items():
             limits = [self.editor.constant("limit", np.float32(limit)) for limit in bounds]
             self._replace(source, self.editor.add("Clip", [self[source], *limits], "clamp"))
@@ -44,7 +44,7 @@ class ReferenceModel:
         self.editor.finish()
         return self.model
 
-    def _restore_constants(self, layer: QuantizedLayer) -> None:
+    def _restore_float_constants(self, layer: QuantizedLayer) -> None:
         for constant in layer.constants:
             exact = alias(constant.exact) if constant.exact else constant.stored.values()
             value = self.editor.constant(f"{constant.node.name}/exact", exact)
@@ -104,9 +104,9 @@ class Probes:
             zip(self._reference.model.graph.inputs, self.model.graph.inputs, strict=True)
         )
         self.exact_outputs = [name_of(v) for v in self._adopt(self._reference.finish().graph)]
-        self.layers = {layer: self._probe(layer) for layer in layer_map.layers}
-        self.pairs = dict(self._pair_probes())
-        self._expose()
+        self.layers = {layer: self._add_layer_probe(layer) for layer in layer_map.layers}
+        self.pairs = dict(self._qdq_pair_probe_names())
+        self._expose_probes_as_outputs()
 
     def read(self, values: list[Array]) -> Mapping[str, Array]:
         return dict(zip(map(name_of, self.model.graph.outputs), values, strict=True))
@@ -134,7 +134,7 @@ class Probes:
             graph.append(node)
         return outputs
 
-    def _probe(self, layer: QuantizedLayer) -> LayerProbe:
+    def _add_layer_probe(self, layer: QuantizedLayer) -> LayerProbe:
         actual = layer.output.codes if layer.output else layer.result
         exact = self._reference[layer.result]
         return LayerProbe(name_of(actual), name_of(self._alone(layer)), name_of(exact))
@@ -166,7 +166,7 @@ class Probes:
             return previous
         return self._values[name_of(value if producer and producer.output is pair else source)]
 
-    def _pair_probes(self) -> Iterator[tuple[QdqPair, str]]:
+    def _qdq_pair_probe_names(self) -> Iterator[tuple[QdqPair, str]]:
         for pair in self._layer_map.pairs:
             producer = self._layer_map.layer_of.get(pair.source.producer())
             if pair.qparams:
@@ -175,7 +175,7 @@ class Probes:
                 alone = producer and self.layers[producer].alone
                 yield pair, alone if alone and is_fused else name_of(pair.source)
 
-    def _expose(self) -> None:
+    def _expose_probes_as_outputs(self) -> None:
         graph = self.model.graph
         views = (name for probe in self.layers.values() for name in vars(probe).values())
         values = values_by_name(graph)

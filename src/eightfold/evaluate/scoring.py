@@ -93,7 +93,7 @@ class Evaluator:
             cached += output_bytes(outputs)
             if cached <= _MOST_CACHED_BYTES:
                 self._cache.append(outputs)
-        self.float_score = self._evaluated(self._float) if evaluate else own.accuracy.value
+        self.float_score = self._run_user_evaluate(self._float) if evaluate else own.accuracy.value
         if self.float_score is not None and not math.isfinite(self.float_score):
             raise ConfigError(f"`evaluate` gave {self.float_score} for the float model.")
 
@@ -108,24 +108,24 @@ class Evaluator:
         """Score a quantized file by running it in its own runtime."""
         predict = predictor(artifact.as_qdq(), artifact.repeatable().session_or_simulation())
         fidelity = Fidelity.of(self._model, self._masks)
-        for batch, expected in self._expected():
+        for batch, expected in self._batches_and_float_outputs():
             self._checkpoint()
             fidelity.add(expected, predict(batch), None if self._evaluate else batch.labels, batch)
         sqnr = fidelity.sqnr if fidelity.is_representative else math.nan
         if not (self._evaluate or self._has_warned) and (notes := fidelity.length_notes()):
             _log.warning(notes[0])
             self._has_warned = True
-        score = self._evaluated(predict) if self._evaluate else fidelity.accuracy.value
+        score = self._run_user_evaluate(predict) if self._evaluate else fidelity.accuracy.value
         if score is None or self.float_score is None:
             return Scores(sqnr)
         # Rounded, since 0.93 - 0.92 is a little over 0.01 in floating point.
         return Scores(sqnr, score, round(self.float_score - score, 12))
 
-    def _expected(self) -> Iterator[tuple[Batch, list[Array]]]:
+    def _batches_and_float_outputs(self) -> Iterator[tuple[Batch, list[Array]]]:
         for index, batch in enumerate(self._samples.tracked("Scoring")):
             yield batch, self._cache[index] if index < len(self._cache) else self._float(batch)
 
-    def _evaluated(self, predict: Predict) -> float:
+    def _run_user_evaluate(self, predict: Predict) -> float:
         assert self._evaluate is not None
         return evaluated(self._evaluate, predict, self._samples.inputs, self._checkpoint)
 

@@ -103,7 +103,7 @@ class _SuccessiveHalving:
             for name, distance in self._fidelity.headline.items()
         }
         exact = self._switched.with_only(())
-        self._exact = [self._outputs(exact, row) for row in self.rows]
+        self._exact = [self._run_model_on_row(exact, row) for row in self.rows]
         views = [self._views(at, outputs)[0] for at, outputs in enumerate(self._exact)]
         signal = np.sum([[_noise(x, np.zeros_like(x)) for x in each] for each in views], axis=0)
         self._signal = np.where(signal > 0, signal, np.inf)
@@ -159,11 +159,11 @@ class _SuccessiveHalving:
     def _noises(self, model: Predict, positions: range) -> list[Array]:
         noises = []
         for position in positions:
-            views = self._views(position, self._outputs(model, self.rows[position]))
+            views = self._views(position, self._run_model_on_row(model, self.rows[position]))
             noises.append(np.array([_noise(*pair) for pair in zip(*views, strict=True)]))
         return noises
 
-    def _outputs(self, model: Predict, row: Batch) -> list[Array]:
+    def _run_model_on_row(self, model: Predict, row: Batch) -> list[Array]:
         self._checkpoint()
         return row.real_rows(model(row))
 

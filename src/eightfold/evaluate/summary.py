@@ -106,7 +106,7 @@ class Verification:
                 for key, x in self.signatures.items()
             ),
             *self._fidelity_rows(),
-            *self._cost_rows(),
+            *self._size_and_speed_rows(),
             *(("In float", f"{name}: {why}") for name, why in self.float_layers.items()),
             *((f"Breaks {self.target}", violation) for violation in self.violations),
             *(("Warning", warning) for warning in self.warnings),
@@ -136,7 +136,7 @@ class Verification:
         if self.steps_from_training is not None:
             yield "As trained", f"{self.steps_from_training:.2f} steps from the QAT model"
 
-    def _cost_rows(self) -> Iterator[tuple[str, str]]:
+    def _size_and_speed_rows(self) -> Iterator[tuple[str, str]]:
         sizes = f"{self.float_bytes / 1e6:.2f} MB -> {self.quantized_bytes / 1e6:.2f} MB"
         yield "Size", f"{sizes} ({self.size_ratio:.2f} of float)"
         if "latency" not in self.unmeasured:

@@ -87,14 +87,14 @@ class Reading:
 
     @property
     def verdict(self) -> Verdict:
-        verdict = self._verdict_at(self.harm)
-        if self.is_lenient and verdict != "good" and self._verdict_at(self.least) != verdict:
+        verdict = self._verdict_for_error(self.harm)
+        if self.is_lenient and verdict != "good" and self._verdict_for_error(self.least) != verdict:
             return VERDICTS[VERDICTS.index(verdict) - 1]
         return verdict
 
     @property
     def is_sure(self) -> bool:
-        return self._verdict_at(self.least) == self._verdict_at(self.most)
+        return self._verdict_for_error(self.least) == self._verdict_for_error(self.most)
 
     @property
     def grade(self) -> float:
@@ -103,7 +103,7 @@ class Reading:
             return math.inf
         return LOSSY_DB - self.measure.slope * math.log10(self.harm / self.measure.good)
 
-    def _verdict_at(self, harm: float) -> Verdict:
+    def _verdict_for_error(self, harm: float) -> Verdict:
         return VERDICTS[int(harm > self.measure.good) + int(harm > self.measure.lossy)]
 
     def __str__(self) -> str:

@@ -57,7 +57,7 @@ def measure(
             return otherwise
 
     dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
-    masks = attempt("padding", lambda: _masks_of(float_model, dataset), None)
+    masks = attempt("padding", lambda: _padding_masks(float_model, dataset), None)
     pair = _Pair(artifact.backend.read(float_model), artifact, dataset, masks, own)
     scores = pair.scores(evaluate) if evaluate else [None, None]
     fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
@@ -106,7 +106,7 @@ def measure(
     return replace(result, warnings=warnings)
 
 
-def _masks_of(model: ir.Model, dataset: Dataset) -> Masks | None:
+def _padding_masks(model: ir.Model, dataset: Dataset) -> Masks | None:
     """The model's padding masks, traced in the simplified graph. A lone input is never a mask."""
     if len(dataset.inputs) < 2:
         return None
@@ -173,12 +173,12 @@ class _Pair:
         return if_exact - early_sqnr if if_exact > early_sqnr else 0.0
 
     def latencies(self) -> list[float]:
-        return latencies([self.reference, self.quantized], self._first_row().feeds)
+        return latencies([self.reference, self.quantized], self._first_sample_batch().feeds)
 
     def slowest_operators(self) -> dict[str, float]:
-        return slowest_operators(self.quantized, self._first_row().feeds)
+        return slowest_operators(self.quantized, self._first_sample_batch().feeds)
 
-    def _first_row(self) -> Batch:
+    def _first_sample_batch(self) -> Batch:
         return next(self._dataset.rows_of(next(iter(self._dataset))))
 
 

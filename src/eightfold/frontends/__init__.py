@@ -104,7 +104,7 @@ def open_model(model: Any, trust: bool = False) -> tuple[Frontend, Any]:
         return frontend, frontend.open(model, trust)
     raise ModelError(
         "Expected a model of PyTorch, Keras 3 or Paddle, an onnx.ModelProto or a path, not "
-        f"{_shown(model)}."
+        f"{_describe_model_argument(model)}."
     )
 
 
@@ -131,7 +131,7 @@ def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:
         open_model(model)  # For an unsupported file, this raises an error naming its format.
     raise ModelError(
         "This needs a module of PyTorch or Paddle, a Keras 3 model or a .keras file, not "
-        f"{_shown(model)}. Use `quantize` for an ONNX model."
+        f"{_describe_model_argument(model)}. Use `quantize` for an ONNX model."
     )
 
 
@@ -141,5 +141,5 @@ def is_qat(model: Any) -> bool:
     return frontend is not None and frontend.is_qat(model)
 
 
-def _shown(model: Any) -> str:
+def _describe_model_argument(model: Any) -> str:
     return repr(str(model)) if isinstance(model, str | os.PathLike) else f"a {type(model).__name__}"

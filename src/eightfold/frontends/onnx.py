@@ -65,10 +65,10 @@ def files_of(path: Path) -> list[Path]:
 def write_in_opset(model: ir.Model, path: PathLike, opset: int) -> None:
     lowest = model.clone()
     use_lowest_opset(lowest)  # ONNX's converter can raise most operators, but lower only a few.
-    write_onnx(_in_opset(lowest, opset), path)
+    write_onnx(_convert_to_opset(lowest, opset), path)
 
 
-def _in_opset(model: ir.Model, opset: int) -> ir.Model:
+def _convert_to_opset(model: ir.Model, opset: int) -> ir.Model:
     """The model converted to `opset`, or unchanged if its operators cannot be converted."""
     if model.opset_imports[""] == opset or weight_bytes(model) > LARGEST_SINGLE_FILE:
         return model

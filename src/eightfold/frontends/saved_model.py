@@ -91,8 +91,8 @@ class SavedModel:
 
     def __init__(self, path: PathLike, tags: Collection[str] = ()) -> None:
         self.folder = folder_of(path)
-        self._file = _graph_file(self.folder)
-        graphs = {frozenset(g.meta_info_def.tags): g for g in _meta_graphs(self._file)}
+        self._file = _find_graph_file(self.folder)
+        graphs = {frozenset(g.meta_info_def.tags): g for g in _read_meta_graphs(self._file)}
         self.tags = frozenset(tags or (next(iter(graphs)) if len(graphs) == 1 else DEFAULT_TAGS))
         if self.tags not in graphs:
             raise ModelError(
@@ -151,7 +151,7 @@ class SavedModel:
                 "quantized model holds only constants. Export a signature that takes that state "
                 "as an input, and returns the new one."
             )
-        self._rehearse(key)
+        self._trial_load_in_subprocess(key)
         with _converting(lambda why: self._error(f"TensorFlow cannot load {what}: {reason(why)}")):
             loaded = LoadedSignature(self._file, sorted(self.tags), key, _OPSET)
         advice = "Check that the file is whole, or export the model without that operation."
@@ -164,7 +164,7 @@ class SavedModel:
         operations = {operation.name: operation for operation in loaded.frozen.node}
         return OnnxSignature(model, {name_of(n): _origins(n, operations) for n in model.graph})
 
-    def _rehearse(self, key: str) -> None:
+    def _trial_load_in_subprocess(self, key: str) -> None:
         if _matches_fingerprint(self.folder):
             return
         index, weights = (
@@ -180,7 +180,7 @@ class SavedModel:
 
     def _error(self, failure: str) -> ModelError:
         """An error that names the damaged file, which TensorFlow's messages seldom do."""
-        if self._has_variables and (file := _unreadable_variables(self.folder / "variables")):
+        if self._has_variables and (file := _find_damaged_checkpoint(self.folder / "variables")):
             return ModelError(f"{file} is missing, cut off or damaged. {_ADVICE} {failure}.")
         return ModelError(f"{failure}. Check that the folder is whole, with its assets. {_ADVICE}")
 
@@ -213,7 +213,7 @@ def _origins(node: ir.Node, operations: Mapping[str, Any]) -> list[Operation]:
     return [Operation(operation.name, operation.op) for operation in found]
 
 
-def _graph_file(folder: Path) -> Path:
+def _find_graph_file(folder: Path) -> Path:
     if not folder.exists():
         raise ModelError(f"{folder} does not exist. Check the path.")
     file = next((folder / name for name in _GRAPH_FILES if (folder / name).is_file()), None)
@@ -224,7 +224,7 @@ def _graph_file(folder: Path) -> Path:
     return file
 
 
-def _meta_graphs(file: Path) -> Any:
+def _read_meta_graphs(file: Path) -> Any:
     read_head(file, ModelError)
     for module in ("tensorflow", "tf2onnx"):
         import_extra(module, "tensorflow", "Reading a SavedModel")
@@ -283,7 +283,7 @@ def _probe(file: str, key: str, *tags: str) -> None:
             return
 
 
-def _unreadable_variables(folder: Path) -> Path | None:
+def _find_damaged_checkpoint(folder: Path) -> Path | None:
     """The checkpoint file that TensorFlow cannot read or whose checksum fails, if any."""
     import tensorflow as tf
 

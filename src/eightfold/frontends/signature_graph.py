@@ -26,13 +26,13 @@ class SignatureGraph:
     def __init__(self, meta: Any, key: str) -> None:
         self._functions = {f.signature.name: f for f in meta.graph_def.library.function}
         signature, nodes = meta.signature_def[key], {n.name: n for n in meta.graph_def.node}
-        needed = _ancestors(nodes, [end.name for end in signature.outputs.values()])
+        needed = _ancestor_nodes(nodes, [end.name for end in signature.outputs.values()])
         self._seen: set[tuple[str, ...]] = set()
         self.updated = sorted({name for name in self._writes(needed, {}) if _SEED not in name})
         parts = [repr((sorted(signature.inputs), sorted(signature.outputs)))]
         inputs = {_node_name(end.name): name for name, end in signature.inputs.items()}
         for _, end in sorted(signature.outputs.items()):
-            parts += self._digest_parts(nodes.get(_node_name(end.name)), end.name, inputs)
+            parts += self._output_digest_parts(nodes.get(_node_name(end.name)), end.name, inputs)
         self.digest = hashlib.sha256("\n".join(parts).encode()).digest()
 
     def _writes(self, nodes: Sequence[Any], arguments: Mapping[str, str]) -> Iterator[str]:
@@ -54,7 +54,7 @@ class SignatureGraph:
         names = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
         return [self._functions[name] for name in (node.op, *names) if name in self._functions]
 
-    def _digest_parts(self, node: Any, tensor: str, inputs: Mapping[str, str]) -> list[str]:
+    def _output_digest_parts(self, node: Any, tensor: str, inputs: Mapping[str, str]) -> list[str]:
         """Strings that identify an output's computation, seen through TF2's per-key wrapper."""
         if node is None or node.op not in ("PartitionedCall", "StatefulPartitionedCall"):
             return [tensor]
@@ -67,7 +67,7 @@ class SignatureGraph:
         return parts
 
 
-def _ancestors(nodes: Mapping[str, Any], tensors: list[str]) -> list[Any]:
+def _ancestor_nodes(nodes: Mapping[str, Any], tensors: list[str]) -> list[Any]:
     found: dict[str, Any] = {}
     while tensors:
         name = _node_name(tensors.pop())

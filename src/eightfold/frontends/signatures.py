@@ -78,7 +78,7 @@ def split(signatures: Mapping[str, Signature], data: Any, config: Settings) -> d
         with within(key):
             graphs[key] = TfliteFrontend().to_graph(signature.lifted, None)
     by_key = {} if data is None else data_for_each(signatures, data, _without_inputs(graphs))
-    layers = {key: _layers_by_weights(graph) for key, graph in graphs.items()}
+    layers = {key: _layers_by_weight_checksum(graph) for key, graph in graphs.items()}
     holders = Counter(weights for each in layers.values() for weights in each)
     parts = {}
     for key, signature in signatures.items():
@@ -95,7 +95,7 @@ def data_for_each(
     keys: Collection[str], data: Any, optional: Collection[str] = ()
 ) -> dict[str, Any]:
     """Split the data by signature key. Only the `optional` signatures may have no data."""
-    given = _by_key(keys, data)
+    given = _data_by_signature(keys, data)
     if missing := [key for key in keys if given.get(key) is None and key not in optional]:
         pairs = ", ".join(f"{key!r}: ..." for key in keys)
         options = " ".join(f"--data {key}=FILE" for key in keys)
@@ -108,7 +108,7 @@ def data_for_each(
 
 def data_for_one(keys: Collection[str], data: Any) -> tuple[str, Any]:
     """The key and the samples of the one signature that `{key: samples}` data selects."""
-    given = _by_key(keys, data)
+    given = _data_by_signature(keys, data)
     if len(given) != 1:
         raise DataError(f"The model has {how_to_choose(keys)}")
     return next(iter(given.items()))
@@ -136,7 +136,7 @@ def require_signatures(signatures: Mapping[str, Signature], keys: Collection[str
         )
 
 
-def _by_key(keys: Collection[str], data: Any) -> Mapping[str, Any]:
+def _data_by_signature(keys: Collection[str], data: Any) -> Mapping[str, Any]:
     """The data by signature key, from a dict or a .npz file. Empty for any other data."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".npz":
         with open_archive(Path(data)) as arrays:
@@ -159,7 +159,7 @@ def _without_inputs(graphs: Mapping[str, FloatGraph]) -> list[str]:
     return [key for key, each in graphs.items() if not each.graph.inputs]
 
 
-def _layers_by_weights(graph: FloatGraph) -> dict[tuple[int, ...], list[str]]:
+def _layers_by_weight_checksum(graph: FloatGraph) -> dict[tuple[int, ...], list[str]]:
     """Group layer names by a weight checksum that ignores order, so transposed ties match."""
     found: dict[tuple[int, ...], list[str]] = {}
     for weights in filter(None, map(Weights.of, graph.graph)):

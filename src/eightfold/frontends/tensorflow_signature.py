@@ -49,7 +49,7 @@ class LoadedSignature(Original):
     def _converted(self, outputs: list[str], renames: Mapping[str, str]) -> Any:
         # Reset tf2onnx's global name counter, so that a model always gets the same node names.
         utils.INTERNAL_NAME = 1
-        with tf.device("/cpu:0"), self._imported().as_default() as source:
+        with tf.device("/cpu:0"), self._import_frozen_graph().as_default() as source:
             return tfonnx.process_tf_graph(
                 source,
                 opset=self._opset,
@@ -60,7 +60,7 @@ class LoadedSignature(Original):
                 custom_op_handlers=handlers(),
             )
 
-    def _imported(self) -> Any:
+    def _import_frozen_graph(self) -> Any:
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(self.frozen, name="")
         return graph
@@ -69,7 +69,7 @@ class LoadedSignature(Original):
         try:
             with tf.device("/cpu:0"):  # A GPU would round products to TF32.
                 outputs = self._function(**{name: tf.constant(x) for name, x in feeds.items()})
-            return [_as_array(outputs[name]) for name in sorted(outputs)]
+            return [_tensor_to_numpy(outputs[name]) for name in sorted(outputs)]
         except Exception as cause:  # TensorFlow's errors share no narrower base.
             raise ModelError(
                 f"TensorFlow cannot run the signature {self._key!r} of {self.file} on this data: "
@@ -78,7 +78,7 @@ class LoadedSignature(Original):
 
     def first_difference(self, feeds: Feeds) -> str | None:
         """Find the first operation whose ONNX result differs from the frozen graph's."""
-        graph = self._imported()
+        graph = self._import_frozen_graph()
         operations = [x for x in graph.get_operations() if x.inputs]
         tensors = [y for x in operations for y in x.outputs[:1] if y.dtype.is_numeric]
         names = [tensor.name for tensor in tensors]
@@ -101,7 +101,7 @@ def reason(cause: Exception) -> str:
     return " ".join(message.split())[:_LONGEST_REASON].rstrip(".")
 
 
-def _as_array(tensor: Any) -> Array:
+def _tensor_to_numpy(tensor: Any) -> Array:
     """Convert a tensor to NumPy, decoding bytes to text as ONNX Runtime does."""
     if tensor.dtype != tf.string:
         return np.asarray(tensor)

@@ -12,10 +12,10 @@ import onnx
 
 def handlers() -> dict[str, Any]:
     """The value of tf2onnx's `custom_op_handlers`."""
-    return {name: (_handler(convert), []) for name, convert in _CONVERSIONS.items()}
+    return {name: (_make_op_handler(convert), []) for name, convert in _CONVERSIONS.items()}
 
 
-def _handler(convert: Callable[["_NodeRewriter"], None]) -> Callable[..., None]:
+def _make_op_handler(convert: Callable[["_NodeRewriter"], None]) -> Callable[..., None]:
     return lambda graph, node, *_: convert(_NodeRewriter(graph, node))
 
 
@@ -43,19 +43,19 @@ class _NodeRewriter:
             self.node.set_attr(name, value)
 
 
-def _erfc(site: _NodeRewriter) -> None:
+def _convert_erfc(site: _NodeRewriter) -> None:
     site.become("Sub", site.constant(1), site.add("Erf", *site.inputs))
 
 
-def _expm1(site: _NodeRewriter) -> None:
+def _convert_expm1(site: _NodeRewriter) -> None:
     site.become("Sub", site.add("Exp", *site.inputs), site.constant(1))
 
 
-def _log1p(site: _NodeRewriter) -> None:
+def _convert_log1p(site: _NodeRewriter) -> None:
     site.become("Log", site.add("Add", *site.inputs, site.constant(1)))
 
 
-def _floor_div(site: _NodeRewriter) -> None:
+def _convert_floor_div(site: _NodeRewriter) -> None:
     """Convert FloorDiv. ONNX's integer Div truncates, so subtract the remainder first."""
     x, y = site.inputs
     if site.dtype.kind in "iu":
@@ -64,7 +64,7 @@ def _floor_div(site: _NodeRewriter) -> None:
         site.become("Floor", site.add("Div", x, y))
 
 
-def _floor_mod(site: _NodeRewriter) -> None:
+def _convert_floor_mod(site: _NodeRewriter) -> None:
     x, y = site.inputs
     if site.dtype.kind in "iu":
         site.become("Mod", x, y)
@@ -72,7 +72,7 @@ def _floor_mod(site: _NodeRewriter) -> None:
         site.become("Sub", x, site.add("Mul", site.add("Floor", site.add("Div", x, y)), y))
 
 
-def _truncate_div(site: _NodeRewriter) -> None:
+def _convert_truncate_div(site: _NodeRewriter) -> None:
     if site.dtype.kind in "iu":
         site.become("Div", *site.inputs)
     else:
@@ -80,11 +80,11 @@ def _truncate_div(site: _NodeRewriter) -> None:
         site.become("Mul", site.add("Sign", ratio), site.add("Floor", site.add("Abs", ratio)))
 
 
-def _truncate_mod(site: _NodeRewriter) -> None:
+def _convert_truncate_mod(site: _NodeRewriter) -> None:
     site.become("Mod", *site.inputs, fmod=1)
 
 
-def _one_hot(site: _NodeRewriter) -> None:
+def _convert_one_hot(site: _NodeRewriter) -> None:
     """Convert OneHot. A negative index gives zeros in TensorFlow, but wraps around in ONNX."""
     from tf2onnx.onnx_opset.tensor import OneHot
 
@@ -98,7 +98,7 @@ def _one_hot(site: _NodeRewriter) -> None:
     OneHot.version_13(site.graph, site.node)
 
 
-def _select(site: _NodeRewriter) -> None:
+def _convert_select(site: _NodeRewriter) -> None:
     """Convert Select to Where: tf2onnx's default, a product, leaks NaN from the other branch."""
     from tf2onnx.onnx_opset.controlflow import Select
 
@@ -107,7 +107,7 @@ def _select(site: _NodeRewriter) -> None:
     Select.version_9(site.graph, site.node)
 
 
-def _scatter(site: _NodeRewriter) -> None:
+def _convert_scatter_nd(site: _NodeRewriter) -> None:
     """Convert ScatterNd, which in TensorFlow sums the updates that share an index."""
     from tf2onnx.onnx_opset.tensor import ScatterND
 
@@ -116,7 +116,7 @@ def _scatter(site: _NodeRewriter) -> None:
     site.node.set_attr("reduction", "add")
 
 
-def _bicubic(site: _NodeRewriter) -> None:
+def _convert_resize_bicubic(site: _NodeRewriter) -> None:
     """Convert ResizeBicubic. Without `half_pixel_centers`, TensorFlow repeats the edge pixels."""
     from tf2onnx.onnx_opset.nn import Resize
 
@@ -130,17 +130,17 @@ def _bicubic(site: _NodeRewriter) -> None:
 
 
 _CONVERSIONS = {
-    "Erfc": _erfc,
-    "Expm1": _expm1,
-    "FloorDiv": _floor_div,
-    "FloorMod": _floor_mod,
-    "Log1p": _log1p,
-    "Mod": _truncate_mod,
-    "OneHot": _one_hot,
-    "ResizeBicubic": _bicubic,
-    "ScatterNd": _scatter,
-    "Select": _select,
-    "SelectV2": _select,
-    "TruncateDiv": _truncate_div,
-    "TruncateMod": _truncate_mod,
+    "Erfc": _convert_erfc,
+    "Expm1": _convert_expm1,
+    "FloorDiv": _convert_floor_div,
+    "FloorMod": _convert_floor_mod,
+    "Log1p": _convert_log1p,
+    "Mod": _convert_truncate_mod,
+    "OneHot": _convert_one_hot,
+    "ResizeBicubic": _convert_resize_bicubic,
+    "ScatterNd": _convert_scatter_nd,
+    "Select": _convert_select,
+    "SelectV2": _convert_select,
+    "TruncateDiv": _convert_truncate_div,
+    "TruncateMod": _convert_truncate_mod,
 }

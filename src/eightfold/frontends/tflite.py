@@ -122,7 +122,7 @@ class TfliteFrontend(OnnxFrontend):
         content, parsed = model.meta[LITERT_FILE]
         with naming(*model.meta[SOURCE_FILES]):
             graph = super().to_graph(model, data)
-            check_lifted(graph.model, content, parsed, _first_feeds(graph.model, data))
+            check_lifted(graph.model, content, parsed, _first_sample_feeds(graph.model, data))
         kinds = {operator.name: operator.kind for operator in parsed.operators}
         dropped = [chain for chain in graph.layers if chain[-1].path not in graph.scopes]
         graph.scopes = {name: _retyped(chain, kinds) for name, chain in graph.scopes.items()}
@@ -162,7 +162,7 @@ def naming(path: PathLike | None) -> AbstractContextManager[None]:
     return prefixing(f"{path}: " if path else "", ModelError)
 
 
-def _first_feeds(model: ir.Model, data: Source | None) -> list[Feeds]:
+def _first_sample_feeds(model: ir.Model, data: Source | None) -> list[Feeds]:
     if data is None:
         return []
     dataset = Dataset(data, inputs_of(model))

@@ -121,12 +121,12 @@ def made_up_calls(specs: Sequence[InputSpec]) -> Iterator[Feeds]:
             free = {axis: length if axis else rows for axis, n in enumerate(declared) if n is None}
             if prod(free.values()) <= _MOST_FREE_VALUES:
                 shape = [free.get(axis, n or 0) for axis, n in enumerate(declared)]
-                feeds[spec.name] = _cast_values(random.uniform(low, high, shape), spec.dtype)
+                feeds[spec.name] = _cast_random_values(random.uniform(low, high, shape), spec.dtype)
         if len(feeds) == len(specs):
             yield feeds
 
 
-def _cast_values(drawn: Array, dtype: np.dtype[np.generic]) -> Array:
+def _cast_random_values(drawn: Array, dtype: np.dtype[np.generic]) -> Array:
     """Cast random values to `dtype`. Integers may be ids, so they are made non-negative."""
     if dtype.kind in "biuO":
         drawn = np.abs(np.round(drawn)).astype(int)
@@ -136,17 +136,17 @@ def _cast_values(drawn: Array, dtype: np.dtype[np.generic]) -> Array:
 class _TranslationCheck:
     def __init__(self, model: ir.Model, original: Original, tolerance: float) -> None:
         self._original = original
-        self._noisy = _dependent_outputs(random_nodes(model), model)
+        self._noisy = _dependent_output_indices(random_nodes(model), model)
         try:
             self._comparison = Comparison(model, tolerance)
         except ModelError as cause:
-            raise self._failure(cause) from cause
+            raise self._translation_error(cause) from cause
 
     def ours(self, feeds: Feeds) -> list[Array]:
         try:
             return self._comparison.session(feeds)
         except ModelError as cause:
-            raise self._failure(cause) from cause
+            raise self._translation_error(cause) from cause
 
     def compare(self, feeds: Feeds, actual: list[Array], expected: list[Array], what: str) -> None:
         for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
@@ -180,14 +180,14 @@ class _TranslationCheck:
             stacklevel=2,
         )
 
-    def _failure(self, cause: ModelError) -> ModelError:
+    def _translation_error(self, cause: ModelError) -> ModelError:
         return ModelError(
             f"The ONNX form of {self._original.file} fails. {str(cause).strip()}\nCheck that the "
             "file is whole and that any data suits it, or write that step with other operations."
         )
 
 
-def _dependent_outputs(nodes: list[ir.Node], model: ir.Model) -> set[int]:
+def _dependent_output_indices(nodes: list[ir.Node], model: ir.Model) -> set[int]:
     """The indices of the model outputs that depend on these nodes."""
     if not nodes:
         return set()

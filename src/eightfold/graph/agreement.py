@@ -45,7 +45,7 @@ class Comparison:
 
     @cached_property
     def _nudged(self) -> list[Session]:
-        return [Session(_with_nudged_weights(self._model, seed)) for seed in range(_NUDGES)]
+        return [Session(_with_perturbed_weights(self._model, seed)) for seed in range(_NUDGES)]
 
 
 def tolerance_of(model: ir.Model) -> float:
@@ -89,7 +89,7 @@ def _nudge(array: Array, seed: int) -> Array:
     return np.asarray(np.where(array == np.round(array), array, array * (1 + noise)))
 
 
-def _with_nudged_weights(model: ir.Model, seed: int) -> ir.Model:
+def _with_perturbed_weights(model: ir.Model, seed: int) -> ir.Model:
     model = model.clone()
     for value in model.graph.initializers.values():
         if is_float(value) and value.const_value is not None:

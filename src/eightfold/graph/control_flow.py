@@ -45,11 +45,11 @@ def is_flattened(node: ir.Node) -> bool:
 
 def repeats(body: Body) -> bool:
     """Whether the body is inside a Loop or a Scan."""
-    return any(_owner(begin).op_type != "If" for begin in body)
+    return any(_owning_control_flow_node(begin).op_type != "If" for begin in body)
 
 
 def owner_name(body: Body) -> str:
-    owner = _owner(body[-1])
+    owner = _owning_control_flow_node(body[-1])
     return f"{owner.op_type} {owner.name!r}"
 
 
@@ -61,11 +61,11 @@ def flatten(model: ir.Model) -> None:
     model.opset_imports[_DOMAIN] = 1
     editor = Editor(model.graph)
     names = set(ir.convenience.create_value_mapping(model.graph, include_subgraphs=False))
-    _flatten_all(waiting, editor, names)
+    _flatten_bodies(waiting, editor, names)
     model.graph.sort()
 
 
-def _flatten_all(
+def _flatten_bodies(
     nodes: Iterable[tuple[ir.Node, ir.Value | None]], editor: Editor, names: set[str]
 ) -> None:
     for node, outer in nodes:
@@ -78,7 +78,7 @@ def _flatten_all(
             begin.domain, token, inner = _DOMAIN, begin.outputs[0], list(body)
             tokens += begin.outputs
             results += _move_out(body, begin, editor, names)
-            _flatten_all([(x, token) for x in inner if _has_inner_weights(x)], editor, names)
+            _flatten_bodies([(x, token) for x in inner if _has_inner_weights(x)], editor, names)
         inputs = [*node.inputs, *tokens, *results]
         node.domain = _DOMAIN
         node.resize_inputs(len(inputs))
@@ -100,7 +100,7 @@ def _move_out(body: ir.Graph, begin: ir.Node, editor: Editor, names: set[str]) -
     def marked(op_type: str, value: ir.Value) -> ir.Value:
         marker = editor.node(op_type, [value, token], f"{begin.name}/{op_type.lower()}")
         marker.domain = _DOMAIN
-        return _typed_like(marker.outputs[0], value)
+        return _copy_type_and_shape(marker.outputs[0], value)
 
     own, entered = {body, *body.subgraphs()}, dict[ir.Value, ir.Value]()
 
@@ -115,7 +115,7 @@ def _move_out(body: ir.Graph, begin: ir.Node, editor: Editor, names: set[str]) -
     results = [marked("Exit", inside(value) or value) for value in body.outputs]
     nodes, constants = list(body), list(body.initializers.values())
     for old, new in zip(body.inputs, arguments, strict=True):
-        old.replace_all_uses_with(_typed_like(new, old), replace_graph_outputs=True)
+        old.replace_all_uses_with(_copy_type_and_shape(new, old), replace_graph_outputs=True)
     body.outputs.clear()
     body.initializers.clear()
     body.remove(nodes)
@@ -140,7 +140,7 @@ def bodies_of(graph: ir.Graph) -> dict[ir.Node, Body]:
         if node.domain == _DOMAIN and node.op_type == "Begin":
             bodies[node] = (*(deepest or ()), node)
         elif is_flattened(node):
-            bodies[node] = bodies[_begins(node)[0]][:-1]
+            bodies[node] = bodies[_begin_markers(node)[0]][:-1]
         elif deepest is not None:
             bodies[node] = deepest
     for node in reversed(graph):  # A node with only constant inputs goes into its consumers' body.
@@ -172,8 +172,8 @@ def nested(model: ir.Model) -> ir.Model:
         if not value.is_graph_input() and (body := _body_of_consumers([value], bodies)):
             constants.setdefault(body[-1], []).append(graph.initializers.pop(name_of(value)))
     for node in list(filter(is_flattened, graph)):
-        begins = _begins(node)
-        results = [_exits(node, begin) for begin in begins]
+        begins = _begin_markers(node)
+        results = [_exit_markers(node, begin) for begin in begins]
         node.domain = ""
         node.resize_inputs(node.attributes.pop("own_inputs").as_int())
         for name, begin, exits in zip(_BODIES[node.op_type], begins, results, strict=True):
@@ -187,7 +187,7 @@ def _subgraph(
 ) -> ir.Graph:
     begin, *others = nodes
     graph.remove(nodes)
-    inputs = [_typed_like(ir.Value(name=value.name), value) for value in begin.outputs[1:]]
+    inputs = [_copy_type_and_shape(ir.Value(name=value.name), value) for value in begin.outputs[1:]]
     ir.convenience.replace_all_uses_with(begin.outputs[1:], inputs)
     kept = [node for node in others if not is_marker(node)]
     for node in others:
@@ -196,10 +196,10 @@ def _subgraph(
     own, outputs = {value for node in kept for value in node.outputs}, list[ir.Value]()
     for node in exits:
         if (result := operand(node)) in own and result not in outputs:
-            outputs.append(_typed_like(result, node.outputs[0]))
+            outputs.append(_copy_type_and_shape(result, node.outputs[0]))
         else:
             kept.append(ir.node("Identity", [result], name=node.name))
-            outputs.append(_typed_like(kept[-1].outputs[0], node.outputs[0]))
+            outputs.append(_copy_type_and_shape(kept[-1].outputs[0], node.outputs[0]))
             outputs[-1].name = node.outputs[0].name
     for marker in filter(is_marker, nodes):
         marker.resize_inputs(0)
@@ -217,8 +217,8 @@ def _expose_in_main_graph(value: ir.Value, body: Body, editor: Editor) -> ir.Val
     if repeats(body):
         inner = editor.add("Identity", [empty], f"{name}/nothing")
     for begin in () if repeats(body) else reversed(body):
-        owner = _owner(begin)
-        for each in _begins(owner):
+        owner = _owning_control_flow_node(begin)
+        for each in _begin_markers(owner):
             result = editor.node("Exit", [inner if each is begin else empty, each.outputs[0]], name)
             result.domain, result.outputs[0].dtype = _DOMAIN, dtype
             owner.resize_inputs(len(owner.inputs) + 1)
@@ -230,7 +230,7 @@ def _expose_in_main_graph(value: ir.Value, body: Body, editor: Editor) -> ir.Val
     return inner
 
 
-def _owner(begin: ir.Node) -> ir.Node:
+def _owning_control_flow_node(begin: ir.Node) -> ir.Node:
     return next(node for node in begin.outputs[0].consumers() if node.op_type in _BODIES)
 
 
@@ -240,11 +240,11 @@ def _markers(owner: ir.Node, op_type: str) -> list[ir.Node]:
     return list(dict.fromkeys(node for node in nodes if node and node.op_type == op_type))
 
 
-def _begins(owner: ir.Node) -> list[ir.Node]:
+def _begin_markers(owner: ir.Node) -> list[ir.Node]:
     return _markers(owner, "Begin")
 
 
-def _exits(owner: ir.Node, begin: ir.Node) -> list[ir.Node]:
+def _exit_markers(owner: ir.Node, begin: ir.Node) -> list[ir.Node]:
     return [node for node in _markers(owner, "Exit") if input_of(node, 1) is begin.outputs[0]]
 
 
@@ -266,6 +266,6 @@ def _body_of_consumers(values: Iterable[ir.Value], bodies: dict[ir.Node, Body]) 
     return tuple(x[0] for x in zip(*around, strict=False) if len(set(x)) == 1)
 
 
-def _typed_like(value: ir.Value, other: ir.Value) -> ir.Value:
+def _copy_type_and_shape(value: ir.Value, other: ir.Value) -> ir.Value:
     value.type, value.shape = other.type, other.shape
     return value

@@ -47,7 +47,7 @@ def follow_links(model: ir.Model, path: Path) -> None:
     """Resolve external data through symlinks, as Hugging Face's cache needs."""
     for graph in model.graphs():
         for value in graph.initializers.values():
-            value.const_value = _through_link(value.const_value, path)
+            value.const_value = _resolve_tensor_symlink(value.const_value, path)
 
 
 def watch(model: ir.Model) -> None:
@@ -69,7 +69,7 @@ def check_unchanged(model: ir.Model) -> None:
 def name_for_data(model: ir.Model, path: Path) -> str:
     """The data file's name for `path`: `<name>.data`, or `<name>.1.data` if that is taken."""
     sources = model.graph.meta.get(_FILES, ())
-    replaceable = _data_of(path)
+    replaceable = _data_file_names(path)
     for number in count():
         file = path.with_name(f"{path.name}.{number}.data" if number else f"{path.name}.data")
         is_free = not (file.exists() or file.is_symlink())
@@ -78,7 +78,7 @@ def name_for_data(model: ir.Model, path: Path) -> str:
     return file.name
 
 
-def _data_of(path: Path) -> set[str]:
+def _data_file_names(path: Path) -> set[str]:
     """The files that the model now at `path` reads its weights from."""
     with suppress(FileNotFoundError, DecodeError):
         graph = onnx.load(path, "protobuf", load_external_data=False).graph
@@ -93,7 +93,7 @@ def _stamp(file: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _through_link(tensor: Any, path: Path) -> Any:
+def _resolve_tensor_symlink(tensor: Any, path: Path) -> Any:
     if isinstance(tensor, ir.ExternalTensor) and Path(tensor.location).name == tensor.location:
         file = (path.parent / tensor.location).resolve()
         if file.parent == path.resolve().parent:

@@ -76,7 +76,7 @@ class FloatGraph:
 
     @classmethod
     def from_onnx(cls, model: ir.Model) -> FloatGraph:
-        scopes = {name_of(node): _scopes_of(node) for node in model.graph.all_nodes()}
+        scopes = {name_of(node): _enclosing_scopes(node) for node in model.graph.all_nodes()}
         return cls(model, scopes, list(scopes.values()))
 
     @property
@@ -125,18 +125,18 @@ def _digest(nodes: Iterable[ir.Node]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _scopes_of(node: ir.Node) -> tuple[Scope, ...]:
+def _enclosing_scopes(node: ir.Node) -> tuple[Scope, ...]:
     """The scopes around a node. Exporters name nodes by module path, so each prefix is a block."""
     name = name_of(node)
     prefixes = [name[:at] for at, letter in enumerate(name) if letter == "/" and at]
     blocks = [Scope((prefix, prefix.lstrip("/"))) for prefix in prefixes]
-    blocks += _modules_of(node)
+    blocks += _torch_module_scopes(node)
     names = (name, *(value.name for value in node.outputs if value.name))
     entries = {i: i for i, value in enumerate(node.inputs) if value is not None}
     return (*blocks, Scope(names, (node.op_type, operator_of(node)), entries=entries))
 
 
-def _modules_of(node: ir.Node) -> list[Scope]:
+def _torch_module_scopes(node: ir.Node) -> list[Scope]:
     """The PyTorch modules around a node, including containers that the exporter does not list."""
     paths, classes = (
         re.findall(r"'([^']*)'", node.metadata_props.get(key, ""))[:-1]

@@ -117,14 +117,14 @@ def _fold_affine(host: ir.Node, follower: ir.Node, editor: Editor) -> Array | No
         return None  # Folded into the bias, an attention mask would blow up the output's range.
     factor, shift = (np.broadcast_to(part, channels).astype(np.float32) for part in affine)
     if (factor != 1).any():
-        editor.set_constant(host, weights.index, _scaled(weights, factor), "weight")
+        editor.set_constant(host, weights.index, _scale_weight_channels(weights, factor), "weight")
     bias = weights.bias
     editor.set_constant(host, BIAS, shift if bias is None else bias * factor + shift, "bias")
     editor.absorb(host, follower)
     return factor
 
 
-def _scaled(weights: Weights, factor: Array) -> Array:
+def _scale_weight_channels(weights: Weights, factor: Array) -> Array:
     if weights.axis == 0 or weights.groups == 1:
         return np.asarray(weights.array * weights.per_channel(factor))
     # A grouped ConvTranspose spreads its output channels over its first two axes.

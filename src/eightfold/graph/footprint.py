@@ -23,7 +23,7 @@ def footprint_of(model: ir.Model) -> Callable[[Mapping[str, tuple[int, ...]]], F
 
     @cache
     def estimate(shapes: _Shapes) -> Footprint:
-        sizes = _inferred_bytes(without_weights(model, dict(shapes)), set(dict(shapes)))
+        sizes = _infer_activation_bytes(without_weights(model, dict(shapes)), set(dict(shapes)))
         layers = (node for node in model.graph if node.op_type in WEIGHT_INPUTS)
         around = {value.name for n in layers for value in (*n.inputs, *n.outputs) if value}
         total = sum(size for name, size in sizes.items() if name in around)
@@ -54,7 +54,7 @@ def without_weights(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> o
     return proto
 
 
-def _inferred_bytes(proto: onnx.ModelProto, inputs: set[str]) -> dict[str, int]:
+def _infer_activation_bytes(proto: onnx.ModelProto, inputs: set[str]) -> dict[str, int]:
     """The size of each tensor that depends on `inputs`. An axis of unknown length counts as 1."""
     varying = set(inputs)
     for node in proto.graph.node:

@@ -29,7 +29,7 @@ def halve(model: ir.Model, too_large: Collection[str]) -> None:
     """Convert safe nodes to float16, keeping I/O types. `too_large` tensors stay float32."""
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     graph, editor = model.graph, Editor(model.graph)
-    halved = _halved_nodes(graph, too_large)
+    halved = _select_float16_nodes(graph, too_large)
     singles = [*graph.inputs, *graph.initializers.values(), *(x for n in graph for x in n.outputs)]
     for value in dict.fromkeys(x for x in singles if x.dtype == SINGLE):
         # A Resize's scales are float32 whatever its data.
@@ -41,7 +41,7 @@ def halve(model: ir.Model, too_large: Collection[str]) -> None:
             value.type = ir.TensorType(HALF)
             others = [use for use in others if not _is(use.node, "Shape")]
             if others or value.is_graph_output():
-                editor.reroute(value, _cast(editor, value, SINGLE), others)
+                editor.reroute(value, _add_cast(editor, value, SINGLE), others)
         elif uses and (array := constant_of(value)) is not None and not value.is_graph_input():
             if others or value.is_graph_output():
                 value = editor.constant(f"{value.name}/half", array)
@@ -49,7 +49,7 @@ def halve(model: ir.Model, too_large: Collection[str]) -> None:
             for node, index in uses:
                 node.replace_input_with(index, value)
         elif uses:
-            cast = _cast(editor, value, HALF)
+            cast = _add_cast(editor, value, HALF)
             for node, index in uses:
                 node.replace_input_with(index, cast)
     editor.finish()
@@ -59,13 +59,13 @@ def _is(node: ir.Node | None, operator: str) -> bool:
     return operator_of(node) == operator
 
 
-def _cast(editor: Editor, value: ir.Value, to: ir.DataType) -> ir.Value:
+def _add_cast(editor: Editor, value: ir.Value, to: ir.DataType) -> ir.Value:
     cast = editor.add("Cast", [value], f"{value.name}/cast", to=to)
     cast.type, cast.shape = ir.TensorType(to), value.shape
     return cast
 
 
-def _halved_nodes(graph: ir.Graph, too_large: Collection[str]) -> set[ir.Node]:
+def _select_float16_nodes(graph: ir.Graph, too_large: Collection[str]) -> set[ir.Node]:
     """The nodes to run in float16. After a float32 node, float32 lasts until the next layer."""
     halved, kept_float32 = set[ir.Node](), set[ir.Value | None]()
     for node in graph:
@@ -75,7 +75,7 @@ def _halved_nodes(graph: ir.Graph, too_large: Collection[str]) -> set[ir.Node]:
         if _is(node, "DequantizeLinear") or _is(node, "QuantizeLinear"):
             continue
         if fits and (is_layer or (kept_float32.isdisjoint(node.inputs) and _is_safe(node))):
-            halved.update([node] if all(map(_can_be_halved, node.inputs)) or is_layer else [])
+            halved.update([node] if all(map(_fits_float16, node.inputs)) or is_layer else [])
         is_widening = _is(node, "Cast") and values[0].dtype in (HALF, ir.DataType.BOOL)
         if node not in halved and not is_widening:
             kept_float32.update(x for x in node.outputs if x.dtype == SINGLE)
@@ -98,7 +98,7 @@ def _is_safe(node: ir.Node) -> bool:
     return not is_square and not (_is(node, "Div") and constant_of(node.inputs[1]) is None)
 
 
-def _can_be_halved(value: ir.Value | None) -> bool:
+def _fits_float16(value: ir.Value | None) -> bool:
     """Whether a constant fits float16, unlike a tiny epsilon or a mask's huge fill value."""
     array = constant_of(value)
     if array is None or array.dtype != np.float32:
@@ -118,6 +118,6 @@ def as_written(model: ir.Model) -> ir.Model:
     editor = Editor(model.graph)
     for value in (x for x in halves if x.graph is not None and x.dtype == SINGLE):
         readers = list(value.uses())
-        editor.reroute(value, _cast(editor, _cast(editor, value, HALF), SINGLE), readers)
+        editor.reroute(value, _add_cast(editor, _add_cast(editor, value, HALF), SINGLE), readers)
     editor.finish()
     return model

@@ -96,8 +96,8 @@ def rescales_pixels(value: ir.Value) -> bool:
     while waiting:
         current = waiting.pop()
         for node, index in current.uses():
-            factor = factors[current] * _factor_of(node, index)
-            if factor <= 1 / _PIXEL_SCALE or _expects_bytes(node, index, factor):
+            factor = factors[current] * _input_multiplier(node, index)
+            if factor <= 1 / _PIXEL_SCALE or _expects_0_255_pixels(node, index, factor):
                 return True
             if node.op_type in _PREPROCESSING:
                 fresh = [output for output in node.outputs if output not in factors]
@@ -122,26 +122,26 @@ def readers_beyond(value: ir.Value, passing: Collection[str]) -> Iterator[Use]:
     return (use for use in readers_through(value, passing) if use[0].op_type not in passing)
 
 
-def _factor_of(node: ir.Node, index: int) -> float:
+def _input_multiplier(node: ir.Node, index: int) -> float:
     """The largest factor by which the node multiplies its input `index`."""
-    other = _magnitude(node.inputs[1 - index]) if node.op_type in ("Div", "Mul") else 0
+    other = _constant_absmax(node.inputs[1 - index]) if node.op_type in ("Div", "Mul") else 0
     if not other or (node.op_type == "Div" and index == 1):
         return 1
     return other if node.op_type == "Mul" else 1 / other
 
 
-def _expects_bytes(node: ir.Node, index: int, factor: float) -> bool:
+def _expects_0_255_pixels(node: ir.Node, index: int, factor: float) -> bool:
     """Whether the node suits pixels from 0 to 255 that have been multiplied by `factor`."""
     if node.op_type in ("Add", "Sub"):
-        return _magnitude(node.inputs[1 - index]) >= _PIXEL_SCALE * factor
+        return _constant_absmax(node.inputs[1 - index]) >= _PIXEL_SCALE * factor
     if node.op_type == "BatchNormalization":
-        mean, variance = map(_magnitude, node.inputs[3:5])
+        mean, variance = map(_constant_absmax, node.inputs[3:5])
         return bool(max(mean, variance**0.5) >= _PIXEL_SCALE * factor)
     # Dividing by a statistic of the photo itself, as a normalization does, suits any range.
     return node.op_type in _NORMALIZATIONS or (node.op_type == "Div" and index == 1)
 
 
-def _magnitude(value: ir.Value | None) -> float:
+def _constant_absmax(value: ir.Value | None) -> float:
     """The largest magnitude in a constant, which exporters may cast or reshape first, or else 0."""
     while value and (node := value.producer()) and node.op_type in REARRANGING - {"Concat"}:
         value = node.inputs[0]

@@ -27,7 +27,7 @@ _TOLERANCE = 1e-4  # The tolerance, relative to an output's absmax, for kernels 
 
 def inputs_of(model: ir.Model) -> list[InputSpec]:
     """The model's inputs, with what its graph shows about how data must be fed to them."""
-    specs, footprint, mixes = [], footprint_of(model), cache(partial(_mixes_rows, model))
+    specs, footprint, mixes = [], footprint_of(model), cache(partial(_mixes_batch_samples, model))
     outputs = tuple(map(dims_of, model.graph.outputs))
     for value in model.graph.inputs:
         if not isinstance(value.type, ir.TensorType):
@@ -49,7 +49,7 @@ def inputs_of(model: ir.Model) -> list[InputSpec]:
     return specs
 
 
-def _mixes_rows(model: ir.Model, batch_axes: tuple[tuple[str, int], ...]) -> bool:
+def _mixes_batch_samples(model: ir.Model, batch_axes: tuple[tuple[str, int], ...]) -> bool:
     """Whether samples in a batch affect each other, tested by changing the middle one of three."""
     if quantized_node(model) or not any(map(may_mix_rows, model.graph.all_nodes())):
         return False
@@ -70,10 +70,10 @@ def _mixes_rows(model: ir.Model, batch_axes: tuple[tuple[str, int], ...]) -> boo
         outputs = zip(run(feeds), run(feeds | {name: changed}), strict=True)
     except ModelError:  # The model may reject synthetic inputs.
         return False
-    return any(_other_rows_changed(a, b) for a, b in outputs if isinstance(a, np.ndarray))
+    return any(_did_other_samples_change(a, b) for a, b in outputs if isinstance(a, np.ndarray))
 
 
-def _other_rows_changed(before: Array, after: Array) -> bool:
+def _did_other_samples_change(before: Array, after: Array) -> bool:
     """Whether the first and last samples' outputs changed, on every possible batch axis."""
     if before.dtype.kind != "f" or before.shape != after.shape or not np.isfinite(before).all():
         return False

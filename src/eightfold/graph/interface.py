@@ -22,9 +22,9 @@ def set_aside(proto: onnx.ModelProto) -> None:
     graph, kept = proto.graph, list[dict[str, object]]()
     for entry in (*proto.opset_import, *(x for f in proto.functions for x in f.opset_import)):
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
-    for value in _with_defaults(proto):
+    for value in _inputs_with_defaults(proto):
         kept.append({"side": "input", "value": json_format.MessageToDict(value)})
-        _shield(graph, value)
+        _shield_from_folding(graph, value)
     for value in (*graph.output, *graph.value_info):
         if "mapType" in json.dumps(described := json_format.MessageToDict(value.type)):
             kept.append({"side": "output", "value": {"name": value.name, "type": described}})
@@ -65,7 +65,7 @@ def has_more(metadata: dict[str, str]) -> bool:
     return _KEY in metadata
 
 
-def _with_defaults(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+def _inputs_with_defaults(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """The inputs that have a default value, except weights that an exporter listed as inputs."""
     graph, stored = proto.graph, {tensor.name for tensor in proto.graph.initializer}
     listed = [value for value in graph.input if value.name in stored]
@@ -78,7 +78,7 @@ def _with_defaults(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [value for value in listed if value.name not in weights]
 
 
-def _shield(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> None:
+def _shield_from_folding(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> None:
     readers = [node for node in graph.node if value.name in node.input]
     if all(is_shield(node.name) for node in readers):
         return

@@ -47,10 +47,10 @@ def use_lowest_opset(model: ir.Model) -> None:
     if current > PER_CHANNEL_OPSET:
         nodes = [node for node in model.graph.all_nodes() if not node.domain]
         types = _Types(model)
-        needs = (_lowest_for(node, current, types) for node in nodes)
+        needs = (_lowest_opset_for_node(node, current, types) for node in nodes)
         lowest = max(PER_CHANNEL_OPSET, max(needs, default=0))
         for node in nodes:
-            _downgrade(node, _schema(node.op_type, current), _schema(node.op_type, lowest))
+            _downgrade_node(node, _schema(node.op_type, current), _schema(node.op_type, lowest))
         for graph in model.graphs():
             drop_unread_constants(graph)
             if "" in graph.opset_imports:
@@ -76,14 +76,14 @@ class _Types:
         return sizes[axis].dim_value or None if sizes else None
 
 
-def _lowest_for(node: ir.Node, opset: int, types: _Types) -> int:
+def _lowest_opset_for_node(node: ir.Node, opset: int, types: _Types) -> int:
     schema = _schema(node.op_type, opset)
     if schema is None:  # ONNX Runtime has a few operators of its own in the standard domain.
         return PER_CHANNEL_OPSET
     newest = schema
     while schema.since_version > PER_CHANNEL_OPSET:
         older = _schema(node.op_type, schema.since_version - 1)
-        if older is None or _uses_new_meaning(node, schema):
+        if older is None or _uses_changed_semantics(node, schema):
             break
         if not (_has_form(node, newest, older, types) and _has_types(node, newest, older, types)):
             break
@@ -91,7 +91,7 @@ def _lowest_for(node: ir.Node, opset: int, types: _Types) -> int:
     return schema.since_version
 
 
-def _uses_new_meaning(node: ir.Node, schema: OpSchema) -> bool:
+def _uses_changed_semantics(node: ir.Node, schema: OpSchema) -> bool:
     key = node.op_type, schema.since_version
     if key in _REDEFINED or schema.since_version > _NEWEST_REVIEWED:
         return True
@@ -102,7 +102,7 @@ def _uses_new_meaning(node: ir.Node, schema: OpSchema) -> bool:
 def _has_form(node: ir.Node, newest: OpSchema, older: OpSchema, types: _Types) -> bool:
     """Whether the older version has every attribute and input that the node depends on."""
     added = [x for x in node.attributes.values() if x.name not in _attributes(older)]
-    if not all(_has_no_effect(node, attribute, newest, types) for attribute in added):
+    if not all(_is_noop_attribute(node, attribute, newest, types) for attribute in added):
         return False
     extra = [value for value in node.inputs[older.max_input :] if value is not None]
     if extra and _takes_axes_as_attribute(older):
@@ -110,7 +110,7 @@ def _has_form(node: ir.Node, newest: OpSchema, older: OpSchema, types: _Types) -
     return not extra
 
 
-def _has_no_effect(node: ir.Node, attribute: ir.Attr, schema: OpSchema, types: _Types) -> bool:
+def _is_noop_attribute(node: ir.Node, attribute: ir.Attr, schema: OpSchema, types: _Types) -> bool:
     match attribute.name:
         case "allowzero" if (shape := constant_of(input_of(node, 1))) is not None:
             return attribute.value == 0 or bool(shape.all())
@@ -141,7 +141,7 @@ def _has_types(node: ir.Node, newest: OpSchema, older: OpSchema, types: _Types) 
     return all(len(found) == 1 for found in bound.values())
 
 
-def _downgrade(node: ir.Node, newest: OpSchema | None, older: OpSchema | None) -> None:
+def _downgrade_node(node: ir.Node, newest: OpSchema | None, older: OpSchema | None) -> None:
     if newest is None or older is None or newest.since_version == older.since_version:
         return
     for name in set(node.attributes) - set(_attributes(older)):

@@ -104,7 +104,7 @@ def look_up_position_tables(editor: Editor, model_bytes: int) -> None:
             add.replace_input_with(index, result)
 
 
-def _fold_transpose(node: ir.Node, editor: Editor) -> None:
+def _fold_constant_transpose(node: ir.Node, editor: Editor) -> None:
     """Fold a Transpose of a constant. The Q/DQ writer stores tied weights only once anyway."""
     array, result = constant_of(node.inputs[0]), node.outputs[0]
     if array is not None and is_float(node.inputs[0]) and not result.is_graph_output():
@@ -112,7 +112,7 @@ def _fold_transpose(node: ir.Node, editor: Editor) -> None:
         result.replace_all_uses_with(editor.constant(f"{result.name}/folded", transposed))
 
 
-def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
+def _canonicalize_matmul(node: ir.Node, editor: Editor) -> None:
     """Give a MatMul its weights as one matrix on the right, as integer kernels need."""
     for index, array in enumerate(map(constant_of, node.inputs)):
         if array is None or set(array.shape[:-2]) != {1}:
@@ -120,7 +120,7 @@ def _make_matmul_plain(node: ir.Node, editor: Editor) -> None:
         if array.ndim <= (rank_of(node.inputs[1 - index]) or 0):
             editor.set_constant(node, index, array.reshape(array.shape[-2:]), "weight")
     if _has_weights_on_left(node) and (rank := rank_of(node.inputs[1])):
-        _swap_operands(node, editor, [*range(rank - 2), rank - 1, rank - 2][:rank])
+        _move_weights_to_right(node, editor, [*range(rank - 2), rank - 1, rank - 2][:rank])
 
 
 def _has_weights_on_left(node: ir.Node) -> bool:
@@ -128,7 +128,7 @@ def _has_weights_on_left(node: ir.Node) -> bool:
     return is_constant(left) and is_float(left) and rank_of(left) == 2 and not is_constant(right)
 
 
-def _swap_operands(node: ir.Node, editor: Editor, order: list[int]) -> None:
+def _move_weights_to_right(node: ir.Node, editor: Editor, order: list[int]) -> None:
     """Move weights to the right by W @ x = (x' @ W')', where ' swaps the last two axes."""
 
     def transposed(value: ir.Value) -> ir.Value:
@@ -147,11 +147,11 @@ def _swap_operands(node: ir.Node, editor: Editor, order: list[int]) -> None:
     product.shape, result.shape = shape and ir.Shape([shape[axis] for axis in order]), shape
 
 
-def _make_gemm_plain(node: ir.Node, editor: Editor) -> None:
+def _canonicalize_gemm(node: ir.Node, editor: Editor) -> None:
     """Give a Gemm alpha and beta of 1 and a per-channel bias, as integer kernels need."""
     bias = constant_of(input_of(node, BIAS))
     if _has_weights_on_left(node) and (bias is not None or not input_of(node, BIAS)):
-        _swap_operands(node, editor, [1, 0])
+        _move_weights_to_right(node, editor, [1, 0])
         flags = {"transA": "transB", "transB": "transA"}
         old = {name: node.attributes.get_int(other, 0) for name, other in flags.items()}
         node.attributes.update({name: ir.AttrInt64(name, flag) for name, flag in old.items()})
@@ -187,7 +187,7 @@ def _make_mean_a_pooling(node: ir.Node, editor: Editor) -> None:
         mean.shape = ir.Shape([*(flat.shape or [None, None]), 1, 1])
 
 
-def _make_pooling_plain(node: ir.Node, _: Editor) -> None:
+def _drop_noop_pool_attributes(node: ir.Node, _: Editor) -> None:
     """Drop pooling attributes that have no effect, but that the integer kernel mishandles."""
     attributes = node.attributes
     if set(attributes.get_ints("dilations", [1])) == {1}:
@@ -197,10 +197,10 @@ def _make_pooling_plain(node: ir.Node, _: Editor) -> None:
 
 
 _CANONICALIZERS = {
-    "AveragePool": _make_pooling_plain,
+    "AveragePool": _drop_noop_pool_attributes,
     "Einsum": _make_einsum_a_matmul,
-    "Gemm": _make_gemm_plain,
-    "MatMul": _make_matmul_plain,
+    "Gemm": _canonicalize_gemm,
+    "MatMul": _canonicalize_matmul,
     "ReduceMean": _make_mean_a_pooling,
-    "Transpose": _fold_transpose,
+    "Transpose": _fold_constant_transpose,
 }

@@ -22,7 +22,7 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
             "plain tensor. Export it with tensors at both ends."
         )
     for graph in model.graphs():
-        _retype_graph(graph, old, new)
+        _convert_graph_dtype(graph, old, new)
     for value in inputs:
         value.dtype, readers = old, list(value.uses())
         cast = editor.add("Cast", [value], f"{value.name}/cast", to=new)
@@ -35,23 +35,23 @@ def retype(model: ir.Model, old: ir.DataType, new: ir.DataType) -> None:
     editor.finish()
 
 
-def _retype_graph(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
+def _convert_graph_dtype(graph: ir.Graph, old: ir.DataType, new: ir.DataType) -> None:
     outputs = (value for node in graph for value in node.outputs)
     for value in (*graph.inputs, *graph.initializers.values(), *outputs):
         if value.dtype == old:
             value.type = copy.deepcopy(value.type)  # Clones of a model share their types.
             value.dtype = new
             if value.const_value is not None:
-                value.const_value = _converted(value.const_value, new)
+                value.const_value = _saturating_cast(value.const_value, new)
     for node in graph:
         for name, attribute in list(node.attributes.items()):
             if name in _TYPE_ATTRIBUTES and attribute.value == old:
                 node.attributes[name] = ir.AttrInt64(name, new)
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == old:
-                node.attributes[name] = ir.AttrTensor(name, _converted(attribute.value, new))
+                node.attributes[name] = ir.AttrTensor(name, _saturating_cast(attribute.value, new))
 
 
-def _converted(tensor: ir.TensorProtocol, new: ir.DataType) -> ir.TensorProtocol:
+def _saturating_cast(tensor: ir.TensorProtocol, new: ir.DataType) -> ir.TensorProtocol:
     """Cast a tensor with saturation, so that a mask's fill value does not become infinity."""
     array, largest = tensor.numpy().astype(np.float32), np.finfo(new.numpy()).max
     limited = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)

@@ -33,7 +33,7 @@ _TABLES: dict[str, Callable[[np.random.Generator], Array]] = {
 def random_nodes(model: ir.Model) -> list[ir.Node]:
     """The nodes that generate random numbers, including those in subgraphs and functions."""
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    return [node for graph in graphs for node in graph.all_nodes() if _is_random(node)]
+    return [node for graph in graphs for node in graph.all_nodes() if _is_random_node(node)]
 
 
 def randomness_notes(model: ir.Model) -> list[str]:
@@ -60,7 +60,7 @@ def repeatable(model: ir.Model) -> ir.Model:
     require_opset(model, _OPSET)
     passes.ShapeInferencePass(strict_mode=False)(model)
     editor, tables = Editor(model.graph), dict[str, ir.Value]()
-    for node, counters in list(_with_counters(model.graph, ())):
+    for node, counters in list(_random_nodes_and_counters(model.graph, ())):
         lookup = _Lookup(node, counters, editor, tables)
         results = _RECIPES[node.op_type](lookup, node)[: len(node.outputs)]
         assert node.graph is not None
@@ -70,7 +70,7 @@ def repeatable(model: ir.Model) -> ir.Model:
     return model
 
 
-def _is_random(node: ir.Node) -> bool:
+def _is_random_node(node: ir.Node) -> bool:
     if operator_of(node) != "Dropout":
         return operator_of(node) in _RECIPES
     if (training := input_of(node, 2)) is None:
@@ -79,16 +79,16 @@ def _is_random(node: ir.Node) -> bool:
     return known is None or bool(known.numpy())
 
 
-def _with_counters(
+def _random_nodes_and_counters(
     graph: ir.Graph, counters: tuple[ir.Value, ...]
 ) -> Iterator[tuple[ir.Node, tuple[ir.Value, ...]]]:
     """Each random node, with the iteration numbers of the loops around it."""
     for node in graph:
-        if _is_random(node):
+        if _is_random_node(node):
             yield node, counters
         for body in subgraphs_of(node):
             own = body.inputs[:1] if operator_of(node) == "Loop" else ()
-            yield from _with_counters(body, (*counters, *own))
+            yield from _random_nodes_and_counters(body, (*counters, *own))
 
 
 class _Lookup:
@@ -122,16 +122,16 @@ class _Lookup:
         height = self("ReduceProd", self("Slice", axes, [0], [-1]), keepdims=0)
         first = self("Identity", zlib.crc32(self._name.encode()) % _PERIOD)
         for counter in self._counters:
-            first = self._read("starts", self("Add", first, counter))
-        starts = self._read("starts", self("Add", self("Range", 0, height, 1), first))
+            first = self._gather_from_table("starts", self("Add", first, counter))
+        starts = self._gather_from_table("starts", self("Add", self("Range", 0, height, 1), first))
         columns = self("Range", 0, self("Gather", axes, -1), 1)
-        draws = self._read(kind, self("Add", self("Unsqueeze", starts, [1]), columns))
+        draws = self._gather_from_table(kind, self("Add", self("Unsqueeze", starts, [1]), columns))
         return self("Reshape", draws, shape, allowzero=1)
 
-    def _read(self, kind: str, positions: ir.Value) -> ir.Value:
-        return self("Gather", self._table(kind), self("Mod", positions, _PERIOD))
+    def _gather_from_table(self, kind: str, positions: ir.Value) -> ir.Value:
+        return self("Gather", self._random_number_table(kind), self("Mod", positions, _PERIOD))
 
-    def _table(self, kind: str) -> ir.Value:
+    def _random_number_table(self, kind: str) -> ir.Value:
         if kind not in self._tables:
             draws = _TABLES[kind](np.random.default_rng(zlib.crc32(kind.encode())))
             self._tables[kind] = self._editor.constant(f"{kind}_draws", draws)
@@ -153,23 +153,23 @@ def _typed(op: _Lookup, node: ir.Node, draws: ir.Value) -> list[ir.Value]:
     return [op("Cast", draws, to=int(dtype))]
 
 
-def _normal(op: _Lookup, node: ir.Node) -> list[ir.Value]:
+def _deterministic_normal(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     mean, scale = node.attributes.get_float("mean", 0.0), node.attributes.get_float("scale", 1.0)
     return _typed(op, node, op("Add", op("Mul", op.draw("normal", _shape(op, node)), scale), mean))
 
 
-def _uniform(op: _Lookup, node: ir.Node) -> list[ir.Value]:
+def _deterministic_uniform(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     low, high = node.attributes.get_float("low", 0.0), node.attributes.get_float("high", 1.0)
     draws = op.draw("uniform", _shape(op, node))
     return _typed(op, node, op("Add", op("Mul", draws, high - low), low))
 
 
-def _bernoulli(op: _Lookup, node: ir.Node) -> list[ir.Value]:
+def _deterministic_bernoulli(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     chances = op("Cast", operand(node), to=_FLOAT)
     return _typed(op, node, op("Less", op.draw("uniform", _shape(op, node)), chances))
 
 
-def _multinomial(op: _Lookup, node: ir.Node) -> list[ir.Value]:
+def _deterministic_multinomial(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     """The Gumbel-max trick: argmax(logits + Gumbel noise) is a draw from softmax(logits)."""
     logits = op("Unsqueeze", op("Cast", operand(node), to=_FLOAT), [1])
     shape = op("Mul", op("Shape", logits), [1, node.attributes.get_int("sample_size", 1), 1])
@@ -177,7 +177,7 @@ def _multinomial(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     return [op("Cast", chosen, to=node.attributes.get_int("dtype", ir.DataType.INT32))]
 
 
-def _dropout(op: _Lookup, node: ir.Node) -> list[ir.Value]:
+def _deterministic_dropout(op: _Lookup, node: ir.Node) -> list[ir.Value]:
     given = op("Cast", input_of(node, 1) or 0.5, to=_FLOAT)
     ratio = op("Mul", given, op("Cast", operand(node, 2), to=_FLOAT))
     kept = op("GreaterOrEqual", op.draw("uniform", _shape(op, node)), ratio)
@@ -186,11 +186,11 @@ def _dropout(op: _Lookup, node: ir.Node) -> list[ir.Value]:
 
 
 _RECIPES: dict[str, Callable[[_Lookup, ir.Node], list[ir.Value]]] = {
-    "Bernoulli": _bernoulli,
-    "Dropout": _dropout,
-    "Multinomial": _multinomial,
-    "RandomNormal": _normal,
-    "RandomNormalLike": _normal,
-    "RandomUniform": _uniform,
-    "RandomUniformLike": _uniform,
+    "Bernoulli": _deterministic_bernoulli,
+    "Dropout": _deterministic_dropout,
+    "Multinomial": _deterministic_multinomial,
+    "RandomNormal": _deterministic_normal,
+    "RandomNormalLike": _deterministic_normal,
+    "RandomUniform": _deterministic_uniform,
+    "RandomUniformLike": _deterministic_uniform,
 }

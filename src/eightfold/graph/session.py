@@ -89,8 +89,8 @@ class Session:
         self.outputs = [name_of(v) for v in model.graph.outputs] if outputs is None else [*outputs]
         source: bytes | str | Path | None = file
         if source is None:
-            with _exposing(model, self.outputs) as exposed:
-                if folder := _folder_of_weights(exposed):
+            with _with_extra_outputs(model, self.outputs) as exposed:
+                if folder := _external_data_folder(exposed):
                     entries["session.model_external_initializers_file_folder_path"] = folder
                     source = ir.to_proto(exposed).SerializeToString()
                 else:
@@ -135,7 +135,7 @@ def serialized(model: ir.Model, owner: object) -> bytes | str:
     return str(path)
 
 
-def _folder_of_weights(model: ir.Model) -> str | None:
+def _external_data_folder(model: ir.Model) -> str | None:
     """The folder of a large model's external data, if the runtime can read it in place."""
     tensors = [x.const_value for graph in model.graphs() for x in graph.initializers.values()]
     external = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
@@ -148,7 +148,7 @@ def _folder_of_weights(model: ir.Model) -> str | None:
 
 
 @contextmanager
-def _exposing(model: ir.Model, names: Sequence[str]) -> Iterator[ir.Model]:
+def _with_extra_outputs(model: ir.Model, names: Sequence[str]) -> Iterator[ir.Model]:
     outputs, values = model.graph.outputs, values_by_name(model.graph)
     hidden = [values[name] for name in dict.fromkeys(names) if not values[name].is_graph_output()]
     outputs.extend(hidden)

@@ -53,20 +53,20 @@ def normalized(model: ir.Model) -> ir.Model:
         )
     model = model.clone()
     declared_shapes = [value.shape and value.shape.copy() for value in model.graph.outputs]
-    with _library_passes(model):
+    with _quiet_onnx_pass_errors(model):
         passes.InlinePass()(model)
         name_everything(model)
         require_opset(model, PER_CHANNEL_OPSET)
         _lower_opset(model)
-        _lift_constants(model)
+        _constants_to_initializers(model)
         passes.ShapeInferencePass(strict_mode=False)(model)
-        for other in _other_float_types(model):
+        for other in _float_types_to_convert(model):
             retype(model, other, ir.DataType.FLOAT)
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
-        if _fold_resizes(model) | _fold_splits(model.graph):
+        if _fold_constant_resizes(model) | _fold_constant_splits(model.graph):
             optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         _fix_splits(model)
-        _lift_constants(model)
+        _constants_to_initializers(model)
         passes.IdentityEliminationPass()(model)
         passes.RemoveUnusedNodesPass()(model)
         passes.RemoveUnusedOpsetsPass()(model)
@@ -81,19 +81,19 @@ def normalized(model: ir.Model) -> ir.Model:
                 node.replace_input_with(index, editor.constant(f"{value.name}/copy", array))
     unfuse(editor)
     for node in model.graph:
-        _assume_float_around_weights(node)
+        _mark_layer_io_float32(node)
         make_plain(node, editor)
     look_up_position_tables(editor, weight_bytes(model))
     editor.finish()
     for node in model.graph:
-        _assume_float_around_weights(node)
+        _mark_layer_io_float32(node)
     return nested(model)
 
 
 def require_opset(model: ir.Model, version: int) -> None:
     current = model.opset_imports.get("", version)
     if current < version:
-        _convert(model, version)
+        _convert_opset(model, version)
         if model.opset_imports[""] < version:
             raise ModelError(
                 f"The model{origin_of(model)} uses opset {current}, and ONNX cannot upgrade it to "
@@ -105,11 +105,11 @@ def require_opset(model: ir.Model, version: int) -> None:
     model.ir_version = max(model.ir_version, oldest_format)
 
 
-def _convert(model: ir.Model, version: int) -> None:
+def _convert_opset(model: ir.Model, version: int) -> None:
     norms = (x for x in model.graph.all_nodes() if x.op_type == "GroupNormalization")
     epsilons = {x.outputs[0].name: x.attributes.get("epsilon") for x in norms}
     meta = dict(model.graph.meta)
-    with _library_passes(model):
+    with _quiet_onnx_pass_errors(model):
         version_converter.convert_version(model, version, fallback=True)
         model.graph.meta.update(meta)  # The converter's fallback builds a new graph.
         name_everything(model)
@@ -124,7 +124,7 @@ def _lower_opset(model: ir.Model) -> None:
     usable = next((x for x in range(found, _SAFE_OPSET, -1) if _has_quantizers(x)), _SAFE_OPSET)
     if usable < found:
         with suppress(ModelError):
-            _convert(model, usable)
+            _convert_opset(model, usable)
         if model.opset_imports[""] > usable:
             raise ModelError(
                 f"The model uses opset {found}, but this ONNX Runtime quantizes up to {usable}, "
@@ -141,7 +141,7 @@ def _has_quantizers(opset: int) -> bool:
     return True
 
 
-def _other_float_types(model: ir.Model) -> list[ir.DataType]:
+def _float_types_to_convert(model: ir.Model) -> list[ir.DataType]:
     """The float types to convert to float32. Float64 counts only if layers compute in it."""
     stored = {value.dtype for graph in model.graphs() for value in graph.initializers.values()}
     in_layers = {x.outputs[0].dtype for x in model.graph.all_nodes() if x.op_type in PRODUCTS}
@@ -150,7 +150,7 @@ def _other_float_types(model: ir.Model) -> list[ir.DataType]:
     return [*halves, *doubles]
 
 
-def _fold_resizes(model: ir.Model) -> bool:
+def _fold_constant_resizes(model: ir.Model) -> bool:
     """Fold Resizes of constants, such as ViT position tables: onnxscript would take minutes."""
     resizing = (node for node in model.graph if operator_of(node) == "Resize")
     found = [x for x in resizing if all(v is None or v.const_value is not None for v in x.inputs)]
@@ -165,7 +165,7 @@ def _fold_resizes(model: ir.Model) -> bool:
     return bool(found)
 
 
-def _fold_splits(graph: ir.Graph) -> bool:
+def _fold_constant_splits(graph: ir.Graph) -> bool:
     """Fold Splits of constants, such as packed attention projections, which onnxscript skips."""
     found = False
     for node in [x for x in graph if operator_of(x) == "Split"]:
@@ -193,7 +193,7 @@ def _fix_splits(model: ir.Model) -> None:
             node.attributes.pop("num_outputs", None)
 
 
-def _lift_constants(model: ir.Model) -> None:
+def _constants_to_initializers(model: ir.Model) -> None:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 
@@ -206,7 +206,7 @@ def _should_fold(node: ir.Node) -> bool | None:
     return True if node.op_type in _WEIGHT_PREPARATION else None
 
 
-def _assume_float_around_weights(node: ir.Node) -> None:
+def _mark_layer_io_float32(node: ir.Node) -> None:
     """Mark a weighted layer's input and output as float32, where type inference left gaps."""
     source = input_of(node, 0)
     if source is None or not node.outputs:
@@ -218,7 +218,7 @@ def _assume_float_around_weights(node: ir.Node) -> None:
 
 
 @contextmanager
-def _library_passes(model: ir.Model) -> Iterator[None]:
+def _quiet_onnx_pass_errors(model: ir.Model) -> Iterator[None]:
     """Silence the ONNX libraries' routine warnings, and turn their failures into ModelErrors."""
     try:
         with log_level(logging.ERROR, "onnx_ir", "onnxscript"):

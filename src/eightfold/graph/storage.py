@@ -42,7 +42,7 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> ir.Model:
     if isinstance(source, onnx.ModelProto):
         name, proto = "The model", copy.deepcopy(source)  # Renaming weights mutates the proto.
     else:
-        name, proto = str(source), _parse(Path(source))
+        name, proto = str(source), _parse_onnx_file(Path(source))
     check_proto(proto, name)
     interface.set_aside(proto)
     try:
@@ -172,7 +172,7 @@ def output_names(model: ir.Model) -> list[str]:
     return [name_of(value) for value in model.graph.outputs]
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse_onnx_file(path: Path) -> onnx.ModelProto:
     head = read_head(path, ModelError)
     if zipfile.is_zipfile(path) and head.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:

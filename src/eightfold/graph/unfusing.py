@@ -58,7 +58,7 @@ class _Unfuser:
         self.editor.graph.remove(self.node, safe=True)
 
 
-def _embedding(op: _Unfuser) -> None:
+def _unfuse_embed_layer_norm(op: _Unfuser) -> None:
     ids, segments, words, places, parts, gamma, beta, mask, positions = op.inputs[:9]
     if positions is None:
         positions = op("Range", 0, op("Gather", op("Shape", ids), 1), 1)
@@ -70,11 +70,11 @@ def _embedding(op: _Unfuser) -> None:
     op.gives(normalized, lengths, op("Add", rows, placed))
 
 
-def _attention(op: _Unfuser) -> None:
+def _unfuse_attention(op: _Unfuser) -> None:
     x, weights, bias, mask, past, scores = op.inputs[:6]
     attributes, matrix = op.node.attributes, constant_of(weights)
     is_special = any(attributes.get_int(n, 0) for n in ("do_rotary", "past_present_share_buffer"))
-    if matrix is None or is_special or _is_special_mask(mask):
+    if matrix is None or is_special or _is_unsupported_mask(mask):
         return
     sizes = list(attributes.get_ints("qkv_hidden_sizes", [matrix.shape[1] // 3] * 3))
     projected = op.become("MatMul", x, weights)
@@ -91,16 +91,16 @@ def _attention(op: _Unfuser) -> None:
     op.gives(result, *stacked)
 
 
-def _is_special_mask(mask: ir.Value | None) -> bool:
+def _is_unsupported_mask(mask: ir.Value | None) -> bool:
     """Whether a mask may have a format that only fused Attention reads, such as end positions."""
     if mask is None or operator_of(node := mask.producer()) == "ReduceSum":
         return False  # A summed mask holds sequence lengths, which MultiHeadAttention also takes.
     if node and operator_of(node) == "Cast":
-        return _is_special_mask(operand(node))
+        return _is_unsupported_mask(operand(node))
     return mask.shape is None or len(mask.shape) not in (2, 3) or mask.shape[-1] == 1
 
 
-def _matmul(op: _Unfuser) -> None:
+def _unfuse_matmul(op: _Unfuser) -> None:
     attributes, matrix = op.node.attributes, constant_of(op.inputs[1])
     is_turned = any(
         attributes.get_int(name, 0) for name in ("transA", "transBatchA", "transBatchB")
@@ -111,7 +111,7 @@ def _matmul(op: _Unfuser) -> None:
         op.gives(op.become("MatMul", op.inputs[0], op.editor.constant(f"{op.node.name}/w", matrix)))
 
 
-def _with_activation(op: _Unfuser) -> None:
+def _unfuse_activation(op: _Unfuser) -> None:
     attributes = op.node.attributes
     function = attributes.get_string("activation", "")
     if not is_constant(input_of(op.node, 1)) or function not in _ACTIVATIONS:
@@ -130,11 +130,11 @@ def _with_activation(op: _Unfuser) -> None:
 
 
 _UNFUSERS: dict[str, Callable[[_Unfuser], None]] = {
-    "Attention": _attention,
-    "EmbedLayerNormalization": _embedding,
-    "FusedConv": _with_activation,
-    "FusedGemm": _with_activation,
-    "FusedMatMul": _matmul,
+    "Attention": _unfuse_attention,
+    "EmbedLayerNormalization": _unfuse_embed_layer_norm,
+    "FusedConv": _unfuse_activation,
+    "FusedGemm": _unfuse_activation,
+    "FusedMatMul": _unfuse_matmul,
 }
 
 

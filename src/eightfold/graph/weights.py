@@ -94,7 +94,7 @@ class Weights:
     @property
     def input_channels(self) -> int:
         """The number of input channels that each output channel reads."""
-        return self.shape[self._row_order[-1]]
+        return self.shape[self._axis_order_for_rows[-1]]
 
     @property
     def takes_bias(self) -> bool:
@@ -110,11 +110,11 @@ class Weights:
 
     def rows(self) -> Array:
         """The weights as a matrix with one row per output channel, input channels innermost."""
-        return self.array.transpose(self._row_order).reshape(self.shape[self.axis], -1)
+        return self.array.transpose(self._axis_order_for_rows).reshape(self.shape[self.axis], -1)
 
     def from_rows(self, rows: Array) -> Array:
-        ordered = rows.reshape([self.shape[axis] for axis in self._row_order])
-        return np.ascontiguousarray(ordered.transpose(np.argsort(self._row_order)))
+        ordered = rows.reshape([self.shape[axis] for axis in self._axis_order_for_rows])
+        return np.ascontiguousarray(ordered.transpose(np.argsort(self._axis_order_for_rows)))
 
     def per_channel(self, vector: Array) -> Array:
         """Reshape a per-output-channel vector to broadcast over the weights."""
@@ -130,7 +130,7 @@ class Weights:
         return np.repeat(by_group, self.shape[0] // self.groups, axis=0)
 
     @property
-    def _row_order(self) -> list[int]:
+    def _axis_order_for_rows(self) -> list[int]:
         if self.node.op_type in RECURRENT:
             return [1, 0, 2]
         return [self.axis, *range(2, len(self.shape)), 1 - self.axis]

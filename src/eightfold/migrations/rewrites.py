@@ -35,10 +35,10 @@ Missing = Mapping[SmoothingKey, Array]
 
 def recovered(draft: Draft, recorded: list[Rewrite] | None, smoothing: TrainedSmoothing) -> Draft:
     """The trained draft, with the rewrites that give it the smoothing of its quantizers."""
-    kept = list(_patches(draft)) if recorded is None else recorded
+    kept = list(_find_patch_embed_rewrites(draft)) if recorded is None else recorded
     draft = carry_out((x for x in kept if not isinstance(x, ScaleChannels | ScaleTable)), draft)
     # Smoothing that folds into constants is free, so it is tried before and after the groups.
-    for find in (partial(_inputs, must_fold=True), _groups, _inputs, _tables):
+    for find in (partial(_inputs, must_fold=True), _find_group_rewrites, _inputs, _tables):
         draft = carry_out(find(draft, smoothing.missing(draft.graph)), draft)
     for _, name in smoothing.missing(draft.graph):
         raise ModelError(
@@ -48,7 +48,7 @@ def recovered(draft: Draft, recorded: list[Rewrite] | None, smoothing: TrainedSm
     return draft
 
 
-def _patches(draft: Draft) -> Iterator[Rewrite]:
+def _find_patch_embed_rewrites(draft: Draft) -> Iterator[Rewrite]:
     """Yield a MatMul rewrite for each patch embedding whose output was float in training."""
     if recipe_of(draft.config).is_plain or not is_transformer(draft.graph.graph):
         return
@@ -69,12 +69,12 @@ def _inputs(draft: Draft, missing: Missing, must_fold: bool = False) -> Iterator
     ]
     for siblings in by_input(layers).values():
         names = [name_of(x.node) for x in siblings]
-        folds = _can_fold(draft, siblings, missing)
+        folds = _can_fold_smoothing(draft, siblings, missing)
         if folds or not must_fold:
             yield ScaleInputs(missing["input", names[0]], names, folds)
 
 
-def _can_fold(draft: Draft, siblings: list[Weights], missing: Missing) -> bool:
+def _can_fold_smoothing(draft: Draft, siblings: list[Weights], missing: Missing) -> bool:
     """Whether every tensor and layer on the chain to fold was trained with the same scales."""
     if (chain := group_before(siblings)) is None:
         return False
@@ -85,7 +85,7 @@ def _can_fold(draft: Draft, siblings: list[Weights], missing: Missing) -> bool:
     return are_alike and is_clipped == (chain.ceiling < np.inf)
 
 
-def _groups(draft: Draft, missing: Missing) -> Iterator[Rewrite]:
+def _find_group_rewrites(draft: Draft, missing: Missing) -> Iterator[Rewrite]:
     for group in Equalize().groups(draft):
         # Prefer the layers' output scales, since SmoothQuant may have scaled a tensor once more.
         keys = [("output", name) for name in _makers(draft, group)[:1]]

@@ -73,14 +73,14 @@ class _Completion:
         """Repeat a site's scale after each data-moving operator that an integer node reads."""
         needed: set[ir.Value] = set()
         for node in reversed(self.graph):
-            if self._moves_data(node):
+            if self._is_scale_passthrough(node):
                 reads = any(value in needed for value in node.outputs)
             else:
                 reads = self._weight_site(node) is not None or self._result_site(node) is not None
             if reads and name_of(node) not in self.pinned:
                 edges = activations(node).items()
                 needed.update(v for i, v in edges if (node.name, i) not in self.by_edge)
-        for node in filter(self._moves_data, self.graph):
+        for node in filter(self._is_scale_passthrough, self.graph):
             source = self._input_site(node, 0)
             if source is None or not any(value in needed for value in node.outputs):
                 continue
@@ -119,15 +119,15 @@ class _Completion:
             elif is_marker(node):
                 continue
             elif node.op_type != "Shape" and any(map(_may_be_float, (*node.inputs, *node.outputs))):
-                status, reason = self._status(node)
-                yield Layer(name, _operator_in_file(node), status, reason, name in self.pinned)
+                status, reason = self._layer_status_and_reason(node)
+                yield Layer(name, _exported_op_type(node), status, reason, name in self.pinned)
                 if status == "integer":
                     self._add_scalar_sites(node)
-                    if self.target.writes_codes(node) and self._clamp_site(node):
+                    if self.target.writes_codes(node) and self._site_after_clamp(node):
                         absorbed[sole_consumer(node.outputs[0])] = name
-                yield from _inner_layers(node)
+                yield from _float_layers_in_subgraphs(node)
 
-    def _status(self, node: ir.Node) -> tuple[Status, str]:
+    def _layer_status_and_reason(self, node: ir.Node) -> tuple[Status, str]:
         operator, name, role = operator_for(node), name_of(node), self.source.role_of(node)
         if role in ("helper", "mover"):
             return "float" if role == "helper" else "integer", self.source.edits[name].reason
@@ -181,7 +181,7 @@ class _Completion:
                 qparams = arithmetic.qparams(scalar.item(), scalar.item(), format)
                 self.sites[site.name] = site.with_qparams(*qparams)
 
-    def _moves_data(self, node: ir.Node) -> bool:
+    def _is_scale_passthrough(self, node: ir.Node) -> bool:
         copies_codes = self.target.keeps_scale(node) and self.target.writes_codes(node)
         is_float = node.name in self.pinned or self.source.role_of(node) == "helper"
         return copies_codes and not is_float and bool(activations(node))
@@ -194,17 +194,17 @@ class _Completion:
         weights = Weights.of(node)
         return self.by_edge.get((name_of(node), weights.index)) if weights else None
 
-    def _clamp_site(self, node: ir.Node) -> Site | None:
+    def _site_after_clamp(self, node: ir.Node) -> Site | None:
         clamp = sole_consumer(node.outputs[0])
         if node.outputs[0].name in self.by_output or clamp is None or not clamp_bounds(clamp):
             return None
         return self.by_output.get(name_of(clamp.outputs[0]))
 
     def _result_site(self, node: ir.Node) -> Site | None:
-        return self.by_output.get(node.outputs[0].name or "") or self._clamp_site(node)
+        return self.by_output.get(node.outputs[0].name or "") or self._site_after_clamp(node)
 
 
-def _operator_in_file(node: ir.Node) -> str:
+def _exported_op_type(node: ir.Node) -> str:
     return node.op_type if is_flattened(node) else operator_of(node)
 
 
@@ -212,7 +212,7 @@ def _may_be_float(value: ir.Value | None) -> bool:
     return value is not None and (value.dtype is None or value.dtype.is_floating_point())
 
 
-def _inner_layers(node: ir.Node) -> Iterator[Layer]:
+def _float_layers_in_subgraphs(node: ir.Node) -> Iterator[Layer]:
     for subgraph in subgraphs_of(node):
         for inner in subgraph.all_nodes():
             if operator_for(inner).role is Role.WEIGHTED:

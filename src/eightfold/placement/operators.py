@@ -170,9 +170,9 @@ def normalizes_joined_branches(node: ir.Node) -> bool:
 
 def is_pointwise(node: ir.Node) -> bool:
     """Whether each result depends on one value of one tensor, as in ReLU, `x / 6` and SiLU."""
-    if _is_unary(node):
+    if _is_unary_elementwise(node):
         return True
-    sources = {_before_unary_nodes(value) for value in activations(node).values()}
+    sources = {_source_before_unary_ops(value) for value in activations(node).values()}
     return operator_of(node) in _ARITHMETIC and len(sources) == 1
 
 
@@ -190,20 +190,20 @@ def distance_to_layer(
     while sole_consumer(value) and (node := value.producer()):
         if node in integer:
             return distance if Weights.of(node) else None
-        if not _is_unary(node):
+        if not _is_unary_elementwise(node):
             break
         value = next(iter(activations(node).values()))
         distance += node.name not in uncounted
     return None
 
 
-def _is_unary(node: ir.Node) -> bool:
+def _is_unary_elementwise(node: ir.Node) -> bool:
     is_function = operator_for(node).role in (Role.CLAMPS, Role.POINTWISE)
     is_listed = operator_of(node) in _ARITHMETIC + _CURVES
     return (is_function or is_listed) and len(activations(node)) == 1
 
 
-def _before_unary_nodes(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and _is_unary(node):
+def _source_before_unary_ops(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and _is_unary_elementwise(node):
         value = next(iter(activations(node).values()))
     return value

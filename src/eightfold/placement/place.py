@@ -66,12 +66,12 @@ class Placement:
 
     def __call__(self, graph: FloatGraph) -> Plan:
         if self.fixed:
-            sites = list(_following(self.fixed.sites, graph))
+            sites = list(_sites_after_rewrites(self.fixed.sites, graph))
             reasons, pinned = self.fixed.reasons, self.fixed.pinned
         else:
             regions = Regions(graph, self.config, self.target, self.reach)
             sites, reasons, pinned = sites_for(regions), regions.reasons, regions.pinned
-            _require_sites(sites, graph, reasons)
+            _raise_if_no_sites(sites, graph, reasons)
         plan = complete(graph, [*map(self._as_chosen, sites)], self.target, reasons, pinned)
         return plan.updated(self._as_chosen(x) for x in plan.sites if x.scale is None)
 
@@ -103,7 +103,7 @@ class Placement:
         return replace(chosen, tensor=site.tensor, edges=site.edges, group=site.group)
 
 
-def _following(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
+def _sites_after_rewrites(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
     """Yield each site, moved to the tensors that its edges read after the rewrites."""
     nodes = {name_of(node): node for node in graph.graph}
     for site in sites:
@@ -114,22 +114,22 @@ def _following(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
             for name, index in graph.moved_edges.get(edge, [edge]):
                 by_value.setdefault(operand(nodes[name], index), []).append((name, index))
         for value, edges in by_value.items():
-            if moved := _moved_as_codes(value, graph):
+            if moved := _data_movement_outputs(value, graph):
                 shared = replace(site, kind="output", edges=(), group=moved[0])
                 yield from (replace(shared, tensor=tensor) for tensor in moved)
             else:
                 yield replace(site, tensor=name_of(value), edges=tuple(edges))
 
 
-def _moved_as_codes(value: ir.Value, graph: FloatGraph) -> list[str]:
+def _data_movement_outputs(value: ir.Value, graph: FloatGraph) -> list[str]:
     """The outputs of the data-moving nodes that a rewrite added before `value`, in order."""
     node = value.producer()
     if node is None or graph.role_of(node) != "mover":
         return []
-    return [*_moved_as_codes(operand(node), graph), name_of(value)]
+    return [*_data_movement_outputs(operand(node), graph), name_of(value)]
 
 
-def _require_sites(sites: list[Site], graph: FloatGraph, reasons: Mapping[str, str]) -> None:
+def _raise_if_no_sites(sites: list[Site], graph: FloatGraph, reasons: Mapping[str, str]) -> None:
     if sites:
         return
     if any(map(Weights.all_of, graph.graph)):

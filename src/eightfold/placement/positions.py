@@ -17,11 +17,11 @@ _MOST_COORDINATES = 4  # A product with more input features is a learned layer, 
 
 def position_products(graph: ir.Graph) -> set[ir.Node]:
     products = (node for node in graph if operator_of(node) in _PRODUCTS)
-    counts = _counts(graph)
+    counts = _find_position_tensors(graph)
     return {node for node in products if node.outputs[0] in counts or _makes_angles(node)}
 
 
-def _counts(graph: ir.Graph) -> set[ir.Value]:
+def _find_position_tensors(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that come, by arithmetic alone, from lengths and counters."""
     found: set[ir.Value] = set()
     for node in graph:

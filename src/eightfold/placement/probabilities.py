@@ -108,10 +108,10 @@ def uncapped(
     if not sites:
         return
     heads = _HEADS_WITH_INTEGER_IO if has_integer_io else _HEADS
-    results, on_grid = _result_ranges(graph, heads, target)
-    tail = _tail(graph, heads, results)
+    results, on_grid = _probability_ranges(graph, heads, target)
+    tail = _tensors_after_last_layer(graph, heads, results)
     bits = mode(site.format.bits for site in sites)  # A rule may give a few sites another width.
-    spans = _logit_spans(graph, heads, tail, largest_logit(bits))
+    spans = _required_logit_ranges(graph, heads, tail, largest_logit(bits))
     spans |= {value: _Span(*results[value]) for value in tail if value in results}
     values = {name_of(value): value for value in spans}
     # An input site matters only if its reader is on the way from the logits to an output.
@@ -134,7 +134,7 @@ def has_uncapped_logits(plan: Plan | None) -> bool:
     return plan is not None and any(isinstance(site.quanter, Covering) for site in plan.sites)
 
 
-def _result_ranges(
+def _probability_ranges(
     graph: ir.Graph, heads: Mapping[str, _Head], target: Target
 ) -> tuple[dict[ir.Value, Range], set[ir.Value]]:
     """The ranges that final activations imply downstream, and the tensors on their fixed grid."""
@@ -161,7 +161,7 @@ def _result_ranges(
     return ranges, on_grid
 
 
-def _tail(
+def _tensors_after_last_layer(
     graph: ir.Graph, heads: Mapping[str, _Head], results: Mapping[ir.Value, Range]
 ) -> set[ir.Value]:
     """The tensors that reach an output with no layer, no head and no gating on the way."""
@@ -177,7 +177,7 @@ def _tail(
     return tail
 
 
-def _logit_spans(
+def _required_logit_ranges(
     graph: ir.Graph, heads: Mapping[str, _Head], tail: set[ir.Value], unit: float
 ) -> dict[ir.Value, _Span]:
     """The span that each logit tensor must cover, from the final activations back to the layers."""

@@ -88,7 +88,7 @@ class Regions:
         graph, resolver = source.graph, Resolver(config, source.scopes)
         self.source, self.graph, self.resolver = source, graph, resolver
         self.target, self.reach = target, reach.after_rewrites(source)
-        self.rules = {node: self._rule_for(node) for node in graph}
+        self.rules = {node: self._resolve_node_rule(node) for node in graph}
         self.weighted: dict[ir.Node, list[Weights]] = {}
         self.integer: set[ir.Node] = set()
         self.reasons: dict[str, str] = {}
@@ -102,10 +102,10 @@ class Regions:
             if source.role_of(node) == "helper":
                 self.reasons[name_of(node)] = source.edits[name_of(node)].reason
             elif repeats(bodies[node]) or node.name in source.uncalibrated:
-                self._decide_without_ranges(node, bodies[node])
+                self._make_dynamic_or_float(node, bodies[node])
             else:
-                self._decide_by_rule(node)
-        self._keep_wanted(self._grow())
+                self._set_precision_by_rule(node)
+        self._select_integer_candidates(self._find_integer_candidates())
 
     def result_of(self, node: ir.Node) -> ir.Value:
         """The node's output, or that of the Relu or Clip that it absorbs."""
@@ -123,7 +123,7 @@ class Regions:
             return False
         return node.op_type in ("Add", "Mul") or not self.target.kernel(node)
 
-    def _rule_for(self, node: ir.Node) -> Resolution:
+    def _resolve_node_rule(self, node: ir.Node) -> Resolution:
         """The node's rule. One that targeted an input covers all the inputs of a rewritten node."""
         rule, role = self.resolver(name_of(node)), self.source.role_of(node)
         if role == "recast" and rule.forced:
@@ -138,23 +138,23 @@ class Regions:
                 setting = replace(rule.setting, activation=AutoDynamic())
                 self.rules[node] = replace(rule, setting=setting)
 
-    def _decide_without_ranges(self, node: ir.Node, body: Body) -> None:
+    def _make_dynamic_or_float(self, node: ir.Node, body: Body) -> None:
         """Make an uncalibrated product dynamic. Convolutions stay float, as dynamic is slower."""
         rule = self.rules[node]
         if rule.setting.activation is None or self.is_dynamic(node):
-            self._decide_by_rule(node)
+            self._set_precision_by_rule(node)
             return
         is_product = Weights.of(node) and node.op_type in ("Gemm", "MatMul")
         quanter = Dynamic() if is_product and self.target.takes_dynamic else None
         self.rules[node] = replace(rule, setting=replace(rule.setting, activation=quanter))
-        self._decide_by_rule(node)
+        self._set_precision_by_rule(node)
         if rule.setting.weight and (node in self.weighted or not Weights.all_of(node)):
             where = "does not see inside" if repeats(body) else "never took its branch of"
             why = f"{where} {owner_name(body)}" if body else "never took a branch that feeds it"
             self.reasons[name_of(node)] = f"calibration {why}"
             self.pinned.discard(name_of(node))
 
-    def _decide_by_rule(self, node: ir.Node) -> None:
+    def _set_precision_by_rule(self, node: ir.Node) -> None:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
         if node in self._positional and not (rule.singled_out or rule.forced):
             self.reasons[name] = "it computes positions, which a longer input takes past any range"
@@ -176,7 +176,7 @@ class Regions:
                 self.integer.add(node)
         elif kernel and is_allowed and has_plain_operands(node, kernel.constants):
             is_attention = operator_for(node).role is Role.WEIGHTED and self.target.attention
-            stands_alone = kernel.standalone and self._is_within_reach(node, inputs)
+            stands_alone = kernel.standalone and self._is_quantizable(node, inputs)
             if rule.forced >= set(inputs) or is_attention or stands_alone:
                 self.integer.add(node)
         if (inputs and not is_allowed) or (weights and not rule.setting.weight):
@@ -207,7 +207,7 @@ class Regions:
         }
         return next((why for why, applies in obstacles.items() if applies), "")
 
-    def _grow(self) -> set[ir.Node]:
+    def _find_integer_candidates(self) -> set[ir.Node]:
         """Forward sweep: the nodes that could run in integers, as their inputs already are."""
         seeds = [node for node in self.integer if not self.is_dynamic(node)]
         read = {value for node in seeds for value in activations(node).values()}
@@ -222,12 +222,12 @@ class Regions:
                     made.add(self.result_of(node))
             elif self.is_fused(node):
                 made.update(node.outputs if is_fed or node.op_type in _GATES else ())
-            elif is_fed and self._may_join(node, made):
+            elif is_fed and self._may_join_integer_region(node, made):
                 candidates.add(node)
                 made.update([self.result_of(node), *node.outputs[1:]])
         return candidates
 
-    def _may_join(self, node: ir.Node, made: set[ir.Value]) -> bool:
+    def _may_join_integer_region(self, node: ir.Node, made: set[ir.Value]) -> bool:
         role = operator_for(node).role
         if role is Role.WEIGHTED or name_of(node) in self.reasons or self.is_dynamic(node):
             return False
@@ -241,18 +241,18 @@ class Regions:
         if writes_codes and normalizes_joined_branches(node) and not undoes_smoothing:
             return False
         needs_site = [i for i, v in activations(node).items() if not (writes_codes and v in made)]
-        is_reachable = self._is_within_reach(node, needs_site)
+        is_reachable = self._is_quantizable(node, needs_site)
         if not is_reachable:
             self.reasons[name_of(node)] = "training cannot reach its inputs or its output"
         return is_reachable
 
-    def _is_within_reach(self, node: ir.Node, inputs: Iterable[int]) -> bool:
+    def _is_quantizable(self, node: ir.Node, inputs: Iterable[int]) -> bool:
         """Whether quantizers can go on these inputs, and on the result if that needs one."""
         needs_result = self.target.writes_codes(node) and operator_for(node).role is not Role.PASSES
         has_result = not needs_result or self.reach.output(self.result_of(node))
         return has_result and all(self.reach.edge(node, index) for index in inputs)
 
-    def _keep_wanted(self, candidates: set[ir.Node]) -> None:
+    def _select_integer_candidates(self, candidates: set[ir.Node]) -> None:
         """Backward sweep: make integer the candidates whose output an integer node reads."""
         wanted: set[ir.Value] = set()
         before_layer: set[ir.Value | None] = set()

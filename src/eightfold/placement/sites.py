@@ -69,16 +69,16 @@ class _Placer:
     def sites(self) -> list[Site]:
         graph = self.regions.graph
         for node in reversed(graph):
-            self._annotate(node)
+            self._annotate_input_quanters(node)
         has_integer_io = self.config.integer_io or self.target.integers_only
         if has_integer_io:
             for value in _io_to_quantize(graph.inputs):
                 self._add_output_site(value, name_of(value))
         for node in graph:
             for index in activations(node):
-                self._place_input(node, index)
+                self._place_input_quantizer(node, index)
             if node in self.regions.integer and self.target.writes_codes(node):
-                self._place_output(node)
+                self._place_output_quantizer(node)
         if has_integer_io:
             for value in _io_to_quantize(graph.outputs):
                 if value not in self.outputs:
@@ -87,7 +87,7 @@ class _Placer:
         sites = grouped([*self.outputs.values(), *self.inputs.values()], self.regions)
         return [*uncapped(sites, graph, self.target, has_integer_io), *weights]
 
-    def _annotate(self, node: ir.Node) -> None:
+    def _annotate_input_quanters(self, node: ir.Node) -> None:
         """Record each input's quanter. An operator that only moves data takes its readers'."""
         rule, is_integer = self.regions.rules[node], node in self.regions.integer
         for index in activations(node):
@@ -96,22 +96,22 @@ class _Placer:
                 continue
             annotation = _Annotation(quanter, name_of(node), rule.rule, rule.origin)
             if operator_for(node).role is Role.PASSES and index not in rule.forced:
-                annotation = self._finest_annotation(node.outputs[0]) or annotation
+                annotation = self._highest_bits_annotation(node.outputs[0]) or annotation
             if not isinstance(quanter, Dynamic) or node in self.regions.weighted:
                 self.annotations[node, index] = annotation
 
-    def _finest_annotation(self, value: ir.Value) -> _Annotation | None:
+    def _highest_bits_annotation(self, value: ir.Value) -> _Annotation | None:
         annotations = [self.annotations[use] for use in value.uses() if use in self.annotations]
         static = [
             annotation for annotation in annotations if not isinstance(annotation.quanter, Dynamic)
         ]
         return max(static, key=lambda w: (w.quanter.bits, w.origin is Origin.RULE), default=None)
 
-    def _place_input(self, node: ir.Node, index: int) -> None:
+    def _place_input_quantizer(self, node: ir.Node, index: int) -> None:
         value, annotation = operand(node, index), self.annotations.get((node, index))
         if annotation is None or self.arrives_as.get(value) == annotation.quanter:
             return
-        if index == self._fused_branch(node):
+        if index == self._fused_residual_input(node):
             return
         if not self.reach.edge(node, index):
             self.regions.reasons[name_of(node)] = "training cannot reach its input"
@@ -123,7 +123,7 @@ class _Placer:
             site, edges=(*site.edges, (name_of(node), index))
         )
 
-    def _fused_branch(self, node: ir.Node) -> int | None:
+    def _fused_residual_input(self, node: ir.Node) -> int | None:
         """The input of a residual Add that stays unquantized, as the target fuses its layer."""
         if not self.target.fuses_branch(node) or self.regions.rules[node].forced:
             return None
@@ -132,7 +132,7 @@ class _Placer:
         fusable = {index: count for index, count in distances.items() if count is not None}
         return min(fusable, key=fusable.__getitem__, default=None)
 
-    def _place_output(self, node: ir.Node) -> None:
+    def _place_output_quantizer(self, node: ir.Node) -> None:
         if self.regions.is_dynamic(node):
             return
         if self.target.keeps_scale(node):
@@ -144,7 +144,7 @@ class _Placer:
         if not is_needed:
             # An output site costs every reader precision, so each reader must want integers.
             are_all_integer = all(use in self.annotations for use in result.uses())
-            is_wanted = self._finest_annotation(result) and are_all_integer
+            is_wanted = self._highest_bits_annotation(result) and are_all_integer
             is_region_entry = any(
                 u.node not in self.regions.weighted for u in result.uses() if u in self.annotations
             )
@@ -160,7 +160,7 @@ class _Placer:
         default = self.config.activation
         if default is None or isinstance(default, Dynamic):
             default = AUTO
-        annotation = self._finest_annotation(value) or _Annotation(default, layer)
+        annotation = self._highest_bits_annotation(value) or _Annotation(default, layer)
         self.arrives_as[value] = annotation.quanter
         if annotation.origin is Origin.GLOBAL:
             annotation = annotation._replace(layer=layer)
@@ -190,7 +190,7 @@ class _Placer:
                 f"Layer {node.name!r} has blockwise weights (rule: {rule.rule}), which no integer "
                 "kernel reads. Set activation=None for it."
             )
-        if node not in self.regions.integer or not _multiplies_in_pairs(weights):
+        if node not in self.regions.integer or not _can_saturate_int16_pairs(weights):
             format = replace(format, pair_safe=False)
         edges = ((name_of(node), weights.index),)
         site = Site("weight", name_of(weights.value), format, name_of(node), edges)
@@ -208,7 +208,7 @@ def _io_to_quantize(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
             yield value
 
 
-def _multiplies_in_pairs(weights: Weights) -> bool:
+def _can_saturate_int16_pairs(weights: Weights) -> bool:
     """Whether the kernel adds products in 16-bit pairs, which can saturate. Depthwise does not."""
     is_depthwise = (
         operator_of(weights.node) == "Conv"
@@ -229,14 +229,14 @@ def grouped(sites: list[Site], regions: Regions) -> list[Site]:
 
     groups = _UnionFind()
     for node in regions.graph:
-        inputs = _sharing_inputs(node, regions)
-        if results := inputs and sites_on(list(_rearrangements(node.outputs[0], regions))):
+        inputs = _inputs_sharing_scale(node, regions)
+        if results := inputs and sites_on(list(_reshaped_tensors(node.outputs[0], regions))):
             finest = max(results, key=lambda site: site.format.bits).format
             groups.join([s.name for s in results + sites_on(inputs) if s.format == finest])
     return [replace(site, group=groups.find(site.name)) for site in sites]
 
 
-def _sharing_inputs(node: ir.Node, regions: Regions) -> list[ir.Value]:
+def _inputs_sharing_scale(node: ir.Node, regions: Regions) -> list[ir.Value]:
     if node not in regions.integer or regions.rules[node].forced:
         return []
     role, inputs = operator_for(node).role, list(activations(node).values())
@@ -255,7 +255,7 @@ def _sharing_inputs(node: ir.Node, regions: Regions) -> list[ir.Value]:
     ]
 
 
-def _rearrangements(value: ir.Value, regions: Regions) -> Iterator[ir.Value]:
+def _reshaped_tensors(value: ir.Value, regions: Regions) -> Iterator[ir.Value]:
     """Yield `value` and its reshaped forms, which a fusing target moves a Q node across."""
     waiting = [value]
     for current in waiting:

@@ -143,23 +143,23 @@ class Percentile(QuanterFactory):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        are_numbers = is_number(self.percentile) and is_number(self._lower)
+        are_numbers = is_number(self.percentile) and is_number(self._lower_percentile)
         self._require(
-            are_numbers and 0 <= self._lower < self.percentile <= 100,
+            are_numbers and 0 <= self._lower_percentile < self.percentile <= 100,
             "0 <= lower < percentile <= 100",
         )
 
     @property
-    def _lower(self) -> float:
+    def _lower_percentile(self) -> float:
         return 100 - self.percentile if self.lower is None else self.lower
 
     def choose_range(self, seen: Observation, format: Format) -> Range:
-        histogram = _histogram(seen)
+        histogram = _require_histogram(seen)
         # The exact zeros become a bin of no width.
         counts = np.insert(histogram.counts, BINS // 2, histogram.zeros)
         edges = np.insert(histogram.edges, BINS // 2, 0)
         below = np.concatenate([[0], np.cumsum(counts)]) / counts.sum()
-        bounds = np.interp([self._lower / 100, self.percentile / 100], below, edges)
+        bounds = np.interp([self._lower_percentile / 100, self.percentile / 100], below, edges)
         low, high = np.clip(bounds, seen.low, seen.high)
         return low, high
 
@@ -168,7 +168,7 @@ class MSE(QuanterFactory):
     """The range with the least squared error, rounding and clipping together."""
 
     def choose_range(self, seen: Observation, format: Format) -> Range:
-        histogram = _histogram(seen)
+        histogram = _require_histogram(seen)
         filled = histogram.counts > 0
         values, counts = histogram.centres[filled], histogram.counts[filled]
         shares = np.geomspace(1, 0.01, 120)
@@ -202,15 +202,15 @@ class Entropy(QuanterFactory):
     """The clipping threshold with the least KL divergence between float and quantized values."""
 
     def choose_range(self, seen: Observation, format: Format) -> Range:
-        negative, positive = np.split(_histogram(seen).counts, 2)
+        negative, positive = np.split(_require_histogram(seen).counts, 2)
         magnitudes = np.trim_zeros(positive + negative[::-1], "b").astype(float)
         both_signs = format.symmetric or seen.low < 0 < seen.high
         levels = 1 << format.bits - both_signs
         if len(magnitudes) <= levels:
             return seen.low, seen.high
         cuts = np.unique(np.linspace(levels, len(magnitudes), 128).astype(int))[::-1]
-        cut = min(cuts, key=lambda cut: _divergence(magnitudes, cut, levels))
-        bound = _histogram(seen).edges[BINS // 2 + cut]
+        cut = min(cuts, key=lambda cut: _kl_divergence(magnitudes, cut, levels))
+        bound = _require_histogram(seen).edges[BINS // 2 + cut]
         return max(seen.low, -bound), min(seen.high, bound)
 
 
@@ -226,7 +226,7 @@ class LearnedStep(QuanterFactory):
         return MSE().choose_weight_ranges(rows, format)
 
 
-def _histogram(seen: Observation) -> Histogram:
+def _require_histogram(seen: Observation) -> Histogram:
     if seen.histogram is None:
         raise DataError(
             "This quanter needs a histogram: set `needs_histogram = True` on its class."
@@ -234,7 +234,7 @@ def _histogram(seen: Observation) -> Histogram:
     return seen.histogram
 
 
-def _divergence(counts: Array, cut: int, levels: int) -> float:
+def _kl_divergence(counts: Array, cut: int, levels: int) -> float:
     """KL divergence from `counts`, clipped at `cut`, to the same bins merged into `levels`."""
     kept = counts[:cut]
     clipped = np.append(kept[:-1], counts[cut - 1 :].sum())

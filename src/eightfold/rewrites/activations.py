@@ -28,13 +28,13 @@ def _hard_swish(rewriter: Rewriter, curve: Curve) -> None:
     recast(host, "Mul", [x, gate])
 
 
-def _leaky(rewriter: Rewriter, curve: Curve) -> None:
-    recast(curve.nodes[-1], "LeakyRelu", [curve.source], alpha=float(_slopes(curve)[0]))
+def _rewrite_as_leaky_relu(rewriter: Rewriter, curve: Curve) -> None:
+    recast(curve.nodes[-1], "LeakyRelu", [curve.source], alpha=float(_prelu_slopes(curve)[0]))
 
 
-def _prelu(rewriter: Rewriter, curve: Curve) -> None:
+def _rewrite_prelu_with_relu(rewriter: Rewriter, curve: Curve) -> None:
     """Write PReLU as x + Relu((slope - 1) * x). Slopes above one need a second affine."""
-    host, x, slopes = curve.nodes[-1], curve.source, _slopes(curve)
+    host, x, slopes = curve.nodes[-1], curve.source, _prelu_slopes(curve)
     is_steep = slopes.max() > 1
     negative = add_affine(rewriter, host, "negative", x, -1 if is_steep else slopes - 1)
     part = rewriter.add("Relu", [negative], f"{host.name}/rectified")
@@ -45,37 +45,37 @@ def _prelu(rewriter: Rewriter, curve: Curve) -> None:
     recast(host, "Add", [x, part])
 
 
-def _affine(rewriter: Rewriter, curve: Curve) -> None:
+def _rewrite_as_affine(rewriter: Rewriter, curve: Curve) -> None:
     affine = curve.affine()
     assert affine is not None
     make_affine(rewriter, curve.nodes[-1], curve.source, *affine)
 
 
-def _nothing(rewriter: Rewriter, curve: Curve) -> None:
+def _remove_identity(rewriter: Rewriter, curve: Curve) -> None:
     rewriter.mark_folded(curve.nodes, curve.nodes[0].predecessors()[0])
     curve.result.replace_all_uses_with(curve.source)
     rewriter.graph.remove(curve.nodes[-1], safe=True)
 
 
-def _slopes(curve: Curve) -> Array:
+def _prelu_slopes(curve: Curve) -> Array:
     slopes = curve.slopes()
     return np.zeros(1) if slopes is None else slopes
 
 
-def _is_long_hard_swish(curve: Curve) -> bool:
+def _is_decomposed_hard_swish(curve: Curve) -> bool:
     return len(curve.nodes) > 2 and curve.is_hard_swish()
 
 
 def _is_prelu(curve: Curve) -> bool:
-    is_bent = _slopes(curve).any() and curve.affine() is None
+    is_bent = _prelu_slopes(curve).any() and curve.affine() is None
     return bool(is_bent and [node.op_type for node in curve.nodes] != ["LeakyRelu"])
 
 
-def _is_leaky(curve: Curve) -> bool:
-    return _is_prelu(curve) and not np.ptp(_slopes(curve))
+def _is_leaky_relu(curve: Curve) -> bool:
+    return _is_prelu(curve) and not np.ptp(_prelu_slopes(curve))
 
 
-def _changes_nothing(curve: Curve) -> bool:
+def _is_removable_identity(curve: Curve) -> bool:
     affine = curve.affine()
     is_identity = affine and (affine[0] == 1).all() and not affine[1].any()
     return bool(is_identity and not curve.result.is_graph_output())
@@ -98,11 +98,11 @@ class Form:
 
 # Files store these forms' names, so never rename them. The first form that fits is taken.
 FORMS = {
-    "hard_swish": Form(_is_long_hard_swish, _hard_swish, "HardSigmoid", helps_in_float=True),
-    "leaky": Form(_is_leaky, _leaky, "LeakyRelu"),
-    "prelu": Form(_is_prelu, _prelu, "BatchNormalization"),
-    "nothing": Form(_changes_nothing, _nothing, "Mul", helps_in_float=True),
-    "affine": Form(_is_affine, _affine, "BatchNormalization"),
+    "hard_swish": Form(_is_decomposed_hard_swish, _hard_swish, "HardSigmoid", helps_in_float=True),
+    "leaky": Form(_is_leaky_relu, _rewrite_as_leaky_relu, "LeakyRelu"),
+    "prelu": Form(_is_prelu, _rewrite_prelu_with_relu, "BatchNormalization"),
+    "nothing": Form(_is_removable_identity, _remove_identity, "Mul", helps_in_float=True),
+    "affine": Form(_is_affine, _rewrite_as_affine, "BatchNormalization"),
 }
 
 

@@ -105,11 +105,11 @@ def dump_rewrites(rewrites: Iterable[Rewrite]) -> str:
     """The record of the rewrites that have a name, as JSON. Arrays are stored as float16."""
     steps = [(rewrite.name, vars(rewrite)) for rewrite in rewrites if rewrite.name]
     document = {"version": FORMAT_VERSION, "steps": steps}
-    return json.dumps(document, separators=(",", ":"), default=_packed)
+    return json.dumps(document, separators=(",", ":"), default=_encode_float16_base64)
 
 
 def load_rewrites(text: str) -> list[Rewrite]:
-    document = json.loads(text, object_hook=_unpacked)
+    document = json.loads(text, object_hook=_decode_float16_base64)
     check_version(document["version"], FORMAT_VERSION, "The record of rewrites", ModelError)
     return [_BY_NAME[name](**fields) for name, fields in document["steps"]]
 
@@ -138,11 +138,11 @@ def derive(value: ir.Value, change: Callable[[Array], Array]) -> None:
     )
 
 
-def _packed(array: Array) -> dict[str, str]:
+def _encode_float16_base64(array: Array) -> dict[str, str]:
     return {"float16": base64.b64encode(array.astype("<f2").tobytes()).decode()}
 
 
-def _unpacked(entry: dict[str, Any]) -> Any:
+def _decode_float16_base64(entry: dict[str, Any]) -> Any:
     if "float16" not in entry:
         return entry
     return np.frombuffer(base64.b64decode(entry["float16"]), "<f2").astype(np.float32)

@@ -75,9 +75,9 @@ class RoundWeights(_InPlace):
 
     def apply(self, rewriter: Rewriter) -> None:
         weights = rewriter.weights(self.site.layer)
-        derive(weights.value, partial(self._decoded, weights))
+        derive(weights.value, partial(self._dequantized_weights, weights))
 
-    def _decoded(self, weights: Weights, _: Array) -> Array:
+    def _dequantized_weights(self, weights: Weights, _: Array) -> Array:
         return weights.from_rows(self.rows(weights))
 
 

@@ -67,7 +67,7 @@ class Group:
 
         for value in tensors:
             node = value.producer()
-            if node and _has_own_constants(node):
+            if node and _can_absorb_scales(node):
                 group.makers.append(node)
             elif not (node and is_inside(node)):
                 group.entries.append(value)
@@ -75,7 +75,7 @@ class Group:
                 passes_on = is_inside(reader) and value in carried(reader)
                 if reader.name in gates:
                     group.gates.append(reader)
-                elif index == 0 and _has_own_constants(reader):
+                elif index == 0 and _can_absorb_scales(reader):
                     group.readers.append(reader)
                 elif operator_of(reader) != "Shape" and not passes_on:
                     group.exits.setdefault(value, []).append((reader, index))
@@ -109,7 +109,7 @@ def carried(node: ir.Node) -> list[ir.Value]:
     operator = operator_of(node)
     inputs = [value for value in node.inputs if value is not None]
     if operator == "Mul":
-        inputs = [value for value in inputs if not (is_constant(value) or _is_gate(value))]
+        inputs = [value for value in inputs if not (is_constant(value) or _is_gate_output(value))]
         inputs = inputs if len(inputs) == 1 else []
     elif operator in _HOMOGENEOUS or operator == "HardSwish" or clamp_bounds(node) == (0, np.inf):
         inputs = inputs[:1]
@@ -127,12 +127,12 @@ def carried(node: ir.Node) -> list[ir.Value]:
     return inputs if fits else []
 
 
-def _is_gate(value: ir.Value) -> bool:
+def _is_gate_output(value: ir.Value) -> bool:
     node = value.producer()
     return operator_of(node) in ("HardSigmoid", "Sigmoid") or clamp_bounds(node) == (0, 1)
 
 
-def _has_own_constants(node: ir.Node) -> bool:
+def _can_absorb_scales(node: ir.Node) -> bool:
     """Whether smoothing scales can fold into the node's unshared constants, on either side."""
     if operator_of(node) == "BatchNormalization":
         return len(node.outputs) == 1 and affine_of(node) is not None
@@ -158,7 +158,7 @@ def group_before(layers: Sequence[Weights]) -> Group | None:
     is_conv, channels = first.node.op_type == "Conv", first.input_channels * first.groups
     group, value = Group([], readers=[layer.node for layer in layers]), operand(first.node)
     readers = group.readers
-    while _only_read_by(value, readers) and (node := value.producer()):
+    while _is_only_read_by(value, readers) and (node := value.producer()):
         group.tensors.append(value)
         operator, readers = operator_of(node), [node]
         if weights := Weights.of(node):
@@ -166,7 +166,7 @@ def group_before(layers: Sequence[Weights]) -> Group | None:
             # An Add on the way may have broadcast one output over all the channels.
             is_as_wide = weights.shape[weights.axis] == channels
             return group if is_as_wide and _can_scale_outputs(weights, is_conv) else None
-        vectors = [] if is_conv else _vectors_of(node, channels)
+        vectors = [] if is_conv else _per_channel_constants(node, channels)
         group.vectors += vectors
         if vectors and operator != "Add":
             return group
@@ -181,12 +181,12 @@ def group_before(layers: Sequence[Weights]) -> Group | None:
     return None
 
 
-def _only_read_by(value: ir.Value, readers: Collection[ir.Node]) -> bool:
+def _is_only_read_by(value: ir.Value, readers: Collection[ir.Node]) -> bool:
     others = (node for node, _ in value.uses() if operator_of(node) != "Shape")
     return not value.is_graph_output() and all(node in readers for node in others)
 
 
-def _vectors_of(node: ir.Node, channels: int) -> list[Use]:
+def _per_channel_constants(node: ir.Node, channels: int) -> list[Use]:
     """The per-channel constants of a node that scales or shifts the last axis."""
     operator = operator_of(node)
     if operator in NORMALIZATIONS and node.attributes.get_int("axis", -1) == -1:

@@ -42,16 +42,16 @@ class ScaleChannels(Rewrite):
         scales, groups = self.gain, list(self.groups(rewriter))
         for group in groups:
             for node in group.makers:
-                _scale_outputs(rewriter, node, scales)
+                _scale_output_channels(rewriter, node, scales)
             for node, index in group.vectors:
-                _scale_vector(rewriter, node, index, scales)
+                _scale_constant_input(rewriter, node, index, scales)
             for node in group.gates:
-                _undo_in_gate(rewriter, node, scales)
+                _undo_smoothing_in_gate(rewriter, node, scales)
             for value, uses in group.exits.items():
-                _multiply_planes(rewriter, value, uses, 1 / scales, "restored")
+                _insert_per_channel_mul(rewriter, value, uses, 1 / scales, "restored")
             scaled = {x: x for x in group.tensors}
             scaled |= {x: self.enter(rewriter, x, group) for x in group.entries}
-            _map_statistics(rewriter, group, scaled, scales)
+            _rescale_statistics(rewriter, group, scaled, scales)
             rewriter.note_smoothing("tensor", scaled.values(), scales)
             rewriter.note_smoothing("input", group.readers, scales)
             rewriter.note_smoothing("output", group.makers, scales)
@@ -61,7 +61,7 @@ class ScaleChannels(Rewrite):
         # Layers that share their weights are in several groups, and must be divided only once.
         readers = [node for group in groups for node in group.readers]
         for node in {operand(x, 1) if Weights.of(x) else x: x for x in readers}.values():
-            _scale_inputs(rewriter, node, 1 / scales)
+            _scale_input_channels(rewriter, node, 1 / scales)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ class ScaleGroup(ScaleChannels):
         yield Group.of([values[name] for name in self.tensors], self.gates)
 
     def enter(self, rewriter: Rewriter, value: ir.Value, group: Group) -> ir.Value:
-        return _multiply_planes(rewriter, value, list(value.uses()), self.gain, "balanced")
+        return _insert_per_channel_mul(rewriter, value, list(value.uses()), self.gain, "balanced")
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ class ScaleTable(Rewrite):
         restored.type, restored.shape = rows.type, rows.shape
 
 
-def _map_statistics(
+def _rescale_statistics(
     rewriter: Rewriter, group: Group, scaled: dict[ir.Value, ir.Value], scales: Array
 ) -> None:
     statistics, readers = rewriter.statistics, [*map(name_of, group.readers)]
@@ -158,28 +158,28 @@ def _scale_weights(weights: Weights, factors: Array) -> None:
         weights.value.const_value = ir.tensor(weights.array * factors)
 
 
-def _scale_vector(rewriter: Rewriter, node: ir.Node, index: int, factors: Array) -> None:
+def _scale_constant_input(rewriter: Rewriter, node: ir.Node, index: int, factors: Array) -> None:
     rewriter.set_constant(node, index, factors * constant_of(node.inputs[index]), "scaled")
 
 
-def _scale_outputs(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
+def _scale_output_channels(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
     if weights := Weights.of(node):
         _scale_weights(weights, weights.per_channel(scales))
     else:
-        _scale_vector(rewriter, node, _GAMMA, scales)
+        _scale_constant_input(rewriter, node, _GAMMA, scales)
     if input_of(node, BIAS):
-        _scale_vector(rewriter, node, BIAS, scales)
+        _scale_constant_input(rewriter, node, BIAS, scales)
 
 
-def _scale_inputs(rewriter: Rewriter, node: ir.Node, factors: Array) -> None:
+def _scale_input_channels(rewriter: Rewriter, node: ir.Node, factors: Array) -> None:
     if weights := Weights.of(node):
         _scale_weights(weights, weights.per_input(factors))
     else:
-        _scale_vector(rewriter, node, _GAMMA, factors)
-        _scale_vector(rewriter, node, _MEAN, 1 / factors)
+        _scale_constant_input(rewriter, node, _GAMMA, factors)
+        _scale_constant_input(rewriter, node, _MEAN, 1 / factors)
 
 
-def _undo_in_gate(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
+def _undo_smoothing_in_gate(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
     """Undo smoothing in a gate: HardSigmoid(x / s) = Clip(x * slope / s + offset, 0, 1)."""
     x, name, moved_edges = operand(node), name_of(node), rewriter.float_graph.moved_edges
     slope, offset = map(node.attributes.get_float, ("alpha", "beta"), GATES[node.op_type])
@@ -210,7 +210,7 @@ def _undo_in_gate(rewriter: Rewriter, node: ir.Node, scales: Array) -> None:
     rewriter.statistics.set_range(name_of(gate), 0, 1)
 
 
-def _multiply_planes(
+def _insert_per_channel_mul(
     rewriter: Rewriter, value: ir.Value, uses: list[Use], scales: Array, role: str
 ) -> ir.Value:
     layout, name = layout_of(value), f"{(value.producer() or value).name}/{role}"

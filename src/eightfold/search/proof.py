@@ -74,8 +74,8 @@ class Proof:
         if first_trial is None:
             return best, None
         trial = first = replace(first_trial, changes=best.changes)
-        if repairs(self._config) and self._is_in_doubt(best, trial):
-            trial = self._backed_off(trial)
+        if repairs(self._config) and self._may_be_overfit(best, trial):
+            trial = self._drop_overfitting_passes(trial)
         # If only the trial is lossy, more data fixes that at no cost in speed, so do not repair.
         if trial.measured.is_ruined and not best.measured.is_ruined:
             trial = self._trial_repair.fix(trial)
@@ -87,14 +87,14 @@ class Proof:
         is_worse = changed.measured.is_ruined and not best.measured.is_ruined
         return (best, first) if is_worse else (changed, trial)
 
-    def _is_in_doubt(self, best: Checked, trial: Checked) -> bool:
+    def _may_be_overfit(self, best: Checked, trial: Checked) -> bool:
         split = self._pipeline.calibration.split
         assert split is not None
         if trial.measured.is_poor or split.is_dependent or recipe_of(best.config).simpler:
             return True
         return _leads(best.measured, trial.measured, _GAP_DB)
 
-    def _backed_off(self, trial: Checked) -> Checked:
+    def _drop_overfitting_passes(self, trial: Checked) -> Checked:
         """Drop accuracy passes until the held-out trial is no worse than plain min-max."""
         plain, search = (
             trial_of(trial.config, self._pipeline, self._checker, PLAIN),
@@ -106,7 +106,7 @@ class Proof:
             return is_comparable(tried, trial) and not is_behind
 
         def drop_passes() -> Proposals:
-            for config, change in _fewer_passes(trial):
+            for config, change in _configs_with_fewer_passes(trial):
                 if not holds(search.best):
                     yield Proposal(config, (*trial.changes, change), holds)
 
@@ -126,7 +126,7 @@ def trial_of(
     return Attempt(artifact, config, measured) if measured.judgement.verdict else None
 
 
-def _fewer_passes(trial: Checked) -> Iterator[tuple[QuantConfig, str]]:
+def _configs_with_fewer_passes(trial: Checked) -> Iterator[tuple[QuantConfig, str]]:
     config, recipe = trial.config, recipe_of(trial.config)
     failed = "did not hold on held-out samples"
     if recipe.simpler:

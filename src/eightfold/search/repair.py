@@ -117,7 +117,7 @@ class Repair:
         except CannotRunError as error:
             failed = Attempt(artifact, self._config, Measured())
             failing = failing_node(self._pipeline.source.graph, error)
-            found = self._search.run(failed, [lambda: self._float_around(failing)])
+            found = self._search.run(failed, [lambda: self._propose_float_at_failure(failing)])
             if found is failed:
                 raise refusal(error, failing) from error
             return found
@@ -136,27 +136,27 @@ class Repair:
             sensitive = self._sensitive_layers(before)
             leaders = [finding for finding in sensitive if finding.score > _LEAST_SHARE]
             for remedy in remedies:
-                yield from self._with_remedies(before, dict.fromkeys(leaders, remedy))
+                yield from self._propose_remedies(before, dict.fromkeys(leaders, remedy))
                 if self._search.best is not before:
                     break
             else:
-                yield from self._in_float(before, sensitive)
+                yield from self._propose_float_layers(before, sensitive)
             if self._search.best is before:
                 return
 
-    def _in_float(self, base: Checked, layers: Sequence[Finding]) -> Proposals:
+    def _propose_float_layers(self, base: Checked, layers: Sequence[Finding]) -> Proposals:
         """Propose float activations for the layers, and float weights only where those help."""
         remedies = {
             x: FLOAT if x.weight_sqnr is not None and x.weight_sqnr < _AIM_DB else FLOAT_ACTIVATIONS
             for x in layers
         }
-        yield from self._with_remedies(base, remedies)
+        yield from self._propose_remedies(base, remedies)
         if FLOAT_ACTIVATIONS not in remedies.values():
             return
         # Float weights are judged by SQNR, since a few predictions flip by chance.
         least = (self._search.best.measured.sqnr or 0) + _WORTH_FLOAT_WEIGHTS_DB
         self._tried -= {(FLOAT, finding.name) for finding in layers}
-        yield from self._with_remedies(base, dict.fromkeys(layers, FLOAT), least)
+        yield from self._propose_remedies(base, dict.fromkeys(layers, FLOAT), least)
 
     def _drop_passes(self) -> Proposals:
         """Propose plain min-max, since noise spread over many layers may come from the passes."""
@@ -172,12 +172,12 @@ class Repair:
         if (
             not best.measured.is_ruined
             or self._pipeline.reach.trains
-            or not self._is_allowed(FLOAT)
+            or not self._is_remedy_allowed(FLOAT)
         ):
             return
-        if self._is_a_rules_noise(best) or self._float_graph_sqnr(best) < SAME_FUNCTION_DB:
+        if self._is_noise_from_rules(best) or self._float_graph_sqnr(best) < SAME_FUNCTION_DB:
             return
-        for config, change in self._ever_more_in_float(best):
+        for config, change in self._float_fallback_configs(best):
             changes = (*best.changes, f"{change} (the file was ruined otherwise).")
             yield Proposal(
                 config, changes, lambda x: is_comparable(x, best) and not x.measured.is_ruined
@@ -185,7 +185,7 @@ class Repair:
             if self._search.best is not best:
                 return
 
-    def _ever_more_in_float(self, best: Checked) -> Iterator[tuple[QuantConfig, str]]:
+    def _float_fallback_configs(self, best: Checked) -> Iterator[tuple[QuantConfig, str]]:
         findings = [finding for finding in self._search.ranking(best) if finding.options]
         counts = [2**power for power in range(len(findings).bit_length())]
         # A file must keep one layer in integers, so the least harmful ones are left out in turn.
@@ -196,12 +196,12 @@ class Repair:
                     yield with_rules(best.config, changes), f"{listing(paths)}: {remedy.action}"
         yield best.config.replace(activation=None), f"Every layer: {FLOAT_ACTIVATIONS.action}"
 
-    def _float_around(self, failing: ir.Node | None) -> Proposals:
+    def _propose_float_at_failure(self, failing: ir.Node | None) -> Proposals:
         """Propose ever more float layers around the node that the runtime could not run."""
-        if not (self._config.repair and self._is_allowed(FLOAT)):
+        if not (self._config.repair and self._is_remedy_allowed(FLOAT)):
             return
         failed, scopes = self._search.best, self._pipeline.source.scopes
-        for nodes in islice(_neighbourhoods(failing), _WIDEST_FALLBACK):
+        for nodes in islice(_growing_neighbourhoods(failing), _WIDEST_FALLBACK):
             paths = dict.fromkeys(scopes[name_of(node)][-1].path for node in nodes)
             free = [path for path in paths if not self._has_users_rule(path)]
             if free and self._search.best is failed:
@@ -228,7 +228,7 @@ class Repair:
         is_for_training = len(needed) - len(faults) > _MOST_BEFORE_TRAINING
         return faults if self._pipeline.reach.trains and is_for_training else needed
 
-    def _with_remedies(
+    def _propose_remedies(
         self, base: Checked, wishes: Mapping[Finding, Remedy], least_sqnr: float = -math.inf
     ) -> Proposals:
         """One proposal with all of the remedies that apply and are new, if any are."""
@@ -237,7 +237,7 @@ class Repair:
             option = finding.options.get(remedy)
             if option is None or option.at_best < _AIM_DB or (remedy, finding.name) in self._tried:
                 continue
-            if (own := self._without_users(option.rules)) and self._is_allowed(remedy):
+            if (own := self._without_users(option.rules)) and self._is_remedy_allowed(remedy):
                 self._tried.add((remedy, finding.name))
                 rules.append(own)
                 changes.append(f"{listing(own)}: {remedy.action} ({finding.cause}).")
@@ -252,29 +252,29 @@ class Repair:
         """The rules for those layers that no rule of the user's governs."""
         return {path: x for path, x in rules.items() if not self._has_users_rule(path)}
 
-    def _is_allowed(self, remedy: Remedy) -> bool:
+    def _is_remedy_allowed(self, remedy: Remedy) -> bool:
         """Whether the remedy replaces no quanter that the user chose, and keeps `integer_io`."""
         if self._config.integer_io or self._integers_only:
-            return remedy.is_static and self._overrides_nothing(remedy)
+            return remedy.is_static and self._keeps_user_quanters(remedy)
         # Identical samples would approve a smoothing that clips any other input.
         split = self._pipeline.calibration.split
         is_blind = remedy is SMOOTHING and split is not None and split.distinct == 1
-        return self._overrides_nothing(remedy) and not is_blind
+        return self._keeps_user_quanters(remedy) and not is_blind
 
-    def _overrides_nothing(self, remedy: Remedy) -> bool:
+    def _keeps_user_quanters(self, remedy: Remedy) -> bool:
         chosen = ((getattr(self._config, role), new) for role, new in remedy.quanters.items())
         return all(old == AUTO or old is new is None for old, new in chosen)
 
     def is_users_doing(self, best: Checked) -> bool:
         """Whether a setting of the user's is why the file is poor, or why it was not fixed."""
-        is_free = repairs(self._config) and self._overrides_nothing(FLOAT)
-        if not is_free or self._is_a_rules_noise(best):
+        is_free = repairs(self._config) and self._keeps_user_quanters(FLOAT)
+        if not is_free or self._is_noise_from_rules(best):
             return True
         # If one part of an output is worst, `integer_io` is no cause: parts share one scale anyway.
         worst = best.measured.judgement.worst
         return self._config.integer_io and not (self._integers_only or (worst and worst.part))
 
-    def _is_a_rules_noise(self, best: Checked) -> bool:
+    def _is_noise_from_rules(self, best: Checked) -> bool:
         findings = self._search.ranking(best) if self._config.rules else []
         return sum(finding.score for finding in findings if finding.rule) > _LEAST_IMPROVEMENT
 
@@ -315,7 +315,7 @@ class Repair:
             (not self._config.repair, "Repair is turned off."),
             (self._config.integer_io, "Repair keeps integer_io whole."),
             (self._integers_only, "The target allows no float layer."),
-            (not self._overrides_nothing(FLOAT), "Repair overrides no quanter that you chose."),
+            (not self._keeps_user_quanters(FLOAT), "Repair overrides no quanter that you chose."),
         )
         limit = next((text for holds, text in limits if holds), "Repair could not fix it.")
         return (
@@ -341,7 +341,7 @@ def _noise_cut(
     return Proposal(config, (*base.changes, *changes), accepts)
 
 
-def _neighbourhoods(node: ir.Node | None) -> Iterator[list[ir.Node]]:
+def _growing_neighbourhoods(node: ir.Node | None) -> Iterator[list[ir.Node]]:
     """Yield growing sets of nodes around `node`, each out to the next layers with weights."""
     found = edge = [node] if node else []
     while edge:

@@ -101,7 +101,7 @@ class Tuning:
     def run(self) -> None:
         if not self._objective.is_met(self._first):
             self._search.run(
-                self._first, [self._fix_layers, self._change_all, self._leave_in_float]
+                self._first, [self._fix_layers, self._propose_global_changes, self._leave_in_float]
             )
 
     def _fix_layers(self) -> Proposals:
@@ -113,7 +113,7 @@ class Tuning:
                 change = f"{remedy.action} for {listing((x.name for x in helped), 3)}"
                 yield self._if_better(with_rules(self._search.best.config, rules), change)
 
-    def _change_all(self) -> Proposals:
+    def _propose_global_changes(self) -> Proposals:
         """Propose global changes: Percentile or MSE ranges, and then the highest effort."""
         best, config = self._search.best, self._search.best.config
         if best is self._first and any(x.alarm for x in main_sources(self._search.ranking(best))):
@@ -147,7 +147,7 @@ class Tuning:
         too_few, enough = 0, len(order) + 1
         while enough - too_few > 1:
             count = min(max(2 * too_few, 1), (too_few + enough) // 2)
-            proposals = self._in_float(order[:count])
+            proposals = self._propose_float_layers(order[:count])
             yield from proposals
             if proposals and not objective.trials[-1].met_budget:
                 too_few = count
@@ -155,14 +155,14 @@ class Tuning:
                 enough = count
         # Try returning each float layer to integers. Bisection showed that the last one is needed.
         for layer in sorted(self._needed()[:-1], key=lambda name: -objective.costs.of([name])):
-            yield from self._in_float([x for x in self._needed() if x != layer])
+            yield from self._propose_float_layers([x for x in self._needed() if x != layer])
 
     def _needed(self) -> tuple[str, ...]:
         """The float layers of the fastest file that meets the budget, if any does."""
         nearest = self._objective.nearest
         return nearest.measured.float_layers if nearest and nearest.measured.met_budget else ()
 
-    def _in_float(self, layers: Sequence[str]) -> list[Proposal[Trial]]:
+    def _propose_float_layers(self, layers: Sequence[str]) -> list[Proposal[Trial]]:
         """Propose these layers in float, unless that would leave nothing to quantize."""
         base = self._search.best
         config = base.config.replace()

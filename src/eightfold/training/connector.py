@@ -90,7 +90,7 @@ class Connector:
             is_inner = (
                 not site.edges and draft.graph.role_of(values[site.tensor].producer()) == "part"
             )
-            return not is_inner and _site_in(self._outline, site) is not None
+            return not is_inner and _matching_site_in_draft(self._outline, site) is not None
 
         own = (x for x in draft.plan.sites if x.kind != "weight" and x.quanter)
         self.sites = list(filter(needs_quantizer, own))
@@ -119,7 +119,7 @@ class Connector:
         found = {*self._trainee.unsmoothable(self)}
         found |= {x.name for name, x, _ in self._sigmoids() if not self._trainee.taps_logits(name)}
         # A site that a later rewrite moves has another channel layout than its tap in training.
-        moved = ((site, _site_in(self._outline, site)) for site in self.sites)
+        moved = ((site, _matching_site_in_draft(self._outline, site)) for site in self.sites)
         return found | {site.name for site, later in moved if later and later.tensor != site.tensor}
 
     def channel_axis(self, site: Site) -> int:
@@ -141,8 +141,8 @@ class Connector:
         plan, config = self.draft.plan, toml.dumps(self.draft.config, portable=True)
         quantizers = Quantizers(
             config,
-            self._shared_ranges(steps),
-            self._activations(),
+            self._make_shared_ranges(steps),
+            self._activation_quantizers(),
             [self._weights(layer, steps) for layer in self.layers],
             plan.float_layers,
             [layer.name for layer in plan.layers if layer.pinned],
@@ -154,29 +154,29 @@ class Connector:
             return state
         ranges = activation_ranges(final.plan, final.statistics)
         for quantizer, placed in zip(quantizers.activations, self.sites, strict=True):
-            site = _site_in(final, placed)
+            site = _matching_site_in_draft(final, placed)
             assert site is not None, f"A pass that uses data has removed the site {placed.name!r}."
             state.bounds.append(ranges[site.name])
             found = (final.graph.smoothing.get((x, site.tensor)) for x in ("tensor", "ceiling"))
             quantizer.parts.update(_vectors(**dict(zip(("gain", "ceiling"), found, strict=True))))
         if self.has_passes:
-            self._initialise_weights(state, final)
+            self._init_weight_quantizers(state, final)
         return state
 
-    def _range_of(self, site: Site | None) -> int | None:
+    def _shared_range_index(self, site: Site | None) -> int | None:
         return self._ranges.get(site.group or site.name) if site else None
 
-    def _shared_ranges(self, steps: list[float]) -> list[Range]:
+    def _make_shared_ranges(self, steps: list[float]) -> list[Range]:
         served: dict[int | None, list[str]] = {}
         for weights, site, source, _ in self.layers:
             output = weights.node.outputs[0]
             clamp = sole_consumer(output)
             result = clamp.outputs[0] if clamp and clamp_bounds(clamp) else output
             for each in (source, self.draft.plan.output_site(result.name)):
-                served.setdefault(self._range_of(each), []).append(site.layer)
+                served.setdefault(self._shared_range_index(each), []).append(site.layer)
         groups: dict[int | None, list[Site]] = {}
         for site in self.sites:
-            groups.setdefault(self._range_of(site), []).append(site)
+            groups.setdefault(self._shared_range_index(site), []).append(site)
         ranges = []
         for at, sites in groups.items():
             # A group tracks its range like a moving member, since a gate's fixed range would clip.
@@ -201,10 +201,10 @@ class Connector:
                 found.append((name, source, gate))
         return found
 
-    def _activations(self) -> list[ActivationQuantizer]:
+    def _activation_quantizers(self) -> list[ActivationQuantizer]:
         found: dict[str, ActivationQuantizer] = {}
         for site in self.sites:
-            at = self._range_of(site)
+            at = self._shared_range_index(site)
             assert site.kind != "weight" and at is not None
             where = site.kind, site.tensor, site.layer, list(site.edges), site.group
             found[site.name] = ActivationQuantizer(*where, at, self.channel_axis(site))
@@ -213,7 +213,7 @@ class Connector:
         }
         for name, source, gate in self._sigmoids():
             # A site that only repeats another's codes has no quantizer, but shares its range.
-            quantizer = found.get(source.name) or firsts.get(self._range_of(source))
+            quantizer = found.get(source.name) or firsts.get(self._shared_range_index(source))
             if quantizer and self._trainee.taps_logits(name):
                 quantizer.logits.append((name, gate.format.bits))
         return list(found.values())
@@ -231,7 +231,7 @@ class Connector:
             site.format,
             quanter.tracking == "fixed",
             layer.weights.input_channels,
-            self._range_of(layer.source) if rounds_bias else None,
+            self._shared_range_index(layer.source) if rounds_bias else None,
             next(filter(self._trainee.taps_normalization, folded), None),
         )
         clips = type(quanter).choose_range is not QuanterFactory.choose_range
@@ -243,7 +243,7 @@ class Connector:
             quantizer.parts["adjustment"] = adjustment
         return quantizer
 
-    def _initialise_weights(self, state: InitialState, final: Draft) -> None:
+    def _init_weight_quantizers(self, state: InitialState, final: Draft) -> None:
         """Express the final draft's rewrites and scales in each layer's unfolded units."""
         shifts: dict[str, Array] = {}
         for each in final.rewrites:
@@ -273,7 +273,7 @@ class Connector:
                 )
             quantizer.parts.update(_vectors(input_gain=inputs, output_gain=outputs))
             if not quantizer.is_fixed:
-                feeding = source and _site_in(final, source)
+                feeding = source and _matching_site_in_draft(final, source)
                 input_scale = feeding.scale if feeding and quantizer.source is not None else None
                 own = self._source.trained(
                     quantizer, input_scale, state.steps, state.rows.get(name)
@@ -287,7 +287,7 @@ class Connector:
                 state.quantizers.weights[at] = replace(quantizer, head=heads.get(name))
 
 
-def _site_in(later: Draft, site: Site) -> Site | None:
+def _matching_site_in_draft(later: Draft, site: Site) -> Site | None:
     """The site of a `later` draft that corresponds to `site`, if there still is one."""
     if not site.edges:
         return later.plan.output_site(site.tensor)

@@ -56,22 +56,22 @@ def read_back(
     `source` is the trained model without its quantizers, and not yet folded. `weights` is by node.
     """
     graph, target = source.copy(), backend_named(config.target).target
-    _quantize_weights(graph, weights)
+    _fake_quantize_weights(graph, weights)
     _fold_between_sites(graph, [each.site for each in activations], decided.pinned)
     replay(graph, _bias_shifts(graph, weights))
     activations = _merged(graph, activations)
-    sites = [*(each.site for each in activations), *_weight_sites(graph, weights, target)]
+    sites = [*(each.site for each in activations), *_trained_weight_sites(graph, weights, target)]
     if not sites:
         raise ModelError(
             "The model's forward pass meets no quantizer, so there is nothing to convert."
         )
-    sites = [_as_trained(site, config) for site in sites]
+    sites = [_mark_site_trained(site, config) for site in sites]
     placement = Placement(config, target, fixed=FixedSites(sites, decided.reasons, decided.pinned))
     draft = Draft(source, graph, placement, placement(graph))
     rewrites = None
     if decided.rewrites is not None:
         rewrites = [x for x in load_rewrites(decided.rewrites) if _spares_sites(x, graph, sites)]
-    draft = _with_ranges_of_parts(
+    draft = _infer_untrained_ranges(
         _rewritten(draft, rewrites, TrainedSmoothing(activations, weights))
     )
     # Training kept biases within int32, except in dead channels and in the user's own layers.
@@ -100,12 +100,12 @@ def _spares_sites(rewrite: Rewrite, graph: FloatGraph, sites: Sequence[Site]) ->
     return len(nodes) == len(rewrite.nodes) and not is_cut
 
 
-def _with_ranges_of_parts(draft: Draft) -> Draft:
+def _infer_untrained_ranges(draft: Draft) -> Draft:
     """Infer the ranges of sites inside canonical forms, which had no quantizer in training."""
     untrained = {site.name for site in draft.plan.sites if site.scale is None}
     if not untrained:
         return draft
-    draft = carry_out(list(_smoothing_of_parts(draft.graph)), draft)
+    draft = carry_out(list(_prelu_smoothing_rewrites(draft.graph)), draft)
     for site in draft.plan.sites:
         if site.kind != "weight" and site.name not in untrained:
             scale, zero_point = site.qparams
@@ -114,10 +114,10 @@ def _with_ranges_of_parts(draft: Draft) -> Draft:
     draft = carry_out(InferPartRanges().choose(draft, Calibration()), draft)
     scaled = ActivationScales().choose(draft, Calibration())
     sites = [x for x in scaled if isinstance(x, Site) and x.name in untrained]
-    return carry_out((_as_trained(site, draft.config) for site in sites), draft)
+    return carry_out((_mark_site_trained(site, draft.config) for site in sites), draft)
 
 
-def _smoothing_of_parts(graph: FloatGraph) -> Iterator[Rewrite]:
+def _prelu_smoothing_rewrites(graph: FloatGraph) -> Iterator[Rewrite]:
     """Give the negative side of a steep PReLU the smoothing scales of the PReLU's input.
 
     Training knows one range for the smoothed channels, which says little of the unsmoothed ones.
@@ -130,7 +130,7 @@ def _smoothing_of_parts(graph: FloatGraph) -> Iterator[Rewrite]:
                 yield ScaleGroup(recordable(scales), tensors, [])
 
 
-def _as_trained(site: Site, config: Settings) -> Site:
+def _mark_site_trained(site: Site, config: Settings) -> Site:
     scale, zero_point = site.qparams
     site = replace(site, rule="trained", origin=Origin.TRAINED, quanter=AUTO)
     return site.with_qparams(storable(scale, config.float16), zero_point)
@@ -138,12 +138,12 @@ def _as_trained(site: Site, config: Settings) -> Site:
 
 def _bias_shifts(graph: FloatGraph, trained: Mapping[str, TrainedWeights]) -> Iterator[ShiftBias]:
     factors = graph.fold_factors()
-    for name, _, own in _layers(graph, trained):
+    for name, _, own in _layers_with_trained_state(graph, trained):
         if own.bias_shift is not None:
             yield ShiftBias(name, own.bias_shift * factors.get(name, 1))
 
 
-def _layers(
+def _layers_with_trained_state(
     graph: FloatGraph, trained: Mapping[str, TrainedWeights]
 ) -> Iterator[tuple[str, Weights, TrainedWeights]]:
     for node in list(graph.graph):
@@ -151,10 +151,10 @@ def _layers(
             yield name, weights, own
 
 
-def _quantize_weights(graph: FloatGraph, trained: Mapping[str, TrainedWeights]) -> None:
+def _fake_quantize_weights(graph: FloatGraph, trained: Mapping[str, TrainedWeights]) -> None:
     """Quantize before folding, so that the codes are exactly those that training used."""
     editor = Editor(graph.graph)
-    for name, weights, own in _layers(graph, trained):
+    for name, weights, own in _layers_with_trained_state(graph, trained):
         if not np.isfinite(weights.array).all():
             raise ModelError(f"The weights of layer {name!r} hold NaN or infinity.")
         scale = weights.per_channel(own.scale / own.factor)
@@ -196,11 +196,11 @@ def _merged(graph: FloatGraph, trained: Sequence[TrainedActivation]) -> list[Tra
     ]
 
 
-def _weight_sites(
+def _trained_weight_sites(
     graph: FloatGraph, trained: Mapping[str, TrainedWeights], target: Target
 ) -> Iterator[Site]:
     folded = graph.fold_factors()
-    for name, weights, own in _layers(graph, trained):
+    for name, weights, own in _layers_with_trained_state(graph, trained):
         factor = folded.get(name, 1) * (1 if own.output_gain is None else own.output_gain)
         scale = np.maximum(own.scale * np.abs(factor / own.factor), SMALLEST_SCALE)
         format, live = target.as_stored(own.format), scale[scale > SMALLEST_SCALE]

@@ -68,9 +68,9 @@ class LiteRtArtifact(Artifact):
         return turned_ends(self.lite)
 
     def session(self, threads: int = 0, lean: bool = False) -> Run:
-        return self._in_source_layout(LiteRtSession(self.content, self.lite, threads))
+        return self._wrap_in_source_layout(LiteRtSession(self.content, self.lite, threads))
 
-    def _in_source_layout(self, session: Run) -> Run:
+    def _wrap_in_source_layout(self, session: Run) -> Run:
         (inputs, outputs), names = self.turned_ends(), list(self.lite.outputs)
         # Another tool's ONNX file may have uint8 inputs and outputs, where the .tflite has int8.
         graph = self.qdq.graph
@@ -156,8 +156,8 @@ class MicroArtifact(LiteRtArtifact):
     def session(self, threads: int = 0, lean: bool = False) -> Run:
         # A float reference may have operators and shapes that microcontrollers do not.
         if has_micro() and any(x.quantization for x in self.lite.tensors()):
-            return self._in_source_layout(MicroSession(self.content, self.lite))
-        return self._in_source_layout(LiteRtSession(self.content, self.lite, 1, xnnpack=False))
+            return self._wrap_in_source_layout(MicroSession(self.content, self.lite))
+        return self._wrap_in_source_layout(LiteRtSession(self.content, self.lite, 1, xnnpack=False))
 
     def undelegated(self) -> dict[str, str]:
         return {}

@@ -65,7 +65,7 @@ class LiteRtBackend(Backend):
                     obstacles.setdefault(
                         each.name, f"it needs {each.kind}, which has no int8 kernel"
                     )
-            _refuse_for_micro(lite, obstacles)
+            _check_micro_support(lite, obstacles)
 
     def inputs_for(self, inputs: Sequence[InputSpec]) -> list[InputSpec]:
         is_fixed = self.target.integers_only
@@ -91,7 +91,7 @@ class LiteRtBackend(Backend):
         if micro:
             floats = (x for x in lite.operators if any(t.dtype.kind == "f" for t in x.outputs))
             why = "no integer kernel fits it as it is quantized"
-            _refuse_for_micro(lite, {x.name: why for x in floats if x.kind != "DEQUANTIZE"})
+            _check_micro_support(lite, {x.name: why for x in floats if x.kind != "DEQUANTIZE"})
         if LITERT_FILE in draft.source.model.meta:
             lite = in_place_of(draft.source.model.meta[LITERT_FILE][1], lite, fixed_batch=micro)
         return self.artifact(self, draft.plan, lite, qdq)
@@ -116,7 +116,7 @@ class LiteRtBackend(Backend):
         return lite
 
 
-def _refuse_for_micro(lite: Model, obstacles: dict[str, str]) -> None:
+def _check_micro_support(lite: Model, obstacles: dict[str, str]) -> None:
     if free := [name for name, tensor in lite.inputs.items() if None in tensor.shape]:
         raise ModelError(
             f"'litert-micro' needs fixed shapes, but the input {listing(free)} has a dynamic axis "
@@ -131,19 +131,19 @@ def _refuse_for_micro(lite: Model, obstacles: dict[str, str]) -> None:
         )
 
 
-def _is_plain_average(pool: ir.Node) -> bool:
+def _has_uniform_divisor(pool: ir.Node) -> bool:
     """Whether every window has the same divisor, so that a convolution can compute it."""
     attributes = pool.attributes
     is_even = attributes.get_int("count_include_pad", 0) or not is_padded(pool)
     return bool(is_even and not attributes.get_int("ceil_mode", 0))
 
 
-def _is_only_mean(mean: ir.Node) -> bool:
+def _has_no_adjacent_mean(mean: ir.Node) -> bool:
     """Two means in a row become one MEAN, which rounds once, so nothing may go between them."""
     return all(x.op_type != "ReduceMean" for x in (*mean.predecessors(), *mean.successors()))
 
 
-def _range_of(scale: float, zero_point: int) -> tuple[float, float]:
+def _int8_range_of_qparams(scale: float, zero_point: int) -> tuple[float, float]:
     low, high = (np.array([-128, 127]) - zero_point) * scale
     return float(low), float(high)
 
@@ -163,9 +163,9 @@ _TARGET = Target(
         "MatMul": Kernel("optional"),
         "ReduceMean": Kernel("required", takes=is_pooling),
         "HardSigmoid": Kernel("required", scale=(0, 1)),
-        "Sigmoid": Kernel("required", scale=_range_of(1 / 256, -128)),
-        "Tanh": Kernel("required", scale=_range_of(1 / 128, 0)),
-        "AveragePool": Kernel("required", takes=_is_plain_average),
+        "Sigmoid": Kernel("required", scale=_int8_range_of_qparams(1 / 256, -128)),
+        "Tanh": Kernel("required", scale=_int8_range_of_qparams(1 / 128, 0)),
+        "AveragePool": Kernel("required", takes=_has_uniform_divisor),
         "BatchNormalization": Kernel("required", takes=is_depthwise_affine),
     },
     activations=(Format(signed=True), Format(signed=True, dynamic=True)),
@@ -186,7 +186,7 @@ _MICRO_KERNELS = {
     **{x: replace(_TARGET.kernels[x], standalone=True) for x in ("HardSigmoid", "Sigmoid", "Tanh")},
     **kernels_for("Add Concat Div Elu HardSwish LeakyRelu Mul Neg Sub", _ON_ITS_OWN),
     **kernels_for("AveragePool GlobalAveragePool", _ON_ITS_OWN),
-    "ReduceMean": replace(_ON_ITS_OWN, takes=_is_only_mean),
+    "ReduceMean": replace(_ON_ITS_OWN, takes=_has_no_adjacent_mean),
     "BatchNormalization": replace(_ON_ITS_OWN, takes=is_depthwise_affine),
     "MatMul": Kernel("required"),
     "Softmax": replace(_TARGET.kernels["Sigmoid"], standalone=True),

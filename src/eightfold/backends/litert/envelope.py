@@ -59,9 +59,9 @@ def in_place_of(source: Model, model: Model, fixed_batch: bool) -> Model:
 def with_true_metadata(models: Sequence[Model]) -> list[Model]:
     """The quantized signatures of one file, with their source's metadata brought up to date."""
     updates = {
-        "min_runtime_version": _runtime_version,
-        "CONVERSION_METADATA": _conversion_record,
-        TASK_METADATA: _with_stats_in_codes,
+        "min_runtime_version": _min_runtime_version,
+        "CONVERSION_METADATA": _update_converter_metadata,
+        TASK_METADATA: _quantize_metadata_stats,
     }
     entries = tuple(
         (name, updates[name](entry, models) if name in updates else entry)
@@ -79,17 +79,17 @@ def stats_in(entry: bytes | bytearray, graph: int) -> Iterator[tuple[int, int, A
     """
     if entry[4:8] != b"M001":
         return
-    graphs = _tables(_root(entry), _SUBGRAPHS)
+    graphs = _read_table_vector(_flatbuffer_root(entry), _SUBGRAPHS)
     for described in (x for at, x in enumerate(graphs) if at == graph):
         for side, field in enumerate((_INPUTS, _OUTPUTS)):
-            for place, tensor in enumerate(_tables(described, field)):
-                stats = _table(tensor, _STATS)
-                for at in filter(None, (stats and _field(stats, x) for x in (_MAX, _MIN))):
+            for place, tensor in enumerate(_read_table_vector(described, field)):
+                stats = _read_subtable(tensor, _STATS)
+                for at in filter(None, (stats and _field_offset(stats, x) for x in (_MAX, _MIN))):
                     limits = np.frombuffer(entry, "<f4", stats.VectorLen(at), stats.Vector(at))
                     yield side, place, limits
 
 
-def _with_stats_in_codes(entry: bytes, models: Sequence[Model]) -> bytes:
+def _quantize_metadata_stats(entry: bytes, models: Sequence[Model]) -> bytes:
     """Convert the min and max of integer inputs and outputs to codes, as TFLite's writers do."""
     edited = bytearray(entry)
     for model in models:
@@ -102,7 +102,7 @@ def _with_stats_in_codes(entry: bytes, models: Sequence[Model]) -> bytes:
     return bytes(edited)
 
 
-def _runtime_version(entry: bytes, models: Sequence[Model]) -> bytes:
+def _min_runtime_version(entry: bytes, models: Sequence[Model]) -> bytes:
     needed = _FOR_DYNAMIC_RANGE if _PTQ_DYNAMIC_RANGE in _ptq_modes(models) else _OLDEST_RUNTIME
     with suppress(ValueError):
         if tuple(map(int, entry.partition(b"\0")[0].split(b"."))) >= needed:
@@ -119,14 +119,14 @@ def _ptq_modes(models: Sequence[Model]) -> list[int]:
     return sorted(modes)
 
 
-def _conversion_record(entry: bytes, models: Sequence[Model]) -> bytes:
+def _update_converter_metadata(entry: bytes, models: Sequence[Model]) -> bytes:
     """Rewrite CONVERSION_METADATA with our quantization modes, keeping the converter's version."""
     import flatbuffers
 
     builder, int32 = flatbuffers.Builder(), flatbuffers.number_types.Int32Flags
     try:
-        before = _table(_root(entry), 0)
-        at = before and _field(before, 0)
+        before = _read_subtable(_flatbuffer_root(entry), 0)
+        at = before and _field_offset(before, 0)
         version = builder.CreateString(before.String(before.Pos + at) if at else b"")
         numbers = {x: before.GetSlot(4 + 2 * x, 0, int32) for x in (1, 2)} if before else {}
     except BAD_OFFSET:  # An unreadable record claims nothing false, so it is kept.
@@ -145,23 +145,23 @@ def _conversion_record(entry: bytes, models: Sequence[Model]) -> bytes:
     return bytes(builder.Output())
 
 
-def _root(entry: bytes | bytearray) -> Any:
+def _flatbuffer_root(entry: bytes | bytearray) -> Any:
     import flatbuffers
 
     return flatbuffers.table.Table(entry, struct.unpack_from("<I", entry)[0])
 
 
-def _field(table: Any, position: int) -> int:
+def _field_offset(table: Any, position: int) -> int:
     """The offset of a field in its flatbuffer table, or 0 if the field is absent."""
     return int(table.Offset(4 + 2 * position))
 
 
-def _table(table: Any, position: int) -> Any:
-    at = _field(table, position)
+def _read_subtable(table: Any, position: int) -> Any:
+    at = _field_offset(table, position)
     return type(table)(table.Bytes, table.Indirect(table.Pos + at)) if at else None
 
 
-def _tables(table: Any, position: int) -> Iterator[Any]:
-    if at := _field(table, position):
+def _read_table_vector(table: Any, position: int) -> Iterator[Any]:
+    if at := _field_offset(table, position):
         for index in range(table.VectorLen(at)):
             yield type(table)(table.Bytes, table.Indirect(table.Vector(at) + 4 * index))

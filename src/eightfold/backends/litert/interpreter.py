@@ -90,7 +90,7 @@ class LiteRtSession:
         with runtime_errors(f"LiteRT cannot run {self._model.file} on this data"):
             # The signature runner is not cached, since a live one blocks tensor allocation.
             has_key = key in interpreter.get_signature_list()
-            run = interpreter.get_signature_runner(key) if has_key else self._by_position
+            run = interpreter.get_signature_runner(key) if has_key else self._run_without_signature
             results = run(**{name: np.asarray(feeds[name]) for name in self._model.inputs})
             return [results[name] for name in self._model.outputs]
 
@@ -101,7 +101,7 @@ class LiteRtSession:
                 found[detail["name"]] = self._interpreter.get_tensor(detail["index"], graph)
         return found
 
-    def _by_position(self, /, **feeds: Array) -> dict[str, Array]:
+    def _run_without_signature(self, /, **feeds: Array) -> dict[str, Array]:
         interpreter = self._interpreter
         inputs = list(zip(interpreter.get_input_details(), feeds.values(), strict=True))
         for detail, array in inputs:

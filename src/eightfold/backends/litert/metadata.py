@@ -43,9 +43,9 @@ def turned_ends(model: Model) -> tuple[list[str], list[str]]:
 
 def describing(model: Model, qdq: ir.Model) -> dict[str, bytes]:
     """Encode `qdq` as metadata entries that share the file's weights. `graph_in` decodes them."""
-    held, alike = _arrays(model), defaultdict(list)
+    held, alike = _stored_arrays_by_name(model), defaultdict(list)
     for name, array in held.items():
-        alike[_fingerprint(array)].append(name)
+        alike[_order_invariant_hash(array)].append(name)
     transposed_convs = (node for node in qdq.graph if node.op_type == "ConvTranspose")
     strides = {(1, 1, *node.attributes.get_ints("strides", ()))[-2:] for node in transposed_convs}
     emptied, places = qdq.clone(), {}
@@ -55,12 +55,12 @@ def describing(model: Model, qdq: ir.Model) -> dict[str, bytes]:
         array = array.astype(np.int8) if array.dtype.name == "int4" else array
         if array.size < _MIN_SHARED_ELEMENTS:
             continue
-        for holder in alike[_fingerprint(array)]:
+        for holder in alike[_order_invariant_hash(array)]:
             if layout := _layout_of(array, held[holder], sorted(strides)):
                 places[name] = [holder, array.shape, *layout]
                 value.const_value = ir.tensor(np.zeros(0, value.const_value.dtype.numpy()))
                 break
-    index = {"version": FORMAT_VERSION, "operators": _kinds(model), "initializers": places}
+    index = {"version": FORMAT_VERSION, "operators": _operator_kinds(model), "initializers": places}
     graph = to_proto(emptied).SerializeToString(deterministic=True)
     return {GRAPH: graph, INDEX: json.dumps(index, separators=(",", ":")).encode()}
 
@@ -70,17 +70,17 @@ def graph_in(model: Model) -> ir.Model | None:
     if GRAPH not in model.metadata:
         return None
     try:
-        index, held = json.loads(model.metadata[INDEX]), _arrays(model)
+        index, held = json.loads(model.metadata[INDEX]), _stored_arrays_by_name(model)
         version = index["version"]
     except _UNREADABLE:
-        _warn_of_rewriting()
+        _warn_of_stale_metadata()
         return None
     check_version(version, FORMAT_VERSION, "The file's metadata", ModelError)
     try:
         proto, places = onnx.load_from_string(model.metadata[GRAPH]), index["initializers"]
         wanted = sum(held[holder].size for holder, *_ in places.values())
         fits_memory = wanted <= _MAX_USES_PER_WEIGHT * sum(array.size for array in held.values())
-        if fits_memory and index["operators"] == _kinds(model):
+        if fits_memory and index["operators"] == _operator_kinds(model):
             for each in (x for x in proto.graph.initializer if x.name in places):
                 holder, *layout = places[each.name]
                 array = _restored(held[holder], *layout).astype(ir.DataType(each.data_type).numpy())
@@ -90,11 +90,11 @@ def graph_in(model: Model) -> ir.Model | None:
                 return qdq
     except _UNREADABLE:
         pass
-    _warn_of_rewriting()
+    _warn_of_stale_metadata()
     return None
 
 
-def _warn_of_rewriting() -> None:
+def _warn_of_stale_metadata() -> None:
     _log.warning("Another tool has rewritten this file, so its plan no longer describes it.")
 
 
@@ -115,17 +115,17 @@ def _has_same_io(model: Model, graph: ir.Graph) -> bool:
     return True
 
 
-def _kinds(model: Model) -> list[str]:
+def _operator_kinds(model: Model) -> list[str]:
     return [each.kind for each in model.operators]
 
 
-def _arrays(model: Model) -> dict[str, Array]:
+def _stored_arrays_by_name(model: Model) -> dict[str, Array]:
     stored = [x for x in model.tensors() if x.data is not None]
     scales = {f"{x.name}:scale": x.quantization.scale for x in stored if x.quantization}
     return {x.name: x.data for x in stored if x.data is not None} | scales
 
 
-def _fingerprint(array: Array) -> tuple[Any, ...]:
+def _order_invariant_hash(array: Array) -> tuple[Any, ...]:
     """A hash of the array that ignores the order of its elements and any zero padding."""
     bits = array.ravel("K").view(np.uint8)
     return array.dtype, np.count_nonzero(bits), int(bits.sum(dtype=np.uint64))

@@ -47,18 +47,18 @@ _TYPES = {
 
 def parse(content: bytes, name: str = "The model", signature: str | None = None) -> Model:
     """Parse one signature of a .tflite file: by default, that of its first subgraph."""
-    with _reading(content, name) as parser:
+    with _open_parser(content, name) as parser:
         return parser.model(signature)
 
 
 def signature_keys(content: bytes, name: str = "The model") -> list[str]:
     """The keys of a file's signatures. A file that has none counts as having `serving_default`."""
-    with _reading(content, name) as parser:
+    with _open_parser(content, name) as parser:
         return list(parser.signatures)
 
 
 @contextmanager
-def _reading(content: bytes, name: str) -> Iterator["_Parser"]:
+def _open_parser(content: bytes, name: str) -> Iterator["_Parser"]:
     if content[4:8] != IDENTIFIER:
         raise ModelError(f"{name} is not a .tflite file: it lacks the mark 'TFL3' at its start.")
     try:
@@ -96,7 +96,7 @@ class _Parser:
                 f"{_VERSION}. Convert the model again."
             )
         listed = list(self._items(self._root, "SignatureDefs"))
-        found = {self._text(x.SignatureKey()) or DEFAULT_SIGNATURE: x for x in listed}
+        found = {self._decode_string(x.SignatureKey()) or DEFAULT_SIGNATURE: x for x in listed}
         self._check(len(found) == len(listed), "two of its signatures have the same key")
         self.signatures: dict[str, Any] = found or {DEFAULT_SIGNATURE: None}
 
@@ -106,19 +106,19 @@ class _Parser:
         key = wanted or min(graphs, key=lambda x: (graphs[x], x != DEFAULT_SIGNATURE))
         if key not in graphs:
             raise ModelError(f"{self._name} has no signature {key!r}. It has: {listing(graphs)}.")
-        self._graph = self._item(self._root, "Subgraphs", graphs[key])
+        self._graph = self._read_list_item(self._root, "Subgraphs", graphs[key])
         self._check(bool(self._graph.OutputsLength()), "it has no outputs")
         sides = [self._io(side, self.signatures[key]) for side in ("Inputs", "Outputs")]
         (inputs, outputs), listed = zip(*sides, strict=True)
-        operators = [self._operator(each) for each in self._items(self._graph, "Operators")]
+        operators = [self._read_operator(each) for each in self._items(self._graph, "Operators")]
         metadata = dict(self._metadata(key))
         for operator, name in zip(operators, _operator_names(metadata, operators), strict=False):
             operator.name = name
         envelope = Envelope(
-            self._text(self._root.Description()),
+            self._decode_string(self._root.Description()),
             tuple(self._entries(graphs[key])),
-            self._packed(),
-            self._text(self._graph.Name()),
+            self._read_appended_zip(),
+            self._decode_string(self._graph.Name()),
             graphs[key],
             listed,
         )
@@ -128,16 +128,16 @@ class _Parser:
         if not holds:
             raise damaged(self._name, how)
 
-    def _charge_read(self, size: int) -> None:
+    def _spend_read_budget(self, size: int) -> None:
         self._read_budget -= size
         self._check(self._read_budget >= 0, "its lists are longer than the file itself")
 
     def _items(self, table: Any, field: str) -> Iterator[Any]:
         count = getattr(table, f"{field}Length")()
-        self._charge_read(4 * count)
+        self._spend_read_budget(4 * count)
         return map(getattr(table, field), range(count))
 
-    def _item(self, table: Any, field: str, index: int) -> Any:
+    def _read_list_item(self, table: Any, field: str, index: int) -> Any:
         count = getattr(table, f"{field}Length")()
         self._check(0 <= index < count, f"it asks for number {index} of its {count} {field}")
         return getattr(table, field)(index)
@@ -146,17 +146,17 @@ class _Parser:
         if not getattr(table, f"{field}Length")():
             return np.zeros(0, np.int64)
         vector: Array = getattr(table, f"{field}AsNumpy")()
-        self._charge_read(vector.nbytes)
+        self._spend_read_budget(vector.nbytes)
         return vector
 
-    def _text(self, raw: bytes | None) -> str:
-        self._charge_read(len(raw or b""))
+    def _decode_string(self, raw: bytes | None) -> str:
+        self._spend_read_budget(len(raw or b""))
         return (raw or b"").decode("utf-8", "replace").replace("\0", "")
 
     def _io(self, side: str, signature: Any) -> tuple[dict[str, Tensor], tuple[str, ...]]:
         """The inputs or outputs in subgraph order, and their names in signature order."""
         listed = self._items(signature, side) if signature else ()
-        named = [(end.TensorIndex(), self._text(end.Name())) for end in listed]
+        named = [(end.TensorIndex(), self._decode_string(end.Name())) for end in listed]
         given: dict[int, list[str]] = {}
         for index, name in named:
             given.setdefault(index, []).append(name)
@@ -169,12 +169,12 @@ class _Parser:
             ends |= {names.fresh(name): self._tensor(index) for name in left}
         return ends, tuple(dict.fromkeys([*(name for _, name in named if name in ends), *ends]))
 
-    def _operator(self, table: Any) -> Operator:
-        code = self._item(self._root, "OperatorCodes", table.OpcodeIndex())
+    def _read_operator(self, table: Any) -> Operator:
+        code = self._read_list_item(self._root, "OperatorCodes", table.OpcodeIndex())
         number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
         kind = names_in("BuiltinOperator").get(number, f"builtin {number}")
         if kind == "CUSTOM":
-            kind = self._text(code.CustomCode())
+            kind = self._decode_string(code.CustomCode())
             if kind in vars(schema().BuiltinOperator) or not kind:
                 kind = f"custom {kind}".strip()
         indices = self._vector(table, "Inputs").tolist()
@@ -182,14 +182,14 @@ class _Parser:
         outputs = [self._tensor(index) for index in self._vector(table, "Outputs").tolist()]
         name = outputs[0].name if outputs else kind
         self._check(all(x.data is None for x in outputs), f"{name!r} writes to a constant")
-        return Operator(kind, inputs, outputs, self._options(table), name)
+        return Operator(kind, inputs, outputs, self._read_builtin_options(table), name)
 
-    def _options(self, table: Any) -> dict[str, Any]:
+    def _read_builtin_options(self, table: Any) -> dict[str, Any]:
         found = schema().BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions())
         options = dict(vars(found)) if found else {}
         for key, value in options.items():
             if isinstance(value, np.ndarray):
-                self._charge_read(value.nbytes)
+                self._spend_read_budget(value.nbytes)
                 options[key] = value.tolist()
             elif key in ENUM_OPTIONS:
                 names = names_in(ENUM_OPTIONS[key])
@@ -199,12 +199,12 @@ class _Parser:
 
     def _tensor(self, index: int) -> Tensor:
         if index not in self._tensors:
-            table = self._item(self._graph, "Tensors", index)
+            table = self._read_list_item(self._graph, "Tensors", index)
             self._tensors[index] = self._read_tensor(table, index)
         return self._tensors[index]
 
     def _read_tensor(self, table: Any, index: int) -> Tensor:
-        name = self._text(table.Name()) or f"tensor_{index}"
+        name = self._decode_string(table.Name()) or f"tensor_{index}"
         kind = names_in("TensorType").get(table.Type(), f"number {table.Type()}")
         coding = table.Quantization()
         if (dtype := _TYPES.get(kind)) is None:
@@ -226,7 +226,7 @@ class _Parser:
             tensor.first_shape = tuple(sizes) if None in tensor.shape else ()
         self._check(math.prod(sizes) < 2**31, f"the tensor {name!r} has the shape {sizes}")
         if coding and coding.ScaleLength() and dtype.kind in "iu":
-            tensor.quantization = self._quantization(coding, name, sizes)
+            tensor.quantization = self._read_quantization(coding, name, sizes)
         return tensor
 
     def _unsupported(self, tensor: str, what: str, remedy: str) -> ModelError:
@@ -237,7 +237,7 @@ class _Parser:
 
     def _buffer(self, index: int) -> Array:
         """A buffer's contents, as a zero-copy view of the file's bytes."""
-        buffer = self._item(self._root, "Buffers", index)
+        buffer = self._read_list_item(self._root, "Buffers", index)
         if buffer.Offset() > 1:  # A large model keeps its weights after the flatbuffer.
             return np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
         return np.asarray(buffer.DataAsNumpy() if buffer.DataLength() else (), np.uint8)
@@ -253,12 +253,12 @@ class _Parser:
         if not tensor.is_packed:
             return stored.view(tensor.dtype).reshape(sizes)
         if buffer not in self._unpacked:
-            self._charge_read(stored.size)
+            self._spend_read_budget(stored.size)
             halves = np.stack([stored << 4, stored], -1).view(np.int8)  # The low nibble is first.
             self._unpacked[buffer] = (halves >> 4).ravel()
         return self._unpacked[buffer][:count].reshape(sizes)
 
-    def _quantization(self, coding: Any, name: str, sizes: list[int]) -> Quantization:
+    def _read_quantization(self, coding: Any, name: str, sizes: list[int]) -> Quantization:
         scale, zero_point = self._vector(coding, "Scale"), self._vector(coding, "ZeroPoint")
         # Old converters gave a depthwise layer's bias the axis of its weights.
         axis = coding.QuantizedDimension() if len(sizes) > 1 else 0
@@ -272,20 +272,20 @@ class _Parser:
 
     def _entries(self, graph: int) -> Iterator[tuple[str, bytes]]:
         for entry in self._items(self._root, "Metadata"):
-            if (key := self._text(entry.Name())).startswith(OUR_METADATA):
+            if (key := self._decode_string(entry.Name())).startswith(OUR_METADATA):
                 continue
             stored = self._buffer(entry.Buffer())
-            self._charge_read(stored.size)
+            self._spend_read_budget(stored.size)
             content = stored.tobytes()
             try:
                 if key == TASK_METADATA:
                     for *_, limits in stats_in(content, graph):
-                        self._charge_read(limits.nbytes)
+                        self._spend_read_budget(limits.nbytes)
             except BAD_OFFSET as cause:
                 raise damaged(self._name, f"its metadata {key!r} cannot be read") from cause
             yield key, content
 
-    def _packed(self) -> PackedFiles | None:
+    def _read_appended_zip(self) -> PackedFiles | None:
         """The files of a zip archive after the last buffer. Weights may look like a zip too."""
         first, end = np.frombuffer(self._content, np.uint8).ctypes.data, 0
         for index, _ in enumerate(self._items(self._root, "Buffers")):
@@ -299,11 +299,11 @@ class _Parser:
     def _metadata(self, signature: str) -> Iterator[tuple[str, bytes]]:
         bytes_left = _MAX_METADATA
         for entry in self._items(self._root, "Metadata"):
-            key, _, owner = self._text(entry.Name()).partition(":")
+            key, _, owner = self._decode_string(entry.Name()).partition(":")
             if not key.startswith(OUR_METADATA) or owner not in ("", signature):
                 continue
             stream, stored = zlib.decompressobj(), self._buffer(entry.Buffer())
-            self._charge_read(stored.size)
+            self._spend_read_budget(stored.size)
             try:
                 unpacked = stream.decompress(stored.tobytes(), bytes_left + 1)
             except zlib.error:

@@ -45,7 +45,7 @@ def violations(model: Model, micro: bool = False) -> tuple[str, ...]:
     """One message for each rule that the model breaks, with the offending operators."""
     offenders: dict[str, list[str]] = {}
     for each in model.operators:
-        checks = (*_scale_rules(each, micro), *_layer_rules(each), *_micro_rules(each, micro))
+        checks = (*_scale_rules(each, micro), *_layer_rules(each), *_check_micro_rules(each, micro))
         for rule, is_broken in checks:
             if is_broken:
                 offenders.setdefault(rule, []).append(each.name)
@@ -110,7 +110,7 @@ def _layer_rules(operator: Operator) -> Iterator[tuple[str, object]]:
         )
 
 
-def _micro_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
+def _check_micro_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
     tensors = [x for x in (*operator.inputs, *operator.outputs) if x and micro]
     yield "Microcontrollers need fixed shapes", any(None in x.shape[1:] for x in tensors)
     is_conversion = operator.kind in ("QUANTIZE", "DEQUANTIZE")

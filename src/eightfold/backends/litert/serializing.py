@@ -40,7 +40,7 @@ def serialize(*models: Model) -> bytes:
     buffers, codes = _Buffers(), dict[tuple[str, int], int]()
     # Task metadata is indexed by subgraph, so the subgraphs keep their original order.
     order = sorted(range(len(models)), key=lambda at: models[at].envelope.graph_index)
-    graphs = [_subgraph(models[at], buffers, codes) for at in order]
+    graphs = [_build_subgraph(models[at], buffers, codes) for at in order]
     if buffers.size > _LARGEST_WEIGHTS:
         raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
     entries = list(envelope.entries)
@@ -53,7 +53,7 @@ def serialize(*models: Model) -> bytes:
     file = classes.ModelT(
         version=_SCHEMA_VERSION,
         description=envelope.description,
-        operatorCodes=[_code(*each) for each in codes],
+        operatorCodes=[_build_operator_code(*each) for each in codes],
         subgraphs=graphs,
         buffers=buffers.all,
         metadata=metadata,
@@ -65,12 +65,12 @@ def serialize(*models: Model) -> bytes:
     return content if envelope.packed is None else with_archive(content, envelope.packed)
 
 
-def _subgraph(model: Model, buffers: "_Buffers", codes: dict[tuple[str, int], int]) -> Any:
+def _build_subgraph(model: Model, buffers: "_Buffers", codes: dict[tuple[str, int], int]) -> Any:
     classes, tensors = schema(), model.tensors()
     index = {tensor: number for number, tensor in enumerate(tensors)}
     return classes.SubGraphT(
         name=model.envelope.graph_name,
-        tensors=[_tensor(tensor, buffers) for tensor in tensors],
+        tensors=[_build_tensor_table(tensor, buffers) for tensor in tensors],
         inputs=[index[tensor] for tensor in model.inputs.values()],
         outputs=[index[tensor] for tensor in model.outputs.values()],
         operators=[
@@ -78,7 +78,7 @@ def _subgraph(model: Model, buffers: "_Buffers", codes: dict[tuple[str, int], in
                 opcodeIndex=codes.setdefault((each.kind, _version(each)), len(codes)),
                 inputs=[index[tensor] if tensor else -1 for tensor in each.inputs],
                 outputs=[index[tensor] for tensor in each.outputs],
-                **_options(each),
+                **_build_operator_options(each),
             )
             for each in model.operators
         ],
@@ -120,7 +120,7 @@ class _AlignedBuffer:
         return schema().BufferT(self._content).Pack(builder)
 
 
-def _tensor(tensor: Tensor, buffers: _Buffers) -> Any:
+def _build_tensor_table(tensor: Tensor, buffers: _Buffers) -> Any:
     classes, data = schema(), tensor.data
     if data is not None and tensor.is_packed:
         halves = np.pad(data.reshape(-1).view(np.uint8) & 15, (0, data.size % 2))
@@ -141,14 +141,14 @@ def _tensor(tensor: Tensor, buffers: _Buffers) -> Any:
     return stored
 
 
-def _code(kind: str, version: int) -> Any:
+def _build_operator_code(kind: str, version: int) -> Any:
     classes = schema()
     code = getattr(classes.BuiltinOperator, kind, classes.BuiltinOperator.CUSTOM)
     custom = kind if code == classes.BuiltinOperator.CUSTOM else None
     return classes.OperatorCodeT(min(code, _MAX_DEPRECATED_OPCODE), custom, version, code)
 
 
-def _options(operator: Operator) -> dict[str, Any]:
+def _build_operator_options(operator: Operator) -> dict[str, Any]:
     if not operator.options:
         return {}
     classes = schema()

@@ -79,7 +79,7 @@ class OnnxRuntimeArtifact(OnnxArtifact):
         return operator_times(self.model, feeds)
 
 
-def _is_plain_average(pool: ir.Node) -> bool:
+def _is_int8_safe_average_pool(pool: ir.Node) -> bool:
     """Whether the int8 kernel matches float: no dilation, and no window overhangs counted pads."""
     overhangs = all(pool.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
     return not overhangs and "dilations" not in pool.attributes
@@ -99,7 +99,7 @@ _TARGET = Target(
             Kernel("required", scale="input"),
         ),
         "Resize": Kernel("required", "input", takes=lambda node: "axes" not in node.attributes),
-        "AveragePool": Kernel("required", takes=_is_plain_average),
+        "AveragePool": Kernel("required", takes=_is_int8_safe_average_pool),
         "BatchNormalization": Kernel("required", takes=is_depthwise_affine),
     },
     activations=(Format(), Format(16), Format(dynamic=True)),

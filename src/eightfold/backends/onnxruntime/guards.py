@@ -101,7 +101,7 @@ def guard_fixed_shapes(writer: Writer) -> None:
         if operator_of(node) == "Add" and writer.status(node) == "float" and _is_residual(node):
             node.op_type = "Sum"
         site = writer.plan.weight_site(name) if operator_of(node) == "MatMul" else None
-        if not (site and (slot := _bias_after(node))):
+        if not (site and (slot := _bias_add_after_matmul(node))):
             continue
         shape, bias = _fixed_shape(node.outputs[0]), np.asarray(constant_of(operand(*slot)))
         source = writer.sources[name] if writer.status(node) == "integer" else None
@@ -150,7 +150,7 @@ def _is_residual(add: ir.Node) -> bool:
     return bool(is_normalized and is_known and first.shape == second.shape)
 
 
-def _bias_after(product: ir.Node) -> Use | None:
+def _bias_add_after_matmul(product: ir.Node) -> Use | None:
     add = sole_consumer(product.outputs[0])
     if add is None or operator_of(add) != "Add" or rank_of(product.outputs[0]) == 1:
         return None

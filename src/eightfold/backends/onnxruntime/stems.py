@@ -51,7 +51,7 @@ class UnrollStems(Pass):
                 continue
             is_plain = source.format.bits == 8 and not source.format.dynamic
             if is_plain and site.format.symmetric and self._is_slow_stem(weights):
-                yield UnrollRows(site.layer, _slots(weights, site))
+                yield UnrollRows(site.layer, _pair_safe_channel_order(weights, site))
 
     def _is_slow_stem(self, weights: Weights) -> bool:
         node = weights.node
@@ -64,7 +64,7 @@ class UnrollStems(Pass):
         return is_narrow and overlaps and is_wide and bool(sole_consumer(weights.value))
 
 
-def _slots(weights: Weights, site: Site) -> list[int]:
+def _pair_safe_channel_order(weights: Weights, site: Site) -> list[int]:
     """An order of the new channels in which no pair of neighbours can saturate 16 bits."""
     codes = weights.from_rows(code_rows(site, weights)).astype(np.int16)
     planes = codes.transpose(1, 2, 0, 3).reshape(codes.shape[1] * codes.shape[2], -1)

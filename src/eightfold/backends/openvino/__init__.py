@@ -124,7 +124,7 @@ def _is_plain_average(pool: ir.Node) -> bool:
     return not (counts_padding or is_tiny) and "dilations" not in pool.attributes
 
 
-def _is_plain_convolution(conv: ir.Node) -> bool:
+def _is_int8_safe_conv(conv: ir.Node) -> bool:
     """Whether it avoids OpenVINO's bug in 3-D convolutions of one padded plane and channel."""
     shape = operand(conv).shape
     is_one_plane = shape is not None and len(shape) == 5 and shape[1] == shape[2] == 1
@@ -138,7 +138,7 @@ OPENVINO = OnnxBackend(
             **COMPILER_KERNELS,
             **kernels_for("AveragePool GlobalAveragePool", Kernel("none", takes=_is_plain_average)),
             "ReduceMean": Kernel("none", takes=lambda x: is_pooling(x) and _is_plain_average(x)),
-            "Conv": Kernel("none", takes=_is_plain_convolution),
+            "Conv": Kernel("none", takes=_is_int8_safe_conv),
         },
         activations=(Format(),),
         weights=Format(signed=True, symmetric=True, narrow=True, pair_safe=True),

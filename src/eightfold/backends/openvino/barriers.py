@@ -55,20 +55,20 @@ def add_barriers(writer: Writer) -> None:
     """Insert barriers in topological order, so that one also removes the hazards downstream."""
     writer.graph.sort()
     for node in list(writer.graph):
-        for index, value in _activations(node).items():
+        for index, value in _activation_inputs(node).items():
             if any(hazard(node, value) for hazard in _INPUT_HAZARDS):
-                node.replace_input_with(index, _barrier(writer, value, f"{node.name}/input"))
-        if _activations(node) and any(hazard(node) for hazard in _RESULT_HAZARDS):
+                node.replace_input_with(index, _insert_barrier(writer, value, f"{node.name}/input"))
+        if _activation_inputs(node) and any(hazard(node) for hazard in _RESULT_HAZARDS):
             result = node.outputs[0]
             readers = list(result.uses())
-            writer.reroute(result, _barrier(writer, result, f"{node.name}/result"), readers)
+            writer.reroute(result, _insert_barrier(writer, result, f"{node.name}/result"), readers)
 
 
-def _barrier(writer: Writer, value: ir.Value, name: str) -> ir.Value:
+def _insert_barrier(writer: Writer, value: ir.Value, name: str) -> ir.Value:
     same = writer.add(
         "Max", [value, writer.store("lowest", np.float32(-np.inf))], f"{name}/barrier"
     )
-    same.dtype, same.shape = ir.DataType.FLOAT, _shape(value)
+    same.dtype, same.shape = ir.DataType.FLOAT, _shape_through_qdq(value)
     return same
 
 
@@ -83,7 +83,7 @@ def _meets_scales_of_another_axis(node: ir.Node, value: ir.Value) -> bool:
         return False
     steps = list(_upstream(value, _PASSING_SCALES))
     scales = set(filter(None, map(_scale_shape, steps)))
-    return bool(scales if _moves_axes(steps) else scales - {own})
+    return bool(scales if _has_axis_moving_op(steps) else scales - {own})
 
 
 def _scales_a_shared_product(node: ir.Node, value: ir.Value) -> bool:
@@ -99,23 +99,23 @@ def _pools_scaled_columns(node: ir.Node, value: ir.Value) -> bool:
 
 def _reduces_scaled_sequence(node: ir.Node, value: ir.Value) -> bool:
     """OpenVINO fuses scales on the wrong axis after moving them past a 3-D reduction."""
-    return _reduces_sequence(node) and any(map(_scale_shape, _upstream(value, _PASSING_SCALES)))
+    return _is_3d_reduction(node) and any(map(_scale_shape, _upstream(value, _PASSING_SCALES)))
 
 
-def _gathers_from_scales(node: ir.Node, value: ir.Value) -> bool:
+def _gathers_scaled_tensor(node: ir.Node, value: ir.Value) -> bool:
     """Scales that OpenVINO moves past a Gather keep the axis that a scalar index drops."""
     upstream = _upstream(value, _PASSING_SCALES)
     return operator_of(node) == "Gather" and any(map(_scale_shape, upstream))
 
 
-def _reshapes_scales(node: ir.Node, value: ir.Value) -> bool:
+def _reshapes_off_axis_scales(node: ir.Node, value: ir.Value) -> bool:
     """OpenVINO puts scales that it moves past a reshape on axis 1, wherever they were."""
     if operator_of(node) not in _RESHAPES or _splits_last_axis(node):
         return False
     return _has_scales_off_axis_1(value)
 
 
-def _rounds_an_average(node: ir.Node, value: ir.Value) -> bool:
+def _rounds_pool_too_early(node: ir.Node, value: ir.Value) -> bool:
     """OpenVINO rounds an AveragePool at its input's scale, unless only quantizers read it."""
     if operator_of(node) != "AveragePool" or operator_of(value.producer()) != _DQ:
         return False
@@ -135,7 +135,7 @@ def _absorbs_channel_constants(node: ir.Node, value: ir.Value) -> bool:
 
 def _requantizes_columns_in_an_mlp(node: ir.Node, value: ir.Value) -> bool:
     """OpenVINO fuses small Gemms in a row, and then fails on a Q that absorbed their scales."""
-    if operator_of(node) != _Q or _rank(value) != 2:
+    if operator_of(node) != _Q or _rank_through_qdq(value) != 2:
         return False
     steps = list(_upstream(value, _PASSING_SCALES))
     return any(operator_of(x) in _MATRIX_PRODUCTS for x in steps) and any(map(_scale_shape, steps))
@@ -151,7 +151,7 @@ def _casts_min_max_early(node: ir.Node) -> bool:
 
 def _fuses_channels_into_a_reduction(node: ir.Node) -> bool:
     """OpenVINO fuses a per-channel constant into a 3-D reduction along the wrong axis."""
-    return _reduces_sequence(node) and _has_channel_constants_ahead(node.outputs[0])
+    return _is_3d_reduction(node) and _has_channel_constants_ahead(node.outputs[0])
 
 
 def _splits_a_quantizer_over_a_concat(node: ir.Node) -> bool:
@@ -168,7 +168,7 @@ def _splits_a_quantizer_over_a_concat(node: ir.Node) -> bool:
 
 def _is_length_1_conv_transpose(node: ir.Node) -> bool:
     """OpenVINO broadcasts a 1-D ConvTranspose's output of length 1 in the wrong layout."""
-    shape = _shape(node.outputs[0]) if operator_of(node) == "ConvTranspose" else None
+    shape = _shape_through_qdq(node.outputs[0]) if operator_of(node) == "ConvTranspose" else None
     return shape is not None and len(shape) == 3 and shape[2] == 1
 
 
@@ -183,7 +183,7 @@ def _scales_a_convolution_twice(node: ir.Node) -> bool:
 
 def _joins_zero_points_for_a_matmul(node: ir.Node) -> bool:
     """OpenVINO cannot load a MatMul whose zero points vary along the axis of an earlier Concat."""
-    if operator_of(node) != "Concat" or _rank(node.outputs[0]) == 2:
+    if operator_of(node) != "Concat" or _rank_through_qdq(node.outputs[0]) == 2:
         return False
     return "MatMul" in _downstream_ops(node.outputs[0], {*_PASSING_SCALES, _Q, _DQ} - {"Concat"})
 
@@ -193,9 +193,9 @@ _INPUT_HAZARDS: tuple[Callable[[ir.Node, ir.Value], bool], ...] = (
     _scales_a_shared_product,
     _pools_scaled_columns,
     _reduces_scaled_sequence,
-    _gathers_from_scales,
-    _reshapes_scales,
-    _rounds_an_average,
+    _gathers_scaled_tensor,
+    _reshapes_off_axis_scales,
+    _rounds_pool_too_early,
     _absorbs_channel_constants,
     _requantizes_columns_in_an_mlp,
 )
@@ -209,7 +209,7 @@ _RESULT_HAZARDS: tuple[Callable[[ir.Node], bool], ...] = (
 )
 
 
-def _activations(node: ir.Node) -> dict[int, ir.Value]:
+def _activation_inputs(node: ir.Node) -> dict[int, ir.Value]:
     """The node's non-constant float inputs, by index."""
     found = {}
     for index, value in enumerate(node.inputs):
@@ -222,15 +222,15 @@ def _activations(node: ir.Node) -> dict[int, ir.Value]:
     return found
 
 
-def _shape(value: ir.Value) -> ir.Shape | None:
+def _shape_through_qdq(value: ir.Value) -> ir.Shape | None:
     """The value's shape, looked up through Q, DQ and Clip, whose outputs have none recorded."""
     while value.shape is None and (node := value.producer()) and node.op_type in (_Q, _DQ, "Clip"):
         value = operand(node)
     return value.shape
 
 
-def _rank(value: ir.Value) -> int | None:
-    shape = _shape(value)
+def _rank_through_qdq(value: ir.Value) -> int | None:
+    shape = _shape_through_qdq(value)
     return None if shape is None else len(shape)
 
 
@@ -243,7 +243,7 @@ def _upstream(value: ir.Value, passing: Collection[str]) -> Iterator[ir.Node]:
             seen.add(node)
             yield node
             if operator_of(node) in passing:
-                waiting += _activations(node).values()
+                waiting += _activation_inputs(node).values()
 
 
 def _downstream_ops(value: ir.Value, passing: Collection[str]) -> set[str]:
@@ -257,7 +257,7 @@ def _downstream_ops(value: ir.Value, passing: Collection[str]) -> set[str]:
 def _has_channel_constants_ahead(value: ir.Value) -> bool:
     """Whether an affine op with a non-scalar constant follows, before any fork, join or layer."""
     while (reader := sole_consumer(value)) and operator_of(reader) not in (*PRODUCTS, _Q):
-        if len(_activations(reader)) != 1:
+        if len(_activation_inputs(reader)) != 1:
             return False
         if operator_of(reader) in _AFFINE and _constant_shape(reader):
             return True
@@ -266,16 +266,16 @@ def _has_channel_constants_ahead(value: ir.Value) -> bool:
 
 
 def _is_bias(node: ir.Node) -> bool:
-    sources = [operator_of(value.producer()) for value in _activations(node).values()]
+    sources = [operator_of(value.producer()) for value in _activation_inputs(node).values()]
     return node.op_type == "Add" and sources == ["MatMul"] and len(_constant_shape(node)) == 1
 
 
-def _moves_axes(steps: Collection[ir.Node]) -> bool:
+def _has_axis_moving_op(steps: Collection[ir.Node]) -> bool:
     return any(operator_of(node) in {*_RESHAPES, *_REDUCTIONS, "Transpose"} for node in steps)
 
 
-def _along_axis_1(channels: int, result: ir.Value) -> tuple[int, ...]:
-    return (channels, *[1] * ((_rank(result) or 3) - 2))
+def _channel_broadcast_shape(channels: int, result: ir.Value) -> tuple[int, ...]:
+    return (channels, *[1] * ((_rank_through_qdq(result) or 3) - 2))
 
 
 def _constant_shape(node: ir.Node) -> tuple[int, ...]:
@@ -283,7 +283,7 @@ def _constant_shape(node: ir.Node) -> tuple[int, ...]:
     constants = [x for x in map(constant_of, node.inputs) if x is not None]
     shape = constants[0].shape if constants else ()
     if node.op_type in ("BatchNormalization", "GroupNormalization", "InstanceNormalization"):
-        shape = _along_axis_1(math.prod(shape), node.outputs[0])
+        shape = _channel_broadcast_shape(math.prod(shape), node.outputs[0])
     return tuple(dropwhile(lambda size: size == 1, shape))
 
 
@@ -303,21 +303,21 @@ def _scale_shape(node: ir.Node) -> tuple[int, ...]:
     is_matrix_product = node.op_type in _MATRIX_PRODUCTS
     channels = result.shape[-1 if is_matrix_product else 1] if result.shape else None
     count = channels if isinstance(channels, int) else _UNKNOWN_LENGTH
-    return (count,) if is_matrix_product else _along_axis_1(count, result)
+    return (count,) if is_matrix_product else _channel_broadcast_shape(count, result)
 
 
 def _has_scales_off_axis_1(value: ir.Value) -> bool:
     """Whether scales may reach `value` off axis 1. Only unmoved Conv and BatchNorm ones cannot."""
-    if _rank(value) == 2:
+    if _rank_through_qdq(value) == 2:
         return False
     steps = list(_upstream(value, _PASSING_SCALES))
     scaling = {operator_of(node) for node in steps if _scale_shape(node)}
-    return bool(scaling if _moves_axes(steps) else scaling - {"BatchNormalization", "Conv"})
+    return bool(scaling if _has_axis_moving_op(steps) else scaling - {"BatchNormalization", "Conv"})
 
 
-def _reduces_sequence(node: ir.Node) -> bool:
+def _is_3d_reduction(node: ir.Node) -> bool:
     """Whether `node` reduces a 3-D tensor, other than as the mean of a layer normalization."""
-    if operator_of(node) not in _REDUCTIONS or _rank(operand(node)) not in (3, None):
+    if operator_of(node) not in _REDUCTIONS or _rank_through_qdq(operand(node)) not in (3, None):
         return False
     reader = sole_consumer(node.outputs[0])
     is_centring = reader is not None and reader.op_type == "Sub" and operand(node) in reader.inputs
@@ -326,7 +326,7 @@ def _reduces_sequence(node: ir.Node) -> bool:
 
 def _splits_last_axis(reshape: ir.Node) -> bool:
     """Whether a reshape splits the last axis, as into attention heads. Scales never pass one."""
-    before, after = _shape(operand(reshape)), _shape(reshape.outputs[0])
+    before, after = _shape_through_qdq(operand(reshape)), _shape_through_qdq(reshape.outputs[0])
     if before is None or after is None or not 2 < len(before) < len(after):
         return False
     whole, part = before[-1], after[len(before) - 1]

@@ -125,7 +125,7 @@ class _Waiting:
     def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         if not path:
             self._frontend.framework.refuse_export()
-            self.batches.append(self._batch(args, kwargs))
+            self.batches.append(self._batch_from_call_args(args, kwargs))
         if path or self._observes:
             return forward(*args, **kwargs)
         model, framework = self.prepare(), self._frontend.framework
@@ -137,7 +137,7 @@ class _Waiting:
             simulator_of(model).forget_batches()
         return model.forward(*args, **kwargs)
 
-    def _batch(self, args: Any, kwargs: Any) -> Any:
+    def _batch_from_call_args(self, args: Any, kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Mapping):
             return {name: to_numpy(x).copy() for name, x in args[0].items()}
         if len(args) == 1 and is_structure(args[0]):

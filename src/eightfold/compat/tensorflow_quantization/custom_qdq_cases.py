@@ -33,40 +33,40 @@ def is_parent_pattern(
     parent_info: Neighbour, pattern: Sequence[str] = ("BatchNorm", "Conv")
 ) -> bool:
     """Whether a layer and its chain of first inputs have the classes in `pattern`."""
-    return _matches_chain(parent_info.call, pattern)
+    return _matches_layer_chain(parent_info.call, pattern)
 
 
-def _matches_chain(call: LayerUse, pattern: Sequence[str]) -> bool:
+def _matches_layer_chain(call: LayerUse, pattern: Sequence[str]) -> bool:
     first, *rest = pattern
     if not is_parent_type(class_of(call.operation), first):
         return False
-    return not rest or any(_matches_chain(source, rest) for source in call.sources[:1])
+    return not rest or any(_matches_layer_chain(source, rest) for source in call.sources[:1])
 
 
-def _ends_convolution(call: LayerUse) -> bool:
+def _is_end_of_conv_chain(call: LayerUse) -> bool:
     chains = (_LONGEST_CHAIN[start:] for start in range(len(_LONGEST_CHAIN)))
-    return len(call.readers) == 1 and any(_matches_chain(call, chain) for chain in chains)
+    return len(call.readers) == 1 and any(_matches_layer_chain(call, chain) for chain in chains)
 
 
-def _skip_inputs(model: Any) -> _Picks:
+def _pick_residual_inputs(model: Any) -> _Picks:
     for path, call in calls_by_path(model, "Add"):
         fused = next(
-            (i for i, source in enumerate(call.sources) if _ends_convolution(source)), None
+            (i for i, source in enumerate(call.sources) if _is_end_of_conv_chain(source)), None
         )
         yield path, [index for index in range(len(call.sources)) if index != fused]
 
 
-def _unfolded_normalizations(model: Any) -> _Picks:
+def _pick_unfolded_batch_norms(model: Any) -> _Picks:
     for path, call in calls_by_path(model, "BatchNormalization"):
-        if not _matches_chain(call.sources[0], ["Conv"]):
+        if not _matches_layer_chain(call.sources[0], ["Conv"]):
             yield path, None
 
 
-def _max_pools(model: Any) -> _Picks:
+def _pick_max_pools(model: Any) -> _Picks:
     return ((path, None) for path, _ in calls_by_path(model, "MaxPooling2D"))
 
 
-def _multiply_inputs(model: Any) -> _Picks:
+def _pick_multiply_inputs(model: Any) -> _Picks:
     return ((path, [0, 1]) for path, _ in calls_by_path(model, "Multiply"))
 
 
@@ -88,46 +88,46 @@ class _ShippedCase(CustomQDQInsertionCase):
 class ResidualConnectionQDQCase(_ShippedCase):
     """Quantizes each Add's inputs, except the convolution's branch that the Add fuses with."""
 
-    _pickers = (_skip_inputs,)
+    _pickers = (_pick_residual_inputs,)
 
 
 class BNQDQCase(_ShippedCase):
     """Quantizes the input of each BatchNormalization that has no convolution to fold into."""
 
-    _pickers = (_unfolded_normalizations,)
+    _pickers = (_pick_unfolded_batch_norms,)
 
 
 class MaxPoolQDQCase(_ShippedCase):
     """Quantizes the input of each MaxPooling2D, so that sibling branches share one Q/DQ."""
 
-    _pickers = (_max_pools,)
+    _pickers = (_pick_max_pools,)
 
 
 class ResNetV1QDQCase(_ShippedCase):
     """Quantizes residual connections."""
 
-    _pickers = (_skip_inputs,)
+    _pickers = (_pick_residual_inputs,)
 
 
 class ResNetV2QDQCase(_ShippedCase):
     """Quantizes residual connections, pre-activation normalizations and max pooling."""
 
-    _pickers = (_skip_inputs, _unfolded_normalizations, _max_pools)
+    _pickers = (_pick_residual_inputs, _pick_unfolded_batch_norms, _pick_max_pools)
 
 
 class MobileNetQDQCase(_ShippedCase):
     """Quantizes residual connections."""
 
-    _pickers = (_skip_inputs,)
+    _pickers = (_pick_residual_inputs,)
 
 
 class EfficientNetQDQCase(_ShippedCase):
     """Quantizes residual connections, and both factors of each squeeze-excite product."""
 
-    _pickers = (_skip_inputs, _multiply_inputs)
+    _pickers = (_pick_residual_inputs, _pick_multiply_inputs)
 
 
 class InceptionQDQCase(_ShippedCase):
     """Quantizes max pooling."""
 
-    _pickers = (_max_pools,)
+    _pickers = (_pick_max_pools,)

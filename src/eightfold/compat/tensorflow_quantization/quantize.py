@@ -45,7 +45,7 @@ def quantize_model(
         quantization_spec: Layers and classes to quantize, or to leave out. It is not changed.
         custom_qdq_cases: Each looks at the model, and adds entries to the spec.
     """
-    model = _checked_model(model)
+    model = _checked_keras_model(model)
     if quantization_mode not in ("full", "partial"):
         raise UsageError(f"quantization_mode is 'full' or 'partial', not {quantization_mode!r}.")
     if not isinstance(quantization_spec, QuantizationSpec | None):
@@ -62,7 +62,7 @@ def quantize_model(
     return prepare_qat(model, config=config, effort="fast")
 
 
-def _checked_model(given: Any) -> Any:
+def _checked_keras_model(given: Any) -> Any:
     if not hasattr(given, "layers"):
         raise UsageError(f"quantize_model takes a Keras model, not {given!r}.")
     model = open_trainable(given)[1]
@@ -113,7 +113,7 @@ def add_rules(
         is_default = defaults and kind not in wrappers.DISABLED_LAYER_QUANTIZATION_DEFAULT
         # A block may hold a layer that it never calls, which Keras leaves unbuilt.
         if wrapper and (entry or is_default) and layer.built:
-            has_rules |= _add_rule(config, layer, wrapper, entry or LayerConfig(), quanter)
+            has_rules |= _add_layer_rule(config, layer, wrapper, entry or LayerConfig(), quanter)
         elif entry and (entry.quantize_input or entry.quantize_weight):
             _warn(f"The layer {path!r} stays float, as there is no {kind}{_SUFFIX}.", depth=4)
         elif is_default and not entry and _has_kernel(layer):
@@ -128,11 +128,11 @@ def add_rules(
     return has_rules
 
 
-def _add_rule(
+def _add_layer_rule(
     config: QuantConfig, layer: Any, wrapper: type, entry: LayerConfig, quanter: QuanterFactory
 ) -> bool:
     _warn_of_custom_call(wrapper)
-    inputs = _picked_inputs(entry, layer)
+    inputs = _input_indices_to_quantize(entry, layer)
     activation = quanter if entry.quantize_input and inputs != [] else None
     weight = quanter if entry.quantize_weight and not issubclass(wrapper, _WEIGHTLESS) else None
     if activation or weight:
@@ -188,7 +188,7 @@ def _layer_entries(
     return found
 
 
-def _picked_inputs(entry: LayerConfig, layer: Any) -> list[int] | None:
+def _input_indices_to_quantize(entry: LayerConfig, layer: Any) -> list[int] | None:
     """The indices of the inputs to quantize, for a layer that takes a list. `None` means all."""
     given = getattr(layer, "input", None)
     if entry.quantization_index is None or not isinstance(given, list | tuple):

@@ -77,7 +77,7 @@ def convert_saved_model_to_onnx(
     check_writable(onnx_model_path, path, *files_in(path))
     if not path.exists():
         raise ModelError(f"{path} does not exist. Save the model there first.")
-    _export(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)
+    _export_onnx(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)
 
 
 def convert_keras_model_to_onnx(
@@ -85,20 +85,20 @@ def convert_keras_model_to_onnx(
 ) -> None:
     """Convert a Keras model, float or QAT."""
     check_writable(onnx_model_path)
-    _export(open_trainable(keras_model)[1], onnx_model_path, opset)
+    _export_onnx(open_trainable(keras_model)[1], onnx_model_path, opset)
 
 
 def find_my_predecessors(model: Any, current_layer_name: str) -> list[Neighbour] | None:
     """The layers that feed this one, in input order. `None` if the name is unknown."""
-    return _neighbours(model, current_layer_name, lambda call: call.sources)
+    return _neighbour_layers(model, current_layer_name, lambda call: call.sources)
 
 
 def find_my_successors(model: Any, current_layer_name: str) -> list[Neighbour] | None:
     """The layers that read this one. `None` if the name is unknown."""
-    return _neighbours(model, current_layer_name, lambda call: call.readers)
+    return _neighbour_layers(model, current_layer_name, lambda call: call.readers)
 
 
-def _neighbours(
+def _neighbour_layers(
     model: Any, path: str, side: Callable[[LayerUse], list[LayerUse]]
 ) -> list[Neighbour] | None:
     if not isinstance(path, str):
@@ -121,38 +121,38 @@ class KerasModelTraveller:
 
     def get_layer_names(self, keras_model: Any, filter_by_class: Any = None) -> list[str]:
         """The layers' names. `filter_by_class` is a class or its name, or a list of either."""
-        return [layer.name for layer in _leaves(keras_model, filter_by_class)]
+        return [layer.name for layer in _leaf_layers(keras_model, filter_by_class)]
 
     def get_layer_information(self, keras_model: Any, filter_by_class: Any = None) -> None:
         """Print each layer's name and class."""
-        for layer in _leaves(keras_model, filter_by_class):
+        for layer in _leaf_layers(keras_model, filter_by_class):
             config = f": {layer.get_config()}" if self.print_layer_config else ""
             sys.stdout.write(f"{layer.name} ({class_of(layer)}){config}\n")
 
 
-def _leaves(model: Any, classes: Any) -> Iterable[Any]:
+def _leaf_layers(model: Any, classes: Any) -> Iterable[Any]:
     if not isinstance(model, keras.Model):
         raise UsageError(f"KerasModelTraveller takes a Keras model, not {model!r}.")
     wanted = {getattr(kind, "__name__", kind) for kind in keras.tree.flatten(classes or [])}
     for layer in model.layers:
         if isinstance(layer, keras.Model):
-            yield from _leaves(layer, classes)
+            yield from _leaf_layers(layer, classes)
         elif not wanted or class_of(layer) in wanted:
             yield layer
 
 
-def _export(model: Any, path: PathLike, opset: int) -> None:
+def _export_onnx(model: Any, path: PathLike, opset: int) -> None:
     """Write a Keras model, or the SavedModel folder at that path, as an ONNX file."""
     if isinstance(model, Path):
-        exported = _from_saved_model(model)
+        exported = _saved_model_to_onnx(model)
     elif is_qat(model):
-        exported = open_quantized(_with_ranges(model)).as_qdq()
+        exported = open_quantized(_ensure_calibrated(model)).as_qdq()
     else:
         exported = open_onnx(model)
     write_in_opset(exported, path, opset)
 
 
-def _from_saved_model(folder: Path) -> ir.Model:
+def _saved_model_to_onnx(folder: Path) -> ir.Model:
     model = open_onnx(folder)
     if any(node.op_type == "Round" for node in model.graph):
         _warn(
@@ -162,7 +162,7 @@ def _from_saved_model(folder: Path) -> ir.Model:
     return model
 
 
-def _with_ranges(model: Any) -> Any:
+def _ensure_calibrated(model: Any) -> Any:
     """The QAT model, calibrated on noise if untrained: scripts export those to inspect Q/DQ."""
     if is_calibrated(model):
         return model

@@ -26,7 +26,7 @@ class TfliteData:
     def source(self, model: Model, keys: Collection[str] = ()) -> Source:
         """The samples for `model`. With several signature `keys`, each sample must name one."""
         if len(keys) > 1 and not any(
-            _names_signature(x) and x[0] == model.signature for x in self._source.read(None)
+            _has_signature_key(x) and x[0] == model.signature for x in self._source.read(None)
         ):
             raise DataError(
                 f"The model has the signatures {listing(keys, len(keys))}, and there is no data "
@@ -35,9 +35,9 @@ class TfliteData:
 
         def read(inputs: Inputs) -> Iterator[Any]:
             for number, item in enumerate(self._source.read(inputs)):
-                if _names_signature(item) and item[0] != model.signature:
+                if _has_signature_key(item) and item[0] != model.signature:
                     continue
-                item = item[1] if _names_signature(item) else item
+                item = item[1] if _has_signature_key(item) else item
                 given, labels = split_item(item, list(model.inputs), f"Sample {number}")
                 feeds = {name: _dequantized(given[name], x) for name, x in model.inputs.items()}
                 yield feeds if labels is None else (feeds, labels)
@@ -70,7 +70,7 @@ def _needs_scaled_pixels(x: Tensor, model: Model) -> bool:
     return bool(coding.scale.max() < _SMALLEST_PIXEL_SCALE)
 
 
-def _names_signature(item: Any) -> bool:
+def _has_signature_key(item: Any) -> bool:
     is_pair = isinstance(item, tuple) and len(item) == 2
     return is_pair and isinstance(item[0], str) and isinstance(item[1], Mapping)
 

@@ -64,9 +64,9 @@ class DebugInterpreter:
                 interpreter.allocate_tensors()
                 self._shapes = shapes
             for detail, array in feeds:
-                interpreter.set_tensor(detail["index"], _quantized(array, detail))
+                interpreter.set_tensor(detail["index"], _quantize_input(array, detail))
             interpreter.invoke()
-        return [_dequantized(self[x["index"]], x) for x in interpreter.get_output_details()]
+        return [_dequantize_output(self[x["index"]], x) for x in interpreter.get_output_details()]
 
     def __getitem__(self, index: int) -> Array:
         return np.asarray(self._interpreter.get_tensor(index))
@@ -85,7 +85,7 @@ class DebugInterpreter:
         )
 
 
-def _quantized(values: Array, detail: dict[str, Any]) -> Array:
+def _quantize_input(values: Array, detail: dict[str, Any]) -> Array:
     scale, zero_point = detail["quantization"]
     if not scale or values.dtype == detail["dtype"]:
         return values
@@ -94,7 +94,7 @@ def _quantized(values: Array, detail: dict[str, Any]) -> Array:
     return np.asarray(codes, detail["dtype"])
 
 
-def _dequantized(codes: Array, detail: dict[str, Any]) -> Array:
+def _dequantize_output(codes: Array, detail: dict[str, Any]) -> Array:
     scale, zero_point = detail["quantization"]
     if not scale or codes.dtype.kind == "f":
         return codes

@@ -95,7 +95,7 @@ class QuantizationDebugger:
 
     def run(self) -> None:
         """Fill in `layer_statistics` and `model_statistics`."""
-        samples = self._dataset().samples(self._files.model)
+        samples = self._required_dataset().samples(self._files.model)
         with naming(self._path):
             self.layer_statistics, self.model_statistics = self._statistics.measure(samples)
 
@@ -121,24 +121,24 @@ class QuantizationDebugger:
 
     def ranking(self) -> "list[Finding]":
         """The layers, worst first, by their effect on the model's output."""
-        return self._debugger().ranking()
+        return self._eightfold_debugger().ranking()
 
     def verdict(self) -> Verdict:
         """The overall result, equal to "good", "lossy" or "ruined". Printing it shows why."""
-        return self._debugger().verdict()
+        return self._eightfold_debugger().verdict()
 
     def report(self) -> str:
         """The report, as one page of HTML that needs no network."""
-        return self._debugger().report()
+        return self._eightfold_debugger().report()
 
     def save_report(self, path: PathLike) -> None:
-        self._debugger().save_report(path)
+        self._eightfold_debugger().save_report(path)
 
-    def _debugger(self) -> ours.QuantizationDebugger:
-        self._ours = self._ours or self._files.debugger(self._dataset())
+    def _eightfold_debugger(self) -> ours.QuantizationDebugger:
+        self._ours = self._ours or self._files.debugger(self._required_dataset())
         return self._ours
 
-    def _dataset(self) -> TfliteData:
+    def _required_dataset(self) -> TfliteData:
         if self._data is None:
             raise DataError("The debugger needs data: pass some real inputs as `debug_dataset`.")
         return self._data

@@ -95,7 +95,7 @@ class TfliteFiles:
                 "The quantized model is not in debug mode: it has no NumericVerify operators. Pass "
                 "its float model too, or pass what get_debug_quantized_model() gives."
             )
-        originals, limits = self._originals(self._float)
+        originals, limits = self._float_model_and_limits(self._float)
         weights = probing.FloatWeights(originals)
         if self._config is None and (missing := weights.missing(self.model)):
             warnings.warn(
@@ -160,7 +160,7 @@ class TfliteFiles:
         require_signatures(signatures, [self.model.signature])
         return signatures[self.model.signature]
 
-    def _originals(self, float_model: bytes) -> tuple[Model, probing.Limits]:
+    def _float_model_and_limits(self, float_model: bytes) -> tuple[Model, probing.Limits]:
         """The float model and clip limits, after replaying any weight rescaling by our passes."""
         artifact = self._artifact or open_quantized(self._measured(self.content))
         if artifact.plan is None:
@@ -169,14 +169,14 @@ class TfliteFiles:
         rewritten = replayed(open_float(self._measured(float_model)), artifact.as_qdq())
         values = values_by_name(rewritten.graph)
         limits = {
-            Quantization.of(*site.qparams): _limits_of(values[site.tensor])
+            Quantization.of(*site.qparams): _clip_limits_of(values[site.tensor])
             for site in reversed(artifact.plan.sites)  # Of sites with equal scales, the first wins.
             if site.kind != "weight" and site.scale is not None and site.tensor in values
         }
         return lower(rewritten.model), limits
 
 
-def _limits_of(value: ir.Value) -> tuple[float, float]:
+def _clip_limits_of(value: ir.Value) -> tuple[float, float]:
     """The bounds of the clamp that produces `value`, or those past which its consumers saturate."""
     if {node.op_type for node in value.consumers()} == {"Sigmoid"}:
         return -largest_logit(8), largest_logit(8)

@@ -61,8 +61,8 @@ class ProbeStatistics:
             expected = self._float(sample) if self._float else []
             for name, score in self._of_model.items():
                 overall.add(name, score(expected, outputs))
-        by_probe = {probe.name: _as_numpy(means) for probe, means in layers.items()}
-        return by_probe, _as_numpy(overall) if self._of_model else None
+        by_probe = {probe.name: _means_as_numpy_scalars(means) for probe, means in layers.items()}
+        return by_probe, _means_as_numpy_scalars(overall) if self._of_model else None
 
     def write_csv(self, file: IO[str], statistics: Mapping[str, Mapping[str, float]]) -> None:
         columns = ["op_name", "tensor_idx", *self._metrics, "scale", "zero_point", "tensor_name"]
@@ -75,6 +75,6 @@ class ProbeStatistics:
             writer.writerow(map(inert, row))
 
 
-def _as_numpy(means: Means) -> dict[str, float]:
+def _means_as_numpy_scalars(means: Means) -> dict[str, float]:
     """The means as NumPy scalars, since scripts call NumPy methods on TFLite's statistics."""
     return {name: np.float64(value) for name, value in means.values().items()}

@@ -54,10 +54,10 @@ class FloatWeights:
                     self._known[each.kind, index, x.shape].append(each)
 
     def original(self, operator: Operator) -> Operator | None:
-        stored = {i: x for i, x in enumerate(operator.inputs) if x and _is_stored_codes(x)}
+        stored = {i: x for i, x in enumerate(operator.inputs) if x and _is_quantized_constant(x)}
         if not stored:
             return None
-        first, values = min(stored), {i: _dequantized(x) for i, x in stored.items()}
+        first, values = min(stored), {i: _dequantize_constant(x) for i, x in stored.items()}
         errors = {
             each: [_relative_error(each.input(index), values[index]) for index in stored]
             for each in self._known[operator.kind, first, stored[first].shape]
@@ -69,37 +69,37 @@ class FloatWeights:
     def missing(self, model: Model) -> list[str]:
         """The names of the layers of `model` whose weights are not in the float model."""
         layers = (each for each in integer_operators(model) if each.kind in LAYERS)
-        weighted = (x for x in layers if _is_stored_codes(x.input(LAYERS[x.kind][1])))
+        weighted = (x for x in layers if _is_quantized_constant(x.input(LAYERS[x.kind][1])))
         return [each.name for each in weighted if self.original(each) is None]
 
     def constant(self, x: Tensor, original: Operator | None, index: int) -> Tensor:
         """The float original of a quantized constant, or else its dequantized values."""
         found = original.input(index) if original else None
         is_found = found and found.data is not None and found.shape == x.shape
-        data = found.data if found and is_found else _dequantized(x)
+        data = found.data if found and is_found else _dequantize_constant(x)
         return Tensor(f"{x.name}/float", _FLOAT, x.shape, data)
 
 
 def with_probes(model: Model, weights: FloatWeights, limits: Limits) -> Model:
     """A copy of the model with a probe on each integer operator, as TFLite's converter adds."""
-    model = _copy(model)
+    model = _copy_model(model)
     probed, operators = set(integer_operators(model)), list[Operator]()
     floats: dict[Tensor, Tensor] = {}
     for each in model.operators:
         if each.kind == "QUANTIZE" and (source := each.inputs[0]) and not source.quantization:
             floats[each.outputs[0]] = source  # The first layer's error includes input rounding.
         if each in probed:
-            operators += _dequantizers(each, floats)
-            reference = _in_float(each, floats, weights)
+            operators += _input_dequantize_ops(each, floats)
+            reference = _float_reference_op(each, floats, weights)
             operators += [reference, each]
             for codes, exact in zip(each.outputs, reference.outputs, strict=True):
                 if codes.quantization:
-                    operators += _probe(codes, exact, limits)
+                    operators += _make_probe_ops(codes, exact, limits)
         else:
             operators.append(each)
     model.operators = operators
     indices = {tensor: index for index, tensor in enumerate(model.tensors())}
-    for probe, codes in _probes(model):
+    for probe, codes in _find_probes(model):
         codes.name += "1"
         probe.outputs[0].name = f"{PROBE}/{codes.name}:{indices[codes]}"
     return model
@@ -107,8 +107,8 @@ def with_probes(model: Model, weights: FloatWeights, limits: Limits) -> Model:
 
 def without_probes(debug_model: Model) -> Model:
     """The quantized model inside a debug model, with the names that its statistics show."""
-    model = _copy(debug_model)
-    names = {codes: tensor_name(probe.outputs[0].name) for probe, codes in _probes(model)}
+    model = _copy_model(debug_model)
+    names = {codes: tensor_name(probe.outputs[0].name) for probe, codes in _find_probes(model)}
     model = pruned(model)
     for each in model.operators:
         is_unnamed = each.name == each.outputs[0].name
@@ -121,16 +121,16 @@ def without_probes(debug_model: Model) -> Model:
 
 def in_float(model: Model, weights: FloatWeights) -> Model:
     """The float version of a quantized model: float weights, and no QUANTIZE or DEQUANTIZE."""
-    floats = {x: _float_like(x) for x in model.inputs.values()}
+    floats = {x: _float_tensor_like(x) for x in model.inputs.values()}
     operators = []
     for each in model.operators:
         if each.kind in _CONVERSIONS and (x := each.inputs[0]):
-            is_stored = _is_stored_codes(x)
+            is_stored = _is_quantized_constant(x)
             floats[each.outputs[0]] = (
                 weights.constant(x, None, 0) if is_stored else floats.get(x, x)
             )
         else:
-            operators.append(_in_float(each, floats, weights))
+            operators.append(_float_reference_op(each, floats, weights))
             floats.update(zip(each.outputs, operators[-1].outputs, strict=True))
     inputs, outputs = (
         {name: floats.get(x, x) for name, x in ends.items()}
@@ -139,7 +139,7 @@ def in_float(model: Model, weights: FloatWeights) -> Model:
     return Model(inputs, outputs, operators, signature=model.signature)
 
 
-def _copy(model: Model) -> Model:
+def _copy_model(model: Model) -> Model:
     copies = {tensor: replace(tensor) for tensor in model.tensors()}
     operators = [
         replace(
@@ -155,35 +155,35 @@ def _copy(model: Model) -> Model:
     return replace(model, inputs=inputs, outputs=outputs, operators=operators)
 
 
-def _probes(model: Model) -> Iterator[tuple[Operator, Tensor]]:
+def _find_probes(model: Model) -> Iterator[tuple[Operator, Tensor]]:
     for each in model.operators:
         if each.kind == PROBE and each.outputs and (codes := each.input(0)):
             yield each, codes
 
 
-def _dequantizers(operator: Operator, floats: dict[Tensor, Tensor]) -> Iterator[Operator]:
+def _input_dequantize_ops(operator: Operator, floats: dict[Tensor, Tensor]) -> Iterator[Operator]:
     for x in operator.inputs:
         if x and x.quantization and x.data is None and x not in floats:
             floats[x] = Tensor(f"{x.name}/dequantized", _FLOAT, x.shape)
             yield Operator("DEQUANTIZE", [x], [floats[x]], name=floats[x].name)
 
 
-def _in_float(
+def _float_reference_op(
     operator: Operator, floats: Mapping[Tensor, Tensor], weights: FloatWeights
 ) -> Operator:
     original = weights.original(operator)
     inputs = [
         weights.constant(x, original, index)
-        if x and _is_stored_codes(x)
+        if x and _is_quantized_constant(x)
         else x and floats.get(x, x)
         for index, x in enumerate(operator.inputs)
     ]
     options = {key: value for key, value in operator.options.items() if key != "quantizedBiasType"}
-    outputs = list(map(_float_like, operator.outputs))
+    outputs = list(map(_float_tensor_like, operator.outputs))
     return Operator(operator.kind, inputs, outputs, options, operator.name)
 
 
-def _probe(codes: Tensor, exact: Tensor, limits: Limits) -> Iterator[Operator]:
+def _make_probe_ops(codes: Tensor, exact: Tensor, limits: Limits) -> Iterator[Operator]:
     """Yield a probe, first clamping the float reference where the int8 range clips on purpose."""
     assert codes.quantization is not None
     span, step = np.iinfo(codes.dtype), codes.quantization.scale[0]
@@ -199,18 +199,18 @@ def _probe(codes: Tensor, exact: Tensor, limits: Limits) -> Iterator[Operator]:
             bound = Tensor(f"{name}/limit", _FLOAT, (), np.asarray(limit, _FLOAT))
             unclipped, exact = exact, replace(exact, name=name)
             yield Operator(kind, [unclipped, bound], [exact], name=name)
-    yield Operator(PROBE, [codes, exact], [_float_like(exact)], dict(_PROBE_OPTIONS), PROBE)
+    yield Operator(PROBE, [codes, exact], [_float_tensor_like(exact)], dict(_PROBE_OPTIONS), PROBE)
 
 
-def _float_like(x: Tensor) -> Tensor:
+def _float_tensor_like(x: Tensor) -> Tensor:
     return Tensor(x.name, _FLOAT if x.quantization else x.dtype, x.shape)
 
 
-def _is_stored_codes(x: Tensor | None) -> bool:
+def _is_quantized_constant(x: Tensor | None) -> bool:
     return x is not None and x.data is not None and x.quantization is not None
 
 
-def _dequantized(x: Tensor) -> Array:
+def _dequantize_constant(x: Tensor) -> Array:
     assert x.data is not None and x.quantization is not None
     return x.quantization.dequantize(x.data)
 

@@ -66,20 +66,20 @@ class SelectiveQuantizer:
             bool(options.fully_quantize),
         )
         if self._last is None or self._last[0] != request:
-            self._last = request, self._quantized(request)
+            self._last = request, self._quantize_with_denylists(request)
         return self._last[1]
 
-    def _quantized(self, request: _Request) -> TfliteFiles:
+    def _quantize_with_denylists(self, request: _Request) -> TfliteFiles:
         operators = [x for part in self._parts.values() for x in part.signature.parsed.operators]
-        made = [self._signature(key, request, operators) for key in self._parts]
+        made = [self._quantize_signature(key, request, operators) for key in self._parts]
         artifacts = [artifact for artifact, _ in made]
         if not any(artifact.plan for artifact in artifacts):
             raise NothingToQuantizeError("Nothing is left to quantize: every layer stays float.")
-        _warn_of_unknown(request, operators)
+        _warn_of_unknown_names(request, operators)
         first, config = min(made, key=lambda pair: pair[0].lite.envelope.graph_index)
         return TfliteFiles(file_of(artifacts), self._float, config, first)
 
-    def _signature(
+    def _quantize_signature(
         self, key: str, request: _Request, seen: list[Operator]
     ) -> tuple[LiteRtArtifact, QuantConfig]:
         """Quantize one signature, applying the denylists to both float and lowered operators.
@@ -103,7 +103,7 @@ class SelectiveQuantizer:
             denied |= left
 
 
-def _warn_of_unknown(request: _Request, operators: list[Operator]) -> None:
+def _warn_of_unknown_names(request: _Request, operators: list[Operator]) -> None:
     """Warn of denylist entries that name no TFLite operator, or no tensor. TFLite ignores them."""
     kinds = set(names_in("BuiltinOperator").values())
     names = {x.name for each in operators for x in each.outputs}

@@ -71,13 +71,13 @@ def converted(value: Any, kind: Any) -> Any:
     if get_origin(kind) is dict:
         return defaultdict(get_args(kind)[1], value or {})
     if isinstance(kind, EnumType):
-        return _constant(value, kind)
+        return _to_enum_member(value, kind)
     if isinstance(kind, type) and is_dataclass(kind) and not isinstance(value, kind):
-        return _message(value, kind)
+        return _to_message_dataclass(value, kind)
     return value
 
 
-def _constant(value: Any, enum: Any) -> Any:
+def _to_enum_member(value: Any, enum: Any) -> Any:
     try:
         return enum[value] if isinstance(value, str) else enum(value)
     except (KeyError, ValueError):
@@ -85,7 +85,7 @@ def _constant(value: Any, enum: Any) -> Any:
         raise ConfigError(f"{value!r} is not a {enum.__name__}. {hint}") from None
 
 
-def _message(value: Any, kind: Any) -> Any:
+def _to_message_dataclass(value: Any, kind: Any) -> Any:
     if hasattr(value, "ListFields"):
         value = {field.name: setting for field, setting in value.ListFields()}
     if not isinstance(value, Mapping | None):

@@ -61,7 +61,7 @@ def export(
 
     saved, found = SavedGraph(source.tags), []
     for key, signature in floats.items():
-        _refuse_tables(key, signature)
+        _refuse_lookup_tables(key, signature)
         given = data.get(key)
         subject = Subject(SavedModelFrontend(), signature.model, given)
         try:
@@ -83,7 +83,7 @@ def export(
     return Export(saved.serialized(), source.folder, tuple(found))
 
 
-def _refuse_tables(key: str, signature: OnnxSignature) -> None:
+def _refuse_lookup_tables(key: str, signature: OnnxSignature) -> None:
     nodes = signature.model.graph.all_nodes()
     if lookups := [node.name for node in nodes if node.op_type == "CategoryMapper"]:
         raise ModelError(

@@ -77,7 +77,7 @@ def quantize_saved_model(
     options = converted(quantization_options, QuantizationOptions)
     config = translation.global_config(options)
     keys = list(dict.fromkeys(options.signature_keys)) or [DEFAULT_SIGNATURE]
-    file_names = {key: _file_name(key) for key in keys}
+    file_names = {key: _onnx_file_name(key) for key in keys}
     if output_directory is not None:
         saved_models.check_replaceable(Path(output_directory), folder_of(saved_model_path))
         _check_output(Path(output_directory), [*file_names.values()], overwrite_output_directory)
@@ -109,7 +109,7 @@ def quantize_saved_model(
     return result
 
 
-def _file_name(key: str) -> str:
+def _onnx_file_name(key: str) -> str:
     if "/" in key or "\\" in key:
         raise ConfigError(f"The signature {key!r} cannot name a file. Export it under another key.")
     return f"{key}.onnx"
@@ -143,7 +143,7 @@ def _data_by_signature(
         )
     if given is None:
         given = options.representative_datasets
-    elif len(keys) == 1 and not _is_by_signature(given, keys):
+    elif len(keys) == 1 and not _is_keyed_by_signature(given, keys):
         given = {keys[0]: given}
     if missing := [key for key in keys if not isinstance(given, Mapping) or key not in given]:
         raise DataError(
@@ -153,7 +153,7 @@ def _data_by_signature(
     return {key: Source.of(given[key]) for key in keys}
 
 
-def _is_by_signature(data: Any, keys: list[str]) -> bool:
+def _is_keyed_by_signature(data: Any, keys: list[str]) -> bool:
     """Whether `data` is a dict by signature key, not one signature's arrays by input name."""
     return isinstance(data, Mapping) and (
         keys[0] in data or not all(hasattr(column, "shape") for column in data.values())

@@ -32,17 +32,17 @@ _CALL_PREFIX = re.compile(r"^((Stateful)?PartitionedCall(_\d+)?/)+")
 
 
 def needs_data(options: QuantizationOptions) -> bool:
-    return _preset(options.quantization_method) == Preset.METHOD_STATIC_RANGE_INT8
+    return _preset_or_default(options.quantization_method) == Preset.METHOD_STATIC_RANGE_INT8
 
 
 def global_config(options: QuantizationOptions) -> QuantConfig:
     """The settings that all the signatures share. Every option is checked here."""
-    _refuse_what_cannot_be_honoured(options)
-    preset = _preset(options.quantization_method)
+    _check_options_supported(options)
+    preset = _preset_or_default(options.quantization_method)
     for spec in options.unit_wise_quantization_specs:
-        _check_unit_wise(spec, preset)
+        _check_unit_wise_spec(spec, preset)
     activation = {
-        Preset.METHOD_STATIC_RANGE_INT8: _observer(options.calibration_options),
+        Preset.METHOD_STATIC_RANGE_INT8: _calibration_quanter(options.calibration_options),
         Preset.METHOD_DYNAMIC_RANGE_INT8: quanters.Dynamic(),
         Preset.METHOD_STATIC_RANGE_WEIGHT_ONLY_INT8: None,
     }[preset]
@@ -69,7 +69,7 @@ def with_exclusions(
         for unit in spec.unit:
             nodes = [at for at, ops in operations.items() if any(_matches(unit, op) for op in ops)]
             if not nodes:
-                raise _no_match(unit, [op for ops in operations.values() for op in ops])
+                raise _unmatched_unit_error(unit, [op for ops in operations.values() for op in ops])
             is_excluded |= dict.fromkeys(nodes, excludes)
     configs = {key: config.replace() for key in signatures}
     for (key, node), excluded in is_excluded.items():
@@ -78,11 +78,11 @@ def with_exclusions(
     return configs
 
 
-def _preset(method: QuantizationMethod) -> Preset:
+def _preset_or_default(method: QuantizationMethod) -> Preset:
     return method.preset_method or Preset.METHOD_STATIC_RANGE_INT8
 
 
-def _observer(calibration: CalibrationOptions) -> quanters.QuanterFactory:
+def _calibration_quanter(calibration: CalibrationOptions) -> quanters.QuanterFactory:
     method, parameters = calibration.calibration_method, calibration.calibration_parameters
     if method == Calibration.CALIBRATION_METHOD_HISTOGRAM_PERCENTILE:
         return quanters.Percentile(
@@ -95,7 +95,7 @@ def _observer(calibration: CalibrationOptions) -> quanters.QuanterFactory:
     return quanters.MSE() if "MSE" in method.name else quanters.MinMax()
 
 
-def _refuse_what_cannot_be_honoured(options: QuantizationOptions) -> None:
+def _check_options_supported(options: QuantizationOptions) -> None:
     calibration, method = options.calibration_options, options.quantization_method
     bins = calibration.calibration_parameters
     refusals = {
@@ -143,10 +143,10 @@ def _refuse_what_cannot_be_honoured(options: QuantizationOptions) -> None:
     for option, (is_set, reason) in refusals.items():
         if is_set:
             raise ConfigError(f"Eightfold cannot honour {option}: {reason}.")
-    _check_components(method)
+    _check_component_types(method)
 
 
-def _check_components(method: QuantizationMethod) -> None:
+def _check_component_types(method: QuantizationMethod) -> None:
     for spec in method.quantization_component_specs:
         component, tensor_type = spec.quantization_component.name, spec.tensor_type.name
         if _TENSOR_TYPES.get(component) != tensor_type:
@@ -156,9 +156,9 @@ def _check_components(method: QuantizationMethod) -> None:
             )
 
 
-def _check_unit_wise(spec: UnitWiseQuantizationSpec, preset: Preset) -> None:
-    _check_components(spec.quantization_method)
-    if _preset(spec.quantization_method) not in (Preset.METHOD_NO_QUANTIZE, preset):
+def _check_unit_wise_spec(spec: UnitWiseQuantizationSpec, preset: Preset) -> None:
+    _check_component_types(spec.quantization_method)
+    if _preset_or_default(spec.quantization_method) not in (Preset.METHOD_NO_QUANTIZE, preset):
         raise ConfigError(f"A unit-wise method must be METHOD_NO_QUANTIZE or {preset.name}.")
     for unit in spec.unit or [Unit()]:
         if unit.func_name:
@@ -181,7 +181,7 @@ def _matches(unit: Unit, operation: Operation) -> bool:
     return is_named and unit.op_type in ("", operation.type)
 
 
-def _no_match(unit: Unit, operations: list[Operation]) -> ConfigError:
+def _unmatched_unit_error(unit: Unit, operations: list[Operation]) -> ConfigError:
     types = sorted({operation.type for operation in operations})
     names = sorted({_CALL_PREFIX.sub("", operation.name) for operation in operations})
     is_type_known = unit.op_type in ("", *types)

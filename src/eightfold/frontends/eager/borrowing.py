@@ -34,7 +34,7 @@ class Loan:
         framework = self._framework
         tensors = [x for x in self._objects if framework.is_tensor(x)]
         with _lock:
-            restorers = list(filter(None, map(_restorer, self._objects)))
+            restorers = list(filter(None, map(_make_restore_callback, self._objects)))
             try:
                 with framework.keeping_random_state(), framework.keeping(tensors):
                     yield
@@ -49,7 +49,7 @@ class Loan:
             yield
 
 
-def _restorer(item: Any) -> Callable[[], None] | None:
+def _make_restore_callback(item: Any) -> Callable[[], None] | None:
     """A function that restores the object's current contents in place, if it is mutable."""
     kind = type(item)
     if issubclass(kind, dict):
@@ -57,9 +57,9 @@ def _restorer(item: Any) -> Callable[[], None] | None:
         base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
         return partial(_restore_dict, base, item, [*base.keys(item)], [*base.values(item)])
     if issubclass(kind, list | set | deque):
-        return partial(_restore_items, item, list(item))
+        return partial(_restore_collection, item, list(item))
     if kind is CellType:
-        return partial(_restore_cell, item, _contents(item))
+        return partial(_restore_closure_cell, item, _read_closure_cell(item))
     if kind is FunctionType:
         known = {name: item.__globals__.get(name, _ABSENT) for name in global_names(item)}
         return partial(_restore_globals, item.__globals__, known)
@@ -68,33 +68,33 @@ def _restorer(item: Any) -> Callable[[], None] | None:
     return None
 
 
-def _are_same(now: Any, before: list[Any]) -> bool:
+def _has_identical_items(now: Any, before: list[Any]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _restore_dict(base: Any, table: Any, keys: list[Any], values: list[Any]) -> None:
-    if not _are_same(base.keys(table), keys):
+    if not _has_identical_items(base.keys(table), keys):
         base.clear(table)
-    elif _are_same(base.values(table), values):
+    elif _has_identical_items(base.values(table), values):
         return
     for key, value in zip(keys, values, strict=True):
         base.__setitem__(table, key, value)
 
 
-def _restore_items(items: Any, before: list[Any]) -> None:
-    if not _are_same(items, before):
+def _restore_collection(items: Any, before: list[Any]) -> None:
+    if not _has_identical_items(items, before):
         items.clear()
         (items.update if isinstance(items, set) else items.extend)(before)
 
 
-def _contents(cell: CellType) -> Any:
+def _read_closure_cell(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return _ABSENT
 
 
-def _restore_cell(cell: CellType, before: Any) -> None:
+def _restore_closure_cell(cell: CellType, before: Any) -> None:
     if before is _ABSENT:
         del cell.cell_contents
     else:

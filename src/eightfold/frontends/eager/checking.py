@@ -116,14 +116,14 @@ class ExportCheck:
         limits = self._signature.limits
         is_random = repeatable(self._graph) is not self._graph  # Random outputs cannot be compared.
         if not is_random:
-            self._compare(self._signature.samples[0], expected[0])
+            self._require_same_outputs(self._signature.samples[0], expected[0])
         if limits is None and is_random:
             branches = [each for each in found if each.is_branch]
             limits = limits_of(branches, self._signature, lambda _: False, tries_one=False)
         elif limits is None:
             limits = limits_of(found, self._signature, self._matches_module)
         if not is_random:
-            self._compare(self._signature.samples[1], expected[1])
+            self._require_same_outputs(self._signature.samples[1], expected[1])
         return limits
 
     def _matches_module(self, feeds: Feeds) -> bool | None:
@@ -141,7 +141,7 @@ class ExportCheck:
                 return False
         return True
 
-    def _compare(self, feeds: Feeds, expected: Feeds) -> None:
+    def _require_same_outputs(self, feeds: Feeds, expected: Feeds) -> None:
         where = f"On data of shape { {name: x.shape for name, x in feeds.items()} }"
         session = self._comparison.session
         try:
@@ -152,10 +152,10 @@ class ExportCheck:
             if at >= len(actual) or not self._comparison.agrees(feeds, at, actual[at], theirs):
                 raise ModelError(
                     f"{where}, the exported model differs from {self._framework.name} in the "
-                    f"output {name!r}, first in {self._first_difference(feeds)}. {_CAUSES}"
+                    f"output {name!r}, first in {self._first_differing_layer(feeds)}. {_CAUSES}"
                 )
 
-    def _first_difference(self, feeds: Feeds) -> str:
+    def _first_differing_layer(self, feeds: Feeds) -> str:
         """Name the first layer whose output matches none of its exported nodes' outputs."""
         made: dict[str, list[str]] = {}
         for node in self._graph.graph:

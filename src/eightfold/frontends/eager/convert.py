@@ -18,7 +18,7 @@ from eightfold.training.trained import GraphLayers, TrainedActivation
 
 def trained_draft(graph: FloatGraph, quantizers: Quantizers, ranges: Array, steps: Array) -> Draft:
     """The draft of a trained module, from its state and a new trace without quantizers."""
-    _require_nodes(graph, quantizers)
+    _require_quantized_nodes(graph, quantizers)
     qparams = []
     for own, (low, high, _) in zip(quantizers.ranges, ranges.T, strict=False):
         scale, zero_point = arithmetic.qparams(low, high, own.format)
@@ -40,7 +40,7 @@ def trained_draft(graph: FloatGraph, quantizers: Quantizers, ranges: Array, step
     )
 
 
-def _require_nodes(graph: FloatGraph, quantizers: Quantizers) -> None:
+def _require_quantized_nodes(graph: FloatGraph, quantizers: Quantizers) -> None:
     known = {*(node.name for node in graph.graph), *values_by_name(graph.graph)}
     needed = [name for x in quantizers.weights for name in (x.node, x.normalization) if name]
     for each in quantizers.activations:

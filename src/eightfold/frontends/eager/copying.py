@@ -61,9 +61,9 @@ class _Copier:
 
     def __init__(self, framework: Framework, model: Any) -> None:
         self._framework, every = framework, References(framework, model)
-        trained = [x for x in every.objects.values() if self._trains(x)]
+        trained = [x for x in every.objects.values() if self._is_module_or_parameter(x)]
         held = References(framework, trained, through_code=False).objects.keys() - {id(trained)}
-        own = {at for at in held if self._has_state(every.objects[at])}
+        own = {at for at in held if self._has_mutable_state(every.objects[at])}
         self._objects, self._own = every.objects, every.leading_to(own)
         self._memo = {at: every.objects[at] for at in every.objects.keys() - self._own - held}
         for at in self._own:
@@ -72,30 +72,30 @@ class _Copier:
         self._functions: dict[int, Any] = {}
         self._seen = set(self._memo)
 
-    def _has_state(self, item: Any) -> bool:
+    def _has_mutable_state(self, item: Any) -> bool:
         kind = type(item)
         if issubclass(kind, dict | list | set | deque) or self._framework.is_tensor(item):
             return True
         return is_open(kind) and not issubclass(kind, Enum)
 
-    def _trains(self, item: Any) -> bool:
+    def _is_module_or_parameter(self, item: Any) -> bool:
         if self._framework.is_tensor(item):
             return item.is_leaf and self._framework.is_trained(item)
         return issubclass(type(item), self._framework.module_type)
 
     def copy(self, model: Any) -> Any:
-        result = self._copy(model)
+        result = self._copy_if_owned(model)
         while new := (self._memo.keys() & self._own) - self._seen:
             self._seen |= new
             for at in new:
                 if self._memo[at] is not self._objects[at]:
-                    self._rebind_within(self._memo[at])
+                    self._rebind_members(self._memo[at])
         return result
 
-    def _copy(self, item: Any) -> Any:
+    def _copy_if_owned(self, item: Any) -> Any:
         return self._rebound(copy.deepcopy(item, self._memo)) if id(item) in self._own else item
 
-    def _rebind_within(self, item: Any) -> None:
+    def _rebind_members(self, item: Any) -> None:
         kind = type(item)
         if issubclass(kind, list):
             item[:] = map(self._rebound, item)
@@ -110,7 +110,7 @@ class _Copier:
             # A class's `forward` may reach a layer through a global, so give the copy its own.
             for name, member in class_members(kind).items():
                 if id(member) in self._own and name not in vars(item):
-                    own = self._copy(member)
+                    own = self._copy_if_owned(member)
                     vars(item)[name] = MethodType(own, item) if callable(own) else own
 
     def _rebind_values(self, table: dict[Any, Any]) -> None:
@@ -128,12 +128,12 @@ class _Copier:
         if id(item) not in self._own:
             return item
         if kind is BuiltinMethodType:
-            return getattr(self._copy(item.__self__), item.__name__)
+            return getattr(self._copy_if_owned(item.__self__), item.__name__)
         if kind is weakref.ref:
-            return weakref.ref(self._copy(item()))
-        return self._function(item) if kind is FunctionType else item
+            return weakref.ref(self._copy_if_owned(item()))
+        return self._clone_function(item) if kind is FunctionType else item
 
-    def _function(self, old: FunctionType) -> Any:
+    def _clone_function(self, old: FunctionType) -> Any:
         """Clone a function onto the copied objects. Shared cells and globals stay shared."""
         made = self._functions
         if id(old) in made:
@@ -148,12 +148,12 @@ class _Copier:
         closure = tuple(made.get(id(cell), cell) for cell in cells)
         made[id(old)] = new = FunctionType(old.__code__, namespace, old.__name__, None, closure)
         vars(new).update(vars(old))
-        new.__defaults__ = self._copy(old.__defaults__)
-        new.__kwdefaults__ = self._copy(old.__kwdefaults__)
+        new.__defaults__ = self._copy_if_owned(old.__defaults__)
+        new.__kwdefaults__ = self._copy_if_owned(old.__kwdefaults__)
         for cell in empty:
-            made[id(cell)].cell_contents = self._copy(cell.cell_contents)
+            made[id(cell)].cell_contents = self._copy_if_owned(cell.cell_contents)
         for name in names:
-            namespace[name] = self._copy(old.__globals__[name])
+            namespace[name] = self._copy_if_owned(old.__globals__[name])
         return new
 
 

@@ -136,13 +136,13 @@ class _NodeNamer:
         unused, layers = set(self._scopes), [chain_of(x, self._scopes) for x in self._scopes]
         for node in graph.all_nodes():
             call, owner = self._calls[node][-1], self._weight_owner(node)
-            is_layer = bool(owner) or self._is_layer(call)
+            is_layer = bool(owner) or self._is_single_layer(call)
             path = owner or call.name
             is_main = is_layer and (node is self._main_node(call) or (owner and Weights.of(node)))
             wish = node.meta.get(PURPOSE) or (path if is_main else f"{path}/{node.op_type}")
             node.name = wish if wish in unused else names.fresh(wish)
             unused.discard(wish)
-            chain = self._chain(node, owner)
+            chain = self._scope_chain(node, owner)
             if is_layer:
                 own = chain.pop()
                 chain.append(
@@ -155,7 +155,7 @@ class _NodeNamer:
         _name_values(graph)
         return FloatGraph(self._model, scopes, [*layers, *scopes.values()])
 
-    def _is_layer(self, call: Call) -> bool:
+    def _is_single_layer(self, call: Call) -> bool:
         weighted = sum(bool(Weights.all_of(node)) for node in self._nodes[call])
         return bool(call.name) and call not in self._blocks and weighted < 2
 
@@ -171,7 +171,7 @@ class _NodeNamer:
         path = step.stored.get(step.operation.weight, "").rpartition(".")[0]
         return path if path in self._scopes and path not in self._called else ""
 
-    def _chain(self, node: ir.Node, owner: str) -> list[Scope]:
+    def _scope_chain(self, node: ir.Node, owner: str) -> list[Scope]:
         chain: dict[str, Scope] = {}
         for call in self._calls[node]:
             for scope in chain_of(call.name, self._scopes):

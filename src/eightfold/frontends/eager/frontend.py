@@ -68,13 +68,13 @@ class EagerFrontend(TrainingFrontend):
             found = Signature.of(parameters, data)
             # Only a run shows whether `forward` wants a one-entry dict, or the array in it.
             may_be_packed = len(found.inputs) == 1 and found.inputs[0].name not in parameters.names
-            if may_be_packed and not found.packing and not self._runs(model, found):
+            if may_be_packed and not found.packing and not self._runs_without_error(model, found):
                 packed = replace(found, packing=dict)
-                found = packed if self._runs(model, packed) else found
+                found = packed if self._runs_without_error(model, packed) else found
             self._signatures[key] = found
         return self._signatures[key]
 
-    def _runs(self, model: Any, signature: Signature) -> bool:
+    def _runs_without_error(self, model: Any, signature: Signature) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
                 in_float(self.framework, model, signature)(signature.samples[0])

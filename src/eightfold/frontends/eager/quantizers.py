@@ -40,7 +40,7 @@ def from_bytes(stored: Array) -> Quantizers:
             "weights": WeightQuantizer,
         }
         for name, kind in kinds.items():
-            document[name] = [kind(**_decoded(each)) for each in document[name]]
+            document[name] = [kind(**_decode_json_fields(each)) for each in document[name]]
         return Quantizers(**document)
     except ModelError:
         raise
@@ -51,7 +51,7 @@ def from_bytes(stored: Array) -> Quantizers:
         ) from cause
 
 
-def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
+def _decode_json_fields(fields: dict[str, Any]) -> dict[str, Any]:
     readers: dict[str, Any] = {
         "format": lambda x: Format(**x),
         "edges": lambda x: list(map(tuple, x)),

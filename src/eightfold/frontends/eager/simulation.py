@@ -97,7 +97,7 @@ class Simulator:
             for at, x in enumerate(quantizers.activations)
             if x.edges[1:] and "ceiling" not in x.parts and quantizers.ranges[x.range].step is None
         }
-        self._move_constants()
+        self._move_constants_to_device()
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Load the quantizers of a state dict, replacing those that the model was prepared with."""
@@ -127,7 +127,7 @@ class Simulator:
         state = to_numpy(self._stored(RANGES)) * np.array([[1], [1], [0]], np.float32)
         self.framework.keep(self.model, RANGES, state, trains=False)
 
-    def _move_constants(self) -> None:
+    def _move_constants_to_device(self) -> None:
         """Rebuild the constant tensors on the model's current device."""
         framework, quantizers, ranges = self.framework, self.quantizers, self._tensor(RANGES)
         constant = partial(framework.tensor, beside=ranges)
@@ -174,17 +174,17 @@ class Simulator:
                 frames.pop()
         is_new = not self.framework.is_recomputing()
         if is_new:
-            self._begin(module.training)
+            self._begin_forward_pass(module.training)
         frames.append(_Frame(self.taps.entrances.get(path), module.training))
         try:
-            args, kwargs = (args, kwargs) if path else self._rounded_inputs(args, kwargs)
+            args, kwargs = (args, kwargs) if path else self._fake_quantize_inputs(args, kwargs)
             with self.framework.intercepting(self):
                 result = forward(*args, **kwargs)
         finally:
             frames.pop()
             self._pass.last = None
         if is_new and module.training and not self.freezes_ranges:
-            self._track(self._pass.seen)
+            self._update_tracked_ranges(self._pass.seen)
         return result
 
     def _next(self, name: str) -> int | None:
@@ -193,7 +193,7 @@ class Simulator:
         route = frame.record, frame.training, name, ordinal
         return self.taps.routes.get(route)  # type: ignore[arg-type]
 
-    def _begin(self, training: bool) -> None:
+    def _begin_forward_pass(self, training: bool) -> None:
         self.framework.refuse_export()
         if training and not self._is_agreed and self.framework.has_replicas():
             # Replicas may have been calibrated on different data shards, so all adopt rank 0's.
@@ -201,7 +201,7 @@ class Simulator:
             self.load(self.framework.from_first_replica(own))
             self._is_agreed = True
         if self._place != self.framework.place_of(self._tensor(RANGES)):
-            self._move_constants()
+            self._move_constants_to_device()
         xp, ranges = self.framework.xp, self._stored(RANGES)
         qparams, self._pass.seen = [], {}
         for format in self._formats:
@@ -218,7 +218,7 @@ class Simulator:
         path = self.taps.weights[node].path
         return path is None or self.framework.is_trained(self._tensor(path))
 
-    def _track(self, seen: dict[int, Any]) -> None:
+    def _update_tracked_ranges(self, seen: dict[int, Any]) -> None:
         if not self._trackings:
             return
         xp, count = self.framework.xp, len(self.quantizers.ranges)
@@ -230,7 +230,7 @@ class Simulator:
             state = xp.where(selected, tracked(state, extremes, tracking, rate, True, xp), state)
         self.framework.assign(self._tensor(RANGES), state)
 
-    def _rounded_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _fake_quantize_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Fake-quantize the model's inputs, which have quantizers only with integer I/O."""
         if MODEL not in self._points or self.signature.packing:
             return args, kwargs
@@ -250,7 +250,7 @@ class Simulator:
         operands, given = operation.operands(args), args[0]
         operands = [self._rounded(x, points.slots.get(at, ())) for at, x in enumerate(operands)]
         if points.logit is not None:
-            operands = [self._rounded_logit(operands[0], points.logit)]
+            operands = [self._fake_quantize_logit(operands[0], points.logit)]
         args = operation.with_operands(args, operands)
         function = out_of_place or function
         if points.weights is not None:
@@ -274,20 +274,20 @@ class Simulator:
 
     def _fake_quantized(self, x: Any, quantizer: ActivationQuantizer, parts: Any) -> Any:
         xp, own = self.framework.xp, self.quantizers.ranges[quantizer.range]
-        scale, lowest, highest = self._qparams_of(quantizer.range)
+        scale, lowest, highest = self._scale_and_clip_limits(quantizer.range)
         if (gain := parts.get("gain")) is not None:
             shaped = xp.reshape(gain, [-1, *[1] * (x.ndim - 2 if quantizer.axis == 1 else 0)])
             scale = scale / shaped
             if "ceiling" in parts:
                 x = xp.minimum(x, xp.cast_like(parts["ceiling"] / shaped, x))
         if self._moves[quantizer.range] and own.tracking not in _UNTRACKED and 0 not in x.shape:
-            self._observe(xp.stop_gradient(x), gain, quantizer)
+            self._observe_min_max(xp.stop_gradient(x), gain, quantizer)
         if own.step is None:
             return self.framework.fake_quantize(x, scale, lowest, highest)
         scale = scale if self._moves[quantizer.range] else xp.stop_gradient(scale)
-        return _with_learned_step(x, scale, lowest, highest, xp)
+        return _fake_quant_learned_scale(x, scale, lowest, highest, xp)
 
-    def _qparams_of(self, at: int) -> tuple[Any, Any, Any]:
+    def _scale_and_clip_limits(self, at: int) -> tuple[Any, Any, Any]:
         """A range's scale and clip limits. A learned scale is rebuilt, for checkpointing."""
         scale, lowest, highest = (x[at] for x in self._qparams[self._format_of[at]])
         if (step := self.quantizers.ranges[at].step) is not None:
@@ -295,7 +295,7 @@ class Simulator:
             scale = scale * xp.exp(xp.as_float(self._tensor(STEPS)[step]))
         return scale, lowest, highest
 
-    def _observe(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
+    def _observe_min_max(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
         xp, seen = self.framework.xp, self._pass.seen
         if gain is None:
             span = xp.as_float(xp.extremes(x))
@@ -315,7 +315,7 @@ class Simulator:
             self.framework.assign(args[1], mean + shift)
         return result
 
-    def _rounded_logit(self, x: Any, format: Format) -> Any:
+    def _fake_quantize_logit(self, x: Any, format: Format) -> Any:
         scale, zero = logit_qparams(format)
         return self.framework.fake_quantize(x, scale, format.lowest - zero, format.highest - zero)
 
@@ -329,7 +329,7 @@ class Simulator:
         plain = xp.as_float(xp.stop_gradient(weights))
         input_scale, steps = None, None
         if quantizer.source is not None and rounding is own:
-            input_scale = xp.stop_gradient(self._qparams_of(quantizer.source)[0])
+            input_scale = xp.stop_gradient(self._scale_and_clip_limits(quantizer.source)[0])
         if quantizer.steps is not None:
             steps = xp.as_float(self._tensor(STEPS))
             is_frozen = self.freezes_ranges or not self._trains(quantizer.node)
@@ -339,7 +339,7 @@ class Simulator:
         format, unfolded = quantizer.format, scale / folded.factor
         zero = 0.0 if format.symmetric and format.signed else zero[0]
         limits = format.lowest - zero, format.highest - zero
-        learned = partial(_with_learned_step, xp=xp)
+        learned = partial(_fake_quant_learned_scale, xp=xp)
         rounded = self.framework.fake_quantize if steps is None else learned
         if operation.kind == "embedding":  # Quantize only the rows that are looked up.
             return rounded(function(*args), rounding.step_of(plain, unfolded, args[0]), *limits)
@@ -355,5 +355,5 @@ class Simulator:
         return function(*args)
 
 
-def _with_learned_step(x: Any, scale: Any, lowest: Any, highest: Any, xp: Any) -> Any:
+def _fake_quant_learned_scale(x: Any, scale: Any, lowest: Any, highest: Any, xp: Any) -> Any:
     return xp.cast_like(round_with_learned_step(xp.as_float(x), scale, lowest, highest, xp), x)

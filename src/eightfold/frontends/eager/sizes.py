@@ -39,11 +39,11 @@ def limits_of(
     for condition in conditions:
         if trials.is_needed(condition, limits):
             limits.append(condition)
-            _refuse_if_broken(condition, trials)
+            _refuse_unusable_limit(condition, trials)
     return tuple(limits)
 
 
-def _refuse_if_broken(condition: Condition, trials: _SizeTrials) -> None:
+def _refuse_unusable_limit(condition: Condition, trials: _SizeTrials) -> None:
     what = f"The export is only right for {condition.text}"
     what += f", because of the step{condition.place}" if condition.place else ""
     for sizes in trials.seen:
@@ -79,7 +79,7 @@ class _SizeTrials:
         ways: list[list[Mapping[Axis, int]]] = [[*in_data[:2], *in_data[2:][-2:]]]
         ways += [list(self.breaking(condition, x, limits)) for x in self._axis_groups(condition)]
         for way in filter(None, ways):
-            verdicts = [self._verdict(sizes) for sizes in way if self._is_small(sizes)]
+            verdicts = [self._export_matches_at(sizes) for sizes in way if self._is_small(sizes)]
             if False in verdicts:
                 return True
             if condition.is_branch and not verdicts and way[0] not in self._with_other_batch(way):
@@ -140,7 +140,7 @@ class _SizeTrials:
         counts = (math.prod(self._shape(name, sizes)) for name in self._sample)
         return is_short and all(count <= _MOST_VALUES for count in counts)
 
-    def _verdict(self, sizes: Sizes) -> bool | None:
+    def _export_matches_at(self, sizes: Sizes) -> bool | None:
         if (key := tuple(sizes.values())) not in self._verdicts:
             feeds = {
                 name: _resized(x, self._shape(name, sizes)) for name, x in self._sample.items()

@@ -84,8 +84,8 @@ class Taps:
             if isinstance(maker, Step) and maker.key in taken:
                 steps[maker].append(node)
         for step, nodes in steps.items():
-            self._add_operands(step, nodes)
-            self._add_result(step, nodes)
+            self._add_operand_taps(step, nodes)
+            self._add_result_tap(step, nodes)
             for node in nodes:
                 # Only an eager pass, not the export, shows which arguments are parameters.
                 self._add_stored(replace(taken[step.key], number=step.number), node, traced)
@@ -100,8 +100,8 @@ class Taps:
             weight=lambda node: node.name in self.weights,
         )
 
-    def _add_operands(self, step: Step, nodes: list[ir.Node]) -> None:
-        for use in _uses_from_outside(nodes):
+    def _add_operand_taps(self, step: Step, nodes: list[ir.Node]) -> None:
+        for use in _incoming_activation_uses(nodes):
             if (slot := slot_of(step, use)) is not None:
                 reached = [use]
                 for node, index in reached:
@@ -109,7 +109,7 @@ class Taps:
                     if node.op_type in _LAYOUT and index == 0:
                         reached += [x for x in node.outputs[0].uses() if x.node in nodes]
 
-    def _add_result(self, step: Step, nodes: list[ir.Node]) -> None:
+    def _add_result_tap(self, step: Step, nodes: list[ir.Node]) -> None:
         results = [
             value
             for node in nodes
@@ -140,7 +140,7 @@ class Taps:
             self.weights[name_of(node)] = WeightTap(step.number, operation.axis, path, has_bias)
 
 
-def _uses_from_outside(nodes: list[ir.Node]) -> Iterator[Use]:
+def _incoming_activation_uses(nodes: list[ir.Node]) -> Iterator[Use]:
     for node in nodes:
         for index, value in enumerate(node.inputs):
             is_activation = is_float(value) and not is_constant(value)

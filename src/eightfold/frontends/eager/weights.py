@@ -13,13 +13,13 @@ from eightfold.training.arithmetic import BatchNorm, Folded, Tensor
 from eightfold.training.quantizers import WeightQuantizer
 
 
-def _column_order(rank: int, axis: int) -> tuple[int, ...]:
+def _channel_last_axis_order(rank: int, axis: int) -> tuple[int, ...]:
     """The order of axes that gives a column for each channel, as integer kernels read it."""
     return (*range(2, rank), 1 - axis, axis)
 
 
 def from_rows(rows: Array, like: Array, axis: int) -> Array:
-    order = _column_order(like.ndim, axis)
+    order = _channel_last_axis_order(like.ndim, axis)
     return rows.T.reshape([like.shape[each] for each in order]).transpose(np.argsort(order))
 
 
@@ -59,9 +59,9 @@ class LayerWeights:
         if self._norm is not None:
             mean, variance, gamma, beta = (x and self._stored(x) for x in self._norm.paths)
             norm = BatchNorm(mean, variance, gamma, beta, self._norm.epsilon)
-        folded, inputs = self.rounding.folded(bias, norm), self._input_scales(weights)
+        folded, inputs = self.rounding.folded(bias, norm), self._input_smoothing_scales(weights)
         smoothed = weights if inputs is None else weights / inputs
-        ordered = xp.transpose(smoothed, _column_order(weights.ndim, axis))
+        ordered = xp.transpose(smoothed, _channel_last_axis_order(weights.ndim, axis))
         columns = xp.reshape(ordered, (-1, weights.shape[axis]))
         adjustment = steps[learned[0] : learned[1]] if learned else self._parts.get("adjustment")
         return *self.rounding.qparams(columns, folded, adjustment, input_scale), folded
@@ -69,12 +69,12 @@ class LayerWeights:
     def step_of(self, weights: Tensor, scale: Tensor, rows: Tensor = None) -> Tensor:
         """Each weight's quantization step, from per-channel `scale`; or only a table's `rows`."""
         shape = [-1 if axis == self._axis else 1 for axis in range(weights.ndim)]
-        step, inputs = self._xp.reshape(scale, shape), self._input_scales(weights)
+        step, inputs = self._xp.reshape(scale, shape), self._input_smoothing_scales(weights)
         if rows is not None:
             step, inputs = step[rows], None if inputs is None else inputs[0]
         return step if inputs is None else step * inputs
 
-    def _input_scales(self, weights: Tensor) -> Tensor:
+    def _input_smoothing_scales(self, weights: Tensor) -> Tensor:
         """The smoothing scale of the channel that each weight reads, shaped to multiply them."""
         if (scales := self._parts.get("input_gain")) is None:
             return None

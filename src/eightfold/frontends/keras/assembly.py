@@ -71,10 +71,10 @@ class Lowered:
 def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any]) -> Lowered:
     """Build the trace's ONNX graph. `originals` maps each traced op's id to the user's op."""
     builder = tracer.builder
-    outputs = _outputs(tracer)
+    outputs = _named_graph_outputs(tracer)
     cut_outputs = [x.onnx("Identity").value for opaque in tracer.opaque for x in opaque.inputs]
     cut_inputs = [x.value for opaque in tracer.opaque for x in opaque.outputs]
-    counts = _violation_counts(tracer)
+    counts = _broken_condition_counts(tracer)
     owners = {node: call for call in tracer.calls for node in builder.nodes[call.start : call.stop]}
     for spec, (name, tensor) in zip(signature.inputs, tracer.inputs.items(), strict=True):
         tensor.value.name = name
@@ -107,13 +107,13 @@ def assemble(tracer: Tracer, signature: Signature, originals: Mapping[int, Any])
     lowered = Lowered(
         FloatGraph(model, {}, []), tracer, signature, owners, originals, call_named, conditions
     )
-    _describe_scopes(lowered)
+    _assign_layer_scopes(lowered)
     ids = [x.value.name for x in tracer.token_ids if isinstance(x, Tensor) and x.ndim == 2]
     lowered.graph.token_ids = ids[0] if len(set(ids)) == 1 else None
     return lowered
 
 
-def _violation_counts(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
+def _broken_condition_counts(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
     """For each source line that read a dynamic size, a count of its violated conditions."""
     builder, inputs = tracer.builder, {x.value for x in tracer.inputs.values()}
     by_line: dict[tuple[str, tuple[str, int]], tuple[Tensor, Condition]] = {}
@@ -134,7 +134,7 @@ def _violation_counts(tracer: Tracer) -> list[tuple[ir.Value, Condition]]:
     return [(count.value, condition) for count, condition in by_line.values()]
 
 
-def _outputs(tracer: Tracer) -> dict[str, ir.Value]:
+def _named_graph_outputs(tracer: Tracer) -> dict[str, ir.Value]:
     graph = internals.graph_of(tracer.model)
     has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
     preferred = graph.output_names if has_names else names_for(tracer.outputs, "output")
@@ -165,7 +165,7 @@ def _name_nodes(graph: ir.Graph, owners: dict[ir.Node, Call], value_names: Names
         if path in named:
             path = names.fresh(path)
         named |= {path} - {""}
-        main = max(reversed(nodes), key=_naming_priority)
+        main = max(reversed(nodes), key=_main_node_priority)
         for node in nodes:
             is_main = path and node is main and node.op_type not in ("Quantizer", "Transpose")
             node.name = path if is_main else names.fresh(f"{path}/{node.op_type}".lstrip("/"))
@@ -181,7 +181,7 @@ def _name_nodes(graph: ir.Graph, owners: dict[ir.Node, Call], value_names: Names
         graph.register_initializer(value)
 
 
-def _naming_priority(node: ir.Node) -> int:
+def _main_node_priority(node: ir.Node) -> int:
     if Weights.of(node) or node.op_type in ("Conv", "GRU", "LSTM", "RNN"):
         return 3
     if node.op_type in ("Quantizer", "Transpose"):
@@ -189,7 +189,7 @@ def _naming_priority(node: ir.Node) -> int:
     return 1 if node.op_type in _AUXILIARY_OPS else 2
 
 
-def _describe_scopes(lowered: Lowered) -> None:
+def _assign_layer_scopes(lowered: Lowered) -> None:
     entries: dict[tuple[Call, ir.Node], dict[int, int]] = {}
     for call in lowered.tracer.calls:
         for point, tensor in call.taps.items():

@@ -43,7 +43,7 @@ def check_against_keras(
         {name: x.stored_shapes[i] for name, x in lowered.tracer.inputs.items()} for i in (0, 1)
     )
     if not check.compare_on_random_inputs(first, may_be_invalid=bool(samples)) and not samples:
-        _refuse_unrunnable(reference, first)
+        _refuse_unrunnable_model(reference, first)
         _log.warning("The export was not checked, as the model refuses random inputs. Pass data.")
     _refuse_hidden_state(reference, samples[0] if samples else signature.random_feeds(first))
     reads_sizes = any(node.op_type == "Shape" for node in lowered.graph.graph)
@@ -62,7 +62,7 @@ def samples_of(source: Source | None, signature: Signature) -> list[Feeds]:
     return [{name: array.copy() for name, array in feeds.items()}]
 
 
-def _refuse_unrunnable(reference: Reference, shapes: Shapes) -> None:
+def _refuse_unrunnable_model(reference: Reference, shapes: Shapes) -> None:
     """Raise if a float model of built-in layers fails on random inputs: data cannot help."""
     model, signature = reference.model, reference.signature
     takes_floats = all(spec.dtype.kind == "f" for spec in signature.inputs)

@@ -64,37 +64,37 @@ def noted(kind: Kind, relation: str, left: Any, right: Any, outcome: bool) -> li
     frame = inspect.currentframe()
     while frame and _is_forwarding_frame(frame, kind):
         frame = frame.f_back
-    if frame is None or _is_library(frame):
+    if frame is None or _is_library_frame(frame):
         return []
     line = frame.f_code.co_filename, frame.f_lineno
     if kind != "fixed axis" and line[1] in _validating_lines("".join(linecache.getlines(line[0]))):
         return []
-    near = [right] if kind == "branch" else _values_visible_in(frame)
+    near = [right] if kind == "branch" else _values_visible_in_frame(frame)
     limits = frozenset(int(x) for x in near if type(x) in (int, float) and 1 <= x < 2**31)
     return [Condition(kind, relation, left, right, outcome, line, limits)]
 
 
-def _module_of(frame: FrameType) -> str:
+def _frame_module_name(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
 def _is_forwarding_frame(frame: FrameType, kind: Kind) -> bool:
     """Whether the frame only reads a size on behalf of its caller."""
     if kind == "fixed axis":
-        return _is_library(frame)
-    module = _module_of(frame)
+        return _is_library_frame(frame)
+    module = _frame_module_name(frame)
     is_ours = module in (__name__, f"{__package__}.tensor")
     return is_ours or module.partition(".")[0] in _STDLIB_AND_NUMPY
 
 
-def _is_library(frame: FrameType) -> bool:
+def _is_library_frame(frame: FrameType) -> bool:
     """Whether the frame is our code or a framework's dispatch, which suits every size."""
-    module = _module_of(frame)
+    module = _frame_module_name(frame)
     is_library = module.partition(".")[0] in ("eightfold", "keras", "optree", "tensorflow", "torch")
     return is_library and not internals.computes_layers(module)
 
 
-def _values_visible_in(frame: FrameType) -> list[Any]:
+def _values_visible_in_frame(frame: FrameType) -> list[Any]:
     code, own = frame.f_code, frame.f_locals.get("self")
     named = [frame.f_globals.get(name) for name in code.co_names]
     attributes = [inspect.getattr_static(own, name, None) for name in code.co_names]

@@ -52,7 +52,7 @@ def _global_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(names.union(*inner))
 
 
-def _globals_of(function: Any) -> dict[str, Any]:
+def _globals_read_by(function: Any) -> dict[str, Any]:
     """The global variables that a function reads."""
     found = {}
     for name in _global_names(function.__code__):
@@ -75,7 +75,7 @@ def _referents_of(item: Any) -> list[Any]:
         with suppress(ValueError):  # An empty closure cell raises ValueError.
             return [item.cell_contents]
     if isinstance(item, types.FunctionType) and not internals.is_of_a_library(item):
-        return [item.__closure__, item.__defaults__, item.__kwdefaults__, _globals_of(item)]
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, _globals_read_by(item)]
     if isinstance(item, keras.Layer):
         return [*internals.children_of(item), *item.weights]
     return [vars(item)] if internals.is_plain_object(item) else []
@@ -108,7 +108,7 @@ class _Copier:
         if item is None or isinstance(item, str | int | float | type):
             return item
         if id(item) not in self._copies:
-            self._copies[id(item)] = item, self._make(item)
+            self._copies[id(item)] = item, self._make_copy(item)
         return self._copies[id(item)][1]
 
     def finish(self) -> None:
@@ -128,7 +128,7 @@ class _Copier:
                     state = {OWN_CALL: call, "call": types.MethodType(call, item)} | state
                 vars(clone).update({name: self.copy(value) for name, value in state.items()})
         for item, clone in self._copies.values():
-            internals.remap_object_ids(clone, self._new_id)
+            internals.remap_object_ids(clone, self._id_of_copy)
             if isinstance(item, keras.Layer):
                 internals.register_with_backend(clone, item)
 
@@ -143,10 +143,10 @@ class _Copier:
         self._unrelated |= seen
         return False
 
-    def _new_id(self, old: int) -> int:
+    def _id_of_copy(self, old: int) -> int:
         return id(self._copies[old][1]) if old in self._copies else old
 
-    def _make(self, item: Any) -> Any:
+    def _make_copy(self, item: Any) -> Any:
         if isinstance(item, keras.Variable):
             return item if self._share_weights else self._defer(item, internals.copy_variable(item))
         if isinstance(item, keras.Optimizer):
@@ -201,7 +201,7 @@ class _Copier:
         if not (is_closure or self.reaches_model(item)):
             return item
         cells = tuple(self._defer(cell, types.CellType()) for cell in item.__closure__ or ())
-        parts = {name: x for name, x in _globals_of(item).items() if self.reaches_model(x)}
+        parts = {name: x for name, x in _globals_read_by(item).items() if self.reaches_model(x)}
         namespace = self._defer(parts, _Globals(item.__globals__)) if parts else item.__globals__
         clone = types.FunctionType(
             item.__code__, namespace, None, self.copy(item.__defaults__), cells

@@ -91,12 +91,12 @@ def is_text(x: Any) -> bool:
 
 def fails_in_keras(what: str, inputs: list[Tensor], cause: Exception) -> str:
     shapes = " or ".join(dict.fromkeys(str([x.shape_at(i) for x in inputs]) for i in (0, 1)))
-    return _fails_in_keras(what, shapes, cause)
+    return _keras_failure_message(what, shapes, cause)
 
 
 def refused_inputs(model: Any, shapes: Any, cause: Exception) -> ModelError:
     """The error for a model that rejected its inputs before its `call` ran."""
-    message = _fails_in_keras(f"model {model.name!r}", shapes, cause)
+    message = _keras_failure_message(f"model {model.name!r}", shapes, cause)
     if isinstance(cause, TypeError) and "argument" in str(cause):
         message = (
             f"Cannot call the model {model.name!r}: {first_line(cause)}. Its `call` must take all "
@@ -107,7 +107,7 @@ def refused_inputs(model: Any, shapes: Any, cause: Exception) -> ModelError:
     return error
 
 
-def _fails_in_keras(what: str, shapes: Any, cause: Exception) -> str:
+def _keras_failure_message(what: str, shapes: Any, cause: Exception) -> str:
     return (
         f"The {what} {FAILS_IN_KERAS} on inputs of shape {shapes} ({type(cause).__name__}: "
         f"{first_line(cause)[:300]}). Check that the model runs on your data. If it takes only "
@@ -119,7 +119,7 @@ def reason_for(operation: Any, cause: BaseException) -> str:
     """Why code that runs on real tensors raised `cause` in the trace."""
     line = first_line(cause)
     said = f"{type(cause).__name__}: {line[:200]}"
-    if _runs_only_keras(operation):
+    if _has_only_built_in_code(operation):
         detail = line if isinstance(cause, Untraceable) else said
         return f"Keras's own code for it cannot be traced ({detail})"
     if isinstance(cause, Untraceable):
@@ -146,7 +146,7 @@ def first_line(cause: BaseException) -> str:
     return re.sub(r"\x1b\[\d+m", "", text).strip().partition("\n")[0].rstrip(".")
 
 
-def _runs_only_keras(operation: Any) -> bool:
+def _has_only_built_in_code(operation: Any) -> bool:
     functions = (vars(operation).get(name) for name in ("activation", "recurrent_activation"))
     return (
         internals.has_built_in_call(operation)

@@ -46,7 +46,7 @@ class KerasFrontend(TrainingFrontend):
         if isinstance(model, str | os.PathLike):
             model = load(Path(model), None, False, not trust)
         if isinstance(model, keras.Model):
-            _refuse_quantized(model)
+            _refuse_quantized_model(model)
             return model
         if isinstance(model, keras.Layer):
             raise ModelError(f"{model.name!r} is a single layer. Wrap it in keras.Sequential.")
@@ -87,7 +87,7 @@ class KerasFrontend(TrainingFrontend):
 
     def adapted(self, model: Any, data: Any) -> Any:
         data = tokenized(model, data) if has_tokenizer(model) else data
-        return _with_states_carried(model, Source.of(data)) if any(states_of(model)) else data
+        return _carry_rnn_states(model, Source.of(data)) if any(states_of(model)) else data
 
     def describe(self, item: Any) -> Selector | None:
         if not isinstance(item, type):
@@ -140,11 +140,11 @@ def _signature_of(model: Any, source: Source | None) -> Signature:
     return preparation_of(model).signature if is_qat else Signature.of(model, source)
 
 
-def _with_states_carried(model: Any, source: Source) -> Source:
+def _carry_rnn_states(model: Any, source: Source) -> Source:
     """Feed each batch the RNN states after the previous one, unless the data holds states."""
     zeros = {name: np.zeros(state.shape, np.float32) for name, _, state in states_of(model)}
     first = next(iter(source.read(None)), None)
-    if first is None or zeros.keys() <= set(_keys_of(first)):
+    if first is None or zeros.keys() <= set(_input_names_in_batch(first)):
         return source
     signature = _signature_of(model, source)
     run = Reference(model, signature)
@@ -165,7 +165,7 @@ def _with_states_carried(model: Any, source: Source) -> Source:
     return Source(calls)
 
 
-def _keys_of(item: Any) -> list[Any]:
+def _input_names_in_batch(item: Any) -> list[Any]:
     inputs = item[0] if isinstance(item, tuple) else item
     return list(inputs) if isinstance(inputs, Mapping) else []
 
@@ -174,7 +174,7 @@ def _weight_checksums(model: Any) -> list[int]:
     return [zlib.crc32(as_array(weight).tobytes()) for weight in model.weights]
 
 
-def _refuse_quantized(model: Any) -> None:
+def _refuse_quantized_model(model: Any) -> None:
     for _, layer in walk(model):
         if mode := getattr(layer, "quantization_mode", None):
             raise ModelError(

@@ -57,9 +57,9 @@ class _SizeProbe:
         self._first = {name: x.stored_shapes[0] for name, x in lowered.tracer.inputs.items()}
         limits = {limit for condition in lowered.conditions for limit in condition.limits}
         sizes = _PROBE_SIZES | {size for n in limits for size in (n - 1 or 1, n, n + 1, 2 * n + 1)}
-        counter = _session_for(lowered.graph.model, counts)
+        counter = _session_for_values(lowered.graph.model, counts)
         self._broken: list[tuple[Shapes, list[bool]]] = []
-        for shapes in sorted(self._resized(sorted(sizes)), key=_elements):
+        for shapes in sorted(self._candidate_input_shapes(sorted(sizes)), key=_count_elements):
             with suppress(ModelError):  # A size at which the file fails needs no guard.
                 found = counter(self._signature.random_feeds(shapes))
                 self._broken.append((shapes, [bool(count.any()) for count in found]))
@@ -72,7 +72,7 @@ class _SizeProbe:
         if condition.kind == "number":  # Code may compare the number with a limit, untraced.
             at_limits = (x for x in breaking if condition.limits & self._changed_sizes(x))
             tried += list(at_limits)[-_MAX_LIMITS_TRIED:]
-        verdicts = set(map(self._verdict, tried))
+        verdicts = set(map(self._comparison_at_shapes, tried))
         if condition.kind == "fixed axis":
             return "differs" in verdicts
         if condition.kind == "branch":
@@ -89,7 +89,7 @@ class _SizeProbe:
     def _changed_sizes(self, shapes: Shapes) -> set[int]:
         return {n for name, shape in shapes.items() for n in shape if n not in self._first[name]}
 
-    def _resized(self, sizes: Sequence[int]) -> Iterator[Shapes]:
+    def _candidate_input_shapes(self, sizes: Sequence[int]) -> Iterator[Shapes]:
         """The traced shapes with another batch size, other lengths, or one other length."""
         specs = self._signature.inputs
         free = [(x.name, axis) for x in specs for axis, n in enumerate(x.shape or ()) if not n]
@@ -101,14 +101,14 @@ class _SizeProbe:
                     name: tuple(size if (name, axis) in group else n for axis, n in enumerate(old))
                     for name, old in self._first.items()
                 }
-                if size <= _MAX_LENGTH and _elements(shapes) <= self._element_budget:
+                if size <= _MAX_LENGTH and _count_elements(shapes) <= self._element_budget:
                     yield shapes
 
     @property
     def _element_budget(self) -> int:
-        return max(_MAX_ELEMENTS, 4 * _elements(self._first))
+        return max(_MAX_ELEMENTS, 4 * _count_elements(self._first))
 
-    def _verdict(self, shapes: Shapes) -> str:
+    def _comparison_at_shapes(self, shapes: Shapes) -> str:
         if str(shapes) not in self._verdicts:
             self._verdicts[str(shapes)] = self._compared(self._signature.random_feeds(shapes))
         return self._verdicts[str(shapes)]
@@ -127,11 +127,11 @@ class _SizeProbe:
         return "agrees" if len(ours) == len(theirs) and all(map(agree, ours, theirs)) else "differs"
 
 
-def _elements(shapes: Shapes) -> int:
+def _count_elements(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def _session_for(model: ir.Model, values: Sequence[ir.Value]) -> Session:
+def _session_for_values(model: ir.Model, values: Sequence[ir.Value]) -> Session:
     """A session that computes only what `values` need."""
     model.graph.outputs.extend(values)
     part = model.clone()

@@ -11,7 +11,7 @@ import keras
 def exact_products() -> AbstractContextManager[Any]:
     """A scope in which the backend multiplies in full float32, restoring its settings after."""
     name = keras.backend.backend()
-    scopes = {"jax": _in_jax, "tensorflow": _in_tensorflow, "torch": _in_torch}
+    scopes = {"jax": _full_precision_in_jax, "tensorflow": _in_tensorflow, "torch": _in_torch}
     return scopes[name](importlib.import_module(name)) if name in scopes else nullcontext()
 
 
@@ -24,7 +24,7 @@ def uncompiled() -> AbstractContextManager[Any]:
     return functions_inlined(on_real_tensors=True)
 
 
-def _in_jax(jax: Any) -> Any:
+def _full_precision_in_jax(jax: Any) -> Any:
     return jax.default_matmul_precision("highest")
 
 

@@ -73,7 +73,7 @@ def untouched(model: Any) -> Iterator[None]:
 
     A call may count itself, keep its last input, add a loss or advance a seed.
     """
-    saved = [(x, _contents(x)) for x in _containers_in(model)]
+    saved = [(x, _contents(x)) for x in _mutable_containers_in(model)]
     try:
         with internals.stateless_scope():
             yield
@@ -81,10 +81,10 @@ def untouched(model: Any) -> Iterator[None]:
         for container, contents in saved:
             now = _contents(container)
             if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
-                _refill(container, contents)
+                _restore_container(container, contents)
 
 
-def _containers_in(model: Any) -> Iterator[Any]:
+def _mutable_containers_in(model: Any) -> Iterator[Any]:
     """Each layer's attributes, and the lists, dicts, sets and plain objects among them."""
     seen, waiting = {}, [layer for _, layer in walk(model)]
     while waiting:
@@ -104,7 +104,7 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def _restore_container(container: Any, contents: list[Any]) -> None:
     """Restore a container by its built-in methods, since Keras's would track the items again."""
     if isinstance(container, dict):
         middle = len(contents) // 2

@@ -38,13 +38,13 @@ def lowering_for(layer: Any) -> Lowering | None:
     """The lowering of the layer's class, or of a base class whose `call` it still uses."""
     for cls in type(layer).__mro__:
         if cls in LAYERS:
-            return _unless_constant(LAYERS[cls])
+            return _with_constant_folding(LAYERS[cls])
         if "call" in vars(cls):
             break
     return None
 
 
-def _unless_constant(lowering: Lowering) -> Lowering:
+def _with_constant_folding(lowering: Lowering) -> Lowering:
     """Wrap a lowering so that a layer called only on constants is computed, not traced."""
     from eightfold.frontends.keras.tensor import builder_of  # `tensor` imports this module.
 

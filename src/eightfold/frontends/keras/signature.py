@@ -53,24 +53,24 @@ class Signature:
 
     @classmethod
     def of(cls, model: Any, source: Source | None) -> Signature:
-        signature = cls._without_states(model, source).with_states_of(model)
+        signature = cls._infer_without_states(model, source).with_states_of(model)
         if source is None or not signature.has_lengths:
             return signature
         feeds = next(iter(Dataset(source, signature.inputs))).feeds
         return replace(signature, seen={name: array.shape for name, array in feeds.items()})
 
     @classmethod
-    def _without_states(cls, model: Any, source: Source | None) -> Signature:
-        plain, preprocessor = cls._of_call_inputs(model, source), preprocessor_of(model)
+    def _infer_without_states(cls, model: Any, source: Source | None) -> Signature:
+        plain, preprocessor = cls._infer_from_call_inputs(model, source), preprocessor_of(model)
         if preprocessor is None or has_tokenizer(model):
             return plain
         feeds = plain.random_feeds(next(plain.sample_sizes())[0])
         if is_run_by_call(model, keras.tree.map_structure(_tensors(feeds).get, plain.structure)):
             return plain
-        return replace(cls._before_preprocessor(plain, model, source), preprocesses=True)
+        return replace(cls._of_preprocessor_input(plain, model, source), preprocesses=True)
 
     @classmethod
-    def _before_preprocessor(
+    def _of_preprocessor_input(
         cls, signature: Signature, model: Any, source: Source | None
     ) -> Signature:
         """The signature of the preprocessor's input, preferring the data's shape to the model's."""
@@ -83,7 +83,7 @@ class Signature:
             shape = (None, *size, spec.shape[3]) if is_last else (None, spec.shape[1], *size)
             spec = replace(spec, shape=shape)
         with suppress(DataError):  # An image folder has no size of its own.
-            seen = cls._from_data(source, model).inputs[0].shape if source else None
+            seen = cls._infer_from_data(source, model).inputs[0].shape if source else None
             sizes = tuple(n or 0 for n in seen or ())
             if seen and len(seen) == len(spec.shape or ()) and not spec.fits(sizes, 0):
                 spec = replace(spec, shape=seen)
@@ -94,16 +94,16 @@ class Signature:
         return replace(self, inputs=self.inputs + states, states=tuple(x.name for x in states))
 
     @classmethod
-    def _of_call_inputs(cls, model: Any, source: Source | None) -> Signature:
+    def _infer_from_call_inputs(cls, model: Any, source: Source | None) -> Signature:
         if (graph := internals.graph_of(model)) is not None:
-            return cls._declared(internals.declared_inputs(graph))
+            return cls._from_declared_inputs(internals.declared_inputs(graph))
         if source is not None:
-            return cls._from_data(source, model).batched_as_states(model)
+            return cls._infer_from_data(source, model).batched_as_states(model)
         if (shapes := internals.built_shapes(model)) is not None:
             tensors = keras.tree.map_shape_structure(
                 lambda s: keras.KerasTensor((None, *s[1:])), shapes
             )
-            return cls._named(tensors).batched_as_states(model)
+            return cls._from_tensor_structure(tensors).batched_as_states(model)
         raise ModelError(
             f"The model {model.name!r} does not know its input shapes. Pass `data`, or call the "
             "model once on a batch."
@@ -116,25 +116,25 @@ class Signature:
         return self
 
     @classmethod
-    def _declared(cls, tensors: Any) -> Signature:
+    def _from_declared_inputs(cls, tensors: Any) -> Signature:
         if isinstance(tensors, Mapping):
-            return cls._named(tensors)
+            return cls._from_tensor_structure(tensors)
         names = keras.tree.map_structure(internals.input_name, tensors)
         return cls(tuple(map(_spec, keras.tree.flatten(names), keras.tree.flatten(tensors))), names)
 
     @classmethod
-    def _named(cls, tensors: Any) -> Signature:
+    def _from_tensor_structure(cls, tensors: Any) -> Signature:
         names = names_for(tensors, "input")
         specs = tuple(map(_spec, names, keras.tree.flatten(tensors)))
         return cls(specs, keras.tree.pack_sequence_as(tensors, names))
 
     @classmethod
-    def _from_data(cls, source: Source, model: Any) -> Signature:
+    def _infer_from_data(cls, source: Source, model: Any) -> Signature:
         """Infer a signature from data. The batch axis and any axis that varies are dynamic."""
         shapes: list[list[int | None]] = []
         built, states = internals.built_shapes(model), {name for name, *_ in states_of(model)}
         for item in source.read(None):
-            inputs = _inputs_in(item, built)
+            inputs = _inputs_without_labels(item, built)
             if isinstance(inputs, Mapping):
                 inputs = {name: x for name, x in inputs.items() if name not in states}
             arrays = keras.tree.flatten(inputs)
@@ -144,12 +144,12 @@ class Signature:
         if not shapes:
             raise DataError("The data holds no samples. Pass about 100 real inputs.")
         tensors = [keras.KerasTensor(s, x.dtype) for s, x in zip(shapes, arrays, strict=False)]
-        signature = cls._named(keras.tree.pack_sequence_as(inputs, tensors))
+        signature = cls._from_tensor_structure(keras.tree.pack_sequence_as(inputs, tensors))
         if not isinstance(inputs, Mapping) or built is None or isinstance(built, Mapping):
             return signature
         # The model takes one tensor or a list, and the dict only names them, in that order.
         specs = {spec.name: spec for spec in signature.inputs}
-        structure = list(inputs) if _lists_shapes(built) else next(iter(inputs))
+        structure = list(inputs) if _is_list_of_shapes(built) else next(iter(inputs))
         return cls(tuple(specs[name] for name in inputs), structure)
 
     def call(
@@ -175,7 +175,7 @@ class Signature:
             for change in _LENGTH_CHANGES:
                 other = {name: tuple(map(change, shape)) for name, shape in self.seen.items()}
                 yield self._concrete_shapes(2, self.seen), self._concrete_shapes(3, other)
-        for lengths in _LENGTH_SAMPLES[1:4] if self._is_image else _LENGTH_SAMPLES:
+        for lengths in _LENGTH_SAMPLES[1:4] if self._has_image_input else _LENGTH_SAMPLES:
             first, second = (
                 {s.name: (n,) * len(s.shape or ()) for s in self.inputs} for n in lengths
             )
@@ -187,7 +187,7 @@ class Signature:
 
     def unseen_sizes(self, traced: Shapes) -> Shapes:
         """Larger, odd and unequal lengths, which may take branches that the trace did not."""
-        factor = 1 if self._is_image else 4
+        factor = 1 if self._has_image_input else 4
         grown = {
             name: tuple((factor * n + 2 * axis) | 1 for axis, n in enumerate(shape))
             for name, shape in traced.items()
@@ -195,7 +195,7 @@ class Signature:
         return self._concrete_shapes(1, grown)
 
     @property
-    def _is_image(self) -> bool:
+    def _has_image_input(self) -> bool:
         return any(len(spec.shape or ()) > 3 for spec in self.inputs)
 
     def _concrete_shapes(self, batch: int, lengths: Shapes) -> Shapes:
@@ -264,21 +264,21 @@ def _spec(name: str, tensor: Any) -> InputSpec:
     return InputSpec(name, np.dtype(dtype), tuple(tensor.shape))
 
 
-def _lists_shapes(built: Any) -> bool:
+def _is_list_of_shapes(built: Any) -> bool:
     return isinstance(built, Sequence) and any(isinstance(shape, Sequence) for shape in built)
 
 
-def _inputs_in(item: Any, built: Any) -> Any:
+def _inputs_without_labels(item: Any, built: Any) -> Any:
     """A data item's inputs without labels. The `built` shapes say how many inputs there are."""
     if isinstance(item, Mapping):
         return {name: to_numpy(x) for name, x in item.items() if name not in ("label", "labels")}
     if not is_structure(item):
         return to_numpy(item)
     if isinstance(item[0], Mapping):
-        return _inputs_in(item[0], built)
+        return _inputs_without_labels(item[0], built)
     parts: Sequence[Any] = item[0] if is_structure(item[0]) else item
     if parts is item:
-        if not _lists_shapes(built):
+        if not _is_list_of_shapes(built):
             return to_numpy(item[0])
         parts = item[: len(built)]
     return [to_numpy(part) for part in parts]

@@ -94,7 +94,7 @@ class Builder:
             )
             self.lost_a_length |= after < before
         if operands and operands[0] is not None and op_type in _RESIZING:
-            self._note_fixed_axes(op_type, operands[0], results[0])
+            self._add_fixed_axis_conditions(op_type, operands[0], results[0])
         knowns = [x.known for x in operands if x is not None and x.known]
         if op_type in _SIZE_PROPAGATION and len(knowns) == len(operands) and results[0].ndim < 2:
             # Track the values of sizes that are packed into a tensor, which may become a shape.
@@ -102,7 +102,7 @@ class Builder:
             return [results[0].knowing(*(x.astype(results[0].dtype) for x in known))]
         return results
 
-    def _note_fixed_axes(self, op_type: str, x: Tensor, y: Tensor) -> None:
+    def _add_fixed_axis_conditions(self, op_type: str, x: Tensor, y: Tensor) -> None:
         """Record a condition for each axis that only looks static, as in `x[:, -32:]`."""
         lengths = zip(*x.stored_shapes, *y.stored_shapes, strict=True)
         for axis, (a, b, first, second) in enumerate(lengths):
@@ -158,7 +158,7 @@ class Tensor:
 
     @functools.cached_property
     def shape(self) -> Shape:
-        return tuple(self._length(self.order.index(axis)) for axis in range(self.ndim))
+        return tuple(self._stored_axis_length(self.order.index(axis)) for axis in range(self.ndim))
 
     def shape_at(self, sample: int) -> Shape:
         return tuple(self.stored_shapes[sample][self.stored_axis(a)] for a in range(self.ndim))
@@ -198,7 +198,7 @@ class Tensor:
     def knowing(self, first: Array, second: Array) -> Tensor:
         return Tensor(self.builder, self.value, self.stored_shapes, self.order, (first, second))
 
-    def _length(self, axis: int) -> Any:
+    def _stored_axis_length(self, axis: int) -> Any:
         first, second = (shape[axis] for shape in self.stored_shapes)
         if first == second:
             return first
@@ -341,23 +341,23 @@ _TENSOR_ONLY = {
 }  # fmt: skip
 
 
-def _define_operators() -> None:
+def _install_python_operators() -> None:
     for symbol, name in (_ARITHMETIC | RELATIONS | _TENSOR_ONLY).items():
         setattr(Tensor, f"__{symbol}__", lambda *xs, name=name: OPERATIONS[name](*xs))
         setattr(Tensor, f"__r{symbol}__", lambda x, y, name=name: OPERATIONS[name](y, x))
     for symbol, name in _ARITHMETIC.items():
-        setattr(Size, f"__{symbol}__", lambda x, y, name=name: _size_operator(x, name, x, y))
-        setattr(Size, f"__r{symbol}__", lambda x, y, name=name: _size_operator(x, name, y, x))
+        setattr(Size, f"__{symbol}__", lambda x, y, name=name: _apply_size_operator(x, name, x, y))
+        setattr(Size, f"__r{symbol}__", lambda x, y, name=name: _apply_size_operator(x, name, y, x))
     for symbol in RELATIONS:
         setattr(Size, f"__{symbol}__", lambda x, y, symbol=symbol: x.compared(symbol, y))
 
 
-def _size_operator(size: Size, name: str, left: Any, right: Any) -> Any:
+def _apply_size_operator(size: Size, name: str, left: Any, right: Any) -> Any:
     is_repetition = isinstance(left, list | tuple | str) or isinstance(right, list | tuple | str)
     return NotImplemented if is_repetition else size.combined(name, left, right)
 
 
-_define_operators()
+_install_python_operators()
 internals.accept_as_length(Size)
 
 

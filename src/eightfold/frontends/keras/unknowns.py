@@ -49,11 +49,11 @@ def sources_of(structure: Any, opaque: Iterable[Any]) -> set[ir.Value]:
             found.add(value)
             waiting += [x.value for x in behind.get(value, ())]
             if node := value.producer():
-                waiting += _read_by(node)
+                waiting += _values_read_by_node(node)
     return found
 
 
-def _read_by(node: ir.Node) -> list[ir.Value]:
+def _values_read_by_node(node: ir.Node) -> list[ir.Value]:
     bodies = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
     nodes = [node, *(inner for body in bodies for inner in body.all_nodes())]
     return [x for each in nodes for x in each.inputs if x is not None]

@@ -56,7 +56,7 @@ _users: list[Listener] = []
 def intercepting(listener: Listener) -> Iterator[None]:
     with _lock:
         if not _users:
-            _patch()
+            _patch_paddle_functions()
         _users.append(listener)
     outer, _local.listener = getattr(_local, "listener", None), listener
     try:
@@ -70,12 +70,12 @@ def intercepting(listener: Listener) -> Iterator[None]:
                 setattr(owner, name, original)
 
 
-def _patch() -> None:
+def _patch_paddle_functions() -> None:
     for (owner, name), operation in OPERATIONS.items():
         _originals[owner, name] = original = getattr(owner, name)
         setattr(owner, name, _intercepted(original, operation))
     _originals[paddle.nn.BatchNorm, "forward"] = paddle.nn.BatchNorm.forward
-    paddle.nn.BatchNorm.forward = _older_normalization
+    paddle.nn.BatchNorm.forward = _run_legacy_batch_norm
 
 
 def _intercepted(original: Callable[..., Any], operation: Operation) -> Callable[..., Any]:
@@ -86,14 +86,14 @@ def _intercepted(original: Callable[..., Any], operation: Operation) -> Callable
             return args[0] * getattr(F, _GATES[operation.kind])(args[0])
         _local.listener = None  # Calls nested inside an intercepted op are not intercepted.
         try:
-            return _step(listener, operation, original, args, kwargs)
+            return _send_op_to_listener(listener, operation, original, args, kwargs)
         finally:
             _local.listener = listener
 
     return function
 
 
-def _step(
+def _send_op_to_listener(
     listener: Listener, operation: Operation, original: Any, given: Any, keywords: Any
 ) -> Any:
     if operation is _NORM:
@@ -108,7 +108,7 @@ def _step(
     return listener.step(operation, args, partial(original, **kwargs))
 
 
-def _older_normalization(layer: Any, x: Any) -> Any:
+def _run_legacy_batch_norm(layer: Any, x: Any) -> Any:
     """Run `nn.BatchNorm` through `F.batch_norm`, as its own kernel cannot be intercepted."""
     own = vars(layer)
     statistics = (getattr(layer, name) for name in ("_mean", "_variance", "weight", "bias"))

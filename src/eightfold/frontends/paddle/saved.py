@@ -38,41 +38,41 @@ def is_paddle_model(path: Path) -> bool:
     """Whether `path` is one of a saved model's files, their prefix, or their folder."""
     try:
         if path.is_dir():
-            return bool(_prefixes(path)) and not any(path.glob("saved_model.pb*"))
+            return bool(_model_prefixes_in(path)) and not any(path.glob("saved_model.pb*"))
         if path.suffix in (_WEIGHTS, _OLD_PROGRAM):
             return True
         if path.suffix == _PROGRAM:
-            return path.with_suffix(_WEIGHTS).exists() or _is_program(path)
-        return not path.exists() and _is_prefix(path)
+            return path.with_suffix(_WEIGHTS).exists() or _is_program_file(path)
+        return not path.exists() and _is_model_prefix(path)
     except OSError:
         return False
 
 
-def _is_program(path: Path) -> bool:
+def _is_program_file(path: Path) -> bool:
     try:
         return b'"magic":"pir"' in read_head(path, ModelError).replace(b" ", b"")
     except ModelError:
         return False
 
 
-def _file(prefix: Path, suffix: str) -> Path:
+def _path_with_suffix(prefix: Path, suffix: str) -> Path:
     return Path(f"{prefix}{suffix}")
 
 
-def _is_prefix(path: Path) -> bool:
-    is_there = any(_file(path, suffix).exists() for suffix in (_WEIGHTS, _OLD_PROGRAM))
-    return is_there or _is_program(_file(path, _PROGRAM))
+def _is_model_prefix(path: Path) -> bool:
+    is_there = any(_path_with_suffix(path, suffix).exists() for suffix in (_WEIGHTS, _OLD_PROGRAM))
+    return is_there or _is_program_file(_path_with_suffix(path, _PROGRAM))
 
 
-def _prefixes(folder: Path) -> list[Path]:
+def _model_prefixes_in(folder: Path) -> list[Path]:
     stems = {file.with_suffix("") for file in folder.iterdir() if file.suffix in _SUFFIXES}
-    return sorted(filter(_is_prefix, stems))
+    return sorted(filter(_is_model_prefix, stems))
 
 
-def _prefix_of(path: Path) -> Path:
+def _model_prefix_of(path: Path) -> Path:
     if not path.is_dir():
         return path.with_suffix("") if path.suffix in _SUFFIXES else path
-    first, *others = _prefixes(path)
+    first, *others = _model_prefixes_in(path)
     if others:
         names = listing(prefix.name for prefix in (first, *others))
         raise ModelError(f"{path} holds several Paddle models: {names}. Pass one, such as {first}.")
@@ -83,29 +83,29 @@ class SavedPaddleFrontend(TranslatedFrontend):
     """Opens a saved Paddle model as ONNX, and runs the original in Paddle as the reference."""
 
     def open(self, model: Any, trust: bool = False) -> ir.Model:
-        prefix = _prefix_of(Path(model).absolute())
-        program, *weights = _checked_files(prefix)
+        prefix = _model_prefix_of(Path(model).absolute())
+        program, *weights = _validated_model_files(prefix)
         import_paddle()
-        if end := rehearse("paddle", _probe, [str(prefix)], [program], weights):
+        if end := rehearse("paddle", _try_load_and_convert, [str(prefix)], [program], weights):
             raise ModelError(
                 f"Paddle {end} as it reads or runs {program}, so that is damaged. {_ADVICE}"
             )
-        return _opened(prefix)
+        return _load_as_onnx(prefix)
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
         """The float graph, in which rules also match a layer's class and its `full_name()`."""
-        graph, owners = super().to_graph(model, data), _full_names(model)
+        graph, owners = super().to_graph(model, data), _layer_full_names(model)
 
         def named(chain: tuple[Scope, ...]) -> tuple[Scope, ...]:
             *blocks, own = chain
-            return (*(_as_layer(block, owners) for block in blocks), own)
+            return (*(_add_layer_name_and_type(block, owners) for block in blocks), own)
 
         graph.scopes = {name: named(chain) for name, chain in graph.scopes.items()}
         graph.layers = [named(chain) for chain in graph.layers]
         return graph
 
 
-def _opened(prefix: Path) -> ir.Model:
+def _load_as_onnx(prefix: Path) -> ir.Model:
     saved = _SavedProgram(prefix)
     opened = saved.lowered(saved.outputs)
     counts: Counter[str] = Counter()
@@ -118,12 +118,12 @@ def _opened(prefix: Path) -> ir.Model:
     return opened
 
 
-def _probe(prefix: str) -> None:
+def _try_load_and_convert(prefix: str) -> None:
     """Load, convert and run a model, so that `rehearse` can detect a crash or a hang."""
-    SavedPaddleFrontend().to_onnx(_opened(Path(prefix)), None)
+    SavedPaddleFrontend().to_onnx(_load_as_onnx(Path(prefix)), None)
 
 
-def _full_names(model: ir.Model) -> dict[str, str]:
+def _layer_full_names(model: ir.Model) -> dict[str, str]:
     """Map each layer's path to its Paddle `full_name()`, as read from its weights' names."""
     found: dict[str, set[str]] = {}
     for name, value in model.graph.initializers.items():
@@ -133,15 +133,15 @@ def _full_names(model: ir.Model) -> dict[str, str]:
     return {path: names.pop() for path, names in found.items() if len(names) == 1}
 
 
-def _as_layer(block: Scope, owners: Mapping[str, str]) -> Scope:
+def _add_layer_name_and_type(block: Scope, owners: Mapping[str, str]) -> Scope:
     names = (*block.names, owners[block.path]) if block.path in owners else block.names
     return replace(block, names=names, types=(re.sub(r"_\d+$", "", block.path.split("/")[-1]),))
 
 
-def _checked_files(prefix: Path) -> list[Path]:
+def _validated_model_files(prefix: Path) -> list[Path]:
     """The paths of the program and any weights file, validated since Paddle does not do so."""
-    program, weights = _file(prefix, _PROGRAM), _file(prefix, _WEIGHTS)
-    if not program.exists() and (old := _file(prefix, _OLD_PROGRAM)).exists():
+    program, weights = _path_with_suffix(prefix, _PROGRAM), _path_with_suffix(prefix, _WEIGHTS)
+    if not program.exists() and (old := _path_with_suffix(prefix, _OLD_PROGRAM)).exists():
         raise ModelError(
             f"{old} has the format of Paddle 2. Build the layer in Paddle 3 and save it with "
             "paddle.jit.save, which writes JSON, or export this file with paddle2onnx."
@@ -158,17 +158,17 @@ class _SavedProgram(Original):
     framework = "Paddle"
 
     def __init__(self, prefix: Path) -> None:
-        self._prefix, self.files = prefix, _checked_files(prefix)
-        self.file, weights = self.files[0], _file(prefix, _WEIGHTS)
+        self._prefix, self.files = prefix, _validated_model_files(prefix)
+        self.file, weights = self.files[0], _path_with_suffix(prefix, _WEIGHTS)
         self._paddle = paddle = import_paddle()
         self._scope = paddle.static.Scope()
         try:
-            with self._static():
+            with self._static_mode_scope():
                 self._executor = paddle.static.Executor(paddle.CPUPlace())
                 loaded = paddle.static.load_inference_model(str(prefix), self._executor)
             self.program, _, fetched = loaded
             if weights in self.files:
-                self._check_weights(weights)
+                self._check_weight_shapes(weights)
             ops = operators_of(self.program)
             feeds = [op for op in ops if op.name() in ("pd_op.data", "pd_op.feed")]
             self.inputs = {op.attrs()["name"]: op.result(0) for op in feeds}
@@ -184,13 +184,13 @@ class _SavedProgram(Original):
             raise ModelError(f"{self.file} has no outputs, so it is no inference model. {_ADVICE}")
 
     @contextmanager
-    def _static(self) -> Iterator[None]:
+    def _static_mode_scope(self) -> Iterator[None]:
         from paddle.base.framework import _dygraph_guard
 
         with _dygraph_guard(None), self._paddle.static.scope_guard(self._scope):
             yield
 
-    def _check_weights(self, file: Path) -> None:
+    def _check_weight_shapes(self, file: Path) -> None:
         """Raise unless the stored shapes, sorted by name, match: Paddle does not check them."""
         ops = [op for op in self.program.global_block().ops if op.name() == "builtin.parameter"]
         values = {op.attrs()["parameter_name"]: op.result(0) for op in ops}
@@ -219,11 +219,11 @@ class _SavedProgram(Original):
         return f"the layer {path!r}" if path else "the model's own `forward`"
 
     def run(self, feeds: Feeds) -> list[Array]:
-        return self._fetch(feeds, [*self.outputs.values()])
+        return self._run_and_fetch(feeds, [*self.outputs.values()])
 
-    def _fetch(self, feeds: Feeds, values: list[Any]) -> list[Array]:
+    def _run_and_fetch(self, feeds: Feeds, values: list[Any]) -> list[Array]:
         try:
-            with self._static():
+            with self._static_mode_scope():
                 return list(self._executor.run(self.program, dict(feeds), values))
         except Exception as cause:  # Paddle's errors share no narrower base.
             reason = " ".join(str(cause).split())
@@ -246,7 +246,7 @@ class _SavedProgram(Original):
         positions = sorted(ends.values())
         values = {f"probe {position}": ops[position].result(0) for position in positions}
         actual = Session(self.lowered(values))(feeds)
-        expected = self._fetch(feeds, [*values.values()])
+        expected = self._run_and_fetch(feeds, [*values.values()])
         for position, ours, theirs in zip(positions, actual, expected, strict=True):
             if not agree(ours, theirs):
                 return self._layer_at(position)

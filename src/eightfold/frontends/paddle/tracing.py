@@ -83,40 +83,40 @@ def trace(
     """Trace `call` into a static program, with `layer` in eval mode and restored afterwards."""
     program, failure = paddle.static.Program(), None
     with _lock, ExitStack() as stack:
-        stack.enter_context(_borrowed(layer))
+        stack.enter_context(_temporary_eval_mode(layer))
         stack.enter_context(_dygraph_guard(None))
         stack.enter_context(paddle.utils.unique_name.guard("traced_"))
         stack.enter_context(paddle.static.program_guard(program, paddle.static.Program()))
         recorded = stack.enter_context(graph_tracing_guard(program))
-        stack.enter_context(_replaced(_local, "trace", _Trace(program)))
-        for owner, name, patch in _patches():
-            stack.enter_context(_replaced(owner, name, patch))
+        stack.enter_context(_temporary_attribute(_local, "trace", _Trace(program)))
+        for owner, name, patch in _tracing_patches():
+            stack.enter_context(_temporary_attribute(owner, name, patch))
         try:
-            inputs = {name: _input(name, *spec) for name, spec in specs.items()}
-            outputs = {name: _output(name, x) for name, x in call(dict(inputs)).items()}
+            inputs = {name: _make_static_input(name, *spec) for name, spec in specs.items()}
+            outputs = {name: _to_static_output(name, x) for name, x in call(dict(inputs)).items()}
         except BaseException as cause:  # Paddle's guard only cleans up after a success.
             failure = cause
     if isinstance(failure, Exception) and not isinstance(failure, EightfoldError):
-        raise ModelError(_error_message(failure)) from failure
+        raise ModelError(_trace_failure_message(failure)) from failure
     if failure:
         raise failure
-    tensors = _named(*recorded.get_params_with_values())
+    tensors = _name_captured_tensors(*recorded.get_params_with_values())
     held = {name: x.numpy() for name, x in tensors.items() if x._is_initialized()}  # noqa: SLF001
     return Traced(program, inputs, outputs, held, tensors)
 
 
-def _input(name: str, dtype: Any, shape: Sequence[int | None]) -> Any:
+def _make_static_input(name: str, dtype: Any, shape: Sequence[int | None]) -> Any:
     dtype = dtype if isinstance(dtype, str | paddle.dtype) else np.dtype(dtype).name
     return paddle.static.data(name, [-1 if n is None else n for n in shape], dtype)
 
 
-def _output(name: str, x: Any) -> Any:
+def _to_static_output(name: str, x: Any) -> Any:
     if not isinstance(x := _convert_into_value(x), Value):
         raise ModelError(f"The output {name!r} is a {type(x).__name__}. Return only tensors.")
     return x
 
 
-def _named(tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
+def _name_captured_tensors(tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
     """Give the captured tensors unique parameter names, since Paddle allows duplicates."""
     named: dict[str, Any] = {}
     for tensor, value in zip(tensors, values, strict=True):
@@ -129,7 +129,7 @@ def _named(tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _borrowed(layer: Any) -> Iterator[None]:
+def _temporary_eval_mode(layer: Any) -> Iterator[None]:
     """Put the layer in eval mode, and afterwards remove the symbolic values that it stored."""
     states = [vars(each) for each in layer.sublayers(include_self=True)]
     tables = [*states, *(state[name] for state in states for name in ("_parameters", "_buffers"))]
@@ -145,7 +145,7 @@ def _borrowed(layer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _temporary_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -157,14 +157,14 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-def _patches() -> list[tuple[Any, str, Any]]:
+def _tracing_patches() -> list[tuple[Any, str, Any]]:
     """The `(owner, attribute, patch)` triples for tracing. Tensor patches spare other threads."""
     names = [x for x in _OPERATORS + _METHODS if hasattr(paddle.Tensor, x) and hasattr(Value, x)]
     in_place = [x for x in dir(Value) if x[-1] == "_" != x[0] and hasattr(Value, x[:-1])]
     return [
         *((owner, x, _patched_op(owner, x)) for owner in (paddle.Tensor, Value) for x in names),
         *((Value, x, _patched_in_place(getattr(Value, x))) for x in in_place),
-        (Value, "shape", _dynamic_shape(Value.shape)),
+        (Value, "shape", _patched_shape_property(Value.shape)),
         (Value, "__bool__", _patched_bool(Value.__bool__)),
         (Value, "__iter__", _patched_iter),
         # `name_struct` numbers layers for the life of the process, and takes quadratic time.
@@ -181,7 +181,7 @@ def _patched_op(owner: Any, name: str) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         if not is_tracing() or paddle.in_dynamic_mode():
             return original(*args, **kwargs)
-        return traced(*map(_captured, args), **kwargs)
+        return traced(*map(_to_static_value, args), **kwargs)
 
     return method
 
@@ -202,8 +202,8 @@ def _patched_in_place(original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _captured(x: Any) -> Any:
-    return tuple(map(_captured, x)) if type(x) is tuple else _convert_into_value(x)
+def _to_static_value(x: Any) -> Any:
+    return tuple(map(_to_static_value, x)) if type(x) is tuple else _convert_into_value(x)
 
 
 def _is_user_code(module: str) -> bool:
@@ -211,7 +211,7 @@ def _is_user_code(module: str) -> bool:
     return is_model or module.partition(".")[0] not in ("paddle", "eightfold")
 
 
-def _dynamic_shape(original: Any) -> property:
+def _patched_shape_property(original: Any) -> property:
     """Patch `shape` to give user code a tensor for a dynamic axis. Paddle's code still gets -1."""
 
     def shape(x: Any) -> Any:
@@ -249,7 +249,7 @@ def _patched_iter(x: Any) -> Iterator[Any]:
     return (x[at] for at in range(x.shape[0]))
 
 
-def _error_message(cause: Exception) -> str:
+def _trace_failure_message(cause: Exception) -> str:
     frames = [*traceback.walk_tb(cause.__traceback__)]
     users = [x for x in frames if _is_user_code(x[0].f_globals.get("__name__", ""))]
     (last,) = traceback.StackSummary.extract(iter((users or frames)[-1:]))

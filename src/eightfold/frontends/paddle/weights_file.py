@@ -26,7 +26,7 @@ def tensor_shapes(path: Path) -> list[list[int]]:
         with path.open("rb") as file:
             while end < size:
                 file.seek(end)
-                element_bytes, shape = _description(file)
+                element_bytes, shape = _read_tensor_header(file)
                 end = file.tell() + element_bytes * prod(shape)
                 shapes.append(shape)
     except (struct.error, LookupError, ValueError):
@@ -36,17 +36,17 @@ def tensor_shapes(path: Path) -> list[list[int]]:
     return shapes
 
 
-def _description(file: BinaryIO) -> tuple[int, list[int]]:
+def _read_tensor_header(file: BinaryIO) -> tuple[int, list[int]]:
     *zeros, length = _HEADER.unpack(file.read(_HEADER.size))
     if any(zeros) or length > _LONGEST_DESCRIPTION:
         raise ValueError("This is no tensor's header")
-    key, element_type, *sizes = _varints(file.read(length))
+    key, element_type, *sizes = _decode_varints(file.read(length))
     if key != _TYPE_FIELD or set(sizes[::2]) - {_SIZE_FIELD}:
         raise ValueError("This is no tensor's description")
     return _ELEMENT_BYTES[element_type], sizes[1::2]
 
 
-def _varints(content: bytes) -> Iterator[int]:
+def _decode_varints(content: bytes) -> Iterator[int]:
     number = shift = 0
     for byte in content:
         number, shift = number | (byte & 0x7F) << shift, shift + 7

@@ -51,10 +51,10 @@ class _PositionalWrapper(torch.nn.Module):  # type: ignore[misc]
 def export(model: Any, forward: Forward, signature: Signature, device: Any) -> Exported:
     # The exporter traces fake tensors, so our dispatch mode need not watch for writes.
     with _disable_current_modes():
-        return _export(model, forward, signature, device)
+        return _export_to_onnx(model, forward, signature, device)
 
 
-def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> Exported:
+def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: Any) -> Exported:
     names = [spec.name for spec in signature.inputs]
     example = tuple(torch.tensor(signature.samples[0][name], device=device) for name in names)
     axes = tuple(
@@ -73,9 +73,9 @@ def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> 
                 program, opset_version=_OPSET, optimize=False, verbose=False
             )
         except torch.onnx.OnnxExporterError as cause:
-            raise _not_translated(cause, program) from cause
+            raise _translation_error(cause, program) from cause
     exported: ir.Model = translated.model
-    _label(exported, translated.exported_program)
+    _copy_fx_annotations(exported, translated.exported_program)
     _name_inputs_and_outputs(exported.graph, signature, wrapper.outputs())
     for value in list(exported.graph.initializers.values()):
         assert value.const_value is not None
@@ -91,7 +91,7 @@ def _export(model: Any, forward: Forward, signature: Signature, device: Any) -> 
     return exported, conditions
 
 
-def _label(model: ir.Model, program: Any) -> None:
+def _copy_fx_annotations(model: ir.Model, program: Any) -> None:
     """Copy each fx node's `RECORD` annotation to the ONNX nodes that come from it."""
     records = {x.name: x.meta.get("custom", {}).get(RECORD) for x in program.graph.nodes}
     for node in model.graph:
@@ -118,10 +118,10 @@ def _name_inputs_and_outputs(graph: ir.Graph, signature: Signature, outputs: lis
         # The colon avoids clashes with I/O names.
         value.name = names.get(value) or f"{name_of(value)}:"
         if value.shape:
-            value.shape = ir.Shape([_renamed(dim, symbols) for dim in value.shape])
+            value.shape = ir.Shape([_rename_symbolic_dim(dim, symbols) for dim in value.shape])
 
 
-def _renamed(dim: Any, symbols: dict[str, str]) -> Any:
+def _rename_symbolic_dim(dim: Any, symbols: dict[str, str]) -> Any:
     if isinstance(dim, int) or dim.value is None:
         return dim
     return re.sub(r"\bs\d+\b", lambda found: symbols.get(found[0], found[0]), str(dim))
@@ -172,7 +172,7 @@ def _no_causal_mask_detection() -> Iterator[None]:
         names[key] = own
 
 
-def _not_translated(cause: BaseException, program: Any) -> ModelError:
+def _translation_error(cause: BaseException, program: Any) -> ModelError:
     root, text = cause, str(cause)
     while root.__cause__:
         root = root.__cause__

@@ -92,7 +92,7 @@ def keeping(tensors: Sequence[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for x in tensors:
             if x.is_leaf:
-                stack.callback(_restore, x, x.data, x.grad, x.requires_grad)
+                stack.callback(_restore_tensor_state, x, x.data, x.grad, x.requires_grad)
                 x.grad = None
         backups = _Backups(tensors)
         stack.callback(backups.restore)
@@ -100,7 +100,7 @@ def keeping(tensors: Sequence[Any]) -> Iterator[None]:
             yield
 
 
-def _restore(tensor: Any, data: Any, gradient: Any, requires_grad: bool) -> None:
+def _restore_tensor_state(tensor: Any, data: Any, gradient: Any, requires_grad: bool) -> None:
     if _storage_of(tensor) is not _storage_of(data) or tensor.dtype != data.dtype:
         tensor.data = data
     tensor.grad = gradient

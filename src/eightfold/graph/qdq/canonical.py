@@ -53,15 +53,15 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
         if node.name in products and node.op_type == "Gemm" and is_eightfold_file:
             _restore_matmul(node)
         if node.name in norms and node.op_type == "Conv" and is_eightfold_file:
-            _restore_normalization(node, norms[node.name], editor)
+            _restore_batch_norm(node, norms[node.name], editor)
         if node.name in gates and node.op_type in ("Add", "Mul"):
-            _restore_gate(node, gates[node.name])
+            _restore_hard_activation(node, gates[node.name])
         if node.op_type in _DYNAMIC:
-            _unfuse_dynamic(node, editor)
+            _dynamic_layer_to_qdq(node, editor)
         if node.op_type == "Pad":
-            _pad_before_quantize(node)
+            _move_pad_before_quantize(node)
         if node.op_type == "Unsqueeze":
-            _fold_bias_shape(node, editor)
+            _fold_bias_unsqueeze(node, editor)
         if quantized_kind(node) in ("integer", "weights"):
             raise ModelError(
                 f"The node {node.name!r} is a {node.op_type}, which has no float form to compare "
@@ -90,7 +90,7 @@ def _make_io_float(model: ir.Model, editor: Editor) -> None:
             editor.reroute(value, real, ())
 
 
-def _pad_before_quantize(pad: ir.Node) -> None:
+def _move_pad_before_quantize(pad: ir.Node) -> None:
     """Move a Pad before its Q: padding codes with the zero point equals padding floats with 0."""
     quantize = operand(pad).producer()
     if quantize is None or quantize.op_type != "QuantizeLinear":
@@ -100,7 +100,7 @@ def _pad_before_quantize(pad: ir.Node) -> None:
         pad.resize_inputs(2)
 
 
-def _fold_bias_shape(node: ir.Node, editor: Editor) -> None:
+def _fold_bias_unsqueeze(node: ir.Node, editor: Editor) -> None:
     """Fold the Unsqueeze of a dynamic convolution's bias, so it can be matched to the float one."""
     bias, axes = constant_of(node.inputs[0]), constant_of(input_of(node, 1))
     reader = sole_consumer(node.outputs[0])
@@ -157,7 +157,7 @@ def _restore_matmul(gemm: ir.Node) -> None:
     gemm.resize_inputs(BIAS)
 
 
-def _restore_gate(node: ir.Node, original: ir.Node) -> None:
+def _restore_hard_activation(node: ir.Node, original: ir.Node) -> None:
     """Turn an integer Add or Mul back into the HardSigmoid or HardSwish that it was written for."""
     decoder = operand(node).producer()
     encoder = decoder and operand(decoder).producer()
@@ -170,7 +170,7 @@ def _restore_gate(node: ir.Node, original: ir.Node) -> None:
         node.resize_inputs(1)
 
 
-def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> None:
+def _restore_batch_norm(node: ir.Node, original: ir.Node, editor: Editor) -> None:
     """Turn a depthwise convolution back into the BatchNormalization that it exactly encodes."""
     node.op_type = original.op_type
     node.attributes.clear()
@@ -180,7 +180,7 @@ def _restore_normalization(node: ir.Node, original: ir.Node, editor: Editor) -> 
         editor.set_constant(node, index, np.array(constant_of(value)), "statistics")
 
 
-def _unfuse_dynamic(node: ir.Node, editor: Editor) -> None:
+def _dynamic_layer_to_qdq(node: ir.Node, editor: Editor) -> None:
     """Turn an integer product, its Cast and its Mul by both scales into a product of two DQs."""
     finder, cast = operand(node).producer(), sole_consumer(node.outputs[0])
     rescale = cast and sole_consumer(cast.outputs[0])

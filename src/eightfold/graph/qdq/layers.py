@@ -24,15 +24,15 @@ def store_weights(writer: Writer) -> None:
         node, source = weights.node, writer.sources[site.layer]
         codes = _codes(writer, weights, site, may_be_tied=weights.shape[::-1] in tables)
         if node.op_type == "Gather":
-            _look_up(writer, node, codes, site)
+            _write_quantized_embedding(writer, node, codes, site)
         elif any(form(writer, weights, codes, site) for form in writer.encoding.weight_forms):
             continue
         elif source and source.format.dynamic:
-            (_dynamic if Weights.of(node) else _integer_lstm)(writer, weights, codes, site)
-        elif node.op_type in RECURRENT and _is_scale_only(site.format):
-            _cast_and_scale(writer, weights, codes, site)
+            (_dynamic if Weights.of(node) else _write_dynamic_lstm)(writer, weights, codes, site)
+        elif node.op_type in RECURRENT and _is_symmetric_unblocked(site.format):
+            _dequantize_by_cast_mul(writer, weights, codes, site)
         else:
-            _dequantized(writer, weights, codes, site)
+            _add_weight_dequantize(writer, weights, codes, site)
 
 
 def with_integer_bias(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
@@ -40,7 +40,7 @@ def with_integer_bias(writer: Writer, weights: Weights, codes: ir.Value, site: S
     node, source, bias = weights.node, writer.sources[site.layer], weights.bias
     if not source or source.format.dynamic or bias is None or writer.status(node) != "integer":
         return False
-    _dequantized(writer, weights, codes, site)
+    _add_weight_dequantize(writer, weights, codes, site)
     store_bias(writer, node, bias, source.qparams[0] * site.qparams[0])
     return True
 
@@ -52,7 +52,7 @@ def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Si
         return False
     found = writer.node("DynamicQuantizeLinear", node.inputs[:1], f"{node.name}/q", 3)
     node.replace_input_with(0, writer.add("DequantizeLinear", found.outputs, f"{node.name}/dq"))
-    _dequantized(writer, weights, codes, site)
+    _add_weight_dequantize(writer, weights, codes, site)
     return True
 
 
@@ -62,9 +62,9 @@ def folded_at_load(writer: Writer, weights: Weights, codes: ir.Value, site: Site
     A MatMul has a kernel for integer weights. A weight-only file keeps them small in memory too.
     """
     is_float = not writer.sources[site.layer] and writer.config.activation is not None
-    if not (is_float and weights.node.op_type != "MatMul" and _is_scale_only(site.format)):
+    if not (is_float and weights.node.op_type != "MatMul" and _is_symmetric_unblocked(site.format)):
         return False
-    _cast_and_scale(writer, weights, codes, site)
+    _dequantize_by_cast_mul(writer, weights, codes, site)
     return True
 
 
@@ -86,7 +86,7 @@ def normalize_by_conv(writer: Writer) -> None:
         affine, source = affine_of(node), writer.sources[name]
         assert affine is not None and source is not None
         (factor, shift), step = affine, source.qparams[0]
-        best = _best_codes(factor * step, shift)
+        best = _codes_for_min_bias_error(factor * step, shift)
         scale = np.maximum(np.abs(factor) / best, arithmetic.SMALLEST_SCALE)
         scale = np.maximum(scale, arithmetic.bias_safe_scale(shift, step)).astype(np.float32)
         codes = arithmetic.quantize(factor, scale, 0, _FACTORS).astype(np.int8)
@@ -100,7 +100,7 @@ def normalize_by_conv(writer: Writer) -> None:
         store_bias(writer, node, shift, step * scale)
 
 
-def _best_codes(unit: Array, shift: Array) -> Array:
+def _codes_for_min_bias_error(unit: Array, shift: Array) -> Array:
     """For each channel, the weight code whose scale rounds the bias with the least error.
 
     Any code holds the channel's factor exactly. This one leaves the shift as good as unrounded, as
@@ -124,7 +124,7 @@ def _codes(writer: Writer, weights: Weights, site: Site, may_be_tied: bool) -> i
     return writer.add("Cast", [packed], f"{name}/cast", to=ir.DataType.from_numpy(codes.dtype))
 
 
-def _dequantized(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+def _add_weight_dequantize(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
     node = weights.node
     name = f"{node.name}/weight"
     if size := site.format.block_size:
@@ -140,11 +140,11 @@ def _dequantized(writer: Writer, weights: Weights, codes: ir.Value, site: Site) 
     node.replace_input_with(weights.index, rounded)
 
 
-def _is_scale_only(format: Format) -> bool:
+def _is_symmetric_unblocked(format: Format) -> bool:
     return format.symmetric and not format.block_size
 
 
-def _cast_and_scale(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+def _dequantize_by_cast_mul(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
     """Dequantize weights by Cast and Mul, which runtimes fold at load time, unlike a DQ."""
     name = f"{weights.node.name}/weight"
     scale = writer.store(f"{site.tensor}/scale", site.qparams[0])
@@ -156,7 +156,7 @@ def _cast_and_scale(writer: Writer, weights: Weights, codes: ir.Value, site: Sit
     weights.node.replace_input_with(weights.index, writer.add("Mul", [floats, scale], f"{name}/dq"))
 
 
-def _integer_lstm(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
+def _write_dynamic_lstm(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
     """Write one of the two weight tensors of ONNX Runtime's DynamicQuantizeLSTM."""
     node, name = weights.node, f"{weights.node.name}/weight"
     shape = writer.store("shape", weights.shape[: 1 + site.format.per_channel])
@@ -179,7 +179,7 @@ def store_bias(writer: Writer, node: ir.Node, bias: Array, scale: Array) -> None
     node.replace_input_with(BIAS, writer.add("DequantizeLinear", inputs, f"{name}/dq", **options))
 
 
-def _look_up(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None:
+def _write_quantized_embedding(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None:
     """Write a quantized embedding: Gather first, so that only the rows in use are dequantized."""
     add, name, rows = writer.add, name_of(node), node.outputs[0]
     readers = list(rows.uses())

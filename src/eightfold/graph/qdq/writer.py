@@ -103,13 +103,13 @@ class Writer(Editor):
     ) -> ir.Value:
         """Add a constant, or reuse an equal one, which also keeps shared weights tied."""
         array = np.asarray(array, order="C")
-        if (key := _key_of(array, dtype, private_to)) not in self._shared:
+        if (key := _constant_hash(array, dtype, private_to)) not in self._shared:
             self._shared[key] = self.constant(name, array.astype(dtype.numpy()) if dtype else array)
         return self._shared[key]
 
     def stored(self, array: Array) -> ir.Value | None:
         """The constant that `store` has made of an equal array, if any."""
-        return self._shared.get(_key_of(np.asarray(array, order="C")))
+        return self._shared.get(_constant_hash(np.asarray(array, order="C")))
 
     def qparams(self, site: Site) -> tuple[ir.Value, ir.Value]:
         """The constants that hold the site's scale and zero point."""
@@ -124,7 +124,7 @@ class Writer(Editor):
         return values
 
 
-def _key_of(array: Array, dtype: ir.DataType | None = None, private_to: str = "") -> bytes:
+def _constant_hash(array: Array, dtype: ir.DataType | None = None, private_to: str = "") -> bytes:
     digest = hashlib.sha256(f"{array.dtype}{array.shape}{dtype}{private_to}".encode())
     digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.digest()
@@ -137,7 +137,7 @@ def quantize_activations(writer: Writer) -> None:
     for site in writer.plan.sites:
         if site.kind == "input" and not site.format.dynamic:
             edges = [(writer.nodes[name], index) for name, index in site.edges]
-            rounded = _fake_quantized(writer, operand(*edges[0]), site)
+            rounded = _add_qdq_pair(writer, operand(*edges[0]), site)
             for node, index in edges:
                 node.replace_input_with(index, rounded)
 
@@ -147,26 +147,26 @@ def gates_as_adds(writer: Writer) -> None:
     for name, node in writer.nodes.items():
         is_gate = operator_of(node) in ("HardSigmoid", "HardSwish")
         if is_gate and writer.status(node) == "integer" and (source := writer.sources[name]):
-            _gate_in_integers(writer, node, source)
+            _write_hard_sigmoid_as_add(writer, node, source)
 
 
 def _quantize_output(writer: Writer, site: Site) -> None:
     value = writer.values[site.tensor]
     clamp = value.producer()
     if clamp and writer.status(clamp) == "folded" and (host := operand(clamp).producer()):
-        if _quantizer_clamps_alike(site, clamp_bounds(clamp)):
+        if _is_clamp_redundant(site, clamp_bounds(clamp)):
             writer.absorb(host, clamp)
             value = host.outputs[0]
         else:
             # The layer needs its own Q to be fused. With the same scale, that adds no error.
-            clamp.replace_input_with(0, _fake_quantized(writer, operand(clamp), site))
+            clamp.replace_input_with(0, _add_qdq_pair(writer, operand(clamp), site))
     readers = list(value.uses())
-    writer.reroute(value, _fake_quantized(writer, value, site), readers)
+    writer.reroute(value, _add_qdq_pair(writer, value, site), readers)
     if (pad := value.producer()) and pad.op_type == "Pad" and writer.status(pad) == "integer":
-        _pad_codes(pad)
+        _move_pad_after_quantize(pad)
 
 
-def _pad_codes(pad: ir.Node) -> None:
+def _move_pad_after_quantize(pad: ir.Node) -> None:
     """Move a zero Pad behind its Q, where it copies a quarter of the bytes."""
     (quantize,) = pad.outputs[0].consumers()
     swap_with_reader(pad, quantize)
@@ -174,7 +174,7 @@ def _pad_codes(pad: ir.Node) -> None:
     pad.replace_input_with(2, quantize.inputs[2])
 
 
-def _fake_quantized(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
+def _add_qdq_pair(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
     """Add a Q/DQ pair on `value`, and return the dequantized result."""
     name, format, add = name_of(value), site.format, writer.add
     qparams = writer.qparams(site)
@@ -188,12 +188,12 @@ def _fake_quantized(writer: Writer, value: ir.Value, site: Site) -> ir.Value:
     return add("DequantizeLinear", [codes, *qparams], f"{name}/dq")
 
 
-def _quantizer_clamps_alike(site: Site, bounds: tuple[float, float] | None) -> bool:
+def _is_clamp_redundant(site: Site, bounds: tuple[float, float] | None) -> bool:
     codes = arithmetic.quantize(np.array(bounds), *site.qparams, site.format)
     return list(codes) == [site.format.lowest, site.format.highest]
 
 
-def _gate_in_integers(writer: Writer, node: ir.Node, source: Site) -> None:
+def _write_hard_sigmoid_as_add(writer: Writer, node: ir.Node, source: Site) -> None:
     """Write HardSigmoid as an integer Add: its slope goes into a DQ's scale, its clip into the Q.
 
     HardSwish is its input times that.
@@ -204,7 +204,7 @@ def _gate_in_integers(writer: Writer, node: ir.Node, source: Site) -> None:
     slope = node.attributes.get_float("alpha", slope)
     offset = node.attributes.get_float("beta", offset)
     result = writer.plan.output_site(node.outputs[0].name)
-    fits = is_swish or (result and _quantizer_clamps_alike(result, (0, 1)))
+    fits = is_swish or (result and _is_clamp_redundant(result, (0, 1)))
     if quantize is None or not fits or slope <= 0 or offset <= 0:
         return
     zero = store("zero", np.uint8(0))

@@ -45,29 +45,29 @@ _REFUSALS = {
 
 
 def lift(model: Model) -> ir.Model:
-    _check(model)
+    _check_liftable(model)
     sizes = Sizes()
     for operator in model.operators:
-        with _errors_naming(operator):
+        with _report_operator_errors(operator):
             sizes.follow(operator)
     merger = Merger(model, sizes)
     for operator in model.operators:
-        with _errors_naming(operator):
+        with _report_operator_errors(operator):
             merger.merge(operator)
     b = Builder(sizes)
-    with _errors_naming(None):
+    with _report_operator_errors(None):
         inputs = declare_inputs(b, model)
     for operator in merger.operators():
-        with _errors_naming(operator):
+        with _report_operator_errors(operator):
             _lift_operator(b, operator)
-    with _errors_naming(None):
+    with _report_operator_errors(None):
         return assemble(b, model, inputs)
 
 
-def _check(model: Model) -> None:
+def _check_liftable(model: Model) -> None:
     for operator in model.operators:
         if operator.kind not in OPERATORS:
-            raise ModelError(f"{_described(operator)} is {_refusal(operator.kind)}")
+            raise ModelError(f"{_describe_operator(operator)} is {_refusal(operator.kind)}")
     for tensor in model.tensors():
         if tensor.dtype.kind not in "biuf":
             kind = "complex numbers" if tensor.dtype.kind == "c" else "text or a resource"
@@ -78,7 +78,7 @@ def _check(model: Model) -> None:
     made = {x for x in model.tensors() if x.data is not None}
     feeding = [Operator("input", [], [x]) for x in model.inputs.values()]
     for operator in [*feeding, *model.operators]:
-        with _errors_naming(operator if operator.kind in OPERATORS else None):
+        with _report_operator_errors(operator if operator.kind in OPERATORS else None):
             for x in operator.inputs:
                 if x and x not in made:
                     raise ValueError(f"nothing before it makes the tensor {x.name!r}")
@@ -100,15 +100,15 @@ def _refusal(kind: str) -> str:
     return f"{what}. {_FROM_SOURCE}"
 
 
-def _described(operator: Operator) -> str:
+def _describe_operator(operator: Operator) -> str:
     tensor = f" that makes the tensor {operator.outputs[0].name!r}" if operator.outputs else ""
     return f"The operator {operator.kind!r}{tensor}"
 
 
 @contextmanager
-def _errors_naming(operator: Operator | None) -> Iterator[None]:
+def _report_operator_errors(operator: Operator | None) -> Iterator[None]:
     """Report errors in the block as a `ModelError` naming the damaged or unsupported operator."""
-    what = _described(operator) if operator else "An input or an output of the .tflite file"
+    what = _describe_operator(operator) if operator else "An input or an output of the .tflite file"
     try:
         yield
     except UnreadError as cause:

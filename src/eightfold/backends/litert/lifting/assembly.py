@@ -31,7 +31,7 @@ def assemble(b: Builder, model: Model, inputs: list[ir.Value]) -> ir.Model:
     io_names = dict(zip(inputs, model.inputs, strict=True))
     for name, tensor in model.outputs.items():
         b.scope = name
-        io_names[_output(b, tensor, io_names)] = name
+        io_names[_make_graph_output(b, tensor, io_names)] = name
     outputs = list(io_names)[len(inputs) :]
     nodes = _without_dead_nodes(b.nodes, outputs)
     values = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.outputs) if x)
@@ -58,7 +58,7 @@ def assemble(b: Builder, model: Model, inputs: list[ir.Value]) -> ir.Model:
     return ir.Model(graph, ir_version=_IR_VERSION, producer_name="eightfold")
 
 
-def _output(b: Builder, tensor: Tensor, taken: dict[ir.Value, str]) -> ir.Value:
+def _make_graph_output(b: Builder, tensor: Tensor, taken: dict[ir.Value, str]) -> ir.Value:
     if tensor not in b.views and not b.constant(tensor):
         raise ValueError(f"nothing makes the tensor {tensor.name!r}")
     value = b.get(tensor)

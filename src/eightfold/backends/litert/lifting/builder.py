@@ -109,10 +109,10 @@ class Builder:
         """The tensor's ONNX value with its axes in `order`, by default the .tflite file's."""
         order = plain(self.rank(tensor)) if order is None else order
         if constant := self.constant(tensor):
-            return self._cached((constant, order), lambda: self._stored(constant, order))
+            return self._cached((constant, order), lambda: self._lift_constant(constant, order))
         view = self.views[tensor]
         key = view.value, _picks(view.order, order), _coding(tensor)
-        return self._cached(key, lambda: self._rearranged(tensor, view, order))
+        return self._cached(key, lambda: self._reorder_axes(tensor, view, order))
 
     def integers(self, tensor: Tensor, picks: Sequence[int] | None = None) -> ir.Value:
         """A tensor of sizes or indices as an int64 vector: the entries at `picks`, or all."""
@@ -165,7 +165,7 @@ class Builder:
             self._cache[key] = make()
         return self._cache[key]
 
-    def _rearranged(self, tensor: Tensor, view: View, order: Order) -> ir.Value:
+    def _reorder_axes(self, tensor: Tensor, view: View, order: Order) -> ir.Value:
         value, dims = view.value, self.dims(tensor)
         for kind, setting, attributes in steps(held(dims, view.order), _picks(view.order, order)):
             inputs = [value] if setting is None else [value, setting]
@@ -179,7 +179,7 @@ class Builder:
                 self.name(value, tensor.name)
         return self.rounded(value, tensor)
 
-    def _stored(self, tensor: Tensor, order: Order) -> ir.Value:
+    def _lift_constant(self, tensor: Tensor, order: Order) -> ir.Value:
         assert tensor.data is not None
         data, coding = tensor.data, tensor.quantization
         axes = [axis for axis in order if axis is not None]

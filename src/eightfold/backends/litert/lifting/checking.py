@@ -42,7 +42,7 @@ def check_lifted(lifted: ir.Model, content: bytes, model: Model, calls: Sequence
         # XNNPACK may approximate, or compute in float16, so LiteRT's plain kernels decide.
         plain = LiteRtSession(content, model, xnnpack=False, keeps_all=True)
         if names := differing(feeds, plain(feeds)):
-            layer = _first_to_differ(lifted, model, feeds, plain.tensors(), names[0])
+            layer = _first_mismatched_layer(lifted, model, feeds, plain.tensors(), names[0])
             raise ModelError(
                 f"Eightfold reads the layer {layer.name!r} ({layer.kind}) otherwise than LiteRT "
                 f"runs it, which changes the output {names[0]!r}. If the file is not damaged, pass "
@@ -61,7 +61,7 @@ def _dummy_inputs(model: Model) -> list[Feeds]:
     return [feeds]
 
 
-def _first_to_differ(
+def _first_mismatched_layer(
     lifted: ir.Model, model: Model, feeds: Feeds, expected: Feeds, output: str
 ) -> Operator:
     known = values_by_name(lifted.graph).keys() & expected.keys()

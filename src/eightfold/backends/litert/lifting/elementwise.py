@@ -48,7 +48,7 @@ def _for_rank(order: Order, rank: int, own: int) -> Order:
     return tuple(axes)
 
 
-def _elementwise(compute: Callable[..., ir.Value]) -> Lift:
+def _make_elementwise_lift(compute: Callable[..., ir.Value]) -> Lift:
     """Make an elementwise lift from `compute(builder, operator, *operands in one axis order)`."""
 
     def lift(b: Builder, operator: Operator) -> View:
@@ -73,32 +73,32 @@ def _select(b: Builder, operator: Operator, mask: ir.Value, x: ir.Value, y: ir.V
     return b.add("Or", b.add("And", mask, x), b.add("And", b.add("Not", mask), y))
 
 
-def _select_rows(b: Builder, operator: Operator) -> View | Sequence[View]:
+def _lift_select_v1(b: Builder, operator: Operator) -> View | Sequence[View]:
     """Lift SELECT, which unlike SELECT_V2 aligns a 1-D mask with the first axis."""
     mask, x, y = operands(operator)
     if not b.rank(mask) == 1 < b.rank(x):
-        return _elementwise(_select)(b, operator)
+        return _make_elementwise_lift(_select)(b, operator)
     column = b.get(mask, (0, *[None] * (b.rank(x) - 1)))
     return View(_select(b, operator, column, b.get(x), b.get(y)), plain(b.rank(x)))
 
 
-def _floor_div(b: Builder, operator: Operator, x: ir.Value, y: ir.Value) -> ir.Value:
+def _lift_floor_div(b: Builder, operator: Operator, x: ir.Value, y: ir.Value) -> ir.Value:
     if real_type(operator.outputs[0]).kind == "f":
         return b.add("Floor", b.add("Div", x, y))
     return b.add("Div", b.add("Sub", x, b.add("Mod", x, y)), y)
 
 
-def _floor_mod(b: Builder, operator: Operator, x: ir.Value, y: ir.Value) -> ir.Value:
+def _lift_floor_mod(b: Builder, operator: Operator, x: ir.Value, y: ir.Value) -> ir.Value:
     if real_type(operator.outputs[0]).kind == "f":
-        return b.add("Sub", x, b.add("Mul", _floor_div(b, operator, x, y), y))
+        return b.add("Sub", x, b.add("Mul", _lift_floor_div(b, operator, x, y), y))
     return b.add("Mod", x, y)
 
 
-def _square(b: Builder, x: ir.Value) -> ir.Value:
+def _emit_square(b: Builder, x: ir.Value) -> ir.Value:
     return b.add("Mul", x, x)
 
 
-def _cast(b: Builder, operator: Operator) -> View:
+def _lift_cast(b: Builder, operator: Operator) -> View:
     """Lift CAST, which acts on a quantized tensor's integer codes, not on its real values."""
     x, result = operand(operator), operator.outputs[0]
     order = b.order(x)
@@ -107,18 +107,18 @@ def _cast(b: Builder, operator: Operator) -> View:
     return View(b.decoded(value, result) if is_coded(result) else value, order)
 
 
-def _convert(b: Builder, operator: Operator) -> View | list[View]:
+def _lift_quantize_dequantize(b: Builder, operator: Operator) -> View | list[View]:
     """Lift QUANTIZE or DEQUANTIZE. The builder adds the Q/DQ from the two tensors' types."""
     x, result = operand(operator), operator.outputs[0]
     if x.data is not None and result.dtype == np.float32:
         b.stored[result] = x if is_coded(x) else replace(x, data=x.data.astype(np.float32))
         return []
     if real_type(x) != real_type(result):
-        return _cast(b, operator)
+        return _lift_cast(b, operator)
     return View(b.get(x, b.order(x)), b.order(x))
 
 
-def _zeros_like(b: Builder, operator: Operator, x: ir.Value) -> ir.Value:
+def _lift_zeros_like(b: Builder, operator: Operator, x: ir.Value) -> ir.Value:
     return b.add("Expand", np.zeros((), real_type(operator.outputs[0])), b.add("Shape", x))
 
 
@@ -130,7 +130,7 @@ def _with_axis(b: Builder, operator: Operator, axis: int = -1) -> tuple[ir.Value
     return b.get(x, order), order, order.index(axis)
 
 
-def _softmax(b: Builder, operator: Operator) -> View:
+def _lift_softmax(b: Builder, operator: Operator) -> View:
     x, order, axis = _with_axis(b, operator)
     if operator.kind == "LOG_SOFTMAX":
         return View(b.add("LogSoftmax", x, axis=axis), order)
@@ -139,37 +139,37 @@ def _softmax(b: Builder, operator: Operator) -> View:
     return View(b.add("Softmax", x, axis=-1 if axis == len(order) - 1 else axis), order)
 
 
-def _l2_normalize(b: Builder, operator: Operator) -> View:
+def _lift_l2_normalization(b: Builder, operator: Operator) -> View:
     x, order, axis = _with_axis(b, operator)
     length = b.add("Max", b.add("ReduceL2", x, [axis]), np.float32(_MIN_NORM))
     return View(b.add("Div", x, length), order)
 
 
-def _cumulative_sum(b: Builder, operator: Operator) -> View:
+def _lift_cumsum(b: Builder, operator: Operator) -> View:
     x, order, axis = _with_axis(b, operator, b.sizes.setting(operator, 1)[0])
     flags = {key: int(operator.options.get(key, 0)) for key in ("exclusive", "reverse")}
     return View(b.add("CumSum", x, axis, **flags), order)
 
 
-def _arg_min_max(b: Builder, operator: Operator) -> View:
+def _lift_arg_min_max(b: Builder, operator: Operator) -> View:
     x, order, axis = _with_axis(b, operator, b.sizes.setting(operator, 1)[0])
     found = b.add(operator.kind.title().replace("_", ""), x, axis=axis, keepdims=0)
     left = [each for each in range(b.rank(operand(operator))) if each != order[axis]]
     order = renumbered(order[:axis] + order[axis + 1 :], left)
-    return View(_as_type(b, found, operator.outputs[0]), order)
+    return View(_cast_indices(b, found, operator.outputs[0]), order)
 
 
-def _top_k(b: Builder, operator: Operator) -> list[View]:
+def _lift_top_k(b: Builder, operator: Operator) -> list[View]:
     x, order, axis = _with_axis(b, operator)
     values, places = b.node("TopK", x, b.integers(operand(operator, 1)), count=2, axis=axis).outputs
-    return [View(values, order), View(_as_type(b, places, operator.outputs[1]), order)]
+    return [View(values, order), View(_cast_indices(b, places, operator.outputs[1]), order)]
 
 
-def _as_type(b: Builder, positions: ir.Value, tensor: Tensor) -> ir.Value:
+def _cast_indices(b: Builder, positions: ir.Value, tensor: Tensor) -> ir.Value:
     return positions if tensor.dtype == np.int64 else b.cast(positions, tensor.dtype)
 
 
-def _reduce(b: Builder, operator: Operator) -> View:
+def _lift_reduction(b: Builder, operator: Operator) -> View:
     x, keeps = operand(operator), bool(operator.options.get("keepDims"))
     axes = {axis_in(axis, b.rank(x)) for axis in b.sizes.setting(operator, 1)}
     order = b.order(x, axes)
@@ -187,7 +187,7 @@ def _reduce(b: Builder, operator: Operator) -> View:
     return View(value, renumbered(order, [i for i in range(b.rank(x)) if keeps or i not in axes]))
 
 
-def _segment_products(b: Builder, operator: Operator) -> View:
+def _lift_segment_prod(b: Builder, operator: Operator) -> View:
     """Lift UNSORTED_SEGMENT_PROD, which the converter uses to merge dimensions of a shape."""
     x, segments, count = operands(operator)
     wanted = b.add("Range", 0, b.add("Squeeze", b.integers(count)), 1)
@@ -197,7 +197,7 @@ def _segment_products(b: Builder, operator: Operator) -> View:
     return View(b.add("ReduceProd", factors, [1], keepdims=0), plain(b.rank(x)))
 
 
-def _layer_normalization(b: Builder, operator: Operator) -> View:
+def _lift_layer_norm(b: Builder, operator: Operator) -> View:
     values = [b.get(x) for x in operands(operator)]
     result = b.add("LayerNormalization", *values, axis=-1, epsilon=operator.options["epsilon"])
     return View(result, plain(b.rank(operand(operator))))
@@ -208,8 +208,8 @@ _POINTWISE: dict[str, Callable[..., ir.Value]] = {
     **dict.fromkeys(BINARY, lambda b, op, x, y: b.add(BINARY[op.kind], x, y)),
     **dict.fromkeys(CLAMPS, lambda b, op, x: clamped(b, op.kind, x, real_type(op.outputs[0]))),
     "ADD_N": lambda b, _, *terms: reduce(lambda x, y: b.add("Add", x, y), terms),
-    "FLOOR_DIV": _floor_div,
-    "FLOOR_MOD": _floor_mod,
+    "FLOOR_DIV": _lift_floor_div,
+    "FLOOR_MOD": _lift_floor_mod,
     "GELU": lambda b, op, x: b.add(
         "Gelu", x, approximate="tanh" if op.options.get("approximate") else "none"
     ),
@@ -218,23 +218,23 @@ _POINTWISE: dict[str, Callable[..., ir.Value]] = {
     "PRELU": lambda b, _, x, slope: b.add("PRelu", x, slope),
     "RSQRT": lambda b, _, x: b.add("Reciprocal", b.add("Sqrt", x)),
     "SELECT_V2": _select,
-    "SQUARE": lambda b, _, x: _square(b, x),
-    "SQUARED_DIFFERENCE": lambda b, _, x, y: _square(b, b.add("Sub", x, y)),
-    "ZEROS_LIKE": _zeros_like,
+    "SQUARE": lambda b, _, x: _emit_square(b, x),
+    "SQUARED_DIFFERENCE": lambda b, _, x, y: _emit_square(b, b.add("Sub", x, y)),
+    "ZEROS_LIKE": _lift_zeros_like,
 }
 
 LIFTS: dict[str, Lift] = {
-    **{kind: _elementwise(compute) for kind, compute in _POINTWISE.items()},
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _arg_min_max),
-    **dict.fromkeys(("DEQUANTIZE", "QUANTIZE"), _convert),
-    **dict.fromkeys(("LOG_SOFTMAX", "SOFTMAX"), _softmax),
-    "CAST": _cast,
-    "CUMSUM": _cumulative_sum,
-    "L2_NORMALIZATION": _l2_normalize,
-    "SELECT": _select_rows,
-    "TOPK_V2": _top_k,
-    "UNSORTED_SEGMENT_PROD": _segment_products,
+    **{kind: _make_elementwise_lift(compute) for kind, compute in _POINTWISE.items()},
+    **dict.fromkeys(REDUCTIONS, _lift_reduction),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _lift_arg_min_max),
+    **dict.fromkeys(("DEQUANTIZE", "QUANTIZE"), _lift_quantize_dequantize),
+    **dict.fromkeys(("LOG_SOFTMAX", "SOFTMAX"), _lift_softmax),
+    "CAST": _lift_cast,
+    "CUMSUM": _lift_cumsum,
+    "L2_NORMALIZATION": _lift_l2_normalization,
+    "SELECT": _lift_select_v1,
+    "TOPK_V2": _lift_top_k,
+    "UNSORTED_SEGMENT_PROD": _lift_segment_prod,
 }
-MERGED: dict[str, Lift] = {"layer normalization": _layer_normalization}
+MERGED: dict[str, Lift] = {"layer normalization": _lift_layer_norm}
 """The lifts for the fused operators that `patterns` creates."""

@@ -21,7 +21,7 @@ from eightfold.backends.litert.lifting.shapes import END
 from eightfold.backends.litert.model import Operator, Tensor
 
 
-def _gather(b: Builder, operator: Operator) -> View:
+def _lift_gather(b: Builder, operator: Operator) -> View:
     x, places = operands(operator)[:: -1 if operator.kind == "EMBEDDING_LOOKUP" else 1]
     axis, depth = axis_in(operator.options.get("axis", 0), b.rank(x)), b.rank(places)
     if batch := operator.options.get("batchDims", 0):
@@ -41,13 +41,13 @@ def _gather(b: Builder, operator: Operator) -> View:
     return View(b.decoded(rows, result) if on_codes else rows, tuple(order))
 
 
-def _gather_nd(b: Builder, operator: Operator) -> View:
+def _lift_gather_nd(b: Builder, operator: Operator) -> View:
     x, places = operands(operator)
     result = b.add("GatherND", b.get(x), b.cast(b.get(places), np.int64))
     return View(result, plain(b.rank(operator.outputs[0])))
 
 
-def _slice(b: Builder, operator: Operator) -> View:
+def _lift_slice(b: Builder, operator: Operator) -> View:
     """Lift SLICE, which takes starts and lengths. A length of -1 means to the end of the axis."""
     x, first, count = operands(operator)
     starts, lengths, dims = b.sizes.constant(first), b.sizes.constant(count), b.dims(x)
@@ -65,7 +65,7 @@ def _slice(b: Builder, operator: Operator) -> View:
     return View(value, order)
 
 
-def _strided_slice(b: Builder, operator: Operator) -> View:
+def _lift_strided_slice(b: Builder, operator: Operator) -> View:
     x, first, last, _ = operands(operator)
     if operator.options.get("offset"):
         raise UnreadError("counts its ends from its starts")
@@ -113,7 +113,7 @@ def _take(
     return b.add("Gather", value, place, axis=at), order[:at] + order[at + 1 :]
 
 
-def _unpack(b: Builder, operator: Operator) -> list[View]:
+def _lift_unpack(b: Builder, operator: Operator) -> list[View]:
     x = operand(operator)
     axis = axis_in(operator.options.get("axis", 0), b.rank(x))
     order = b.order(x, [axis])
@@ -123,7 +123,7 @@ def _unpack(b: Builder, operator: Operator) -> list[View]:
     return [View(part, renumbered(rest, left)) for part, rest in parts]
 
 
-def _reverse(b: Builder, operator: Operator) -> View:
+def _lift_reverse(b: Builder, operator: Operator) -> View:
     x = operand(operator)
     axes = [axis_in(axis, b.rank(x)) for axis in b.sizes.setting(operator, 1)]
     order, back = b.order(x, axes), [-1] * len(axes)
@@ -131,16 +131,16 @@ def _reverse(b: Builder, operator: Operator) -> View:
     return View(b.add("Slice", b.get(x, order), back, [-END] * len(axes), places, back), order)
 
 
-def _nonzero(b: Builder, operator: Operator) -> View:
+def _lift_where_as_nonzero(b: Builder, operator: Operator) -> View:
     return View(b.add("NonZero", b.get(operand(operator))), (1, 0))
 
 
 LIFTS: dict[str, Lift] = {
-    **dict.fromkeys(("EMBEDDING_LOOKUP", "GATHER"), _gather),
-    "GATHER_ND": _gather_nd,
-    "REVERSE_V2": _reverse,
-    "SLICE": _slice,
-    "STRIDED_SLICE": _strided_slice,
-    "UNPACK": _unpack,
-    "WHERE": _nonzero,
+    **dict.fromkeys(("EMBEDDING_LOOKUP", "GATHER"), _lift_gather),
+    "GATHER_ND": _lift_gather_nd,
+    "REVERSE_V2": _lift_reverse,
+    "SLICE": _lift_slice,
+    "STRIDED_SLICE": _lift_strided_slice,
+    "UNPACK": _lift_unpack,
+    "WHERE": _lift_where_as_nonzero,
 }

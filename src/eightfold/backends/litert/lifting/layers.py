@@ -23,7 +23,7 @@ def _input(b: Builder, x: Tensor, weights: Tensor, value: ir.Value) -> ir.Value:
     return b.add("DequantizeLinear", *b.node("DynamicQuantizeLinear", value, count=3).outputs)
 
 
-def _bias(b: Builder, operator: Operator) -> list[ir.Value]:
+def _lift_bias(b: Builder, operator: Operator) -> list[ir.Value]:
     x, weights, bias = map(operator.input, LAYERS[operator.kind])
     if bias is None:
         return []
@@ -41,7 +41,7 @@ def _spatial_axes(b: Builder, x: Tensor, kernel: dict[int, Size]) -> list[int]:
     return real if len(order) == 3 and len(real) == 1 else list(_SPATIAL_AXES)
 
 
-def _hw_option(operator: Operator, sides: list[int], option: str) -> list[int]:
+def _height_width_option(operator: Operator, sides: list[int], option: str) -> list[int]:
     steps = [operator.options.get(option.format(_SPATIAL_AXES[side]), 1) for side in sides]
     if min(steps) < 1:
         raise ValueError(f"its {option.format('')} is {min(steps)}")
@@ -55,8 +55,8 @@ def _window(
     taps, dims = fixed([kernel[side] for side in sides]), b.dims(operand(operator))
     if taps is None:
         raise UnreadError("has a kernel whose size changes as it runs")
-    strides = _hw_option(operator, sides, "stride{}")
-    dilations = _hw_option(operator, sides, "dilation{}Factor")
+    strides = _height_width_option(operator, sides, "stride{}")
+    dilations = _height_width_option(operator, sides, "dilation{}Factor")
     window: dict[str, Any] = {"kernel_shape": taps, "strides": strides}
     window |= {"dilations": dilations} if max(dilations) > 1 else {}
     if given := operator.options.get("pads"):
@@ -70,7 +70,7 @@ def _window(
     return window | ({"auto_pad": "SAME_UPPER"} if pads is None else {"pads": pads})
 
 
-def _convolution(b: Builder, operator: Operator) -> View:
+def _lift_convolution(b: Builder, operator: Operator) -> View:
     x, weights = operand(operator), operand(operator, 1)
     (_, *_, channels), (_, height, width, depth) = b.dims(x), b.dims(weights)
     kernel = {1: height, 2: width}
@@ -85,12 +85,12 @@ def _convolution(b: Builder, operator: Operator) -> View:
     inputs = [
         _input(b, x, weights, b.get(x, order)),
         b.get(weights, (3, 0, *sides) if is_depthwise else order),
-        *_bias(b, operator),
+        *_lift_bias(b, operator),
     ]
     return View(b.add("Conv", *inputs, group=groups, **_window(b, operator, sides, kernel)), order)
 
 
-def _transposed_convolution(b: Builder, operator: Operator) -> View:
+def _lift_transpose_conv(b: Builder, operator: Operator) -> View:
     """Lift TRANSPOSE_CONV, whose output size is an input, and which crops the SAME padding."""
     wanted, weights, x = (operand(operator, index) for index in range(3))
     _, height, width, _ = b.dims(weights)
@@ -98,7 +98,7 @@ def _transposed_convolution(b: Builder, operator: Operator) -> View:
     kernel = {1: height, 2: width}
     extents = {side: taps if taps != 1 else after[side] for side, taps in kernel.items()}
     sides = _spatial_axes(b, x, extents)
-    order, strides = (0, 3, *sides), _hw_option(operator, sides, "stride{}")
+    order, strides = (0, 3, *sides), _height_width_option(operator, sides, "stride{}")
     taps, given, made = (draws(*(each[side] for side in sides)) for each in (kernel, before, after))
     is_same = operator.options.get("padding", "SAME") == "SAME"
     whole = (given - 1) * draws(*strides) + taps
@@ -107,7 +107,7 @@ def _transposed_convolution(b: Builder, operator: Operator) -> View:
     pads = fixed(dims_from(np.concatenate([first, np.maximum(last, 0)])))
     extra = fixed(dims_from(np.maximum(-last, 0)))
     inputs = [_input(b, x, weights, b.get(x, order)), b.get(weights, (3, 0, *sides))]
-    inputs += _bias(b, operator)
+    inputs += _lift_bias(b, operator)
     if pads is not None and extra is not None:
         result = b.add("ConvTranspose", *inputs, strides=strides, pads=pads, output_padding=extra)
         return View(result, order)
@@ -122,7 +122,7 @@ def _transposed_convolution(b: Builder, operator: Operator) -> View:
     return View(b.add("Slice", result, start, b.add("Add", start, size), axes), order)
 
 
-def _pooling(b: Builder, operator: Operator) -> View:
+def _lift_pooling(b: Builder, operator: Operator) -> View:
     x, options = operand(operator), operator.options
     kernel = {1: options["filterHeight"], 2: options["filterWidth"]}
     sides = _spatial_axes(b, x, kernel)
@@ -131,7 +131,7 @@ def _pooling(b: Builder, operator: Operator) -> View:
     return View(b.add(kind, b.get(x, order), **_window(b, operator, sides, kernel)), order)
 
 
-def _fully_connected(b: Builder, operator: Operator) -> View:
+def _lift_fully_connected(b: Builder, operator: Operator) -> View:
     x, weights = operand(operator), operand(operator, 1)
     if operator.options.get("weightsFormat"):
         raise UnreadError("has shuffled weights")
@@ -139,18 +139,18 @@ def _fully_connected(b: Builder, operator: Operator) -> View:
     is_matrix = len(dims) > 1 and dims[-1] == depth and set(dims[1:-1]) <= {1}
     if keeps and not is_matrix:
         result = b.add("MatMul", _input(b, x, weights, b.get(x)), b.get(weights, (1, 0)))
-        for bias in _bias(b, operator):
+        for bias in _lift_bias(b, operator):
             result = b.add("Add", result, bias)
         return View(result, plain(len(dims)))
     if is_matrix:
         rows = b.get(x, (0, len(dims) - 1))
     else:
         rows = b.rounded(b.add("Reshape", b.get(x), [-1, depth]), x)
-    inputs = [_input(b, x, weights, rows), b.get(weights), *_bias(b, operator)]
+    inputs = [_input(b, x, weights, rows), b.get(weights), *_lift_bias(b, operator)]
     return View(b.add("Gemm", *inputs, transB=1), (0, len(dims) - 1 if keeps else 1))
 
 
-def _batched_product(b: Builder, operator: Operator) -> View:
+def _lift_batch_matmul(b: Builder, operator: Operator) -> View:
     def matrices(tensor: Tensor, option: str) -> ir.Value:
         *leading, rows, columns = range(b.rank(tensor))
         last = (columns, rows) if operator.options.get(option) else (rows, columns)
@@ -161,7 +161,7 @@ def _batched_product(b: Builder, operator: Operator) -> View:
     return View(result, plain(max(b.rank(x), b.rank(y))))
 
 
-def _resize(b: Builder, operator: Operator) -> View:
+def _lift_resize(b: Builder, operator: Operator) -> View:
     x, size, options = operand(operator), operand(operator, 1), operator.options
     image, dims, wanted = b.get(x, _NCHW), b.dims(x), b.sizes.value(size)
     given, is_nearest = draws(*dims[1:3]), operator.kind == "RESIZE_NEAREST_NEIGHBOR"
@@ -170,7 +170,7 @@ def _resize(b: Builder, operator: Operator) -> View:
     mapping = "half_pixel" if options.get("halfPixelCenters") else "asymmetric"
     mapping = "align_corners" if options.get("alignCorners") else mapping
     if is_nearest and factors and mapping != "align_corners":
-        return View(_nearest_resize(b, image, [1, 1, *factors]), _NCHW)
+        return View(_emit_nearest_resize(b, image, [1, 1, *factors]), _NCHW)
     how = {"mode": "nearest" if is_nearest else "linear", "coordinate_transformation_mode": mapping}
     if is_nearest:
         how["nearest_mode"] = "floor" if mapping == "asymmetric" else "round_prefer_ceil"
@@ -182,25 +182,25 @@ def _resize(b: Builder, operator: Operator) -> View:
     return View(b.add("Resize", image, None, None, sizes, **how), _NCHW)
 
 
-def _nearest_resize(b: Builder, x: ir.Value, factors: list[int]) -> ir.Value:
+def _emit_nearest_resize(b: Builder, x: ir.Value, factors: list[int]) -> ir.Value:
     how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return b.add("Resize", x, None, np.array(factors, np.float32), mode="nearest", **how)
 
 
-def _upsample(b: Builder, operator: Operator) -> View:
+def _lift_upsampling(b: Builder, operator: Operator) -> View:
     x, factors = operand(operator), operator.options["factors"]
     order = b.order(x, range(b.rank(x)))
     times = [1 if axis is None else factors[axis] for axis in order]
-    return View(_nearest_resize(b, b.get(x, order), times), order)
+    return View(_emit_nearest_resize(b, b.get(x, order), times), order)
 
 
-def _pixel_shuffle(b: Builder, operator: Operator) -> View:
+def _lift_pixel_shuffle(b: Builder, operator: Operator) -> View:
     kind = operator.kind.title().replace("_", "")
     image = b.get(operand(operator), _NCHW)
     return View(b.add(kind, image, blocksize=operator.options["blockSize"]), _NCHW)
 
 
-def _local_response(b: Builder, operator: Operator) -> View:
+def _lift_local_response_norm(b: Builder, operator: Operator) -> View:
     """Lift LRN. ONNX divides `alpha` by the window's size, and LiteRT does not."""
     options, image = operator.options, b.get(operand(operator), _NCHW)
     size = 2 * options["radius"] + 1
@@ -209,13 +209,13 @@ def _local_response(b: Builder, operator: Operator) -> View:
 
 
 LIFTS: dict[str, Lift] = {
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _convolution),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _pooling),
-    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _resize),
-    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), _pixel_shuffle),
-    "BATCH_MATMUL": _batched_product,
-    "FULLY_CONNECTED": _fully_connected,
-    "LOCAL_RESPONSE_NORMALIZATION": _local_response,
-    "TRANSPOSE_CONV": _transposed_convolution,
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _lift_convolution),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _lift_pooling),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _lift_resize),
+    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), _lift_pixel_shuffle),
+    "BATCH_MATMUL": _lift_batch_matmul,
+    "FULLY_CONNECTED": _lift_fully_connected,
+    "LOCAL_RESPONSE_NORMALIZATION": _lift_local_response_norm,
+    "TRANSPOSE_CONV": _lift_transpose_conv,
 }
-MERGED: dict[str, Lift] = {"upsampling": _upsample}
+MERGED: dict[str, Lift] = {"upsampling": _lift_upsampling}

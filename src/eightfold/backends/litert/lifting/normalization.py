@@ -49,7 +49,7 @@ def layer_normalization(
     for operator in following:
         if len(known) > _MAX_OPERATORS:
             break
-        inputs = _inputs(operator, known, floats, sizes, rank, width)
+        inputs = _operands_for_test_rows(operator, known, floats, sizes, rank, width)
         if inputs is None:
             continue
         with np.errstate(all="ignore"):
@@ -69,7 +69,7 @@ def layer_normalization(
     return found
 
 
-def _inputs(
+def _operands_for_test_rows(
     operator: Operator,
     known: Mapping[Tensor, Array],
     floats: Mapping[Tensor, Array],

@@ -62,7 +62,7 @@ class Merger:
             tensor = operand(producer)
         return tensor
 
-    def _is_only_reshaped(self, tensor: Tensor) -> bool:
+    def _is_read_only_by_reshapes(self, tensor: Tensor) -> bool:
         """Whether only RESHAPEs read the tensor, so that its own shape does not matter."""
         readers = self._readers.get(tensor, [])
         return tensor not in self._outputs and all(each.kind == "RESHAPE" for each in readers)
@@ -77,7 +77,7 @@ class Merger:
         """Restore a FULLY_CONNECTED on a sequence, which the converter flattened to 2-D."""
         x, result = self._before_reshapes(operand(product)), product.outputs[0]
         dims, (columns, depth) = self._sizes.of(x), self._sizes.of(operand(product, 1))
-        if len(dims) < 3 or dims[-1] != depth or not self._is_only_reshaped(result):
+        if len(dims) < 3 or dims[-1] != depth or not self._is_read_only_by_reshapes(result):
             return
         self._sizes.dims[result] = (*dims[:-1], columns)
         options = product.options | {"keepNumDims": True}
@@ -126,7 +126,7 @@ class Merger:
         sizes, x, copies = self._sizes, operand(repeat), repeat.outputs[0]
         single, many = sizes.of(x), sizes.of(copies)
         is_real = x.dtype == np.float32 or (is_coded(x) and are_coded_alike(x, copies))
-        if len(single) != len(many) or not is_real or not self._is_only_reshaped(copies):
+        if len(single) != len(many) or not is_real or not self._is_read_only_by_reshapes(copies):
             return
         axes = [axis for axis, size in enumerate(many) if size != single[axis]]
         if len(axes) != 1 or single[at := axes[0]] != 1 or not 1 < at < len(many) - 1:

@@ -22,7 +22,7 @@ END = np.iinfo(np.int64).max
 """The `ends` value that makes a Slice run to the end of its axis."""
 
 
-def _transpose(b: Builder, operator: Operator) -> View:
+def _lift_transpose(b: Builder, operator: Operator) -> View:
     x = operand(operator)
     axes = [axis_in(axis, b.rank(x)) for axis in b.sizes.setting(operator, 1)]
     if sorted(axes) != list(range(b.rank(x))):
@@ -31,7 +31,7 @@ def _transpose(b: Builder, operator: Operator) -> View:
     return View(view.value, renumbered(view.order, axes))
 
 
-def _reshape(b: Builder, operator: Operator) -> View:
+def _lift_reshape(b: Builder, operator: Operator) -> View:
     x, given = operand(operator), operator.input(1)
     before, after = b.dims(x), b.dims(operator.outputs[0])
     groups = groups_of(before, after)
@@ -55,12 +55,12 @@ def _reshape(b: Builder, operator: Operator) -> View:
     return View(b.add("Reshape", b.get(x, source), _in_order(b, given, order)), order)
 
 
-def _squeeze(b: Builder, operator: Operator) -> View:
+def _lift_squeeze(b: Builder, operator: Operator) -> View:
     """Lift SQUEEZE. A dynamic axis that it names is taken to have size 1."""
     x = operand(operator)
     axes = {axis_in(axis, b.rank(x)) for axis in operator.options.get("squeezeDims") or ()}
     if all(b.dims(x)[axis] == 1 for axis in axes):
-        return _reshape(b, operator)
+        return _lift_reshape(b, operator)
     order, left = b.order(x, axes), [axis for axis in range(b.rank(x)) if axis not in axes]
     result = b.add("Squeeze", b.get(x, order), sorted(map(order.index, axes)))
     return View(result, renumbered(tuple(axis for axis in order if axis not in axes), left))
@@ -71,12 +71,12 @@ def _in_order(b: Builder, tensor: Tensor, order: Order) -> ir.Value:
     return b.integers(tensor, [axis for axis in order if axis is not None])
 
 
-def _whole_order(b: Builder, tensor: Tensor) -> Order:
+def _full_rank_axis_order(b: Builder, tensor: Tensor) -> Order:
     """The cheapest axis order that has all the tensor's axes, and no extra one of size 1."""
     return tuple(x for x in b.order(tensor, range(b.rank(tensor))) if x is not None)
 
 
-def _shape(b: Builder, operator: Operator) -> View:
+def _lift_shape_op(b: Builder, operator: Operator) -> View:
     x, dtype = operand(operator), operator.outputs[0].dtype
     view, lengths = b.view(x), fixed(b.dims(x))
     if lengths is not None:
@@ -89,14 +89,14 @@ def _shape(b: Builder, operator: Operator) -> View:
     return View(shape if dtype == np.int64 else b.cast(shape, dtype), (0,))
 
 
-def _concatenate(b: Builder, operator: Operator) -> View:
+def _lift_concatenation(b: Builder, operator: Operator) -> View:
     parts = operands(operator)
     axis = axis_in(operator.options.get("axis", 0), b.rank(parts[0]))
     order = shared_order(b, parts, [axis])
     return View(b.add("Concat", *(b.get(x, order) for x in parts), axis=order.index(axis)), order)
 
 
-def _pack(b: Builder, operator: Operator) -> View:
+def _lift_pack(b: Builder, operator: Operator) -> View:
     parts = operands(operator)
     rank = b.rank(parts[0])
     axis = axis_in(operator.options.get("axis", 0), rank + 1)
@@ -104,7 +104,7 @@ def _pack(b: Builder, operator: Operator) -> View:
     return View(b.add("Concat", *(b.get(x, order) for x in parts), axis=axis), plain(rank + 1))
 
 
-def _split(b: Builder, operator: Operator) -> list[View]:
+def _lift_split(b: Builder, operator: Operator) -> list[View]:
     """Lift SPLIT, which takes (axis, x), or SPLIT_V, which takes (x, lengths, axis)."""
     is_even, count = operator.kind == "SPLIT", len(operator.outputs)
     x = operand(operator, int(is_even))
@@ -127,7 +127,7 @@ def _split(b: Builder, operator: Operator) -> list[View]:
     return [View(x, order) for x in b.node("Split", value, given, count=count, axis=at).outputs]
 
 
-def _pad(b: Builder, operator: Operator) -> View:
+def _lift_pad(b: Builder, operator: Operator) -> View:
     x, amounts, fill = operand(operator), operand(operator, 1), operator.input(2)
     known = b.sizes.constant(amounts)
     padded = [i for i in range(b.rank(x)) if known is None or any(known[2 * i : 2 * i + 2])]
@@ -149,21 +149,21 @@ def _pad(b: Builder, operator: Operator) -> View:
     return View(value, order)
 
 
-def _tile(b: Builder, operator: Operator) -> View:
+def _lift_tile(b: Builder, operator: Operator) -> View:
     x = operand(operator)
-    order = _whole_order(b, x)
+    order = _full_rank_axis_order(b, x)
     return View(b.add("Tile", b.get(x, order), _in_order(b, operand(operator, 1), order)), order)
 
 
-def _broadcast(b: Builder, operator: Operator) -> View:
+def _lift_broadcast_or_fill(b: Builder, operator: Operator) -> View:
     x, shape = operands(operator)[:: -1 if operator.kind == "FILL" else 1]
     rank = b.rank(operator.outputs[0])
-    order = _whole_order(b, x) if b.rank(x) == rank else plain(rank)
+    order = _full_rank_axis_order(b, x) if b.rank(x) == rank else plain(rank)
     value = b.get(x, order) if b.rank(x) == rank else b.get(x)
     return View(b.add("Expand", value, _in_order(b, shape, order)), order)
 
 
-def _broadcast_shapes(b: Builder, operator: Operator) -> View:
+def _lift_broadcast_args(b: Builder, operator: Operator) -> View:
     rank = (fixed(b.dims(operator.outputs[0])) or [])[0]
     x, y = (
         b.add(
@@ -175,11 +175,11 @@ def _broadcast_shapes(b: Builder, operator: Operator) -> View:
     return View(b.cast(lengths, operator.outputs[0].dtype), (0,))
 
 
-def _range(b: Builder, operator: Operator) -> View:
+def _lift_range(b: Builder, operator: Operator) -> View:
     return View(b.add("Range", *(b.get(x, ()) for x in operands(operator))), (0,))
 
 
-def _one_hot(b: Builder, operator: Operator) -> View:
+def _lift_one_hot(b: Builder, operator: Operator) -> View:
     """Lift ONE_HOT without ONNX's OneHot, which wraps a negative index where LiteRT gives `off`."""
     places, depth, on, off = operands(operator)
     rank = b.rank(places)
@@ -190,7 +190,7 @@ def _one_hot(b: Builder, operator: Operator) -> View:
     return View(b.add("Where", is_hot, b.get(on, ()), b.get(off, ())), plain(rank + 1))
 
 
-def _space_to_batch(b: Builder, operator: Operator) -> View:
+def _lift_space_to_batch(b: Builder, operator: Operator) -> View:
     x, block = operand(operator), b.sizes.setting(operator, 1)
     count, rest = len(block), b.rank(x) - len(block) - 1
     sides = [2 * axis + end for end in (0, 1) for axis in range(count)]
@@ -207,7 +207,7 @@ def _space_to_batch(b: Builder, operator: Operator) -> View:
     return View(b.add("Reshape", moved, b.add("Concat", [-1], cells, axis=0)), plain(b.rank(x)))
 
 
-def _batch_to_space(b: Builder, operator: Operator) -> View:
+def _lift_batch_to_space(b: Builder, operator: Operator) -> View:
     x, block, crops = operand(operator), b.sizes.setting(operator, 1), operand(operator, 2)
     count, rest = len(block), b.rank(x) - len(block) - 1
     value = b.get(x)
@@ -224,19 +224,19 @@ def _batch_to_space(b: Builder, operator: Operator) -> View:
 
 
 LIFTS: dict[str, Lift] = {
-    **dict.fromkeys(("BROADCAST_TO", "FILL"), _broadcast),
-    **dict.fromkeys(("EXPAND_DIMS", "RESHAPE"), _reshape),
-    **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _pad),
-    **dict.fromkeys(("SPLIT", "SPLIT_V"), _split),
-    "BATCH_TO_SPACE_ND": _batch_to_space,
-    "BROADCAST_ARGS": _broadcast_shapes,
-    "CONCATENATION": _concatenate,
-    "ONE_HOT": _one_hot,
-    "PACK": _pack,
-    "RANGE": _range,
-    "SHAPE": _shape,
-    "SPACE_TO_BATCH_ND": _space_to_batch,
-    "SQUEEZE": _squeeze,
-    "TILE": _tile,
-    "TRANSPOSE": _transpose,
+    **dict.fromkeys(("BROADCAST_TO", "FILL"), _lift_broadcast_or_fill),
+    **dict.fromkeys(("EXPAND_DIMS", "RESHAPE"), _lift_reshape),
+    **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _lift_pad),
+    **dict.fromkeys(("SPLIT", "SPLIT_V"), _lift_split),
+    "BATCH_TO_SPACE_ND": _lift_batch_to_space,
+    "BROADCAST_ARGS": _lift_broadcast_args,
+    "CONCATENATION": _lift_concatenation,
+    "ONE_HOT": _lift_one_hot,
+    "PACK": _lift_pack,
+    "RANGE": _lift_range,
+    "SHAPE": _lift_shape_op,
+    "SPACE_TO_BATCH_ND": _lift_space_to_batch,
+    "SQUEEZE": _lift_squeeze,
+    "TILE": _lift_tile,
+    "TRANSPOSE": _lift_transpose,
 }

@@ -71,7 +71,7 @@ class Sizes:
     def value(self, tensor: Tensor) -> Array | None:
         """The contents of a shape-like integer tensor, with the random draws on a new last axis."""
         data = tensor.data
-        if data is not None and data.size <= _MAX_ELEMENTS and _holds_lengths(tensor):
+        if data is not None and data.size <= _MAX_ELEMENTS and _is_plain_int_tensor(tensor):
             return np.repeat(data.astype(np.int64)[..., None], _DRAWS, -1)
         return self._values.get(tensor)
 
@@ -79,7 +79,7 @@ class Sizes:
         return None if (value := self.value(tensor)) is None else dims_from(value)
 
     def constant(self, tensor: Tensor) -> list[int] | None:
-        if tensor.data is not None and _holds_lengths(tensor):
+        if tensor.data is not None and _is_plain_int_tensor(tensor):
             return list(tensor.data.ravel().tolist())
         return None if (entries := self.entries(tensor)) is None else fixed(entries)
 
@@ -95,13 +95,13 @@ class Sizes:
             said = result.shape if len(result.shape) == len(found) else [None] * len(found)
             merged = (n if size is None else size for size, n in zip(found, said, strict=True))
             self.dims[result] = tuple(self._new_size() if n is None else n for n in merged)
-        if _holds_lengths(result) and (value := self._computed(operator)) is not None:
+        if _is_plain_int_tensor(result) and (value := self._fold_shape_op(operator)) is not None:
             self._values[result], self.dims[result] = value, value.shape[:-1]
 
     def _new_size(self) -> Size:
         return tuple(self._random.integers(*_LENGTHS, _DRAWS).tolist())
 
-    def _computed(self, operator: Operator) -> Array | None:
+    def _fold_shape_op(self, operator: Operator) -> Array | None:
         if operator.kind == "SHAPE":
             return draws(*self.of(operand(operator)))
         if operator.kind not in _VALUES or activation_of(operator) != "NONE":
@@ -117,7 +117,7 @@ class Sizes:
         return value if value is not None and value.size <= _MAX_ELEMENTS * _DRAWS else None
 
 
-def _holds_lengths(tensor: Tensor) -> bool:
+def _is_plain_int_tensor(tensor: Tensor) -> bool:
     return tensor.dtype in (np.int32, np.int64) and not tensor.quantization
 
 
@@ -153,13 +153,13 @@ def _expanded(sizes: Sizes, operator: Operator) -> InferredShape:
     return (*dims[:at], 1, *dims[at:])
 
 
-def _squeezed(sizes: Sizes, operator: Operator) -> InferredShape:
+def _squeezed_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     dims = sizes.of(operand(operator))
     axes = {axis_in(axis, len(dims)) for axis in operator.options.get("squeezeDims") or ()}
     return [size for axis, size in enumerate(dims) if (axis not in axes if axes else size != 1)]
 
 
-def _reduced(sizes: Sizes, operator: Operator) -> InferredShape:
+def _reduced_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     dims, keeps = sizes.of(operand(operator)), operator.options.get("keepDims")
     axes = {axis_in(axis, len(dims)) for axis in sizes.setting(operator, 1)}
     return [1 if i in axes else size for i, size in enumerate(dims) if keeps or i not in axes]
@@ -178,13 +178,13 @@ def _fully_connected_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     return (*dims_from(draws(*dims[:-1]).prod(0)), columns) if dims[-1] == depth else None
 
 
-def _padded(sizes: Sizes, operator: Operator) -> InferredShape:
+def _padded_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     if (amounts := sizes.value(operand(operator, 1))) is None:
         return None
     return dims_from(draws(*sizes.of(operand(operator))) + amounts.sum(1))
 
 
-def _tiled(sizes: Sizes, operator: Operator) -> InferredShape:
+def _tiled_shape(sizes: Sizes, operator: Operator) -> InferredShape:
     times = sizes.value(operand(operator, 1))
     return None if times is None else dims_from(draws(*sizes.of(operand(operator))) * times)
 
@@ -202,20 +202,20 @@ _SHAPES: dict[str, Callable[[Sizes, Operator], InferredShape]] = {
     **dict.fromkeys((*UNARY, *CLAMPS, *_SAME_SHAPE.split()), lambda s, x: s.of(operand(x))),
     **dict.fromkeys((*BINARY, "NOT_EQUAL", "PRELU", "SELECT_V2", "SQUARED_DIFFERENCE"), _broadcast),
     **dict.fromkeys(("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"), _windowed),
-    **dict.fromkeys(REDUCTIONS, _reduced),
+    **dict.fromkeys(REDUCTIONS, _reduced_shape),
     **dict.fromkeys(("FILL", "TRANSPOSE_CONV"), lambda s, x: s.entries(operand(x))),
-    **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _padded),
+    **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _padded_shape),
     "CONCATENATION": _concat_shape,
     "EXPAND_DIMS": _expanded,
     "FULLY_CONNECTED": _fully_connected_shape,
     "RESHAPE": _reshaped,
-    "SQUEEZE": _squeezed,
-    "TILE": _tiled,
+    "SQUEEZE": _squeezed_shape,
+    "TILE": _tiled_shape,
     "TRANSPOSE": lambda s, x: [s.of(operand(x))[axis] for axis in s.setting(x, 1)],
 }
 
 
-def _sliced(sizes: Sizes, operator: Operator, values: list[Array]) -> Array | None:
+def _fold_strided_slice(sizes: Sizes, operator: Operator, values: list[Array]) -> Array | None:
     starts, ends, steps = (sizes.setting(operator, index) for index in (1, 2, 3))
     cuts, axes = cuts_of(operator, len(starts), values[0].ndim - 1)
     index: list[int | slice] = [slice(None)] * (values[0].ndim - 1)
@@ -226,23 +226,23 @@ def _sliced(sizes: Sizes, operator: Operator, values: list[Array]) -> Array | No
     return None if None in axes or operator.options.get("offset") else values[0][tuple(index)]
 
 
-def _product(sizes: Sizes, operator: Operator, values: list[Array]) -> Array:
+def _fold_reduce_prod(sizes: Sizes, operator: Operator, values: list[Array]) -> Array:
     axes = tuple(axis_in(axis, values[0].ndim - 1) for axis in sizes.setting(operator, 1))
     return np.asarray(values[0].prod(axes, keepdims=bool(operator.options.get("keepDims"))))
 
 
-def _segment_products(sizes: Sizes, operator: Operator, values: list[Array]) -> Array:
+def _fold_segment_prod(sizes: Sizes, operator: Operator, values: list[Array]) -> Array:
     segments, (count,) = values[1][..., 0], sizes.setting(operator, 2)
     return np.array([values[0][segments == i].prod(0) for i in range(count)[: _MAX_ELEMENTS + 1]])
 
 
-def _in_shape(sizes: Sizes, operator: Operator, values: list[Array]) -> Array | None:
+def _fold_reshape(sizes: Sizes, operator: Operator, values: list[Array]) -> Array | None:
     shape = fixed(sizes.of(operator.outputs[0]))
     fits = shape is not None and math.prod(shape) * _DRAWS == values[0].size
     return values[0].reshape(*shape or (), _DRAWS) if fits else None
 
 
-def _axis(operator: Operator, rank: int) -> int:
+def _normalized_axis_option(operator: Operator, rank: int) -> int:
     return axis_in(operator.options.get("axis", 0), rank)
 
 
@@ -255,11 +255,11 @@ _ARITHMETIC: dict[str, Callable[[Array, Array], Array]] = {
 }
 _VALUES: dict[str, Callable[[Sizes, Operator, list[Array]], Array | None]] = {
     **dict.fromkeys(_ARITHMETIC, lambda _, x, v: reduce(_ARITHMETIC[x.kind], v[1:2], v[0])),
-    **dict.fromkeys(("CAST", "EXPAND_DIMS", "RESHAPE", "SQUEEZE"), _in_shape),
-    "CONCATENATION": lambda _, x, v: np.concatenate(v, _axis(x, v[0].ndim - 1)),
+    **dict.fromkeys(("CAST", "EXPAND_DIMS", "RESHAPE", "SQUEEZE"), _fold_reshape),
+    "CONCATENATION": lambda _, x, v: np.concatenate(v, _normalized_axis_option(x, v[0].ndim - 1)),
     "GATHER": lambda _, x, v: v[0].take(v[1][..., 0], 0) if v[0].ndim == 2 else None,
-    "PACK": lambda _, x, v: np.stack(v, _axis(x, v[0].ndim)),
-    "REDUCE_PROD": _product,
-    "STRIDED_SLICE": _sliced,
-    "UNSORTED_SEGMENT_PROD": _segment_products,
+    "PACK": lambda _, x, v: np.stack(v, _normalized_axis_option(x, v[0].ndim)),
+    "REDUCE_PROD": _fold_reduce_prod,
+    "STRIDED_SLICE": _fold_strided_slice,
+    "UNSORTED_SEGMENT_PROD": _fold_segment_prod,
 }

@@ -52,9 +52,9 @@ def lower(
     try:
         for value in graph.inputs:
             b.layer, location = name_of(value), f"the input {value.name!r}"
-            is_nhwc = channels_last and _is_channels_first(value)
+            is_nhwc = channels_last and _is_channels_first_input(value)
             nhwc_io["inputs"] += [b.layer] * is_nhwc
-            view = _input(b, value, is_nhwc, micro)
+            view = _lower_graph_input(b, value, is_nhwc, micro)
             model.inputs[b.layer] = view.tensor
             if codes := ends.inputs.get(b.layer):
                 shift = 128 * (codes.dtype == np.uint8)
@@ -64,7 +64,7 @@ def lower(
         for node in graph:
             b.layer, location = name_of(node), f"the layer {node.name!r} ({operator_of(node)})"
             if node.op_type != "Constant":
-                views.update(_lowered(b, node, [view_of(x) if x else None for x in node.inputs]))
+                views.update(_lower_node(b, node, [view_of(x) if x else None for x in node.inputs]))
         for value, codes in zip(graph.outputs, ends.outputs, strict=True):
             b.layer, location = name_of(value), f"the output {value.name!r}"
             view = view_of(value)
@@ -76,7 +76,7 @@ def lower(
                 view = b.emit("DEQUANTIZE", [view]) if view.dtype == FLOAT else view
                 view = (
                     b.emit("CAST", [view], dtype=_type_of(value).numpy())
-                    if _is_wide(value)
+                    if _needs_output_cast(value)
                     else view
                 )
             model.outputs[b.layer] = view.tensor
@@ -87,10 +87,10 @@ def lower(
         ) from None
     if any(nhwc_io.values()):
         model.metadata[CHANNELS_LAST] = json.dumps(nhwc_io).encode()
-    return _named(choose_kernels(model, micro, pinned))
+    return _assign_tensor_names(choose_kernels(model, micro, pinned))
 
 
-def _input(b: Builder, value: ir.Value, is_nhwc: bool, micro: bool) -> View:
+def _lower_graph_input(b: Builder, value: ir.Value, is_nhwc: bool, micro: bool) -> View:
     if value.shape is None:
         raise Unsupported("it declares no shape")
     sizes = [size if isinstance(size, int) else b.fresh() for size in dims_of(value) or ()]
@@ -107,11 +107,11 @@ def _type_of(value: ir.Value) -> ir.DataType:
     return value.type.dtype
 
 
-def _is_wide(value: ir.Value) -> bool:
+def _needs_output_cast(value: ir.Value) -> bool:
     return value.type is not None and inner_type(_type_of(value)) != _type_of(value).numpy()
 
 
-def _lowered(b: Builder, node: ir.Node, inputs: list[View | None]) -> dict[ir.Value, View]:
+def _lower_node(b: Builder, node: ir.Node, inputs: list[View | None]) -> dict[ir.Value, View]:
     if (lowering := LOWERINGS.get(operator_of(node))) is None:
         raise Unsupported("Eightfold has no LiteRT form of this operator")
     first = len(b.operators)
@@ -130,7 +130,7 @@ def _lowered(b: Builder, node: ir.Node, inputs: list[View | None]) -> dict[ir.Va
     return results
 
 
-def _is_channels_first(value: ir.Value) -> bool:
+def _is_channels_first_input(value: ir.Value) -> bool:
     """Whether a convolution reads this input with its axes as they are."""
     reached = [value] if value.shape is not None and len(value.shape) > 2 else []
     for each in reached:
@@ -142,7 +142,7 @@ def _is_channels_first(value: ir.Value) -> bool:
     return False
 
 
-def _named(model: Model) -> Model:
+def _assign_tensor_names(model: Model) -> Model:
     """Name the input and output tensors as the signature does, and make all names unique."""
     ends = {tensor: name for name, tensor in (*model.outputs.items(), *model.inputs.items())}
     names = Names(ends.values())

@@ -52,11 +52,11 @@ def with_means_joined(model: Model) -> Model:
         while second and second.kind in fusion.RESHAPING:
             second = _only_reader(readers[second.outputs[0]])
         if second and second.kind == "MEAN":
-            _join(first, second)
+            _merge_two_means(first, second)
     return fusion.pruned(model)
 
 
-def _join(first: Operator, second: Operator) -> None:
+def _merge_two_means(first: Operator, second: Operator) -> None:
     """Make the `first` MEAN reduce the axes of both, and turn the `second` into a RESHAPE."""
     before, between = _sizes(first.outputs[0]), _sizes(second.inputs[0])
     if [n for n in before if n > 1] != [n for n in between if n > 1]:
@@ -66,10 +66,10 @@ def _join(first: Operator, second: Operator) -> None:
     shape = tuple(next(kept) if size > 1 else 1 for size in before)
     axes = [axis for axis, size in enumerate(_sizes(first.inputs[0])) if size != shape[axis]]
     if axes:
-        first.inputs[1] = _vector(f"{first.name}/axes", axes)
+        first.inputs[1] = _int32_constant(f"{first.name}/axes", axes)
         first.outputs = [replace(first.outputs[0], shape=shape)]
         second.kind, second.options = "RESHAPE", {}
-        second.inputs = [first.outputs[0], _vector(f"{second.name}/shape", result)]
+        second.inputs = [first.outputs[0], _int32_constant(f"{second.name}/shape", result)]
 
 
 def _only_reader(readers: list[Operator | None]) -> Operator | None:
@@ -81,5 +81,5 @@ def _sizes(tensor: Tensor | None) -> list[int]:
     return [size or 1 for size in tensor.shape]
 
 
-def _vector(name: str, values: list[int]) -> Tensor:
+def _int32_constant(name: str, values: list[int]) -> Tensor:
     return Tensor(name, INT32, (len(values),), np.array(values, INT32))

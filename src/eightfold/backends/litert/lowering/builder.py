@@ -194,12 +194,12 @@ class Builder:
     def _element(self, size: Size) -> View:
         if not isinstance(size, Free):
             return self.constant(np.array([size], np.int64))
-        result, *others = map(self._value_of, size.symbols)
+        result, *others = map(self._emit_symbol_lookup, size.symbols)
         for other in (*others, *([self._element(size.factor)] if size.factor != 1 else [])):
             result = self.emit("MUL", [result, other], fusedActivationFunction="NONE")
         return result
 
-    def _value_of(self, symbol: int) -> View:
+    def _emit_symbol_lookup(self, symbol: int) -> View:
         if not isinstance(source := self._sources[symbol], View):
             tensor, axis = source
             rank = len(tensor.shape)
@@ -223,9 +223,9 @@ class Builder:
                 moved = self.constant(tensor.data.transpose(perm), codes)
                 moved.tensor.name = tensor.name
             elif view.long_axes == [axis for axis in order if view.sizes[axis] != 1]:
-                moved = self._resized(view, view.sizes, order)
+                moved = self._emit_reshape(view, view.sizes, order)
             elif self.micro and view.rank > _MICRO_MAX_RANK:
-                moved = self._resized(self._without_ones(view, order), view.sizes, order)
+                moved = self._emit_reshape(self._without_ones(view, order), view.sizes, order)
             else:
                 moved = self.emit("TRANSPOSE", [view, np.array(perm)], view.sizes, order)
             self._arranged[tensor, perm] = moved.tensor
@@ -235,17 +235,17 @@ class Builder:
         """Drop the axes of size 1, and transpose the others to `order`."""
         if len(axes := view.long_axes) > _MICRO_MAX_RANK:
             raise Unsupported(f"microcontrollers transpose at most {_MICRO_MAX_RANK} axes")
-        short = self._resized(view, [view.sizes[x] for x in axes], tuple(range(len(axes))))
+        short = self._emit_reshape(view, [view.sizes[x] for x in axes], tuple(range(len(axes))))
         return self.arranged(short, [axes.index(axis) for axis in order if axis in axes])
 
     def reshaped(self, view: View, sizes: Sequence[Size]) -> View:
         """Reshape as ONNX does, without a TRANSPOSE if the current layout allows."""
         if tuple(sizes) == view.sizes:
             return view
-        if (order := None if view.is_constant else _order_after(view, sizes)) is None:
+        if (order := None if view.is_constant else _axis_order_after_reshape(view, sizes)) is None:
             view, order = self.arranged(view), tuple(range(len(sizes)))
         if (data := view.tensor.data) is None:
-            return self._resized(view, sizes, order)
+            return self._emit_reshape(view, sizes, order)
         fixed = [size if isinstance(size, int) else -1 for size in sizes]
         if (codes := view.tensor.quantization) is None or codes.scale.size == 1:
             return self.constant(data.reshape(fixed), codes)
@@ -255,7 +255,7 @@ class Builder:
                 return self.constant(data.reshape(fixed), replace(codes, axis=axis))
         return self.constant(view.array.reshape(fixed))
 
-    def _resized(self, view: View, sizes: Sequence[Size], order: Order) -> View:
+    def _emit_reshape(self, view: View, sizes: Sequence[Size], order: Order) -> View:
         """Emit a reshape, if possible with a constant shape (at most one -1), as XNNPACK needs."""
         old, new = view.by_axis(view.sizes), [sizes[axis] for axis in order]
         if old == new:
@@ -296,7 +296,7 @@ class Builder:
         return fixed[0] if fixed else others[0] if len(others) == 1 else self.fresh()
 
 
-def _order_after(view: View, sizes: Sequence[Size]) -> Order | None:
+def _axis_order_after_reshape(view: View, sizes: Sequence[Size]) -> Order | None:
     """The axis order after a Reshape that moves no data, or `None` if it needs a transpose."""
     if view.long_axes == sorted(view.long_axes):
         return tuple(range(len(sizes)))

@@ -95,19 +95,19 @@ def _binary(b: Builder, node: ir.Node, *operands: View) -> View:
     return reduce(lambda x, y: apply(b, _BINARY[node.op_type], x, y), operands)
 
 
-def _elu(b: Builder, x: View, alpha: float, factor: float = 1) -> View:
+def _emit_elu(b: Builder, x: View, alpha: float, factor: float = 1) -> View:
     if (alpha, factor) == (1, 1):
         return b.emit("ELU", [x])
     below = apply(b, "MUL", b.emit("ELU", [apply(b, "MINIMUM", x, 0)]), alpha * factor)
     return apply(b, "ADD", apply(b, "MUL", b.emit("RELU", [x]), factor), below)
 
 
-def _softplus(b: Builder, x: View) -> View:
+def _emit_softplus(b: Builder, x: View) -> View:
     tail = apply(b, "ADD", b.emit("EXP", [b.emit("NEG", [b.emit("ABS", [x])])]), 1)
     return apply(b, "ADD", b.emit("RELU", [x]), b.emit("LOG", [tail]))
 
 
-def _erf(b: Builder, x: View) -> View:
+def _emit_erf_approximation(b: Builder, x: View) -> View:
     x = clipped(b, x, -_ERF_LIMIT, _ERF_LIMIT)
     square, total = b.emit("SQUARE", [x]), b.constant(_ERF[0])
     for coefficient in _ERF[1:]:
@@ -116,8 +116,8 @@ def _erf(b: Builder, x: View) -> View:
 
 
 _FORMULAS: dict[str, Any] = {
-    "Elu": lambda b, x, alpha=1.0: _elu(b, x, alpha),
-    "Erf": _erf,
+    "Elu": lambda b, x, alpha=1.0: _emit_elu(b, x, alpha),
+    "Erf": _emit_erf_approximation,
     "Gelu": lambda b, x, approximate="": b.emit("GELU", [x], approximate=approximate == "tanh"),
     "HardSigmoid": lambda b, x, alpha=0.2, beta=0.5: clipped(
         b, apply(b, "ADD", apply(b, "MUL", x, alpha), beta), 0, 1
@@ -131,10 +131,10 @@ _FORMULAS: dict[str, Any] = {
     ),
     "IsNaN": lambda b, x: apply(b, "NOT_EQUAL", x, x),
     "LeakyRelu": lambda b, x, alpha=0.01: b.emit("LEAKY_RELU", [x], alpha=alpha),
-    "Mish": lambda b, x: apply(b, "MUL", x, b.emit("TANH", [_softplus(b, x)])),
+    "Mish": lambda b, x: apply(b, "MUL", x, b.emit("TANH", [_emit_softplus(b, x)])),
     "Reciprocal": lambda b, x: apply(b, "DIV", 1, x),
-    "Selu": lambda b, x, alpha=1.67326319, gamma=1.05070102: _elu(b, x, alpha, gamma),
-    "Softplus": _softplus,
+    "Selu": lambda b, x, alpha=1.67326319, gamma=1.05070102: _emit_elu(b, x, alpha, gamma),
+    "Softplus": _emit_softplus,
     "Softsign": lambda b, x: apply(b, "DIV", x, apply(b, "ADD", b.emit("ABS", [x]), 1)),
 }
 

@@ -41,7 +41,7 @@ def fused(model: Model) -> Model:
     for each in model.operators:
         varying = [x for x in each.inputs if x and x.data is None]
         host = hosts.get(varying[0]) if len(varying) == 1 else None
-        if host and readers[varying[0]] == [each] and _absorb(host, each):
+        if host and readers[varying[0]] == [each] and _try_fuse_bias_or_relu(host, each):
             renamed[host.outputs[0]], host.outputs = each.outputs[0], each.outputs
         else:
             host = each
@@ -53,7 +53,7 @@ def fused(model: Model) -> Model:
     return replace(model, operators=kept)
 
 
-def _absorb(host: Operator, follower: Operator) -> bool:
+def _try_fuse_bias_or_relu(host: Operator, follower: Operator) -> bool:
     if host.options.get(ACTIVATION) != "NONE" or host.outputs[0].dtype.kind != "f":
         return False
     if follower.kind in CLAMPS:

@@ -63,13 +63,13 @@ class _Chooser:
             assert x is not None
             if each.kind in ("QUANTIZE", "DEQUANTIZE"):
                 same[result] = self._convert(x, result.quantization)
-            elif self._is_needless(each, x):
+            elif self._is_redundant_clamp(each, x):
                 same[result] = x
             else:
                 if each.kind != "SHAPE" and (
-                    each.name in self._pinned or not self._in_integers(each)
+                    each.name in self._pinned or not self._try_integer_kernel(each)
                 ):
-                    self._in_float(each)
+                    self._use_float_kernel(each)
                 self._chosen.append(each)
         outputs: dict[str, Tensor] = {}
         for name, tensor in self._model.outputs.items():
@@ -122,37 +122,37 @@ class _Chooser:
                 return None
         return found.pop() if len(found) == 1 else None
 
-    def _is_needless(self, clamp: Operator, x: Tensor) -> bool:
+    def _is_redundant_clamp(self, clamp: Operator, x: Tensor) -> bool:
         """Whether the operator is a clamp that the int8 range before or after it implies."""
         if (bounds := _bounds(clamp)) is None:
             return False
         around = (x.quantization, self._sink(clamp.outputs[0]))
         return any(q and list(_codes_of(np.array(bounds), q)) == [-128, 127] for q in around)
 
-    def _in_float(self, each: Operator) -> None:
+    def _use_float_kernel(self, each: Operator) -> None:
         is_dynamic = each.options.pop(DYNAMIC_RANGE, False)
         weights = each.input(1) if each.kind in LAYERS else None
         if each.kind == "FULLY_CONNECTED" and each.name not in self._pinned:
             # No kernel takes int8 and gives float, but requantizing each row adds little noise.
             is_dynamic = is_dynamic or bool(each.inputs[0] and each.inputs[0].quantization)
-        rounded = _symmetric(each) if is_dynamic else None
+        rounded = _symmetric_weight_qparams(each) if is_dynamic else None
         each.inputs = [
             x if x is None or (rounded and x is weights) else self._convert(x, None)
             for x in each.inputs
         ]
         if rounded and weights:
-            axis = _channel_axis(each)
+            axis = _weight_channel_axis(each)
             scales = np.broadcast_to(rounded.scale, weights.shape[axis] or 1)
             each.inputs[1] = replace(weights, quantization=Quantization.of(scales, 0, axis))
             each.options |= {DYNAMIC_RANGE: True} if each.kind == "FULLY_CONNECTED" else {}
 
-    def _in_integers(self, each: Operator) -> bool:
+    def _try_integer_kernel(self, each: Operator) -> bool:
         kind, result = each.kind, each.outputs[0]
         sink = self._sink(result)
         if kind in LAYERS and kind != "BATCH_MATMUL":
-            output = sink if sink and _round_layer(each, sink) else None
+            output = sink if sink and _try_quantize_layer(each, sink) else None
         elif kind == "CONCATENATION":
-            output = self._joined(each, sink)
+            output = self._quantize_concat(each, sink)
         elif kind == "AVERAGE_POOL_2D":
             output = self._averaged(each, sink)
         elif kind in _COMPUTING or (self._micro and kind in _OUTSIDE_XNNPACK):
@@ -160,14 +160,14 @@ class _Chooser:
         elif (x := each.inputs[0]) and (own := x.quantization) and own.scale.size == 1:
             if kind.startswith("ARG_"):
                 return True
-            output = self._unary(each, own, sink)
+            output = self._quantize_unary_op(each, own, sink)
         else:
             output = None
         if output:
             result.dtype, result.quantization = INT8, output
         return output is not None
 
-    def _unary(
+    def _quantize_unary_op(
         self, each: Operator, own: Quantization, sink: Quantization | None
     ) -> Quantization | None:
         if fixed := rules.FIXED_OUTPUTS.get(each.kind):
@@ -205,7 +205,7 @@ class _Chooser:
             return None
         if not self._micro:
             is_even = pool.options["padding"] == "VALID"
-            return _as_convolution(pool, sink) if sink and is_even else None
+            return _pool_to_depthwise_conv(pool, sink) if sink and is_even else None
         reader = self._readers[result][0]
         if reader and (reader.kind, reader.name) == ("MUL", pool.name):
             # This MUL only enlarges the averages along the border, so its grid holds them too.
@@ -214,19 +214,19 @@ class _Chooser:
             return own
         gains = averages.border_gains(pool, x)
         if (gains == 1).all():
-            return _as_convolution(pool, sink)
+            return _pool_to_depthwise_conv(pool, sink)
         # A convolution counts the padding, and the MUL that makes up for that rounds again. So
         # the pair is more exact than the pooling only on a much finer grid.
         if own.scale < 2 * sink.scale:
             return own
         diluted = Tensor(f"{pool.name}/diluted", INT8, result.shape, None, sink)
         self._chosen.append(Operator(pool.kind, [x], [diluted], pool.options, pool.name))
-        _as_convolution(self._chosen[-1], sink)
+        _pool_to_depthwise_conv(self._chosen[-1], sink)
         pool.kind, pool.options = "MUL", {fusion.ACTIVATION: pool.options[fusion.ACTIVATION]}
         pool.inputs = [diluted, Tensor(f"{pool.name}/gains", FLOAT, gains.shape, gains)]
         return self._computed(pool, sink)
 
-    def _joined(self, each: Operator, sink: Quantization | None) -> Quantization | None:
+    def _quantize_concat(self, each: Operator, sink: Quantization | None) -> Quantization | None:
         parts = [x for x in each.inputs if x]
         codes = {x.quantization for x in parts if x.data is None}
         if None in codes or not codes:
@@ -245,7 +245,7 @@ class _Chooser:
                 x if x.data is None or x.quantization else self._convert(x, _covering(_range_of(x)))
                 for x in operands
             ]
-            sink = sink or _implied(each, operands)
+            sink = sink or _infer_output_qparams(each, operands)
         codes = [
             x.quantization for x in operands if x.quantization and x.quantization.scale.size == 1
         ]
@@ -294,7 +294,7 @@ def _covering(values: list[float]) -> Quantization:
     return Quantization.of(*arithmetic.qparams(min(values), max(values), _CODES))
 
 
-def _implied(each: Operator, operands: list[Tensor]) -> Quantization | None:
+def _infer_output_qparams(each: Operator, operands: list[Tensor]) -> Quantization | None:
     """A quantization that covers all that the operator can give, from its operands' ranges."""
     if each.kind not in _ARITHMETIC:
         return None if each.kind == "BATCH_MATMUL" else _covering(_range_of(operands[0]))
@@ -303,23 +303,23 @@ def _implied(each: Operator, operands: list[Tensor]) -> Quantization | None:
     return _covering(np.clip(list(ends), *bounds).tolist())
 
 
-def _channel_axis(layer: Operator) -> int:
+def _weight_channel_axis(layer: Operator) -> int:
     return 3 if layer.kind == "DEPTHWISE_CONV_2D" else 0
 
 
-def _symmetric(layer: Operator) -> Quantization | None:
+def _symmetric_weight_qparams(layer: Operator) -> Quantization | None:
     """The weights' quantization, if an integer kernel can read it."""
     weights = layer.inputs[1]
     if weights is None or weights.data is None or (codes := weights.quantization) is None:
         return None
-    is_along_channels = codes.scale.size == 1 or codes.axis == _channel_axis(layer)
+    is_along_channels = codes.scale.size == 1 or codes.axis == _weight_channel_axis(layer)
     return codes if is_along_channels and not codes.zero_point.any() else None
 
 
-def _round_layer(layer: Operator, output: Quantization) -> bool:
+def _try_quantize_layer(layer: Operator, output: Quantization) -> bool:
     """Give a layer its int32 bias, if it can run from codes to `output`."""
     (x, weights, bias), at = map(layer.input, LAYERS[layer.kind]), LAYERS[layer.kind][2]
-    source, rounded = x and x.quantization, _symmetric(layer)
+    source, rounded = x and x.quantization, _symmetric_weight_qparams(layer)
     if not (source and rounded and weights) or (bias and bias.data is None):
         return False
     scale, sums = source.scale * rounded.scale, np.zeros(1)
@@ -338,6 +338,6 @@ def _round_layer(layer: Operator, output: Quantization) -> bool:
     return True
 
 
-def _as_convolution(pool: Operator, output: Quantization) -> Quantization | None:
+def _pool_to_depthwise_conv(pool: Operator, output: Quantization) -> Quantization | None:
     averages.make_depthwise(pool)
-    return output if _round_layer(pool, output) else None
+    return output if _try_quantize_layer(pool, output) else None

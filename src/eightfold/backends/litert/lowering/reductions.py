@@ -56,13 +56,13 @@ def _reduce(b: Builder, node: ir.Node, x: View, given: View | None = None) -> Vi
     return x if setting(node, "keepdims", 1) else squeezed(b, x, axes)
 
 
-def _with_axis_last(b: Builder, x: View, axis: int) -> View:
+def _move_axis_last(b: Builder, x: View, axis: int) -> View:
     return b.arranged(x, sorted(x.order, key=(axis % x.rank).__eq__))
 
 
 @lowers("Softmax LogSoftmax")
 def _softmax(b: Builder, node: ir.Node, x: View) -> View:
-    x = _with_axis_last(b, x, setting(node, "axis", -1))
+    x = _move_axis_last(b, x, setting(node, "axis", -1))
     if node.op_type == "Softmax":
         return b.emit("SOFTMAX", [x], beta=1.0)
     return b.emit("LOG_SOFTMAX", [x])
@@ -83,7 +83,7 @@ def _arg_min_max(b: Builder, node: ir.Node, x: View) -> View:
 @lowers("TopK")
 def _top_k(b: Builder, node: ir.Node, x: View, count: View) -> list[View]:
     axis, sign = setting(node, "axis", -1) % x.rank, 1 if setting(node, "largest", 1) else -1
-    x = _with_axis_last(b, x if sign == 1 else apply(b, "MUL", x, -1), axis)
+    x = _move_axis_last(b, x if sign == 1 else apply(b, "MUL", x, -1), axis)
     sizes = [*x.sizes[:axis], *sizes_in(b, count), *x.sizes[axis + 1 :]]
     values = b.emit("TOPK_V2", [x, b.reshaped(count, [])], sizes, x.order)
     indices = b.view(sizes, INT32, x.order)
@@ -105,7 +105,7 @@ def _standardized(b: Builder, node: ir.Node, x: View, axes: Sequence[int]) -> Vi
     return apply(b, "MUL", x, inverse_std)
 
 
-def _per_channel_affine(b: Builder, x: View, scale: View, shift: View) -> View:
+def _emit_per_channel_affine(b: Builder, x: View, scale: View, shift: View) -> View:
     for kind, vector in (("MUL", scale), ("ADD", shift)):
         x = apply(b, kind, x, b.reshaped(vector, [*vector.sizes, *[1] * (x.rank - 2)]))
     return x
@@ -120,7 +120,7 @@ def _layer_norm(b: Builder, node: ir.Node, x: View, scale: View, shift: View | N
 
 @lowers("InstanceNormalization")
 def _instance_norm(b: Builder, node: ir.Node, x: View, scale: View, shift: View) -> View:
-    return _per_channel_affine(b, _standardized(b, node, x, range(2, x.rank)), scale, shift)
+    return _emit_per_channel_affine(b, _standardized(b, node, x, range(2, x.rank)), scale, shift)
 
 
 @lowers("GroupNormalization")
@@ -132,7 +132,7 @@ def _group_norm(b: Builder, node: ir.Node, x: View, *vectors: View) -> View:
     x = b.reshaped(_standardized(b, node, split, range(2, split.rank)), x.sizes)
     # Before opset 21, the scale and the bias have one value per group, not per channel.
     scale, shift = (b.constant(v.array.repeat(channels // v.array.size)) for v in vectors)
-    return _per_channel_affine(b, x, scale, shift)
+    return _emit_per_channel_affine(b, x, scale, shift)
 
 
 @lowers("BatchNormalization")
@@ -140,7 +140,7 @@ def _batch_norm(b: Builder, node: ir.Node, x: View, *vectors: View) -> View:
     gamma, beta, mean, variance = (vector.array for vector in vectors)
     scale = gamma / np.sqrt(variance + np.float32(setting(node, "epsilon", 1e-5)))
     x = replace(x, sizes=(x.sizes[0], len(scale), *x.sizes[2:]))
-    return _per_channel_affine(b, x, b.constant(scale), b.constant(beta - mean * scale))
+    return _emit_per_channel_affine(b, x, b.constant(scale), b.constant(beta - mean * scale))
 
 
 @lowers("LpNormalization")
@@ -157,7 +157,7 @@ def _local_norm(b: Builder, node: ir.Node, x: View) -> View:
         raise Unsupported("LiteRT's window is odd, and for images only")
     return b.emit(
         "LOCAL_RESPONSE_NORMALIZATION",
-        [_with_axis_last(b, x, 1)],
+        [_move_axis_last(b, x, 1)],
         radius=size // 2,
         bias=setting(node, "bias", 1.0),
         alpha=setting(node, "alpha", 1e-4) / size,

@@ -76,7 +76,7 @@ def joined(b: Builder, parts: Sequence[View], axis: int) -> View:
     first = max(parts, key=lambda x: (not x.is_constant, x.long_axes != sorted(x.long_axes)))
     sizes = [min(each, key=_is_dynamic) for each in zip(*(x.sizes for x in parts), strict=True)]
     lengths = [part.sizes[axis] for part in parts]
-    sizes[axis] = b.fresh() if any(map(_is_dynamic, lengths)) else _sum(b, lengths)
+    sizes[axis] = b.fresh() if any(map(_is_dynamic, lengths)) else _sum_sizes(b, lengths)
     operands = [b.arranged(part, first.order) for part in parts]
     if len(parts) == 1:
         return first
@@ -87,7 +87,7 @@ def _is_dynamic(size: Size) -> bool:
     return isinstance(size, Free)
 
 
-def _sum(b: Builder, sizes: Sequence[Size]) -> Size:
+def _sum_sizes(b: Builder, sizes: Sequence[Size]) -> Size:
     return reduce(partial(combined, b, "ADD"), sizes)
 
 
@@ -189,7 +189,7 @@ def padded(b: Builder, x: View, amounts: Sequence[Sequence[Size]], fill: float |
     if all(amount == 0 for pair in amounts for amount in pair):
         return x
     sizes = [
-        size if tuple(pair) == (0, 0) else _sum(b, (size, *pair))
+        size if tuple(pair) == (0, 0) else _sum_sizes(b, (size, *pair))
         for size, pair in zip(x.sizes, amounts, strict=True)
     ]
     flat = b.vector([amount for pair in x.by_axis(amounts) for amount in pair])
@@ -257,10 +257,10 @@ def _tile(b: Builder, node: ir.Node, x: View, repeats: View) -> View:
 
 @lowers("Range")
 def _range(b: Builder, node: ir.Node, *bounds: View) -> View:
-    return _arange(b, *bounds)
+    return _emit_range(b, *bounds)
 
 
-def _arange(b: Builder, *bounds: View) -> View:
+def _emit_range(b: Builder, *bounds: View) -> View:
     if all(each.is_constant for each in bounds):
         first, limit, delta = (each.array.item() for each in bounds)
         return b.constant(np.arange(first, limit, delta).astype(bounds[0].dtype))
@@ -272,7 +272,7 @@ def _arange(b: Builder, *bounds: View) -> View:
 @lowers("Trilu")
 def _triangle(b: Builder, node: ir.Node, x: View, diagonal: View | None = None) -> View:
     zero, one = b.constant(0), b.constant(1)
-    rows, columns = (_arange(b, zero, b.vector([size]), one) for size in x.sizes[-2:])
+    rows, columns = (_emit_range(b, zero, b.vector([size]), one) for size in x.sizes[-2:])
     offsets = apply(b, "SUB", columns, b.reshaped(rows, [*rows.sizes, 1]))
     test = "GREATER_EQUAL" if setting(node, "upper", 1) else "LESS_EQUAL"
     return apply(b, "SELECT_V2", apply(b, test, offsets, diagonal or zero), x, 0)

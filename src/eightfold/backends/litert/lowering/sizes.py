@@ -50,7 +50,7 @@ def combined(b: Builder, kind: str, first: Size, second: Size) -> Size:
 
 def sizes_in(b: Builder, view: View) -> list[Size]:
     """The elements of an integer scalar or short vector, as static or dynamic sizes."""
-    if (known := _known(view)) is not None:
+    if (known := _known_elements(view)) is not None:
         return list(known.flat)
     if not isinstance(length := product(view.sizes), int):
         raise Unsupported("the rank of its result is known only at run time")
@@ -68,14 +68,14 @@ def _size(b: Builder, node: ir.Node, x: View) -> View:
     return _view_of_sizes(b, np.array(product(x.sizes), object))
 
 
-def _equal(first: Size, second: Size) -> bool:
+def _are_sizes_equal(first: Size, second: Size) -> bool:
     """Compare two sizes. Raises if only run time can tell; a dynamic size never equals -1."""
     if first != second and Free in (type(first), type(second)) and -1 not in (first, second):
         raise ValueError
     return first == second
 
 
-def _sliced(x: Array, starts: Array, ends: Array, axes: Any = (0,), steps: Any = (1,)) -> Array:
+def _fold_slice(x: Array, starts: Array, ends: Array, axes: Any = (0,), steps: Any = (1,)) -> Array:
     cuts = [slice(None)] * x.ndim
     for at, axis in enumerate(axes):
         cuts[axis] = slice(starts[at], ends[at], steps[min(at, len(steps) - 1)])
@@ -89,12 +89,12 @@ def _rules(b: Builder, node: ir.Node) -> dict[str, Callable[..., Any]]:
         **{name: np.frompyfunc(partial(combined, b, kind), 2, 1) for name, kind in kinds.items()},
         **({"Cast": lambda x: x * 1 if x.dtype == BOOL else x} if is_to_integer else {}),
         "Concat": lambda *parts: np.concatenate(parts, setting(node, "axis")),
-        "Equal": lambda *pair: np.asarray(np.frompyfunc(_equal, 2, 1)(*pair), bool),
+        "Equal": lambda *pair: np.asarray(np.frompyfunc(_are_sizes_equal, 2, 1)(*pair), bool),
         "Gather": lambda x, at: np.take(x, at.astype(int), setting(node, "axis", 0)),
         "Identity": lambda x: x,
         "Mul": np.frompyfunc(lambda *pair: product(pair), 2, 1),
         "Reshape": lambda x, shape: x.reshape(shape.astype(int)),
-        "Slice": _sliced,
+        "Slice": _fold_slice,
         "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
         "Transpose": lambda x: x.transpose(setting(node, "perm")),
         "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.flat)),
@@ -104,7 +104,7 @@ def _rules(b: Builder, node: ir.Node) -> dict[str, Callable[..., Any]]:
 
 def folded(b: Builder, node: ir.Node, inputs: Sequence[View | None]) -> View | None:
     """The node's folded result if it only rearranges or combines sizes, and otherwise `None`."""
-    arrays = [view and _known(view) for view in inputs]
+    arrays = [view and _known_elements(view) for view in inputs]
     if any(x is None for x in arrays) or not (rule := _rules(b, node).get(node.op_type)):
         return None
     try:
@@ -118,7 +118,7 @@ def _view_of_sizes(b: Builder, sizes: Array) -> View:
     return replace(b.reshaped(b.vector(list(sizes.flat)), sizes.shape), known=sizes)
 
 
-def _known(view: View) -> Array | None:
+def _known_elements(view: View) -> Array | None:
     data = view.tensor.data
     if data is None or view.dtype not in (INT32, BOOL) or data.size > _MAX_ELEMENTS:
         return view.known

@@ -129,7 +129,7 @@ def _convolve(b: Builder, node: ir.Node, x: View, weights: View, bias: View | No
 @lowers("AveragePool MaxPool")
 def _pool(b: Builder, node: ir.Node, x: View) -> View:
     is_max, counts_pads = node.op_type == "MaxPool", setting(node, "count_include_pad")
-    if b.micro and not is_max and _averages_whole_image(b, node, x):
+    if b.micro and not is_max and _is_global_pooling(b, node, x):
         # AVERAGE_POOL_2D rounds at its input's coarse scale, and MEAN only at its output's.
         return reduced(b, "MEAN", x, range(2, x.rank))
     # XNNPACK pads only with zeros, which suit a max pooling only if its input is non-negative.
@@ -157,7 +157,7 @@ def _pool(b: Builder, node: ir.Node, x: View) -> View:
     return in_rank_of(b, result, x)
 
 
-def _averages_whole_image(b: Builder, node: ir.Node, x: View) -> bool:
+def _is_global_pooling(b: Builder, node: ir.Node, x: View) -> bool:
     """Whether the pooling is global: one window covers every pixel, and no padding is counted."""
     windows = Window.of(node, setting(node, "kernel_shape"))[2 - x.rank :]
     for declared, size in zip(windows, x.sizes[2:], strict=True):

@@ -143,7 +143,7 @@ def _conv_transpose(
     is_square = len({w.stride for w in windows[4 - x.rank :]}) == 1
     is_stored = kernel.is_constant and bias.is_constant
     if is_square and is_stored and (dynamic or isinstance(product(image.sizes), Free)):
-        result = _sub_pixel_conv(b, image, kernel, bias, windows, beyond, dynamic)
+        result = _emit_sub_pixel_conv(b, image, kernel, bias, windows, beyond, dynamic)
     else:
         more = [0 if crops == sames else w.span - w.stride - min(crop[1], 0) for w, crop in pairs]
         lengths = [combined(b, "ADD", *each) for each in zip(whole, more, strict=True)]
@@ -165,7 +165,7 @@ def _conv_transpose(
     return in_rank_of(b, sliced(b, result, cuts), x)
 
 
-def _sub_pixel_conv(
+def _emit_sub_pixel_conv(
     b: Builder,
     image: View,
     kernel: View,

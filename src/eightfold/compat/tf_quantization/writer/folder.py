@@ -27,15 +27,15 @@ _INNER_PARTS = {
 
 def check_replaceable(folder: Path, source: Path) -> None:
     """Refuse a folder whose SavedModel cannot be replaced, or not without harm to `source`."""
-    if _would_harm(folder, source):
+    if _would_alter_source(folder, source):
         raise OutputError(
             f"The output folder {folder} holds the SavedModel that is being quantized, or a part "
             "of it, which the quantized one would replace. Choose another folder."
         )
-    for assets in _assets(source):
-        if _real(folder).is_relative_to(_real(assets)):
+    for assets in _asset_paths(source):
+        if _real_path(folder).is_relative_to(_real_path(assets)):
             raise OutputError(f"{folder} lies among the source's assets. Choose another folder.")
-        if folder / assets.name in set(_assets(folder)) - set(_parts(folder)):
+        if folder / assets.name in set(_asset_paths(folder)) - set(_saved_model_paths(folder)):
             raise OutputError(
                 f"{folder / assets.name} belongs to no SavedModel, and the model's own "
                 f"{assets.name} would replace it. Choose another folder."
@@ -57,12 +57,12 @@ def replacing(folder: Path, graph: bytes | None, source: Path) -> Iterator[Path]
             yield (stage := Path(name))
             if graph is not None:
                 (stage / _GRAPH_FILE).write_bytes(graph)
-                for assets in _assets(source):
-                    _copy(assets, stage / assets.name)
+                for assets in _asset_paths(source):
+                    _copy_contents(assets, stage / assets.name)
             for file in filter(Path.is_file, stage.rglob("*")):
                 with file.open("r+b") as written:  # Windows syncs only what is open for writing.
                     os.fsync(written.fileno())
-            _swap(stage, folder)
+            _swap_in_staged_files(stage, folder)
     except OSError as cause:
         if isinstance(cause, EightfoldError):
             raise
@@ -73,21 +73,21 @@ def replacing(folder: Path, graph: bytes | None, source: Path) -> Iterator[Path]
                 path.rmdir()
 
 
-def _copy(source: Path, copy: Path) -> None:
+def _copy_contents(source: Path, copy: Path) -> None:
     """Copy a file or a folder by content only, so that the copy is neither a link nor read-only."""
     if not source.is_dir():
         shutil.copyfile(source, copy)
         return
     copy.mkdir()
     for inner in source.iterdir():
-        _copy(inner, copy / inner.name)
+        _copy_contents(inner, copy / inner.name)
 
 
-def _swap(stage: Path, folder: Path) -> None:
+def _swap_in_staged_files(stage: Path, folder: Path) -> None:
     """Move staged files in. saved_model.pb leaves first and arrives last, so models never mix."""
     new = sorted(stage.iterdir(), key=lambda path: path.name == _GRAPH_FILE)
     taken = [folder / path.name for path in new if os.path.lexists(folder / path.name)]
-    old = list(dict.fromkeys([*_parts(folder), *taken]))
+    old = list(dict.fromkeys([*_saved_model_paths(folder), *taken]))
     # The old files wait outside the staging folder, so that they survive a failed rollback.
     aside = Path(tempfile.mkdtemp(prefix=".eightfold-older-", dir=folder))
     moves = [(path, aside / path.name) for path in old] + [(x, folder / x.name) for x in new]
@@ -110,7 +110,7 @@ def _swap(stage: Path, folder: Path) -> None:
             inner.rmdir()
 
 
-def _parts(folder: Path) -> list[Path]:
+def _saved_model_paths(folder: Path) -> list[Path]:
     """The paths that make up the folder's SavedModel. A symlinked subfolder counts as one."""
     parts = [folder / name for name in _PARTS if os.path.lexists(folder / name)]
     if not any(part.name in _GRAPH_FILES for part in parts):
@@ -118,21 +118,21 @@ def _parts(folder: Path) -> list[Path]:
     for name, patterns in _INNER_PARTS.items():
         files = [file for pattern in patterns for file in (folder / name).glob(pattern)]
         parts += [folder / name] if files and (folder / name).is_symlink() else files
-    return parts + _assets(folder)
+    return parts + _asset_paths(folder)
 
 
-def _assets(folder: Path) -> list[Path]:
+def _asset_paths(folder: Path) -> list[Path]:
     """The folder's non-empty asset entries. TensorFlow always creates `assets`, usually empty."""
     paths = [folder / name for name in _ASSETS]
     return [x for x in paths if x.is_file() or (x.is_dir() and any(x.iterdir()))]
 
 
-def _would_harm(folder: Path, source: Path) -> bool:
+def _would_alter_source(folder: Path, source: Path) -> bool:
     """Whether replacing the SavedModel in `folder` would alter `source`, even through a link."""
     if folder.exists() and source.exists() and folder.samefile(source):
-        return bool(_parts(source))
-    replaced = [_real(part.parent) / part.name for part in _parts(folder)]
-    for part in _parts(source):
+        return bool(_saved_model_paths(source))
+    replaced = [_real_path(part.parent) / part.name for part in _saved_model_paths(folder)]
+    for part in _saved_model_paths(source):
         for path in (part, *part.rglob("*")):
             if any(step.is_relative_to(entry) for step in _route(path) for entry in replaced):
                 return True
@@ -145,12 +145,12 @@ def _route(path: Path) -> Iterator[Path]:
     while pending:
         last = pending.pop()
         for each in (last, *last.parents):
-            if (entry := _real(each.parent) / each.name) not in seen:
+            if (entry := _real_path(each.parent) / each.name) not in seen:
                 seen.add(entry)
                 yield entry
                 if entry.is_symlink():
                     pending.append(entry.parent / entry.readlink())
 
 
-def _real(path: Path) -> Path:
+def _real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))

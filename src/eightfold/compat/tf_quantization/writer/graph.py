@@ -40,7 +40,7 @@ class SavedGraph:
             for name, tensor in model.inputs.items():
                 self._values[tensor] = tf.cast(inputs[name], tensor.dtype)
             for operator in model.operators:
-                self._write(operator)
+                self._write_operator(operator)
             outputs, wanted = {}, _types_and_shapes(like.outputs) if like else {}
             for name, tensor in model.outputs.items():
                 dtype, shape = wanted.get(name, (tensor.dtype, tensor.shape))
@@ -52,10 +52,10 @@ class SavedGraph:
         """Give the signature `key` a second name, unless another signature has that."""
         self._signatures.setdefault(alias, self._signatures[key])
 
-    def _write(self, operator: Operator) -> None:
+    def _write_operator(self, operator: Operator) -> None:
         what = _described(operator)
         with runtime_errors(f"TensorFlow refuses {what}"), tf.name_scope(_scope(operator.name)):
-            _write(self._values, operator)
+            _write_operator(self._values, operator)
 
     def session(self, key: str, outputs: Sequence[str]) -> Run:
         """Load a signature in TensorFlow on the CPU, as a function that returns `outputs`."""
@@ -97,7 +97,7 @@ def _described(operator: Operator) -> str:
     return f"the {operator.kind} of the layer {operator.name!r}"
 
 
-def _write(values: Values, operator: Operator) -> None:
+def _write_operator(values: Values, operator: Operator) -> None:
     first = operator.inputs[0] and values.source(operator.inputs[0])
     stored = first if first and first.data is not None and first.quantization else None
     if operator.kind in LAYERS:

@@ -60,13 +60,13 @@ class _Layer:
     def kernel(self, *order: int) -> _Kernel:
         bias = None
         if self._bias is not None:
-            bias = self._constant(self._bias)
+            bias = self._constant_data(self._bias)
             if scales := self.values.source(self._bias).quantization:
                 bias = scales.dequantize(bias)
-        weights = self._constant(self.weights).transpose(order)
+        weights = self._constant_data(self.weights).transpose(order)
         return _Kernel(weights, self.weights.quantization, bias)
 
-    def _constant(self, tensor: Tensor) -> Array:
+    def _constant_data(self, tensor: Tensor) -> Array:
         if (data := self.values.source(tensor).data) is None:
             raise ModelError(f"The weights of {self.operator.name!r} are not constants.")
         return data
@@ -97,14 +97,14 @@ class _Layer:
         return self.values.moved(tf.concat(parts, -1), *parts)
 
 
-def _conv(layer: _Layer) -> Any:
+def _write_conv(layer: _Layer) -> Any:
     return (layer.run if layer.is_grouped else layer.run_in_parts)(
         layer.kernel(1, 2, 3, 0),
         lambda w: tf.nn.conv2d(layer.x, w, layer.strides, layer.padding, "NHWC", layer.dilations),
     )
 
 
-def _depthwise(layer: _Layer) -> Any:
+def _write_depthwise_conv(layer: _Layer) -> Any:
     kernel, strides, dilations = layer.kernel(1, 2, 0, 3), layer.strides, layer.dilations
     window = kernel.weights.shape[:2]
 
@@ -119,7 +119,7 @@ def _depthwise(layer: _Layer) -> Any:
         return convolve(layer.x, strides[0], layer.padding)
     # TensorFlow's depthwise kernel has one stride and no dilation. Its own workaround adds the bias
     # too late for the converter to keep the layer in integers.
-    sizes, same = [_size(layer.x, axis) for axis in (1, 2)], []
+    sizes, same = [_axis_size(layer.x, axis) for axis in (1, 2)], []
     for size, taps, stride, dilation in zip(sizes, window, strides, dilations, strict=True):
         total = tf.maximum((taps - 1) * dilation - (size - 1) % stride, 0)
         same.append([total // 2, total - total // 2])
@@ -130,13 +130,13 @@ def _depthwise(layer: _Layer) -> Any:
     return layer.values.moved(y[:, :: strides[0], :: strides[1]], blocks)
 
 
-def _transposed(layer: _Layer) -> Any:
+def _write_transposed_conv(layer: _Layer) -> Any:
     kernel = layer.kernel(1, 2, 3, 0)
     size = layer.operator.inputs[0]
     assert size
     shape = layer.values[size]
     if layer.marks_channels:
-        return _sub_pixel(layer, kernel, shape)
+        return _write_sub_pixel_conv(layer, kernel, shape)
     return layer.run(
         kernel,
         lambda w: tf.nn.conv2d_transpose(
@@ -145,7 +145,7 @@ def _transposed(layer: _Layer) -> Any:
     )
 
 
-def _sub_pixel(layer: _Layer, kernel: _Kernel, shape: Any) -> Any:
+def _write_sub_pixel_conv(layer: _Layer, kernel: _Kernel, shape: Any) -> Any:
     """Write a transposed convolution as a sub-pixel one: a `conv2d`, then a pixel shuffle.
 
     The converter refuses per-channel scales on `conv2d_transpose`.
@@ -163,26 +163,26 @@ def _sub_pixel(layer: _Layer, kernel: _Kernel, shape: Any) -> Any:
     blocks = layer.run_in_parts(
         replace(repeated, weights=weights), lambda w: tf.nn.conv2d(x, w, 1, "VALID")
     )
-    height, width = _size(blocks, 1), _size(blocks, 2)
+    height, width = _axis_size(blocks, 1), _axis_size(blocks, 2)
     y = tf.reshape(blocks, [-1, width, strides[0], strides[1] * channels])
     y = tf.transpose(y, [0, 2, 1, 3])
     y = tf.reshape(y, [-1, height * strides[0], width * strides[1], channels])
     starts = [0, 0]
     if layer.padding == "SAME":
-        reach = [(_size(layer.x, at + 1) - 1) * strides[at] + window[at] for at in (0, 1)]
+        reach = [(_axis_size(layer.x, at + 1) - 1) * strides[at] + window[at] for at in (0, 1)]
         starts = [tf.maximum(reach[at] - shape[at + 1], 0) // 2 for at in (0, 1)]
     y = tf.slice(y, [0, *starts, 0], [-1, shape[1], shape[2], channels])
     return layer.values.moved(y, blocks)
 
 
-def _fully_connected(layer: _Layer) -> Any:
+def _write_fully_connected(layer: _Layer) -> Any:
     kernel = layer.kernel(1, 0)
     if layer.options.get("keepNumDims") or layer.x.shape[1:] == kernel.weights.shape[:1]:
         return _product(layer, layer.x, kernel)
     return _product(layer, tf.reshape(layer.x, [-1, len(kernel.weights)]), kernel)
 
 
-def _batch_matmul(layer: _Layer) -> Any:
+def _write_batch_matmul(layer: _Layer) -> Any:
     adjoints = [bool(layer.options.get(name)) for name in ("adjX", "adjY")]
     if layer.weights.data is not None and layer.weights.data.ndim == 2 and not adjoints[0]:
         return _product(layer, layer.x, layer.kernel(*((1, 0) if adjoints[1] else (0, 1))))
@@ -204,22 +204,22 @@ def _product(layer: _Layer, x: Any, kernel: _Kernel) -> Any:
         replace(kernel, weights=kernel.weights[None, None]),
         lambda w: tf.nn.conv2d(image, w, 1, "VALID"),
     )
-    leading = [_size(x, axis) for axis in range(rank - 1)]
+    leading = [_axis_size(x, axis) for axis in range(rank - 1)]
     if x.shape[:-1].as_list().count(None) == 1:
         leading = [size or -1 for size in x.shape[:-1]]
     return layer.values.moved(tf.reshape(y, [*leading, channels]), y)
 
 
-def _size(x: Any, axis: int) -> Any:
+def _axis_size(x: Any, axis: int) -> Any:
     return tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
 
 
 _WRITERS: dict[str, Callable[[_Layer], Any]] = {
-    "BATCH_MATMUL": _batch_matmul,
-    "CONV_2D": _conv,
-    "DEPTHWISE_CONV_2D": _depthwise,
-    "FULLY_CONNECTED": _fully_connected,
-    "TRANSPOSE_CONV": _transposed,
+    "BATCH_MATMUL": _write_batch_matmul,
+    "CONV_2D": _write_conv,
+    "DEPTHWISE_CONV_2D": _write_depthwise_conv,
+    "FULLY_CONNECTED": _write_fully_connected,
+    "TRANSPOSE_CONV": _write_transposed_conv,
 }
 
 

@@ -25,35 +25,35 @@ def _all_plain(functions: dict[str, Callable[..., Any]], **defaults: Any) -> dic
     return {kind: _plain(function, **defaults) for kind, function in functions.items()}
 
 
-def _pool(function: Callable[..., Any], operator: Operator, x: Any) -> Any:
+def _write_pool(function: Callable[..., Any], operator: Operator, x: Any) -> Any:
     options = operator.options
     window = options["filterHeight"], options["filterWidth"]
     strides = options["strideH"], options["strideW"]
     return function(x, window, strides, options.get("padding", "SAME"))
 
 
-def _resize(function: Callable[..., Any]) -> Write:
+def _resize_writer(function: Callable[..., Any]) -> Write:
     def resize(x: Any, size: Any, corners: bool, centers: bool) -> Any:
         return function(images=x, size=size, align_corners=corners, half_pixel_centers=centers)
 
     return _plain(resize, alignCorners=False, halfPixelCenters=False)
 
 
-def _strided_slice(operator: Operator, x: Any, begin: Any, end: Any, strides: Any) -> Any:
+def _write_strided_slice(operator: Operator, x: Any, begin: Any, end: Any, strides: Any) -> Any:
     kinds = ("begin", "end", "ellipsis", "newAxis", "shrinkAxis")
     masks = [operator.options.get(f"{kind}Mask", 0) for kind in kinds]
     return tf.strided_slice(x, begin, end, strides, *masks)
 
 
-def _index_of(function: Callable[..., Any]) -> Write:
+def _arg_min_max_writer(function: Callable[..., Any]) -> Write:
     return lambda op, x, axis: function(x, tf.reshape(axis, []), op.outputs[0].dtype)
 
 
-def _softmax(x: Any, beta: float) -> Any:
+def _softmax_with_beta(x: Any, beta: float) -> Any:
     return tf.nn.softmax(x if beta == 1 else x * beta)
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide_int_or_float(a: Any, b: Any) -> Any:
     return tf.truncatediv(a, b) if a.dtype.is_integer else tf.realdiv(a, b)
 
 
@@ -71,7 +71,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "ADD": tf.add,
     "CEIL": tf.math.ceil,
     "COS": tf.cos,
-    "DIV": _divide,
+    "DIV": _divide_int_or_float,
     "ELU": tf.nn.elu,
     "EQUAL": tf.equal,
     "EXP": tf.exp,
@@ -124,19 +124,19 @@ MOVERS: dict[str, Write] = {
         x, at, axis=op.options.get("axis", 0), batch_dims=op.options.get("batchDims", 0)
     ),
     "GATHER_ND": _plain(tf.gather_nd),
-    "MAX_POOL_2D": partial(_pool, tf.nn.max_pool2d),
+    "MAX_POOL_2D": partial(_write_pool, tf.nn.max_pool2d),
     "MIRROR_PAD": lambda op, x, pads: tf.pad(
         x, pads, ("REFLECT", "SYMMETRIC")[op.options.get("mode", 0)]
     ),
     "PAD": _plain(tf.pad),
     "RESHAPE": _plain(tf.reshape),
-    "RESIZE_NEAREST_NEIGHBOR": _resize(tf.raw_ops.ResizeNearestNeighbor),
+    "RESIZE_NEAREST_NEIGHBOR": _resize_writer(tf.raw_ops.ResizeNearestNeighbor),
     "REVERSE_V2": _plain(tf.reverse),
     "SLICE": _plain(tf.slice),
     "SPACE_TO_DEPTH": _plain(tf.nn.space_to_depth, blockSize=0),
     "SPLIT_V": lambda op, x, sizes, axis: tf.split(x, sizes, tf.reshape(axis, []), len(op.outputs)),
     "SQUEEZE": _plain(tf.squeeze, squeezeDims=None),
-    "STRIDED_SLICE": _strided_slice,
+    "STRIDED_SLICE": _write_strided_slice,
     "TILE": _plain(tf.tile),
     "TRANSPOSE": _plain(tf.transpose),
     "UNPACK": _plain(tf.unstack, num=None, axis=0),
@@ -149,9 +149,9 @@ OPERATORS: dict[str, Write] = {
     **MOVERS,
     **_all_plain(_ELEMENTWISE),
     **_all_plain(_REDUCTIONS, keepDims=False),
-    "ARG_MAX": _index_of(tf.argmax),
-    "ARG_MIN": _index_of(tf.argmin),
-    "AVERAGE_POOL_2D": partial(_pool, tf.nn.avg_pool2d),
+    "ARG_MAX": _arg_min_max_writer(tf.argmax),
+    "ARG_MIN": _arg_min_max_writer(tf.argmin),
+    "AVERAGE_POOL_2D": partial(_write_pool, tf.nn.avg_pool2d),
     "CAST": lambda op, x: tf.cast(x, op.outputs[0].dtype),
     "CONCATENATION": lambda op, *parts: tf.concat(parts, op.options.get("axis", 0)),
     "CUMSUM": _plain(tf.cumsum, exclusive=False, reverse=False),
@@ -163,9 +163,9 @@ OPERATORS: dict[str, Write] = {
     "PACK": lambda op, *parts: tf.stack(parts, op.options.get("axis", 0)),
     "PADV2": lambda _, x, pads, fill: tf.pad(x, pads, constant_values=tf.reshape(fill, [])),
     "RANGE": _plain(tf.range),
-    "RESIZE_BILINEAR": _resize(tf.raw_ops.ResizeBilinear),
+    "RESIZE_BILINEAR": _resize_writer(tf.raw_ops.ResizeBilinear),
     "SHAPE": lambda op, x: tf.shape(x, op.outputs[0].dtype),
-    "SOFTMAX": _plain(_softmax, beta=1.0),
+    "SOFTMAX": _plain(_softmax_with_beta, beta=1.0),
     "SPLIT": lambda op, axis, x: tf.split(x, len(op.outputs), tf.reshape(axis, [])),
     "TOPK_V2": _plain(tf.math.top_k),
 }

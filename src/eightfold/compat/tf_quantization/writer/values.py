@@ -69,12 +69,12 @@ class Values:
             return self.constant(quantization.dequantize(array))
         trailing = array.ndim - 1 - quantization.axis
         shape = (-1, *[1] * trailing) if quantization.scale.size > 1 else ()
-        steps = self._as_floats(array)
+        steps = self._cast_codes_to_float(array)
         if quantization.zero_point.any():
             steps -= self.constant(quantization.zero_point.astype(np.float32).reshape(shape))
         return steps * self.constant(quantization.scale.reshape(shape))
 
-    def _as_floats(self, codes: Array) -> Any:
+    def _cast_codes_to_float(self, codes: Array) -> Any:
         """Cast codes to float in pieces that Grappler folds, or oneDNN reorders them each call."""
         count = math.ceil(codes.size / _MAX_FOLDED_CAST)
         if count < 2 or codes.size > LARGEST_FOLDED:

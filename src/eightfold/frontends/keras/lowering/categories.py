@@ -84,7 +84,7 @@ def integer_lookup(layer: Any, inputs: Tensor) -> Any:
     first_bucket = int(has_mask and mode == "int")
     first_token = first_bucket + layer.num_oov_indices
     tokens = vocabulary[first_token:]
-    indices = _looked_up(x, tokens, first_token, _unknown_index(layer, x, first_bucket))
+    indices = _look_up_token_indices(x, tokens, first_token, _unknown_index(layer, x, first_bucket))
     if has_mask:
         indices = ops.where(x == np.int64(layer.mask_token), first_bucket - 1, indices)
     depth = layer.max_tokens if layer.pad_to_max_tokens else len(vocabulary)
@@ -104,7 +104,7 @@ def _unknown_index(layer: Any, x: Tensor, first_bucket: int) -> Any:
     return x % layer.num_oov_indices + first_bucket
 
 
-def _looked_up(x: Any, tokens: Array, first_index: int, unknown: Any) -> Any:
+def _look_up_token_indices(x: Any, tokens: Array, first_index: int, unknown: Any) -> Any:
     if not len(tokens):
         raise Untraceable("it has no vocabulary yet. Call its `adapt` first")
     order = np.argsort(tokens)

@@ -64,10 +64,10 @@ def aligned(operands: Sequence[Any], dtypes: Sequence[str]) -> tuple[list[Any], 
     order = next((x.order for x in widest if not x.is_plain), tuple(range(rank)))
     if order == tuple(range(rank)):
         return converted, order
-    return [x if x.ndim == 0 else _stored_in(x, order) for x in converted], order
+    return [x if x.ndim == 0 else _to_stored_axis_order(x, order) for x in converted], order
 
 
-def _stored_in(x: Any, order: tuple[int, ...]) -> Any:
+def _to_stored_axis_order(x: Any, order: tuple[int, ...]) -> Any:
     missing = tuple(range(len(order) - x.ndim))
     if not isinstance(x, Tensor):
         return np.ascontiguousarray(np.expand_dims(x, missing).transpose(order))
@@ -101,7 +101,7 @@ def multiply(x1: Any, x2: Any) -> Tensor:
     return cast(x1, common_type(x1, x2)) if is_one else binary("Mul", x1, x2)
 
 
-def _min_or_max(name: str, op_type: str, x1: Any, x2: Any) -> Any:
+def _lower_min_or_max(name: str, op_type: str, x1: Any, x2: Any) -> Any:
     """Lower `minimum` or `maximum`. Two sizes give a `Size`, which shapes can still use."""
     if all(isinstance(x, int) for x in (x1, x2)):
         return next(x for x in (x1, x2) if isinstance(x, Size)).combined(name, x1, x2)
@@ -199,8 +199,8 @@ _COMPOSED: dict[str, Any] = {
     "log2": lambda x: keras.ops.log(x) / np.log(2),
     "logaddexp": lambda x1, x2: ops.maximum(x1, x2) + ops.softplus(-abs(ops.subtract(x1, x2))),
     "logical_not": lambda x: unary("Not", cast(x, "bool")),
-    "maximum": partial(_min_or_max, "maximum", "Max"),
-    "minimum": partial(_min_or_max, "minimum", "Min"),
+    "maximum": partial(_lower_min_or_max, "maximum", "Max"),
+    "minimum": partial(_lower_min_or_max, "minimum", "Min"),
     "rsqrt": lambda x: real("Reciprocal", real("Sqrt", x)),
     "square": lambda x: binary("Mul", x, x),
     "trunc": lambda x: ops.sign(x) * ops.floor(abs(x)) if x.dtype == "float32" else x,
@@ -213,7 +213,7 @@ OPERATIONS.update({name: partial(binary, op, dtype="bool") for name, op in _LOGI
 OPERATIONS.update(_COMPOSED)
 
 
-def _softmax_along(op_type: str, x: Tensor, axis: Any = -1) -> Any:
+def _lower_softmax(op_type: str, x: Tensor, axis: Any = -1) -> Any:
     if isinstance(axis, int):
         return unary(op_type, x, axis=x.stored_axis(axis))
     logarithms = x - ops.logsumexp(x, axis=axis, keepdims=True)
@@ -247,7 +247,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "hard_tanh": lambda x: clip(x, -1.0, 1.0),
     "leaky_relu": lambda x, negative_slope=0.2: unary("LeakyRelu", x, alpha=float(negative_slope)),
     "log_sigmoid": lambda x: -ops.softplus(-x),
-    "log_softmax": lambda x, axis=-1: _softmax_along("LogSoftmax", x, axis),
+    "log_softmax": lambda x, axis=-1: _lower_softmax("LogSoftmax", x, axis),
     "relu": lambda x: unary("Relu", x),
     "relu6": lambda x: clip(x, 0.0, 6.0),
     "selu": lambda x: unary("Selu", x),
@@ -256,7 +256,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "soft_shrink": lambda x, threshold=0.5: unary(
         "Shrink", x, lambd=float(threshold), bias=float(threshold)
     ),
-    "softmax": lambda x, axis=-1: _softmax_along("Softmax", x, axis),
+    "softmax": lambda x, axis=-1: _lower_softmax("Softmax", x, axis),
     "softplus": lambda x: unary("Softplus", x),
     "softsign": lambda x: unary("Softsign", x),
     "sparse_plus": lambda x: ops.where(x < 1, ops.square(ops.maximum(x, -1) + 1) / 4, x),

@@ -85,7 +85,7 @@ def recurrent(
         lengths,
         *given,
         count=3 if op_type == "LSTM" else 2,
-        **_attributes(layer.cell, op_type),
+        **_rnn_onnx_attributes(layer.cell, op_type),
     )
     states = [ops.squeeze(state, 0) for state in states]
     if layer.stateful:
@@ -122,7 +122,7 @@ def _weights(cell: Any, gates: tuple[int, ...]) -> list[Array]:
     return [*map(np.ascontiguousarray, kernels), reordered(biases).reshape(1, -1)]
 
 
-def _attributes(cell: Any, op_type: str) -> dict[str, Any]:
+def _rnn_onnx_attributes(cell: Any, op_type: str) -> dict[str, Any]:
     functions = [] if op_type == "RNN" else [cell.recurrent_activation]
     names = [f.__name__ for f in functions + [cell.activation] * (2 if op_type == "LSTM" else 1)]
     if unknown := set(names) - _ACTIVATIONS.keys():

@@ -58,11 +58,11 @@ def einsum(subscripts: str, *operands: Any, **_: Any) -> Tensor:
             terms, operands = terms[::-1], operands[::-1]
         letters = "".join(terms) + result
         if all(len(set(t)) == len(t) for t in terms) and all(letters.count(c) > 1 for c in letters):
-            return _contraction(operands[0], operands[1], terms[0], terms[1], result)
+            return _einsum_as_matmul(operands[0], operands[1], terms[0], terms[1], result)
     return builder.node("Einsum", *operands, equation=subscripts)[0]
 
 
-def _contraction(x: Tensor, y: Any, left: str, right: str, result: str) -> Tensor:
+def _einsum_as_matmul(x: Tensor, y: Any, left: str, right: str, result: str) -> Tensor:
     shared = [c for c in result if c in left and c in right]
     summed = [c for c in right if c not in result]
     rows = [c for c in left if c not in right]

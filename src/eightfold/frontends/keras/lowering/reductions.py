@@ -21,13 +21,13 @@ def reduce(op_type: str, x: Tensor, axis: Any = None, keepdims: bool = False, **
         result = result if keepdims else result.onnx("Flatten")
     else:
         result = x.stored.onnx(op_type, np.array(axes, np.int64), keepdims=int(keepdims))
-    result = result.viewed(x.order if keepdims else _order_without(x, axes))
+    result = result.viewed(x.order if keepdims else _axis_order_after_reduce(x, axes))
     if (initial := extra.get("initial")) is not None:
         return (ops.maximum if op_type == "ReduceMax" else ops.minimum)(result, initial)
     return result
 
 
-def _order_without(x: Tensor, stored_axes: list[int]) -> list[int]:
+def _axis_order_after_reduce(x: Tensor, stored_axes: list[int]) -> list[int]:
     kept = [axis for position, axis in enumerate(x.order) if position not in stored_axes]
     return [sorted(kept).index(axis) for axis in kept]
 
@@ -65,7 +65,7 @@ def top_k(x: Tensor, k: int, sorted: bool = True, **_: Any) -> tuple[Tensor, Ten
     return values, cast(indices, "int32")
 
 
-def _sorted(part: int, x: Tensor, axis: int = -1) -> Tensor:
+def _lower_sort_or_argsort(part: int, x: Tensor, axis: int = -1) -> Tensor:
     """Sort along `axis`. Returns the values if `part` is 0, or else their indices."""
     length = x.builder.vector([x.shape[axis]])
     found = x.builder.node("TopK", x, length, count=2, axis=axis, largest=0)
@@ -77,7 +77,7 @@ def average(x: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
         return ops.mean(x, axis)
     if len(weights.shape) != len(x.shape):
-        weights = _broadcastable(weights, x, axis)
+        weights = _reshape_to_broadcast(weights, x, axis)
     return ops.sum(x * weights, axis) / ops.sum(weights, axis)
 
 
@@ -112,14 +112,14 @@ def batch_normalization(
         return unary("BatchNormalization", x, *statistics, epsilon=float(epsilon))
     factor = ops.multiply(scale, ops.rsqrt(ops.add(variance, epsilon)))
     shift = ops.subtract(offset, ops.multiply(mean, factor))
-    return x * _broadcastable(factor, x, axis) + _broadcastable(shift, x, axis)
+    return x * _reshape_to_broadcast(factor, x, axis) + _reshape_to_broadcast(shift, x, axis)
 
 
 @lowers("rms_normalization")
 def rms_normalization(x: Tensor, scale: Any = None, axis: Any = -1, epsilon: Any = None) -> Any:
     energy = ops.mean(ops.square(x), axis, keepdims=True)
     scaled = x * ops.rsqrt(energy + (keras.config.epsilon() if epsilon is None else epsilon))
-    return scaled if scale is None else scaled * _broadcastable(scale, x, axis)
+    return scaled if scale is None else scaled * _reshape_to_broadcast(scale, x, axis)
 
 
 @lowers("layer_normalization")
@@ -127,10 +127,10 @@ def layer_normalization(
     x: Tensor, gamma: Any = None, beta: Any = None, axis: Any = -1, epsilon: Any = None
 ) -> Any:
     scaled = rms_normalization(x - ops.mean(x, axis, keepdims=True), gamma, axis, epsilon)
-    return scaled if beta is None else scaled + _broadcastable(beta, x, axis)
+    return scaled if beta is None else scaled + _reshape_to_broadcast(beta, x, axis)
 
 
-def _broadcastable(weights: Any, x: Tensor, axis: Any) -> Any:
+def _reshape_to_broadcast(weights: Any, x: Tensor, axis: Any) -> Any:
     """Reshape `weights`, which lie along `axis`, to broadcast over `x`."""
     axes = np.atleast_1d(axis) % x.ndim
     return ops.reshape(weights, [size if i in axes else 1 for i, size in enumerate(x.shape)])
@@ -143,10 +143,10 @@ _REDUCTIONS: dict[str, Any] = {
     "any": lambda x, axis=None, keepdims=False: ops.sum(cast(x, "bool"), axis, keepdims) > 0,
     "argmax": partial(_arg_reduce, "ArgMax"),
     "argmin": partial(_arg_reduce, "ArgMin"),
-    "argsort": partial(_sorted, 1),
+    "argsort": partial(_lower_sort_or_argsort, 1),
     "logsumexp": partial(reduce, "ReduceLogSumExp"),
     "mean": lambda x, *args, **kwargs: reduce("ReduceMean", cast(x, "float32"), *args, **kwargs),
-    "sort": partial(_sorted, 0),
+    "sort": partial(_lower_sort_or_argsort, 0),
     "std": lambda x, axis=None, keepdims=False: ops.sqrt(variance(x, axis, keepdims)),
     "sum": lambda x, *args, **kwargs: reduce("ReduceSum", _widened_to_int32(x), *args, **kwargs),
 }

@@ -17,7 +17,7 @@ def _channel_axis(data_format: str | None) -> int:
     return -1 if (data_format or keras.config.image_data_format()) == "channels_last" else 1
 
 
-def _per_axis(setting: Any, x: Tensor) -> list[int]:
+def _per_spatial_axis(setting: Any, x: Tensor) -> list[int]:
     return [int(size) for size in np.broadcast_to(setting, x.ndim - 2)]
 
 
@@ -25,18 +25,18 @@ def _window(
     x: Tensor, kernel: Any, strides: Any, padding: str, dilations: Any = 1
 ) -> dict[str, Any]:
     """The attributes of a sliding window over `x`, which is channels-first."""
-    sizes, steps = _per_axis(kernel, x), np.array(_per_axis(strides, x))
+    sizes, steps = _per_spatial_axis(kernel, x), np.array(_per_spatial_axis(strides, x))
     attributes: dict[str, Any] = {"kernel_shape": sizes, "strides": steps.tolist()}
     if padding.lower() == "valid" or max(sizes) == 1:
         return attributes
     if steps.max() > 1 and builder_of(x.shape[2:]):
         return attributes | {"auto_pad": "SAME_UPPER"}
-    spans = (np.array(sizes) - 1) * _per_axis(dilations, x) + 1
+    spans = (np.array(sizes) - 1) * _per_spatial_axis(dilations, x) + 1
     total = np.maximum(spans - 1 - (np.array(x.shape_at(0)[2:]) - 1) % steps, 0)
     return attributes | {"pads": [*(total // 2).tolist(), *(total - total // 2).tolist()]}
 
 
-def _convolve(
+def _emit_conv(
     inputs: Tensor,
     given: Any,
     kernel: Any,
@@ -51,7 +51,7 @@ def _convolve(
     x = move_axis(inputs, axis, 1)
     attributes = _window(x, kernel.shape[:-2], strides, padding, dilation_rate)
     groups = x.shape[1] // kernel.shape[-2]
-    dilations = _per_axis(dilation_rate, x)
+    dilations = _per_spatial_axis(dilation_rate, x)
     y = x.onnx("Conv", _onnx_kernel(kernel), dilations=dilations, group=groups, **attributes)
     x.builder.kernels[x.builder.nodes[-1]] = given, channel_axes
     return move_axis(y, 1, axis)
@@ -70,13 +70,13 @@ def _array_or_tensor(kernel: Any) -> Tensor | Array:
 
 @lowers("conv")
 def conv(inputs: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _convolve(inputs, kernel, _array_or_tensor(kernel), (inputs.ndim - 1,), *args, **kwargs)
+    return _emit_conv(inputs, kernel, _array_or_tensor(kernel), (inputs.ndim - 1,), *args, **kwargs)
 
 
 @lowers("depthwise_conv")
 def depthwise_conv(inputs: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Tensor:
     grouped = as_array(kernel).reshape(*kernel.shape[:-2], 1, -1)
-    return _convolve(inputs, kernel, grouped, (inputs.ndim - 2, inputs.ndim - 1), *args, **kwargs)
+    return _emit_conv(inputs, kernel, grouped, (inputs.ndim - 2, inputs.ndim - 1), *args, **kwargs)
 
 
 @lowers("separable_conv")
@@ -105,9 +105,9 @@ def conv_transpose(
 ) -> Tensor:
     axis = _channel_axis(data_format)
     x = move_axis(inputs, axis, 1)
-    steps, dilations = np.array(_per_axis(strides, x)), _per_axis(dilation_rate, x)
+    steps, dilations = np.array(_per_spatial_axis(strides, x)), _per_spatial_axis(dilation_rate, x)
     spans = (np.array(kernel.shape[:-2]) - 1) * dilations + 1
-    extra = None if output_padding is None else np.array(_per_axis(output_padding, x))
+    extra = None if output_padding is None else np.array(_per_spatial_axis(output_padding, x))
     # How much Keras crops from the full output, at the start and in total. Negative is padding.
     if padding.lower() == "valid":
         before, total = 0 * spans, -(np.maximum(steps - spans, 0) if extra is None else extra)
@@ -142,7 +142,7 @@ def _measured_crops(taps: int, stride: int, dilation: int, extra: int | None) ->
     return before, 2 * span * stride + span - before - len(response)
 
 
-def _pool(
+def _lower_pool(
     op_type: str,
     inputs: Tensor,
     pool_size: Any,
@@ -156,14 +156,14 @@ def _pool(
     return move_axis(x.onnx(op_type, **attributes), 1, axis)
 
 
-def _adaptive_pool(
+def _lower_adaptive_pool(
     op_type: str, inputs: Tensor, output_size: Any, data_format: Any = None
 ) -> Tensor:
     sizes = move_axis(inputs, _channel_axis(data_format), 1).shape[2:]
     window, rest = np.divmod([int(size) for size in sizes], output_size)
     if builder_of(sizes) or rest.any():
         raise Untraceable("adaptive pooling needs fixed sizes that its output size divides")
-    return _pool(op_type, inputs, window, data_format=data_format)
+    return _lower_pool(op_type, inputs, window, data_format=data_format)
 
 
 @lowers("depth_to_space")
@@ -175,10 +175,10 @@ def depth_to_space(x: Tensor, block_size: int, data_format: str = "channels_last
 
 
 OPERATIONS.update(
-    max_pool=partial(_pool, "MaxPool"),
-    average_pool=partial(_pool, "AveragePool"),
-    adaptive_max_pool=partial(_adaptive_pool, "MaxPool"),
-    adaptive_average_pool=partial(_adaptive_pool, "AveragePool"),
+    max_pool=partial(_lower_pool, "MaxPool"),
+    average_pool=partial(_lower_pool, "AveragePool"),
+    adaptive_max_pool=partial(_lower_adaptive_pool, "MaxPool"),
+    adaptive_average_pool=partial(_lower_adaptive_pool, "AveragePool"),
 )
 
 _RESIZE_MODES: dict[str, dict[str, Any]] = {
@@ -188,7 +188,7 @@ _RESIZE_MODES: dict[str, dict[str, Any]] = {
 }
 
 
-def _smaller(a: int, b: int) -> Any:
+def _min_of_sizes(a: int, b: int) -> Any:
     return OPERATIONS["minimum"](a, b) if builder_of(a, b) else min(a, b)
 
 
@@ -214,8 +214,8 @@ def resize(
         if builder_of(size):
             raise Untraceable("cropping to an aspect ratio needs a fixed size to resize to")
         height, width = x.shape[2:]
-        rows = _smaller(height, width * size[0] // size[1])
-        columns = _smaller(width, height * size[1] // size[0])
+        rows = _min_of_sizes(height, width * size[0] // size[1])
+        columns = _min_of_sizes(width, height * size[1] // size[0])
         top, left = (height - rows) // 2, (width - columns) // 2
         x = x[:, :, top : top + rows, left : left + columns]
     attributes = dict(_RESIZE_MODES[interpolation])

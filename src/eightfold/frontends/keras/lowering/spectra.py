@@ -46,7 +46,7 @@ def _as_spectrum(x: Tensor) -> Tensor:
     return x
 
 
-def _require_length(x: Tensor, shortest: int) -> None:
+def _require_signal_length(x: Tensor, shortest: int) -> None:
     """Raise ModelError for a short signal, so that the trace retries at longer sample sizes."""
     if min(samples_of(x.shape[-1])) < shortest:
         raise ModelError(f"a signal is shorter than the {shortest} samples that its frames need")
@@ -59,7 +59,7 @@ def _flag_static_frame_count(x: Tensor, count: int) -> None:
 
 @lowers("extract_sequences")
 def extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) -> Any:
-    _require_length(x, sequence_length)
+    _require_signal_length(x, sequence_length)
     starts = ops.arange(0, x.shape[-1] - sequence_length + 1, sequence_stride)
     _flag_static_frame_count(x, starts.shape[0])
     # A graph constant keeps the Add from being folded, which would store every position.
@@ -70,7 +70,7 @@ def extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) -> 
 def _frame_spectra(x: Tensor, window: Any, stride: int) -> tuple[Any, Any]:
     """The real and imaginary parts of each frame's spectrum. A frame is as long as `window`."""
     x, length = cast(x, "float32"), window.shape[0]
-    _require_length(x, length)
+    _require_signal_length(x, length)
     # Unless the length is a power of two, ONNX Runtime's STFT is slow and reaches only 86 dB.
     if length & (length - 1) and length <= _MAX_DFT_MATRIX_LENGTH:
         frames, basis = extract_sequences(x, length, stride) * window, np.fft.rfft(np.eye(length))
@@ -85,7 +85,7 @@ def _frame_spectra(x: Tensor, window: Any, stride: int) -> tuple[Any, Any]:
     return pairs[..., 0], pairs[..., 1]
 
 
-def _padded(x: Any, before: Any, after: Any, mode: str = "constant") -> Any:
+def _pad_last_axis(x: Any, before: Any, after: Any, mode: str = "constant") -> Any:
     """Pad `x` along its last axis."""
     return ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)], mode)
 
@@ -96,7 +96,7 @@ def rfft(x: Tensor, fft_length: int | None = None) -> tuple[Any, Any]:
     if builder_of(length):
         raise Untraceable("`rfft` of a dynamic length needs `fft_length`")
     if builder_of(x.shape[-1]) or x.shape[-1] != length:
-        x = _padded(x, 0, length)[..., :length]
+        x = _pad_last_axis(x, 0, length)[..., :length]
     real, imaginary = _frame_spectra(x, np.ones(length, np.float32), length)
     return ops.squeeze(real, -2), ops.squeeze(imaginary, -2)
 
@@ -117,8 +117,8 @@ def stft(
         turns = np.linspace(0, 1, sequence_length, endpoint=is_symmetric)
         window = level - (1 - level) * np.cos(2 * np.pi * turns)
     if center:
-        _require_length(x, fft_length // 2 + 1)
-        x = _padded(x, fft_length // 2, fft_length // 2, "reflect")
+        _require_signal_length(x, fft_length // 2 + 1)
+        x = _pad_last_axis(x, fft_length // 2, fft_length // 2, "reflect")
     spare = fft_length - sequence_length
     return _frame_spectra(
         x, np.pad(as_array(window), (spare // 2, spare - spare // 2)), sequence_stride
@@ -155,7 +155,7 @@ def stft_spectrogram(layer: Any, inputs: Tensor) -> Any:
     x, length = ops.swapaxes(inputs, 1, 2) if is_last else inputs, layer.frame_length
     step = layer.frame_step or length // 2
     total = length - 1 - (x.shape[-1] - 1) % step
-    padded = _padded(x, total // 2, total - total // 2) if layer.padding == "same" else x
+    padded = _pad_last_axis(x, total // 2, total - total // 2) if layer.padding == "same" else x
     frames = extract_sequences(padded, length, step)
     _flag_static_frame_count(x, frames.shape[2])
     real, imaginary = (
@@ -170,7 +170,7 @@ def stft_spectrogram(layer: Any, inputs: Tensor) -> Any:
     return joined if is_last else ops.swapaxes(joined, 1, 2)
 
 
-def _angle(real: Any, imaginary: Any) -> Any:
+def _phase_angle(real: Any, imaginary: Any) -> Any:
     slope = ops.where(imaginary == 0, 0.0, imaginary / real)
     return ops.arctan(slope) + ops.where(real < 0, ops.where(imaginary < 0, -np.pi, np.pi), 0.0)
 
@@ -186,7 +186,7 @@ def _power_spectral_density(real: Any, imaginary: Any) -> Any:
 
 
 _MODES: dict[str, Any] = {
-    "angle": _angle,
+    "angle": _phase_angle,
     "imag": lambda real, imaginary: imaginary,
     "log": lambda *parts: ops.log(ops.maximum(_magnitude(*parts), config.epsilon())),
     "magnitude": _magnitude,

@@ -7,18 +7,18 @@ from eightfold.frontends.keras.lowering.reductions import layer_normalization, r
 from eightfold.frontends.keras.tensor import Tensor
 
 
-def _last_axes(shape: Any) -> list[int]:
+def _normalized_axes(shape: Any) -> list[int]:
     return list(range(-len(shape), 0))
 
 
 def rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
     x = builder_for(x, weight).tensor(x)
-    return rms_normalization(x, weight, _last_axes(shape), eps)
+    return rms_normalization(x, weight, _normalized_axes(shape), eps)
 
 
 def layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     x = builder_for(x, weight, bias).tensor(x)
-    return layer_normalization(x, weight, bias, _last_axes(shape), eps)
+    return layer_normalization(x, weight, bias, _normalized_axes(shape), eps)
 
 
 _FUNCTIONS: dict[str, Any] = {"layer_norm": layer_norm, "rms_norm": rms_norm}

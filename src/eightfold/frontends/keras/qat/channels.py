@@ -52,10 +52,10 @@ def _map_axes_through(node: ir.Node, axes: Axes, forward: bool) -> Axes | None:
         return axes  # Flattening a globally pooled image keeps its channel axis.
     if axes == tuple(range(axes[0], len(old))):  # A reshape keeps the last axes together.
         for first in reversed(range(len(new))):
-            if _product(new[first:]) == _product(old[axes[0] :]) != 0:
+            if _static_element_count(new[first:]) == _static_element_count(old[axes[0] :]) != 0:
                 return tuple(range(first, len(new)))
     return None
 
 
-def _product(sizes: list[int | ir.SymbolicDim]) -> int:
+def _static_element_count(sizes: list[int | ir.SymbolicDim]) -> int:
     return math.prod(size if isinstance(size, int) else 0 for size in sizes)

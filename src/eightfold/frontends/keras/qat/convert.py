@@ -66,8 +66,8 @@ def in_float(model: Any, signature: Signature) -> Reference:
 
 def trace_quantized(model: Any, signature: Signature, reference: Reference | None = None) -> Found:
     """Trace a QAT model. Without a `reference`, that is the traced clone, which runs in float."""
-    lowered = trace(model, signature, _prepared_for_tracing)
-    for quantizer in _quantizers_of(lowered.tracer.model):
+    lowered = trace(model, signature, _enable_quantizer_tracing)
+    for quantizer in _all_quantizers(lowered.tracer.model):
         vars(quantizer).update(tracing=False, enabled=False)
     graph = lowered.graph.graph
     markers = [_take_out(node, lowered) for node in list(graph) if node.op_type == MARKER]
@@ -77,7 +77,7 @@ def trace_quantized(model: Any, signature: Signature, reference: Reference | Non
     weights = {
         name_of(node): found
         for node, (kernel, axes) in lowered.tracer.builder.kernels.items()
-        if node.graph is not None and (found := _quantized_kernel(lowered, node, kernel, axes))
+        if node.graph is not None and (found := _kernel_with_quantizer(lowered, node, kernel, axes))
     }
     named = [
         Marker(quantizer, layer, name_of(value), tuple((name_of(n), i) for n, i in edges))
@@ -86,7 +86,7 @@ def trace_quantized(model: Any, signature: Signature, reference: Reference | Non
     return Found(lowered, named, weights, reference)
 
 
-def _quantized_kernel(
+def _kernel_with_quantizer(
     lowered: Lowered, node: ir.Node, kernel: Any, axes: tuple[int, ...]
 ) -> tuple[WeightQuantizer, Array] | None:
     if isinstance(kernel, TracedWeights):
@@ -100,14 +100,14 @@ def _quantized_kernel(
     return None
 
 
-def _prepared_for_tracing(clone: Any) -> Wiring:
-    for quantizer in _quantizers_of(clone):
+def _enable_quantizer_tracing(clone: Any) -> Wiring:
+    for quantizer in _all_quantizers(clone):
         vars(quantizer)["tracing"] = True
     wiring: Wiring = clone._preparation.wiring
     return wiring
 
 
-def _quantizers_of(clone: Any) -> list[Any]:
+def _all_quantizers(clone: Any) -> list[Any]:
     replacements = clone._preparation.wiring.replacements.values()
     return [q for root in (clone, *(r.layer for r in replacements)) for q in quantizers_in(root)]
 

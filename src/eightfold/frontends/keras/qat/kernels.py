@@ -25,7 +25,7 @@ class KernelOrigin:
 
 def origin_of_kernel(layer: Any, kernel: Any, axes: tuple[int, ...]) -> KernelOrigin | None:
     """Find the layer's variable behind `kernel`: by identity, or by value if it was computed."""
-    variables = dict(_variables(layer))
+    variables = dict(_variables_by_path(layer))
     if isinstance(kernel, keras.Variable):
         paths = [path for path, variable in variables.items() if variable is kernel]
         own = [path for path in paths if "." not in path]
@@ -42,12 +42,12 @@ def origin_of_kernel(layer: Any, kernel: Any, axes: tuple[int, ...]) -> KernelOr
 
 
 def variable_at(layer: Any, path: str) -> Any:
-    return dict(_variables(layer))[path]
+    return dict(_variables_by_path(layer))[path]
 
 
-def _variables(layer: Any, is_own: bool = True) -> Iterator[tuple[str, Any]]:
+def _variables_by_path(layer: Any, is_own: bool = True) -> Iterator[tuple[str, Any]]:
     for name, value in internals.attributes_of(layer).items():
         if isinstance(value, keras.Variable):
             yield name, value
         elif is_own and isinstance(value, keras.Layer):
-            yield from ((f"{name}.{inner}", x) for inner, x in _variables(value, False))
+            yield from ((f"{name}.{inner}", x) for inner, x in _variables_by_path(value, False))

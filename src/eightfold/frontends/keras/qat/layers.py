@@ -48,7 +48,7 @@ class TappedModel:
 
     def layer_tap(self, weights: Weights) -> LayerTap | None:
         point = self.taps.weights.get(name_of(weights.node))
-        if point is None or self._is_users(point.call):
+        if point is None or self._has_user_quantizers(point.call):
             return None
         layer, channels = self.lowered.original(point.call), weights.shape[weights.axis]
         # Only a built-in layer's bias may be changed, since a custom layer may use it in any way.
@@ -78,7 +78,7 @@ class TappedModel:
         calls = {point.call for point in points if point.name.startswith("input")}
         # A tap on a block's input serves the layers inside the block too.
         outermost = [point for point in points if calls.isdisjoint(point.call.chain()[:-1])]
-        return [point for point in outermost if not self._is_users(point.call)]
+        return [point for point in outermost if not self._has_user_quantizers(point.call)]
 
     def channels(self, site: Site, point: Point, axis: int) -> tuple[int, ...] | None:
         """The shape that broadcasts one value per channel of the site's `axis` at the tap."""
@@ -107,7 +107,7 @@ class TappedModel:
         weights = (site for site in connector.draft.plan.sites if site.kind == "weight")
         return {site.name for site in (*connector.sites, *weights) if site not in able}
 
-    def _is_users(self, call: Call) -> bool:
+    def _has_user_quantizers(self, call: Call) -> bool:
         """Whether the call is inside a user's replacement layer that has its own quantizers."""
         found = (self.replacements.get(self.lowered.original(c)) for c in call.chain())
         return any(any(quantizers_in(replacement.layer)) for replacement in found if replacement)
@@ -132,18 +132,18 @@ class QuantizerLayers:
                 self.wiring.reserve(self._lowered.original(call), call.number)
         for at, site in enumerate(connector.sites):
             for point in model.points_of(site):
-                self._add_activation(at, site, point)
+                self._add_activation_quantizer(at, site, point)
         pairs = zip(connector.layers, state.quantizers.weights, strict=True)
-        by_node = {each.node: self._add_weights(layer, each) for layer, each in pairs}
+        by_node = {each.node: self._add_weight_quantizer(layer, each) for layer, each in pairs}
         if self._has_passes:
             tied = {each.node for each in state.quantizers.weights if each.head}
             for table, head in connector.heads().items():
                 by_node[table].surroundings.head = by_node[head]
                 by_node[table].set_start(is_tied=table in tied or not state.bounds)
             for each in state.quantizers.activations:
-                self._add_logits(each)
+                self._add_logit_quantizers(each)
 
-    def _add_activation(self, at: int, site: Site, point: Point) -> None:
+    def _add_activation_quantizer(self, at: int, site: Site, point: Point) -> None:
         description = self._state.quantizers.activations[at]
         if (point.call, point.name) not in self._by_point:
             channels = (
@@ -155,9 +155,9 @@ class QuantizerLayers:
                 serves_output=site.kind == "output",
                 clamp=point.clamp and [None if x == np.inf else x for x in point.clamp],
                 channels=channels,
-                name=_name_at(point),
+                name=_quantizer_name_at(point),
             )
-            self._connect(point, new)
+            self._connect_quantizer(point, new)
         quantizer = self._by_point[point.call, point.name]
         group = self._by_range.setdefault(description.range, Group([]))
         group.members.append(quantizer)
@@ -171,7 +171,7 @@ class QuantizerLayers:
             quantizer.start_at(*self._state.bounds[at])
             quantizer.set_start(**description.parts)
 
-    def _add_weights(
+    def _add_weight_quantizer(
         self, tapped: TappedLayer, description: described.WeightQuantizer
     ) -> WeightQuantizer:
         point, weights = self._model.taps.weights[description.node], tapped.weights
@@ -194,7 +194,7 @@ class QuantizerLayers:
             input_channels=description.input_channels,
             scales=0 if adjustment is None else scales,
             start=sizes if self._has_passes else None,
-            name=_name_at(point),
+            name=_quantizer_name_at(point),
         )
         norm = self._model.normalization(description.normalization)
         quantizer.surroundings = Surroundings(normalization=norm)
@@ -211,24 +211,24 @@ class QuantizerLayers:
             )
             new = quantizer.from_columns(self._state.rows[description.node].T, old, np)
             variable.assign(as_array(variable) + np.nan_to_num(new - old))
-        self._connect(point, quantizer)
+        self._connect_quantizer(point, quantizer)
         return quantizer
 
-    def _add_logits(self, description: described.ActivationQuantizer) -> None:
+    def _add_logit_quantizers(self, description: described.ActivationQuantizer) -> None:
         for sigmoid, bits in description.logits:
             if source := self._by_range.get(description.range):
                 point, format = self._model.taps.logits[sigmoid], source.members[0].format
                 quantizer = LogitQuantizer(
-                    Format(bits, format.signed, format.symmetric), name=_name_at(point)
+                    Format(bits, format.signed, format.symmetric), name=_quantizer_name_at(point)
                 )
                 quantizer.source = Group(source.members[:1])
-                self._connect(point, quantizer)
+                self._connect_quantizer(point, quantizer)
 
-    def _connect(self, point: Point, quantizer: keras.Layer) -> None:
+    def _connect_quantizer(self, point: Point, quantizer: keras.Layer) -> None:
         layer = self._lowered.original(point.call)
         self.wiring.connect(layer, point.call.number, point.name, quantizer)
 
 
-def _name_at(point: Point) -> str:
+def _quantizer_name_at(point: Point) -> str:
     repeat = f"_{point.call.number}" if point.call.number else ""
     return f"{point.call.path or 'model'}{repeat}_{point.name}".translate(_AS_UNDERSCORES)

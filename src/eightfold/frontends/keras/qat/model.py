@@ -82,7 +82,7 @@ class Preparation(CopiedWithModel):
             model, stored, settings, before.wiring.replacements if before else None
         )
         if before is not None:
-            notes["rewrites"] = _rewrites_for(model, stored)
+            notes["rewrites"] = _rewrites_renamed_for(model, stored)
             return replace(before, wiring=wiring, config=settings, **notes)
         return cls(wiring, settings, Signature.from_config(stored["signature"], model), **notes)
 
@@ -90,7 +90,7 @@ class Preparation(CopiedWithModel):
 _NOTES = ("reasons", "pinned", "opaque", "repairs", "rewrites")
 
 
-def _rewrites_for(model: Any, stored: Mapping[str, Any]) -> str | None:
+def _rewrites_renamed_for(model: Any, stored: Mapping[str, Any]) -> str | None:
     """The stored rewrites, with their layer names mapped to those Keras gave this model."""
     if stored.get("rewrites") is None:
         return None
@@ -135,7 +135,7 @@ class _Quantizers(keras.Layer):
             check_version(stored["version"], FORMAT_VERSION, "The weights file", ModelError)
             if not _needs_other_quantizers(stored, ours):
                 if stored["config"] == toml.dumps(ours.config, portable=True):
-                    ours.rewrites = _rewrites_for(model, stored)
+                    ours.rewrites = _rewrites_renamed_for(model, stored)
                 stored = None
         else:
             stored = None if skipping_mismatches.get() else ours.first_release
@@ -195,7 +195,7 @@ class QatModel:
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
         token = skipping_mismatches.set(skip_mismatch)
         try:
-            with _restoring(self):
+            with _refresh_after_restore(self):
                 super().load_weights(filepath, skip_mismatch, **kwargs)  # type: ignore[misc]
         finally:
             skipping_mismatches.reset(token)
@@ -206,11 +206,11 @@ class QatModel:
         own, given = self.weights, iter(weights)  # type: ignore[attr-defined]
         if starts and len(weights) == len(own) - len(starts):
             weights = [starts[id(x)] if id(x) in starts else next(given) for x in own]
-        with _restoring(self):
+        with _refresh_after_restore(self):
             super().set_weights(weights)  # type: ignore[misc]
 
     def set_state_tree(self, state_tree: Any) -> None:
-        with _restoring(self):
+        with _refresh_after_restore(self):
             super().set_state_tree(state_tree)  # type: ignore[misc]
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -315,7 +315,7 @@ def refresh(model: Any) -> bool:
 
 
 @contextmanager
-def _restoring(model: Any) -> Iterator[None]:
+def _refresh_after_restore(model: Any) -> Iterator[None]:
     """After weights are restored, retrace the model if the quantizers' initial state changed."""
     before = [(quantizer, quantizer.used_parts) for quantizer in quantizers_in(model)]
     yield
@@ -335,13 +335,13 @@ def without_quantizers(model: Any) -> Any:
 def _qat_class(source: type) -> type:
     namespace: dict[str, Any] = {"__module__": "eightfold.qat"}
     if issubclass(source, keras.Sequential):
-        namespace |= dict.fromkeys(("add", "pop"), _refuse_change)
+        namespace |= dict.fromkeys(("add", "pop"), _refuse_layer_change)
     cls = type(source)("QatModel", (QatModel, source), namespace)
     registered: type = keras.saving.register_keras_serializable("eightfold", "QatModel")(cls)
     return registered
 
 
-def _refuse_change(*_: Any, **__: Any) -> None:
+def _refuse_layer_change(*_: Any, **__: Any) -> None:
     raise ModelError("A QAT model's layers are fixed. Change the model before `prepare_qat`.")
 
 

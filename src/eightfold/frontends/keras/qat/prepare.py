@@ -61,11 +61,11 @@ class KerasTrainee(Trainee):
         self.graph, self.is_whole = lowered.graph, not lowered.tracer.opaque
         if self.is_whole:
             check_against_keras(lowered, self._found.reference, self._preparation.samples)
-        dataset = _with_opaque_outputs(source, lowered) if source else None
+        dataset = _data_with_opaque_outputs(source, lowered) if source else None
         self.calibration = Calibration(dataset)
-        self._use(Taps(lowered))
+        self._use_taps(Taps(lowered))
 
-    def _use(self, taps: Taps) -> None:
+    def _use_taps(self, taps: Taps) -> None:
         found = self._found
         self._tapped = TappedModel(found.lowered, taps, self._preparation.wiring.replacements)
         self.reach = Reach(
@@ -88,30 +88,30 @@ class KerasTrainee(Trainee):
         return self._tapped.unsmoothable(connector)
 
     def attach(self, connector: Connector, state: InitialState) -> Any:
-        preparation = self._prepared(connector, state)
+        preparation = self._build_preparation(connector, state)
         if self.calibration.dataset is not None:
             self._calibrate_users_quantizers(connector.draft)
         if preparation.repairs or self._tapped.taps.goes_further or connector.is_rewritten:
-            preparation.first_release = self._as_first_released()
+            preparation.first_release = self._describe_v1_quantizers()
         adopt(self._model, preparation)
         return self._model
 
-    def _prepared(self, connector: Connector, state: InitialState) -> Preparation:
+    def _build_preparation(self, connector: Connector, state: InitialState) -> Preparation:
         decided = {
             x: getattr(state.quantizers, x) for x in ("reasons", "pinned", "repairs", "rewrites")
         }
         wiring = QuantizerLayers(self._tapped, connector, state).wiring
         return replace(self._preparation, wiring=wiring, config=connector.draft.config, **decided)
 
-    def _as_first_released(self) -> dict[str, Any] | None:
+    def _describe_v1_quantizers(self) -> dict[str, Any] | None:
         """Describe the quantizers as version 1 placed them, since its weights files do not."""
-        self._use(Taps(self._found.lowered, as_first_released=True))
+        self._use_taps(Taps(self._found.lowered, as_first_released=True))
         config = self._preparation.config.replace(effort=PLAIN.effort)
         try:
             connector = Connector.of(self, config)
         except NothingToQuantizeError:
             return None
-        return self._prepared(connector, connector.connect(None)).describe(self._model)
+        return self._build_preparation(connector, connector.connect(None)).describe(self._model)
 
     def _calibrate_users_quantizers(self, draft: Draft) -> None:
         """Calibrate the quantizers in the user's own layers, via clones that share variables."""
@@ -170,7 +170,7 @@ def _warn_of_opaque_layers(lowered: Lowered, preparation: Preparation) -> None:
             warnings.warn(message, EightfoldWarning, stacklevel=5)
 
 
-def _with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
+def _data_with_opaque_outputs(source: Source, lowered: Lowered) -> Dataset:
     """The dataset, plus the outputs of untraced layers, which the graph takes as inputs."""
     tracer, inputs = lowered.tracer, inputs_of(lowered.graph.model)
     if not tracer.opaque:

@@ -55,48 +55,48 @@ class Taps:
         taps = [tap for tap in taps if tap[0].name != "logit"]
         # Later entries overwrite earlier ones, so inner calls and the most direct taps win.
         for point, value in reversed(taps):
-            if not _is_input(point) and (clamp := sole_consumer(value)) and clamp_bounds(clamp):
+            if not _is_input_tap(point) and (clamp := sole_consumer(value)) and clamp_bounds(clamp):
                 self.outputs[name_of(clamp.outputs[0])] = replace(point, clamp=clamp_bounds(clamp))
         for point, value in sorted(
-            taps, key=lambda tap: (_is_input(tap[0]), len(tap[0].call.chain()))
+            taps, key=lambda tap: (_is_input_tap(tap[0]), len(tap[0].call.chain()))
         ):
-            self._add_edges(point, value)
+            self._add_edge_taps(point, value)
         # The first tap that sees a tensor serves all its readers.
         for point, value in reversed(taps):
-            if not _is_input(point) and not _passes_through(point, value):
-                self._add_output(point, value)
+            if not _is_input_tap(point) and not _is_passed_through_input(point, value):
+                self._add_output_tap(point, value)
         for node, (kernel, axes) in lowered.tracer.builder.kernels.items():
             if node.graph is not None:
-                self._add_weight(node, kernel, axes)
+                self._add_weight_tap(node, kernel, axes)
 
-    def _add_edges(self, point: Point, value: ir.Value) -> None:
+    def _add_edge_taps(self, point: Point, value: ir.Value) -> None:
         within = None if point.name.startswith("output") else point.call
         edges = list(self._lowered.edges_from(value, within))
-        if _is_input(point):
+        if _is_input_tap(point):
             has_all_readers = len(edges) == len(list(self._lowered.edges_from(value)))
             if has_all_readers and not value.is_graph_output():
-                self._add_output(point, value)
+                self._add_output_tap(point, value)
         elif len(edges) > 1 and point.name.startswith("output"):
             return
         self.edges |= {(name_of(node), index): point for node, index in edges}
 
-    def _add_output(self, point: Point, value: ir.Value) -> None:
+    def _add_output_tap(self, point: Point, value: ir.Value) -> None:
         self.outputs[name_of(value)] = point
         self.outputs[name_of(origin_of(value, self._lowered))] = point
 
-    def _add_weight(self, node: ir.Node, kernel: Any, axes: tuple[int, ...]) -> None:
+    def _add_weight_tap(self, node: ir.Node, kernel: Any, axes: tuple[int, ...]) -> None:
         call = self._lowered.owners.get(node)
         if call and self._is_tappable(call) and not lowering_for(call.operation):
             origin = origin_of_kernel(call.operation, kernel, axes)
-            if origin and (origin.is_plain or self._request_newer_tap()):
+            if origin and (origin.is_plain or self._request_post_v1_tap()):
                 point = Point(call, f"weight:{origin.path}", channel_axes=origin.channel_axes)
                 self.weights[name_of(node)] = point
 
     def _is_tappable(self, call: Call) -> bool:
         is_wrapped = any(is_time_distributed(outer.operation) for outer in call.chain()[:-1])
-        return not call.sealed and (not is_wrapped or self._request_newer_tap())
+        return not call.sealed and (not is_wrapped or self._request_post_v1_tap())
 
-    def _request_newer_tap(self) -> bool:
+    def _request_post_v1_tap(self) -> bool:
         self.goes_further = True
         return not self._as_first_released
 
@@ -110,11 +110,11 @@ def origin_of(value: ir.Value, lowered: Lowered) -> ir.Value:
     return value
 
 
-def _passes_through(point: Point, value: ir.Value) -> bool:
+def _is_passed_through_input(point: Point, value: ir.Value) -> bool:
     """Whether `value` is one of the call's own inputs, which other layers may read too."""
     inputs = (tensor for name, tensor in point.call.taps.items() if name.startswith("input"))
     return any(tensor.value is value for tensor in inputs)
 
 
-def _is_input(point: Point) -> bool:
+def _is_input_tap(point: Point) -> bool:
     return point.name.startswith("input")

@@ -84,7 +84,7 @@ class Wiring(Interceptor):
             has_quantizers = any(inner in self.taps for _, inner in walk(operation))
         own = own_call(operation)
         if training and (shift := self._deferred_bias_shift(operation)) is not None:
-            own = partial(_normalize_shifted, operation, shift)
+            own = partial(_run_shifted_batch_norm, operation, shift)
         if not (has_quantizers or operation in self.replacements):
             return own(*args, **kwargs)
         tap = self.tap(operation, number, training)
@@ -148,7 +148,7 @@ class Wiring(Interceptor):
         return calls[min(number, len(calls) - 1)]
 
 
-def _normalize_shifted(
+def _run_shifted_batch_norm(
     norm: Any, shift: Any, inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
     """Batch-normalize `inputs + shift`. In training the shift affects only the moving mean."""
@@ -209,7 +209,7 @@ def describe_wiring(model: Any, wiring: Wiring) -> dict[str, Any]:
             for operation, number, point, quantizer in wiring.connections()
         ],
         "replacements": [
-            _describe_replacement(places[id(operation)], replacement)
+            _serialize_replacement(places[id(operation)], replacement)
             for operation, replacement in wiring.replacements.items()
         ],
     }
@@ -286,7 +286,7 @@ def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[
         )
 
 
-def _describe_replacement(place: int, replacement: Replacement) -> dict[str, Any]:
+def _serialize_replacement(place: int, replacement: Replacement) -> dict[str, Any]:
     setting = Settings(replacement.setting.activation, replacement.setting.weight)
     build = json.loads(json.dumps(replacement.layer.get_build_config()))
     name = keras.saving.get_registered_name(type(replacement.layer))

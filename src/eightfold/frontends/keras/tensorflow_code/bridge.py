@@ -40,47 +40,47 @@ class Bridge:
     def in_graph(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function` in the TensorFlow graph, converting traced tensors in and out."""
         with self._graph.as_default():
-            args, kwargs = _map_leaves(self._symbolic, (args, kwargs))
+            args, kwargs = _map_leaves(self._to_tf_symbolic, (args, kwargs))
             result = function(*args, **kwargs)
-        return _map_leaves(self._stand_in, result)
+        return _map_leaves(self._to_traced_tensor, result)
 
     def on_stand_ins(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` on our traced tensors, converting TensorFlow's in and out."""
         if tf.executing_eagerly():
             return function(*args, **kwargs)
         with tf.init_scope():
-            args, kwargs = _map_leaves(self._stand_in, (args, kwargs))
+            args, kwargs = _map_leaves(self._to_traced_tensor, (args, kwargs))
             result = function(*args, **kwargs)
-        return _map_leaves(self._symbolic, result)
+        return _map_leaves(self._to_tf_symbolic, result)
 
-    def _symbolic(self, x: Any) -> Any:
+    def _to_tf_symbolic(self, x: Any) -> Any:
         if isinstance(x, Size):
-            return self._placeholder(np.array(x, object), "int32", ())
+            return self._make_placeholder_for(np.array(x, object), "int32", ())
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:  # Keeps TracedWeights intact.
-            return self._placeholder(x, x.dtype, x.shape)
+            return self._make_placeholder_for(x, x.dtype, x.shape)
         if not isinstance(x, Tensor):
             return x
         shape = [a if a == b else None for a, b in zip(*map(x.shape_at, (0, 1)), strict=True)]
-        return _with_mask(self._placeholder(x, x.dtype, shape), x, self._symbolic)
+        return _with_mask(self._make_placeholder_for(x, x.dtype, shape), x, self._to_tf_symbolic)
 
-    def _placeholder(self, value: Any, dtype: Any, shape: Any) -> Any:
+    def _make_placeholder_for(self, value: Any, dtype: Any, shape: Any) -> Any:
         placeholder = tf.compat.v1.placeholder(dtype, shape)
         self._values[placeholder.name] = value
         return placeholder
 
-    def _stand_in(self, x: Any) -> Any:
+    def _to_traced_tensor(self, x: Any) -> Any:
         if isinstance(x, tf.TensorShape):
             return tuple(x)
         if not tf.is_symbolic_tensor(x):
             return x
-        value = self._value_of(x)
+        value = self._lower_with_dependencies(x)
         if sizes.are_sizes(value):
             return sizes.as_tensor(value, x.dtype.name) if value.ndim else value.item()
         if type(value) is np.ndarray:
             value = tf.constant(value)
-        return _with_mask(value, x, self._stand_in)
+        return _with_mask(value, x, self._to_traced_tensor)
 
-    def _value_of(self, wanted: Any) -> Any:
+    def _lower_with_dependencies(self, wanted: Any) -> Any:
         """Lower the ops that `wanted` depends on. Other ops, such as assertions, are dropped."""
         waiting = [wanted]
         while waiting:
@@ -88,21 +88,21 @@ class Bridge:
             if tensor.name in self._values:
                 waiting.pop()
             elif tensor.op.type == "Placeholder":
-                self._values[tensor.name] = self._captured(tensor)
+                self._values[tensor.name] = self._captured_value(tensor)
             elif missing := [x for x in group_of(tensor.op).inputs if x.name not in self._values]:
                 waiting += missing
             else:
-                self._values |= self._lower(tensor)
+                self._values |= self._lower_op_group(tensor)
         return self._values[wanted.name]
 
-    def _captured(self, placeholder: Any) -> Any:
+    def _captured_value(self, placeholder: Any) -> Any:
         outer = next(outer for outer, inner in self._graph.captures if inner is placeholder)
         if outer.dtype != tf.resource:
             return np.asarray(outer)
         others = (v for v in self._graph.variables if v.handle is outer)
         return self._weights[id(outer)] if id(outer) in self._weights else next(others, outer)
 
-    def _lower(self, tensor: Any) -> dict[str, Any]:
+    def _lower_op_group(self, tensor: Any) -> dict[str, Any]:
         group = group_of(tensor.op)
         region = Region(tensor, group, self._values, self._builder)
         results = lowered(group, self._values)

@@ -34,21 +34,21 @@ def group_of(op: Any) -> Group:
     Complex numbers and a loop's lists stay inside a group too, as no stand-in can hold them.
     """
     if scope := _GELU_SCOPE.match(op.name):
-        gelu = _gathered(op, lambda _, x: x.op.name.startswith(scope[0]))
+        gelu = _collect_upstream_ops(op, lambda _, x: x.op.name.startswith(scope[0]))
         if gelu.kind in (GELU, TANH_GELU) and len(gelu.inputs) == 1:
             return gelu
     steps = {("Squeeze", "Conv2D"), ("Conv2D", "ExpandDims")}
-    convolution = _gathered(op, lambda reader, x: (reader.type, x.op.type) in steps)
+    convolution = _collect_upstream_ops(op, lambda reader, x: (reader.type, x.op.type) in steps)
     if convolution.kind == CONV1D and len(convolution.operations) == 4:
         return convolution
-    return _gathered(op, lambda _, x: not is_plain(x))
+    return _collect_upstream_ops(op, lambda _, x: not is_plain(x))
 
 
 def is_plain(x: Any) -> bool:
     return bool(x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_bool)
 
 
-def _gathered(op: Any, is_inside: Callable[[Any, Any], bool]) -> Group:
+def _collect_upstream_ops(op: Any, is_inside: Callable[[Any, Any], bool]) -> Group:
     operations, inputs = [op], {}
     for reader in operations:
         for x in reader.inputs:

@@ -17,12 +17,12 @@ def require(condition: Any) -> None:
         raise Untraceable("the table does not cover this form of the operation")
 
 
-def _multiply(op: Any) -> Any:
+def _lower_multiply(op: Any) -> Any:
     """Lower Mul with the constant last, so that a factor of one (`tf.nn.silu`) is dropped."""
     return ops.multiply(*(op.inputs if builder_of(op.x) else op.inputs[::-1]))
 
 
-def _matmul(x: Any, y: Any, transpose_x: bool, transpose_y: bool) -> Any:
+def _lower_matmul(x: Any, y: Any, transpose_x: bool, transpose_y: bool) -> Any:
     x = ops.swapaxes(x, -1, -2) if transpose_x else x
     if transpose_y and not builder_of(y) and len(y.shape) == 2:
         return ops.einsum("...i,oi->...o", x, y)  # A transposed copy would lose its variable.
@@ -33,7 +33,7 @@ def _window(op: Any, *names: str) -> dict[str, Any]:
     """Keras's sliding-window arguments for `op`. `names` are its per-axis attributes."""
     is_last = op.data_format.endswith("C")
     require(op.padding != "EXPLICIT" and isinstance(op.inputs[0], Tensor))
-    found = {"padding": op.padding.lower(), "data_format": _layout(op)}
+    found = {"padding": op.padding.lower(), "data_format": _keras_data_format(op)}
     for name in names:
         steps = getattr(op, name)
         spatial = steps[1:-1] if is_last else steps[2:]
@@ -42,18 +42,18 @@ def _window(op: Any, *names: str) -> dict[str, Any]:
     return found
 
 
-def _layout(op: Any) -> str:
+def _keras_data_format(op: Any) -> str:
     return "channels_last" if op.data_format.endswith("C") else "channels_first"
 
 
-def _conv(convolve: Callable[..., Any], op: Any) -> Any:
+def _lower_conv(convolve: Callable[..., Any], op: Any) -> Any:
     if op.padding == "EXPLICIT":
         op.inputs[0] = ops.pad(op.input, np.reshape(op.explicit_paddings, (-1, 2)).tolist())
         op.padding = "VALID"
     return convolve(*op.inputs, **_window(op, "strides", "dilations"))
 
 
-def _conv1d(group: Any) -> Any:
+def _lower_conv1d(group: Any) -> Any:
     """Lower a 1-D convolution, which TensorFlow builds as a Conv2D of height one."""
     require(len(group.inputs) == 4)
     (x, x_axis, kernel, kernel_axis), op = group.inputs, group.Conv2D
@@ -64,14 +64,14 @@ def _conv1d(group: Any) -> Any:
     return ops.conv(x, kernel, **window | {n: window[n][1:] for n in ("strides", "dilation_rate")})
 
 
-def _spectrum(group: Any) -> Any:
+def _lower_rfft(group: Any) -> Any:
     """The real and imaginary parts of an RFFT."""
     signal, length = group.inputs
     require(not builder_of(length))
     return ops.rfft(signal, int(length[0]))
 
 
-def _conv_transpose(op: Any) -> Any:
+def _lower_conv_transpose(op: Any) -> Any:
     op.inputs = [op.out_backprop]
     y = ops.conv_transpose(op.out_backprop, op.filter, **_window(op, "strides", "dilations"))
     wanted = (np.array(op.input_sizes, object)[1:], np.array(y.shape, object)[1:])
@@ -79,23 +79,23 @@ def _conv_transpose(op: Any) -> Any:
     return y
 
 
-def _bias_add(op: Any) -> Any:
+def _lower_bias_add(op: Any) -> Any:
     trailing = 0 if op.data_format.endswith("C") else len(op.value.shape) - 2
     return ops.add(op.value, ops.reshape(op.bias, (-1, *[1] * trailing)) if trailing else op.bias)
 
 
-def _resize(interpolation: str, op: Any) -> Any:
+def _lower_resize(interpolation: str, op: Any) -> Any:
     require(op.half_pixel_centers and not op.align_corners and isinstance(op.images, Tensor))
     return OPERATIONS["resize"](op.images, op.size, interpolation, data_format="channels_last")
 
 
-def _between_depth_and_space(op_type: str, op: Any) -> Any:
+def _lower_depth_space_shuffle(op_type: str, op: Any) -> Any:
     axis = -1 if op.data_format == "NHWC" else 1
     moved = ops.moveaxis(op.input, axis, 1).onnx(op_type, blocksize=op.block_size)
     return ops.moveaxis(moved, 1, axis)
 
 
-def _patches(op: Any) -> Any:
+def _lower_extract_patches(op: Any) -> Any:
     x = op.images
     for axis in (2, 1):
         x = _windows(x, axis, op.ksizes[axis], op.strides[axis], op.rates[axis], op.padding)
@@ -118,34 +118,34 @@ def _windows(x: Any, axis: int, size: int, stride: int, rate: int, padding: str)
     return ops.take(x, ops.add(starts, np.arange(0, span, rate, dtype=np.int32)), axis)
 
 
-def _gather(table: Any, op: Any, axis: int) -> Any:
+def _lower_gather(table: Any, op: Any, axis: int) -> Any:
     require(op.batch_dims == 0)
     return ops.take(table, op.indices, axis)
 
 
-def _select(op: Any) -> Any:
+def _lower_select(op: Any) -> Any:
     """Lower Select, except with a vector condition, which picks rows and does not broadcast."""
     require(len(op.condition.shape) in (0, len(op.t.shape)))
     return ops.where(*op.inputs)
 
 
-def _band(op: Any) -> Any:
+def _lower_matrix_band_part(op: Any) -> Any:
     require(not builder_of(op.num_lower, op.num_upper) and isinstance(op.input, Tensor))
     x = op.input if op.num_lower < 0 else ops.triu(op.input, -int(op.num_lower))
     return x if op.num_upper < 0 else ops.tril(x, int(op.num_upper))
 
 
-def _one_hot(op: Any) -> Any:
+def _lower_one_hot(op: Any) -> Any:
     matches = ops.one_hot(op.indices, op.depth, op.axis, "bool")
     return ops.where(matches, op.on_value, op.off_value)
 
 
-def _cumsum(op: Any) -> Any:
+def _lower_cumsum(op: Any) -> Any:
     options = {"exclusive": int(op.exclusive), "reverse": int(op.reverse)}
     return op.x.onnx("CumSum", np.array(op.axis), **options)
 
 
-def _by_name(name: str, op: Any) -> Any:
+def _lower_as_keras_op(name: str, op: Any) -> Any:
     return OPERATIONS[name](*op.inputs)
 
 
@@ -169,40 +169,40 @@ _NAMES = {name: name.lower() for name in _SAME_NAME_IN_KERAS} | {
     "Slice": "slice", "Range": "arange", "Roll": "roll", "Pad": "pad", "Cast": "copy",
 }  # fmt: skip
 ON_TENSORS: dict[str, Callable[[Any], Any]] = {
-    **{op_type: partial(_by_name, name) for op_type, name in _NAMES.items()},
+    **{op_type: partial(_lower_as_keras_op, name) for op_type, name in _NAMES.items()},
     **{name: partial(_reduce, name.lower()) for name in "All Any Max Mean Min Prod Sum".split()},
     "AddN": lambda op: reduce(ops.add, op.inputs),
     "ArgMax": lambda op: ops.argmax(op.input, op.axis),
     "ArgMin": lambda op: ops.argmin(op.input, op.axis),
     "AvgPool": lambda op: ops.average_pool(op.value, **_window(op, "ksize", "strides")),
-    "BatchMatMulV2": lambda op: _matmul(op.x, op.y, op.adj_x, op.adj_y),
-    "BiasAdd": _bias_add,
+    "BatchMatMulV2": lambda op: _lower_matmul(op.x, op.y, op.adj_x, op.adj_y),
+    "BiasAdd": _lower_bias_add,
     "ConcatV2": lambda op: ops.concatenate(op.values, op.axis),
-    "Conv2D": partial(_conv, ops.conv),
-    "Conv2DBackpropInput": _conv_transpose,
-    "Conv3D": partial(_conv, ops.conv),
-    "Cumsum": _cumsum,
-    "DepthToSpace": partial(_between_depth_and_space, "DepthToSpace"),
-    "DepthwiseConv2dNative": partial(_conv, ops.depthwise_conv),
+    "Conv2D": partial(_lower_conv, ops.conv),
+    "Conv2DBackpropInput": _lower_conv_transpose,
+    "Conv3D": partial(_lower_conv, ops.conv),
+    "Cumsum": _lower_cumsum,
+    "DepthToSpace": partial(_lower_depth_space_shuffle, "DepthToSpace"),
+    "DepthwiseConv2dNative": partial(_lower_conv, ops.depthwise_conv),
     "Einsum": lambda op: ops.einsum(op.equation, *op.inputs),
-    "ExtractImagePatches": _patches,
+    "ExtractImagePatches": _lower_extract_patches,
     "Fill": lambda op: ops.full(op.dims, op.value, op.T.name),
-    "GatherV2": lambda op: _gather(op.params, op, op.axis),
+    "GatherV2": lambda op: _lower_gather(op.params, op, op.axis),
     "LeakyRelu": lambda op: ops.leaky_relu(op.features, op.alpha),
-    "MatMul": lambda op: _matmul(op.a, op.b, op.transpose_a, op.transpose_b),
-    "MatrixBandPart": _band,
+    "MatMul": lambda op: _lower_matmul(op.a, op.b, op.transpose_a, op.transpose_b),
+    "MatrixBandPart": _lower_matrix_band_part,
     "MaxPool": lambda op: ops.max_pool(op.input, **_window(op, "ksize", "strides")),
     "MirrorPad": lambda op: ops.pad(op.input, op.paddings, op.mode.lower()),
-    "Mul": _multiply,
-    "OneHot": _one_hot,
+    "Mul": _lower_multiply,
+    "OneHot": _lower_one_hot,
     "Pack": lambda op: ops.stack(op.values, op.axis),
     "PadV2": lambda op: ops.pad(op.input, op.paddings, "constant", op.constant_values),
-    "ResizeBicubic": partial(_resize, "bicubic"),
-    "ResizeBilinear": partial(_resize, "bilinear"),
-    "ResizeNearestNeighbor": partial(_resize, "nearest"),
-    "ResourceGather": lambda op: _gather(op.resource, op, 0),
-    "Select": _select,
-    "SpaceToDepth": partial(_between_depth_and_space, "SpaceToDepth"),
+    "ResizeBicubic": partial(_lower_resize, "bicubic"),
+    "ResizeBilinear": partial(_lower_resize, "bilinear"),
+    "ResizeNearestNeighbor": partial(_lower_resize, "nearest"),
+    "ResourceGather": lambda op: _lower_gather(op.resource, op, 0),
+    "Select": _lower_select,
+    "SpaceToDepth": partial(_lower_depth_space_shuffle, "SpaceToDepth"),
     "Split": lambda op: ops.split(op.value, op.num_split, op.split_dim),
     "SplitV": lambda op: OPERATIONS["split"](op.value, sizes.cuts_of(op), op.split_dim),
     "SquaredDifference": lambda op: ops.square(ops.subtract(op.x, op.y)),
@@ -212,10 +212,10 @@ ON_TENSORS: dict[str, Callable[[Any], Any]] = {
     "Unpack": lambda op: ops.unstack(op.value, axis=op.axis),
 }
 GROUPS: dict[str, Callable[[Any], Any]] = {
-    groups.CONV1D: _conv1d,
+    groups.CONV1D: _lower_conv1d,
     groups.GELU: lambda group: ops.gelu(*group.inputs, approximate=False),
     groups.TANH_GELU: lambda group: ops.gelu(*group.inputs, approximate=True),
-    "ComplexAbs RFFT": lambda group: ops.sqrt(ops.add(*map(ops.square, _spectrum(group)))),
-    "Imag RFFT": lambda group: _spectrum(group)[1],
-    "RFFT Real": lambda group: _spectrum(group)[0],
+    "ComplexAbs RFFT": lambda group: ops.sqrt(ops.add(*map(ops.square, _lower_rfft(group)))),
+    "Imag RFFT": lambda group: _lower_rfft(group)[1],
+    "RFFT Real": lambda group: _lower_rfft(group)[0],
 }

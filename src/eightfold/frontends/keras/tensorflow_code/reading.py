@@ -27,13 +27,13 @@ _RENAMED = {"reduction_indices": "axis", "dimension": "axis"}
 def lowered(group: Group, values: Mapping[str, Any]) -> dict[str, Any] | None:
     """Lower the group and return its outputs by name, or `None` if it has no lowering."""
     try:
-        results = _results(group, [values[x.name] for x in group.inputs])
+        results = _lower_op_group(group, [values[x.name] for x in group.inputs])
     except Untraceable:  # The caller falls back to tf2onnx, which covers more attributes.
         return None
     return {x.name: y for x, y in zip(group.operations[0].outputs, results, strict=True)}
 
 
-def _results(group: Group, operands: list[Any]) -> list[Any]:
+def _lower_op_group(group: Group, operands: list[Any]) -> list[Any]:
     op, is_alone = group.operations[0], len(group.operations) == 1
     dtype = op.outputs[0].dtype
     if is_alone and op.type == "Const":
@@ -44,23 +44,23 @@ def _results(group: Group, operands: list[Any]) -> list[Any]:
         return [sizes.as_sizes(_OF_SHAPES[op.type](tuple(x.shape)), dtype.name) for x in operands]
     if is_alone and _is_shape_arithmetic(op, operands):
         found = sizes.ON_SIZES[op.type](_named(op, operands, lambda x, _: x.astype(object)))
-        return [sizes.as_sizes(x, dtype.name) for x in _listed(found)]
+        return [sizes.as_sizes(x, dtype.name) for x in _as_list(found)]
     if is_alone and _is_no_op_on_constant(op, operands):  # Keeps a weight's identity in `K.dot`.
         return operands[:1]
     require(any(map(sizes.varies, operands)))
     if is_alone:
         require(op.type in ON_TENSORS)
-        found = ON_TENSORS[op.type](_named(op, operands, _as_operand))
+        found = ON_TENSORS[op.type](_named(op, operands, _to_keras_operand))
     else:
         require(group.kind in GROUPS)
-        attributes = {inner.type: _attributes(inner) for inner in group.operations}
-        given = [_as_operand(x, t.dtype) for x, t in zip(operands, group.inputs, strict=True)]
+        attributes = {inner.type: _read_op_attributes(inner) for inner in group.operations}
+        given = [_to_keras_operand(x, t.dtype) for x, t in zip(operands, group.inputs, strict=True)]
         found = GROUPS[group.kind](SimpleNamespace(inputs=given, **attributes))
-    pairs = zip(_listed(found), op.outputs, strict=True)
+    pairs = zip(_as_list(found), op.outputs, strict=True)
     return [ops.cast(x, y.dtype.name) if builder_of(x) else np.asarray(x) for x, y in pairs]
 
 
-def _listed(found: Any) -> list[Any]:
+def _as_list(found: Any) -> list[Any]:
     return list(found) if isinstance(found, list | tuple) else [found]
 
 
@@ -82,14 +82,14 @@ def _is_shape_arithmetic(op: Any, operands: list[Any]) -> bool:
     )
 
 
-def _attributes(op: Any) -> SimpleNamespace:
+def _read_op_attributes(op: Any) -> SimpleNamespace:
     found = {name: op.get_attr(name) for name in op.node_def.attr}
     return SimpleNamespace(**{n: x.decode() if type(x) is bytes else x for n, x in found.items()})
 
 
 def _named(op: Any, operands: list[Any], convert: Callable[[Any, Any], Any]) -> SimpleNamespace:
     """An op's attributes and inputs by name. `inputs` also lists the inputs in order."""
-    named, inputs = vars(_attributes(op)), []
+    named, inputs = vars(_read_op_attributes(op)), []
     pairs = zip(operands, op.inputs, strict=True)
     for argument in op.op_def.input_arg:
         name = _RENAMED.get(argument.name, argument.name)
@@ -107,7 +107,7 @@ def _as_setting(value: Any) -> Any:
     return value.tolist()
 
 
-def _as_operand(value: Any, dtype: Any) -> Any:
+def _to_keras_operand(value: Any, dtype: Any) -> Any:
     if isinstance(value, tf.Variable):
         return value.numpy()
     return sizes.as_tensor(value, dtype.name) if sizes.are_sizes(value) else value

@@ -45,16 +45,16 @@ class Region:
 
     @property
     def is_constant(self) -> bool:
-        return not self._varying and not self._is_random
+        return not self._varying and not self._has_random_ops
 
     @property
-    def _is_random(self) -> bool:
+    def _has_random_ops(self) -> bool:
         """Whether the ops draw random numbers. A fixed stateless draw counts as a constant."""
         draws = [name for name in self._types if any(word in name for word in _RANDOM)]
         return any(self._varying or not name.startswith("Stateless") for name in draws)
 
     def computed(self) -> dict[str, Any]:
-        self._refuse_foreign_values()
+        self._refuse_unsupported_values()
         return {x.name: y for x, y in zip(self._outputs, self._run(0), strict=True)}
 
     def with_known_values(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Region:
         is_small = all(
             np.prod(x.shape_at(i)) <= LARGEST_SETTING for x in new.values() for i in (0, 1)
         )
-        if not new or not is_small or self._is_random or len(results) != len(self._outputs):
+        if not new or not is_small or self._has_random_ops or len(results) != len(self._outputs):
             return results
         given = (self._values.get(x.name) for x in self._inputs)
         if any(x is None or (isinstance(x, Tensor) and not x.known) for x in given):
@@ -75,16 +75,16 @@ class Region:
 
     def converted(self) -> dict[str, Tensor]:
         """Add the nodes that tf2onnx makes of the operations, and return their results."""
-        self._refuse_foreign_values()
+        self._refuse_unsupported_values()
         first, second = self._run(0), self._run(1)
         shapes = [(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
-        if self._is_random:
+        if self._has_random_ops:
             results = [self._builder.draw(a, b) for a, b in zip(first, second, strict=True)]
         elif any(a.shape != b.shape for a, b in zip(first, self._run(0, zeros=True), strict=True)):
             raise Untraceable(f"the shape of its {self._names} depends on the values of a tensor")
         else:
             results = []
-            for value, array, pair in zip(self._spliced(), first, shapes, strict=True):
+            for value, array, pair in zip(self._splice_tf2onnx_nodes(), first, shapes, strict=True):
                 value.dtype = ir.DataType.from_numpy(array.dtype)
                 value.shape = symbolic_shape(*pair)
                 results.append(keras.ops.cast(Tensor(self._builder, value, pair), array.dtype.name))
@@ -94,7 +94,7 @@ class Region:
     def _names(self) -> str:
         return listing(self._types)
 
-    def _refuse_foreign_values(self) -> None:
+    def _refuse_unsupported_values(self) -> None:
         if any("PyFunc" in name for name in self._types):
             raise Untraceable("it hands a tensor to Python or NumPy, through a py_function")
         if any(x.dtype == tf.string for op in self._operations for x in op.outputs):
@@ -107,7 +107,7 @@ class Region:
         given = {x.name: y for x, y in zip(self._varying, varying, strict=True)}
         for x in self._inputs:
             if x.name not in given:
-                given[x.name] = _constant(self._values[x.name], x.dtype)
+                given[x.name] = _to_tf_constant(self._values[x.name], x.dtype)
         definition = tf.compat.v1.GraphDef()
         definition.versions.CopyFrom(self._tensor.graph.graph_def_versions)
         renamed = {x.name: f"given_{index}" for index, x in enumerate(self._inputs)}
@@ -144,7 +144,7 @@ class Region:
         ]
         return [np.asarray(y) for y in self._function.get_concrete_function()(*arrays)]
 
-    def _spliced(self) -> list[ir.Value]:
+    def _splice_tf2onnx_nodes(self) -> list[ir.Value]:
         """Move tf2onnx's nodes into the trace. Returns their outputs."""
         failure = f"tf2onnx cannot convert TensorFlow's {self._names}"
         proto = convert_function(self._function, self._specs, OPSET, Untraceable(failure))
@@ -162,7 +162,7 @@ class Region:
                 # ONNX Runtime aborts if a body reads a transposed or reshaped quantized tensor.
                 given = given.onnx("Sum")
             inner.replace_all_uses_with(given.plain().value)
-        _rename(graph, f"tf{len(self._builder.nodes)}")
+        _assign_unique_names(graph, f"tf{len(self._builder.nodes)}")
         for inner in graph.initializers.values():
             assert inner.const_value is not None
             inner.replace_all_uses_with(self._builder.stored(inner.const_value.numpy()).value)
@@ -173,7 +173,7 @@ class Region:
         return outputs
 
 
-def _rename(graph: ir.Graph, stem: str) -> None:
+def _assign_unique_names(graph: ir.Graph, stem: str) -> None:
     """Give tf2onnx's nodes, values and subgraphs stable names, unique across conversions."""
     bodies, nodes = list(graph.subgraphs()), list(graph.all_nodes())
     values = [x for body in bodies for x in (*body.inputs, *body.initializers.values())]
@@ -186,7 +186,7 @@ def _rename(graph: ir.Graph, stem: str) -> None:
             value.shape = ir.Shape([n if isinstance(n, int) else None for n in value.shape])
 
 
-def _constant(value: Any, dtype: Any) -> Any:
+def _to_tf_constant(value: Any, dtype: Any) -> Any:
     if dtype != tf.resource:
         with tf.init_scope():
             array = np.asarray(value)

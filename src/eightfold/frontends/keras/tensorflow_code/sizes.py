@@ -77,7 +77,7 @@ def cuts_of(op: Any) -> list[int]:
     return list(itertools.accumulate(rest if n == -1 else n for n in lengths[:-1]))
 
 
-def _min_or_max(name: str, python: Callable[..., int], op: Any) -> Any:
+def _min_or_max_of_sizes(name: str, python: Callable[..., int], op: Any) -> Any:
     def pick(*pair: int) -> Any:
         return getattr(ops, name)(*pair) if builder_of(pair) else python(pair)
 
@@ -92,8 +92,8 @@ ON_SIZES: dict[str, Callable[[Any], Any]] = {
     "FloorDiv": lambda op: op.x // op.y,
     "FloorMod": lambda op: op.x % op.y,
     "GatherV2": lambda op: np.take(op.params, op.indices.astype(int), op.axis),
-    "Maximum": partial(_min_or_max, "maximum", max),
-    "Minimum": partial(_min_or_max, "minimum", min),
+    "Maximum": partial(_min_or_max_of_sizes, "maximum", max),
+    "Minimum": partial(_min_or_max_of_sizes, "minimum", min),
     "Mul": lambda op: op.x * op.y,
     "Neg": lambda op: -op.x,
     "Pack": lambda op: np.stack(op.values, op.axis),

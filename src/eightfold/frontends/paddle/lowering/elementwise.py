@@ -82,23 +82,23 @@ _LOGIC = {
 TRAINING = "Put the model in eval mode, and pass `training=self.training` to its functions"
 
 
-def _kind(b: Builder) -> str:
+def _out_of_place_op_name(b: Builder) -> str:
     return b.kind.removesuffix("_")
 
 
 @lowers(_UNARY)
 def _unary(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
-    op_type, names = _UNARY[_kind(b)]
+    op_type, names = _UNARY[_out_of_place_op_name(b)]
     x = x if b.result_type == BOOL else b.cast(x, b.result_type)
     return b.emit(op_type, x, **{ours: a[theirs] for ours, theirs in names.items()})
 
 
 @lowers(_FORMULAS)
 def _formula(b: Builder, a: Attributes, x: ir.Value) -> ir.Value:
-    return _FORMULAS[_kind(b)](b.emit, a, b.cast(x, b.result_type))
+    return _FORMULAS[_out_of_place_op_name(b)](b.emit, a, b.cast(x, b.result_type))
 
 
-def _unexpanded(x: ir.Value, other: ir.Value) -> ir.Value:
+def _undo_scalar_expand(x: ir.Value, other: ir.Value) -> ir.Value:
     """Undo the Expand to `other`'s shape that Paddle adds for a scalar, as in `2 / other`."""
     if (node := made_by(x, "Expand")) and (source := node.inputs[0]) and (size := node.inputs[1]):
         shape = made_by(size, "Shape")
@@ -108,12 +108,12 @@ def _unexpanded(x: ir.Value, other: ir.Value) -> ir.Value:
 
 
 def _operands(b: Builder, x: ir.Value, y: ir.Value, dtype: ir.DataType) -> list[ir.Value]:
-    return [b.cast(_unexpanded(x, y), dtype), b.cast(_unexpanded(y, x), dtype)]
+    return [b.cast(_undo_scalar_expand(x, y), dtype), b.cast(_undo_scalar_expand(y, x), dtype)]
 
 
 @lowers(_ARITHMETIC)
 def _arithmetic(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
-    op_type = _ARITHMETIC[_kind(b)]
+    op_type = _ARITHMETIC[_out_of_place_op_name(b)]
     if b.result_type == BOOL:
         op_type = {"Add": "Or", "Max": "Or", "Mul": "And", "Min": "And"}.get(op_type, op_type)
     return b.emit(op_type, *_operands(b, x, y, b.result_type))
@@ -123,7 +123,7 @@ def _arithmetic(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value
 def _division(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
     """Lower floor division and remainder, which round down, while ONNX's integer Div truncates."""
     x, y = _operands(b, x, y, b.result_type)
-    wants_rest = _kind(b) == "remainder"
+    wants_rest = _out_of_place_op_name(b) == "remainder"
     if b.result_type.is_floating_point():
         whole = b.emit("Floor", b.emit("Div", x, y))
         return b.emit("Sub", x, b.emit("Mul", whole, y)) if wants_rest else whole
@@ -134,13 +134,13 @@ def _division(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
 @lowers(_COMPARISONS)
 def _comparison(b: Builder, a: Attributes, x: ir.Value, y: ir.Value) -> ir.Value:
     dtype = max(type_of(x), type_of(y), key=lambda t: (t.is_floating_point(), t.bitwidth))
-    result = b.emit(_COMPARISONS[_kind(b)], *_operands(b, x, y, dtype))
-    return b.emit("Not", result) if _kind(b) == "not_equal" else result
+    result = b.emit(_COMPARISONS[_out_of_place_op_name(b)], *_operands(b, x, y, dtype))
+    return b.emit("Not", result) if _out_of_place_op_name(b) == "not_equal" else result
 
 
 @lowers(_LOGIC)
 def _logic(b: Builder, a: Attributes, *operands: ir.Value) -> ir.Value:
-    op_type = ("" if b.result_type == BOOL else "Bitwise") + _LOGIC[_kind(b)]
+    op_type = ("" if b.result_type == BOOL else "Bitwise") + _LOGIC[_out_of_place_op_name(b)]
     return b.emit(op_type, *(b.cast(x, b.result_type) for x in operands))
 
 

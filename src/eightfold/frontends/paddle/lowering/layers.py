@@ -55,7 +55,7 @@ def _embedding(b: Builder, a: Attributes, ids: ir.Value, table: ir.Value) -> ir.
     return b.emit("Mul", result, b.unsqueeze(is_real, [rank(ids)]))
 
 
-def _layout(a: Attributes, x: ir.Value) -> str:
+def _layout_string(a: Attributes, x: ir.Value) -> str:
     """The layout string for `x`, since Paddle's `data_format` may not match the tensor's rank."""
     return ("N{}C" if is_last(a["data_format"]) else "NC{}").format("S" * (rank(x) - 2))
 
@@ -69,7 +69,7 @@ def _affine(b: Builder, shape: Any, scale: Any, bias: Any) -> list[ir.Value]:
 def _batch_norm(b: Builder, a: Attributes, x: ir.Value, *vectors: Any) -> ir.Value:
     if not a["use_global_stats"] and (a["trainable_statistics"] or not a["is_test"]):
         raise Unsupported("it uses the statistics of each batch", TRAINING)
-    (mean, variance, scale, bias), layout = vectors, _layout(a, x)
+    (mean, variance, scale, bias), layout = vectors, _layout_string(a, x)
     operands = [b.channels_first(x, layout), *_affine(b, lengths(mean), scale, bias)]
     result = b.emit("BatchNormalization", *operands, mean, variance, epsilon=a["epsilon"])
     return b.channels_back(result, layout)
@@ -98,7 +98,7 @@ def _instance_norm(b: Builder, a: Attributes, x: ir.Value, scale: Any, bias: Any
 @lowers("group_norm")
 def _group_norm(b: Builder, a: Attributes, x: ir.Value, scale: Any, bias: Any) -> ir.Value:
     """Lower group norm through InstanceNormalization: ONNX deprecates its own before opset 21."""
-    layout = _layout(a, x)
+    layout = _layout_string(a, x)
     x = b.channels_first(x, layout)
     operands = [b.emit("Reshape", x, [0, a["groups"], -1]), *_affine(b, a["groups"], None, None)]
     result = b.emit("InstanceNormalization", *operands, epsilon=a["epsilon"])

@@ -46,7 +46,7 @@ def lower(
 ) -> ir.Model:
     """Lower the program to float ONNX. `where` names the layer at a position, for errors."""
     b = Builder([*inputs, *outputs, *parameters])
-    feeds = [_input(name, value) for name, value in inputs.items()]
+    feeds = [_make_graph_input(name, value) for name, value in inputs.items()]
     b.values.update({value.hash(): x for value, x in zip(inputs.values(), feeds, strict=True)})
     for op in program.global_block().ops:
         name = op.attrs()["parameter_name"] if op.name() == _PARAMETER else ""
@@ -63,7 +63,7 @@ def lower(
             ) from None
     results: list[ir.Value] = []
     for name, value in outputs.items():
-        results.append(_output(b, name, value, results))
+        results.append(_make_graph_output(b, name, value, results))
     return _model(b.nodes, feeds, results)
 
 
@@ -73,18 +73,18 @@ def _lower_operator(b: Builder) -> None:
     # Paddle's in-place operators have names that end in an underscore.
     if not (lowering := LOWERINGS.get(b.kind) or LOWERINGS.get(b.kind.removesuffix("_"))):
         raise _CONTROL_FLOW if b.op.num_regions() else _UNKNOWN
-    operands = [_operand(b, value) for value in b.op.operands_source()]
+    operands = [_lowered_operand(b, value) for value in b.op.operands_source()]
     is_in_place = b.kind not in LOWERINGS
     made = lowering(b, b.op.attrs(), *operands)
     for value, x in zip(b.op.results(), made if isinstance(made, tuple) else (made,), strict=False):
         b.values[value.hash()] = x
         if isinstance(x, ir.Value) and x.producer():
-            x.dtype, x.shape = onnx_type(value.dtype), _shape(value)
+            x.dtype, x.shape = onnx_type(value.dtype), _onnx_shape_of(value)
     if is_in_place:
         b.overwrite(0, b.values[b.op.result(0).hash()])
 
 
-def _operand(b: Builder, value: Any) -> Any:
+def _lowered_operand(b: Builder, value: Any) -> Any:
     if not value.initialized():
         return None
     if value.hash() not in b.values:
@@ -96,11 +96,11 @@ def _lacking(value: Any) -> str:
     return f"a result of {kind_of(value.get_defining_op())!r} that has no ONNX form"
 
 
-def _shape(value: Any) -> ir.Shape:
+def _onnx_shape_of(value: Any) -> ir.Shape:
     return ir.Shape([None if length < 0 else length for length in value.shape])
 
 
-def _input(name: str, value: Any) -> ir.Value:
+def _make_graph_input(name: str, value: Any) -> ir.Value:
     free = ["batch", *(f"{name}_{axis}" for axis in range(1, len(value.shape)))]
     shape = [free[axis] if length < 0 else length for axis, length in enumerate(value.shape)]
     try:
@@ -109,13 +109,13 @@ def _input(name: str, value: Any) -> ir.Value:
         raise ModelError(f"Cannot export the input {name!r}: {cause}") from None
 
 
-def _output(b: Builder, name: str, value: Any, earlier: list[ir.Value]) -> ir.Value:
+def _make_graph_output(b: Builder, name: str, value: Any, earlier: list[ir.Value]) -> ir.Value:
     x: ir.Value | None = b.values.get(value.hash())
     if x is None:
         raise ModelError(f"The output {name!r} is {_lacking(value)}. Do not return it.")
     if x.producer() is None or x in earlier:
         x = b.emit("Identity", x)
-    x.name, x.dtype, x.shape = name, onnx_type(value.dtype), _shape(value)
+    x.name, x.dtype, x.shape = name, onnx_type(value.dtype), _onnx_shape_of(value)
     return x
 
 

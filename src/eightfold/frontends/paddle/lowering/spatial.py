@@ -56,16 +56,16 @@ class _Spatial:
         return self._b.unsqueeze(self._b.channels_back(result, self._layout), self._extra)
 
 
-def _pad_pairs(a: Attributes, count: int) -> list[list[int]]:
+def _explicit_padding_pairs(a: Attributes, count: int) -> list[list[int]]:
     """The explicit padding before and after each axis."""
     given = a["paddings"] if a.get("padding_algorithm", "EXPLICIT") == "EXPLICIT" else [0] * count
     return [[n, n] for n in given] if len(given) == count else np.reshape(given, (-1, 2)).tolist()
 
 
-def _window(
+def _window_input_and_options(
     b: Builder, a: Attributes, x: ir.Value, kernel: list[int]
 ) -> tuple[_Spatial, dict[str, Any]]:
-    pairs = _pad_pairs(a, len(kernel))
+    pairs = _explicit_padding_pairs(a, len(kernel))
     space = _Spatial(b, a, x, lambda i: kernel[i] == a["strides"][i] == 1 and not any(pairs[i]))
     kernel, strides = space.kept(kernel), space.kept(a["strides"])
     options: dict[str, Any] = {"kernel_shape": kernel, "strides": strides}
@@ -83,18 +83,18 @@ def _window(
 @lowers("conv2d conv3d depthwise_conv2d")
 @lowers("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose")
 def _conv(b: Builder, a: Attributes, x: ir.Value, weight: ir.Value, size: Any = None) -> ir.Value:
-    space, options = _window(b, a, x, lengths(weight)[2:])
+    space, options = _window_input_and_options(b, a, x, lengths(weight)[2:])
     # Paddle ignores the dilation under 'SAME'.
     dilations = [1 if a["padding_algorithm"] == "SAME" else n for n in a["dilations"]]
     options.update(group=a["groups"], dilations=space.kept(dilations))
     if is_transposed := "transpose" in b.kind:
         extra = space.kept(a["output_padding"])
         if wanted := space.kept(a.get("output_size", []) if size is None else numbers(size)):
-            extra = _output_padding(space.sizes, wanted, options)
+            extra = _output_padding_for_size(space.sizes, wanted, options)
         if any(extra):
             options["output_padding"] = extra
     operands = [space.x, b.squeeze(weight, [2 + i for i in space.idle])]
-    bias, add = _bias(b, rank(x) - 1 if is_last(a["data_format"]) else 1)
+    bias, add = _find_conv_bias_add(b, rank(x) - 1 if is_last(a["data_format"]) else 1)
     result = b.emit("ConvTranspose" if is_transposed else "Conv", *operands, *bias, **options)
     result = space.back(result)
     if add is not None:
@@ -103,7 +103,7 @@ def _conv(b: Builder, a: Attributes, x: ir.Value, weight: ir.Value, size: Any = 
     return result
 
 
-def _output_padding(sizes: list[Any], wanted: list[int], options: Attributes) -> list[int]:
+def _output_padding_for_size(sizes: list[Any], wanted: list[int], options: Attributes) -> list[int]:
     if None in sizes:
         raise Unsupported("it has an `output_size` for an input of any size", _FIXED_SIZE)
     reach = np.multiply(options["dilations"], np.subtract(options["kernel_shape"], 1)) + 1
@@ -111,7 +111,7 @@ def _output_padding(sizes: list[Any], wanted: list[int], options: Attributes) ->
     return list((wanted - plain + np.reshape(options["pads"], (2, -1)).sum(0)).tolist())
 
 
-def _bias(b: Builder, axis: int) -> tuple[list[ir.Value], Any]:
+def _find_conv_bias_add(b: Builder, axis: int) -> tuple[list[ir.Value], Any]:
     """The bias that Paddle reshapes and adds after this convolution, and the add operator."""
     result = b.op.result(0)
     users = result.all_used_ops()
@@ -132,8 +132,8 @@ def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) 
     if a["global_pooling"] or a["adaptive"]:
         wanted = [1] * len(kernel) if a["global_pooling"] else kernel
         space = _Spatial(b, a, x, lambda i: wanted[i] == 1)
-        return space.back(_adaptive(b, op_type, space, space.kept(wanted)))
-    space, options = _window(b, a, x, kernel)
+        return space.back(_lower_adaptive_pool(b, op_type, space, space.kept(wanted)))
+    space, options = _window_input_and_options(b, a, x, kernel)
     kernel, strides = options["kernel_shape"], options["strides"]
     pads = np.reshape(options.get("pads", [0] * 2 * len(kernel)), (2, -1)).T.tolist()
     axes = [_PoolAxis(*each) for each in zip(space.sizes, kernel, strides, pads, strict=True)]
@@ -152,7 +152,7 @@ def _pool(b: Builder, a: Attributes, x: ir.Value, size: Integers | None = None) 
             shares = _unpadded_fraction(b, space.x, y, at, axis, is_same)
             y = b.emit("Mul", y, b.unsqueeze(shares, [*range(1, len(axes) + 2 - at)]))
     if a.get("ceil_mode") and any(axis.may_have_empty_window() for axis in axes):
-        y = _with_empty_windows(b, op_type, space.x, y, axes, is_same)
+        y = _append_empty_pool_windows(b, op_type, space.x, y, axes, is_same)
     return space.back(y)
 
 
@@ -206,7 +206,7 @@ def _unpadded_fraction(
     return b.emit("Div", b.cast(values, b.result_type), b.cast(divisors, b.result_type))
 
 
-def _with_empty_windows(
+def _append_empty_pool_windows(
     b: Builder, op_type: str, x: ir.Value, y: ir.Value, axes: list[_PoolAxis], is_same: bool
 ) -> ir.Value:
     """Append the last pooling window that holds only padding, which Paddle keeps and ONNX drops.
@@ -225,7 +225,7 @@ def _with_empty_windows(
     return b.emit("Pad", y, pads, b.constant(fill, b.result_type))
 
 
-def _adaptive(b: Builder, op_type: str, space: _Spatial, wanted: list[int]) -> ir.Value:
+def _lower_adaptive_pool(b: Builder, op_type: str, space: _Spatial, wanted: list[int]) -> ir.Value:
     x, is_mean, sizes = space.x, op_type == "AveragePool", space.sizes
     if set(wanted) == {1}:
         return b.emit(f"Global{op_type}", x)

@@ -95,7 +95,7 @@ class ActivationQuantizer(QuantizerLayer):
         if not self.enabled:
             return x
         if isinstance(x, Tensor):
-            return self._marked(x) if self.tracing else x
+            return self._emit_marker_node(x) if self.tracing else x
         values = ops.cast(x, "float32")
         if self.clamp:
             values = ops.clip(
@@ -127,7 +127,7 @@ class ActivationQuantizer(QuantizerLayer):
         factor = xp.exp(read(self.log_gain, xp, differentiable=True))
         return state[0] * factor, state[1] * factor
 
-    def _marked(self, x: Tensor) -> Tensor:
+    def _emit_marker_node(self, x: Tensor) -> Tensor:
         node = ir.node(MARKER, [x.value])
         node.meta[MARKER] = self
         node.outputs[0].type, node.outputs[0].shape = x.value.type, x.value.shape

@@ -95,7 +95,7 @@ class WeightQuantizer(QuantizerLayer):
 
     def qparams(self, weights: Any, xp: Any) -> tuple[Any, Any, Folded]:
         """Each channel's scale and zero point after BatchNorm folding, and the fold itself."""
-        around, rounding = self.surroundings, self._rounding(xp)
+        around, rounding = self.surroundings, self._weight_rounding(xp)
         bias = getattr(around.layer, "bias", None)
         bias = xp.zeros(self._channels(weights), "float32") if bias is None else read(bias, xp)
         folded, adjustment, input_scale = rounding.folded(bias, around.batch_norm(xp)), None, None
@@ -105,25 +105,25 @@ class WeightQuantizer(QuantizerLayer):
             # An uncalibrated input gets an infinite scale, so that the bias cannot overflow.
             is_set = read(around.source.state, xp)[2] > 0
             input_scale = xp.where(is_set, _stop_gradient(around.source.qparams(xp)[0], xp), np.inf)
-        if (inputs := self._input_scales(weights, xp)) is not None:
+        if (inputs := self._input_smoothing_scales(weights, xp)) is not None:
             weights = weights / inputs
-        columns = self._columns(weights, xp)
+        columns = self._to_channel_columns(weights, xp)
         return *rounding.qparams(columns, folded, adjustment, input_scale), folded
 
     def trained(self, weights: Array) -> TrainedWeights:
         """The trained scales, zero points and corrections that export needs for `weights`."""
-        if (head := self._tied_head()) is not None:
+        if (head := self._tied_head_quantizer()) is not None:
             return head.trained(weights).for_table()
         parts = (self.part(name, np) for name in ("input_gain", "output_gain", "bias_shift"))
         scale, zero_point, folded = self.qparams(weights, np)
         return TrainedWeights(self.format, scale, zero_point, folded.factor, *parts)
 
     def rounded(self, weights: Any) -> Any:
-        if (head := self._tied_head()) is not None:
+        if (head := self._tied_head_quantizer()) is not None:
             return head.rounded(weights)
         scale, zero_point, folded = self.qparams(ops.stop_gradient(weights), ops)
         scale = ops.reshape(scale / folded.factor, self._shape_along(self._axes(weights), weights))
-        if (inputs := self._input_scales(weights, ops)) is not None:
+        if (inputs := self._input_smoothing_scales(weights, ops)) is not None:
             scale = scale * inputs
         fake_quant = (
             fake_quant_learned_step if self.tracking == "learned" else fake_quant_straight_through
@@ -139,7 +139,7 @@ class WeightQuantizer(QuantizerLayer):
         change, source = self.part("bias_shift", ops), self.surroundings.source
         if source is not None and not training:
             scale, _, folded = self.qparams(read(weights, ops), ops)
-            error = self._rounding(ops).bias_error(folded, scale, source.qparams()[0])
+            error = self._weight_rounding(ops).bias_error(folded, scale, source.qparams()[0])
             error = ops.where(source.state[2] > 0, error, 0.0)
             change = ops.stop_gradient(error if change is None else error + change)
         if change is not None and layer.bias is not None:
@@ -164,23 +164,23 @@ class WeightQuantizer(QuantizerLayer):
     def _axes(self, weights: Any) -> list[int]:
         return [axis % len(weights.shape) for axis in self.channel_axes]
 
-    def _tied_head(self) -> WeightQuantizer | None:
+    def _tied_head_quantizer(self) -> WeightQuantizer | None:
         return None if self.part("is_tied", ops) is None else self.surroundings.head
 
-    def _order(self, weights: Any) -> list[int]:
+    def _channel_last_axis_order(self, weights: Any) -> list[int]:
         axes = self._axes(weights)
         return [*(axis for axis in range(len(weights.shape)) if axis not in axes), *axes]
 
     def _channels(self, weights: Any) -> int:
         return math.prod(weights.shape[axis] for axis in self._axes(weights))
 
-    def _columns(self, weights: Any, xp: Any) -> Any:
+    def _to_channel_columns(self, weights: Any, xp: Any) -> Any:
         """The weights as a matrix with one column per output channel."""
-        moved = xp.transpose(weights, self._order(weights))
+        moved = xp.transpose(weights, self._channel_last_axis_order(weights))
         return xp.reshape(moved, (-1, self._channels(weights)))
 
     def from_columns(self, columns: Any, weights: Any, xp: Any) -> Any:
-        order = self._order(weights)
+        order = self._channel_last_axis_order(weights)
         moved = xp.reshape(columns, [weights.shape[axis] for axis in order])
         return xp.transpose(moved, np.argsort(order).tolist())
 
@@ -188,7 +188,7 @@ class WeightQuantizer(QuantizerLayer):
     def _shape_along(axes: Sequence[int], weights: Any) -> list[int]:
         return [size if axis in axes else 1 for axis, size in enumerate(weights.shape)]
 
-    def _input_scales(self, weights: Any, xp: Any) -> Any:
+    def _input_smoothing_scales(self, weights: Any, xp: Any) -> Any:
         """The smoothing scale of the channel that each weight reads, shaped to multiply them."""
         if (smoothing := self.part("input_gain", xp)) is None:
             return None
@@ -198,7 +198,7 @@ class WeightQuantizer(QuantizerLayer):
         columns = xp.broadcast_to(by_group, (taps, inputs, groups, channels // groups))
         return self.from_columns(columns, weights, xp)
 
-    def _rounding(self, xp: Any) -> WeightRounding:
+    def _weight_rounding(self, xp: Any) -> WeightRounding:
         is_fixed, part = self.tracking == "fixed", partial(self.part, xp=xp)
         return WeightRounding(self.format, is_fixed, self.input_channels or 1, part, xp)
 
