@@ -65,3 +65,12 @@ def test_a_damaged_plan_names_its_file(tmp_path):
     (tmp_path / "hurt.onnx").write_bytes(content.replace(b'"formats"', b'"formatz"'))
     with pytest.raises(ef.ModelError, match="plan from .*hurt.onnx is not a whole"):
         ef.verify(residual_network(), tmp_path / "hurt.onnx", X)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_model(monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise MemoryError
+
+    monkeypatch.setattr("onnxruntime.InferenceSession.run", exhausted)
+    with pytest.raises(MemoryError):
+        ef.quantize(residual_network(), X)

@@ -20,7 +20,7 @@ Quanter = QuanterFactory | None
 
 
 class Settings:
-    """The data of a `QuantConfig`, which is all that the stages read."""
+    """The data of a `QuantConfig`, which is all that the pipeline reads."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """A .tflite file with several signatures: which data, rules and shared weights each one has.
 
-The stages know one graph. So each signature goes through them alone, and `result.joined` puts
+The pipeline knows one graph. So each signature goes through it alone, and `result.joined` puts
 what they give into one file.
 """
 

@@ -173,3 +173,14 @@ def test_a_random_output_that_is_used_trains_with_a_warning_and_does_not_convert
         qat = ef.prepare_qat(model, data=x)
     with pytest.raises(ef.EightfoldError, match="random numbers"):
         ef.convert(trained(qat, x, x))
+
+
+def test_a_fault_in_a_lowering_is_an_error_and_not_a_layer_that_trains_in_float(monkeypatch):
+    def faulty(*args, **kwargs):
+        raise KeyError("a fault of ours")
+
+    monkeypatch.setattr("eightfold.frontends.keras.tensor.Builder.node", faulty)
+    model = functional(lambda x: Custom(ops.tanh)(x), (4,))
+    with pytest.raises(ef.ModelError, match="a fault of ours") as caught:
+        ef.prepare_qat(model, normal(8, 4))
+    assert isinstance(caught.value.__cause__, KeyError)
