@@ -11,6 +11,7 @@ from tests.support.random_networks import CONFIGS, X, random_model
 
 
 @pytest.mark.parametrize("seed", range(54))
+@pytest.mark.slow
 def test_random_graph(seed, monkeypatch):
     monkeypatch.setattr("eightfold.evaluate.timing._MOST_ROUNDS", 7)
     model, config = random_model(seed), CONFIGS[seed % len(CONFIGS)]

@@ -130,6 +130,7 @@ def test_dense_samples_of_few_features_are_no_copies():
     [{}, {"effort": "high"}, {"target": "litert-micro"}],
     ids=["default", "high", "micro"],
 )
+@pytest.mark.slow
 def test_a_poor_set_leaves_the_passes_no_worse_than_min_max(name, settings):
     unrepaired = settings | {"config": ef.QuantConfig(repair=False)}
     assert lead_over_min_max(sparse_network(), SETS[name], UNSEEN, **unrepaired) > -1

@@ -22,6 +22,7 @@ def fidelity(model, result, data=IMAGES):
 
 @pytest.mark.parametrize(("layer", "target"), [("c1", None), ("c3", "openvino"), ("head", None)])
 @pytest.mark.parametrize("cause", FAULTS)
+@pytest.mark.slow
 def test_a_fault_ranks_first_is_named_and_is_mended_by_its_config(cause, layer, target):
     faulty = planted(layer, target=target or "onnxruntime", **FAULTS[cause])
     debugger = debugged(data=IMAGES[:8], quantized_model=faulty)

@@ -56,6 +56,7 @@ def integer_kernels(result):
     st.sampled_from(["Relu", "Tanh", "Identity"]),
     st.sampled_from([ef.AUTO, Dynamic(), Auto(bits=7), Auto(symmetric=True)]),
 )
+@pytest.mark.slow
 def test_fixed_and_dynamic_shapes_reach_the_same_kernels(
     batch, tokens, spelling, function, quanter
 ):
