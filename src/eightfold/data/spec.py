@@ -26,7 +26,8 @@ class Footprint:
     total: int
 
 
-def _never_mixes_rows(axes: object) -> bool:
+# Pickled QAT modules refer to this function by its name.
+def _never(axes: object) -> bool:
     return False
 
 
@@ -58,7 +59,7 @@ class InputSpec:
         default=None, compare=False, repr=False
     )
     mixes_rows: Callable[[tuple[tuple[str, int], ...]], bool] = field(
-        default=_never_mixes_rows, compare=False, repr=False
+        default=_never, compare=False, repr=False
     )
 
     def size(self, axis: int) -> int | None:

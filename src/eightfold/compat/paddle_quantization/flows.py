@@ -110,7 +110,7 @@ class _Waiting:
         self._is_untrained = False
         vars(model)[WAITING] = self
         follow(frontend.framework, model, self)
-        frontend.framework.before_loading(model, _stash_quantizer_state)
+        frontend.framework.before_loading(model, _keep_for_later)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Waiting:
         """Copy the hook, but share its config and scopes, which refer to the user's own layers."""
@@ -175,7 +175,8 @@ class _Waiting:
 _LOADED = "_eightfold_loaded"
 
 
-def _stash_quantizer_state(model: Any, state: Mapping[str, Any]) -> None:
+# Pickled models refer to this function by its name.
+def _keep_for_later(model: Any, state: Mapping[str, Any]) -> None:
     """Stash a checkpoint's quantizer state until the first forward pass creates the quantizers."""
     names = [name for name in state if name.startswith("eightfold_")]
     vars(model)[_LOADED] = {name: to_numpy(state[name]) for name in names}
