@@ -109,6 +109,7 @@ def pyramid():
         lateral = Conv(x, w1)
         merged = Add(up, lateral)
         y = Conv(merged, w2)""",
+        w0=(8, 8, 2, 2),
         scales=np.float32([1, 1, 2, 2]),
     )
 

@@ -211,3 +211,19 @@ import openvino_telemetry
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert done.stdout.split() == ["loaded", "started"]
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(("channels", "floats"), [(24, {"coarse"}), (32, set())])
+def test_a_strided_pointwise_convolution_is_right_on_several_threads(channels, floats):
+    text = f"""g (float[N, {channels}, 16, 16] x) => (y) {{
+        coarse = Conv<strides = [2, 2]>(x, w0)  up = Resize<mode = "nearest">(coarse, , scales)
+        lateral = Conv(x, w1)  merged = Add(up, lateral)  y = Conv(merged, w2) }}"""
+    kernels = dict.fromkeys(("w0", "w1", "w2"), (channels, channels, 1, 1))
+    model = model_from(text, **kernels, scales=np.float32([1, 1, 2, 2]))
+    x = normal(8, channels, 16, 16)
+    result = ef.quantize(model, x, target="openvino")
+    assert set(result.artifact.kernels().float_layers) == floats
+    alone, together = (result.artifact.session(threads) for threads in (1, 2))
+    for batch in [x, -x] * 10:
+        np.testing.assert_allclose(together({"x": batch})[0], alone({"x": batch})[0], atol=1e-4)

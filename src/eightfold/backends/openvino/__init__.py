@@ -19,6 +19,7 @@ from eightfold.graph.editing import is_padded, name_of, operand
 from eightfold.graph.qdq.layers import store_weights
 from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.graph.session import PROFILED_RUNS, Run, runtime_errors, serialized
+from eightfold.graph.weights import Weights
 from eightfold.placement.operators import is_light, is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for
 
@@ -125,10 +126,18 @@ def _is_plain_average(pool: ir.Node) -> bool:
 
 
 def _is_int8_safe_conv(conv: ir.Node) -> bool:
-    """Whether it avoids OpenVINO's bug in 3-D convolutions of one padded plane and channel."""
-    shape = operand(conv).shape
+    """Whether the convolution avoids two faults of OpenVINO's integer kernels.
+
+    The 3-D kernel for one input channel is wrong on a single plane that it has to pad. With AVX2,
+    the threads of a strided 1x1 kernel spoil each other's samples at 8, 24, 40... input channels.
+    """
+    shape, weights = operand(conv).shape, Weights.of(conv)
     is_one_plane = shape is not None and len(shape) == 5 and shape[1] == shape[2] == 1
-    return not (is_one_plane and is_padded(conv))
+    is_strided = max(conv.attributes.get_ints("strides", [1])) > 1
+    is_pointwise = weights is not None and set(weights.shape[2:]) == {1}
+    has_half_vector = weights is not None and weights.input_channels % _VECTOR == _VECTOR // 2
+    races = is_strided and is_pointwise and has_half_vector
+    return not (races or (is_one_plane and is_padded(conv)))
 
 
 OPENVINO = OnnxBackend(
