@@ -61,7 +61,7 @@ class OnnxBackend(Backend):
 
 def _refuse_saturating_weights(draft: Draft) -> None:
     """Raise if QAT weights can saturate 16 bits. Widening their scales would undo the training."""
-    integer = {layer.name for layer in draft.plan.layers if layer.status == "integer"}
+    integer = draft.plan.integer_layers
     unsafe = [
         site.layer
         for weights, site, _ in weighted_layers(draft.graph, draft.plan)

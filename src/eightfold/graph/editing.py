@@ -78,6 +78,12 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
     return bounds[0], bounds[1]
 
 
+def clamped_output(node: ir.Node) -> ir.Value:
+    """The output of the Relu or Clip that alone reads the node, or else the node's own."""
+    clamp = sole_consumer(node.outputs[0])
+    return (clamp if clamp and clamp_bounds(clamp) else node).outputs[0]
+
+
 def is_padded(node: ir.Node) -> bool:
     """Whether a convolution or a pooling pads its input."""
     is_same = node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME")

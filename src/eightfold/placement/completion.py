@@ -9,6 +9,7 @@ from eightfold import arithmetic
 from eightfold.graph.control_flow import is_flattened, is_marker
 from eightfold.graph.editing import (
     clamp_bounds,
+    clamped_output,
     constant_of,
     name_of,
     operand,
@@ -97,12 +98,12 @@ class _Completion:
         for node in self.graph:
             if self.source.role_of(node) != "part" or not self.target.writes_codes(node):
                 continue
-            host, clamp = node, sole_consumer(node.outputs[0])
+            host = node
             while self.source.role_of(host) == "part":
                 host = nodes[edits[name_of(host)].host]
             source = self._input_site(node, 0)
             if source and self._result_site(host) and not self._result_site(node):
-                result = (clamp if clamp and clamp_bounds(clamp) else node).outputs[0]
+                result = clamped_output(node)
                 known = known_range(node, result, self.source, self.target, source.format.bits)
                 quanter = FixedRange(*known) if known else AUTO
                 site = Site(

@@ -14,7 +14,14 @@ import onnx_ir as ir
 from eightfold.config.resolution import Resolution, Resolver
 from eightfold.config.settings import Settings
 from eightfold.graph.control_flow import Body, bodies_of, owner_name, repeats
-from eightfold.graph.editing import clamp_bounds, name_of, operand, operator_of, sole_consumer
+from eightfold.graph.editing import (
+    clamp_bounds,
+    clamped_output,
+    name_of,
+    operand,
+    operator_of,
+    sole_consumer,
+)
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import rules_allow_merge
 from eightfold.graph.weights import RECURRENT, Weights
@@ -55,9 +62,7 @@ class Reach:
         """Whether a quantizer can still go on the host's output once `guest` is folded into it."""
         if guest.op_type == "Pad" or not self.output(host.outputs[0]):
             return True
-        clamp = sole_consumer(guest.outputs[0])
-        is_clamped = clamp and clamp_bounds(clamp) and self.output(clamp.outputs[0])
-        return bool(is_clamped) or self.output(guest.outputs[0])
+        return self.output(clamped_output(guest)) or self.output(guest.outputs[0])
 
     def after_rewrites(self, graph: FloatGraph) -> "Reach":
         """This reach, plus the nodes that rewrites added, which get their sites after training."""

@@ -16,7 +16,12 @@ from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
 from eightfold.config import toml
 from eightfold.config.settings import Settings
-from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer, values_by_name
+from eightfold.graph.editing import (
+    clamped_output,
+    name_of,
+    operand,
+    values_by_name,
+)
 from eightfold.graph.weights import Weights, bias_slot, weighted_layers
 from eightfold.passes import Draft, run_passes
 from eightfold.pipeline import Pipeline
@@ -169,9 +174,7 @@ class Connector:
     def _make_shared_ranges(self, steps: list[float]) -> list[Range]:
         served: dict[int | None, list[str]] = {}
         for weights, site, source, _ in self.layers:
-            output = weights.node.outputs[0]
-            clamp = sole_consumer(output)
-            result = clamp.outputs[0] if clamp and clamp_bounds(clamp) else output
+            result = clamped_output(weights.node)
             for each in (source, self.draft.plan.output_site(result.name)):
                 served.setdefault(self._shared_range_index(each), []).append(site.layer)
         groups: dict[int | None, list[Site]] = {}

@@ -134,8 +134,4 @@ class TrainedSmoothing:
             key: (_ONE if scales is None else scales) / graph.smoothing.get(key, _ONE)
             for key, scales in wanted.items()
         }
-        return {key: ratio for key, ratio in ratios.items() if not are_equal(ratio, _ONE)}
-
-
-def are_equal(a: Array, b: Array) -> bool:
-    return (a.size == b.size or b.size == 1) and np.allclose(a, b, rtol=1e-4, atol=0)
+        return {key: ratio for key, ratio in ratios.items() if not np.allclose(ratio, 1, 1e-4, 0)}
