@@ -66,7 +66,7 @@ def quantize(
     """Quantize a trained model, run the result, and repair it if its accuracy is poor.
 
     Args:
-        model: A model of PyTorch, Keras 3 or Paddle, an `onnx.ModelProto`, or the path of an
+        model: A model of PyTorch, Keras or Paddle, an `onnx.ModelProto`, or the path of an
             `.onnx`, `.tflite`, `.keras` or `.h5` file, a SavedModel or a saved Paddle model.
         data: About 100 real inputs. Only dynamic-range and weight-only configs need none.
             For a .tflite file with several signatures, a dict with the inputs of each.
@@ -134,7 +134,7 @@ def convert(qat: Any, data: Any = None) -> QuantizedModel:
     draft = frontend.read_back(opened)
     config, graph = QuantConfig.copy_of(draft.config), draft.source
     users = frontend.users_model(opened, None, graph.model)
-    source = frontend.source(opened, data) or kept_data(opened)
+    source = frontend.source(opened, data) or kept_data(qat)
     calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
 
     def in_float() -> Run:

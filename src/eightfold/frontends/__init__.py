@@ -16,6 +16,7 @@ from eightfold.data import Source
 from eightfold.errors import ModelError, import_extra
 from eightfold.frontends.base import Frontend, TrainingFrontend
 from eightfold.frontends.eager.frontend import EagerFrontend
+from eightfold.frontends.keras.keras2 import is_qat_folder
 from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.frontends.paddle import import_paddle
 from eightfold.frontends.paddle.saved import SavedPaddleFrontend, is_paddle_model
@@ -80,10 +81,10 @@ class Registration:
 
 REGISTRY = (
     Registration(SavedPaddleFrontend, paths=is_paddle_model),
-    # Any folder that holds no Paddle model counts as a SavedModel, whatever its suffix.
+    Registration(keras_frontend, paths=is_qat_folder),
+    # Any other folder counts as a SavedModel, whatever its suffix.
     Registration(SavedModelFrontend, paths=is_saved_model),
     Registration(TfliteFrontend, paths=is_tflite, types=(bytes, bytearray, memoryview, Signature)),
-    # Keras 2 (tf_keras) is registered so that the error can name it as unsupported.
     Registration(keras_frontend, ("keras", "tf_keras"), lambda x: x.suffix.lower() in _KERAS_FILES),
     # PyTorch comes after Keras, whose layers are PyTorch modules on the torch backend.
     Registration(_torch_frontend, ("torch",)),
@@ -103,7 +104,7 @@ def open_model(model: Any, trust: bool = False) -> tuple[Frontend, Any]:
     if frontend := frontend_for(model):
         return frontend, frontend.open(model, trust)
     raise ModelError(
-        "Expected a model of PyTorch, Keras 3 or Paddle, an onnx.ModelProto or a path, not "
+        "Expected a model of PyTorch, Keras or Paddle, an onnx.ModelProto or a path, not "
         f"{_describe_model_argument(model)}."
     )
 
@@ -130,7 +131,7 @@ def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:
     if isinstance(model, str | os.PathLike) and not Path(model).is_dir():
         open_model(model)  # For an unsupported file, this raises an error naming its format.
     raise ModelError(
-        "This needs a module of PyTorch or Paddle, a Keras 3 model or a .keras file, not "
+        "This needs a module of PyTorch or Paddle, a Keras model or a .keras file, not "
         f"{_describe_model_argument(model)}. Use `quantize` for an ONNX model."
     )
 

@@ -1,4 +1,4 @@
-"""The interface of NVIDIA's `tensorflow_quantization`, for Keras 3 and the `tensorrt` target.
+"""The interface of NVIDIA's `tensorflow_quantization`, for Keras 2 and 3 and the `tensorrt` target.
 
 The `G_*` settings are read when `quantize_model` is called.
 """

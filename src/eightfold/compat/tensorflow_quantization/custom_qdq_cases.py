@@ -21,8 +21,8 @@ def check_is_quantizable_by_layer_name(
     qspec: QuantizationSpec | None, current_layer_name: str
 ) -> bool:
     """Whether the user's spec has no entry for this layer."""
-    names = (current_layer_name, current_layer_name.rpartition("/")[2])
-    return qspec is None or not any(entry.name in names for entry in qspec.layers)
+    path = f"/{current_layer_name}"
+    return qspec is None or not any(path.endswith(f"/{entry.name}") for entry in qspec.layers)
 
 
 def is_parent_type(parent_class: str, class_type: str = "Conv") -> bool:

@@ -17,7 +17,14 @@ from eightfold.compat.tensorflow_quantization.quantize_wrapper_base import BaseQ
 from eightfold.errors import EightfoldWarning, listing, nearest
 from eightfold.frontends import open_trainable
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.frontends.keras.structure import calls_in, class_of, is_block, layers_by_path
+from eightfold.frontends.keras.structure import (
+    calls_in,
+    class_of,
+    is_block,
+    layers_by_path,
+    source_of,
+    users_name,
+)
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import Auto, QuanterFactory
 
@@ -58,14 +65,14 @@ def quantize_model(
         raise UsageError("Partial mode needs a quantization_spec, or a case that picks a layer.")
     config = QuantConfig(activation=None, weight=None, target="tensorrt")
     if not add_rules(config, model, entries, _quanter(), defaults=quantization_mode == "full"):
-        return copy_model(model)
+        return source_of(copy_model(open_trainable(model)[1]))
     return prepare_qat(model, config=config, effort="fast")
 
 
 def _checked_keras_model(given: Any) -> Any:
     if not hasattr(given, "layers"):
         raise UsageError(f"quantize_model takes a Keras model, not {given!r}.")
-    model = open_trainable(given)[1]
+    model = source_of(open_trainable(given)[1])
     if not calls_in(model):
         raise UsageError(
             f"quantize_model takes a Functional model, or a built Sequential one, and "
@@ -141,7 +148,7 @@ def _add_layer_rule(
 
 
 def _has_kernel(layer: Any) -> bool:
-    return not is_block(layer) and any(weight.ndim > 1 for weight in layer.trainable_weights)
+    return not is_block(layer) and any(len(weight.shape) > 1 for weight in layer.trainable_weights)
 
 
 def _registered_wrappers() -> dict[str, type]:
@@ -180,7 +187,11 @@ def _layer_entries(
     found: dict[int, LayerConfig] = {}
     for entry in (entry for entry in entries if not entry.is_keras_class):
         name = str(entry.name)
-        named = [layers[name]] if name in layers else [x for x in layers.values() if x.name == name]
+        named = (
+            [layers[name]]
+            if name in layers
+            else [x for x in layers.values() if users_name(x) == name]
+        )
         if not named:
             hint = nearest(name, layers)
             _warn(f"The model has no layer {name!r}, so its entry is ignored. {hint}", depth=5)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import keras
-
 from eightfold.compat.tensorflow_quantization._spec import UsageError
+from eightfold.frontends.keras.structure import is_layer, is_model
 
 NO_WEIGHT_LAYERS = {
     *("Add", "AveragePooling2D", "BatchNormalization", "Concatenate"),
@@ -27,7 +26,7 @@ class BaseQuantizeWrapper:
         cls.CHILD_WRAPPERS[cls.__name__] = cls
 
     def __init__(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(layer, keras.Layer) or isinstance(layer, keras.Model):
+        if not is_layer(layer) or is_model(layer):
             raise UsageError(f"{type(self).__name__} takes a single Keras layer, not {layer!r}.")
         raise UsageError(
             f"{type(self).__name__} is not built by hand. Pass the model to `quantize_model`."

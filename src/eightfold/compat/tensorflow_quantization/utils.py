@@ -16,9 +16,16 @@ from eightfold.compat.tensorflow_quantization._spec import UsageError
 from eightfold.compat.tensorflow_quantization.custom_qdq_case_base import Neighbour
 from eightfold.errors import EightfoldWarning, ModelError, OutputError
 from eightfold.files import PathLike, check_writable
-from eightfold.frontends import is_qat, open_onnx, open_trainable
+from eightfold.frontends import is_qat, open_onnx, open_trainable, training_frontend
 from eightfold.frontends.keras.qat.controls import calibrated_on_noise, is_calibrated
-from eightfold.frontends.keras.structure import LayerUse, calls_in, class_of, layers_by_path
+from eightfold.frontends.keras.structure import (
+    LayerUse,
+    calls_in,
+    class_of,
+    is_model,
+    layers_by_path,
+    users_name,
+)
 from eightfold.frontends.onnx import write_in_opset
 from eightfold.frontends.saved_model import files_in
 
@@ -30,8 +37,11 @@ class Folder:
         base = Path(folder_name)
         self.base = os.fspath(folder_name)
         self.fp32, self.int8 = str(base / "fp32"), str(base / "int8")
-        self.fp32_saved_model = str(base / "fp32" / "saved_model.keras")
-        self.int8_saved_model = str(base / "int8" / "saved_model.keras")
+        # Keras 3 saves only to a .keras file, which Keras 2 can do too.
+        is_keras_2 = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+        saved_model = "saved_model" if is_keras_2 else "saved_model.keras"
+        self.fp32_saved_model = str(base / "fp32" / saved_model)
+        self.int8_saved_model = str(base / "int8" / saved_model)
         self.fp32_onnx_model = str(base / "fp32" / "original.onnx")
         self.int8_onnx_model = str(base / "int8" / "quantized.onnx")
         for folder in (self.fp32, self.int8):
@@ -72,12 +82,13 @@ def ensure_and_clean_dir(dir_path: PathLike, do_clean_dir: bool = True) -> None:
 def convert_saved_model_to_onnx(
     saved_model_dir: PathLike, onnx_model_path: PathLike, opset: int = 13
 ) -> None:
-    """Convert a `.keras` file, float or QAT, or a SavedModel folder."""
+    """Convert a SavedModel folder or a Keras file, float or QAT."""
     path = Path(saved_model_dir)
     check_writable(onnx_model_path, path, *files_in(path))
     if not path.exists():
         raise ModelError(f"{path} does not exist. Save the model there first.")
-    _export_onnx(path if path.is_dir() else open_trainable(path)[1], onnx_model_path, opset)
+    is_plain_folder = path.is_dir() and training_frontend(path) is None
+    _export_onnx(path if is_plain_folder else open_trainable(path)[1], onnx_model_path, opset)
 
 
 def convert_keras_model_to_onnx(
@@ -107,9 +118,14 @@ def _neighbour_layers(
         raise UsageError(
             "Only a Functional or a built Sequential model shows how its layers connect."
         )
-    block, _, name = path.rpartition("/")
-    calls = calls_in(layers_by_path(model).get(block) if block else model)
-    named = [call for call in calls if call.operation.name == name]
+    blocks = {"": model} | {f"{name}/": layer for name, layer in layers_by_path(model).items()}
+    named = [
+        call
+        for prefix, block in blocks.items()
+        if path.startswith(prefix)
+        for call in calls_in(block)
+        if prefix + users_name(call.operation) == path
+    ]
     return [Neighbour(other) for call in named for other in side(call)] if named else None
 
 
@@ -131,11 +147,11 @@ class KerasModelTraveller:
 
 
 def _leaf_layers(model: Any, classes: Any) -> Iterable[Any]:
-    if not isinstance(model, keras.Model):
+    if not is_model(model):
         raise UsageError(f"KerasModelTraveller takes a Keras model, not {model!r}.")
     wanted = {getattr(kind, "__name__", kind) for kind in keras.tree.flatten(classes or [])}
     for layer in model.layers:
-        if isinstance(layer, keras.Model):
+        if is_model(layer):
             yield from _leaf_layers(layer, classes)
         elif not wanted or class_of(layer) in wanted:
             yield layer

@@ -50,7 +50,7 @@ class Lowered:
         """Whether `node` only transposes, reshapes or zero-pads a tensor inside a layer."""
         call = self.owners.get(node)
         is_main = call is not None and name_of(node).rpartition("/")[2].startswith(
-            call.operation.name
+            internals.users_name(call.operation).rpartition("/")[2]
         )
         if node.op_type == "Pad":
             fill = constant_of(input_of(node, 2))
@@ -138,6 +138,7 @@ def _named_graph_outputs(tracer: Tracer) -> dict[str, ir.Value]:
     graph = internals.graph_of(tracer.model)
     has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
     preferred = graph.output_names if has_names else names_for(tracer.outputs, "output")
+    preferred = [name.replace(internals.SLASH, "/") for name in preferred]
     names, outputs = Names(), dict[str, ir.Value]()
     batch: Any = tracer.builder.batch
     named = zip(preferred, keras.tree.flatten(tracer.outputs), strict=True)
@@ -198,9 +199,10 @@ def _assign_layer_scopes(lowered: Lowered) -> None:
                     entries.setdefault((call, node), {})[index] = int(point.partition(":")[2])
 
     def scope(call: Call, node: ir.Node | None = None) -> Scope:
-        operation = call.operation
+        operation = internals.source_of(call.operation)
         types = [cls.__name__ for cls in type(operation).__mro__[:-1]]
-        names, found = [call.path or operation.name, operation.name], {}
+        name = internals.users_name(operation)
+        names, found = [call.path or name, name], {}
         if node is not None:
             found = entries.get((call, node), {})
         if node is not None and lowered.owners[node] is call:
@@ -210,7 +212,7 @@ def _assign_layer_scopes(lowered: Lowered) -> None:
                 types.append("Gemm")
             elif node.op_type == "MatMul":  # A rule for an attention layer covers its MatMuls.
                 found = {0: INNER, 1: INNER} | found
-        return Scope(tuple(names), tuple(types), lowered.original(call), found)
+        return Scope(tuple(names), tuple(types), internals.source_of(lowered.original(call)), found)
 
     root = lowered.tracer.calls[0]
     for node in lowered.graph.graph:

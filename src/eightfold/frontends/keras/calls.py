@@ -86,6 +86,10 @@ class Interceptor(CopiedWithModel):
         """Run `operation`. `number` counts its earlier calls in this forward pass."""
         raise NotImplementedError
 
+    def run_twin(self, twin: Any, own: Any, through_twin: Any, args: Any, kwargs: Any) -> Any:
+        """Run a standard Keras 2 layer: by its `own` code, or through its twin, and so `run`."""
+        raise NotImplementedError
+
 
 class _Hook(CopiedWithModel):
     def __init__(self, interceptor: Interceptor, operation: Any) -> None:
@@ -122,6 +126,7 @@ class OutputRecorder(Interceptor):
     def on(self, model: Any) -> Iterator["OutputRecorder"]:
         """Record the outputs of `model` during the block. Its existing hooks keep working."""
         self._hooks = {op: vars(op).get("call") for _, op in walk(model)}
+        self._twin_calls: Counter[Any] = Counter()
         self.install(model)
         try:
             yield self
@@ -136,13 +141,21 @@ class OutputRecorder(Interceptor):
             self.outputs[operation, number] = keras.tree.flatten(outputs)
         return outputs
 
+    def run_twin(self, twin: Any, own: Any, through_twin: Any, args: Any, kwargs: Any) -> Any:
+        outputs, call = own(*args, **kwargs), (twin, self._twin_calls[twin])
+        self._twin_calls[twin] += 1
+        if call in self.outputs:
+            self.outputs[call] = keras.tree.flatten(outputs)
+        return outputs
+
+
+def interceptor_of(operation: Any) -> Interceptor | None:
+    hook = vars(operation).get("call")
+    return hook.interceptor if isinstance(hook, _Hook) else None
+
 
 def remove_hook(operation: Any) -> None:
     vars(operation).pop("call", None)
-
-
-def is_intercepted(operation: Any) -> bool:
-    return isinstance(vars(operation).get("call"), _Hook)
 
 
 def own_call(operation: Any) -> Any:

@@ -26,7 +26,7 @@ class CopiedWithModel:
 
 def copy_model(model: Any, *, share_weights: bool = False) -> Any:
     """An uncompiled clone of `model`: the same classes, names, nesting and sharing."""
-    copier = _Copier(model, share_weights)
+    copier = _copier_for(model, share_weights)
     clone = copier.copy(model)
     copier.finish()
     return clone
@@ -34,7 +34,15 @@ def copy_model(model: Any, *, share_weights: bool = False) -> Any:
 
 def reaches(item: Any, model: Any) -> bool:
     """Whether a layer or a variable of `model` can be reached from `item`, such as a function."""
-    return _Copier(model, share_weights=True).reaches_model(item)
+    return _copier_for(model, share_weights=True).reaches_model(item)
+
+
+def _copier_for(model: Any, share_weights: bool) -> "Copier":
+    if not internals.is_twin(model):
+        return Copier(model, share_weights)
+    from eightfold.frontends.keras.keras2.copying import TwinCopier  # This imports TensorFlow.
+
+    return TwinCopier(model, share_weights)
 
 
 def _holds_model_parts(item: Any) -> bool:
@@ -92,7 +100,7 @@ class _Globals(dict[str, Any]):
         return self._module[name]
 
 
-class _Copier:
+class Copier:
     def __init__(self, model: Any, share_weights: bool) -> None:
         self._share_weights = share_weights
         self._variables = model.variables
@@ -113,24 +121,33 @@ class _Copier:
 
     def finish(self) -> None:
         while self._unfilled:
-            item, clone = self._unfilled.popleft()
-            if isinstance(clone, types.CellType):
-                for contents in _referents_of(item):
-                    clone.cell_contents = self.copy(contents)
-            elif isinstance(clone, _Globals):
-                clone.update({name: self.copy(value) for name, value in item.items()})
-            elif isinstance(clone, keras.Variable):
-                for name in ("regularizer", "constraint"):
-                    setattr(clone, name, self.copy(getattr(item, name)))
-            else:
-                state = internals.state_to_copy(item)
-                if isinstance(item, keras.Layer) and self.reaches_model(call := type(item).call):
-                    state = {OWN_CALL: call, "call": types.MethodType(call, item)} | state
-                vars(clone).update({name: self.copy(value) for name, value in state.items()})
+            self._fill(*self._unfilled.popleft())
         for item, clone in self._copies.values():
-            internals.remap_object_ids(clone, self._id_of_copy)
-            if isinstance(item, keras.Layer):
-                internals.register_with_backend(clone, item)
+            self._link(item, clone)
+
+    def _fill(self, item: Any, clone: Any) -> None:
+        if isinstance(clone, types.CellType):
+            for contents in _referents_of(item):
+                clone.cell_contents = self.copy(contents)
+        elif isinstance(clone, _Globals):
+            clone.update({name: self.copy(value) for name, value in item.items()})
+        elif isinstance(clone, keras.Variable):
+            for name in ("regularizer", "constraint"):
+                setattr(clone, name, self.copy(getattr(item, name)))
+        else:
+            vars(clone).update({name: self.copy(x) for name, x in self._state_of(item).items()})
+
+    def _state_of(self, item: Any) -> dict[str, Any]:
+        state = internals.state_to_copy(item)
+        if isinstance(item, keras.Layer) and self.reaches_model(call := type(item).call):
+            return {OWN_CALL: call, "call": types.MethodType(call, item)} | state
+        return state
+
+    def _link(self, item: Any, clone: Any) -> None:
+        """Finish a copy, now that all the objects that it refers to are filled in."""
+        internals.remap_object_ids(clone, self._id_of_copy)
+        if isinstance(item, keras.Layer):
+            internals.register_with_backend(clone, item)
 
     def reaches_model(self, item: Any) -> bool:
         seen, waiting = {}, [item]

@@ -33,6 +33,7 @@ from eightfold.frontends.keras.qat.quantizers.weights import default_layer_mappi
 from eightfold.frontends.keras.reference import Reference, built
 from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.states import states_of
+from eightfold.frontends.keras.structure import is_layer, is_model
 from eightfold.frontends.keras.tensor import as_array
 from eightfold.graph.editing import Editor
 from eightfold.graph.float_graph import FloatGraph
@@ -45,16 +46,16 @@ class KerasFrontend(TrainingFrontend):
     def open(self, model: Any, trust: bool = False) -> Any:
         if isinstance(model, str | os.PathLike):
             model = load(Path(model), None, False, not trust)
-        if isinstance(model, keras.Model):
-            _refuse_quantized_model(model)
-            return model
-        if isinstance(model, keras.Layer):
+        if not is_layer(model):
+            raise ModelError(f"Expected a Keras model, not a {type(model).__name__}.")
+        if not is_model(model):
             raise ModelError(f"{model.name!r} is a single layer. Wrap it in keras.Sequential.")
-        raise ModelError(
-            f"This {type(model).__name__} comes from {type(model).__module__.partition('.')[0]}, "
-            f"which is Keras 2, but Eightfold needs Keras 3 (found {keras.__version__}). Build the "
-            "model with `import keras`, or export it as a SavedModel and pass that folder."
-        )
+        if internals.is_keras2(model):
+            from eightfold.frontends.keras.keras2.qat import opened  # This imports TensorFlow.
+
+            return opened(model)
+        _refuse_quantized_model(model)
+        return model
 
     def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
         """Export the model's float graph. A QAT model gives its trained weights, unquantized."""
@@ -91,10 +92,15 @@ class KerasFrontend(TrainingFrontend):
 
     def describe(self, item: Any) -> Selector | None:
         if not isinstance(item, type):
-            return Selector(item.name, item) if isinstance(item, keras.Operation) else None
-        module = "keras.layers" if internals.is_built_in(item) else item.__module__
-        is_layer = issubclass(item, keras.Layer)
-        return Selector(f"{module}:{item.__qualname__}", item) if is_layer else None
+            is_named = isinstance(item, keras.Operation) or is_layer(item)
+            return Selector(internals.users_name(item), item) if is_named else None
+        module = item.__module__
+        if internals.is_built_in(item):
+            module = f"{module.partition('.')[0]}.layers"
+        is_layer_class = any(
+            x.__name__ == "Layer" and internals.is_built_in(x) for x in item.__mro__
+        )
+        return Selector(f"{module}:{item.__qualname__}", item) if is_layer_class else None
 
     def is_qat(self, model: Any) -> bool:
         return isinstance(model, QatModel)
@@ -122,7 +128,7 @@ class KerasFrontend(TrainingFrontend):
                 f"load_qat takes the path of a .keras file, not a {type(path).__name__}."
             )
         model = load(Path(path), custom_objects, compile, safe_mode)
-        preparation_of(model)
+        preparation_of(self.open(model))
         return model
 
 
@@ -171,7 +177,10 @@ def _input_names_in_batch(item: Any) -> list[Any]:
 
 
 def _weight_checksums(model: Any) -> list[int]:
-    return [zlib.crc32(as_array(weight).tobytes()) for weight in model.weights]
+    weights = (
+        internals.source_of(model).get_weights() if internals.is_twin(model) else model.weights
+    )
+    return [zlib.crc32(as_array(weight).tobytes()) for weight in weights]
 
 
 def _refuse_quantized_model(model: Any) -> None:

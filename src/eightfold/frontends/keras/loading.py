@@ -17,6 +17,7 @@ from eightfold.errors import EightfoldError, ModelError
 from eightfold.files import read_head
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.failures import FAILS_IN_KERAS
+from eightfold.frontends.keras.keras2.files import config_in_folder, load_keras2, stored_config
 from eightfold.frontends.keras.qat.model import QatModel, preparation_of
 
 # HDF5 has no checksums, and its library may crash or loop on a damaged file. So another process
@@ -43,25 +44,39 @@ _FILES: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
 def load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
+    """The file's model: one of Keras 3, unless only `tf_keras` can run it."""
+    if path.is_dir():  # A folder comes here only if it holds a QAT model of Keras 2.
+        with _naming_the_cause(path):
+            return load_keras2(path, config_in_folder(path), custom_objects, compile, safe_mode)
     is_hdf5, name = read_head(path, ModelError).startswith(b"\x89HDF"), path.name.lower()
     if name.endswith(".weights.h5"):
         raise ModelError(
             f"{path} holds only weights. Build the model, call its `load_weights`, and pass that."
         )
-    if is_hdf5 and path.suffix not in (".h5", ".hdf5"):
-        raise ModelError(f"{path} is an HDF5 file, as Keras 2 wrote. Name it .h5.")
     if not (is_hdf5 or zipfile.is_zipfile(path)):
         raise ModelError(
-            f"{path} is not a Keras 3 file, or is cut off. Save the model again with "
+            f"{path} is not a Keras file, or is cut off. Save the model again with "
             'model.save("name.keras").'
         )
-    try:
+    with _naming_the_cause(path, is_hdf5):
         size = _checked_size_of_hdf5(path) if is_hdf5 else _checked_size_of_zip(path)
         with internals.variables_checked(partial(_refuse_huge_variable, size)):
-            model = internals.load_model(path, custom_objects, compile, safe_mode)
-        _refuse_huge_inputs(model)
+            if config := stored_config(path):
+                model = load_keras2(path, config, custom_objects, compile, safe_mode)
+            elif is_hdf5 and path.suffix not in (".h5", ".hdf5"):
+                raise ModelError("it is an HDF5 file, so Keras 3 needs it to be named .h5")
+            else:
+                model = internals.load_model(path, custom_objects, compile, safe_mode)
+        if not internals.is_keras2(model):
+            _refuse_huge_inputs(model)
         _FILES[model] = path
         return model
+
+
+@contextmanager
+def _naming_the_cause(path: Path, is_hdf5: bool = False) -> Iterator[None]:
+    try:
+        yield
     except Exception as cause:  # Keras raises many types, and buries the cause in the whole config.
         root: BaseException = cause
         while not isinstance(root, EightfoldError) and (root.__cause__ or root.__context__):

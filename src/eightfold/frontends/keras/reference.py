@@ -40,7 +40,7 @@ class Reference:
 
 def built(model: Any, signature: Signature) -> Any:
     """The model, or a built copy of it if its first call has yet to create some weights."""
-    if model.built and internals.graph_of(model) is not None:
+    if internals.is_twin(model) or (model.built and internals.graph_of(model) is not None):
         return model
     has_weights = model.built and bool(model.weights)
     if has_weights and all(layer.built for layer in internals.layers_in(model)):
@@ -87,6 +87,7 @@ def untouched(model: Any) -> Iterator[None]:
 def _mutable_containers_in(model: Any) -> Iterator[Any]:
     """Each layer's attributes, and the lists, dicts, sets and plain objects among them."""
     seen, waiting = {}, [layer for _, layer in walk(model)]
+    waiting += [internals.source_of(model)]
     while waiting:
         if id(item := internals.unwrapped(waiting.pop())) in seen:
             continue

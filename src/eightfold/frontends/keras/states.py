@@ -21,7 +21,7 @@ def states_of(model: Any) -> Iterator[tuple[str, Any, Any]]:
             variables = keras.tree.flatten(layer.states)
             letters = "hc" if len(variables) <= 2 else range(len(variables))
             for letter, variable in zip(letters, variables, strict=False):
-                yield names.fresh(f"{layer.name}_state_{letter}"), layer, variable
+                yield names.fresh(f"{internals.users_name(layer)}_state_{letter}"), layer, variable
 
 
 def with_states(

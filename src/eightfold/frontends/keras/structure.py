@@ -1,4 +1,4 @@
-"""Finds a model's layers by path, and their neighbours."""
+"""Finds a model's layers by path, and their neighbours, in Keras 3 and in Keras 2."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 import keras
 
 from eightfold.frontends.keras import internals
+
+source_of, users_name = internals.source_of, internals.users_name
 
 
 @dataclass(eq=False, repr=False)
@@ -24,20 +26,29 @@ def class_of(operation: Any) -> str:
     return type(operation).__name__
 
 
+def is_layer(item: Any) -> bool:
+    return isinstance(item, keras.Layer) or internals.is_keras2(item)
+
+
+def is_model(item: Any) -> bool:
+    return is_layer(item) and hasattr(item, "train_step")
+
+
 def is_block(layer: Any) -> bool:
     """Whether `layer` is a nested model, or a custom layer that has sublayers."""
     is_users = not internals.is_built_in(type(layer))
-    return isinstance(layer, keras.Model) or (is_users and bool(internals.children_of(layer)))
+    return is_model(layer) or (is_users and bool(internals.children_of(layer)))
 
 
 def layers_by_path(model: Any, prefix: str = "") -> dict[str, Any]:
     """Map paths to layers, including those inside nested models and custom blocks."""
     found = {}
     for layer in internals.children_of(model):
-        if isinstance(layer, keras.Layer):
-            found[prefix + layer.name] = layer
+        if is_layer(layer):
+            path = prefix + users_name(layer)
+            found[path] = layer
             if is_block(layer):
-                found |= layers_by_path(layer, f"{prefix}{layer.name}/")
+                found |= layers_by_path(layer, f"{path}/")
     return found
 
 
@@ -46,8 +57,8 @@ def calls_by_path(model: Any, layer_class: str) -> Iterator[tuple[str, LayerUse]
     nested = {f"{path}/": layer for path, layer in layers_by_path(model).items()}
     for prefix, block in {"": model, **nested}.items():
         for call in calls_in(block):
-            if isinstance(call.operation, keras.Layer) and class_of(call.operation) == layer_class:
-                yield prefix + call.operation.name, call
+            if is_layer(call.operation) and class_of(call.operation) == layer_class:
+                yield prefix + users_name(call.operation), call
 
 
 def calls_in(model: Any) -> list[LayerUse]:

@@ -45,9 +45,8 @@ class Call:
     @property
     def path(self) -> str:
         # A replacement that calls the layer that it replaces adds no level.
-        return "/".join(
-            operation.name for operation in dict.fromkeys(c.operation for c in self.chain())
-        )
+        operations = dict.fromkeys(call.operation for call in self.chain())
+        return "/".join(map(internals.users_name, operations))
 
     def chain(self) -> list[Call]:
         """The calls from the outside in, without that of the model itself."""
@@ -128,6 +127,11 @@ class Tracer(Interceptor):
             forward = self.attachments.forward(operation, number, no_tap, forward)
         return forward(*args, **kwargs)
 
+    def run_twin(self, twin: Any, own: Any, through_twin: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_tracing:
+            return self._on_stand_ins(through_twin, *args, **kwargs)
+        return own(*args, **kwargs)
+
     @property
     def _is_tracing(self) -> bool:
         return self._active and not (self._bridge and self._bridge.is_in_control_flow)
@@ -193,7 +197,7 @@ class Tracer(Interceptor):
                 own = self.attachments.forward(layer, call.number, tap, own)
             return own(*args, **kwargs)
 
-        if layer not in self._needs_graph:
+        if layer not in self._needs_graph and not hasattr(layer, "runs_in_tensorflow"):
             records: list[list[Any]] = [self.calls, self.taps, self.token_ids]
             before = [len(record) for record in records]
             try:
@@ -273,7 +277,7 @@ class Tracer(Interceptor):
         return OPERATIONS[name](*args, **kwargs)
 
     def _bridged(self) -> AbstractContextManager[None]:
-        if keras.backend.backend() != "tensorflow":
+        if keras.backend.backend() != "tensorflow" and not internals.is_twin(self.model):
             return nullcontext()
         from eightfold.frontends.keras.tensorflow_code import bridge
 
@@ -302,7 +306,8 @@ def _described(call: Call) -> str:
 def _with_known_keywords(entry: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a lowering with only the keywords it declares: most ignore `training` and masks."""
     parameters = inspect.signature(entry).parameters.values()
-    given = inspect.signature(own_call(layer)).bind(*args, **kwargs).arguments
+    called = internals.source_of(layer) if hasattr(layer, "runs_in_tensorflow") else layer
+    given = inspect.signature(own_call(called)).bind(*args, **kwargs).arguments
     names = {parameter.name for parameter in parameters}
     is_context = {name: name == "training" or name.endswith("mask") for name in given}
     needed = [value for name, value in given.items() if not is_context[name] and name not in kwargs]

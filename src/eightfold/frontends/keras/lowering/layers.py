@@ -19,6 +19,7 @@ _OPERATORS = {
     layers.SimpleRNN: ("RNN", (0,)),
 }
 _ACTIVATIONS = {"tanh": "Tanh", "sigmoid": "Sigmoid", "relu": "Relu", "softsign": "Softsign"}
+_ACTIVATIONS["keras2_hard_sigmoid"] = "HardSigmoid"  # ONNX's default slope is Keras 2's.
 
 
 @register_lowering(layers.LayerNormalization)

@@ -6,7 +6,7 @@ import importlib
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +18,7 @@ from eightfold.config import toml
 from eightfold.config.settings import Settings
 from eightfold.errors import ModelError, check_version
 from eightfold.frontends.keras import internals
-from eightfold.frontends.keras.calls import is_intercepted, training_step, walk
+from eightfold.frontends.keras.calls import interceptor_of, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel, copy_model
 from eightfold.frontends.keras.qat.quantizers.activations import Group
 from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer, skipping_mismatches
@@ -195,7 +195,7 @@ class QatModel:
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
         token = skipping_mismatches.set(skip_mismatch)
         try:
-            with _refresh_after_restore(self):
+            with refresh_after_restore(self):
                 super().load_weights(filepath, skip_mismatch, **kwargs)  # type: ignore[misc]
         finally:
             skipping_mismatches.reset(token)
@@ -206,11 +206,11 @@ class QatModel:
         own, given = self.weights, iter(weights)  # type: ignore[attr-defined]
         if starts and len(weights) == len(own) - len(starts):
             weights = [starts[id(x)] if id(x) in starts else next(given) for x in own]
-        with _refresh_after_restore(self):
+        with refresh_after_restore(self):
             super().set_weights(weights)  # type: ignore[misc]
 
     def set_state_tree(self, state_tree: Any) -> None:
-        with _refresh_after_restore(self):
+        with refresh_after_restore(self):
             super().set_state_tree(state_tree)  # type: ignore[misc]
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -225,21 +225,11 @@ class QatModel:
             internals.without_sublayer(self, "_quantizers", type(self).__bases__[1])
         )
         source.pop("compile_config", None)
-        enabled, *frozen = switches(self)
-        return self._preparation.describe(self) | {
-            "source": source,
-            "signature": self._preparation.signature.to_config(),
-            "enabled": enabled,
-            "frozen": frozen,
-        }
+        return stored_form(self, source)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
-        check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
-        model = internals.deserialize_and_build(config["source"], custom_objects)
-        adopt(model, Preparation.rebuilt(model, config))
-        switch(model, config["enabled"], *config["frozen"])
-        return model
+        return restored(config, lambda x: internals.deserialize_and_build(x, custom_objects))
 
     def get_compile_config(self) -> Any:
         """The compile config, without the PyTorch optimizer class that other backends lack."""
@@ -253,6 +243,26 @@ class QatModel:
 
     def __reduce__(self) -> tuple[Any, Any]:
         return internals.unpickler(), super().__reduce__()[1]
+
+
+def stored_form(model: Any, source: Any) -> dict[str, Any]:
+    """A QAT model's config. `source` is the config of the user's own model."""
+    preparation, (enabled, *frozen) = preparation_of(model), switches(model)
+    return preparation.describe(model) | {
+        "source": source,
+        "signature": preparation.signature.to_config(),
+        "enabled": enabled,
+        "frozen": frozen,
+    }
+
+
+def restored(config: Mapping[str, Any], build: Callable[[Any], Any]) -> Any:
+    """The QAT model of a `stored_form`. `build` makes the user's own model from its config."""
+    check_version(config.get("version"), FORMAT_VERSION, "The QAT model", ModelError)
+    model = build(config["source"])
+    adopt(model, Preparation.rebuilt(model, config))
+    switch(model, config["enabled"], *config["frozen"])
+    return model
 
 
 def adopt(model: Any, preparation: Preparation) -> None:
@@ -278,7 +288,7 @@ def preparation_of(model: Any) -> Preparation:
 def refuse_parts(model: Any) -> None:
     """Refuse a model that holds or is part of a QAT model, or trained ranges would be lost."""
     for _, layer in walk(model):
-        if isinstance(layer, QatModel) or is_intercepted(layer):
+        if isinstance(layer, QatModel) or interceptor_of(layer):
             raise ModelError(
                 f"The model {model.name!r} holds a QAT model, or is a part of one. Pass the model "
                 "that `prepare_qat` returned; put any other layers in before you call it."
@@ -315,7 +325,7 @@ def refresh(model: Any) -> bool:
 
 
 @contextmanager
-def _refresh_after_restore(model: Any) -> Iterator[None]:
+def refresh_after_restore(model: Any) -> Iterator[None]:
     """After weights are restored, retrace the model if the quantizers' initial state changed."""
     before = [(quantizer, quantizer.used_parts) for quantizer in quantizers_in(model)]
     yield
@@ -349,6 +359,7 @@ def retrace(model: Any) -> None:
     """Recompile the train, test and predict functions, which bake in the quantizers' flags."""
     if keras.backend.backend() == "jax":
         importlib.import_module("jax").clear_caches()
+    model = internals.source_of(model)
     for step in ("train", "test", "predict"):
         if getattr(model, f"{step}_function", None) is not None:
             getattr(model, f"make_{step}_function")(force=True)

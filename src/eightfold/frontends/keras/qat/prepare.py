@@ -13,6 +13,7 @@ from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.errors import ConfigError, EightfoldWarning, ModelError
+from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.calls import OutputRecorder, counterparts, walk
 from eightfold.frontends.keras.checking import check_against_keras, samples_of
@@ -44,11 +45,15 @@ class KerasTrainee(Trainee):
         if isinstance(source_model, QatModel):
             raise ModelError("The model is already a QAT model. Train it as it is.")
         refuse_parts(source_model)
+        if internals.is_twin(source_model):
+            from eightfold.frontends.keras.keras2.qat import require_trainable
+
+            require_trainable(config)
         signature = Signature.of(source_model, source)
         original = built(source_model, signature)
         self._model = model = copy_model(original)
         refuse_shared_variables(model, original, signature)
-        users = counterparts(model, source_model)
+        users = _users_layers(model, source_model)
         self._preparation = Preparation(Wiring(), config, signature)
         self._preparation.samples = samples_of(source, signature)
         vars(model)["_preparation"] = self._preparation
@@ -91,10 +96,15 @@ class KerasTrainee(Trainee):
         preparation = self._build_preparation(connector, state)
         if self.calibration.dataset is not None:
             self._calibrate_users_quantizers(connector.draft)
-        if preparation.repairs or self._tapped.taps.goes_further or connector.is_rewritten:
+        is_newer = preparation.repairs or self._tapped.taps.goes_further or connector.is_rewritten
+        if is_newer and not internals.is_twin(self._model):
             preparation.first_release = self._describe_v1_quantizers()
         adopt(self._model, preparation)
-        return self._model
+        if not internals.is_twin(self._model):
+            return self._model
+        from eightfold.frontends.keras.keras2.qat import as_keras2_model
+
+        return as_keras2_model(self._model)
 
     def _build_preparation(self, connector: Connector, state: InitialState) -> Preparation:
         decided = {
@@ -127,6 +137,12 @@ class KerasTrainee(Trainee):
             for site, marker in zip(sites, markers, strict=True):
                 ranges = activation_ranges(replace(plan, sites=(site,)), statistics)
                 marker.quantizer.start_at(*ranges[site.name])
+
+
+def _users_layers(clone: Any, model: Any) -> dict[int, Any]:
+    """Map the id of each layer that rules see in `clone` to that layer of the user's model."""
+    users, source_of = counterparts(clone, model), internals.source_of
+    return {id(source_of(x)): source_of(users[id(x)]) for _, x in walk(clone) if id(x) in users}
 
 
 def _trace(model: Any, users: dict[int, Any], reference: Reference | None) -> Found:

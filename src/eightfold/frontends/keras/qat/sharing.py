@@ -1,12 +1,15 @@
 """Checks that the QAT copy of a model reads none of the original's variables."""
 
+import importlib
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
 
 from eightfold.errors import ModelError
+from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.checking import has_own_code
 from eightfold.frontends.keras.copying import reaches
@@ -19,7 +22,7 @@ _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 def refuse_shared_variables(clone: Any, model: Any, signature: Signature) -> None:
     """Raise if `clone` still uses the original's variables, as through a class attribute."""
-    for cls in type(model).__mro__:
+    for cls in type(internals.source_of(model)).__mro__:
         for step in _STEPS:
             if reaches(vars(cls).get(step), model):
                 raise ModelError(
@@ -31,7 +34,8 @@ def refuse_shared_variables(clone: Any, model: Any, signature: Signature) -> Non
     feeds = signature.random_feeds(next(signature.sample_sizes())[0])
     with untouched(model), untouched(clone), uncompiled(), _VariableReadRecorder(model) as reads:
         for training in (False, True):
-            with suppress(Exception):  # The trace reports a model that cannot run.
+            # The trace reports a model that cannot run.
+            with suppress(Exception), reads.watching_tensorflow():
                 signature.call(clone, feeds, training)
     if reads.found:
         variable, layer = reads.found
@@ -49,7 +53,20 @@ class _VariableReadRecorder(keras.StatelessScope):
         super().__init__()
         self._name, self._layers = model.name, {id(layer) for _, layer in walk(model)}
         self._weights = {id(weight) for weight in model.weights}
+        self._by_storage = {id(x.value): x for x in model.weights if internals.is_twin(model)}
         self.found: tuple[Any, str] | None = None
+
+    @contextmanager
+    def watching_tensorflow(self) -> Iterator[None]:
+        """Also record the reads of a Keras 2 model, whose layers know nothing of this scope."""
+        if not self._by_storage:
+            yield
+            return
+        with importlib.import_module("tensorflow").GradientTape() as tape:
+            yield
+        for variable in tape.watched_variables():
+            if id(variable) in self._by_storage:
+                self.found = self.found or (self._by_storage[id(variable)], self._name)
 
     def get_current_value(self, variable: Any) -> Any:
         if id(variable) in self._weights and self.found is None:

@@ -91,6 +91,14 @@ class Wiring(Interceptor):
         forward = self.forward(operation, number, tap, own, training)
         return tapped(forward, tap, operation, args, kwargs)
 
+    def run_twin(self, twin: Any, own: Any, through_twin: Any, args: Any, kwargs: Any) -> Any:
+        """Leave a layer to Keras 2's own code, unless this wiring changes what it computes."""
+        has_quantizers = any(any(self.taps.get(layer, ())) for _, layer in walk(twin))
+        is_frozen = self.statistics_frozen and isinstance(twin, keras.layers.BatchNormalization)
+        is_shifted = self._deferred_bias_shift(twin) is not None
+        changes = (self.enabled and has_quantizers) or is_frozen or is_shifted
+        return (through_twin if changes else own)(*args, **kwargs)
+
     def tap(self, operation: Any, number: int, training: bool) -> Tap:
         points = self.points(operation, number)
         trainable = getattr(operation, "trainable", True)

@@ -113,6 +113,8 @@ class Bridge:
 
 def _tf_variables(weight: Any) -> Any:
     """The `tf.Variable`s behind a Keras weight: one per replica when distributed."""
+    if keras.backend.backend() != "tensorflow":
+        return []
     with internals.full_precision():
         return getattr(weight.value, "values", [weight.value])
 
