@@ -24,6 +24,7 @@ from eightfold.frontends.signatures import Part, chosen, data_for_each, parts_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Run
+from eightfold.migrations.layer_names import with_short_names
 from eightfold.pipeline import Pipeline
 from eightfold.placement.place import NothingToQuantizeError
 from eightfold.plan import Plan
@@ -96,6 +97,7 @@ class Subject:
         self, config: QuantConfig, statistics: Statistics | None = None
     ) -> QuantizedModel:
         """Quantize, repair and check the model. Warnings are stored in the check, not emitted."""
+        statistics = statistics and with_short_names(statistics, self.graph)
         if statistics is not None and not statistics.is_of(self.graph.fingerprint()):
             raise DataError("These statistics come from another model. Collect them for this one.")
         own = self.calibrating_on(self.data and part_of(self.data, config.calibration_share))

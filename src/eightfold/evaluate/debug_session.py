@@ -22,7 +22,6 @@ from eightfold.evaluate.verdicts import EXACT_DB
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
-from eightfold.graph.storage import output_names
 
 if TYPE_CHECKING:
     from eightfold.quant_config import QuantConfig
@@ -52,13 +51,14 @@ class DebugSession:
     ) -> None:
         self.float_model, self.artifact, self.config = source.model, artifact, config
         self.dataset = dataset = Dataset(data, shared_inputs(source.model, artifact.as_qdq()))
-        self._outputs, origin = output_names(source.model), source
+        origin = source
         if made_from and artifact.plan and artifact.plan.is_trained:
             # A QAT file's codes come from its trained weights, not from the float model's.
             origin = FloatGraph(made_from, source.scopes, source.layers)
         self.layer_map = LayerMap(origin, artifact)
         self._float, self._file = repeatable(source.model), artifact.repeatable()
-        self.reference_is_exact, self.notes = True, randomness_notes(source.model)
+        self.reference_is_exact = True
+        self.notes = [*self.layer_map.ends.notes, *randomness_notes(source.model)]
         if made_from is not source.model:
             self._check_reference(next(dataset.rows_of(next(iter(dataset)))), origin is source)
 
@@ -94,7 +94,7 @@ class DebugSession:
     def _predictor(self, session: Run | None = None) -> Predict:
         """A predictor for the file without probes, by default in its own runtime."""
         session = session or self._file.session_or_simulation(lean=True)
-        return predictor(self.artifact.as_qdq(), session, self._outputs)
+        return predictor(self.artifact.as_qdq(), session, self.layer_map.ends)
 
     def _float_predictor(self) -> Predict:
         return predictor(self.float_model, Session(self._float, lean=True))

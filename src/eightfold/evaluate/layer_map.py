@@ -7,15 +7,23 @@ import onnx_ir as ir
 
 from eightfold.backends.base import Artifact
 from eightfold.errors import ModelError
+from eightfold.evaluate.ends import Ends
 from eightfold.evaluate.pairing import PairedConstant, Pairing, replayed
-from eightfold.evaluate.prediction import output_order
-from eightfold.graph.editing import clamp_bounds, name_of, operand, sole_consumer, subgraphs_of
+from eightfold.graph.editing import (
+    Names,
+    clamp_bounds,
+    name_of,
+    operand,
+    sole_consumer,
+    subgraphs_of,
+    values_by_name,
+)
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.qdq.canonical import canonical
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up, pairs_of
 from eightfold.graph.randomness import repeatable
-from eightfold.graph.storage import output_names
 from eightfold.graph.weights import PRODUCTS, RECURRENT, WEIGHT_INPUTS
+from eightfold.migrations.layer_names import as_named_in
 from eightfold.placement.operators import Role, operator_for
 from eightfold.plan import Origin, Site
 
@@ -56,16 +64,20 @@ class LayerMap:
 
     Attributes:
         model: The file in canonical form and with fixed draws. All nodes and values here are its.
+            Its inputs have the float model's names, and its outputs that model's order.
+        ends: Which inputs and outputs of the artifact itself stand for the float model's.
         clamps: The limits of each Relu or Clip that a quantizer has absorbed, by its source.
         sites: The plan's site for each pair, if Eightfold wrote the file.
     """
 
     def __init__(self, source: FloatGraph, artifact: Artifact) -> None:
         self.artifact, quantized = artifact, artifact.as_qdq()
+        source = as_named_in(artifact.plan, source)
         self.plan, self.float_graph = artifact.plan, replayed(source, quantized)
         self.model = repeatable(canonical(quantized, self.float_graph.graph))
-        graph, order = self.model.graph, output_order(output_names(source.model), self.model)
-        graph.outputs[:] = [graph.outputs[index] for index in order]
+        graph, self.ends = self.model.graph, Ends.of(source.model, quantized)
+        graph.outputs[:] = [graph.outputs[index] for index in self.ends.outputs]
+        _rename_values(graph, {theirs: ours for ours, theirs in self.ends.inputs.items()})
         self._rewritten = {n.name for n in self.float_graph.graph} - {n.name for n in source.graph}
         self.pairs = list(pairs_of(graph, {node.name for node in self.float_graph.graph}))
         self.pair_of = {value: pair for pair in self.pairs for value in pair.results}
@@ -227,3 +239,13 @@ class LayerMap:
             nearest = nearest or layer
             waiting += [after for after in node.successors() if after not in waiting]
         return nearest or self.layer_of.get(pair.source.producer())
+
+
+def _rename_values(graph: ir.Graph, wanted: dict[str, str]) -> None:
+    """Rename values as `wanted`. Any other value that has one of the new names gives it up."""
+    values, taken = values_by_name(graph), set(wanted.values())
+    names = Names([*values, *taken])
+    for name in sorted((taken & values.keys()) - wanted.keys()):
+        values[name].name = names.fresh(name)
+    for name, new in wanted.items():
+        values[name].name = new

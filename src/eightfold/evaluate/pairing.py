@@ -1,5 +1,6 @@
 """Pairs the nodes and constants of a quantized file with their originals in the float model."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,8 +21,12 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up
 from eightfold.graph.storage import SOURCE_CONSTANTS
-from eightfold.graph.weights import BIAS, PRODUCTS, channel_axis
+from eightfold.graph.weights import BIAS, PRODUCTS, Weights, channel_axis
 from eightfold.rewrites.base import MISFITS, replay, rewrites_of
+
+# Rounding to 4 bits leaves a relative error near 0.15, and unrelated weights are 1.4 apart.
+_MAX_WEIGHT_ERROR = 0.3
+_COMPARED_VALUES = 1024
 
 
 def replayed(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
@@ -53,7 +58,7 @@ class PairedConstant:
 
 
 class Pairing:
-    """Finds the float original of a quantized node by its name, output name or weight name.
+    """Finds the float original of a quantized node by a name, or else by its weights' values.
 
     Args:
         float_graph: The float graph, folded and rewritten as the file's was.
@@ -73,6 +78,8 @@ class Pairing:
             for value in node.inputs[:2]
             if value and value.const_value is not None and len(value.uses()) == 1
         }
+        self._layers = [x for x in map(Weights.of, float_graph.graph) if x]
+        self._by_values: dict[ir.Node, ir.Node | None] = {}
         self._source_constants = float_graph.model.meta.get(SOURCE_CONSTANTS, {})
         self._quantized_as = {pair.source: pair.results for pair in pairs}
         self._pair_of = {value: pair for pair in pairs for value in pair.results}
@@ -111,7 +118,26 @@ class Pairing:
                 yield operand(producer).producer()
         for stored in filter(None, map(StoredConstant.of, node.inputs[:2])):
             yield self._by_weight.get(name_of(stored.value).partition("_quantized")[0])
+        if node not in self._by_values:
+            self._by_values[node] = self._layer_with_weights_of(node)
+        yield self._by_values[node]
         yield self._by_name.get(node.name)
+
+    def _layer_with_weights_of(self, node: ir.Node) -> ir.Node | None:
+        """The float layer whose weights the node has, for files that share no names with it."""
+        stored = StoredConstant.of(node.inputs[1]) if node.op_type in PRODUCTS else None
+        if stored is None:
+            return None
+        rounded, ranks = stored.values(), {}
+        for layer in self._layers:
+            if _are_alike(layer.node, node) and sorted(layer.shape) == sorted(stored.shape):
+                exact = layer.array if layer.axis == channel_axis(node) else layer.array.T
+                error = relative_error(exact, rounded)
+                # Of layers with tied weights, take the namesake, or else the next that is free.
+                is_taken = layer.node in self._by_values.values()
+                if error < _MAX_WEIGHT_ERROR:
+                    ranks[layer.node] = error, layer.node.name != node.name, is_taken
+        return min(ranks, key=ranks.__getitem__, default=None)
 
     def _unquantized_constant(
         self, node: ir.Node, index: int, stored: StoredConstant, host: ir.Node | None
@@ -165,6 +191,15 @@ class Pairing:
 def _are_alike(original: ir.Node | None, node: ir.Node) -> bool:
     kinds = {original and original.op_type, node.op_type}
     return len(kinds) == 1 or kinds == {"Gemm", "MatMul"}
+
+
+def relative_error(exact: Array | None, rounded: Array) -> float:
+    """The relative L2 error of `rounded` against `exact`, on a subsample of the values."""
+    if exact is None or exact.shape != rounded.shape:
+        return math.inf
+    stride = rounded.size // _COMPARED_VALUES | 1
+    exact, rounded = (x.flat[::stride].astype(float) for x in (exact, rounded))
+    return float(np.linalg.norm(rounded - exact) / (np.linalg.norm(exact) or 1))
 
 
 def _differ(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:

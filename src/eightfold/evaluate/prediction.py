@@ -12,6 +12,7 @@ from eightfold.backends.base import Artifact
 from eightfold.data import Batch, Dataset, InputSpec, Source
 from eightfold.data.batch import joined_outputs
 from eightfold.errors import ConfigError, DataError, ModelError, listing
+from eightfold.evaluate.ends import Ends
 from eightfold.graph.editing import name_of
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
@@ -23,17 +24,16 @@ Evaluate = Callable[[Callable[[Any], list[Array]]], float]
 """The user's own score, higher being better, as a function of `predict(batch)`."""
 
 
-def predictor(model: ir.Model, session: Run, outputs: Sequence[str] = ()) -> Predict:
+def predictor(model: ir.Model, session: Run, ends: Ends | None = None) -> Predict:
     """A function that runs a batch of floats, and returns float outputs without filler rows.
 
-    `outputs` are the float model's, to put this model's in their order.
+    With `ends`, it takes the float model's inputs, and gives the outputs in that model's order.
     """
     io = IntegerIO(model)
-    order = output_order(outputs or output_names(model), model)
 
     def predict(batch: Batch) -> list[Array]:
-        results = io.decode(session(io.encode(batch.feeds)))
-        return batch.real_rows(results[index] for index in order)
+        results = io.decode(session(io.encode(ends.feeds(batch.feeds) if ends else batch.feeds)))
+        return batch.real_rows([results[at] for at in ends.outputs] if ends else results)
 
     return predict
 
@@ -101,34 +101,16 @@ def require_tensor_output(model: ir.Model) -> None:
         )
 
 
-def output_order(wanted: Sequence[str], quantized: ir.Model) -> list[int]:
-    """The index in `quantized` of each `wanted` output: by name if names match, else in order."""
-    given = output_names(quantized)
-    if len(wanted) != len(given):
-        raise ModelError(
-            f"These are not the same model: the float one has the outputs {listing(wanted)}, and "
-            f"the quantized one {listing(given)}. Pass the model that was quantized."
-        )
-    return list(map(given.index, wanted) if sorted(wanted) == sorted(given) else range(len(given)))
-
-
 def shared_inputs(float_model: ir.Model, quantized: ir.Model) -> list[InputSpec]:
     """The float model's inputs, with any size that only the quantized model fixes.
 
     Models that cannot be compared are refused.
     """
     require_tensor_output(float_model)
-    output_order(output_names(float_model), quantized)
-    ours, theirs = inputs_of(float_model), {spec.name: spec for spec in inputs_of(quantized)}
-    if {spec.name for spec in ours} != theirs.keys():
-        raise ModelError(
-            "These are not the same model: the float one has the inputs "
-            f"{listing(spec.name for spec in ours)}, and the quantized one {listing(theirs)}. "
-            "Pass the model that was quantized."
-        )
-    shared = []
-    for spec in ours:
-        mine, other = spec.shape or (), theirs[spec.name].shape or ()
+    names = Ends.of(float_model, quantized).inputs
+    theirs, shared = {spec.name: spec for spec in inputs_of(quantized)}, []
+    for spec in inputs_of(float_model):
+        mine, other = spec.shape or (), theirs[names[spec.name]].shape or ()
         sizes = tuple(a or b for a, b in zip(mine, other, strict=False))
         shared.append(replace(spec, shape=sizes) if mine and len(mine) == len(other) else spec)
     return shared

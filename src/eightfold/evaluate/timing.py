@@ -20,9 +20,9 @@ _OPERATORS_SHOWN = 5
 Task = Callable[[], object]
 
 
-def latencies(models: Sequence[Artifact], feeds: Mapping[str, Array]) -> list[float]:
-    """The milliseconds that each model takes on one thread, for the same float `feeds`."""
-    return idle_times([partial(x.session(threads=1), _as_fed(x, feeds)) for x in models])
+def latencies(calls: Sequence[tuple[Artifact, Mapping[str, Array]]]) -> list[float]:
+    """The milliseconds that each model takes on one thread, for its float feeds."""
+    return idle_times([partial(x.session(threads=1), _as_fed(x, feeds)) for x, feeds in calls])
 
 
 def _as_fed(artifact: Artifact, feeds: Mapping[str, Array]) -> dict[str, Array]:

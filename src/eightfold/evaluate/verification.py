@@ -15,6 +15,7 @@ from eightfold.backends.base import Artifact, Kernels
 from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import ConfigError, EightfoldError
+from eightfold.evaluate.ends import Ends
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
 from eightfold.evaluate.summary import Verification as Verification, shares
@@ -23,7 +24,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes
 from eightfold.graph.session import Run
 from eightfold.graph.simplify import normalized
-from eightfold.graph.storage import output_names, source_bytes
+from eightfold.graph.storage import source_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ def measure(
 
     dataset = Dataset(data, shared_inputs(float_model, artifact.as_qdq()))
     masks = attempt("padding", lambda: _padding_masks(float_model, dataset), None)
-    pair = _Pair(artifact.backend.read(float_model), artifact, dataset, masks, own)
+    ends = Ends.of(float_model, artifact.as_qdq())
+    pair = _Pair(artifact.backend.read(float_model), artifact, ends, dataset, masks, own)
     scores = pair.scores(evaluate) if evaluate else [None, None]
     fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
     saturation = attempt("saturation", lambda: pair.saturation(early_sqnr), 0.0)
@@ -100,7 +102,7 @@ def measure(
         unmeasured=unmeasured,
         verdict=fidelity.judgement().verdict,
     )
-    warnings = tuple(advice(result, fidelity, artifact))
+    warnings = (*ends.notes, *advice(result, fidelity, artifact))
     for warning in warnings:
         _log.warning(warning)
     return replace(result, warnings=warnings)
@@ -118,7 +120,7 @@ def steps_apart(trained: Run, float_model: ir.Model, artifact: Artifact, data: S
 
     It is the root mean square difference in the worst output, in 8-bit steps of its range.
     """
-    file = predictor(artifact.as_qdq(), artifact.session(), output_names(float_model))
+    file = predictor(artifact.as_qdq(), artifact.session(), Ends.of(float_model, artifact.as_qdq()))
     worst = 0.0
     for batch in islice(Dataset(data, shared_inputs(float_model, artifact.as_qdq())), _FEW_BATCHES):
         for ours, theirs in zip(batch.real_rows(trained(batch.feeds)), file(batch), strict=True):
@@ -136,18 +138,19 @@ class _Pair:
         self,
         reference: Artifact,
         artifact: Artifact,
+        ends: Ends,
         dataset: Dataset,
         masks: Masks | None,
         own: Run | None,
     ) -> None:
         self.reference, self.quantized = reference.repeatable(), artifact.repeatable()
-        self._dataset, self._names = dataset, output_names(reference.as_qdq())
+        self._dataset, self._ends = dataset, ends
         self._masks, self._own = masks, own
 
     def scores(self, evaluate: Evaluate) -> list[float]:
         inputs = self._dataset.inputs
         first = evaluated(evaluate, self._float_predictor(), inputs)
-        actual = predictor(self.quantized.as_qdq(), self.quantized.session(), self._names)
+        actual = predictor(self.quantized.as_qdq(), self.quantized.session(), self._ends)
         return [first, evaluated(evaluate, actual, inputs)]
 
     def _float_predictor(self) -> Predict:
@@ -156,7 +159,7 @@ class _Pair:
     def compare(self, session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
         """The fidelity of a session of the quantized model, and its SQNR on the first batches."""
         expected = self._float_predictor()
-        actual = predictor(self.quantized.as_qdq(), session, self._names)
+        actual = predictor(self.quantized.as_qdq(), session, self._ends)
         fidelity, early = Fidelity.of(self.reference.as_qdq(), self._masks), 0.0
         for number, batch in enumerate(batches):
             fidelity.add(expected(batch), actual(batch), batch.labels, batch)
@@ -173,10 +176,11 @@ class _Pair:
         return if_exact - early_sqnr if if_exact > early_sqnr else 0.0
 
     def latencies(self) -> list[float]:
-        return latencies([self.reference, self.quantized], self._first_sample_batch().feeds)
+        feeds = self._first_sample_batch().feeds
+        return latencies([(self.reference, feeds), (self.quantized, self._ends.feeds(feeds))])
 
     def slowest_operators(self) -> dict[str, float]:
-        return slowest_operators(self.quantized, self._first_sample_batch().feeds)
+        return slowest_operators(self.quantized, self._ends.feeds(self._first_sample_batch().feeds))
 
     def _first_sample_batch(self) -> Batch:
         return next(self._dataset.rows_of(next(iter(self._dataset))))

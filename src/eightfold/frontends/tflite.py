@@ -16,6 +16,7 @@ from eightfold.backends.litert.lifting import LITERT_FILE, lift
 from eightfold.backends.litert.lifting.checking import Feeds, check_lifted
 from eightfold.backends.litert.metadata import graph_in
 from eightfold.backends.litert.model import Model
+from eightfold.backends.litert.naming import short_names, shortened
 from eightfold.backends.litert.parsing import parse, signature_keys
 from eightfold.backends.litert.schema import IDENTIFIER
 from eightfold.config.rules import Scope
@@ -24,12 +25,14 @@ from eightfold.errors import EightfoldError, ModelError, listing
 from eightfold.files import PathLike, read_head
 from eightfold.frontends.base import UsersModel
 from eightfold.frontends.onnx import OnnxFrontend
+from eightfold.graph.editing import Names, name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Run
 from eightfold.graph.storage import GIVEN_BYTES, ORIGIN, SOURCE_CONSTANTS, SOURCE_FILES
 
 _CHECKED_CALLS = 2
+_SHORT_NAMES = "short names"  # A key of `model.meta`: what `short_names` gives for the file.
 
 
 def is_tflite(path: Path) -> bool:
@@ -57,21 +60,27 @@ class Signature:
     @property
     def is_in_quantized_file(self) -> bool:
         """Whether any signature of the file is quantized, even if this one is float."""
-        models = (parse(self.content, self.name, key) for key in signature_keys(self.content))
+        others = [key for key in signature_keys(self.content) if key != self.key]
+        models = [self.parsed, *(parse(self.content, self.name, key) for key in others)]
         return any(x.quantization for model in models for x in model.tensors())
 
     @cached_property
     def lifted(self) -> ir.Model:
-        parsed = self.parsed
+        """The signature as ONNX. A float one's nodes get their short names in `to_graph`."""
+        parsed, names = self.parsed, {}
         with naming(self.path):
             if (opened := graph_in(parsed)) is None:
                 parsed = replace(parsed, metadata={})
-                opened = lift(parsed)
+                opened, names = lift(parsed), short_names(parsed)
+        if names and self.is_in_quantized_file:
+            _shorten_nodes(opened.graph, names)
+        operators = [replace(x, name=names.get(x.name, x.name)) for x in parsed.operators]
+        parsed = replace(parsed, operators=operators)
         survive(self.content, parsed, self.name)
         opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [self.path], len(self.content)
         if self.path:
             opened.graph.meta[ORIGIN] = str(self.path)
-        opened.meta[LITERT_FILE] = self.content, parsed
+        opened.meta[LITERT_FILE], opened.meta[_SHORT_NAMES] = (self.content, parsed), names
         opened.meta[SOURCE_CONSTANTS] = {
             (each.name, index): tensor.data
             for each in parsed.operators
@@ -118,18 +127,27 @@ class TfliteFrontend(OnnxFrontend):
         return first.lifted
 
     def to_graph(self, model: ir.Model, data: Source | None) -> FloatGraph:
-        """The float graph, in which rules match the .tflite file's operator names and types."""
+        """The float graph, in which rules match short names, the file's names and its types."""
         content, parsed = model.meta[LITERT_FILE]
         with naming(*model.meta[SOURCE_FILES]):
             graph = super().to_graph(model, data)
             check_lifted(graph.model, content, parsed, _first_sample_feeds(graph.model, data))
-        kinds = {operator.name: operator.kind for operator in parsed.operators}
+        names = model.meta[_SHORT_NAMES]
+        long = {short: name for name, short in names.items()}
+        kinds = {long.get(each.name, each.name): each.kind for each in parsed.operators}
         dropped = [chain for chain in graph.layers if chain[-1].path not in graph.scopes]
-        graph.scopes = {name: _retyped(chain, kinds) for name, chain in graph.scopes.items()}
-        graph.layers = [*graph.scopes.values(), *(_retyped(chain, kinds) for chain in dropped)]
         known = {chain[-1].path for chain in graph.layers}
         # Rules may also name operators that left no node: reshapes, and parts of re-fused layers.
-        graph.layers += [(Scope((x,), (kind,)),) for x, kind in kinds.items() if x not in known]
+        unseen = [(Scope((x,), (kind,)),) for x, kind in kinds.items() if x not in known]
+        nodes = _shorten_nodes(graph.graph, names)
+        graph.long_names = {short: name for name, short in nodes.items() if short != name}
+        names = names | nodes
+        graph.scopes = {
+            nodes[name]: _renamed(_retyped(chain, kinds), names)
+            for name, chain in graph.scopes.items()
+        }
+        others = [*(_retyped(chain, kinds) for chain in dropped), *unseen]
+        graph.layers = [*graph.scopes.values(), *(_renamed(chain, names) for chain in others)]
         return graph
 
     def run(self, model: ir.Model, data: Source | None) -> Run:
@@ -176,3 +194,28 @@ def _retyped(chain: tuple[Scope, ...], kinds: Mapping[str, str]) -> tuple[Scope,
     names = (own.path, *(name for name in own.names[1:] if name not in kinds))
     types = (kinds[own.path], *own.types) if own.path in kinds else own.types
     return (*blocks, replace(own, names=names, types=types))
+
+
+def _shorten_nodes(graph: ir.Graph, names: Mapping[str, str]) -> dict[str, str]:
+    """Rename the nodes after their operators' short names, and return the new name of each."""
+    taken, renamed = Names(), {}
+    for node in sorted(graph, key=lambda x: x.name not in names):
+        old = name_of(node)
+        node.name = renamed[old] = taken.fresh(shortened(old, names))
+    return renamed
+
+
+def _renamed(chain: tuple[Scope, ...], names: Mapping[str, str]) -> tuple[Scope, ...]:
+    """A node's scopes under its short path. They still answer to their names in the file."""
+    *blocks, own = chain
+    path = shortened(own.path, names)
+    if path == own.path:
+        return chain
+    inner = {path[:at]: Scope((path[:at],)) for at, letter in enumerate(path) if letter == "/"}
+    outer = []
+    for block in blocks:
+        if (short := shortened(block.path, names)) in inner:
+            inner[short] = Scope((short, *block.names))
+        else:
+            outer.append(block)
+    return (*outer, *inner.values(), replace(own, names=(path, *own.names)))

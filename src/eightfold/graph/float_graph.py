@@ -62,6 +62,7 @@ class FloatGraph:
         smoothing: The scales that rewrites have multiplied each channel by: of a tensor, and of
             what a layer reads and writes. A ceiling is the limit of a Clip that they cross.
         uncalibrated: The nodes for which the calibration data gave no usable range.
+        long_names: For each node of a .tflite model that has a short name, its name in the file.
     """
 
     model: ir.Model
@@ -73,6 +74,7 @@ class FloatGraph:
     moved_edges: dict[Edge, tuple[Edge, ...]] = field(default_factory=dict)
     smoothing: dict[SmoothingKey, Array] = field(default_factory=dict)
     uncalibrated: set[str] = field(default_factory=set)
+    long_names: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_onnx(cls, model: ir.Model) -> FloatGraph:

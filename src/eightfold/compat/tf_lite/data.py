@@ -1,6 +1,7 @@
 """Adapts TFLite's representative datasets to Eightfold's data, dequantizing integer inputs."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from eightfold.data.binding import split_item
 from eightfold.data.sources import yields_samples
 from eightfold.data.spec import Inputs
 from eightfold.errors import DataError, listing
+from eightfold.evaluate.ends import Ends
 
 _SMALLEST_PIXEL_SCALE = 0.5  # Raw pixels get a scale near 1, and normalized ones 0.02 or less.
 
@@ -44,9 +46,32 @@ class TfliteData:
 
         return replace(self._source, items_for=read) if self._yields_samples else self._source
 
-    def samples(self, model: Model) -> Iterator[list[Array]]:
+    def samples(self, model: Model, ends: Ends | None) -> Iterator[list[Array]]:
         """Yield each sample's inputs: one per generator item, as in TFLite, or per array row."""
-        inputs = [
+        dataset = self._dataset(model, _float_names(model, ends))
+        for batch in dataset.tracked("Debugging"):
+            for sample in [batch] if self._yields_samples else dataset.rows_of(batch):
+                yield [sample.feeds[spec.name] for spec in dataset.inputs]
+
+    def for_float_model(self, model: Model, ends: Ends | None) -> Source:
+        """The samples for the quantized `model`, under the float model's names for its inputs."""
+        if (names := _float_names(model, ends)) == [*model.inputs]:
+            return self.source(model)
+        dataset = self._dataset(model, names)
+        pairs = list(zip(names, dataset.inputs, strict=True))
+        return Source.of(
+            lambda: (({k: x.real_feeds[spec.name] for k, spec in pairs}, x.labels) for x in dataset)
+        )
+
+    def _dataset(self, model: Model, float_names: list[str]) -> Dataset:
+        """The data in the order of `model`'s inputs. It may name them as either file does."""
+        if float_names != [*model.inputs]:
+            inputs = dict(zip(float_names, model.inputs.values(), strict=True))
+            with suppress(DataError):
+                dataset = self._dataset(replace(model, inputs=inputs), float_names)
+                next(iter(dataset))
+                return dataset
+        specs = [
             InputSpec(
                 name,
                 np.dtype(np.float32) if x.quantization else x.dtype,
@@ -55,10 +80,12 @@ class TfliteData:
             )
             for name, x in model.inputs.items()
         ]
-        dataset = Dataset(self.source(model), inputs)
-        for batch in dataset.tracked("Debugging"):
-            for sample in [batch] if self._yields_samples else dataset.rows_of(batch):
-                yield [sample.feeds[name] for name in model.inputs]
+        return Dataset(self.source(model), specs)
+
+
+def _float_names(model: Model, ends: Ends | None) -> list[str]:
+    names = {theirs: ours for ours, theirs in ends.inputs.items()} if ends else {}
+    return [names.get(name, name) for name in model.inputs]
 
 
 def _needs_scaled_pixels(x: Tensor, model: Model) -> bool:

@@ -95,7 +95,7 @@ class QuantizationDebugger:
 
     def run(self) -> None:
         """Fill in `layer_statistics` and `model_statistics`."""
-        samples = self._required_dataset().samples(self._files.model)
+        samples = self._required_dataset().samples(self._files.model, self._files.ends)
         with naming(self._path):
             self.layer_statistics, self.model_statistics = self._statistics.measure(samples)
 

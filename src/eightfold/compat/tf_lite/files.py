@@ -23,12 +23,14 @@ from eightfold.compat.tf_lite.probe_statistics import ProbeStatistics
 from eightfold.debugging.debugger import QuantizationDebugger
 from eightfold.debugging.options import QuantizationDebugOptions, listed_names
 from eightfold.errors import ConfigError, EightfoldWarning, ModelError, listing
+from eightfold.evaluate.ends import End, Ends, Sides
 from eightfold.evaluate.pairing import replayed
 from eightfold.files import PathLike, read_head
 from eightfold.frontends import open_float
 from eightfold.frontends.signatures import require_signatures, several_in
 from eightfold.graph.curves import floors_of, largest_logit
 from eightfold.graph.editing import clamp_bounds, values_by_name
+from eightfold.migrations.layer_names import as_named_in
 from eightfold.quant_config import QuantConfig
 
 
@@ -79,6 +81,19 @@ class TfliteFiles:
             raise ModelError("The model given as the float one is quantized. Pass the original.")
 
     @cached_property
+    def ends(self) -> Ends | None:
+        """How the files' inputs and outputs pair. Without it they go by position, as in TFLite."""
+        if self._float is None:
+            return None
+        try:
+            ends = Ends.between(_sides_of(parse(self._float)), _sides_of(self.model))
+        except ModelError as error:
+            ends, notes = None, [f"{error} Until then they are paired in order, as in TFLite."]
+        for note in ends.notes if ends else notes:
+            warnings.warn(note, EightfoldWarning, stacklevel=6)
+        return ends
+
+    @cached_property
     def debug_model(self) -> bytes:
         if probing.has_probes(self.model):
             return self.content
@@ -118,7 +133,9 @@ class TfliteFiles:
                 EightfoldWarning,
                 stacklevel=4,
             )
-        return ProbeStatistics(self.debug_model, self._float, options)
+        debug, ends, names = self.debug_model, self.ends, [*self.model.inputs]
+        order = ([*map(names.index, ends.inputs.values())], ends.outputs) if ends else None
+        return ProbeStatistics(debug, self._float, options, order)
 
     def debugger(self, data: TfliteData) -> QuantizationDebugger:
         """Eightfold's own debugger, on the file without its probes."""
@@ -130,7 +147,7 @@ class TfliteFiles:
                 float_model = serialize(probing.in_float(plain, probing.FloatWeights(self.model)))
                 plain = replace(plain, metadata={})
             quantized = serialize(plain)
-        source = data.source(self.model)
+        source = data.for_float_model(self.model, self.ends)
         return QuantizationDebugger(
             self._measured(float_model),
             source,
@@ -166,7 +183,8 @@ class TfliteFiles:
         if artifact.plan is None:
             key = self.model.signature if several_in(float_model) else None
             return parse(float_model, signature=key), {}
-        rewritten = replayed(open_float(self._measured(float_model)), artifact.as_qdq())
+        source = as_named_in(artifact.plan, open_float(self._measured(float_model)))
+        rewritten = replayed(source, artifact.as_qdq())
         values = values_by_name(rewritten.graph)
         limits = {
             Quantization.of(*site.qparams): _clip_limits_of(values[site.tensor])
@@ -174,6 +192,13 @@ class TfliteFiles:
             if site.kind != "weight" and site.scale is not None and site.tensor in values
         }
         return lower(rewritten.model), limits
+
+
+def _sides_of(model: Model) -> Sides:
+    return [
+        [End(k, x.shape, bool(x.quantization) or x.dtype.kind == "f") for k, x in side.items()]
+        for side in (model.inputs, model.outputs)
+    ]
 
 
 def _clip_limits_of(value: ir.Value) -> tuple[float, float]:

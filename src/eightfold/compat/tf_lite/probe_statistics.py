@@ -26,9 +26,19 @@ ByProbe = dict[str, dict[str, float]]
 
 
 class ProbeStatistics:
-    """Averages each debug metric over the samples. Layer metrics skip NaN."""
+    """Averages each debug metric over the samples. Layer metrics skip NaN.
 
-    def __init__(self, debug: bytes, float_model: bytes | None, options: CustomMetrics) -> None:
+    `order` has the debug model's position for each of the float model's inputs, and outputs.
+    """
+
+    def __init__(
+        self,
+        debug: bytes,
+        float_model: bytes | None,
+        options: CustomMetrics,
+        order: Sequence[Sequence[int]] | None,
+    ) -> None:
+        self._order = order
         self._direct = dict(options.layer_direct_compare_metrics or {})
         self._of_model = dict(options.model_debug_metrics or {})
         of_errors = _DEFAULT_METRICS | dict(options.layer_debug_metrics or {})
@@ -58,7 +68,10 @@ class ProbeStatistics:
                 for name, compare in self._direct.items():
                     tensors = model[probe.reference], model[probe.codes]
                     means.add(name, compare(*tensors, probe.scale, probe.zero_point))
-            expected = self._float(sample) if self._float else []
+            fed = [sample[at] for at in self._order[0]] if self._order else sample
+            expected = self._float(fed) if self._float else []
+            if self._order:  # A signature may list a tensor twice, which the interpreter does not.
+                outputs = [outputs[at] for at in self._order[1] if at < len(outputs)]
             for name, score in self._of_model.items():
                 overall.add(name, score(expected, outputs))
         by_probe = {probe.name: _means_as_numpy_scalars(means) for probe, means in layers.items()}

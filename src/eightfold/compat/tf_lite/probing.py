@@ -14,6 +14,7 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.backends.litert.lowering.fusion import pruned
 from eightfold.backends.litert.model import LAYERS, Model, Operator, Quantization, Tensor
+from eightfold.evaluate.pairing import relative_error
 
 PROBE = "NumericVerify"
 _PROBE_OPTIONS = {"tolerance": 5.0, "log_if_failed": False}  # Store the difference; never fail.
@@ -21,7 +22,6 @@ _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _FLOAT = np.dtype(np.float32)
 # Even 2-bit weights have a relative error below this limit. Unrelated weights are 1.4 apart.
 _MAX_RELATIVE_ERROR = 0.95
-_COMPARED_VALUES = 1024
 
 Limits = Mapping[Quantization, tuple[float, float]]
 """For each quantization, the bounds past which clipping its tensors leaves the output the same."""
@@ -59,7 +59,7 @@ class FloatWeights:
             return None
         first, values = min(stored), {i: _dequantize_constant(x) for i, x in stored.items()}
         errors = {
-            each: [_relative_error(each.input(index), values[index]) for index in stored]
+            each: [relative_error(_data_of(each.input(i)), values[i]) for i in stored]
             for each in self._known[operator.kind, first, stored[first].shape]
         }
         # Layers with tied weights are told apart by their biases, which come later in each list.
@@ -206,6 +206,10 @@ def _float_tensor_like(x: Tensor) -> Tensor:
     return Tensor(x.name, _FLOAT if x.quantization else x.dtype, x.shape)
 
 
+def _data_of(x: Tensor | None) -> Array | None:
+    return x.data if x else None
+
+
 def _is_quantized_constant(x: Tensor | None) -> bool:
     return x is not None and x.data is not None and x.quantization is not None
 
@@ -213,12 +217,3 @@ def _is_quantized_constant(x: Tensor | None) -> bool:
 def _dequantize_constant(x: Tensor) -> Array:
     assert x.data is not None and x.quantization is not None
     return x.quantization.dequantize(x.data)
-
-
-def _relative_error(original: Tensor | None, rounded: Array) -> float:
-    """The relative L2 error of `rounded` against `original`, on a subsample of the values."""
-    if original is None or original.data is None or original.data.shape != rounded.shape:
-        return math.inf
-    stride = rounded.size // _COMPARED_VALUES | 1
-    exact, rounded = (x.ravel()[::stride].astype(float) for x in (original.data, rounded))
-    return float(np.linalg.norm(rounded - exact) / (np.linalg.norm(exact) or 1))
