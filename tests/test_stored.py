@@ -14,7 +14,10 @@ from packaging.version import Version
 
 import eightfold as ef
 from eightfold.api import open_quantized
+from eightfold.evaluate.layer_map import LayerMap
+from eightfold.frontends import open_float
 from eightfold.inspection import inspect_model
+from eightfold.migrations.layer_names import with_short_names
 from tests.support import Graph, float_kernels, normal, run, sqnr
 from tests.support.keras_models import outputs_of, stored_model
 
@@ -113,6 +116,18 @@ def test_tflite_file_with_its_plan_and_its_turned_ends(folder):
     debugger = ef.QuantizationDebugger(source, x, quantized_model=file)
     assert debugger.verdict().healthy and not debugger.verdict().notes
     assert debugger.layer_statistics["up"]["weight_sqnr"] > 40
+
+
+@pytest.mark.slow
+def test_what_was_stored_under_the_long_names_of_a_tflite_file(folder):
+    source, x = folder / "chains-float.tflite", normal(24, 8, 8, 3)
+    old, new = folder / "chains-statistics.npz", ef.collect_statistics(source, x)
+    plans = [ef.quantize(source, statistics=each, effort="fast").plan for each in (old, new)]
+    assert plans[0].weight_site("conv2d_1") and plans[0].layers == plans[1].layers
+    graph = open_float(source)
+    assert with_short_names(ef.Statistics.load(old), graph).moments.keys() == new.moments.keys()
+    layer_map = LayerMap(graph, open_quantized(folder / "chains-int8.tflite"))
+    assert sum(x.weights is not None for x in layer_map.layers) == 3 and not layer_map.unpaired
 
 
 def test_tflite_file_with_two_signatures(folder):

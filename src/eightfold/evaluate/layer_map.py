@@ -169,6 +169,8 @@ class LayerMap:
         is_from_source = self.plan is None or self._pairing.original(node) is not None
         if not inputs or not is_from_source or any(subgraphs_of(node)) or node.op_type == "Shape":
             return False
+        if node.op_type == "Transpose" and self._pairing.original(node) is None:
+            return False  # It only changes the layout, as for a .tflite file's NHWC input.
         if node.name in self._rewritten and operator_for(node).role is Role.PASSES:
             return False  # No rule can name an inserted data mover, so the next layer owns it.
         is_rounded_for_it = any(not self._producer_layer(pair) for pair in inputs)
