@@ -133,6 +133,9 @@ def with_random_weights(model):
         if weight.dtype.is_floating:
             values = random.normal(0, 0.4, weight.shape)
             weight.assign(np.abs(values) + 0.5 if "variance" in weight.name else values)
+    for layer in model.layers:
+        if hasattr(layer, "finalize_state"):
+            layer.finalize_state()
     return model
 
 

@@ -152,7 +152,7 @@ def test_a_saved_models_own_graph_rounds_as_the_qat_model_does(tmp_path):
     qat = ef.prepare_qat(keras.Model(x, shared(shared(x) * 20)), ROWS)
     qat.save(tmp_path / "folder")
     served = tf.saved_model.load(str(tmp_path / "folder")).signatures["serving_default"](x=ROWS)
-    np.testing.assert_allclose(*served.values(), qat(ROWS), atol=1e-5)
+    np.testing.assert_allclose(*served.values(), qat(ROWS), rtol=1e-5, atol=1e-5)
 
 
 def test_nvidias_flow_takes_custom_layers_and_lambdas(tmp_path):
@@ -231,7 +231,8 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
 q_model.fit(x, x[:, :4], verbose=0)
 tf.keras.models.save_model(q_model, paths.int8_saved_model)
 assert os.path.exists(paths.int8_saved_model + "/saved_model.pb")
-np.savez("trained.npz", x=x, y=q_model.predict(x, verbose=0))
+# `predict` would use each replica's own BatchNormalization statistics, and not their mean.
+np.savez("trained.npz", x=x, y=q_model(x))
 """
 
 

@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -74,18 +75,19 @@ def load_keras2(
     if has_lambda and safe_mode:
         refuse_code(config)
     has_tf_keras = importlib.util.find_spec("tf_keras") is not None
-    # A Lambda's code was written for Keras 2, so that runs it if it can.
-    if not (has_tf_keras and has_lambda):
-        try:
-            with keras.saving.custom_object_scope(custom_objects or {}):
-                return _in_keras_3(path, config)
-        except NeedsKeras2 as cause:
-            if not has_tf_keras:
-                raise ModelError(
-                    f"{cause}. Install tf_keras, load the file with it and your custom_objects, "
-                    "and pass the model"
-                ) from None
-    return _tf_keras_saving().load_float(path, config, custom_objects, safe_mode)
+    if has_tf_keras and has_lambda:  # Its code was written for Keras 2.
+        return _tf_keras_saving().load_float(path, config, custom_objects, safe_mode)
+    try:
+        with keras.saving.custom_object_scope(custom_objects) if custom_objects else nullcontext():
+            model = _in_keras_3(path, config)
+    except NeedsKeras2 as cause:
+        if has_tf_keras:
+            return _tf_keras_saving().load_float(path, config, custom_objects, safe_mode)
+        raise ModelError(
+            f"{cause}. Install tf_keras, load the file with it and your custom_objects, and pass "
+            "the model"
+        ) from None
+    return _tf_keras_saving().confirmed(model, path, config) if has_tf_keras else model
 
 
 def _tf_keras_saving() -> Any:

@@ -73,6 +73,13 @@ def _pad(x: Any, paddings: Any, mode: str = "constant", constant_values: Any = 0
     return ops.pad(x, paddings, mode.lower(), constant_values if is_constant else None)
 
 
+def _gather(x: Any, indices: Any, axis: int = 0, batch_dims: int = 0) -> Any:
+    if batch_dims:
+        raise ValueError("batch_dims is not supported")
+    indices = np.array(indices, "int32") if isinstance(indices, list) else indices
+    return ops.take(_like(x, None), indices, axis)
+
+
 def _l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12, dim: Any = None) -> Any:
     squares = _reduction(ops.sum, x * x, dim if axis is None else axis, True)
     return x * ops.rsqrt(ops.maximum(squares, epsilon))
@@ -143,7 +150,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "convert_to_tensor": lambda x, dtype=None, dtype_hint=None: x,
     "depth_to_space": _depth_to_space,
     "expand_dims": lambda x, axis=None, dim=None: ops.expand_dims(x, dim if axis is None else axis),
-    "gather": lambda x, indices, axis=None: ops.take(_like(x, None), indices, axis or 0),
+    "gather": _gather,
     "gelu": lambda x, approximate=False: ops.gelu(x, approximate),
     "getitem": _getitem,
     "identity": lambda x: x,

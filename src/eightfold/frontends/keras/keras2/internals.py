@@ -78,8 +78,9 @@ def build_shapes(layer: Any) -> list[Any]:
     if isinstance(layer, tf_keras.layers.MultiHeadAttention):
         return [tuple(x) for x in (layer._query_shape, layer._value_shape, layer._key_shape)]
     shape = (layer.get_build_config() or {}).get("input_shape")
-    takes_states = isinstance(layer, tf_keras.layers.RNN) and isinstance(shape, list)
-    return [shape[0] if takes_states else shape]
+    if isinstance(layer, tf_keras.layers.RNN) and isinstance(shape, list):
+        return shape[:1]  # The others are the shapes of its initial state.
+    return [shape]
 
 
 def add_weight(model: Any, name: str, variable: Any, is_listed: bool) -> None:

@@ -73,7 +73,7 @@ def as_keras2_model(twin: Any) -> Any:
         internals.share_storage(variable, tf.Variable(value.numpy(), name=name, **options))
         keras2.add_weight(model, name, variable.value, is_listed=id(variable) in of_quantizers)
     keras2.add_weight(model, "quantizers_layout", hook.layout, is_listed=True)
-    object.__setattr__(model, "__class__", _qat_class(type(model)))
+    object.__setattr__(model, "__class__", _qat_class(model.__class__))
     return model
 
 
@@ -153,6 +153,10 @@ class Keras2QatModel(keras2.OpaqueInSavedModels):
 
     def get_build_config(self) -> None:
         """Nothing, since `from_config` builds the model."""
+
+
+# An .h5 file names the class without its package.
+tf_keras.saving.get_custom_objects()[QAT_CLASS] = Keras2QatModel
 
 
 def _built(source: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:

@@ -13,7 +13,11 @@ from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.keras2 import internals as keras2
 from eightfold.frontends.keras.keras2.files import refuse_code
 from eightfold.frontends.keras.keras2.qat import LIVE_MODELS, Keras2QatModel
+from eightfold.frontends.keras.keras2.twins import twin_of
 from eightfold.frontends.keras.qat.model import switch
+from eightfold.frontends.keras.reference import Reference
+from eightfold.frontends.keras.signature import Signature
+from eightfold.graph.agreement import agree
 
 
 def metadata_in(folder: Path) -> Any:
@@ -22,6 +26,20 @@ def metadata_in(folder: Path) -> Any:
 
 def load_float(path: Path, config: Mapping[str, Any], custom_objects: Any, safe_mode: bool) -> Any:
     return _loaded(path, config, custom_objects, False, safe_mode)
+
+
+def confirmed(model: Any, path: Path, config: Mapping[str, Any]) -> Any:
+    """Our Keras 3 `model` of a file, or `tf_keras`'s own if the two differ on random inputs."""
+    try:
+        own = load_float(path, config, None, safe_mode=True)
+        twin, signature = twin_of(own), Signature.of(model, None)
+        feeds = signature.random_feeds(next(signature.sample_sizes())[0])
+        ours, theirs = (
+            Reference(x, signature, internals.compute_in_float32)(feeds) for x in (model, twin)
+        )
+    except Exception:  # The file may hold classes that were ported to Keras 3, or need real inputs.
+        return model
+    return model if all(map(agree, ours, theirs)) else own
 
 
 def load_qat(

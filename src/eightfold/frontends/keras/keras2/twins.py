@@ -281,7 +281,7 @@ def _overridden(layer: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
 @contextmanager
 def _stateless(block: Any) -> Iterator[None]:
     """Under a StatelessScope, have Keras 2's variables start from it and leave changes in it."""
-    scope = internals.active_stateless_scope() if tf.executing_eagerly() else None
+    scope: Any = internals.active_stateless_scope() if tf.executing_eagerly() else None
     pairs = [pair for twin in twins_in(block) for pair in origin_of(twin).states] if scope else []
     before = [theirs.numpy() for _, theirs in pairs]
     for ours, theirs in pairs:
