@@ -10,6 +10,7 @@ SMOKE := --dist=load -m keras tests/test_stored.py
 QUICK_JAX := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
 BY_BACKEND := $(addprefix tests/frontends/keras/,test_errors.py test_own_model.py qat/test_fit.py)
 TENSORFLOW_CODE := tests/frontends/keras/test_tensorflow_code.py
+KERAS_2 := tests/frontends/keras/keras2
 HUB_TESTS := --dist=load tests/frontends/keras/test_keras_hub.py
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
@@ -28,7 +29,9 @@ test: .venv/.base
 # run on PyTorch, and only those that depend on the backend run on the others too.
 test-all: export REQUIRE_EXTRAS = 1
 test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
-	$(PYTEST) -m extras
+	$(PYTEST) -m extras --ignore=$(KERAS_2)
+	KERAS_BACKEND=tensorflow $(PYTEST) --dist=load $(KERAS_2)
+	$(QUICK_JAX) $(PYTEST) $(KERAS_2) -k "(test_files or test_live) and (sizes or custom or lambda)"
 	$(QUICK_JAX) $(PYTEST) -m "slow and not keras and not extras"
 	KERAS_BACKEND=torch $(PYTEST) -m "keras and slow and not extras"
 	$(QUICK_JAX) $(PYTEST) $(BY_BACKEND) -m "slow and not extras"
@@ -42,6 +45,8 @@ test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
 test-matrix: export REQUIRE_EXTRAS = 1
 test-matrix: test test-all
 	$(QUICK_JAX) $(PYTEST) -m "keras and slow and not extras"
+	$(QUICK_JAX) $(PYTEST) $(KERAS_2)
+	KERAS_BACKEND=torch $(PYTEST) $(KERAS_2)
 	KERAS_BACKEND=torch $(PYTEST) -m "keras and not slow and not extras"
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "keras and not extras"
 	PYTHONPATH=$(OLDEST_KERAS) KERAS_BACKEND=torch $(PYTEST) -m "keras and not extras"
@@ -73,9 +78,10 @@ clean:
 	$(INSTALL) --editable ".[keras,litert]" --group dev
 	touch $@
 
+# With their dependencies, keras-hub and tf_keras would each bring a second TensorFlow.
 .venv/.all: .venv/.base
 	$(INSTALL) --editable ".[keras,tensorflow,openvino]" --group backends --group hub
-	$(INSTALL) --no-deps keras-hub
+	$(INSTALL) --no-deps keras-hub tf_keras
 	touch $@
 
 .venv/keras-%: .venv/.base

@@ -27,8 +27,8 @@ _IN_KERAS = {
 }
 
 
-if "keras" in sys.modules:
-    keras_frontend()  # Registers the classes that keras.saving.load_model needs for a QAT model.
+if "keras" in sys.modules or "tf_keras" in sys.modules:
+    keras_frontend()  # Registers the classes that Keras's load_model needs for a QAT model.
 
 
 def set_enabled(model: Any, enabled: bool) -> None:

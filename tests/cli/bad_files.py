@@ -25,7 +25,7 @@ MODELS = {
     ),
     "opset.onnx": (damaged(lambda m: setattr(m.opset_import[0], "version", 99)), "opset 99"),
     "format.onnx": (damaged(lambda m: setattr(m, "ir_version", 99)), "IR version 99"),
-    "old.keras": (b"\x89HDF\r\n\x1a\n" + bytes(40), "Keras 2"),
+    "old.keras": (b"\x89HDF\r\n\x1a\n" + bytes(40), "damaged or cut off"),
     "missing.onnx": (None, "does not exist"),
     "missing.keras": (None, "does not exist"),
     "empty.onnx": (b"", "empty"),

@@ -40,7 +40,10 @@ def keras_frontend(purpose: str = "A Keras model") -> KerasFrontend:
     import_extra("keras", "keras", purpose)
     from eightfold.frontends.keras.versions import checked_frontend
 
-    return checked_frontend()
+    frontend = checked_frontend()
+    if "tf_keras" in sys.modules:  # This registers the class that its saved QAT models name.
+        importlib.import_module("eightfold.frontends.keras.keras2.qat")
+    return frontend
 
 
 def _torch_frontend() -> Frontend:

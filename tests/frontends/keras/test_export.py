@@ -228,9 +228,3 @@ def test_exporting_leaves_the_model_and_keras_as_they_were():
     exported(model)
     assert (model.to_json(), backend_add()) == before
     assert all("call" not in vars(layer) for layer in model.layers)
-
-
-def test_keras_2_is_named_as_the_problem():
-    legacy = type("Sequential", (), {"__module__": "tf_keras.src.engine.sequential"})()
-    with pytest.raises(ef.EightfoldError, match="Keras 2.*needs Keras 3"):
-        ef.quantize(legacy, normal(2, 3))

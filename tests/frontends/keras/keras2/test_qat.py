@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -243,3 +244,12 @@ def test_tf_keras_trains_on_two_devices_and_another_process_converts(tmp_path):
     tq.convert_saved_model_to_onnx(folder, tmp_path / "m.onnx")
     saved = np.load(tmp_path / "trained.npz")
     assert sqnr(run(tmp_path / "m.onnx", saved["x"]), saved["y"]) > 45
+
+
+@pytest.mark.parametrize("name", ["keras2-qat.h5", "keras2-qat.keras", "keras2-qat"])
+def test_a_stored_model_keeps_opening(name):
+    stored = Path(__file__).parents[3] / "stored/0.1"
+    expected = np.load(stored / "keras2-qat.npz")
+    qat = ef.load_qat(stored / name, compile=False)
+    np.testing.assert_allclose(qat(expected["x"]), expected["y"], atol=1.01 * expected["step"])
+    assert sqnr(ef.convert(stored / name).predict(expected["x"]), expected["y"]) > 40

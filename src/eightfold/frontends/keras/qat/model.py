@@ -30,7 +30,7 @@ from eightfold.rewrites.base import dump_rewrites, load_rewrites
 
 FORMAT_VERSION = 3
 _NO_H5 = (
-    "An .h5 file is in Keras 2's format, which cannot hold a QAT model. Save it with "
+    "An .h5 file is in Keras 2's format, which cannot hold a QAT model of Keras 3. Save it with "
     'save("name.keras"), or its weights with save_weights("name.weights.h5").'
 )
 _DESCRIPTION = "preparation"  # The key of the quantizers' description in a weights file.

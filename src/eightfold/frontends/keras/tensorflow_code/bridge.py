@@ -30,7 +30,9 @@ class Bridge:
         self._builder, self._graph = builder, tf.__internal__.FuncGraph("traced")
         # Each TensorFlow tensor's value, by name: a traced tensor, a weight, an array or sizes.
         self._values: dict[str, Any] = {}
-        self._weights = {id(x.handle): v for v in model.variables for x in _tf_variables(v)}
+        # On another backend, only a Keras 2 model has variables that TensorFlow can read.
+        owner = model if keras.backend.backend() == "tensorflow" else internals.source_of(model)
+        self._weights = {id(x.handle): v for v in owner.variables for x in _tf_variables(v)}
 
     @property
     def is_in_control_flow(self) -> bool:
@@ -113,10 +115,9 @@ class Bridge:
 
 def _tf_variables(weight: Any) -> Any:
     """The `tf.Variable`s behind a Keras weight: one per replica when distributed."""
-    if keras.backend.backend() != "tensorflow":
-        return []
     with internals.full_precision():
-        return getattr(weight.value, "values", [weight.value])
+        stored = weight.value if isinstance(weight, keras.Variable) else weight
+    return [x for x in getattr(stored, "values", [stored]) if isinstance(x, tf.Variable)]
 
 
 def _map_leaves(convert: Callable[[Any], Any], structure: Any) -> Any:
