@@ -85,7 +85,9 @@ class Paddle(Framework):
         return (module.full_name(),)
 
     def tensors(self, model: Any) -> dict[str, Any]:
-        return dict(model.named_parameters()) | dict(model.named_buffers())
+        found = dict(model.named_parameters()) | dict(model.named_buffers())
+        # A recurrent layer has a buffer for its dropout's state, which holds no memory on a CPU.
+        return {path: x for path, x in found.items() if not path.endswith("_dropout_state")}
 
     @contextmanager
     def keeping(self, tensors: Sequence[Any]) -> Iterator[None]:

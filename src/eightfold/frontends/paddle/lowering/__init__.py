@@ -2,11 +2,13 @@
 
 # Importing these modules registers their lowerings in LOWERINGS.
 from eightfold.frontends.paddle.lowering import (  # noqa: F401
+    detection,
     elementwise,
     layers,
     reductions,
     shapes,
     spatial,
+    suppression,
 )
 from eightfold.frontends.paddle.lowering.builder import LOWERINGS, POSITION
 from eightfold.frontends.paddle.lowering.program import lower, operators_of

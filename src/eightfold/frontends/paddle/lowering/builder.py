@@ -138,11 +138,28 @@ class Builder:
             output.name = self.name(f"{name}_output")
             if dtype:
                 output.dtype = _RESULT_TYPES.get(op_type, dtype)
+        if op_type == "TopK":
+            node.outputs[1].dtype = INT64
         self.nodes.append(node)
         return list(node.outputs)
 
     def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.several(1, op_type, *inputs, **attributes)[0]
+
+    def loop(self, count: ir.Value, step: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        """Stack the vectors that `step` makes from each index below `count`."""
+        index, going = ir.val(self.name("index"), INT64, []), ir.val(self.name("going"), BOOL, [])
+        outer, self.nodes = self.nodes, []
+        outputs = [self.emit("Identity", going), step(index)]
+        outputs[0].shape, outputs[1].shape = ir.Shape([]), ir.Shape([None])
+        body = ir.Graph([index, going], outputs, nodes=self.nodes, name=self.name("body"))
+        self.nodes = outer
+        result = self.emit("Loop", count, self.constant(True, BOOL), body=body)
+        result.dtype = outputs[1].dtype
+        return result
+
+    def length(self, x: ir.Value, axis: int) -> ir.Value:
+        return self.emit("Gather", self.emit("Shape", x), axis)
 
     def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
         if x.dtype == dtype:
@@ -201,7 +218,7 @@ class Builder:
 
 _RESULT_TYPES = {
     **dict.fromkeys("Equal Greater GreaterOrEqual Less LessOrEqual IsNaN IsInf".split(), BOOL),
-    **dict.fromkeys("Shape Size ArgMax ArgMin".split(), INT64),
+    **dict.fromkeys("Shape Size ArgMax ArgMin NonMaxSuppression NonZero".split(), INT64),
 }
 
 

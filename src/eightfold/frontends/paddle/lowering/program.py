@@ -120,10 +120,10 @@ def _make_graph_output(b: Builder, name: str, value: Any, earlier: list[ir.Value
 
 
 def _model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
-    read = {x: None for node in nodes for x in node.inputs if x and x.const_value is not None}
-    graph = ir.Graph(
-        inputs, outputs, nodes=nodes, initializers=[*read], opset_imports={"": OPSET}, name="paddle"
-    )
+    graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": OPSET}, name="paddle")
+    for x in (x for node in graph.all_nodes() for x in node.inputs):
+        if x and x.const_value is not None:
+            graph.register_initializer(x)
     model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="eightfold")
     passes.RemoveUnusedNodesPass()(model)
     # Paddle's shapes do not say which dynamic axes are the same, and ONNX's inference does.

@@ -173,15 +173,11 @@ class _PoolAxis:
         return last >= self.length + self.pads[0]
 
 
-def _length(b: Builder, x: ir.Value, axis: int) -> ir.Value:
-    return b.emit("Gather", b.emit("Shape", x), axis)
-
-
 def _crop_to_windows(b: Builder, x: ir.Value, axes: list[_PoolAxis]) -> ir.Value:
     """Crop the input after the last window, where ONNX's 'SAME' would need negative padding."""
     for at, axis in enumerate(axes, 2):
         if axis.kernel < axis.stride:
-            last = b.emit("Div", b.emit("Sub", _length(b, x, at), 1), axis.stride)
+            last = b.emit("Div", b.emit("Sub", b.length(x, at), 1), axis.stride)
             end = b.emit("Add", b.emit("Mul", last, axis.stride), [axis.kernel])
             x = b.emit("Slice", x, [0], end, [at])
     return x
@@ -194,7 +190,7 @@ def _unpadded_fraction(
 
     Paddle counts as much padding after the values as there is before them, whatever is there.
     """
-    length, count = _length(b, x, at), _length(b, y, at)
+    length, count = b.length(x, at), b.length(y, at)
     before = b.constant(axis.pads[0])
     if is_same:
         covered = b.emit("Add", b.emit("Mul", count, axis.stride), axis.kernel - axis.stride)
@@ -217,8 +213,8 @@ def _append_empty_pool_windows(
     for at, axis in enumerate(axes, 2):
         # Under 'SAME', the total padding is the kernel size minus the stride, if positive.
         padding = max(axis.kernel - axis.stride, 0) if is_same else sum(axis.pads)
-        spare = b.emit("Add", _length(b, x, at), padding - axis.kernel + 2 * axis.stride - 1)
-        count = b.emit("Sub", b.emit("Div", spare, axis.stride), _length(b, y, at))
+        spare = b.emit("Add", b.length(x, at), padding - axis.kernel + 2 * axis.stride - 1)
+        count = b.emit("Sub", b.emit("Div", spare, axis.stride), b.length(y, at))
         missing.append(b.unsqueeze(count, [0]))
     pads = b.emit("Concat", b.constant([0] * (len(axes) + 4)), *missing, axis=0)
     fill = np.finfo(np.float32).min if op_type == "MaxPool" else 0
