@@ -45,11 +45,16 @@ class Original(ABC):
     Attributes:
         file: The file that holds its graph.
         notes: What the user must know of the translation.
+        remedy: What the user can do about a step that cannot be translated.
     """
 
     framework: str
     file: Path
     notes: Sequence[str] = ()
+    remedy = (
+        "Write that step with other operations or move it out of the model, and save the model "
+        "again."
+    )
 
     @abstractmethod
     def run(self, feeds: Feeds) -> list[Array]:
@@ -58,6 +63,10 @@ class Original(ABC):
     @abstractmethod
     def first_difference(self, feeds: Feeds) -> str | None:
         """Name the first operation or layer whose ONNX result differs from the original's."""
+
+    def differs_only_in_selection(self, feeds: Feeds) -> bool:
+        """Whether all agrees but a choice among boxes, which a tie or a rounding error can tip."""
+        return False
 
 
 class TranslatedFrontend(OnnxFrontend):
@@ -154,13 +163,14 @@ class _TranslationCheck:
                 continue
             where = None
             with suppress(Exception):  # A failure to locate the mismatch must not hide it.
+                if self._original.differs_only_in_selection(feeds):
+                    return
                 where = self._original.first_difference(feeds)
             raise ModelError(
                 f"On {what} of shape { {name: x.shape for name, x in feeds.items()} }, the ONNX "
                 f"form of {self._original.file} differs from {self._original.framework} in the "
                 f"output {self._comparison.session.outputs[at]!r}"
-                f"{f', from {where} on' if where else ''}. Write that step with other "
-                "operations or move it out of the model, and save the model again."
+                f"{f', from {where} on' if where else ''}. {self._original.remedy}"
             )
 
     def explain_no_comparison(self, specs: Sequence[InputSpec]) -> None:
@@ -183,7 +193,7 @@ class _TranslationCheck:
     def _translation_error(self, cause: ModelError) -> ModelError:
         return ModelError(
             f"The ONNX form of {self._original.file} fails. {str(cause).strip()}\nCheck that the "
-            "file is whole and that any data suits it, or write that step with other operations."
+            f"file is whole and that any data suits it. {self._original.remedy}"
         )
 
 

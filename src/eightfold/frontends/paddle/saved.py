@@ -1,7 +1,8 @@
-"""The front end for Paddle's saved inference models, as `paddle.jit.save` writes them."""
+"""The front end for Paddle's saved inference models, in the formats of Paddle 3 and Paddle 2."""
 
 import json
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,12 +18,19 @@ from eightfold.config.rules import Scope
 from eightfold.data import Source
 from eightfold.errors import ModelError, listing
 from eightfold.files import read_head
-from eightfold.frontends.paddle import import_paddle
-from eightfold.frontends.paddle.lowering import POSITION, lower, operators_of
-from eightfold.frontends.paddle.weights_file import tensor_shapes
+from eightfold.frontends.paddle import import_paddle, old_format
+from eightfold.frontends.paddle.lowering import (
+    POSITION,
+    SUPPRESSIONS,
+    CannotLower,
+    kind_of,
+    lower,
+    operators_of,
+)
+from eightfold.frontends.paddle.weights_file import require_shapes, tensor_shapes
 from eightfold.frontends.rehearsal import rehearse
 from eightfold.frontends.translated import ORIGINAL, Feeds, Original, TranslatedFrontend
-from eightfold.graph.agreement import agree
+from eightfold.graph.agreement import Comparison, agree
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Session
@@ -30,7 +38,7 @@ from eightfold.graph.storage import GIVEN_BYTES, SOURCE_FILES
 
 _PROGRAM, _WEIGHTS, _OLD_PROGRAM = ".json", ".pdiparams", ".pdmodel"
 _SUFFIXES = (_PROGRAM, _WEIGHTS, _OLD_PROGRAM)
-_ADVICE = "Save the model again with paddle.jit.save."
+_ADVICE = "Copy or download its files again, or save the model again with paddle.jit.save."
 _PARAMETER = re.compile(r"(.+)\.[wb]_\d+")  # A parameter's name starts with its layer's name.
 
 
@@ -107,7 +115,7 @@ class SavedPaddleFrontend(TranslatedFrontend):
 
 def _load_as_onnx(prefix: Path) -> ir.Model:
     saved = _SavedProgram(prefix)
-    opened = saved.lowered(saved.outputs)
+    opened = saved.lowered(saved.inputs, saved.outputs)
     counts: Counter[str] = Counter()
     for node in opened.graph:
         name = saved.paths[node.meta[POSITION]] + node.op_type
@@ -142,11 +150,8 @@ def _validated_model_files(prefix: Path) -> list[Path]:
     """The paths of the program and any weights file, validated since Paddle does not do so."""
     program, weights = _path_with_suffix(prefix, _PROGRAM), _path_with_suffix(prefix, _WEIGHTS)
     if not program.exists() and (old := _path_with_suffix(prefix, _OLD_PROGRAM)).exists():
-        raise ModelError(
-            f"{old} has the format of Paddle 2. Build the layer in Paddle 3 and save it with "
-            "paddle.jit.save, which writes JSON, or export this file with paddle2onnx."
-        )
-    if not _has_weights(program):
+        read_head(program := old, ModelError)
+    if not (weights.exists() if program.suffix == _OLD_PROGRAM else _has_weights(program)):
         return [program]
     tensor_shapes(weights)
     return [program, weights]
@@ -160,21 +165,23 @@ class _SavedProgram(Original):
     def __init__(self, prefix: Path) -> None:
         self._prefix, self.files = prefix, _validated_model_files(prefix)
         self.file, weights = self.files[0], _path_with_suffix(prefix, _WEIGHTS)
+        self._is_old = self.file.suffix == _OLD_PROGRAM
+        self.remedy = _remedy(self.file)
         self._paddle = paddle = import_paddle()
         self._scope = paddle.static.Scope()
         try:
             with self._static_mode_scope():
                 self._executor = paddle.static.Executor(paddle.CPUPlace())
-                loaded = paddle.static.load_inference_model(str(prefix), self._executor)
-            self.program, _, fetched = loaded
-            if weights in self.files:
-                self._check_weight_shapes(weights)
+                self.program = self._load(weights)
             ops = operators_of(self.program)
-            feeds = [op for op in ops if op.name() in ("pd_op.data", "pd_op.feed")]
-            self.inputs = {op.attrs()["name"]: op.result(0) for op in feeds}
-            names = [op.attrs()["name"] for op in ops if op.name() == "pd_op.fetch"]
-            self.outputs = dict(zip(names, fetched, strict=True))
-            self.paths = [op.attrs().get("struct_name", "/") for op in ops]
+            self.inputs = {name: op.result(0) for name, op in _ends(ops, "data", "feed")}
+            self.outputs = {name: op.operand_source(0) for name, op in _ends(ops, "fetch")}
+            self.paths = [
+                old_format.layer_path(op) if self._is_old else op.attrs().get("struct_name", "/")
+                for op in ops
+            ]
+        except ModelError:
+            raise
         except Exception as cause:  # Paddle's errors share no narrower base.
             raise ModelError(
                 f"Paddle cannot load {prefix}: {self.file.name} is damaged or comes from a newer "
@@ -190,22 +197,29 @@ class _SavedProgram(Original):
         with _dygraph_guard(None), self._paddle.static.scope_guard(self._scope):
             yield
 
-    def _check_weight_shapes(self, file: Path) -> None:
-        """Raise unless the stored shapes, sorted by name, match: Paddle does not check them."""
-        ops = [op for op in self.program.global_block().ops if op.name() == "builtin.parameter"]
-        values = {op.attrs()["parameter_name"]: op.result(0) for op in ops}
-        wanted = [list(values[name].shape) for name in sorted(values) if values[name].persistable]
-        if tensor_shapes(file) != wanted:
-            raise ValueError("The weights have other shapes than the program's parameters")
+    def _load(self, weights: Path) -> Any:
+        if self._is_old:
+            return old_format.load(self.file, weights, self._scope)
+        program, _, _ = self._paddle.static.load_inference_model(str(self._prefix), self._executor)
+        if weights in self.files:
+            ops = [op for op in program.global_block().ops if op.name() == "builtin.parameter"]
+            values = {op.attrs()["parameter_name"]: op.result(0) for op in ops}
+            require_shapes(weights, {name: x.shape for name, x in values.items() if x.persistable})
+        return program
 
     def parameters(self) -> dict[str, Array]:
         names = [op.attrs().get("parameter_name") for op in self.program.global_block().ops]
         found = {name: self._scope.find_var(name) for name in names if name}
         return {name: np.array(held.get_tensor()) for name, held in found.items() if held}
 
-    def lowered(self, outputs: Mapping[str, Any]) -> ir.Model:
+    def lowered(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> ir.Model:
         try:
-            return lower(self.program, self.inputs, outputs, self.parameters(), self._layer_at)
+            return lower(self.program, inputs, outputs, self.parameters(), self._layer_at)
+        except CannotLower as cause:
+            raise ModelError(
+                f"{self.file} has operators that Eightfold cannot convert:{cause.reasons}\n"
+                f"{self.remedy}"
+            ) from None
         except ModelError as cause:
             raise ModelError(f"{self.file}: {cause}") from cause
         except Exception as cause:  # Lowerings fail in any way on a malformed operator.
@@ -219,9 +233,9 @@ class _SavedProgram(Original):
         return f"the layer {path!r}" if path else "the model's own `forward`"
 
     def run(self, feeds: Feeds) -> list[Array]:
-        return self._run_and_fetch(feeds, [*self.outputs.values()])
+        return self.fetch(feeds, [*self.outputs.values()])
 
-    def _run_and_fetch(self, feeds: Feeds, values: list[Any]) -> list[Array]:
+    def fetch(self, feeds: Feeds, values: list[Any]) -> list[Array]:
         try:
             with self._static_mode_scope():
                 return list(self._executor.run(self.program, dict(feeds), values))
@@ -229,15 +243,33 @@ class _SavedProgram(Original):
             reason = " ".join(str(cause).split())
             raise ModelError(f"Paddle cannot run {self.file} on this data: {reason}") from cause
 
-    def first_difference(self, feeds: Feeds) -> str | None:
-        """Find the first differing layer, in a copy without fetch ops, to fetch inner tensors."""
+    def _without_fetches(self) -> "_SavedProgram":
+        """A copy from which inner tensors can be fetched."""
         fresh = _SavedProgram(self._prefix)
         block = fresh.program.global_block()
         for op in [op for op in block.ops if op.name() == "pd_op.fetch"]:
             block.remove_op(op)
-        return fresh._first_differing_layer(feeds)
+        return fresh
 
-    def _first_differing_layer(self, feeds: Feeds) -> str | None:
+    def differs_only_in_selection(self, feeds: Feeds) -> bool:
+        """Compare all that comes before each NMS, and all that follows from Paddle's own choice."""
+        fresh = self._without_fetches()
+        ops = [op for op in operators_of(fresh.program) if kind_of(op) in SUPPRESSIONS]
+        if not ops:
+            return False
+        before = {f"before {x.hash()}": x for op in ops for x in op.operands_source()[:2]}
+        after = {f"after {x.hash()}": x for op in ops for x in op.results() if x.initialized()}
+        compared = before | fresh.outputs
+        values = fresh.fetch(feeds, [*after.values(), *compared.values()])
+        feeds, expected = {**feeds, **dict(zip(after, values, strict=False))}, values[len(after) :]
+        comparison = Comparison(fresh.lowered(fresh.inputs | after, compared))
+        pairs = enumerate(zip(comparison.session(feeds), expected, strict=True))
+        return all(comparison.agrees(feeds, at, ours, theirs) for at, (ours, theirs) in pairs)
+
+    def first_difference(self, feeds: Feeds) -> str | None:
+        return self._without_fetches().first_differing_layer(feeds)
+
+    def first_differing_layer(self, feeds: Feeds) -> str | None:
         """Compare only each layer's last tensor, since a lowering may fuse the earlier ones."""
         ops, ends = operators_of(self.program), dict[str, int]()
         for position, op in enumerate(ops):
@@ -245,12 +277,32 @@ class _SavedProgram(Original):
                 ends[self.paths[position]] = position
         positions = sorted(ends.values())
         values = {f"probe {position}": ops[position].result(0) for position in positions}
-        actual = Session(self.lowered(values))(feeds)
-        expected = self._run_and_fetch(feeds, [*values.values()])
+        actual = Session(self.lowered(self.inputs, values))(feeds)
+        expected = self.fetch(feeds, [*values.values()])
         for position, ours, theirs in zip(positions, actual, expected, strict=True):
             if not agree(ours, theirs):
                 return self._layer_at(position)
         return None
+
+
+def _ends(ops: list[Any], *kinds: str) -> list[tuple[str, Any]]:
+    """The names and operators of a program's inputs or outputs, in the order of its signature."""
+    found = sorted(
+        (op for op in ops if kind_of(op) in kinds), key=lambda x: x.attrs().get("col", 0)
+    )
+    return [(op.attrs()["name"], op) for op in found]
+
+
+def _remedy(file: Path) -> str:
+    """What someone can do who has the files of a model, and not its code."""
+    arguments = ["--model_dir", str(file.parent), "--model_filename", file.name]
+    arguments += ["--params_filename", file.with_suffix(_WEIGHTS).name, "--save_file", "model.onnx"]
+    return (
+        "Convert the model with Paddle's own exporter, which knows other operators, and pass the "
+        f"ONNX file:\n    pip install paddle2onnx\n    paddle2onnx {shlex.join(arguments)}\n"
+        "Or save the part before that step as a model of its own, as the manual's page on Paddle "
+        "shows under 'Missing operators'."
+    )
 
 
 def _has_weights(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Validates a `.pdiparams` file, whose stored sizes Paddle would allocate without a check."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -34,6 +34,12 @@ def tensor_shapes(path: Path) -> list[list[int]]:
     if end != size:
         raise ModelError(f"{path} is cut off or damaged. Copy it or save the model again.")
     return shapes
+
+
+def require_shapes(path: Path, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Raise unless the stored shapes, sorted by name, match: Paddle does not check them."""
+    if tensor_shapes(path) != [list(shapes[name]) for name in sorted(shapes)]:
+        raise ValueError("The weights have other shapes than the program's parameters")
 
 
 def _read_tensor_header(file: BinaryIO) -> tuple[int, list[int]]:

@@ -8,9 +8,17 @@ from eightfold.frontends.paddle.lowering import (  # noqa: F401
     reductions,
     shapes,
     spatial,
-    suppression,
 )
-from eightfold.frontends.paddle.lowering.builder import LOWERINGS, POSITION
-from eightfold.frontends.paddle.lowering.program import lower, operators_of
+from eightfold.frontends.paddle.lowering.builder import LOWERINGS, POSITION, kind_of
+from eightfold.frontends.paddle.lowering.program import CannotLower, lower, operators_of
+from eightfold.frontends.paddle.lowering.suppression import SUPPRESSIONS
 
-__all__ = ["LOWERINGS", "POSITION", "lower", "operators_of"]
+__all__ = [
+    "LOWERINGS",
+    "POSITION",
+    "SUPPRESSIONS",
+    "CannotLower",
+    "kind_of",
+    "lower",
+    "operators_of",
+]

@@ -29,6 +29,7 @@ class Unsupported(Exception):
 
     def __init__(self, reason: str, remedy: str = "Write that step with other operations") -> None:
         super().__init__(f"{reason}. {remedy}.")
+        self.reason = reason
 
 
 def lowers(names: str | Iterable[str]) -> Callable[[Lowering], Lowering]:

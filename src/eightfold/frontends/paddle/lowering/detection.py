@@ -23,7 +23,7 @@ def _width_and_height(b: Builder, x: ir.Value) -> ir.Value:
 
 
 def _cells(b: Builder, x: ir.Value) -> ir.Value:
-    """The column and the row of each position of a feature map, with the axes (height, width, 2)."""
+    """The column and row of each position of a feature map, with the axes (height, width, 2)."""
     rows, columns = (b.emit("Range", 0, b.length(x, axis), 1) for axis in (2, 3))
     size = b.emit("Concat", b.emit("Shape", x, start=2), [1], axis=0)
     parts = b.unsqueeze(columns, [0, 2]), b.unsqueeze(rows, [1, 2])

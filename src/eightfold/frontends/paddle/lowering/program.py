@@ -1,6 +1,7 @@
 """Walks a program, and makes a model of the nodes that its outputs need."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import onnx_ir as ir
@@ -29,6 +30,16 @@ _UNKNOWN = Unsupported(
 )
 
 
+class CannotLower(ModelError):
+    """Every operator of a program that has no ONNX form, each with how to change the layer's code.
+
+    Attributes:
+        reasons: The same list without those remedies, for the owner of a file who has no code.
+    """
+
+    reasons = ""
+
+
 def operators_of(program: Any) -> list[Any]:
     """The program's top-level operators, in order.
 
@@ -44,7 +55,10 @@ def lower(
     parameters: Mapping[str, Array],
     where: Callable[[int], str],
 ) -> ir.Model:
-    """Lower the program to float ONNX. `where` names the layer at a position, for errors."""
+    """Lower the program to float ONNX. `where` names the layer at a position, for errors.
+
+    An operator whose results are among the `inputs` is left out.
+    """
     b = Builder([*inputs, *outputs, *parameters])
     feeds = [_make_graph_input(name, value) for name, value in inputs.items()]
     b.values.update({value.hash(): x for value, x in zip(inputs.values(), feeds, strict=True)})
@@ -54,17 +68,45 @@ def lower(
             b.values[op.result(0).hash()] = stored(name, parameters[name])
         elif name:  # Some parameters hold no values, such as an RNN's dropout state.
             b.values[op.result(0).hash()] = None
-    for b.position, b.op in enumerate(operators_of(program)):
-        try:
-            _lower_operator(b)
-        except Unsupported as cause:
-            raise ModelError(
-                f"Cannot export Paddle's operator {b.kind!r} in {where(b.position)}: {cause}"
-            ) from None
+    given = {value.hash() for value in inputs.values()}
+    b.absorbed.update(op.id() for op in operators_of(program) if given & _result_hashes(op))
+    _lower_operators(b, program, where)
     results: list[ir.Value] = []
     for name, value in outputs.items():
         results.append(_make_graph_output(b, name, value, results))
     return _model(b.nodes, feeds, results)
+
+
+def _result_hashes(op: Any) -> set[int]:
+    return {value.hash() for value in op.results()}
+
+
+def _lower_operators(b: Builder, program: Any, where: Callable[[int], str]) -> None:
+    """Lower every operator, and go on after one that has no ONNX form, to name them all at once."""
+    failures: dict[tuple[str, str], tuple[str, Unsupported]] = {}
+    for b.position, b.op in enumerate(operators_of(program)):
+        try:
+            _lower_operator(b)
+        except Unsupported as cause:
+            place = f"{b.kind!r} in {where(b.position)}"
+            failures.setdefault((b.kind, cause.reason), (place, cause))
+            b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
+        except Exception:  # A lowering may fail in any way on a stand-in.
+            if not failures:
+                raise
+            b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
+    if failures:
+        lines = "".join(f"\n- {place}: {cause}" for place, cause in failures.values())
+        error = CannotLower(f"Cannot export these operators of Paddle's:{lines}")
+        error.reasons = "".join(f"\n- {place}: {x.reason}." for place, x in failures.values())
+        raise error
+
+
+def _stand_in(value: Any) -> ir.Value | None:
+    """A tensor of the same type and shape as a result that could not be lowered."""
+    with suppress(Exception):  # It may be a list, or have a type that ONNX lacks.
+        return ir.val("missing", onnx_type(value.dtype), _onnx_shape_of(value))
+    return None
 
 
 def _lower_operator(b: Builder) -> None:

@@ -166,6 +166,8 @@ def _unstack(b: Builder, a: Attributes, x: ir.Value) -> list[ir.Value]:
 @lowers("slice strided_slice")
 def _slice(b: Builder, a: Attributes, x: ir.Value, *bounds: Integers) -> ir.Value:
     axes, dropped = list(a["axes"]), list(a.get("decrease_axis", ()))
+    if len(dropped) == rank(x) and b.op.result(0).shape:  # Before 2.5, Paddle had no scalars.
+        dropped.pop()
     starts, ends, *steps = map(b.vector, bounds)
     if len(axes) == 1 and dropped == axes and (index := known(starts)) is not None:
         return b.emit("Gather", x, b.constant(index[0]), axis=axes[0])
@@ -200,6 +202,14 @@ def _expand(b: Builder, a: Attributes, x: ir.Value, shape: Integers) -> ir.Value
 @lowers("expand_as")
 def _expand_as(b: Builder, a: Attributes, x: ir.Value, like: ir.Value | None) -> ir.Value:
     return b.emit("Expand", x, b.emit("Shape", like) if like else list(a["target_shape"]))
+
+
+@lowers("meshgrid")
+def _meshgrid(b: Builder, a: Attributes, vectors: list[ir.Value]) -> list[ir.Value]:
+    shape = b.emit("Concat", *(b.emit("Shape", x) for x in vectors), axis=0)
+    axes = range(len(vectors))
+    turned = (b.unsqueeze(x, [i for i in axes if i != at]) for at, x in enumerate(vectors))
+    return [b.emit("Expand", x, shape) for x in turned]
 
 
 @lowers("tile")

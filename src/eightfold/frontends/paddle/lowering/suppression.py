@@ -21,7 +21,7 @@ from eightfold.frontends.paddle.lowering.builder import (
 from eightfold.frontends.paddle.lowering.detection import image_of_each_region
 
 SUPPRESSIONS = ("matrix_nms", "multiclass_nms3")
-_DROPPED = np.finfo(np.float32).min  # The score of a box that is out of the running.
+_DROPPED = -1e30  # The score of a box that is out of the running.
 
 
 class _Candidates:
