@@ -61,9 +61,11 @@ class RankedRows:
         # Boxes, scores and classes in outputs of their own are columns of one table.
         tables = {i: [_as_rows(x[i], axis) for x in (expected, actual)] for i, axis in axes.items()}
         shapes = {index: [x.shape[:2] for x in pair] for index, pair in tables.items()}
-        joint = [index for index in tables if shapes[index] == next(iter(shapes.values()))]
-        if not joint:
+        if not tables:
             return Matched(list(expected), list(actual))
+        # Not simply the first, which may hold each image's count of rows.
+        widest = max(tables, key=lambda index: tables[index][0].shape[2])
+        joint = [index for index in tables if shapes[index] == shapes[widest]]
         wanted, found = (
             np.concatenate([tables[i][side] for i in joint], axis=2, dtype=float) for side in (0, 1)
         )
@@ -78,7 +80,8 @@ class RankedRows:
             for side, table in enumerate(tables[index]):
                 rows = [x[matched[side]] for x, matched in zip(table, pairs, strict=True)]
                 outputs[side][index] = np.concatenate(rows)
-        return Matched(*outputs, sum(missed), sum(weights), wanted.shape[0] * wanted.shape[1])
+        count = wanted.shape[0] * min(wanted.shape[1], _MOST_ROWS)
+        return Matched(*outputs, sum(missed), sum(weights), count)
 
 
 def _row_counts_after_ranking(graph: ir.Graph) -> dict[ir.Value, int | None]:
@@ -128,12 +131,18 @@ def _as_rows(output: Array, axis: int) -> Array:
     """An output as (samples, rows, columns). Rows on the first axis count as one sample."""
     table = np.moveaxis(output, axis, 1) if axis else output[None]
     columns = int(np.prod(table.shape[2:]))
-    return table.reshape(*table.shape[:2], columns)[:, :_MOST_ROWS]
+    return table.reshape(*table.shape[:2], columns)
 
 
 def _match(wanted: Array, found: Array, is_label: Array) -> tuple[Array, float, float]:
     """Match rows greedily, best first. Returns the pairs, the missed weight and the total."""
     wanted, found = (np.nan_to_num(x, posinf=0, neginf=0) for x in (wanted, found))
+    orders, score = [np.arange(len(x)) for x in (wanted, found)], None
+    if _has_class_then_score(np.concatenate([wanted, found])[:, ~is_label]):
+        label, score = np.flatnonzero(~is_label)[:2]
+        is_label = is_label | (np.arange(len(is_label)) == label)
+        orders = [np.argsort(-x[:, score], kind="stable") for x in (wanted, found)]
+    wanted, found = wanted[orders[0][:_MOST_ROWS]], found[orders[1][:_MOST_ROWS]]
     pairs = []
     if len(wanted) and len(found):
         # Floor the spread, since one row or nearly equal scores would give almost none.
@@ -148,11 +157,22 @@ def _match(wanted: Array, found: Array, is_label: Array) -> tuple[Array, float, 
                 is_free[nearest] = False
                 pairs.append((index, nearest))
     matched = np.array(pairs, int).reshape(-1, 2).T
-    weights = _weights(wanted[:, ~is_label])
+    weights, others = (
+        _weights(x[:, ~is_label]) if score is None else x[:, score] for x in (wanted, found)
+    )
     # Rows beyond float's count are false detections.
-    invented = _weights(found[:, ~is_label])[len(wanted) :].sum()
+    invented = others[len(wanted) :].sum()
     missed = weights.sum() - weights[matched[0]].sum() + invented
-    return matched, float(missed), float(weights.sum() + invented)
+    unsorted = np.array([order[rows] for order, rows in zip(orders, matched, strict=True)])
+    return unsorted, float(missed), float(weights.sum() + invented)
+
+
+def _has_class_then_score(rows: Array) -> bool:
+    """Whether rows are a class, a score and a box, as Paddle's are. Those come class by class."""
+    if rows.shape[1] != 6:
+        return False
+    labels, scores = rows[:, 0], rows[:, 1]
+    return bool(((labels == labels.round()) & (scores > 0) & (scores <= 1)).all())
 
 
 def _weights(rows: Array) -> Array:

@@ -35,9 +35,10 @@ class CannotLower(ModelError):
 
     Attributes:
         reasons: The same list without those remedies, for the owner of a file who has no code.
+        position: The position of the first of those operators.
     """
 
-    reasons = ""
+    reasons, position = "", 0
 
 
 def operators_of(program: Any) -> list[Any]:
@@ -83,22 +84,23 @@ def _result_hashes(op: Any) -> set[int]:
 
 def _lower_operators(b: Builder, program: Any, where: Callable[[int], str]) -> None:
     """Lower every operator, and go on after one that has no ONNX form, to name them all at once."""
-    failures: dict[tuple[str, str], tuple[str, Unsupported]] = {}
+    failures: dict[tuple[str, str], tuple[int, Unsupported]] = {}
     for b.position, b.op in enumerate(operators_of(program)):
         try:
             _lower_operator(b)
         except Unsupported as cause:
-            place = f"{b.kind!r} in {where(b.position)}"
-            failures.setdefault((b.kind, cause.reason), (place, cause))
+            failures.setdefault((b.kind, cause.reason), (b.position, cause))
             b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
         except Exception:  # A lowering may fail in any way on a stand-in.
             if not failures:
                 raise
             b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
     if failures:
-        lines = "".join(f"\n- {place}: {cause}" for place, cause in failures.values())
+        found = [(f"\n- {kind!r} in {where(at)}: ", x) for (kind, _), (at, x) in failures.items()]
+        lines = "".join(f"{place}{cause}" for place, cause in found)
         error = CannotLower(f"Cannot export these operators of Paddle's:{lines}")
-        error.reasons = "".join(f"\n- {place}: {x.reason}." for place, x in failures.values())
+        error.reasons = "".join(f"{place}{cause.reason}." for place, cause in found)
+        error.position = min(at for at, _ in failures.values())
         raise error
 
 
