@@ -162,6 +162,22 @@ def test_suppression_may_keep_another_number_of_rows(kept, word):
     assert verdict(found[:kept], found, model=model) == word
 
 
+BY_CLASS = """g (float[1, 99, 4] b, float[1, 1, 99] s, float[99, 6] all)
+    => (int64[N] count, float[K, 6] found) {
+    kept = NonMaxSuppression(b, s) at = Gather<axis = 1>(kept, two) found = Gather(all, at)
+    count = ReduceMax<axes = [0]>(at) }"""
+
+
+def test_detections_that_come_class_by_class_weigh_their_scores():
+    model, count = model_from(BY_CLASS, two=np.array(2)), np.array([30])
+    labels, scores = np.repeat([40, 41], [27, 3]), np.repeat([0.01, 0.9], [27, 3])
+    found = np.float32(np.c_[labels, scores, BOXES])
+    assert verdict([count, found], [count, found[10:]], model=model) == "good"
+    assert verdict([count, found], [count, found[:27]], model=model) == "ruined"
+    renamed = np.float32(np.c_[np.full(30, 40), scores, BOXES])
+    assert verdict([count, found], [count, renamed], model=model) == "ruined"
+
+
 def test_sounds_of_other_lengths_go_by_their_spectra():
     sound = normal(1, 20000).cumsum(axis=1) % 1 - 0.5
     assert verdict(sound, sound[:, 300:], "audio") == "good"

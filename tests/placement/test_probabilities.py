@@ -5,7 +5,7 @@ import pytest
 
 import eightfold as ef
 from eightfold import quanters
-from tests.support import model_from, normal, run
+from tests.support import float_kernels, model_from, normal, run
 from tests.support.litert import ends, operators
 from tests.support.packages import need
 
@@ -175,3 +175,15 @@ def test_it_fires_after_training_on_quiet_clips_in_keras(head, target):
     for _ in range(8):
         qat(QUIET, training=True)
     assert_fires(qat)
+
+
+@pytest.mark.parametrize("are_bins", [True, False])
+def test_a_softmax_over_bins_is_decoded_in_float(are_bins):
+    bins = np.arange(8, dtype="f") if are_bins else normal(8)
+    model = model_from(
+        """g (float[N, 16, 4, 4] x) => (y) { z = Conv(x, w) p = Softmax<axis = 1>(z)
+        t = Transpose<perm = [0, 1, 3, 2]>(p) y = Conv(t, bins) }""",
+        w=(8, 16, 1, 1),
+        bins=bins.reshape(1, 8, 1, 1),
+    )
+    assert float_kernels(ef.quantize(model, normal(16, 16, 4, 4), effort="fast")) == are_bins

@@ -168,6 +168,23 @@ def normalizes_joined_branches(node: ir.Node) -> bool:
     return operator_of(before) == "Concat"
 
 
+def decodes_bins(node: ir.Node) -> bool:
+    """Whether a product takes a Softmax's mean over evenly spaced bins, as for a box's sides.
+
+    That is the decoding of Generalized Focal Loss (Li et al., 2020), as in PP-YOLOE and PicoDet.
+    """
+    if operator_for(node).role is not Role.WEIGHTED:
+        return False
+    before = operand(node).producer()
+    while before and operator_for(before).role is Role.PASSES:
+        before = operand(before).producer()
+    bins = constant_of(operand(node, 1)) if operator_of(before) == "Softmax" else None
+    if bins is None or bins.squeeze().ndim != 1 or bins.size < 3:
+        return False
+    steps = np.diff(bins.ravel())
+    return bool(steps[0] > 0 and np.allclose(steps, steps[0]))
+
+
 def is_pointwise(node: ir.Node) -> bool:
     """Whether each result depends on one value of one tensor, as in ReLU, `x / 6` and SiLU."""
     if _is_unary_elementwise(node):

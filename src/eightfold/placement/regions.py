@@ -28,6 +28,7 @@ from eightfold.graph.weights import RECURRENT, Weights
 from eightfold.placement.operators import (
     Role,
     activations,
+    decodes_bins,
     has_plain_operands,
     is_residual,
     is_transformer,
@@ -163,6 +164,10 @@ class Regions:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
         if node in self._positional and not (rule.singled_out or rule.forced):
             self.reasons[name] = "it computes positions, which a longer input takes past any range"
+            return
+        stays_float = decodes_bins(node) and "Softmax" not in self.target.kernels
+        if stays_float and not (rule.singled_out or rule.forced):
+            self.reasons[name] = "it decodes a box's sides, which need more than 8 bits"
             return
         kernel = self.target.kernel(node)
         is_allowed = bool(inputs) and all(rule.activation(index) for index in inputs)

@@ -1,5 +1,7 @@
 """Each lowering is compared with Paddle's own result."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -172,6 +174,7 @@ FUNCTIONS = {
         x.repeat_interleave(2, 1),
     ],
     "pad": lambda x: [F.pad(x, [0, 0, 1, 2, 3, 4]), F.pad(x[:, None], [0, x.shape[0], 1, 0])],
+    "grid": lambda x: paddle.meshgrid(x[:, 0, 0], x[0, 0], x[0, :, 0]),
     "sample": lambda x: F.grid_sample(x[:, None], x.reshape([0, 4, 4, 2]).tanh()),
     "attention": lambda x: F.scaled_dot_product_attention(*[x.reshape([0, 4, 2, 4])] * 3),
 }
@@ -269,6 +272,13 @@ def test_the_table_has_only_operators_of_paddle():
 def test_refusals(function, message):
     with pytest.raises(ModelError, match=message):
         exported(Function(function), ROWS)
+
+
+def test_every_refusal_comes_at_once():
+    layer = Function(lambda x: F.dropout(x.lgamma().lgamma().reshape([0, -1])).digamma())
+    with pytest.raises(ModelError) as raised:
+        exported(layer, ROWS)
+    assert re.findall(r"- '(\w+)'", str(raised.value)) == ["lgamma", "dropout", "digamma"]
 
 
 def test_positions_and_names():

@@ -129,9 +129,9 @@ def test_weights_of_another_model(folder, tmp_path):
         open_model(folder)
 
 
-def test_old_format(folder):
+def test_a_new_program_under_the_old_suffix(folder):
     (folder / "model.json").rename(folder / "model.pdmodel")
-    with pytest.raises(ModelError, match="Paddle 2.*paddle.jit.save"):
+    with pytest.raises(ModelError, match="model.pdmodel is not a Paddle program"):
         open_model(folder / "model.pdmodel")
 
 

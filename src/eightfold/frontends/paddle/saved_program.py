@@ -25,6 +25,7 @@ from eightfold.frontends.paddle.weights_file import require_shapes, tensor_shape
 from eightfold.frontends.translated import Feeds, Original
 from eightfold.graph.agreement import Comparison, agree
 from eightfold.graph.session import Session
+from eightfold.graph.simplify import normalized
 
 PROGRAM, WEIGHTS, OLD_PROGRAM = ".json", ".pdiparams", ".pdmodel"
 ADVICE = "Copy or download its files again, or save the model again with paddle.jit.save."
@@ -159,7 +160,7 @@ class SavedProgram(Original):
         compared = before | fresh.outputs
         values = fresh.fetch(feeds, [*after.values(), *compared.values()])
         feeds, expected = {**feeds, **dict(zip(after, values, strict=False))}, values[len(after) :]
-        comparison = Comparison(fresh.lowered(fresh.inputs | after, compared))
+        comparison = Comparison(normalized(fresh.lowered(fresh.inputs | after, compared)))
         pairs = enumerate(zip(comparison.session(feeds), expected, strict=True))
         return all(comparison.agrees(feeds, at, ours, theirs) for at, (ours, theirs) in pairs)
 

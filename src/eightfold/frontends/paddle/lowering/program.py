@@ -100,7 +100,9 @@ def _lower_operators(b: Builder, program: Any, where: Callable[[int], str]) -> N
         lines = "".join(f"{place}{cause}" for place, cause in found)
         error = CannotLower(f"Cannot export these operators of Paddle's:{lines}")
         error.reasons = "".join(f"{place}{cause.reason}." for place, cause in found)
-        error.position = min(at for at, _ in failures.values())
+        # Paddle creates an old file's lists of tensors at the top, long before it fills them.
+        real = [at for (kind, _), (at, _) in failures.items() if kind != "create_array"]
+        error.position = min(real, default=0)
         raise error
 
 
