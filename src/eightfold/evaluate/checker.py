@@ -180,7 +180,8 @@ class Checker:
         # A trial has narrower ranges than the final file, so an uncertain verdict is softened.
         judgement = fidelity.judgement().lenient() if held_out else fidelity.judgement()
         if not (running and fidelity.is_representative) or fidelity.is_out_of_step:
-            self.notes = fidelity.length_notes()
+            # A trial with nothing to say must not erase what was noted of the file that ships.
+            self.notes = fidelity.length_notes() or (self.notes if held_out else [])
             if running and not (self.notes or judgement.verdict or held_out):
                 self.notes = [_NOTHING_TO_JUDGE]
             return Measured(None, judgement, fidelity.samples)

@@ -1,4 +1,4 @@
-"""Small detectors and a recogniser. Run as a script, it saves some in the folder that it is given."""
+"""Small detectors and a recogniser. As a script, it saves them in the folder that it is given."""
 
 import sys
 
@@ -31,7 +31,7 @@ def matrix_nms(boxes, scores):
 
 
 class Detector(nn.Layer):
-    """Finds bright cells of 8 pixels, and gives their colour as the class. Two anchors find each."""
+    """Finds each bright cell of 8 pixels with two anchors. Its colour is the class."""
 
     def __init__(self, suppress):
         super().__init__()

@@ -86,10 +86,12 @@ def test_a_live_detector():
     assert run_all(result, networks.scenes(3, 4, seed=1))[1].tolist() == [0, 2, 2]
 
 
-def test_a_detector_that_loses_its_detections_is_ruined(model):
+def test_a_detector_calibrated_on_blanks_has_no_verdict_until_it_is_verified(model):
     data = networks.scenes(24, 4, seed=0)
     dim = data | {"image": data["image"] / 3}
-    assert ef.quantize(model("detector.json"), dim, effort="fast").verify(data).verdict == "ruined"
+    result = ef.quantize(model("detector.json"), dim, effort="fast")
+    assert result.check.verdict is None and "finds something" in result.check.warnings[0]
+    assert result.verify(data).verdict == "ruined"
 
 
 @formats
@@ -144,7 +146,7 @@ def test_damaged_old_files(model, tmp_path, name, change, message):
 
 def assert_parts_make_the_whole(folder):
     front = ef.quantize(folder / "front", IMAGES, effort="fast")
-    frontend, opened = open_model(folder / "front")
+    _, opened = open_model(folder / "front")
     names, unseen = [x.name for x in opened.graph.outputs], normal(3, 3, 8, 8, seed=1)
     values = {"image": unseen, **dict(zip(names, run_all(front, unseen), strict=True))}
     (actual,) = SavedProgram(folder / "rest").run(values)

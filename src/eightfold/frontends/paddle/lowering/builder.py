@@ -156,7 +156,7 @@ class Builder:
         body = ir.Graph([index, going], outputs, nodes=self.nodes, name=self.name("body"))
         self.nodes = outer
         result = self.emit("Loop", count, self.constant(True, BOOL), body=body)
-        result.dtype = outputs[1].dtype
+        result.dtype = type_of(outputs[1])
         return result
 
     def length(self, x: ir.Value, axis: int) -> ir.Value:
