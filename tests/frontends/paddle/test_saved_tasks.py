@@ -192,3 +192,16 @@ def test_a_length_from_before_paddle_had_scalars(tmp_path):
         paddle.static.save_inference_model(str(tmp_path / "model"), x, y, executor)
     frontend, opened = open_model(tmp_path)
     assert Session(frontend.to_graph(opened, None).model)({"x": normal(4, 2, 3)})[0].shape == (4, 6)
+
+
+def test_an_old_file_that_declares_a_row_for_each_candidate(tmp_path):
+    """Paddle 2 did that after `matrix_nms`, as in PP-YOLO's published files."""
+    with paddle.pir_utils.OldIrGuard(), paddle.static.program_guard(paddle.static.Program()):
+        inputs = [paddle.static.data("b", [-1, 30, 4]), paddle.static.data("s", [-1, 2, 30])]
+        rows, _ = networks.matrix_nms(*inputs)
+        rows.desc.set_shape([30, 6])
+        y, executor = rows * 2, paddle.static.Executor(paddle.CPUPlace())
+        paddle.static.save_inference_model(str(tmp_path / "model"), inputs, y, executor)
+    frontend, opened = open_model(tmp_path)
+    rows, columns = frontend.to_graph(opened, None).model.graph.outputs[0].shape
+    assert not isinstance(rows, int) and columns == 6

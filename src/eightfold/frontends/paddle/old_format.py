@@ -11,6 +11,7 @@ import numpy as np
 from eightfold.errors import ModelError
 from eightfold.files import read_head
 from eightfold.frontends.paddle import import_paddle
+from eightfold.frontends.paddle.lowering import SUPPRESSIONS
 from eightfold.frontends.paddle.weights_file import require_shapes
 
 
@@ -37,7 +38,23 @@ def load(file: Path, weights: Path, scope: Any) -> Any:
         for tensor in tensors:  # Paddle loads a tensor to the device that its memory is on.
             tensor.set(np.zeros(1, np.float32), paddle.CPUPlace())
         paddle.base.core.load_combine_func(str(weights), names, tensors, False, place)
+    _free_the_count_of_detections(description.block(0))
     return paddle.pir.translate_to_pir(description)
+
+
+def _free_the_count_of_detections(block: Any) -> None:
+    """Correct the shapes after an NMS, to which Paddle 2 gave a row for each candidate box."""
+    corrected: set[str] = set()
+    for op in map(block.op, range(block.op_size())):
+        if op.type() in SUPPRESSIONS:
+            for name in op.output_arg_names():
+                result = block.find_var(name.encode())
+                result.set_shape([-1, *result.shape()[1:]])
+        elif op.type() == "fetch" or corrected.isdisjoint(op.input_arg_names()):
+            continue
+        elif not op.has_attr("sub_block"):
+            op.infer_shape(block)
+        corrected.update(op.output_arg_names())
 
 
 def layer_path(op: Any) -> str:

@@ -61,8 +61,10 @@ def _yolo_box(b: Builder, a: Attributes, x: ir.Value, image: ir.Value) -> tuple[
     image = b.unsqueeze(b.cast(b.emit("Gather", image, [1, 0], axis=1), type_of(x)), [1, 2])
     cell = b.emit("Div", image, _width_and_height(b, x))
     low, high = (b.emit("Mul", corner, cell) for corner in _corners(b, centre, size))
-    if a["clip_bbox"]:
-        low, high = b.emit("Max", low, 0), b.emit("Min", high, b.emit("Sub", image, 1))
+    if a["clip_bbox"]:  # Unlike Max and Min, this also clips a NaN, as Paddle does.
+        last = b.emit("Sub", image, 1)
+        low = b.emit("Where", b.emit("Greater", low, 0), low, 0)
+        high = b.emit("Where", b.emit("Less", high, last), high, last)
     boxes = b.emit("Concat", low, high, axis=3)
     is_weak = b.emit("Less", confidence, a["conf_thresh"])
     return tuple(
