@@ -275,10 +275,14 @@ def test_refusals(function, message):
 
 
 def test_every_refusal_comes_at_once():
-    layer = Function(lambda x: F.dropout(x.lgamma().lgamma().reshape([0, -1])).digamma())
+    def forward(x):
+        x = F.dropout(x.lgamma().lgamma().reshape([0, -1]))
+        return paddle.static.nn.cond(x.sum() > 0, x.digamma, x.exp)
+
+    layer = Function(forward)
     with pytest.raises(ModelError) as raised:
         exported(layer, ROWS)
-    assert re.findall(r"- '(\w+)'", str(raised.value)) == ["lgamma", "dropout", "digamma"]
+    assert re.findall(r"- '(\w+)'", str(raised.value)) == ["lgamma", "dropout", "if", "digamma"]
 
 
 def test_positions_and_names():

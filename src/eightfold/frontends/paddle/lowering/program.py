@@ -1,6 +1,6 @@
 """Walks a program, and makes a model of the nodes that its outputs need."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -90,6 +90,8 @@ def _lower_operators(b: Builder, program: Any, where: Callable[[int], str]) -> N
             _lower_operator(b)
         except Unsupported as cause:
             failures.setdefault((b.kind, cause.reason), (b.position, cause))
+            for kind in _unknown_operators_inside(b.op):
+                failures.setdefault((kind, _UNKNOWN.reason), (b.position, _UNKNOWN))
             b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
         except Exception:  # A lowering may fail in any way on a stand-in.
             if not failures:
@@ -104,6 +106,15 @@ def _lower_operators(b: Builder, program: Any, where: Callable[[int], str]) -> N
         real = [at for (kind, _), (at, _) in failures.items() if kind != "create_array"]
         error.position = min(real, default=0)
         raise error
+
+
+def _unknown_operators_inside(op: Any) -> Iterator[str]:
+    for inner in (each for block in op.blocks() for each in block.ops):
+        kind = kind_of(inner)
+        is_known = {kind, kind.removesuffix("_")} & {*LOWERINGS, *_WITHOUT_EFFECT}
+        if not (is_known or inner.num_regions() or kind.startswith("cf.")):
+            yield kind
+        yield from _unknown_operators_inside(inner)
 
 
 def _stand_in(value: Any) -> ir.Value | None:
