@@ -1,6 +1,7 @@
 """Walks a program, and makes a model of the nodes that its outputs need."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import onnx_ir as ir
@@ -29,6 +30,17 @@ _UNKNOWN = Unsupported(
 )
 
 
+class CannotLower(ModelError):
+    """Every operator of a program that has no ONNX form, each with how to change the layer's code.
+
+    Attributes:
+        reasons: The same list without those remedies, for the owner of a file who has no code.
+        position: The position of the first of those operators.
+    """
+
+    reasons, position = "", 0
+
+
 def operators_of(program: Any) -> list[Any]:
     """The program's top-level operators, in order.
 
@@ -44,7 +56,10 @@ def lower(
     parameters: Mapping[str, Array],
     where: Callable[[int], str],
 ) -> ir.Model:
-    """Lower the program to float ONNX. `where` names the layer at a position, for errors."""
+    """Lower the program to float ONNX. `where` names the layer at a position, for errors.
+
+    An operator whose results are among the `inputs` is left out.
+    """
     b = Builder([*inputs, *outputs, *parameters])
     feeds = [_make_graph_input(name, value) for name, value in inputs.items()]
     b.values.update({value.hash(): x for value, x in zip(inputs.values(), feeds, strict=True)})
@@ -54,17 +69,59 @@ def lower(
             b.values[op.result(0).hash()] = stored(name, parameters[name])
         elif name:  # Some parameters hold no values, such as an RNN's dropout state.
             b.values[op.result(0).hash()] = None
-    for b.position, b.op in enumerate(operators_of(program)):
-        try:
-            _lower_operator(b)
-        except Unsupported as cause:
-            raise ModelError(
-                f"Cannot export Paddle's operator {b.kind!r} in {where(b.position)}: {cause}"
-            ) from None
+    given = {value.hash() for value in inputs.values()}
+    b.absorbed.update(op.id() for op in operators_of(program) if given & _result_hashes(op))
+    _lower_operators(b, program, where)
     results: list[ir.Value] = []
     for name, value in outputs.items():
         results.append(_make_graph_output(b, name, value, results))
     return _model(b.nodes, feeds, results)
+
+
+def _result_hashes(op: Any) -> set[int]:
+    return {value.hash() for value in op.results()}
+
+
+def _lower_operators(b: Builder, program: Any, where: Callable[[int], str]) -> None:
+    """Lower every operator, and go on after one that has no ONNX form, to name them all at once."""
+    failures: dict[tuple[str, str], tuple[int, Unsupported]] = {}
+    for b.position, b.op in enumerate(operators_of(program)):
+        try:
+            _lower_operator(b)
+        except Unsupported as cause:
+            failures.setdefault((b.kind, cause.reason), (b.position, cause))
+            for kind in _unknown_operators_inside(b.op):
+                failures.setdefault((kind, _UNKNOWN.reason), (b.position, _UNKNOWN))
+            b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
+        except Exception:  # A lowering may fail in any way on a stand-in.
+            if not failures:
+                raise
+            b.values.update({x.hash(): _stand_in(x) for x in b.op.results()})
+    if failures:
+        found = [(f"\n- {kind!r} in {where(at)}: ", x) for (kind, _), (at, x) in failures.items()]
+        lines = "".join(f"{place}{cause}" for place, cause in found)
+        error = CannotLower(f"Cannot export these operators of Paddle's:{lines}")
+        error.reasons = "".join(f"{place}{cause.reason}." for place, cause in found)
+        # Paddle creates an old file's lists of tensors at the top, long before it fills them.
+        real = [at for (kind, _), (at, _) in failures.items() if kind != "create_array"]
+        error.position = min(real, default=0)
+        raise error
+
+
+def _unknown_operators_inside(op: Any) -> Iterator[str]:
+    for inner in (each for block in op.blocks() for each in block.ops):
+        kind = kind_of(inner)
+        is_known = {kind, kind.removesuffix("_")} & {*LOWERINGS, *_WITHOUT_EFFECT}
+        if not (is_known or inner.num_regions() or kind.startswith("cf.")):
+            yield kind
+        yield from _unknown_operators_inside(inner)
+
+
+def _stand_in(value: Any) -> ir.Value | None:
+    """A tensor of the same type and shape as a result that could not be lowered."""
+    with suppress(Exception):  # It may be a list, or have a type that ONNX lacks.
+        return ir.val("missing", onnx_type(value.dtype), _onnx_shape_of(value))
+    return None
 
 
 def _lower_operator(b: Builder) -> None:
@@ -120,10 +177,10 @@ def _make_graph_output(b: Builder, name: str, value: Any, earlier: list[ir.Value
 
 
 def _model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
-    read = {x: None for node in nodes for x in node.inputs if x and x.const_value is not None}
-    graph = ir.Graph(
-        inputs, outputs, nodes=nodes, initializers=[*read], opset_imports={"": OPSET}, name="paddle"
-    )
+    graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": OPSET}, name="paddle")
+    for x in (x for node in graph.all_nodes() for x in node.inputs):
+        if x and x.const_value is not None:
+            graph.register_initializer(x)
     model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="eightfold")
     passes.RemoveUnusedNodesPass()(model)
     # Paddle's shapes do not say which dynamic axes are the same, and ONNX's inference does.
