@@ -14,7 +14,7 @@ from eightfold.errors import ConfigError
 from eightfold.statistics import Observation
 
 Range = tuple[float, float]
-Tracking = Literal["average", "paddle", "maximum", "learned", "fixed"]
+Tracking = Literal["envelope", "average", "paddle", "maximum", "learned", "fixed"]
 
 _REGISTRY: dict[str, type[QuanterFactory]] = {}
 
@@ -28,7 +28,8 @@ class QuanterFactory:
         symmetric: Whether the range mirrors around zero.
         per_channel: Whether each output channel of a weight has its own scale.
         block_size: For 4-bit MatMul weights, how many inputs share a scale.
-        moving_rate: How much of the old range each training step keeps.
+        moving_rate: How much of a range is left after 100 training samples that stay inside it;
+            or, for a moving average, after one batch.
     """
 
     bits: int = 8
@@ -38,7 +39,7 @@ class QuanterFactory:
     moving_rate: float = 0.99
 
     needs_histogram: ClassVar[bool] = True
-    tracking: ClassVar[Tracking] = "average"
+    tracking: ClassVar[Tracking] = "envelope"
     """How training moves an activation's range from its calibrated start."""
 
     def __init_subclass__(cls) -> None:

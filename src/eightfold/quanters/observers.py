@@ -56,6 +56,7 @@ class MovingAverage(QuanterFactory):
 
     moving_rate: float = 0.9
     needs_histogram = False
+    tracking = "average"
 
     def choose_range(self, seen: Observation, format: Format) -> Range:
         recent = seen.extremes.recent

@@ -22,18 +22,31 @@ Tensor = Any
 """An array of `xp`."""
 
 
-def calibrated_state(low: float, high: float, moving_rate: float) -> Array:
-    """The state of a calibrated range: its low, its high, and the moving average's weight.
+_WIDENING = 0.25  # Fast enough for activations that double within five steps.
+_SAMPLES_PER_DECAY = 100  # With the default rate, about one sample in a hundred then exceeds.
 
-    A calibrated range counts as much as a long run of batches. A state of zeros is unset.
+
+def calibrated_state(
+    low: float, high: float, tracking: str, moving_rate: float, share: float = 1
+) -> Array:
+    """The state of a calibrated range: its low, its high, and a third number. Zeros mean unset.
+
+    For an envelope, that number is the `share` of the observed extremes that the range covers. For
+    an average it is the weight so far: a calibrated range counts as much as a long run of batches.
     """
-    return np.array([low, high, 1 / (1 - moving_rate)], np.float32)
+    return np.array([low, high, share if tracking == "envelope" else 1 / (1 - moving_rate)], "f")
 
 
 def tracked(
-    state: Tensor, seen: Tensor, tracking: str, moving_rate: float, moves: bool, xp: Any
+    state: Tensor,
+    seen: Tensor,
+    samples: Tensor,
+    tracking: str,
+    moving_rate: float,
+    moves: bool,
+    xp: Any,
 ) -> Tensor:
-    """Update a range's state with a batch's extremes. An unset range is set even if frozen.
+    """Update a range's state with the extremes of a batch. An unset range is set even if frozen.
 
     With a second axis, both hold a column for each of many quantizers.
     """
@@ -43,10 +56,16 @@ def tracked(
         peak, one = xp.maximum(-seen[0], seen[1]), xp.zeros_like(seen[0]) + 1
         seen, signs = xp.stack([-peak, peak]), xp.stack([-one, one])
         bounds, weight = xp.where(weight > 0, bounds, signs), xp.maximum(weight, 1)
-    weight = weight * moving_rate + 1
-    if tracking == "maximum":
+    if tracking == "envelope":
+        share = xp.where(weight > 0, xp.minimum(weight, 1), xp.zeros_like(weight) + 1)
+        decay = (1 - moving_rate) * samples / _SAMPLES_PER_DECAY
+        moved = _envelope(bounds, seen, share, decay, xp)
+        bounds, weight = xp.where(weight > 0, moved, seen), share
+    elif tracking == "maximum":
         bounds = xp.stack([xp.minimum(bounds[0], seen[0]), xp.maximum(bounds[1], seen[1])])
+        weight = weight * moving_rate + 1
     else:
+        weight = weight * moving_rate + 1
         bounds = bounds + (seen - bounds) / weight
     # One overflowing batch, as loss scaling makes on purpose, must not ruin the range.
     accepts = xp.all(xp.isfinite(seen), axis=0)
@@ -55,13 +74,33 @@ def tracked(
     return xp.where(accepts, xp.concatenate([bounds, weight]), state)
 
 
+def _envelope(bounds: Tensor, seen: Tensor, share: Tensor, decay: Tensor, xp: Any) -> Tensor:
+    """A peak follower: each end moves out towards a peak beyond it, and otherwise decays slowly.
+
+    A batch's extremes grow with its size, so their average does too. Here both moves go by the
+    sample: a rare peak counts once in whichever batch holds it, and so does each sample's decay.
+    """
+    ends, peaks = xp.stack([-bounds[0], bounds[1]]), xp.stack([-seen[0], seen[1]])
+    # An excess counts for at most the range's width, so that one wild sample does little harm.
+    width = ends[:1] + ends[1:]
+    excess = xp.maximum(peaks * share - ends, 0)
+    excess = xp.where(width > 0, xp.minimum(excess, width), excess)
+    decayed = xp.maximum(ends - xp.abs(ends) * decay, xp.minimum(peaks, ends))
+    ends = decayed + _WIDENING * excess
+    return xp.stack([-ends[0], ends[1]])
+
+
 def round_with_learned_step(
-    x: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, xp: Any
+    x: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, served: Tensor, xp: Any
 ) -> Tensor:
     """Fake quantization with gradients for `x` and for `scale`, as in LSQ (Esser et al., 2020).
 
-    `lowest` and `highest` are the limits of the codes, less the zero point.
+    `lowest` and `highest` are the limits of the codes, less the zero point. The gradient of a scale
+    sums over all the values that it has `served`, so LSQ divides it by sqrt(served * largest code).
     """
+    largest = (highest - lowest + abs(highest + lowest)) / 2  # The larger of the two magnitudes.
+    factor = (largest * served) ** -0.5
+    scale = xp.stop_gradient(scale) + (scale - xp.stop_gradient(scale)) * factor
     steps = xp.clip(x / scale, lowest, highest)
     return (steps + xp.stop_gradient(xp.round(steps) - steps)) * scale
 

@@ -31,6 +31,7 @@ from eightfold.recipe import recipe_of
 from eightfold.rewrites.base import dump_rewrites
 from eightfold.rewrites.constants import RoundWeights, ShareWeights, ShiftBias
 from eightfold.rewrites.groups import groups_of
+from eightfold.statistics import Statistics
 from eightfold.training.arithmetic import SMALLEST_FACTOR
 from eightfold.training.quantizers import ActivationQuantizer, Quantizers, Range, WeightQuantizer
 from eightfold.training.trained import GraphLayers, by_row
@@ -54,21 +55,23 @@ class InitialState:
 
     Attributes:
         steps: The logarithm of each learned step's share of its min-max step.
-        bounds: The low and the high of each activation quantizer. Empty if there was no data.
+        bounds: The low and the high of each activation quantizer, and the share of the observed
+            extremes that they cover. Empty if there was no data.
         rows: The weights that GPTQ chose for the framework's variables, by node: a row for each
             channel, and NaN where the old weights stay.
     """
 
     quantizers: Quantizers
     steps: Array
-    bounds: list[tuple[float, float]] = field(default_factory=list)
+    bounds: list[tuple[float, float, float]] = field(default_factory=list)
     rows: dict[str, Array] = field(default_factory=dict)
 
     def bounds_by_range(self) -> Array:
         """A row for each `Range`, which covers the bounds of all its quantizers."""
-        found = np.tile(np.array([np.inf, -np.inf], np.float32), (len(self.quantizers.ranges), 1))
-        for each, (low, high) in zip(self.quantizers.activations, self.bounds, strict=True):
-            found[each.range] = min(found[each.range, 0], low), max(found[each.range, 1], high)
+        found = np.tile(np.array([np.inf, -np.inf, 1], "f"), (len(self.quantizers.ranges), 1))
+        for each, (low, high, share) in zip(self.quantizers.activations, self.bounds, strict=True):
+            row = found[each.range]
+            row[:] = min(row[0], low), max(row[1], high), min(row[2], share)
         return found
 
 
@@ -161,7 +164,7 @@ class Connector:
         for quantizer, placed in zip(quantizers.activations, self.sites, strict=True):
             site = _matching_site_in_draft(final, placed)
             assert site is not None, f"A pass that uses data has removed the site {placed.name!r}."
-            state.bounds.append(ranges[site.name])
+            state.bounds.append(_with_share(*ranges[site.name], final.statistics, site.tensor))
             found = (final.graph.smoothing.get((x, site.tensor)) for x in ("tensor", "ceiling"))
             quantizer.parts.update(_vectors(**dict(zip(("gain", "ceiling"), found, strict=True))))
         if self.has_passes:
@@ -288,6 +291,15 @@ class Connector:
                     quantizer.parts.update(_vectors(widening=widening))
             if name in tied:
                 state.quantizers.weights[at] = replace(quantizer, head=heads.get(name))
+
+
+def _with_share(
+    low: float, high: float, statistics: Statistics, tensor: str
+) -> tuple[float, float, float]:
+    """A range, and the least share that it covers of either observed extreme."""
+    seen = statistics.extremes[tensor].overall if tensor in statistics.extremes else (0, 0)
+    ends = ((-low, -seen[0]), (high, seen[1]))
+    return low, high, min([1, *(float(end / peak) for end, peak in ends if 0 < end < peak)])
 
 
 def _matching_site_in_draft(later: Draft, site: Site) -> Site | None:

@@ -26,7 +26,7 @@ from eightfold.frontends.keras.structure import (
     users_name,
 )
 from eightfold.quant_config import QuantConfig
-from eightfold.quanters import Auto, QuanterFactory
+from eightfold.quanters import Auto, MovingAverage, QuanterFactory
 
 __all__ = ["LayerConfig", "QuantizationSpec", "quantize_model"]
 _log = logging.getLogger(__name__)
@@ -140,7 +140,9 @@ def _add_layer_rule(
 ) -> bool:
     _warn_of_custom_call(wrapper)
     inputs = _input_indices_to_quantize(entry, layer)
-    activation = quanter if entry.quantize_input and inputs != [] else None
+    # Like NVIDIA's, these ranges follow the batches' own extremes.
+    averaging = MovingAverage(bits=quanter.bits, moving_rate=quanter.moving_rate)
+    activation = averaging if entry.quantize_input and inputs != [] else None
     weight = quanter if entry.quantize_weight and not issubclass(wrapper, _WEIGHTLESS) else None
     if activation or weight:
         config.add_layer_config(layer, activation, weight, inputs=inputs if activation else None)

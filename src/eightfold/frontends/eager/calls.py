@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.frontends.eager.framework import NORMALIZATION, Framework, Operation
 
+FOLLOWER = "_eightfold_follower"
 _OWN_FORWARD = "_eightfold_own_forward"
 _FRAMEWORKS = ("eightfold", "paddle", "torch", "contextlib")
 
@@ -30,9 +31,14 @@ def follow(framework: Framework, model: Any, follower: Follower) -> None:
     Hooks would not do, since they miss Ctrl-C.
     """
     for path, module in first_paths(framework, model).items():
-        own = vars(module).setdefault(_OWN_FORWARD, vars(module).get("forward"))
-        wrapper = partial(_followed, follower, path, module, own)
-        framework.replace_forward(module, wrapper, inspect.signature(forward_of(module)))
+        follow_module(framework, module, path, follower)
+
+
+def follow_module(framework: Framework, module: Any, path: str, follower: Follower) -> None:
+    own = vars(module).setdefault(_OWN_FORWARD, vars(module).get("forward"))
+    wrapper = partial(_followed, follower, path, module, own)
+    framework.replace_forward(module, wrapper, inspect.signature(forward_of(module)))
+    vars(module)[FOLLOWER] = follower
 
 
 def unfollow(framework: Framework, model: Any) -> None:
@@ -40,6 +46,7 @@ def unfollow(framework: Framework, model: Any) -> None:
         if _OWN_FORWARD in vars(module):
             own, _ = vars(module).pop(_OWN_FORWARD), vars(module).pop("forward", None)
             vars(module).update({"forward": own} if own else {})
+            vars(module).pop(FOLLOWER, None)
 
 
 def forward_of(module: Any) -> Callable[..., Any]:
@@ -57,6 +64,9 @@ def _followed(
     follower: Follower, path: str, module: Any, own: Any, /, *args: Any, **kw: Any
 ) -> Any:
     return follower.call(path, module, _plain(module, own), args, kw)
+
+
+WRAPPER_CODE = _followed.__code__
 
 
 def first_paths(framework: Framework, model: Any) -> dict[str, Any]:
@@ -175,7 +185,11 @@ def _users_lines() -> list[tuple[str, int]]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS
+    return is_users_module(str(frame.f_globals.get("__name__")))
+
+
+def is_users_module(name: str) -> bool:
+    return name.partition(".")[0] not in _FRAMEWORKS
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:

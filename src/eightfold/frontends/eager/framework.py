@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -117,6 +117,22 @@ class Framework(ABC):
         """The module's child module or tensor called `name`."""
         return getattr(module, name)
 
+    def child(self, module: Any, name: str) -> Any:
+        """The module's child called `name`, or `None`."""
+        return getattr(module, name, None)
+
+    def layer_in(self, module: Any) -> Any:
+        """The layer inside a trainer's wrapper, such as an adapter; or else the module itself."""
+        return module
+
+    def merge_in_training(self, module: Any) -> bool:
+        """Have an adapter call its layer with merged weights. Returns whether it is an adapter."""
+        return False
+
+    def merged(self, model: Any) -> AbstractContextManager[Any]:
+        """A context in which each wrapper gives way to its layer, with any adapter merged in."""
+        return nullcontext()
+
     @abstractmethod
     def tensors(self, model: Any) -> dict[str, Any]:
         """The parameters and buffers by path."""
@@ -170,6 +186,9 @@ class Framework(ABC):
         """Make state dicts hold `array_of(model)` for buffer `name`, whatever it contains."""
 
     @abstractmethod
+    def records_gradients(self) -> bool: ...
+
+    @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
@@ -191,8 +210,14 @@ class Framework(ABC):
         """Trace `forward` once into an ONNX graph with the same input and output names."""
 
     @abstractmethod
-    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
-        """Fake-quantize in float32. The straight-through gradient passes clipped values too."""
+    def fake_quantize(
+        self, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool = False
+    ) -> Any:
+        """Fake-quantize in float32, with a straight-through gradient except where it clips.
+
+        If the result `is_shared` by several layers, gradient checkpointing must see nothing saved:
+        a block that is recomputed rounds the tensor again, where the first pass may have reused it.
+        """
 
     def overwrite(self, tensor: Any, value: Any) -> Any:
         """Write `value` as the result of an in-place op on `tensor`, as autograd needs."""
@@ -201,7 +226,8 @@ class Framework(ABC):
     def refuse_export(self) -> None:  # noqa: B027
         """Raise during the framework's own export, which would write no integer kernels."""
 
-    def has_replicas(self) -> bool:
+    def has_replicas(self, model: Any) -> bool:
+        """Whether this forward pass is one of several that a distributed trainer runs together."""
         return False
 
     def from_first_replica(self, item: Any) -> Any:
@@ -209,6 +235,26 @@ class Framework(ABC):
 
     def largest_of_replicas(self, tensor: Any) -> Any:
         return tensor
+
+    def whole(self, tensor: Any) -> Any:
+        """A parameter with all its shards."""
+        return tensor
+
+    def watch_gradient(self, tensor: Any, seen: Callable[[], None]) -> None:
+        """Call `seen` whenever the parameter gets a gradient."""
+        tensor.register_hook(lambda _: seen())
+
+    def is_compiling(self) -> bool:
+        """Whether a compiler is tracing this code, and not running it."""
+        return False
+
+    def while_compiling(self, owner: Any, method: str, *args: Any) -> Any:
+        """Really run a method in the midst of a compiler's trace. Its result is a constant."""
+        return getattr(owner, method)(*args)
+
+    def compiled_stack(self) -> Iterable[Any]:
+        """The frames that the compiler is tracing, as `routes.running_stack` gives real ones."""
+        return ()
 
     def is_recomputing(self) -> bool:
         """Whether gradient checkpointing is running a block again."""

@@ -15,7 +15,7 @@ from eightfold.arithmetic import Array
 from eightfold.config.rules import Scope, Selector
 from eightfold.config.settings import Settings
 from eightfold.data import Source, to_numpy
-from eightfold.errors import DataError, EightfoldWarning, ModelError
+from eightfold.errors import DataError, EightfoldWarning, ModelError, listing
 from eightfold.frontends.base import TrainingFrontend, UsersModel
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import forward_of
@@ -86,15 +86,17 @@ class EagerFrontend(TrainingFrontend):
         return copied(self.framework, model)
 
     def traced(self, model: Any, signature: Signature, opens_gates: bool) -> Traced:
-        scopes = module_scopes(self.framework, model)
-        return trace(self.framework, model, signature, scopes, opens_gates)
+        with self.framework.merged(model):
+            scopes = module_scopes(self.framework, model)
+            return trace(self.framework, model, signature, scopes, opens_gates)
 
     def to_graph(self, model: Any, data: Source | None) -> FloatGraph:
         """Export the module to a float graph. A QAT model gives its unquantized weights."""
         return self.traced(model, self.signature(model, data), self.is_qat(model)).graph
 
     def layers(self, model: Any) -> list[tuple[Scope, ...]]:
-        scopes = module_scopes(self.framework, model)
+        with self.framework.merged(model):
+            scopes = module_scopes(self.framework, model)
         return [chain_of(path, scopes) for path in scopes]
 
     def run(self, model: Any, data: Source | None) -> Run:
@@ -131,8 +133,9 @@ class EagerFrontend(TrainingFrontend):
             raise ModelError("The model is already a QAT model, or holds one. Train it as it is.")
         copy = self.copy(model)
         refuse_unless_alike(self.framework, model, copy, self.signature(model, data))
-        scopes = with_mapped_layers(self.framework, copy, model, config)
-        trainee = ModuleTrainee(self, copy, scopes, data)
+        with self.framework.merged(model), self.framework.merged(copy):
+            scopes = with_mapped_layers(self.framework, copy, model, config)
+            trainee = ModuleTrainee(self, copy, scopes, data)
         if (count := trainee.untrained_normalizations()) >= _RISKY_NORMS:
             message = (
                 f"{count} batch normalizations have no statistics yet, so the ranges will be too "
@@ -151,6 +154,13 @@ class EagerFrontend(TrainingFrontend):
             raise ModelError(
                 "The quantizers are switched off, so the model is not being trained for its INT8 "
                 "file. Call eightfold.qat.set_enabled(model, True), or use `export_float`."
+            )
+        if skipped := own.skipped_layers():
+            raise ModelError(
+                f"Training has changed {listing(skipped, 3)} without running their quantizers, so "
+                "they were trained in float. Call those layers, and not a function on their "
+                "weights. To quantize the weights as they are, pass the model to `export_float`, "
+                "and that file to `quantize`."
             )
         tensors = self.framework.tensors(model)
         ranges, steps = (to_numpy(tensors.get(x, [])).astype("float32") for x in (RANGES, STEPS))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -15,9 +16,11 @@ from eightfold import arithmetic
 from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
 from eightfold.errors import ModelError, listing
-from eightfold.frontends.eager.calls import follow
+from eightfold.frontends.eager.following import Following
 from eightfold.frontends.eager.framework import Framework, Operation
 from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, from_bytes
+from eightfold.frontends.eager.router import Router
+from eightfold.frontends.eager.routes import Frame
 from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.eager.taps import MODEL, RESULT, Taps
 from eightfold.frontends.eager.weights import LayerWeights
@@ -39,20 +42,14 @@ class _Points:
     shifted: str | None = None  # For a batch norm: the layer whose bias correction it applies.
 
 
-class _Frame:
-    """A module call in progress. `record` is its number in the trace, or `None` if untraced."""
-
-    def __init__(self, record: int | None, training: bool) -> None:
-        self.record, self.training = record, training
-        self.counts: dict[str, int] = {}
-
-
 class _Pass(threading.local):
     """The thread-local state of a forward pass."""
 
     def __init__(self) -> None:
-        self.frames: list[_Frame] = []
+        self.frames: list[Frame] = []
         self.seen: dict[int, Any] = {}
+        self.samples = 0
+        self.rounded: dict[int, bool] = {}  # The ranges whose quantizers have run.
         self.last: tuple[int, Any, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,13 +60,15 @@ class Simulator:
     """Fake-quantizes a model's ops. Ranges change only between passes, for checkpointing."""
 
     opens_gates = True
+    _is_watching = _was_compiled = False
 
     def __init__(self, framework: Framework, model: Any, signature: Signature, taps: Taps) -> None:
         self.framework, self.model, self.taps = framework, model, taps
         self.signature = signature.without_data()
         self.enabled, self.freezes_ranges, self.freezes_statistics = True, False, False
         self._pass, self._is_agreed = _Pass(), False
-        follow(framework, model, self)
+        self.trained, self._simulated = set[str](), set[str]()
+        self._following = Following(framework, model, self)
 
     def use(self, quantizers: Quantizers) -> None:
         """Attach the quantizers to the traced ops. The model must already hold their ranges."""
@@ -90,8 +89,7 @@ class Simulator:
         self.quantizers, self._points = quantizers, points
         self._formats = list(dict.fromkeys(each.format for each in quantizers.ranges))
         self._format_of = [self._formats.index(each.format) for each in quantizers.ranges]
-        # One result of these quantizers can serve all their edges. Autograd saves nothing for them,
-        # so gradient checkpointing does not mind if a recomputed block rounds a tensor again.
+        # One result of these quantizers can serve all their edges.
         self._shared = {
             at
             for at, x in enumerate(quantizers.activations)
@@ -101,6 +99,7 @@ class Simulator:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Load the quantizers of a state dict, replacing those that the model was prepared with."""
+        self._follow_modules()
         stored = to_numpy(state[QUANTIZERS])
         # Checkpoint averaging turns the stored bytes into floats that are slightly off.
         stored = (np.rint(stored) if stored.dtype.kind == "f" else stored).astype(np.uint8)
@@ -118,7 +117,8 @@ class Simulator:
         self.framework.keep(self.model, QUANTIZERS, stored, trains=False)
         self.as_bytes = stored
         for name in (RANGES, STEPS):
-            if name in state and ((array := to_numpy(state[name])).size or name != STEPS):
+            if name in state and (name != STEPS or math.prod(state[name].shape)):
+                array = to_numpy(self.framework.whole(state[name])).astype(np.float32)
                 self.framework.keep(self.model, name, array, trains=name == STEPS)
         self.use(quantizers)
 
@@ -142,17 +142,49 @@ class Simulator:
             for kind in dict.fromkeys(kinds)
             if kind[0] not in _UNTRACKED
         ]
+        tapped = {quantizers.activations[at].range for at in self._tapped_quantizers()}
+        self._fed_by = {x.node: x.source for x in quantizers.weights if x.source in tapped}
+        paths = {
+            at: x.weights and self.taps.weights[x.weights].path for at, x in self._points.items()
+        }
+        weights = {at: partial(self._tensor, x) if x else None for at, x in paths.items()}
+        self._router = Router(framework, self.taps, self._following, weights)
+        self._rounds_input: dict[str, bool] = {}
         self._unseen = constant(np.array([math.inf, -math.inf], np.float32))
-        self._signs = constant(np.array([[-1], [1]], np.float32))
+        self._signs = constant(np.array([[-1], [1], [1]], np.float32))
         self._place = framework.place_of(ranges)  # Set last: other threads take it as "ready".
+
+    def _tapped_quantizers(self) -> Iterator[int]:
+        for step, points in self._points.items():
+            if step != MODEL:
+                for quantizers in points.slots.values():
+                    yield from quantizers
+
+    def watch_gradients(self) -> None:
+        """From now on, note the weights that get a gradient while their quantizer has never run."""
+        self._is_watching = True
+        for node in (each.node for each in self.quantizers.weights):
+            path = self.taps.weights[node].path
+            if path is not None and self.framework.is_trained(weights := self._tensor(path)):
+                self.framework.watch_gradient(
+                    weights, partial(_note_gradient, weakref.ref(self), node)
+                )
+
+    def skipped_layers(self) -> list[str]:
+        """The layers that were trained in float, by a route that passes their quantizers by."""
+        paths = {node: tap.path for node, tap in self.taps.weights.items()}
+        simulated = {paths[node] for node in self._simulated}
+        trained = () if self._was_compiled else self.trained
+        return sorted(node for node in trained if paths[node] not in simulated)
 
     def __getstate__(self) -> dict[str, Any]:
         """The state without device constants, which a copy rebuilds on its first pass."""
-        dropped = ("_weights", "_qparams", "_place")
+        dropped = ("_weights", "_qparams", "_place", "_router", "_is_watching")
         return {name: x for name, x in vars(self).items() if name not in dropped} | {"_place": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore the state, dropping the real samples that release 0.1's pickles hold."""
+        self.trained, self._simulated = set(), set()
         vars(self).update(state, signature=state["signature"].without_data())
 
     def _tensor(self, path: str) -> Any:
@@ -160,74 +192,120 @@ class Simulator:
 
     def _stored(self, path: str) -> Any:
         xp = self.framework.xp
-        return xp.as_float(xp.stop_gradient(self._tensor(path)))
+        return xp.as_float(self.framework.whole(xp.stop_gradient(self._tensor(path))))
 
     def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         frames = self._pass.frames
         if not self.enabled:
             return forward(*args, **kwargs)
-        if frames:
-            frames.append(_Frame(self._next(path), module.training))
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                frames.pop()
+        if not frames:
+            return self._run_pass(path, module, partial(self._enter, path, forward), args, kwargs)
+        frames.append(Frame(path, self._router.call(frames[-1], path), module.training))
+        try:
+            return self._enter(path, forward, *args, **kwargs)
+        finally:
+            frames.pop()
+
+    def method(self, path: str, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        """Run another method than `forward`. From outside the module, it counts as a call of it."""
+        frames = self._pass.frames
+        if not self.enabled or (frames and frames[-1].path == path):
+            return method(*args, **kwargs)
+        if not frames:
+            return self._run_pass(path, module, method, args, kwargs)
+        # If the trace has no call of the module, then the method's ops are the caller's own.
+        record = self._router.entrance(path)
+        frames.append(frames[-1] if record is None else Frame(path, record, module.training))
+        try:
+            return method(*args, **kwargs)
+        finally:
+            frames.pop()
+
+    def _run_pass(self, path: str, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         is_new = not self.framework.is_recomputing()
         if is_new:
             self._begin_forward_pass(module.training)
-        frames.append(_Frame(self.taps.entrances.get(path), module.training))
+        self._pass.frames.append(Frame(path, self._router.entrance(path), module.training))
         try:
-            args, kwargs = (args, kwargs) if path else self._fake_quantize_inputs(args, kwargs)
             with self.framework.intercepting(self):
-                result = forward(*args, **kwargs)
+                result = function(*args, **kwargs)
         finally:
-            frames.pop()
+            self._pass.frames.pop()
             self._pass.last = None
         if is_new and module.training and not self.freezes_ranges:
-            self._update_tracked_ranges(self._pass.seen)
+            self._update_tracked_ranges(is_whole=not path)
         return result
 
-    def _next(self, name: str) -> int | None:
-        frame = self._pass.frames[-1]
-        frame.counts[name] = (ordinal := frame.counts.get(name, 0)) + 1
-        route = frame.record, frame.training, name, ordinal
-        return self.taps.routes.get(route)  # type: ignore[arg-type]
+    def _enter(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not path:
+            args, kwargs = self._fake_quantize_inputs(args, kwargs)
+        if (record := self._router.replaced_normalization(self._pass.frames[-1])) is not None:
+            return self._as_normalization(record, forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _as_normalization(self, record: int, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Quantize around a module such as SyncBatchNorm, whose own op may not be intercepted."""
+        points, frame = self._points.get(record, _Points()), self._pass.frames[-1]
+        frame.record, x = None, self._rounded(args[0], points.slots.get(0, ()))
+        if points.shifted is None or not self._pass.frames[0].training:
+            return self._rounded(forward(x, *args[1:], **kwargs), points.slots.get(RESULT, ()))
+        shift = self.framework.xp.cast_like(self._weights[points.shifted].shift, x)
+        result = forward(
+            x + self.framework.xp.reshape(shift, [-1, *[1] * (x.ndim - 2)]), *args[1:], **kwargs
+        )
+        return self._rounded(result, points.slots.get(RESULT, ()))
+
+    def catch_up(self, is_compiling: bool = False) -> None:
+        """Adapt to what has happened to the model: swapped modules, another device, or a copy."""
+        self._follow_modules()
+        if self._place != self.framework.place_of(self._tensor(RANGES)):
+            self._move_constants_to_device()
+        if not self._is_watching:
+            self.watch_gradients()
+        self._was_compiled |= is_compiling
+
+    def _follow_modules(self) -> None:
+        if "_following" not in vars(self):  # An older release has pickled the model.
+            self._following = Following(self.framework, self.model, self)
+        self._following.refresh()
 
     def _begin_forward_pass(self, training: bool) -> None:
         self.framework.refuse_export()
-        if training and not self._is_agreed and self.framework.has_replicas():
+        self.framework.while_compiling(self, "catch_up", self.framework.is_compiling())
+        if training and not self._is_agreed and self.framework.has_replicas(self.model):
             # Replicas may have been calibrated on different data shards, so all adopt rank 0's.
             own = {name: to_numpy(self._tensor(name)) for name in (QUANTIZERS, RANGES)}
             self.load(self.framework.from_first_replica(own))
             self._is_agreed = True
-        if self._place != self.framework.place_of(self._tensor(RANGES)):
-            self._move_constants_to_device()
         xp, ranges = self.framework.xp, self._stored(RANGES)
-        qparams, self._pass.seen = [], {}
+        qparams, self._pass.seen, self._pass.rounded, self._pass.samples = [], {}, {}, 0
         for format in self._formats:
             scale, zero = arithmetic.qparams(ranges[0], ranges[1], format, xp)
             vectors = scale, format.lowest - zero, format.highest - zero
             qparams.append([xp.unstack(vector) for vector in vectors])
         self._qparams = qparams  # Assign in one go, since another thread may be reading the list.
+        # An adapter's checkpoint holds no ranges, so they stay where `prepare_qat` puts them.
+        moves = training and not self.freezes_ranges and not self._following.has_adapters
         self._moves = [
-            training and not self.freezes_ranges and all(self._trains(x) for x in each.serves)
-            for each in self.quantizers.ranges
+            moves and all(self._trains(x) for x in each.serves) for each in self.quantizers.ranges
         ]
 
     def _trains(self, node: str) -> bool:
         path = self.taps.weights[node].path
         return path is None or self.framework.is_trained(self._tensor(path))
 
-    def _update_tracked_ranges(self, seen: dict[int, Any]) -> None:
+    def _update_tracked_ranges(self, is_whole: bool) -> None:
         if not self._trackings:
             return
-        xp, count = self.framework.xp, len(self.quantizers.ranges)
-        extremes = xp.stack([seen.get(at, self._unseen) for at in range(count)], 1)
-        if self.framework.has_replicas():
-            extremes = self.framework.largest_of_replicas(extremes * self._signs) * self._signs
+        xp, count, own = self.framework.xp, len(self.quantizers.ranges), self._pass
+        extremes = xp.stack([own.seen.get(at, self._unseen) for at in range(count)], 1)
         state = self._stored(RANGES)
         for tracking, rate, selected in self._trackings:
-            state = xp.where(selected, tracked(state, extremes, tracking, rate, True, xp), state)
+            moved = tracked(state, extremes, own.samples, tracking, rate, True, xp)
+            state = xp.where(selected, moved, state)
+        # Replicas need not call the same parts, so they meet only after a pass of the whole model.
+        if is_whole and self.framework.has_replicas(self.model):
+            state = self.framework.largest_of_replicas(state * self._signs) * self._signs
         self.framework.assign(self._tensor(RANGES), state)
 
     def _fake_quantize_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -238,17 +316,21 @@ class Simulator:
         for slot, quantizers in self._points[MODEL].slots.items():
             name = self.signature.inputs[slot].name
             holder, key = (kwargs, name) if name in kwargs else (args, slot)
-            holder[key] = self._rounded(holder[key], quantizers)
+            if (key in kwargs or slot < len(args)) and self.framework.is_tensor(holder[key]):
+                holder[key] = self._rounded(holder[key], quantizers)
         return args, kwargs
 
     def step(
         self, operation: Operation, args: list[Any], function: Any, out_of_place: Any = None
     ) -> Any:
-        points = self._points.get(self._next(f"/{operation.kind}"))  # type: ignore[arg-type]
+        record = self._router.op(self._pass.frames[-1], operation, args)
+        points = None if record is None else self._points.get(record)
         if points is None:
             return function(*args)
         operands, given = operation.operands(args), args[0]
         operands = [self._rounded(x, points.slots.get(at, ())) for at, x in enumerate(operands)]
+        if points.weights is not None and operands:
+            operands[0] = self._with_rounded_input(points.weights, operation, operands[0])
         if points.logit is not None:
             operands = [self._fake_quantize_logit(operands[0], points.logit)]
         args = operation.with_operands(args, operands)
@@ -262,18 +344,39 @@ class Simulator:
         result = self._rounded(result, points.slots.get(RESULT, ()))
         return result if out_of_place is None else self.framework.overwrite(given, result)
 
+    def _with_rounded_input(self, node: str, operation: Operation, x: Any) -> Any:
+        """Round a layer's input here if the route has skipped the op whose output it is."""
+        if (at := self._fed_by.get(node)) is None:
+            return x
+        # A recomputed block must do as it did in its first pass.
+        if not self.framework.is_recomputing():
+            is_missing = at not in self._pass.rounded
+            if is_missing != self._rounds_input.get(node, False):
+                self._rounds_input[node] = is_missing
+        if not self._rounds_input.get(node, False):
+            return x
+        scale, lowest, highest = self._scale_and_clip_limits(at)
+        if (gain := self._weights[node].input_gain) is not None:
+            trailing = x.ndim - 2 if operation.kind == "conv" else 0
+            scale = scale / self.framework.xp.reshape(gain, [-1, *[1] * trailing])
+        return self.framework.fake_quantize(
+            x, self.framework.xp.stop_gradient(scale), lowest, highest
+        )
+
     def _rounded(self, x: Any, quantizers: Any) -> Any:
         for at in quantizers:
             last, is_plain = self._pass.last, at in self._shared
             if is_plain and last is not None and last[0] == at and last[1] is x:
                 x = last[2]  # Reuse the last result, as for attention's Q, K and V projections.
                 continue
-            given, x = x, self._fake_quantized(x, self.quantizers.activations[at], self._parts[at])
+            given, x = x, self._fake_quantized(x, at)
             self._pass.last = (at, given, x) if is_plain else None
         return x
 
-    def _fake_quantized(self, x: Any, quantizer: ActivationQuantizer, parts: Any) -> Any:
+    def _fake_quantized(self, x: Any, at: int) -> Any:
+        quantizer, parts = self.quantizers.activations[at], self._parts[at]
         xp, own = self.framework.xp, self.quantizers.ranges[quantizer.range]
+        self._pass.rounded[quantizer.range] = True
         scale, lowest, highest = self._scale_and_clip_limits(quantizer.range)
         if (gain := parts.get("gain")) is not None:
             shaped = xp.reshape(gain, [-1, *[1] * (x.ndim - 2 if quantizer.axis == 1 else 0)])
@@ -283,9 +386,9 @@ class Simulator:
         if self._moves[quantizer.range] and own.tracking not in _UNTRACKED and 0 not in x.shape:
             self._observe_min_max(xp.stop_gradient(x), gain, quantizer)
         if own.step is None:
-            return self.framework.fake_quantize(x, scale, lowest, highest)
+            return self.framework.fake_quantize(x, scale, lowest, highest, at in self._shared)
         scale = scale if self._moves[quantizer.range] else xp.stop_gradient(scale)
-        return _fake_quant_learned_scale(x, scale, lowest, highest, xp)
+        return _fake_quant_learned_scale(x, scale, lowest, highest, math.prod(x.shape[1:]), xp)
 
     def _scale_and_clip_limits(self, at: int) -> tuple[Any, Any, Any]:
         """A range's scale and clip limits. A learned scale is rebuilt, for checkpointing."""
@@ -297,6 +400,8 @@ class Simulator:
 
     def _observe_min_max(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
         xp, seen = self.framework.xp, self._pass.seen
+        if not seen:  # Later tensors may have merged the batch with other axes.
+            self._pass.samples = x.shape[0] if x.ndim > 1 else 1
         if gain is None:
             span = xp.as_float(xp.extremes(x))
         else:  # Find the extremes of `x` times its smoothing scales, without forming the product.
@@ -327,6 +432,8 @@ class Simulator:
         weights, quantizer = args[operation.weight], rounding.quantizer
         bias = None if operation.bias is None else args[operation.bias]
         plain = xp.as_float(xp.stop_gradient(weights))
+        if not self.framework.is_compiling() and self.framework.records_gradients():
+            self._simulated.add(own.quantizer.node)
         input_scale, steps = None, None
         if quantizer.source is not None and rounding is own:
             input_scale = xp.stop_gradient(self._scale_and_clip_limits(quantizer.source)[0])
@@ -339,7 +446,8 @@ class Simulator:
         format, unfolded = quantizer.format, scale / folded.factor
         zero = 0.0 if format.symmetric and format.signed else zero[0]
         limits = format.lowest - zero, format.highest - zero
-        learned = partial(_fake_quant_learned_scale, xp=xp)
+        served = math.prod(weights.shape) // math.prod(scale.shape)
+        learned = partial(_fake_quant_learned_scale, served=served, xp=xp)
         rounded = self.framework.fake_quantize if steps is None else learned
         if operation.kind == "embedding":  # Quantize only the rows that are looked up.
             return rounded(function(*args), rounding.step_of(plain, unfolded, args[0]), *limits)
@@ -355,5 +463,13 @@ class Simulator:
         return function(*args)
 
 
-def _fake_quant_learned_scale(x: Any, scale: Any, lowest: Any, highest: Any, xp: Any) -> Any:
-    return xp.cast_like(round_with_learned_step(xp.as_float(x), scale, lowest, highest, xp), x)
+def _fake_quant_learned_scale(
+    x: Any, scale: Any, lowest: Any, highest: Any, served: int, xp: Any
+) -> Any:
+    rounded = round_with_learned_step(xp.as_float(x), scale, lowest, highest, served, xp)
+    return xp.cast_like(rounded, x)
+
+
+def _note_gradient(simulator: weakref.ref[Simulator], node: str) -> None:
+    if (own := simulator()) is not None and own.enabled:
+        own.trained.add(node)

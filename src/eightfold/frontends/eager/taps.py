@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from eightfold.errors import ModelError
 from eightfold.frontends.eager.borrowing import Loan
-from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, run
+from eightfold.frontends.eager.calls import Call, Step, run
 from eightfold.frontends.eager.export import Traced, slot_of
 from eightfold.frontends.eager.framework import NORMALIZATION, Framework
+from eightfold.frontends.eager.routes import Rehearsal, Routes
 from eightfold.frontends.eager.signature import Signature
 from eightfold.graph.editing import Use, is_constant, is_float, name_of, operand
 from eightfold.graph.weights import Weights
@@ -61,11 +62,17 @@ class Taps:
     """Maps graph tensors and nodes to eager ops, by names that survive folding and retracing.
 
     Attributes:
-        routes: The record that each call and op has in the trace, in both modes.
+        places: Finds a call or op in the trace by its place in the code. A model that an older
+            release has pickled, or whose code has since been edited, has none.
+        routes: Finds one by counting, in both modes, where places are not known.
         entrances: The record of each module's first call, for a pass that starts there.
     """
 
-    def __init__(self, traced: Traced, passes: dict[bool, list[Record]]) -> None:
+    places: Routes | None = None
+
+    def __init__(self, traced: Traced, rehearsals: dict[bool, Rehearsal]) -> None:
+        passes = {training: each.records for training, each in rehearsals.items()}
+        self.places = Routes.of(traced.records, rehearsals[False])
         known = {record.key: record.number for record in traced.records}
         self.routes: dict[Route, int] = {
             (known[x.parent.key], training, x.name, x.ordinal): known[x.key]
@@ -91,6 +98,11 @@ class Taps:
                 self._add_stored(replace(taken[step.key], number=step.number), node, traced)
         for at, value in enumerate(traced.graph.graph.inputs):
             self.outputs[name_of(value)] = Tap(MODEL, at)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.places and not self.places.is_current():
+            self.places = None
 
     def reach(self) -> Reach:
         return Reach(
@@ -148,16 +160,15 @@ def _incoming_activation_uses(nodes: list[ir.Node]) -> Iterator[Use]:
                 yield node, index
 
 
-def rehearse(framework: Framework, model: Any, signature: Signature) -> dict[bool, list[Record]]:
+def rehearse(framework: Framework, model: Any, signature: Signature) -> dict[bool, Rehearsal]:
     """Record a forward pass in eval mode and in training mode, which may run other ops."""
     passes = {}
     with Loan(framework, model).evaluating():
-        recorder = Recorder(framework, model, opens_gates=True)
+        passes[False] = passes[True] = Rehearsal(framework, model)
         run(framework, model, signature, signature.samples[0])
-        passes[False] = passes[True] = recorder.records
         model.train()
         with suppress(ModelError):  # In training mode, `forward` may fail for lack of labels.
-            recorder = Recorder(framework, model, opens_gates=True)
+            rehearsal = Rehearsal(framework, model)
             run(framework, model, signature, signature.samples[0])
-            passes[True] = recorder.records
+            passes[True] = rehearsal
     return passes

@@ -126,6 +126,12 @@ class ModuleTrainee(Trainee):
         return [site.name for site in connector.sites if not is_direct(site)]
 
     def attach(self, connector: Connector, state: InitialState) -> Any:
+        with self._framework.merged(self._model):
+            self._attach(state)
+        vars(self._model)[SIMULATOR].catch_up()
+        return self._model
+
+    def _attach(self, state: InitialState) -> None:
         framework, model, quantizers = self._framework, self._model, state.quantizers
         for node, rows in state.rows.items():
             tap = self._taps.weights[node]
@@ -135,14 +141,16 @@ class ModuleTrainee(Trainee):
             chosen = np.where(np.isnan(new), old, new).astype(np.float32)
             framework.assign(target, framework.tensor(chosen, target))
         pairs = zip(quantizers.ranges, state.bounds_by_range(), strict=True)
-        states = [calibrated_state(low, high, own.moving_rate) for own, (low, high) in pairs]
+        states = [
+            calibrated_state(low, high, own.tracking, own.moving_rate, share)
+            for own, (low, high, share) in pairs
+        ]
         ranges = np.array(states, np.float32).reshape(-1, 3).T.copy()
         vars(model)[SIMULATOR] = own = Simulator(framework, model, self._signature, self._taps)
         own.load({QUANTIZERS: to_bytes(quantizers), RANGES: ranges, STEPS: state.steps})
         framework.before_loading(model, _load)
         # A moving average of the model's state would corrupt the quantizers' JSON bytes.
         framework.guard(model, QUANTIZERS, _as_bytes)
-        return model
 
 
 def _as_bytes(model: Any) -> Any:

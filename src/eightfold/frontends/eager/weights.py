@@ -45,7 +45,7 @@ class LayerWeights:
             quantizer.rounding(self._parts.get, xp),
             self._parts.get("bias_shift"),
         )
-        self._xp, self._stored = xp, stored
+        self.input_gain, self._xp, self._stored = self._parts.get("input_gain"), xp, stored
         self._norm = taps.normalizations.get(quantizer.normalization or "")
 
     def qparams(
@@ -76,7 +76,7 @@ class LayerWeights:
 
     def _input_smoothing_scales(self, weights: Tensor) -> Tensor:
         """The smoothing scale of the channel that each weight reads, shaped to multiply them."""
-        if (scales := self._parts.get("input_gain")) is None:
+        if (scales := self.input_gain) is None:
             return None
         xp, inputs, taps = self._xp, self.quantizer.input_channels, [1] * (weights.ndim - 2)
         if (groups := scales.shape[0] // inputs) == 1:

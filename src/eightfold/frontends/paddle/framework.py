@@ -154,6 +154,9 @@ class Paddle(Framework):
         for name in ("set_state_dict", "set_dict", "load_dict"):
             vars(model)[name] = partial(_loading, hook, model)
 
+    def records_gradients(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
     def no_grad(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()  # type: ignore[no-any-return]
 
@@ -200,7 +203,9 @@ class Paddle(Framework):
         if not paddle.in_dynamic_mode():
             raise ModelError(USE_CONVERT)
 
-    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
+    def fake_quantize(
+        self, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool = False
+    ) -> Any:
         def rounding(x: Any) -> Any:
             values = _cast(x, paddle.float32)
             if np.prod(getattr(scale, "shape", ())) > 1:
@@ -210,6 +215,12 @@ class Paddle(Framework):
             return _cast(codes.round_().clip_(lowest, highest).scale_(float(scale)), x.dtype)
 
         is_training = paddle.is_grad_enabled() and not x.stop_gradient
+        if is_training:  # The clip changes no code, and stops the gradient outside the range.
+            low, high = (lowest - 0.5) * scale, (highest + 0.5) * scale
+            if np.prod(getattr(scale, "shape", ())) > 1:
+                x = paddle.minimum(paddle.maximum(x, _cast(low, x.dtype)), _cast(high, x.dtype))
+            else:
+                x = x.clip(float(low), float(high))
         return _StraightThrough.apply(x, rounding)
 
 

@@ -23,8 +23,9 @@ from eightfold.frontends.eager.framework import (
     Framework,
     Listener,
 )
-from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES
+from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS
 from eightfold.frontends.eager.signature import Signature
+from eightfold.frontends.torch import adapters, compiling, distributed
 from eightfold.frontends.torch.export import export
 from eightfold.frontends.torch.operations import Interceptor
 from eightfold.frontends.torch.state import full_precision, keeping
@@ -40,17 +41,34 @@ def _reduced(function: Any, x: Any, axis: Any = (), keepdims: bool = False) -> A
 
 
 class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
-    """Fake quantization with a straight-through gradient. In-place ops make it a third faster."""
+    """Fake quantization, with a straight-through gradient for the values that it does not clip."""
 
     @staticmethod
-    def forward(context: Any, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
-        if torch.is_tensor(lowest) and x.is_cpu and not torch.compiler.is_compiling():
-            lowest, highest = float(lowest), float(highest)  # Only scalars get the fast clamp.
-        return (x.float() / scale).round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
+    def forward(
+        context: Any, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool
+    ) -> Any:
+        steps, context.limits = x.float() / scale, None
+        if x.is_cpu and not torch.compiler.is_compiling():
+            # Only scalars get the fast clamp, and `backward` is faster on floats than on a mask.
+            context.limits = lowest, highest = float(lowest), float(highest)
+        if not context.needs_input_grad[0] and context.limits:
+            return steps.round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
+        saved = steps if context.limits else (steps > lowest - 0.5) & (steps < highest + 0.5)
+        context.saved = saved if is_shared else None
+        if not is_shared:
+            context.save_for_backward(saved)
+        return steps.round().clamp_(lowest, highest).mul_(scale).to(x.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
-        return gradient, None, None, None
+        saved = context.saved_tensors[0] if context.saved is None else context.saved
+        if context.limits is None:
+            return gradient * saved, None, None, None, None
+        lowest, highest = context.limits
+        inside = torch.ops.aten.hardtanh_backward(
+            gradient.float(), saved, lowest - 0.5, highest + 0.5
+        )
+        return inside.to(gradient.dtype), None, None, None, None
 
 
 class Torch(Framework):
@@ -84,10 +102,18 @@ class Torch(Framework):
             )
         if isinstance(model, nn.parallel.DistributedDataParallel):
             return self.opened(model.module)
+        model = adapters.qat_model_in(model)
         return self.opened(model._orig_mod) if hasattr(model, "_orig_mod") else model  # noqa: SLF001
 
     def modules(self, model: Any) -> list[tuple[str, Any]]:
         return list(model.named_modules(remove_duplicate=False))
+
+    def child(self, module: Any, name: str) -> Any:
+        return module._modules.get(name)  # noqa: SLF001
+
+    layer_in = staticmethod(adapters.layer_in)
+    merge_in_training = staticmethod(adapters.merge_in_training)
+    merged = staticmethod(adapters.merged)
 
     def tensors(self, model: Any) -> dict[str, Any]:
         return dict(model.named_parameters()) | dict(model.named_buffers())
@@ -102,6 +128,8 @@ class Torch(Framework):
     def evaluating(self, model: Any) -> Iterator[None]:
         if any(nn.parameter.is_lazy(x) or x.is_meta for x in model.parameters()):
             raise ModelError("The model's weights do not exist yet. Load them, or run it once.")
+        if any(distributed.is_sharded(x) for x in model.parameters()):
+            raise ModelError(distributed.GATHER_FIRST)
         with full_precision():
             with torch.inference_mode(False), torch.no_grad():
                 floats = (x for x in self.tensors(model).values() if x.is_floating_point())
@@ -135,8 +163,9 @@ class Torch(Framework):
 
     def keep(self, model: Any, name: str, array: Array, trains: bool) -> None:
         tensor = self.tensor(array, next(iter(self.tensors(model).values()), None))
-        if hasattr(model, name):
-            getattr(model, name).data = tensor
+        if name in vars(model)["_parameters"] | vars(model)["_buffers"]:
+            if not distributed.is_sharded(getattr(model, name)):  # FSDP loads its own shards.
+                getattr(model, name).data = tensor
         elif trains:
             model.register_parameter(name, nn.Parameter(tensor))
         else:
@@ -144,6 +173,7 @@ class Torch(Framework):
 
     def before_loading(self, model: Any, hook: Callable[[Any, Mapping[str, Any]], None]) -> None:
         model.register_load_state_dict_pre_hook(partial(_loading, hook))
+        vars(model)["_apply"] = partial(_apply_but_keep_float32, model)
         vars(model)["_replicate_for_data_parallel"] = _refuse_replicas
         # DDP must skip these buffers: their sizes may differ until the simulator syncs replicas.
         vars(model).setdefault("_ddp_params_and_buffers_to_ignore", []).extend([QUANTIZERS, RANGES])
@@ -171,8 +201,10 @@ class Torch(Framework):
         first = next(iter(self.tensors(model).values()), None)
         return export(model, forward, signature, getattr(first, "device", None))
 
-    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
-        return _RoundStraightThrough.apply(x, scale, lowest, highest)
+    def fake_quantize(
+        self, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool = False
+    ) -> Any:
+        return _RoundStraightThrough.apply(x, scale, lowest, highest, is_shared)
 
     def overwrite(self, tensor: Any, value: Any) -> Any:
         return tensor.copy_(value)
@@ -181,16 +213,22 @@ class Torch(Framework):
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise ModelError(USE_CONVERT)
 
-    def has_replicas(self) -> bool:
-        return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+    has_replicas = staticmethod(distributed.has_replicas)
+    from_first_replica = staticmethod(distributed.from_first_replica)
+    largest_of_replicas = staticmethod(distributed.largest_of_replicas)
+    whole = staticmethod(distributed.whole)
+    compiled_stack = staticmethod(compiling.traced_stack)
 
-    def from_first_replica(self, item: Any) -> Any:
-        torch.distributed.broadcast_object_list(holder := [item])
-        return holder[0]
+    def records_gradients(self) -> bool:
+        return bool(torch.is_grad_enabled())
 
-    def largest_of_replicas(self, tensor: Any) -> Any:
-        torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
-        return tensor
+    def is_compiling(self) -> bool:
+        return bool(torch.compiler.is_compiling())
+
+    def while_compiling(self, owner: Any, method: str, *args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return compiling.really_run(owner, method, *args)
+        return getattr(owner, method)(*args)
 
     def is_recomputing(self) -> bool:
         return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1  # noqa: SLF001
@@ -206,6 +244,17 @@ def _saving(name: str, array_of: Any, model: Any, state: Any, prefix: str, *_: A
     held = state[prefix + name]
     if held is not getattr(model, name):  # With `keep_vars`, the caller wants the buffer itself.
         state[prefix + name] = torch.tensor(array_of(model), device=held.device)
+
+
+def _apply_but_keep_float32(model: Any, function: Any, recurse: bool = True) -> Any:
+    """`Module._apply`, which `to` and `half` use. A range's moves vanish in 16 bits."""
+    own = vars(model)["_parameters"] | vars(model)["_buffers"]
+    before = {name: own[name].data for name in (RANGES, STEPS) if name in own}
+    type(model)._apply(model, function, recurse)  # noqa: SLF001
+    for name, data in before.items():
+        if (now := getattr(model, name)).dtype != data.dtype:
+            now.data, now.grad = data.to(now.device), None
+    return model
 
 
 def _refuse_replicas() -> None:

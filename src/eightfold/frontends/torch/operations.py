@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from eightfold.frontends.eager.framework import NORMALIZATION, Listener, Operation
 
@@ -53,6 +54,13 @@ _OUT_OF_PLACE: dict[Any, Any] = {
 }
 _GATES = {F.silu: torch.sigmoid, F.hardswish: F.hardsigmoid}
 _NO_SAVED_INPUT = ("add", "relu", "sigmoid", "sub", "tanh")  # Backward does not need their input.
+_ATTENTION = F.multi_head_attention_forward
+# The same function, but it runs its steps where the original would hand itself to our mode again.
+_open_attention = FunctionType(
+    _ATTENTION.__code__,
+    _ATTENTION.__globals__ | {"has_torch_function": lambda _: False},
+    argdefs=_ATTENTION.__defaults__,
+)
 
 
 class Interceptor(TorchFunctionMode):  # type: ignore[misc]
@@ -62,9 +70,9 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.multi_head_attention_forward:
+        if func is _ATTENTION:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return _open_attention(*args, **kwargs)
         plain = _OUT_OF_PLACE.get(func, func)
         operation = OPERATIONS.get(plain)
         if operation is None or "out" in kwargs or "alpha" in kwargs or "beta" in kwargs:

@@ -68,8 +68,8 @@ class ActivationQuantizer(QuantizerLayer):
         if tracking is None and self.tracking == "fixed":
             self.start_at(*quanter.choose_range(None, format))  # type: ignore[arg-type]
 
-    def start_at(self, low: float, high: float) -> None:
-        self.state.assign(calibrated_state(low, high, self.moving_rate))
+    def start_at(self, low: float, high: float, share: float = 1) -> None:
+        self.state.assign(calibrated_state(low, high, self.tracking, self.moving_rate, share))
 
     @property
     def is_calibrated(self) -> bool:
@@ -109,7 +109,8 @@ class ActivationQuantizer(QuantizerLayer):
         moves = trainable and not self.frozen and all(x.trainable for x in self.served.members)
         if training:
             state = ops.convert_to_tensor(self.state)
-            self.state.assign(tracked(state, seen, self.tracking, self.moving_rate, moves, ops))
+            kind = self.tracking, self.moving_rate
+            self.state.assign(tracked(state, seen, _samples_in(values), *kind, moves, ops))
         scale, zero_point = self.qparams(fallback=None if training else seen)
         scale = scale if smoothing is None else scale / smoothing
         if self.log_gain is None:
@@ -117,7 +118,8 @@ class ActivationQuantizer(QuantizerLayer):
             rounded = fake_quant_straight_through(values, scale, zero_point, self.format, any_tie)
         else:
             scale = scale if moves else ops.stop_gradient(scale)
-            rounded = fake_quant_learned_step(values, scale, zero_point, self.format)
+            features = ops.cast(ops.prod(ops.stack([1, *ops.shape(values)[1:]])), "float32")
+            rounded = fake_quant_learned_step(values, scale, zero_point, self.format, features)
         return ops.cast(rounded, x.dtype)
 
     def bounds(self, xp: Any) -> tuple[Any, Any]:
@@ -173,10 +175,22 @@ def _smoothed_min_max(x: Any, smoothing: Any, across_replicas: bool) -> Any:
         others = [a for a in range(-len(x.shape), 0) if a < -len(shape) or shape[a] == 1]
         lows, highs = (end(x, others, keepdims=True) * smoothing for end in (ops.min, ops.max))
     bounds = ops.stack([ops.min(lows), ops.max(highs)])
-    if across_replicas and keras.backend.backend() == "tensorflow":
-        # JAX shards one global tensor, but TensorFlow's replicas each see only their own part.
-        context = importlib.import_module("tensorflow").distribute.get_replica_context()
-        if context is not None and context.num_replicas_in_sync > 1:
-            gathered = context.all_gather(bounds[None], axis=0)
-            return ops.stack([ops.min(gathered[:, 0]), ops.max(gathered[:, 1])])
+    if across_replicas and (context := _replica_context()):
+        gathered = context.all_gather(bounds[None], axis=0)
+        return ops.stack([ops.min(gathered[:, 0]), ops.max(gathered[:, 1])])
     return bounds
+
+
+def _samples_in(x: Any) -> Any:
+    """The size of the whole batch, of which `x` may be one replica's part."""
+    context = _replica_context()
+    own = ops.cast(ops.shape(x)[0] if len(x.shape) else 1, "float32")
+    return own * context.num_replicas_in_sync if context else own
+
+
+def _replica_context() -> Any:
+    """JAX shards one global tensor, but TensorFlow's replicas each see only their own part."""
+    if keras.backend.backend() != "tensorflow":
+        return None
+    context = importlib.import_module("tensorflow").distribute.get_replica_context()
+    return context if context is not None and context.num_replicas_in_sync > 1 else None

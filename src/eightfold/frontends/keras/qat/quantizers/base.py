@@ -141,11 +141,18 @@ def read(variable: Any, xp: Any, differentiable: bool = False) -> Any:
 def fake_quant_straight_through(
     x: Any, scale: Any, zero_point: Any, format: Format, any_tie: bool = False
 ) -> Any:
-    """Fake-quantize with a straight-through gradient. `any_tie` lets ties round either way."""
+    """Fake-quantize with a straight-through gradient, except where the range clips.
+
+    `any_tie` lets ties round either way.
+    """
+    ends = (format.lowest - 0.5, format.highest + 0.5)
+    inside = ops.clip(
+        x, *(ops.stop_gradient(ops.multiply(end - zero_point, scale)) for end in ends)
+    )
     if keras.backend.backend() != "tensorflow":
         rounded = arithmetic.fake_quantize(x, scale, zero_point, format, ops)
-        # `x - stop_gradient(x)` is exactly zero, so the result is exactly the quantized value.
-        return (x - ops.stop_gradient(x)) + ops.stop_gradient(rounded)
+        # The difference is exactly zero, so the result is exactly the quantized value.
+        return (inside - ops.stop_gradient(inside)) + ops.stop_gradient(rounded)
     # TensorFlow fuses nothing by default. Its own kernel and a custom gradient save six passes.
     if any_tie:
         limits = ((code - zero_point) * scale for code in (format.lowest, format.highest))
@@ -153,12 +160,14 @@ def fake_quant_straight_through(
         rounded = kernel(x, *limits, format.bits, format.narrow)
     else:
         rounded = arithmetic.fake_quantize(x, scale, zero_point, format, ops)
-    return _with_gradient_of(x, ops.stop_gradient(rounded))
+    return _with_gradient_of(inside, ops.stop_gradient(rounded))
 
 
-def fake_quant_learned_step(x: Any, scale: Any, zero_point: Any, format: Format) -> Any:
+def fake_quant_learned_step(
+    x: Any, scale: Any, zero_point: Any, format: Format, served: Any
+) -> Any:
     limits = format.lowest - zero_point, format.highest - zero_point
-    return round_with_learned_step(x, scale, *limits, ops)
+    return round_with_learned_step(x, scale, *limits, served, ops)
 
 
 @ops.custom_gradient

@@ -125,11 +125,11 @@ class WeightQuantizer(QuantizerLayer):
         scale = ops.reshape(scale / folded.factor, self._shape_along(self._axes(weights), weights))
         if (inputs := self._input_smoothing_scales(weights, ops)) is not None:
             scale = scale * inputs
-        fake_quant = (
-            fake_quant_learned_step if self.tracking == "learned" else fake_quant_straight_through
-        )
         zero = 0.0 if self.format.symmetric and self.format.signed else zero_point[0]
-        return fake_quant(weights, scale, zero, self.format)
+        if self.tracking != "learned":
+            return fake_quant_straight_through(weights, scale, zero, self.format)
+        served = math.prod(weights.shape) / (self.scales or 1)
+        return fake_quant_learned_step(weights, scale, zero, self.format, served)
 
     def bias(self, layer: Any, weights: Any, training: bool) -> Any:
         """The layer's bias after bias correction, or `None` if the bias is unchanged.

@@ -1,0 +1,23 @@
+"""What the simulator needs to know while `torch.compile` traces it, in place of running it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from eightfold.frontends.eager.routes import StackEntry
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def really_run(owner: Any, method: str, *args: Any) -> Any:
+    return getattr(owner, method)(*args)
+
+
+def traced_stack() -> Iterator[StackEntry]:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame = InstructionTranslator.current_tx().output.current_tx
+    while frame is not None:
+        positions = frame.current_instruction.positions or (None,) * 4
+        yield frame.f_code, frame.f_globals.get("__name__", ""), tuple(positions)
+        frame = getattr(frame, "parent", None)

@@ -1,0 +1,158 @@
+"""A PyTorch QAT model runs its quantizers by whatever route the user's code takes."""
+
+import copy
+import io
+
+import pytest
+
+import eightfold as ef
+from tests.support import sqnr
+from tests.support.packages import need
+
+pytestmark = pytest.mark.extras
+torch = need("torch")
+nn, F = torch.nn, torch.nn.functional
+X = 50 * torch.randn(16, 8, 6, 6, generator=torch.Generator().manual_seed(0))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))
+        self.norm, self.act, self.head = nn.BatchNorm2d(8), nn.ReLU(), nn.Linear(288, 4)
+
+    def features(self, x, noise=None, otherwise=False):
+        x = self.act(self.norm(self.a(x / 50)))
+        y = self.b(x)
+        if noise is not None:
+            y = self.act(y.abs() + noise) * y.sign()
+        if otherwise:  # noqa: SIM108
+            x = y + x
+        else:
+            x = x + y
+        return F.relu(self.c(x))
+
+    def forward(self, x, **options):
+        if isinstance(x, dict):
+            return {"logits": self.forward(x["images"])}
+        return self.head(self.features(x, **options).flatten(1))
+
+    def by_method(self, x):
+        return self.head(self.features(x).flatten(1))
+
+    def two_views(self, x):
+        return [self.head(self.features(view).flatten(1)) for view in (x.flip(3), x)][1]
+
+    def in_float(self, x):
+        return F.linear(self.features(x).flatten(1), self.head.weight, self.head.bias)
+
+
+@pytest.fixture(scope="module")
+def prepared():
+    torch.manual_seed(0)
+    return ef.prepare_qat(Net().eval(), X).eval()
+
+
+@pytest.fixture
+def qat(prepared):
+    return copy.deepcopy(prepared)
+
+
+ROUTES = {
+    "forward calls itself": lambda qat: qat({"images": X})["logits"],
+    "another method": lambda qat: qat.by_method(X),
+    "two views": lambda qat: qat.two_views(X),
+    "an optional step": lambda qat: qat(X, noise=torch.zeros(1)),
+    "compiled, with that step": lambda qat: torch.compile(qat, backend="eager", fullgraph=True)(
+        X, noise=torch.zeros(1)
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_route_rounds_as_forward_does(qat, route):
+    torch.testing.assert_close(ROUTES[route](qat), qat(X), rtol=0, atol=1e-5)
+
+
+def test_a_layer_that_is_called_directly_rounds_its_input(qat):
+    features = qat.features(X).flatten(1)
+    off_the_grid = features * (1 + 1e-3 * torch.rand_like(features))
+    assert torch.equal(qat.head(off_the_grid), qat(X))
+
+
+def test_an_operation_that_cannot_be_matched_is_an_error_at_that_step(qat):
+    with pytest.raises(ef.ModelError, match=r"add at test_routes.py, line \d+.*in its place"):
+        qat(X, otherwise=True)
+    assert qat(X).isfinite().all()
+
+
+def test_convert_refuses_a_layer_that_was_trained_past_its_quantizer(qat):
+    qat.in_float(X).sum().backward()
+    with pytest.raises(ef.ModelError, match="changed '?head'? without running"):
+        ef.convert(qat)
+
+
+class OwnKernel(nn.BatchNorm2d):
+    """Like SyncBatchNorm on GPUs, it calls no function that a quantizer could surround."""
+
+    def forward(self, x):
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        shift = torch.addcmul(self.bias, self.running_mean, scale, value=-1)
+        return torch.addcmul(shift[:, None, None], x, scale[:, None, None])
+
+
+def swapped(qat, name, new):
+    new.load_state_dict(getattr(qat, name).state_dict())
+    setattr(qat, name, new)
+    return qat
+
+
+def checkpointed(qat):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    qat.b = checkpoint_wrapper(qat.b)
+    return qat
+
+
+SWAPS = {
+    "sync": nn.SyncBatchNorm.convert_sync_batchnorm,
+    "own kernel": lambda qat: swapped(qat, "norm", OwnKernel(8)),
+    "activation": lambda qat: swapped(qat, "act", nn.ReLU(inplace=True)),
+    "layer": lambda qat: swapped(qat, "b", nn.Conv2d(8, 8, 3, padding=1)),
+    "wrapper": checkpointed,
+}
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+def test_a_swapped_module_keeps_its_quantizers(prepared, qat, swap):
+    qat = SWAPS[swap](qat).eval()
+    assert sqnr(prepared(X).detach(), qat(X).detach()) > 55
+    qat.train()(3 * X)
+    assert (qat.eightfold_ranges[:2] != prepared.eightfold_ranges[:2]).any(0).all()
+
+
+@pytest.mark.parametrize("swap", ["sync", "wrapper"])
+def test_a_model_with_a_swapped_module_converts(qat, swap):
+    qat = SWAPS[swap](qat).eval()
+    assert sqnr(qat(X).detach(), ef.convert(qat).predict(X.numpy())[0]) > 45
+
+
+def test_a_pickle_that_outlives_an_edit_of_its_code_still_rounds(qat):
+    places = qat._eightfold_simulator.taps.places
+    places.checksums = dict.fromkeys(places.checksums, 0)
+    places.children = {key: [(x, ()) for x, _ in each] for key, each in places.children.items()}
+    torch.save(qat, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert sqnr(loaded(X).detach(), ef.convert(loaded).predict(X.numpy())[0]) > 45
+
+
+@pytest.mark.parametrize("cast", [nn.Module.half, lambda x: nn.Sequential(x).to(torch.bfloat16)])
+def test_ranges_and_steps_stay_float32(cast):
+    config = ef.QuantConfig(weight=ef.quanters.LearnedStep())
+    qat = ef.prepare_qat(nn.Linear(6, 4), X[:, 0, 0], config=config)
+    before = {name: x.clone() for name, x in qat.state_dict().items() if "eightfold" in name}
+    cast(qat)
+    assert qat.weight.dtype != torch.float32
+    torch.testing.assert_close(
+        {name: qat.state_dict()[name] for name in before}, before, rtol=0, atol=0
+    )
