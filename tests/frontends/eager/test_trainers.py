@@ -121,9 +121,9 @@ def train_on_rank(rank, folder):
     from torch.distributed.fsdp import fully_shard
 
     def step(model, optimizer, **options):
-        optimizer.zero_grad()
         F.cross_entropy(model(X[rank::2], **options), Y[rank::2]).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
     def sharded():
         qat, mesh = branching(), init_device_mesh("cpu", (2,))
@@ -156,9 +156,10 @@ def train_on_rank(rank, folder):
     resumed = sharded()
     load(state := state_dict.get_model_state_dict(resumed), checkpoint_id=f"{folder}/shards")
     state_dict.set_model_state_dict(resumed, state)
-    with torch.no_grad():
-        logits = qat.eval()(X)
-        torch.testing.assert_close(resumed.eval()(X), logits)
+    assert torch.equal(resumed.eightfold_ranges, qat.eightfold_ranges)
+    assert torch.equal(*(x.eightfold_steps.full_tensor() for x in (resumed, qat)))
+    with torch.no_grad():  # Not `qat`'s, since each rank has normalization statistics of its own.
+        logits = resumed.eval()(X)
     options = state_dict.StateDictOptions(full_state_dict=True)
     state = state_dict.get_model_state_dict(resumed, options=options)
     torch.save({"state": state, "logits": logits}, f"{folder}/fsdp{rank}.pt")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -50,7 +51,10 @@ class Following:
         places = self._simulator.taps.places
         for path, name in places.methods if places else ():
             if path in modules and name not in vars(modules[path]):
-                vars(modules[path])[name] = partial(_followed_method, path, modules[path], name)
+                wrapper = partial(_followed_method, path, modules[path], name)
+                shown = inspect.signature(getattr(modules[path], name))
+                vars(wrapper).update(__signature__=shown, __name__=name)
+                vars(modules[path])[name] = wrapper
 
 
 # Pickled models refer to this function by its name.

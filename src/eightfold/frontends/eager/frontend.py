@@ -162,9 +162,9 @@ class EagerFrontend(TrainingFrontend):
                 "weights. To quantize the weights as they are, pass the model to `export_float`, "
                 "and that file to `quantize`."
             )
-        tensors = self.framework.tensors(model)
+        graph, tensors = self.to_graph(model, None), self.framework.tensors(model)
         ranges, steps = (to_numpy(tensors.get(x, [])).astype("float32") for x in (RANGES, STEPS))
-        return trained_draft(self.to_graph(model, None), own.quantizers, ranges, steps)
+        return trained_draft(graph, own.quantizers, ranges, steps)
 
     def set_enabled(self, model: Any, enabled: bool) -> None:
         simulator_of(model).enabled = enabled

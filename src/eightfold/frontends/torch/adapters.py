@@ -50,8 +50,8 @@ def merge_in_training(module: Any) -> bool:
         return False
     if not (_is_of_peft(module, "LoraLayer") and _can_merge(module)):
         raise ModelError(
-            f"The adapter {type(module).__name__} of {type(module).__module__} cannot train "
-            "through its layer's quantizer. Use plain LoRA, or merge the adapter before `prepare_qat`."
+            f"The adapter {type(module).__module__}.{type(module).__name__} cannot train through "
+            "its layer's quantizer. Use plain LoRA, or merge it before `prepare_qat`."
         )
     vars(module)["forward"] = partial(_run_merged, module)
     return True
