@@ -201,3 +201,48 @@ def test_damaged_files_name_their_fault(tmp_path, without_tf_keras):
         file.attrs["model_config"] = json.dumps(config)
     with pytest.raises(ef.ModelError, match="its own input"):
         ef.quantize(tmp_path / "m.h5", X)
+
+
+def test_a_file_can_name_no_class_or_module_that_would_run_code(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "marking.py").write_text("open(__file__ + '.ran', 'w').close()")
+    saved(tmp_path / "plain.keras", L.Dense(4, name="own"))
+    with zipfile.ZipFile(tmp_path / "plain.keras") as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+
+    def changed(change):
+        change(config := json.loads(files["config.json"]))
+        with zipfile.ZipFile(tmp_path / "m.keras", "w") as archive:
+            for name, data in (files | {"config.json": json.dumps(config)}).items():
+                archive.writestr(name, data)
+        return tmp_path / "m.keras"
+
+    ef.quantize(changed(lambda config: config.update(module="marking")), X)
+    assert not (tmp_path / "marking.py.ran").exists()
+    tf.saved_model.save(tf.Module(), str(tmp_path / "other"))
+    other = {
+        "class_name": "TFSMLayer",
+        "config": {"name": "own", "filepath": str(tmp_path / "other")},
+    }
+    with pytest.raises(ef.ModelError, match="TFSMLayer"):
+        ef.quantize(changed(lambda x: x["config"]["layers"][1].update(other)), X)
+
+
+def test_nothing_of_keras_3_stands_in_for_code_of_the_users(tmp_path, without_tf_keras):
+    class Scaled(keras.Model):
+        def call(self, x):
+            return super().call(x / 255)
+
+    def hard_swish(x):
+        return x * keras.backend.hard_sigmoid(x)
+
+    x = keras.Input((4, 4, 1))
+    models = {
+        "Scaled": Scaled(x, L.Dense(4)(x)),
+        "hard_swish": keras.Model(x, L.Dense(4, hard_swish)(x)),
+        "RandomCrop": keras.Model(x, L.RandomCrop(2, 2)(x)),
+    }
+    for name, model in models.items():
+        model.save(tmp_path / "m.h5")
+        with pytest.raises(ef.ModelError, match=f"{name}.*Install tf_keras"):
+            ef.quantize(tmp_path / "m.h5", X.reshape(-1, 4, 4, 1))

@@ -1,5 +1,7 @@
 """Live `tf_keras` models after training, on any backend of Keras 3."""
 
+from collections import OrderedDict
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -166,3 +168,20 @@ def test_a_model_without_weights_and_a_single_layer_are_refused():
         ef.quantize(Subclassed(), X)
     with pytest.raises(ef.ModelError, match="single layer"):
         ef.quantize(L.Dense(4), X)
+
+
+def test_random_crop_resizes_and_outputs_may_be_a_dict_of_any_class(tmp_path):
+    class Outputs(OrderedDict):
+        pass
+
+    class Cropping(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.crop, self.dense = L.RandomCrop(2, 3), L.Dense(4)
+
+        def call(self, x, training=False):
+            return Outputs(logits=self.dense(self.crop(x, training=training)))
+
+    model, x = Cropping(), X.reshape(-1, 4, 4, 1)
+    theirs = model(x)["logits"]
+    assert_same(exported(model, tmp_path / "m.onnx", {"input": x}, x), theirs)

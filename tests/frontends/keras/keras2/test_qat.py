@@ -253,3 +253,12 @@ def test_a_stored_model_keeps_opening(name):
     qat = ef.load_qat(stored / name, compile=False)
     np.testing.assert_allclose(qat(expected["x"]), expected["y"], atol=1.01 * expected["step"])
     assert sqnr(ef.convert(stored / name).predict(expected["x"]), expected["y"]) > 40
+
+
+@pytest.mark.parametrize("name", ["w.h5", "w.weights.h5"])
+def test_the_float_models_weights_load_too(name, tmp_path):
+    model, qat = with_random_weights(residual()), tq.quantize_model(residual())
+    model.save_weights(tmp_path / name)
+    qat.load_weights(tmp_path / name)
+    ef.qat.set_enabled(qat, False)
+    np.testing.assert_allclose(qat(IMAGES), model(IMAGES), atol=1e-5)

@@ -112,6 +112,10 @@ def refuse_code(config: Entry, is_registered: Callable[[str], Any] = lambda name
                 f"it calls tf.{entry['config']['function']}, which is not among the functions that "
                 f"are known to be safe. {_TRUST}"
             )
+        if isinstance(own := entry.get("config"), Mapping) and isinstance(
+            own.get("vocabulary"), str
+        ):
+            raise ModelError(f"its {kind} would read another file. {_TRUST}")
         name = entry["config"] if kind == "function" else entry.get("registered_name") or kind
         if module not in ("keras", "tf_keras") and not is_registered(name):
             raise ModelError(

@@ -52,7 +52,7 @@ class ModelBuilder:
             return own.from_config({k: v for k, v in config.items() if k != "batch_input_shape"})
         if kind == "Sequential":
             return self._sequential(entry)
-        if "output_layers" in config:
+        if kind in ("Functional", "Model"):  # A subclass may have a `call` of its own.
             return _Network(self, config).model()
         if kind == "Lambda":
             return internals.keras2_lambda(config, config["name"].replace("/", SLASH))

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -89,6 +90,18 @@ def add_weight(model: Any, name: str, variable: Any, is_listed: bool) -> None:
     if is_listed:
         owner = model._trainable_weights if variable.trainable else model._non_trainable_weights
         owner.append(variable)
+
+
+@contextmanager
+def weights_hidden(model: Any, prefix: str) -> Iterator[None]:
+    """Have the model list none of its own weights whose names start with `prefix`."""
+    before = {name: vars(model)[name] for name in ("_trainable_weights", "_non_trainable_weights")}
+    for name, weights in before.items():
+        vars(model)[name] = [weight for weight in weights if not weight.name.startswith(prefix)]
+    try:
+        yield
+    finally:
+        vars(model).update(before)
 
 
 def metadata_of_root(serialized: bytes) -> str:

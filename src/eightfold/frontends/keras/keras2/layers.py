@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,23 @@ from eightfold.frontends.keras.internals import SLASH, layers_in
 
 _log = logging.getLogger(__name__)
 
+# A file may name any class, and Keras 3 has some that run other files. So only these are made. The
+# RandomCrop of Keras 2 is left out because it resizes at inference.
+_STANDARD = re.compile(
+    r"(Separable|Depthwise)?Conv[123]D(Transpose)?|ConvLSTM[123]D|(Global)?(Average|Max)Pooling[123]D"
+    r"|(Cropping|SpatialDropout|UpSampling|ZeroPadding)[123]D|(GRU|LSTM|SimpleRNN)(Cell)?|RNN"
+    r"|StackedRNNCells|Bidirectional|TimeDistributed|(Additive|MultiHead)?Attention|(Einsum)?Dense"
+    r"|(Batch|SyncBatch|Group|Layer|Unit|Spectral)?Normalization|(Leaky|P|Thresholded)?ReLU|ELU"
+    r"|Activation|Softmax|Add|Average|Concatenate|Dot|Maximum|Minimum|Multiply|Subtract|Embedding"
+    r"|Flatten|Identity|Masking|Permute|RepeatVector|Reshape|(Alpha|Gaussian)?Dropout|GaussianNoise"
+    r"|ActivityRegularization|CategoryEncoding|CenterCrop|Discretization|IntegerLookup|Rescaling"
+    r"|Resizing|Random(Brightness|Contrast|Flip|Height|Rotation|Translation|Width|Zoom)"
+)
+# Any other name was the user's own function, though Keras 3 may now have one that is called so.
+_ACTIVATIONS = set(
+    "elu exponential gelu hard_sigmoid leaky_relu linear log_softmax mish relu relu6 selu sigmoid "
+    "silu softmax softplus softsign swish tanh".split()
+)
 _RENAMED_CLASSES = {
     "ThresholdedReLU": "ReLU",
     "SyncBatchNormalization": "BatchNormalization",
@@ -74,9 +92,9 @@ def standard_layer(kind: str, config: Mapping[str, Any], nested: Any = None) -> 
     `nested(entry)` makes the layer of an entry inside the config, such as a wrapper's or a cell's.
     """
     nested = nested or (lambda entry: standard_layer(entry["class_name"], entry["config"]))
-    cls = getattr(keras.layers, _RENAMED_CLASSES.get(kind, kind), None)
-    if not isinstance(cls, type) or kind in ("Lambda", "Layer", "Wrapper"):
-        raise NeedsKeras2(f"its layer {config.get('name')!r} is a {kind}, which Keras 3 lacks")
+    if not _STANDARD.fullmatch(kind):
+        raise NeedsKeras2(f"its {config.get('name')!r} is a {kind}, which only Keras 2 can run")
+    cls = getattr(keras.layers, _RENAMED_CLASSES.get(kind, kind))
     if config.get("time_major") and issubclass(cls, keras.layers.RNN):
         inner = standard_layer(kind, {**config, "time_major": False, "name": "rnn"}, nested)
         return TimeMajor(inner, name=config["name"].replace("/", SLASH))
@@ -90,8 +108,8 @@ def standard_layer(kind: str, config: Mapping[str, Any], nested: Any = None) -> 
             raise NeedsKeras2(
                 f"its layer {config.get('name')!r} has {key}={value!r}, which Keras 3 lacks"
             )
-    if kind.endswith("Lookup") and not config.get("vocabulary"):
-        raise NeedsKeras2(f"its layer {config.get('name')!r} has a vocabulary that was adapted")
+    if kind == "IntegerLookup" and not isinstance(config.get("vocabulary"), list):
+        raise NeedsKeras2(f"its layer {config.get('name')!r} does not list its vocabulary")
     layer = cls(**arguments)
     for each in layers_in(layer):
         if isinstance(each, _PASSING_MASKS_ON + _ENDING_MASKS):
@@ -136,9 +154,11 @@ def _activation(value: Any, nested: Any) -> Any:
     if isinstance(value, Mapping) and value["class_name"] not in ("function", "__lambda__"):
         return nested(value)
     name = str(value["config"] if isinstance(value, Mapping) else value)
-    found = keras.saving.get_registered_object(name) or vars(keras.activations).get(name)
-    if not callable(found) or name in ("get", "serialize", "deserialize"):
-        raise NeedsKeras2(f"it uses the activation {name[:40]!r}, which is not one of Keras's")
+    if found := keras.saving.get_registered_object(name):
+        return found
+    if name not in _ACTIVATIONS:
+        raise NeedsKeras2(f"it uses the activation {name[:40]!r}, which is not one of Keras 2's")
+    found = getattr(keras.activations, name)
     return keras2_hard_sigmoid if found is keras.activations.hard_sigmoid else found
 
 

@@ -30,6 +30,7 @@ from eightfold.frontends.keras.qat.model import (
 LIVE_MODELS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The twins that this process has saved, by the `id` in their config."""
 
+_PREFIX = "quantizers_"  # The start of the names of the variables that a QAT model gains.
 _STANDARD_MODELS = {"Functional": tf_keras.Model, "Sequential": tf_keras.Sequential}
 
 
@@ -68,11 +69,11 @@ def as_keras2_model(twin: Any) -> Any:
     own = [x for x in twin.variables if id(x.value) not in shared]
     for number, variable in enumerate(own):
         # An .h5 file keys the weights by name, so each needs its own.
-        name, value = f"quantizers_{number}_{variable.name}", variable.value
+        name, value = f"{_PREFIX}{number}_{variable.name}", variable.value
         options = {"trainable": value.trainable, "aggregation": value.aggregation}
         internals.share_storage(variable, tf.Variable(value.numpy(), name=name, **options))
         keras2.add_weight(model, name, variable.value, is_listed=id(variable) in of_quantizers)
-    keras2.add_weight(model, "quantizers_layout", hook.layout, is_listed=True)
+    keras2.add_weight(model, f"{_PREFIX}layout", hook.layout, is_listed=True)
     object.__setattr__(model, "__class__", _qat_class(model.__class__))
     return model
 
@@ -89,7 +90,7 @@ class _ModelHook(Hook):
         self.id = uuid.uuid4().hex
         places = [each["at"] for each in preparation_of(twin).describe(twin)["quantizers"]]
         self.checksum = float(zlib.crc32(json.dumps(places).encode()) % 2**16)
-        self.layout = tf.Variable(self.checksum, trainable=False, name="quantizers_layout")
+        self.layout = tf.Variable(self.checksum, trainable=False, name=f"{_PREFIX}layout")
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         with tf.init_scope():
@@ -109,8 +110,16 @@ class Keras2QatModel(keras2.OpaqueInSavedModels):
     _hook: _ModelHook
 
     def load_weights(self, *args: Any, **kwargs: Any) -> Any:
-        with self._restoring():
-            return super().load_weights(*args, **kwargs)  # type: ignore[misc]
+        """Load the weights of a QAT model, or of the float one, which leaves the ranges alone."""
+        load = functools.partial(super().load_weights, *args, **kwargs)  # type: ignore[misc]
+        try:
+            with self._restoring():
+                return load()
+        except ValueError as error:
+            if not isinstance(error, ModelError):
+                with suppress(ValueError), self._restoring(), keras2.weights_hidden(self, _PREFIX):
+                    return load()
+            raise
 
     def set_weights(self, weights: Any) -> None:
         with self._restoring():

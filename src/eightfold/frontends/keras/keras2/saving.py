@@ -61,7 +61,8 @@ def _loaded(
 ) -> Any:
     with tf_keras.saving.custom_object_scope(custom_objects or {}):
         if safe_mode:
-            refuse_code(config["config"], tf_keras.saving.get_registered_object)
+            loaded = {k: x for k, x in config.items() if compile or k != "compile_config"}
+            refuse_code(loaded, tf_keras.saving.get_registered_object)
         try:
             if not path.is_dir():
                 return tf_keras.saving.load_model(str(path), compile=compile, safe_mode=safe_mode)

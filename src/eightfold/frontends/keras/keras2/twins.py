@@ -30,9 +30,13 @@ from eightfold.frontends.keras.keras2.layers import (
     standard_layer,
     weights_in_order,
 )
+from eightfold.frontends.keras.registry import register_lowering
 
-# These keep their state outside their variables, or only call other layers.
-_RUN_BY_KERAS_2 = (tf_keras.layers.Normalization, tf_keras.layers.Wrapper, tf_keras.Model)
+# These only call other layers, keep state outside their variables, or train as no twin would.
+_RUN_BY_KERAS_2 = (
+    *(tf_keras.Model, tf_keras.layers.Wrapper, tf_keras.layers.Normalization),
+    *(tf_keras.layers.RandomHeight, tf_keras.layers.RandomWidth),
+)
 _WEIGHT_PREFIX = "weight_"
 
 
@@ -61,6 +65,14 @@ class Origin(CopiedWithModel):
         call = getattr(self.instance_call, "__func__", type(layer).call)
         bound = getattr(call, "python_function", call).__get__(layer)  # Unwraps a tf.function.
         return keras2.with_autograph(layer, bound)
+
+
+@register_lowering(tf_keras.layers.RandomCrop)
+def _resized_at_inference(layer: Any, images: Any) -> Any:
+    size = layer.height, layer.width
+    return keras.ops.image.resize(
+        images, size, crop_to_aspect_ratio=True, data_format="channels_last"
+    )
 
 
 def origin_of(twin: Any) -> Origin:
@@ -111,7 +123,7 @@ def _standard_twin(layer: Any) -> tuple[Any, list[tuple[Any, Any]]]:
     # The regularizers and constraints stay with Keras 2, which trains the model.
     config = _without_training_keys(layer.get_config())
     if isinstance(layer, tf_keras.layers.IntegerLookup):
-        config["vocabulary"] = layer.get_vocabulary(include_special_tokens=False)
+        config["vocabulary"] = list(layer.get_vocabulary(include_special_tokens=False))
     twin = standard_layer(type(layer).__name__, config)
     twin.supports_masking = True  # Keras 2 itself ends a mask where it should.
     theirs = [x for x in layer.weights if isinstance(x, tf.Variable) and x.dtype.is_floating]
@@ -190,7 +202,7 @@ class Block(keras.Model):
             return own(*args, **kwargs)
         with routed(self), _overridden(origin.layer, {"call": own}), _stateless(self):
             try:
-                return origin.layer(*args, **kwargs)
+                return _with_plain_dicts(origin.layer(*args, **kwargs))
             finally:
                 keras2.forget_losses(origin.layer)
 
@@ -199,6 +211,14 @@ class Block(keras.Model):
 def _block_class(name: str) -> type:
     """A Block under the name of the user's class, which is what error messages show."""
     return type(name, (Block,), {})
+
+
+def _with_plain_dicts(outputs: Any) -> Any:
+    """Keras 3 would take a dict of another class, such as Hugging Face's outputs, for a tensor."""
+    if isinstance(outputs, Mapping):
+        return {name: _with_plain_dicts(each) for name, each in outputs.items()}
+    is_plain_sequence = type(outputs) in (list, tuple)
+    return type(outputs)(map(_with_plain_dicts, outputs)) if is_plain_sequence else outputs
 
 
 def _in_tensorflow(x: Any) -> Any:
