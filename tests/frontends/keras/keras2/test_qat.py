@@ -138,7 +138,8 @@ def test_weights_of_other_quantizers_are_refused_and_nothing_is_lost(tmp_path):
 
 @pytest.mark.parametrize("name", ["folder", "m.h5", "m.keras"])
 def test_a_saved_model_loads_and_converts(name, tmp_path):
-    qat, path = trained(ef.prepare_qat(residual(), IMAGES)), str(tmp_path / name)
+    keras.models.save_model(model := residual(), tmp_path / f"float-{name}")
+    qat, path = trained(ef.prepare_qat(model, IMAGES)), str(tmp_path / name)
     keras.models.save_model(qat, path)
     expected, in_file = qat(IMAGES), ef.convert(qat).predict(IMAGES)
     np.testing.assert_array_equal(ef.convert(path).predict(IMAGES), in_file)

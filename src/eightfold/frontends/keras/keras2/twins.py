@@ -111,9 +111,15 @@ def _twin_of(layer: Any, made: dict[int, Any]) -> Any:
                 internals.share_storage(ours, keras2.in_full_precision(theirs))
             else:
                 ours.assign(theirs.numpy())
-        vars(twin)[internals.ORIGIN] = Origin(layer, vars(layer).get("call"), states)
+        vars(twin)[internals.ORIGIN] = Origin(layer, _instance_call(layer), states)
         made[id(layer)] = twin
     return made[id(layer)]
+
+
+def _instance_call(layer: Any) -> Any:
+    """The layer's `call` if that is not its class's, which writing a SavedModel leaves on it."""
+    call = vars(layer).get("call")
+    return None if getattr(call, "__func__", None) is type(layer).call else call
 
 
 def _standard_twin(layer: Any) -> tuple[Any, list[tuple[Any, Any]]]:
@@ -144,7 +150,7 @@ def _is_standard(layer: Any) -> bool:
     for each in internals.layers_in(layer):
         functions = [vars(each).get(name) for name in ("activation", "recurrent_activation")]
         modules = [getattr(x, "__module__", "") for x in (type(each), *functions) if x is not None]
-        if "call" in vars(each) or not all(
+        if _instance_call(each) or not all(
             x.startswith(("tf_keras.", "tensorflow.")) for x in modules
         ):
             return False
