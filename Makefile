@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Older versions of Keras lie in folders of their own, which go before the installed one.
 OLDEST_KERAS := .venv/keras-3.11.0
 HUB_KERAS := .venv/keras-3.15.1
+OLDEST_TORCH := .venv/torch-2.11.0
 SMOKE := --dist=load -m keras tests/test_stored.py
 # It halves the time that the pinned JAX takes to compile tiny programs. TensorFlow aborts on it.
 QUICK_JAX := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
@@ -41,9 +42,10 @@ test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
 	PYTHONPATH=$(HUB_KERAS) $(BIN)/python -c 'import keras_hub'
 	PYTHONPATH=$(HUB_KERAS) KERAS_BACKEND=torch $(PYTEST) $(HUB_TESTS)
 
-# The repeats: every Keras test on every backend, and on the oldest Keras.
+# The repeats: every Keras test on every backend, and on the oldest Keras; and the oldest PyTorch.
 test-matrix: export REQUIRE_EXTRAS = 1
-test-matrix: test test-all
+test-matrix: test test-all $(OLDEST_TORCH)
+	PYTHONPATH=$(OLDEST_TORCH) $(PYTEST) tests/frontends/eager/test_torch.py tests/frontends/eager/test_routes.py
 	$(QUICK_JAX) $(PYTEST) -m "keras and slow and not extras"
 	$(QUICK_JAX) $(PYTEST) $(KERAS_2)
 	KERAS_BACKEND=torch $(PYTEST) $(KERAS_2)
@@ -86,6 +88,11 @@ clean:
 
 .venv/keras-%: .venv/.base
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ keras==$*
+	touch $@
+
+# On Linux this is a build for CUDA, of several GB.
+.venv/torch-%: .venv/.base
+	$(BIN)/python -m pip install --quiet --upgrade --target $@ torch==$*
 	touch $@
 
 .venv/.bench: .venv/.all

@@ -1,8 +1,11 @@
 """One small network in Keras, PyTorch and Paddle, and one way to run, train and restore each."""
 
+import importlib
+
 import numpy as np
 import pytest
 
+from eightfold.frontends import frontend_for
 from tests.frontends.eager import networks as eager
 from tests.support import normal
 
@@ -60,6 +63,31 @@ class InKeras:
             model.train_on_batch(self.x, np.ones((32, 8, 8, 8), "f"))
         return model
 
+    def gradient_of_input(self, model, x):
+        return self._gradient(lambda x: model(x, training=True), x)
+
+    def gradient_at_zero(self, function, x):
+        ops = self._keras.ops
+        return self._gradient(lambda at: function(at, ops.array(x), ops), np.zeros(1, "f"))
+
+    def _gradient(self, function, x):
+        keras, x = self._keras, self._keras.ops.array(x)
+        name = keras.backend.backend()
+        backend = importlib.import_module(name)
+
+        def total(x):
+            with keras.StatelessScope():
+                return keras.ops.sum(function(x))
+
+        if name == "jax":
+            return np.asarray(backend.jit(backend.grad(total))(x))
+        if name == "torch":
+            return backend.autograd.grad(total(x.requires_grad_()), x)[0].numpy()
+        with backend.GradientTape() as tape:
+            tape.watch(x)
+            y = total(x)
+        return tape.gradient(y, x).numpy()
+
     def save(self, model, stem):
         model.save_weights(f"{stem}.weights.h5")
 
@@ -114,6 +142,19 @@ class InModules:
 
     def train(self, model):
         return eager.train(self._nn, model, {"x": self.x}, rate=0.01)
+
+    def gradient_of_input(self, model, x):
+        model.train()
+        return self._gradient(model, x)
+
+    def gradient_at_zero(self, function, x):
+        xp = frontend_for(self._nn.Module).framework.xp
+        return self._gradient(lambda at: function(at, self._nn.tensor(x), xp), np.zeros(1, "f"))
+
+    def _gradient(self, function, x):
+        x = self._nn.learnable(x)
+        function(x).sum().backward()
+        return np.array(x.grad)
 
     def save(self, model, stem):
         np.savez_compressed(f"{stem}.npz", **eager.state_of(model))

@@ -8,6 +8,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.rewrites.base import rewrites_of
+from eightfold.training.arithmetic import round_with_learned_step
 from tests.support import float_kernels, run, sqnr
 from tests.training.frameworks import float_layers
 
@@ -105,3 +106,25 @@ def test_stored_weights_open_with_or_without_a_record_of_rewrites(framework, rec
     result = ef.convert(qat)
     assert sqnr(expected, run(result, framework.x[:2])) > 25 and not float_kernels(result)
     assert bool(float_layers(result)) == (record == "without")
+
+
+def test_no_gradient_passes_where_a_quantizer_clips(framework):
+    qat = ef.prepare_qat(framework.network("SiLU"), framework.x, effort="fast")
+    ef.qat.freeze(qat)
+    x = framework.x[:2].copy()
+    x[1] = 100
+    inside, clipped = framework.gradient_of_input(qat, x)
+    assert inside.any() and not clipped.any()
+
+
+def test_a_learned_step_gets_the_gradient_of_lsq(framework):
+    """The gradient of the step's logarithm is LSQ's for the step: its sum over sqrt(N Qp)."""
+    x, step = framework.x[0].ravel(), 0.25
+    codes = np.clip(x / step, -8, 7)
+    expected = np.sum(np.where(codes == x / step, np.round(codes) - codes, codes))
+
+    def rounded(logarithm, values, xp):
+        return round_with_learned_step(values, step * xp.exp(logarithm), -8, 7, x.size, xp)
+
+    found = framework.gradient_at_zero(rounded, x)
+    np.testing.assert_allclose(found, expected / np.sqrt(x.size * 8), rtol=1e-4)

@@ -97,9 +97,10 @@ def round_with_learned_step(
 
     `lowest` and `highest` are the limits of the codes, less the zero point. The gradient of a scale
     sums over all the values that it has `served`, so LSQ divides it by sqrt(served * largest code).
+    We store the scale's logarithm, and divide by the scale too, so that it gets just that gradient.
     """
     largest = (highest - lowest + abs(highest + lowest)) / 2  # The larger of the two magnitudes.
-    factor = (largest * served) ** -0.5
+    factor = (largest * served) ** -0.5 / xp.stop_gradient(scale)
     scale = xp.stop_gradient(scale) + (scale - xp.stop_gradient(scale)) * factor
     steps = xp.clip(x / scale, lowest, highest)
     return (steps + xp.stop_gradient(xp.round(steps) - steps)) * scale

@@ -89,18 +89,21 @@ def test_without_data_the_batch_gives_the_range_until_training_sets_it():
     np.testing.assert_allclose(scale, x.max() / 255, rtol=1e-5)
 
 
-def test_ranges_are_moving_averages_and_stand_still_outside_training():
+@pytest.mark.parametrize(
+    ("quanter", "widened"), [(MinMax(), 1.5), (ef.quanters.MovingAverage(moving_rate=0.9), 1.2)]
+)
+def test_ranges_follow_the_batches_and_stand_still_outside_training(quanter, widened):
+    """An average moves by a tenth of the gap here, and the default by a quarter of the excess."""
+    X = np.tile(np.linspace(-2, 2, 6, dtype="f"), (8, 1))
     qat = ef.prepare_qat(
-        functional(L.Dense(2, name="dense"), (6,)),
-        X,
-        config=ef.QuantConfig(MinMax(moving_rate=0.9)),
+        functional(L.Dense(2, name="dense"), (6,)), X, config=ef.QuantConfig(quanter)
     )
     outputs_of(qat, 9 * X)
     (state,) = ranges_of(qat).values()
     np.testing.assert_allclose(state[:2], [X.min(), X.max()])
     qat(3 * X, training=True)
     (state,) = ranges_of(qat).values()
-    np.testing.assert_allclose(state[:2], 1.2 * np.array([X.min(), X.max()]), rtol=1e-5)
+    np.testing.assert_allclose(state[:2], widened * np.array([X.min(), X.max()]), rtol=1e-5)
 
 
 @pytest.mark.parametrize("run", [0, 1])
