@@ -7,6 +7,9 @@ from eightfold.training.arithmetic import calibrated_state, tracked
 
 RANDOM = np.random.default_rng(0)
 DATA = (RANDOM.normal(size=(12800, 64)) * RANDOM.uniform(0.3, 1.3, (12800, 1))).astype("f")
+PEAK = np.median(
+    DATA.reshape(-1, 100 * 64).max(1)
+)  # What calibration on 100 samples tends to find.
 
 
 def followed(data, batch, low, high, share=1):
@@ -18,14 +21,14 @@ def followed(data, batch, low, high, share=1):
 
 @pytest.mark.parametrize("scale", [0.5, 1, 4])
 def test_a_range_ends_where_calibration_would_put_it_at_any_batch_size(scale):
-    start = DATA[:100].min(), DATA[:100].max()
+    start = -PEAK, PEAK
     small, large = (followed(scale * DATA, batch, *start) for batch in (2, 128))
     np.testing.assert_allclose(small, large, rtol=0.06)
     np.testing.assert_allclose(small, scale * np.array(start), rtol=0.2)
 
 
 def test_a_range_that_clips_on_purpose_goes_on_clipping():
-    low, high = followed(DATA, 32, -2.2, 2.2, share=2.2 / DATA[:100].max())
+    low, high = followed(DATA, 32, -2.2, 2.2, share=2.2 / PEAK)
     assert 2 < high < 2.8 and -2.8 < low < -2
 
 
