@@ -13,6 +13,12 @@ def really_run(owner: Any, method: str, *args: Any) -> Any:
     return getattr(owner, method)(*args)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Whether `torch.export` is running. PyTorch 2.11 says so of any code that it compiles."""
+    return bool(torch.compiler.is_exporting())
+
+
 def traced_stack() -> Iterator[StackEntry]:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

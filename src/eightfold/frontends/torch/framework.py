@@ -210,7 +210,7 @@ class Torch(Framework):
         return tensor.copy_(value)
 
     def refuse_export(self) -> None:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if compiling.is_exporting() or torch.jit.is_tracing():
             raise ModelError(USE_CONVERT)
 
     has_replicas = staticmethod(distributed.has_replicas)
