@@ -23,12 +23,13 @@ from eightfold.graph.qdq.reader import stored_source
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.graph.storage import to_proto
+from eightfold.graph.weights import PRODUCTS, WITHOUT_KERNEL
 from eightfold.passes import Draft, Pass
 from eightfold.placement.target import Target
 from eightfold.plan import Plan
 
 _log = logging.getLogger(__name__)
-LAYER_OPERATORS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
+LAYER_OPERATORS = (*PRODUCTS, *WITHOUT_KERNEL, "Einsum")
 
 FLOAT_LAYERS = {
     *LAYER_OPERATORS,

@@ -63,8 +63,8 @@ class Feeds(Source):
     """
 
     def __init__(self, items_or_folder: Any) -> None:
-        source = _source_of_calls(items_or_folder)
-        super().__init__(partial(_as_whole_calls, source), source.length)
+        self.calls = _source_of_calls(items_or_folder)
+        super().__init__(partial(_as_whole_calls, self.calls), self.calls.length)
 
 
 def _source_of_calls(data: Any) -> Source:

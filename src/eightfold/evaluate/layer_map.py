@@ -22,7 +22,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.qdq.canonical import canonical
 from eightfold.graph.qdq.pairs import QdqPair, StoredConstant, looked_up, pairs_of
 from eightfold.graph.randomness import repeatable
-from eightfold.graph.weights import PRODUCTS, RECURRENT, WEIGHT_INPUTS
+from eightfold.graph.weights import PRODUCTS, WEIGHT_INPUTS, WITHOUT_KERNEL
 from eightfold.migrations.layer_names import as_named_in
 from eightfold.placement.operators import Role, operator_for
 from eightfold.plan import Origin, Site
@@ -56,7 +56,7 @@ class QuantizedLayer:
     @property
     def weights(self) -> PairedConstant | None:
         rounded = (c for c in self.constants if c.node is self.nodes[0] and c.index < 2)
-        return next(rounded, None) if self.op_type in (*WEIGHT_INPUTS, *RECURRENT) else None
+        return next(rounded, None) if self.op_type in (*WEIGHT_INPUTS, *WITHOUT_KERNEL) else None
 
 
 class LayerMap:

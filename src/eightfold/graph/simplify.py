@@ -13,6 +13,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, version_converter
 
 from eightfold.errors import ModelError
+from eightfold.graph.computed_weights import evaluated, fold_computed_weights
 from eightfold.graph.control_flow import flatten, nested
 from eightfold.graph.editing import (
     Editor,
@@ -66,6 +67,8 @@ def normalized(model: ir.Model) -> ir.Model:
         if _fold_constant_resizes(model) | _fold_constant_splits(model.graph):
             optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         _fix_splits(model)
+        if fold_computed_weights(model):
+            passes.RemoveUnusedNodesPass()(model)
         _constants_to_initializers(model)
         passes.IdentityEliminationPass()(model)
         passes.RemoveUnusedNodesPass()(model)
@@ -155,13 +158,7 @@ def _fold_constant_resizes(model: ir.Model) -> bool:
     resizing = (node for node in model.graph if operator_of(node) == "Resize")
     found = [x for x in resizing if all(v is None or v.const_value is not None for v in x.inputs)]
     for node in found:
-        given = [x and ir.Value(name=x.name, const_value=x.const_value) for x in node.inputs]
-        alone = ir.node("Resize", given, node.attributes, outputs=[ir.val("resized")])
-        constants = {x.name: x for x in given if x}.values()
-        graph = ir.Graph([], alone.outputs, nodes=[alone], initializers=[*constants])
-        graph.opset_imports.update(model.opset_imports)
-        (result,) = Session(ir.Model(graph, ir_version=model.ir_version))({})
-        recast(node, "Constant", [], value=ir.tensor(result))
+        recast(node, "Constant", [], value=evaluated(model, [node], node.outputs[0]))
     return bool(found)
 
 

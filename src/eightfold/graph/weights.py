@@ -34,6 +34,9 @@ WEIGHT_INPUTS = {**dict.fromkeys(PRODUCTS, 1), "Gather": 0}
 RECURRENT = ("GRU", "LSTM", "RNN")
 """The recurrent operators, whose inputs 1 and 2 are weights: (directions, channels, inputs)."""
 
+WITHOUT_KERNEL = (*RECURRENT, "DeformConv")
+"""The operators with weights that ONNX gives no integer form. Their weights are stored as codes."""
+
 _NARROWEST_TABLE = 8  # For narrower embeddings, per-row scales would cost as much as int8 saves.
 _SLAB_ELEMENTS = 1 << 20
 
@@ -67,11 +70,12 @@ class Weights:
 
     @staticmethod
     def all_of(node: ir.Node) -> list[Weights]:
-        """All of a node's constant weights, including both tensors of a recurrent layer."""
-        if operator_of(node) not in RECURRENT:
+        """All of a node's constant weights, including those of the operators `WITHOUT_KERNEL`."""
+        if operator_of(node) not in WITHOUT_KERNEL:
             return [weights] if (weights := Weights.of(node)) else []
-        are_stored = all(is_float(v) and is_constant(v) for v in node.inputs[1:3])
-        return [Weights(node, index, axis=1) for index in (1, 2)] if are_stored else []
+        indices, axis = ((1, 2), 1) if node.op_type in RECURRENT else ((1,), 0)
+        are_stored = all(is_float(node.inputs[i]) and is_constant(node.inputs[i]) for i in indices)
+        return [Weights(node, index, axis) for index in indices] if are_stored else []
 
     @property
     def value(self) -> ir.Value:

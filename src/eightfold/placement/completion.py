@@ -140,6 +140,8 @@ class _Completion:
         if node.op_type in RECURRENT and (name, 1) in self.by_edge:
             is_integer = any(site.format.dynamic for site in sites)
             return ("integer", "") if is_integer else ("partial", _RECURRENT_IN_FLOAT)
+        if node.op_type == "DeformConv" and (name, 1) in self.by_edge:
+            return "partial", operator.why_float
         if is_flattened(node):
             return "float", "it only runs the layers inside it"
         is_partial = weight or any((name, index) in self.by_edge for index in activations(node))

@@ -80,7 +80,9 @@ OPERATORS: dict[str, Operator] = {
         "normalization needs more than 8 bits",
         data=1,
     ),
-    **_float("GRU LSTM RNN", "no standard integer kernel: its weights are stored as codes"),
+    **_float(
+        "DeformConv GRU LSTM RNN", "no standard integer kernel: its weights are stored as codes"
+    ),
     **_float("If Loop Scan", "it only steers the layers inside it"),
     **_float(
         "Abs Cast Cos Div Einsum Exp GlobalMaxPool Identity Log Max Mean Min Neg Pow Reciprocal "

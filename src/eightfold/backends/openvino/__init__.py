@@ -23,7 +23,10 @@ from eightfold.graph.weights import Weights
 from eightfold.placement.operators import is_light, is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for
 
-_WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "RNNCell", "RNNSeq")
+_WITH_WEIGHTS = (
+    *("Convolution", "Deconvolution", "DeformableConvolution"),
+    *("FullyConnected", "RNNCell", "RNNSeq"),
+)
 _INTEGERS = ("i8", "u8")
 _VECTOR = 16
 _TELEMETRY = "openvino_telemetry"

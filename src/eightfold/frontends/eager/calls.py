@@ -207,5 +207,5 @@ def run(framework: Framework, model: Any, signature: Any, feeds: Mapping[str, An
             return signature.call(model, tensors, framework.is_tensor)
     except Exception as cause:  # The user's code may raise anything.
         shapes = {name: array.shape for name, array in feeds.items()}
-        remedy = "Each item of the data must be a batch, and `forward` must take any batch size."
+        remedy = "Each item of the data must be a batch that `forward` takes."
         raise failure(f"The model fails on inputs of shape {shapes}", cause, remedy) from cause

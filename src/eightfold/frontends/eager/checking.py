@@ -17,7 +17,8 @@ from eightfold.frontends.eager.calls import Call, Record, follow, run, unfollow
 from eightfold.frontends.eager.conditions import Condition
 from eightfold.frontends.eager.copying import REACH_THROUGH_SELF
 from eightfold.frontends.eager.framework import Framework
-from eightfold.frontends.eager.signature import Feeds, Signature
+from eightfold.frontends.eager.samples import Feeds
+from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.eager.sizes import limits_of
 from eightfold.graph.agreement import Comparison, agree
 from eightfold.graph.editing import is_float, name_of

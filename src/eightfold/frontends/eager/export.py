@@ -66,8 +66,13 @@ def trace(
 
     try:
         records, model, conditions = exported(is_warm=False)
-    except ModelError:  # A module's first call may do lazy setup that cannot be traced.
-        records, model, conditions = exported(is_warm=True)
+    except ModelError:
+        try:  # A module's first call may do lazy setup that cannot be traced.
+            records, model, conditions = exported(is_warm=True)
+        except ModelError:  # Its code may also fix the batch size, as a loop over the samples does.
+            if not signature.has_only_single_samples:
+                raise
+            return trace(framework, module, signature.for_one_sample(), scopes, opens_gates)
     model = normalized(model)
     makers = {
         node: records[int(node.metadata_props[RECORD])]

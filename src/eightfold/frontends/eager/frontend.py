@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,9 +23,11 @@ from eightfold.frontends.eager.convert import trained_draft
 from eightfold.frontends.eager.copying import copied
 from eightfold.frontends.eager.export import Traced, chain_of, module_scopes, trace
 from eightfold.frontends.eager.framework import Framework
+from eightfold.frontends.eager.inference import fed, inferred
 from eightfold.frontends.eager.quantizers import RANGES, STEPS
 from eightfold.frontends.eager.signature import Parameters, Signature
 from eightfold.frontends.eager.simulation import SIMULATOR, Simulator
+from eightfold.frontends.eager.states import carrying
 from eightfold.frontends.eager.trainee import ModuleTrainee, with_mapped_layers
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.session import Run
@@ -55,6 +56,17 @@ class EagerFrontend(TrainingFrontend):
     def adapted(self, model: Any, data: Any) -> Any:
         return Parameters(forward_of(model)).adapted(data)
 
+    def source(self, model: Any, data: Any) -> Source | None:
+        if data is None:
+            return None
+        if self.is_qat(model):
+            return Source.of(fed(self.framework, model, simulator_of(model).signature, data))
+        source = Source.of(self.adapted(model, data))
+        if (signature := self.signature(model, source)).states:
+            source = carrying(self.framework, model, signature, source)
+            self._signatures[id(model), source] = signature
+        return source
+
     def signature(self, model: Any, data: Source | None) -> Signature:
         if self.is_qat(model):
             return simulator_of(model).signature
@@ -64,23 +76,8 @@ class EagerFrontend(TrainingFrontend):
                 "about 100 real inputs to calibrate on, or one batch where nothing is calibrated."
             )
         if (key := (id(model), data)) not in self._signatures:
-            parameters = Parameters(forward_of(model))
-            found = Signature.of(parameters, data)
-            # Only a run shows whether `forward` wants a one-entry dict, or the array in it.
-            may_be_packed = len(found.inputs) == 1 and found.inputs[0].name not in parameters.names
-            if may_be_packed and not found.packing and not self._runs_without_error(model, found):
-                packed = replace(found, packing=dict)
-                found = packed if self._runs_without_error(model, packed) else found
-            self._signatures[key] = found
+            self._signatures[key] = inferred(self.framework, model, data)
         return self._signatures[key]
-
-    def _runs_without_error(self, model: Any, signature: Signature) -> bool:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                in_float(self.framework, model, signature)(signature.samples[0])
-        except ModelError:
-            return False
-        return True
 
     def copy(self, model: Any) -> Any:
         return copied(self.framework, model)
@@ -115,7 +112,7 @@ class EagerFrontend(TrainingFrontend):
             return in_float(self.framework, model, signature) if fingerprint() == was else None
 
         was, signature = fingerprint(), self.signature(model, data)
-        return UsersModel(reference, partial(self.adapted, model), ())
+        return UsersModel(reference, partial(fed, self.framework, model, signature), ())
 
     def describe(self, item: Any) -> Selector | None:
         if isinstance(item, type):

@@ -232,7 +232,7 @@ class Simulator:
 
     def _fake_quantize_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Fake-quantize the model's inputs, which have quantizers only with integer I/O."""
-        if MODEL not in self._points or self.signature.packing:
+        if MODEL not in self._points or not self.signature.is_plain:
             return args, kwargs
         args, kwargs = list(args), dict(kwargs)
         for slot, quantizers in self._points[MODEL].slots.items():

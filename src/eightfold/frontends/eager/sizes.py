@@ -10,11 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from eightfold.errors import ModelError
 from eightfold.frontends.eager.conditions import Axis, Condition, Sizes
-from eightfold.frontends.eager.signature import Feeds, Signature
+from eightfold.frontends.eager.samples import Feeds, resized
+from eightfold.frontends.eager.signature import Signature
 
 Judge = Callable[[Feeds], bool | None]
 """Tells whether the export matches the module on some feeds; `None` if either fails."""
@@ -142,16 +141,6 @@ class _SizeTrials:
 
     def _export_matches_at(self, sizes: Sizes) -> bool | None:
         if (key := tuple(sizes.values())) not in self._verdicts:
-            feeds = {
-                name: _resized(x, self._shape(name, sizes)) for name, x in self._sample.items()
-            }
+            feeds = {name: resized(x, self._shape(name, sizes)) for name, x in self._sample.items()}
             self._verdicts[key] = self._judge(feeds)
         return self._verdicts[key]
-
-
-def _resized(array: np.ndarray, shape: list[int]) -> np.ndarray:
-    """Crop or extend an array to `shape`, with random repeats: tiling would preserve means."""
-    for axis, (old, new) in enumerate(zip(array.shape, shape, strict=True)):
-        more = np.random.default_rng(0).integers(old, size=max(new - old, 0))
-        array = array.take(np.r_[: min(old, new), more], axis)
-    return array

@@ -22,7 +22,9 @@ from eightfold.errors import ModelError
 from eightfold.frontends.eager.calls import failure, users_line
 from eightfold.frontends.eager.framework import RECORD, Exported, Forward
 from eightfold.frontends.eager.signature import Signature
+from eightfold.frontends.torch.branches import nest_branches
 from eightfold.frontends.torch.conditions import conditions_of
+from eightfold.frontends.torch.stand_ins import standing_in
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import MODULE_PATHS
 from eightfold.graph.logs import log_level
@@ -63,8 +65,8 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
     )
     wrapper = _PositionalWrapper(model, forward, names)
     wrapper.training = False
-    with _quiet(), torch.no_grad():
-        with _capturing() as places, _no_causal_mask_detection():
+    with _quiet(), torch.no_grad(), standing_in():
+        with _capturing() as places:
             # Export first: on failure, the ONNX exporter would retry in a mode without our hooks.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
         conditions = list(conditions_of(program, names, places))
@@ -76,6 +78,7 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
             raise _translation_error(cause, program) from cause
     exported: ir.Model = translated.model
     _copy_fx_annotations(exported, translated.exported_program)
+    nest_branches(exported)
     _name_inputs_and_outputs(exported.graph, signature, wrapper.outputs())
     for value in list(exported.graph.initializers.values()):
         assert value.const_value is not None
@@ -159,17 +162,6 @@ def _capturing() -> Iterator[dict[str, str]]:
         raise failure(what, cause, _REMEDY) from cause
     finally:
         logger.handlers, logger.propagate = handlers, propagates
-
-
-@contextlib.contextmanager
-def _no_causal_mask_detection() -> Iterator[None]:
-    """Patch out PyTorch's causal mask detection, which reads values only to pick a kernel."""
-    names, key = vars(torch.nn.modules.transformer), "_detect_is_causal_mask"
-    own, names[key] = names.get(key), lambda mask, is_causal=None, size=None: is_causal is True
-    try:
-        yield
-    finally:
-        names[key] = own
 
 
 def _translation_error(cause: BaseException, program: Any) -> ModelError:

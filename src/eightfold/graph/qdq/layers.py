@@ -8,7 +8,7 @@ from eightfold.arithmetic import Array, Format
 from eightfold.graph.editing import input_of, name_of, operand, recast
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.writer import Writer
-from eightfold.graph.weights import BIAS, RECURRENT, Weights, code_rows, weight_sites
+from eightfold.graph.weights import BIAS, WITHOUT_KERNEL, Weights, code_rows, weight_sites
 from eightfold.plan import Site
 
 _INT32 = Format(32, signed=True)
@@ -29,7 +29,7 @@ def store_weights(writer: Writer) -> None:
             continue
         elif source and source.format.dynamic:
             (_dynamic if Weights.of(node) else _write_dynamic_lstm)(writer, weights, codes, site)
-        elif node.op_type in RECURRENT and _is_symmetric_unblocked(site.format):
+        elif node.op_type in WITHOUT_KERNEL and _is_symmetric_unblocked(site.format):
             _dequantize_by_cast_mul(writer, weights, codes, site)
         else:
             _add_weight_dequantize(writer, weights, codes, site)
