@@ -181,9 +181,10 @@ def _is_users(frame: FrameType) -> bool:
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """Describe the innermost line of user code in a stack that is given outermost first."""
     # Libraries that the framework itself calls, such as SymPy, are not the user's code.
-    is_inside, users = False, []
+    is_inside, users, caller = False, [], None
     for frame, number in frames:
-        is_inside = _is_users(frame) and (is_inside or frame.f_code.co_name == "forward")
+        is_forward = frame.f_code.co_name == "forward" or caller is Recorder.call.__code__
+        is_inside, caller = _is_users(frame) and (is_inside or is_forward), frame.f_code
         if is_inside:
             users.append((frame, number))
     lines = traceback.StackSummary.extract(iter(users[-1:]))
@@ -194,7 +195,8 @@ def failure(what: str, cause: BaseException, remedy: str) -> BaseException:
     if isinstance(cause, EightfoldError):
         return cause
     where = users_line(traceback.walk_tb(cause.__traceback__))
-    text = next((x for x in str(cause).splitlines() if x.strip()), type(cause).__name__)
+    lines = [x.strip() for x in str(cause).splitlines() if x.strip()] or [type(cause).__name__]
+    text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     return ModelError(f"{what}{where}: {text[:300].rstrip('. ')}. {remedy}")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +13,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.data import to_numpy
-from eightfold.errors import ModelError
+from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import Call, Record, follow, run, unfollow
 from eightfold.frontends.eager.conditions import Condition
@@ -26,9 +28,13 @@ from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
 
 _OWN_FORWARD = "the model's own `forward`"
-_CAUSES = (
-    "The usual causes are a size that passes through int() or an `if`, a state that is carried "
-    "from call to call, and an operation that the exporter translates wrongly."
+_FIXED_SIZE = (
+    "It is right at the traced shape, {}, so a size has become a constant there. Keep sizes out of "
+    "int() and `if`."
+)
+_MISTRANSLATED = (
+    "That is the very input that was traced, so the export misses or mistranslates a step there. "
+    "Write it with other operations."
 )
 
 
@@ -148,13 +154,57 @@ class ExportCheck:
         try:
             actual = session(feeds)
         except ModelError as cause:
-            raise ModelError(f"{where}, the exported model fails ({cause}). {_CAUSES}") from cause
+            raise ModelError(
+                f"{where}, the exported model fails ({cause}). {self._cause(feeds)}"
+            ) from cause
         for at, (name, theirs) in enumerate(expected.items()):
             if at >= len(actual) or not self._comparison.agrees(feeds, at, actual[at], theirs):
                 raise ModelError(
                     f"{where}, the exported model differs from {self._framework.name} in the "
-                    f"output {name!r}, first in {self._first_differing_layer(feeds)}. {_CAUSES}"
+                    f"output {name!r}, first in {self._first_differing_layer(feeds)}. "
+                    f"{self._cause(feeds)}"
                 )
+
+    def _cause(self, feeds: Feeds) -> str:
+        """Why the export is wrong on one of the signature's samples, and what to do about it."""
+        traced = self._signature.samples[0]
+        if feeds is traced:
+            return _MISTRANSLATED
+        if self._matches_module(feeds):  # The export is right for a module that has not yet run.
+            names = listing(self._written_attributes()) or "a variable outside its modules"
+            return (
+                f"The model carries a state from call to call, in {names}. Keep it in a buffer "
+                "(`register_buffer`), or pass it in and out of `forward`."
+            )
+        if any(x.shape != traced[name].shape for name, x in feeds.items()):
+            return _FIXED_SIZE.format({name: x.shape for name, x in traced.items()})
+        return "It is right on the traced input, so a tensor's values have become constants there."
+
+    def _written_attributes(self) -> list[str]:
+        """The paths of the modules' attributes and tensors that a call changes."""
+        framework, module = self._framework, self._module
+
+        def digest(item: Any) -> Any:
+            if framework.is_tensor(item) or isinstance(item, np.ndarray):
+                return zlib.crc32(to_numpy(item).tobytes())
+            if isinstance(item, dict | list | tuple | deque):
+                return [*map(digest, item.values() if isinstance(item, dict) else item)]
+            return item if isinstance(item, int | float | str) else id(item)
+
+        def digests() -> dict[str, Any]:
+            attributes = {
+                f"{path}.{name}".lstrip("."): item
+                for path, each in framework.modules(module)
+                for name, item in vars(each).items()
+                if name not in ("_buffers", "_parameters")
+            }
+            return {k: digest(x) for k, x in (attributes | framework.tensors(module)).items()}
+
+        with Loan(framework, module).evaluating():
+            unfollow(framework, module)
+            before = digests()
+            run(framework, module, self._signature, self._signature.samples[0])
+            return [path for path, x in digests().items() if before.get(path) != x]
 
     def _first_differing_layer(self, feeds: Feeds) -> str:
         """Name the first layer whose output matches none of its exported nodes' outputs."""

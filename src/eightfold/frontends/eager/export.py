@@ -56,7 +56,7 @@ def trace(
         raise ModelError("The model returns no tensor. Return one, or a tuple or a dict of them.")
 
     def exported(is_warm: bool) -> tuple[list[Record], ir.Model, list[Condition]]:
-        with loan.evaluating():
+        with loan.evaluating(), framework.caching_weights():
             unfollow(framework, module)
             if is_warm:
                 run(framework, module, signature, signature.samples[0])
@@ -67,7 +67,7 @@ def trace(
     try:
         records, model, conditions = exported(is_warm=False)
     except ModelError:
-        try:  # A module's first call may do lazy setup that cannot be traced.
+        try:  # A module's first call may set things up, or compute weights, in untraceable ways.
             records, model, conditions = exported(is_warm=True)
         except ModelError:  # Its code may also fix the batch size, as a loop over the samples does.
             if not signature.has_only_single_samples:

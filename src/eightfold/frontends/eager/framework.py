@@ -125,6 +125,10 @@ class Framework(ABC):
         """A context in which copied tensors are trainable."""
         return nullcontext()
 
+    def caching_weights(self) -> AbstractContextManager[Any]:
+        """A context in which parametrized weights are computed once, and are then constants."""
+        return nullcontext()
+
     @abstractmethod
     def keeping(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:
         """A context that undoes any change made to these tensors inside it."""

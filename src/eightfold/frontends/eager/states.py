@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from eightfold.data import Dataset, Source, to_numpy
 from eightfold.data.spec import Inputs, WholeCall
 from eightfold.errors import ModelError
 from eightfold.frontends.eager.borrowing import Loan
-from eightfold.frontends.eager.calls import run, unfollow
+from eightfold.frontends.eager.calls import first_paths, run, unfollow
 from eightfold.frontends.eager.framework import Framework
 from eightfold.frontends.eager.samples import Feeds, made_up
 
@@ -29,7 +30,7 @@ def input_name(path: str) -> str:
 def buffers_of(framework: Framework, model: Any) -> dict[str, Any]:
     return {
         f"{path}.{name}".lstrip("."): buffer
-        for path, module in framework.modules(model)
+        for path, module in first_paths(framework, model).items()
         for name, buffer in vars(module)["_buffers"].items()
         if _is_dense(buffer)
     }
@@ -116,10 +117,14 @@ def carrying(framework: Framework, model: Any, signature: Signature, source: Sou
             results = _copies(run(framework, model, signature, feeds))
         return {name: results[name + OUTPUT_SUFFIX] for name in names}
 
-    def calls(inputs: Inputs) -> Iterator[Any]:
+    @cache
+    def holds_states() -> bool:
         first = next(iter(source.read(None)), None)
         given = first[0] if isinstance(first, tuple | list) else first
-        if inputs is None or (isinstance(given, Mapping) and set(names) <= set(given)):
+        return isinstance(given, Mapping) and set(names) <= set(given)
+
+    def calls(inputs: Inputs) -> Iterator[Any]:
+        if inputs is None or holds_states() or all(x.name not in names for x in inputs):
             yield from source.items_for(inputs)
             return
         feeds = None

@@ -15,10 +15,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 import torch.fx.traceback
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes
 
 import eightfold
-from eightfold.errors import ModelError
+from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.calls import failure, users_line
 from eightfold.frontends.eager.framework import RECORD, Exported, Forward
 from eightfold.frontends.eager.signature import Signature
@@ -31,10 +32,14 @@ from eightfold.graph.logs import log_level
 from eightfold.graph.storage import name_everything
 
 _OPSET = 20  # Opset 20 is the first that has Gelu.
-_REMEDY = (
-    "A file cannot branch on a tensor's values, or fix a size that is dynamic. Use torch.where or "
-    "torch.cond, keep sizes out of int() and len(), or move that code out of `forward`."
+_FIXED_SIZE = (
+    "Keep that size out of int(), len() and Python's loops, or give every batch the same size."
 )
+_BY_VALUE = (
+    "A file cannot let Python decide by a tensor's values. Use torch.where or torch.cond, or move "
+    "that code out of `forward`."
+)
+_UNTRACEABLE = "Write that step with PyTorch's own operations, or move it out of `forward`."
 
 
 class _PositionalWrapper(torch.nn.Module):  # type: ignore[misc]
@@ -66,7 +71,7 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
     wrapper = _PositionalWrapper(model, forward, names)
     wrapper.training = False
     with _quiet(), torch.no_grad(), standing_in():
-        with _capturing() as places:
+        with _capturing(names) as places:
             # Export first: on failure, the ONNX exporter would retry in a mode without our hooks.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
         conditions = list(conditions_of(program, names, places))
@@ -146,7 +151,7 @@ class _GuardRecorder(logging.Handler):
 
 
 @contextlib.contextmanager
-def _capturing() -> Iterator[dict[str, str]]:
+def _capturing(names: list[str]) -> Iterator[dict[str, str]]:
     logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _GuardRecorder()
     handlers, propagates = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [handler], False
@@ -155,11 +160,16 @@ def _capturing() -> Iterator[dict[str, str]]:
             yield handler.places
     except Exception as cause:  # The user's code may raise anything.
         what = "torch.export cannot capture the model"
-        if handler.place and "Constraints violated" in str(cause):
+        if "Constraints violated" in str(cause):
+            axes = re.findall(r"marked L\['tensors'\]\[(\d+)\].size\(\)\[(\d+)\]", str(cause))
+            sizes = listing(f"{names[int(at)]}.shape[{axis}]" for at, axis in axes)
             raise ModelError(
-                f"{what}: it fixes a dynamic size{handler.place}. {_REMEDY}"
+                f"{what}: it fixes the dynamic size {sizes}{handler.place}. {_FIXED_SIZE}"
             ) from cause
-        raise failure(what, cause, _REMEDY) from cause
+        if isinstance(cause, GuardOnDataDependentSymNode):
+            where = users_line(traceback.walk_tb(cause.__traceback__))
+            raise ModelError(f"{what}: it reads a tensor's values{where}. {_BY_VALUE}") from cause
+        raise failure(what, cause, _UNTRACEABLE) from cause
     finally:
         logger.handlers, logger.propagate = handlers, propagates
 

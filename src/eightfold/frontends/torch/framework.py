@@ -95,6 +95,9 @@ class Torch(Framework):
     def copying(self) -> AbstractContextManager[Any]:
         return torch.inference_mode(False)  # type: ignore[no-any-return]
 
+    def caching_weights(self) -> AbstractContextManager[Any]:
+        return nn.utils.parametrize.cached()  # type: ignore[no-any-return]
+
     def keeping(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:
         return keeping(tensors)
 
