@@ -112,11 +112,9 @@ def test_a_module_for_a_batch_of_one_gets_a_file_with_that_batch(nn):
     assert result.verify(IMAGES).sqnr > 30
 
 
-def test_a_loop_over_the_batch_is_fine_for_batches_of_one(torch):
-    def forward(self, x):
-        return torch.stack([self.head(row.flatten()) for row in x])
-
-    model = module(in_torch(), forward, head=torch.nn.Linear(192, 8))
+@pytest.mark.parametrize("pooled", [lambda x: x / len(x), lambda x: x.reshape(1, -1, 8).amax(1)])
+def test_batches_of_one_show_that_a_module_which_runs_on_two_is_meant_for_one(torch, pooled):
+    model = module(in_torch(), lambda self, x: self.head(pooled(x)), head=torch.nn.Linear(8, 8))
     result = ef.quantize(model, list(IMAGES[:, None]), effort="fast")
     assert ends(result.model.graph.input) == {"x": [1, 3, 8, 8]} and result.check.sqnr > 30
 
@@ -158,6 +156,8 @@ def test_recurrent_layers_take_any_length_and_their_states_any_batch(torch):
     lstm = torch.nn.LSTM(8, 16, 2, batch_first=True, bidirectional=True)
     model = module(in_torch(), forward, lstm=lstm, gru=torch.nn.GRU(32, 16))
     result = ef.quantize(model, [call(4, length) for length in (5, 8, 12)], effort="fast")
+    batch, length, _ = result.model.graph.input[0].type.tensor_type.shape.dim
+    assert (batch.dim_param, length.dim_param) == ("batch", "x_1")
     for unseen in (call(3, 20), call(1, 1)):
         for own, ours in zip(model(*unseen).values(), result.predict(unseen), strict=True):
             assert own.shape == ours.shape and sqnr(own.detach(), ours) > 25
@@ -184,7 +184,7 @@ def streaming(nn):
         self.calls += 1
         return self.conv(window) + self.level
 
-    buffers = {"frames": (2, 8, 4), "level": (2, 8, 1), "calls": ()}
+    buffers = {"frames": (2, 8, 4), "level": (1, 8, 1), "calls": ()}
     zeros = {name: np.zeros(shape, "f") for name, shape in buffers.items()}
     return module(nn, forward, conv=nn.Conv1d(8, 8, 5), **zeros)
 
@@ -194,7 +194,9 @@ def test_buffers_that_forward_writes_become_inputs_and_outputs(torch):
     before, result = state_of(model), ef.quantize(model, stream)
     np.testing.assert_equal(state_of(model), before)
     states = {f"{name}_state": before[name] for name in ("frames", "level", "calls")}
-    assert list(ends(result.model.graph.input)) == ["x", *states]
+    states["level_state"] = states["level_state"].repeat(2, axis=0)
+    shapes = {name: list(x.shape) for name, x in ({"x": stream[0]} | states).items()}
+    assert ends(result.model.graph.input) == shapes
     report = result.verify(stream)
     assert report.state_outputs == tuple(f"{name}_out" for name in states) and report.sqnr > 30
     np.testing.assert_allclose(

@@ -210,4 +210,6 @@ def run(framework: Framework, model: Any, signature: Any, feeds: Mapping[str, An
     except Exception as cause:  # The user's code may raise anything.
         shapes = {name: array.shape for name, array in feeds.items()}
         remedy = "Each item of the data must be a batch that `forward` takes."
+        if _OWN_FORWARD in vars(model) and "HigherOrderOp" in type(cause).__name__:
+            remedy = "Training cannot follow torch.cond. Use `quantize`, or train with torch.where."
         raise failure(f"The model fails on inputs of shape {shapes}", cause, remedy) from cause

@@ -55,6 +55,52 @@ def in_float(framework: Framework, model: Any, signature: Signature) -> Run:
     return outputs
 
 
+def outputs_of_samples(framework: Framework, module: Any, signature: Signature) -> list[Feeds]:
+    """Run the samples back to back, to expose any state that the module carries between calls."""
+    outputs = []
+    try:
+        with Loan(framework, module).evaluating():
+            unfollow(framework, module)
+            for feeds in signature.samples:
+                outputs.append(arrays_of(framework, module, signature, feeds))
+    except ModelError as cause:
+        if not outputs:
+            raise
+        in_float(framework, module, signature)(feeds)  # This raises unless a state is to blame.
+        raise ModelError(_carried_state(framework, module, signature)) from cause
+    return outputs
+
+
+def _carried_state(framework: Framework, module: Any, signature: Signature) -> str:
+    """Explain a failure that only a second call shows, naming the attributes that a call sets."""
+
+    def digest(item: Any) -> Any:
+        if framework.is_tensor(item) or isinstance(item, np.ndarray):
+            return zlib.crc32(to_numpy(item).tobytes())
+        if isinstance(item, dict | list | tuple | deque):
+            return [*map(digest, item.values() if isinstance(item, dict) else item)]
+        return item if isinstance(item, int | float | str) else id(item)
+
+    def digests() -> dict[str, Any]:
+        attributes = {
+            f"{path}.{name}".lstrip("."): item
+            for path, each in framework.modules(module)
+            for name, item in vars(each).items()
+            if name not in ("_buffers", "_parameters")
+        }
+        return {k: digest(x) for k, x in (attributes | framework.tensors(module)).items()}
+
+    with Loan(framework, module).evaluating():
+        unfollow(framework, module)
+        before = digests()
+        run(framework, module, signature, signature.samples[0])
+        names = listing(path for path, x in digests().items() if before.get(path) != x)
+    return (
+        f"The model carries a state from call to call, in {names or 'a variable outside it'}. Keep "
+        "it in a buffer that starts as a tensor, or pass it in and out of `forward`."
+    )
+
+
 class _Outputs:
     """The output of each layer's first call in one forward pass, in order of completion."""
 
@@ -171,40 +217,10 @@ class ExportCheck:
         if feeds is traced:
             return _MISTRANSLATED
         if self._matches_module(feeds):  # The export is right for a module that has not yet run.
-            names = listing(self._written_attributes()) or "a variable outside its modules"
-            return (
-                f"The model carries a state from call to call, in {names}. Keep it in a buffer "
-                "(`register_buffer`), or pass it in and out of `forward`."
-            )
+            return _carried_state(self._framework, self._module, self._signature)
         if any(x.shape != traced[name].shape for name, x in feeds.items()):
             return _FIXED_SIZE.format({name: x.shape for name, x in traced.items()})
         return "It is right on the traced input, so a tensor's values have become constants there."
-
-    def _written_attributes(self) -> list[str]:
-        """The paths of the modules' attributes and tensors that a call changes."""
-        framework, module = self._framework, self._module
-
-        def digest(item: Any) -> Any:
-            if framework.is_tensor(item) or isinstance(item, np.ndarray):
-                return zlib.crc32(to_numpy(item).tobytes())
-            if isinstance(item, dict | list | tuple | deque):
-                return [*map(digest, item.values() if isinstance(item, dict) else item)]
-            return item if isinstance(item, int | float | str) else id(item)
-
-        def digests() -> dict[str, Any]:
-            attributes = {
-                f"{path}.{name}".lstrip("."): item
-                for path, each in framework.modules(module)
-                for name, item in vars(each).items()
-                if name not in ("_buffers", "_parameters")
-            }
-            return {k: digest(x) for k, x in (attributes | framework.tensors(module)).items()}
-
-        with Loan(framework, module).evaluating():
-            unfollow(framework, module)
-            before = digests()
-            run(framework, module, self._signature, self._signature.samples[0])
-            return [path for path, x in digests().items() if before.get(path) != x]
 
     def _first_differing_layer(self, feeds: Feeds) -> str:
         """Name the first layer whose output matches none of its exported nodes' outputs."""

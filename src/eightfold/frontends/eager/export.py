@@ -15,7 +15,7 @@ from eightfold.config.rules import INNER, Scope
 from eightfold.errors import ModelError
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, first_paths, run, unfollow
-from eightfold.frontends.eager.checking import ExportCheck, arrays_of
+from eightfold.frontends.eager.checking import ExportCheck, outputs_of_samples
 from eightfold.frontends.eager.conditions import PURPOSE, Condition, enforce
 from eightfold.frontends.eager.framework import RECORD, Framework
 from eightfold.frontends.eager.signature import Signature
@@ -48,10 +48,7 @@ def trace(
 ) -> Traced:
     """Export a module in float, and check the export against the module. `scopes` is by path."""
     loan = Loan(framework, module)
-    with loan.evaluating():
-        unfollow(framework, module)
-        # Run the samples back to back, to expose any state that the module carries between calls.
-        expected = [arrays_of(framework, module, signature, x) for x in signature.samples]
+    expected = outputs_of_samples(framework, module, signature)
     if not expected[0]:
         raise ModelError("The model returns no tensor. Return one, or a tuple or a dict of them.")
 

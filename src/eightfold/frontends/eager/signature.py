@@ -301,7 +301,8 @@ class Signature:
         count = max(count, is_lone and bool(parameters.positional))
         nesting = None if list(nesting) == [spec.name for spec in inputs] else nesting
         found = cls(inputs, samples, count, packing, settings, shapes, nesting=nesting)
-        return dataclasses.replace(found, has_only_single_samples=sizes == {1})
+        are_single = sizes == {1} and batching is Batching.ANY
+        return dataclasses.replace(found, has_only_single_samples=are_single)
 
     @property
     def is_plain(self) -> bool:

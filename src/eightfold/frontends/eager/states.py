@@ -106,10 +106,20 @@ def starting_states(framework: Framework, model: Any, paths: tuple[str, ...]) ->
         return _copies({input_name(path): buffers[path] for path in paths})
 
 
+def holds_states(item: Any, signature: Signature) -> bool:
+    """Whether a batch gives all the states that the file takes, if it takes any."""
+    given = item[0] if isinstance(item, tuple | list) and item else item
+    return all(isinstance(given, Mapping) and input_name(x) in given for x in signature.states)
+
+
 def carrying(framework: Framework, model: Any, signature: Signature, source: Source) -> Source:
     """Give each batch the states that the one before it has left, unless it holds its own."""
     loan, start = Loan(framework, model), starting_states(framework, model, signature.states)
     names = list(start)
+    for spec in signature.inputs[-len(names) :]:
+        sizes = zip(spec.shape or (), start[spec.name].shape, strict=True)
+        shape = [own if fixed is None else fixed for fixed, own in sizes]
+        start[spec.name] = np.broadcast_to(start[spec.name], shape).copy()
 
     def after(feeds: Feeds) -> Feeds:
         with loan.evaluating():
@@ -118,13 +128,11 @@ def carrying(framework: Framework, model: Any, signature: Signature, source: Sou
         return {name: results[name + OUTPUT_SUFFIX] for name in names}
 
     @cache
-    def holds_states() -> bool:
-        first = next(iter(source.read(None)), None)
-        given = first[0] if isinstance(first, tuple | list) else first
-        return isinstance(given, Mapping) and set(names) <= set(given)
+    def has_its_own() -> bool:
+        return holds_states(next(iter(source.read(None)), None), signature)
 
     def calls(inputs: Inputs) -> Iterator[Any]:
-        if inputs is None or holds_states() or all(x.name not in names for x in inputs):
+        if inputs is None or has_its_own() or all(x.name not in names for x in inputs):
             yield from source.items_for(inputs)
             return
         feeds = None

@@ -28,6 +28,7 @@ from eightfold.frontends.torch.conditions import conditions_of
 from eightfold.frontends.torch.stand_ins import standing_in
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import MODULE_PATHS
+from eightfold.graph.input_uses import recurrent_axis
 from eightfold.graph.logs import log_level
 from eightfold.graph.storage import name_everything
 
@@ -114,7 +115,7 @@ def _name_inputs_and_outputs(graph: ir.Graph, signature: Signature, outputs: lis
     for value, spec in zip(graph.inputs, signature.inputs, strict=True):
         lengths = signature.samples[0][spec.name].shape
         for axis, dim in enumerate(value.shape or ()):
-            is_batch = axis == 0 and lengths[0] == size
+            is_batch = axis == 1 if recurrent_axis(value) == 1 else axis == 0 and lengths[0] == size
             symbols.setdefault(str(dim), "batch" if is_batch else f"{spec.name}_{axis}")
     names = dict(zip(graph.inputs, (spec.name for spec in signature.inputs), strict=True))
     for at, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):

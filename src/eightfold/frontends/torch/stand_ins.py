@@ -1,13 +1,14 @@
 """Traceable forms of the library functions that `torch.export` cannot capture as they are."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from eightfold.frontends.torch.branches import both_branches
+from eightfold.frontends.torch.vision import vision_stand_ins
 
 _DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd  # noqa: SLF001
 _AUTOGRAD = torch._C.DispatchKey.Autograd  # noqa: SLF001
@@ -20,9 +21,8 @@ def standing_in() -> Iterator[None]:
     functions = {
         torch.cond: both_branches,
         transformer._detect_is_causal_mask: _is_declared_causal,  # noqa: SLF001
+        **vision_stand_ins(),
     }
-    if boxes := sys.modules.get("torchvision.ops.boxes"):
-        functions[boxes.batched_nms] = _batched_nms
     with contextlib.ExitStack() as stack:
         for function, stand_in in functions.items():
             stack.enter_context(_redirected(function, stand_in))
@@ -51,13 +51,6 @@ def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = No
     return is_causal is True
 
 
-def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
-    """Suppress each class's boxes apart, without torchvision's branches on how many there are."""
-    corners = torch.cat([boxes.flatten(), boxes.new_zeros(1)])
-    offsets = idxs.to(boxes) * (corners.max() - corners.min() + 1)
-    return torch.ops.torchvision.nms(boxes + offsets[:, None], scores, iou_threshold)
-
-
 @contextlib.contextmanager
 def _not_unrolled(operator: Any) -> Iterator[None]:
     """Give a recurrent operator its results' shapes directly.
@@ -65,12 +58,14 @@ def _not_unrolled(operator: Any) -> Iterator[None]:
     PyTorch finds them by unrolling the steps, which fixes the length, though the operator is
     exported whole.
     """
-    own = dict(operator.py_kernels)
+    own, decomposition = dict(operator.py_kernels), decomposition_table[operator]
+    decomposition_table[operator] = _recurrent_results
     operator.py_kernels.update(dict.fromkeys((_DECOMPOSITION, _AUTOGRAD), _recurrent_results))
     operator._dispatch_cache.clear()  # noqa: SLF001
     try:
         yield
     finally:
+        decomposition_table[operator] = decomposition
         operator.py_kernels.clear()
         operator.py_kernels.update(own)
         operator._dispatch_cache.clear()  # noqa: SLF001
