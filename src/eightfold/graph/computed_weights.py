@@ -37,8 +37,10 @@ def fold_computed_weights(model: ir.Model) -> bool:
             recast(maker, "Constant", [], value=result)
         else:
             maker.append(constant := ir.node("Constant", [], {"value": result}))
-            constant.outputs[0].type, constant.outputs[0].shape = value.type, value.shape
-            value.replace_all_uses_with(constant.outputs[0])
+            stored = constant.outputs[0]
+            stored.type, stored.shape, stored.const_value = value.type, value.shape, result
+            for reader, index in list(value.uses()):
+                reader.replace_input_with(index, stored)
     return bool(wanted)
 
 

@@ -253,6 +253,13 @@ def test_a_detector_takes_a_list_of_images_and_returns_a_list_of_dicts(torch):
     assert sqnr(own[:3], result.predict([images[0]])[1][:3]) > 25
 
 
+def test_an_image_and_its_mask_are_no_list_of_images(torch):
+    pairs = torch.utils.data.TensorDataset(torch.tensor(IMAGES), torch.tensor(IMAGES[:, :1]))
+    parameters = Parameters(lambda images: 0)
+    signature = Signature.of(parameters, parameters.adapted(pairs))
+    assert signature.is_plain and signature.inputs[0].shape == (None, 3, 8, 8)
+
+
 def test_a_state_in_a_plain_attribute_is_named(nn):
     def forward(self, x):
         self.gains.append(2.0)

@@ -18,7 +18,10 @@ class Slot:
 
 
 def is_nested(item: Any) -> bool:
-    return isinstance(item, Mapping) or is_structure(item)
+    """Whether `item` holds tensors, and is not itself one that is written out in numbers."""
+    if not is_structure(item):
+        return isinstance(item, Mapping)
+    return any(part is None or hasattr(part, "shape") or is_nested(part) for part in item)
 
 
 def flattened(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -28,7 +31,7 @@ def flattened(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     def slotted(item: Any, name: str) -> Any:
         if isinstance(item, Mapping):
             return {key: slotted(part, f"{name}.{key}") for key, part in item.items()}
-        if is_structure(item):
+        if is_nested(item):
             return _like(item, [slotted(part, f"{name}_{at}") for at, part in enumerate(item)])
         if item is None or isinstance(item, bool | str):
             return item

@@ -189,7 +189,8 @@ class Parameters:
         return data
 
     def _is_for_a_detector(self, data: Any) -> bool:
-        if self.required != [IMAGES]:
+        # A Dataset's pair of an image and its mask looks like a list of two images.
+        if self.required != [IMAGES] or (_is_a(data, "Dataset") and IMAGES not in self._lists):
             return False
         first = next(iter(Source.of(data).read(None)), None)
         return len(images_in(first, IMAGES in self._lists)) > 0

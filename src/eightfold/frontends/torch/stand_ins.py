@@ -18,7 +18,7 @@ _AUTOGRAD = torch._C.DispatchKey.Autograd  # noqa: SLF001
 def standing_in() -> Iterator[None]:
     """Put the stand-ins in place, for the length of an export and its translation."""
     transformer = torch.nn.modules.transformer
-    functions = {
+    functions: dict[Any, Callable[..., Any]] = {
         torch.cond: both_branches,
         transformer._detect_is_causal_mask: _is_declared_causal,  # noqa: SLF001
         **vision_stand_ins(),
