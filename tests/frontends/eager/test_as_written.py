@@ -253,6 +253,23 @@ def test_a_detector_takes_a_list_of_images_and_returns_a_list_of_dicts(torch):
     assert sqnr(own[:3], result.predict([images[0]])[1][:3]) > 25
 
 
+def test_images_of_any_size_are_resized_and_padded_as_python_rounds(torch):
+    from eightfold.frontends.torch.vision import padded_batch, resized
+
+    def forward(self, images):
+        image, _ = resized(images[0], 16, 40)
+        return [{"image": image, "map": self.conv(padded_batch(None, [image], 8))}]
+
+    model = module(in_torch(), forward, conv=torch.nn.Conv2d(3, 4, 1))
+    data = [[torch.rand(3, 20, 30), torch.rand(3, 33, 24)]]
+    result = ef.quantize(model, data, effort="fast")
+    # In float64, 16 / 49 * 49 is just under 16. The last image is limited by its longer side.
+    for size, scaled in {(49, 70): (15, 22), (32, 16): (32, 16), (10, 80): (5, 40)}.items():
+        image, features = result.predict([torch.rand(3, *size)])
+        assert image.shape[1:] == scaled
+        assert features.shape[2:] == tuple(-(-side // 8) * 8 for side in scaled)
+
+
 def test_an_image_and_its_mask_are_no_list_of_images(torch):
     pairs = torch.utils.data.TensorDataset(torch.tensor(IMAGES), torch.tensor(IMAGES[:, :1]))
     parameters = Parameters(lambda images: 0)
