@@ -15,7 +15,7 @@ from eightfold.config.rules import INNER, Scope
 from eightfold.errors import ModelError
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import Call, Record, Recorder, Step, first_paths, run, unfollow
-from eightfold.frontends.eager.checking import ExportCheck, arrays_of
+from eightfold.frontends.eager.checking import ExportCheck, outputs_of_samples
 from eightfold.frontends.eager.conditions import PURPOSE, Condition, enforce
 from eightfold.frontends.eager.framework import RECORD, Framework
 from eightfold.frontends.eager.signature import Signature
@@ -48,15 +48,12 @@ def trace(
 ) -> Traced:
     """Export a module in float, and check the export against the module. `scopes` is by path."""
     loan = Loan(framework, module)
-    with loan.evaluating():
-        unfollow(framework, module)
-        # Run the samples back to back, to expose any state that the module carries between calls.
-        expected = [arrays_of(framework, module, signature, x) for x in signature.samples]
+    expected = outputs_of_samples(framework, module, signature)
     if not expected[0]:
         raise ModelError("The model returns no tensor. Return one, or a tuple or a dict of them.")
 
     def exported(is_warm: bool) -> tuple[list[Record], ir.Model, list[Condition]]:
-        with loan.evaluating():
+        with loan.evaluating(), framework.caching_weights():
             unfollow(framework, module)
             if is_warm:
                 run(framework, module, signature, signature.samples[0])
@@ -66,8 +63,13 @@ def trace(
 
     try:
         records, model, conditions = exported(is_warm=False)
-    except ModelError:  # A module's first call may do lazy setup that cannot be traced.
-        records, model, conditions = exported(is_warm=True)
+    except ModelError:
+        try:  # A module's first call may set things up, or compute weights, in untraceable ways.
+            records, model, conditions = exported(is_warm=True)
+        except ModelError:  # Its code may also fix the batch size, as a loop over the samples does.
+            if not signature.has_only_single_samples:
+                raise
+            return trace(framework, module, signature.for_one_sample(), scopes, opens_gates)
     model = normalized(model)
     makers = {
         node: records[int(node.metadata_props[RECORD])]

@@ -15,24 +15,32 @@ import numpy as np
 import onnx_ir as ir
 import torch
 import torch.fx.traceback
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes
 
 import eightfold
-from eightfold.errors import ModelError
+from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.calls import failure, users_line
 from eightfold.frontends.eager.framework import RECORD, Exported, Forward
 from eightfold.frontends.eager.signature import Signature
+from eightfold.frontends.torch.branches import nest_branches
 from eightfold.frontends.torch.conditions import conditions_of
+from eightfold.frontends.torch.stand_ins import standing_in
 from eightfold.graph.editing import name_of
 from eightfold.graph.float_graph import MODULE_PATHS
+from eightfold.graph.input_uses import recurrent_axis
 from eightfold.graph.logs import log_level
 from eightfold.graph.storage import name_everything
 
 _OPSET = 20  # Opset 20 is the first that has Gelu.
-_REMEDY = (
-    "A file cannot branch on a tensor's values, or fix a size that is dynamic. Use torch.where or "
-    "torch.cond, keep sizes out of int() and len(), or move that code out of `forward`."
+_FIXED_SIZE = (
+    "Keep that size out of int(), len() and Python's loops, or give every batch the same size."
 )
+_BY_VALUE = (
+    "A file cannot let Python decide by a tensor's values. Use torch.where or torch.cond, or move "
+    "that code out of `forward`."
+)
+_UNTRACEABLE = "Write that step with PyTorch's own operations, or move it out of `forward`."
 
 
 class _PositionalWrapper(torch.nn.Module):  # type: ignore[misc]
@@ -63,8 +71,8 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
     )
     wrapper = _PositionalWrapper(model, forward, names)
     wrapper.training = False
-    with _quiet(), torch.no_grad():
-        with _capturing() as places, _no_causal_mask_detection():
+    with _quiet(), torch.no_grad(), standing_in():
+        with _capturing(names) as places:
             # Export first: on failure, the ONNX exporter would retry in a mode without our hooks.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
         conditions = list(conditions_of(program, names, places))
@@ -76,6 +84,7 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
             raise _translation_error(cause, program) from cause
     exported: ir.Model = translated.model
     _copy_fx_annotations(exported, translated.exported_program)
+    nest_branches(exported)
     _name_inputs_and_outputs(exported.graph, signature, wrapper.outputs())
     for value in list(exported.graph.initializers.values()):
         assert value.const_value is not None
@@ -106,7 +115,7 @@ def _name_inputs_and_outputs(graph: ir.Graph, signature: Signature, outputs: lis
     for value, spec in zip(graph.inputs, signature.inputs, strict=True):
         lengths = signature.samples[0][spec.name].shape
         for axis, dim in enumerate(value.shape or ()):
-            is_batch = axis == 0 and lengths[0] == size
+            is_batch = axis == 1 if recurrent_axis(value) == 1 else axis == 0 and lengths[0] == size
             symbols.setdefault(str(dim), "batch" if is_batch else f"{spec.name}_{axis}")
     names = dict(zip(graph.inputs, (spec.name for spec in signature.inputs), strict=True))
     for at, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
@@ -143,7 +152,7 @@ class _GuardRecorder(logging.Handler):
 
 
 @contextlib.contextmanager
-def _capturing() -> Iterator[dict[str, str]]:
+def _capturing(names: list[str]) -> Iterator[dict[str, str]]:
     logger, handler = logging.getLogger("torch.fx.experimental.symbolic_shapes"), _GuardRecorder()
     handlers, propagates = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [handler], False
@@ -152,24 +161,18 @@ def _capturing() -> Iterator[dict[str, str]]:
             yield handler.places
     except Exception as cause:  # The user's code may raise anything.
         what = "torch.export cannot capture the model"
-        if handler.place and "Constraints violated" in str(cause):
+        if "Constraints violated" in str(cause):
+            axes = re.findall(r"marked L\['tensors'\]\[(\d+)\].size\(\)\[(\d+)\]", str(cause))
+            sizes = listing(f"{names[int(at)]}.shape[{axis}]" for at, axis in axes)
             raise ModelError(
-                f"{what}: it fixes a dynamic size{handler.place}. {_REMEDY}"
+                f"{what}: it fixes the dynamic size {sizes}{handler.place}. {_FIXED_SIZE}"
             ) from cause
-        raise failure(what, cause, _REMEDY) from cause
+        if isinstance(cause, GuardOnDataDependentSymNode):
+            where = users_line(traceback.walk_tb(cause.__traceback__))
+            raise ModelError(f"{what}: it reads a tensor's values{where}. {_BY_VALUE}") from cause
+        raise failure(what, cause, _UNTRACEABLE) from cause
     finally:
         logger.handlers, logger.propagate = handlers, propagates
-
-
-@contextlib.contextmanager
-def _no_causal_mask_detection() -> Iterator[None]:
-    """Patch out PyTorch's causal mask detection, which reads values only to pick a kernel."""
-    names, key = vars(torch.nn.modules.transformer), "_detect_is_causal_mask"
-    own, names[key] = names.get(key), lambda mask, is_causal=None, size=None: is_causal is True
-    try:
-        yield
-    finally:
-        names[key] = own
 
 
 def _translation_error(cause: BaseException, program: Any) -> ModelError:
