@@ -308,7 +308,7 @@ def test_an_output_that_is_also_read_inside_and_an_input_that_is_an_output():
             ),
             "ghost",
         ),
-        (lambda: 42, "Expected a model of PyTorch, Keras 3 or Paddle"),
+        (lambda: 42, "Expected a model of PyTorch, Keras or Paddle"),
     ],
     ids=["quantized", "no layers", "NaN weights", "dangling input", "no model"],
 )

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from eightfold.frontends.keras import internals
-
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
 
@@ -38,6 +36,8 @@ def register_lowering(layer_class: type, lowering: Lowering | None = None) -> An
 
 def lowering_for(layer: Any) -> Lowering | None:
     """The lowering of the layer's class, or of a base class whose `call` it still uses."""
+    from eightfold.frontends.keras import internals  # `import eightfold` must not import Keras.
+
     if (source := internals.source_of(layer)) is not layer and (entry := lowering_for(source)):
         return functools.wraps(entry)(lambda _, *args, **kwargs: entry(source, *args, **kwargs))
     for cls in type(layer).__mro__:
