@@ -60,7 +60,8 @@ class Following:
 # Pickled models refer to this function by its name.
 def _followed_method(path: str, module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Run a method that `forward` uses, so that its ops are quantized on a direct call too."""
-    method, follower = partial(getattr(type(module), name), module), vars(module).get(FOLLOWER)
+    method = partial(getattr(type(module), name), module)
+    follower: Any = vars(module).get(FOLLOWER)
     if not hasattr(follower, "method"):  # The module is being exported.
         return method(*args, **kwargs)
-    return follower.method(path, module, method, args, kwargs)  # type: ignore[union-attr]
+    return follower.method(path, module, method, args, kwargs)

@@ -249,11 +249,11 @@ def _saving(name: str, array_of: Any, model: Any, state: Any, prefix: str, *_: A
         state[prefix + name] = torch.tensor(array_of(model), device=held.device)
 
 
-def _apply_but_keep_float32(model: Any, function: Any, recurse: bool = True) -> Any:
+def _apply_but_keep_float32(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`Module._apply`, which `to` and `half` use. A range's moves vanish in 16 bits."""
     own = vars(model)["_parameters"] | vars(model)["_buffers"]
     before = {name: own[name].data for name in (RANGES, STEPS) if name in own}
-    type(model)._apply(model, function, recurse)  # noqa: SLF001
+    type(model)._apply(model, *args, **kwargs)  # noqa: SLF001
     for name, data in before.items():
         if (now := getattr(model, name)).dtype != data.dtype:
             now.data, now.grad = data.to(now.device), None
