@@ -212,32 +212,45 @@ def four_bits(data: Path, count: int = 160) -> Iterator[Row]:
         file = session(result)
         found, found_too = (np.concatenate([file.run(None, x)[0] for x in xs]) for xs in parts)
         return {
-            "4-bit weights": name,
+            "File": name,
             "SQNR": f"{sqnr(wanted, found):.1f}",
             "Accuracy": f"{np.mean(found.argmax(1) == labels):.1%}",
             "Labels as float": f"{np.mean(found.argmax(1) == wanted.argmax(1)):.1%}",
             "SQNR on STS": f"{sqnr(wanted_too, found_too):.1f}",
+            "Changed on STS": str(np.sum(found_too.argmax(1) != wanted_too.argmax(1))),
         }
 
-    config = ef.QuantConfig(weight=ef.quanters.Auto(bits=4), effort="high")
-    yield row("`quantize`, high effort", ef.quantize(model, train[:8], config=config))
-    qat = ef.prepare_qat(model, train[:8], config=config).train()
-    ef.qat.freeze(qat)
-    for parameter in qat.parameters():
-        parameter.requires_grad_(parameter.ndim < 2)  # Few steps only spoil GPTQ's codes.
-    optimizer = torch.optim.Adam(qat.parameters(), 6e-4)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, count)
-    distance = torch.nn.functional.mse_loss
-    for batch in islice(spliced(data), count):
-        with torch.no_grad():
-            taught = model(**batch, output_hidden_states=True)
-        found, is_real = qat(**batch, output_hidden_states=True), batch["attention_mask"] > 0
-        states = (each.hidden_states[-1][is_real] for each in (found, taught))
-        (distance(found.logits, taught.logits) + 10 * distance(*states)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-    yield row(f"QAT, {count} steps", ef.convert(qat))
+    def distilled(qat, rate: float, steps: int):
+        optimizer = torch.optim.Adam(qat.train().parameters(), rate)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        distance = torch.nn.functional.mse_loss
+        for batch in islice(spliced(data), steps):
+            with torch.no_grad():
+                taught = model(**batch, output_hidden_states=True)
+            found, is_real = qat(**batch, output_hidden_states=True), batch["attention_mask"] > 0
+            states = (each.hidden_states[-1][is_real] for each in (found, taught))
+            (distance(found.logits, taught.logits) + 10 * distance(*states)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return ef.convert(qat)
+
+    def with_fixed_matrices(qat):
+        """So few steps on the matrices would only spoil the codes that calibration has chosen."""
+        for parameter in qat.parameters():
+            parameter.requires_grad_(parameter.ndim < 2)
+        return qat
+
+    qat = ef.prepare_qat(model, train[:8])
+    yield row("8 bits, QAT at step 0", ef.convert(qat))
+    yield row("8 bits, QAT after 20 steps", distilled(with_fixed_matrices(qat), 1e-5, 20))
+    config = ef.QuantConfig(weight=ef.quanters.Auto(bits=4))
+    yield row("4-bit weights, `quantize`", ef.quantize(model, train[:8], config=config))
+    qat = ef.prepare_qat(model, train[:8], config=config, effort="high")
+    yield row("4-bit weights, high effort, at step 0", ef.convert(qat))
+    yield row(
+        f"4-bit weights, after {count} steps", distilled(with_fixed_matrices(qat), 6e-4, count)
+    )
 
 
 def ties(data: Path) -> Iterator[Row]:

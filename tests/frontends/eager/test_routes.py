@@ -137,6 +137,15 @@ def test_a_model_with_a_swapped_module_converts(qat, swap):
     assert sqnr(qat(X).detach(), ef.convert(qat).predict(X.numpy())[0]) > 45
 
 
+def test_a_model_whose_normalization_was_fused_still_runs_but_does_not_convert(prepared, qat):
+    qat.a = nn.utils.fuse_conv_bn_eval(qat.a, qat.norm)
+    del qat.norm
+    qat.norm = lambda x: x
+    assert sqnr(prepared(X).detach(), qat(X).detach()) > 35
+    with pytest.raises(ef.ModelError, match="has changed since `prepare_qat`"):
+        ef.convert(qat)
+
+
 def test_a_pickle_that_outlives_an_edit_of_its_code_still_rounds(qat):
     places = qat._eightfold_simulator.taps.places
     places.checksums = dict.fromkeys(places.checksums, 0)

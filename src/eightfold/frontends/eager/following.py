@@ -16,6 +16,7 @@ class Following:
     Attributes:
         weighted: The paths of the modules that hold any parameter or buffer.
         replaced: The paths of those that have taken the place of the one that was traced.
+        removed: The paths of those that are gone, which `convert` will refuse.
         has_adapters: Whether any has an adapter, such as LoRA's, around it.
     """
 
@@ -24,6 +25,7 @@ class Following:
         modules = first_paths(framework, model)
         self._paths, self.replaced, self.has_adapters = list(modules), set[str](), False
         self.weighted = {path for path, x in modules.items() if framework.tensors(x)}
+        self.removed = set[str]()
         self._links: list[tuple[Any, str, Any]] = []
         for path, module in modules.items():
             follow_module(framework, module, path, simulator)
@@ -41,7 +43,8 @@ class Following:
         for path in self._paths[1:]:
             above, _, name = path.rpartition(".")
             if above not in modules or (child := framework.child(modules[above], name)) is None:
-                continue  # The module is gone, which `convert` will say.
+                self.removed.add(path)
+                continue
             self._links.append((modules[above], name, child))
             modules[path] = module = framework.layer_in(child)
             self.has_adapters |= framework.merge_in_training(child)

@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from weakref import WeakValueDictionary
 
 import onnx_ir as ir
 
@@ -84,6 +85,17 @@ class Listener(Protocol):
         out_of_place: Callable[..., Any] | None = None,
     ) -> Any:
         """Run an intercepted op. For an in-place `function`, `out_of_place` is its pure form."""
+
+
+class KnownById:
+    """An object that can be found by its `id`, as a compiler passes on nothing but constants."""
+
+    instances: ClassVar[WeakValueDictionary[int, KnownById]] = WeakValueDictionary()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        cls.instances[id(instance)] = instance
+        return instance
 
 
 class Framework(ABC):
@@ -252,7 +264,7 @@ class Framework(ABC):
         """Whether a compiler is tracing this code, and not running it."""
         return False
 
-    def while_compiling(self, owner: Any, method: str, *args: Any) -> Any:
+    def while_compiling(self, owner: KnownById, method: str, *args: Any) -> Any:
         """Really run a method in the midst of a compiler's trace. Its result is a constant."""
         return getattr(owner, method)(*args)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from eightfold.frontends.eager.following import Following
-from eightfold.frontends.eager.framework import NORMALIZATION, Framework, Operation
+from eightfold.frontends.eager.framework import NORMALIZATION, Framework, KnownById, Operation
 from eightfold.frontends.eager.routes import Frame, Place, place_in, running_stack
 from eightfold.frontends.eager.taps import Taps
 
 
-class Router:
+class Router(KnownById):
     """Each method gives a record's number, or `None` for code that the file does not hold.
 
     A layer with weights is itself wherever it is called. Anything else is known by its place.

@@ -17,7 +17,7 @@ from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
 from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.following import Following
-from eightfold.frontends.eager.framework import Framework, Operation
+from eightfold.frontends.eager.framework import Framework, KnownById, Operation
 from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, from_bytes
 from eightfold.frontends.eager.router import Router
 from eightfold.frontends.eager.routes import Frame
@@ -56,7 +56,7 @@ class _Pass(threading.local):
         return _Pass, ()
 
 
-class Simulator:
+class Simulator(KnownById):
     """Fake-quantizes a model's ops. Ranges change only between passes, for checkpointing."""
 
     opens_gates = True
@@ -133,7 +133,7 @@ class Simulator:
         constant = partial(framework.tensor, beside=ranges)
         self._parts = [{k: constant(x) for k, x in q.parts.items()} for q in quantizers.activations]
         self._weights = {
-            each.node: LayerWeights(each, self.taps, framework.xp, constant, self._stored)
+            each.node: LayerWeights(each, self.taps, framework.xp, constant, self._unless_removed)
             for each in quantizers.weights
         }
         kinds = [(x.tracking, x.moving_rate) for x in quantizers.ranges]
@@ -193,6 +193,9 @@ class Simulator:
     def _stored(self, path: str) -> Any:
         xp = self.framework.xp
         return xp.as_float(self.framework.whole(xp.stop_gradient(self._tensor(path))))
+
+    def _unless_removed(self, path: str) -> Any:
+        return None if path.rpartition(".")[0] in self._following.removed else self._stored(path)
 
     def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         frames = self._pass.frames

@@ -28,7 +28,7 @@ class LayerWeights:
 
     Args:
         constant: Turns an array into a tensor.
-        stored: Gives the model's tensor at a path, as float32 and without its gradient.
+        stored: Gives the model's tensor at a path, as float32 and without its gradient; or `None`.
     """
 
     def __init__(
@@ -58,7 +58,9 @@ class LayerWeights:
             bias = xp.zeros_like(weights[along])
         if self._norm is not None:
             mean, variance, gamma, beta = (x and self._stored(x) for x in self._norm.paths)
-            norm = BatchNorm(mean, variance, gamma, beta, self._norm.epsilon)
+            # A tool that fuses the normalization into the weights, as for validation, removes it.
+            if mean is not None:
+                norm = BatchNorm(mean, variance, gamma, beta, self._norm.epsilon)
         folded, inputs = self.rounding.folded(bias, norm), self._input_smoothing_scales(weights)
         smoothed = weights if inputs is None else weights / inputs
         ordered = xp.transpose(smoothed, _channel_last_axis_order(weights.ndim, axis))

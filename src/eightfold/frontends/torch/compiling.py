@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from eightfold.frontends.eager.framework import KnownById
 from eightfold.frontends.eager.routes import StackEntry
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def really_run(owner: Any, method: str, *args: Any) -> Any:
-    return getattr(owner, method)(*args)
+def really_run(owner: int, method: str, *args: Any) -> Any:
+    return getattr(KnownById.instances[owner], method)(*args)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

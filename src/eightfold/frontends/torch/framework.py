@@ -230,7 +230,7 @@ class Torch(Framework):
 
     def while_compiling(self, owner: Any, method: str, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return compiling.really_run(owner, method, *args)
+            return compiling.really_run(id(owner), method, *args)
         return getattr(owner, method)(*args)
 
     def is_recomputing(self) -> bool:
