@@ -157,7 +157,8 @@ class Routes:
 
     def at_place(self, frame: Frame, name: str, place: Place) -> int | None:
         """The record with this name at this place in the frame's call, if the trace has one."""
-        best, records = 0, list[int]()
+        records: list[int] = []
+        best = 0
         for record, known in self.children.get((frame.record, name), ()):  # type: ignore[arg-type]
             shared = _shared_length(known, place) if known or place else 1
             if shared > best:
