@@ -88,7 +88,7 @@ def test_an_operation_that_cannot_be_matched_is_an_error_at_that_step(qat):
 
 def test_convert_refuses_a_layer_that_was_trained_past_its_quantizer(qat):
     qat.in_float(X).sum().backward()
-    with pytest.raises(ef.ModelError, match="changed '?head'? without running"):
+    with pytest.raises(ef.ModelError, match="changed '?head.weight'? without running"):
         ef.convert(qat)
 
 

@@ -152,7 +152,7 @@ class EagerFrontend(TrainingFrontend):
                 "The quantizers are switched off, so the model is not being trained for its INT8 "
                 "file. Call eightfold.qat.set_enabled(model, True), or use `export_float`."
             )
-        if skipped := own.skipped_layers():
+        if skipped := own.coverage.skipped():
             raise ModelError(
                 f"Training has changed {listing(skipped, 3)} without running their quantizers, so "
                 "they were trained in float. Call those layers, and not a function on their "
@@ -164,7 +164,8 @@ class EagerFrontend(TrainingFrontend):
         return trained_draft(graph, own.quantizers, ranges, steps)
 
     def set_enabled(self, model: Any, enabled: bool) -> None:
-        simulator_of(model).enabled = enabled
+        own = simulator_of(model)
+        own.enabled, own.coverage.is_paused = enabled, not enabled
 
     def freeze(self, model: Any, ranges: bool, batch_normalization: bool) -> None:
         own = simulator_of(model)

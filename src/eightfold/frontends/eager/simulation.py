@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -16,6 +15,7 @@ from eightfold import arithmetic
 from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
 from eightfold.errors import ModelError, listing
+from eightfold.frontends.eager.coverage import Coverage
 from eightfold.frontends.eager.following import Following
 from eightfold.frontends.eager.framework import Framework, KnownById, Operation
 from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, from_bytes
@@ -60,14 +60,13 @@ class Simulator(KnownById):
     """Fake-quantizes a model's ops. Ranges change only between passes, for checkpointing."""
 
     opens_gates = True
-    _is_watching = _was_compiled = False
 
     def __init__(self, framework: Framework, model: Any, signature: Signature, taps: Taps) -> None:
         self.framework, self.model, self.taps = framework, model, taps
         self.signature = signature.without_data()
         self.enabled, self.freezes_ranges, self.freezes_statistics = True, False, False
         self._pass, self._is_agreed = _Pass(), False
-        self.trained, self._simulated = set[str](), set[str]()
+        self.coverage = Coverage()
         self._following = Following(framework, model, self)
 
     def use(self, quantizers: Quantizers) -> None:
@@ -160,31 +159,14 @@ class Simulator(KnownById):
                 for quantizers in points.slots.values():
                     yield from quantizers
 
-    def watch_gradients(self) -> None:
-        """From now on, note the weights that get a gradient while their quantizer has never run."""
-        self._is_watching = True
-        for node in (each.node for each in self.quantizers.weights):
-            path = self.taps.weights[node].path
-            if path is not None and self.framework.is_trained(weights := self._tensor(path)):
-                self.framework.watch_gradient(
-                    weights, partial(_note_gradient, weakref.ref(self), node)
-                )
-
-    def skipped_layers(self) -> list[str]:
-        """The layers that were trained in float, by a route that passes their quantizers by."""
-        paths = {node: tap.path for node, tap in self.taps.weights.items()}
-        simulated = {paths[node] for node in self._simulated}
-        trained = () if self._was_compiled else self.trained
-        return sorted(node for node in trained if paths[node] not in simulated)
-
     def __getstate__(self) -> dict[str, Any]:
         """The state without device constants, which a copy rebuilds on its first pass."""
-        dropped = ("_weights", "_qparams", "_place", "_router", "_is_watching")
+        dropped = ("_weights", "_qparams", "_place", "_router")
         return {name: x for name, x in vars(self).items() if name not in dropped} | {"_place": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore the state, dropping the real samples that release 0.1's pickles hold."""
-        self.trained, self._simulated = set(), set()
+        self.coverage = Coverage()  # Older releases kept none.
         vars(self).update(state, signature=state["signature"].without_data())
 
     def _tensor(self, path: str) -> Any:
@@ -263,9 +245,9 @@ class Simulator(KnownById):
         self._follow_modules()
         if self._place != self.framework.place_of(self._tensor(RANGES)):
             self._move_constants_to_device()
-        if not self._is_watching:
-            self.watch_gradients()
-        self._was_compiled |= is_compiling
+        paths = (self.taps.weights[each.node].path for each in self.quantizers.weights)
+        self.coverage.watch(self.framework, filter(None, paths), self._tensor)
+        self.coverage.is_known &= not is_compiling
 
     def _follow_modules(self) -> None:
         if "_following" not in vars(self):  # An older release has pickled the model.
@@ -436,7 +418,7 @@ class Simulator(KnownById):
         bias = None if operation.bias is None else args[operation.bias]
         plain = xp.as_float(xp.stop_gradient(weights))
         if not self.framework.is_compiling() and self.framework.records_gradients():
-            self._simulated.add(own.quantizer.node)
+            self.coverage.simulated.add(self.taps.weights[own.quantizer.node].path)
         input_scale, steps = None, None
         if quantizer.source is not None and rounding is own:
             input_scale = xp.stop_gradient(self._scale_and_clip_limits(quantizer.source)[0])
@@ -471,8 +453,3 @@ def _fake_quant_learned_scale(
 ) -> Any:
     rounded = round_with_learned_step(xp.as_float(x), scale, lowest, highest, served, xp)
     return xp.cast_like(rounded, x)
-
-
-def _note_gradient(simulator: weakref.ref[Simulator], node: str) -> None:
-    if (own := simulator()) is not None and own.enabled:
-        own.trained.add(node)

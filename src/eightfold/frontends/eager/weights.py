@@ -42,11 +42,14 @@ class LayerWeights:
         self.quantizer, self._axis = quantizer, taps.weights[quantizer.node].axis
         self._parts = {name: constant(x) for name, x in quantizer.parts.items()}
         self.rounding, self.shift = (
-            quantizer.rounding(self._parts.get, xp),
+            quantizer.rounding(self._part, xp),
             self._parts.get("bias_shift"),
         )
         self.input_gain, self._xp, self._stored = self._parts.get("input_gain"), xp, stored
         self._norm = taps.normalizations.get(quantizer.normalization or "")
+
+    def _part(self, name: str) -> Tensor:
+        return self._parts.get(name)  # PyTorch 2.11 cannot compile a stored `dict.get`.
 
     def qparams(
         self, weights: Tensor, bias: Tensor, input_scale: Tensor, steps: Tensor
