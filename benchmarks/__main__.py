@@ -40,6 +40,7 @@ TABLES = {
     "keras_hub_models.hub_training": HUB,
     "keras_hub_models.hub_photos": HUB,
     "modules.four_bits": {},
+    "gradients.gradient_rules": JAX,
     "keras_training.keras_fashion": TENSORFLOW,
     "modules.module_fashion": {},
     "modules.ties": {},

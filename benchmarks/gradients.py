@@ -1,12 +1,16 @@
-"""What the gradient's rules are worth, on MLPerf Tiny's ResNet-8 at 4 bits, fine-tuned on CIFAR-10."""
+"""What the gradient's rules are worth, on MLPerf Tiny's ResNet-8 at 4 bits."""
 
+import io
+import tarfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
 import keras
 import numpy as np
 from keras import ops
+from PIL import Image
 
 import eightfold as ef
 from eightfold import arithmetic
@@ -24,8 +28,19 @@ def without_gradient_scale(x, scale, lowest, highest, served, xp):
     return (steps + xp.stop_gradient(xp.round(steps) - steps)) * scale
 
 
-def rules(model, train, test, steps: int = 300) -> Iterator[dict]:
-    """`train` and `test` are pairs of images, from 0 to 255, and labels."""
+def cifar10(archive: Path, count: int):
+    """A random part of an archive with a folder of photos for each class, as images and labels."""
+    with tarfile.open(archive) as files:
+        photos = {x.name: files.extractfile(x).read() for x in files if x.isfile()}
+    names = np.random.default_rng(0).permutation(sorted(photos))[:count]
+    _, labels = np.unique([Path(name).parent.name for name in names], return_inverse=True)
+    return np.array([Image.open(io.BytesIO(photos[name])) for name in names], "f"), labels
+
+
+def gradient_rules(data: Path, steps: int = 300) -> Iterator[dict]:
+    model = data / "models/mlperf_tiny/pretrainedResnet.h5"
+    images, labels = cifar10(data / "cifar10/train.tar.xz", 32 * steps)
+    test = cifar10(data / "cifar10/test.tar.xz", 5000)
     name = "fake_quant_straight_through"
     variants = {
         "MSE ranges": (MSE, []),
@@ -39,7 +54,6 @@ def rules(model, train, test, steps: int = 300) -> Iterator[dict]:
             [(base, "round_with_learned_step", without_gradient_scale)],
         ),
     }
-    images, labels = (each[: 32 * steps] for each in train)
     for title, (quanter, patches) in variants.items():
         with ExitStack() as stack:
             for patch in patches:
