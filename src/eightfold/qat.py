@@ -27,7 +27,7 @@ _IN_KERAS = {
 }
 
 
-if "keras" in sys.modules or "tf_keras" in sys.modules:
+if "keras" in sys.modules or sys.modules.get("tf_keras"):
     keras_frontend()  # Registers the classes that Keras's load_model needs for a QAT model.
 
 

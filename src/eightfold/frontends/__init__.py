@@ -41,7 +41,7 @@ def keras_frontend(purpose: str = "A Keras model") -> KerasFrontend:
     from eightfold.frontends.keras.versions import checked_frontend
 
     frontend = checked_frontend()
-    if "tf_keras" in sys.modules:  # This registers the class that its saved QAT models name.
+    if sys.modules.get("tf_keras"):  # This registers the class that its saved QAT models name.
         importlib.import_module("eightfold.frontends.keras.keras2.qat")
     return frontend
 
