@@ -12,6 +12,8 @@ from tests.support.packages import need
 pytestmark = pytest.mark.extras
 torch = need("torch")
 nn, F = torch.nn, torch.nn.functional
+checkpoints = need("torch.utils.checkpoint")
+checkpoint, checkpoint_sequential = checkpoints.checkpoint, checkpoints.checkpoint_sequential
 X = 50 * torch.randn(16, 8, 6, 6, generator=torch.Generator().manual_seed(0))
 
 
@@ -120,6 +122,7 @@ SWAPS = {
     "activation": lambda qat: swapped(qat, "act", nn.ReLU(inplace=True)),
     "layer": lambda qat: swapped(qat, "b", nn.Conv2d(8, 8, 3, padding=1)),
     "wrapper": checkpointed,
+    "container": lambda qat: qat.add_module("b", nn.Sequential(nn.Identity(), qat.b)) or qat,
 }
 
 
@@ -149,7 +152,7 @@ def test_a_model_whose_normalization_was_fused_still_runs_but_does_not_convert(p
 def test_a_pickle_that_outlives_an_edit_of_its_code_still_rounds(qat):
     places = qat._eightfold_simulator.taps.places
     places.checksums = dict.fromkeys(places.checksums, 0)
-    places.children = {key: [(x, ()) for x, _ in each] for key, each in places.children.items()}
+    places.children = {}
     torch.save(qat, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert sqnr(loaded(X).detach(), ef.convert(loaded).predict(X.numpy())[0]) > 45
@@ -165,3 +168,83 @@ def test_ranges_and_steps_stay_float32(cast):
     torch.testing.assert_close(
         {name: qat.state_dict()[name] for name in before}, before, rtol=0, atol=0
     )
+
+
+def add(x, y):
+    return x + y
+
+
+class Part(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return F.relu(self.first(x))
+
+    def decode(self, x):
+        return F.relu(self.second(x * 8))
+
+
+class Deep(nn.Module):
+    """Each option takes another route to the same result, as `blocks[0]` adds nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.part, self.act, self.head = Part(), nn.ReLU(), nn.Linear(16, 4)
+        self.blocks = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+        self.stack = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU())
+        with torch.no_grad():
+            for block, factor in zip(self.blocks, (0, 10, 10), strict=True):
+                block.weight *= factor
+                block.bias *= factor
+
+    def forward(self, x, option=None):
+        x = self.part.decode(self.part(x))
+        if option == "helper":
+            x = add(x, torch.zeros(1))
+        for block in self.blocks[option == "dropped" :]:
+            x = add(x, block(x))
+        if option == "sequence":
+            x = checkpoint_sequential(self.stack, 2, x, use_reentrant=False)
+        else:
+            x = self.stack(x)
+        if option == "other line":
+            return self.head(self.act(self.blocks[1](x)))
+        return self.head(self.act(self.blocks[1](x)))
+
+
+@pytest.fixture(scope="module")
+def deep():
+    torch.manual_seed(0)
+    rows = torch.randn(32, 16)
+    return ef.prepare_qat(Deep(), rows, effort="fast").eval(), rows
+
+
+@pytest.mark.parametrize("option", [None, "helper", "dropped", "sequence", "other line"])
+def test_helpers_loops_and_the_methods_of_parts_keep_their_own_ranges(deep, option):
+    qat, rows = deep
+    found = qat(rows, option)
+    found.sum().backward()
+    expected = ef.convert(qat).predict(rows.numpy())[0] if option is None else qat(rows).detach()
+    assert sqnr(expected, found.detach()) > (40 if option == "dropped" else 60)
+
+
+def test_a_parts_method_rounds_when_called_from_outside_or_recomputed(deep):
+    qat, rows = deep
+    assert len(qat.part.decode(rows).unique()) <= 256
+    for function in (qat.part.decode, lambda x: qat.part.decode(x).relu()):
+        checkpoint(function, rows.clone().requires_grad_(), use_reentrant=False).sum().backward()
+
+
+def test_another_operation_at_the_end_of_a_block_is_an_error_too():
+    class Residual(nn.Linear):
+        def forward(self, x):
+            if self.training:
+                return x + F.dropout(F.linear(x, self.weight, self.bias))
+            return x + F.linear(x, self.weight, self.bias)
+
+    rows = torch.randn(32, 16)
+    model = nn.Sequential(nn.Linear(16, 16), Residual(16, 16), nn.Linear(16, 4))
+    with pytest.raises(ef.ModelError, match="add at test_routes.py.*in '1'"):
+        ef.prepare_qat(model, rows, effort="fast").train()(rows)

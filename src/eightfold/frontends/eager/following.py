@@ -14,6 +14,7 @@ class Following:
     """The modules that a simulator follows.
 
     Attributes:
+        modules: By the paths that they had in the trace.
         weighted: The paths of the modules that hold any parameter or buffer.
         replaced: The paths of those that have taken the place of the one that was traced.
         removed: The paths of those that are gone, which `convert` will refuse.
@@ -25,7 +26,7 @@ class Following:
         modules = first_paths(framework, model)
         self._paths, self.replaced, self.has_adapters = list(modules), set[str](), False
         self.weighted = {path for path, x in modules.items() if framework.tensors(x)}
-        self.removed = set[str]()
+        self.modules, self.removed = modules, set[str]()
         self._links: list[tuple[Any, str, Any]] = []
         for path, module in modules.items():
             follow_module(framework, module, path, simulator)
@@ -46,12 +47,15 @@ class Following:
                 self.removed.add(path)
                 continue
             self._links.append((modules[above], name, child))
-            modules[path] = module = framework.layer_in(child)
+            module, before = framework.layer_in(child), self.modules.get(path)
+            if module is not before and any(x is before for _, x in framework.modules(module)):
+                module = before  # It has only been put into a container.
+            modules[path] = module
             self.has_adapters |= framework.merge_in_training(child)
             if vars(module).get(FOLLOWER) is not self._simulator:
                 follow_module(framework, module, path, self._simulator)
                 self.replaced.add(path)
-        places = self._simulator.taps.places
+        self.modules, places = modules, self._simulator.taps.places
         for path, name in places.methods if places else ():
             if path in modules and name not in vars(modules[path]):
                 wrapper = partial(_followed_method, path, modules[path], name)
@@ -63,8 +67,8 @@ class Following:
 # Pickled models refer to this function by its name.
 def _followed_method(path: str, module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Run a method that `forward` uses, so that its ops are quantized on a direct call too."""
-    method = partial(getattr(type(module), name), module)
+    method = partial(getattr(type(module), name), module, *args, **kwargs)
     follower: Any = vars(module).get(FOLLOWER)
     if not hasattr(follower, "method"):  # The module is being exported.
-        return method(*args, **kwargs)
-    return follower.method(path, module, method, args, kwargs)
+        return method()
+    return follower.method(path, module, name, method)

@@ -226,14 +226,8 @@ class Framework(ABC):
         """Trace `forward` once into an ONNX graph with the same input and output names."""
 
     @abstractmethod
-    def fake_quantize(
-        self, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool = False
-    ) -> Any:
-        """Fake-quantize in float32, with a straight-through gradient except where it clips.
-
-        If the result `is_shared` by several layers, gradient checkpointing must see nothing saved:
-        a block that is recomputed rounds the tensor again, where the first pass may have reused it.
-        """
+    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
+        """Fake-quantize in float32, with a straight-through gradient except where it clips."""
 
     def overwrite(self, tensor: Any, value: Any) -> Any:
         """Write `value` as the result of an in-place op on `tensor`, as autograd needs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,11 +44,27 @@ class Router(KnownById):
         if places is None or (place := self._place(is_call=True)) is None:
             record = self._counted(frame, path)
         else:
-            record = places.at_place(frame, path, place)
-            if record is None and has_weights:
-                record = places.in_turn(frame, places.named(frame, path))
+            record, known = places.at_place(frame, path, place), places.named(frame, path)
+            if record is None:
+                # An activation that is called on another line counts if its turn has come.
+                due = [x for x in known if has_weights or places.comes_next(frame, x)]
+                record = places.in_turn(frame, due)
             places.passed(frame, path, record, self._quantized)
+            if not known:  # The call passes its container by, as `checkpoint_sequential` does.
+                return self.entrance(path)
         return self.entrance(path) if record is None and has_weights else record
+
+    def method(self, frame: Frame | None, path: str, name: str, training: bool) -> Frame:
+        """The frame for a method's ops: the caller's, if the trace has them there."""
+        callers = self._taps.places.methods.get((path, name), []) if self._taps.places else []
+        if frame is not None and (frame.record in callers or not callers):
+            return frame
+        return Frame(path, callers[0] if callers else None, training, is_partial=True)
+
+    def leave(self, frame: Frame) -> None:
+        """Raise if the call ended with an unknown op in place of a quantized one."""
+        if frame.strays and self._taps.places and not frame.is_partial:
+            self._taps.places.passed(frame, "", sys.maxsize, self._quantized)
 
     def op(self, frame: Frame, operation: Operation, args: list[Any]) -> int | None:
         name, places = f"/{operation.kind}", self._taps.places

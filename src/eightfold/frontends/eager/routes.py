@@ -10,7 +10,6 @@ import functools
 import itertools
 import sys
 import zlib
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -70,32 +69,46 @@ def _name_of_file(path: str) -> str:
 
 
 class Rehearsal(Recorder):
-    """Also records the place of each call and op, and the methods and files that those are in."""
+    """Also records where in the user's code each call and op is.
+
+    Attributes:
+        functions: For each record, the code of each function in its place.
+        methods: For each record, the path and name of each module's method among those.
+        weighted: The paths of the modules that hold any parameter or buffer.
+    """
 
     def __init__(self, framework: Any, model: Any) -> None:
         super().__init__(framework, model, opens_gates=True)
         self.places: dict[int, Place] = {}
-        self.methods: set[tuple[str, str]] = set()
-        self.files: set[str] = set()
-        self._paths_by_id = {id(x): path for path, x in calls.first_paths(framework, model).items()}
+        self.functions: dict[int, list[CodeType]] = {}
+        self.methods: dict[int, list[tuple[str, str]]] = {}
+        modules = calls.first_paths(framework, model)
+        self.weighted = {path for path, module in modules.items() if framework.tensors(module)}
+        self._paths_by_id = {id(module): path for path, module in modules.items()}
 
     def _next(self, name: str) -> Any:
         found = super()._next(name)
-        self.places[found[0]] = place_in(running_stack(), not name.startswith("/")) or ()
-        for frame in itertools.takewhile(lambda x: x.f_code is not calls.run.__code__, _frames()):
-            if calls.is_users_module(frame.f_globals.get("__name__", "")):
-                self.files.add(frame.f_code.co_filename)
-                owner, method = frame.f_locals.get("self"), frame.f_code.co_name
-                is_own = (
-                    getattr(getattr(type(owner), method, None), "__code__", None) is frame.f_code
-                )
-                if (
-                    is_own
-                    and id(owner) in self._paths_by_id
-                    and method not in ("forward", "__call__")
-                ):
-                    self.methods.add((self._paths_by_id[id(owner)], method))
+        self.places[found[0]] = place = place_in(running_stack(), not name.startswith("/")) or ()
+        users = (x for x in _frames() if calls.is_users_module(x.f_globals.get("__name__", "")))
+        frames = list(itertools.islice(users, len(place)))
+        self.functions[found[0]] = [frame.f_code for frame in frames]
+        self.methods[found[0]] = list(filter(None, map(self._method_of, frames)))
         return found
+
+    def _method_of(self, frame: FrameType) -> tuple[str, str] | None:
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        is_own = getattr(getattr(type(owner), code.co_name, None), "__code__", None) is code
+        if (
+            is_own
+            and id(owner) in self._paths_by_id
+            and code.co_name not in ("forward", "__call__")
+        ):
+            return self._paths_by_id[id(owner)], code.co_name
+        return None
+
+    def has_weights(self, record: Record) -> bool:
+        return bool(record.stored) if isinstance(record, Step) else record.name in self.weighted
 
 
 @dataclass
@@ -104,6 +117,7 @@ class Frame:
 
     Attributes:
         record: Its number in the trace, or `None` if it was not traced.
+        is_partial: Whether it began at another method, so that places lack their outer spots.
         last: The record of the last call or op in it that was found in the trace.
         strays: The names of those since then that were not found.
     """
@@ -111,9 +125,24 @@ class Frame:
     path: str
     record: int | None
     training: bool
-    counts: dict[Any, int] = field(default_factory=dict)
+    is_partial: bool = False
+    counts: dict[str, int] = field(default_factory=dict)
     last: int = -1
     strays: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Child:
+    """A traced call or op inside a module's call.
+
+    Attributes:
+        needed: How many spots of its place must match. A function that calls layers is a part of
+            the network, whoever calls it. A helper such as `add(x, y)` is known by its caller.
+    """
+
+    record: int
+    place: Place
+    needed: int
 
 
 @dataclass
@@ -121,30 +150,43 @@ class Routes:
     """The traced calls and ops.
 
     Attributes:
-        children: By parent and name, the records and their places in the order of the trace.
+        children: By parent and name, in the order of the trace.
+        layers: By parent, the records of the calls and ops in it that have weights.
         calls: The records of each module's calls, by path.
-        methods: Each module's path with a method of it that `forward` goes through.
+        methods: By a module's path and a method's name, the calls in which that method ran.
         checksums: Of the files that the places are in. A pickled model may outlive an edit.
     """
 
-    children: dict[tuple[int, str], list[tuple[int, Place]]]
-    parents: dict[int, int]
-    calls: dict[str, list[int]]
-    methods: list[tuple[str, str]]
-    checksums: dict[str, int | None]
+    children: dict[tuple[int | None, str], list[Child]] = field(default_factory=dict)
+    layers: dict[int | None, list[int]] = field(default_factory=dict)
+    parents: dict[int, int] = field(default_factory=dict)
+    calls: dict[str, list[int]] = field(default_factory=dict)
+    methods: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    checksums: dict[str, int | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, traced: list[Record], rehearsal: Rehearsal) -> Routes:
-        known = {record.key: record.number for record in traced}
-        children, parents, by_path = defaultdict(list), {}, defaultdict(list)
-        for x in (each for each in rehearsal.records if each.key in known):
+        known, routes = {record.key: record.number for record in traced}, cls()
+        records, functions = [x for x in rehearsal.records if x.key in known], rehearsal.functions
+        network = {f for x in records if rehearsal.has_weights(x) for f in functions[x.number]}
+        for x in records:
+            record, place = known[x.key], rehearsal.places[x.number]
             if isinstance(x, Call):
-                by_path[x.name].append(known[x.key])
-            if x.parent and isinstance(x, Call | Step):
-                parents[known[x.key]] = parent = known[x.parent.key]
-                children[parent, x.name].append((known[x.key], rehearsal.places[x.number]))
-        checksums = {path: _checksum_of(path) for path in rehearsal.files}
-        return cls(dict(children), parents, dict(by_path), sorted(rehearsal.methods), checksums)
+                routes.calls.setdefault(x.name, []).append(record)
+            if x.parent is None:
+                continue
+            routes.parents[record] = parent = known[x.parent.key]
+            depths = (at + 1 for at, code in enumerate(functions[x.number]) if code in network)
+            child = Child(record, place, next(depths, len(place)))
+            routes.children.setdefault((parent, x.name), []).append(child)
+            if rehearsal.has_weights(x):
+                routes.layers.setdefault(parent, []).append(record)
+            for method in rehearsal.methods[x.number]:
+                if parent not in (callers := routes.methods.setdefault(method, [])):
+                    callers.append(parent)
+        files = {code.co_filename for codes in functions.values() for code in codes}
+        routes.checksums = {path: _checksum_of(path) for path in files}
+        return routes
 
     def is_current(self) -> bool:
         return all(_checksum_of(path) == was for path, was in self.checksums.items())
@@ -155,27 +197,33 @@ class Routes:
             found |= new
         return found
 
+    def named(self, frame: Frame, name: str) -> list[int]:
+        return [child.record for child in self.children.get((frame.record, name), ())]
+
     def at_place(self, frame: Frame, name: str, place: Place) -> int | None:
         """The record with this name at this place in the frame's call, if the trace has one."""
         records: list[int] = []
         best = 0
-        for record, known in self.children.get((frame.record, name), ()):  # type: ignore[arg-type]
-            shared = _shared_length(known, place) if known or place else 1
-            if shared > best:
-                best, records = shared, []
-            if shared == best > 0:
-                records.append(record)
+        for child in self.children.get((frame.record, name), ()):
+            shared = _shared_length(child.place, place) if child.place or place else 1
+            if shared >= max(best, 1 if frame.is_partial else child.needed, 1):
+                records = [*records, child.record] if shared == best else [child.record]
+                best = shared
         return self.in_turn(frame, records)
 
     def in_turn(self, frame: Frame, records: list[int]) -> int | None:
         """The next of these records. They start over, as for a second view of the same batch."""
-        if not records:
-            return None
-        frame.counts[records[0]] = (count := frame.counts.get(records[0], 0)) + 1
-        return records[count % len(records)]
+        for record in records:
+            if record > frame.last:
+                return record
+        return records[0] if records else None
 
-    def named(self, frame: Frame, name: str) -> list[int]:
-        return [record for record, _ in self.children.get((frame.record, name), ())]  # type: ignore[arg-type]
+    def comes_next(self, frame: Frame, record: int) -> bool:
+        """Whether the frame can get to this record without passing a layer by."""
+        for layer in self.layers.get(frame.record, ()):
+            if frame.last < layer < record:
+                return False
+        return record > frame.last
 
     def passed(
         self, frame: Frame, name: str, record: int | None, quantized: Collection[int]
@@ -184,10 +232,12 @@ class Routes:
         if record is None:
             frame.strays.append(name)
             return
-        for stray in frame.strays:
-            for skipped, place in self.children.get((frame.record, stray), ()):  # type: ignore[arg-type]
-                if frame.last < skipped < record and skipped in quantized:
-                    raise ModelError(_cannot_match(frame.path, stray, place))
+        # Where a layer was skipped too, a whole branch was dropped, and nothing took its place.
+        if frame.strays and self.comes_next(frame, record):
+            for stray in frame.strays:
+                for skipped in self.children.get((frame.record, stray), ()):
+                    if frame.last < skipped.record < record and skipped.record in quantized:
+                        raise ModelError(_cannot_match(frame.path, stray, skipped.place))
         frame.last, frame.strays = record, []
 
 

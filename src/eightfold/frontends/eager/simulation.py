@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -88,7 +88,8 @@ class Simulator(KnownById):
         self.quantizers, self._points = quantizers, points
         self._formats = list(dict.fromkeys(each.format for each in quantizers.ranges))
         self._format_of = [self._formats.index(each.format) for each in quantizers.ranges]
-        # One result of these quantizers can serve all their edges.
+        # One result of these quantizers can serve all their edges. Gradient checkpointing sees
+        # nothing that they save, so it does not mind if a recomputed block rounds a tensor again.
         self._shared = {
             at
             for at, x in enumerate(quantizers.activations)
@@ -170,6 +171,9 @@ class Simulator(KnownById):
         vars(self).update(state, signature=state["signature"].without_data())
 
     def _tensor(self, path: str) -> Any:
+        owner, _, name = path.rpartition(".")
+        if owner and owner in self._following.modules:  # It may be inside a wrapper by now.
+            return self.framework.member(self._following.modules[owner], name)
         return reduce(self.framework.member, path.split("."), self.model)
 
     def _stored(self, path: str) -> Any:
@@ -180,53 +184,59 @@ class Simulator(KnownById):
         return None if path.rpartition(".")[0] in self._following.removed else self._stored(path)
 
     def call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-        frames = self._pass.frames
         if not self.enabled:
             return forward(*args, **kwargs)
-        if not frames:
-            return self._run_pass(path, module, partial(self._enter, path, forward), args, kwargs)
-        frames.append(Frame(path, self._router.call(frames[-1], path), module.training))
-        try:
-            return self._enter(path, forward, *args, **kwargs)
-        finally:
-            frames.pop()
+        if not self._pass.frames:
+            return self._run_pass(
+                path, module, partial(self._call, path, module, forward, args, kwargs)
+            )
+        return self._call(path, module, forward, args, kwargs)
 
-    def method(self, path: str, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
-        """Run another method than `forward`. From outside the module, it counts as a call of it."""
-        frames = self._pass.frames
-        if not self.enabled or (frames and frames[-1].path == path):
-            return method(*args, **kwargs)
-        if not frames:
-            return self._run_pass(path, module, method, args, kwargs)
-        # If the trace has no call of the module, then the method's ops are the caller's own.
-        record = self._router.entrance(path)
-        frames.append(frames[-1] if record is None else Frame(path, record, module.training))
-        try:
-            return method(*args, **kwargs)
-        finally:
-            frames.pop()
+    def method(self, path: str, module: Any, name: str, method: Callable[[], Any]) -> Any:
+        """Run another method than `forward`, whose ops then count even on a call from outside."""
+        if not self.enabled:
+            return method()
+        if not self._pass.frames:
+            return self._run_pass(path, module, partial(self._method, path, module, name, method))
+        return self._method(path, module, name, method)
 
-    def _run_pass(self, path: str, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    def _run_pass(self, path: str, module: Any, run: Callable[[], Any]) -> Any:
         is_new = not self.framework.is_recomputing()
         if is_new:
             self._begin_forward_pass(module.training)
-        self._pass.frames.append(Frame(path, self._router.entrance(path), module.training))
         try:
             with self.framework.intercepting(self):
-                result = function(*args, **kwargs)
+                result = run()
         finally:
-            self._pass.frames.pop()
             self._pass.last = None
         if is_new and module.training and not self.freezes_ranges:
             self._update_tracked_ranges(is_whole=not path)
         return result
 
-    def _enter(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not path:
-            args, kwargs = self._fake_quantize_inputs(args, kwargs)
-        if (record := self._router.replaced_normalization(self._pass.frames[-1])) is not None:
-            return self._as_normalization(record, forward, args, kwargs)
-        return forward(*args, **kwargs)
+    def _call(self, path: str, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        frames, router = self._pass.frames, self._router
+        record = router.call(frames[-1], path) if frames else router.entrance(path)
+        frames.append(frame := Frame(path, record, module.training))
+        try:
+            if not path:
+                args, kwargs = self._fake_quantize_inputs(args, kwargs)
+            if (normalization := router.replaced_normalization(frame)) is not None:
+                return self._as_normalization(normalization, forward, args, kwargs)
+            result = forward(*args, **kwargs)
+        finally:
+            frames.pop()
+        router.leave(frame)
+        return result
+
+    def _method(self, path: str, module: Any, name: str, method: Callable[[], Any]) -> Any:
+        frames = self._pass.frames
+        frames.append(
+            self._router.method(frames[-1] if frames else None, path, name, module.training)
+        )
+        try:
+            return method()
+        finally:
+            frames.pop()
 
     def _as_normalization(self, record: int, forward: Any, args: Any, kwargs: Any) -> Any:
         """Quantize around a module such as SyncBatchNorm, whose own op may not be intercepted."""
@@ -371,7 +381,7 @@ class Simulator(KnownById):
         if self._moves[quantizer.range] and own.tracking not in _UNTRACKED and 0 not in x.shape:
             self._observe_min_max(xp.stop_gradient(x), gain, quantizer)
         if own.step is None:
-            return self.framework.fake_quantize(x, scale, lowest, highest, at in self._shared)
+            return self.framework.fake_quantize(x, scale, lowest, highest)
         scale = scale if self._moves[quantizer.range] else xp.stop_gradient(scale)
         return _fake_quant_learned_scale(x, scale, lowest, highest, math.prod(x.shape[1:]), xp)
 

@@ -203,9 +203,7 @@ class Paddle(Framework):
         if not paddle.in_dynamic_mode():
             raise ModelError(USE_CONVERT)
 
-    def fake_quantize(
-        self, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool = False
-    ) -> Any:
+    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
         def rounding(x: Any) -> Any:
             values = _cast(x, paddle.float32)
             if np.prod(getattr(scale, "shape", ())) > 1:

@@ -44,31 +44,32 @@ class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
     """Fake quantization, with a straight-through gradient for the values that it does not clip."""
 
     @staticmethod
-    def forward(
-        context: Any, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool
-    ) -> Any:
-        steps, context.limits = x.float() / scale, None
-        if x.is_cpu and not torch.compiler.is_compiling():
-            # Only scalars get the fast clamp, and `backward` is faster on floats than on a mask.
-            context.limits = lowest, highest = float(lowest), float(highest)
-        if not context.needs_input_grad[0] and context.limits:
+    def forward(context: Any, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
+        steps, context.limits, context.inside = x.float() / scale, None, None
+        is_eager = not torch.compiler.is_compiling()
+        if x.is_cpu and is_eager:
+            lowest, highest = float(lowest), float(highest)  # Only scalars get the fast clamp.
+        if is_eager and not context.needs_input_grad[0]:
             return steps.round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
-        saved = steps if context.limits else (steps > lowest - 0.5) & (steps < highest + 0.5)
-        context.saved = saved if is_shared else None
-        if not is_shared:
-            context.save_for_backward(saved)
+        if x.is_cpu and is_eager and not _is_checkpointing():
+            context.limits = lowest - 0.5, highest + 0.5  # Here floats are faster than a mask.
+            context.save_for_backward(steps)
+        else:
+            # A block may be recomputed without this quantizer, so checkpointing must not count it.
+            context.inside = (steps > lowest - 0.5) & (steps < highest + 0.5)
         return steps.round().clamp_(lowest, highest).mul_(scale).to(x.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
-        saved = context.saved_tensors[0] if context.saved is None else context.saved
         if context.limits is None:
-            return gradient * saved, None, None, None, None
-        lowest, highest = context.limits
-        inside = torch.ops.aten.hardtanh_backward(
-            gradient.float(), saved, lowest - 0.5, highest + 0.5
-        )
-        return inside.to(gradient.dtype), None, None, None, None
+            return gradient * context.inside, None, None, None
+        (steps,) = context.saved_tensors
+        inside = torch.ops.aten.hardtanh_backward(gradient.float(), steps, *context.limits)
+        return inside.to(gradient.dtype), None, None, None
+
+
+def _is_checkpointing() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # noqa: SLF001
 
 
 class Torch(Framework):
@@ -204,10 +205,8 @@ class Torch(Framework):
         first = next(iter(self.tensors(model).values()), None)
         return export(model, forward, signature, getattr(first, "device", None))
 
-    def fake_quantize(
-        self, x: Any, scale: Any, lowest: Any, highest: Any, is_shared: bool = False
-    ) -> Any:
-        return _RoundStraightThrough.apply(x, scale, lowest, highest, is_shared)
+    def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
+        return _RoundStraightThrough.apply(x, scale, lowest, highest)
 
     def overwrite(self, tensor: Any, value: Any) -> Any:
         return tensor.copy_(value)
