@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from keras import layers
 
@@ -316,3 +317,15 @@ def test_a_tensorflow_script_converts_a_real_saved_model_and_a_qat_model(tmp_pat
     )
     assert Graph(files[1]).is_quantized("conv", 1)
     assert sqnr(*(run_all(file, X / 30, fuse=False)[0] for file in files)) > 15
+
+
+def test_onnx_runtimes_optimizer_does_not_change_a_trained_file(tmp_path):
+    """It rounds float biases to int32, which would move some codes in each layer."""
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(32, "relu", bias_initializer="random_normal") for _ in range(3)]
+    x = np.random.default_rng(0).normal(size=(64, 16)).astype("f")
+    qat = tq.quantize_model(keras.Sequential([keras.Input((16,), name="x"), *layers]))
+    qat(x, training=True)
+    tq.convert_keras_model_to_onnx(qat, tmp_path / "m.onnx")
+    (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x})
+    np.testing.assert_allclose(found, qat.predict_on_batch(x), atol=1e-5)

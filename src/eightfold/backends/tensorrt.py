@@ -11,7 +11,7 @@ from eightfold.backends.base import FLOAT_LAYERS, Kernels, has_weights
 from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.graph.editing import name_of
 from eightfold.graph.half_precision import as_written
-from eightfold.graph.qdq.layers import state_kernel_shapes, store_weights
+from eightfold.graph.qdq.layers import state_kernel_shapes, store_weights, with_rounded_bias
 from eightfold.graph.qdq.reader import QdqNode, quantized_kind
 from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.graph.session import UNFUSED, Run, Session
@@ -67,9 +67,11 @@ TENSORRT = OnnxBackend(
         embeddings=False,
         folds_weights=False,
         partial_blocks=False,
+        # People try these files in ONNX Runtime, whose optimizer rounds float biases to int32.
+        rounds_trained_bias=True,
     ),
     TRANSFORMER_SPEEDUPS,
-    Encoding((state_kernel_shapes, quantize_activations, store_weights)),
+    Encoding((state_kernel_shapes, quantize_activations, store_weights), (with_rounded_bias,)),
     FileRules(("INT8", *_FLOATS), ("INT4", "INT8", *_FLOATS), refuses=_is_unsupported_node),
     TensorRtArtifact,
 )

@@ -50,6 +50,7 @@ class Target:
         fuses: Whether it runs a node between a layer and the next quantizer at no cost.
         float_types: The types that it can keep the rest of a model in.
         integer_bias: Whether biases are int32, at the input's scale times the weights'.
+        rounds_trained_bias: Whether a QAT model's biases take those values, though as floats.
         packs_weights: Whether weights of up to 4 bits are stored two to a byte. Blocks always are.
         asymmetric_weights: Whether it takes weights with a zero point.
         attention: Whether products of two activations are quantized without a rule that asks.
@@ -72,6 +73,7 @@ class Target:
     fuses: Callable[[ir.Node], bool] = lambda node: False
     float_types: tuple[str, ...] = ("float32",)
     integer_bias: bool = False
+    rounds_trained_bias: bool = False
     packs_weights: bool = False
     asymmetric_weights: bool = True
     attention: bool = False

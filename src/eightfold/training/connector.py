@@ -229,7 +229,8 @@ class Connector:
         quanter = site.quanter or AUTO
         # A rewrite may have moved the bias out of the layer's kernel.
         has_own_bias = layer.weights.takes_bias and name not in self._outline.graph.edits
-        is_integer = draft.target.integer_bias and name in draft.plan.integer_layers
+        has_integer_values = draft.target.integer_bias or draft.target.rounds_trained_bias
+        is_integer = has_integer_values and name in draft.plan.integer_layers
         rounds_bias = is_integer and has_own_bias and layer.tap.rounds_bias
         folded = (x for x, fold in draft.graph.folds.items() if fold.host == name)
         quantizer = WeightQuantizer(

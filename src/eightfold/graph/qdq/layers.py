@@ -45,6 +45,18 @@ def with_integer_bias(writer: Writer, weights: Weights, codes: ir.Value, site: S
     return True
 
 
+def with_rounded_bias(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
+    """Write a trained layer's bias as floats, at the values that it would have as int32."""
+    node, source, bias = weights.node, writer.sources[site.layer], weights.bias
+    if not source or bias is None or writer.status(node) != "integer" or not writer.plan.is_trained:
+        return False
+    _add_weight_dequantize(writer, weights, codes, site)
+    step = source.qparams[0] * site.qparams[0]
+    rounded = (np.round(bias / step) * step).astype(np.float32)
+    node.replace_input_with(BIAS, writer.store(f"{node.name}/bias", rounded))
+    return True
+
+
 def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
     """Write a dynamically quantized layer with a Q/DQ pair, in place of integer operators."""
     node, source = weights.node, writer.sources[site.layer]
