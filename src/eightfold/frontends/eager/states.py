@@ -28,11 +28,12 @@ def input_name(path: str) -> str:
 
 
 def buffers_of(framework: Framework, model: Any) -> dict[str, Any]:
+    readable = set(map(id, framework.tensors(model).values()))
     return {
         f"{path}.{name}".lstrip("."): buffer
         for path, module in first_paths(framework, model).items()
         for name, buffer in vars(module)["_buffers"].items()
-        if _is_dense(buffer)
+        if id(buffer) in readable and _is_dense(buffer)
     }
 
 
