@@ -73,13 +73,6 @@ def hub_training(data: Path) -> Iterator[Row]:
     scoring = feeds, expected, labels
     yield {"File": "Float", "SQNR": "", "Accuracy": f"{np.mean(expected.argmax(1) == labels):.1%}"}
 
-    yield scored("8 bits, `quantize`", ef.quantize(task, train[:128]), *scoring)
-    qat = ef.prepare_qat(task, train[:128])
-    yield scored("8 bits, QAT at step 0", ef.convert(qat), *scoring)
-    ef.qat.freeze(qat)
-    distilled(qat, train, logits, 1e-6, epochs=1)
-    yield scored("8 bits, QAT after 20 steps", ef.convert(qat), *scoring)
-
     config = ef.QuantConfig(weight=ef.quanters.Auto(bits=2), effort="high")
     yield scored(
         "2-bit weights, high effort", ef.quantize(task, train[:128], config=config), *scoring

@@ -12,7 +12,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.frontends import open_model
-from tests.frontends.keras.keras2.test_live_models import Projection, X, assert_same, exported
+from tests.frontends.keras.keras2.models import Projection, X, assert_same, exported
 from tests.support import Graph
 from tests.support.keras2_models import inputs_for, standard_models, with_random_weights
 from tests.support.packages import need

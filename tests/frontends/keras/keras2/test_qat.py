@@ -11,7 +11,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.compat import tensorflow_quantization as tq
-from tests.frontends.keras.keras2.test_live_models import Projection, Subclassed
+from tests.frontends.keras.keras2.models import Projection, Subclassed
 from tests.support import Graph
 from tests.support.keras2_models import inputs_for, standard_models, with_random_weights
 from tests.support.packages import need
