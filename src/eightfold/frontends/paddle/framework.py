@@ -44,13 +44,18 @@ def _cast(x: Any, dtype: Any) -> Any:
 
 
 class _StraightThrough(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """`rounding` gives its result, and a mask of the values that it left unclipped, or `None`."""
+
     @staticmethod
     def forward(context: Any, x: Any, rounding: Any) -> Any:
-        return rounding(x)
+        result, context.inside = rounding(x)
+        return result
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
-        return gradient
+        return (
+            gradient if context.inside is None else gradient * _cast(context.inside, gradient.dtype)
+        )
 
 
 class Paddle(Framework):
@@ -205,20 +210,20 @@ class Paddle(Framework):
 
     def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
         def rounding(x: Any) -> Any:
-            values = _cast(x, paddle.float32)
-            if np.prod(getattr(scale, "shape", ())) > 1:
-                return _cast((values / scale).round_().clip_(lowest, highest) * scale, x.dtype)
+            values, is_scalar = _cast(x, paddle.float32), np.prod(getattr(scale, "shape", ())) == 1
             # Multiplying by a Python scalar is four times as fast, but may round a tie differently.
-            codes = values.scale(1 / float(scale)) if is_training else values / scale
-            return _cast(codes.round_().clip_(lowest, highest).scale_(float(scale)), x.dtype)
+            codes = values.scale(1 / float(scale)) if is_scalar and is_training else values / scale
+            codes, inside = codes.round_(), None
+            if not (
+                is_training and codes.size and lowest <= codes.min() and codes.max() <= highest
+            ):
+                codes, unclipped = codes.clip(lowest, highest), codes
+                inside = codes == unclipped if is_training else None
+            return _cast(
+                codes.scale_(float(scale)) if is_scalar else codes * scale, x.dtype
+            ), inside
 
         is_training = paddle.is_grad_enabled() and not x.stop_gradient
-        if is_training:  # The clip changes no code, and stops the gradient outside the range.
-            low, high = (lowest - 0.5) * scale, (highest + 0.5) * scale
-            if np.prod(getattr(scale, "shape", ())) > 1:
-                x = paddle.minimum(paddle.maximum(x, _cast(low, x.dtype)), _cast(high, x.dtype))
-            else:
-                x = x.clip(float(low), float(high))
         return _StraightThrough.apply(x, rounding)
 
 

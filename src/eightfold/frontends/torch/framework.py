@@ -51,6 +51,8 @@ class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
             lowest, highest = float(lowest), float(highest)  # Only scalars get the fast clamp.
         if is_eager and not context.needs_input_grad[0]:
             return steps.round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
+        if x.is_cpu and is_eager and steps.numel() and _is_inside(steps, lowest, highest):
+            return steps.round_().mul_(scale).to(x.dtype)  # Most batches clip nothing.
         if x.is_cpu and is_eager and not _is_checkpointing():
             context.limits = lowest - 0.5, highest + 0.5  # Here floats are faster than a mask.
             context.save_for_backward(steps)
@@ -62,10 +64,20 @@ class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
         if context.limits is None:
-            return gradient * context.inside, None, None, None
+            return (
+                gradient if context.inside is None else gradient * context.inside,
+                None,
+                None,
+                None,
+            )
         (steps,) = context.saved_tensors
         inside = torch.ops.aten.hardtanh_backward(gradient.float(), steps, *context.limits)
         return inside.to(gradient.dtype), None, None, None
+
+
+def _is_inside(steps: Any, lowest: float, highest: float) -> bool:
+    low, high = torch.aminmax(steps)
+    return bool(lowest - 0.5 < low and high < highest + 0.5)
 
 
 def _is_checkpointing() -> bool:
