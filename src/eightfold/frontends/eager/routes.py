@@ -46,9 +46,13 @@ def place_in(stack: Iterable[StackEntry], is_call: bool) -> Place | None:
 
 
 def running_stack() -> Iterator[StackEntry]:
+    """The frames that a place depends on. Looking up the others' positions would only be slow."""
     for frame in _frames():
-        code = frame.f_code
-        yield code, frame.f_globals.get("__name__", ""), _positions(code, frame.f_lasti)
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if calls.is_users_module(module):
+            yield code, module, _positions(code, frame.f_lasti)
+        elif code is calls.WRAPPER_CODE:
+            yield code, module, (None,) * 4
 
 
 def _frames() -> Iterator[FrameType]:
