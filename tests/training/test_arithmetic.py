@@ -22,7 +22,7 @@ def followed(data, batch, low, high, share=1):
 @pytest.mark.parametrize("scale", [0.5, 1, 4])
 def test_a_range_ends_where_calibration_would_put_it_at_any_batch_size(scale):
     start = -PEAK, PEAK
-    small, large = (followed(scale * DATA, batch, *start) for batch in (2, 128))
+    small, large = (followed(scale * np.tile(DATA, (3, 1)), batch, *start) for batch in (2, 128))
     np.testing.assert_allclose(small, large, rtol=0.06)
     np.testing.assert_allclose(small, scale * np.array(start), rtol=0.2)
 
@@ -32,5 +32,5 @@ def test_a_range_that_clips_on_purpose_goes_on_clipping():
     assert 2 < high < 2.8 and -2.8 < low < -2
 
 
-def test_one_wild_sample_widens_a_range_by_a_quarter_at_most():
-    assert followed(np.array([[0, 1e6]], "f"), 1, 0, 4)[1] == 5
+def test_one_wild_sample_widens_a_range_by_a_tenth_at_most():
+    assert followed(np.array([[0, 1e6]], "f"), 1, 0, 4)[1] == pytest.approx(4.4)

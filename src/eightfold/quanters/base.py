@@ -28,7 +28,7 @@ class QuanterFactory:
         symmetric: Whether the range mirrors around zero.
         per_channel: Whether each output channel of a weight has its own scale.
         block_size: For 4-bit MatMul weights, how many inputs share a scale.
-        moving_rate: How much of a range is left after 100 training samples that stay inside it;
+        moving_rate: How much of a range is left after 250 training samples that stay inside it;
             or, for a moving average, after one batch.
     """
 

@@ -22,8 +22,10 @@ Tensor = Any
 """An array of `xp`."""
 
 
-_WIDENING = 0.25  # Fast enough for activations that double within five steps.
-_SAMPLES_PER_DECAY = 100  # With the default rate, about one sample in a hundred then exceeds.
+# The share of an excess that a range takes up in one step. More would follow single batches, whose
+# own normalization statistics can widen the activations far beyond those at inference.
+_WIDENING = 0.1
+_SAMPLES_PER_DECAY = 250  # With the default rate, about one sample in a hundred then exceeds.
 
 
 def calibrated_state(

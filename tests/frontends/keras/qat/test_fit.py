@@ -90,10 +90,10 @@ def test_without_data_the_batch_gives_the_range_until_training_sets_it():
 
 
 @pytest.mark.parametrize(
-    ("quanter", "widened"), [(MinMax(), 1.5), (ef.quanters.MovingAverage(moving_rate=0.9), 1.2)]
+    ("quanter", "widened"), [(MinMax(), 1.2), (ef.quanters.MovingAverage(moving_rate=0.8), 1.4)]
 )
 def test_ranges_follow_the_batches_and_stand_still_outside_training(quanter, widened):
-    """An average moves by a tenth of the gap here, and the default by a quarter of the excess."""
+    """An average moves by a fifth of the gap here, and the default by a tenth of the excess."""
     X = np.tile(np.linspace(-2, 2, 6, dtype="f"), (8, 1))
     qat = ef.prepare_qat(
         functional(L.Dense(2, name="dense"), (6,)), X, config=ef.QuantConfig(quanter)
