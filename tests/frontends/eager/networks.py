@@ -1,5 +1,8 @@
 """The same small networks in PyTorch and in Paddle, and one way to run and train either."""
 
+import os
+import subprocess
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -252,3 +255,15 @@ def uneven(nn, model):
             scaled = value.numpy() * np.exp(normal(*value.shape, seed=seed, scale=1.2))
             nn.load(model, {**model.state_dict(), name: nn.tensor(scaled)})
     return model
+
+
+def run_on_two_ranks(module, folder):
+    """Run a module of these tests in two processes, which get their rank and the folder."""
+    command = [sys.executable, "-m", f"tests.frontends.eager.{module}"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    ranks = [subprocess.Popen([*command, str(n), folder], env=loopback) for n in range(2)]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from tests.frontends.eager.networks import (
     made,
     outputs,
     residual,
+    run_on_two_ranks,
     state_of,
     steps_apart,
     train,
@@ -127,14 +127,7 @@ def test_masks_and_cross_attention_prepared_in_inference_mode(torch):
 
 
 def test_the_ranges_agree_on_every_rank(tmp_path):
-    command = [sys.executable, "-m", "tests.frontends.eager.replicas"]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    ranks = [subprocess.Popen([*command, str(n), tmp_path], env=loopback) for n in range(2)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_on_two_ranks("replicas", tmp_path)
     first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
     for name in ("eightfold_ranges", "eightfold_quantizers", "head.weight"):
         np.testing.assert_array_equal(first[name], second[name])

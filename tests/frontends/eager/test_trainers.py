@@ -1,14 +1,12 @@
 """Under each trainer, with a resume, the converted file has the trained model's loss."""
 
-import os
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 import eightfold as ef
-from tests.frontends.eager.networks import IDS
+from tests.frontends.eager.networks import IDS, run_on_two_ranks
 from tests.support import float_kernels
 from tests.support.packages import need
 
@@ -167,14 +165,7 @@ def train_on_rank(rank, folder):
 
 
 def test_ddp_and_fsdp_on_two_processes(tmp_path):
-    command = [sys.executable, "-m", "tests.frontends.eager.test_trainers"]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    ranks = [subprocess.Popen([*command, str(n), tmp_path], env=loopback) for n in range(2)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_on_two_ranks("test_trainers", tmp_path)
     first, second = (torch.load(tmp_path / f"fsdp{rank}.pt") for rank in range(2))
     assert torch.equal(*(x["state"]["eightfold_ranges"] for x in (first, second)))
     for state in (torch.load(tmp_path / "ddp.pt"), first["state"]):
