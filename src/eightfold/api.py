@@ -5,8 +5,10 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from eightfold import generative
 from eightfold.backends import artifact_of, is_quantized
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Watchlist, collect
@@ -26,6 +28,7 @@ from eightfold.frontends import (
     open_trainable,
     training_frontend,
 )
+from eightfold.frontends.huggingface.folder import MODEL, quantized_files
 from eightfold.frontends.signatures import (
     chosen,
     data_for_each,
@@ -68,7 +71,9 @@ def quantize(
     Args:
         model: A model of PyTorch, Keras or Paddle, an `onnx.ModelProto`, or the path of an
             `.onnx`, `.tflite`, `.keras` or `.h5` file, a SavedModel or a saved Paddle model.
+            Or a Hugging Face model: `hf://org/name`, its folder, or `(model, tokenizer)`.
         data: About 100 real inputs. Only dynamic-range and weight-only configs need none.
+            A Hugging Face model takes raw texts, chats, photos or sounds; a transformer, or none.
             For a .tflite file with several signatures, a dict with the inputs of each.
         config: The settings, or the path of a TOML file of them.
         target: Overrides the config's runtime.
@@ -78,11 +83,16 @@ def quantize(
     Raises:
         AccuracyError: If the defaults could only give a ruined file.
     """
-    job = Job(model, data, resolve_config(config, target=target, effort=effort))
+    settings = resolve_config(config, target=target, effort=effort)
+    job = Job(model, data, settings)
+    if job.generative:
+        if statistics is not None:
+            raise ConfigError("A model that generates takes raw data, or none, but no statistics.")
+        return announced(generative.quantize(job.generative, data, settings))
     if job.parts and statistics is not None:
         raise ConfigError("Statistics are those of one signature. Pass the data of each.")
     saved = Statistics.load(statistics) if isinstance(statistics, str | os.PathLike) else statistics
-    return announced(job.result(lambda subject, settings: subject.quantized(settings, saved)))
+    return announced(job.result(lambda subject, own: subject.quantized(own, saved)))
 
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
@@ -171,6 +181,11 @@ def verify(
     The target defaults to the one that the file was made for, or else to `onnxruntime`.
     `evaluate(predict)` is a score of your own, as in `tune`, and is called once for each model.
     """
+    job = Job(float_model, data)
+    if job.generative:
+        graphs = _graphs_of(quantized_model, target)
+        return generative.verify(job.generative, graphs, data, evaluate)
+    float_model, data = job.model, job.data
     quantized_model = as_one_model(quantized_model)
     floats = several_in(float_model)
     if floats and (files := signatures_of(quantized_model)) and not evaluate:
@@ -197,6 +212,15 @@ def verify(
             "measure rounding alone, pass the QAT model as the float one."
         )
     return result
+
+
+def _graphs_of(model: Any, target: str | None) -> dict[str, Artifact]:
+    """The graphs of a quantized Hugging Face model: a result, a folder, or a decoder's file."""
+    if isinstance(model, QuantizedModel):
+        graphs: Mapping[str, Any] = model.parts
+    else:
+        graphs = quantized_files(Path(model)) if isinstance(model, str | os.PathLike) else {}
+    return {name: open_quantized(x, target) for name, x in (graphs or {MODEL: model}).items()}
 
 
 def as_one_model(model: Any) -> Any:

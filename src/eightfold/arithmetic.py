@@ -65,13 +65,19 @@ class Format:
         """Whether a file holds two codes in a byte."""
         return self.type != self.storage.name
 
+    @property
+    def is_per_token(self) -> bool:
+        """Whether each row of an activation gets a scale of its own, as the model runs."""
+        return self.dynamic and self.per_channel
+
     def packed(self) -> "Format":
         return replace(self, type="int4")  # `__post_init__` makes it uint4 if unsigned.
 
     def __str__(self) -> str:
         traits = {
             "symmetric": self.symmetric and not self.signed,
-            "per channel": self.per_channel and not self.block_size,
+            "per channel": self.per_channel and not (self.block_size or self.dynamic),
+            "per token": self.is_per_token,
             f"in blocks of {self.block_size}": self.block_size,
             "dynamic": self.dynamic,
         }

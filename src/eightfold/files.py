@@ -3,8 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 from eightfold.errors import EightfoldError, OutputError
@@ -114,6 +115,54 @@ def atomic_write(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
                 if written == temporary and destination.exists():
                     shutil.copymode(destination, temporary)
                 written.replace(destination.with_name(written.name))
+    except OSError as cause:
+        if isinstance(cause, EightfoldError):
+            raise
+        raise OutputError(f"Cannot write {path}: {cause.strerror or cause}.") from cause
+
+
+def check_folder(path: PathLike, replaced: Collection[str], required: str) -> None:
+    """Refuse to write a folder, unless it is new, empty, or an earlier one of the same kind.
+
+    An earlier one has the file `required`, and only files that match the patterns `replaced`.
+    """
+    path = Path(path)
+    if not path.exists():
+        check_writable(path)
+        return
+    if not path.is_dir():
+        raise OutputError(f"Cannot write the folder {path}: that is a file. Choose another name.")
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise OutputError(f"Cannot replace {path}: it is the working folder. Name a new one.")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise OutputError(f"Cannot write {path}: permission denied. Choose another path.")
+    files = (x for x in path.rglob("*") if x.is_symlink() or not x.is_dir())
+    found = sorted(file.relative_to(path).as_posix() for file in files)
+    if required in found:
+        found = [name for name in found if not any(fnmatch(name, x) for x in replaced)]
+    if found:
+        raise OutputError(
+            f"Cannot write the folder {path}: it holds other files, such as {found[0]}, which "
+            "would be lost. Choose a new name, or move them."
+        )
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a folder to fill, which replaces `path` only if the block succeeds."""
+    destination = Path(path).resolve()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".eightfold-", dir=destination.parent) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            yield new
+            try:
+                if destination.exists():
+                    destination.rename(old)
+                new.rename(destination)
+            finally:
+                if old.exists() and not destination.exists():
+                    old.rename(destination)
     except OSError as cause:
         if isinstance(cause, EightfoldError):
             raise

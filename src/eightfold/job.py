@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -18,21 +20,27 @@ from eightfold.data.sources import yields_samples
 from eightfold.errors import AccuracyError, DataError, ModelError
 from eightfold.evaluate.check import Check
 from eightfold.evaluate.checker import Checker
-from eightfold.frontends import open_model
+from eightfold.frontends import huggingface_frontend, open_model
 from eightfold.frontends.base import Frontend, UsersModel
+from eightfold.frontends.huggingface import Request, requested
 from eightfold.frontends.signatures import Part, chosen, data_for_each, parts_of, within
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.session import Run
+from eightfold.graph.weights import Weights
 from eightfold.migrations.layer_names import with_short_names
 from eightfold.pipeline import Pipeline
 from eightfold.placement.place import NothingToQuantizeError
 from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig
+from eightfold.quanters import AUTO, Dynamic, PerToken
 from eightfold.result import QuantizedModel, joined
 from eightfold.search.detector_logits import with_unrounded_scores
 from eightfold.search.proof import Proof
 from eightfold.statistics import Statistics
+
+if TYPE_CHECKING:
+    from eightfold.frontends.huggingface.frontend import Pretrained
 
 Result = TypeVar("Result", bound=QuantizedModel)
 
@@ -122,18 +130,26 @@ class Job:
     Attributes:
         parts: The model's signatures by key, if it has several and the config's target can hold
             them. Otherwise the job has one graph, which data such as `{key: x}` may choose.
+        generative: The model, if it is one of Hugging Face's that generates, and is meant whole.
     """
 
     def __init__(self, model: Any, data: Any, config: QuantConfig | None = None) -> None:
-        self._model, self._data, self._config = model, data, config or QuantConfig()
+        model, data = requested(model, data)
+        self.generative: Pretrained | None = None
+        if isinstance(model, Request):
+            is_whole, model = model.part is None, huggingface_frontend().open(model)
+            self.generative = model.model if is_whole and model.model.generates else None
+        self.model, self.data, self._config = model, data, config or QuantConfig()
         self.parts = parts_of(model, data, self._config)
 
     def only(self) -> Subject:
-        data, model = chosen(self._data, self._model)
+        data, model = chosen(self.data, self.model)
         return Subject.open(model, data)
 
     def result(self, make: Callable[[Subject, QuantConfig], Result]) -> Result:
         """Quantize each graph with `make` and its own rules, and join the results in one file."""
+        if isinstance(self.model, Request) and self.data is None:
+            return make(*self._without_data(self.model))
         if not self.parts:
             return make(self.only(), self._config)
         results, refusals = {}, []
@@ -160,6 +176,21 @@ class Job:
         if refusals:
             raise AccuracyError(" ".join(refusals), whole)
         return cast(Result, whole)
+
+    def _without_data(self, request: Request) -> tuple[Subject, QuantConfig]:
+        """A Hugging Face encoder with no data, where a transformer can be rounded by token."""
+        subject, config = Subject.open(request, request.model.built_in() or None), self._config
+        sizes = Counter[bool]()
+        for weights in filter(None, map(Weights.of, subject.graph.graph)):
+            sizes[weights.node.op_type == "Conv"] += math.prod(weights.shape)
+        is_open = config.activation == AUTO and backend_named(config.target).target.takes_dynamic
+        if is_open and sizes[True] < sizes[False]:
+            return subject, config.replace(activation=PerToken())
+        if not isinstance(config.activation, Dynamic | None):
+            # Fixed ranges from our own texts could clip the user's.
+            noun = request.model.reader.noun
+            raise DataError(f"This model needs calibration data: pass about 100 real {noun}.")
+        return subject, config
 
 
 def _unquantized_result(part: Part) -> QuantizedModel:

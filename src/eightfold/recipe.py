@@ -10,6 +10,7 @@ from eightfold.algorithms.canonicalization import CanonicalizeActivations, Infer
 from eightfold.algorithms.equalization import Equalize
 from eightfold.algorithms.gptq import GPTQ
 from eightfold.algorithms.patch_embedding import PatchesToMatMul
+from eightfold.algorithms.per_token import ScaleTokens, SpreadOutliers
 from eightfold.algorithms.qparams import ActivationScales, WeightScales, WidenForBiases
 from eightfold.algorithms.ranges import KeepMinMax, MSERanges, SearchWeightScales, TrimRanges
 from eightfold.algorithms.smoothquant import SmoothQuant
@@ -37,12 +38,19 @@ class Recipe:
 
 
 _FIRST = (FallBackToDynamic(), KeepMinMax())
-_CHANNELS = (CanonicalizeActivations(), InferPartRanges(), FoldAffines(), TrimRanges(), Equalize())
+_CHANNELS = (
+    CanonicalizeActivations(),
+    InferPartRanges(),
+    FoldAffines(),
+    TrimRanges(),
+    Equalize(),
+    SpreadOutliers(),
+)
 # Activation scales come first: the least weight scale that fits an int32 bias depends on them.
 _SCALES = (ActivationScales(), WeightScales(), WidenForBiases())
-_LAST = (CorrectBiases(), PatchesToMatMul(), ShareTables())
+_LAST = (CorrectBiases(), PatchesToMatMul(), ShareTables(), ScaleTokens())
 
-PLAIN = Recipe("fast", (*_FIRST, *_SCALES, ShareTables()), is_plain=True)
+PLAIN = Recipe("fast", (*_FIRST, *_SCALES, ShareTables(), ScaleTokens()), is_plain=True)
 DEFAULT = Recipe(
     "default", (*_FIRST, *_CHANNELS, SmoothQuant(), *_SCALES, SearchWeightScales(), *_LAST)
 )

@@ -25,6 +25,7 @@ from eightfold.evaluate.verdicts import worst_of
 from eightfold.evaluate.verification import measure
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends.base import UsersModel
+from eightfold.frontends.huggingface.folder import FOLDER, names_a_file
 from eightfold.frontends.signatures import data_for_each, data_for_one, within
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
@@ -41,8 +42,10 @@ class QuantizedModel:
 
     Attributes:
         signatures: For a .tflite file that has several, the result for each, by its key.
+        parts: For a model that generates, the result for each of its graphs, by its name.
     """
 
+    parts: Mapping[str, "QuantizedModel"] = MappingProxyType({})
     signatures: Mapping[str, "QuantizedModel"] = MappingProxyType({})
 
     def __init__(
@@ -70,7 +73,13 @@ class QuantizedModel:
         return to_proto(self.artifact.as_qdq())
 
     def save(self, path: PathLike) -> None:
-        """Write the file. If that fails, an older file at `path` stays whole."""
+        """Write the file, or a Hugging Face model's folder. If that fails, an older one stays."""
+        if folder := self.source.meta.get(FOLDER):
+            folder.check(path)
+            if not names_a_file(path):
+                artifacts = [x.artifact for x in self.parts.values()] or [self.artifact]
+                folder.save(path, dict(zip(folder.parts, artifacts, strict=True)))
+                return
         check_writable(path, *self.source.meta.get(SOURCE_FILES, ()))
         self.artifact.save(path)
 

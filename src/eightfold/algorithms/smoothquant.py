@@ -70,11 +70,11 @@ class SmoothQuant(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         smoother = _Smoother(draft, self)
-        for layers in list(_layers_sharing_scales(draft)):
+        for layers in list(layers_sharing_scales(draft)):
             yield from smoother.improve(layers)
 
 
-def _layers_sharing_scales(draft: Draft) -> Iterator[list[Weights]]:
+def layers_sharing_scales(draft: Draft) -> Iterator[list[Weights]]:
     """Group the layers that must share smoothing scales, since they share an input or weights."""
     layers = [w for w, _, source in weighted_layers(draft.graph, draft.plan) if source]
     families: dict[frozenset[ir.Value], list[Weights]] = {}
@@ -117,6 +117,8 @@ class _Smoother:
         moments, settings = [each for each in seen if each and each.lows.size], self._settings
         inputs = list(by_input(layers).values())
         is_asked = all(isinstance(self._input_quantizer_site(x).quanter, Equalized) for x in layers)
+        if any(self._input_quantizer_site(x).format.is_per_token for x in layers):
+            return  # This noise model is of one range for the whole tensor.
         is_product = layers[0].node.op_type != "Conv"
         are_floats = (is_product or is_asked) and all(map(self._has_private_float_input, inputs))
         is_wanted = is_asked or (

@@ -23,7 +23,7 @@ from eightfold.graph.qdq.reader import stored_source
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
 from eightfold.graph.storage import to_proto
-from eightfold.graph.weights import PRODUCTS, WITHOUT_KERNEL
+from eightfold.graph.weights import PRODUCTS, ROTATION, WITHOUT_KERNEL
 from eightfold.passes import Draft, Pass
 from eightfold.placement.target import Target
 from eightfold.plan import Plan
@@ -209,7 +209,8 @@ class Kernels:
 
 
 def has_weights(node: ir.Node) -> bool:
-    return "Conv" in node.op_type or any(stored_source(v) is not None for v in node.inputs[:2])
+    operands = (x for x in node.inputs[:2] if x and not (x.name or "").startswith(ROTATION))
+    return "Conv" in node.op_type or any(stored_source(x) is not None for x in operands)
 
 
 class Originals:

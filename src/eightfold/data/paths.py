@@ -1,6 +1,7 @@
 """Files and folders of samples, told apart by their content first and their names second."""
 
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,8 +28,8 @@ _OTHER_FORMATS = {
     ),
     (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z"): "Unpack it, and pass the folder.",
     (".txt", ".tsv"): (
-        "Only a Keras model with a tokenizer reads text: from one .txt file, a text on each line. "
-        "For other models, tokenize it and save the arrays with numpy.savez."
+        "Only a Hugging Face model, or a Keras one with a tokenizer, reads text. For other models, "
+        "tokenize it and save the arrays with numpy.savez."
     ),
     (".csv", ".json", ".jsonl", ".parquet", ".h5", ".hdf5"): (
         "Preprocess it as for the float model, and save the arrays with numpy.savez."
@@ -53,6 +54,13 @@ def open_path(path: Path, cut: ReadArrays = read_table) -> ReadItems | PhotoFold
     if sum(map(is_photo, files)) > len(others) or not others:
         return PhotoFolder(path)
     return partial(_read_folder, path, others, cut)
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether `path` is a NumPy or TFRecord file, or a folder that has one."""
+    if not os.path.exists(path):  # noqa: PTH110 - a long text makes `Path.exists` raise
+        return path.suffix.lower() in (".npy", ".npz", ".tfrecord")
+    return any(map(_reader_of, array_files.visible_files(path) if path.is_dir() else [path]))
 
 
 def holds_samples(folder: Path) -> bool:
@@ -125,3 +133,15 @@ def _refuse_unknown_format(path: Path) -> NoReturn:
     remedies = (text for kinds, text in _OTHER_FORMATS.items() if path.suffix.lower() in kinds)
     general = "Pass a .npy, .npz or TFRecord file, a folder of those, or a folder of photos."
     raise DataError(f"{path} is not a kind of data that Eightfold reads. {next(remedies, general)}")
+
+
+def lines_of(path: Path) -> list[str]:
+    """The lines of a UTF-8 text file that are not blank."""
+    read_head(path, DataError)
+    try:
+        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+    except UnicodeError as cause:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
+    if not lines:
+        raise DataError(f"{path} holds no text. Give it about 100 real inputs, one on each line.")
+    return lines

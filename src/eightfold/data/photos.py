@@ -27,6 +27,16 @@ def is_photo(file: Path) -> bool:
     return file.suffix.lower() in _SUFFIXES
 
 
+def open_photo(file: Path, mode: str = "RGB") -> Image.Image:
+    """A photo, upright and in `mode`. A grey one of over 8 bits comes as floats up to 255."""
+    try:
+        with Image.open(file) as stored:
+            photo = ImageOps.exif_transpose(stored)
+        return _in_8_bit_units(photo) if photo.mode[0] in "IF" else photo.convert(mode)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as cause:
+        raise DataError(f"Cannot read the photo {file}: {cause}. Remove it.") from cause
+
+
 class PhotoFolder:
     """The photos under a folder, as `(pixel - mean) / std`. Class subfolders give labels.
 
@@ -131,15 +141,8 @@ class PhotoFolder:
         return {file: numbers[found[0]] for file, found in classes.items()}
 
     def _pixels(self, file: Path, mode: str, size: tuple[int, int] | None) -> Array:
-        try:
-            with Image.open(file) as stored:
-                photo = ImageOps.exif_transpose(stored)
-            is_deep = photo.mode[0] in "IF"
-            photo = self._resized(_in_8_bit_units(photo) if is_deep else photo.convert(mode), size)
-        except DataError:
-            raise
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as cause:
-            raise DataError(f"Cannot read the photo {file}: {cause}. Remove it.") from cause
+        photo = open_photo(file, mode)
+        is_deep, photo = photo.mode == "F", self._resized(photo, size)
         pixels = np.atleast_3d(np.asarray(photo, np.float32))
         planes = (np.full_like(pixels, 255) if band == "A" else pixels for band in mode)
         return np.concatenate(list(planes), axis=2) if is_deep else pixels

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from eightfold.backends.base import LAYER_OPERATORS, Artifact
 from eightfold.errors import MissingExtraError, ModelError, listing
 from eightfold.evaluate.checker import CannotRunError, Checker, Measured
+from eightfold.evaluate.generation import Generation
 from eightfold.evaluate.verdicts import Verdict, worst_of
 from eightfold.graph.editing import name_of
 from eightfold.graph.storage import weight_bytes
@@ -30,6 +31,7 @@ class Check:
         warnings: What the user should know before shipping the file.
         verdict: "good", "lossy" or "ruined". `None` without data, or if no output can be judged.
         held_out: Whether those samples were kept out of the calibration that they judged.
+        generation: For a model that generates, the figures of real generation with its cache.
     """
 
     sqnr: float | None = None
@@ -38,6 +40,7 @@ class Check:
     warnings: tuple[str, ...] = ()
     verdict: Verdict | None = None
     held_out: bool = False
+    generation: Generation | None = None
 
 
 @dataclass(frozen=True)

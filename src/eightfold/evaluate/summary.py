@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from eightfold.errors import listing
+from eightfold.evaluate.generation import Generation
 from eightfold.evaluate.verdicts import MOST_MISMATCHED, Verdict, worst_of
 
 
@@ -41,6 +42,8 @@ class Verification:
         unmeasured: The measurements that failed, each with the reason.
         warnings: What the user should know before shipping the file.
         signatures: For a .tflite file that has several, the figures of each, by its key.
+        generation: For a model that generates, its perplexity and speeds. The latencies are then
+            those of one step, and the float one is PyTorch's.
     """
 
     target: str
@@ -74,6 +77,7 @@ class Verification:
     outside_xnnpack: dict[str, str] = field(default_factory=dict)
     verdict: Verdict | None = None
     signatures: dict[str, "Verification"] = field(default_factory=dict)
+    generation: Generation | None = None
 
     @property
     def size_ratio(self) -> float:
@@ -105,7 +109,7 @@ class Verification:
                 ("Signature", f"{key}: {x.verdict}, {x.sqnr:.1f} dB SQNR")
                 for key, x in self.signatures.items()
             ),
-            *self._fidelity_rows(),
+            *(self.generation.rows() if self.generation else self._fidelity_rows()),
             *self._size_and_speed_rows(),
             *(("In float", f"{name}: {why}") for name, why in self.float_layers.items()),
             *((f"Breaks {self.target}", violation) for violation in self.violations),
@@ -139,7 +143,7 @@ class Verification:
     def _size_and_speed_rows(self) -> Iterator[tuple[str, str]]:
         sizes = f"{self.float_bytes / 1e6:.2f} MB -> {self.quantized_bytes / 1e6:.2f} MB"
         yield "Size", f"{sizes} ({self.size_ratio:.2f} of float)"
-        if "latency" not in self.unmeasured:
+        if "latency" not in self.unmeasured and not self.generation:
             times = f"{self.float_latency_ms:.3f} ms -> {self.quantized_latency_ms:.3f} ms"
             ratio = f"{self.latency_ratio:.2f} of float"
             yield "Latency", f"{times} ({ratio}; {self.runtime}, one thread)"

@@ -16,6 +16,8 @@ from eightfold.data import Source
 from eightfold.errors import ModelError, import_extra
 from eightfold.frontends.base import Frontend, TrainingFrontend
 from eightfold.frontends.eager.frontend import EagerFrontend
+from eightfold.frontends.huggingface import Request, is_float_model
+from eightfold.frontends.huggingface.folder import quantized_files
 from eightfold.frontends.keras.keras2 import is_qat_folder
 from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.frontends.paddle import import_paddle
@@ -25,6 +27,7 @@ from eightfold.frontends.tflite import Signature, TfliteFrontend, is_tflite
 from eightfold.graph.float_graph import FloatGraph
 
 if TYPE_CHECKING:
+    from eightfold.frontends.huggingface.frontend import HuggingFaceFrontend
     from eightfold.frontends.keras.frontend import KerasFrontend
 
 
@@ -51,6 +54,14 @@ def _torch_frontend() -> Frontend:
     from eightfold.frontends.torch.framework import Torch
 
     return EagerFrontend(Torch())
+
+
+def huggingface_frontend() -> HuggingFaceFrontend:
+    for module in ("torch", "transformers.exporters"):
+        import_extra(module, "huggingface", "A Hugging Face model")
+    from eightfold.frontends.huggingface.frontend import HuggingFaceFrontend
+
+    return HuggingFaceFrontend()
 
 
 def _paddle_frontend() -> Frontend:
@@ -83,6 +94,8 @@ class Registration:
 
 
 REGISTRY = (
+    Registration(huggingface_frontend, paths=is_float_model, types=(Request,)),
+    Registration(OnnxFrontend, paths=lambda path: bool(quantized_files(path))),
     Registration(SavedPaddleFrontend, paths=is_paddle_model),
     Registration(keras_frontend, paths=is_qat_folder),
     # Any other folder counts as a SavedModel, whatever its suffix.

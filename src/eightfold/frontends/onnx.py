@@ -13,6 +13,7 @@ from eightfold.data import Source
 from eightfold.errors import ModelError
 from eightfold.files import PathLike
 from eightfold.frontends.base import Frontend
+from eightfold.frontends.huggingface import file_in
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.opset import use_lowest_opset
 from eightfold.graph.randomness import repeatable
@@ -35,7 +36,7 @@ class OnnxFrontend(Frontend):
     def open(self, model: Any, trust: bool = False) -> ir.Model:
         if not isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike):
             raise ModelError(f"Expected a whole onnx.ModelProto, not a {type(model).__name__}.")
-        return model if isinstance(model, ir.Model) else read_onnx(model)
+        return model if isinstance(model, ir.Model) else read_onnx(file_in(model))
 
     def to_onnx(self, model: ir.Model, data: Source | None) -> ir.Model:
         return model

@@ -20,6 +20,7 @@ from eightfold.config.rules import Rule
 from eightfold.config.settings import Settings
 from eightfold.data.array_files import open_archive
 from eightfold.errors import ConfigError, DataError, ModelError, listing
+from eightfold.frontends.huggingface import Request, file_in, requested
 from eightfold.frontends.tflite import (
     Signature,
     TfliteFrontend,
@@ -115,7 +116,10 @@ def data_for_one(keys: Collection[str], data: Any) -> tuple[str, Any]:
 
 
 def chosen(data: Any, *models: Any) -> tuple[Any, ...]:
-    """Return `(samples, *models)`, narrowed to the signature that `{key: samples}` selects."""
+    """Return `(samples, *models)`, narrowed to the graph that `{key: samples}` selects."""
+    request, data = requested(models[0], data)
+    if isinstance(request, Request):
+        return data, request, *(file_in(model, request.part) for model in models[1:])
     found = [several_in(model) for model in models]
     if not any(found):
         return data, *models

@@ -37,6 +37,9 @@ RECURRENT = ("GRU", "LSTM", "RNN")
 WITHOUT_KERNEL = (*RECURRENT, "DeformConv")
 """The operators with weights that ONNX gives no integer form. Their weights are stored as codes."""
 
+ROTATION = "eightfold/hadamard"
+"""How the name of a rotation's constant starts. It is no layer's weights."""
+
 _NARROWEST_TABLE = 8  # For narrower embeddings, per-row scales would cost as much as int8 saves.
 _SLAB_ELEMENTS = 1 << 20
 

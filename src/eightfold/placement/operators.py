@@ -1,5 +1,6 @@
 """How each ONNX operator behaves under quantization on any target, alone and in small patterns."""
 
+import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from enum import Enum
@@ -11,6 +12,7 @@ from eightfold.graph.editing import (
     constant_of,
     is_constant,
     is_float,
+    name_of,
     operand,
     operator_of,
     rank_of,
@@ -152,6 +154,16 @@ def is_transformer(graph: ir.Graph) -> bool:
         operator_of(node) in NORMALIZATIONS or (operator_of(node) == "MatMul" and Weights.of(node))
         for node in graph
     )
+
+
+def generates_tokens(graph: ir.Graph) -> bool:
+    """Whether the graph is a language model's decoder: it has a cache, and a table of tokens."""
+    names = [name_of(value).lower() for value in (*graph.inputs, *graph.outputs)]
+    has_cache = any(re.match(r"(past|present|cache).*(key|value|\d)", name) for name in names)
+    layers = [weights for node in graph if (weights := Weights.of(node))]
+    tables = {x.shape[0] for x in layers if x.node.op_type == "Gather"}
+    heads = {x.shape[x.axis] for x in layers if x.node.op_type in ("Gemm", "MatMul")}
+    return has_cache and not tables.isdisjoint(heads)
 
 
 def is_residual(node: ir.Node) -> bool:

@@ -29,6 +29,7 @@ from eightfold.placement.operators import (
     Role,
     activations,
     decodes_bins,
+    generates_tokens,
     has_plain_operands,
     is_residual,
     is_transformer,
@@ -37,7 +38,8 @@ from eightfold.placement.operators import (
 )
 from eightfold.placement.positions import position_products
 from eightfold.placement.target import Target
-from eightfold.quanters import AUTO, Auto, Dynamic
+from eightfold.plan import Origin
+from eightfold.quanters import AUTO, Auto, Dynamic, PerToken
 from eightfold.quanters.observers import AutoDynamic
 
 # These gates have a known output range, so a squeeze-excite gate is always safe to quantize.
@@ -102,6 +104,8 @@ class Regions:
         is_ort_model = any(node.domain == "com.microsoft" for node in graph.all_nodes())
         self._has_contrib_ops = target.contrib_ops and (config.contrib_ops or is_ort_model)
         bodies, self._positional = bodies_of(graph), position_products(graph)
+        if target.takes_dynamic and not reach.trains:
+            self._round_by_token()
         if target.dynamic_transformers and not reach.trains and is_transformer(graph):
             self._prefer_dynamic_ranges()
         for node in graph:
@@ -135,6 +139,21 @@ class Regions:
         if role == "recast" and rule.forced:
             return replace(rule, forced=frozenset(activations(node)))
         return replace(rule, forced_only=False) if role == "part" else rule
+
+    def _round_by_token(self) -> None:
+        """Make `PerToken` the default of a language model, and keep it to the products it fits."""
+        by_default = generates_tokens(self.graph) and not self.resolver.config.integer_io
+        for node, rule in self.rules.items():
+            quanter = rule.setting.activation
+            is_default = rule.origin is Origin.GLOBAL and quanter in (AUTO, Dynamic())
+            if isinstance(quanter, PerToken) or (by_default and is_default):
+                is_product = node.op_type in ("Gemm", "MatMul") and Weights.of(node)
+                fits = is_product and not node.attributes.get_int("transA", 0)
+                if fits or Weights.all_of(node):
+                    quanter = PerToken() if fits else None
+                    self.rules[node] = replace(
+                        rule, setting=replace(rule.setting, activation=quanter)
+                    )
 
     def _prefer_dynamic_ranges(self) -> None:
         for node, rule in self.rules.items():

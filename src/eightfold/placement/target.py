@@ -10,7 +10,7 @@ from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError
 from eightfold.graph.editing import operator_of, sole_consumer
 from eightfold.placement.operators import makes_new_values
-from eightfold.quanters import Dynamic, QuanterFactory
+from eightfold.quanters import Dynamic, PerToken, QuanterFactory
 from eightfold.quanters.base import Range
 
 
@@ -130,7 +130,8 @@ class Target:
         }
         self._refuse(refusals, quanter, rule)
         symmetric = usual.symmetric or bool(quanter.symmetric)
-        return Format(quanter.bits, usual.signed, symmetric, dynamic=dynamic)
+        by_token = isinstance(quanter, PerToken)
+        return Format(quanter.bits, usual.signed, symmetric, per_channel=by_token, dynamic=dynamic)
 
     def weight_format(self, quanter: QuanterFactory, rule: str) -> Format:
         asymmetric = quanter.symmetric is False

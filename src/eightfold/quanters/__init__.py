@@ -19,6 +19,7 @@ from eightfold.quanters.observers import (
     MinMax,
     MovingAverage,
     Percentile,
+    PerToken,
 )
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "LearnedStep",
     "MinMax",
     "MovingAverage",
+    "PerToken",
     "Percentile",
     "QuanterFactory",
 ]

@@ -36,6 +36,10 @@ class Dynamic(QuanterFactory):
     needs_histogram = False
 
 
+class PerToken(Dynamic):
+    """A dynamic range for each token of a matrix product. Other layers keep float activations."""
+
+
 class AutoDynamic(Dynamic, Auto):
     """`Auto` on a target that prefers dynamic ranges. The passes may still smooth the tensor."""
 

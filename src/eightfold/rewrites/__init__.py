@@ -10,5 +10,6 @@ from eightfold.rewrites import (  # noqa: F401
     groups,
     images,
     smoothing,
+    tokens,
     transformers,
 )

@@ -19,7 +19,7 @@ from eightfold.graph.float_graph import Edit, FloatGraph, Fold
 from eightfold.graph.weights import Weights
 from eightfold.statistics import Statistics
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "eightfold.rewrites"
 MISFITS = (AssertionError, LookupError, RecursionError, TypeError, ValueError)
 """What applying a stored rewrite can raise on a graph that it was not made for."""

@@ -16,9 +16,9 @@ import numpy as np
 from keras import layers
 
 from eightfold.data import Source, to_numpy
+from eightfold.data.paths import lines_of
 from eightfold.data.spec import as_text
 from eightfold.errors import DataError, ModelError
-from eightfold.files import read_head
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.failures import first_line
@@ -109,7 +109,7 @@ def _traced(preprocessor: Any, x: Any) -> Any:
 def tokenized(model: Any, data: Any) -> Any:
     """The data with any text in it preprocessed. A `.txt` file has a text on each line."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt":
-        data = _lines_of(Path(data))
+        data = lines_of(Path(data))
     texts, labels = _split_labels(data)
     if _is_text(texts) and not _are_files(texts):
         return Source.of([_tokenized_item(model, item) for item in _text_batches(texts, labels)])
@@ -119,17 +119,6 @@ def tokenized(model: Any, data: Any) -> Any:
     return Source(
         lambda specs: (_tokenized_item(model, x) for x in source.items_for(specs)), source.length
     )
-
-
-def _lines_of(path: Path) -> list[str]:
-    read_head(path, DataError)
-    try:
-        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-    except UnicodeError as cause:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
-    if not lines:
-        raise DataError(f"{path} holds no text. Give it about 100 real inputs, one on each line.")
-    return lines
 
 
 def _split_labels(item: Any) -> tuple[Any, Any]:

@@ -71,7 +71,7 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
     )
     wrapper = _PositionalWrapper(model, forward, names)
     wrapper.training = False
-    with _quiet(), torch.no_grad(), standing_in():
+    with silenced(), torch.no_grad(), standing_in():
         with _capturing(names) as places:
             # Export first: on failure, the ONNX exporter would retry in a mode without our hooks.
             program = torch.export.export(wrapper, example, dynamic_shapes=(axes,), strict=False)
@@ -90,14 +90,18 @@ def _export_to_onnx(model: Any, forward: Forward, signature: Signature, device: 
         assert value.const_value is not None
         # Copy the weights, since the user may go on training the module.
         value.const_value = ir.tensor(np.array(value.const_value.numpy()))
-    # The `meta` entries keep PyTorch's whole program alive.
+    detach(exported)
+    name_everything(exported)
+    return exported, conditions
+
+
+def detach(exported: ir.Model) -> None:
+    """Clear the `meta` entries, which keep PyTorch's whole program alive."""
     for node in exported.graph.all_nodes():
         for item in (node, *node.inputs, *node.outputs):
             if item is not None:
                 item.meta.clear()
     exported.graph.meta.clear()
-    name_everything(exported)
-    return exported, conditions
 
 
 def _copy_fx_annotations(model: ir.Model, program: Any) -> None:
@@ -193,7 +197,7 @@ def _translation_error(cause: BaseException, program: Any) -> ModelError:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Silence the exporters, which warn about internals and print the whole graph on failure."""
     with (
         log_level(logging.CRITICAL, "torch.onnx", "torch.export", "torch.fx"),

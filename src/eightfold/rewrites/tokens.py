@@ -1,0 +1,130 @@
+"""Rewrites that let a matrix product round its input token by token, in standard operators."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from eightfold.arithmetic import SMALLEST_SCALE, Array
+from eightfold.graph.editing import input_of, name_of, rank_of
+from eightfold.graph.float_graph import Edit
+from eightfold.graph.weights import BIAS, ROTATION, Weights
+from eightfold.rewrites.base import Rewrite, Rewriter, derive
+from eightfold.rewrites.groups import by_input
+
+_ROTATES = Edit("helper", "spreads outliers over the channels before they are rounded")
+_SCALES = Edit("helper", "gives each token a scale of its own")
+_AXES_AS_INPUT = 18  # The opset from which ReduceMax takes its axes as an input.
+
+
+def hadamard(size: int) -> Array:
+    """An orthogonal matrix whose entries all have one magnitude. `size` is a power of two.
+
+    It is Sylvester's, with the signs of the Rudin-Shapiro sequence on its columns. Without those,
+    the mean of a block, which is large after a GELU, would all land in one channel.
+    """
+    index = np.arange(size)
+    flips = np.bitwise_count(index[:, None] & index) + np.bitwise_count(index & index >> 1)
+    return np.where(flips % 2, -1, 1).astype(np.float32) / np.float32(size**0.5)
+
+
+def rotated(rows: Array, size: int) -> Array:
+    """Rotate each group of `size` channels, which lie at equal steps along the last axis."""
+    groups = rows.reshape(*rows.shape[:-1], size, -1)
+    return np.asarray(hadamard(size) @ groups).reshape(rows.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class RotateInputs(Rewrite):
+    """Rotates the input of `readers` and their weights alike: x @ W = (x @ H') @ (H @ W)."""
+
+    name = "rotate"
+    readers: list[str]
+    size: int
+
+    def apply(self, rewriter: Rewriter) -> None:
+        layers = [*map(rewriter.weights, self.readers)]
+        for value, siblings in by_input(layers).items():
+            result = self._rotation_of(rewriter, value, siblings[0])
+            for layer in siblings:
+                layer.node.replace_input_with(0, result)
+        for layer in {x.value: x for x in layers}.values():
+            derive(layer.value, partial(self._rotated_weights, layer.axis))
+        moments = rewriter.statistics.moments
+        # Only the means follow a rotation, and only bias correction still reads them.
+        for name in moments.keys() & self.readers:
+            moments[name] = replace(moments[name], total=rotated(moments[name].total, self.size))
+
+    def _rotated_weights(self, axis: int, array: Array) -> Array:
+        if axis == 0:
+            return rotated(array, self.size)
+        return np.asarray(hadamard(self.size) @ array.reshape(self.size, -1)).reshape(array.shape)
+
+    def _rotation_of(self, rewriter: Rewriter, value: ir.Value, layer: Weights) -> ir.Value:
+        name, channels, rank = f"{layer.node.name}/rotated", layer.input_channels, rank_of(value)
+        assert rank is not None
+        kept = [0] * (rank - 1)
+        grouped, whole = (
+            rewriter.constant(f"{name}/shape", np.array([*kept, *sizes], np.int64))
+            for sizes in ([self.size, channels // self.size], [channels])
+        )
+        shared = f"{ROTATION}{self.size}"
+        matrix = rewriter.graph.initializers.get(shared)
+        matrix = matrix or rewriter.constant(shared, hadamard(self.size))
+        groups = _add(rewriter, _ROTATES, "Reshape", [value, grouped], f"{name}/groups")
+        mixed = _add(rewriter, _ROTATES, "MatMul", [matrix, groups], f"{name}/mixed")
+        result = _add(rewriter, _ROTATES, "Reshape", [mixed, whole], name)
+        result.shape = value.shape
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeTokens(Rewrite):
+    """Brings each token that `readers` take to a peak of 1: x @ W = ((x / p) @ W) * p."""
+
+    name = "normalize_tokens"
+    readers: list[str]
+
+    def apply(self, rewriter: Rewriter) -> None:
+        least = rewriter.constant("tokens/least", np.float32(SMALLEST_SCALE))
+        axes = [rewriter.constant("tokens/axis", np.array([-1], np.int64))]
+        is_new = rewriter.graph.opset_imports[""] >= _AXES_AS_INPUT
+        axes, attributes = (axes, {}) if is_new else ([], {"axes": [-1]})
+        add = partial(_add, rewriter, _SCALES)
+        for value, siblings in by_input([*map(rewriter.weights, self.readers)]).items():
+            name = f"{siblings[0].node.name}/tokens"
+            magnitudes = add("Abs", [value], f"{name}/abs")
+            largest = add("ReduceMax", [magnitudes, *axes], f"{name}/largest", **attributes)
+            peaks = add("Max", [largest, least], f"{name}/peaks")
+            units = add("Div", [value, peaks], name)
+            units.shape = value.shape
+            for layer in siblings:
+                layer.node.replace_input_with(0, units)
+                _restore_peaks(rewriter, layer.node, peaks)
+
+
+def _restore_peaks(rewriter: Rewriter, node: ir.Node, peaks: ir.Value) -> None:
+    """Multiply a layer's result by `peaks`. Its bias is added after that."""
+    product, bias = node.outputs[0], input_of(node, BIAS)
+    readers, name = list(product.uses()), name_of(node)
+    result = _add(rewriter, _SCALES, "Mul", [product, peaks], f"{name}/rescaled")
+    if bias:
+        node.resize_inputs(BIAS)
+        result = _add(rewriter, _SCALES, "Add", [result, bias], f"{name}/biased")
+    result.shape = product.shape
+    rewriter.reroute(product, result, readers)
+
+
+def _add(
+    rewriter: Rewriter,
+    edit: Edit,
+    op_type: str,
+    inputs: list[ir.Value],
+    name: str,
+    **attributes: list[int],
+) -> ir.Value:
+    result = rewriter.add(op_type, inputs, name, **attributes)
+    result.dtype = ir.DataType.FLOAT
+    rewriter.mark(result, edit)
+    return result
