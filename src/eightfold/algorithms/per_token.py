@@ -7,6 +7,8 @@ et al., 2022). Where that is not enough, the channels are smoothed by s = sqrt(r
 over many channels wherever it falls (QuaRot, Ashkboos et al., 2024).
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +23,8 @@ from eightfold.passes import Choices, Draft, Pass
 from eightfold.quanters import Auto
 from eightfold.rewrites.base import recordable
 from eightfold.rewrites.groups import by_input, group_before
-from eightfold.rewrites.smoothing import ScaleInputs
-from eightfold.rewrites.tokens import NormalizeTokens, RotateInputs, rotated
+from eightfold.rewrites.smoothing import ScaleInputs, ScaleTable
+from eightfold.rewrites.tokens import NormalizeTokens, RotateInputs, RotateTable, rotated
 
 _CODES = Format(signed=True, symmetric=True, narrow=True)
 _SAMPLED_TOKENS, _SAMPLED_OUTPUTS = 48, 128  # Enough to measure a layer's noise to a tenth.
@@ -62,26 +64,36 @@ class SpreadOutliers(Pass):
             for layers in layers_sharing_scales(draft)
             if all(x.node.name in wanted and _has_auto_weights(draft, x) for x in layers)
         ]
+        tables = [x for x, _, _ in weighted_layers(draft.graph, draft.plan) if _is_table(x)]
         for layers, tokens in zip(families, _sample(families, draft, calibration), strict=True):
-            names, size = [name_of(x.node) for x in layers], self._rotation_size(layers)
-            if not tokens.count:  # With no data to measure on, a rotation is the safe choice.
-                yield from [RotateInputs(names, size)] if size else []
-                continue
-            weights = np.concatenate([_some(x.rows(), _SAMPLED_OUTPUTS) for x in layers])
-            scales = self._smoothing_scales(tokens, weights)
-            rows = tokens.rows()
-            plain, smoothed = _noise(rows, weights), _noise(rows * scales, weights / scales)
-            is_free = all(map(group_before, by_input(layers).values()))
-            if smoothed < plain and (is_free or self._pays(plain, smoothed)):
-                yield ScaleInputs(scales, names, is_free)
-                rows, weights, plain = rows * scales, weights / scales, smoothed
-            if size and self._pays(plain, _noise(rotated(rows, size), rotated(weights, size))):
+            # A table that is tied to these weights must change with them, to be stored once.
+            tied = [name_of(table.node) for table in tables if _are_tied(table, layers[0])]
+            names, (scales, size) = [name_of(x.node) for x in layers], self._best(layers, tokens)
+            if scales is not None:
+                yield ScaleInputs(scales, names, _can_fold_scales(layers))
+                yield from (ScaleTable(table, scales) for table in tied)
+            if size:
                 yield RotateInputs(names, size)
+                yield from (RotateTable(table, size) for table in tied)
+
+    def _best(self, layers: list[Weights], tokens: _Tokens) -> tuple[Array | None, int]:
+        """The smoothing scales and the size of the rotation, of those two that pay."""
+        size = self._rotation_size(layers)
+        if not tokens.count:  # With no data to measure on, a rotation is the safe choice.
+            return None, size
+        weights = np.concatenate([_some(x.rows(), _SAMPLED_OUTPUTS) for x in layers])
+        rows, scales = tokens.rows, self._smoothing_scales(tokens, weights)
+        noise, smoothed = _noise(rows, weights), _noise(rows * scales, weights / scales)
+        smooths = smoothed < noise and (_can_fold_scales(layers) or self._pays(noise, smoothed))
+        if smooths:
+            rows, weights, noise = rows * scales, weights / scales, smoothed
+        rotates = size and self._pays(noise, _noise(rotated(rows, size), rotated(weights, size)))
+        return scales if smooths else None, size if rotates else 0
 
     def _pays(self, before: float, after: float) -> bool:
         return before > max(self.quiet_noise, self.least_gain * after)
 
-    def _smoothing_scales(self, tokens: "_Tokens", weights: Array) -> Array:
+    def _smoothing_scales(self, tokens: _Tokens, weights: Array) -> Array:
         inputs, outputs = (
             energy + self.floor**2 * np.median(energy) + _TINY
             for energy in (tokens.energy / tokens.count, np.square(weights).mean(axis=0))
@@ -100,7 +112,7 @@ class _Tokens:
 
     def __init__(self, channels: int) -> None:
         self.energy, self.count = np.zeros(channels), 0
-        self._rows, self._draws = np.empty((0, channels), np.float32), np.empty(0)
+        self.rows, self._draws = np.empty((0, channels), np.float32), np.empty(0)
         self._random = np.random.default_rng(0)
 
     def add(self, values: Array) -> None:
@@ -112,10 +124,7 @@ class _Tokens:
         self.count += len(rows)
         draws = np.concatenate([self._draws, self._random.random(len(rows))])
         kept = np.argsort(draws)[:_SAMPLED_TOKENS]
-        self._rows, self._draws = np.concatenate([self._rows, rows])[kept], draws[kept]
-
-    def rows(self) -> Array:
-        return self._rows
+        self.rows, self._draws = np.concatenate([self.rows, rows])[kept], draws[kept]
 
 
 def _sample(families: list[list[Weights]], draft: Draft, calibration: Calibration) -> list[_Tokens]:
@@ -140,6 +149,20 @@ def _per_token_layers(draft: Draft) -> list[str]:
 def _has_auto_weights(draft: Draft, layer: Weights) -> bool:
     site = draft.plan.weight_site(name_of(layer.node))
     return site is not None and isinstance(site.quanter, Auto)
+
+
+def _can_fold_scales(layers: list[Weights]) -> bool:
+    return all(map(group_before, by_input(layers).values()))
+
+
+def _is_table(layer: Weights) -> bool:
+    return layer.node.op_type == "Gather" and rank_of(layer.node.outputs[0]) is not None
+
+
+def _are_tied(table: Weights, head: Weights) -> bool:
+    if table.shape != (head.shape[head.axis], head.input_channels):
+        return False
+    return np.array_equal(*(_some(x.rows(), _SAMPLED_OUTPUTS) for x in (table, head)))
 
 
 def _some(rows: Array, count: int) -> Array:

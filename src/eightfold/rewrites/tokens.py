@@ -1,5 +1,6 @@
 """Rewrites that let a matrix product round its input token by token, in standard operators."""
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import SMALLEST_SCALE, Array
 from eightfold.graph.editing import input_of, name_of, rank_of
 from eightfold.graph.float_graph import Edit
-from eightfold.graph.weights import BIAS, ROTATION, Weights
+from eightfold.graph.weights import BIAS, ROTATION
 from eightfold.rewrites.base import Rewrite, Rewriter, derive
 from eightfold.rewrites.groups import by_input
 
@@ -46,7 +47,8 @@ class RotateInputs(Rewrite):
     def apply(self, rewriter: Rewriter) -> None:
         layers = [*map(rewriter.weights, self.readers)]
         for value, siblings in by_input(layers).items():
-            result = self._rotation_of(rewriter, value, siblings[0])
+            name, channels = f"{siblings[0].node.name}/rotated", siblings[0].input_channels
+            result = _add_rotation(rewriter, value, channels, hadamard(self.size), name)
             for layer in siblings:
                 layer.node.replace_input_with(0, result)
         for layer in {x.value: x for x in layers}.values():
@@ -61,22 +63,40 @@ class RotateInputs(Rewrite):
             return rotated(array, self.size)
         return np.asarray(hadamard(self.size) @ array.reshape(self.size, -1)).reshape(array.shape)
 
-    def _rotation_of(self, rewriter: Rewriter, value: ir.Value, layer: Weights) -> ir.Value:
-        name, channels, rank = f"{layer.node.name}/rotated", layer.input_channels, rank_of(value)
-        assert rank is not None
-        kept = [0] * (rank - 1)
-        grouped, whole = (
-            rewriter.constant(f"{name}/shape", np.array([*kept, *sizes], np.int64))
-            for sizes in ([self.size, channels // self.size], [channels])
-        )
-        shared = f"{ROTATION}{self.size}"
-        matrix = rewriter.graph.initializers.get(shared)
-        matrix = matrix or rewriter.constant(shared, hadamard(self.size))
-        groups = _add(rewriter, _ROTATES, "Reshape", [value, grouped], f"{name}/groups")
-        mixed = _add(rewriter, _ROTATES, "MatMul", [matrix, groups], f"{name}/mixed")
-        result = _add(rewriter, _ROTATES, "Reshape", [mixed, whole], name)
-        result.shape = value.shape
-        return result
+
+@dataclass(frozen=True, eq=False)
+class RotateTable(Rewrite):
+    """Rotates the table that `gather` reads, as its head was, and turns back the rows in use."""
+
+    name = "rotate_table"
+    gather: str
+    size: int
+
+    def apply(self, rewriter: Rewriter) -> None:
+        table = rewriter.weights(self.gather)
+        rows, readers = table.node.outputs[0], list(table.node.outputs[0].uses())
+        rewriter.set_constant(table.node, table.index, table.array, "table")
+        derive(table.value, partial(rotated, size=self.size))
+        name, matrix = f"{self.gather}/unrotated", hadamard(self.size).T.copy()
+        rewriter.reroute(rows, _add_rotation(rewriter, rows, table.shape[1], matrix, name), readers)
+
+
+def _add_rotation(
+    rewriter: Rewriter, value: ir.Value, channels: int, matrix: Array, name: str
+) -> ir.Value:
+    rank, size = rank_of(value), len(matrix)
+    assert rank is not None
+    grouped, whole = (
+        rewriter.constant(f"{name}/shape", np.array([0] * (rank - 1) + sizes, np.int64))
+        for sizes in ([size, channels // size], [channels])
+    )
+    shared = f"{ROTATION}{zlib.crc32(matrix.tobytes()):x}"
+    constant = rewriter.graph.initializers.get(shared) or rewriter.constant(shared, matrix)
+    groups = _add(rewriter, _ROTATES, "Reshape", [value, grouped], f"{name}/groups")
+    mixed = _add(rewriter, _ROTATES, "MatMul", [constant, groups], f"{name}/mixed")
+    result = _add(rewriter, _ROTATES, "Reshape", [mixed, whole], name)
+    result.shape = value.shape
+    return result
 
 
 @dataclass(frozen=True, eq=False)
