@@ -6,6 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_KERAS := .venv/keras-3.11.0
 HUB_KERAS := .venv/keras-3.15.1
 OLDEST_TORCH := .venv/torch-2.11.0
+TRANSFORMERS_JS := .venv/transformers-js-4.3.2
 SMOKE := --dist=load -m keras tests/test_stored.py
 # It halves the time that the pinned JAX takes to compile tiny programs. TensorFlow aborts on it.
 QUICK_JAX := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
@@ -29,8 +30,8 @@ test: .venv/.base
 # Every test that `make test` leaves out, once. JAX takes long to compile, so the slow Keras tests
 # run on PyTorch, and only those that depend on the backend run on the others too.
 test-all: export REQUIRE_EXTRAS = 1
-test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS)
-	$(PYTEST) -m extras --ignore=$(KERAS_2)
+test-all: .venv/.all $(OLDEST_KERAS) $(HUB_KERAS) $(TRANSFORMERS_JS)
+	TRANSFORMERS_JS=$(TRANSFORMERS_JS) $(PYTEST) -m extras --ignore=$(KERAS_2)
 	KERAS_BACKEND=tensorflow $(PYTEST) --dist=load $(KERAS_2)
 	$(QUICK_JAX) $(PYTEST) $(KERAS_2) -k "(test_files or test_live) and (sizes or custom or lambda)"
 	$(QUICK_JAX) $(PYTEST) -m "slow and not keras and not extras"
@@ -88,6 +89,10 @@ clean:
 
 .venv/keras-%: .venv/.base
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ keras==$*
+	touch $@
+
+.venv/transformers-js-%: .venv/.base
+	npm install --silent --ignore-scripts --prefix $@ @huggingface/transformers@$*
 	touch $@
 
 # On Linux this is a build for CUDA, of several GB.

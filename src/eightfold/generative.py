@@ -67,9 +67,10 @@ class GenerativeModel(QuantizedModel):
             )
         return verify(self._loaded, artifacts_of(self), data, evaluate)
 
-    def summary(self) -> Verification:
-        """The check's figures, with the files' sizes and kernels."""
-        assert self._loaded and self.check.generation
+    def summary(self) -> Verification | None:
+        """The check's figures, if it had data, with the files' sizes and kernels."""
+        if not (self._loaded and self.check.generation):
+            return None
         return _verification(
             self._loaded, artifacts_of(self), self.check.generation, self.check.samples
         )
@@ -107,8 +108,10 @@ class Workbench:
         self._judged = self.held_out or fitted
         self.pipelines = {}
         for part in loaded.parts:
-            graph, calls = loaded.graph(part), loaded.calls(part, fitted)
-            dataset = Dataset(calls, inputs_of(graph.model)) if fitted else None
+            graph = loaded.graph(part)
+            dataset = (
+                Dataset(loaded.calls(part, fitted), inputs_of(graph.model)) if fitted else None
+            )
             self.pipelines[part] = Pipeline(graph, Calibration(dataset))
         layers = (chain for x in self.pipelines.values() for chain in x.source.layers)
         Resolver(config, {}).check_all_rules_match(x for chain in layers for x in chain)

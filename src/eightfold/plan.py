@@ -122,6 +122,12 @@ class Plan:
         return {site.layer for site in self.sites if site.kind == "weight"}
 
     @property
+    def per_token_layers(self) -> set[str]:
+        """The layers with quantized weights whose input gets a scale for each token."""
+        readers = {name for x in self.sites if x.format.is_per_token for name, _ in x.edges}
+        return readers & self.weighted_layers
+
+    @property
     def is_trained(self) -> bool:
         """Whether the plan's scales come from quantization-aware training."""
         return any(site.origin is Origin.TRAINED for site in self.sites)

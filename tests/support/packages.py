@@ -1,6 +1,7 @@
 """Optional packages, whose absence skips a test, except where all of them must be there."""
 
 import importlib
+import logging
 import os
 import platform
 import shutil
@@ -20,7 +21,10 @@ def _is_required(name):
 
 
 def need(module):
-    return importlib.import_module(module) if _is_required(module) else pytest.importorskip(module)
+    found = importlib.import_module(module) if _is_required(module) else pytest.importorskip(module)
+    # pytest captures each logger that does not propagate, and PyTorch would then log every trace.
+    logging.getLogger("torch.__trace").propagate = True
+    return found
 
 
 def need_program(name):

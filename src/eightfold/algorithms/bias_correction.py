@@ -21,7 +21,11 @@ class CorrectBiases(Pass):
     """Corrects each layer's bias for its weights being rounded to the nearest code."""
 
     def needs(self, draft: Draft) -> Watchlist:
-        return Watchlist(layers=draft.plan.weighted_layers)
+        layers = weighted_layers(draft.graph, draft.plan)
+        # Most language models have no biases, which saves them a pass over the data.
+        unbiased = {site.layer for weights, site, _ in layers if not bias_slot(weights)}
+        skipped = unbiased & draft.plan.per_token_layers
+        return Watchlist(layers=draft.plan.weighted_layers - skipped)
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         for weights, site, _ in weighted_layers(draft.graph, draft.plan):

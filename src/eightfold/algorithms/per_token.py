@@ -36,8 +36,8 @@ class ScaleTokens(Pass):
     """Gives each token a scale of its own, in the layers whose quanter asks for that."""
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        if readers := _per_token_layers(draft):
-            yield NormalizeTokens(readers)
+        if wanted := draft.plan.per_token_layers:
+            yield NormalizeTokens([name_of(x) for x in draft.graph.graph if x.name in wanted])
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class SpreadOutliers(Pass):
     floor: float = 0.5
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        wanted = set(_per_token_layers(draft))
+        if not (wanted := draft.plan.per_token_layers):
+            return
         families = [
             layers
             for layers in layers_sharing_scales(draft)
@@ -141,11 +142,6 @@ def _sample(families: list[list[Weights]], draft: Draft, calibration: Calibratio
     return found
 
 
-def _per_token_layers(draft: Draft) -> list[str]:
-    layers = weighted_layers(draft.graph, draft.plan)
-    return [site.layer for _, site, source in layers if source and source.format.is_per_token]
-
-
 def _has_auto_weights(draft: Draft, layer: Weights) -> bool:
     site = draft.plan.weight_site(name_of(layer.node))
     return site is not None and isinstance(site.quanter, Auto)
@@ -162,7 +158,9 @@ def _is_table(layer: Weights) -> bool:
 def _are_tied(table: Weights, head: Weights) -> bool:
     if table.shape != (head.shape[head.axis], head.input_channels):
         return False
-    return np.array_equal(*(_some(x.rows(), _SAMPLED_OUTPUTS) for x in (table, head)))
+    return np.array_equal(
+        _some(table.rows(), _SAMPLED_OUTPUTS), _some(head.rows(), _SAMPLED_OUTPUTS)
+    )
 
 
 def _some(rows: Array, count: int) -> Array:

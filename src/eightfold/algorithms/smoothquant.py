@@ -64,9 +64,8 @@ class SmoothQuant(Pass):
 
     def needs(self, draft: Draft) -> Watchlist:
         is_asked = any(isinstance(site.quanter, Equalized) for site in draft.plan.sites)
-        return Watchlist(
-            layers=draft.plan.weighted_layers, channels=self.between_layers or is_asked
-        )
+        layers = draft.plan.weighted_layers - draft.plan.per_token_layers
+        return Watchlist(layers=layers, channels=self.between_layers or is_asked)
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         smoother = _Smoother(draft, self)

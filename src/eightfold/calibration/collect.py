@@ -73,7 +73,7 @@ class Calibration:
         """Load the graph, and return a function that gives the values of `tensors` for a batch."""
         values, masks = values_by_name(graph.graph), self.masks(graph)
         inner = [x for x in dict.fromkeys([*tensors, *masks.tensors]) if values[x].producer()]
-        session = Session(repeatable(graph.model), inner) if inner else None
+        session = Session(repeatable(graph.model), inner, lean=True) if inner else None
 
         def read(batch: Batch) -> Seen:
             outputs = session(batch.feeds) if session else ()

@@ -56,7 +56,7 @@ def debug(
     is_configured = config or target or effort or exclude
     debugger = ef.QuantizationDebugger(
         options.load_model(float_model, trust),
-        options.open_data(data, resize, mean, std),
+        options.open_data(data, float_model, resize, mean, std),
         quantized_model=quantized and options.load_model(quantized, trust),
         config=options.open_config(config, target, effort, exclude) if is_configured else None,
         target=target,

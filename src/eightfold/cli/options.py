@@ -1,7 +1,9 @@
 """The arguments and options that several commands share, and how to open what they name."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +13,11 @@ import eightfold as ef
 from eightfold.errors import ConfigError, DataError, OutputError
 from eightfold.files import check_writable, output_path
 
-_MODEL_KINDS = "an .onnx, .tflite or .keras file, or a SavedModel folder"
-_DATA_KINDS = "a .npy, .npz or .tfrecord file, a folder of those or of photos, or a .txt file"
+_MODEL_KINDS = "an .onnx, .tflite or .keras file, a model's folder, or hf://org/name"
+_DATA_KINDS = (
+    "a .npy, .npz or .tfrecord file, a folder of those or of photos or sounds, or texts in a .txt "
+    "or .jsonl file"
+)
 
 
 def output(given: str) -> Path:
@@ -25,18 +30,17 @@ def output(given: str) -> Path:
 Model = Annotated[Path, Argument(metavar="MODEL", help=f"The model: {_MODEL_KINDS}.")]
 FloatModel = Annotated[Path, Argument(metavar="FLOAT", help=f"The float model: {_MODEL_KINDS}.")]
 Output = Annotated[
-    Path,
+    str,
     Option(
         "--output",
         "-o",
         metavar="OUT",
-        parser=output,
-        help="Where to write the INT8 file: .onnx, or .tflite for LiteRT.",
+        help="Where to write: an .onnx or .tflite file, or a folder for a Hugging Face model.",
     ),
 ]
 Trust = Annotated[
     bool,
-    Option("--trust", help="Let a .keras file run its Python code, by turning safe mode off."),
+    Option("--trust", help="Let a .keras file or a Hugging Face model run its Python code."),
 ]
 
 _DATA = Option(
@@ -93,10 +97,39 @@ Exclude = Annotated[
 _RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".tflite", ".toml")
 
 
+def takes_raw_data(model: Path) -> bool:
+    """Whether the path is that of a Hugging Face model, which prepares its data itself."""
+    from eightfold.frontends.huggingface import is_float_model
+
+    return is_float_model(model)
+
+
+def load_for_output(
+    model: Path,
+    trust: bool,
+    output: str,
+    others: Sequence[Path | None],
+    inputs: Sequence[Path | None],
+) -> tuple[Callable[[], Any], Path]:
+    """Refuse an output that cannot be written. Returns a loader of the model, and the path."""
+    from eightfold.frontends.huggingface.folder import names_a_file
+
+    load = cache(partial(load_model, model, trust))
+    is_raw = takes_raw_data(model)
+    is_folder = is_raw and not names_a_file(output)
+    path = Path(output) if is_folder else output_path(output)
+    check_outputs([None if is_folder else path, *others], [model, *inputs])
+    if is_raw:
+        load().model.folder.check(path)
+    return load, path
+
+
 def load_model(path: Path, trust: bool) -> Any:
     """Load a framework's model file. Any other path is returned for the library to open."""
-    from eightfold.frontends import training_frontend
+    from eightfold.frontends import huggingface_frontend, training_frontend
 
+    if takes_raw_data(path):
+        return replace(huggingface_frontend().open(path, trust), part=None)
     return frontend.open(path, trust) if (frontend := training_frontend(path)) else path
 
 
@@ -114,9 +147,15 @@ def data_paths(given: Sequence[Path] | None) -> dict[str, Path]:
     return paths
 
 
-def open_data(given: Sequence[Path] | None, *photo_options: str | None) -> Any:
+def open_data(given: Sequence[Path] | None, model: Path, *photo_options: str | None) -> Any:
     """The samples of --data, by signature if it names any. `None` without it."""
     paths = data_paths(given)
+    if takes_raw_data(model):
+        if any(photo_options):
+            raise DataError(
+                "The model's processor prepares photos. Drop --resize, --mean and --std."
+            )
+        return paths.get("") or paths or None
     if not paths or "" in paths:
         return _open_data_path(paths.get(""), *photo_options)
     # One signature may take photos, and another arrays.

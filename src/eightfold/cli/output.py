@@ -83,7 +83,7 @@ def summary(rows: Iterable[tuple[str, str]]) -> Table:
 
 def held_out_rows(check: Any) -> list[tuple[str, str]]:
     """The summary row for a check's SQNR on held-out samples, if it has one."""
-    if not check.held_out or check.sqnr is None:
+    if not check.held_out or check.sqnr is None or check.generation:
         return []
     return [("Held out", f"{check.sqnr:.1f} dB SQNR, on {check.samples} samples")]
 

@@ -31,7 +31,7 @@ NoRepair = Annotated[
 
 def quantize(
     model: options.Model,
-    output: options.Output,
+    out: options.Output,
     data: options.OptionalData = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
@@ -49,12 +49,14 @@ def quantize(
     """Write a model as an INT8 ONNX or .tflite file, and measure it.
 
     About 100 real inputs calibrate it. A QAT .keras file keeps its trained scales, so it needs no
-    data; nor do dynamic-range and weight-only configs.
+    data; nor do dynamic-range and weight-only configs, or Hugging Face's transformers.
     """
     from eightfold.frontends import is_qat
     from eightfold.frontends.signatures import several_in
+    from eightfold.generative import GenerativeModel
 
-    options.check_outputs([output], [model, *options.data_paths(data).values(), config, statistics])
+    inputs = [*options.data_paths(data).values(), config, statistics]
+    load, output = options.load_for_output(model, trust, out, [], inputs)
     settings = options.open_config(config, target, effort, exclude)
     if integer_io:
         settings = settings.replace(integer_io=True)
@@ -62,8 +64,8 @@ def quantize(
         settings = settings.replace(channels_last=True)
     if no_repair:
         settings = settings.replace(repair=False)
-    samples = options.open_data(data, resize, mean, std)
-    opened = options.load_model(model, trust)
+    samples = options.open_data(data, model, resize, mean, std)
+    opened = load()
     if is_qat(opened):
         result = ef.convert(opened, samples)
         is_retargeted = target is not None and settings.target != result.plan.target
@@ -86,7 +88,7 @@ def quantize(
         try:
             result = ef.quantize(opened, samples, config=settings, statistics=statistics)
         except DataError as error:
-            if data or statistics or several_in(opened):
+            if data or statistics or several_in(opened) or options.takes_raw_data(model):
                 raise
             raise DataError(
                 f"{model} needs calibration data: pass about 100 real inputs with --data. Only a "
@@ -94,7 +96,10 @@ def quantize(
             ) from error
 
     result.save(output)
-    verification = samples and _verified(result, samples, opened if is_qat(opened) else None)
+    if isinstance(result, GenerativeModel):  # Its check has already run it as a client does.
+        verification = result.summary()
+    else:
+        verification = samples and _verified(result, samples, opened if is_qat(opened) else None)
     document = {"output": output, "target": result.plan.target, "verified": bool(verification)}
     document |= {"verdict": result.check.verdict, "check": asdict(result.check)}
     repairs = [("Repaired", repair) for repair in result.check.repairs]
@@ -105,7 +110,7 @@ def quantize(
         verdict, *rows = verification.rows()
         rows = [verdict, *held_out_rows(result.check), *rows]
         return Outcome(document | verification.to_dict(), [written, summary([*rows, *repairs])])
-    size = output.stat().st_size
+    size = sum(x.stat().st_size for x in (output.rglob("*.onnx*") if output.is_dir() else [output]))
     rows = [("Size", f"{size / 1e6:.2f} MB"), ("Not measured", "`eightfold verify` does that")]
     return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])
 

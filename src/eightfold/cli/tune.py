@@ -25,7 +25,7 @@ MaxEvaluations = Annotated[int, Option(metavar="N", min=1, help="The most models
 def tune(
     model: options.Model,
     data: options.Data,
-    output: options.Output,
+    out: options.Output,
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -49,9 +49,8 @@ def tune(
 
     if max_drop is None and min_sqnr is None:
         raise ConfigError("Give a budget: --max-drop if the data has labels, or --min-sqnr.")
-    options.check_outputs(
-        [output, save_config], [model, *options.data_paths(data).values(), config]
-    )
+    inputs = [*options.data_paths(data).values(), config]
+    load, output = options.load_for_output(model, trust, out, [save_config], inputs)
     settings = options.for_output(
         options.open_config(config, target, effort, exclude), output, target
     )
@@ -61,8 +60,8 @@ def tune(
             "to write. In Python they are in `result.signatures`."
         )
     result = ef.tune(
-        options.load_model(model, trust),
-        options.open_data(data, resize, mean, std),
+        load(),
+        options.open_data(data, model, resize, mean, std),
         max_drop=max_drop,
         min_sqnr=min_sqnr,
         max_seconds=max_seconds,

@@ -64,7 +64,7 @@ def verify(
     integer kernels. A missed threshold gives exit status 1.
     """
     thresholds = Thresholds(min_sqnr, max_drop, min_agreement, max_latency, strict)
-    samples = options.open_data(data, resize, mean, std)
+    samples = options.open_data(data, float_model, resize, mean, std)
     reference, candidate = (options.load_model(path, trust) for path in (float_model, quantized))
     result = ef.verify(reference, candidate, samples, target=target)
     missed = list(thresholds.missed_by(result))

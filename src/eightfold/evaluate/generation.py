@@ -68,7 +68,8 @@ class Generator:
             feeds[ENCODER_MASK] = source.get("attention_mask", mask)
         for name, value in self._inputs.items():
             if name.startswith(PAST) and value.shape:
-                feeds[name] = np.zeros((len(tokens), value.shape[1], 0, value.shape[3]), np.float32)
+                sizes = [size if isinstance(size, int) else 0 for size in value.shape[1:]]
+                feeds[name] = np.zeros((len(tokens), sizes[0], 0, sizes[-1]), np.float32)
         return {name: feeds[name] for name in self._inputs}
 
     def call(self, feeds: Feeds, then: Array) -> tuple[Array, Feeds]:
@@ -198,7 +199,11 @@ def with_speeds(
     """Time a prompt of up to 64 tokens, and a step after it."""
     passage = max(passages, key=len).cut(_TIMED_TOKENS + 1)
     times = idle_times([*reference.tasks(passage), *generator.tasks(passage)])
-    counts = [len(passage) - 1, 1] * 2
-    speeds = (1000 * count / time for count, time in zip(counts, times, strict=True))
-    names = ("float_prompt_speed", "float_step_speed", "prompt_speed", "step_speed")
-    return replace(found, **dict(zip(names, speeds, strict=True)))
+    float_prompt, float_step, prompt, step = (1000 / time for time in times)
+    return replace(
+        found,
+        float_prompt_speed=float_prompt * (len(passage) - 1),
+        prompt_speed=prompt * (len(passage) - 1),
+        float_step_speed=float_step,
+        step_speed=step,
+    )

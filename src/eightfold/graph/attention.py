@@ -26,7 +26,7 @@ def share_grouped_heads(editor: Editor) -> None:
         name, groups, readers = product.name, cache.shape[1], list(product.outputs[0].uses())
         if turn:
             cache = editor.add("Transpose", [cache], f"{name}/keys", perm=_TO_COLUMNS)
-            cache.dtype = right.dtype
+            cache.type = right.type
         product.replace_input_with(0, _with_heads(editor, operand(product), groups, f"{name}/in"))
         product.replace_input_with(1, cache)
         result = _with_heads(editor, product.outputs[0], repeated.shape[1], f"{name}/out")
@@ -55,7 +55,7 @@ def _with_heads(editor: Editor, value: ir.Value, heads: object, name: str) -> ir
     """Reshape (batch, any heads, rows, columns) to that many heads, by changing the rows."""
     shape = editor.constant(f"{name}/shape", np.array([0, heads, -1, 0], np.int64))
     result = editor.add("Reshape", [value, shape], name)
-    result.dtype, result.shape = value.dtype, ir.Shape([None] * 4)
+    result.type, result.shape = value.type, ir.Shape([None] * 4)
     return result
 
 

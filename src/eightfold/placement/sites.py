@@ -1,5 +1,6 @@
 """Turns the integer regions into sites, and groups those that must share one scale."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -215,7 +216,7 @@ def _can_saturate_int16_pairs(weights: Weights) -> bool:
         and weights.input_channels == 1
         and weights.shape[0] == weights.groups
     )
-    return not is_depthwise and weights.array.size > weights.shape[weights.axis]
+    return not is_depthwise and math.prod(weights.shape) > weights.shape[weights.axis]
 
 
 def grouped(sites: list[Site], regions: Regions) -> list[Site]:

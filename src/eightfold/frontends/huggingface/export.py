@@ -22,6 +22,7 @@ from eightfold.frontends.torch.export import detach, silenced
 from eightfold.graph.attention import divide_by_roots, share_grouped_heads
 from eightfold.graph.editing import Editor, name_of
 from eightfold.graph.float_graph import MODULE_PATHS
+from eightfold.graph.plain_forms import make_plain
 from eightfold.graph.simplify import normalized
 from eightfold.graph.storage import name_everything
 
@@ -156,6 +157,8 @@ def _tidied(
     editor = Editor(graph)
     share_grouped_heads(editor)
     divide_by_roots(editor)
+    for node in [x for x in graph if x.op_type == "Transpose"]:
+        make_plain(node, editor)  # A tied head becomes a view of its table, and not a copy.
     editor.finish()
     name_everything(model)
     model = normalized(model)

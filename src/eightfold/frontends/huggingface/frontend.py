@@ -1,6 +1,7 @@
 """`Pretrained`, a loaded Hugging Face model with its graphs, and the front end for each graph."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -49,6 +50,7 @@ class Pretrained:
         has_encoder = self.generates and self.model.config.is_encoder_decoder
         self.parts: tuple[str, ...] = (ENCODER, DECODER) if has_encoder else (MODEL,)
         self.reference = reference.TorchGenerator(self.model)
+        self._is_as_saved = isinstance(given, str | os.PathLike)
         self._graphs: dict[str, FloatGraph] = {}
 
     @property
@@ -58,7 +60,7 @@ class Pretrained:
 
     @cached_property
     def folder(self) -> Folder:
-        files, model = side_files(self.model, self.processor), self.model
+        files, model = side_files(self.model, self.processor, self._is_as_saved), self.model
         if self.is_decoder(MODEL) and MODEL in self.parts:
             inputs = export.decoder_inputs(model)
             files["genai_config.json"] = genai_config(inputs, model.config, model.generation_config)
@@ -93,7 +95,10 @@ class Pretrained:
                 split = part == DECODER or not number % _CACHED_SHARE
                 yield from generator.calls(passage, split)
 
-        return Feeds((x.source for x in passages) if part == ENCODER else decoder_calls())
+        calls = Feeds((x.source for x in passages) if part == ENCODER else decoder_calls())
+        # Making them all now, on disk, frees their session before calibration opens its own.
+        deque(calls.read(None), maxlen=0)
+        return calls
 
     def _generator(self, decoder: ir.Model) -> Generator:
         encode = reference.runner(self.encoder(), ["last_hidden_state"])

@@ -21,8 +21,12 @@ from eightfold.graph.logs import log_level
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.tiktoken"]
 _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
-# Sentence Transformers keeps its pooling in these, which `save_pretrained` does not write.
-_POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+# What `save_pretrained` does not write, but older clients and Sentence Transformers read.
+_ALSO_COPIED = (
+    "added_tokens.json merges.txt normalizer.json special_tokens_map.json spiece.model "
+    "tokenizer.model vocab.json vocab.txt config_sentence_transformers.json modules.json "
+    "sentence_bert_config.json *_Pooling/config.json *_Dense/*"
+).split()
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
@@ -60,23 +64,28 @@ def load(given: Any, trust: bool) -> tuple[Any, Any]:
     return model.eval().requires_grad_(False), processor
 
 
-def side_files(model: Any, processor: Any) -> dict[str, bytes]:
-    """The model's settings and its processor's files, by their paths in a model's folder."""
+def side_files(model: Any, processor: Any, is_as_saved: bool) -> dict[str, bytes]:
+    """The model's settings and its processor's files, by their paths in a model's folder.
+
+    If the model `is_as_saved`, its folder's own files are taken, since older clients cannot read
+    all that this Transformers writes.
+    """
     with scratch_folder() as folder, quiet():
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
         config.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
-        processor.save_pretrained(folder)
+        processor.save_pretrained(folder, save_jinja_files=False)
         # Transformers.js reads these from a file of their own, where a processor nests them.
         for part in ("feature_extractor", "image_processor"):
             if nested := getattr(processor, part, None):
                 nested.save_pretrained(folder)
         files = {x.relative_to(folder).as_posix(): x for x in folder.rglob("*") if x.is_file()}
-        if model.name_or_path and (source := Path(model.name_or_path)).is_dir():
-            pooling = [*(source / name for name in _POOLING), *source.glob("[0-9]_*/config.json")]
-            files |= {x.relative_to(source).as_posix(): x for x in pooling if x.is_file()}
+        if is_as_saved:
+            source = Path(model.name_or_path)
+            own = (x for name in (*files, "*.jinja", *_ALSO_COPIED) for x in source.glob(name))
+            files |= {x.relative_to(source).as_posix(): x for x in own if x.is_file()}
         return {name: file.read_bytes() for name, file in files.items()}
 
 
@@ -173,6 +182,10 @@ def _processor_of(model: Any, trust: bool) -> Any:
     )
     is_text = model.main_input_name == "input_ids"
     loader = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
+    # The processor of a model for sound has a tokenizer, which a classifier's folder lacks.
+    has_vocabulary = any(Path(source).glob("tokenizer*")) or not Path(source).is_dir()
+    if model.main_input_name in ("input_features", "input_values") and not has_vocabulary:
+        loader = transformers.AutoFeatureExtractor
     try:
         processor = loader.from_pretrained(source, local_files_only=True, trust_remote_code=trust)
     except (ImportError, OSError, TypeError, ValueError) as cause:

@@ -67,5 +67,5 @@ def _omit_encoder_cache(later: ir.Graph, outputs: list[ir.Value]) -> None:
             assert shape is not None
             empty = editor.constant("empty", np.zeros((0, shape[1], 1, shape[3]), np.float32))
             later.outputs[at] = stand_in = editor.add("Identity", [empty], "omitted")
-            value.name, stand_in.name, stand_in.dtype = f"{name}/unused", name, value.dtype
+            value.name, stand_in.name, stand_in.type = f"{name}/unused", name, value.type
     editor.finish()
