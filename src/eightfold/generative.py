@@ -4,57 +4,45 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
-from eightfold.calibration.collect import Calibration
-from eightfold.config.resolution import Resolver
-from eightfold.data import Dataset
-from eightfold.data.dataset import GOLDEN_RATIO
 from eightfold.errors import AccuracyError, ConfigError, DataError, ModelError, listing
 from eightfold.evaluate.check import Check, reconciled
-from eightfold.evaluate.generation import Generation, Generator, Passage, compare, with_speeds
+from eightfold.evaluate.generation import Generation, compare, with_speeds
 from eightfold.evaluate.prediction import Evaluate
 from eightfold.evaluate.summary import Verification
-from eightfold.frontends.huggingface.folder import ENCODER
-from eightfold.graph.inputs import inputs_of
-from eightfold.pipeline import Pipeline
 from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig
-from eightfold.quanters import AUTO, Dynamic, PerToken
+from eightfold.quanters import AUTO
 from eightfold.recipe import recipe_of
 from eightfold.result import QuantizedModel
+from eightfold.search.generation import NearFloat, Tried, Workbench, generator_of
+from eightfold.search.loop import Proposal
+from eightfold.search.repair import repairs
 
 if TYPE_CHECKING:
     from eightfold.frontends.huggingface.frontend import Pretrained
-    from eightfold.frontends.huggingface.samples import Sample
 
-_HELD_OUT = 4  # One sample in this many judges the result, and does not calibrate it.
-_CHECKED_TOKENS, _LONGEST_PASSAGE = 512, 256
-# Smoothing needs only each channel's energy. GPTQ estimates a covariance of thousands of channels.
-_CALIBRATION_TOKENS, _GPTQ_TOKENS = 1024, 8192
-_MOST_SOURCES = 24  # An encoder may read thousands of frames for each token that it leads to.
+# In nats. Rounding by block gives about half of this, so a file within it has little to gain.
+_NEAR_FLOAT = 0.02
 _ADVICE = "`eightfold debug` finds the layer that hurts."
 
 
 class GenerativeModel(QuantizedModel):
     """A quantized model that generates. `predict` and `model` are those of its decoder."""
 
-    def __init__(
-        self,
-        loaded: Pretrained,
-        artifacts: Mapping[str, Artifact],
-        config: QuantConfig,
-        check: Check,
-    ) -> None:
+    def __init__(self, bench: Workbench, best: Tried) -> None:
+        loaded, (artifacts, check) = bench.loaded, _checked(bench, best)
+        # The config's rules now hold every repair, and repairing it again could add more.
+        config = best.config.replace(repair=False) if best.changes else best.config
         self.parts = {
             name: QuantizedModel(artifact, config, loaded.graph(name).model, Check())
             for name, artifact in artifacts.items()
         }
         *_, decoder = parts = self.parts.values()
-        super().__init__(decoder.artifact, config, decoder.source, check)
+        QuantizedModel.__init__(self, decoder.artifact, config, decoder.source, check)
         sites = tuple(site for part in parts for site in part.plan.sites)
         self.plan = Plan(self.plan.target, sites, tuple(x for y in parts for x in y.plan.layers))
         self._loaded: Pretrained | None = loaded
@@ -83,105 +71,44 @@ def artifacts_of(result: QuantizedModel) -> dict[str, Artifact]:
     return {name: part.artifact for name, part in result.parts.items()}
 
 
-class Workbench:
-    """A model's graphs with their calibration, and the held-out passages that judge their files.
-
-    Args:
-        thorough: Whether to calibrate on enough tokens for GPTQ.
-    """
-
-    def __init__(self, loaded: Pretrained, data: Any, config: QuantConfig, thorough: bool) -> None:
-        backend = backend_named(config.target)
-        if not backend.target.takes_dynamic or backend.translates or config.integer_io:
-            raise ConfigError(
-                "A model that generates becomes a folder of ONNX files with float ends, for ONNX "
-                "Runtime. Choose the target 'onnxruntime', without integer_io."
-            )
-        self.loaded = loaded
-        own = _divided([] if data is None else list(loaded.reader.read(data)))
-        built_in = _divided(loaded.built_in())
-        tokens = _GPTQ_TOKENS if thorough else _CALIBRATION_TOKENS
-        # Our own texts add other languages and code, which the user's may lack.
-        fitted = [x for samples in (own[0], built_in[0]) for x in self._passages(samples, tokens)]
-        self.held_out = self._passages(own[1], _CHECKED_TOKENS)
-        self.held_out = self.held_out or self._passages(built_in[1], _CHECKED_TOKENS)
-        self._judged = self.held_out or fitted
-        self.pipelines = {}
-        for part in loaded.parts:
-            graph = loaded.graph(part)
-            dataset = (
-                Dataset(loaded.calls(part, fitted), inputs_of(graph.model)) if fitted else None
-            )
-            self.pipelines[part] = Pipeline(graph, Calibration(dataset))
-        layers = (chain for x in self.pipelines.values() for chain in x.source.layers)
-        Resolver(config, {}).check_all_rules_match(x for chain in layers for x in chain)
-
-    def config_for(self, part: str, config: QuantConfig) -> QuantConfig:
-        """The config with the rules for one graph's layers, and per-token rounding by default."""
-        is_default = config.activation in (AUTO, Dynamic())
-        own = config.replace(activation=PerToken()) if is_default else config.replace()
-        scopes = [scope for chain in self.pipelines[part].source.layers for scope in chain]
-        own.rules = [rule for rule in own.rules if any(map(rule.matches, scopes))]
-        own.leaves = [leaf for leaf in own.leaves if any(x.is_a(leaf) for x in scopes)]
-        return own
-
-    def build(self, config: QuantConfig) -> dict[str, Artifact]:
-        return {x: each.build(self.config_for(x, config)) for x, each in self.pipelines.items()}
-
-    def measure(self, artifacts: Mapping[str, Artifact]) -> Generation | None:
-        if not self._judged:
-            return None
-        return compare(self.loaded.reference, _generator(artifacts), self._judged)
-
-    def result(
-        self,
-        artifacts: Mapping[str, Artifact],
-        config: QuantConfig,
-        found: Generation | None,
-        repairs: Sequence[str] = (),
-    ) -> GenerativeModel:
-        shipped, warnings = {}, []
-        for part, artifact in artifacts.items():
-            shipped[part], unfused = reconciled(artifact)
-            warnings += unfused
-        if found is None:
-            warnings.append(f"The model was not checked. Pass some {self.loaded.reader.noun}.")
-            return GenerativeModel(self.loaded, shipped, config, Check(warnings=(*warnings,)))
-        found = with_speeds(found, self.loaded.reference, _generator(shipped, 1), self._judged)
-        warnings += _warnings(found)
-        verdict, samples = found.judgement().verdict, len(self._judged)
-        check = Check(
-            found.sqnr, samples, (*repairs,), (*warnings,), verdict, bool(self.held_out), found
-        )
-        return GenerativeModel(self.loaded, shipped, config, check)
-
-    def _passages(self, samples: Iterable[Sample], tokens: int) -> list[Passage]:
-        """The first passages, up to about that many tokens."""
-        found: list[Passage] = []
-        for passage in self.loaded.passages(samples):
-            found.append(passage.cut(_LONGEST_PASSAGE))
-            is_enough = ENCODER in self.loaded.parts and len(found) == _MOST_SOURCES
-            if is_enough or sum(map(len, found)) >= tokens:
-                break
-        return found
-
-
-def _divided(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """The distinct samples that calibrate, and those held out, each from all over the data."""
-    distinct = {hash(b"".join(x.tobytes() for x in each.values())): each for each in samples}
-    ranked = sorted(enumerate(distinct.values(), 1), key=lambda x: x[0] * GOLDEN_RATIO % 1)
-    return [x for at, x in ranked if at % _HELD_OUT], [x for at, x in ranked if not at % _HELD_OUT]
-
-
 def quantize(loaded: Pretrained, data: Any, config: QuantConfig) -> GenerativeModel:
+    """Quantize the model. If it strays from float, its most sensitive layers give up speed."""
     bench = Workbench(loaded, data, config, thorough=bool(recipe_of(config).simpler))
-    artifacts = bench.build(config)
-    result = bench.result(artifacts, config, bench.measure(artifacts))
-    is_default = config.repair and not config.rules and config.weight == config.activation == AUTO
-    if result.check.verdict == "ruined" and is_default:
+    objective = NearFloat(bench, lambda found: found.kl_divergence <= _NEAR_FLOAT)
+    best = objective.attempt(Proposal(config, ()))
+    is_default = repairs(config) and config.weight == AUTO
+    if is_default:
+        best = objective.run(best, _is_poor)
+    result = GenerativeModel(bench, best)
+    if result.check.verdict == "ruined" and is_default and not config.rules:
         anyway = "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
         raise AccuracyError(f"{' '.join(result.check.warnings)} {anyway}", result)
     return result
+
+
+def _is_poor(tried: Tried) -> bool:
+    return bool(tried.measured.found and tried.measured.found.judgement().is_poor)
+
+
+def _checked(bench: Workbench, best: Tried) -> tuple[dict[str, Artifact], Check]:
+    """The files as they ship, and their check."""
+    shipped, warnings = {}, []
+    for part, artifact in best.measured.artifacts.items():
+        shipped[part], unfused = reconciled(artifact)
+        warnings += unfused
+    if (found := best.measured.found) is None:
+        warnings.append(f"The model was not checked. Pass some {bench.loaded.reader.noun}.")
+        return shipped, Check(warnings=(*warnings,))
+    found = with_speeds(found, bench.loaded.reference, generator_of(shipped, 1), bench.judged)
+    return shipped, Check(
+        sqnr=found.sqnr,
+        samples=len(bench.judged),
+        repairs=best.changes,
+        warnings=(*warnings, *_warnings(found)),
+        verdict=found.judgement().verdict,
+        held_out=bool(bench.held_out),
+        generation=found,
+    )
 
 
 def verify(
@@ -200,15 +127,9 @@ def verify(
     samples = loaded.built_in() if data is None else loaded.reader.read(data)
     if not (passages := list(loaded.passages(samples))):
         raise DataError(f"There is nothing to predict. Pass some longer {loaded.reader.noun}.")
-    found = compare(loaded.reference, _generator(artifacts), passages)
-    found = with_speeds(found, loaded.reference, _generator(artifacts, 1), passages)
+    found = compare(loaded.reference, generator_of(artifacts), passages)
+    found = with_speeds(found, loaded.reference, generator_of(artifacts, 1), passages)
     return _verification(loaded, artifacts, found, len(passages))
-
-
-def _generator(artifacts: Mapping[str, Artifact], threads: int = 0) -> Generator:
-    *encoder, decoder = artifacts.values()
-    encode = encoder[0].session(threads) if encoder else None
-    return Generator(decoder.as_qdq(), decoder.session(threads), encode)
 
 
 def _warnings(found: Generation) -> Iterator[str]:

@@ -57,6 +57,25 @@ def test_only_an_input_with_outliers_is_rotated():
     assert sqnr(expected, run(rotated, test)) > sqnr(expected, run(plain, test)) + 4
 
 
+@pytest.mark.parametrize("body", LAYERS.values(), ids=LAYERS)
+def test_a_large_mean_is_kept_out_of_the_rounding(body):
+    model, mean = layer(body), normal(128, seed=5, scale=30)
+    result = ef.quantize(model, normal(256, 128) + mean, config=PER_TOKEN)
+    test = normal(32, 128, seed=1) + mean
+    expected, offset = run(model, test), run(model, mean[None])
+    assert sqnr(expected - offset, run(result, test) - offset) > 35
+
+
+@pytest.mark.parametrize("body", LAYERS.values(), ids=LAYERS)
+def test_blocks_run_on_the_runtimes_kernel_for_them(body):
+    model, x = layer(body), with_outliers(32, seed=1)
+    by_token, by_block = (
+        ef.quantize(model, config=ef.QuantConfig(PerToken(block_size=size))) for size in (None, 32)
+    )
+    assert kernels(by_block)["MatMulNBits"] == 1 and not by_block.check.warnings
+    assert sqnr(run(model, x), run(by_block, x)) > sqnr(run(model, x), run(by_token, x)) + 1
+
+
 @pytest.mark.parametrize("channels", [24, 35, 96])
 def test_any_number_of_channels(channels):
     model = layer(channels=channels)
@@ -100,6 +119,14 @@ def test_a_decoder_is_rounded_by_token_and_its_table_is_stored_once(activation):
     assert (
         min(x["weight_sqnr"] for x in debugger.layer_statistics.values() if "weight_sqnr" in x) > 30
     )
+
+
+@pytest.mark.parametrize("body", LAYERS.values(), ids=LAYERS)
+def test_the_debugger_reads_packed_weights_of_a_dynamic_layer(body):
+    config = ef.QuantConfig(Dynamic(), ef.quanters.Auto(bits=4), repair=False)
+    debugger = ef.QuantizationDebugger(layer(body), normal(8, 128), config=config)
+    debugger.run()
+    assert 15 < debugger.layer_statistics["y"]["weight_sqnr"] < 22
 
 
 def test_a_target_without_dynamic_ranges_refuses_it():

@@ -2,14 +2,16 @@
 
 One token of a language model can be a thousand times as large as the next, and a few of its
 channels a hundred times as large as the rest. So each token gets a scale of its own (ZeroQuant, Yao
-et al., 2022). Where that is not enough, the channels are smoothed by s = sqrt(rms(W) / rms(x))
-(SmoothQuant, Xiao et al., 2023), and then mixed by a Hadamard rotation, which spreads an outlier
-over many channels wherever it falls (QuaRot, Ashkboos et al., 2024).
+et al., 2022). Where that is not enough, three rewrites even out the channels:
+
+- their means move to the bias (Outlier Suppression+, Wei et al., 2023);
+- they are smoothed by s = sqrt(rms(W) / rms(x)) (SmoothQuant, Xiao et al., 2023);
+- a Hadamard rotation spreads any outlier over many of them (QuaRot, Ashkboos et al., 2024).
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,7 +26,13 @@ from eightfold.quanters import Auto
 from eightfold.rewrites.base import recordable
 from eightfold.rewrites.groups import by_input, group_before
 from eightfold.rewrites.smoothing import ScaleInputs, ScaleTable
-from eightfold.rewrites.tokens import NormalizeTokens, RotateInputs, RotateTable, rotated
+from eightfold.rewrites.tokens import (
+    CenterInputs,
+    NormalizeTokens,
+    RotateInputs,
+    RotateTable,
+    rotated,
+)
 
 _CODES = Format(signed=True, symmetric=True, narrow=True)
 _SAMPLED_TOKENS, _SAMPLED_OUTPUTS = 48, 128  # Enough to measure a layer's noise to a tenth.
@@ -36,17 +44,23 @@ class ScaleTokens(Pass):
     """Gives each token a scale of its own, in the layers whose quanter asks for that."""
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
-        if wanted := draft.plan.per_token_layers:
-            yield NormalizeTokens([name_of(x) for x in draft.graph.graph if x.name in wanted])
+        readers = [
+            site.layer
+            for _, site, source in weighted_layers(draft.graph, draft.plan)
+            # The runtime's own kernel finds the scales of blocks.
+            if source and source.format.is_per_token and not source.format.block_size
+        ]
+        if readers:
+            yield NormalizeTokens(readers)
 
 
 @dataclass(frozen=True)
 class SpreadOutliers(Pass):
-    """Smooths and rotates the inputs of per-token layers, where that pays by their measured noise.
+    """Centers, smooths and rotates the inputs of per-token layers, where their noise shows it pays.
 
     Attributes:
         size: How many channels a rotation mixes. It costs that many multiplications a channel.
-        least_gain: How many times less noise a rotation must leave, to be worth its time.
+        least_gain: How many times less noise a new operator must leave, to be worth its time.
         quiet_noise: A share of the signal's energy that is too small to spend time on.
         floor: No channel counts as quieter than this share of the median one, since a channel that
             is silent in calibration may fire on another language.
@@ -69,35 +83,47 @@ class SpreadOutliers(Pass):
         for layers, tokens in zip(families, _sample(families, draft, calibration), strict=True):
             # A table that is tied to these weights must change with them, to be stored once.
             tied = [name_of(table.node) for table in tables if _are_tied(table, layers[0])]
-            names, (scales, size) = [name_of(x.node) for x in layers], self._best(layers, tokens)
-            if scales is not None:
-                yield ScaleInputs(scales, names, _can_fold_scales(layers))
-                yield from (ScaleTable(table, scales) for table in tied)
-            if size:
-                yield RotateInputs(names, size)
-                yield from (RotateTable(table, size) for table in tied)
+            # A head's noise goes straight into the KL divergence, however small beside its logits.
+            is_head = any(x.shape[0] == layers[0].shape[layers[0].axis] for x in tables)
+            best = (replace(self, quiet_noise=0) if is_head else self).best(layers, tokens)
+            names = [name_of(x.node) for x in layers]
+            if best.scales is not None:
+                yield ScaleInputs(best.scales, names, _can_fold_scales(layers))
+                yield from (ScaleTable(table, best.scales) for table in tied)
+            if best.mean is not None:
+                yield CenterInputs(names, best.mean)
+            if best.size:
+                yield RotateInputs(names, best.size)
+                yield from (RotateTable(table, best.size) for table in tied)
 
-    def _best(self, layers: list[Weights], tokens: _Tokens) -> tuple[Array | None, int]:
-        """The smoothing scales and the size of the rotation, of those two that pay."""
+    def best(self, layers: list[Weights], tokens: _Tokens) -> _Choice:
+        """The rewrites that pay, measured on a sample of the tokens and of the output channels."""
         size = self._rotation_size(layers)
         if not tokens.count:  # With no data to measure on, a rotation is the safe choice.
-            return None, size
+            return _Choice(size=size)
         weights = np.concatenate([_some(x.rows(), _SAMPLED_OUTPUTS) for x in layers])
-        rows, scales = tokens.rows, self._smoothing_scales(tokens, weights)
-        noise, smoothed = _noise(rows, weights), _noise(rows * scales, weights / scales)
-        smooths = smoothed < noise and (_can_fold_scales(layers) or self._pays(noise, smoothed))
-        if smooths:
-            rows, weights, noise = rows * scales, weights / scales, smoothed
-        rotates = size and self._pays(noise, _noise(rotated(rows, size), rotated(weights, size)))
-        return scales if smooths else None, size if rotates else 0
+        is_free = _can_fold_scales(layers)
+
+        def best_around(mean: Array) -> tuple[_Choice, float]:
+            scales, best = self._smoothing_scales(tokens.energy(mean), weights), _Choice()
+            best = replace(best, mean=mean) if mean.any() else best
+            smoothed = _Choice(scales, recordable(mean * scales) if mean.any() else None)
+            noise, after = tokens.noise(weights, best), tokens.noise(weights, smoothed)
+            if after < noise and (is_free or self._pays(noise, after)):
+                best, noise = smoothed, after
+            after = tokens.noise(weights, replace(best, size=size))
+            return (replace(best, size=size), after) if self._pays(noise, after) else (best, noise)
+
+        (plain, noise), (centered, after) = map(best_around, (0 * tokens.mean, tokens.mean))
+        return centered if self._pays(noise, after) else plain
 
     def _pays(self, before: float, after: float) -> bool:
         return before > max(self.quiet_noise, self.least_gain * after)
 
-    def _smoothing_scales(self, tokens: _Tokens, weights: Array) -> Array:
+    def _smoothing_scales(self, energy: Array, weights: Array) -> Array:
         inputs, outputs = (
-            energy + self.floor**2 * np.median(energy) + _TINY
-            for energy in (tokens.energy / tokens.count, np.square(weights).mean(axis=0))
+            each + self.floor**2 * np.median(each) + _TINY
+            for each in (energy, np.square(weights).mean(axis=0))
         )
         scales = (outputs / inputs) ** 0.25
         return recordable((scales / np.median(scales)).clip(2**-10, 2**10))
@@ -108,24 +134,62 @@ class SpreadOutliers(Pass):
         return size if size >= 8 and all(rank_of(operand(x.node)) for x in layers) else 0
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """What happens to a layer's input, in order: `scales`, less `mean`, a rotation of `size`."""
+
+    scales: Array | None = None
+    mean: Array | None = None
+    size: int = 0
+
+
 class _Tokens:
-    """The energy of each channel, and a sample of the tokens. Each token has a length of 1."""
+    """The moments of each channel, and a sample of the tokens.
+
+    Each token counts by the inverse of its energy, or the first of a text would drown all others.
+    """
 
     def __init__(self, channels: int) -> None:
-        self.energy, self.count = np.zeros(channels), 0
-        self.rows, self._draws = np.empty((0, channels), np.float32), np.empty(0)
+        self.count, self._weight = 0, 0.0
+        self._total, self._squares = np.zeros(channels), np.zeros(channels)
+        self._rows, self._draws = np.empty((0, channels), np.float32), np.empty(0)
         self._random = np.random.default_rng(0)
 
     def add(self, values: Array) -> None:
-        rows = values.reshape(-1, len(self.energy))
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-        usable = ((lengths > 0) & np.isfinite(lengths))[:, 0]
-        rows = rows[usable] / lengths[usable]
-        self.energy += np.square(rows).sum(axis=0)
-        self.count += len(rows)
+        rows = values.reshape(-1, len(self._total))
+        energies = np.square(rows, dtype=float).sum(axis=1)
+        usable = (energies > 0) & np.isfinite(energies)
+        rows, weights = rows[usable], 1 / energies[usable]
+        self.count, self._weight = self.count + len(rows), self._weight + weights.sum()
+        self._total += weights @ rows
+        self._squares += weights @ np.square(rows, dtype=float)
         draws = np.concatenate([self._draws, self._random.random(len(rows))])
         kept = np.argsort(draws)[:_SAMPLED_TOKENS]
-        self.rows, self._draws = np.concatenate([self.rows, rows])[kept], draws[kept]
+        self._rows, self._draws = np.concatenate([self._rows, rows])[kept], draws[kept]
+
+    @property
+    def mean(self) -> Array:
+        return recordable(self._total / self._weight)
+
+    def energy(self, around: Array) -> Array:
+        spread = (
+            self._squares - 2 * around * self._total + np.square(around, dtype=float) * self._weight
+        )
+        return np.asarray(spread.clip(0) / self._weight)
+
+    def noise(self, weights: Array, choice: _Choice) -> float:
+        """The error of the product with both sides rounded by row, as a share of its variance."""
+        rows, lengths = self._rows, np.linalg.norm(self._rows, axis=1, keepdims=True)
+        # What all the outputs share does not count, since a Softmax would ignore it.
+        signal = ((rows - self.mean) / lengths @ weights.T).var(axis=1).mean()
+        if choice.scales is not None:
+            rows, weights = rows * choice.scales, weights / choice.scales
+        if choice.mean is not None:
+            rows = rows - choice.mean
+        if choice.size:
+            rows, weights = rotated(rows, choice.size), rotated(weights, choice.size)
+        error = (_rounded(rows) @ _rounded(weights).T - rows @ weights.T) / lengths
+        return float(error.var(axis=1).mean() / (signal + _TINY))
 
 
 def _sample(families: list[list[Weights]], draft: Draft, calibration: Calibration) -> list[_Tokens]:
@@ -165,13 +229,6 @@ def _are_tied(table: Weights, head: Weights) -> bool:
 
 def _some(rows: Array, count: int) -> Array:
     return np.array(rows[:: -(-len(rows) // count)])
-
-
-def _noise(tokens: Array, weights: Array) -> float:
-    """The error of a product whose two sides are rounded by row, as a share of its variance."""
-    exact = tokens @ weights.T
-    error = _rounded(tokens) @ _rounded(weights).T - exact
-    return float(np.square(error).mean() / (exact.var(axis=0).mean() + _TINY))
 
 
 def _rounded(rows: Array) -> Array:

@@ -55,7 +55,9 @@ class WeightScales(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         for weights, site in list(weight_sites(draft.graph.graph, draft.plan)):
-            if site.format.block_size and weights.axis == 0:
+            source = draft.plan.site_for((site.layer, 0), None)
+            has_blocks = site.format.block_size or (source and source.format.block_size)
+            if has_blocks and weights.axis == 0:
                 # ONNX Runtime's 4-bit kernel takes no Gemm with transB, as PyTorch's Linear has.
                 yield TransposeWeights(site.layer)
                 weights = replace(weights, axis=1)

@@ -150,7 +150,8 @@ class Regions:
                 is_product = node.op_type in ("Gemm", "MatMul") and Weights.of(node)
                 fits = is_product and not node.attributes.get_int("transA", 0)
                 if fits or Weights.all_of(node):
-                    quanter = PerToken() if fits else None
+                    by_token = quanter if isinstance(quanter, PerToken) else PerToken()
+                    quanter = by_token if fits else None
                     self.rules[node] = replace(
                         rule, setting=replace(rule.setting, activation=quanter)
                     )

@@ -191,7 +191,9 @@ class _Placer:
                 f"Layer {node.name!r} has blockwise weights (rule: {rule.rule}), which no integer "
                 "kernel reads. Set activation=None for it."
             )
-        if node not in self.regions.integer or not _can_saturate_int16_pairs(weights):
+        # The kernel for blocks of activations splits each pair of weights, so it cannot saturate.
+        by_block = (activation := rule.activation(0)) and activation.block_size
+        if node not in self.regions.integer or by_block or not _can_saturate_int16_pairs(weights):
             format = replace(format, pair_safe=False)
         edges = ((name_of(node), weights.index),)
         site = Site("weight", name_of(weights.value), format, name_of(node), edges)

@@ -120,8 +120,11 @@ class Target:
 
     def activation_format(self, quanter: QuanterFactory, rule: str) -> Format:
         usual, dynamic = self.activations[0], isinstance(quanter, Dynamic)
+        by_token = isinstance(quanter, PerToken)
         refusals = {
-            "activations have one scale a tensor": quanter.per_channel or quanter.block_size,
+            "activations have one scale a tensor": quanter.per_channel
+            or (quanter.block_size and not by_token),
+            "a token's blocks have 32 channels": by_token and quanter.block_size not in (None, 32),
             "activations must be symmetric": usual.symmetric and quanter.symmetric is False,
             "it has no 16-bit activations": all(x.bits < quanter.bits for x in self.activations),
             "it has no dynamic ranges": dynamic and not self.takes_dynamic,
@@ -130,8 +133,8 @@ class Target:
         }
         self._refuse(refusals, quanter, rule)
         symmetric = usual.symmetric or bool(quanter.symmetric)
-        by_token = isinstance(quanter, PerToken)
-        return Format(quanter.bits, usual.signed, symmetric, per_channel=by_token, dynamic=dynamic)
+        format = Format(quanter.bits, usual.signed, symmetric, dynamic=dynamic)
+        return replace(format, per_channel=by_token, block_size=quanter.block_size)
 
     def weight_format(self, quanter: QuanterFactory, rule: str) -> Format:
         asymmetric = quanter.symmetric is False

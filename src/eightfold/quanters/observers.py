@@ -37,7 +37,10 @@ class Dynamic(QuanterFactory):
 
 
 class PerToken(Dynamic):
-    """A dynamic range for each token of a matrix product. Other layers keep float activations."""
+    """A dynamic range for each token of a matrix product. Other layers keep float activations.
+
+    With `block_size=32`, each block of a token's channels has a range, at about twice the time.
+    """
 
 
 class AutoDynamic(Dynamic, Auto):

@@ -10,10 +10,12 @@ import onnx_ir as ir
 from eightfold.arithmetic import SMALLEST_SCALE, Array
 from eightfold.graph.editing import input_of, name_of, rank_of
 from eightfold.graph.float_graph import Edit
-from eightfold.graph.weights import BIAS, ROTATION
+from eightfold.graph.weights import BIAS, ROTATION, bias_slot
 from eightfold.rewrites.base import Rewrite, Rewriter, derive
+from eightfold.rewrites.constants import ShiftBias
 from eightfold.rewrites.groups import by_input
 
+_CENTERS = Edit("helper", "keeps the mean of the channels out of their rounding")
 _ROTATES = Edit("helper", "spreads outliers over the channels before they are rounded")
 _SCALES = Edit("helper", "gives each token a scale of its own")
 _AXES_AS_INPUT = 18  # The opset from which ReduceMax takes its axes as an input.
@@ -34,6 +36,32 @@ def rotated(rows: Array, size: int) -> Array:
     """Rotate each group of `size` channels, which lie at equal steps along the last axis."""
     groups = rows.reshape(*rows.shape[:-1], size, -1)
     return np.asarray(hadamard(size) @ groups).reshape(rows.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class CenterInputs(Rewrite):
+    """Moves the `mean` of the input of `readers` to their biases: x @ W = (x - m) @ W + m @ W."""
+
+    name = "center"
+    readers: list[str]
+    mean: Array
+
+    def apply(self, rewriter: Rewriter) -> None:
+        add, moments = partial(_add, rewriter, _CENTERS), rewriter.statistics.moments
+        mean = rewriter.constant(f"{self.readers[0]}/mean", self.mean)
+        for value, siblings in by_input([*map(rewriter.weights, self.readers)]).items():
+            centered = add("Sub", [value, mean], f"{siblings[0].node.name}/centered")
+            centered.shape = value.shape
+            for layer in siblings:
+                name, product = name_of(layer.node), layer.node.outputs[0]
+                layer.node.replace_input_with(0, centered)
+                if not bias_slot(layer):
+                    readers, zeros = list(product.uses()), np.zeros(layer.shape[layer.axis], "f")
+                    bias = rewriter.constant(f"{name}/bias", zeros)
+                    rewriter.reroute(product, add("Add", [product, bias], f"{name}/mean"), readers)
+                ShiftBias(name, layer.rows() @ self.mean).apply(rewriter)
+                if name in moments:
+                    moments[name] = moments[name].mapped(np.ones_like(self.mean), -self.mean)
 
 
 @dataclass(frozen=True, eq=False)

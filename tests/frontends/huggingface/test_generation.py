@@ -150,6 +150,16 @@ def test_the_debugger_and_rules_know_layers_by_module(loaded, quantized):
     assert debugger.ranking()[0].name == "model.layers.1.mlp.down_proj/MatMul"
 
 
+def test_a_model_that_strays_gets_blocks_where_they_help_most(loaded, quantized, monkeypatch):
+    before = quantized("llama")[0].check.generation.kl_divergence
+    monkeypatch.setattr("eightfold.generative._NEAR_FLOAT", 0.85 * before)
+    result = ef.quantize(loaded("llama"))
+    assert result.check.generation.kl_divergence < 0.85 * before
+    assert "a range for each block" in result.check.repairs[0]
+    assert 0 < kernels(result)["MatMulNBits"] < 10
+    assert ef.quantize(loaded("llama"), config=result.config).model == result.model
+
+
 def test_a_rule_may_name_a_layer_of_either_graph(loaded, quantized):
     config = ef.QuantConfig()
     config.add_name_config("encoder.block.0.layer.1.*")

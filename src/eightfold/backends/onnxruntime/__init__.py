@@ -61,19 +61,22 @@ class OnnxRuntimeArtifact(OnnxArtifact):
         nodes = list(ir.from_proto(optimized).graph.all_nodes())
         originals = Originals(self.model)
         floats = [node for node in nodes if node.op_type in FLOAT_LAYERS]
-        names = [
-            originals.find([node.name or node.op_type, *clues_of(node)])
+        layers = [
+            (node, originals.find([node.name or node.op_type, *clues_of(node)]))
             for node in floats
             if has_weights(node)
         ]
+        # MatMulNBits rounds its input by block, which is what a per-token layer with blocks asks.
+        by_token = self.plan.per_token_layers if self.plan else set()
+        names = [name for x, name in layers if x.op_type != "MatMulNBits" or name not in by_token]
         operators = Counter(node.op_type for node in nodes)
-        integer = sum(operators[name] for name in INTEGER_LAYERS)
+        integer = sum(operators[name] for name in INTEGER_LAYERS) + len(layers) - len(names)
         dequantized = (
             node.name or ""
             for node in nodes
             if not quantized_kind(node) and any(map(QdqNode.feeding, node.inputs[:1]))
         )
-        return Kernels(integer, tuple(names), len(floats) - len(names), operators, (*dequantized,))
+        return Kernels(integer, tuple(names), len(floats) - len(layers), operators, (*dequantized,))
 
     def operator_times(self, feeds: Mapping[str, Array]) -> Counter[str]:
         return operator_times(self.model, feeds)

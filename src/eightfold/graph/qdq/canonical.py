@@ -190,15 +190,16 @@ def _dynamic_layer_to_qdq(node: ir.Node, editor: Editor) -> None:
     scale = next(value for value in scales.inputs if value not in finder.outputs)
     if scale and (reshaping := scale.producer()):
         scale = operand(reshaping)
-    codes = constant_of(node.inputs[1])
-    if transpose := operand(node, 1).producer():
-        stored = constant_of(transpose.inputs[0])
-        codes = None if stored is None else stored.T
+    stored, is_transposed = operand(node, 1), False
+    while (step := stored.producer()) and step.op_type in ("Cast", "Transpose"):
+        stored, is_transposed = operand(step), is_transposed ^ (step.op_type == "Transpose")
+    codes = constant_of(stored)
     steps, zero_point = constant_of(scale), constant_of(node.inputs[3])
     if codes is None or steps is None or zero_point is None:
         return
     if zero_point.shape != steps.shape:
         zero_point = zero_point.repeat(steps.size)
+    codes = (codes.T if is_transposed else codes).astype(zero_point.dtype)
     qparams = steps, zero_point
     parts = [editor.constant(f"{operand(node, 1).name}/codes", part) for part in (codes, *qparams)]
     node.op_type = _DYNAMIC[node.op_type]

@@ -27,7 +27,7 @@ def store_weights(writer: Writer) -> None:
             _write_quantized_embedding(writer, node, codes, site)
         elif any(form(writer, weights, codes, site) for form in writer.encoding.weight_forms):
             continue
-        elif source and source.format.dynamic:
+        elif source and source.format.dynamic and not source.format.block_size:
             (_dynamic if Weights.of(node) else _write_dynamic_lstm)(writer, weights, codes, site)
         elif node.op_type in WITHOUT_KERNEL and _is_symmetric_unblocked(site.format):
             _dequantize_by_cast_mul(writer, weights, codes, site)
@@ -60,7 +60,7 @@ def with_rounded_bias(writer: Writer, weights: Weights, codes: ir.Value, site: S
 def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
     """Write a dynamically quantized layer with a Q/DQ pair, in place of integer operators."""
     node, source = weights.node, writer.sources[site.layer]
-    if not (source and source.format.dynamic):
+    if not (source and source.format.dynamic) or source.format.block_size:
         return False
     found = writer.node("DynamicQuantizeLinear", node.inputs[:1], f"{node.name}/q", 3)
     node.replace_input_with(0, writer.add("DequantizeLinear", found.outputs, f"{node.name}/dq"))
