@@ -20,6 +20,7 @@ HUB = JAX | {"PYTHONPATH": str(page.ROOT / ".venv" / "keras-3.15.1")}
 # Each is a function that takes the data folder and yields rows, with the environment that it needs.
 TABLES = {
     "quantization.models": {},
+    "generation.generation": {},
     "quantization.efforts": {},
     "unseen.unseen": {},
     "verdicts.verdicts": {},

@@ -18,7 +18,6 @@ HEADLINES = (
     "PP-OCRv4 recogniser",
     "Whisper-tiny encoder",
     "DistilBERT, 16 tokens",
-    "SmolLM2-135M with a cache",
     "Silero VAD, sequence",
     "Piper",
     "OCR direction classifier",

@@ -82,7 +82,7 @@ def _scored(task: Task, data: Path, file: File) -> File | None:
 
 def measured(task: Task, recipes: tuple[str, ...], data: Path) -> list[File]:
     """The float file, and then that of each recipe."""
-    logging.disable(logging.INFO)  # Importing ONNX Runtime's 4-bit tool turns every logger on.
+    logging.disable(logging.INFO)  # The peers' tools turn every logger on.
     files = [File("Float", task.path(data))]
     task.calibration(data), task.expected(data)  # Made here, so that they are in no tool's time.
     with tempfile.TemporaryDirectory() as scratch:

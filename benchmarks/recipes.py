@@ -8,14 +8,11 @@ from pathlib import Path
 
 import onnx
 from onnxruntime import quantization as q
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import eightfold as ef
 import eightfold.api  # So that no recipe's time includes the import.
 from benchmarks import samples
 from benchmarks.tasks.base import Task
-
-BLOCK = 32
 
 
 def with_per_channel_opset(source: Path) -> onnx.ModelProto:
@@ -43,15 +40,6 @@ def static(task: Task, data: Path, to: Path) -> None:
     with pre_processed(with_per_channel_opset(task.path(data))) as source:
         reader = samples.ort_reader(task.calibration(data))
         q.quantize_static(source, to, reader, per_channel=True, activation_type=q.QuantType.QUInt8)
-
-
-def nbits(task: Task, data: Path, to: Path) -> None:
-    """Level 4 multiplies in integers, as ONNX Runtime does for blocks in Q/DQ form."""
-    with pre_processed(task.path(data)) as source:
-        options = {"block_size": BLOCK, "is_symmetric": False, "accuracy_level": 4}
-        tool = MatMulNBitsQuantizer(str(source), **options)
-        tool.process()
-        tool.model.save_model_to_file(str(to))
 
 
 def nncf(task: Task, data: Path, to: Path) -> None:
@@ -87,7 +75,6 @@ PEERS = {
     # ConvInteger is fastest with unsigned weights.
     "ORT dynamic, Conv too": partial(dynamic, weight_type=q.QuantType.QUInt8),
     "ORT static": static,
-    "ORT 4-bit": nbits,
     "NNCF": nncf,
 }
 RECIPES = PEERS | {
@@ -95,9 +82,6 @@ RECIPES = PEERS | {
     "Eightfold, fast": partial(ours, effort="fast"),
     "Eightfold, high": partial(ours, effort="high"),
     "Eightfold, high, 4 bits": partial(ours, effort="high", weight=ef.quanters.Auto(bits=4)),
-    "Eightfold, blocks": partial(
-        ours, effort="high", activation=None, weight=ef.quanters.Auto(bits=4, block_size=BLOCK)
-    ),
     "Eightfold, no repair": partial(ours, repair=False),
     "Eightfold, `tune`": tune,
 }

@@ -206,6 +206,17 @@ def test_record_of_rewrites_of_version_2(folder):
         assert debugger.layer_statistics[layer]["weight_sqnr"] > 30
 
 
+def test_record_of_rewrites_of_version_3(folder):
+    source, file = folder / "rewrites-v3-float.onnx", folder / "rewrites-v3-int8.onnx"
+    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
+    steps = json.loads(metadata["eightfold.rewrites"])["steps"]
+    assert {name for name, _ in steps} >= {"center", "normalize_tokens", "rotate", "rotate_table"}
+    debugger = ef.QuantizationDebugger(source, np.arange(64).reshape(8, 8), quantized_model=file)
+    assert debugger.verdict().healthy and not debugger.verdict().notes
+    for layer in ("rows", "logits"):
+        assert debugger.layer_statistics[layer]["weight_sqnr"] > 30
+
+
 def test_statistics_of_version_3_hold_the_channels(folder):
     assert not ef.Statistics.load(folder / "statistics-v2.npz").channels
     seen = ef.Statistics.load(folder / "statistics-v3.npz")

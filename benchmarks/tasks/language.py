@@ -81,11 +81,6 @@ def prompts_and_steps(data: Path, split: str) -> Samples:
     return Samples(feeds)
 
 
-def step_and_prompt(feeds: list[dict]) -> list[dict]:
-    empty = [x for name, x in feeds[0].items() if name.startswith("past")]
-    return [feeds[-1], causal_feeds(feeds[0]["input_ids"][:, :PROMPT], empty)]
-
-
 def perplexity(trial: Trial) -> float:
     logs = [
         np.take_along_axis(log_softmax(logits[0, :-1], axis=1), each["input_ids"].T[1:], axis=1)
@@ -146,22 +141,7 @@ TASKS = [
         recipes=(),
     ),
     language_model(
-        "smollm2",
-        "SmolLM2-135M with a cache",
-        smollm2,
-        prompts_and_steps,
-        slack=5,
-        timed=step_and_prompt,
-        recipes=("ORT dynamic", "Eightfold"),
-    ),
-    language_model(
-        "smollm2-4bit",
-        "SmolLM2-135M, 4-bit blocks of 32",
-        smollm2,
-        prompts_and_steps,
-        slack=25,
-        timed=step_and_prompt,
-        recipes=("ORT 4-bit", "Eightfold, blocks"),
+        "smollm2", "SmolLM2-135M with a cache", smollm2, prompts_and_steps, slack=5, recipes=()
     ),
     Task("t5", "T5-small", t5, translations, agreement, "Translations as float, %", -25),
     language_model(
