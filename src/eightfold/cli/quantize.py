@@ -112,6 +112,9 @@ def quantize(
         return Outcome(document | verification.to_dict(), [written, summary([*rows, *repairs])])
     size = sum(x.stat().st_size for x in (output.rglob("*.onnx*") if output.is_dir() else [output]))
     rows = [("Size", f"{size / 1e6:.2f} MB"), ("Not measured", "`eightfold verify` does that")]
+    if result.check.verdict and not data:
+        checked = f"{result.check.verdict}, on Eightfold's own texts"
+        rows = [("Verdict", checked), rows[0], ("Your data", "`eightfold verify` measures that")]
     return Outcome(document | {"quantized_bytes": size}, [written, summary(rows)])
 
 

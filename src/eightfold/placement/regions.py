@@ -101,6 +101,7 @@ class Regions:
         self.integer: set[ir.Node] = set()
         self.reasons: dict[str, str] = {}
         self.pinned: set[str] = set()
+        self._without_tokens: set[ir.Node] = set()
         is_ort_model = any(node.domain == "com.microsoft" for node in graph.all_nodes())
         self._has_contrib_ops = target.contrib_ops and (config.contrib_ops or is_ort_model)
         bodies, self._positional = bodies_of(graph), position_products(graph)
@@ -115,6 +116,8 @@ class Regions:
                 self._make_dynamic_or_float(node, bodies[node])
             else:
                 self._set_precision_by_rule(node)
+        for node in self._without_tokens & self.weighted.keys():
+            self.reasons[name_of(node)] = "only a matrix product can have a range for each token"
         self._select_integer_candidates(self._find_integer_candidates())
 
     def result_of(self, node: ir.Node) -> ir.Value:
@@ -149,12 +152,14 @@ class Regions:
             if isinstance(quanter, PerToken) or (by_default and is_default):
                 is_product = node.op_type in ("Gemm", "MatMul") and Weights.of(node)
                 fits = is_product and not node.attributes.get_int("transA", 0)
-                if fits or Weights.all_of(node):
-                    by_token = quanter if isinstance(quanter, PerToken) else PerToken()
-                    quanter = by_token if fits else None
-                    self.rules[node] = replace(
-                        rule, setting=replace(rule.setting, activation=quanter)
-                    )
+                if fits:
+                    quanter = quanter if isinstance(quanter, PerToken) else PerToken()
+                elif Weights.all_of(node) and node.op_type != "Gather":
+                    quanter = None
+                    self._without_tokens.add(node)
+                elif not isinstance(quanter, PerToken):
+                    quanter = Dynamic()  # Nothing between the products may get a fixed range.
+                self.rules[node] = replace(rule, setting=replace(rule.setting, activation=quanter))
 
     def _prefer_dynamic_ranges(self) -> None:
         for node, rule in self.rules.items():
