@@ -88,6 +88,18 @@ def test_bad_data_is_named_before_any_export(name, content, message, folders, tm
         ef.quantize(folders("llama"), tmp_path / name)
 
 
+def test_the_tokenizers_settings_are_whole_and_no_other_file_is_copied(folders, tmp_path):
+    from eightfold.cli.options import load_model
+
+    folder = with_config(folders("bert"), tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 50}')
+    (folder / "customers.txt").write_text("private")
+    files = load_model(folder, trust=False).model.folder.side_files
+    settings = json.loads(files["tokenizer_config.json"])
+    assert (settings["pad_token"], settings["model_max_length"]) == ("[PAD]", 50)
+    assert "customers.txt" not in files and "model.safetensors" not in files
+
+
 def with_config(source, folder, **changes):
     shutil.copytree(source, folder)
     settings = json.loads((folder / "config.json").read_text())

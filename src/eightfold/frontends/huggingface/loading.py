@@ -27,6 +27,7 @@ _ALSO_COPIED = (
     "tokenizer.model vocab.json vocab.txt config_sentence_transformers.json modules.json "
     "sentence_bert_config.json *_Pooling/config.json *_Dense/*"
 ).split()
+_TOKENIZER = "tokenizer_config.json"
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
@@ -81,12 +82,28 @@ def side_files(model: Any, processor: Any, is_as_saved: bool) -> dict[str, bytes
         for part in ("feature_extractor", "image_processor"):
             if nested := getattr(processor, part, None):
                 nested.save_pretrained(folder)
-        files = {x.relative_to(folder).as_posix(): x for x in folder.rglob("*") if x.is_file()}
-        if is_as_saved:
-            source = Path(model.name_or_path)
-            own = (x for name in (*files, "*.jinja", *_ALSO_COPIED) for x in source.glob(name))
-            files |= {x.relative_to(source).as_posix(): x for x in own if x.is_file()}
-        return {name: file.read_bytes() for name, file in files.items()}
+        files = _contents(folder, ["**/*"])
+    source = Path(model.name_or_path)
+    own = _contents(source, [*files, "*.jinja", *_ALSO_COPIED]) if is_as_saved else {}
+    if _TOKENIZER in files:
+        own[_TOKENIZER] = _tokenizer_settings(files[_TOKENIZER], own.get(_TOKENIZER))
+    return files | own
+
+
+def _contents(folder: Path, patterns: list[str]) -> dict[str, bytes]:
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def _tokenizer_settings(written: bytes, own: bytes | None) -> bytes:
+    """The tokenizer's settings, in the form that both Transformers 4 and Transformers.js read."""
+    # An old model's own file leaves out what its Python class knows, such as the padding token.
+    settings = json.loads(written) | json.loads(own or "{}")
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return json.dumps(settings, indent=2).encode()
 
 
 def _download(name: str, trust: bool) -> Path:
