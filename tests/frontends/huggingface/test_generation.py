@@ -96,6 +96,8 @@ def test_an_encoder_decoder_generates_in_transformers_js(folders, quantized):
     assert len(tokens) > 8 and (logits[0, :-1].amax(1) - chosen).max() < 0.1
     # The first step has 10 matrices, and the later ones, the head and the table share them.
     graph = onnx.load(folder / "onnx/decoder_model_merged_quantized.onnx").graph
+    cache = [f"past_key_values.0.{x}.{y}" for x in ("decoder", "encoder") for y in ("key", "value")]
+    assert [x.name for x in graph.input][3:] == [*cache, "use_cache_branch"]
     branches = [attribute.g for node in graph.node for attribute in node.attribute]
     weights = [x for each in (graph, *branches) for x in each.initializer]
     assert sum(x.data_type == x.INT8 and np.prod(x.dims) >= 1024 for x in weights) == 11

@@ -9,17 +9,21 @@ import hashlib
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.evaluate.generation import USE_CACHE
+from eightfold.evaluate.generation import PAST, USE_CACHE
 from eightfold.graph.editing import Editor, is_float, name_of
 from eightfold.graph.storage import name_everything
 
 
 def merged(first: ir.Model, later: ir.Model) -> ir.Model:
     inputs = {name_of(x): _like(x) for x in (*first.graph.inputs, *later.graph.inputs)}
+    for name, value in inputs.items():
+        # Optimum's stand-in cache for the first step has heads of another size, as for FLAN-T5.
+        if name.startswith(PAST) and value.shape:
+            value.shape = ir.Shape([*value.shape[:-1], "head_size"])
     choice = ir.val(USE_CACHE, ir.DataType.BOOL, ir.Shape([1]))
-    graph = ir.Graph([*inputs.values(), choice], [], nodes=[], name="decoder")
+    graph = ir.Graph([*sorted(inputs.values(), key=_place), choice], [], nodes=[], name="decoder")
     graph.opset_imports.update(first.opset_imports)
-    outputs, shared = [*map(_like, first.graph.outputs)], dict[bytes, ir.Value]()
+    outputs, shared = sorted(map(_like, first.graph.outputs), key=_place), dict[bytes, ir.Value]()
     _omit_encoder_cache(later.graph, outputs)
     editor = Editor(graph)
     for label, body in (("first", first.graph), ("later", later.graph)):
@@ -40,6 +44,12 @@ def merged(first: ir.Model, later: ir.Model) -> ir.Model:
     model = ir.Model(graph, ir_version=first.ir_version)
     name_everything(model)
     return model
+
+
+def _place(value: ir.Value) -> tuple[int, str]:
+    """Optimum binds a cache by position: layer by layer, the decoder's before the encoder's."""
+    _, *rest = name_of(value).split(".", 2)
+    return (int(rest[0]), rest[1]) if rest else (-1, "")
 
 
 def _like(value: ir.Value) -> ir.Value:
