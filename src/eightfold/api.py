@@ -88,11 +88,13 @@ def quantize(
     if job.generative:
         if statistics is not None:
             raise ConfigError("A model that generates takes raw data, or none, but no statistics.")
-        return announced(generative.quantize(job.generative, data, settings))
+        return announced(generative.quantize(job.generative, job.data, settings))
     if job.parts and statistics is not None:
         raise ConfigError("Statistics are those of one signature. Pass the data of each.")
     saved = Statistics.load(statistics) if isinstance(statistics, str | os.PathLike) else statistics
-    return announced(job.result(lambda subject, own: subject.quantized(own, saved)))
+    return announced(
+        job.result(lambda subject, own: subject.quantized(own, saved), saved is not None)
+    )
 
 
 def collect_statistics(model: Any, data: Any) -> Statistics:
@@ -184,7 +186,7 @@ def verify(
     job = Job(float_model, data)
     if job.generative:
         graphs = _graphs_of(quantized_model, target)
-        return generative.verify(job.generative, graphs, data, evaluate)
+        return generative.verify(job.generative, graphs, job.data, evaluate)
     float_model, data = job.model, job.data
     quantized_model = as_one_model(quantized_model)
     floats = several_in(float_model)

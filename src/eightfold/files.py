@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 
 from eightfold.errors import EightfoldError, OutputError
@@ -121,11 +120,8 @@ def atomic_write(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
         raise OutputError(f"Cannot write {path}: {cause.strerror or cause}.") from cause
 
 
-def check_folder(path: PathLike, replaced: Collection[str], required: str) -> None:
-    """Refuse to write a folder, unless it is new, empty, or an earlier one of the same kind.
-
-    An earlier one has the file `required`, and only files that match the patterns `replaced`.
-    """
+def check_folder(path: PathLike, replaced: Collection[str]) -> None:
+    """Refuse to write a folder where one exists with other files than those that are `replaced`."""
     path = Path(path)
     if not path.exists():
         check_writable(path)
@@ -137,10 +133,7 @@ def check_folder(path: PathLike, replaced: Collection[str], required: str) -> No
     if not os.access(path.resolve().parent, os.W_OK):
         raise OutputError(f"Cannot write {path}: permission denied. Choose another path.")
     files = (x for x in path.rglob("*") if x.is_symlink() or not x.is_dir())
-    found = sorted(file.relative_to(path).as_posix() for file in files)
-    if required in found:
-        found = [name for name in found if not any(fnmatch(name, x) for x in replaced)]
-    if found:
+    if found := sorted({file.relative_to(path).as_posix() for file in files} - {*replaced}):
         raise OutputError(
             f"Cannot write the folder {path}: it holds other files, such as {found[0]}, which "
             "would be lost. Choose a new name, or move them."

@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import onnx_ir as ir
+
 from eightfold.backends.base import Artifact
 from eightfold.errors import AccuracyError, ConfigError, DataError, ModelError, listing
 from eightfold.evaluate.check import Check, reconciled
-from eightfold.evaluate.generation import Generation, compare, with_speeds
+from eightfold.evaluate.generation import ENCODER_STATES, PAST, Generation, compare, with_speeds
 from eightfold.evaluate.prediction import Evaluate
 from eightfold.evaluate.summary import Verification
+from eightfold.graph.editing import name_of
 from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO
@@ -99,6 +102,10 @@ def _checked(bench: Workbench, best: Tried) -> tuple[dict[str, Artifact], Check]
     if (found := best.measured.found) is None:
         warnings.append(f"The model was not checked. Pass some {bench.loaded.reader.noun}.")
         return shipped, Check(warnings=(*warnings,))
+    if bench.lacks_own_check:
+        warnings.append(
+            "Fewer than 4 samples leave none to hold out, so Eightfold's own texts checked it."
+        )
     found = with_speeds(found, bench.loaded.reference, generator_of(shipped, 1), bench.judged)
     return shipped, Check(
         sqnr=found.sqnr,
@@ -124,12 +131,29 @@ def verify(
             f"The float model has the graphs {listing(loaded.parts)}, but the quantized one has "
             f"{listing(artifacts)}. Pass the folder that was made from it."
         )
+    _require_same_interface(loaded, [*artifacts.values()][-1].as_qdq())
     samples = loaded.built_in() if data is None else loaded.reader.read(data)
     if not (passages := list(loaded.passages(samples))):
         raise DataError(f"There is nothing to predict. Pass some longer {loaded.reader.noun}.")
     found = compare(loaded.reference, generator_of(artifacts), passages)
     found = with_speeds(found, loaded.reference, generator_of(artifacts, 1), passages)
     return _verification(loaded, artifacts, found, len(passages))
+
+
+def _require_same_interface(loaded: Pretrained, decoder: ir.Model) -> None:
+    inputs = {name_of(value) for value in decoder.graph.inputs}
+    logits = next((x.shape for x in decoder.graph.outputs if x.name == "logits"), None)
+    has_cache = any(name.startswith(PAST) for name in inputs)
+    kind, vocabulary = (
+        type(loaded.model).__name__,
+        loaded.model.get_output_embeddings().weight.shape[0],
+    )
+    fits = has_cache and (ENCODER_STATES in inputs) == (len(loaded.parts) > 1)
+    if not (fits and logits and logits[-1] == vocabulary):
+        raise ModelError(
+            f"The quantized model is no decoder with a cache for this {kind} "
+            f"and its {vocabulary:,} tokens. Pass the folder that was made from it."
+        )
 
 
 def _warnings(found: Generation) -> Iterator[str]:

@@ -146,9 +146,16 @@ class Job:
         data, model = chosen(self.data, self.model)
         return Subject.open(model, data)
 
-    def result(self, make: Callable[[Subject, QuantConfig], Result]) -> Result:
+    def result(
+        self, make: Callable[[Subject, QuantConfig], Result], has_statistics: bool = False
+    ) -> Result:
         """Quantize each graph with `make` and its own rules, and join the results in one file."""
-        if isinstance(self.model, Request) and self.data is None:
+        if isinstance(self.model, Request) and self.model.model.generates:
+            raise DataError(
+                f"A model that generates is quantized whole. Give the data without the name "
+                f"{self.model.part!r}, which only chooses a graph to debug."
+            )
+        if isinstance(self.model, Request) and self.data is None and not has_statistics:
             return make(*self._without_data(self.model))
         if not self.parts:
             return make(self.only(), self._config)

@@ -25,7 +25,7 @@ from eightfold.evaluate.verdicts import worst_of
 from eightfold.evaluate.verification import measure
 from eightfold.files import PathLike, check_writable
 from eightfold.frontends.base import UsersModel
-from eightfold.frontends.huggingface.folder import FOLDER, names_a_file
+from eightfold.frontends.huggingface.folder import FOLDER, MODEL, names_a_file
 from eightfold.frontends.signatures import data_for_each, data_for_one, within
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import IntegerIO
@@ -74,12 +74,12 @@ class QuantizedModel:
 
     def save(self, path: PathLike) -> None:
         """Write the file, or a Hugging Face model's folder. If that fails, an older one stays."""
-        if folder := self.source.meta.get(FOLDER):
+        folder = self.source.meta.get(FOLDER)
+        if folder and not names_a_file(path):
+            folder.save(path, {key: x.artifact for key, x in (self.parts or {MODEL: self}).items()})
+            return
+        if folder and self.parts:
             folder.check(path)
-            if not names_a_file(path):
-                artifacts = [x.artifact for x in self.parts.values()] or [self.artifact]
-                folder.save(path, dict(zip(folder.parts, artifacts, strict=True)))
-                return
         check_writable(path, *self.source.meta.get(SOURCE_FILES, ()))
         self.artifact.save(path)
 

@@ -205,13 +205,18 @@ def open_config(
     return config
 
 
-def for_output(config: "ef.QuantConfig", output: Path, target: str | None) -> "ef.QuantConfig":
+def for_output(
+    config: "ef.QuantConfig", model: Path, output: Path, target: str | None
+) -> "ef.QuantConfig":
     """The config with LiteRT as the default target for .tflite, checked against the suffix."""
+    from eightfold.frontends.huggingface.folder import names_a_file
     from eightfold.quant_config import check_suffix
 
     if output.suffix.lower() == ".tflite" and not target and config.target == "onnxruntime":
         config = config.replace(target="litert")
     check_suffix(output, config)
+    if takes_raw_data(model) and config.target.startswith("litert") and not names_a_file(output):
+        raise OutputError(f"Cannot write {output}: a folder is for ONNX. Name it .tflite.")
     return config
 
 

@@ -84,7 +84,7 @@ def quantize(
                 "--channels-last, or give those settings to prepare_qat and train again."
             )
     else:
-        settings = options.for_output(settings, output, target)
+        settings = options.for_output(settings, model, output, target)
         try:
             result = ef.quantize(opened, samples, config=settings, statistics=statistics)
         except DataError as error:
@@ -108,6 +108,8 @@ def quantize(
         # `verify` ran on the calibration samples, so the check's verdict overrides its own.
         verification = replace(verification, verdict=result.check.verdict)
         verdict, *rows = verification.rows()
+        if not data:
+            verdict = (verdict[0], f"{verdict[1]}, on Eightfold's own texts")
         rows = [verdict, *held_out_rows(result.check), *rows]
         return Outcome(document | verification.to_dict(), [written, summary([*rows, *repairs])])
     size = sum(x.stat().st_size for x in (output.rglob("*.onnx*") if output.is_dir() else [output]))

@@ -52,7 +52,7 @@ def tune(
     inputs = [*options.data_paths(data).values(), config]
     load, output = options.load_for_output(model, trust, out, [save_config], inputs)
     settings = options.for_output(
-        options.open_config(config, target, effort, exclude), output, target
+        options.open_config(config, target, effort, exclude), model, output, target
     )
     if save_config and settings.target == "litert" and several_in(model):
         raise ConfigError(

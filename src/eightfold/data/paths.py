@@ -58,7 +58,7 @@ def open_path(path: Path, cut: ReadArrays = read_table) -> ReadItems | PhotoFold
 
 def holds_arrays(path: Path) -> bool:
     """Whether `path` is a NumPy or TFRecord file, or a folder that has one."""
-    if not os.path.exists(path):  # noqa: PTH110 - a long text makes `Path.exists` raise
+    if not os.path.exists(path):  # noqa: PTH110 - a long name makes `Path.exists` raise
         return path.suffix.lower() in (".npy", ".npz", ".tfrecord")
     return any(map(_reader_of, array_files.visible_files(path) if path.is_dir() else [path]))
 

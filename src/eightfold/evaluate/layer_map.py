@@ -207,6 +207,8 @@ class LayerMap:
         is_affine = node.op_type in ("Add", "BatchNormalization") and all(
             other is value or StoredConstant.of(other) for other in node.inputs
         )
+        # A per-token layer's bias comes after the Mul that gives each token its own scale back.
+        is_affine = is_affine or node.name == f"{layer.nodes[0].name}/rescaled"
         return node if clamp_bounds(node) or (is_affine and layer.op_type in PRODUCTS) else None
 
     def _site_of(self, pair: QdqPair) -> Site | None:

@@ -62,6 +62,7 @@ class Workbench:
         # Our own texts add other languages and code, which the user's may lack.
         fitted = [x for samples in (own[0], built_in[0]) for x in self._passages(samples, tokens)]
         self.held_out = self._passages(own[1], _CHECKED_TOKENS)
+        self.lacks_own_check = bool(data is not None and built_in[1] and not self.held_out)
         self.held_out = self.held_out or self._passages(built_in[1], _CHECKED_TOKENS)
         self.judged = self.held_out or fitted
         self.pipelines = {}

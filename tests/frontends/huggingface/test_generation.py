@@ -142,6 +142,8 @@ def test_verify_sees_a_folder_that_is_not_the_models(loaded, quantized):
     assert wrong.verdict == "ruined" and wrong.top1_agreement < 0.2
     with pytest.raises(ef.ModelError, match="has the graphs 'encoder_model'"):
         ef.verify(loaded("t5"), folder, TEXTS)
+    with pytest.raises(ef.ModelError, match="no decoder with a cache for this Llama"):
+        ef.verify(loaded("llama"), quantized("t5")[0].parts["decoder_model_merged"], TEXTS)
 
 
 def test_the_debugger_and_rules_know_layers_by_module(loaded, quantized):
@@ -150,6 +152,11 @@ def test_the_debugger_and_rules_know_layers_by_module(loaded, quantized):
     result = ef.quantize(loaded("llama"), TEXTS, config=config)
     debugger = ef.QuantizationDebugger(loaded("llama"), TEXTS, quantized_model=result)
     assert debugger.ranking()[0].name == "model.layers.1.mlp.down_proj/MatMul"
+
+
+def test_the_debugger_knows_the_corrected_biases_as_the_models_own(loaded, quantized):
+    debugger = ef.QuantizationDebugger(loaded("gpt2"), TEXTS, quantized_model=quantized("gpt2")[1])
+    assert debugger.verdict().healthy and not debugger.verdict().notes
 
 
 def test_a_model_that_strays_gets_blocks_where_they_help_most(loaded, quantized, monkeypatch):
@@ -183,13 +190,18 @@ def test_saving_replaces_only_an_earlier_result(quantized, folders, tmp_path):
     assert (out / "tokenizer.json").read_bytes() == (
         folders("llama") / "tokenizer.json"
     ).read_bytes()
-    (out / "notes.md").write_text("mine")
+    (backup := out / "onnx/model_quantized.onnx.bak").write_text("mine")
     for taken in (out, folders("llama")):
         with pytest.raises(ef.OutputError, match="would be lost"):
             result.save(taken)
-    assert (out / "notes.md").read_text() == "mine" and [*tmp_path.iterdir()] == [out]
+    assert backup.read_text() == "mine" and [*tmp_path.iterdir()] == [out]
     with pytest.raises(ef.OutputError, match="needs a folder"):
         quantized("t5")[0].save(tmp_path / "t5.onnx")
+    encoder = quantized("t5")[0].parts["encoder_model"]
+    encoder.save(tmp_path / "encoder.onnx")
+    assert onnx.load(tmp_path / "encoder.onnx") == encoder.model
+    with pytest.raises(ef.OutputError, match="one graph of a model"):
+        encoder.save(tmp_path / "encoder")
 
 
 def test_a_failed_save_leaves_the_old_folder(quantized, tmp_path, monkeypatch):

@@ -61,6 +61,42 @@ def test_a_sound_encoder_takes_any_length_and_needs_no_data(loaded, tmp_path):
     assert_same(model, tmp_path / "out", extractor(sound, sampling_rate=16000, return_tensors="pt"))
 
 
+def test_labels_statistics_and_an_empty_first_text(loaded, folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("other.npy", np.zeros(3))
+    model, texts = loaded("bert"), ["", *TEXTS]
+    result = ef.quantize(model, texts)
+    again = ef.quantize(model, statistics=ef.collect_statistics(model, texts))
+    assert {x.format for x in again.plan.sites} == {x.format for x in result.plan.sites}
+    classes = [int(result.predict(text)[0].argmax()) for text in TEXTS]
+    labels = [f"label_{(x + (at < 6)) % 3}" for at, x in enumerate(classes)]
+    assert result.verify({"text": TEXTS, "label": labels}).quantized_accuracy == 0.75
+    assert result.verify(list(zip(TEXTS, classes, strict=True))).quantized_accuracy == 1
+
+
+def test_photos_by_folder_or_record_have_their_labels(loaded, tmp_path):
+    for name in ("1/a.png", "LABEL_3/b.png"):
+        (tmp_path / name).parent.mkdir()
+        Image.new("L", (9, 9)).save(tmp_path / name)
+    (tmp_path / "list.jsonl").write_text('{"image": "1/a.png", "label": 4}')
+    reader = loaded("vit").model.reader
+    assert [label for _, label in reader.labelled(tmp_path)] == [1, 3]
+    assert [label for _, label in reader.labelled(tmp_path / "list.jsonl")] == [4]
+
+
+def test_other_frameworks_and_prepared_data_keep_their_own_front_ends(folders, tmp_path):
+    from eightfold.frontends.huggingface import Request, requested
+    from tests.support.pretrained import made
+
+    shutil.copy(folders("bert") / "config.json", tmp_path)
+    (tmp_path / "saved_model.pb").touch()
+    model, rows = made("vit")[0], [{"image": None, "pixel_values": torch.zeros(3, 32, 32)}]
+    assert requested(tmp_path, None)[0] == tmp_path
+    assert requested(model, torch.utils.data.Subset(rows, [0]))[0] is model
+    request, texts = requested(model, iter(TEXTS))
+    assert isinstance(request, Request) and list(texts) == TEXTS
+
+
 def test_every_form_of_text_gives_the_same_tokens(loaded, tmp_path):
     reader = loaded("llama").model.reader
     records = [{"text": "one", "id": 1}, "two", {"messages": CHAT}, CHAT]

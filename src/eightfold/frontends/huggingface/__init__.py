@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from eightfold.errors import ModelError, listing
 from eightfold.frontends.huggingface.folder import PARTS, quantized_files
 
 _HUB_NAME = re.compile(r"hf:[/\\]+(.*)")  # A `Path` keeps only one of the two slashes.
-_RAW_KEYS = {"audio", "image", "messages", "prompt", "role", "sentence", "text"}
+_OTHER_FRAMEWORKS = ("saved_model.pb*", "*.pdmodel", "*.pdiparams")  # Their exports keep a config.
+_RAW_KEYS = {"audio", "image", "messages", "prompt", "role", "sentence", "sentence1", "text"}
+_PREPARED_KEYS = {"input_features", "input_ids", "input_values", "pixel_values"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ def is_float_model(path: Path) -> bool:
     """Whether the path is an `hf://` name, or a folder that `save_pretrained` wrote."""
     if hub_name(path) is not None:
         return True
+    if any(any(path.glob(pattern)) for pattern in _OTHER_FRAMEWORKS):
+        return False
     has_weights = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))
     if has_weights or not (path / "config.json").is_file():
         return has_weights
@@ -53,7 +58,10 @@ def requested(model: Any, data: Any) -> tuple[Any, Any]:
     elif isinstance(model, tuple):
         is_ours = len(model) == 2 and _is_transformers_model(model[0])
     else:
-        is_ours = _is_transformers_model(model) and _is_raw(data)
+        is_ours = _is_transformers_model(model)
+        if is_ours:
+            first, data = first_item(data)
+            is_ours = _is_raw(first)
     if not (is_ours or isinstance(model, Request)):
         return model, data
     request = model if isinstance(model, Request) else Request(model)
@@ -75,13 +83,33 @@ def _is_transformers_model(model: object) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
 
 
-def _is_raw(data: Any) -> bool:
-    """Whether the data needs a tokenizer or a processor first."""
-    if isinstance(data, str | os.PathLike):
-        return not holds_arrays(Path(data))
-    if isinstance(data, list | tuple):
-        return bool(data) and _is_raw(data[0])
-    keys = data if isinstance(data, Mapping) else getattr(data, "column_names", None) or ()
-    is_tokenized = "input_ids" in keys or "pixel_values" in keys
-    has_raw_key = not is_tokenized and not {*_RAW_KEYS, *PARTS}.isdisjoint(keys)
-    return data is None or isinstance(data, Image.Image) or has_raw_key
+def first_item(data: Any) -> tuple[Any, Any]:
+    """The innermost first item of the data, and the data, of which an iterator has lost nothing."""
+    first = data
+    if isinstance(data, Iterator):
+        first = list(islice(data, 1))
+        data = chain(first, data)
+    while _is_sequence(first) and len(first):
+        # A text in a list is no path to look into, unless it is named like a file of arrays.
+        is_text = isinstance(first[0], str) and not first[0].endswith((".npy", ".npz", ".tfrecord"))
+        first = {"text": first[0]} if is_text else first[0]
+    return first, data
+
+
+def _is_sequence(data: Any) -> bool:
+    is_one_item = isinstance(data, str | bytes | Mapping) or hasattr(data, "ndim")
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_one_item
+
+
+def is_prepared(first: Any) -> bool:
+    """Whether data that starts with this item surely needs no tokenizer or processor."""
+    if isinstance(first, str | os.PathLike):
+        return holds_arrays(Path(first))
+    return isinstance(first, Mapping) and not _PREPARED_KEYS.isdisjoint(first)
+
+
+def _is_raw(first: Any) -> bool:
+    """Whether data that starts with this item surely needs one."""
+    has_raw_key = isinstance(first, Mapping) and not {*_RAW_KEYS, *PARTS}.isdisjoint(first)
+    is_raw_kind = first is None or isinstance(first, str | os.PathLike | Image.Image)
+    return (has_raw_key or is_raw_kind) and not is_prepared(first)

@@ -9,12 +9,13 @@ from typing import Any
 from eightfold.backends.base import Artifact
 from eightfold.errors import OutputError
 from eightfold.evaluate.generation import PAST, PRESENT
-from eightfold.files import PathLike, atomic_folder, check_folder
+from eightfold.files import PathLike, atomic_folder, check_folder, read_head
 
 MODEL, ENCODER, DECODER = PARTS = ("model", "encoder_model", "decoder_model_merged")
 """The names that Optimum and Transformers.js give to a model's graphs."""
 FOLDER = "folder"
 """A key of `model.meta`: the `Folder` that the graph belongs in."""
+GENAI_CONFIG = "genai_config.json"
 _FILE_SUFFIXES = (".onnx", ".tflite")
 
 
@@ -47,10 +48,17 @@ class Folder:
                 "folder. Give a name with no suffix."
             )
         if not names_a_file(path):
-            check_folder(path, self._names(), required=file_name(self.parts[-1]))
+            graphs = quantized_files(Path(path)).values()
+            # A file names the tool that wrote it in its first bytes.
+            is_ours = graphs and all(b"eightfold" in read_head(x, OutputError) for x in graphs)
+            check_folder(path, self._names() if is_ours else ())
 
     def save(self, path: PathLike, artifacts: Mapping[str, Artifact]) -> None:
         self.check(path)
+        if tuple(artifacts) != self.parts:
+            raise OutputError(f"Cannot write {path}: this is one graph of a model. Name it .onnx.")
+        if any(artifact.backend.suffix != ".onnx" for artifact in artifacts.values()):
+            raise OutputError(f"Cannot write {path}: a folder is for ONNX. Name it .tflite.")
         with atomic_folder(path) as folder:
             (folder / "onnx").mkdir()
             for part, artifact in artifacts.items():
@@ -60,8 +68,9 @@ class Folder:
                 (folder / name).write_bytes(content)
 
     def _names(self) -> list[str]:
-        """Glob patterns of the files that saving replaces. A large graph has external data."""
-        return [*self.side_files, *(f"{file_name(part)}*" for part in self.parts)]
+        """The files that saving replaces. A large graph has external data."""
+        graphs = (f"{file_name(part)}{end}" for part in PARTS for end in ("", ".data"))
+        return [*self.side_files, *graphs, GENAI_CONFIG]
 
 
 def genai_config(inputs: Mapping[str, Any], config: Any, generation: Any) -> bytes:

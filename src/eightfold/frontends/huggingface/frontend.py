@@ -2,25 +2,25 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.config.rules import Selector
-from eightfold.data.paths import holds_arrays
 from eightfold.data.photos import PhotoFolder
 from eightfold.data.sources import Feeds, Source
 from eightfold.errors import DataError, ModelError, listing
 from eightfold.evaluate.generation import Generator, Passage
 from eightfold.frontends.base import Frontend, UsersModel
-from eightfold.frontends.huggingface import Request, export, reference
+from eightfold.frontends.huggingface import Request, export, first_item, is_prepared, reference
 from eightfold.frontends.huggingface.folder import (
     DECODER,
     ENCODER,
     FOLDER,
+    GENAI_CONFIG,
     MODEL,
     Folder,
     genai_config,
@@ -63,7 +63,7 @@ class Pretrained:
         files, model = side_files(self.model, self.processor, self._is_as_saved), self.model
         if self.is_decoder(MODEL) and MODEL in self.parts:
             inputs = export.decoder_inputs(model)
-            files["genai_config.json"] = genai_config(inputs, model.config, model.generation_config)
+            files[GENAI_CONFIG] = genai_config(inputs, model.config, model.generation_config)
         return Folder(self.parts, files)
 
     def is_decoder(self, part: str) -> bool:
@@ -151,28 +151,20 @@ class HuggingFaceFrontend(Frontend):
 
     def adapted(self, model: Request, data: Any) -> Any:
         loaded: Pretrained = model.model
-        if _is_prepared(data, loaded.model.main_input_name):
-            return data
-        samples = loaded.reader.read(data)
+        if isinstance(data, PhotoFolder):
+            raise DataError(
+                "The model's own processor prepares the photos. Pass the folder's path."
+            )
+        first, rest = first_item(data)
+        if is_prepared(first) or isinstance(data, Source) or loaded.reader.is_input(first):
+            return rest
         if loaded.is_decoder(model.part or MODEL):
-            return loaded.calls(model.part or MODEL, loaded.passages(samples))
-        return Source.of(samples)
+            return loaded.calls(model.part or MODEL, loaded.passages(loaded.reader.read(rest)))
+        pairs = loaded.reader.labelled(rest)
+        return Source.of(x if label is None else (x, np.array([label])) for x, label in pairs)
 
     def users_model(self, model: Request, data: Source | None, graph: ir.Model) -> UsersModel:
         return UsersModel(partial(self.run, model, data), partial(self.adapted, model), ())
 
     def describe(self, item: object) -> Selector | None:
         return None
-
-
-def _is_prepared(data: Any, main_input: str) -> bool:
-    """Whether the data is a graph's own inputs, and needs no processor."""
-    if isinstance(data, PhotoFolder):
-        raise DataError("The model's own processor prepares the photos. Pass the folder's path.")
-    if isinstance(data, str | os.PathLike):
-        return holds_arrays(Path(data))
-    if isinstance(data, list | tuple) and data:
-        return _is_prepared(data[0], main_input)
-    if isinstance(data, Mapping):
-        return main_input in data or "input_ids" in data
-    return isinstance(data, Source) or getattr(data, "ndim", 0) in (2, 4)

@@ -58,6 +58,8 @@ def load(given: Any, trust: bool) -> tuple[Any, Any]:
             processor = _processor_of(model, trust) if processor is None else processor
             model = _copy_of(model)
         _require_supported(model)
+        if type(model).__name__.endswith("ForSequenceClassification"):
+            _require_padding(model, processor)
         # Eager attention is plain matrix products, and batched experts have no loop in Python.
         model.set_attn_implementation("eager")
         if any("Experts" in type(module).__name__ for module in model.modules()):
@@ -84,7 +86,12 @@ def side_files(model: Any, processor: Any, is_as_saved: bool) -> dict[str, bytes
                 nested.save_pretrained(folder)
         files = _contents(folder, ["**/*"])
     source = Path(model.name_or_path)
-    own = _contents(source, [*files, "*.jinja", *_ALSO_COPIED]) if is_as_saved else {}
+    code = [
+        f"{x.rpartition('.')[0]}.py"
+        for x in getattr(config, "auto_map", {}).values()
+        if "/" not in x
+    ]
+    own = _contents(source, [*files, *code, "*.jinja", *_ALSO_COPIED]) if is_as_saved else {}
     if _TOKENIZER in files:
         own[_TOKENIZER] = _tokenizer_settings(files[_TOKENIZER], own.get(_TOKENIZER))
     return files | own
@@ -219,6 +226,17 @@ def _copy_of(model: Any) -> Any:
     if getattr(model, "is_quantized", False):
         raise ModelError("The model is quantized already. Pass the float model that it came from.")
     return copy.deepcopy(model).to("cpu", torch.float32)
+
+
+def _require_padding(model: Any, tokenizer: Any) -> None:
+    """A classifier on a decoder finds each text's last token by the id of the padding."""
+    if getattr(model.config, "pad_token_id", 0) is None:
+        model.config.pad_token_id = getattr(tokenizer, "pad_token_id", None)
+    if getattr(model.config, "pad_token_id", 0) is None:
+        raise ModelError(
+            f"The {type(model).__name__} cannot take a batch, since it has no padding token. Set "
+            "`pad_token_id` in its config to the one that it was trained with."
+        )
 
 
 def _require_supported(model: Any) -> None:

@@ -25,6 +25,11 @@ def _tensors(feeds: Mapping[str, Array]) -> dict[str, Any]:
     return {name: torch.tensor(x) for name, x in feeds.items()}
 
 
+def _decoder_config(model: Any) -> Any:
+    """A model that joins two others, as TrOCR does, has a config for each."""
+    return getattr(model.config, "decoder", model.config)
+
+
 def call(module: Any, feeds: Mapping[str, Array], **options: Any) -> Any:
     with torch.no_grad(), quiet():
         try:
@@ -51,8 +56,9 @@ class TorchGenerator:
         """A decoder's own text, or what an encoder-decoder generates for a sample."""
         if not self._has_encoder:
             return Passage(sample["input_ids"])
-        positions = getattr(self._model.config, "max_target_positions", None)
-        positions = positions or getattr(self._model.config, "max_position_embeddings", 1024)
+        config = _decoder_config(self._model)
+        positions = getattr(config, "max_target_positions", None)
+        positions = positions or getattr(config, "max_position_embeddings", 1024)
         count = min(_NEW_TOKENS, positions // 2)
         options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
         generated = call(self._model.generate, sample, max_new_tokens=count, **options)
@@ -110,7 +116,7 @@ def require_same_encoder(module: Any, graph: ir.Model, sample: Feeds) -> None:
 
 def require_same_decoder(model: Any, generator: Generator, source: Feeds) -> None:
     """Compare a prompt, steps with the cache, and a batch with padding, on made-up tokens."""
-    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(3, 14))
+    tokens = np.random.default_rng(0).integers(_decoder_config(model).vocab_size, size=(3, 14))
     passage, reference = Passage(tokens[:1], source), TorchGenerator(model)
     _require_same(model, reference.logits(passage), generator.logits(passage), "steps with a cache")
     mask = np.ones_like(tokens)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from importlib import resources
 from itertools import islice
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -34,27 +36,49 @@ class Reader:
     Attributes:
         noun: What the data is, for messages.
         keys: The fields of a record, such as a line of JSON, that may hold a sample.
+        rank: That of the model's own input, if no raw data has it.
     """
 
     noun: str
     keys: tuple[str, ...]
+    rank: int
 
     def __init__(self, model: Any, processor: Any) -> None:
         self._config, self._processor = model.config, processor
+        self._classifies = re.search("(?<!Token)Classification$", type(model).__name__)
 
     def read(self, data: Any) -> Iterator[Sample]:
-        """The first `MOST_SAMPLES` of a stream, or as many from all over a list or a file."""
+        return (sample for sample, _ in self.labelled(data))
+
+    def labelled(self, data: Any) -> Iterator[tuple[Sample, int | None]]:
+        """The first `MOST_SAMPLES` of a stream, or as many from all over a list, with classes."""
         if isinstance(data, str | os.PathLike):
             data = self._items_at(Path(data))
+        if isinstance(data, Mapping) and all(isinstance(x, list) for x in data.values()):
+            data = [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=False)]
         if isinstance(data, Mapping | Image.Image) or not isinstance(data, Iterable):
             raise DataError(f"The model takes a list of {self.noun}, not a {type(data).__name__}.")
         step = -(-len(data) // MOST_SAMPLES) if isinstance(data, Sized) else 1
         count = 0
         for count, item in enumerate(islice(data, 0, step * MOST_SAMPLES, step or 1), 1):
             where = f"Sample {(count - 1) * step + 1}"
-            yield self.prepared(self._field_of(item, where), where)
+            if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Integral):
+                item = {self.keys[0]: item[0], "label": item[1]}
+            label = self._class_of(item.get("label")) if isinstance(item, Mapping) else None
+            yield self.prepared(self._field_of(item, where), where), label
         if not count:
             raise DataError(f"The data is empty. Pass some real {self.noun}.")
+
+    def is_input(self, item: Any) -> bool:
+        """Whether the item is an array that the model takes as it is."""
+        return getattr(item, "ndim", None) == self.rank
+
+    def _class_of(self, label: Any) -> int | None:
+        """The class that a label gives by its name in the model's config, or by its number."""
+        if not self._classifies or not isinstance(label, str | Integral):
+            return None
+        names = {name.lower(): int(at) for at, name in self._config.id2label.items()}
+        return names.get(str(label).lower(), int(label) if str(label).isdecimal() else None)
 
     def prepared(self, item: Any, where: str = "The sample") -> Sample:
         try:
@@ -85,13 +109,28 @@ class Reader:
         files = visible_files(path) if path.is_dir() else [path]
         if not path.is_dir():
             read_head(path, DataError)
+            if path.suffix.lower() == ".jsonl" and not isinstance(self, Texts):
+                return self._files_in(path)
         items = [item for file in files for item in self._items_in(file)]
+        if path.is_dir() and all(isinstance(x, Path) for x in items):
+            classes = [self._class_of(x.relative_to(path).parts[0]) for x in items]
+            if None not in classes:
+                items = list(zip(items, classes, strict=True))
         if not items:
             raise DataError(f"{path} holds no {self.noun}, which is what this model takes.")
         return items
 
     def _items_in(self, file: Path) -> list[Any]:
         raise NotImplementedError
+
+    def _files_in(self, listing: Path) -> list[Any]:
+        """The records of a .jsonl file, whose paths start from its own folder."""
+        records = [x if isinstance(x, dict) else {self.keys[0]: x} for x in _records_in(listing)]
+        for record in records:
+            for key in self.keys:
+                if isinstance(record.get(key), str):
+                    record[key] = listing.parent / record[key]
+        return records
 
     def _process(self, item: Any) -> Mapping[str, Any]:
         raise NotImplementedError
@@ -100,9 +139,18 @@ class Reader:
         raise NotImplementedError
 
 
+def _records_in(file: Path) -> list[Any]:
+    try:
+        return [*map(json.loads, lines_of(file))]
+    except json.JSONDecodeError as cause:
+        raise DataError(
+            f"{file} must have one JSON value on each line, but {cause.doc[:60]!r} is none."
+        ) from cause
+
+
 class Texts(Reader):
     noun = "texts or chats (a .txt file has a text on each line, and a .jsonl file a record)"
-    keys = ("messages", "text", "prompt", "sentence")
+    keys, rank = ("messages", "text", "prompt", "sentence"), 2
 
     def built_in(self) -> list[Sample]:
         """Our own short texts: prose in many languages, code, figures and chats."""
@@ -113,14 +161,15 @@ class Texts(Reader):
         return list(self.read(items))
 
     def _items_in(self, file: Path) -> list[Any]:
-        suffix = file.suffix.lower()
-        lines = lines_of(file) if suffix in (".txt", ".jsonl") else []
-        try:
-            return [*map(json.loads, lines)] if suffix == ".jsonl" else lines
-        except json.JSONDecodeError as cause:
-            raise DataError(
-                f"{file} must have one JSON value on each line, but {cause.doc[:60]!r} is none."
-            ) from cause
+        read = {".txt": lines_of, ".jsonl": _records_in}.get(file.suffix.lower())
+        return read(file) if read else []
+
+    def _field_of(self, item: Any, where: str) -> Any:
+        if isinstance(item, Mapping) and {"sentence1", "sentence2"} <= item.keys():
+            return item["sentence1"], item["sentence2"]
+        if isinstance(item, Mapping) and {"prompt", "completion"} <= item.keys():
+            return item["prompt"] + item["completion"]
+        return super()._field_of(item, where)
 
     def _process(self, item: Any) -> Mapping[str, Any]:
         tokenizer, options = self._processor, {}
@@ -147,7 +196,7 @@ class Texts(Reader):
 
 
 class Photos(Reader):
-    noun, keys = "photos", ("image", "img")
+    noun, keys, rank = "photos", ("image", "img"), 4
 
     def _items_in(self, file: Path) -> list[Any]:
         return [file] if is_photo(file) else []
@@ -166,7 +215,7 @@ class Photos(Reader):
 
 
 class Sounds(Reader):
-    noun, keys = "sounds", ("audio",)
+    noun, keys, rank = "sounds", ("audio",), 3
 
     @property
     def _extractor(self) -> Any:
