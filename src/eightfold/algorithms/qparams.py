@@ -3,12 +3,13 @@
 scale = (high - low) / (number of codes - 1), as in Jacob et al., 2018.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from eightfold import arithmetic
-from eightfold.arithmetic import Array
+from eightfold.arithmetic import Array, Format
 from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.errors import ConfigError, ModelError
 from eightfold.graph.storage import origin_of
@@ -55,12 +56,12 @@ class WeightScales(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         for weights, site in list(weight_sites(draft.graph.graph, draft.plan)):
-            if site.format.block_size and weights.axis == 0:
+            if site.format.block_size and not weights.has_blocks_first:
                 # ONNX Runtime's 4-bit kernel takes no Gemm with transB, as PyTorch's Linear has.
                 yield TransposeWeights(site.layer)
                 weights = replace(weights, axis=1)
             scale, zero_point = _weight_qparams(weights, site, origin_of(draft.source.model))
-            yield site.with_qparams(storable(scale, draft.config.float16), zero_point)
+            yield site.with_qparams(storable(scale, has_half_scales(site, draft)), zero_point)
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,39 @@ class WidenForBiases(Pass):
                 floor = arithmetic.bias_safe_scale(weights.bias, source.scale)
                 scale = np.maximum(scale, floor if site.format.per_channel else floor.max())
                 yield site.with_qparams(scale, zero_point)
+
+
+def has_half_scales(site: Site, draft: Draft) -> bool:
+    """Whether the file holds a weight site's scales as float16, as it can those of blocks."""
+    return draft.config.float16 or bool(site.format.block_size and draft.target.folds_weights)
+
+
+def block_qparams(
+    rows: Array, format: Format, importance: Array, shares: Sequence[float], half: bool
+) -> tuple[Array, Array]:
+    """The qparams, as (blocks, rows), with the least sum of `importance` times squared error.
+
+    Each block tries these `shares` of its min-max range. `importance` has a value for each column.
+    """
+    assert format.block_size is not None
+    size, found = format.block_size, []
+    padding = (0, -rows.shape[1] % size)
+    weight = np.pad(importance, padding).astype(np.float32).reshape(-1, 1, size)
+    for part in slabs(rows):
+        columns = np.ascontiguousarray(np.pad(rows[part].T, [padding, (0, 0)]))
+        blocks = columns.reshape(len(weight), size, -1)
+        low, high = blocks.min(axis=1, keepdims=True), blocks.max(axis=1, keepdims=True)
+        candidates, costs = [], []
+        for share in shares:
+            scale, zero_point = arithmetic.qparams(low * share, high * share, format)
+            scale = storable(scale, half)
+            error = arithmetic.fake_quantize(blocks, scale, zero_point, format) - blocks
+            candidates.append((scale, zero_point))
+            costs.append(weight @ np.square(error, out=error))
+        best = np.argmin(costs, axis=0)[None, None]
+        found.append(np.take_along_axis(np.array(candidates), best, axis=0)[0, :, :, 0])
+    scale, zero_point = np.concatenate(found, axis=-1)
+    return scale, zero_point
 
 
 def storable(scale: Array, half: bool) -> Array:
@@ -107,5 +141,5 @@ def _weight_qparams(weights: Weights, site: Site, origin: str) -> tuple[Array, A
         scale = np.maximum(scale, floor if format.per_channel else floor.max())
     if format.block_size:
         scale, zero_point = (x.reshape(len(rows), -1) for x in (scale, zero_point))
-        return (scale.T, zero_point.T) if weights.axis else (scale, zero_point)
+        return (scale.T, zero_point.T) if weights.has_blocks_first else (scale, zero_point)
     return (scale, zero_point) if format.per_channel else (scale[0], zero_point[0])

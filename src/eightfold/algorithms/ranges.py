@@ -69,7 +69,9 @@ class MSERanges(Pass):
         known = draft.statistics.histograms
         for site in draft.plan.sites:
             if site.kind == "weight":
-                gains = site.format.bits <= self.widest_weights
+                # With data, GPTQ chooses the ranges of blocks, by the inputs that matter most.
+                is_left = site.format.block_size and calibration.dataset is not None
+                gains = site.format.bits <= self.widest_weights and not is_left
             else:
                 is_safe = clips and site.tensor not in unclipped
                 gains = (is_safe or site.format.bits < 8) and site.tensor in known

@@ -12,9 +12,9 @@ import numpy as np
 from eightfold import arithmetic
 from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration
-from eightfold.graph.weights import Weights, row_qparams, weighted_layers
+from eightfold.graph.weights import Weights, weighted_layers
 from eightfold.passes import Choices, Draft, Pass
-from eightfold.plan import Site
+from eightfold.plan import Origin, Site
 from eightfold.quanters import Auto
 from eightfold.rewrites.base import recordable
 from eightfold.rewrites.constants import ShareWeights
@@ -28,11 +28,11 @@ class ShareTables(Pass):
     """Gives each tied embedding table the quantized weights of its output head.
 
     Attributes:
-        least_sqnr: Of a table on its head's codes, in dB. Whisper's kept 33 and SmolLM2's 31, at no
-            loss of either task. Weights that are not tied give about 0.
+        least_sqnr: Of a table on its head's weights, in dB. Weights that are not tied give about 0.
+            They are compared before rounding, whose error depends on the bits and the smoothing.
     """
 
-    least_sqnr: float = 25
+    least_sqnr: float = 40
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         for table, head, scales in list(self.ties(draft)):
@@ -43,12 +43,13 @@ class ShareTables(Pass):
 
     def ties(self, draft: Draft) -> Iterator[tuple[Site, Site, Array]]:
         """Yield each tied embedding's site, its head's site, and the smoothing scales between."""
-        layers = [(w, x) for w, x, _ in weighted_layers(draft.graph, draft.plan) if may_share(x)]
+        layers = [(weights, site) for weights, site, _ in weighted_layers(draft.graph, draft.plan)]
         heads = [(w, site) for w, site in layers if w.node.op_type in ("Gemm", "MatMul")]
         for table, own in (layer for layer in layers if layer[0].node.op_type == "Gather"):
             for head, site in heads:
-                if table.shape == (head.shape[head.axis], head.input_channels):
-                    scales, sqnr = _fit_column_scales(table, head, site)
+                is_alike = table.shape == (head.shape[head.axis], head.input_channels)
+                if is_alike and _takes_format(table, own, site, draft):
+                    scales, sqnr = _fit_column_scales(table, head)
                     if sqnr > self.least_sqnr and scales.all():
                         yield own, site, scales
                         break
@@ -59,18 +60,29 @@ def tied_heads(draft: Draft) -> set[str]:
     return {head.layer for _, head, _ in ShareTables().ties(draft)}
 
 
+def _takes_format(table: Weights, own: Site, head: Site, draft: Draft) -> bool:
+    """Whether a table may take its head's format: no rule asks otherwise, and it has a form."""
+    if may_share(own) and may_share(head):
+        return True
+    if draft.placement.reach.trains or not (head.format.per_channel and head.format.bits <= 4):
+        return False
+    size = head.format.block_size
+    has_form = draft.target.takes_blocks(table, size) if size else head.format.symmetric
+    return has_form and (own.origin is Origin.GLOBAL or own.format == head.format)
+
+
 def may_share(site: Site) -> bool:
-    """Whether the weights can be tied: `Auto`, 8-bit, symmetric, with a scale for each row."""
+    """Whether the weights can be tied in training too: `Auto`, 8-bit, symmetric, with a scale for each row."""
     format = site.format
     is_plain = format.per_channel and format.symmetric and not format.is_packed
     return is_plain and isinstance(site.quanter, Auto) and site.quanter.bits == 8
 
 
-def _fit_column_scales(table: Weights, head: Weights, site: Site) -> tuple[Array, float]:
+def _fit_column_scales(table: Weights, head: Weights) -> tuple[Array, float]:
     """The least-squares column scales from the head's weights to the table's, and their SQNR."""
     some = slice(None, None, -(-table.shape[0] // _SAMPLED_ROWS))
     wanted, rows = table.array[some].astype(float), head.rows()[some]
     energy, products = np.square(rows, dtype=float).sum(axis=0), (wanted * rows).sum(axis=0)
     scales = recordable(np.divide(products, energy, np.ones_like(energy), where=energy > 0))
-    given = arithmetic.fake_quantize(rows, *row_qparams(site, head, some), site.format) * scales
-    return scales, arithmetic.decibels(np.square(wanted).sum(), np.square(wanted - given).sum())
+    noise = np.square(wanted - rows * scales).sum()
+    return scales, arithmetic.decibels(np.square(wanted).sum(), noise)

@@ -24,6 +24,8 @@ from eightfold.graph.weights import BIAS, Weights
 
 # A position table is worth quantizing from this many bytes, and this fraction of the model.
 _SMALLEST_TABLE, _TABLE_SHARE = 64 << 10, 0.01
+# A stack with fewer weights, or with narrower matrices, would save less than its lookup takes.
+_SMALLEST_STACK, _NARROWEST_MATRIX = 4096, 8
 
 
 def make_plain(node: ir.Node, editor: Editor) -> None:
@@ -102,6 +104,76 @@ def look_up_position_tables(editor: Editor, model_bytes: int) -> None:
             result = editor.add("Gather", [stored, editor.constant(f"{name}/rows", rows)], name)
             result.type, result.shape = value.type, value.shape
             add.replace_input_with(index, result)
+
+
+def look_up_stacked_matrices(editor: Editor) -> None:
+    """Store each stack of matrices that a MatMul reads, such as experts, as an embedding table.
+
+    The table has a row for each matrix and output channel, so each of those gets its own scale.
+    """
+    for node in [node for node in editor.graph if operator_of(node) == "MatMul"]:
+        for index in (0, 1):
+            value = operand(node, index)
+            has_inputs_last, maker = index == 0, value.producer()
+            if maker and _swaps_last_axes(maker):
+                value, has_inputs_last = operand(maker), not has_inputs_last
+                maker = value.producer()
+            if _is_stack(value) and not is_constant(node.inputs[1 - index]):
+                _look_up_whole_stack(node, index, editor)
+            elif maker and operator_of(maker) == "Gather" and _is_stack(operand(maker)):
+                if maker.attributes.get_int("axis", 0) in (0, -3):
+                    _look_up_rows_of_matrices(maker, has_inputs_last, editor)
+
+
+def _swaps_last_axes(node: ir.Node) -> bool:
+    order = list(node.attributes.get_ints("perm", [])) if operator_of(node) == "Transpose" else []
+    return order == _last_axes_swapped(len(order))
+
+
+def _last_axes_swapped(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def _is_stack(value: ir.Value) -> bool:
+    stack = value.const_value if is_float(value) else None
+    if stack is None or len(stack.shape) != 3 or stack.size < _SMALLEST_STACK:
+        return False
+    return min(stack.shape.numpy()[1:]) >= _NARROWEST_MATRIX
+
+
+def _look_up_whole_stack(product: ir.Node, index: int, editor: Editor) -> None:
+    stack, name = operand(product, index), f"{product.name}/stack"
+    every = editor.constant(f"{name}/every", np.arange(len(np.asarray(constant_of(stack)))))
+    gather = editor.node("Gather", [stack, every], name)
+    gather.metadata_props.update(product.metadata_props)  # The rules for its module still apply.
+    gather.outputs[0].type, gather.outputs[0].shape = stack.type, stack.shape
+    product.replace_input_with(index, gather.outputs[0])
+    _look_up_rows_of_matrices(gather, index == 0, editor)
+
+
+def _look_up_rows_of_matrices(gather: ir.Node, has_inputs_last: bool, editor: Editor) -> None:
+    """Have a Gather of matrices pick each matrix's rows out of one table of all their rows."""
+    stack, picks = np.asarray(constant_of(gather.inputs[0])), operand(gather, 1)
+    name, matrices, rank = gather.name, gather.outputs[0], rank_of(picks)
+    if picks.dtype is None or (rank is None and not has_inputs_last):
+        return
+    stack = stack if has_inputs_last else stack.swapaxes(1, 2)
+    channels = np.arange(stack.shape[1], dtype=picks.dtype.numpy())
+    for operator, constant in (
+        ("Unsqueeze", np.array([-1], np.int64)),
+        ("Mul", channels.dtype.type(len(channels))),
+        ("Add", channels),
+    ):
+        inputs = [picks, editor.constant(f"{name}/{operator}/by", constant)]
+        picks = editor.add(operator, inputs, f"{name}/{operator}")
+        picks.dtype = ir.DataType.from_numpy(channels.dtype)
+    editor.set_constant(gather, 0, stack.reshape(-1, stack.shape[2]), "table")
+    recast(gather, "Gather", [operand(gather), picks])
+    if rank is not None and not has_inputs_last:
+        readers, order = list(matrices.uses()), _last_axes_swapped(rank + 2)
+        result = editor.add("Transpose", [matrices], f"{name}/Transpose", perm=order)
+        editor.reroute(matrices, result, readers)
+        result.dtype, result.shape, matrices.shape = ir.DataType.FLOAT, matrices.shape, None
 
 
 def _fold_constant_transpose(node: ir.Node, editor: Editor) -> None:

@@ -27,7 +27,7 @@ from eightfold.graph.editing import (
 from eightfold.graph.interface import is_shield
 from eightfold.graph.logs import log_level
 from eightfold.graph.opset import PER_CHANNEL_OPSET
-from eightfold.graph.plain_forms import look_up_position_tables, make_plain
+from eightfold.graph.plain_forms import look_up_position_tables, look_up_stacked_matrices, make_plain
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.session import Session
@@ -86,6 +86,7 @@ def normalized(model: ir.Model) -> ir.Model:
     for node in model.graph:
         _mark_layer_io_float32(node)
         make_plain(node, editor)
+    look_up_stacked_matrices(editor)
     look_up_position_tables(editor, weight_bytes(model))
     editor.finish()
     for node in model.graph:

@@ -101,6 +101,11 @@ class Weights:
         return self.shape[self._axis_order_for_rows[-1]]
 
     @property
+    def has_blocks_first(self) -> bool:
+        """Whether blockwise qparams are (blocks, channels). A table's are, to match its head's."""
+        return self.axis == 1 or self.node.op_type == "Gather"
+
+    @property
     def takes_bias(self) -> bool:
         """Whether the node adds, or can be given, one constant for each channel."""
         if self.node.op_type not in ("Conv", "ConvTranspose", "Gemm"):
@@ -166,11 +171,9 @@ def row_qparams(site: Site, weights: Weights, part: slice = slice(None)) -> tupl
     """A weight site's scale and zero point, shaped to broadcast over `weights.rows()[part]`."""
     scale, zero_point = site.qparams
     if size := site.format.block_size:
-        blocks = (
-            (x.T if weights.axis else x)[part] for x in (scale, zero_point.astype(np.float32))
-        )
+        blocks = ((x.T if weights.has_blocks_first else x)[part] for x in site.qparams)
         scale, zero_point = (np.repeat(x, size, 1)[:, : weights.input_channels] for x in blocks)
-        return scale, zero_point
+        return scale, zero_point.astype(np.float32)
     shape = (weights.shape[weights.axis], 1)
     scale, zero_point = (np.broadcast_to(x.reshape(-1, 1), shape)[part] for x in site.qparams)
     return scale, zero_point.astype(np.float32)

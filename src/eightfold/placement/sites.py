@@ -181,8 +181,9 @@ class _Placer:
         quanter = rule.setting.weight
         assert quanter is not None
         if size := quanter.block_size:
-            is_product = node.op_type in ("Gemm", "MatMul")
-            if not is_product or (weights.input_channels % size and not self.target.partial_blocks):
+            # A table gets blocks only from a rule that names it, or from the head it is tied to.
+            is_unasked = node.op_type == "Gather" and not rule.singled_out
+            if is_unasked or not self.target.takes_blocks(weights, size):
                 quanter = AUTO
         format = self.target.weight_format(quanter, rule.rule)
         if format.block_size and node in self.regions.integer:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError
 from eightfold.graph.editing import operator_of, sole_consumer
+from eightfold.graph.weights import Weights
 from eightfold.placement.operators import makes_new_values
 from eightfold.quanters import Dynamic, QuanterFactory
 from eightfold.quanters.base import Range
@@ -117,6 +118,14 @@ class Target:
         # A runtime looks for the Q behind a Relu or Clip, and gives up if it finds another node.
         clamp = sole_consumer(node.outputs[0])
         return bool(clamp and clamp.op_type in ("Clip", "Relu") and clamp.outputs[0].uses())
+
+    def takes_blocks(self, weights: Weights, size: int) -> bool:
+        """Whether these weights can have a scale for each `size` inputs."""
+        operator = weights.node.op_type
+        # A table's packed codes are unpacked at load time, since Gather reads only whole bytes.
+        has_form = operator in ("Gemm", "MatMul") or (operator == "Gather" and self.folds_weights)
+        is_even = self.partial_blocks or weights.input_channels % size == 0
+        return self.blocks and has_form and is_even
 
     def activation_format(self, quanter: QuanterFactory, rule: str) -> Format:
         usual, dynamic = self.activations[0], isinstance(quanter, Dynamic)

@@ -120,6 +120,7 @@ ONNXRUNTIME = OnnxBackend(
         ),
         weight_forms=(with_integer_bias, folded_at_load),
         narrow=clip_codes,
+        half_scales=True,
     ),
     FileRules(_TYPES, (*_TYPES, "INT4", "UINT4", "INT32"), block_bits=8),
     OnnxRuntimeArtifact,

@@ -112,6 +112,10 @@ def _fold_bias_unsqueeze(node: ir.Node, editor: Editor) -> None:
 def _fold_transposed_codes(node: ir.Node, editor: Editor) -> None:
     """Fold the Transpose through which a layer reads shared weight codes or scales."""
     stored = constant_of(node.inputs[0])
+    if (cast := operand(node).producer()) and cast.op_type == "Cast":
+        stored = constant_of(cast.inputs[0])
+        kind = ir.DataType(cast.attributes.get_int("to", 0)).numpy()
+        stored = None if stored is None else stored.astype(kind)
     if stored is not None and stored.ndim < 3 and not node.outputs[0].is_graph_output():
         transposed = stored.transpose(node.attributes.get_ints("perm"))
         node.outputs[0].replace_all_uses_with(editor.constant(name_of(node), transposed))

@@ -23,7 +23,9 @@ def store_weights(writer: Writer) -> None:
     for weights, site in sorted(layers, key=lambda layer: layer[0].node.op_type != "Gather"):
         node, source = weights.node, writer.sources[site.layer]
         codes = _codes(writer, weights, site, may_be_tied=weights.shape[::-1] in tables)
-        if node.op_type == "Gather":
+        if node.op_type == "Gather" and site.format.block_size:
+            _write_blockwise_embedding(writer, node, codes, site)
+        elif node.op_type == "Gather":
             _write_quantized_embedding(writer, node, codes, site)
         elif any(form(writer, weights, codes, site) for form in writer.encoding.weight_forms):
             continue
@@ -126,30 +128,46 @@ def _codes_for_min_bias_error(unit: Array, shift: Array) -> Array:
 
 def _codes(writer: Writer, weights: Weights, site: Site, may_be_tied: bool) -> ir.Value:
     name, codes = f"{site.tensor}/codes", weights.from_rows(code_rows(site, weights))
-    if may_be_tied and weights.axis and (table := writer.stored(codes.T)):
-        return writer.add("Transpose", [table], name)
-    if not site.format.is_packed:
-        return writer.store(name, codes)
-    packed = writer.store(name, codes, ir.DataType[site.format.type.upper()])
+    packed = ir.DataType[site.format.type.upper()] if site.format.is_packed else None
     if site.format.block_size:
-        return packed
-    return writer.add("Cast", [packed], f"{name}/cast", to=ir.DataType.from_numpy(codes.dtype))
+        # A table's blocks are laid out as those of a head, so that tied ones are stored once.
+        return writer.store(name, codes.T if weights.node.op_type == "Gather" else codes, packed)
+    table = writer.stored(codes.T, packed) if may_be_tied and weights.axis else None
+    stored = table or writer.store(name, codes, packed)
+    if packed:
+        stored = _unpacked(writer, stored, site)
+    return writer.add("Transpose", [stored], name) if table else stored
+
+
+def _unpacked(writer: Writer, packed: ir.Value, site: Site) -> ir.Value:
+    kind = ir.DataType.from_numpy(site.format.storage)
+    return writer.add("Cast", [packed], f"{packed.name}/cast", to=kind)
+
+
+def _block_qparams(writer: Writer, site: Site) -> list[ir.Value]:
+    """The scales of a site's blocks, and their packed zero points unless they are symmetric."""
+    name, (scale, zero_point) = f"{site.layer}/weight", site.qparams
+    halves = np.minimum(scale, np.finfo(np.float16).max).astype(np.float16)
+    is_halved = writer.encoding.half_scales and np.array_equal(halves, scale)
+    qparams = [writer.store(f"{name}/scale", halves if is_halved else scale)]
+    if not site.format.symmetric:
+        qparams.append(writer.store(f"{name}/zero", zero_point, ir.DataType.UINT4))
+    writer.stored_as[site.name] = name_of(qparams[0]), "".join(map(name_of, qparams[1:]))
+    if is_halved:
+        qparams[0] = writer.add("Cast", qparams[:1], f"{name}/scales", to=ir.DataType.FLOAT)
+    return qparams
 
 
 def _add_weight_dequantize(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> None:
     node = weights.node
-    name = f"{node.name}/weight"
     if size := site.format.block_size:
-        qparams = [writer.store(f"{name}/scale", site.qparams[0])]
-        if not site.format.symmetric:
-            qparams.append(writer.store(f"{name}/zero", site.qparams[1], ir.DataType.UINT4))
-        writer.stored_as[site.name] = name_of(qparams[0]), "".join(map(name_of, qparams[1:]))
+        qparams = _block_qparams(writer, site)
         options = {"axis": 1 - weights.axis, "block_size": size}
     else:
         qparams = list(writer.qparams(site))
         options = {"axis": weights.axis} if site.format.per_channel else {}
-    rounded = writer.add("DequantizeLinear", [codes, *qparams], f"{name}/dq", **options)
-    node.replace_input_with(weights.index, rounded)
+    inputs, name = [codes, *qparams], f"{node.name}/weight/dq"
+    node.replace_input_with(weights.index, writer.add("DequantizeLinear", inputs, name, **options))
 
 
 def _is_symmetric_unblocked(format: Format) -> bool:
@@ -205,6 +223,24 @@ def _write_quantized_embedding(writer: Writer, node: ir.Node, codes: ir.Value, s
         result = add("Mul", [floats, scales], f"{name}/dq")
     else:
         result = add("DequantizeLinear", [rows, scale, zero_point], f"{name}/dq")
+    writer.reroute(rows, result, readers)
+    rows.type = None
+
+
+def _write_blockwise_embedding(writer: Writer, node: ir.Node, codes: ir.Value, site: Site) -> None:
+    """Look up rows of codes, scales and zero points, and dequantize only those.
+
+    The Casts and Transposes read constants, so the runtime computes them once, at load time.
+    """
+    name, rows = name_of(node), node.outputs[0]
+    readers, (scale, *zero_points) = list(rows.uses()), _block_qparams(writer, site)
+    stored = [_unpacked(writer, codes, site), scale]
+    stored += [_unpacked(writer, each, site) for each in zero_points]
+    table, *columns = (writer.add("Transpose", [each], f"{name}/by_row") for each in stored)
+    node.replace_input_with(0, table)
+    qparams = [writer.add("Gather", [each, node.inputs[1]], f"{name}/qparams") for each in columns]
+    options = {"axis": -1, "block_size": site.format.block_size}
+    result = writer.add("DequantizeLinear", [rows, *qparams], f"{name}/dq", **options)
     writer.reroute(rows, result, readers)
     rows.type = None
 

@@ -135,6 +135,13 @@ def looked_up(node: ir.Node) -> tuple[StoredConstant, ir.Value] | None:
         return None
     if (dq := QdqNode.of(after)) and after.op_type == "DequantizeLinear" and dq.scale is not None:
         return StoredConstant(table, dq.scale, dq.zero_point), after.outputs[0]
+    if dq and dq.block_size:
+        lookups = [value.producer() for value in after.inputs[1:] if value]
+        found = [constant_of(x.inputs[0]) if x and x.op_type == "Gather" else None for x in lookups]
+        if any(each is None for each in found):
+            return None
+        zero_point = found[1] if len(found) > 1 else None
+        return StoredConstant(table, found[0], zero_point, 1, dq.block_size), after.outputs[0]
     product = sole_consumer(after.outputs[0]) if after.op_type == "Cast" else None
     if product is None or product.op_type != "Mul":
         return None

@@ -97,7 +97,11 @@ class QdqNode:
     @property
     def scale(self) -> Array | None:
         """The constant scale, or `None` if the scale is computed at run time."""
-        return stored_array(self.node.inputs[1])
+        scale = operand(self.node, 1)
+        if (cast := scale.producer()) and cast.op_type == "Cast":
+            stored = stored_array(cast.inputs[0])
+            return None if stored is None else stored.astype(np.float32)
+        return stored_array(scale)
 
     @property
     def zero_point(self) -> Array | None:

@@ -64,11 +64,13 @@ class Encoding:
             later, `layers.store_weights`. The others work around the runtime's own optimizer.
         weight_forms: Tried in order, before the standard forms.
         narrow: Gives the codes of an activation that has fewer bits than its type.
+        half_scales: Whether the scales of blocks are float16 behind a Cast, where that is exact.
     """
 
     steps: tuple[Step, ...]
     weight_forms: tuple[WeightForm, ...] = ()
     narrow: Callable[[Writer, ir.Value, Site], ir.Value] = clip_before_rounding
+    half_scales: bool = False
 
 
 class Writer(Editor):
@@ -107,9 +109,9 @@ class Writer(Editor):
             self._shared[key] = self.constant(name, array.astype(dtype.numpy()) if dtype else array)
         return self._shared[key]
 
-    def stored(self, array: Array) -> ir.Value | None:
+    def stored(self, array: Array, dtype: ir.DataType | None = None) -> ir.Value | None:
         """The constant that `store` has made of an equal array, if any."""
-        return self._shared.get(_constant_hash(np.asarray(array, order="C")))
+        return self._shared.get(_constant_hash(np.asarray(array, order="C"), dtype))
 
     def qparams(self, site: Site) -> tuple[ir.Value, ir.Value]:
         """The constants that hold the site's scale and zero point."""
