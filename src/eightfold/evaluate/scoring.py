@@ -18,6 +18,7 @@ from eightfold.evaluate.metrics import output_bytes
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import Run, Session
+from eightfold.quanters.base import is_number
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +41,18 @@ class Scores:
 class Budget:
     max_drop: float | None
     min_sqnr: float | None
+    max_size: float | None = None
 
     def __post_init__(self) -> None:
-        if self.max_drop is None and self.min_sqnr is None:
+        if self.max_drop is None and self.min_sqnr is None and self.max_size is None:
             raise ConfigError(
                 "Tuning needs a budget: max_drop (0.01 is one point of accuracy) with labelled "
-                "data or an `evaluate` function, or min_sqnr in dB."
+                "data or an `evaluate` function, min_sqnr in dB, or max_size."
+            )
+        if self.max_size is not None and not (is_number(self.max_size) and 0 < self.max_size <= 1):
+            raise ConfigError(
+                "max_size is a share of the float model's bytes, above 0 and at most 1, such as "
+                f"0.17, not {self.max_size!r}."
             )
         if self.max_drop is not None and not self.max_drop >= 0:
             raise ConfigError(f"max_drop is a loss of score, 0 or more, not {self.max_drop!r}.")
