@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -18,12 +19,15 @@ from eightfold.evaluate.scoring import Budget, Evaluator, LimitReached, Limits
 from eightfold.files import PathLike
 from eightfold.frontends.tflite import TfliteFrontend
 from eightfold.graph.inputs import inputs_of
+from eightfold.graph.storage import source_bytes
 from eightfold.job import Job, Subject
 from eightfold.pipeline import Pipeline
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.result import QuantizedModel, announced
 from eightfold.search.detector_logits import with_unrounded_scores
+from eightfold.search.loop import Proposal
 from eightfold.search.proof import trial_of
+from eightfold.search.size_budget import within_size
 from eightfold.search.tuning import Tuning, WithinBudget
 
 _log = logging.getLogger(__name__)
@@ -31,6 +35,7 @@ _log = logging.getLogger(__name__)
 _CALIBRATION_SAMPLES = 128
 _BATCHES_FOR_SQNR = 32
 _RANKING_ROWS = 8
+_FEWEST_TO_SPARE = 10
 
 
 class TunedModel(QuantizedModel):
@@ -46,7 +51,10 @@ class TunedModel(QuantizedModel):
         trials: Every model that was scored, in order.
         stopped_by: `max_seconds`, `max_evaluations` or `interrupt`, if the search was cut short.
         seconds: How long it took.
+        size: The file's share of the float model's bytes, if `max_size` was given.
     """
+
+    size: float | None = None
 
     def __init__(
         self,
@@ -58,11 +66,14 @@ class TunedModel(QuantizedModel):
         best, checker, self.seconds = objective.nearest, subject.checker, objective.limits.elapsed
         assert best is not None
         shipped, held_out = measure_or_refuse(best.artifact, checker), None
-        if stopped_by not in ("max_seconds", "interrupt"):  # A cut-short search skips the trial.
+        # A cut-short search skips the trial. So does a size budget, whose time it would double.
+        if stopped_by not in ("max_seconds", "interrupt") and objective.budget.max_size is None:
             held_out = trial_of(best.config, objective.pipeline, checker)
         evidence, trial = Evidence(shipped, held_out.measured if held_out else None), best.measured
         advice = "`eightfold debug` finds the layer that hurts."
-        if trial.met_budget:
+        if objective.budget.max_size is not None:
+            advice = "A larger max_size leaves more layers at 8 bits."
+        elif trial.met_budget:
             advice = "It meets the budget, so give `tune` a stricter one if your task needs more."
         artifact, check = checked(best.artifact, checker, evidence, advice)
         # The search has chosen this config, so `quantize` must not repair it any further.
@@ -76,9 +87,10 @@ class TunedModel(QuantizedModel):
     def __repr__(self) -> str:
         sqnr = "" if math.isnan(self.sqnr) else f"{self.sqnr:.1f} dB, "
         drop = "" if self.drop is None else f"drop {self.drop:.4g}, "
+        size = "" if self.size is None else f"{self.size:.3f} of float's size, "
         return (
             f"<TunedModel that {'meets' if self.met_budget else 'MISSES'} its budget: "
-            f"{sqnr}{drop}{len(self.float_layers)} layers left in float>"
+            f"{size}{sqnr}{drop}{len(self.float_layers)} layers left in float>"
         )
 
 
@@ -89,6 +101,7 @@ def tune(
     max_drop: float | None = None,
     evaluate: Evaluate | None = None,
     min_sqnr: float | None = None,
+    max_size: float | None = None,
     max_seconds: float | None = None,
     config: QuantConfig | PathLike | None = None,
     target: str | None = None,
@@ -106,12 +119,15 @@ def tune(
         evaluate: A score of your own, higher being better, on data of your own. It is called
             with `predict`, where `predict(batch)` gives a list of outputs.
         min_sqnr: The least SQNR against the float model's outputs, in dB.
+        max_size: The largest file, as a share of the float model's bytes. Each layer then gets 4 or
+            8 bits, for the most accurate file that fits. It is a hard limit: one that cannot be
+            met raises a `ConfigError`, and `met_budget` tells of `max_drop` and `min_sqnr`.
         max_seconds: When to stop. The first model is always finished.
         config: The settings to start from, or the path of a TOML file of them.
         target: Overrides the config's runtime.
         max_evaluations: The most quantized models to score.
     """
-    budget, limits = Budget(max_drop, min_sqnr), Limits(max_seconds, max_evaluations)
+    budget, limits = Budget(max_drop, min_sqnr, max_size), Limits(max_seconds, max_evaluations)
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
     job = Job(model, data, resolve_config(config, target=target))
@@ -150,6 +166,7 @@ def _combine_signature_scores(whole: TunedModel, seconds: float) -> None:
     )
     whole.stopped_by = next((x.stopped_by for x in tuned.values() if x.stopped_by), None)
     whole.seconds = seconds
+    whole.size = max((x.size for x in tuned.values() if x.size is not None), default=None)
 
 
 def _tune_one_graph(
@@ -168,17 +185,24 @@ def _tune_one_graph(
     if evaluate and budget.min_sqnr is None:
         scored = Source(lambda specs: islice(source.read(specs), _BATCHES_FOR_SQNR))
     else:
-        settings = _with_calibration_share(settings, Dataset(source, inputs))
+        settings = _with_calibration_share(settings, Dataset(source, inputs), budget)
         scored = part_of(source, settings.calibration_share, held_out=True)
     subject = subject.calibrating_on(part_of(source, settings.calibration_share))
-    pipeline = Pipeline(subject.graph, subject.calibration, thorough=True)
+    pipeline = Pipeline(subject.graph, subject.calibration, thorough=budget.max_size is None)
     samples = Dataset(scored, backend_named(settings.target).inputs_for(inputs))
     # A framework is too slow to score every sample, so its checked export stands in for it.
     reference = subject.run() if isinstance(subject.frontend, TfliteFrontend) else None
     masks = subject.calibration.masks(subject.graph)
-    evaluator = Evaluator(model, samples, masks, evaluate, limits.check, reference)
-    if budget.max_drop is not None:
-        evaluator.require_score()
+
+    def scorer() -> Evaluator:
+        evaluator = Evaluator(model, samples, masks, evaluate, limits.check, reference)
+        if budget.max_drop is not None:
+            evaluator.require_score()
+        return evaluator
+
+    if budget.max_size is not None:
+        return _tune_to_size(subject, pipeline, settings, budget, limits, scorer)
+    evaluator = scorer()
     pipeline.observed(settings)  # This pass over the data also picks the checker's rows.
     settings, _ = with_unrounded_scores(pipeline, settings)
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
@@ -200,12 +224,41 @@ def _tune_one_graph(
     return result
 
 
-def _with_calibration_share(config: QuantConfig, dataset: Dataset) -> QuantConfig:
-    """Set `calibration_share` so that at most half of the samples calibrate, unless it is set."""
+def _tune_to_size(
+    subject: Subject,
+    pipeline: Pipeline,
+    settings: QuantConfig,
+    budget: Budget,
+    limits: Limits,
+    scorer: Callable[[], Evaluator],
+) -> TunedModel:
+    assert budget.max_size is not None
+    # Data with no labels must be refused before the long work. Otherwise the float model is loaded
+    # only after that work, to keep the peak of memory down.
+    evaluator = scorer() if budget.max_drop is not None else None
+    settings, _ = with_unrounded_scores(pipeline, settings)
+    float_bytes = source_bytes(subject.graph.model)
+    (file,) = within_size([pipeline], settings, int(budget.max_size * float_bytes), float_bytes)
+    evaluator = evaluator or scorer()
+    objective = WithinBudget(pipeline, subject.checker.first_calls(1), evaluator, budget, limits)
+    assert file.artifact.plan is not None
+    weights = [site.format.bits for site in file.artifact.plan.sites if site.kind == "weight"]
+    change = f"4 bits for {sum(bits <= 4 for bits in weights)} of {len(weights)} layers"
+    objective.scored(file.artifact, Proposal(file.config, (change,)))
+    result = TunedModel(subject, objective, evaluator.float_score, None)
+    result.size = file.size / float_bytes
+    return result
+
+
+def _with_calibration_share(config: QuantConfig, dataset: Dataset, budget: Budget) -> QuantConfig:
+    """Set `calibration_share` so that enough samples are left to score, unless it is set."""
     count = sum(batch.size for batch in dataset)
     if count < 2:
         raise DataError("Tuning holds samples out of calibration, so it needs two or more.")
     if config.calibration_share < 1:
         return config
-    share = float(f"{min(0.5, _CALIBRATION_SAMPLES / count):.3g}")
+    # With a size alone, the scores choose nothing, and GPTQ gains from every sample.
+    is_size_alone = budget.max_drop is None and budget.min_sqnr is None
+    most = 0.8 if is_size_alone and count >= _FEWEST_TO_SPARE else 0.5
+    share = float(f"{min(most, _CALIBRATION_SAMPLES / count):.3g}")
     return config.replace(calibration_share=share)

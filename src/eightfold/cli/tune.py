@@ -16,6 +16,10 @@ MaxDrop = Annotated[
 MinSqnr = Annotated[
     float | None, Option(metavar="DB", help="The least SQNR against the float model's outputs.")
 ]
+MaxSize = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="The largest file, as a share of float's: layers get 4 or 8 bits."),
+]
 MaxSeconds = Annotated[
     float | None, Option(metavar="SECONDS", min=0, help="When to settle for the best so far.")
 ]
@@ -31,6 +35,7 @@ def tune(
     std: options.Std = None,
     max_drop: MaxDrop = None,
     min_sqnr: MinSqnr = None,
+    max_size: MaxSize = None,
     max_seconds: MaxSeconds = None,
     max_evaluations: MaxEvaluations = 32,
     save_config: options.SaveConfig = None,
@@ -40,15 +45,15 @@ def tune(
     exclude: options.Exclude = None,
     trust: options.Trust = False,
 ) -> Outcome:
-    """Find the fastest model that meets an accuracy budget.
+    """Find the fastest model that meets an accuracy budget, or the most accurate within a size.
 
     Scores come from samples held out of calibration. Ctrl-C writes the best model so far. A missed
     budget writes the nearest model, and gives exit status 1.
     """
     from eightfold.frontends.signatures import several_in
 
-    if max_drop is None and min_sqnr is None:
-        raise ConfigError("Give a budget: --max-drop if the data has labels, or --min-sqnr.")
+    if max_drop is None and min_sqnr is None and max_size is None:
+        raise ConfigError("Give a budget: --max-drop if the data has labels, --min-sqnr or --max-size.")
     options.check_outputs(
         [output, save_config], [model, *options.data_paths(data).values(), config]
     )
@@ -65,6 +70,7 @@ def tune(
         options.open_data(data, resize, mean, std),
         max_drop=max_drop,
         min_sqnr=min_sqnr,
+        max_size=max_size,
         max_seconds=max_seconds,
         max_evaluations=max_evaluations,
         config=settings,
@@ -89,10 +95,12 @@ def tune(
     rows.insert(0, ("Verdict", result.check.verdict or "None: no output could be judged"))
     if result.score is not None:
         rows.append(("Accuracy", f"{_percent(result.score)}, float {_percent(result.float_score)}"))
+    if result.size is not None:
+        rows.append(("Size", f"{result.size:.3f} of float's"))
     rows.append(("Left in float", ", ".join(result.float_layers) or "no layer"))
     if result.stopped_by:
         rows.append(("Stopped by", result.stopped_by.replace("max_", "--max-")))
-    fields = "met_budget float_score score drop sqnr float_layers stopped_by seconds".split()
+    fields = "met_budget float_score score drop sqnr size float_layers stopped_by seconds".split()
     document = {"output": output, **{name: getattr(result, name) for name in fields}}
     document["verdict"] = result.check.verdict
     written = " and ".join(str(path) for path in (output, save_config) if path)

@@ -11,7 +11,7 @@ import heapq
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -187,6 +187,9 @@ class _Graph:
         sites = {self._path(x): x for x in self._draft.plan.sites if x.kind == "weight"}
         for path, site in sites.items():
             setting = resolver(site.layer).setting
+            source = self._draft.plan.site_for((site.layer, 0), None)
+            if source and source.format.is_per_token:  # A rule does not get that by default.
+                setting = replace(setting, activation=source.quanter)
             if quanter := quanters.get(path):
                 # The kernel for blocks takes floats, and rounds them block by block as it runs.
                 activation = None if quanter.block_size else setting.activation

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from eightfold.backends.base import Artifact
 from eightfold.data import Batch
 from eightfold.errors import listing
 from eightfold.evaluate.findings import Finding, main_sources, with_rules
@@ -59,20 +61,27 @@ class WithinBudget:
         budget: Budget,
         limits: Limits,
     ) -> None:
-        self.pipeline, self.limits, self.costs = pipeline, limits, Costs(pipeline.source, rows[0])
-        self._rows, self._evaluator, self._budget = rows, evaluator, budget
+        self.pipeline, self.limits = pipeline, limits
+        self._rows, self._evaluator, self.budget = rows, evaluator, budget
         self.trials: list[Trial] = []
         self.nearest: Scored | None = None
 
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.pipeline.source, self._rows[0])
+
     def attempt(self, proposal: Proposal[Trial]) -> Scored:
         self.limits.check()
-        artifact, change = self.pipeline.build(proposal.config), ", ".join(proposal.changes)
-        scores = self._evaluator.scores(artifact)
+        return self.scored(self.pipeline.build(proposal.config), proposal)
+
+    def scored(self, artifact: Artifact, proposal: Proposal[Trial]) -> Scored:
+        """Score the file of a proposal, and keep it if it is the nearest so far."""
+        scores, change = self._evaluator.scores(artifact), ", ".join(proposal.changes)
         trial = Trial(
-            change, scores, not any(self._budget.shortfall(scores)), proposal.float_layers
+            change, scores, not any(self.budget.shortfall(scores)), proposal.float_layers
         )
         tried = Attempt(artifact, proposal.config, trial, proposal.changes)
-        self.nearest = min(self.nearest or tried, tried, key=self._distance)
+        self.nearest = min(self.nearest, tried, key=self._distance) if self.nearest else tried
         self.trials.append(trial)
         self.limits.evaluations += 1
         _log.info("Tried %s: %s", change, scores)
@@ -86,7 +95,7 @@ class WithinBudget:
 
     def _distance(self, attempt: Scored) -> tuple[float, ...]:
         trial = attempt.measured
-        shortfall = self._budget.shortfall(trial.scores)
+        shortfall = self.budget.shortfall(trial.scores)
         return *shortfall, self.costs.of(trial.float_layers), -trial.scores.sqnr
 
 
