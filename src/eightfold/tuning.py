@@ -245,6 +245,7 @@ def _tune_to_size(
     weights = [site.format.bits for site in file.artifact.plan.sites if site.kind == "weight"]
     change = f"4 bits for {sum(bits <= 4 for bits in weights)} of {len(weights)} layers"
     objective.scored(file.artifact, Proposal(file.config, (change,)))
+    evaluator.close()
     result = TunedModel(subject, objective, evaluator.float_score, None)
     result.size = file.size / float_bytes
     return result

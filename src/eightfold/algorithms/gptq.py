@@ -20,7 +20,7 @@ import numpy as np
 from eightfold.algorithms.bias_correction import mean_output
 from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.qparams import block_qparams, has_half_scales
-from eightfold.algorithms.tied_weights import tied_heads
+from eightfold.algorithms.tied_weights import ShareTables, with_tied_tables
 from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
 from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.graph.editing import name_of, operand
@@ -117,7 +117,7 @@ class GPTQ(Pass):
     damping: float = 0.01
     damping_per_term: float = 0.5
     ridge: float = 1e-3
-    memory_budget: int = 512 << 20
+    memory_budget: int = 640 << 20
     block_shares: tuple[float, ...] = (1, 0.95, 0.9, 0.85, 0.8)
     smoothing_limit: float = 0.9
 
@@ -132,19 +132,22 @@ class GPTQ(Pass):
             return
         # Covariances come from the unrounded weights, so the memory budget cannot alter the result.
         unrounded = draft.graph.copy()
-        for some in self._split_by_memory_budget(self._eligible_siblings(draft)):
+        ties = list(ShareTables().ties(draft))
+        eligible = self._eligible_siblings(draft, [head for _, head, _ in ties])
+        for some in self._split_by_memory_budget(eligible):
             names = [[site.layer for _, site in siblings[0]] for siblings in some]
             found = covariances(unrounded, calibration, names)
             for siblings in some:
                 if (seen := found.pop(0)).count:
                     samples = seen.count * caution.distinct_share
-                    yield from self._rounded_siblings(siblings, seen, samples, draft)
+                    choices = self._rounded_siblings(siblings, seen, samples, draft)
+                    yield from with_tied_tables(choices, ties)
 
-    def _eligible_siblings(self, draft: Draft) -> list[_Siblings]:
+    def _eligible_siblings(self, draft: Draft, tied_heads: list[Site]) -> list[_Siblings]:
         # GPTQ's errors cancel only in one layer's products, so skip weights that are reused. At 4
         # bits a tied head gains more than its table loses.
-        wide = {x.layer for x in draft.plan.sites if x.kind == "weight" and x.format.bits > 4}
-        serve_elsewhere = (tied_heads(draft) & wide) | draft.source.model.meta.get(SHARED_LAYERS, set())
+        wide_heads = {head.layer for head in tied_heads if head.format.bits > 4}
+        serve_elsewhere = wide_heads | draft.source.model.meta.get(SHARED_LAYERS, set())
         known = draft.statistics.moments.keys() - serve_elsewhere
         sharing: dict[str, _Uses] = {}
         for weights, site, _ in weighted_layers(draft.graph, draft.plan):

@@ -4,7 +4,7 @@ Exporters often store the two apart, so ties are found by value. If smoothing ha
 inputs by scales s, the table is head * s, and one Mul on the rows that are looked up restores it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,8 +17,8 @@ from eightfold.passes import Choices, Draft, Pass
 from eightfold.plan import Origin, Site
 from eightfold.quanters import Auto
 from eightfold.rewrites.base import recordable
-from eightfold.rewrites.constants import ShareWeights
-from eightfold.rewrites.smoothing import ScaleTable
+from eightfold.rewrites.constants import RoundWeights, ShareWeights
+from eightfold.rewrites.smoothing import ScaleInputs, ScaleTable
 
 _SAMPLED_ROWS = 1024
 
@@ -36,9 +36,7 @@ class ShareTables(Pass):
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         for table, head, scales in list(self.ties(draft)):
-            if (scales != 1).any():
-                yield ScaleTable(table.layer, scales)
-            yield ShareWeights(table.layer, head.layer)
+            yield from _shared(table, head, scales)
             yield replace(table, format=head.format).with_qparams(*head.qparams)
 
     def ties(self, draft: Draft) -> Iterator[tuple[Site, Site, Array]]:
@@ -55,9 +53,25 @@ class ShareTables(Pass):
                         break
 
 
-def tied_heads(draft: Draft) -> set[str]:
-    """The output heads whose quantized weights an embedding table will share."""
-    return {head.layer for _, head, _ in ShareTables().ties(draft)}
+def with_tied_tables(choices: Choices, ties: Sequence[tuple[Site, Site, Array]]) -> Choices:
+    """Pass `choices` on, and have each table follow its head as they smooth and round that.
+
+    A head that is rounded to 4 bits is too far from its table for the tie to be found again.
+    """
+    smoothing: dict[str, Array] = {}
+    for choice in choices:
+        yield choice
+        if isinstance(choice, ScaleInputs):
+            smoothing |= dict.fromkeys(choice.readers, choice.gain)
+        for table, head, scales in ties:
+            if isinstance(choice, RoundWeights) and choice.site.tensor == head.tensor:
+                yield from _shared(table, head, recordable(scales * smoothing.get(head.layer, 1)))
+
+
+def _shared(table: Site, head: Site, scales: Array) -> Choices:
+    if (scales != 1).any():
+        yield ScaleTable(table.layer, scales)
+    yield ShareWeights(table.layer, head.layer)
 
 
 def _takes_format(table: Weights, own: Site, head: Site, draft: Draft) -> bool:

@@ -104,6 +104,10 @@ class Evaluator:
         if self.float_score is not None and not math.isfinite(self.float_score):
             raise ConfigError(f"`evaluate` gave {self.float_score} for the float model.")
 
+    def close(self) -> None:
+        """Free the float model and its outputs, once nothing more will be scored."""
+        del self._float, self._cache
+
     def require_score(self) -> None:
         if self.float_score is None:
             raise DataError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.graph.editing import constant_of, input_of
-from eightfold.graph.weights import Weights, bias_slot, row_qparams
+from eightfold.graph.weights import Weights, bias_slot, row_qparams, slabs
 from eightfold.plan import Site
 from eightfold.rewrites.base import Rewrite, Rewriter, derive
 from eightfold.statistics import Histogram
@@ -70,8 +70,11 @@ class RoundWeights(_InPlace):
     codes: Array
 
     def rows(self, weights: Weights) -> Array:
-        scale, zero_point = row_qparams(self.site, weights)
-        return np.asarray((self.codes - zero_point) * scale)
+        rows = np.empty(self.codes.shape, np.float32)
+        for part in slabs(rows):
+            scale, zero_point = row_qparams(self.site, weights, part)
+            rows[part] = (self.codes[part] - zero_point) * scale
+        return rows
 
     def apply(self, rewriter: Rewriter) -> None:
         weights = rewriter.weights(self.site.layer)
