@@ -21,7 +21,7 @@ from eightfold.algorithms.bias_correction import mean_output
 from eightfold.algorithms.caution import Caution
 from eightfold.algorithms.qparams import block_qparams, has_half_scales
 from eightfold.algorithms.tied_weights import ShareTables, with_tied_tables
-from eightfold.arithmetic import LARGEST_PAIR_SUM, Array, Format
+from eightfold.arithmetic import LARGEST_PAIR_SUM, Array
 from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.graph.editing import name_of, operand
 from eightfold.graph.float_graph import SHARED_LAYERS, FloatGraph
@@ -96,7 +96,9 @@ class _Factor:
 
     def for_weights_times(self, scales: Array) -> "_Factor":
         ordered = scales[self.order]
-        return _Factor(self.order, self.feedback * ordered[:, None] / ordered, self.cost / scales**2)
+        return _Factor(
+            self.order, self.feedback * ordered[:, None] / ordered, self.cost / scales**2
+        )
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class GPTQ(Pass):
     damping: float = 0.01
     damping_per_term: float = 0.5
     ridge: float = 1e-3
-    memory_budget: int = 640 << 20
+    memory_budget: int = 512 << 20
     block_shares: tuple[float, ...] = (1, 0.95, 0.9, 0.85, 0.8)
     smoothing_limit: float = 0.9
 

@@ -86,7 +86,7 @@ def _takes_format(table: Weights, own: Site, head: Site, draft: Draft) -> bool:
 
 
 def may_share(site: Site) -> bool:
-    """Whether the weights can be tied in training too: `Auto`, 8-bit, symmetric, with a scale for each row."""
+    """Whether training can tie the weights: `Auto`, 8-bit, symmetric, with a scale for each row."""
     format = site.format
     is_plain = format.per_channel and format.symmetric and not format.is_packed
     return is_plain and isinstance(site.quanter, Auto) and site.quanter.bits == 8

@@ -18,7 +18,9 @@ MinSqnr = Annotated[
 ]
 MaxSize = Annotated[
     float | None,
-    Option(metavar="SHARE", help="The largest file, as a share of float's: layers get 4 or 8 bits."),
+    Option(
+        metavar="SHARE", help="The largest file, as a share of float's: layers get 4 or 8 bits."
+    ),
 ]
 MaxSeconds = Annotated[
     float | None, Option(metavar="SECONDS", min=0, help="When to settle for the best so far.")
@@ -53,7 +55,9 @@ def tune(
     from eightfold.frontends.signatures import several_in
 
     if max_drop is None and min_sqnr is None and max_size is None:
-        raise ConfigError("Give a budget: --max-drop if the data has labels, --min-sqnr or --max-size.")
+        raise ConfigError(
+            "Give a budget: --max-drop if the data has labels, --min-sqnr or --max-size."
+        )
     options.check_outputs(
         [output, save_config], [model, *options.data_paths(data).values(), config]
     )

@@ -120,9 +120,13 @@ def look_up_stacked_matrices(editor: Editor) -> None:
                 maker = value.producer()
             if _is_stack(value) and not is_constant(node.inputs[1 - index]):
                 _look_up_whole_stack(node, index, editor)
-            elif maker and operator_of(maker) == "Gather" and _is_stack(operand(maker)):
-                if maker.attributes.get_int("axis", 0) in (0, -3):
-                    _look_up_rows_of_matrices(maker, has_inputs_last, editor)
+            elif maker and _picks_matrices(maker):
+                _look_up_rows_of_matrices(maker, has_inputs_last, editor)
+
+
+def _picks_matrices(node: ir.Node) -> bool:
+    is_gather = operator_of(node) == "Gather" and node.attributes.get_int("axis", 0) in (0, -3)
+    return is_gather and _is_stack(operand(node))
 
 
 def _swaps_last_axes(node: ir.Node) -> bool:

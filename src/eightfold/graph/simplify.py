@@ -27,7 +27,11 @@ from eightfold.graph.editing import (
 from eightfold.graph.interface import is_shield
 from eightfold.graph.logs import log_level
 from eightfold.graph.opset import PER_CHANNEL_OPSET
-from eightfold.graph.plain_forms import look_up_position_tables, look_up_stacked_matrices, make_plain
+from eightfold.graph.plain_forms import (
+    look_up_position_tables,
+    look_up_stacked_matrices,
+    make_plain,
+)
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import quantized_node
 from eightfold.graph.session import Session

@@ -112,7 +112,9 @@ def within_size(
         spent = sum(unit.options[at].size - unit.options[0].size for unit, at in picks.items())
         spare, retries = spent - (excess << retries), retries + 1
         if not spent:
-            _log.warning("The size budget leaves no room for the accuracy passes. Raise it a little.")
+            _log.warning(
+                "The size budget leaves no room for the accuracy passes. Raise it a little."
+            )
             effort = PLAIN.effort  # That file was measured above, and fits.
 
 
@@ -236,7 +238,9 @@ class _Graph:
     def _is_open(self, layers: list[tuple[Weights, Site]]) -> bool:
         """Whether rules can name the layers, and the user has not chosen their weights' format."""
         return all(
-            self._path(site) and site.format.bits > 4 and (site.origin is Origin.GLOBAL or site.quanter == AUTO)
+            self._path(site)
+            and site.format.bits > 4
+            and (site.origin is Origin.GLOBAL or site.quanter == AUTO)
             for _, site in layers
         )
 

@@ -77,9 +77,7 @@ class WithinBudget:
     def scored(self, artifact: Artifact, proposal: Proposal[Trial]) -> Scored:
         """Score the file of a proposal, and keep it if it is the nearest so far."""
         scores, change = self._evaluator.scores(artifact), ", ".join(proposal.changes)
-        trial = Trial(
-            change, scores, not any(self.budget.shortfall(scores)), proposal.float_layers
-        )
+        trial = Trial(change, scores, not any(self.budget.shortfall(scores)), proposal.float_layers)
         tried = Attempt(artifact, proposal.config, trial, proposal.changes)
         self.nearest = min(self.nearest, tried, key=self._distance) if self.nearest else tried
         self.trials.append(trial)
