@@ -135,7 +135,7 @@ def looked_up(node: ir.Node) -> tuple[StoredConstant, ir.Value] | None:
         return None
     if (dq := QdqNode.of(after)) and after.op_type == "DequantizeLinear" and dq.scale is not None:
         return StoredConstant(table, dq.scale, dq.zero_point), after.outputs[0]
-    if dq and dq.block_size:
+    if dq and dq.block_size and operand(after) is node.outputs[0]:
         lookups = [value.producer() for value in after.inputs[1:] if value]
         found = [constant_of(x.inputs[0]) if x and x.op_type == "Gather" else None for x in lookups]
         if any(each is None for each in found):
