@@ -112,7 +112,7 @@ class GPTQ(Pass):
         ridge: A share of the mean variance that is added too, for inputs that never vary.
         memory_budget: The bytes for the covariances of one pass over the data. A layer that needs
             more is rounded to the nearest code.
-        block_shares: The shares of its min-max range that a block tries.
+        block_shares: The shares of its minimum, and of its maximum, that a block tries as ends.
         smoothing_limit: The share of the noise that may remain, for AWQ's scales to be worth it.
     """
 
@@ -120,7 +120,7 @@ class GPTQ(Pass):
     damping_per_term: float = 0.5
     ridge: float = 1e-3
     memory_budget: int = 512 << 20
-    block_shares: tuple[float, ...] = (1, 0.95, 0.9, 0.85, 0.8)
+    block_shares: tuple[float, ...] = (1, 0.93, 0.85)
     smoothing_limit: float = 0.9
 
     def needs(self, draft: Draft) -> Watchlist:

@@ -5,6 +5,7 @@ scale = (high - low) / (number of codes - 1), as in Jacob et al., 2018.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -89,7 +90,7 @@ def block_qparams(
 ) -> tuple[Array, Array]:
     """The qparams, as (blocks, rows), with the least sum of `importance` times squared error.
 
-    Each block tries these `shares` of its min-max range. `importance` has a value for each column.
+    Each end of a block's min-max range tries these `shares`. `importance` is by column.
     """
     assert format.block_size is not None
     size, found = format.block_size, []
@@ -100,8 +101,8 @@ def block_qparams(
         blocks = columns.reshape(len(weight), size, -1)
         low, high = blocks.min(axis=1, keepdims=True), blocks.max(axis=1, keepdims=True)
         candidates, costs = [], []
-        for share in shares:
-            scale, zero_point = arithmetic.qparams(low * share, high * share, format)
+        for low_share, high_share in product(shares, repeat=2):
+            scale, zero_point = arithmetic.qparams(low * low_share, high * high_share, format)
             scale = storable(scale, half)
             error = arithmetic.fake_quantize(blocks, scale, zero_point, format) - blocks
             candidates.append((scale, zero_point))
