@@ -136,6 +136,11 @@ def tune(
             f"`evaluate` scores one graph, but the model has the signatures {listing(job.parts)}. "
             "Give the budget as min_sqnr, or as max_drop with labels."
         )
+    if max_size is not None and job.parts:
+        raise ConfigError(
+            f"max_size is for one graph, but the model has the signatures {listing(job.parts)}. "
+            "LiteRT stores no layer smaller in 4 bits, so `quantize` gives its smallest file."
+        )
 
     def tuned(subject: Subject, settings: QuantConfig) -> TunedModel:
         """Tune one signature, which must meet the budget within an equal share of the time."""
@@ -166,7 +171,6 @@ def _combine_signature_scores(whole: TunedModel, seconds: float) -> None:
     )
     whole.stopped_by = next((x.stopped_by for x in tuned.values() if x.stopped_by), None)
     whole.seconds = seconds
-    whole.size = max((x.size for x in tuned.values() if x.size is not None), default=None)
 
 
 def _tune_one_graph(

@@ -113,6 +113,23 @@ def test_blockwise_weights_are_compensated_and_run_as_nbits():
     assert sqnr(expected, run(high, samples)) > sqnr(expected, run(plain, samples)) + 6 > 20
 
 
+def test_blocks_spend_their_resolution_on_the_inputs_that_matter():
+    """The inputs are independent, so compensation has nothing to work with."""
+    text = "f (float[N, T, 64] x) => (float[N, T, 64] y) { h = Mul(x, g) y = MatMul(h, w) }"
+    gains = np.where(np.arange(64) % 16, 1, 30).astype("f")
+    model, samples, unseen = (
+        model_from(text, g=gains, w=(64, 64)),
+        normal(16, 32, 64),
+        normal(4, 32, 64, seed=1),
+    )
+    blocks = quanters.Auto(bits=4, block_size=32)
+    plain, high = (
+        fidelity(model, samples, unseen, activation=None, weight=blocks, effort=effort)
+        for effort in ("fast", "high")
+    )
+    assert high > plain + 3
+
+
 def test_the_bytes_do_not_depend_on_the_run_or_the_number_of_passes(monkeypatch):
     model, images = residual_network(), smooth_images(8, 3, 16, 16)
     in_one_pass = ef.quantize(model, images, effort="high").model.SerializeToString()

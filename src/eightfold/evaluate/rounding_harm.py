@@ -77,8 +77,7 @@ def _grouped(keys: Iterable[Hashable]) -> list[tuple[int, ...]]:
 def _kind(weights: Weights) -> Hashable:
     """What a layer has in common with its counterparts in the other blocks of a model."""
     node, source = weights.node, operand(weights.node)
-    assert node.graph is not None
-    siblings = [x for x in node.graph if x in source.consumers() and x.op_type == node.op_type]
+    siblings = [x for x in source.consumers() if x.op_type == node.op_type]
     return node.op_type, weights.shape, len(siblings), siblings.index(node)
 
 

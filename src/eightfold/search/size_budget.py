@@ -23,6 +23,7 @@ from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.config.resolution import Resolver
 from eightfold.errors import ConfigError
+from eightfold.evaluate.check import reconciled
 from eightfold.evaluate.rounding_harm import rounding_harms
 from eightfold.files import scratch_folder
 from eightfold.graph.storage import source_bytes
@@ -200,7 +201,8 @@ class _Graph:
                 # It would otherwise inherit the rule of the block around it.
                 config.add_layer_config(path, setting.activation, setting.weight)
         artifact = self._pipeline.build(config)
-        return Sized(config, artifact, file_bytes(artifact))
+        # The check will note in the file's plan any layer that the runtime leaves in float.
+        return Sized(config, artifact, file_bytes(reconciled(artifact)[0]))
 
     def gains(self) -> dict[_Unit, float]:
         """Each unit's harm at the output for a unit of squared error, in its best 4-bit format."""

@@ -149,6 +149,11 @@ def test_a_variable_is_refused_with_its_signature():
         ef.quantize(serialize(MODELS[0], stateful), DATA, target="litert")
 
 
+def test_a_size_budget_is_refused():
+    with pytest.raises(ef.ConfigError, match="max_size is for one graph"):
+        ef.tune(SOURCE, DATA, max_size=0.5, target="litert")
+
+
 def test_tune_meets_the_budget_in_each():
     tuned = ef.tune(SOURCE, DATA, min_sqnr=25, target="litert")
     assert tuned.met_budget and tuned.sqnr == min(x.sqnr for x in tuned.signatures.values())
