@@ -53,11 +53,13 @@ def guard_shared_weights(writer: Writer) -> None:
         dequantize = operand(node, 1).producer() if is_at_risk else None
         if dequantize is None or dequantize.op_type != "DequantizeLinear":
             continue
-        for index, value in enumerate(dequantize.inputs):
-            if value and is_constant(value):
-                same = list(range(rank_of(value) or 0)) or None
-                view = writer.add("Transpose", [value], f"{value.name}/own", perm=same)
-                dequantize.replace_input_with(index, view)
+        cast = operand(dequantize, 1).producer()  # Of scales that are stored as float16.
+        for reader in filter(None, (dequantize, cast)):
+            for index, value in enumerate(reader.inputs):
+                if value and is_constant(value):
+                    same = list(range(rank_of(value) or 0)) or None
+                    view = writer.add("Transpose", [value], f"{value.name}/own", perm=same)
+                    reader.replace_input_with(index, view)
 
 
 def guard_layouts(writer: Writer) -> None:
