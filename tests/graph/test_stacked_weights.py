@@ -22,6 +22,11 @@ FORMS = {
         r = Unsqueeze(x, one) y = MatMul(r, w)""",
         STACK.swapaxes(1, 2),
     ),
+    "picked by GatherND": (
+        f"""{ROUTED} at = Unsqueeze(picked, one) w = GatherND(stack, at)
+        r = Unsqueeze(x, one) y = MatMul(r, w)""",
+        STACK,
+    ),
     "all at once": ("r = Unsqueeze(x, both) y = MatMul(r, stack)", STACK),
     "all at once, on the left": (
         "r = Unsqueeze(x, around) y = MatMul(stack, r)",

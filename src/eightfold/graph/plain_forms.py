@@ -126,6 +126,9 @@ def look_up_stacked_matrices(editor: Editor) -> None:
 
 def _picks_matrices(node: ir.Node) -> bool:
     is_gather = operator_of(node) == "Gather" and node.attributes.get_int("axis", 0) in (0, -3)
+    if operator_of(node) == "GatherND":  # PyTorch writes `stack[picks]` so, with an axis of 1.
+        shape = operand(node, 1).shape
+        is_gather = bool(shape and shape[-1] == 1 and not node.attributes.get_int("batch_dims", 0))
     return is_gather and _is_stack(operand(node))
 
 
@@ -163,11 +166,12 @@ def _look_up_rows_of_matrices(gather: ir.Node, has_inputs_last: bool, editor: Ed
         return
     stack = stack if has_inputs_last else stack.swapaxes(1, 2)
     channels = np.arange(stack.shape[1], dtype=picks.dtype.numpy())
-    for operator, constant in (
-        ("Unsqueeze", np.array([-1], np.int64)),
-        ("Mul", channels.dtype.type(len(channels))),
-        ("Add", channels),
-    ):
+    steps = [("Mul", np.array(len(channels), channels.dtype)), ("Add", channels)]
+    if gather.op_type == "Gather":
+        steps.insert(0, ("Unsqueeze", np.array([-1], np.int64)))
+    elif rank:
+        rank -= 1
+    for operator, constant in steps:
         inputs = [picks, editor.constant(f"{name}/{operator}/by", constant)]
         picks = editor.add(operator, inputs, f"{name}/{operator}")
         picks.dtype = ir.DataType.from_numpy(channels.dtype)

@@ -182,8 +182,8 @@ class _Placer:
         quanter = rule.setting.weight
         assert quanter is not None
         if size := quanter.block_size:
-            # A table gets blocks only from a rule that names it, or from the head it is tied to.
-            is_unasked = node.op_type == "Gather" and not rule.singled_out
+            # A table gets blocks only from a rule that names it, or from its head. Never in QAT.
+            is_unasked = node.op_type == "Gather" and (self.reach.trains or not rule.singled_out)
             if is_unasked or not self.target.takes_blocks(weights, size):
                 quanter = AUTO
         format = self.target.weight_format(quanter, rule.rule)
