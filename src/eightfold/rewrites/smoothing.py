@@ -60,6 +60,9 @@ class ScaleChannels(Rewrite):
                 rewriter.note_smoothing("ceiling", group.tensors, ceiling)
         # Layers that share their weights are in several groups, and must be divided only once.
         readers = [node for group in groups for node in group.readers]
+        for weights in filter(None, map(Weights.of, readers)):
+            if not set(readers).issuperset(weights.value.consumers()):  # As a tied table does.
+                rewriter.set_constant(weights.node, weights.index, weights.array, "weight")
         for node in {operand(x, 1) if Weights.of(x) else x: x for x in readers}.values():
             _scale_input_channels(rewriter, node, 1 / scales)
 
