@@ -104,7 +104,7 @@ NAMES = {
     "AccuracyError "
     "ConfigError DataError MissingExtraError ModelError OutputError Finding Format Observation "
     "Site",
-    "quanters": "AUTO MSE AbsmaxObserver Auto AverageMinMax Dynamic Entropy Equalized "
+    "quanters": "AUTO MSE AbsmaxObserver Auto AverageMinMax Dynamic PerToken Entropy Equalized "
     "FakeQuanterWithAbsMaxObserver FixedRange LearnedStep MinMax MovingAverage Percentile "
     "QuanterFactory",
     "compat.tensorflow_quantization": "G_NARROW_RANGE G_NUM_BITS G_SYMMETRIC BaseQuantizeWrapper "

@@ -121,11 +121,7 @@ def _checked(bench: Workbench, best: Tried) -> tuple[dict[str, Artifact], Check]
 def verify(
     loaded: Pretrained, artifacts: Mapping[str, Artifact], data: Any, evaluate: Evaluate | None
 ) -> Verification:
-    if evaluate:
-        raise ConfigError(
-            "`evaluate` scores one call of one graph, so it cannot judge a model that generates. "
-            "Save the folder, and score it in its client."
-        )
+    refuse_own_score(evaluate)
     if tuple(artifacts) != loaded.parts:
         raise ModelError(
             f"The float model has the graphs {listing(loaded.parts)}, but the quantized one has "
@@ -138,6 +134,14 @@ def verify(
     found = compare(loaded.reference, generator_of(artifacts), passages)
     found = with_speeds(found, loaded.reference, generator_of(artifacts, 1), passages)
     return _verification(loaded, artifacts, found, len(passages))
+
+
+def refuse_own_score(evaluate: Evaluate | None) -> None:
+    if evaluate:
+        raise ConfigError(
+            "`evaluate` scores one call of one graph, so it cannot judge a model that generates. "
+            "Save the folder, and score it in its client."
+        )
 
 
 def _require_same_interface(loaded: Pretrained, decoder: ir.Model) -> None:

@@ -175,8 +175,8 @@ def joined(parts: Mapping[str, QuantizedModel], config: QuantConfig) -> Quantize
     return whole
 
 
-def announced(result: Result) -> Result:
+def announced(result: Result, stacklevel: int = 3) -> Result:
     """Issue the warnings of a result's check, for the caller of a public function."""
     for warning in result.check.warnings:
-        warnings.warn(warning, EightfoldWarning, stacklevel=3)
+        warnings.warn(warning, EightfoldWarning, stacklevel=stacklevel)
     return result

@@ -14,21 +14,25 @@ from eightfold.data import Dataset, Source
 from eightfold.data.dataset import part_of
 from eightfold.errors import AccuracyError, ConfigError, DataError, listing
 from eightfold.evaluate.check import Evidence, checked, measure_or_refuse
+from eightfold.evaluate.generation import Generation
 from eightfold.evaluate.prediction import Evaluate, require_tensor_output
-from eightfold.evaluate.scoring import Budget, Evaluator, LimitReached, Limits
+from eightfold.evaluate.scoring import Budget, Evaluator, LimitReached, Limits, Scores
 from eightfold.files import PathLike
 from eightfold.frontends.tflite import TfliteFrontend
+from eightfold.generative import GenerativeModel, refuse_own_score
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import source_bytes
 from eightfold.job import Job, Subject
 from eightfold.pipeline import Pipeline
 from eightfold.quant_config import QuantConfig, resolve_config
+from eightfold.recipe import recipe_of
 from eightfold.result import QuantizedModel, announced
 from eightfold.search.detector_logits import with_unrounded_scores
+from eightfold.search.generation import NearFloat, Tried, Workbench
 from eightfold.search.loop import Proposal
 from eightfold.search.proof import trial_of
 from eightfold.search.size_budget import within_size
-from eightfold.search.tuning import Tuning, WithinBudget
+from eightfold.search.tuning import Trial, Tuning, WithinBudget
 
 _log = logging.getLogger(__name__)
 
@@ -94,6 +98,74 @@ class TunedModel(QuantizedModel):
         )
 
 
+class TunedGenerativeModel(GenerativeModel, TunedModel):
+    """A model that generates, tuned. Its score is how often it predicts the token that follows."""
+
+    def __init__(self, job: Job, config: QuantConfig, budget: Budget, limits: Limits) -> None:
+        assert job.generative is not None
+        is_thorough = budget.max_size is not None or bool(recipe_of(config).simpler)
+        bench = Workbench(job.generative, job.data, config, is_thorough)
+        if not bench.judged:
+            raise DataError(f"Tuning needs data: pass some real {bench.loaded.reader.noun}.")
+
+        def shortfall(tried: Tried) -> tuple[float, float]:
+            return budget.shortfall(_scores_of(tried.measured.found))
+
+        def checkpoint() -> None:
+            limits.check()
+            limits.evaluations += 1
+
+        objective = NearFloat(
+            bench, lambda found: not any(budget.shortfall(_scores_of(found))), checkpoint
+        )
+        self.stopped_by = None
+        if budget.max_size is not None:
+            objective.tried.append(bench.within_size(config, budget.max_size))
+        else:
+            self.stopped_by = _until_stopped(
+                lambda: objective.run(objective.attempt(Proposal(config, ())), lambda _: True),
+                lambda: bool(objective.tried),
+            )
+        best = min(objective.tried, key=shortfall)
+        GenerativeModel.__init__(self, bench, best)
+        self.config, found = best.config.replace(repair=False), self.check.generation
+        assert found is not None
+        self.trials = tuple(
+            Trial(
+                " ".join(x.changes) or "as configured",
+                _scores_of(x.measured.found),
+                not any(shortfall(x)),
+            )
+            for x in objective.tried
+        )
+        self.met_budget, self.seconds = not any(shortfall(best)), limits.elapsed
+        self.float_score, self.score = found.float_accuracy, found.accuracy
+        self.drop, self.sqnr = found.float_accuracy - found.accuracy, found.sqnr
+        added = best.config.rules[len(config.rules) :]
+        self.float_layers = tuple(x.selector.label for x in added if x.setting.weight is None)
+        if budget.max_size is not None:
+            files = sum(part.artifact.size() for part in self.parts.values())
+            self.size = files / bench.loaded.float_bytes
+
+
+def _scores_of(found: Generation | None) -> Scores:
+    assert found is not None
+    return Scores(found.sqnr, found.accuracy, found.float_accuracy - found.accuracy)
+
+
+def _until_stopped(search: Callable[[], object], has_result: Callable[[], bool]) -> str | None:
+    """Run a search, and say what cut it short, if anything did."""
+    try:
+        search()
+    except LimitReached as limit:
+        return str(limit)
+    except KeyboardInterrupt:
+        if not has_result():
+            raise
+        return "interrupt"
+    return None
+
+
 def tune(
     model: Any,
     data: Any,
@@ -130,7 +202,11 @@ def tune(
     budget, limits = Budget(max_drop, min_sqnr, max_size), Limits(max_seconds, max_evaluations)
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"`evaluate` must be a function of `predict`, not {evaluate!r}.")
-    job = Job(model, data, resolve_config(config, target=target))
+    start = resolve_config(config, target=target)
+    job = Job(model, data, start)
+    if job.generative:
+        refuse_own_score(evaluate)
+        return _announced(TunedGenerativeModel(job, start, budget, limits))
     if evaluate and job.parts:
         raise ConfigError(
             f"`evaluate` scores one graph, but the model has the signatures {listing(job.parts)}. "
@@ -152,9 +228,13 @@ def tune(
     result = job.result(tuned)
     if job.parts:
         _combine_signature_scores(result, limits.elapsed)
+    return _announced(result)
+
+
+def _announced(result: TunedModel) -> TunedModel:
     if not result.met_budget:
         _log.warning("No model that was tried meets the budget. This one came nearest.")
-    return announced(result)
+    return announced(result, stacklevel=4)
 
 
 def _combine_signature_scores(whole: TunedModel, seconds: float) -> None:
@@ -211,15 +291,10 @@ def _tune_one_graph(
     settings, _ = with_unrounded_scores(pipeline, settings)
     # Ranking on calibration samples leaves the held-out ones to judge choices they never saw.
     rows = subject.checker.first_calls(_RANKING_ROWS)
-    objective, stopped_by = WithinBudget(pipeline, rows, evaluator, budget, limits), None
-    try:
-        Tuning(objective, settings).run()
-    except LimitReached as limit:
-        stopped_by = str(limit)
-    except KeyboardInterrupt:
-        if objective.nearest is None:
-            raise
-        stopped_by = "interrupt"
+    objective = WithinBudget(pipeline, rows, evaluator, budget, limits)
+    stopped_by = _until_stopped(
+        lambda: Tuning(objective, settings).run(), lambda: objective.nearest is not None
+    )
     result = TunedModel(subject, objective, evaluator.float_score, stopped_by)
     is_users_doing = result.met_budget or stopped_by or settings.rules or not settings.repair
     if result.check.verdict == "ruined" and not is_users_doing:
@@ -242,7 +317,7 @@ def _tune_to_size(
     evaluator = scorer() if budget.max_drop is not None else None
     settings, _ = with_unrounded_scores(pipeline, settings)
     float_bytes = source_bytes(subject.graph.model)
-    (file,) = within_size([pipeline], settings, int(budget.max_size * float_bytes), float_bytes)
+    (file,) = within_size([(pipeline, settings)], int(budget.max_size * float_bytes), float_bytes)
     evaluator = evaluator or scorer()
     objective = WithinBudget(pipeline, subject.checker.first_calls(1), evaluator, budget, limits)
     assert file.artifact.plan is not None

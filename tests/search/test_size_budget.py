@@ -100,7 +100,7 @@ def test_convolutions_get_4_bits_only_where_the_target_packs_them(tmp_path):
 def test_several_graphs_share_one_budget():
     subjects = [Job(branches(loud), ROWS).only() for loud in (1, 3)]
     pipelines = [Pipeline(each.graph, each.calibration) for each in subjects]
-    files = size_budget.within_size(pipelines, ef.QuantConfig(), 390_000)
+    files = size_budget.within_size([(x, ef.QuantConfig()) for x in pipelines], 390_000)
     assert sum(len(file.artifact.to_bytes()) for file in files) <= 390_000
     wide = [[x for x, bits in bits_of(file.artifact).items() if bits == 8] for file in files]
     assert wide == [["p1"], ["p3"]]

@@ -7,7 +7,7 @@ from typer import Option
 import eightfold as ef
 from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary, table
-from eightfold.errors import ConfigError
+from eightfold.errors import ConfigError, DataError
 
 MaxDrop = Annotated[
     float | None,
@@ -30,8 +30,8 @@ MaxEvaluations = Annotated[int, Option(metavar="N", min=1, help="The most models
 
 def tune(
     model: options.Model,
-    data: options.Data,
     out: options.Output,
+    data: options.OptionalData = None,
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -58,6 +58,8 @@ def tune(
         raise ConfigError(
             "Give a budget: --max-drop if the data has labels, --min-sqnr or --max-size."
         )
+    if not (data or options.takes_raw_data(model)):
+        raise DataError("Tuning needs data: pass about 100 real inputs with --data.")
     inputs = [*options.data_paths(data).values(), config]
     load, output = options.load_for_output(model, trust, out, [save_config], inputs)
     settings = options.for_output(

@@ -113,6 +113,7 @@ def _is_kv_cache(output: ir.Value) -> bool:
     """Whether an output is a KV cache, even if only another file takes it as an input."""
     words = _words(name_of(output))
     is_named = "present" in words[:2] or "past" in words[:2] or ("key", "value") in pairwise(words)
+    is_named = is_named or ("cache" in words and words[-1] in ("key", "value"))
     return is_named and (output.shape is None or len(output.shape) > 2)
 
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from eightfold.arithmetic import Array
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration
@@ -25,6 +28,7 @@ from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO, Dynamic, PerToken
 from eightfold.search.costs import Costs
 from eightfold.search.loop import Attempt, Proposal, Search, rank_layers
+from eightfold.search.size_budget import within_size
 
 if TYPE_CHECKING:
     from eightfold.frontends.huggingface.frontend import Pretrained
@@ -37,7 +41,7 @@ _BY_BLOCK = PerToken(block_size=32)
 _HELD_OUT = 4  # One sample in this many judges the result, and does not calibrate it.
 _CHECKED_TOKENS, _LONGEST_PASSAGE = 512, 256
 # Smoothing needs only each channel's energy. GPTQ estimates a covariance of thousands of channels.
-_CALIBRATION_TOKENS, _GPTQ_TOKENS = 1024, 8192
+_CALIBRATION_TOKENS, _GPTQ_TOKENS = 1024, 4096
 _MOST_SOURCES = 24  # An encoder may read thousands of frames for each token that it leads to.
 
 
@@ -61,6 +65,8 @@ class Workbench:
         tokens = _GPTQ_TOKENS if thorough else _CALIBRATION_TOKENS
         # Our own texts add other languages and code, which the user's may lack.
         fitted = [x for samples in (own[0], built_in[0]) for x in self._passages(samples, tokens)]
+        if ENCODER not in loaded.parts:
+            fitted = list(_packed(fitted))
         self.held_out = self._passages(own[1], _CHECKED_TOKENS)
         self.lacks_own_check = bool(data is not None and built_in[1] and not self.held_out)
         self.held_out = self.held_out or self._passages(built_in[1], _CHECKED_TOKENS)
@@ -95,6 +101,17 @@ class Workbench:
             return None
         return compare(self.loaded.reference, generator_of(artifacts), self.judged)
 
+    def within_size(self, config: QuantConfig, share: float) -> Tried:
+        """The most accurate files that together take at most that share of the float weights."""
+        sources = [(each, self.config_for(x, config)) for x, each in self.pipelines.items()]
+        whole = self.loaded.float_bytes
+        files = within_size(sources, int(share * whole), whole)
+        chosen = config.replace(effort=files[0].config.effort, repair=False)
+        for (_, given), file in zip(sources, files, strict=True):
+            chosen.rules += file.config.rules[len(given.rules) :]
+        artifacts = {x: file.artifact for x, file in zip(self.pipelines, files, strict=True)}
+        return Attempt(files[-1].artifact, chosen, Built(artifacts, self.measure(artifacts)))
+
     def _passages(self, samples: Iterable[Sample], tokens: int) -> list[Passage]:
         """The first passages, up to about that many tokens."""
         found: list[Passage] = []
@@ -104,6 +121,19 @@ class Workbench:
             if is_enough or sum(map(len, found)) >= tokens:
                 break
         return found
+
+
+def _packed(passages: Sequence[Passage]) -> Iterator[Passage]:
+    """Join short texts, since each call reads all the weights however few its tokens are."""
+    longest = max(map(len, passages), default=0)  # The model is known to take that many.
+    waiting: list[Array] = []
+    for passage in passages:
+        if waiting and sum(x.size for x in waiting) + len(passage) > longest:
+            yield Passage(np.hstack(waiting))
+            waiting = []
+        waiting.append(passage.tokens)
+    if waiting:
+        yield Passage(np.hstack(waiting))
 
 
 def _divided(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:

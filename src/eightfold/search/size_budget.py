@@ -79,8 +79,7 @@ _Picks = dict[_Unit, int]
 
 
 def within_size(
-    pipelines: Sequence[Pipeline],
-    config: QuantConfig,
+    sources: Sequence[tuple[Pipeline, QuantConfig]],
     max_bytes: int,
     float_bytes: int | None = None,
 ) -> list[Sized]:
@@ -92,13 +91,14 @@ def within_size(
     Raises:
         ConfigError: If no files are that small. It gives the smallest share that can be met.
     """
-    graphs = [_Graph(pipeline, config) for pipeline in pipelines]
+    graphs = [_Graph(pipeline, config) for pipeline, config in sources]
     units = [unit for graph in graphs for unit in graph.units]
     smallest = dict.fromkeys(units, 0)
     floor = sum(graph.build(smallest, PLAIN.effort).size for graph in graphs)
     if floor > max_bytes:
-        whole = float_bytes or sum(source_bytes(each.source.model) for each in pipelines)
-        raise ConfigError(_too_small(max_bytes / whole, floor / whole, bool(units), config.target))
+        whole = float_bytes or sum(source_bytes(each.source.model) for each, _ in sources)
+        target = sources[0][1].target
+        raise ConfigError(_too_small(max_bytes / whole, floor / whole, bool(units), target))
     spare = max_bytes - floor - sum(graph.allowance for graph in graphs)
     gains = dict.fromkeys(units, 1.0)
     if 0 < spare < sum(unit.options[-1].size - unit.options[0].size for unit in units):

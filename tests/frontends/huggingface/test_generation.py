@@ -169,6 +169,29 @@ def test_a_model_that_strays_gets_blocks_where_they_help_most(loaded, quantized,
     assert ef.quantize(loaded("llama"), config=result.config).model == result.model
 
 
+def test_a_size_budget_gives_a_smaller_folder_that_generates(loaded, quantized, tmp_path):
+    kind = "llama"
+
+    def size(folder):
+        return sum(file.stat().st_size for file in folder.glob("onnx/*"))
+
+    most = 0.9 * size(quantized(kind)[1]) / loaded(kind).model.float_bytes
+    result = ef.tune(loaded(kind), TEXTS, max_size=most)
+    result.save(tmp_path / "small")
+    assert 0.9 * most < size(tmp_path / "small") / loaded(kind).model.float_bytes <= most
+    assert kernels(result)["MatMulNBits"] and result.check.generation.kl_divergence < 0.05
+    assert ef.quantize(loaded(kind), TEXTS, config=result.config).model == result.model
+    folder = tmp_path / "small"
+    assert in_transformers_js(folder, "AutoModelForCausalLM") == greedy(folder)[0]
+
+
+def test_tuning_gives_up_speed_until_the_budget_is_met(loaded):
+    easy = ef.tune(loaded("llama"), TEXTS, min_sqnr=10)
+    hard = ef.tune(loaded("llama"), TEXTS, min_sqnr=easy.sqnr + 1.5)
+    assert easy.met_budget and len(easy.trials) == 1 and not kernels(easy)["MatMulNBits"]
+    assert hard.met_budget and hard.sqnr > easy.sqnr + 1.5 and kernels(hard)["MatMulNBits"]
+
+
 def test_a_rule_may_name_a_layer_of_either_graph(loaded, quantized):
     config = ef.QuantConfig()
     config.add_name_config("encoder.block.0.layer.1.*")
