@@ -11,6 +11,7 @@ from eightfold import __version__
 from eightfold.config.rules import INNER, Scope
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.conditions import Condition
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.lowering.elementwise import cast
 from eightfold.frontends.keras.registry import OPERATIONS
 from eightfold.frontends.keras.signature import Signature, names_for
@@ -50,7 +51,7 @@ class Lowered:
         """Whether `node` only transposes, reshapes or zero-pads a tensor inside a layer."""
         call = self.owners.get(node)
         is_main = call is not None and name_of(node).rpartition("/")[2].startswith(
-            internals.users_name(call.operation).rpartition("/")[2]
+            sources.users_name(call.operation).rpartition("/")[2]
         )
         if node.op_type == "Pad":
             fill = constant_of(input_of(node, 2))
@@ -138,7 +139,7 @@ def _named_graph_outputs(tracer: Tracer) -> dict[str, ir.Value]:
     graph = internals.graph_of(tracer.model)
     has_names = graph is not None and not isinstance(tracer.outputs, Mapping)
     preferred = graph.output_names if has_names else names_for(tracer.outputs, "output")
-    preferred = [name.replace(internals.SLASH, "/") for name in preferred]
+    preferred = [name.replace(sources.SLASH, "/") for name in preferred]
     names, outputs = Names(), dict[str, ir.Value]()
     batch: Any = tracer.builder.batch
     named = zip(preferred, keras.tree.flatten(tracer.outputs), strict=True)
@@ -199,9 +200,9 @@ def _assign_layer_scopes(lowered: Lowered) -> None:
                     entries.setdefault((call, node), {})[index] = int(point.partition(":")[2])
 
     def scope(call: Call, node: ir.Node | None = None) -> Scope:
-        operation = internals.source_of(call.operation)
+        operation = sources.source_of(call.operation)
         types = [cls.__name__ for cls in type(operation).__mro__[:-1]]
-        name = internals.users_name(operation)
+        name = sources.users_name(operation)
         names, found = [call.path or name, name], {}
         if node is not None:
             found = entries.get((call, node), {})
@@ -212,7 +213,7 @@ def _assign_layer_scopes(lowered: Lowered) -> None:
                 types.append("Gemm")
             elif node.op_type == "MatMul":  # A rule for an attention layer covers its MatMuls.
                 found = {0: INNER, 1: INNER} | found
-        return Scope(tuple(names), tuple(types), internals.source_of(lowered.original(call)), found)
+        return Scope(tuple(names), tuple(types), sources.source_of(lowered.original(call)), found)
 
     root = lowered.tracer.calls[0]
     for node in lowered.graph.graph:

@@ -15,6 +15,7 @@ from typing import Any
 import keras
 
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.keras2 import sources
 
 OWN_CALL = "_own_call"
 """The attribute for a copied layer's `call`, if the class's `call` refers to the original."""
@@ -38,7 +39,7 @@ def reaches(item: Any, model: Any) -> bool:
 
 
 def _copier_for(model: Any, share_weights: bool) -> "Copier":
-    if not internals.is_twin(model):
+    if not sources.is_twin(model):
         return Copier(model, share_weights)
     from eightfold.frontends.keras.keras2.copying import TwinCopier  # This imports TensorFlow.
 

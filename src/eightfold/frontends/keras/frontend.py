@@ -23,6 +23,7 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.checking import samples_of
 from eightfold.frontends.keras.export import lower
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.loading import load, naming_the_file
 from eightfold.frontends.keras.preprocessing import has_tokenizer, tokenized
 from eightfold.frontends.keras.qat import controls
@@ -50,7 +51,7 @@ class KerasFrontend(TrainingFrontend):
             raise ModelError(f"Expected a Keras model, not a {type(model).__name__}.")
         if not is_model(model):
             raise ModelError(f"{model.name!r} is a single layer. Wrap it in keras.Sequential.")
-        if internals.is_keras2(model):
+        if sources.is_keras2(model):
             from eightfold.frontends.keras.keras2.qat import opened  # This imports TensorFlow.
 
             return opened(model)
@@ -93,7 +94,7 @@ class KerasFrontend(TrainingFrontend):
     def describe(self, item: Any) -> Selector | None:
         if not isinstance(item, type):
             is_named = isinstance(item, keras.Operation) or is_layer(item)
-            return Selector(internals.users_name(item), item) if is_named else None
+            return Selector(sources.users_name(item), item) if is_named else None
         module = item.__module__
         if internals.is_built_in(item):
             module = f"{module.partition('.')[0]}.layers"
@@ -177,9 +178,7 @@ def _input_names_in_batch(item: Any) -> list[Any]:
 
 
 def _weight_checksums(model: Any) -> list[int]:
-    weights = (
-        internals.source_of(model).get_weights() if internals.is_twin(model) else model.weights
-    )
+    weights = sources.source_of(model).get_weights() if sources.is_twin(model) else model.weights
     return [zlib.crc32(as_array(weight).tobytes()) for weight in weights]
 
 

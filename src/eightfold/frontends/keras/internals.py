@@ -1,8 +1,8 @@
 """Wraps every private Keras API that Eightfold needs.
 
 No other module imports `keras.src`, touches a private attribute of a Keras object, or depends on
-the version of Keras, except `keras2/internals.py`, which does the same for `tf_keras`. The
-functions here that read a model's structure take the models of both.
+the version of Keras, except `keras2/internals.py` and `keras2/sources.py`, which do the same for
+`tf_keras`. The functions here that read a model's structure take the models of both.
 """
 
 import functools
@@ -28,6 +28,8 @@ from keras.src.ops.symbolic_arguments import SymbolicArguments
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.utils import naming, python_utils
 from keras.src.utils.tracking import Tracker
+
+from eightfold.frontends.keras.keras2 import sources
 
 __all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
 
@@ -58,45 +60,6 @@ _DEFERRED_BUILDS = "serialization_deferred_build_state"  # Keras has this key si
 _LIBRARIES = "eightfold jax jaxlib keras numpy optree tensorflow tf_keras torch".split()
 _FLOAT32 = keras.DTypePolicy("float32")
 _patch_lock = threading.RLock()
-ORIGIN = "_origin"
-"""The attribute in which the twin of a Keras 2 layer keeps that layer."""
-
-
-SLASH = "_-_"
-"""Stands for a slash in the name of a Keras 2 layer, since Keras 3 refuses slashes."""
-
-
-def users_name(operation: Any) -> str:
-    return str(operation.name).replace(SLASH, "/")
-
-
-def is_keras2(item: Any) -> bool:
-    """Whether `item` is a layer or a model of `tf_keras`."""
-    tf_keras = sys.modules.get("tf_keras")
-    return tf_keras is not None and isinstance(item, tf_keras.layers.Layer)
-
-
-def is_twin(operation: Any) -> bool:
-    return ORIGIN in vars(operation)
-
-
-def source_of(operation: Any) -> Any:
-    """The Keras 2 layer that `operation` is the twin of, or else `operation` itself."""
-    return vars(operation)[ORIGIN].layer if is_twin(operation) else operation
-
-
-def twin_behind(model: Any) -> Any:
-    """The twin that holds a Keras 2 QAT model's quantizers, or else `model` itself."""
-    return model._hook.twin if hasattr(model, "_hook") else model
-
-
-class CallbackOfKeras2:
-    """The methods that Keras 2 needs of a callback with no work to do for each batch."""
-
-    def _implements_train_batch_hooks(self) -> bool:
-        return False
-
-    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
 
 def children_of(operation: Any) -> list[Any]:
@@ -105,7 +68,7 @@ def children_of(operation: Any) -> list[Any]:
         return [op for op in operation.operations if not isinstance(op, keras.layers.InputLayer)]
     if isinstance(operation, keras.Model):
         return list(operation.layers)
-    if isinstance(operation, keras.Layer) or is_keras2(operation):
+    if isinstance(operation, keras.Layer) or sources.is_keras2(operation):
         layers = operation._flatten_layers(include_self=False, recursive=False)
         return [layer for layer in layers if type(layer).__name__ != "InputLayer"]
     return []
@@ -113,8 +76,8 @@ def children_of(operation: Any) -> list[Any]:
 
 def graph_of(model: Any) -> Any:
     """The Functional model that holds the inputs and outputs, if there is one."""
-    if is_keras2(source := model and source_of(model)):
-        return source if getattr(source, "_is_graph_network", False) else None
+    if sources.is_keras2(source := model and sources.source_of(model)):
+        return source if sources.is_functional(source) else None
     if isinstance(model, keras.Sequential):
         return model._functional
     return model if isinstance(model, Functional) else None
@@ -124,8 +87,8 @@ def calls_of(functional: Any) -> list[tuple[Any, list[Any], list[Any]]]:
     """The graph's calls in the order in which they run: each operation, its inputs and outputs."""
     by_depth = functional._nodes_by_depth
     nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
-    if is_keras2(functional):
-        return [(node.layer, node.keras_inputs, keras.tree.flatten(node.outputs)) for node in nodes]
+    if sources.is_keras2(functional):
+        return [sources.call_of(node) for node in nodes]
     return [(node.operation, node.input_tensors, node.outputs) for node in nodes]
 
 
@@ -158,7 +121,9 @@ def is_plain_object(item: Any) -> bool:
 
 
 def may_change_in_a_call(item: Any) -> bool:
-    return isinstance(item, keras.Layer | Tracker) or is_keras2(item) or is_plain_object(item)
+    return (
+        isinstance(item, keras.Layer | Tracker) or sources.is_keras2(item) or is_plain_object(item)
+    )
 
 
 def layers_in(model: Any) -> list[Any]:
@@ -206,31 +171,21 @@ def copy_tracker(container: Any, clone: Any, copy: Callable[[Any], Any]) -> None
 
 
 def declared_inputs(functional: Any) -> Any:
-    if not is_keras2(functional):
-        return functional._inputs_struct
-    # A Sequential model without an Input has only noted the batch size of its first call.
-    has_own_batch = getattr(functional, "_has_explicit_input_shape", True)
-
-    def declared(tensor: Any) -> Any:
-        shape = (tensor.shape[0] if has_own_batch else None, *tensor.shape[1:])
-        name = tensor._keras_history.layer.name.replace("/", SLASH)
-        return keras.Input(batch_shape=shape, dtype=tensor.dtype.name, name=name)
-
-    return keras.tree.map_structure(declared, functional._nested_inputs)
+    if sources.is_keras2(functional):
+        return sources.declared_inputs(functional)
+    return functional._inputs_struct
 
 
 def built_shapes(model: Any) -> Any:
     """The input shapes that a subclassed model was built for, if it takes one argument."""
-    if is_twin(model):
-        specs, _ = source_of(model).save_spec() or ([None], None)
-        shapes = keras.tree.map_structure(lambda x: x and x.shape.rank and tuple(x.shape), specs)
-        return shapes[0] if len(shapes) == 1 else None
+    if sources.is_twin(model):
+        return sources.built_shapes(sources.source_of(model))
     shapes = list((model._build_shapes_dict or {}).values())
     return shapes[0] if len(shapes) == 1 else None
 
 
 def input_name(tensor: Any) -> str:
-    return users_name(tensor._keras_history.operation)
+    return sources.users_name(tensor._keras_history.operation)
 
 
 def training_flag() -> bool | None:
@@ -250,13 +205,9 @@ def load_model(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) 
         return keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=safe_mode)
 
 
-def keras2_lambda(config: Mapping[str, Any], name: str) -> Any:
-    """The Lambda layer of a Keras 2 config, whose bytecode this loads."""
-    if config["function_type"] != "lambda":
-        function = keras.saving.get_registered_object(config["function"])
-    else:
-        function = python_utils.func_load(config["function"], globs={"K": keras.ops})
-    return keras.layers.Lambda(function, arguments=config.get("arguments"), name=name)
+def function_from_bytecode(stored: Any, namespace: Mapping[str, Any]) -> Any:
+    """The function of a saved Lambda layer, with `namespace` as its globals."""
+    return python_utils.func_load(stored, globs=namespace)
 
 
 def snake_case(class_name: str) -> str:

@@ -17,6 +17,7 @@ from eightfold.errors import EightfoldError, ModelError
 from eightfold.files import read_head
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.failures import FAILS_IN_KERAS
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.keras2.files import config_in_folder, load_keras2, stored_config
 from eightfold.frontends.keras.qat.model import QatModel, preparation_of
 
@@ -67,7 +68,7 @@ def load(path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> Any
                 raise ModelError("it is an HDF5 file, so Keras 3 needs it to be named .h5")
             else:
                 model = internals.load_model(path, custom_objects, compile, safe_mode)
-        if not internals.is_keras2(model):
+        if not sources.is_keras2(model):
             _refuse_huge_inputs(model)
         _FILES[model] = path
         return model

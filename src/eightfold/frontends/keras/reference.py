@@ -15,6 +15,7 @@ from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.copying import copy_model
 from eightfold.frontends.keras.failures import first_line
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.precision import exact_products, uncompiled
 from eightfold.frontends.keras.signature import Signature
 from eightfold.frontends.keras.tensor import as_array
@@ -40,7 +41,7 @@ class Reference:
 
 def built(model: Any, signature: Signature) -> Any:
     """The model, or a built copy of it if its first call has yet to create some weights."""
-    if internals.is_twin(model) or (model.built and internals.graph_of(model) is not None):
+    if sources.is_twin(model) or (model.built and internals.graph_of(model) is not None):
         return model
     has_weights = model.built and bool(model.weights)
     if has_weights and all(layer.built for layer in internals.layers_in(model)):
@@ -87,7 +88,7 @@ def untouched(model: Any) -> Iterator[None]:
 def _mutable_containers_in(model: Any) -> Iterator[Any]:
     """Each layer's attributes, and the lists, dicts, sets and plain objects among them."""
     seen, waiting = {}, [layer for _, layer in walk(model)]
-    waiting += [internals.source_of(model)]
+    waiting += [sources.source_of(model)]
     while waiting:
         if id(item := internals.unwrapped(waiting.pop())) in seen:
             continue

@@ -36,9 +36,10 @@ def register_lowering(layer_class: type, lowering: Lowering | None = None) -> An
 
 def lowering_for(layer: Any) -> Lowering | None:
     """The lowering of the layer's class, or of a base class whose `call` it still uses."""
-    from eightfold.frontends.keras import internals  # `import eightfold` must not import Keras.
+    # `import eightfold` must not import Keras.
+    from eightfold.frontends.keras.keras2 import sources
 
-    if (source := internals.source_of(layer)) is not layer and (entry := lowering_for(source)):
+    if (source := sources.source_of(layer)) is not layer and (entry := lowering_for(source)):
         return functools.wraps(entry)(lambda _, *args, **kwargs: entry(source, *args, **kwargs))
     for cls in type(layer).__mro__:
         if cls in LAYERS:

@@ -7,6 +7,7 @@ import keras
 
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.tensor import builder_of
 from eightfold.graph.editing import Names
 
@@ -21,7 +22,7 @@ def states_of(model: Any) -> Iterator[tuple[str, Any, Any]]:
             variables = keras.tree.flatten(layer.states)
             letters = "hc" if len(variables) <= 2 else range(len(variables))
             for letter, variable in zip(letters, variables, strict=False):
-                yield names.fresh(f"{internals.users_name(layer)}_state_{letter}"), layer, variable
+                yield names.fresh(f"{sources.users_name(layer)}_state_{letter}"), layer, variable
 
 
 def with_states(

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.keras2 import sources as keras2
 
-source_of, users_name = internals.source_of, internals.users_name
+source_of, users_name = keras2.source_of, keras2.users_name
 
 
 @dataclass(eq=False, repr=False)
@@ -27,7 +28,7 @@ def class_of(operation: Any) -> str:
 
 
 def is_layer(item: Any) -> bool:
-    return isinstance(item, keras.Layer) or internals.is_keras2(item)
+    return isinstance(item, keras.Layer) or keras2.is_keras2(item)
 
 
 def is_model(item: Any) -> bool:

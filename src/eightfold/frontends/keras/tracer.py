@@ -15,6 +15,7 @@ import keras
 from eightfold.errors import EightfoldError, ModelError
 from eightfold.frontends.keras import failures, internals, lowering
 from eightfold.frontends.keras.calls import Interceptor, Tap, no_tap, opened, own_call, tapped
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.registry import OPERATIONS, lowering_for
 from eightfold.frontends.keras.signature import Shapes, Signature
 from eightfold.frontends.keras.tables import tables_sliceable
@@ -46,7 +47,7 @@ class Call:
     def path(self) -> str:
         # A replacement that calls the layer that it replaces adds no level.
         operations = dict.fromkeys(call.operation for call in self.chain())
-        return "/".join(map(internals.users_name, operations))
+        return "/".join(map(sources.users_name, operations))
 
     def chain(self) -> list[Call]:
         """The calls from the outside in, without that of the model itself."""
@@ -277,7 +278,7 @@ class Tracer(Interceptor):
         return OPERATIONS[name](*args, **kwargs)
 
     def _bridged(self) -> AbstractContextManager[None]:
-        if keras.backend.backend() != "tensorflow" and not internals.is_twin(self.model):
+        if keras.backend.backend() != "tensorflow" and not sources.is_twin(self.model):
             return nullcontext()
         from eightfold.frontends.keras.tensorflow_code import bridge
 
@@ -306,7 +307,7 @@ def _described(call: Call) -> str:
 def _with_known_keywords(entry: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a lowering with only the keywords it declares: most ignore `training` and masks."""
     parameters = inspect.signature(entry).parameters.values()
-    called = internals.source_of(layer) if hasattr(layer, "runs_in_tensorflow") else layer
+    called = sources.source_of(layer) if hasattr(layer, "runs_in_tensorflow") else layer
     given = inspect.signature(own_call(called)).bind(*args, **kwargs).arguments
     names = {parameter.name for parameter in parameters}
     is_context = {name: name == "training" or name.endswith("mask") for name in given}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.copying import Copier
-from eightfold.frontends.keras.keras2 import internals as keras2
+from eightfold.frontends.keras.keras2 import internals as keras2, sources
 from eightfold.frontends.keras.keras2.twins import Origin
 
 
@@ -17,7 +17,7 @@ class TwinCopier(Copier):
 
     def __init__(self, model: Any, share_weights: bool) -> None:
         super().__init__(model, share_weights)
-        source = internals.source_of(model)
+        source = sources.source_of(model)
         self._parts |= {id(part) for part in (*internals.layers_in(source), *source.weights)}
 
     def _make_copy(self, item: Any) -> Any:

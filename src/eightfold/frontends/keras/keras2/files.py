@@ -18,7 +18,7 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
-from eightfold.frontends.keras.keras2 import QAT_CLASS
+from eightfold.frontends.keras.keras2 import QAT_CLASS, sources
 from eightfold.frontends.keras.keras2.functions import FUNCTIONS, ON_SIZES, short_name
 from eightfold.frontends.keras.keras2.graphs import OP_LAYERS, Entry, ModelBuilder
 from eightfold.frontends.keras.keras2.layers import NeedsKeras2, TimeMajor, weights_in_order
@@ -237,7 +237,7 @@ def _numbered(stem: str, position: int, datasets: Mapping[str, Any]) -> str:
 def _assign(layer: Any, variables: Sequence[Any], stored: Sequence[Array]) -> None:
     if [tuple(x.shape) for x in variables] != [x.shape for x in stored]:
         raise NeedsKeras2(
-            f"its layer {internals.users_name(layer)!r} has weights of the shapes "
+            f"its layer {sources.users_name(layer)!r} has weights of the shapes "
             f"{[x.shape for x in stored][:8]}, and its config asks for "
             f"{[tuple(x.shape) for x in variables][:8]}"
         )

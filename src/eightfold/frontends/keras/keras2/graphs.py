@@ -14,7 +14,6 @@ import keras
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.failures import first_line
-from eightfold.frontends.keras.internals import SLASH
 from eightfold.frontends.keras.keras2.functions import (
     FUNCTIONS,
     ON_SIZES,
@@ -22,6 +21,7 @@ from eightfold.frontends.keras.keras2.functions import (
     short_name,
 )
 from eightfold.frontends.keras.keras2.layers import NeedsKeras2, call_arguments, standard_layer
+from eightfold.frontends.keras.keras2.sources import SLASH
 
 OP_LAYERS = ("TFOpLambda", "SlicingOpLambda")
 _CONSTANT = "_CONSTANT_VALUE"
@@ -55,7 +55,7 @@ class ModelBuilder:
         if kind in ("Functional", "Model"):  # A subclass may have a `call` of its own.
             return _Network(self, config).model()
         if kind == "Lambda":
-            return internals.keras2_lambda(config, config["name"].replace("/", SLASH))
+            return _lambda(config, config["name"].replace("/", SLASH))
         return standard_layer(kind, config, self.make)
 
     def _sequential(self, entry: Entry) -> Any:
@@ -246,3 +246,12 @@ def _as_layer_output(call: _Call, name: str | None) -> Any:
         return {"ellipsis": True} if part is ... else part
 
     return TensorFlowFunction(json.dumps(encoded(call)), name=name)(tensors)
+
+
+def _lambda(config: Mapping[str, Any], name: str) -> Any:
+    """The Lambda layer of a Keras 2 config, whose bytecode this loads."""
+    if config["function_type"] != "lambda":
+        function = keras.saving.get_registered_object(config["function"])
+    else:
+        function = internals.function_from_bytecode(config["function"], {"K": keras.ops})
+    return keras.layers.Lambda(function, arguments=config.get("arguments"), name=name)

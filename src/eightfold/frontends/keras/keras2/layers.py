@@ -10,7 +10,8 @@ import keras
 from keras import ops
 
 from eightfold.errors import ModelError
-from eightfold.frontends.keras.internals import SLASH, layers_in
+from eightfold.frontends.keras.internals import layers_in
+from eightfold.frontends.keras.keras2.sources import SLASH
 
 _log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ import tf_keras
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, ModelError
 from eightfold.frontends.keras import internals
-from eightfold.frontends.keras.keras2 import QAT_CLASS, internals as keras2
+from eightfold.frontends.keras.keras2 import QAT_CLASS, internals as keras2, sources
 from eightfold.frontends.keras.keras2.twins import Block, Hook, routed, twin_of, twins_in
 from eightfold.frontends.keras.qat.model import (
     preparation_of,
@@ -59,9 +59,9 @@ def require_trainable(config: Settings | None = None) -> None:
 
 def as_keras2_model(twin: Any) -> Any:
     """Turn the private Keras 2 copy behind a QAT twin into a QAT model, in place."""
-    model = internals.source_of(twin)
+    model = sources.source_of(twin)
     for each in twins_in(twin):
-        vars(internals.source_of(each))["call"] = Hook(each).as_call()
+        vars(sources.source_of(each))["call"] = Hook(each).as_call()
     hook = _ModelHook(twin)
     vars(model).update(call=hook.as_call(), _hook=hook)
     shared = {id(keras2.in_full_precision(weight)) for weight in model.weights}
@@ -97,7 +97,7 @@ class _ModelHook(Hook):
             refresh(self.twin)
         for twin in twins_in(self.twin):
             for layer in [twin] if isinstance(twin, Block) else internals.layers_in(twin):
-                internals.set_trainable_flag(layer, internals.source_of(twin).trainable)
+                internals.set_trainable_flag(layer, sources.source_of(twin).trainable)
         # While it writes a SavedModel, Keras puts traced functions in place of our hooks.
         with routed(self.twin):
             return super().run(*args, **kwargs)

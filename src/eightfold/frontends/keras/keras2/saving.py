@@ -10,7 +10,7 @@ import tf_keras
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.copying import copy_model
-from eightfold.frontends.keras.keras2 import internals as keras2
+from eightfold.frontends.keras.keras2 import internals as keras2, sources
 from eightfold.frontends.keras.keras2.files import refuse_code
 from eightfold.frontends.keras.keras2.qat import LIVE_MODELS, Keras2QatModel
 from eightfold.frontends.keras.keras2.twins import twin_of
@@ -53,7 +53,7 @@ def load_qat(
             raise
     twin, stored = copy_model(live), json.loads(config["config"]["qat"])
     switch(twin, stored["enabled"], *stored["frozen"])
-    return _with_weights(internals.source_of(twin), path)
+    return _with_weights(sources.source_of(twin), path)
 
 
 def _loaded(

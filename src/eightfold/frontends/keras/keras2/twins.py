@@ -23,7 +23,7 @@ from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import interceptor_of, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel
-from eightfold.frontends.keras.keras2 import internals as keras2
+from eightfold.frontends.keras.keras2 import internals as keras2, sources
 from eightfold.frontends.keras.keras2.layers import (
     NeedsKeras2,
     call_arguments,
@@ -76,12 +76,12 @@ def _resized_at_inference(layer: Any, images: Any) -> Any:
 
 
 def origin_of(twin: Any) -> Origin:
-    origin: Origin = vars(twin)[internals.ORIGIN]
+    origin: Origin = vars(twin)[sources.ORIGIN]
     return origin
 
 
 def twins_in(model: Any) -> list[Any]:
-    return [layer for _, layer in walk(model) if internals.is_twin(layer)]
+    return [layer for _, layer in walk(model) if sources.is_twin(layer)]
 
 
 def twin_of(model: Any) -> Any:
@@ -111,7 +111,7 @@ def _twin_of(layer: Any, made: dict[int, Any]) -> Any:
                 internals.share_storage(ours, keras2.in_full_precision(theirs))
             else:
                 ours.assign(theirs.numpy())
-        vars(twin)[internals.ORIGIN] = Origin(layer, _instance_call(layer), states)
+        vars(twin)[sources.ORIGIN] = Origin(layer, _instance_call(layer), states)
         made[id(layer)] = twin
     return made[id(layer)]
 
@@ -169,7 +169,7 @@ def _without_training_keys(config: Any) -> Any:
 def _block_twin(layer: Any, parts: list[Any]) -> tuple[Any, list[tuple[Any, Any]]]:
     is_half = layer.compute_dtype in ("float16", "bfloat16")
     twin = _block_class(type(layer).__name__)(
-        name=layer.name.replace("/", internals.SLASH),
+        name=layer.name.replace("/", sources.SLASH),
         dtype=layer.dtype_policy.name if is_half else "float32",
         trainable=layer.trainable,
     )
@@ -242,7 +242,7 @@ class Hook(CopiedWithModel):
 
     def __init__(self, twin: Any, thread: int | None = None) -> None:
         self.twin, self.thread = twin, thread
-        self.replaced = vars(internals.source_of(twin)).get("call")
+        self.replaced = vars(sources.source_of(twin)).get("call")
 
     def as_call(self) -> Any:
         """The hook as a method if the layer's `call` is one, or a SavedModel would miscount."""
@@ -264,7 +264,7 @@ class Hook(CopiedWithModel):
         return own(*args, **kwargs)
 
     def _through_twin(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        names = keras2.argument_names(internals.source_of(self.twin))[1:]
+        names = keras2.argument_names(sources.source_of(self.twin))[1:]
         keywords = dict(zip(names, args, strict=False)) | kwargs
         inputs, keywords = call_arguments(self.twin, inputs, keywords)
         outputs = self.twin(inputs, **keywords)
@@ -282,7 +282,7 @@ def routed(block: Any) -> Iterator[None]:
     """Route this thread's calls of the block's layers to their twins, in the twins' precision."""
     with ExitStack() as stack:
         for twin in twins_in(block):
-            layer = internals.source_of(twin)
+            layer = sources.source_of(twin)
             if _hooked_to(layer) is not twin:
                 hook = Hook(twin, threading.get_ident())
                 stack.enter_context(_overridden(layer, {"call": hook.as_call()}))

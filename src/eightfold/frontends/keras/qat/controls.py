@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.copying import copy_model
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.qat.model import (
     preparation_of,
     quantizers_in,
@@ -46,7 +46,7 @@ def calibrated_on_noise(model: Any) -> Any:
     return clone
 
 
-class Freeze(keras.callbacks.Callback, internals.CallbackOfKeras2):
+class Freeze(keras.callbacks.Callback, sources.CallbackOfKeras2):
     """Calls `freeze` when `fit` reaches `epoch`, counted from 0, so that the weights can settle."""
 
     def __init__(
@@ -61,5 +61,5 @@ class Freeze(keras.callbacks.Callback, internals.CallbackOfKeras2):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if epoch >= self._epoch and not self._done:
-            freeze(internals.twin_behind(self.model), **self._options)
+            freeze(sources.twin_behind(self.model), **self._options)
             self._done = True

@@ -20,6 +20,7 @@ from eightfold.errors import ModelError, check_version
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import interceptor_of, training_step, walk
 from eightfold.frontends.keras.copying import CopiedWithModel, copy_model
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.qat.quantizers.activations import Group
 from eightfold.frontends.keras.qat.quantizers.base import QuantizerLayer, skipping_mismatches
 from eightfold.frontends.keras.qat.wiring import Wiring, describe_wiring, rebuild_wiring
@@ -359,7 +360,7 @@ def retrace(model: Any) -> None:
     """Recompile the train, test and predict functions, which bake in the quantizers' flags."""
     if keras.backend.backend() == "jax":
         importlib.import_module("jax").clear_caches()
-    model = internals.source_of(model)
+    model = sources.source_of(model)
     for step in ("train", "test", "predict"):
         if getattr(model, f"{step}_function", None) is not None:
             getattr(model, f"make_{step}_function")(force=True)

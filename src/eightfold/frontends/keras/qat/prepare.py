@@ -13,11 +13,11 @@ from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.data import Dataset, Source
 from eightfold.errors import ConfigError, EightfoldWarning, ModelError
-from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.assembly import Lowered
 from eightfold.frontends.keras.calls import OutputRecorder, counterparts, walk
 from eightfold.frontends.keras.checking import check_against_keras, samples_of
 from eightfold.frontends.keras.copying import copy_model
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.qat.convert import Found, in_float, trace_quantized
 from eightfold.frontends.keras.qat.layers import QuantizerLayers, TappedModel
 from eightfold.frontends.keras.qat.model import Preparation, QatModel, adopt, refuse_parts
@@ -45,7 +45,7 @@ class KerasTrainee(Trainee):
         if isinstance(source_model, QatModel):
             raise ModelError("The model is already a QAT model. Train it as it is.")
         refuse_parts(source_model)
-        if internals.is_twin(source_model):
+        if sources.is_twin(source_model):
             from eightfold.frontends.keras.keras2.qat import require_trainable
 
             require_trainable(config)
@@ -97,10 +97,10 @@ class KerasTrainee(Trainee):
         if self.calibration.dataset is not None:
             self._calibrate_users_quantizers(connector.draft)
         is_newer = preparation.repairs or self._tapped.taps.goes_further or connector.is_rewritten
-        if is_newer and not internals.is_twin(self._model):
+        if is_newer and not sources.is_twin(self._model):
             preparation.first_release = self._describe_v1_quantizers()
         adopt(self._model, preparation)
-        if not internals.is_twin(self._model):
+        if not sources.is_twin(self._model):
             return self._model
         from eightfold.frontends.keras.keras2.qat import as_keras2_model
 
@@ -141,7 +141,7 @@ class KerasTrainee(Trainee):
 
 def _users_layers(clone: Any, model: Any) -> dict[int, Any]:
     """Map the id of each layer that rules see in `clone` to that layer of the user's model."""
-    users, source_of = counterparts(clone, model), internals.source_of
+    users, source_of = counterparts(clone, model), sources.source_of
     return {id(source_of(x)): source_of(users[id(x)]) for _, x in walk(clone) if id(x) in users}
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 
 from eightfold.errors import ModelError
-from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import walk
 from eightfold.frontends.keras.checking import has_own_code
 from eightfold.frontends.keras.copying import reaches
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.precision import uncompiled
 from eightfold.frontends.keras.reference import untouched
 from eightfold.frontends.keras.signature import Signature
@@ -22,7 +22,7 @@ _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 def refuse_shared_variables(clone: Any, model: Any, signature: Signature) -> None:
     """Raise if `clone` still uses the original's variables, as through a class attribute."""
-    for cls in type(internals.source_of(model)).__mro__:
+    for cls in type(sources.source_of(model)).__mro__:
         for step in _STEPS:
             if reaches(vars(cls).get(step), model):
                 raise ModelError(
@@ -53,7 +53,7 @@ class _VariableReadRecorder(keras.StatelessScope):
         super().__init__()
         self._name, self._layers = model.name, {id(layer) for _, layer in walk(model)}
         self._weights = {id(weight) for weight in model.weights}
-        self._by_storage = {id(x.value): x for x in model.weights if internals.is_twin(model)}
+        self._by_storage = {id(x.value): x for x in model.weights if sources.is_twin(model)}
         self.found: tuple[Any, str] | None = None
 
     @contextmanager

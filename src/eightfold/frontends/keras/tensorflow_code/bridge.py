@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from eightfold.frontends.keras import internals
+from eightfold.frontends.keras.keras2 import sources
 from eightfold.frontends.keras.tensor import Builder, Size, Tensor, builder_of
 from eightfold.frontends.keras.tensorflow_code import sizes
 from eightfold.frontends.keras.tensorflow_code.groups import group_of
@@ -31,7 +32,7 @@ class Bridge:
         # Each TensorFlow tensor's value, by name: a traced tensor, a weight, an array or sizes.
         self._values: dict[str, Any] = {}
         # On another backend, only a Keras 2 model has variables that TensorFlow can read.
-        owner = model if keras.backend.backend() == "tensorflow" else internals.source_of(model)
+        owner = model if keras.backend.backend() == "tensorflow" else sources.source_of(model)
         self._weights = {id(x.handle): v for v in owner.variables for x in _tf_variables(v)}
 
     @property
