@@ -14,11 +14,11 @@ import numpy as np
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
-from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.coverage import Coverage
 from eightfold.frontends.eager.following import Following
 from eightfold.frontends.eager.framework import Framework, KnownById, Operation
-from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, from_bytes
+from eightfold.frontends.eager.loading import first_replicas_state, load_state
+from eightfold.frontends.eager.quantizers import RANGES, STEPS
 from eightfold.frontends.eager.router import Router
 from eightfold.frontends.eager.routes import Frame
 from eightfold.frontends.eager.signature import Signature
@@ -100,26 +100,7 @@ class Simulator(KnownById):
     def load(self, state: Mapping[str, Any]) -> None:
         """Load the quantizers of a state dict, replacing those that the model was prepared with."""
         self._follow_modules()
-        stored = to_numpy(state[QUANTIZERS])
-        # Checkpoint averaging turns the stored bytes into floats that are slightly off.
-        stored = (np.rint(stored) if stored.dtype.kind == "f" else stored).astype(np.uint8)
-        quantizers = from_bytes(stored)
-        edges = [edge for each in quantizers.activations for edge in each.edges]
-        missing = [name for name, index in edges if (name, index) not in self.taps.edges]
-        norms = (x.normalization for x in quantizers.weights)
-        missing += [name for name in norms if name and name not in self.taps.normalizations]
-        missing += [x.node for x in quantizers.weights if x.node not in self.taps.weights]
-        if missing:
-            raise ModelError(
-                f"The state has quantizers for {listing(dict.fromkeys(missing), 3)}, which this "
-                "model lacks. Load it into a model that was prepared from the same modules."
-            )
-        self.framework.keep(self.model, QUANTIZERS, stored, trains=False)
-        self.as_bytes = stored
-        for name in (RANGES, STEPS):
-            if name in state and (name != STEPS or math.prod(state[name].shape)):
-                array = to_numpy(self.framework.whole(state[name])).astype(np.float32)
-                self.framework.keep(self.model, name, array, trains=name == STEPS)
+        quantizers, self.as_bytes = load_state(self.framework, self.model, self.taps, state)
         self.use(quantizers)
 
     def forget_batches(self) -> None:
@@ -268,9 +249,7 @@ class Simulator(KnownById):
         self.framework.refuse_export()
         self.framework.while_compiling(self, "catch_up", self.framework.is_compiling())
         if training and not self._is_agreed and self.framework.has_replicas(self.model):
-            # Replicas may have been calibrated on different data shards, so all adopt rank 0's.
-            own = {name: to_numpy(self._tensor(name)) for name in (QUANTIZERS, RANGES)}
-            self.load(self.framework.from_first_replica(own))
+            self.load(first_replicas_state(self.framework, self.model))
             self._is_agreed = True
         xp, ranges = self.framework.xp, self._stored(RANGES)
         qparams, self._pass.seen, self._pass.rounded, self._pass.samples = [], {}, {}, 0
