@@ -229,6 +229,14 @@ class Framework(ABC):
     def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
         """Fake-quantize in float32, with a straight-through gradient except where it clips."""
 
+    def fuses_relu(self, x: Any) -> bool:
+        """Whether `fake_quantize_relu` is faster on `x` than a ReLU and then its quantizer."""
+        return False
+
+    def fake_quantize_relu(self, x: Any, scale: Any, highest: Any) -> Any:
+        """Fake-quantize the ReLU of `x`. Only a framework that `fuses_relu` needs this."""
+        raise NotImplementedError
+
     def overwrite(self, tensor: Any, value: Any) -> Any:
         """Write `value` as the result of an in-place op on `tensor`, as autograd needs."""
         return value

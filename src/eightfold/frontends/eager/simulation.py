@@ -308,15 +308,22 @@ class Simulator(KnownById):
         if points.logit is not None:
             operands = [self._fake_quantize_logit(operands[0], points.logit)]
         args = operation.with_operands(args, operands)
-        function = out_of_place or function
+        function, of_result = out_of_place or function, points.slots.get(RESULT, ())
         if points.weights is not None:
             result = self._layer(self._weights[points.weights], operation, args, function)
         elif points.shifted is not None and self._pass.frames[0].training:
             result = self._normalized(self._weights[points.shifted].shift, args, function)
+        elif operation.kind == "relu" and of_result and self._fuses_relu(args[0], of_result[0]):
+            result = self._fake_quantized(args[0], of_result[0], with_relu=True)
+            of_result = of_result[1:]
         else:
             result = function(*args)
-        result = self._rounded(result, points.slots.get(RESULT, ()))
+        result = self._rounded(result, of_result)
         return result if out_of_place is None else self.framework.overwrite(given, result)
+
+    def _fuses_relu(self, x: Any, at: int) -> bool:
+        is_learned = self.quantizers.ranges[self.quantizers.activations[at].range].step is not None
+        return not is_learned and self.framework.fuses_relu(x)
 
     def _with_rounded_input(self, node: str, operation: Operation, x: Any) -> Any:
         """Round a layer's input here if the route has skipped the op whose output it is."""
@@ -347,7 +354,7 @@ class Simulator(KnownById):
             self._pass.last = (at, given, x) if is_plain else None
         return x
 
-    def _fake_quantized(self, x: Any, at: int) -> Any:
+    def _fake_quantized(self, x: Any, at: int, with_relu: bool = False) -> Any:
         quantizer, parts = self.quantizers.activations[at], self._parts[at]
         xp, own = self.framework.xp, self.quantizers.ranges[quantizer.range]
         self._pass.rounded[quantizer.range] = True
@@ -358,7 +365,9 @@ class Simulator(KnownById):
             if "ceiling" in parts:
                 x = xp.minimum(x, xp.cast_like(parts["ceiling"] / shaped, x))
         if self._moves[quantizer.range] and own.tracking not in _UNTRACKED and 0 not in x.shape:
-            self._observe_min_max(xp.stop_gradient(x), gain, quantizer)
+            self._observe_min_max(xp.stop_gradient(x), gain, quantizer, with_relu)
+        if with_relu:
+            return self.framework.fake_quantize_relu(x, scale, highest)
         if own.step is None:
             return self.framework.fake_quantize(x, scale, lowest, highest)
         scale = scale if self._moves[quantizer.range] else xp.stop_gradient(scale)
@@ -372,7 +381,9 @@ class Simulator(KnownById):
             scale = scale * xp.exp(xp.as_float(self._tensor(STEPS)[step]))
         return scale, lowest, highest
 
-    def _observe_min_max(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
+    def _observe_min_max(
+        self, x: Any, gain: Any, quantizer: ActivationQuantizer, with_relu: bool
+    ) -> None:
         xp, seen = self.framework.xp, self._pass.seen
         if not seen:  # Later tensors may have merged the batch with other axes.
             self._pass.samples = x.shape[0] if x.ndim > 1 else 1
@@ -381,6 +392,8 @@ class Simulator(KnownById):
         else:  # Find the extremes of `x` times its smoothing scales, without forming the product.
             others = [axis for axis in range(x.ndim) if axis != quantizer.axis % x.ndim]
             span = xp.stack([end(end(x, others) * gain) for end in (xp.min, xp.max)])
+        if with_relu:
+            span = xp.maximum(span, 0)
         if (earlier := seen.get(quantizer.range)) is not None:
             span = xp.stack([xp.minimum(span[0], earlier[0]), xp.maximum(span[1], earlier[1])])
         seen[quantizer.range] = span

@@ -28,6 +28,7 @@ from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.torch import adapters, compiling, distributed
 from eightfold.frontends.torch.export import export
 from eightfold.frontends.torch.operations import Interceptor
+from eightfold.frontends.torch.rounding import RoundRectified, RoundStraightThrough, fuses_relu
 from eightfold.frontends.torch.state import full_precision, keeping
 
 _NO_DATA_PARALLEL = (
@@ -38,50 +39,6 @@ _NO_DATA_PARALLEL = (
 
 def _reduced(function: Any, x: Any, axis: Any = (), keepdims: bool = False) -> Any:
     return function(x, axis, keepdims)
-
-
-class _RoundStraightThrough(torch.autograd.Function):  # type: ignore[misc]
-    """Fake quantization, with a straight-through gradient for the values that it does not clip."""
-
-    @staticmethod
-    def forward(context: Any, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
-        steps, context.limits, context.inside = x.float() / scale, None, None
-        is_eager = not torch.compiler.is_compiling()
-        if x.is_cpu and is_eager:
-            lowest, highest = float(lowest), float(highest)  # Only scalars get the fast clamp.
-        if is_eager and not context.needs_input_grad[0]:
-            return steps.round_().clamp_(lowest, highest).mul_(scale).to(x.dtype)
-        if x.is_cpu and is_eager and steps.numel() and _is_inside(steps, lowest, highest):
-            return steps.round_().mul_(scale).to(x.dtype)  # Most batches clip nothing.
-        if x.is_cpu and is_eager and not _is_checkpointing():
-            context.limits = lowest - 0.5, highest + 0.5  # Here floats are faster than a mask.
-            context.save_for_backward(steps)
-        else:
-            # A block may be recomputed without this quantizer, so checkpointing must not count it.
-            context.inside = (steps > lowest - 0.5) & (steps < highest + 0.5)
-        return steps.round().clamp_(lowest, highest).mul_(scale).to(x.dtype)
-
-    @staticmethod
-    def backward(context: Any, gradient: Any) -> Any:
-        if context.limits is None:
-            return (
-                gradient if context.inside is None else gradient * context.inside,
-                None,
-                None,
-                None,
-            )
-        (steps,) = context.saved_tensors
-        inside = torch.ops.aten.hardtanh_backward(gradient.float(), steps, *context.limits)
-        return inside.to(gradient.dtype), None, None, None
-
-
-def _is_inside(steps: Any, lowest: float, highest: float) -> bool:
-    low, high = torch.aminmax(steps)
-    return bool(lowest - 0.5 < low and high < highest + 0.5)
-
-
-def _is_checkpointing() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # noqa: SLF001
 
 
 class Torch(Framework):
@@ -218,7 +175,12 @@ class Torch(Framework):
         return export(model, forward, signature, getattr(first, "device", None))
 
     def fake_quantize(self, x: Any, scale: Any, lowest: Any, highest: Any) -> Any:
-        return _RoundStraightThrough.apply(x, scale, lowest, highest)
+        return RoundStraightThrough.apply(x, scale, lowest, highest)
+
+    fuses_relu = staticmethod(fuses_relu)
+
+    def fake_quantize_relu(self, x: Any, scale: Any, highest: Any) -> Any:
+        return RoundRectified.apply(x, scale, float(highest))
 
     def overwrite(self, tensor: Any, value: Any) -> Any:
         return tensor.copy_(value)
