@@ -39,7 +39,7 @@ TABLES = {
     "calibration.observers": {},
     "keras_hub_models.hub_training": HUB,
     "keras_hub_models.hub_photos": HUB,
-    "modules.four_bits": {},
+    "distillation.four_bits": {},
     "gradients.gradient_rules": JAX,
     "keras_training.keras_fashion": TENSORFLOW,
     "modules.module_fashion": {},

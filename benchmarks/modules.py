@@ -4,7 +4,6 @@ import copy
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -182,75 +181,6 @@ def routes(data: Path) -> Iterator[Row]:
             "From ONNX": f"{sqnr(expected, found[1]):.1f}",
             "Latency, of that from ONNX": f"{times[0] / times[1]:.3f}",
         }
-
-
-def spliced(data: Path):
-    """Endless batches of two phrases joined. The 256 whole sentences are too few."""
-    sentences = [row["sentence"].split() for row in samples.table(data, "sst2_calibration")]
-    encode, rng = transformers.AutoTokenizer.from_pretrained(DISTILBERT), np.random.default_rng(0)
-
-    def phrase() -> list[str]:
-        words, length = sentences[rng.integers(len(sentences))], rng.integers(3, 9)
-        return words[rng.integers(max(len(words) - length, 0) + 1) :][:length]
-
-    while True:
-        texts = [" ".join(phrase() + phrase()) for _ in range(32)]
-        yield encode(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
-
-
-def four_bits(data: Path, count: int = 160) -> Iterator[Row]:
-    """Distilled from the float model, on words from sentences that the test does not have."""
-    model = distilbert(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
-    (train, _), (test, labels) = (sentiment(data, x) for x in ("sst2_calibration", "sst2_dev"))
-    texts = samples.sentences(data, "test", 800)  # These had no say in the choice of the recipe.
-    others = samples.tokenized(DISTILBERT, texts, list(test[0]))
-    parts = ([{name: x.numpy() for name, x in each.items()} for each in test], others)
-    nn = in_torch()
-    wanted, wanted_too = (np.concatenate([outputs(nn, model, x)[0] for x in xs]) for xs in parts)
-
-    def row(name: str, result) -> Row:
-        file = session(result)
-        found, found_too = (np.concatenate([file.run(None, x)[0] for x in xs]) for xs in parts)
-        return {
-            "File": name,
-            "SQNR": f"{sqnr(wanted, found):.1f}",
-            "Accuracy": f"{np.mean(found.argmax(1) == labels):.1%}",
-            "Labels as float": f"{np.mean(found.argmax(1) == wanted.argmax(1)):.1%}",
-            "SQNR on STS": f"{sqnr(wanted_too, found_too):.1f}",
-            "Changed on STS": str(np.sum(found_too.argmax(1) != wanted_too.argmax(1))),
-        }
-
-    def distilled(qat, rate: float, steps: int):
-        optimizer = torch.optim.Adam(qat.train().parameters(), rate)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        distance = torch.nn.functional.mse_loss
-        for batch in islice(spliced(data), steps):
-            with torch.no_grad():
-                taught = model(**batch, output_hidden_states=True)
-            found, is_real = qat(**batch, output_hidden_states=True), batch["attention_mask"] > 0
-            states = (each.hidden_states[-1][is_real] for each in (found, taught))
-            (distance(found.logits, taught.logits) + 10 * distance(*states)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-        return ef.convert(qat)
-
-    def with_fixed_matrices(qat):
-        """So few steps on the matrices would only spoil the codes that calibration has chosen."""
-        for parameter in qat.parameters():
-            parameter.requires_grad_(parameter.ndim < 2)
-        return qat
-
-    qat = ef.prepare_qat(model, train[:8])
-    yield row("8 bits, QAT at step 0", ef.convert(qat))
-    yield row("8 bits, QAT after 20 steps", distilled(with_fixed_matrices(qat), 1e-5, 20))
-    config = ef.QuantConfig(weight=ef.quanters.Auto(bits=4))
-    yield row("4-bit weights, `quantize`", ef.quantize(model, train[:8], config=config))
-    qat = ef.prepare_qat(model, train[:8], config=config, effort="high")
-    yield row("4-bit weights, high effort, at step 0", ef.convert(qat))
-    yield row(
-        f"4-bit weights, after {count} steps", distilled(with_fixed_matrices(qat), 6e-4, count)
-    )
 
 
 def ties(data: Path) -> Iterator[Row]:
