@@ -14,11 +14,11 @@ import numpy as np
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
-from eightfold.errors import ModelError, listing
 from eightfold.frontends.eager.coverage import Coverage
 from eightfold.frontends.eager.following import Following
 from eightfold.frontends.eager.framework import Framework, KnownById, Operation
-from eightfold.frontends.eager.quantizers import QUANTIZERS, RANGES, STEPS, from_bytes
+from eightfold.frontends.eager.loading import first_replicas_state, load_state
+from eightfold.frontends.eager.quantizers import RANGES, STEPS
 from eightfold.frontends.eager.router import Router
 from eightfold.frontends.eager.routes import Frame
 from eightfold.frontends.eager.signature import Signature
@@ -100,26 +100,7 @@ class Simulator(KnownById):
     def load(self, state: Mapping[str, Any]) -> None:
         """Load the quantizers of a state dict, replacing those that the model was prepared with."""
         self._follow_modules()
-        stored = to_numpy(state[QUANTIZERS])
-        # Checkpoint averaging turns the stored bytes into floats that are slightly off.
-        stored = (np.rint(stored) if stored.dtype.kind == "f" else stored).astype(np.uint8)
-        quantizers = from_bytes(stored)
-        edges = [edge for each in quantizers.activations for edge in each.edges]
-        missing = [name for name, index in edges if (name, index) not in self.taps.edges]
-        norms = (x.normalization for x in quantizers.weights)
-        missing += [name for name in norms if name and name not in self.taps.normalizations]
-        missing += [x.node for x in quantizers.weights if x.node not in self.taps.weights]
-        if missing:
-            raise ModelError(
-                f"The state has quantizers for {listing(dict.fromkeys(missing), 3)}, which this "
-                "model lacks. Load it into a model that was prepared from the same modules."
-            )
-        self.framework.keep(self.model, QUANTIZERS, stored, trains=False)
-        self.as_bytes = stored
-        for name in (RANGES, STEPS):
-            if name in state and (name != STEPS or math.prod(state[name].shape)):
-                array = to_numpy(self.framework.whole(state[name])).astype(np.float32)
-                self.framework.keep(self.model, name, array, trains=name == STEPS)
+        quantizers, self.as_bytes = load_state(self.framework, self.model, self.taps, state)
         self.use(quantizers)
 
     def forget_batches(self) -> None:
@@ -268,9 +249,7 @@ class Simulator(KnownById):
         self.framework.refuse_export()
         self.framework.while_compiling(self, "catch_up", self.framework.is_compiling())
         if training and not self._is_agreed and self.framework.has_replicas(self.model):
-            # Replicas may have been calibrated on different data shards, so all adopt rank 0's.
-            own = {name: to_numpy(self._tensor(name)) for name in (QUANTIZERS, RANGES)}
-            self.load(self.framework.from_first_replica(own))
+            self.load(first_replicas_state(self.framework, self.model))
             self._is_agreed = True
         xp, ranges = self.framework.xp, self._stored(RANGES)
         qparams, self._pass.seen, self._pass.rounded, self._pass.samples = [], {}, {}, 0
@@ -329,15 +308,22 @@ class Simulator(KnownById):
         if points.logit is not None:
             operands = [self._fake_quantize_logit(operands[0], points.logit)]
         args = operation.with_operands(args, operands)
-        function = out_of_place or function
+        function, of_result = out_of_place or function, points.slots.get(RESULT, ())
         if points.weights is not None:
             result = self._layer(self._weights[points.weights], operation, args, function)
         elif points.shifted is not None and self._pass.frames[0].training:
             result = self._normalized(self._weights[points.shifted].shift, args, function)
+        elif operation.kind == "relu" and of_result and self._fuses_relu(args[0], of_result[0]):
+            result = self._fake_quantized(args[0], of_result[0], with_relu=True)
+            of_result = of_result[1:]
         else:
             result = function(*args)
-        result = self._rounded(result, points.slots.get(RESULT, ()))
+        result = self._rounded(result, of_result)
         return result if out_of_place is None else self.framework.overwrite(given, result)
+
+    def _fuses_relu(self, x: Any, at: int) -> bool:
+        is_learned = self.quantizers.ranges[self.quantizers.activations[at].range].step is not None
+        return not is_learned and self.framework.fuses_relu(x)
 
     def _with_rounded_input(self, node: str, operation: Operation, x: Any) -> Any:
         """Round a layer's input here if the route has skipped the op whose output it is."""
@@ -368,7 +354,7 @@ class Simulator(KnownById):
             self._pass.last = (at, given, x) if is_plain else None
         return x
 
-    def _fake_quantized(self, x: Any, at: int) -> Any:
+    def _fake_quantized(self, x: Any, at: int, with_relu: bool = False) -> Any:
         quantizer, parts = self.quantizers.activations[at], self._parts[at]
         xp, own = self.framework.xp, self.quantizers.ranges[quantizer.range]
         self._pass.rounded[quantizer.range] = True
@@ -379,7 +365,9 @@ class Simulator(KnownById):
             if "ceiling" in parts:
                 x = xp.minimum(x, xp.cast_like(parts["ceiling"] / shaped, x))
         if self._moves[quantizer.range] and own.tracking not in _UNTRACKED and 0 not in x.shape:
-            self._observe_min_max(xp.stop_gradient(x), gain, quantizer)
+            self._observe_min_max(xp.stop_gradient(x), gain, quantizer, with_relu)
+        if with_relu:
+            return self.framework.fake_quantize_relu(x, scale, highest)
         if own.step is None:
             return self.framework.fake_quantize(x, scale, lowest, highest)
         scale = scale if self._moves[quantizer.range] else xp.stop_gradient(scale)
@@ -393,7 +381,9 @@ class Simulator(KnownById):
             scale = scale * xp.exp(xp.as_float(self._tensor(STEPS)[step]))
         return scale, lowest, highest
 
-    def _observe_min_max(self, x: Any, gain: Any, quantizer: ActivationQuantizer) -> None:
+    def _observe_min_max(
+        self, x: Any, gain: Any, quantizer: ActivationQuantizer, with_relu: bool
+    ) -> None:
         xp, seen = self.framework.xp, self._pass.seen
         if not seen:  # Later tensors may have merged the batch with other axes.
             self._pass.samples = x.shape[0] if x.ndim > 1 else 1
@@ -402,6 +392,8 @@ class Simulator(KnownById):
         else:  # Find the extremes of `x` times its smoothing scales, without forming the product.
             others = [axis for axis in range(x.ndim) if axis != quantizer.axis % x.ndim]
             span = xp.stack([end(end(x, others) * gain) for end in (xp.min, xp.max)])
+        if with_relu:
+            span = xp.maximum(span, 0)
         if (earlier := seen.get(quantizer.range)) is not None:
             span = xp.stack([xp.minimum(span[0], earlier[0]), xp.maximum(span[1], earlier[1])])
         seen[quantizer.range] = span
