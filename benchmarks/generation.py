@@ -75,7 +75,7 @@ def blocks(source: Path, to: Path, bits: int, size: int) -> None:
 
 def _rows(name: str, data: Path, folder: Path) -> Iterator[Row]:
     """All the tools start from one export, which is in none of their times."""
-    model, source = load_model(f"hf://{name}", trust=False), folder / "float.onnx"
+    model, source = load_model(Path(f"hf://{name}"), trust=False), folder / "float.onnx"
     ir.save(model.model.graph("model").model, source)
     own = samples.sentences(data, "calibration", 256)
     recipes = {

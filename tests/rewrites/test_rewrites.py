@@ -6,6 +6,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.algorithms.equalization import Equalize
+from eightfold.algorithms.per_token import SpreadOutliers
 from eightfold.algorithms.smoothquant import SmoothQuant
 from eightfold.backends import BACKENDS
 from eightfold.backends.onnxruntime.stems import UnrollStems
@@ -16,7 +17,7 @@ from eightfold.graph.control_flow import nested
 from eightfold.graph.inputs import inputs_of
 from eightfold.passes import run_passes
 from eightfold.pipeline import Pipeline
-from eightfold.quanters import Auto
+from eightfold.quanters import Auto, PerToken
 from eightfold.recipe import RECIPES
 from eightfold.rewrites.activations import FORMS
 from eightfold.rewrites.base import _BY_NAME, dump_rewrites, load_rewrites, replay
@@ -52,7 +53,10 @@ FIRING = {
         *("SmoothQuant", "rescale", "PatchesToMatMul", "multiply_patches", "SliceTokens"),
         *("select_token", "WeightScales", "UnflattenSoftmaxes", "unflatten_softmax"),
     },
-    "words": {"ShareTables", "rescale_table"},
+    "words": {
+        *("ShareTables", "rescale_table", "SpreadOutliers", "center", "rotate", "rotate_table"),
+        *("ScaleTokens", "normalize_tokens"),
+    },
 }
 SEEDS = {"images": 18, "patches": 8, "words": 4}
 
@@ -84,11 +88,11 @@ def interface(model):
     return [(x.name, x.type.tensor_type.elem_type, len(x.type.tensor_type.shape.dim)) for x in ends]
 
 
-def fired_in(family, seed):
+def fired_in(family, seed, config):
     """Check each step on one graph, and return the names of those that changed it."""
     model, x = random_model(family, seed)
     expected, before, fired = run_all(model, x[:3], fuse=False), model.graph, set()
-    for name, graph, rewrites in rewritten(model, x, CONFIGS[seed % len(CONFIGS)]):
+    for name, graph, rewrites in rewritten(model, x, config):
         fired |= {getattr(each, "form", each.name) for each in rewrites} | {
             x.name for x in rewrites
         }
@@ -110,6 +114,7 @@ def fired_in(family, seed):
 def eager(monkeypatch):
     """The passes take every chance, however little it gains."""
     set_constants(monkeypatch, SmoothQuant, limit_elsewhere=1, limit_with_mul=1, limit_if_folded=1)
+    set_constants(monkeypatch, SpreadOutliers, least_gain=0, quiet_noise=0)
     free = {"gate_price": 0, "mul_price": 0, "size_price": 0}
     set_constants(monkeypatch, Equalize, limit_with_operators=1, limit_if_folded=1, **free)
     for module in ("smoothquant", "equalization"):
@@ -118,7 +123,9 @@ def eager(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_pass_keeps_the_function_and_the_interface(family, eager):
-    fired = set().union(*(fired_in(family, seed) for seed in range(SEEDS[family])))
+    cases = [(seed, CONFIGS[seed % len(CONFIGS)]) for seed in range(SEEDS[family])]
+    cases += [(seed, ef.QuantConfig(PerToken())) for seed in range(3)]
+    fired = set().union(*(fired_in(family, *case) for case in cases))
     assert not FIRING[family] - fired
     assert not PLAN_ONLY & fired
 

@@ -59,14 +59,17 @@ class Reader:
         if isinstance(data, Mapping | Image.Image) or not isinstance(data, Iterable):
             raise DataError(f"The model takes a list of {self.noun}, not a {type(data).__name__}.")
         step = -(-len(data) // MOST_SAMPLES) if isinstance(data, Sized) else 1
-        count = 0
-        for count, item in enumerate(islice(data, 0, step * MOST_SAMPLES, step or 1), 1):
-            where = f"Sample {(count - 1) * step + 1}"
+        is_empty = True
+        for at, item in enumerate(islice(data, 0, step * MOST_SAMPLES, step or 1)):
+            where = f"Sample {at * step + 1}"
             if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Integral):
                 item = {self.keys[0]: item[0], "label": item[1]}
             label = self._class_of(item.get("label")) if isinstance(item, Mapping) else None
-            yield self.prepared(self._field_of(item, where), where), label
-        if not count:
+            content = self._field_of(item, where)
+            if not isinstance(content, str) or content.strip():  # A blank text may have no token.
+                is_empty = False
+                yield self.prepared(content, where), label
+        if is_empty:
             raise DataError(f"The data is empty. Pass some real {self.noun}.")
 
     def is_input(self, item: Any) -> bool:
