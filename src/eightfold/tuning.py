@@ -112,8 +112,8 @@ class TunedGenerativeModel(GenerativeModel, TunedModel):
             return budget.shortfall(_scores_of(tried.measured.found))
 
         def checkpoint() -> None:
+            limits.evaluations = len(objective.tried)
             limits.check()
-            limits.evaluations += 1
 
         objective = NearFloat(
             bench, lambda found: not any(budget.shortfall(_scores_of(found))), checkpoint
