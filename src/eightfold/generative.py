@@ -148,10 +148,7 @@ def _require_same_interface(loaded: Pretrained, decoder: ir.Model) -> None:
     inputs = {name_of(value) for value in decoder.graph.inputs}
     logits = next((x.shape for x in decoder.graph.outputs if x.name == "logits"), None)
     has_cache = any(name.startswith(PAST) for name in inputs)
-    kind, vocabulary = (
-        type(loaded.model).__name__,
-        loaded.model.get_output_embeddings().weight.shape[0],
-    )
+    kind, vocabulary = type(loaded.model).__name__, len(loaded.model.get_output_embeddings().weight)
     fits = has_cache and (ENCODER_STATES in inputs) == (len(loaded.parts) > 1)
     if not (fits and logits and logits[-1] == vocabulary):
         raise ModelError(

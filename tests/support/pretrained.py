@@ -57,7 +57,7 @@ def _whisper():
 
 
 def _t5():
-    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    sizes = {"d_model": 128, "d_kv": 64, "d_ff": 256, "num_layers": 1, "num_heads": 2}
     config = tf.T5Config(**TOKENS, **sizes, decoder_start_token_id=PAD)
     return tf.T5ForConditionalGeneration(config), tokenizer()
 

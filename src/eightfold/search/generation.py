@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from eightfold.config.resolution import Resolver
 from eightfold.config.rules import SingleLayerConfig
 from eightfold.data import Batch, Dataset
 from eightfold.data.dataset import GOLDEN_RATIO
-from eightfold.errors import ConfigError, listing
+from eightfold.errors import ConfigError, ModelError, listing
 from eightfold.evaluate.findings import Finding, main_sources, with_rules
 from eightfold.evaluate.generation import Generation, Generator, Passage, compare
 from eightfold.frontends.huggingface.folder import ENCODER
@@ -33,6 +34,8 @@ from eightfold.search.size_budget import within_size
 if TYPE_CHECKING:
     from eightfold.frontends.huggingface.frontend import Pretrained
     from eightfold.frontends.huggingface.samples import Sample
+
+_log = logging.getLogger(__name__)
 
 _RANKED_CALLS = 2
 _LEAST_CUT = 0.8  # A slower file must leave at most this share of the KL divergence.
@@ -195,7 +198,11 @@ class NearFloat:
     def rank(self, attempt: Tried) -> list[Finding]:
         config = self.bench.config_for(self.bench.loaded.parts[-1], attempt.config)
         attempt = replace(attempt, config=config)
-        return rank_layers(self._decoder.source, attempt, self._calls(), self.checkpoint)
+        try:
+            return rank_layers(self._decoder.source, attempt, self._calls(), self.checkpoint)
+        except ModelError as error:  # A failed measurement must not cost the user the files.
+            _log.info("The layers could not be ranked. %s", error)
+            return []
 
     def run(self, first: Tried, is_thorough: Callable[[Tried], bool]) -> Tried:
         """Search from `first`. The slowest remedies are tried only where `is_thorough` says so."""

@@ -100,7 +100,7 @@ def test_an_encoder_decoder_generates_in_transformers_js(folders, quantized):
     assert [x.name for x in graph.input][3:] == [*cache, "use_cache_branch"]
     branches = [attribute.g for node in graph.node for attribute in node.attribute]
     weights = [x for each in (graph, *branches) for x in each.initializer]
-    assert sum(x.data_type == x.INT8 and np.prod(x.dims) >= 1024 for x in weights) == 11
+    assert sum(x.data_type == x.INT8 and np.prod(x.dims) >= 4096 for x in weights) == 11
 
 
 def test_speech_from_sound_files(loaded, tmp_path):
@@ -183,6 +183,16 @@ def test_a_size_budget_gives_a_smaller_folder_that_generates(loaded, quantized, 
     assert ef.quantize(loaded(kind), TEXTS, config=result.config).model == result.model
     folder = tmp_path / "small"
     assert in_transformers_js(folder, "AutoModelForCausalLM") == greedy(folder)[0]
+
+
+def test_a_size_budget_covers_an_encoder_and_its_decoder_together(loaded, quantized):
+    whole = loaded("t5").model.float_bytes
+    size = sum(part.artifact.size() for part in quantized("t5")[0].parts.values()) / whole
+    with pytest.raises(ef.ConfigError, match="smallest max_size that can be met"):
+        ef.tune(loaded("t5"), TEXTS, max_size=0.1)
+    result = ef.tune(loaded("t5"), TEXTS, max_size=min(0.9 * size, 1))
+    assert result.size <= 0.9 * size and result.check.generation.kl_divergence < 0.05
+    assert any(kernels(part)["MatMulNBits"] for part in result.parts.values())
 
 
 def test_tuning_gives_up_speed_until_the_budget_is_met(loaded):
