@@ -100,6 +100,49 @@ def resnet50(path: Path) -> None:
     write(path, net, lambda net, x: net(x).logits, example, ["logits"])
 
 
+def efficientnet_b0(path: Path) -> None:
+    """timm's weights, with the blocks that their names and shapes imply."""
+    weights = load_file(hf_hub_download("timm/efficientnet_b0.ra_in1k", "model.safetensors"))
+    net, ops = torch.nn.Module(), torch.nn.functional
+    for key, value in weights.items():
+        net.register_buffer(key.replace(".", "_"), value)
+    blocks = sorted({key[:11] for key in weights if key.startswith("blocks.")})
+
+    def run(net, x):
+        def get(layer: str, *parts: str) -> list:
+            return [getattr(net, f"{layer}.{part}".replace(".", "_")) for part in parts]
+
+        def conv(x, layer: str, norm: str, stride: int = 1):
+            *_, inputs, _, side = weights[f"{layer}.weight"].shape
+            groups = len(weights[f"{layer}.weight"]) if inputs == 1 else 1
+            x = ops.conv2d(x, *get(layer, "weight"), None, stride, side // 2, 1, groups)
+            return ops.batch_norm(x, *get(norm, "running_mean", "running_var", "weight", "bias"))
+
+        x = ops.silu(conv(x, "conv_stem", "bn1", 2))
+        for at in blocks:
+            stage, is_first = int(at[7]), at[9] == "0"
+            y = ops.silu(conv(x, f"{at}conv_pw", f"{at}bn1")) if stage else x
+            stride = 2 if is_first and stage in (1, 2, 3, 5) else 1
+            y = ops.silu(conv(y, f"{at}conv_dw", f"{at}bn{2 if stage else 1}", stride))
+            gate = ops.conv2d(y.mean((2, 3), True), *get(f"{at}se.conv_reduce", "weight", "bias"))
+            y = (
+                y
+                * ops.conv2d(
+                    ops.silu(gate), *get(f"{at}se.conv_expand", "weight", "bias")
+                ).sigmoid()
+            )
+            y = (
+                conv(y, f"{at}conv_pwl", f"{at}bn3")
+                if stage
+                else conv(y, f"{at}conv_pw", f"{at}bn2")
+            )
+            x = y if is_first else x + y
+        x = ops.silu(conv(x, "conv_head", "bn2")).mean((2, 3))
+        return ops.linear(x, *get("classifier", "weight", "bias"))
+
+    write(path, net, run, {"input": torch.zeros(1, 3, 224, 224)}, ["logits"])
+
+
 def detr(path: Path, side: int) -> None:
     weights = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
     prefix = "model.backbone.conv_encoder.model."

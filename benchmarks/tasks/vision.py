@@ -70,6 +70,13 @@ TASKS = [
         recipes=CONVOLUTIONAL,
     ),
     classifier(
+        "efficientnet",
+        "EfficientNet-B0",
+        exported("efficientnet-b0", "efficientnet_b0"),
+        partial(photos, "resnet18", (24, 50)),
+        recipes=CONVOLUTIONAL,
+    ),
+    classifier(
         "vit",
         "ViT-B/16",
         exported("vit-fixed", "image_model", "AutoModelForImageClassification", VIT),

@@ -4,19 +4,24 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Collected, Watchlist, collect
+from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
-from eightfold.errors import ConfigError, DataError, EightfoldWarning
+from eightfold.errors import ConfigError, DataError, EightfoldWarning, ModelError
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.shapes import Shapes, planar_convolutions
 from eightfold.passes import Draft, Pass, carry_out, run_passes
+from eightfold.placement.costs import Estimate, faster_in_float
 from eightfold.placement.place import EVERYWHERE, FixedSites, NothingToQuantizeError, Placement
 from eightfold.placement.regions import Reach
 from eightfold.placement.target import Target
+from eightfold.plan import Origin
+from eightfold.quanters import AUTO
 from eightfold.recipe import THOROUGH, Recipe, recipe_of
 from eightfold.rewrites.base import METADATA_KEY, dump_rewrites
 from eightfold.statistics import Statistics
@@ -103,12 +108,51 @@ class Pipeline:
     def _place(self, config: Settings) -> Draft:
         backend = backend_named(config.target)
         placement = Placement(config, self.adapt_target(backend.target), self.reach)
-        graph = placement.folded(self.source)
-        draft = Draft(self.source, graph, placement, placement(graph))
-        for each in self._passes(recipe_of(config), before_calibration=True):
-            draft = carry_out(each.choose(draft, Calibration()), draft)
+        draft = self._canonical_draft(placement)
+        if layers := self._faster_in_float(draft):
+            # Some canonical forms pay only in integers, so they are chosen again.
+            draft = self._canonical_draft(replace(placement, faster_in_float=layers))
         backend.admit(draft)
         return draft
+
+    def _canonical_draft(self, placement: Placement) -> Draft:
+        graph = placement.folded(self.source)
+        draft = Draft(self.source, graph, placement, placement(graph))
+        for each in self._passes(recipe_of(placement.config), before_calibration=True):
+            draft = carry_out(each.choose(draft, Calibration()), draft)
+        return draft
+
+    def _faster_in_float(self, draft: Draft) -> frozenset[str]:
+        """The layers that the target's cost model takes out of integers, where no setting objects."""
+        config, costs, graph = draft.config, draft.target.costs, draft.graph
+        is_default = config.activation == config.weight == AUTO and not config.integer_io
+        # A QAT model is placed again when it is converted, and must then get the same sites.
+        if costs is None or not is_default or self.reach.trains or self._shapes is None:
+            return frozenset()
+        rules = Resolver(config, graph.scopes)
+        return faster_in_float(
+            Estimate(graph.graph, self._shapes, costs),
+            Estimate(draft.placement.folded(self.source).graph, self._shapes, costs),
+            lambda layers: replace(draft.placement, faster_in_float=layers)(graph),
+            {x for x in draft.plan.integer_layers if rules(x).origin is Origin.GLOBAL},
+        )
+
+    @cached_property
+    def _shapes(self) -> Shapes | None:
+        """The shapes for one sample. `None` where the cost model has nothing to go by or to choose.
+
+        A lone convolution is a transformer's patch embedding, and a branch may never run.
+        """
+        graph, dataset = self.source.graph, self.calibration.dataset
+        if len(planar_convolutions(graph)) < 2 or any(True for _ in graph.subgraphs()):
+            return None
+        if (stated := Shapes.stated(graph)) or dataset is None:
+            return stated
+        sample = next(dataset.rows_of(dataset.peek()))
+        try:
+            return Shapes.measured(self.source.model, sample.feeds)
+        except ModelError:  # Calibration fails on the same sample, and explains why.
+            return None
 
     def _run(self, recipe: Recipe, draft: Draft, calibration: Calibration) -> Draft:
         passes = (*self.first_passes, *self._passes(recipe, before_calibration=False))

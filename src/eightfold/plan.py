@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 METADATA_KEY = "eightfold.plan"
+FASTER_IN_FLOAT = "the model is faster with it in float"
+"""The reason of a layer that the cost model left in float. Files store it, so never reword it."""
 
 Edge = tuple[str, int]
 """A node's name, and the index of one of its inputs."""

@@ -38,7 +38,9 @@ MaxLatency = Annotated[
 Strict = Annotated[
     bool,
     Option(
-        "--strict", help="Fail if a layer runs in float, or the file breaks the target's rules."
+        "--strict",
+        help="Fail if a layer runs in float, unless it is faster so, or the file breaks the "
+        "target's rules.",
     ),
 ]
 
@@ -102,8 +104,9 @@ class Thresholds:
             yield f"Latency is {ratio:.2f} of float's, above --max-latency {most:g}."
         if self.strict and "kernels" in result.unmeasured:
             yield "The kernels could not be measured, so --strict is not met."
-        if self.strict and result.float_layers:
-            yield f"These layers run in float: {listing(result.float_layers)}."
+        unwanted = [name for name in result.float_layers if name not in result.faster_in_float]
+        if self.strict and unwanted:
+            yield f"These layers run in float: {listing(unwanted)}."
         if self.strict and result.violations:
             yield f"The file breaks the rules of {result.target}."
 

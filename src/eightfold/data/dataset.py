@@ -35,9 +35,20 @@ class Dataset:
         self.axes = BatchAxes.of(self.inputs)
         self._is_checked = self.axes.is_named or self.axes.fixed_size or len(self.axes.inputs) < 2
         self._is_logged = False
+        self._begun: Iterator[Batch] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
+        if self._begun is not None:
+            batches, self._begun = self._begun, None
+            return batches
         return rebatched(self._read_bound_batches() if self._is_checked else self._checking_axes())
+
+    def peek(self) -> Batch:
+        """The first batch. The next pass goes on from it, so a loader is not started once more."""
+        batches = iter(self)
+        first = next(batches)
+        self._begun = chain([first], batches)
+        return first
 
     def tracked(self, description: str) -> Iterator[Batch]:
         """The batches, behind a progress bar. The first pass logs their batch axes."""

@@ -9,6 +9,7 @@ from typing import Any
 from eightfold.errors import listing
 from eightfold.evaluate.generation import Generation
 from eightfold.evaluate.verdicts import MOST_MISMATCHED, Verdict, worst_of
+from eightfold.plan import FASTER_IN_FLOAT
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,11 @@ class Verification:
         return len(self.float_layers)
 
     @property
+    def faster_in_float(self) -> list[str]:
+        """Those of `float_layers` that were left in float because the model is faster so."""
+        return [name for name, why in self.float_layers.items() if why == FASTER_IN_FLOAT]
+
+    @property
     def is_representative(self) -> bool:
         """Whether `sqnr` covers enough of the data to be held against a threshold."""
         return not math.isnan(self.sqnr) and self.length_mismatch <= MOST_MISMATCHED
@@ -111,7 +117,7 @@ class Verification:
             ),
             *(self.generation.rows() if self.generation else self._fidelity_rows()),
             *self._size_and_speed_rows(),
-            *(("In float", f"{name}: {why}") for name, why in self.float_layers.items()),
+            *self._float_layer_rows(),
             *((f"Breaks {self.target}", violation) for violation in self.violations),
             *(("Warning", warning) for warning in self.warnings),
         ]
@@ -139,6 +145,13 @@ class Verification:
             yield "Score", f"{self.float_score:.4g} -> {self.quantized_score:.4g}"
         if self.steps_from_training is not None:
             yield "As trained", f"{self.steps_from_training:.2f} steps from the QAT model"
+
+    def _float_layer_rows(self) -> Iterator[tuple[str, str]]:
+        if self.faster_in_float:
+            yield "Faster in float", listing(self.faster_in_float, 3)
+        for name, why in self.float_layers.items():
+            if why != FASTER_IN_FLOAT:
+                yield "In float", f"{name}: {why}"
 
     def _size_and_speed_rows(self) -> Iterator[tuple[str, str]]:
         sizes = f"{self.float_bytes / 1e6:.2f} MB -> {self.quantized_bytes / 1e6:.2f} MB"

@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 _FEW_BATCHES = 4  # Limits the slow runs: exact kernels, and a framework's uncompiled model.
 _SATURATION_DB = 1.0
 _SLOW_RATIO = 0.8  # Files that run well take 0.3 to 0.75 of float's time.
+_AS_FAST_RATIO = 1.05  # A file that runs float's own kernels is timed within this of float.
 
 _Figure = TypeVar("_Figure")
 
@@ -189,7 +190,7 @@ class _Pair:
 def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iterator[str]:
     if artifact.caveat:
         yield artifact.caveat
-    elif result.latency_ratio > 1:
+    elif result.latency_ratio > (_AS_FAST_RATIO if result.faster_in_float else 1):
         cause = "Some layers run in float" if result.float_layers else "Its layers may be too small"
         spent = f" Its time goes to {shares(result.slowest_operators)}."
         yield (

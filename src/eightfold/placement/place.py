@@ -56,6 +56,7 @@ class Placement:
 
     Attributes:
         chosen: The sites as passes have chosen them, by each of their edges or by their tensor.
+        faster_in_float: The layers that the cost model keeps out of integer kernels.
     """
 
     config: Settings
@@ -63,13 +64,14 @@ class Placement:
     reach: Reach = EVERYWHERE
     fixed: FixedSites | None = None
     chosen: Mapping[Edge | str, Site] = field(default_factory=dict)
+    faster_in_float: frozenset[str] = frozenset()
 
     def __call__(self, graph: FloatGraph) -> Plan:
         if self.fixed:
             sites = list(_sites_after_rewrites(self.fixed.sites, graph))
             reasons, pinned = self.fixed.reasons, self.fixed.pinned
         else:
-            regions = Regions(graph, self.config, self.target, self.reach)
+            regions = Regions(graph, self.config, self.target, self.reach, self.faster_in_float)
             sites, reasons, pinned = sites_for(regions), regions.reasons, regions.pinned
             _raise_if_no_sites(sites, graph, reasons)
         plan = complete(graph, [*map(self._as_chosen, sites)], self.target, reasons, pinned)

@@ -6,7 +6,7 @@ residual stream and a detector's decoding in float without recognising any of th
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -38,7 +38,7 @@ from eightfold.placement.operators import (
 )
 from eightfold.placement.positions import position_products
 from eightfold.placement.target import Target
-from eightfold.plan import Origin
+from eightfold.plan import FASTER_IN_FLOAT, Origin
 from eightfold.quanters import AUTO, Auto, Dynamic, PerToken
 from eightfold.quanters.observers import AutoDynamic
 
@@ -92,7 +92,14 @@ class Regions:
         pinned: The names of the nodes that a rule keeps out of integer kernels.
     """
 
-    def __init__(self, source: FloatGraph, config: Settings, target: Target, reach: Reach) -> None:
+    def __init__(
+        self,
+        source: FloatGraph,
+        config: Settings,
+        target: Target,
+        reach: Reach,
+        faster_in_float: Collection[str] = (),
+    ) -> None:
         graph, resolver = source.graph, Resolver(config, source.scopes)
         self.source, self.graph, self.resolver = source, graph, resolver
         self.target, self.reach = target, reach.after_rewrites(source)
@@ -116,6 +123,9 @@ class Regions:
                 self._make_dynamic_or_float(node, bodies[node])
             else:
                 self._set_precision_by_rule(node)
+            if node.name in faster_in_float:
+                self.integer.discard(node)
+                self.reasons[name_of(node)] = FASTER_IN_FLOAT
         for node in self._without_tokens & self.weighted.keys():
             self.reasons[name_of(node)] = "only a matrix product can have a range for each token"
         self._select_integer_candidates(self._find_integer_candidates())

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError
 from eightfold.graph.editing import operator_of, sole_consumer
+from eightfold.placement.costs import CostModel
 from eightfold.placement.operators import makes_new_values
 from eightfold.quanters import Dynamic, PerToken, QuanterFactory
 from eightfold.quanters.base import Range
@@ -64,6 +65,7 @@ class Target:
         channels_last: Whether it can make a model's inputs and outputs NHWC.
         thresholded_logits: Whether its apps compare a detector's raw logits with a threshold.
         integers_only: Whether nothing may be float, not even the model's inputs and outputs.
+        costs: What its kernels cost. Without that, every layer runs in integers that can.
     """
 
     name: str
@@ -87,6 +89,7 @@ class Target:
     channels_last: bool = False
     thresholded_logits: bool = False
     integers_only: bool = False
+    costs: CostModel | None = None
 
     @property
     def takes_dynamic(self) -> bool:

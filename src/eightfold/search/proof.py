@@ -13,6 +13,7 @@ from eightfold.evaluate.check import Check, Evidence, checked
 from eightfold.evaluate.checker import CannotRunError, Checker, Measured
 from eightfold.pipeline import Pipeline
 from eightfold.placement.probabilities import has_uncapped_logits
+from eightfold.plan import FASTER_IN_FLOAT
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO, MinMax
 from eightfold.recipe import PLAIN, Recipe, recipe_of
@@ -132,7 +133,10 @@ def _configs_with_fewer_passes(trial: Checked) -> Iterator[tuple[QuantConfig, st
     if recipe.simpler:
         config = config.replace(effort=recipe.simpler)
         yield config, f"{recipe.extras} {failed}, so the effort is {recipe.simpler!r}."
-    if config.activation == AUTO and not has_uncapped_logits(trial.artifact.plan):
+    plan = trial.artifact.plan
+    # Another quanter would also put the layers that are faster in float back in integers.
+    has_cost_choices = plan is not None and FASTER_IN_FLOAT in plan.float_layers.values()
+    if config.activation == AUTO and not (has_uncapped_logits(plan) or has_cost_choices):
         # No pass rescales a tensor whose quanter is not `Auto`, but biases are still corrected.
         plain_ranges = config.replace(activation=MinMax())
         yield (

@@ -13,6 +13,7 @@ from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Array, Format
 from eightfold.backends.base import FLOAT_LAYERS, Kernels, Originals, clues_of, has_weights
 from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
+from eightfold.backends.onnxruntime.costs import COSTS
 from eightfold.backends.onnxruntime.guards import (
     guard_fixed_shapes,
     guard_float_layers,
@@ -110,6 +111,7 @@ _TARGET = Target(
     integer_bias=True,
     packs_weights=True,
     contrib_ops=True,
+    costs=COSTS,
 )
 _TYPES = ("INT8", "UINT8", "INT16", "UINT16")
 

@@ -1,0 +1,301 @@
+"""Checks ONNX Runtime's cost model on networks that it has not seen, and fits its table.
+
+`python -m benchmarks.costs` prints the table for `backends/onnxruntime/costs.py`.
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from scipy import optimize
+
+import eightfold as ef
+from benchmarks.measuring import session
+from benchmarks.page import Row
+from benchmarks.tasks import TASKS
+from eightfold.backends.onnxruntime.costs import COSTS
+from eightfold.graph.shapes import Shapes, planar_convolutions
+from eightfold.graph.storage import to_proto
+from eightfold.job import Subject
+from eightfold.pipeline import Pipeline
+from eightfold.placement.costs import Estimate
+from eightfold.plan import FASTER_IN_FLOAT
+
+FITTED_SEEDS = 1000  # The table is fitted from this seed on, and checked from seed 0.
+ACTIVATIONS = ("Relu", "Relu", "SiLU", "SiLU", "HardSwish", "written out", "LeakyRelu")
+BLOCKS = ("plain", "residual", "separable", "inverted", "inverted", "grouped", "joined", "pyramid")
+OPERATORS = (
+    "pointwise pool gate depthwise depthwise activation activation affine norm Add Mul".split()
+)
+WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64)
+REAL = ("efficientnet", "lite0", "resnet18", "ocr-cls", "ocr-det", "ocr-det-v3")
+
+
+class Network:
+    """A seeded image classifier. Its channels differ in range, as trained ones do."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = np.random.default_rng(seed)
+        self.nodes, self.constants = [], []
+        self.activation = self.random.choice(ACTIVATIONS)
+        self.has_gates = self.random.random() < 0.4
+        x, width = self.body()
+        x = self.add("Flatten", self.add("GlobalAveragePool", x))
+        x = self.add("Gemm", x, self.constant(self.random.normal(0, width**-0.5, (width, 10))))
+        ends = [
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", *shape])]
+            for name, shape in (("x", self.shape[1:]), (x, [10]))
+        ]
+        graph = helper.make_graph(self.nodes, "network", *ends, self.constants)
+        self.model = helper.make_model(
+            graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]
+        )
+
+    def body(self) -> tuple[str, int]:
+        """Sets the input's shape, and gives the last feature map with its number of channels."""
+        random = self.random
+        blocks, width = random.choice(BLOCKS, 2), int(random.choice(WIDTHS))
+        side = int(random.choice([64, 96, 128, 160, 224]))
+        self.shape = (1, 3, side, side)
+        x = self.activated(self.conv("x", 3, width, 3, 2))
+        for stage in range(random.integers(3, 5)):
+            if stage:
+                x, width = self.narrowed(x, width)
+            for _ in range(random.integers(1, 4)):
+                x = self.block(random.choice(blocks), x, width)
+        return x, width
+
+    def samples(self, count: int) -> np.ndarray:
+        return self.random.standard_normal((count, *self.shape[1:]), np.float32)
+
+    def add(self, operator: str, *inputs: str, **attributes) -> str:
+        name = f"{operator}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, values) -> str:
+        name = f"constant{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(values, np.float32), name))
+        return name
+
+    def conv(self, x: str, before: int, width: int, side=1, stride=1, groups=1) -> str:
+        shape = (width, before // groups, side, side)
+        spread = self.random.lognormal(0, 0.3, (width, 1, 1, 1)) / np.prod(shape[1:]) ** 0.5
+        weights, bias = self.random.normal(0, spread, shape), self.random.normal(0, 0.3, width)
+        options = {"pads": [side // 2] * 4, "strides": [stride] * 2, "group": groups}
+        return self.add("Conv", x, self.constant(weights), self.constant(bias), **options)
+
+    def activated(self, x: str) -> str:
+        if self.activation == "SiLU":
+            return self.add("Mul", x, self.add("Sigmoid", x))
+        if self.activation == "written out":  # Hard-swish, as Paddle's older exports have it.
+            three, zero, six = map(self.constant, (3, 0, 6))
+            gate = self.add("Clip", self.add("Add", x, three), zero, six)
+            return self.add("Div", self.add("Mul", x, gate), six)
+        return self.add(self.activation, x)
+
+    def normalized(self, x: str, width: int) -> str:
+        parts = [self.constant(self.random.uniform(0.5, 1, width)) for _ in range(4)]
+        return self.add("BatchNormalization", x, *parts)
+
+    def gated(self, x: str, width: int) -> str:
+        if not self.has_gates:
+            return x
+        inner = self.add("Relu", self.conv(self.add("GlobalAveragePool", x), width, width // 4))
+        curve = "Sigmoid" if self.activation == "SiLU" else "HardSigmoid"
+        return self.add("Mul", x, self.add(curve, self.conv(inner, width // 4, width)))
+
+    def narrowed(self, x: str, width: int) -> tuple[str, int]:
+        """Half the side, and more channels."""
+        wider = width * 2 if width < 128 else width + 64
+        if self.random.random() < 0.3:
+            x = self.add("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+        else:
+            x = self.conv(x, width, width, 3, 2, width)
+        return self.activated(self.conv(x, width, wider)), wider
+
+    def block(self, kind: str, x: str, width: int) -> str:
+        conv, activated, side = self.conv, self.activated, int(self.random.choice([3, 3, 5]))
+        if kind == "plain":
+            return activated(conv(x, width, width, 3))
+        if kind == "separable":
+            x = self.gated(activated(conv(x, width, width, side, 1, width)), width)
+            return activated(conv(x, width, width))
+        if kind == "joined":
+            parts = [activated(conv(x, width, width // 2, each)) for each in (1, 3)]
+            return self.add("Concat", *parts, axis=1)
+        if kind == "pyramid":
+            y = self.add(
+                "Resize", activated(conv(x, width, width)), "", self.constant([1, 1, 2, 2])
+            )
+            y = conv(y, width, width, 3, 2, width)
+        elif kind == "inverted":
+            wide = width * int(self.random.choice([2, 3, 4, 6]))
+            y = activated(conv(activated(conv(x, width, wide)), wide, wide, side, 1, wide))
+            y = conv(self.gated(y, wide), wide, width)
+        elif kind == "grouped":
+            groups = width // 8 if width % 8 == 0 else 2
+            y = activated(conv(activated(conv(x, width, width)), width, width, 3, 1, groups))
+            y = conv(self.gated(y, width), width, width)
+        else:
+            y = conv(activated(conv(x, width, width, 3)), width, width, 3)
+        return self.add("Add", x, y)
+
+
+class Chain(Network):
+    """One block or operator, repeated. Whole networks cannot tell one kernel's cost from another's."""
+
+    def body(self) -> tuple[str, int]:
+        random = self.random
+        kind = random.choice([*BLOCKS, *OPERATORS])
+        depth = int(random.choice([1, 2, 4, 8]))
+        width, side = depth * int(random.choice([*WIDTHS, 10, 18])), random.choice([40, 64, 96])
+        side = max(int(side) // depth, 7)
+        if random.random() < 0.25:
+            self.shape = (1, 3, 2 * side, 2 * side)
+            x = self.conv("x", 3, width, 3, 2)
+        else:
+            self.shape = (1, width, side, side)
+            x = self.conv("x", width, width, 3, 1, width)
+        for _ in range(random.integers(1, 3) if kind in BLOCKS else random.integers(3, 9)):
+            x = self.block(kind, x, width) if kind in BLOCKS else self.operator(kind, x, width)
+        return self.conv(x, width, 16), 16
+
+    def operator(self, kind: str, x: str, width: int) -> str:
+        if kind == "pointwise":
+            return self.add("Relu", self.conv(x, width, width))
+        if kind == "pool":
+            return self.add("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+        if kind == "gate":
+            self.has_gates = True
+            return self.gated(x, width)
+        y = self.conv(x, width, width, int(self.random.choice([3, 3, 5, 7])), 1, width)
+        if kind == "activation":
+            return self.activated(y)
+        if kind == "norm":
+            return self.normalized(self.add("Relu", y), width)
+        if kind == "affine":
+            y = self.add("Mul", self.add("Relu", y), self.constant(0.9))
+            return self.add("Add", y, self.constant(0.1))
+        y = self.add("Clip", y, self.constant(0), self.constant(2))
+        return y if kind == "depthwise" else self.add(kind, x, y)
+
+
+def cpu_times(runs: list, seconds: float) -> list[float]:
+    """Each run's median CPU time in nanoseconds. Each turn first warms the caches."""
+    times: list[list[int]] = [[] for _ in runs]
+    deadline = time.process_time() + seconds
+    while len(times[0]) < 5 or time.process_time() < deadline:
+        for run, own in zip(runs, times, strict=True):
+            run()
+            start = time.process_time_ns()
+            run()
+            own.append(time.process_time_ns() - start)
+    return [statistics.median(each) for each in times]
+
+
+def runner(model: onnx.ModelProto, feeds: dict):
+    return partial(session(model.SerializeToString()).run, None, feeds)
+
+
+def without_costs(subject: Subject) -> Pipeline:
+    return Pipeline(subject.graph, subject.calibration, adapt_target=partial(replace, costs=None))
+
+
+def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
+    """The work and time of one network in float, in integers and mixed, and the yardstick's time."""
+    network = Chain(seed)
+    data = network.samples(2)
+    subject, config = Subject.open(network.model, data), ef.QuantConfig()
+    mixed, graph = config.replace(), subject.graph.graph
+    for node in planar_convolutions(graph):
+        if network.random.random() < 0.4:
+            mixed.add_name_config(node.name, activation=None, weight=ef.quanters.Auto())
+    shapes, pipeline = Shapes.stated(graph), without_costs(subject)
+    works, models = [Estimate(graph, shapes, COSTS).work(())], [network.model]
+    for each in (config, mixed):
+        draft = pipeline.placed(each)
+        estimate = Estimate(draft.graph.graph, shapes, COSTS)
+        works.append(estimate.work(estimate.integer_nodes(draft.plan)))
+        models.append(to_proto(pipeline.build(each).as_qdq()))
+    *times, unit = cpu_times([*(runner(x, {"x": data[:1]}) for x in models), yardstick], 0.12)
+    return ((work, each, unit) for work, each in zip(works, times, strict=True))
+
+
+def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
+    """The prices with the least relative error. The yardstick takes out the machine's drift."""
+    units = sorted({unit for work, *_ in rows for unit in work})
+    times, yardsticks = np.array([row[1:] for row in rows]).T
+    times *= np.median(yardsticks) / yardsticks
+    counts = np.array([[work.get(unit, 0) for unit in units] for work, *_ in rows]) / times[:, None]
+    # A choice rests on a file's share of float's time, so that is fitted too, at twice the weight.
+    shares = np.concatenate([counts[1::3] - counts[::3], counts[2::3] - counts[::3]])
+    wanted, scales = np.r_[np.ones(len(counts)), np.zeros(len(shares))], counts.max(axis=0)
+    prices = optimize.nnls(np.r_[counts, 2 * shares] / scales, wanted)[0] / scales
+    errors = np.percentile(abs(shares @ prices), [50, 90])
+    print(
+        f"# The median error of a share is {errors[0]:.0%}, and nine in ten are within {errors[1]:.0%}."
+    )
+    return dict(zip(units, prices, strict=True))
+
+
+def compared(model: onnx.ModelProto, data, feeds: dict, seconds: float) -> tuple[float, float, int]:
+    """The default file's share of float's time, that of the whole one, and the layers in float."""
+    result = ef.quantize(model, data)
+    count = list(result.plan.float_layers.values()).count(FASTER_IN_FLOAT)
+    models = [model, result.model]
+    if count:
+        whole = without_costs(Subject.open(model, data)).build(ef.QuantConfig())
+        models.append(to_proto(whole.as_qdq()))
+    times = cpu_times([runner(each, feeds) for each in models], seconds)
+    return times[1] / times[0], times[-1] / times[0], count
+
+
+def random_networks(count: int) -> Iterator[tuple[float, float, int]]:
+    for seed in range(count):
+        network = Network(seed)
+        data = network.samples(8)
+        yield compared(network.model, data, {"x": data[:1]}, 0.5)
+
+
+def costs(data: Path, count: int = 100) -> Iterator[Row]:
+    def row(title: str, default: float, whole: float, in_float: str) -> Row:
+        times = {"Latency": f"{default:.2f}", "All in integers": f"{whole:.2f}"}
+        return {"Model": title, **times, "Faster in float": in_float}
+
+    warnings.simplefilter("ignore", ef.EightfoldWarning)
+    for task in map(TASKS.get, REAL):
+        feeds = task.calibration(data)
+        default, whole, layers = compared(onnx.load(task.path(data)), feeds, feeds[0], 3)
+        yield row(task.title, default, whole, f"{layers} layers")
+    defaults, wholes, layers = np.array(list(random_networks(count))).T
+    changed = f"in {np.count_nonzero(layers)} networks"
+    yield row(
+        f"{count} random networks, the median", np.median(defaults), np.median(wholes), changed
+    )
+    yield row(f"{count} random networks, the slowest", defaults.max(), wholes.max(), "")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", type=int, default=500)
+    seeds = range(FITTED_SEEDS, FITTED_SEEDS + parser.parse_args().networks)
+    warnings.simplefilter("ignore", ef.EightfoldWarning)
+    network = Chain(FITTED_SEEDS)
+    yardstick = runner(network.model, {"x": network.samples(1)})
+    prices = fitted([row for seed in seeds for row in equations(seed, yardstick)])
+    for name in sorted({unit.partition(" ")[2] for unit in prices}):
+        pair = (float(f"{prices.get(f'{kind} {name}', 0):.3g}") for kind in ("float", "integer"))
+        print(f'    "{name}": {tuple(pair)},')
+
+
+if __name__ == "__main__":
+    main()

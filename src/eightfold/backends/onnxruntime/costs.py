@@ -1,0 +1,171 @@
+"""What ONNX Runtime's CPU kernels cost. `python -m benchmarks.costs` fits the table."""
+
+import math
+
+import onnx_ir as ir
+
+from eightfold.graph.editing import operator_of, sole_consumer
+from eightfold.graph.shapes import Shapes
+from eightfold.graph.weights import Weights
+from eightfold.placement.costs import CostModel, Work
+from eightfold.placement.operators import activations
+
+# The nanoseconds of each unit of work in float and in integers, fitted on an AMD EPYC with AVX2
+# and no VNNI. A unit is a call, a product of a layer of that kind, or a value of the result.
+TABLE: dict[str, tuple[float, float]] = {
+    "add": (0.367, 0.289),
+    "affine": (0.221, 0.341),
+    "broadcast": (0.291, 0.0331),
+    "broadcast pixel": (0.0, 24.6),
+    "conversion": (0.757, 0.794),
+    "curve": (0.0, 0.151),
+    "dense": (0.0194, 0.00983),
+    "depthwise": (0.0412, 0.0305),
+    "depthwise remainder": (0.0563, 0.63),
+    "depthwise result": (0.0444, 0.0729),
+    "depthwise tap": (0.0, 0.931),
+    "hard swish": (0.154, 0.469),
+    "join": (0.945, 0.948),
+    "layer": (2980.0, 2910.0),
+    "layer input": (0.299, 0.0),
+    "layer pixel": (0.384, 7.54),
+    "layer result": (0.0, 0.0612),
+    "mean": (0.113, 0.0),
+    "multiply": (0.442, 0.351),
+    "operator": (1470.0, 1190.0),
+    "pointwise": (0.0167, 0.00918),
+    "pool": (0.285, 0.0424),
+    "pool pixel": (0.0, 9.82),
+    "resize": (1.13, 1.33),
+    "scalar": (0.318, 0.0),
+    "sigmoid": (0.054, 0.389),
+    "stem": (0.0275, 0.0541),
+    "unaligned": (0.0392, 0.0),
+    "unaligned depthwise": (0.205, 0.0232),
+    "unaligned depthwise result": (0.0524, 0.67),
+    "unaligned depthwise tap": (0.0, 1.64),
+    "weight": (0.0509, 0.0),
+    "window": (0.0541, 0.405),
+}
+
+# How a CPU with VNNI and AVX-512 changes the integer prices, beside float's. These come from the
+# profiles of DINOv2, EfficientNet-B0 and PP-OCR on one: its products gain, while the integer
+# kernels that work value by value gain less than float's do.
+_WITH_VNNI = {"dense": 0.5, "pointwise": 0.5, "unaligned": 0.5}
+_OTHERS_WITH_VNNI = 1.5
+
+_LANES = 8  # Kernels work on blocks of this many channels. Float convolutions pad the last block.
+_ALIGNMENT = 4  # The direct kernels need their input channels to be a multiple of this.
+_DEPTHWISE_LANES = 16  # The direct integer depthwise kernel needs a multiple of this.
+_FUSED_INTO_CONV = ("Clip", "HardSigmoid", "LeakyRelu", "Relu")
+_VIEWS = ("Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze")
+_KINDS = {
+    **dict.fromkeys(("Add", "Sub"), "add"),
+    **dict.fromkeys(("Div", "Mul"), "multiply"),
+    **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), "mean"),
+    **dict.fromkeys(("AveragePool", "MaxPool"), "pool"),
+    **dict.fromkeys(("HardSigmoid", "LeakyRelu"), "curve"),
+    **dict.fromkeys(("Clip", "Relu"), "scalar"),
+    "Concat": "join",
+    "Sigmoid": "sigmoid",
+    "BatchNormalization": "affine",
+    "HardSwish": "hard swish",
+    "Resize": "resize",
+}
+
+
+def _kernel(node: ir.Node, shapes: Shapes, is_integer: bool) -> Work:
+    weights = Weights.of(node)
+    if weights and node.op_type != "Gather":
+        work = _layer(weights, shapes, is_integer)
+    elif operator_of(node) in _KINDS:
+        work = _operator(node, shapes, is_integer)
+    elif activations(node) and node.op_type not in _VIEWS:
+        return _one_pass(shapes.of(node.outputs[0]))
+    else:
+        return {}
+    return {_unit(name, is_integer): count for name, count in work.items()}
+
+
+def _layer(weights: Weights, shapes: Shapes, is_integer: bool) -> Work:
+    node, size, taps = weights.node, math.prod(weights.shape), math.prod(weights.shape[2:])
+    inputs, outputs, groups = weights.input_channels, weights.shape[weights.axis], weights.groups
+    read, written = (math.prod(shapes.of(x)) for x in (node.inputs[0], node.outputs[0]))
+    # A transposed convolution multiplies each input by its weights, and the others each output.
+    pixels = read // weights.shape[0] if node.op_type == "ConvTranspose" else written // outputs
+    products = size * pixels
+    if groups > 1 and inputs == 1:
+        is_direct = groups % (_DEPTHWISE_LANES if is_integer else _ALIGNMENT) == 0
+        kind = "depthwise" if is_direct else "unaligned depthwise"
+        work = {"layer": 1, kind: products, f"{kind} result": written, f"{kind} tap": pixels * taps}
+        # Channels that fill no vector are computed one by one.
+        return work | {"depthwise remainder": pixels * taps * (groups % _LANES)}
+    work = {"layer": 1, "layer result": written, "layer pixel": pixels * groups}
+    if inputs < _ALIGNMENT and groups == 1:  # A first layer, which has kernels of its own.
+        return work | {"stem": products}
+    if groups > 1:
+        is_direct = not is_integer and inputs % _LANES == 0
+    else:
+        is_direct = inputs % _ALIGNMENT == 0
+    if not is_direct:  # The other kernels first copy each window into a row of a matrix.
+        return work | {
+            "weight": size,
+            "unaligned": products,
+            "window": products * groups // outputs,
+        }
+    if not is_integer:
+        products = products * (outputs + -outputs % _LANES) // outputs
+    return work | {
+        "weight": size,
+        "dense" if taps > 1 else "pointwise": products,
+        "layer input": read,
+    }
+
+
+def _operator(node: ir.Node, shapes: Shapes, is_integer: bool) -> Work:
+    kind, operands = _KINDS[node.op_type], list(activations(node).values())
+    if not operands:
+        return {}
+    before = operator_of(operands[0].producer())
+    if node.op_type in ("Clip", "Relu") and (is_integer or before == "Add"):
+        return {}
+    is_fused = node.op_type in _FUSED_INTO_CONV and before == "Conv" and sole_consumer(operands[0])
+    if is_fused and not is_integer:
+        return {}
+    sizes = [math.prod(shapes.of(x)) for x in operands]
+    if kind in ("add", "multiply") and len(operands) == 1:
+        kind = "scalar"
+    elif kind in ("add", "multiply") and sizes[0] != sizes[1]:
+        kind = "broadcast"
+    largest = max(map(shapes.of, (*operands, node.outputs[0])), key=math.prod)
+    work = {"operator": 1, kind: math.prod(largest)}
+    if kind in ("broadcast", "pool"):  # Channels last, these loop over each pixel's channels.
+        work[f"{kind} pixel"] = math.prod(largest[:1] + largest[2:])
+    return work
+
+
+def _conversion(shape: tuple[int, ...], to_integers: bool) -> Work:
+    """A Q or a DQ. An image also changes between the integer kernels' layout and the float ones'."""
+    if len(shape) != 4:
+        return _one_pass(shape)
+    return {_unit("operator", to_integers): 2, _unit("conversion", to_integers): math.prod(shape)}
+
+
+def _one_pass(shape: tuple[int, ...]) -> Work:
+    """What the table has no row for is priced as one pass of scalar arithmetic, in any precision."""
+    return {_unit("operator", False): 1, _unit("scalar", False): math.prod(shape)}
+
+
+def _unit(name: str, is_integer: bool) -> str:
+    return f"{'integer' if is_integer else 'float'} {name}"
+
+
+def _prices(has_vnni: bool) -> dict[str, float]:
+    prices = {}
+    for name, (as_float, as_integer) in TABLE.items():
+        factor = _WITH_VNNI.get(name, _OTHERS_WITH_VNNI) if has_vnni else 1
+        prices |= {_unit(name, False): as_float, _unit(name, True): factor * as_integer}
+    return prices
+
+
+COSTS = CostModel(_kernel, _conversion, (_prices(False), _prices(True)))

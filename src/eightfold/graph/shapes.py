@@ -1,0 +1,66 @@
+"""The shapes of a graph's tensors for one call: those that it states, or those of a real run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from eightfold.arithmetic import Array
+from eightfold.graph.editing import (
+    Editor,
+    input_of,
+    is_constant,
+    is_float,
+    name_of,
+    operator_of,
+    rank_of,
+    values_by_name,
+)
+from eightfold.graph.session import Session
+from eightfold.graph.weights import Weights
+
+
+def planar_convolutions(graph: ir.Graph) -> list[ir.Node]:
+    """The two-dimensional convolutions that have constant weights."""
+    convolutions = (x for x in graph if operator_of(x) == "Conv" and Weights.of(x))
+    return [node for node in convolutions if rank_of(node.inputs[1]) == 4]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The shapes of a graph's float tensors, by name."""
+
+    known: Mapping[str, tuple[int, ...]]
+
+    @classmethod
+    def stated(cls, graph: ir.Graph) -> Shapes | None:
+        """The shapes at a batch of one, if the graph fixes every other size of its convolutions."""
+        known = {}
+        for name, value in values_by_name(graph).items():
+            if value.shape is not None and all(isinstance(n, int) for n in value.shape[1:]):
+                known[name] = tuple(n if isinstance(n, int) else 1 for n in value.shape)
+        are_known = all(node.outputs[0].name in known for node in planar_convolutions(graph))
+        return cls(known) if are_known else None
+
+    @classmethod
+    def measured(cls, model: ir.Model, feeds: Mapping[str, Array]) -> Shapes:
+        model = model.clone()
+        values = [x for x in values_by_name(model.graph).values() if is_float(x)]
+        values = [x for x in values if not is_constant(x)]
+        editor = Editor(model.graph)
+        probes = [editor.add("Shape", [x], f"{x.name}/shape") for x in values]
+        for probe in probes:
+            probe.dtype = ir.DataType.INT64
+        found = Session(model, [name_of(x) for x in probes], threads=1, lean=True)(feeds)
+        return cls({name_of(x): tuple(y.tolist()) for x, y in zip(values, found, strict=True)})
+
+    def of(self, value: ir.Value | None) -> tuple[int, ...]:
+        """A tensor's shape. One that is not known, such as a rewrite's, has its input's."""
+        while value is not None and value.name not in self.known:
+            if value.const_value is not None:
+                return tuple(value.const_value.shape.numpy())
+            node = value.producer()
+            value = input_of(node, 0) if node else None
+        return () if value is None else self.known[name_of(value)]

@@ -1,0 +1,193 @@
+"""The cost model: predicts a plan's time, and finds the convolutions that are faster in float.
+
+A graph's time is the sum of its kernels' times, plus a conversion wherever a tensor passes between
+a float kernel and an integer one. The labels that minimize that sum are a minimum cut (Stone, 1977).
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from eightfold.graph.editing import name_of
+from eightfold.graph.shapes import Shapes, planar_convolutions
+from eightfold.graph.weights import Weights
+from eightfold.placement.operators import activations
+from eightfold.plan import Plan
+
+Work = Mapping[str, float]
+"""How many of each unit something takes: calls, products or values, by kind of kernel."""
+Prices = Mapping[str, float]
+"""The nanoseconds of each unit of work, on one thread of one kind of CPU."""
+
+# Integer kernels are priced this much higher, which is about the fitted table's median error. So
+# a convolution is made integer for a gain that is larger than that error.
+_MARGIN = 1.08
+# In a model that takes fewer nanoseconds, the caller's own overhead hides any difference.
+_SMALLEST_TIME = 200_000
+_SMALLEST_GAIN = 0.03  # Two timings of one file differ by this much.
+_INTEGER, _FLOAT = "integer", "float"
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """What a runtime's kernels cost.
+
+    Attributes:
+        kernel: The work of a node, in integers or else in float.
+        conversion: The work to make a tensor of this shape integers, or else floats.
+        cpus: The prices on each kind of CPU that a file must suit, the measured one first.
+    """
+
+    kernel: Callable[[ir.Node, Shapes, bool], Work]
+    conversion: Callable[[tuple[int, ...], bool], Work]
+    cpus: tuple[Prices, ...]
+
+
+def time_of(work: Work, prices: Prices) -> float:
+    return sum(prices[unit] * count for unit, count in work.items())
+
+
+class Estimate:
+    """The work of one graph at given shapes, for any choice of the nodes that run in integers."""
+
+    def __init__(self, graph: ir.Graph, shapes: Shapes, costs: CostModel) -> None:
+        self.graph, self._shapes, self.costs = graph, shapes, costs
+        self._readers: dict[ir.Value, list[ir.Node]] = {}
+        for node in graph:
+            if node.op_type != "Shape":
+                for value in activations(node).values():
+                    self._readers.setdefault(value, []).append(node)
+
+    def integer_nodes(self, plan: Plan) -> set[ir.Node]:
+        """The nodes that the plan runs in integers, with the clamps that they absorb."""
+        names = {x.name for x in plan.layers if x.status in ("integer", "folded")}
+        return {node for node in self.graph if node.name in names}
+
+    def work(self, integer: Collection[ir.Node]) -> Work:
+        total: dict[str, float] = defaultdict(float)
+        parts = [self.costs.kernel(node, self._shapes, node in integer) for node in self.graph]
+        for value, readers in self._readers.items():
+            is_codes = value.producer() in integer
+            if any((node in integer) != is_codes for node in readers):
+                parts.append(self._conversion(value, not is_codes))
+        parts += [self._conversion(x, False) for x in self.graph.outputs if x.producer() in integer]
+        for part in parts:
+            for unit, count in part.items():
+                total[unit] += count
+        return total
+
+    def fastest(
+        self, whole: Collection[ir.Node], free: Collection[ir.Node], prices: Prices
+    ) -> set[ir.Node]:
+        """The nodes of `whole` to run in integers, where only the `free` layers have a choice."""
+        network = _Network()
+
+        def vertex(node: ir.Node | None) -> Hashable:
+            if node is None or node not in whole:
+                return _FLOAT
+            return node if node in free or not Weights.of(node) else _INTEGER
+
+        for node in self.graph:
+            as_float, as_integer = (self.costs.kernel(node, self._shapes, x) for x in (False, True))
+            network.link(_INTEGER, vertex(node), time_of(as_float, prices))
+            network.link(vertex(node), _FLOAT, _MARGIN * time_of(as_integer, prices))
+        for value, readers in self._readers.items():
+            maker = vertex(value.producer())
+            # A tensor is converted once for all its readers, so they share a vertex each way.
+            codes, floats = (value, _INTEGER), (value, _FLOAT)
+            network.link(codes, maker, time_of(self._conversion(value, True), prices))
+            network.link(maker, floats, time_of(self._conversion(value, False), prices))
+            for node in readers:
+                network.link(vertex(node), codes, math.inf)
+                network.link(floats, vertex(node), math.inf)
+            # Placement gives an operator without weights the precision of the layer before it.
+            for node in readers:
+                is_follower = node in whole and not Weights.of(node) and len(activations(node)) == 1
+                if is_follower and maker != _FLOAT:
+                    network.link(maker, node, math.inf)
+                    network.link(node, maker, math.inf)
+        integer = network.source_side(_INTEGER, _FLOAT)
+        return {node for node in whole if vertex(node) in integer}
+
+    def _conversion(self, value: ir.Value, to_integers: bool) -> Work:
+        return self.costs.conversion(self._shapes.of(value), to_integers)
+
+
+def faster_in_float(
+    estimate: Estimate,
+    original: Estimate,
+    place: Callable[[frozenset[str]], Plan],
+    free: Collection[str],
+) -> frozenset[str]:
+    """The convolutions among `free` to leave in float: none, unless the file could be slower.
+
+    A choice is judged on the CPU where it does worst, as a share of the float model's time.
+
+    Args:
+        original: For the graph before any rewrite, which is what the user has now.
+        place: Gives the plan that leaves these layers in float.
+    """
+    graph, costs, float_work = estimate.graph, estimate.costs, original.work(())
+    whole = estimate.integer_nodes(place(frozenset()))
+    layers = {node for node in planar_convolutions(graph) if node in whole and node.name in free}
+    if not layers or time_of(float_work, costs.cpus[0]) < _SMALLEST_TIME:
+        return frozenset()
+
+    def share(integer: Collection[ir.Node]) -> float:
+        work = estimate.work(integer)
+        # The margin covers only what differs from the float graph, where the error is.
+        same = Counter(work) & Counter(estimate.work(()))
+        return max(
+            (_MARGIN * time_of(work, x) - (_MARGIN - 1) * time_of(same, x)) / time_of(float_work, x)
+            for x in costs.cpus
+        )
+
+    if (before := share(whole)) <= 1:
+        return frozenset()
+    dearest = {unit: max(x[unit] for x in costs.cpus) for unit in costs.cpus[0]}
+    cuts = [estimate.fastest(whole, layers, prices) for prices in (*costs.cpus, dearest)]
+    choices = dict.fromkeys(frozenset(map(name_of, layers - cut)) for cut in (*cuts, set()))
+    shares = {names: share(estimate.integer_nodes(place(names))) for names in choices}
+    best = min(shares, key=shares.__getitem__)
+    return best if shares[best] < before - _SMALLEST_GAIN else frozenset()
+
+
+class _Network:
+    """A flow network. Its capacities are whole numbers, so no rounding can change the cut."""
+
+    def __init__(self) -> None:
+        self._spare: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)
+
+    def link(self, start: Hashable, end: Hashable, capacity: float) -> None:
+        if start != end:
+            whole = capacity if math.isinf(capacity) else round(capacity)
+            self._spare[start][end] = self._spare[start].get(end, 0) + whole
+            self._spare[end].setdefault(start, 0)
+
+    def source_side(self, source: Hashable, sink: Hashable) -> Collection[Hashable]:
+        """The source's side of a minimum cut, by shortest augmenting paths (Edmonds and Karp)."""
+        spare = self._spare
+        while True:
+            parents, waiting = {source: source}, [source]
+            for start in waiting:
+                for end, capacity in spare[start].items():
+                    if capacity and end not in parents and end != sink:
+                        parents[end] = start
+                        waiting.append(end)
+            last_steps = [start for start in waiting if spare[start].get(sink)]
+            if not last_steps:
+                return parents
+            # One search serves every path that it found, as far as each still has capacity.
+            for last in last_steps:
+                path = [(last, sink)]
+                while (end := path[-1][0]) != source:
+                    path.append((parents[end], end))
+                flow = min(spare[start][end] for start, end in path)
+                for start, end in path:
+                    spare[start][end] -= flow
+                    spare[end][start] += flow
