@@ -22,6 +22,7 @@ TABLES = {
     "quantization.models": {},
     "generation.generation": {},
     "quantization.efforts": {},
+    "costs.costs": {},
     "unseen.unseen": {},
     "verdicts.verdicts": {},
     "verdicts.foretold": {},

@@ -151,7 +151,7 @@ class Network:
 
 
 class Chain(Network):
-    """One block or operator, repeated. Whole networks cannot tell one kernel's cost from another's."""
+    """One block or operator, repeated, which tells its cost from that of the others."""
 
     def body(self) -> tuple[str, int]:
         random = self.random
@@ -211,7 +211,7 @@ def without_costs(subject: Subject) -> Pipeline:
 
 
 def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
-    """The work and time of one network in float, in integers and mixed, and the yardstick's time."""
+    """A chain's work and time in float, in integers and mixed, each with the yardstick's time."""
     network = Chain(seed)
     data = network.samples(2)
     subject, config = Subject.open(network.model, data), ef.QuantConfig()
@@ -241,9 +241,7 @@ def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
     wanted, scales = np.r_[np.ones(len(counts)), np.zeros(len(shares))], counts.max(axis=0)
     prices = optimize.nnls(np.r_[counts, 2 * shares] / scales, wanted)[0] / scales
     errors = np.percentile(abs(shares @ prices), [50, 90])
-    print(
-        f"# The median error of a share is {errors[0]:.0%}, and nine in ten are within {errors[1]:.0%}."
-    )
+    print(f"# Shares of float's time err by {errors[0]:.0%} (median) and {errors[1]:.0%} (90%).")
     return dict(zip(units, prices, strict=True))
 
 

@@ -16,7 +16,7 @@ from eightfold.errors import ConfigError, DataError, EightfoldWarning, ModelErro
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.shapes import Shapes, planar_convolutions
 from eightfold.passes import Draft, Pass, carry_out, run_passes
-from eightfold.placement.costs import Estimate, faster_in_float
+from eightfold.placement.costs import Estimate, Work, faster_in_float
 from eightfold.placement.place import EVERYWHERE, FixedSites, NothingToQuantizeError, Placement
 from eightfold.placement.regions import Reach
 from eightfold.placement.target import Target
@@ -108,33 +108,40 @@ class Pipeline:
     def _place(self, config: Settings) -> Draft:
         backend = backend_named(config.target)
         placement = Placement(config, self.adapt_target(backend.target), self.reach)
-        draft = self._canonical_draft(placement)
-        if layers := self._faster_in_float(draft):
+        graph = placement.folded(self.source)
+        float_work = self._work_to_beat(graph, placement)
+        draft = self._canonical_draft(graph, placement)
+        if float_work and (layers := self._faster_in_float(draft, float_work)):
             # Some canonical forms pay only in integers, so they are chosen again.
-            draft = self._canonical_draft(replace(placement, faster_in_float=layers))
+            placement = replace(placement, faster_in_float=layers)
+            draft = self._canonical_draft(placement.folded(self.source), placement)
         backend.admit(draft)
         return draft
 
-    def _canonical_draft(self, placement: Placement) -> Draft:
-        graph = placement.folded(self.source)
+    def _canonical_draft(self, graph: FloatGraph, placement: Placement) -> Draft:
         draft = Draft(self.source, graph, placement, placement(graph))
         for each in self._passes(recipe_of(placement.config), before_calibration=True):
             draft = carry_out(each.choose(draft, Calibration()), draft)
         return draft
 
-    def _faster_in_float(self, draft: Draft) -> frozenset[str]:
-        """The layers that the target's cost model takes out of integers, where no setting objects."""
-        config, costs, graph = draft.config, draft.target.costs, draft.graph
+    def _work_to_beat(self, graph: FloatGraph, placement: Placement) -> Work | None:
+        """The float graph's work, if the cost model has a say in this placement."""
+        config, costs = placement.config, placement.target.costs
         is_default = config.activation == config.weight == AUTO and not config.integer_io
         # A QAT model is placed again when it is converted, and must then get the same sites.
         if costs is None or not is_default or self.reach.trains or self._shapes is None:
-            return frozenset()
-        rules = Resolver(config, graph.scopes)
+            return None
+        return Estimate(graph.graph, self._shapes, costs).work(integer=())
+
+    def _faster_in_float(self, draft: Draft, float_work: Work) -> frozenset[str]:
+        graph, rules = draft.graph, Resolver(draft.config, draft.graph.scopes)
+        assert self._shapes and draft.target.costs
         return faster_in_float(
-            Estimate(graph.graph, self._shapes, costs),
-            Estimate(draft.placement.folded(self.source).graph, self._shapes, costs),
+            Estimate(graph.graph, self._shapes, draft.target.costs),
+            float_work,
+            draft.plan,
             lambda layers: replace(draft.placement, faster_in_float=layers)(graph),
-            {x for x in draft.plan.integer_layers if rules(x).origin is Origin.GLOBAL},
+            is_free=lambda layer: rules(layer).origin is Origin.GLOBAL,
         )
 
     @cached_property

@@ -39,8 +39,9 @@ class Shapes:
         """The shapes at a batch of one, if the graph fixes every other size of its convolutions."""
         known = {}
         for name, value in values_by_name(graph).items():
-            if value.shape is not None and all(isinstance(n, int) for n in value.shape[1:]):
-                known[name] = tuple(n if isinstance(n, int) else 1 for n in value.shape)
+            sizes = [n if isinstance(n, int) and n > 0 else None for n in value.shape or ()]
+            if value.shape is not None and all(sizes[1:]):
+                known[name] = tuple(n or 1 for n in sizes)
         are_known = all(node.outputs[0].name in known for node in planar_convolutions(graph))
         return cls(known) if are_known else None
 

@@ -1,7 +1,7 @@
 """The cost model: predicts a plan's time, and finds the convolutions that are faster in float.
 
 A graph's time is the sum of its kernels' times, plus a conversion wherever a tensor passes between
-a float kernel and an integer one. The labels that minimize that sum are a minimum cut (Stone, 1977).
+a float kernel and an integer one. The labels that minimize that sum are a minimum cut.
 """
 
 from __future__ import annotations
@@ -24,10 +24,11 @@ Work = Mapping[str, float]
 Prices = Mapping[str, float]
 """The nanoseconds of each unit of work, on one thread of one kind of CPU."""
 
-# Integer kernels are priced this much higher, which is about the fitted table's median error. So
-# a convolution is made integer for a gain that is larger than that error.
+# Integer kernels are priced this much higher, which is a little over the fitted table's median
+# error, so that a predicted tie does not turn out as a loss.
 _MARGIN = 1.08
-# In a model that takes fewer nanoseconds, the caller's own overhead hides any difference.
+# A model that takes fewer nanoseconds stays whole. It can lose about a tenth of a millisecond, and
+# much of its time is the overhead of calls, which the table predicts least well.
 _SMALLEST_TIME = 200_000
 _SMALLEST_GAIN = 0.03  # Two timings of one file differ by this much.
 _INTEGER, _FLOAT = "integer", "float"
@@ -120,34 +121,38 @@ class Estimate:
 
 def faster_in_float(
     estimate: Estimate,
-    original: Estimate,
+    float_work: Work,
+    plan: Plan,
     place: Callable[[frozenset[str]], Plan],
-    free: Collection[str],
+    is_free: Callable[[str], bool],
 ) -> frozenset[str]:
-    """The convolutions among `free` to leave in float: none, unless the file could be slower.
+    """The convolutions to leave in float: none, unless the file could be slower than float.
 
     A choice is judged on the CPU where it does worst, as a share of the float model's time.
 
     Args:
-        original: For the graph before any rewrite, which is what the user has now.
+        float_work: That of the graph before any rewrite, which is what the user has now.
+        plan: The plan with every layer in integers that can be.
         place: Gives the plan that leaves these layers in float.
+        is_free: Whether no rule governs a layer.
     """
-    graph, costs, float_work = estimate.graph, estimate.costs, original.work(())
-    whole = estimate.integer_nodes(place(frozenset()))
-    layers = {node for node in planar_convolutions(graph) if node in whole and node.name in free}
-    if not layers or time_of(float_work, costs.cpus[0]) < _SMALLEST_TIME:
+    costs, whole = estimate.costs, estimate.integer_nodes(plan)
+    if time_of(float_work, costs.cpus[0]) < _SMALLEST_TIME:
         return frozenset()
+    layers = {x for x in planar_convolutions(estimate.graph) if x in whole and is_free(name_of(x))}
+    all_float = Counter(estimate.work(()))
 
     def share(integer: Collection[ir.Node]) -> float:
         work = estimate.work(integer)
         # The margin covers only what differs from the float graph, where the error is.
-        same = Counter(work) & Counter(estimate.work(()))
+        same = Counter(work) & all_float
         return max(
             (_MARGIN * time_of(work, x) - (_MARGIN - 1) * time_of(same, x)) / time_of(float_work, x)
             for x in costs.cpus
         )
 
-    if (before := share(whole)) <= 1:
+    before = share(whole)
+    if before <= 1 or not layers:
         return frozenset()
     dearest = {unit: max(x[unit] for x in costs.cpus) for unit in costs.cpus[0]}
     cuts = [estimate.fastest(whole, layers, prices) for prices in (*costs.cpus, dearest)]

@@ -11,7 +11,9 @@ from eightfold.placement.costs import CostModel, Work
 from eightfold.placement.operators import activations
 
 # The nanoseconds of each unit of work in float and in integers, fitted on an AMD EPYC with AVX2
-# and no VNNI. A unit is a call, a product of a layer of that kind, or a value of the result.
+# and no VNNI. "layer" and "operator" are calls, a kind of layer is one of its products, and a kind
+# of operator is one of its values. A "pixel" is a position with all its channels, and a "tap" is
+# one position of a pixel's window. Units that always occur together may split their time any way.
 TABLE: dict[str, tuple[float, float]] = {
     "add": (0.367, 0.289),
     "affine": (0.221, 0.341),
@@ -48,9 +50,9 @@ TABLE: dict[str, tuple[float, float]] = {
     "window": (0.0541, 0.405),
 }
 
-# How a CPU with VNNI and AVX-512 changes the integer prices, beside float's. These come from the
-# profiles of DINOv2, EfficientNet-B0 and PP-OCR on one: its products gain, while the integer
-# kernels that work value by value gain less than float's do.
+# How a CPU with VNNI and AVX-512 changes the integer prices, beside float's. They are not fitted.
+# On one such EPYC, dense integer layers took half the share of float's time that they take here,
+# and QLinearMul and Resize took 1.5 to 1.8 times their share.
 _WITH_VNNI = {"dense": 0.5, "pointwise": 0.5, "unaligned": 0.5}
 _OTHERS_WITH_VNNI = 1.5
 
@@ -103,10 +105,9 @@ def _layer(weights: Weights, shapes: Shapes, is_integer: bool) -> Work:
     work = {"layer": 1, "layer result": written, "layer pixel": pixels * groups}
     if inputs < _ALIGNMENT and groups == 1:  # A first layer, which has kernels of its own.
         return work | {"stem": products}
+    is_direct = inputs % _ALIGNMENT == 0
     if groups > 1:
         is_direct = not is_integer and inputs % _LANES == 0
-    else:
-        is_direct = inputs % _ALIGNMENT == 0
     if not is_direct:  # The other kernels first copy each window into a row of a matrix.
         return work | {
             "weight": size,
@@ -145,14 +146,14 @@ def _operator(node: ir.Node, shapes: Shapes, is_integer: bool) -> Work:
 
 
 def _conversion(shape: tuple[int, ...], to_integers: bool) -> Work:
-    """A Q or a DQ. An image also changes between the integer kernels' layout and the float ones'."""
+    """A Q or a DQ. An image also changes layout, which differs for integer and float kernels."""
     if len(shape) != 4:
         return _one_pass(shape)
     return {_unit("operator", to_integers): 2, _unit("conversion", to_integers): math.prod(shape)}
 
 
 def _one_pass(shape: tuple[int, ...]) -> Work:
-    """What the table has no row for is priced as one pass of scalar arithmetic, in any precision."""
+    """The price of what has no row in the table: one pass of scalar arithmetic in float."""
     return {_unit("operator", False): 1, _unit("scalar", False): math.prod(shape)}
 
 
