@@ -96,6 +96,8 @@ def test_an_encoder_decoder_generates_in_transformers_js(folders, quantized):
     assert len(tokens) > 8 and (logits[0, :-1].amax(1) - chosen).max() < 0.1
     # The first step has 10 matrices, and the later ones, the head and the table share them.
     graph = onnx.load(folder / "onnx/decoder_model_merged_quantized.onnx").graph
+    cache = [f"past_key_values.0.{x}.{y}" for x in ("decoder", "encoder") for y in ("key", "value")]
+    assert [x.name for x in graph.input][3:] == [*cache, "use_cache_branch"]
     branches = [attribute.g for node in graph.node for attribute in node.attribute]
     weights = [x for each in (graph, *branches) for x in each.initializer]
     assert sum(x.data_type == x.INT8 and np.prod(x.dims) >= 1024 for x in weights) == 11
@@ -140,6 +142,8 @@ def test_verify_sees_a_folder_that_is_not_the_models(loaded, quantized):
     assert wrong.verdict == "ruined" and wrong.top1_agreement < 0.2
     with pytest.raises(ef.ModelError, match="has the graphs 'encoder_model'"):
         ef.verify(loaded("t5"), folder, TEXTS)
+    with pytest.raises(ef.ModelError, match="no decoder with a cache for this Llama"):
+        ef.verify(loaded("llama"), quantized("t5")[0].parts["decoder_model_merged"], TEXTS)
 
 
 def test_the_debugger_and_rules_know_layers_by_module(loaded, quantized):
@@ -150,6 +154,11 @@ def test_the_debugger_and_rules_know_layers_by_module(loaded, quantized):
     assert debugger.ranking()[0].name == "model.layers.1.mlp.down_proj/MatMul"
 
 
+def test_the_debugger_knows_the_corrected_biases_as_the_models_own(loaded, quantized):
+    debugger = ef.QuantizationDebugger(loaded("gpt2"), TEXTS, quantized_model=quantized("gpt2")[1])
+    assert debugger.verdict().healthy and not debugger.verdict().notes
+
+
 def test_a_model_that_strays_gets_blocks_where_they_help_most(loaded, quantized, monkeypatch):
     before = quantized("llama")[0].check.generation.kl_divergence
     monkeypatch.setattr("eightfold.generative._NEAR_FLOAT", 0.85 * before)
@@ -158,6 +167,29 @@ def test_a_model_that_strays_gets_blocks_where_they_help_most(loaded, quantized,
     assert "a range for each block" in result.check.repairs[0]
     assert 0 < kernels(result)["MatMulNBits"] < 10
     assert ef.quantize(loaded("llama"), config=result.config).model == result.model
+
+
+def test_a_size_budget_gives_a_smaller_folder_that_generates(loaded, quantized, tmp_path):
+    kind = "llama"
+
+    def size(folder):
+        return sum(file.stat().st_size for file in folder.glob("onnx/*"))
+
+    most = 0.9 * size(quantized(kind)[1]) / loaded(kind).model.float_bytes
+    result = ef.tune(loaded(kind), TEXTS, max_size=most)
+    result.save(tmp_path / "small")
+    assert 0.9 * most < size(tmp_path / "small") / loaded(kind).model.float_bytes <= most
+    assert kernels(result)["MatMulNBits"] and result.check.generation.kl_divergence < 0.05
+    assert ef.quantize(loaded(kind), TEXTS, config=result.config).model == result.model
+    folder = tmp_path / "small"
+    assert in_transformers_js(folder, "AutoModelForCausalLM") == greedy(folder)[0]
+
+
+def test_tuning_gives_up_speed_until_the_budget_is_met(loaded):
+    easy = ef.tune(loaded("llama"), TEXTS, min_sqnr=10)
+    hard = ef.tune(loaded("llama"), TEXTS, min_sqnr=easy.sqnr + 1.5)
+    assert easy.met_budget and len(easy.trials) == 1 and not kernels(easy)["MatMulNBits"]
+    assert hard.met_budget and hard.sqnr > easy.sqnr + 1.5 and kernels(hard)["MatMulNBits"]
 
 
 def test_a_rule_may_name_a_layer_of_either_graph(loaded, quantized):
@@ -181,13 +213,18 @@ def test_saving_replaces_only_an_earlier_result(quantized, folders, tmp_path):
     assert (out / "tokenizer.json").read_bytes() == (
         folders("llama") / "tokenizer.json"
     ).read_bytes()
-    (out / "notes.md").write_text("mine")
+    (backup := out / "onnx/model_quantized.onnx.bak").write_text("mine")
     for taken in (out, folders("llama")):
         with pytest.raises(ef.OutputError, match="would be lost"):
             result.save(taken)
-    assert (out / "notes.md").read_text() == "mine" and [*tmp_path.iterdir()] == [out]
+    assert backup.read_text() == "mine" and [*tmp_path.iterdir()] == [out]
     with pytest.raises(ef.OutputError, match="needs a folder"):
         quantized("t5")[0].save(tmp_path / "t5.onnx")
+    encoder = quantized("t5")[0].parts["encoder_model"]
+    encoder.save(tmp_path / "encoder.onnx")
+    assert onnx.load(tmp_path / "encoder.onnx") == encoder.model
+    with pytest.raises(ef.OutputError, match="one graph of a model"):
+        encoder.save(tmp_path / "encoder")
 
 
 def test_a_failed_save_leaves_the_old_folder(quantized, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ _ALSO_COPIED = (
     "tokenizer.model vocab.json vocab.txt config_sentence_transformers.json modules.json "
     "sentence_bert_config.json *_Pooling/config.json *_Dense/*"
 ).split()
+_TOKENIZER = "tokenizer_config.json"
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
@@ -57,6 +58,8 @@ def load(given: Any, trust: bool) -> tuple[Any, Any]:
             processor = _processor_of(model, trust) if processor is None else processor
             model = _copy_of(model)
         _require_supported(model)
+        if type(model).__name__.endswith("ForSequenceClassification"):
+            _require_padding(model, processor)
         # Eager attention is plain matrix products, and batched experts have no loop in Python.
         model.set_attn_implementation("eager")
         if any("Experts" in type(module).__name__ for module in model.modules()):
@@ -81,12 +84,33 @@ def side_files(model: Any, processor: Any, is_as_saved: bool) -> dict[str, bytes
         for part in ("feature_extractor", "image_processor"):
             if nested := getattr(processor, part, None):
                 nested.save_pretrained(folder)
-        files = {x.relative_to(folder).as_posix(): x for x in folder.rglob("*") if x.is_file()}
-        if is_as_saved:
-            source = Path(model.name_or_path)
-            own = (x for name in (*files, "*.jinja", *_ALSO_COPIED) for x in source.glob(name))
-            files |= {x.relative_to(source).as_posix(): x for x in own if x.is_file()}
-        return {name: file.read_bytes() for name, file in files.items()}
+        files = _contents(folder, ["**/*"])
+    source = Path(model.name_or_path)
+    code = [
+        f"{x.rpartition('.')[0]}.py"
+        for x in getattr(config, "auto_map", {}).values()
+        if "/" not in x
+    ]
+    own = _contents(source, [*files, *code, "*.jinja", *_ALSO_COPIED]) if is_as_saved else {}
+    if _TOKENIZER in files:
+        own[_TOKENIZER] = _tokenizer_settings(files[_TOKENIZER], own.get(_TOKENIZER))
+    return files | own
+
+
+def _contents(folder: Path, patterns: list[str]) -> dict[str, bytes]:
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def _tokenizer_settings(written: bytes, own: bytes | None) -> bytes:
+    """The tokenizer's settings, in the form that both Transformers 4 and Transformers.js read."""
+    # An old model's own file leaves out what its Python class knows, such as the padding token.
+    settings = json.loads(written) | json.loads(own or "{}")
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return json.dumps(settings, indent=2).encode()
 
 
 def _download(name: str, trust: bool) -> Path:
@@ -202,6 +226,17 @@ def _copy_of(model: Any) -> Any:
     if getattr(model, "is_quantized", False):
         raise ModelError("The model is quantized already. Pass the float model that it came from.")
     return copy.deepcopy(model).to("cpu", torch.float32)
+
+
+def _require_padding(model: Any, tokenizer: Any) -> None:
+    """A classifier on a decoder finds each text's last token by the id of the padding."""
+    if getattr(model.config, "pad_token_id", 0) is None:
+        model.config.pad_token_id = getattr(tokenizer, "pad_token_id", None)
+    if getattr(model.config, "pad_token_id", 0) is None:
+        raise ModelError(
+            f"The {type(model).__name__} cannot take a batch, since it has no padding token. Set "
+            "`pad_token_id` in its config to the one that it was trained with."
+        )
 
 
 def _require_supported(model: Any) -> None:
