@@ -36,14 +36,14 @@ OPERATORS = (
     "pointwise pool gate depthwise depthwise activation activation affine norm Add Mul".split()
 )
 WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64)
-REAL = ("efficientnet", "lite0", "resnet18", "ocr-cls", "ocr-det", "ocr-det-v3")
+REAL = ("efficientnet", "lite0", "ocr-cls", "ocr-det", "ocr-det-v3")
 
 
 class Network:
     """A seeded image classifier. Its channels differ in range, as trained ones do."""
 
     def __init__(self, seed: int) -> None:
-        self.random = np.random.default_rng(seed)
+        self.seed, self.random = seed, np.random.default_rng(seed)
         self.nodes, self.constants = [], []
         self.activation = self.random.choice(ACTIVATIONS)
         self.has_gates = self.random.random() < 0.4
@@ -161,7 +161,7 @@ class Chain(Network):
         side = max(int(side) // depth, 7)
         if random.random() < 0.25:
             self.shape = (1, 3, 2 * side, 2 * side)
-            x = self.conv("x", 3, width, 3, 2)
+            x = self.conv("x", 3, width, (3, 3, 5, 7)[self.seed % 4], 2)
         else:
             self.shape = (1, width, side, side)
             x = self.conv("x", width, width, 3, 1, width)

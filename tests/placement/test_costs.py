@@ -144,7 +144,9 @@ def test_verify_tells_these_layers_from_those_that_failed(result):
 
 @pytest.mark.slow
 def test_such_a_file_can_be_debugged_and_tuned(result):
-    assert {x.name for x in ef.debug(network(), IMAGES).ranking} <= NARROW
+    debugger = ef.QuantizationDebugger(network(), IMAGES, quantized_model=result)
+    debugger.run()
+    assert {x.name for x in debugger.ranking()} == NARROW
     tuned = ef.tune(network(), normal(8, 3, 96, 96), min_sqnr=30)
     assert tuned.met_budget
     assert chosen(tuned.plan) == NARROW

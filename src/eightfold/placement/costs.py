@@ -30,7 +30,8 @@ _MARGIN = 1.08
 # A model that takes fewer nanoseconds stays whole. It can lose about a tenth of a millisecond, and
 # much of its time is the overhead of calls, which the table predicts least well.
 _SMALLEST_TIME = 200_000
-_SMALLEST_GAIN = 0.03  # Two timings of one file differ by this much.
+# A predicted gain below this share of float's time is too near the table's error to act on.
+_SMALLEST_GAIN = 0.1
 _INTEGER, _FLOAT = "integer", "float"
 
 
@@ -41,7 +42,7 @@ class CostModel:
     Attributes:
         kernel: The work of a node, in integers or else in float.
         conversion: The work to make a tensor of this shape integers, or else floats.
-        cpus: The prices on each kind of CPU that a file must suit, the measured one first.
+        cpus: The prices on each kind of CPU that a file must suit, the fitted one first.
     """
 
     kernel: Callable[[ir.Node, Shapes, bool], Work]
@@ -144,12 +145,10 @@ def faster_in_float(
 
     def share(integer: Collection[ir.Node]) -> float:
         work = estimate.work(integer)
-        # The margin covers only what differs from the float graph, where the error is.
-        same = Counter(work) & all_float
-        return max(
-            (_MARGIN * time_of(work, x) - (_MARGIN - 1) * time_of(same, x)) / time_of(float_work, x)
-            for x in costs.cpus
-        )
+        times = [time_of(work, prices) for prices in costs.cpus]
+        # The margin covers only the work that differs from float's, on the CPU that was fitted.
+        times[0] += (_MARGIN - 1) * time_of(Counter(work) - all_float, costs.cpus[0])
+        return max(x / time_of(float_work, cpu) for x, cpu in zip(times, costs.cpus, strict=True))
 
     before = share(whole)
     if before <= 1 or not layers:

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import operator_of, sole_consumer
+from eightfold.graph.editing import operand, operator_of, sole_consumer
 from eightfold.graph.shapes import Shapes
 from eightfold.graph.weights import Weights
 from eightfold.placement.costs import CostModel, Work
@@ -15,39 +15,41 @@ from eightfold.placement.operators import activations
 # of operator is one of its values. A "pixel" is a position with all its channels, and a "tap" is
 # one position of a pixel's window. Units that always occur together may split their time any way.
 TABLE: dict[str, tuple[float, float]] = {
-    "add": (0.367, 0.289),
-    "affine": (0.221, 0.341),
-    "broadcast": (0.291, 0.0331),
-    "broadcast pixel": (0.0, 24.6),
-    "conversion": (0.757, 0.794),
-    "curve": (0.0, 0.151),
-    "dense": (0.0194, 0.00983),
-    "depthwise": (0.0412, 0.0305),
-    "depthwise remainder": (0.0563, 0.63),
-    "depthwise result": (0.0444, 0.0729),
-    "depthwise tap": (0.0, 0.931),
-    "hard swish": (0.154, 0.469),
-    "join": (0.945, 0.948),
-    "layer": (2980.0, 2910.0),
-    "layer input": (0.299, 0.0),
-    "layer pixel": (0.384, 7.54),
-    "layer result": (0.0, 0.0612),
-    "mean": (0.113, 0.0),
-    "multiply": (0.442, 0.351),
-    "operator": (1470.0, 1190.0),
-    "pointwise": (0.0167, 0.00918),
-    "pool": (0.285, 0.0424),
-    "pool pixel": (0.0, 9.82),
-    "resize": (1.13, 1.33),
-    "scalar": (0.318, 0.0),
-    "sigmoid": (0.054, 0.389),
-    "stem": (0.0275, 0.0541),
-    "unaligned": (0.0392, 0.0),
-    "unaligned depthwise": (0.205, 0.0232),
-    "unaligned depthwise result": (0.0524, 0.67),
+    "add": (0.386, 0.336),
+    "affine": (0.227, 0.354),
+    "broadcast": (0.278, 0.0178),
+    "broadcast pixel": (0.0, 25.0),
+    "conversion": (0.722, 0.904),
+    "curve": (0.0, 0.169),
+    "dense": (0.0185, 0.00963),
+    "depthwise": (0.0424, 0.0327),
+    "depthwise remainder": (0.0564, 0.636),
+    "depthwise result": (0.00802, 0.0),
+    "depthwise tap": (0.0, 0.959),
+    "hard swish": (0.153, 0.434),
+    "join": (0.384, 1.01),
+    "layer": (3000.0, 3090.0),
+    "layer input": (0.353, 0.0),
+    "layer pixel": (0.0, 6.63),
+    "layer result": (0.0, 0.124),
+    "mean": (0.118, 0.0),
+    "multiply": (0.477, 0.389),
+    "operator": (1460.0, 1090.0),
+    "pointwise": (0.0162, 0.00898),
+    "pool": (0.281, 0.0328),
+    "pool pixel": (0.0, 9.77),
+    "reorder": (0.526, 0.0),
+    "resize": (0.623, 1.37),
+    "scalar": (0.314, 0.0),
+    "sigmoid": (0.0, 0.356),
+    "stem": (0.0146, 0.0123),
+    "stem tap": (0.431, 0.674),
+    "unaligned": (0.0427, 0.0),
+    "unaligned depthwise": (0.204, 0.0244),
+    "unaligned depthwise result": (0.0547, 0.568),
     "unaligned depthwise tap": (0.0, 1.64),
-    "weight": (0.0509, 0.0),
-    "window": (0.0541, 0.405),
+    "weight": (0.0728, 0.0),
+    "window": (0.0, 0.394),
 }
 
 # How a CPU with VNNI and AVX-512 changes the integer prices, beside float's. They are not fitted.
@@ -60,6 +62,7 @@ _LANES = 8  # Kernels work on blocks of this many channels. Float convolutions p
 _ALIGNMENT = 4  # The direct kernels need their input channels to be a multiple of this.
 _DEPTHWISE_LANES = 16  # The direct integer depthwise kernel needs a multiple of this.
 _FUSED_INTO_CONV = ("Clip", "HardSigmoid", "LeakyRelu", "Relu")
+_UNBLOCKED = ("Concat", "Pad", "Resize", "Slice", "Split", "Transpose")
 _VIEWS = ("Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze")
 _KINDS = {
     **dict.fromkeys(("Add", "Sub"), "add"),
@@ -96,15 +99,19 @@ def _layer(weights: Weights, shapes: Shapes, is_integer: bool) -> Work:
     # A transposed convolution multiplies each input by its weights, and the others each output.
     pixels = read // weights.shape[0] if node.op_type == "ConvTranspose" else written // outputs
     products = size * pixels
+    work = {"layer": 1}
+    # Float convolutions keep channels in blocks, and must reorder what these operators give them.
+    if not is_integer and operator_of(operand(node).producer()) in _UNBLOCKED:
+        work["reorder"] = read
     if groups > 1 and inputs == 1:
         is_direct = groups % (_DEPTHWISE_LANES if is_integer else _ALIGNMENT) == 0
         kind = "depthwise" if is_direct else "unaligned depthwise"
-        work = {"layer": 1, kind: products, f"{kind} result": written, f"{kind} tap": pixels * taps}
+        work |= {kind: products, f"{kind} result": written, f"{kind} tap": pixels * taps}
         # Channels that fill no vector are computed one by one.
         return work | {"depthwise remainder": pixels * taps * (groups % _LANES)}
-    work = {"layer": 1, "layer result": written, "layer pixel": pixels * groups}
+    work |= {"layer result": written, "layer pixel": pixels * groups}
     if inputs < _ALIGNMENT and groups == 1:  # A first layer, which has kernels of its own.
-        return work | {"stem": products}
+        return work | {"stem": products, "stem tap": pixels * taps}
     is_direct = inputs % _ALIGNMENT == 0
     if groups > 1:
         is_direct = not is_integer and inputs % _LANES == 0
