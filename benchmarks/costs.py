@@ -36,7 +36,7 @@ OPERATORS = (
     "pointwise pool gate depthwise depthwise activation activation affine norm Add Mul".split()
 )
 WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64)
-REAL = ("efficientnet", "lite0", "ocr-cls", "ocr-det", "ocr-det-v3")
+REAL = ("efficientnet", "ocr-cls", "ocr-det-v3", "ocr-det", "lite0")
 
 
 class Network:
