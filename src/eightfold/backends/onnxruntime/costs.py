@@ -169,7 +169,7 @@ def _unit(name: str, is_integer: bool) -> str:
 
 
 def _prices(has_vnni: bool) -> dict[str, float]:
-    prices = {}
+    prices: dict[str, float] = {}
     for name, (as_float, as_integer) in TABLE.items():
         factor = _WITH_VNNI.get(name, _OTHERS_WITH_VNNI) if has_vnni else 1
         prices |= {_unit(name, False): as_float, _unit(name, True): factor * as_integer}
