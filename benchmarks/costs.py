@@ -232,7 +232,7 @@ def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
 
 def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
     """The prices with the least relative error. The yardstick takes out the machine's drift."""
-    units = sorted({unit for work, *_ in rows for unit in work})
+    units = sorted({unit for work, *_ in rows for unit in work if work[unit]})
     times, yardsticks = np.array([row[1:] for row in rows]).T
     times *= np.median(yardsticks) / yardsticks
     counts = np.array([[work.get(unit, 0) for unit in units] for work, *_ in rows]) / times[:, None]
