@@ -233,7 +233,7 @@ def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
 def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
     """The prices with the least relative error. The yardstick takes out the machine's drift."""
     units = sorted({unit for work, *_ in rows for unit in work if work[unit]})
-    times, yardsticks = np.array([row[1:] for row in rows]).T
+    times, yardsticks = np.array([row[1:] for row in rows], float).T
     times *= np.median(yardsticks) / yardsticks
     counts = np.array([[work.get(unit, 0) for unit in units] for work, *_ in rows]) / times[:, None]
     # A choice rests on a file's share of float's time, so that is fitted too, at twice the weight.
