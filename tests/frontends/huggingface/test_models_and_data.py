@@ -93,8 +93,19 @@ def test_other_frameworks_and_prepared_data_keep_their_own_front_ends(folders, t
     model, rows = made("vit")[0], [{"image": None, "pixel_values": torch.zeros(3, 32, 32)}]
     assert requested(tmp_path, None)[0] == tmp_path
     assert requested(model, torch.utils.data.Subset(rows, [0]))[0] is model
+    assert requested(model, [{"image": torch.zeros(1, 3, 32, 32)}])[0] is model
     request, texts = requested(model, iter(TEXTS))
     assert isinstance(request, Request) and list(texts) == TEXTS
+
+
+def test_the_built_in_chats_suit_a_template_that_refuses_them():
+    from eightfold.frontends.huggingface.samples import Texts
+    from tests.support.pretrained import made
+
+    model, tokenizer = made("llama")
+    tokenizer.chat_template = "{{ raise_exception('System role not supported') }}"
+    texts = tokenizer.batch_decode([x["input_ids"][0] for x in Texts(model, tokenizer).built_in()])
+    assert len(texts) == 36 and texts[4].startswith("How do I get a coffee stain")
 
 
 def test_every_form_of_text_gives_the_same_tokens(loaded, tmp_path):

@@ -110,6 +110,8 @@ def is_prepared(first: Any) -> bool:
 
 def _is_raw(first: Any) -> bool:
     """Whether data that starts with this item surely needs one."""
-    has_raw_key = isinstance(first, Mapping) and not {*_RAW_KEYS, *PARTS}.isdisjoint(first)
+    # A model of the user's own may take a tensor by a name such as `image`.
+    fields = first.items() if isinstance(first, Mapping) else ()
+    has_raw_key = any(key in (*_RAW_KEYS, *PARTS) and not hasattr(x, "ndim") for key, x in fields)
     is_raw_kind = first is None or isinstance(first, str | os.PathLike | Image.Image)
     return (has_raw_key or is_raw_kind) and not is_prepared(first)

@@ -143,9 +143,8 @@ class HuggingFaceFrontend(Frontend):
 
     def run(self, model: Request, data: Source | None) -> Run:
         graph = self.to_graph(model, data).model
-        if model.model.is_decoder(
-            model.part
-        ):  # A decoder is judged whole, by `evaluate.generation`.
+        # A decoder's export was compared with PyTorch, which keeps its cache in objects of its own.
+        if model.model.is_decoder(model.part):
             return Session(graph, lean=True)
         return reference.runner(model.model.encoder(), output_names(graph))
 

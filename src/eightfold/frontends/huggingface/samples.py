@@ -36,7 +36,7 @@ class Reader:
     Attributes:
         noun: What the data is, for messages.
         keys: The fields of a record, such as a line of JSON, that may hold a sample.
-        rank: That of the model's own input, if no raw data has it.
+        rank: That of an array that needs no processor.
     """
 
     noun: str
@@ -158,10 +158,13 @@ class Texts(Reader):
     def built_in(self) -> list[Sample]:
         """Our own short texts: prose in many languages, code, figures and chats."""
         lines = resources.files(__package__).joinpath("texts.jsonl").read_text("utf-8")
-        items = [json.loads(line) for line in lines.splitlines()]
-        if not self._processor.chat_template:
-            items = [x if isinstance(x, str) else "\n".join(y["content"] for y in x) for x in items]
-        return list(self.read(items))
+        samples = []
+        for item in map(json.loads, lines.splitlines()):
+            try:
+                samples.append(self.prepared(item))
+            except DataError:  # The model has no chat template, or one that refuses a role.
+                samples.append(self.prepared("\n".join(message["content"] for message in item)))
+        return samples
 
     def _items_in(self, file: Path) -> list[Any]:
         read = {".txt": lines_of, ".jsonl": _records_in}.get(file.suffix.lower())
