@@ -15,6 +15,7 @@ from eightfold.evaluate.check import Check, reconciled
 from eightfold.evaluate.generation import ENCODER_STATES, PAST, Generation, compare, with_speeds
 from eightfold.evaluate.prediction import Evaluate
 from eightfold.evaluate.summary import Verification
+from eightfold.evaluate.verification import float_layer_reasons
 from eightfold.graph.editing import name_of
 from eightfold.plan import Plan
 from eightfold.quant_config import QuantConfig
@@ -23,6 +24,7 @@ from eightfold.recipe import recipe_of
 from eightfold.result import QuantizedModel
 from eightfold.search.generation import NearFloat, Tried, Workbench, generator_of
 from eightfold.search.loop import Proposal
+from eightfold.search.proof import TAKE_ANYWAY
 from eightfold.search.repair import repairs
 
 if TYPE_CHECKING:
@@ -84,8 +86,7 @@ def quantize(loaded: Pretrained, data: Any, config: QuantConfig) -> GenerativeMo
         best = objective.run(best, _is_poor)
     result = GenerativeModel(bench, best)
     if result.check.verdict == "ruined" and is_default and not config.rules:
-        anyway = "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
-        raise AccuracyError(f"{' '.join(result.check.warnings)} {anyway}", result)
+        raise AccuracyError(f"{' '.join(result.check.warnings)} {TAKE_ANYWAY}", result)
     return result
 
 
@@ -167,7 +168,7 @@ def _verification(
 ) -> Verification:
     files = list(artifacts.values())
     kernels = [file.kernels() for file in files]
-    reasons = {k: x for file in files if file.plan for k, x in file.plan.float_layers.items()}
+    in_float = map(float_layer_reasons, files, kernels)
     return Verification(
         target=files[0].backend.target.name,
         runtime=files[0].runtime(),
@@ -184,11 +185,7 @@ def _verification(
         float_latency_ms=1000 / found.float_step_speed,
         quantized_latency_ms=1000 / found.step_speed,
         integer_kernels=sum(x.integer for x in kernels),
-        float_layers={
-            name: reasons.get(name, "the runtime has no integer kernel for it as it is written")
-            for x in kernels
-            for name in x.float_layers
-        },
+        float_layers={name: why for reasons in in_float for name, why in reasons.items()},
         float_products=sum(x.float_products for x in kernels),
         operators=dict(sorted(sum((x.operators for x in kernels), Counter[str]()).items())),
         violations=tuple(x for file in files for x in file.violations()),

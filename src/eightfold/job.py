@@ -36,7 +36,7 @@ from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO, Dynamic, PerToken
 from eightfold.result import QuantizedModel, joined
 from eightfold.search.detector_logits import with_unrounded_scores
-from eightfold.search.proof import Proof
+from eightfold.search.proof import TAKE_ANYWAY, Proof
 from eightfold.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -117,10 +117,7 @@ class Subject:
             outcome.artifact, outcome.config, self.graph.model, check, own.users
         )
         if outcome.refusal:
-            anyway = (
-                "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
-            )
-            raise AccuracyError(f"{outcome.refusal} {anyway}", result)
+            raise AccuracyError(f"{outcome.refusal} {TAKE_ANYWAY}", result)
         return result
 
 

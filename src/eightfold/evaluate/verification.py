@@ -69,7 +69,7 @@ def measure(
     times, slowest = attempt("latency", pair.latencies, [math.nan] * 2), dict[str, float]()
     if times[1] > _SLOW_RATIO * times[0]:
         slowest = attempt("profile", pair.slowest_operators, {})
-    reasons = artifact.plan.float_layers if artifact.plan else {}
+    in_float = float_layer_reasons(artifact, kernels)
     result = Verification(
         target=artifact.backend.target.name,
         runtime=runtime,
@@ -85,10 +85,7 @@ def measure(
         float_latency_ms=times[0],
         quantized_latency_ms=times[1],
         integer_kernels=kernels.integer,
-        float_layers={
-            name: reasons.get(name, "the runtime has no integer kernel for it as it is written")
-            for name in kernels.float_layers
-        },
+        float_layers=in_float,
         float_products=kernels.float_products,
         operators=dict(sorted(kernels.operators.items())),
         saturation_db=saturation,
@@ -107,6 +104,13 @@ def measure(
     for warning in warnings:
         _log.warning(warning)
     return replace(result, warnings=warnings)
+
+
+def float_layer_reasons(artifact: Artifact, kernels: Kernels) -> dict[str, str]:
+    """Why each layer runs in float, of those with weights that the runtime runs so."""
+    reasons = artifact.plan.float_layers if artifact.plan else {}
+    otherwise = "the runtime has no integer kernel for it as it is written"
+    return {name: reasons.get(name, otherwise) for name in kernels.float_layers}
 
 
 def _padding_masks(model: ir.Model, dataset: Dataset) -> Masks | None:

@@ -24,6 +24,7 @@ from eightfold.search.repair import Checked, GoodVerdict, Proposals, Repair, is_
 # that saw the held-out samples too, that lead has carried over, and no min-max file is built.
 _GAP_DB = 2.0
 _TOLERANCE_DB = 0.5  # The lead that plain min-max needs for the accuracy passes to be dropped.
+TAKE_ANYWAY = "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
 _MORE_DATA = (
     "It is better on the samples that set its ranges, so those are too narrow for new ones. "
     "Calibrate on more samples, drawn from all that the model will meet."

@@ -188,7 +188,7 @@ def _name_axes(graph: ir.Graph, axes: Mapping[str, Axes]) -> None:
     for value in (*graph.inputs, *graph.outputs):
         name, shape = name_of(value), [*(value.shape or ())]
         wanted = axes.get(name, {})
-        if name.startswith((PAST, PRESENT)):
+        if _is_cache(value):
             length = "past_sequence_length" if name.startswith(PAST) else "total_sequence_length"
             wanted = {0: BATCH, 2: "encoder_sequence_length_out" if "encoder" in name else length}
         for axis, label in wanted.items():
