@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,11 +23,12 @@ from benchmarks.measuring import session
 from benchmarks.page import Row
 from benchmarks.tasks import TASKS
 from eightfold.backends.onnxruntime.costs import COSTS
+from eightfold.graph.attention import AttentionSize
 from eightfold.graph.shapes import Shapes, planar_convolutions
 from eightfold.graph.storage import to_proto
 from eightfold.job import Subject
 from eightfold.pipeline import Pipeline
-from eightfold.placement.costs import Estimate
+from eightfold.placement.costs import AttentionForm, Estimate
 from eightfold.plan import FASTER_IN_FLOAT
 
 FITTED_SEEDS = 1000  # The table is fitted from this seed on, and checked from seed 0.
@@ -36,6 +38,8 @@ OPERATORS = (
     "pointwise pool gate depthwise depthwise activation activation affine norm Add Mul".split()
 )
 WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64)
+TOKENS = (200, 260, 320, 400, 512, 700, 1000)
+FORMS = ((False,) * 3, *((True, x, y) for x in (False, True) for y in (False, True)))
 REAL = ("efficientnet", "ocr-cls", "ocr-det-v3", "ocr-det", "lite0")
 
 
@@ -207,7 +211,11 @@ def runner(model: onnx.ModelProto, feeds: dict):
 
 
 def without_costs(subject: Subject) -> Pipeline:
-    return Pipeline(subject.graph, subject.calibration, adapt_target=partial(replace, costs=None))
+    return Pipeline(
+        subject.graph,
+        subject.calibration,
+        adapt_target=partial(replace, costs=replace(COSTS, is_fitted=False)),
+    )
 
 
 def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
@@ -228,6 +236,65 @@ def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
         models.append(to_proto(pipeline.build(each).as_qdq()))
     *times, unit = cpu_times([*(runner(x, {"x": data[:1]}) for x in models), yardstick], 0.12)
     return ((work, each, unit) for work, each in zip(works, times, strict=True))
+
+
+def attention_model(size: AttentionSize, has_mask: bool) -> onnx.ModelProto:
+    """One attention on given queries, keys and values, before a layer that takes no time."""
+    width, mask = size.heads * size.value_channels, "m = Add(s, mask)" if has_mask else ""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        attention (float[1, {size.heads}, {size.queries}, {size.key_channels}] q,
+                   float[1, {size.heads}, {size.key_channels}, {size.keys}] k,
+                   float[1, {size.heads}, {size.keys}, {size.value_channels}] v,
+                   float[1, 1, 1, {size.keys}] mask) => (float[1, {size.queries}, 1] y)
+        <int64[3] joined = {{1, {size.queries}, {width}}}> {{
+            [scores] s = MatMul(q, k)
+            {mask}
+            p = Softmax({"m" if has_mask else "s"})
+            [mixes] o = MatMul(p, v)
+            t = Transpose<perm = [0, 2, 1, 3]>(o)
+            r = Reshape(t, joined)
+            y = MatMul(r, w)
+        }}""")
+    model.graph.initializer.append(numpy_helper.from_array(np.ones((width, 1), "f"), "w"))
+    return model
+
+
+def attention_equations(seed: int) -> Iterator[tuple[dict, float, float]]:
+    """Each form's work and time beyond those of plain attention, with the time to weigh it by."""
+    random = np.random.default_rng(seed)
+    tokens, channels = int(random.choice(TOKENS)), int(random.choice([32, 48, 64, 64, 80]))
+    heads, has_mask = int(random.choice([4, 6, 8, 12])), bool(seed % 2)
+    size = AttentionSize(heads, tokens, tokens, channels, channels, 2 + has_mask)
+    model = attention_model(size, has_mask)
+    shapes = {
+        x.name: [n.dim_value for n in x.type.tensor_type.shape.dim] for x in model.graph.input
+    }
+    data = [{k: random.normal(0, 0.5, x).astype("f") for k, x in shapes.items()} for _ in range(2)]
+    subject, forms = Subject.open(model, data), [AttentionForm(*x) for x in FORMS]
+    runs = []
+    for form in forms:
+        # With these prices, the wanted form is the only one that gains.
+        prefers = partial(lambda form, _, tried: {"float operator": 1 + (tried != form)}, form)
+        target = partial(replace, costs=replace(COSTS, attention=prefers))
+        pipeline = Pipeline(subject.graph, subject.calibration, adapt_target=target)
+        runs.append(runner(to_proto(pipeline.build(ef.QuantConfig()).as_qdq()), data[0]))
+    (plain, *times), before = cpu_times(runs, 0.5), COSTS.attention(size, forms[0])
+    for form, each in zip(forms[1:], times, strict=True):
+        work = Counter(COSTS.attention(size, form))
+        work.subtract(before)
+        yield work, each - plain, plain
+    yield before, plain, 2 * plain
+
+
+def fitted_attention(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
+    units = sorted({unit for work, *_ in rows for unit in work if work[unit]})
+    counts = np.array([[work.get(unit, 0) / whole for unit in units] for work, _, whole in rows])
+    shares, scales = np.array([each / whole for _, each, whole in rows]), abs(counts).max(axis=0)
+    prices = optimize.nnls(counts / scales, shares)[0] / scales
+    errors = np.percentile(abs(counts @ prices - shares), [50, 90])
+    print(f"# Attention's shares err by {errors[0]:.0%} (median) and {errors[1]:.0%} (90%).")
+    return dict(zip(units, prices, strict=True))
 
 
 def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
@@ -285,11 +352,15 @@ def costs(data: Path, count: int = 100) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", type=int, default=500)
-    seeds = range(FITTED_SEEDS, FITTED_SEEDS + parser.parse_args().networks)
+    parser.add_argument("--attention", type=int, default=30)
+    options, prices = parser.parse_args(), {}
     warnings.simplefilter("ignore", ef.EightfoldWarning)
     network = Chain(FITTED_SEEDS)
     yardstick = runner(network.model, {"x": network.samples(1)})
-    prices = fitted([row for seed in seeds for row in equations(seed, yardstick)])
+    if seeds := range(FITTED_SEEDS, FITTED_SEEDS + options.networks):
+        prices |= fitted([row for seed in seeds for row in equations(seed, yardstick)])
+    if seeds := range(options.attention):
+        prices |= fitted_attention([row for seed in seeds for row in attention_equations(seed)])
     for name in sorted({unit.partition(" ")[2] for unit in prices}):
         pair = (float(f"{prices.get(f'{kind} {name}', 0):.3g}") for kind in ("float", "integer"))
         print(f'    "{name}": {tuple(pair)},')

@@ -1,5 +1,6 @@
 """Models of text: encoders at fixed shapes, language models, and translation."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def short_and_long(feeds: list[dict]) -> list[dict]:
 
 def similar_sentences(tokens: int | None, data: Path, split: str) -> Samples:
     return padded(MINILM, samples.sentences(data, split, _count(tokens, split)), INPUTS, tokens)
+
+
+def long_texts(tokens: int, data: Path, split: str) -> Samples:
+    """Texts of many sentences. Some are cut at `tokens`, and the others are padded to it."""
+    sentences = samples.sentences(data, split, 128 if split == "calibration" else 512)
+    starts = range(0, len(sentences) - 64, 4 if split == "calibration" else 19)
+    texts = [" ".join(sentences[at : at + 16 * (1 + i % 4)]) for i, at in enumerate(starts)]
+    return padded(MINILM, texts, INPUTS, tokens)
 
 
 def reviews(tokens: int | None, data: Path, split: str) -> Samples:
@@ -106,10 +115,10 @@ distilbert = partial(Task, score=agreement, unit="Labels as float, %", slack=-5)
 language_model = partial(Task, score=perplexity, unit="Perplexity")
 
 
-def fixed_minilm(tokens: int) -> Task:
+def fixed_minilm(tokens: int, texts: Callable = similar_sentences) -> Task:
     name = f"minilm-{tokens}"
     path = exported(name, "text_encoder", "AutoModel", MINILM, INPUTS, tokens)
-    return minilm(name, f"MiniLM-L6, {tokens} tokens", path, partial(similar_sentences, tokens))
+    return minilm(name, f"MiniLM-L6, {tokens} tokens", path, partial(texts, tokens))
 
 
 def fixed_distilbert(tokens: int, dynamo: bool = False) -> Task:
@@ -122,6 +131,7 @@ def fixed_distilbert(tokens: int, dynamo: bool = False) -> Task:
 TASKS = [
     fixed_minilm(16),
     fixed_minilm(128),
+    fixed_minilm(512, long_texts),
     minilm(
         "minilm",
         "MiniLM-L6",

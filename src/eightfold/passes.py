@@ -1,7 +1,7 @@
 """`Draft` and `Pass`: an algorithm yields changes, and `run_passes` applies them to a draft."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
@@ -9,6 +9,7 @@ from typing import ClassVar
 from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.config.settings import Settings
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.graph.shapes import Shapes
 from eightfold.placement.place import Placement
 from eightfold.placement.target import Target
 from eightfold.plan import Plan, Site
@@ -28,6 +29,7 @@ class Draft:
         graph: That graph, folded and with the `rewrites` applied.
         plan: What `placement` gives for `graph`.
         statistics: Those of the tensors of `graph`.
+        shapes: Gives the shapes of the source's tensors for a typical sample, if they can be known.
     """
 
     source: FloatGraph
@@ -36,6 +38,7 @@ class Draft:
     plan: Plan
     statistics: Statistics = field(default_factory=partial(Statistics, ""))
     rewrites: tuple[Rewrite, ...] = ()
+    shapes: Callable[[], Shapes | None] = lambda: None
 
     @property
     def config(self) -> Settings:

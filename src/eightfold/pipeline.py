@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
 
+import numpy as np
+
 from eightfold.backends import backend_named
 from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Collected, Watchlist, collect
@@ -25,6 +27,8 @@ from eightfold.quanters import AUTO
 from eightfold.recipe import THOROUGH, Recipe, recipe_of
 from eightfold.rewrites.base import METADATA_KEY, dump_rewrites
 from eightfold.statistics import Statistics
+
+_BATCHES_FOR_SHAPES = 5  # Dynamic sizes are the median of this many.
 
 
 @dataclass
@@ -119,7 +123,7 @@ class Pipeline:
         return draft
 
     def _canonical_draft(self, graph: FloatGraph, placement: Placement) -> Draft:
-        draft = Draft(self.source, graph, placement, placement(graph))
+        draft = Draft(self.source, graph, placement, placement(graph), shapes=lambda: self._shapes)
         for each in self._passes(recipe_of(placement.config), before_calibration=True):
             draft = carry_out(each.choose(draft, Calibration()), draft)
         return draft
@@ -129,13 +133,16 @@ class Pipeline:
         config, costs = placement.config, placement.target.costs
         is_default = config.activation == config.weight == AUTO and not config.integer_io
         # A QAT model is placed again when it is converted, and must then get the same sites.
-        if costs is None or not is_default or self.reach.trains or self._shapes is None:
+        if not costs.is_fitted or not is_default or self.reach.trains:
+            return None
+        # A lone convolution is a transformer's patch embedding.
+        if len(planar_convolutions(graph.graph)) < 2 or self._shapes is None:
             return None
         return Estimate(graph.graph, self._shapes, costs).work(integer=())
 
     def _faster_in_float(self, draft: Draft, float_work: Work) -> frozenset[str]:
         graph, rules = draft.graph, Resolver(draft.config, draft.graph.scopes)
-        assert self._shapes and draft.target.costs
+        assert self._shapes
         return faster_in_float(
             Estimate(graph.graph, self._shapes, draft.target.costs),
             float_work,
@@ -146,16 +153,15 @@ class Pipeline:
 
     @cached_property
     def _shapes(self) -> Shapes | None:
-        """The shapes for one sample. `None` where the cost model has nothing to go by or to choose.
-
-        A lone convolution is a transformer's patch embedding, and a branch may never run.
-        """
+        """The shapes for a typical sample. `None` if unknown, or if a branch may never run."""
         graph, dataset = self.source.graph, self.calibration.dataset
-        if len(planar_convolutions(graph)) < 2 or any(True for _ in graph.subgraphs()):
+        if any(True for _ in graph.subgraphs()):
             return None
         if (stated := Shapes.stated(graph)) or dataset is None:
             return stated
-        sample = next(dataset.rows_of(dataset.peek()))
+        samples = [next(dataset.rows_of(batch)) for batch in dataset.peek(_BATCHES_FOR_SHAPES)]
+        samples.sort(key=lambda batch: sum(np.size(x) for x in batch.feeds.values()))
+        sample = samples[len(samples) // 2]
         try:
             return Shapes.measured(self.source.model, sample.feeds)
         except ModelError:  # Calibration fails on the same sample, and explains why.

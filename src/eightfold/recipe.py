@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from eightfold.algorithms.affine_folding import FoldAffines
+from eightfold.algorithms.attention import SpeedUpAttention
 from eightfold.algorithms.bias_correction import CorrectBiases
 from eightfold.algorithms.canonicalization import CanonicalizeActivations, InferPartRanges
 from eightfold.algorithms.equalization import Equalize
 from eightfold.algorithms.gptq import GPTQ
 from eightfold.algorithms.patch_embedding import PatchesToMatMul
-from eightfold.algorithms.per_token import ScaleTokens, SpreadOutliers
+from eightfold.algorithms.per_token import CutFrames, ScaleTokens, SpreadOutliers
 from eightfold.algorithms.qparams import ActivationScales, WeightScales, WidenForBiases
 from eightfold.algorithms.ranges import KeepMinMax, MSERanges, SearchWeightScales, TrimRanges
 from eightfold.algorithms.smoothquant import SmoothQuant
@@ -37,7 +38,7 @@ class Recipe:
     extras: str = ""
 
 
-_FIRST = (FallBackToDynamic(), KeepMinMax())
+_FIRST = (FallBackToDynamic(), KeepMinMax(), CutFrames())
 _CHANNELS = (
     CanonicalizeActivations(),
     InferPartRanges(),
@@ -48,7 +49,7 @@ _CHANNELS = (
 )
 # Activation scales come first: the least weight scale that fits an int32 bias depends on them.
 _SCALES = (ActivationScales(), WeightScales(), WidenForBiases())
-_LAST = (CorrectBiases(), PatchesToMatMul(), ShareTables(), ScaleTokens())
+_LAST = (CorrectBiases(), PatchesToMatMul(), ShareTables(), ScaleTokens(), SpeedUpAttention())
 
 PLAIN = Recipe("fast", (*_FIRST, *_SCALES, ShareTables(), ScaleTokens()), is_plain=True)
 DEFAULT = Recipe(

@@ -20,3 +20,10 @@ def set_constants(monkeypatch, kind, **constants):
     for effort, recipe in RECIPES.items():
         passes = with_constants(recipe.passes, kind, **constants)
         monkeypatch.setitem(RECIPES, effort, replace(recipe, passes=passes))
+
+
+def prefer_integer_attention(monkeypatch):
+    """Have attention of any tiled size take the most integer form that is allowed."""
+    monkeypatch.setattr(
+        "eightfold.algorithms.attention.fastest_attention", lambda size, forms, costs: max(forms)
+    )

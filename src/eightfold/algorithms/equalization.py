@@ -43,16 +43,14 @@ class Equalize(Pass):
     Attributes:
         limit_if_folded: Where the weights take the scales, at no cost in time.
         limit_with_operators: Where smoothing adds operators.
-        gate_price: For a slope for each channel in a gate, which takes 0.2 ns a value.
-        mul_price: For a float Mul, which takes 0.6 ns a value.
+        time_price: For each nanosecond a value that the added operators take.
         size_price: For each 1% that the file grows by.
         smallest_file: In bytes. Below this, a percent is too few of them to matter.
     """
 
     limit_if_folded: float = 0.8
     limit_with_operators: float = 0.5
-    gate_price: float = 1e-4
-    mul_price: float = 3e-4
+    time_price: float = 5e-4
     size_price: float = 2e-3
     smallest_file: float = 1e6
     search: GroupSearch = field(default_factory=GroupSearch)
@@ -125,16 +123,21 @@ class _Equalizer:
 
     def _price(self, group: Group, channels: int) -> float:
         muls, settings = len(group.entries) + len(group.exits), self._settings
-        price = sum(map(self._gate_latency_cost, group.gates)) + settings.mul_price * muls
+        costs = self._draft.target.costs
+        gate, mul = (
+            costs.mean_time(costs.smoothing["gate"]),
+            costs.mean_time(costs.smoothing["Mul"]),
+        )
+        price = settings.time_price * (gate * sum(map(self._gate_size, group.gates)) + mul * muls)
         added = _BYTES_A_CHANNEL * (len(group.gates) + muls) * channels
         return price + settings.size_price * 100 * added / self._file_bytes
 
-    def _gate_latency_cost(self, gate: ir.Node) -> float:
+    def _gate_size(self, gate: ir.Node) -> float:
+        """How many times a usual gate's time its smoothing takes."""
         if gate.op_type != "Sigmoid":
-            return self._settings.gate_price
+            return 1
         # A hard gate has an affine to change, while a sigmoid needs a whole new operator before it.
-        size = max(1, self._relative_sizes.get(name_of(operand(gate)), 0))
-        return 2 * self._settings.gate_price * size
+        return 2 * max(1, self._relative_sizes.get(name_of(operand(gate)), 0))
 
     @cached_property
     def _relative_sizes(self) -> dict[str, float]:

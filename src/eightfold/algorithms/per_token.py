@@ -33,10 +33,22 @@ from eightfold.rewrites.tokens import (
     RotateTable,
     rotated,
 )
+from eightfold.rewrites.windows import MultiplyFrames
 
 _CODES = Format(signed=True, symmetric=True, narrow=True)
 _SAMPLED_TOKENS, _SAMPLED_OUTPUTS = 48, 128  # Enough to measure a layer's noise to a tenth.
 _TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class CutFrames(Pass):
+    """Makes each per-token 1-D convolution a matrix product, whose tokens are its frames."""
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        wanted = draft.plan.per_token_layers
+        for node in list(draft.graph.graph):
+            if node.name in wanted and node.op_type == "Conv":
+                yield MultiplyFrames(name_of(node))
 
 
 @dataclass(frozen=True)
@@ -85,7 +97,10 @@ class SpreadOutliers(Pass):
             tied = [name_of(table.node) for table in tables if _are_tied(table, layers[0])]
             # A head's noise goes straight into the KL divergence, however small beside its logits.
             is_head = any(x.shape[0] == layers[0].shape[layers[0].axis] for x in tables)
-            best = (replace(self, quiet_noise=0) if is_head else self).best(layers, tokens)
+            # A convolution gets frames because the model is sensitive to it, however quiet it is.
+            has_frames = draft.graph.role_of(layers[0].node) == "recast"
+            settings = replace(self, quiet_noise=0) if is_head or has_frames else self
+            best = settings.best(layers, tokens)
             names = [name_of(x.node) for x in layers]
             if best.scales is not None:
                 yield ScaleInputs(best.scales, names, _can_fold_scales(layers))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from eightfold.calibration.masks import Masks, Padding, Sense
 from eightfold.calibration.similarity import Signer, rows_by_sample
 from eightfold.data import Batch, Dataset
 from eightfold.errors import DataError
+from eightfold.graph.attention import Attention, by_token
 from eightfold.graph.curves import layout_of
 from eightfold.graph.editing import is_constant, is_float, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
@@ -27,7 +28,13 @@ from eightfold.plan import Plan
 from eightfold.progress import track
 from eightfold.statistics import Extremes, Histogram, Moments, Statistics, accumulate
 
-_NAMES = ("tensors", "histograms", "layers", "planes")  # The Watchlist fields that hold names.
+_NAMES = (
+    "tensors",
+    "histograms",
+    "layers",
+    "planes",
+    "attention",
+)  # The Watchlist fields that hold names.
 
 Seen = tuple[dict[str, Array], dict[str, Array | None]]
 """Unpadded tensors by name, and for each padded tensor the token count of each sample."""
@@ -69,20 +76,42 @@ class Calibration:
         for batch in batches:
             yield batch, read(batch)[0]
 
-    def reader(self, graph: FloatGraph, tensors: Sequence[str]) -> Callable[[Batch], Seen]:
-        """Load the graph, and return a function that gives the values of `tensors` for a batch."""
+    def reader(
+        self, graph: FloatGraph, tensors: Sequence[str], attention: Sequence[Attention] = ()
+    ) -> Callable[[Batch], Seen]:
+        """Load the graph, and return a function that gives the values of `tensors` for a batch.
+
+        It gives the operands of the `attention` too, by token, under their keys.
+        """
         values, masks = values_by_name(graph.graph), self.masks(graph)
-        inner = [x for x in dict.fromkeys([*tensors, *masks.tensors]) if values[x].producer()]
+        operands = [name_of(value) for each in attention for value in each.operands]
+        wanted = dict.fromkeys([*tensors, *operands, *masks.tensors])
+        inner = [name for name in wanted if values[name].producer()]
         session = Session(repeatable(graph.model), inner, lean=True) if inner else None
 
         def read(batch: Batch) -> Seen:
             outputs = session(batch.feeds) if session else ()
             seen = batch.feeds | dict(zip(inner, outputs, strict=True))
             padding = Padding(masks, {x: seen[x] for x in (*batch.feeds, *masks.tensors)})
-            lengths = {name: padding.tokens_per_sample(seen[name], name) for name in tensors}
-            return {name: padding.removed(seen[name], name) for name in tensors}, lengths
+            padded = {name: (seen[name], name) for name in tensors}
+            for each in attention:
+                padded |= _operands_by_token(each, seen)
+            lengths = {key: padding.tokens_per_sample(*x) for key, x in padded.items()}
+            return {key: padding.removed(*x) for key, x in padded.items()}, lengths
 
         return read
+
+
+def _operands_by_token(
+    attention: Attention, seen: Mapping[str, Array]
+) -> dict[str, tuple[Array, str]]:
+    """By key, each operand as (batch, tokens, channels) with its name, if the heads are known."""
+    names = [*map(name_of, attention.operands)]
+    heads = attention.heads(seen[names[2]].shape)
+    if heads is None or len({seen[x].shape[:-2] for x in names}) > 1 or not seen[names[0]].size:
+        return {}
+    operands = zip(attention.operand_keys, names, (False, True, False), strict=True)
+    return {key: (by_token(seen[x], heads, is_keys), x) for key, x, is_keys in operands}
 
 
 @dataclass(frozen=True)
@@ -91,7 +120,8 @@ class Watchlist:
 
     A tensor that is not `required` may hold infinities, and is refused only when it is used.
     With `channels`, convolutions get the range and the energy of each input channel as well.
-    The `planes` are the tensors that get those for each channel of their own.
+    The `planes` are the tensors that get those for each channel of their own. `attention`
+    names the first product of each attention whose operands get moments.
     The runtime also gives out the `exposed` tensors. That decides what it fuses, and so the last
     bits of every value.
     """
@@ -103,6 +133,7 @@ class Watchlist:
     channels: bool = False
     exposed: frozenset[str] = frozenset()
     planes: Collection[str] = ()
+    attention: Collection[str] = ()
 
     @classmethod
     def for_plan(cls, plan: Plan) -> Watchlist:
@@ -128,7 +159,9 @@ class Watchlist:
         planes = {name for name, value in values if name in tensors and layout_of(value)}
         is_convolutional = any(node.op_type == "Conv" for node in graph.graph)
         planes = planes if is_convolutional else set()
-        return cls(tensors, tensors, layers, required=False, channels=True, planes=planes)
+        return cls(
+            tensors, tensors, layers, required=False, channels=True, planes=planes, attention=layers
+        )
 
 
 @dataclass(frozen=True)
@@ -146,7 +179,8 @@ def collect(
     assert calibration.dataset is not None
     fitted, held_out = (_Collector(graph, watch, fingerprint) for _ in range(2))
     tensors = [x for x in values_by_name(graph.graph) if x in fitted.tensors or x in watch.exposed]
-    read, signer = calibration.reader(graph, tensors), Signer(graph, fitted.tensors)
+    read = calibration.reader(graph, tensors, fitted.attention)
+    signer = Signer(graph, fitted.tensors)
     checks, sample = DataChecks(graph, watch.tensors), RowSample()
     is_first, in_order = calibration.split is None, dict[str, Extremes]()
     for number, batch in enumerate(calibration.dataset.tracked("Calibrating")):
@@ -218,6 +252,9 @@ class _Collector:
             and not is_constant(node.inputs[0])
         ]
         self.tensors = {*watch.tensors, *(layer.tensor for layer in self._layers)}
+        self.attention = [
+            x for x in Attention.all_in(graph.graph) if x.scores.name in watch.attention
+        ]
         self._unusable: set[str] = set()
 
     def add(
@@ -252,6 +289,9 @@ class _Collector:
         for layer in self._layers:
             if seen[layer.tensor].size and layer.tensor not in unusable:
                 layer.add(seen[layer.tensor], batch, tokens[layer.tensor])
+        for key in (key for each in self.attention for key in each.operand_keys if key in seen):
+            rows = seen[key].reshape(-1, seen[key].shape[-1])
+            accumulate(statistics.moments, key, _row_moments(rows, batch, tokens[key]))
         return found
 
     def finish(self) -> Statistics:
@@ -282,6 +322,14 @@ def _channel_statistics(x: Array, batch: Batch) -> tuple[Extremes, Moments]:
     return Extremes.between(lows.min(axis=1), highs.max(axis=1)), moments
 
 
+def _row_moments(rows: Array, batch: Batch, tokens: Array | None) -> Moments:
+    total, squares = rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)
+    parts = rows_by_sample(rows, batch.filled_to or batch.size, tokens)[: batch.size]
+    parts = [part for part in parts if len(part)]
+    lows, highs = (np.array([end(part, 0) for part in parts]) for end in (np.min, np.max))
+    return Moments.of(lows, highs, total.astype(float), squares.astype(float), len(rows))
+
+
 @dataclass
 class _LayerInputs:
     """Gathers one layer's moments. A convolution's `total` is by window, as (taps, channels)."""
@@ -300,13 +348,7 @@ class _LayerInputs:
 
     def add(self, x: Array, batch: Batch, tokens: Array | None) -> None:
         if self.weights.node.op_type != "Conv":
-            rows = matrix_rows(self.weights, x)
-            total, squares = rows.sum(axis=0), np.einsum("ij,ij->j", rows, rows)
-            sums = total.astype(float), squares.astype(float)
-            parts = rows_by_sample(rows, batch.filled_to or batch.size, tokens)[: batch.size]
-            parts = [part for part in parts if len(part)]
-            lows, highs = (np.array([end(part, 0) for part in parts]) for end in (np.min, np.max))
-            self._accumulate_moments(Moments.of(lows, highs, *sums, len(rows)))
+            self._accumulate_moments(_row_moments(matrix_rows(self.weights, x), batch, tokens))
             return
         if self._summed.shape != x.shape[1:]:
             self.flush()

@@ -8,11 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.graph.attention import HIDING_SCORE
 from eightfold.graph.editing import constant_of, is_constant, name_of
 from eightfold.graph.input_uses import REARRANGING, SHAPE_READERS, SOFTMAXES, readers_beyond
-
-# Additive masks commonly use -10,000 or less, but softmax already gives exactly zero at -1,000.
-HIDING_SCORE = -1000.0
 
 # Each operator's function, and the values that stand in for operands that do not come from the
 # mask, such as scores or a causal mask: values that hide nothing.

@@ -13,8 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.calibration.mask_tracing import HIDING_SCORE, attended, token_sources, trace
+from eightfold.calibration.mask_tracing import attended, token_sources, trace
 from eightfold.data import Dataset
+from eightfold.graph.attention import HIDING_SCORE
 from eightfold.graph.editing import name_of, values_by_name
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.input_uses import dims_of, is_additive_mask

@@ -43,11 +43,12 @@ class Dataset:
             return batches
         return rebatched(self._read_bound_batches() if self._is_checked else self._checking_axes())
 
-    def peek(self) -> Batch:
-        """The first batch. The next pass goes on from it, so a loader is not started once more."""
+    def peek(self, count: int) -> list[Batch]:
+        """The first batches. The next pass goes on from them, so a loader is not started again."""
         batches = iter(self)
-        first = next(batches)
-        self._begun = chain([first], batches)
+        # Copied, since a generator may fill the same arrays again.
+        first = [deepcopy(batch) for batch in islice(batches, count)]
+        self._begun = chain(first, batches)
         return first
 
     def tracked(self, description: str) -> Iterator[Batch]:

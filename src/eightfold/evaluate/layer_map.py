@@ -171,7 +171,8 @@ class LayerMap:
             return False
         if node.op_type == "Transpose" and self._pairing.original(node) is None:
             return False  # It only changes the layout, as for a .tflite file's NHWC input.
-        if node.name in self._rewritten and operator_for(node).role is Role.PASSES:
+        is_mover = operator_for(node).role is Role.PASSES or node.op_type == "Pad"
+        if node.name in self._rewritten and is_mover:
             return False  # No rule can name an inserted data mover, so the next layer owns it.
         is_rounded_for_it = any(not self._producer_layer(pair) for pair in inputs)
         return is_rounded_for_it or self._build_layer_from_head(node, "").output is not None

@@ -1,68 +1,186 @@
-"""Removes work that PyTorch's exporter adds to a transformer's attention and normalization."""
+"""Finds attention in a graph: softmax(Q K^T + masks) V, in the forms that exporters give it."""
 
-import numpy as np
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import onnx_ir as ir
 
-from eightfold.graph.editing import Editor, operand, operator_of, rank_of, recast, sole_consumer
+from eightfold.arithmetic import Array
+from eightfold.graph.editing import (
+    constant_of,
+    is_constant,
+    is_float,
+    operand,
+    operator_of,
+    sole_consumer,
+)
+from eightfold.graph.weights import Weights
 
-_TO_COLUMNS = (0, 1, 3, 2)
+HIDING_SCORE = -1000.0
+"""Additive masks commonly use -10,000 or less, but softmax already gives exactly zero here."""
+
+RESHAPES = ("Flatten", "Reshape")
+_ELEMENTWISE = ("Add", "Div", "IsNaN", "Max", "Min", "Mul", "Sub", "Tanh", "Where")
+_TO_NEXT_LAYER = ("Mul", "Reshape", "Transpose", "Where")
 
 
-def share_grouped_heads(editor: Editor) -> None:
-    """Have the query heads of a group read one copy of their keys and values.
+class AttentionSize(NamedTuple):
+    """The sizes of one sample's attention. `steps` counts the passes between its products."""
 
-    Grouped-query attention is exported with a copy of the whole cache for each query head. Stacking
-    a group's queries as the rows of one matrix gives the same products with no copy.
+    heads: int
+    queries: int
+    keys: int
+    key_channels: int
+    value_channels: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The product that makes the `scores`, the one that `mixes` the values, and the steps between.
+
+    Nothing else reads the scores, and each step treats every query's row by itself.
     """
-    for product in [node for node in editor.graph if operator_of(node) == "MatMul"]:
-        right = operand(product, 1)
-        turn = right.producer() if operator_of(right.producer()) == "Transpose" else None
-        if turn and tuple(turn.attributes.get_ints("perm", ())) != _TO_COLUMNS:
-            continue
-        repeated = operand(turn) if turn else right
-        if (cache := _before_repeat(repeated)) is None or rank_of(operand(product)) != 4:
-            continue
-        assert cache.shape is not None and repeated.shape is not None
-        name, groups, readers = product.name, cache.shape[1], list(product.outputs[0].uses())
-        if turn:
-            cache = editor.add("Transpose", [cache], f"{name}/keys", perm=_TO_COLUMNS)
-            cache.type = right.type
-        product.replace_input_with(0, _with_heads(editor, operand(product), groups, f"{name}/in"))
-        product.replace_input_with(1, cache)
-        result = _with_heads(editor, product.outputs[0], repeated.shape[1], f"{name}/out")
-        result.shape, product.outputs[0].shape = product.outputs[0].shape, ir.Shape([None] * 4)
-        editor.reroute(product.outputs[0], result, readers)
 
+    scores: ir.Node
+    steps: tuple[ir.Node, ...]
+    softmax: ir.Node
+    mixes: ir.Node
 
-def _before_repeat(value: ir.Value) -> ir.Value | None:
-    """The (batch, groups, tokens, channels) tensor that `value` repeats for each query head."""
-    chain = [value]
-    for operator in ("Reshape", "Expand", "Unsqueeze"):
-        node = chain[-1].producer()
-        if node is None or operator_of(node) != operator:
+    @classmethod
+    def all_in(cls, graph: ir.Graph) -> Iterator[Attention]:
+        return filter(None, (cls.of(node) for node in graph if _is_product_of_activations(node)))
+
+    @classmethod
+    def of(cls, scores: ir.Node) -> Attention | None:
+        """The attention that starts with this product, if one does."""
+        inside, ends = [scores], set[ir.Node]()
+        for node in inside:
+            if node.outputs[0].is_graph_output():
+                return None
+            for reader, index in node.outputs[0].uses():
+                if reader.graph is not scores.graph:
+                    return None
+                if _is_product_of_activations(reader) and index == 0:
+                    ends.add(reader)
+                elif operator_of(reader) not in (*_ELEMENTWISE, *RESHAPES, "Shape", "Softmax"):
+                    return None
+                elif reader not in inside:
+                    inside.append(reader)
+        softmaxes = [node for node in inside if node.op_type == "Softmax"]
+        sizes = [node.outputs[0] for node in inside if node.op_type == "Shape"]
+        only_reshape = all(x.op_type == "Reshape" for size in sizes for x in size.consumers())
+        if len(softmaxes) != 1 or len(ends) != 1 or not only_reshape:
             return None
-        chain.append(operand(node))
-    heads, expanded, single, cache = ([*(x.shape or ())] for x in chain)
-    if [*map(len, (heads, expanded, single, cache))] != [4, 5, 5, 4] or single[2] != 1:
-        return None
-    groups, repeats = cache[1], expanded[2]
-    if not (isinstance(groups, int) and isinstance(repeats, int) and expanded[1] == groups):
-        return None
-    return chain[-1] if (heads[1], heads[3]) == (groups * repeats, cache[3]) else None
+        steps = _in_order([node for node in inside[1:] if node.op_type != "Shape"])
+        return cls(scores, steps, softmaxes[0], ends.pop())
+
+    @property
+    def operands(self) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """The queries, the transposed keys, and the values."""
+        return operand(self.scores), operand(self.scores, 1), operand(self.mixes, 1)
+
+    @property
+    def operand_keys(self) -> list[str]:
+        return [
+            operand_key(self.scores, 0),
+            operand_key(self.scores, 1),
+            operand_key(self.mixes, 1),
+        ]
+
+    @property
+    def before_softmax(self) -> list[ir.Node]:
+        steps = self.steps[: self.steps.index(self.softmax)]
+        return [node for node in steps if node.op_type not in RESHAPES]
+
+    @property
+    def after_softmax(self) -> list[ir.Node]:
+        steps = self.steps[self.steps.index(self.softmax) + 1 :]
+        return [node for node in steps if node.op_type not in RESHAPES]
+
+    @property
+    def nan_guard(self) -> tuple[ir.Node, ir.Node] | None:
+        """The IsNaN and the Where with which PyTorch gives zeros to a query that sees no key."""
+        if [node.op_type for node in self.after_softmax] != ["IsNaN", "Where"]:
+            return None
+        test, choice = self.after_softmax
+        fill = constant_of(choice.inputs[1])
+        is_wired = choice.inputs[0] is test.outputs[0] and choice.inputs[2] is test.inputs[0]
+        is_zero = fill is not None and fill.size == 1 and not fill.any()
+        return (test, choice) if is_wired and is_zero else None
+
+    @property
+    def scalings(self) -> list[tuple[ir.Node, float]]:
+        """The first steps that only scale the scores by a positive number, each with its factor."""
+        found, value = [], self.scores.outputs[0]
+        while (node := sole_consumer(value)) and node.op_type in ("Div", "Mul"):
+            number = constant_of(node.inputs[node.inputs[0] is value])
+            is_reciprocal = node.op_type == "Div" and node.inputs[0] is not value
+            if number is None or number.size != 1 or not number.item() > 0 or is_reciprocal:
+                break
+            found.append((node, float(number.item()) ** (-1 if node.op_type == "Div" else 1)))
+            value = node.outputs[0]
+        return found
+
+    @property
+    def ignores_key_means(self) -> bool:
+        """Whether a number that is added to all of a query's scores changes no probability."""
+        return all(map(_keeps_differences, self.before_softmax))
+
+    @property
+    def width(self) -> int | None:
+        """The channels of all the heads together, which the layer after them reads."""
+        node = sole_consumer(self.mixes.outputs[0])
+        while node and operator_of(node) in _TO_NEXT_LAYER:
+            readers = [x for x in node.outputs[0].consumers() if x.op_type != "Shape"]
+            node = readers[0] if len(readers) == 1 else None
+        weights = Weights.of(node) if node and node.op_type != "Gather" else None
+        return weights.input_channels * weights.groups if weights else None
+
+    def heads(self, values: Sequence[int]) -> int | None:
+        """The number of heads, from the shape of the values, which may join them with the batch."""
+        if len(values) not in (3, 4) or not (self.width and all(values)):
+            return None
+        heads, spare = divmod(self.width, values[-1])
+        fits = heads and (values[1] == heads if len(values) == 4 else values[0] % heads == 0)
+        return heads if fits and not spare else None
 
 
-def _with_heads(editor: Editor, value: ir.Value, heads: object, name: str) -> ir.Value:
-    """Reshape (batch, any heads, rows, columns) to that many heads, by changing the rows."""
-    shape = editor.constant(f"{name}/shape", np.array([0, heads, -1, 0], np.int64))
-    result = editor.add("Reshape", [value, shape], name)
-    result.type, result.shape = value.type, ir.Shape([None] * 4)
-    return result
+def operand_key(product: ir.Node, index: int) -> str:
+    """The name under which statistics hold the moments of one of attention's operands."""
+    return f"{product.name}[input {index}]"
 
 
-def divide_by_roots(editor: Editor) -> None:
-    """Write x * (1 / sqrt(v)) as x / sqrt(v), the form of RMSNorm that runtimes fuse."""
-    for inverse in [node for node in editor.graph if operator_of(node) == "Reciprocal"]:
-        root, product = operand(inverse), sole_consumer(inverse.outputs[0])
-        if product and (operator_of(root.producer()), operator_of(product)) == ("Sqrt", "Mul"):
-            other = operand(product, 1 - product.inputs.index(inverse.outputs[0]))
-            recast(product, "Div", [other, root])
+def by_token(x: Array, heads: int, is_transposed: bool) -> Array:
+    """An operand of attention as (batch, tokens, the channels of all its heads)."""
+    x = x.reshape(-1, heads, *x.shape[-2:])
+    x = x.transpose((0, 3, 1, 2) if is_transposed else (0, 2, 1, 3))
+    return x.reshape(*x.shape[:2], -1)
+
+
+def _is_product_of_activations(node: ir.Node) -> bool:
+    if operator_of(node) != "MatMul":
+        return False
+    is_other_type = any(x and x.dtype and not is_float(x) for x in node.inputs)
+    return not (is_other_type or any(map(is_constant, node.inputs)))
+
+
+def _in_order(nodes: list[ir.Node]) -> tuple[ir.Node, ...]:
+    """The nodes, each after those among them that it reads."""
+    ordered: list[ir.Node] = []
+    while len(ordered) < len(nodes):
+        waiting = [node for node in nodes if node not in ordered]
+        ordered.append(next(x for x in waiting if set(waiting).isdisjoint(x.predecessors())))
+    return tuple(ordered)
+
+
+def _keeps_differences(step: ir.Node) -> bool:
+    numbers = [x.item() for x in map(constant_of, step.inputs) if x is not None and x.size == 1]
+    if step.op_type in ("Max", "Where"):
+        return any(number <= HIDING_SCORE for number in numbers)
+    if step.op_type in ("Div", "Mul"):
+        return bool(numbers) and not (step.op_type == "Div" and is_constant(step.inputs[0]))
+    return step.op_type in ("Add", "Sub")

@@ -39,11 +39,12 @@ class Edit:
 
     Attributes:
         role: A `helper` stays in float, for `reason`. A `part` does some of the work of the node
-            `host`, and runs in integers with it. A `mover` rearranges codes on their way to an
-            integer layer. A `recast` node has kept its name and its result, with another operator.
+            `host`, and runs in integers with it. A `mover` rearranges codes on their way to or from
+            an integer layer. A `recast` node has kept its name, with another operator. A product
+            of `scores` or of `probabilities` is attention's, and its operands lie within ±1.
     """
 
-    role: Literal["helper", "part", "mover", "recast"]
+    role: Literal["helper", "part", "mover", "recast", "scores", "probabilities"]
     reason: str = ""
     host: str = ""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.graph.attention import Attention
 from eightfold.graph.editing import (
     Editor,
     input_of,
@@ -19,7 +20,7 @@ from eightfold.graph.editing import (
     values_by_name,
 )
 from eightfold.graph.session import Session
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import PRODUCTS, Weights
 
 
 def planar_convolutions(graph: ir.Graph) -> list[ir.Node]:
@@ -36,13 +37,16 @@ class Shapes:
 
     @classmethod
     def stated(cls, graph: ir.Graph) -> Shapes | None:
-        """The shapes at a batch of one, if the graph fixes every other size of its convolutions."""
+        """The shapes at a batch of one, if the graph fixes the other sizes of its products."""
         known = {}
         for name, value in values_by_name(graph).items():
             sizes = [n if isinstance(n, int) and n > 0 else None for n in value.shape or ()]
             if value.shape is not None and all(sizes[1:]):
                 known[name] = tuple(n or 1 for n in sizes)
-        are_known = all(node.outputs[0].name in known for node in planar_convolutions(graph))
+        products = [node for node in graph if operator_of(node) in PRODUCTS]
+        products += [node for x in Attention.all_in(graph) for node in x.steps]
+        tensors = (x for node in products for x in (*node.inputs[:2], node.outputs[0]))
+        are_known = all(x.name in known for x in tensors if is_float(x) and x)
         return cls(known) if are_known else None
 
     @classmethod

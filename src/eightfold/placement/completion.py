@@ -6,6 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from eightfold import arithmetic
+from eightfold.arithmetic import Format
 from eightfold.graph.control_flow import is_flattened, is_marker
 from eightfold.graph.editing import (
     clamp_bounds,
@@ -25,6 +26,14 @@ from eightfold.placement.target import Target
 from eightfold.plan import Edge, Layer, Origin, Plan, Site, Status
 from eightfold.quanters import AUTO, FixedRange
 
+# With 7 bits on the signed side, no pair of products can saturate 16 bits, whatever the data.
+_SEVEN_BITS = Format(7, signed=True, symmetric=True, narrow=True)
+ATTENTION_FORMATS: dict[str | None, tuple[Format, Format]] = {
+    "scores": (Format(symmetric=True), _SEVEN_BITS),
+    "probabilities": (Format(), _SEVEN_BITS),
+}
+"""The formats of the two operands of attention's products, by the product's role."""
+
 _RECURRENT_IN_FLOAT = (
     "its weights are stored as integers, but only an LSTM has an integer kernel, with contrib_ops"
 )
@@ -41,6 +50,7 @@ def complete(
     completion = _Completion(graph, sites, target, reasons, pinned)
     completion.pass_scales_through()
     completion.add_sites_of_parts()
+    completion.add_sites_of_attention()
     layers = list(completion.layers())
     for name, fold in graph.folds.items():
         layers.append(Layer(name, fold.op_type, "folded", f"folded into {fold.host}"))
@@ -111,6 +121,15 @@ class _Completion:
                 )
                 self.sites[site.name] = self.by_output[site.tensor] = site
 
+    def add_sites_of_attention(self) -> None:
+        """Add sites on the operands of each product that a rewrite has brought within ±1."""
+        for node in self.graph:
+            for index, format in enumerate(ATTENTION_FORMATS.get(self.source.role_of(node), ())):
+                edge, tensor = (name_of(node), index), name_of(operand(node, index))
+                site = Site("input", tensor, format, name_of(node), (edge,))
+                qparams = arithmetic.qparams(-1.0 if format.symmetric else 0.0, 1.0, format)
+                self.sites[site.name] = self.by_edge[edge] = site.with_qparams(*qparams)
+
     def layers(self) -> Iterator[Layer]:
         absorbed: dict[ir.Node | None, str] = {}
         for node in self.graph:
@@ -175,7 +194,7 @@ class _Completion:
         if operator_for(node).role is not Role.COMPUTES or not self.target.writes_codes(node):
             return
         result = self._result_site(node)
-        format = arithmetic.Format(16 if result and result.format.bits > 8 else 8)
+        format = Format(16 if result and result.format.bits > 8 else 8)
         for index, value in data_inputs(node).items():
             if (scalar := constant_of(value)) is not None and scalar.size == 1:
                 edges = ((name_of(node), index),)
@@ -187,6 +206,7 @@ class _Completion:
     def _is_scale_passthrough(self, node: ir.Node) -> bool:
         copies_codes = self.target.keeps_scale(node) and self.target.writes_codes(node)
         is_float = node.name in self.pinned or self.source.role_of(node) == "helper"
+        copies_codes |= self.source.role_of(node) == "mover"
         return copies_codes and not is_float and bool(activations(node))
 
     def _input_site(self, node: ir.Node, index: int) -> Site | None:

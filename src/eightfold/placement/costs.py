@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from eightfold.graph.editing import name_of
+from eightfold.graph.attention import AttentionSize
+from eightfold.graph.editing import name_of, operator_of
 from eightfold.graph.shapes import Shapes, planar_convolutions
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import PRODUCTS, Weights
 from eightfold.placement.operators import activations
 from eightfold.plan import Plan
 
@@ -35,6 +38,14 @@ _SMALLEST_GAIN = 0.1
 _INTEGER, _FLOAT = "integer", "float"
 
 
+class AttentionForm(NamedTuple):
+    """Whether attention runs in tiles, and which of its two products run in integers."""
+
+    tiled: bool = False
+    scores: bool = False
+    probabilities: bool = False
+
+
 @dataclass(frozen=True)
 class CostModel:
     """What a runtime's kernels cost.
@@ -43,15 +54,61 @@ class CostModel:
         kernel: The work of a node, in integers or else in float.
         conversion: The work to make a tensor of this shape integers, or else floats.
         cpus: The prices on each kind of CPU that a file must suit, the fitted one first.
+        smoothing: The work for each value that a smoothing scale adds: to a `gate`, or as a `Mul`.
+        attention: The work of attention in one form. Without it, attention stays as it is.
+        is_fitted: Whether the prices are good enough to leave a layer in float by.
     """
 
     kernel: Callable[[ir.Node, Shapes, bool], Work]
     conversion: Callable[[tuple[int, ...], bool], Work]
     cpus: tuple[Prices, ...]
+    smoothing: Mapping[Literal["gate", "Mul"], Work]
+    attention: Callable[[AttentionSize, AttentionForm], Work] | None = None
+    is_fitted: bool = False
+
+    def mean_time(self, work: Work) -> float:
+        return fmean(time_of(work, prices) for prices in self.cpus)
 
 
 def time_of(work: Work, prices: Prices) -> float:
     return sum(prices[unit] * count for unit, count in work.items())
+
+
+def products_of(node: ir.Node, shapes: Shapes) -> int:
+    """How many multiplications a layer or a product of two activations takes."""
+    if operator_of(node) not in PRODUCTS:
+        return 0
+    read, written = shapes.of(node.inputs[0]), shapes.of(node.outputs[0])
+    if not (weights := Weights.of(node)):
+        return math.prod(written + read[-1:])
+    # A transposed convolution multiplies each input by its weights, and the others each output.
+    values, axis = (read, 0) if node.op_type == "ConvTranspose" else (written, weights.axis)
+    return math.prod(values) * math.prod(weights.shape) // weights.shape[axis]
+
+
+BY_PRODUCTS = CostModel(
+    lambda node, shapes, is_integer: {
+        _INTEGER if is_integer else _FLOAT: products_of(node, shapes)
+    },
+    lambda shape, to_integers: {"pass": math.prod(shape)},
+    ({_FLOAT: 0.02, _INTEGER: 0.01, "pass": 0.2},),
+    {"gate": {"pass": 1}, "Mul": {"pass": 3}},
+)
+"""The costs of a target that states none: an integer product takes half of a float one's time."""
+
+
+def fastest_attention(
+    size: AttentionSize, forms: Iterable[AttentionForm], costs: CostModel
+) -> AttentionForm:
+    """Of the `forms` that gain on every CPU, the fastest on average. Otherwise the plain one."""
+    assert costs.attention is not None
+    plain, best, least = costs.attention(size, AttentionForm()), AttentionForm(), 1.0
+    for form in forms:
+        work = costs.attention(size, form)
+        shares = [time_of(work, prices) / time_of(plain, prices) for prices in costs.cpus]
+        if max(shares) * _MARGIN < 1 and fmean(shares) < least:
+            best, least = form, fmean(shares)
+    return best
 
 
 class Estimate:

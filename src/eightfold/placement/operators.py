@@ -1,7 +1,7 @@
 """How each ONNX operator behaves under quantization on any target, alone and in small patterns."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -20,7 +20,7 @@ from eightfold.graph.editing import (
     sole_consumer,
 )
 from eightfold.graph.folding import SMALLEST_SENTINEL
-from eightfold.graph.weights import Weights
+from eightfold.graph.weights import Weights, geometry
 
 NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 
@@ -238,3 +238,31 @@ def _source_before_unary_ops(value: ir.Value) -> ir.Value:
     while (node := value.producer()) and _is_unary_elementwise(node):
         value = next(iter(activations(node).values()))
     return value
+
+
+def has_frames(node: ir.Node) -> bool:
+    """Whether the node is a 1-D convolution that can run as a MatMul over its frames."""
+    weights = Weights.of(node)
+    return bool(weights and node.op_type == "Conv" and _is_plain_convolution(weights, ranks=(1,)))
+
+
+def has_phases(node: ir.Node) -> bool:
+    """Whether a ConvTranspose can run as a MatMul, with no zeros added to its kernel."""
+    weights = Weights.of(node)
+    if (
+        not (weights and _is_plain_convolution(weights, ranks=(1, 2)))
+        or "output_shape" in node.attributes
+    ):
+        return False
+    taps = np.array(weights.shape[2:])
+    strides, dilations, _, after = geometry(weights, taps.tolist())
+    is_inside = (np.array(node.attributes.get_ints("output_padding", [0])) <= after).all()
+    # The weights' scales keep pairs of input channels from saturating, so those must stay pairs.
+    keeps_pairs = weights.input_channels % 2 == 0 or (taps == strides).all()
+    return bool(is_inside and keeps_pairs and (dilations == 1).all() and not (taps % strides).any())
+
+
+def _is_plain_convolution(weights: Weights, ranks: Sequence[int]) -> bool:
+    is_padded_as_stated = not weights.node.attributes.get_string("auto_pad", "").startswith("SAME")
+    is_dense = weights.groups == 1 and len(weights.shape) - 2 in ranks
+    return is_dense and is_padded_as_stated and weights.takes_bias

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, ModelError, listing
-from eightfold.graph.editing import name_of, operand
+from eightfold.graph.editing import clamp_bounds, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
 from eightfold.graph.weights import Weights
@@ -108,9 +108,10 @@ class Placement:
 def _sites_after_rewrites(sites: Iterable[Site], graph: FloatGraph) -> Iterator[Site]:
     """Yield each site, moved to the tensors that its edges read after the rewrites."""
     nodes = {name_of(node): node for node in graph.graph}
+    values = values_by_name(graph.graph)
     for site in sites:
         if not site.edges:
-            yield site
+            yield from _with_copies_before(site, values.get(site.tensor), graph)
         by_value: dict[ir.Value, list[Edge]] = {}
         for edge in site.edges:
             for name, index in graph.moved_edges.get(edge, [edge]):
@@ -121,6 +122,22 @@ def _sites_after_rewrites(sites: Iterable[Site], graph: FloatGraph) -> Iterator[
                 yield from (replace(shared, tensor=tensor) for tensor in moved)
             else:
                 yield replace(site, tensor=name_of(value), edges=tuple(edges))
+
+
+def _with_copies_before(site: Site, value: ir.Value | None, graph: FloatGraph) -> Iterator[Site]:
+    """An output site, and a copy for each tensor that a rewrite only moves on its way there."""
+    if value and (clamp := value.producer()) and clamp_bounds(clamp):
+        value = operand(clamp)
+    moved: list[ir.Value] = []
+    while value and (node := value.producer()):
+        moved.append(value)
+        if graph.role_of(node) != "mover":
+            break
+        value = operand(node)
+    if len(moved) > 1 and graph.role_of(moved[-1].producer()) == "recast":
+        site = replace(site, group=site.group or site.name)
+        yield from (replace(site, tensor=name_of(x)) for x in moved if x.name != site.tensor)
+    yield site
 
 
 def _data_movement_outputs(value: ir.Value, graph: FloatGraph) -> list[str]:

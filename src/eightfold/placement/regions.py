@@ -30,6 +30,7 @@ from eightfold.placement.operators import (
     activations,
     decodes_bins,
     generates_tokens,
+    has_frames,
     has_plain_operands,
     is_residual,
     is_transformer,
@@ -44,6 +45,7 @@ from eightfold.quanters.observers import AutoDynamic
 
 # These gates have a known output range, so a squeeze-excite gate is always safe to quantize.
 _GATES = ("HardSigmoid", "Sigmoid")
+_NO_TOKENS = "only a matrix product or a 1-D convolution can have a range for each token"
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,14 @@ class Reach:
         output: Whether one can round a tensor for all its readers.
         edge: Whether one can round one input of a node.
         weight: Whether one can round a node's weights.
+        attention: In training, whether a product of attention can be simulated in integers.
     """
 
     trains: bool = False
     output: Callable[[ir.Value], bool] = lambda value: True
     edge: Callable[[ir.Node, int], bool] = lambda node, index: True
     weight: Callable[[ir.Node], bool] = lambda node: True
+    attention: Callable[[ir.Node], bool] = lambda node: False
 
     def allows_fold(self, host: ir.Node, guest: ir.Node) -> bool:
         """Whether a quantizer can still go on the host's output once `guest` is folded into it."""
@@ -127,7 +131,7 @@ class Regions:
                 self.integer.discard(node)
                 self.reasons[name_of(node)] = FASTER_IN_FLOAT
         for node in self._without_tokens & self.weighted.keys():
-            self.reasons[name_of(node)] = "only a matrix product can have a range for each token"
+            self.reasons[name_of(node)] = _NO_TOKENS
         self._select_integer_candidates(self._find_integer_candidates())
 
     def result_of(self, node: ir.Node) -> ir.Value:
@@ -162,7 +166,7 @@ class Regions:
             if isinstance(quanter, PerToken) or (by_default and is_default):
                 is_product = node.op_type in ("Gemm", "MatMul") and Weights.of(node)
                 fits = is_product and not node.attributes.get_int("transA", 0)
-                if fits:
+                if fits or (quanter == PerToken() and has_frames(node)):
                     quanter = quanter if isinstance(quanter, PerToken) else PerToken()
                 elif Weights.all_of(node) and node.op_type != "Gather":
                     quanter = None

@@ -10,7 +10,7 @@ from eightfold.arithmetic import Format
 from eightfold.errors import ConfigError
 from eightfold.graph.editing import operator_of, sole_consumer
 from eightfold.graph.weights import Weights
-from eightfold.placement.costs import CostModel
+from eightfold.placement.costs import BY_PRODUCTS, CostModel
 from eightfold.placement.operators import makes_new_values
 from eightfold.quanters import Dynamic, PerToken, QuanterFactory
 from eightfold.quanters.base import Range
@@ -66,7 +66,7 @@ class Target:
         channels_last: Whether it can make a model's inputs and outputs NHWC.
         thresholded_logits: Whether its apps compare a detector's raw logits with a threshold.
         integers_only: Whether nothing may be float, not even the model's inputs and outputs.
-        costs: What its kernels cost. Without that, every layer runs in integers that can.
+        costs: What its kernels cost. Unless they are fitted, every layer runs in integers that can.
     """
 
     name: str
@@ -90,7 +90,7 @@ class Target:
     channels_last: bool = False
     thresholded_logits: bool = False
     integers_only: bool = False
-    costs: CostModel | None = None
+    costs: CostModel = BY_PRODUCTS
 
     @property
     def takes_dynamic(self) -> bool:

@@ -6,10 +6,12 @@ Importing this package registers every rewrite under the name that files hold.
 from eightfold.rewrites import (  # noqa: F401
     activations,
     affines,
+    attention,
     constants,
     groups,
     images,
     smoothing,
     tokens,
     transformers,
+    windows,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -24,6 +24,8 @@ METADATA_KEY = "eightfold.rewrites"
 MISFITS = (AssertionError, LookupError, RecursionError, TypeError, ValueError)
 """What applying a stored rewrite can raise on a graph that it was not made for."""
 
+_AXES_AS_INPUT = 18  # The opset from which ReduceMax takes its axes as an input.
+_SIZES = "ef"  # Such nodes are many, so a longer name would show in the size of a small file.
 _BY_NAME: dict[str, type[Rewrite]] = {}
 
 
@@ -83,6 +85,36 @@ class Rewriter(Editor):
             # A part inherits its host node's rules, except those that target one of the inputs.
             scopes = graph.scopes[edit.host]
             graph.scopes[name_of(node)] = tuple(replace(x, entries={}) for x in scopes)
+
+    def add_float(
+        self, edit: Edit, op_type: str, inputs: Sequence[ir.Value], name: str, **attributes: Any
+    ) -> ir.Value:
+        """Add a node with this role and a float result, and return that result."""
+        result = self.add(op_type, inputs, name, **attributes)
+        result.dtype = ir.DataType.FLOAT
+        self.mark(result, edit)
+        return result
+
+    def add_extreme(
+        self, edit: Edit, op_type: str, value: ir.Value, axis: int, name: str
+    ) -> ir.Value:
+        """Add a ReduceMax or a ReduceMin along one axis, which stays as an axis of one."""
+        if self.graph.opset_imports[""] < _AXES_AS_INPUT:
+            return self.add_float(edit, op_type, [value], name, axes=[axis])
+        return self.add_float(edit, op_type, [value, self.sizes(axis)], name)
+
+    def sizes(self, *numbers: int, is_scalar: bool = False) -> ir.Value:
+        """A constant of whole numbers, such as a shape or axes, which all its readers share."""
+        array = np.array(numbers[0] if is_scalar else numbers, np.int64)
+        name = f"{_SIZES}/{array.tolist()}".replace(" ", "")
+        return self.graph.initializers.get(name) or self.constant(name, array)
+
+    def add_sizes(self, op_type: str, *inputs: ir.Value | list[Any], **attributes: Any) -> ir.Value:
+        """Add a node on sizes or indices, which a plan does not list. A list is a constant."""
+        values = [self.sizes(*x) if isinstance(x, list) else x for x in inputs]
+        result = self.add(op_type, values, _SIZES, **attributes)
+        result.dtype = ir.DataType.INT64
+        return result
 
     def mark_folded(self, nodes: Iterable[ir.Node], host: ir.Node) -> None:
         """Note that `host` now does the work of these nodes, which are about to be removed."""

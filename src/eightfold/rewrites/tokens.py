@@ -18,7 +18,6 @@ from eightfold.rewrites.groups import by_input
 _CENTERS = Edit("helper", "keeps the mean of the channels out of their rounding")
 _ROTATES = Edit("helper", "spreads outliers over the channels before they are rounded")
 _SCALES = Edit("helper", "gives each token a scale of its own")
-_AXES_AS_INPUT = 18  # The opset from which ReduceMax takes its axes as an input.
 
 
 def hadamard(size: int) -> Array:
@@ -47,7 +46,7 @@ class CenterInputs(Rewrite):
     mean: Array
 
     def apply(self, rewriter: Rewriter) -> None:
-        add, moments = partial(_add, rewriter, _CENTERS), rewriter.statistics.moments
+        add, moments = partial(rewriter.add_float, _CENTERS), rewriter.statistics.moments
         mean = rewriter.constant(f"{self.readers[0]}/mean", self.mean)
         for value, siblings in by_input([*map(rewriter.weights, self.readers)]).items():
             centered = add("Sub", [value, mean], f"{siblings[0].node.name}/centered")
@@ -120,9 +119,9 @@ def _add_rotation(
     )
     shared = f"{ROTATION}{zlib.crc32(matrix.tobytes()):x}"
     constant = rewriter.graph.initializers.get(shared) or rewriter.constant(shared, matrix)
-    groups = _add(rewriter, _ROTATES, "Reshape", [value, grouped], f"{name}/groups")
-    mixed = _add(rewriter, _ROTATES, "MatMul", [constant, groups], f"{name}/mixed")
-    result = _add(rewriter, _ROTATES, "Reshape", [mixed, whole], name)
+    groups = rewriter.add_float(_ROTATES, "Reshape", [value, grouped], f"{name}/groups")
+    mixed = rewriter.add_float(_ROTATES, "MatMul", [constant, groups], f"{name}/mixed")
+    result = rewriter.add_float(_ROTATES, "Reshape", [mixed, whole], name)
     result.shape = value.shape
     return result
 
@@ -136,14 +135,11 @@ class NormalizeTokens(Rewrite):
 
     def apply(self, rewriter: Rewriter) -> None:
         least = rewriter.constant("tokens/least", np.float32(SMALLEST_SCALE))
-        axes = [rewriter.constant("tokens/axis", np.array([-1], np.int64))]
-        is_new = rewriter.graph.opset_imports[""] >= _AXES_AS_INPUT
-        axes, attributes = (axes, {}) if is_new else ([], {"axes": [-1]})
-        add = partial(_add, rewriter, _SCALES)
+        add = partial(rewriter.add_float, _SCALES)
         for value, siblings in by_input([*map(rewriter.weights, self.readers)]).items():
             name = f"{siblings[0].node.name}/tokens"
             magnitudes = add("Abs", [value], f"{name}/abs")
-            largest = add("ReduceMax", [magnitudes, *axes], f"{name}/largest", **attributes)
+            largest = rewriter.add_extreme(_SCALES, "ReduceMax", magnitudes, -1, f"{name}/largest")
             peaks = add("Max", [largest, least], f"{name}/peaks")
             units = add("Div", [value, peaks], name)
             units.shape = value.shape
@@ -156,23 +152,9 @@ def _restore_peaks(rewriter: Rewriter, node: ir.Node, peaks: ir.Value) -> None:
     """Multiply a layer's result by `peaks`. Its bias is added after that."""
     product, bias = node.outputs[0], input_of(node, BIAS)
     readers, name = list(product.uses()), name_of(node)
-    result = _add(rewriter, _SCALES, "Mul", [product, peaks], f"{name}/rescaled")
+    result = rewriter.add_float(_SCALES, "Mul", [product, peaks], f"{name}/rescaled")
     if bias:
         node.resize_inputs(BIAS)
-        result = _add(rewriter, _SCALES, "Add", [result, bias], f"{name}/biased")
+        result = rewriter.add_float(_SCALES, "Add", [result, bias], f"{name}/biased")
     result.shape = product.shape
     rewriter.reroute(product, result, readers)
-
-
-def _add(
-    rewriter: Rewriter,
-    edit: Edit,
-    op_type: str,
-    inputs: list[ir.Value],
-    name: str,
-    **attributes: list[int],
-) -> ir.Value:
-    result = rewriter.add(op_type, inputs, name, **attributes)
-    result.dtype = ir.DataType.FLOAT
-    rewriter.mark(result, edit)
-    return result

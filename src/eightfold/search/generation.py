@@ -220,7 +220,7 @@ class NearFloat:
         """Blocks for the layers that make half of the noise, at the least cost in time."""
         if self.search.best.config.activation not in _DEFAULTS:
             return
-        costs = Costs(self._decoder.source, self._calls()[0])
+        costs = Costs(self._decoder.source, self._calls()[0], self.search.best.config.target)
         findings = costs.by_harm_for_cost(self._free_layers(self.search.ranking(self.search.best)))
         before = accumulate((x.score for x in findings), initial=0.0)
         chosen = [x for x, share in zip(findings, before, strict=False) if share < 0.5]

@@ -19,6 +19,7 @@ from eightfold.quanters import AUTO, MinMax
 from eightfold.recipe import PLAIN, Recipe, recipe_of
 from eightfold.search.loop import Attempt, Proposal, Search
 from eightfold.search.repair import Checked, GoodVerdict, Proposals, Repair, is_comparable, repairs
+from eightfold.search.speed import with_judged_attention, with_ranges_by_frame
 
 # The passes beat min-max on the data that they fit. If the trial is within this gap of the file
 # that saw the held-out samples too, that lead has carried over, and no min-max file is built.
@@ -71,7 +72,7 @@ class Proof:
 
     def best(self) -> tuple[Checked, Checked | None]:
         """The file to ship, and its trial (the build without held-out samples), if it has one."""
-        best = self._repair.fix(self._repair.first())
+        best = self._fixed(self._repair.first())
         first_trial = trial_of(best.config, self._pipeline, self._checker)
         if first_trial is None:
             return best, None
@@ -88,6 +89,16 @@ class Proof:
             return best, first
         is_worse = changed.measured.is_ruined and not best.measured.is_ruined
         return (best, first) if is_worse else (changed, trial)
+
+    def _fixed(self, first: Checked) -> Checked:
+        if not repairs(self._config):
+            return first
+        judged = with_judged_attention(self._shipped, first)
+        if (best := self._repair.fix(judged)) is judged:
+            return best
+        # The noise that repair has removed may have hidden attention's.
+        best = with_judged_attention(self._shipped, best)
+        return with_ranges_by_frame(self._shipped, self._repair, best)
 
     def _may_be_overfit(self, best: Checked, trial: Checked) -> bool:
         split = self._pipeline.calibration.split

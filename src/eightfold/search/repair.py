@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import onnx_ir as ir
@@ -28,9 +29,10 @@ from eightfold.evaluate.verdicts import LOSSY_DB, SAME_FUNCTION_DB
 from eightfold.graph.editing import name_of
 from eightfold.graph.weights import Weights
 from eightfold.pipeline import Pipeline
+from eightfold.placement.operators import has_frames
 from eightfold.plan import Origin
 from eightfold.quant_config import QuantConfig
-from eightfold.quanters import AUTO
+from eightfold.quanters import AUTO, PerToken
 from eightfold.recipe import PLAIN, recipe_of
 from eightfold.search.costs import Costs
 from eightfold.search.loop import Attempt, Proposal, Search, rank_layers
@@ -105,9 +107,13 @@ class Repair:
         self._pipeline, self._checker = objective.pipeline, objective.checker
         self._config, self._resolver = config, Resolver(config, {})
         self._chains = {chain[-1].path: chain for chain in self._pipeline.source.layers}
-        self._integers_only = backend_named(config.target).target.integers_only
+        self._target = backend_named(config.target).target
         self._tried: set[tuple[Remedy, str]] = set()
         self._search = Search(objective)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self._pipeline.source, self._checker.first_calls(1)[0], self._config.target)
 
     def first(self) -> Checked:
         """Build the config's file. If it cannot run, leave the layers at the failure in float."""
@@ -216,11 +222,10 @@ class Repair:
         # If the file's grade is below its SQNR, each layer's SQNR is too optimistic by as much.
         harmless = _HARMLESS_DB + max((measured.sqnr or 0) - measured.grade, 0)
         few = [x for x in main_sources(findings) if not x.rule and x.sqnr < harmless]
-        costs = Costs(self._pipeline.source, self._checker.first_calls(1)[0])
         # Large noises do not add linearly, so take the file's or the layers' sum, if that is more.
         total = max(measured.noise, sum(10 ** (-finding.sqnr / 10) for finding in findings))
         left, needed = 1.0, []
-        for finding in costs.by_harm_for_cost(few):
+        for finding in self.costs.by_harm_for_cost(few):
             if left * total > 10 ** (-_AIM_DB / 10):
                 left -= finding.score
                 needed.append(finding)
@@ -245,6 +250,18 @@ class Repair:
         if rules:
             yield _noise_cut(base, with_rules(base.config, rules), changes, share, least_sqnr)
 
+    def layers_for_frames(self, best: Checked) -> Rules:
+        """Rules with a range for each frame, for the 1-D convolutions that repair left in float."""
+        source, is_static = self._pipeline.source, not self._target.takes_dynamic
+        if is_static or self._pipeline.reach.trains or not self._is_remedy_allowed(DYNAMIC_RANGE):
+            return {}
+        resolver, rules = Resolver(best.config, source.scopes), {}
+        for name in (name_of(node) for node in source.graph.all_nodes() if has_frames(node)):
+            setting = resolver(name).setting
+            if setting.weight and not setting.activation:
+                rules[source.scopes[name][-1].path] = replace(setting, activation=PerToken())
+        return self._without_users(rules)
+
     def _has_users_rule(self, path: str) -> bool:
         return self._resolver.resolve(self._chains[path]).origin is not Origin.GLOBAL
 
@@ -254,7 +271,7 @@ class Repair:
 
     def _is_remedy_allowed(self, remedy: Remedy) -> bool:
         """Whether the remedy replaces no quanter that the user chose, and keeps `integer_io`."""
-        if self._config.integer_io or self._integers_only:
+        if self._config.integer_io or self._target.integers_only:
             return remedy.is_static and self._keeps_user_quanters(remedy)
         # Identical samples would approve a smoothing that clips any other input.
         split = self._pipeline.calibration.split
@@ -272,7 +289,9 @@ class Repair:
             return True
         # If one part of an output is worst, `integer_io` is no cause: parts share one scale anyway.
         worst = best.measured.judgement.worst
-        return self._config.integer_io and not (self._integers_only or (worst and worst.part))
+        return self._config.integer_io and not (
+            self._target.integers_only or (worst and worst.part)
+        )
 
     def _is_noise_from_rules(self, best: Checked) -> bool:
         findings = self._search.ranking(best) if self._config.rules else []
@@ -314,7 +333,7 @@ class Repair:
             (is_users_rule, f"Its rule ({first.rule}) is the cause, and repair overrides no rule."),
             (not self._config.repair, "Repair is turned off."),
             (self._config.integer_io, "Repair keeps integer_io whole."),
-            (self._integers_only, "The target allows no float layer."),
+            (self._target.integers_only, "The target allows no float layer."),
             (not self._keeps_user_quanters(FLOAT), "Repair overrides no quanter that you chose."),
         )
         limit = next((text for holds, text in limits if holds), "Repair could not fix it.")

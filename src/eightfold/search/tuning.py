@@ -68,7 +68,8 @@ class WithinBudget:
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self.pipeline.source, self._rows[0])
+        assert self.nearest is not None
+        return Costs(self.pipeline.source, self._rows[0], self.nearest.config.target)
 
     def attempt(self, proposal: Proposal[Trial]) -> Scored:
         self.limits.check()

@@ -19,8 +19,14 @@ from eightfold.backends.onnxruntime.guards import (
     guard_float_layers,
     guard_layouts,
     guard_shared_weights,
+    measure_codes,
 )
-from eightfold.backends.onnxruntime.stems import HoistTransposes, UnrollStems
+from eightfold.backends.onnxruntime.stems import HoistTransposes, ShortFramesToProduct, UnrollStems
+from eightfold.backends.onnxruntime.upsampling import (
+    ResizeByCopies,
+    TransposedToProduct,
+    pays_as_product,
+)
 from eightfold.errors import ModelError
 from eightfold.files import scratch_folder
 from eightfold.graph.folding import is_depthwise_affine
@@ -32,6 +38,7 @@ from eightfold.graph.qdq.layers import (
     with_integer_bias,
 )
 from eightfold.graph.qdq.reader import INTEGER_LAYERS, QdqNode, quantized_kind
+from eightfold.graph.qdq.tiles import tile_attention
 from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quantize_activations
 from eightfold.graph.session import Run, Session, operator_times
 from eightfold.placement.target import Kernel, Target, kernels_for
@@ -96,6 +103,7 @@ _TARGET = Target(
             "Add Concat Conv GlobalAveragePool HardSwish LeakyRelu Mul", Kernel("required")
         ),
         **kernels_for("Gemm MatMul", Kernel("optional")),
+        "ConvTranspose": Kernel("optional", takes=pays_as_product),
         **kernels_for("HardSigmoid Sigmoid", Kernel("required", scale=(0, 1))),
         **kernels_for(
             "DepthToSpace Expand Flatten Gather MaxPool Reshape Slice Split Squeeze Tile "
@@ -117,11 +125,19 @@ _TYPES = ("INT8", "UINT8", "INT16", "UINT16")
 
 ONNXRUNTIME = OnnxBackend(
     _TARGET,
-    (*TRANSFORMER_SPEEDUPS, HoistTransposes(), UnrollStems()),
+    (
+        *TRANSFORMER_SPEEDUPS,
+        HoistTransposes(),
+        UnrollStems(),
+        TransposedToProduct(),
+        ResizeByCopies(),
+        ShortFramesToProduct(),
+    ),
     Encoding(
         steps=(
             *(quantize_activations, gates_as_adds, store_weights, normalize_by_conv),
             *(guard_float_layers, guard_shared_weights, guard_fixed_shapes, guard_layouts),
+            *(measure_codes, tile_attention),
         ),
         weight_forms=(with_integer_bias, folded_at_load),
         narrow=clip_codes,

@@ -1,13 +1,16 @@
 """What ONNX Runtime's CPU kernels cost. `python -m benchmarks.costs` fits the table."""
 
 import math
+from collections import Counter
 
 import onnx_ir as ir
 
+from eightfold.graph.attention import AttentionSize
 from eightfold.graph.editing import operand, operator_of, sole_consumer
+from eightfold.graph.qdq.tiles import TILE_SCORES
 from eightfold.graph.shapes import Shapes
 from eightfold.graph.weights import Weights
-from eightfold.placement.costs import CostModel, Work
+from eightfold.placement.costs import AttentionForm, CostModel, Work, products_of
 from eightfold.placement.operators import activations
 
 # The nanoseconds of each unit of work in float and in integers, fitted on an AMD EPYC with AVX2
@@ -17,6 +20,12 @@ from eightfold.placement.operators import activations
 TABLE: dict[str, tuple[float, float]] = {
     "add": (0.386, 0.336),
     "affine": (0.227, 0.354),
+    "attention call": (18400.0, 8320.0),
+    "attention operand": (0.119, 0.889),
+    "attention product": (0.0234, 0.0123),
+    "attention row": (0.0, 0.631),
+    "attention spill": (0.126, 0.0),
+    "attention step": (0.256, 0.0),
     "broadcast": (0.278, 0.0178),
     "broadcast pixel": (0.0, 25.0),
     "conversion": (0.722, 0.904),
@@ -55,9 +64,11 @@ TABLE: dict[str, tuple[float, float]] = {
 # How a CPU with VNNI and AVX-512 changes the integer prices, beside float's. They are not fitted.
 # On one such EPYC, dense integer layers took half the share of float's time that they take here,
 # and QLinearMul and Resize took 1.5 to 1.8 times their share.
-_WITH_VNNI = {"dense": 0.5, "pointwise": 0.5, "unaligned": 0.5}
+_WITH_VNNI = {"dense": 0.5, "pointwise": 0.5, "unaligned": 0.5, "attention product": 0.5}
+_WITH_VNNI |= {"attention operand": 1, "attention row": 1}  # These are passes over floats.
 _OTHERS_WITH_VNNI = 1.5
 
+_CACHED_SCORES = 1 << 20
 _LANES = 8  # Kernels work on blocks of this many channels. Float convolutions pad the last block.
 _ALIGNMENT = 4  # The direct kernels need their input channels to be a multiple of this.
 _DEPTHWISE_LANES = 16  # The direct integer depthwise kernel needs a multiple of this.
@@ -83,6 +94,8 @@ def _kernel(node: ir.Node, shapes: Shapes, is_integer: bool) -> Work:
     weights = Weights.of(node)
     if weights and node.op_type != "Gather":
         work = _layer(weights, shapes, is_integer)
+    elif operator_of(node) == "MatMul":
+        work = {"attention product": products_of(node, shapes)}
     elif operator_of(node) in _KINDS:
         work = _operator(node, shapes, is_integer)
     elif activations(node) and node.op_type not in _VIEWS:
@@ -96,9 +109,8 @@ def _layer(weights: Weights, shapes: Shapes, is_integer: bool) -> Work:
     node, size, taps = weights.node, math.prod(weights.shape), math.prod(weights.shape[2:])
     inputs, outputs, groups = weights.input_channels, weights.shape[weights.axis], weights.groups
     read, written = (math.prod(shapes.of(x)) for x in (node.inputs[0], node.outputs[0]))
-    # A transposed convolution multiplies each input by its weights, and the others each output.
-    pixels = read // weights.shape[0] if node.op_type == "ConvTranspose" else written // outputs
-    products = size * pixels
+    products = products_of(node, shapes)
+    pixels = products // size
     work = {"layer": 1}
     # Float convolutions keep channels in blocks, and must reorder what these operators give them.
     if not is_integer and operator_of(operand(node).producer()) in _UNBLOCKED:
@@ -110,6 +122,8 @@ def _layer(weights: Weights, shapes: Shapes, is_integer: bool) -> Work:
         # Channels that fill no vector are computed one by one.
         return work | {"depthwise remainder": pixels * taps * (groups % _LANES)}
     work |= {"layer result": written, "layer pixel": pixels * groups}
+    if len(weights.shape) == 3:  # In one dimension, every convolution is a plain matrix product.
+        return work | {"weight": size, "dense": products}
     if inputs < _ALIGNMENT and groups == 1:  # A first layer, which has kernels of its own.
         return work | {"stem": products, "stem tap": pixels * taps}
     is_direct = inputs % _ALIGNMENT == 0
@@ -159,6 +173,26 @@ def _conversion(shape: tuple[int, ...], to_integers: bool) -> Work:
     return {_unit("operator", to_integers): 2, _unit("conversion", to_integers): math.prod(shape)}
 
 
+def _attention(size: AttentionSize, form: AttentionForm) -> Work:
+    scores, work = size.heads * size.queries * size.keys, Counter[str]()
+    tiles = size.heads * math.ceil(size.queries * size.keys / TILE_SCORES) if form.tiled else 0
+    products = (form.scores, size.key_channels), (form.probabilities, size.value_channels)
+    for is_integer, channels in products:
+        work[_unit("attention product", is_integer)] += scores * channels
+        work[_unit("attention call", True)] += tiles * is_integer
+        values = size.heads * (size.queries + size.keys) * channels
+        work[_unit("attention operand", is_integer)] += values * form.tiled
+    # Whole tensors of scores pass through memory, as far as they outgrow the cache.
+    spilled = 0 if form.tiled else max(scores - _CACHED_SCORES, 0)
+    return {
+        **work,
+        _unit("attention step", False): scores * size.steps,
+        _unit("attention spill", False): spilled * (size.steps + 1),
+        _unit("attention call", False): tiles,
+        _unit("attention row", True): scores * form.probabilities,
+    }
+
+
 def _one_pass(shape: tuple[int, ...]) -> Work:
     """The price of what has no row in the table: one pass of scalar arithmetic in float."""
     return {_unit("operator", False): 1, _unit("scalar", False): math.prod(shape)}
@@ -176,4 +210,12 @@ def _prices(has_vnni: bool) -> dict[str, float]:
     return prices
 
 
-COSTS = CostModel(_kernel, _conversion, (_prices(False), _prices(True)))
+COSTS = CostModel(
+    _kernel,
+    _conversion,
+    (_prices(False), _prices(True)),
+    # A gate has an operator already, which only gets slower. A Mul also keeps a Q from fusing.
+    {"gate": {"integer affine": 0.45}, "Mul": {"float broadcast": 1, "float scalar": 1}},
+    _attention,
+    is_fitted=True,
+)

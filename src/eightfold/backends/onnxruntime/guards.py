@@ -84,6 +84,14 @@ def guard_layouts(writer: Writer) -> None:
             node.replace_input_with(0, writer.add("Reshape", [flat, shape], f"{node.name}/whole"))
 
 
+def measure_codes(writer: Writer) -> None:
+    """Have each Shape read codes, since the runtime would dequantize a copy for it alone."""
+    for node in writer.graph:
+        decoder = operand(node).producer() if operator_of(node) == "Shape" else None
+        if decoder and decoder.op_type == "DequantizeLinear":
+            node.replace_input_with(0, decoder.inputs[0])
+
+
 def _comes_from_dq(value: ir.Value | None) -> bool:
     node = value.producer() if value else None
     while node and operator_of(node) in _SEEN_THROUGH:

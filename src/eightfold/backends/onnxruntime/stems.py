@@ -1,4 +1,4 @@
-"""Speeds up an image model's first layers: transpose hoisting, and stem unrolling."""
+"""Speeds up a model's first layers: transpose hoisting, stem unrolling, and short frames."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,10 @@ from eightfold.calibration.collect import Calibration
 from eightfold.graph.editing import constant_of, name_of, operand, operator_of, sole_consumer
 from eightfold.graph.weights import Weights, code_rows, weighted_layers
 from eightfold.passes import Choices, Draft, Pass
+from eightfold.placement.operators import has_frames
 from eightfold.plan import Site
 from eightfold.rewrites.images import TransposeEarly, UnrollRows, arithmetic_before, image_size
+from eightfold.rewrites.windows import MultiplyFrames
 
 _MOST_COLOURS = 4
 _LANES = 4  # The fast integer convolutions read this many channels at a time.
@@ -62,6 +64,36 @@ class UnrollStems(Pass):
         overlaps = weights.shape[2] > node.attributes.get_ints("strides", [1])[0]
         is_wide = weights.shape[0] >= self.fewest_outputs
         return is_narrow and overlaps and is_wide and bool(sole_consumer(weights.value))
+
+
+@dataclass(frozen=True)
+class ShortFramesToProduct(Pass):
+    """Runs a float 1-D convolution over many short samples as one product.
+
+    The runtime packs the weights again for each sample, which takes as long as 15 positions.
+
+    Attributes:
+        most_positions: With more, cutting the frames costs what the product saves.
+        least_packing: Samples times weights. Less takes no longer than the added operators.
+    """
+
+    most_positions: int = 8
+    least_packing: int = 300_000
+
+    def choose(self, draft: Draft, calibration: Calibration) -> Choices:
+        for weights, site, source in list(weighted_layers(draft.graph, draft.plan)):
+            node = weights.node
+            is_float = not (source or draft.plan.output_site(node.outputs[0].name))
+            if (
+                is_float
+                and draft.config.activation
+                and has_frames(node)
+                and (shapes := draft.shapes())
+            ):
+                samples, *_, positions = shapes.of(node.outputs[0])
+                packing = samples * np.prod(weights.shape)
+                if positions <= self.most_positions and packing >= self.least_packing:
+                    yield MultiplyFrames(site.layer)
 
 
 def _pair_safe_channel_order(weights: Weights, site: Site) -> list[int]:

@@ -64,6 +64,8 @@ class Operation:
 NORMALIZATION = "batch_norm"
 """The op kind of batch normalization. Its arguments start with the input, mean, variance, gamma,
 beta, training flag, momentum and epsilon."""
+ATTENTION = "attention"
+"""The op kind of fused attention. Its function takes simulated `products` by their roles."""
 
 
 class Listener(Protocol):

@@ -14,9 +14,10 @@ import numpy as np
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
+from eightfold.frontends.eager.attention import SimulatedProduct, integer_products
 from eightfold.frontends.eager.coverage import Coverage
 from eightfold.frontends.eager.following import Following
-from eightfold.frontends.eager.framework import Framework, KnownById, Operation
+from eightfold.frontends.eager.framework import ATTENTION, Framework, KnownById, Operation
 from eightfold.frontends.eager.loading import first_replicas_state, load_state
 from eightfold.frontends.eager.quantizers import RANGES, STEPS
 from eightfold.frontends.eager.router import Router
@@ -85,6 +86,8 @@ class Simulator(KnownById):
             if weights.normalization and "bias_shift" in weights.parts:
                 step = taps.normalizations[weights.normalization].step
                 points.setdefault(step, _Points()).shifted = weights.node
+        for node, _ in integer_products(quantizers.rewrites):
+            points.setdefault(taps.products[node], _Points())
         self.quantizers, self._points = quantizers, points
         self._formats = list(dict.fromkeys(each.format for each in quantizers.ranges))
         self._format_of = [self._formats.index(each.format) for each in quantizers.ranges]
@@ -117,6 +120,10 @@ class Simulator(KnownById):
             each.node: LayerWeights(each, self.taps, framework.xp, constant, self._unless_removed)
             for each in quantizers.weights
         }
+        self._products: dict[int | None, dict[str, SimulatedProduct]] = {}
+        for node, rewrite in integer_products(quantizers.rewrites):
+            product = SimulatedProduct(rewrite, framework, constant)
+            self._products.setdefault(self.taps.products[node], {})[product.role] = product
         kinds = [(x.tracking, x.moving_rate) for x in quantizers.ranges]
         self._trackings = [
             (*kind, constant(np.array([each == kind for each in kinds])))
@@ -143,7 +150,7 @@ class Simulator(KnownById):
 
     def __getstate__(self) -> dict[str, Any]:
         """The state without device constants, which a copy rebuilds on its first pass."""
-        dropped = ("_weights", "_qparams", "_place", "_router")
+        dropped = ("_weights", "_products", "_qparams", "_place", "_router")
         return {name: x for name, x in vars(self).items() if name not in dropped} | {"_place": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -313,6 +320,10 @@ class Simulator(KnownById):
             result = self._layer(self._weights[points.weights], operation, args, function)
         elif points.shifted is not None and self._pass.frames[0].training:
             result = self._normalized(self._weights[points.shifted].shift, args, function)
+        elif (products := self._products.get(record)) and operation.kind == ATTENTION:
+            result = function(*args, products=products)
+        elif products:
+            result = next(iter(products.values()))(function, *args[:2])
         elif operation.kind == "relu" and of_result and self._fuses_relu(args[0], of_result[0]):
             result = self._fake_quantized(args[0], of_result[0], with_relu=True)
             of_result = of_result[1:]

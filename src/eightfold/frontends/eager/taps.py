@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from eightfold.errors import ModelError
 from eightfold.frontends.eager.borrowing import Loan
 from eightfold.frontends.eager.calls import Call, Step, run
 from eightfold.frontends.eager.export import Traced, slot_of
-from eightfold.frontends.eager.framework import NORMALIZATION, Framework
+from eightfold.frontends.eager.framework import ATTENTION, NORMALIZATION, Framework
 from eightfold.frontends.eager.routes import Rehearsal, Routes
 from eightfold.frontends.eager.signature import Signature
 from eightfold.graph.editing import Use, is_constant, is_float, name_of, operand
@@ -66,9 +67,11 @@ class Taps:
             release has pickled, or whose code has since been edited, has none.
         routes: Finds one by counting, in both modes, where places are not known.
         entrances: The record of each module's first call, for a pass that starts there.
+        products: The op of each MatMul whose operands training sees as the graph has them.
     """
 
     places: Routes | None = None
+    products: Mapping[str, int] = MappingProxyType({})
 
     def __init__(self, traced: Traced, rehearsals: dict[bool, Rehearsal]) -> None:
         passes = {training: each.records for training, each in rehearsals.items()}
@@ -90,6 +93,12 @@ class Taps:
         for node, maker in traced.makers.items():
             if isinstance(maker, Step) and maker.key in taken:
                 steps[maker].append(node)
+        self.products = {
+            name_of(node): step.number
+            for step, nodes in steps.items()
+            for node in nodes
+            if node.op_type == "MatMul" and (len(nodes) == 1 or step.operation.kind == ATTENTION)
+        }
         for step, nodes in steps.items():
             self._add_operand_taps(step, nodes)
             self._add_result_tap(step, nodes)
@@ -110,6 +119,7 @@ class Taps:
             output=lambda value: value.name in self.outputs,
             edge=lambda node, index: (node.name, index) in self.edges,
             weight=lambda node: node.name in self.weights,
+            attention=lambda node: node.name in self.products,
         )
 
     def _add_operand_taps(self, step: Step, nodes: list[ir.Node]) -> None:

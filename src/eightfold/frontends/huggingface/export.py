@@ -19,8 +19,8 @@ from eightfold.frontends.huggingface.loading import quiet
 from eightfold.frontends.huggingface.merging import merged
 from eightfold.frontends.huggingface.samples import Sample
 from eightfold.frontends.torch.export import detach, silenced
-from eightfold.graph.attention import divide_by_roots, share_grouped_heads
 from eightfold.graph.editing import Editor, name_of
+from eightfold.graph.exported_transformers import divide_by_roots, share_grouped_heads
 from eightfold.graph.float_graph import MODULE_PATHS
 from eightfold.graph.plain_forms import make_plain
 from eightfold.graph.simplify import normalized

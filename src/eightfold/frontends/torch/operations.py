@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from eightfold.frontends.eager.framework import NORMALIZATION, Listener, Operation
+from eightfold.frontends.eager.framework import ATTENTION, NORMALIZATION, Listener, Operation
+from eightfold.frontends.torch.attention import attention
 
 _LAYER = Operation("conv", ("input", "weight", "bias"), weight=1, bias=2)
 _PAIR = Operation("add", ("input", "other"), inputs=(0, 1))
@@ -54,6 +55,7 @@ _OUT_OF_PLACE: dict[Any, Any] = {
 }
 _GATES = {F.silu: torch.sigmoid, F.hardswish: F.hardsigmoid}
 _NO_SAVED_INPUT = ("add", "relu", "sigmoid", "sub", "tanh")  # Backward does not need their input.
+_FUSED_ATTENTION = Operation(ATTENTION, ("query", "key", "value"), inputs=())
 _ATTENTION = F.multi_head_attention_forward
 # The same function, but it runs its steps where the original would hand itself to our mode again.
 _open_attention = FunctionType(
@@ -73,6 +75,9 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         if func is _ATTENTION:
             with self:
                 return _open_attention(*args, **kwargs)
+        if func is F.scaled_dot_product_attention and self.listener.opens_gates:
+            args, kwargs = _FUSED_ATTENTION.bind(args, kwargs)
+            return self.listener.step(_FUSED_ATTENTION, args, partial(attention, **kwargs))
         plain = _OUT_OF_PLACE.get(func, func)
         operation = OPERATIONS.get(plain)
         if operation is None or "out" in kwargs or "alpha" in kwargs or "beta" in kwargs:

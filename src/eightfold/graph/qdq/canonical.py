@@ -19,6 +19,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.precision import retype
 from eightfold.graph.qdq.reader import IntegerIO, QParams, quantized_kind, stored_source
+from eightfold.graph.qdq.tiles import untile_attention
 from eightfold.graph.simplify import require_opset
 from eightfold.graph.weights import BIAS, channel_axis
 from eightfold.plan import METADATA_KEY
@@ -36,6 +37,7 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT)
     if any(node.op_type == "HardSwish" for node in reference):
         require_opset(model, _HARD_SWISH_OPSET)  # The file's opset may predate HardSwish.
+    untile_attention(model.graph)
     flatten(model)
     editor = Editor(model.graph)
     _make_io_float(model, editor)
