@@ -118,7 +118,7 @@ def test_a_rule_keeps_a_product_in_float_and_in_tiles(integer):
     config.add_name_config(["scores", "mixes"], activation=None, weight=None)
     result, feeds = ef.quantize(model, DATA, config=config), tokens(2, 1051, seed=1)
     assert not integer_products(result) and kernels(result)["Loop"] == 1
-    assert sqnr(run(model, feeds), run(result, feeds)) > 40
+    assert sqnr(run(model, feeds), run(result, feeds)) > 80
 
 
 def test_short_attention_stays_as_it_is():
@@ -147,10 +147,10 @@ def test_the_debugger_ranks_the_products(integer):
     assert findings[0].name == "scores" and "mixes" in [x.name for x in findings]
 
 
-def test_saved_statistics_give_the_same_products(integer):
+def test_with_no_data_to_judge_on_attention_is_only_tiled(integer):
     model = attention("padded")
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[1].dim_value = LENGTH
     result = ef.quantize(model, statistics=ef.collect_statistics(model, DATA), config=alone())
-    assert integer_products(result) == {"scores", "mixes"}
-    assert sqnr(at_tokens(model, DATA), at_tokens(result, DATA)) > 25
+    assert not integer_products(result) and kernels(result)["Loop"] == 1
+    assert sqnr(run(model, DATA), run(result, DATA)) > 80

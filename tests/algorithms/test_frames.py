@@ -28,7 +28,7 @@ def convolution(channels, taps, attributes, outputs=16):
 def test_quiet_frames_are_as_accurate_as_loud_ones(channels, taps, attributes):
     model = convolution(channels, taps, attributes)
     result = ef.quantize(model, config=ef.QuantConfig(PerToken()))
-    assert float_kernels(result) == 0
+    assert kernels(result)["DynamicQuantizeMatMul"] == 1
     x = normal(2, channels, 203) * np.geomspace(1e3, 0.1, 203, dtype="f")
     expected, given = run(model, x), run(result, x)
     assert sqnr(expected[..., :8], given[..., :8]) > 35

@@ -178,6 +178,7 @@ def test_the_cut_is_the_fastest_of_all_choices(seed):
         lambda node, shapes, is_integer: {f"{node.name} {is_integer}": 1},
         lambda shape, to_integers: {"conversion": 1},
         (prices,),
+        smoothing={},
     )
     estimate = Estimate(graph, Shapes({}), costs)
     with_margin = {unit: x * (1.08 if "True" in unit else 1) for unit, x in prices.items()}

@@ -25,8 +25,9 @@ from tests.algorithms.random_graphs import (
     FAMILIES,
     random_model,
 )
-from tests.support import run_all, sqnr
-from tests.support.recipes import set_constants, with_constants
+from tests.support import model_from, normal, run_all, sqnr
+from tests.support.attention import FORMS as ATTENTION_FORMS, attention, tokens
+from tests.support.recipes import prefer_integer_attention, set_constants, with_constants
 
 CONFIGS = [
     ef.QuantConfig(),
@@ -58,6 +59,12 @@ FIRING = {
         *("ScaleTokens", "normalize_tokens"),
     },
 }
+# These fit only their own kinds of graph, which `special_cases` gives.
+FIRING_ON_SPECIAL = {
+    *("SpeedUpAttention", "move_nan_guard", "shorten_mask", "tile_attention", "normalize_scores"),
+    *("normalize_probabilities", "CutFrames", "ShortFramesToProduct", "multiply_frames"),
+    *("TransposedToProduct", "multiply_phases", "ResizeByCopies", "repeat_pixels"),
+}
 SEEDS = {"images": 18, "patches": 8, "words": 4}
 
 
@@ -88,10 +95,10 @@ def interface(model):
     return [(x.name, x.type.tensor_type.elem_type, len(x.type.tensor_type.shape.dim)) for x in ends]
 
 
-def fired_in(family, seed, config):
+def fired_in(model, x, config, case):
     """Check each step on one graph, and return the names of those that changed it."""
-    model, x = random_model(family, seed)
-    expected, before, fired = run_all(model, x[:3], fuse=False), model.graph, set()
+    few = x if isinstance(x, dict) else x[:3]
+    expected, before, fired = run_all(model, few, fuse=False), model.graph, set()
     for name, graph, rewrites in rewritten(model, x, config):
         fired |= {getattr(each, "form", each.name) for each in rewrites} | {
             x.name for x in rewrites
@@ -99,9 +106,9 @@ def fired_in(family, seed, config):
         after = ir.to_proto(nested(graph.model))
         if (after.graph.node, after.graph.initializer) == (before.node, before.initializer):
             continue
-        where, before = f"{name}, on {family} with seed {seed}", after.graph
+        where, before = f"{name}, on {case}", after.graph
         assert interface(after) == interface(model), where
-        for old, new in zip(expected, run_all(after, x[:3], fuse=False), strict=True):
+        for old, new in zip(expected, run_all(after, few, fuse=False), strict=True):
             assert old.shape == new.shape, where
             # A tied table is rebuilt from gains that are stored as float16.
             least = 55 if "ShareTables" in {name, *fired} else 80
@@ -115,7 +122,7 @@ def eager(monkeypatch):
     """The passes take every chance, however little it gains."""
     set_constants(monkeypatch, SmoothQuant, limit_elsewhere=1, limit_with_mul=1, limit_if_folded=1)
     set_constants(monkeypatch, SpreadOutliers, least_gain=0, quiet_noise=0)
-    free = {"gate_price": 0, "mul_price": 0, "size_price": 0}
+    free = {"time_price": 0, "size_price": 0}
     set_constants(monkeypatch, Equalize, limit_with_operators=1, limit_if_folded=1, **free)
     for module in ("smoothquant", "equalization"):
         monkeypatch.setattr(f"eightfold.algorithms.{module}.FEWEST_VALUES", 1)
@@ -125,9 +132,34 @@ def eager(monkeypatch):
 def test_each_pass_keeps_the_function_and_the_interface(family, eager):
     cases = [(seed, CONFIGS[seed % len(CONFIGS)]) for seed in range(SEEDS[family])]
     cases += [(seed, ef.QuantConfig(PerToken())) for seed in range(3)]
-    fired = set().union(*(fired_in(family, *case) for case in cases))
+    fired = set()
+    for seed, config in cases:
+        fired |= fired_in(*random_model(family, seed), config, f"{family} with seed {seed}")
     assert not FIRING[family] - fired
     assert not PLAN_ONLY & fired
+
+
+def special_cases():
+    for form in ATTENTION_FORMS:
+        yield attention(form), tokens(2, 200), ef.QuantConfig(), form
+    upsampling = """net (float[N, 8, 6, 5] x) => (float[N, 8, 24, 20] y) {
+        a = Conv(x, w) r = Resize(a, , twice) b = Conv(r, w)
+        y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(b, up, bias) }"""
+    weights = {"w": (8, 8, 1, 1), "up": (8, 8, 4, 4), "bias": (8,)}
+    model = model_from(upsampling, **weights, twice=np.float32([1, 1, 2, 2]))
+    yield model, normal(4, 8, 6, 5), ef.QuantConfig(), "upsampling"
+    frames = """net (float[64, 64, 5] x) => (float[64, 64, 3] y) {
+        y = Conv<strides = [2], pads = [1, 1]>(x, w, bias) }"""
+    model, x = model_from(frames, w=(64, 64, 3), bias=(64,)), {"x": normal(64, 64, 5)}
+    yield model, x, ef.QuantConfig(PerToken()), "frames"
+    config = ef.QuantConfig()
+    config.add_name_config("y", activation=None, weight=Auto())
+    yield model, x, config, "float frames"
+
+
+def test_each_pass_keeps_the_function_of_its_own_kind_of_graph(eager, monkeypatch):
+    prefer_integer_attention(monkeypatch)
+    assert not FIRING_ON_SPECIAL.difference(*(fired_in(*case) for case in special_cases()))
 
 
 def test_no_pass_is_left_out():
@@ -135,4 +167,4 @@ def test_no_pass_is_left_out():
     names = {type(each).__name__ for each in passes} | {
         x for x, kind in _BY_NAME.items() if kind.__module__.startswith("eightfold")
     }
-    assert not names.difference(COMPENSATING, PLAN_ONLY, *FIRING.values())
+    assert not names.difference(COMPENSATING, PLAN_ONLY, FIRING_ON_SPECIAL, *FIRING.values())

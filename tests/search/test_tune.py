@@ -74,11 +74,15 @@ def test_only_the_layer_that_needs_it_is_left_in_float(tmp_path, monkeypatch):
     assert ef.quantize(stubborn(), ROWS, config=tmp_path / "tuned.toml").model == result.model
 
 
-def test_each_layer_costs_its_multiplications():
+def test_a_layer_in_float_costs_what_its_target_says():
     graph = open_float(chain())
-    costs = Costs(graph, next(iter(Dataset(IMAGES[:1], inputs_of(graph.model)))))
-    wide = 64 * 16 * 16 * 9
-    assert costs.by_layer == {"c1": 64 * 16 * 3 * 9, "c2": wide, "c3": wide, "head": 10240}
+    batch = next(iter(Dataset(IMAGES[:1], inputs_of(graph.model))))
+    # With no costs of its own: half of the products' time, and a pass on either side.
+    products, values = 64 * 16 * 16 * 9, 2 * 64 * 16
+    plain, fitted = (Costs(graph, batch, target) for target in ("tensorrt", "onnxruntime"))
+    assert plain.of(["c2"]) == pytest.approx(0.01 * products + 0.2 * values)
+    assert plain.saved_alone("c2") == pytest.approx(0.01 * products - 0.2 * values)
+    assert fitted.of(["c2"]) > max(plain.of(["c2"]), fitted.of(["c1"]))
 
 
 def test_evaluate_gets_predict_and_all_the_data_calibrates():

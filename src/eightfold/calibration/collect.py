@@ -159,9 +159,7 @@ class Watchlist:
         planes = {name for name, value in values if name in tensors and layout_of(value)}
         is_convolutional = any(node.op_type == "Conv" for node in graph.graph)
         planes = planes if is_convolutional else set()
-        return cls(
-            tensors, tensors, layers, required=False, channels=True, planes=planes, attention=layers
-        )
+        return cls(tensors, tensors, layers, required=False, channels=True, planes=planes)
 
 
 @dataclass(frozen=True)

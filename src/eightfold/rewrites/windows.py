@@ -12,7 +12,6 @@ from eightfold.graph.editing import name_of, operand, recast
 from eightfold.graph.float_graph import Edit
 from eightfold.graph.weights import BIAS, geometry
 from eightfold.rewrites.base import Rewrite, Rewriter
-from eightfold.statistics import Moments
 
 _END = np.iinfo(np.int64).max
 _MOVER = Edit("mover")
@@ -34,10 +33,8 @@ class MultiplyFrames(Rewrite):
         positions = chain.multiply(weights.rows().T, weights.bias)
         chain.add("Reshape", chain.sizes("Concat", positions, [outputs], axis=0))
         chain.end()
-        moments = rewriter.statistics.moments
-        if seen := moments.get(self.conv):  # Only the means by tap and channel carry over.
-            none = np.empty(0)
-            moments[self.conv] = Moments(none, none, seen.total.ravel(), none, seen.count)
+        # Without moments the layer gets no bias correction, which would drown its quiet frames.
+        rewriter.statistics.moments.pop(self.conv, None)
 
 
 @dataclass(frozen=True, eq=False)

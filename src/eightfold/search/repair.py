@@ -257,9 +257,10 @@ class Repair:
             return {}
         resolver, rules = Resolver(best.config, source.scopes), {}
         for name in (name_of(node) for node in source.graph.all_nodes() if has_frames(node)):
-            setting = resolver(name).setting
-            if setting.weight and not setting.activation:
-                rules[source.scopes[name][-1].path] = replace(setting, activation=PerToken())
+            setting, weight = resolver(name).setting, self._config.weight
+            if weight and not setting.activation:
+                path = source.scopes[name][-1].path
+                rules[path] = replace(setting, activation=PerToken(), weight=weight)
         return self._without_users(rules)
 
     def _has_users_rule(self, path: str) -> bool:

@@ -86,6 +86,7 @@ def test_a_kernel_that_would_gain_nothing_stays_float(taps, attributes):
 def test_the_debugger_pairs_the_product_with_its_weights():
     model, x = network("2-D, twice the stride", "before a Relu")
     findings = ef.QuantizationDebugger(model, x).ranking()
+    findings = [finding for finding in findings if finding.cause != "none"]
     assert {finding.name for finding in findings} == {"a", "up", "y"}
     assert all(25 < finding.sqnr < 60 for finding in findings)
 
