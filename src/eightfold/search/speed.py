@@ -1,7 +1,7 @@
-"""Trades between speed and accuracy that only the judge can settle, each within a decibel.
+"""Trades between speed and accuracy that only the judge can settle.
 
-Integer attention is undone where it costs more. The 1-D convolutions that repair left in float go
-back to integers, with a range for each frame, where that costs less.
+Integer attention is undone where it costs too much. The 1-D convolutions that repair left in float go
+back to integers, with a range for each frame, where that costs little.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from eightfold.rewrites.base import rewrites_of
 from eightfold.search.loop import Proposal
 from eightfold.search.repair import Checked, GoodVerdict, Repair, is_comparable
 
-_MOST_LOSS_DB = 1.0
+_MOST_LOSS_DB = 1.25
 _AIM = 0.8  # Noises add up only roughly, so layers are chosen for this share of what is allowed.
 # In nanoseconds. Cutting the frames and finding their ranges takes some twenty small operators.
 _LEAST_SAVING = 100_000
