@@ -132,8 +132,7 @@ class Pipeline:
         """The float graph's work, if the cost model has a say in this placement."""
         config, costs = placement.config, placement.target.costs
         is_default = config.activation == config.weight == AUTO and not config.integer_io
-        # A QAT model is placed again when it is converted, and must then get the same sites.
-        if not costs.is_fitted or not is_default or self.reach.trains:
+        if not costs.is_fitted or not is_default:
             return None
         # A lone convolution is a transformer's patch embedding.
         if len(planar_convolutions(graph.graph)) < 2 or self._shapes is None:

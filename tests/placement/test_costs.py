@@ -120,8 +120,8 @@ def test_other_settings_keep_every_layer_in_integers(settings):
     assert placed(network(), ef.QuantConfig(**settings)).integer_layers >= NARROW
 
 
-def test_training_keeps_every_layer_in_integers():
-    assert placed(network(), reach=Reach(trains=True)).integer_layers >= NARROW
+def test_training_gets_the_same_choice():
+    assert chosen(placed(network(), reach=Reach(trains=True))) == NARROW
 
 
 def test_a_rule_wins():

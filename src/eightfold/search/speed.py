@@ -1,7 +1,7 @@
 """Trades between speed and accuracy that only the judge can settle.
 
-Integer attention is undone where it costs too much. The 1-D convolutions that repair left in float go
-back to integers, with a range for each frame, where that costs little.
+Integer attention is undone where it costs too much. The 1-D convolutions that repair left in float
+go back to integers, with a range for each frame, where that costs little.
 """
 
 from collections.abc import Sequence

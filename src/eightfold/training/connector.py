@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from eightfold.graph.editing import (
 from eightfold.graph.weights import Weights, bias_slot, weighted_layers
 from eightfold.passes import Draft, run_passes
 from eightfold.pipeline import Pipeline
+from eightfold.placement.target import Target
 from eightfold.plan import Site
 from eightfold.quanters import AUTO, QuanterFactory
 from eightfold.recipe import recipe_of
@@ -114,8 +115,11 @@ class Connector:
         self._planar = {x.name for group in groups_of(draft.graph.graph, bool) for x in group}
 
     @classmethod
-    def of(cls, trainee: Trainee, config: Settings) -> Connector:
-        return cls(trainee, Pipeline(trainee.graph, reach=trainee.reach).placed(config))
+    def of(
+        cls, trainee: Trainee, config: Settings, adapt: Callable[[Target], Target] = lambda x: x
+    ) -> Connector:
+        pipeline = Pipeline(trainee.graph, reach=trainee.reach, adapt_target=adapt)
+        return cls(trainee, pipeline.placed(config))
 
     @property
     def is_rewritten(self) -> bool:

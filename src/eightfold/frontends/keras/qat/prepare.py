@@ -31,6 +31,7 @@ from eightfold.frontends.keras.tracer import export_advice
 from eightfold.graph.editing import name_of
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.weights import Weights
+from eightfold.migrations.targets import as_in_keras_version_1
 from eightfold.passes import Draft
 from eightfold.placement.place import NothingToQuantizeError
 from eightfold.placement.regions import Reach
@@ -118,7 +119,7 @@ class KerasTrainee(Trainee):
         self._use_taps(Taps(self._found.lowered, as_first_released=True))
         config = self._preparation.config.replace(effort=PLAIN.effort)
         try:
-            connector = Connector.of(self, config)
+            connector = Connector.of(self, config, as_in_keras_version_1)
         except NothingToQuantizeError:
             return None
         return self._build_preparation(connector, connector.connect(None)).describe(self._model)
