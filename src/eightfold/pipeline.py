@@ -15,6 +15,7 @@ from eightfold.calibration.collect import Calibration, Collected, Watchlist, col
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
 from eightfold.errors import ConfigError, DataError, EightfoldWarning, ModelError
+from eightfold.graph.control_flow import has_inner_weights
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.shapes import Shapes, planar_convolutions
 from eightfold.passes import Draft, Pass, carry_out, run_passes
@@ -154,7 +155,7 @@ class Pipeline:
     def _shapes(self) -> Shapes | None:
         """The shapes for a typical sample. `None` if unknown, or if a branch may never run."""
         graph, dataset = self.source.graph, self.calibration.dataset
-        if any(True for _ in graph.subgraphs()):
+        if any(map(has_inner_weights, graph)):
             return None
         if (stated := Shapes.stated(graph)) or dataset is None:
             return stated

@@ -15,6 +15,7 @@ from tests.support.recipes import prefer_integer_attention
 
 LENGTH = 200
 DATA = tokens(8, LENGTH)
+SINGLES = [{name: x[row : row + 1] for name, x in DATA.items()} for row in range(8)]
 WHOLE, SCORES = AttentionForm(True, True, True), AttentionForm(True, True, False)
 
 
@@ -43,10 +44,11 @@ def integer(monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_runs_in_integers_at_any_length(form, integer):
     model = attention(form)
-    result = ef.quantize(model, DATA, config=alone(repair=False))
+    result = ef.quantize(model, SINGLES, config=alone(repair=False))
     onnx.checker.check_model(result.model, full_check=True)
     # Probabilities that do not sum to one would get too much of the values' mean back.
-    expected = {"gated": {"scores"}, "joined": {"scores", "o3"}}.get(form, {"scores", "mixes"})
+    others = {"gated": {"scores"}, "joined": {"scores", "o3"}, "heads first": set()}
+    expected = others.get(form, {"scores", "mixes"})
     assert integer_products(result) == expected
     assert kernels(result)["MatMulIntegerToFloat"] == 2 * len(expected)  # In both branches.
     assert not result.check.warnings
@@ -113,8 +115,24 @@ def test_the_judge_undoes_attention_that_costs_more(integer):
     assert ef.quantize(model, DATA, config=result.config).model == result.model
 
 
-def test_a_rule_keeps_a_product_in_float_and_in_tiles(integer):
-    model, config = attention("padded"), alone(repair=False)
+@pytest.mark.parametrize("form", ["plain", "joined", "repeated mask"])
+def test_an_empty_batch_runs(form, integer):
+    result = ef.quantize(attention(form), DATA, config=alone(repair=False))
+    feeds = {name: x[:0] for name, x in DATA.items()}
+    assert run(result, feeds).shape == feeds["x"].shape
+
+
+def test_a_file_whose_opset_is_raised_keeps_its_tiles(integer):
+    config = alone(repair=False)
+    config.add_name_config("copy", activation=None, weight=Auto(bits=4))
+    result = ef.quantize(model := attention("padded"), DATA, config=config)
+    assert integer_products(result) == {"scores", "mixes"} and kernels(result)["Loop"] == 1
+    assert sqnr(at_tokens(model, DATA), at_tokens(result, DATA)) > 25
+
+
+@pytest.mark.parametrize("form", ["padded", "queries as values"])
+def test_a_rule_keeps_a_product_in_float_and_in_tiles(form, integer):
+    model, config = attention(form), alone(repair=False)
     config.add_name_config(["scores", "mixes"], activation=None, weight=None)
     result, feeds = ef.quantize(model, DATA, config=config), tokens(2, 1051, seed=1)
     assert not integer_products(result) and kernels(result)["Loop"] == 1

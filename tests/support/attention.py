@@ -32,6 +32,13 @@ FORMS = {
         three = Concat<axis = 0>(any, t, t) s4 = Reshape(scaled, four) s = Add(s4, bias)
         s3 = Reshape(s, three) p = Softmax<axis = 2>(s3) o3 = MatMul(p, v3) os = Shape(q)
         mixes = Reshape(o3, os)""",
+    "heads first": """qh = Transpose<perm = [1, 0, 2, 3]>(q) kh = Transpose<perm = [1, 0, 2, 3]>(k)
+        vh = Transpose<perm = [1, 0, 2, 3]>(v) qs = Shape<start = 2>(q) ks = Shape<start = 2>(k)
+        q3s = Concat<axis = 0>(any, qs) k3s = Concat<axis = 0>(any, ks) q3 = Reshape(qh, q3s)
+        k3 = Reshape(kh, k3s) v3 = Reshape(vh, q3s) scores = MatMul(q3, k3)
+        scaled = Div(scores, eight) p = Softmax(scaled) o3 = MatMul(p, v3) os = Shape(qh)
+        o4 = Reshape(o3, os) mixes = Transpose<perm = [1, 0, 2, 3]>(o4)""",
+    "queries as values": f"{_SCORES} p = Softmax(scaled) mixes = MatMul(p, q)",
     "capped": f"{_SCORES} s = Tanh(scaled) wide = Mul(s, eight) p = Softmax(wide) {_MIXES}",
     "gated": f"""u = Unsqueeze(mask, middle) {_SCORES} soft = Softmax(scaled) p = Mul(soft, u)
         {_MIXES}""",

@@ -7,7 +7,7 @@ One range for each operand would ruin it, so, much as in SageAttention (Zhang et
   has its own scale;
 - each channel of the values has its own scale, and so has each row of the probabilities.
 
-The cost model chooses each attention's form here. `search/attention.py` then asks the judge.
+The cost model chooses each attention's form here. `search/speed.py` then asks the judge.
 """
 
 import math
@@ -24,7 +24,7 @@ from eightfold.arithmetic import Array
 from eightfold.calibration.collect import Calibration, Watchlist
 from eightfold.config.resolution import Resolver
 from eightfold.graph.attention import Attention, AttentionSize, operand_key
-from eightfold.graph.editing import name_of
+from eightfold.graph.editing import name_of, operand, operator_of
 from eightfold.graph.qdq.tiles import FEWEST_SCORES
 from eightfold.graph.shapes import Shapes
 from eightfold.passes import Choices, Draft, Pass
@@ -58,7 +58,7 @@ class SpeedUpAttention(Pass):
 
     def needs(self, draft: Draft) -> Watchlist:
         found = _with_forms(draft, lambda product: True)
-        return Watchlist(attention={name_of(x.scores) for x, _, form in found if any(form[1:])})
+        return Watchlist(attention={name_of(x.scores) for x, _, form in found if form.has_integers})
 
     def choose(self, draft: Draft, calibration: Calibration) -> Choices:
         rules, reach = Resolver(draft.config, draft.graph.scopes), draft.placement.reach
@@ -71,7 +71,7 @@ class SpeedUpAttention(Pass):
             )
             return has_ranges and is_reached and rules(name_of(node)).setting.activation == AUTO
 
-        found = [x for x in _with_forms(draft, may_be_integer) if x[2].tiled]
+        found = list(_with_forms(draft, may_be_integer))
         for attention in _in_float(draft):
             if attention.nan_guard:
                 yield MoveNanGuard(name_of(attention.scores))
@@ -82,7 +82,7 @@ class SpeedUpAttention(Pass):
             joined = [name_of(x) for x in nodes if shapes and len(shapes.of(x.outputs[0])) == 3]
             is_centered = attention.ignores_key_means
             yield TileAttention(scores, size.heads, joined)
-            if any(form[1:]):
+            if form.has_integers:
                 queries, keys, values = (Channels.of(moments[x]) for x in attention.operand_keys)
             if form.scores:
                 yield self._normalized_scores(scores, size.heads, queries, keys, is_centered)
@@ -144,6 +144,7 @@ def _in_float(draft: Draft) -> list[Attention]:
 def _with_forms(
     draft: Draft, may_be_integer: Callable[[ir.Node], bool]
 ) -> Iterator[tuple[Attention, AttentionSize, AttentionForm]]:
+    """The attention that gains from tiles, each with its sizes and its fastest form."""
     found, costs = _in_float(draft), draft.target.costs
     if not (found and (shapes := draft.shapes())):
         return
@@ -154,8 +155,34 @@ def _with_forms(
         # The mean of the values comes back whole, so the probabilities must sum to one.
         are_whole = not attention.after_softmax or attention.nan_guard is not None
         allowed = may_be_integer(attention.scores), are_whole and may_be_integer(attention.mixes)
-        forms = (AttentionForm(True, *x) for x in product(*({False, each} for each in allowed)))
-        yield attention, size, fastest_attention(size, forms, costs)
+        forms = [AttentionForm(True, *x) for x in product(*({False, each} for each in allowed))]
+        if size.heads > 1 and not all(
+            _has_heads_after_batch(x, shapes) for x in attention.operands
+        ):
+            forms = [AttentionForm(tiled=True)]
+        if (form := fastest_attention(size, forms, costs)).tiled:
+            yield attention, size, form
+
+
+def _has_heads_after_batch(value: ir.Value, shapes: Shapes) -> bool:
+    """Whether an operand surely has the heads of each sample side by side.
+
+    One sample cannot show that where both share an axis, and the other order would give each head
+    another's ranges.
+    """
+    if len(shapes.of(value)) == 4:
+        return True
+    node = value.producer()
+    while node and operator_of(node) in ("Div", "Mul", "Transpose"):
+        node = next(iter(activations(node).values())).producer()
+    if node is None or operator_of(node) != "Reshape":
+        return False
+    # The heads come straight out of the channels, or from the axis that they were split into.
+    if len(shapes.of(operand(node))) == 3:
+        return shapes.of(operand(node))[-1] > shapes.of(node.outputs[0])[-1]
+    turn = operand(node).producer()
+    order = turn.attributes.get_ints("perm", ()) if turn else ()
+    return tuple(order[:2]) == (0, 2)
 
 
 def _size_of(attention: Attention, shapes: Shapes) -> AttentionSize | None:

@@ -72,7 +72,10 @@ class Attention:
                     inside.append(reader)
         softmaxes = [node for node in inside if node.op_type == "Softmax"]
         sizes = [node.outputs[0] for node in inside if node.op_type == "Shape"]
-        only_reshape = all(x.op_type == "Reshape" for size in sizes for x in size.consumers())
+        users = [node for size in sizes for node in size.consumers()]
+        only_reshape = all(
+            x.op_type == "Reshape" and operand(x).producer() in inside for x in users
+        )
         if len(softmaxes) != 1 or len(ends) != 1 or not only_reshape:
             return None
         steps = _in_order([node for node in inside[1:] if node.op_type != "Shape"])
@@ -105,6 +108,9 @@ class Attention:
     def nan_guard(self) -> tuple[ir.Node, ir.Node] | None:
         """The IsNaN and the Where with which PyTorch gives zeros to a query that sees no key."""
         if [node.op_type for node in self.after_softmax] != ["IsNaN", "Where"]:
+            return None
+        is_by_row = self.softmax.attributes.get_int("axis", -1) == -1
+        if not is_by_row or any(node.op_type in RESHAPES for node in self.steps):
             return None
         test, choice = self.after_softmax
         fill = constant_of(choice.inputs[1])

@@ -55,7 +55,7 @@ def owner_name(body: Body) -> str:
 
 def flatten(model: ir.Model) -> None:
     """Flatten each body that has weights. The model cannot run until it is `nested` again."""
-    waiting = [(node, None) for node in model.graph if _has_inner_weights(node)]
+    waiting = [(node, None) for node in model.graph if has_inner_weights(node)]
     if not waiting:
         return
     model.opset_imports[_DOMAIN] = 1
@@ -78,7 +78,7 @@ def _flatten_bodies(
             begin.domain, token, inner = _DOMAIN, begin.outputs[0], list(body)
             tokens += begin.outputs
             results += _move_out(body, begin, editor, names)
-            _flatten_bodies([(x, token) for x in inner if _has_inner_weights(x)], editor, names)
+            _flatten_bodies([(x, token) for x in inner if has_inner_weights(x)], editor, names)
         inputs = [*node.inputs, *tokens, *results]
         node.domain = _DOMAIN
         node.resize_inputs(len(inputs))
@@ -86,7 +86,7 @@ def _flatten_bodies(
             node.replace_input_with(index, value)
 
 
-def _has_inner_weights(node: ir.Node) -> bool:
+def has_inner_weights(node: ir.Node) -> bool:
     if node.domain or node.op_type not in _BODIES:
         return False
     inner = (x for body in subgraphs_of(node) for x in body.all_nodes())

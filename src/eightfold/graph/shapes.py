@@ -21,6 +21,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.session import Session
 from eightfold.graph.weights import PRODUCTS, Weights
+from eightfold.graph.control_flow import is_marker
 
 
 def planar_convolutions(graph: ir.Graph) -> list[ir.Node]:
@@ -43,6 +44,9 @@ class Shapes:
             sizes = [n if isinstance(n, int) and n > 0 else None for n in value.shape or ()]
             if value.shape is not None and all(sizes[1:]):
                 known[name] = tuple(n or 1 for n in sizes)
+        for value in (x for each in Attention.all_in(graph) for x in each.operands):
+            if value.shape and len(value.shape) == 3 and not value.shape.is_static():
+                return None  # Its first axis holds the heads too.
         products = [node for node in graph if operator_of(node) in PRODUCTS]
         products += [node for x in Attention.all_in(graph) for node in x.steps]
         tensors = (x for node in products for x in (*node.inputs[:2], node.outputs[0]))
@@ -53,7 +57,8 @@ class Shapes:
     def measured(cls, model: ir.Model, feeds: Mapping[str, Array]) -> Shapes:
         model = model.clone()
         values = [x for x in values_by_name(model.graph).values() if is_float(x)]
-        values = [x for x in values if not is_constant(x)]
+        marked = {x for node in model.graph if is_marker(node) for x in node.outputs}
+        values = [x for x in values if not (is_constant(x) or x in marked)]
         editor = Editor(model.graph)
         probes = [editor.add("Shape", [x], f"{x.name}/shape") for x in values]
         for probe in probes:

@@ -30,9 +30,9 @@ Prices = Mapping[str, float]
 # Integer kernels are priced this much higher, which is a little over the fitted table's median
 # error, so that a predicted tie does not turn out as a loss.
 _MARGIN = 1.08
-# A model that takes fewer nanoseconds stays whole. It can lose about a tenth of a millisecond, and
+# A model that takes fewer nanoseconds stays whole. It can lose about as much again, and
 # much of its time is the overhead of calls, which the table predicts least well.
-_SMALLEST_TIME = 200_000
+_SMALLEST_TIME = 100_000
 # A predicted gain below this share of float's time is too near the table's error to act on.
 _SMALLEST_GAIN = 0.1
 _INTEGER, _FLOAT = "integer", "float"
@@ -44,6 +44,10 @@ class AttentionForm(NamedTuple):
     tiled: bool = False
     scores: bool = False
     probabilities: bool = False
+
+    @property
+    def has_integers(self) -> bool:
+        return self.scores or self.probabilities
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class TileAttention(Rewrite):
         add = rewriter.add_sizes
         shape = add("Concat", [1, 1, 1], add("Shape", value), axis=0)
         first, last = add("Gather", shape, [-3]), add("Gather", shape, [-2, -1])
-        heads = add("Min", first, [self.heads])
+        heads = add("Max", add("Min", first, [self.heads]), [1])
         shape = add("Concat", add("Div", first, heads), heads, last, axis=0)
         result = rewriter.add("Reshape", [value, shape], f"{value.name}/heads")
         result.type = value.type
@@ -178,9 +178,10 @@ class NormalizeScores(Rewrite):
             step.outputs[0].replace_all_uses_with(node.outputs[0])
             rewriter.graph.remove(step, safe=True)
         readers = list(node.outputs[0].uses())
-        scaled = add("Mul", node.outputs[0], peaks, f"{self.scores}/{HEAD_SCALES}")
+        scaled = add("Mul", node.outputs[0], peaks, f"{self.scores}/by_head")
         rewriter.reroute(node.outputs[0], scaled, readers)
         rewriter.mark(node, Edit("scores"))
+        node.outputs[0].consumers()[0].metadata_props[HEAD_SCALES] = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,6 +42,7 @@ from eightfold.graph.qdq.tiles import tile_attention
 from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quantize_activations
 from eightfold.graph.session import Run, Session, operator_times
 from eightfold.placement.target import Kernel, Target, kernels_for
+from eightfold.backends.onnxruntime.guards import guard_float_pools
 
 
 class OnnxRuntimeArtifact(OnnxArtifact):
@@ -137,7 +138,7 @@ ONNXRUNTIME = OnnxBackend(
         steps=(
             *(quantize_activations, gates_as_adds, store_weights, normalize_by_conv),
             *(guard_float_layers, guard_shared_weights, guard_fixed_shapes, guard_layouts),
-            *(measure_codes, tile_attention),
+            *(guard_float_pools, measure_codes, tile_attention),
         ),
         weight_forms=(with_integer_bias, folded_at_load),
         narrow=clip_codes,

@@ -40,6 +40,15 @@ def guard_float_layers(writer: Writer) -> None:
             node.replace_input_with(0, writer.add("Sum", node.inputs[:1], f"{name}/float"))
 
 
+def guard_float_pools(writer: Writer) -> None:
+    """Keep a Q behind a float MaxPool. The runtime would move it up, and pool bytes very slowly."""
+    for name, node in writer.nodes.items():
+        is_at_risk = operator_of(node) == "MaxPool" and writer.status(node) == "float"
+        if is_at_risk and operator_of(reader := sole_consumer(node.outputs[0])) == "QuantizeLinear":
+            assert reader is not None
+            reader.replace_input_with(0, writer.add("Sum", node.outputs[:1], f"{name}/pooled"))
+
+
 def guard_shared_weights(writer: Writer) -> None:
     """Give a weight-only layer in a subgraph its own copy of constants that may be shared.
 

@@ -73,7 +73,10 @@ def _phases(node: ir.Node) -> int:
 
 
 def _whole_factors(resize: ir.Node) -> list[int] | None:
-    """How often an image's Resize repeats each row and each column, if that is all it does."""
+    """How often an image's Resize repeats each row and each column, if that is all it does.
+
+    Only a Resize to the nearest pixel and without `axes` runs in integers, and so gets here.
+    """
     attributes, shape = resize.attributes, operand(resize).shape
     coordinates = attributes.get_string("coordinate_transformation_mode", "half_pixel")
     if (coordinates, attributes.get_string("nearest_mode", "round_prefer_floor")) not in _REPEATING:

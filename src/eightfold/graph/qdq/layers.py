@@ -75,7 +75,11 @@ def folded_at_load(writer: Writer, weights: Weights, codes: ir.Value, site: Site
 
     A MatMul has a kernel for integer weights. A weight-only file keeps them small in memory too.
     """
-    is_float = not writer.sources[site.layer] and writer.config.activation is not None
+    source = writer.sources[site.layer]
+    # A float layer may read the codes that the layer before it had to write.
+    only_follows = source and source.kind == "output" and source.format.bits <= 8
+    is_float = (only_follows or not source) and writer.status(weights.node) != "integer"
+    is_float = is_float and writer.config.activation is not None
     if not (is_float and weights.node.op_type != "MatMul" and _is_symmetric_unblocked(site.format)):
         return False
     _dequantize_by_cast_mul(writer, weights, codes, site)

@@ -5,18 +5,20 @@ loop, so an If chooses by the length. Its other branch holds the same arithmetic
 and that is the form which the debugger reads.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.graph.editing import constant_of, name_of, operand, operator_of, sole_consumer
+from eightfold.graph.editing import Use, name_of, operand, operator_of, sole_consumer
+from eightfold.graph.qdq.reader import stored_array, stored_tensor
 from eightfold.graph.qdq.writer import Writer
 
 TILED_FROM = "eightfold.tiled_from"
 """A key in the metadata of the last node to tile. It names the first, which makes the scores."""
-HEAD_SCALES = "by_head"
-"""How the name ends of the Mul that gives each head's integer scores their scale."""
+HEAD_SCALES = "eightfold.head_scales"
+"""A key in the metadata of the Mul that gives each head's integer scores their scale."""
 
 TILE_SCORES = 1 << 19  # Two megabytes. A quarter or four times as many took longer.
 FEWEST_SCORES = 1 << 15  # In a head with fewer, a turn of the loop costs more than it saves.
@@ -29,10 +31,14 @@ def tile_attention(writer: Writer) -> None:
     for last in [node for node in writer.graph if TILED_FROM in node.metadata_props]:
         first = writer.nodes[last.metadata_props[TILED_FROM]]
         nodes, result = _nodes_between(first, last), last.outputs[0]
-        readers, outer = list(result.uses()), _Block(writer)
-        tiles = _Tiles(writer, nodes, first)
-        area = outer("Mul", *(outer.size(tiles.sources[at], axis) for at, axis in ((0, 2), (1, 3))))
-        is_long = outer("Greater", area, [FEWEST_SCORES])
+        readers, outer, tiles = list(result.uses()), _Block(writer), _Tiles(writer, nodes, first)
+        area = outer("Mul", outer.size(tiles.queries, 2), outer.size(tiles.keys, 3))
+        # An empty batch has no tile.
+        is_long = outer(
+            "Greater",
+            outer("Mul", area, outer("Sign", outer.size(tiles.queries, 0))),
+            [FEWEST_SCORES],
+        )
         choice = writer.node("If", [is_long], f"{first.name}{_IF}")
         writer.reroute(result, choice.outputs[0], readers)
         for name, (own, output) in {"then": tiles.branch(), "else": (nodes, result)}.items():
@@ -106,40 +112,42 @@ class _Tiles:
     """Builds the branch that runs copies of `nodes` on one tile after another.
 
     Attributes:
-        sources: The queries, the transposed keys and the values, as they enter the nodes.
+        queries, keys, values: The operands as they enter the nodes. The keys are transposed.
     """
 
     def __init__(self, writer: Writer, nodes: list[ir.Node], scores: ir.Node) -> None:
         self._writer, self._nodes, self._scores = writer, nodes, scores
         mixes = [node for node in nodes if node.op_type == "MatMul"][-1]
-        self.sources = [self._source(*x) for x in ((scores, 0), (scores, 1), (mixes, 1))]
-        self._setup, self._body = _Block(writer), _Block(writer)
+        entries = [self._entry(*x) for x in ((scores, 0), (scores, 1), (mixes, 1))]
+        self.queries, self.keys, self.values = (operand(*x) for x in entries)
+        self._entries, self._setup, self._body = entries, _Block(writer), _Block(writer)
 
     def branch(self) -> tuple[list[ir.Node], ir.Value]:
         setup, body = self._setup, self._body
-        operands = {x: self._with_four_axes(x) for x in self._operands()}
-        shapes = {x: setup("Slice", setup("Shape", y), [0], [3]) for x, y in operands.items()}
+        operands = {use: self._with_four_axes(use) for use in self._outer_uses()}
+        shapes = {use: setup("Slice", setup("Shape", x), [0], [3]) for use, x in operands.items()}
         # Any operand may be broadcast over the batch or the heads.
         leading = setup("Slice", setup("Max", *shapes.values()), [0], [2])
-        queries, keys = setup.size(self.sources[0], 2), setup.size(self.sources[1], 3)
+        queries, keys = setup.size(self.queries, 2), setup.size(self.keys, 3)
         most_rows = setup("Max", setup("Div", [TILE_SCORES], keys), [_FEWEST_ROWS])
         count = setup.ceiling(queries, most_rows)
         rows = setup.ceiling(queries, count)
         # A loop's results need one shape, so the last tile overlaps the one before it.
         last_start = setup("Sub", queries, rows)
 
+        # A tile's place is its sample, its head and its first row.
         grid, extent = setup.joined(leading, count), setup.joined([1, 1], rows)
         strides = setup.joined(setup("Mul", setup("Gather", grid, [1]), count), count, [1])
         turn, goes_on = (self._input(x) for x in (ir.DataType.INT64, ir.DataType.BOOL))
         place = body("Mul", body("Mod", body("Div", turn, strides), grid), extent)
         place = body("Min", place, setup.joined(leading, last_start))
         tiles = {}
-        for value, whole in operands.items():
-            limits, sizes = shapes[value], extent
-            if value in self.sources[1:]:
-                limits, sizes = setup("Min", limits, [_ALL, _ALL, 1]), setup.joined([1, 1, _ALL])
+        for use, whole in operands.items():
+            is_cut = use not in self._entries[1:]  # Every tile reads all the keys and values.
+            limits = shapes[use] if is_cut else setup("Min", shapes[use], [_ALL, _ALL, 1])
             starts = body("Mod", place, limits)  # This is 0 along an axis that is broadcast.
-            tiles[value] = body("Slice", whole, starts, body("Add", starts, sizes))
+            ends = body("Add", starts, extent if is_cut else [1, 1, _ALL])
+            tiles[use] = body("Slice", whole, starts, ends)
         results = [body("Identity", goes_on), self._copy_nodes(tiles, place)]
         results[0].type, results[0].shape = goes_on.type, goes_on.shape
         results[1].dtype = ir.DataType.FLOAT
@@ -147,64 +155,62 @@ class _Tiles:
         graph = _subgraph(self._writer, body.nodes, [turn, goes_on], results)
         stacked = setup("Loop", turns, self._writer.store("tiles/go", True), body=graph)
 
-        by_head = setup.joined(leading, [-1], setup.size(self.sources[2], 3))
+        by_head = setup("Reshape", stacked, setup.joined(leading, [-1], setup.size(self.values, 3)))
         overlap = setup("Sub", setup("Mul", count, rows), queries)
         positions = setup("Range", 0, setup("Squeeze", queries), 1)
-        is_in_last = setup(
-            "Cast", setup("Greater", positions, setup("Sub", last_start, [1])), to=ir.DataType.INT64
-        )
-        positions = setup("Add", positions, setup("Mul", is_in_last, overlap))
-        result = setup("Gather", setup("Reshape", stacked, by_head), positions, axis=2)
+        is_in_last = setup("Greater", setup("Add", positions, [1]), last_start)
+        skipped = setup("Mul", setup("Cast", is_in_last, to=ir.DataType.INT64), overlap)
+        result = setup("Gather", by_head, setup("Add", positions, skipped), axis=2)
         return setup.nodes, result
 
-    def _source(self, product: ir.Node, index: int) -> ir.Value:
+    def _entry(self, product: ir.Node, index: int) -> Use:
+        """Where a product's operand enters the nodes, which is at its DQ if it has one."""
         decoder = operand(product, index).producer()
-        return operand(decoder) if decoder and decoder in self._nodes else operand(product, index)
+        return (decoder, 0) if decoder and decoder in self._nodes else (product, index)
 
-    def _operands(self) -> list[ir.Value]:
-        """The tensors from outside that differ from tile to tile."""
-        own = (x for node in self._nodes if not _scales_heads(node) for x in node.inputs)
-        outer = (x for x in dict.fromkeys(own) if x and x.producer() not in self._nodes)
-        return [x for x in outer if not (x.const_value is not None and x.const_value.size == 1)]
+    def _outer_uses(self) -> Iterator[Use]:
+        """The inputs from outside that differ from tile to tile."""
+        for node in (x for x in self._nodes if HEAD_SCALES not in x.metadata_props):
+            for index, value in enumerate(node.inputs):
+                is_scalar = (stored := stored_tensor(value)) is not None and stored.size == 1
+                is_outer = value is not None and value.producer() not in self._nodes
+                if (node, index) in self._entries or (is_outer and not is_scalar):
+                    yield node, index
 
-    def _with_four_axes(self, value: ir.Value) -> ir.Value:
-        setup = self._setup
-        if value in self.sources:
+    def _with_four_axes(self, use: Use) -> ir.Value:
+        setup, value = self._setup, operand(*use)
+        if use in self._entries:
             return value
         padded = setup.joined([1, 1, 1, 1], setup("Shape", value))
         return setup("Reshape", value, setup("Slice", padded, [-4], [_ALL]))
 
     def _input(self, kind: ir.DataType) -> ir.Value:
-        return ir.val(self._writer.value_names.fresh("tiles"), kind, [])
+        return ir.val(self._writer.value_names.fresh("tile"), kind, [])
 
-    def _copy_nodes(self, tiles: dict[ir.Value, ir.Value], place: ir.Value) -> ir.Value:
+    def _copy_nodes(self, tiles: dict[Use, ir.Value], place: ir.Value) -> ir.Value:
         """Copy the nodes into the body, less two passes over the scores that Q and DQ can do."""
-        body, copies = self._body, dict[ir.Value | None, ir.Value | None](tiles.items())
+        body, copies = self._body, dict[ir.Value | None, Any]()
         after = sole_consumer(self._scores.outputs[0])
-        by_head = constant_of(after.inputs[1]) if after and _scales_heads(after) else None
+        is_scaled = after is not None and HEAD_SCALES in after.metadata_props
         for node in self._nodes:
-            inputs, result = [copies.get(x, x) for x in node.inputs], node.outputs[0]
-            before = operand(node).producer()
-            if _scales_heads(node) or _scales_rows(node):
+            inputs = [tiles.get((node, i)) or copies.get(x, x) for i, x in enumerate(node.inputs)]
+            result, before = node.outputs[0], operand(node).producer()
+            if HEAD_SCALES in node.metadata_props or _scales_rows(node):
                 copies[result] = inputs[0]
-            elif by_head is not None and result is self._scores.inputs[1]:
-                scales = self._writer.store(
-                    "tiles/scales", by_head.ravel() * constant_of(node.inputs[1])
-                )
+            elif after and is_scaled and result is self._scores.inputs[1]:
+                # The keys' DQ takes the scale of this tile's head.
+                by_head, step = (np.ravel(stored_array(x.inputs[1])) for x in (after, node))
+                scales = self._writer.store("tiles/scales", by_head * step)
                 inputs[1] = body("Gather", scales, body("Gather", place, 1))
                 copies[result] = body(node.op_type, *inputs)
             elif before and before in self._nodes and _scales_rows(before):
+                # The probabilities' Q takes a scale for each row.
                 steps = body("Mul", copies[before.inputs[1]], inputs[1])
                 copies[result] = body(node.op_type, inputs[0], body("Reshape", steps, [-1]), axis=2)
             else:
                 copies[result] = body(node.op_type, *inputs, **node.attributes)
-        last = copies[self._nodes[-1].outputs[0]]
-        assert last is not None
+        last: ir.Value = copies[self._nodes[-1].outputs[0]]
         return last
-
-
-def _scales_heads(node: ir.Node) -> bool:
-    return node.op_type == "Mul" and name_of(node).endswith(HEAD_SCALES)
 
 
 def _scales_rows(node: ir.Node) -> bool:
