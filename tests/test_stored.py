@@ -217,6 +217,20 @@ def test_record_of_rewrites_of_version_3(folder):
         assert debugger.layer_statistics[layer]["weight_sqnr"] > 30
 
 
+def test_record_of_the_rewrites_for_speed(folder):
+    source, file = folder / "rewrites-v3-speed-float.onnx", folder / "rewrites-v3-speed-int8.onnx"
+    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
+    assert {name for name, _ in json.loads(metadata["eightfold.rewrites"])["steps"]} >= {
+        *("move_nan_guard", "shorten_mask", "tile_attention", "normalize_scores"),
+        *("normalize_probabilities", "multiply_frames", "multiply_phases", "repeat_pixels"),
+    }
+    debugger = ef.QuantizationDebugger(source, normal(4, 4, 5, 3), quantized_model=file)
+    assert debugger.verdict().healthy and not debugger.verdict().notes
+    assert {"scores", "mixes"} <= debugger.layer_statistics.keys()
+    for layer in ("up", "frames"):
+        assert debugger.layer_statistics[layer]["weight_sqnr"] > 30
+
+
 def test_statistics_of_version_3_hold_the_channels(folder):
     assert not ef.Statistics.load(folder / "statistics-v2.npz").channels
     seen = ef.Statistics.load(folder / "statistics-v3.npz")

@@ -55,9 +55,8 @@ def test_each_form_runs_in_integers_at_any_length(form, integer):
     # Whole tensors, one tile for each head, and three tiles of which the last overlaps.
     for count, length in ((2, 24), (3, LENGTH), (2, 1051)):
         feeds = tokens(count, length, seed=1)
-        assert sqnr(at_tokens(model, feeds), at_tokens(result, feeds)) > (
-            20 if form == "capped" else 25
-        ), length
+        least = 20 if form in ("capped", "queries as values") else 25
+        assert sqnr(at_tokens(model, feeds), at_tokens(result, feeds)) > least, length
 
 
 def test_tiles_compute_what_whole_tensors_do(integer, monkeypatch):

@@ -80,6 +80,20 @@ def test_wide_layers_after_them_stay_in_integers():
     assert kernels(result)["QuantizeLinear"] == 1
 
 
+def test_float_layers_between_integer_ones_keep_their_fast_kernels():
+    model = model_from(
+        """net (float[N, 8, 8, 8] x) => (float[N, 8, 4, 4] y) {
+            a = Conv(x, w0) b = Conv(a, w1) p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+            y = Conv(p, w2) }""",
+        **dict.fromkeys(("w0", "w1", "w2"), (8, 8, 1, 1)),
+    )
+    config = ef.QuantConfig()
+    config.add_name_config("b", activation=None, weight=ef.AUTO)
+    found = kernels(ef.quantize(model, normal(4, 8, 8, 8), config=config))
+    # No DQ is left for the weights of `b`, and a Sum keeps the Q behind the pooling.
+    assert (found["DequantizeLinear"], found["Sum"]) == (2, 2)
+
+
 def test_a_model_that_is_faster_than_float_stays_whole():
     assert chosen(placed(network(width=512))) == set()
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from eightfold.arithmetic import Array
 from eightfold.graph.attention import Attention
+from eightfold.graph.control_flow import is_marker
 from eightfold.graph.editing import (
     Editor,
     input_of,
@@ -21,7 +22,6 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.session import Session
 from eightfold.graph.weights import PRODUCTS, Weights
-from eightfold.graph.control_flow import is_marker
 
 
 def planar_convolutions(graph: ir.Graph) -> list[ir.Node]:

@@ -17,6 +17,7 @@ from eightfold.backends.onnxruntime.costs import COSTS
 from eightfold.backends.onnxruntime.guards import (
     guard_fixed_shapes,
     guard_float_layers,
+    guard_float_pools,
     guard_layouts,
     guard_shared_weights,
     measure_codes,
@@ -42,7 +43,6 @@ from eightfold.graph.qdq.tiles import tile_attention
 from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quantize_activations
 from eightfold.graph.session import Run, Session, operator_times
 from eightfold.placement.target import Kernel, Target, kernels_for
-from eightfold.backends.onnxruntime.guards import guard_float_pools
 
 
 class OnnxRuntimeArtifact(OnnxArtifact):
