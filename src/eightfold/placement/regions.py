@@ -266,8 +266,7 @@ class Regions:
             inputs = activations(node)
             is_fed = bool(inputs) and all(v in made or v in read for v in inputs.values())
             if node in self.integer:
-                # A MatMul's float output costs nothing, and transformers need its precision.
-                if node.op_type != "MatMul" and not self.is_dynamic(node):
+                if not (self._starts_float_stream(node) or self.is_dynamic(node)):
                     made.add(self.result_of(node))
             elif self.is_fused(node):
                 made.update(node.outputs if is_fed or node.op_type in _GATES else ())
@@ -275,6 +274,13 @@ class Regions:
                 candidates.add(node)
                 made.update([self.result_of(node), *node.outputs[1:]])
         return candidates
+
+    def _starts_float_stream(self, node: ir.Node) -> bool:
+        """Whether a layer's result stays float: transformers and vocoders need its precision."""
+        weights, kernel = Weights.of(node), self.target.kernel(node)
+        upsamples_sound = node.op_type == "ConvTranspose" and weights and len(weights.shape) == 3
+        is_free = kernel is not None and kernel.output == "optional"
+        return node.op_type == "MatMul" or bool(upsamples_sound and is_free)
 
     def _may_join_integer_region(self, node: ir.Node, made: set[ir.Value]) -> bool:
         role = operator_for(node).role
