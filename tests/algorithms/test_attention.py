@@ -138,6 +138,13 @@ def test_a_rule_keeps_a_product_in_float_and_in_tiles(form, integer):
     assert sqnr(run(model, feeds), run(result, feeds)) > 80
 
 
+def test_layers_that_round_by_token_get_integer_attention_too(integer):
+    model = attention("padded")
+    result = ef.quantize(model, DATA, config=ef.QuantConfig(ef.quanters.PerToken(), repair=False))
+    assert integer_products(result) == {"scores", "mixes"}
+    assert sqnr(at_tokens(model, DATA), at_tokens(result, DATA)) > 20
+
+
 def test_short_attention_stays_as_it_is():
     result = ef.quantize(attention("padded"), tokens(8, 64))
     assert not integer_products(result) and not kernels(result)["If"]

@@ -30,7 +30,7 @@ from eightfold.graph.shapes import Shapes
 from eightfold.passes import Choices, Draft, Pass
 from eightfold.placement.costs import AttentionForm, fastest_attention
 from eightfold.placement.operators import activations, generates_tokens
-from eightfold.quanters import AUTO
+from eightfold.quanters import AUTO, PerToken
 from eightfold.rewrites.attention import (
     MoveNanGuard,
     NormalizeProbabilities,
@@ -40,6 +40,7 @@ from eightfold.rewrites.attention import (
 )
 from eightfold.rewrites.base import recordable
 
+_DEFAULTS = (AUTO, PerToken())  # The second is the default of a model that generates.
 _SMALLEST_RANGE = float(np.finfo(np.float16).smallest_normal)  # The record holds float16.
 
 
@@ -69,7 +70,9 @@ class SpeedUpAttention(Pass):
             has_ranges = (
                 operand_key(node, 1) in moments and Caution.of(draft.statistics).fits_channels
             )
-            return has_ranges and is_reached and rules(name_of(node)).setting.activation == AUTO
+            return (
+                has_ranges and is_reached and rules(name_of(node)).setting.activation in _DEFAULTS
+            )
 
         found = list(_with_forms(draft, may_be_integer))
         for attention in _in_float(draft):
@@ -130,7 +133,11 @@ def _in_float(draft: Draft) -> list[Attention]:
     """The attention that this pass may change: that of a default config, with no site inside."""
     graph, plan, config = draft.graph.graph, draft.plan, draft.config
     # A decoder's steps have one query each, and its cache would be rounded again in every one.
-    if draft.target.costs.attention is None or config.activation != AUTO or generates_tokens(graph):
+    if (
+        draft.target.costs.attention is None
+        or config.activation not in _DEFAULTS
+        or generates_tokens(graph)
+    ):
         return []
     floats = {layer.name for layer in plan.layers if layer.status == "float"}
     return [

@@ -24,7 +24,7 @@ HIDING_SCORE = -1000.0
 
 RESHAPES = ("Flatten", "Reshape")
 _ELEMENTWISE = ("Add", "Div", "IsNaN", "Max", "Min", "Mul", "Sub", "Tanh", "Where")
-_TO_NEXT_LAYER = ("Mul", "Reshape", "Transpose", "Where")
+_MOST_NODES_TO_LAYER = 24  # Enough to join the heads, and to smooth, rotate and scale each token.
 
 
 class AttentionSize(NamedTuple):
@@ -139,12 +139,13 @@ class Attention:
     @property
     def width(self) -> int | None:
         """The channels of all the heads together, which the layer after them reads."""
-        node = sole_consumer(self.mixes.outputs[0])
-        while node and operator_of(node) in _TO_NEXT_LAYER:
-            readers = [x for x in node.outputs[0].consumers() if x.op_type != "Shape"]
-            node = readers[0] if len(readers) == 1 else None
-        weights = Weights.of(node) if node and node.op_type != "Gather" else None
-        return weights.input_channels * weights.groups if weights else None
+        after = [self.mixes]
+        for node in after:
+            if (weights := Weights.of(node)) and node.op_type != "Gather":
+                return weights.input_channels * weights.groups
+            if len(after) < _MOST_NODES_TO_LAYER and node.op_type != "Shape":
+                after += [x for x in node.successors() if x not in after]
+        return None
 
     def heads(self, values: Sequence[int]) -> int | None:
         """The number of heads, from the shape of the values, which may join them with the batch."""

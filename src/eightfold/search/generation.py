@@ -30,6 +30,7 @@ from eightfold.quanters import AUTO, Dynamic, PerToken
 from eightfold.search.costs import Costs
 from eightfold.search.loop import Attempt, Proposal, Search, rank_layers
 from eightfold.search.size_budget import within_size
+from eightfold.search.speed import integer_products
 
 if TYPE_CHECKING:
     from eightfold.frontends.huggingface.frontend import Pretrained
@@ -214,7 +215,19 @@ class NearFloat:
                 if is_thorough(self.search.best):
                     yield from move()
 
-        return self.search.run(first, [self._sensitive_by_block, slow_moves])
+        return self.search.run(
+            first, [self._attention_in_float, self._sensitive_by_block, slow_moves]
+        )
+
+    def _attention_in_float(self) -> Iterator[Proposal[Built]]:
+        """Undo the integer attention that a long encoder gets."""
+        best, paths = self.search.best, list[str]()
+        for part, artifact in best.measured.artifacts.items():
+            scopes = self.bench.pipelines[part].source.scopes
+            paths += [scopes[name][-1].path for name in integer_products(artifact)]
+        if paths:
+            config = with_rules(best.config, [dict.fromkeys(paths, SingleLayerConfig(None, None))])
+            yield self._if_better(config, f"{listing(paths)}: float.")
 
     def _sensitive_by_block(self) -> Iterator[Proposal[Built]]:
         """Blocks for the layers that make half of the noise, at the least cost in time."""

@@ -6,6 +6,7 @@ go back to integers, with a range for each frame, where that costs little.
 
 from collections.abc import Sequence
 
+from eightfold.backends.base import Artifact
 from eightfold.errors import listing
 from eightfold.evaluate.findings import with_rules
 from eightfold.evaluate.verdicts import worst_of
@@ -24,7 +25,7 @@ _MOST_TRIES = 3
 def with_judged_attention(objective: GoodVerdict, best: Checked) -> Checked:
     """`best`, with as few of attention's products in float as it takes to lose little to all."""
     scopes = objective.pipeline.source.scopes
-    products = {name: scopes[name][-1].path for name in _integer_products(best)}
+    products = {name: scopes[name][-1].path for name in integer_products(best.artifact)}
     if not products:
         return best
 
@@ -69,8 +70,9 @@ def with_ranges_by_frame(objective: GoodVerdict, repair: Repair, best: Checked) 
     return found
 
 
-def _integer_products(attempt: Checked) -> list[str]:
-    rewrites = rewrites_of(attempt.artifact.as_qdq())
+def integer_products(artifact: Artifact) -> list[str]:
+    """The products of attention that the file runs in integers."""
+    rewrites = rewrites_of(artifact.as_qdq())
     scores = [x.scores for x in rewrites if isinstance(x, NormalizeScores)]
     return scores + [x.mixes for x in rewrites if isinstance(x, NormalizeProbabilities)]
 

@@ -167,6 +167,13 @@ def test_a_folder_that_cannot_be_right_is_refused(changes, message, folders, tmp
         ef.quantize(with_config(folders("llama"), tmp_path / "model", **changes))
 
 
+def test_a_sentence_encoder_needs_no_head_of_its_pretraining(folders, tmp_path):
+    folder = with_config(folders("bert"), tmp_path / "model", architectures=["BertForMaskedLM"])
+    (folder / "modules.json").write_text("[]")
+    outputs = ef.quantize(folder, TEXTS).model.graph.output
+    assert outputs[0].name == "last_hidden_state"
+
+
 def test_a_cache_of_another_kind_is_refused(folders):
     with pytest.raises(ef.ModelError, match="MambaForCausalLM is not supported: its cache"):
         ef.quantize(folders("mamba"))

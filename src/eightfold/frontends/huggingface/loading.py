@@ -153,6 +153,10 @@ def _model_in(folder: Path, label: str, trust: bool) -> Any:
         read_head(weights, ModelError)
     try:
         settings = json.loads((folder / "config.json").read_bytes())
+        # A sentence encoder may still name the class of its pretraining, whose head it has lost.
+        is_pretraining = any(x.endswith("ForMaskedLM") for x in settings.get("architectures") or ())
+        if is_pretraining and (folder / "modules.json").is_file():
+            del settings["architectures"]
         kind = _class_for(settings, label, trust)
         model, report = kind.from_pretrained(
             folder,
