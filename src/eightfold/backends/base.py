@@ -37,7 +37,10 @@ FLOAT_LAYERS = {
 }
 
 
+ARRAY_SUFFIXES = (".cc", ".cpp")
+"""The suffixes of the C++ array that a target for microcontrollers writes."""
 _ADVICE_BY_SUFFIX = {
+    **dict.fromkeys((*ARRAY_SUFFIXES, ".c", ".h"), ".cc with the target 'litert-micro'"),
     ".onnx": "choose the target 'onnxruntime', 'openvino' or 'tensorrt'",
     ".tflite": "choose the target 'litert'",
     ".keras": "save the Keras model itself",
@@ -77,9 +80,16 @@ class Backend(ABC):
         """A float model's inputs, with any dynamic size that this runtime needs made static."""
         return list(inputs)
 
+    @property
+    def writes_arrays(self) -> bool:
+        """Whether its files can be saved as C++ too."""
+        return False
+
     def check_suffix(self, path: PathLike) -> None:
         """Reject an output path whose suffix, or existing file, is of another model format."""
         found = Path(path).suffix.lower()
+        if found in ARRAY_SUFFIXES and self.writes_arrays:
+            return
         if found in _ADVICE_BY_SUFFIX and found != self.suffix:
             raise OutputError(
                 f"Cannot write {path}: the target {self.target.name!r} writes {self.suffix} files. "
@@ -153,6 +163,10 @@ class Artifact(ABC):
 
     def undelegated(self) -> dict[str, str]:
         """The op type, by node name, of the nodes that the delegate (XNNPACK) does not take."""
+        return {}
+
+    def firmware(self) -> dict[str, int]:
+        """For a microcontroller, the bytes of `flash` and, where measured, of the `arena`."""
         return {}
 
     def turned_ends(self) -> tuple[list[str], list[str]]:

@@ -35,7 +35,7 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="OUT",
-        help="Where to write: an .onnx or .tflite file, or a folder for a Hugging Face model.",
+        help="Where to write: an .onnx, .tflite or .cc file, or a Hugging Face model's folder.",
     ),
 ]
 Trust = Annotated[
@@ -94,6 +94,7 @@ Exclude = Annotated[
     list[str] | None,
     Option(metavar="GLOB", help="Keep the layers whose names match in float. Repeatable."),
 ]
+_TARGETS_BY_SUFFIX = {".tflite": "litert", ".cc": "litert-micro", ".cpp": "litert-micro"}
 _RESULT_SUFFIXES = (".csv", ".html", ".json", ".onnx", ".tflite", ".toml")
 
 
@@ -208,12 +209,13 @@ def open_config(
 def for_output(
     config: "ef.QuantConfig", model: Path, output: Path, target: str | None
 ) -> "ef.QuantConfig":
-    """The config with LiteRT as the default target for .tflite, checked against the suffix."""
+    """The config with the default target for the output's suffix, and checked against that."""
     from eightfold.frontends.huggingface.folder import names_a_file
     from eightfold.quant_config import check_suffix
 
-    if output.suffix.lower() == ".tflite" and not target and config.target == "onnxruntime":
-        config = config.replace(target="litert")
+    implied = _TARGETS_BY_SUFFIX.get(output.suffix.lower())
+    if implied and not target and config.target == "onnxruntime":
+        config = config.replace(target=implied)
     check_suffix(output, config)
     if takes_raw_data(model) and config.target.startswith("litert") and not names_a_file(output):
         raise OutputError(f"Cannot write {output}: a folder is for ONNX. Name it .tflite.")

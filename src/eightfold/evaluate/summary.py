@@ -40,6 +40,8 @@ class Verification:
             are from that model's own, in 8-bit steps of their range.
         violations: Where the file breaks the target's rules.
         outside_xnnpack: The operator of each node that LiteRT runs on its slower built-in kernels.
+        firmware_bytes: For a microcontroller, the `flash` of its C++ array, and its `arena` if
+            tflite-micro is installed.
         unmeasured: The measurements that failed, each with the reason.
         warnings: What the user should know before shipping the file.
         signatures: For a .tflite file that has several, the figures of each, by its key.
@@ -79,6 +81,7 @@ class Verification:
     verdict: Verdict | None = None
     signatures: dict[str, "Verification"] = field(default_factory=dict)
     generation: Generation | None = None
+    firmware_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def size_ratio(self) -> float:
@@ -117,6 +120,7 @@ class Verification:
             ),
             *(self.generation.rows() if self.generation else self._fidelity_rows()),
             *self._size_and_speed_rows(),
+            *self._firmware_rows(),
             *self._float_layer_rows(),
             *((f"Breaks {self.target}", violation) for violation in self.violations),
             *(("Warning", warning) for warning in self.warnings),
@@ -124,6 +128,12 @@ class Verification:
 
     def __str__(self) -> str:
         return "\n".join(f"{heading:<16} {text}" for heading, text in self.rows())
+
+    def _firmware_rows(self) -> Iterator[tuple[str, str]]:
+        for part, size in self.firmware_bytes.items():
+            yield part.capitalize(), f"{size / 1000:.1f} kB"
+        if self.firmware_bytes:
+            yield "Operators", ", ".join(sorted(self.operators))
 
     def _fidelity_rows(self) -> Iterator[tuple[str, str]]:
         figures = f"{self.sqnr:.1f} dB SQNR, cosine {self.cosine:.4f}"

@@ -90,6 +90,7 @@ def measure(
         operators=dict(sorted(kernels.operators.items())),
         saturation_db=saturation,
         outside_xnnpack=attempt("delegation", artifact.undelegated, {}),
+        firmware_bytes=attempt("memory", artifact.firmware, {}),
         violations=artifact.violations(),
         kl_divergence=fidelity.kl_divergence,
         float_score=scores[0],

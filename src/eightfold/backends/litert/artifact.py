@@ -5,15 +5,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
-from eightfold.backends.base import Artifact, Kernels
+from eightfold.backends.base import ARRAY_SUFFIXES, Artifact, Kernels
 from eightfold.backends.litert import rules
 from eightfold.backends.litert.envelope import with_true_metadata
-from eightfold.backends.litert.interpreter import LiteRtSession, MicroSession, has_micro, litert
+from eightfold.backends.litert.firmware import arena_bytes, write_array
+from eightfold.backends.litert.interpreter import (
+    LiteRtSession,
+    MicroSession,
+    ample_arena,
+    has_micro,
+    litert,
+)
 from eightfold.backends.litert.metadata import describing, turned_ends
 from eightfold.backends.litert.model import LAYERS, Model, Operator, Tensor
 from eightfold.backends.litert.serializing import serialize
@@ -161,3 +169,18 @@ class MicroArtifact(LiteRtArtifact):
 
     def undelegated(self) -> dict[str, str]:
         return {}
+
+    @cached_property
+    def bare(self) -> bytes:
+        """The file as it goes into flash, without the metadata that only Eightfold reads."""
+        return serialize(*with_true_metadata([self.lite]), is_bare=True)
+
+    def save(self, path: PathLike) -> None:
+        if Path(path).suffix.lower() in ARRAY_SUFFIXES:
+            write_array(path, self.bare, self.lite)
+        else:
+            super().save(path)
+
+    def firmware(self) -> dict[str, int]:
+        arena = has_micro() and arena_bytes(self.bare, ample_arena(self.bare, self.lite))
+        return {"flash": len(self.bare)} | ({"arena": arena} if arena else {})

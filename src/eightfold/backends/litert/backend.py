@@ -51,6 +51,10 @@ class LiteRtBackend(Backend):
     suffix = ".tflite"
     holds_signatures = translates = True
 
+    @property
+    def writes_arrays(self) -> bool:
+        return self.artifact is MicroArtifact
+
     def check_installed(self) -> None:
         schema()
 
@@ -108,12 +112,23 @@ class LiteRtBackend(Backend):
         pinned = {layer.name for layer in plan.layers if layer.pinned} if plan else ()
         micro = self.target.integers_only
         lite = lower(model, channels_last=channels_last, micro=micro, pinned=pinned)
+        if plan:
+            _pack_weights(lite, plan, micro)
         for value in model.graph.inputs if micro and plan else ():
             if value.shape and not isinstance(
                 (dims_of(value) or (1,))[0], int
             ):  # The micro file's batch size is fixed at 1.
                 value.shape = ir.Shape([1, *value.shape[1:]])
         return lite
+
+
+def _pack_weights(lite: Model, plan: Plan, micro: bool) -> None:
+    """Store weights of up to 4 bits two to a byte, in the layers that have such a kernel."""
+    kinds = ("CONV_2D", "DEPTHWISE_CONV_2D", *(() if micro else ("FULLY_CONNECTED",)))
+    for each in (x for x in lite.operators if x.kind in kinds):
+        site, x, weights = plan.weight_site(each.name), each.input(0), each.input(1)
+        if site and site.format.bits <= 4 and x and weights and x.dtype == weights.dtype == np.int8:
+            each.inputs[1] = replace(weights, is_packed=True)
 
 
 def _check_micro_support(lite: Model, obstacles: dict[str, str]) -> None:

@@ -129,14 +129,18 @@ class LiteRtSession:
         return sorted(index for index, kind in reached.items() if kind != "DELEGATE")
 
 
+def ample_arena(content: bytes, model: Model) -> int:
+    """tflite-micro sizes its default arena by the file, which is too small for large images."""
+    sizes = (x.dtype.itemsize * np.prod([n or 1 for n in x.shape]) for x in model.tensors())
+    return int(sum(sizes)) + 4 * len(content) + _ARENA_MARGIN_BYTES
+
+
 class MicroSession:
     """Runs the .tflite bytes `content` in `tflite-micro`, on a microcontroller's kernels."""
 
     def __init__(self, content: bytes, model: Model) -> None:
         runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
-        # tflite-micro sizes its default arena by the file, which is too small for large images.
-        sizes = (x.dtype.itemsize * np.prod([n or 1 for n in x.shape]) for x in model.tensors())
-        arena, self._model = int(sum(sizes)) + 4 * len(content) + _ARENA_MARGIN_BYTES, model
+        arena, self._model = ample_arena(content, model), model
         with runtime_errors(f"LiteRT for microcontrollers cannot load {model.file}"):
             self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
 

@@ -33,6 +33,10 @@ FORMAT_VERSION = 1
 _MIN_SHARED_ELEMENTS = 16
 _MAX_USES_PER_WEIGHT = 8  # Mean uses per weight, capped so that a small file cannot exhaust memory.
 _KERNEL_ORDERS = ((0, 2, 3, 1), (1, 2, 3, 0))
+_MATRIX_ORDERS: dict[tuple[int, int], tuple[tuple[int, ...], ...]] = {
+    (2, 2): ((1, 0),),
+    (2, 4): ((3, 1, 2, 0),),
+}
 _UNREADABLE = (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -141,7 +145,7 @@ def _layout_of(array: Array, stored: Array, strides: Sequence[Any]) -> tuple[Any
 def _layouts(array: Array, stored: Array, strides: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     is_kernel = array.ndim in (3, 4) and stored.ndim == 4
     if array.size == stored.size:
-        orders = _KERNEL_ORDERS if is_kernel else [(1, 0)] * (array.ndim == stored.ndim == 2)
+        orders = _KERNEL_ORDERS if is_kernel else _MATRIX_ORDERS.get((array.ndim, stored.ndim), ())
         yield from ((order, None) for order in (*orders, None))
     if not is_kernel or array.shape[0] != stored.shape[3]:
         return

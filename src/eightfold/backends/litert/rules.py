@@ -22,6 +22,7 @@ FIXED_OUTPUTS = {
     "TANH": Quantization.of(1 / 128, 0),
 }
 LARGEST_RATIO = 256
+MOST_JOINED = 10  # The inputs of a CONCATENATION in tflite-micro.
 # The smallest ratio of input scales to output scale that XNNPACK takes.
 _SMALLEST_RATIOS = {"ADD": 2.0**-10, "SUB": 2.0**-10, "MUL": 2.0**-16}
 _JOINING = ("CONCATENATION", "MAXIMUM", "MINIMUM")
@@ -39,6 +40,12 @@ def ratios(kind: str, inputs: Sequence[Quantization], output: Quantization) -> A
 def fits_xnnpack(kind: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
     found = ratios(kind, inputs, output)
     return bool(_SMALLEST_RATIOS.get(kind, 0) <= found.min() and found.max() < LARGEST_RATIO)
+
+
+def has_scales_by_channel(layer: Operator) -> bool:
+    """Whether an integer layer's weights have more than one scale."""
+    source, weights = _codes(layer.input(0)), _codes(layer.input(1))
+    return bool(source and weights and weights.scale.size > 1)
 
 
 def violations(model: Model, micro: bool = False) -> tuple[str, ...]:
@@ -116,4 +123,16 @@ def _check_micro_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, o
     is_conversion = operator.kind in ("QUANTIZE", "DEQUANTIZE")
     has_floats = not is_conversion and any(x.dtype.kind == "f" for x in tensors)
     yield "Microcontrollers need integers throughout", has_floats
-    yield "Microcontrollers take no int4 weights", any(x.is_packed for x in tensors)
+    is_dense = micro and operator.kind == "FULLY_CONNECTED"
+    yield (
+        "Microcontrollers take no int4 weights in a FULLY_CONNECTED",
+        is_dense and any(x.is_packed for x in tensors),
+    )
+    yield (
+        "Older firmware answers wrongly if a FULLY_CONNECTED has a scale for each channel",
+        is_dense and has_scales_by_channel(operator),
+    )
+    yield (
+        f"Microcontrollers join at most {MOST_JOINED} tensors at once",
+        micro and operator.kind == "CONCATENATION" and len(operator.inputs) > MOST_JOINED,
+    )

@@ -32,8 +32,11 @@ _V2_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION
     STRIDED_SLICE SUB SUM TANH TRANSPOSE""".split()
 
 
-def serialize(*models: Model) -> bytes:
-    """Write a .tflite file with one signature per model, and the first model's envelope."""
+def serialize(*models: Model, is_bare: bool = False) -> bytes:
+    """Write a .tflite file with one signature per model, and the first model's envelope.
+
+    A bare file has none of Eightfold's metadata.
+    """
     import flatbuffers
 
     classes, envelope = schema(), models[0].envelope
@@ -44,7 +47,7 @@ def serialize(*models: Model) -> bytes:
     if buffers.size > _LARGEST_WEIGHTS:
         raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
     entries = list(envelope.entries)
-    for model in models:
+    for model in [] if is_bare else models:
         names = json.dumps([each.name for each in model.operators]).encode()
         owner = f":{model.signature}" if len(models) > 1 else ""
         ours = model.metadata | {OPERATOR_NAMES: names}
@@ -174,7 +177,7 @@ def _version(operator: Operator) -> int:
     if x is None:
         return 1
     is_int8, has_codes = x.dtype == np.int8, w is not None and w.dtype == np.int8
-    is_dynamic = has_codes and not is_int8
+    is_dynamic, is_packed = has_codes and not is_int8, w is not None and w.is_packed
     by_channel = any(t and t.quantization and t.quantization.scale.size > 1 for t in (x, w))
     is_dilated = max(options.get(f"dilation{axis}Factor", 1) for axis in "HW") > 1
     is_centred = options.get("halfPixelCenters") or options.get("alignCorners")
@@ -183,15 +186,16 @@ def _version(operator: Operator) -> int:
             3: is_int8,
             5: is_dynamic,
             6: w and x.shape[-1:] not in (w.shape[-1:], (None,)),
+            7: is_packed,
         },
-        "DEPTHWISE_CONV_2D": {2: is_dilated, 3: is_int8, 6: is_dynamic},
+        "DEPTHWISE_CONV_2D": {2: is_dilated, 3: is_int8, 6: is_dynamic, 7: is_packed},
         "TRANSPOSE_CONV": {3: True, 4: options.get("fusedActivationFunction", "NONE") != "NONE"},
         "FULLY_CONNECTED": {
             4: is_int8,
             5: options.get("keepNumDims"),
             6: len(operator.inputs) == 2,
             9: is_dynamic,
-            10: w and w.is_packed,
+            10: is_packed,
             12: is_dynamic and by_channel,
         },
         "DEQUANTIZE": {5: by_channel},

@@ -16,7 +16,7 @@ MODEL, ENCODER, DECODER = PARTS = ("model", "encoder_model", "decoder_model_merg
 FOLDER = "folder"
 """A key of `model.meta`: the `Folder` that the graph belongs in."""
 GENAI_CONFIG = "genai_config.json"
-_FILE_SUFFIXES = (".onnx", ".tflite")
+_FILE_SUFFIXES = (".onnx", ".tflite", ".cc", ".cpp")
 
 
 def file_name(part: str) -> str:

@@ -199,7 +199,9 @@ class _Tiles:
                 copies[result] = inputs[0]
             elif after and is_scaled and result is self._scores.inputs[1]:
                 # The keys' DQ takes the scale of this tile's head.
-                by_head, step = (np.ravel(stored_array(x.inputs[1])) for x in (after, node))
+                by_head, step = (
+                    np.asarray(stored_array(x.inputs[1])).ravel() for x in (after, node)
+                )
                 scales = self._writer.store("tiles/scales", by_head * step)
                 inputs[1] = body("Gather", scales, body("Gather", place, 1))
                 copies[result] = body(node.op_type, *inputs)

@@ -14,6 +14,7 @@ from eightfold.backends.litert.lowering.builder import FLOAT, LOWERINGS, Builder
 from eightfold.backends.litert.lowering.elementwise import cast, inner_type
 from eightfold.backends.litert.lowering.gelu import join_gelus
 from eightfold.backends.litert.lowering.kernels import choose_kernels
+from eightfold.backends.litert.lowering.micro import within_limits
 from eightfold.backends.litert.lowering.sizes import folded
 from eightfold.backends.litert.metadata import CHANNELS_LAST
 from eightfold.backends.litert.model import Model, Quantization
@@ -87,7 +88,8 @@ def lower(
         ) from None
     if any(nhwc_io.values()):
         model.metadata[CHANNELS_LAST] = json.dumps(nhwc_io).encode()
-    return _assign_tensor_names(choose_kernels(model, micro, pinned))
+    model = choose_kernels(model, micro, pinned)
+    return _assign_tensor_names(within_limits(model) if micro else model)
 
 
 def _lower_graph_input(b: Builder, value: ir.Value, is_nhwc: bool, micro: bool) -> View:

@@ -66,8 +66,8 @@ def _resize(b: Builder, node: ir.Node, x: View, *given: View | None) -> View:
         first = (0, x.rank - 1, *range(1, x.rank - 1))
         x, sizes = x.transposed(first), [sizes[axis] for axis in first]
     image, lengths = as_image(b, x), [1, *sizes[2:]][-2:]
-    if (rounding, options, factors, len(changed)) == ("floor", {}, {2}, 2):
-        # XNNPACK has no nearest resize, but it has CONCATENATION and DEPTH_TO_SPACE.
+    if (rounding, options, factors, len(changed)) == ("floor", {}, {2}, 2) and not b.micro:
+        # XNNPACK has no nearest resize, but it has these two. For the Ethos-U it is the other way.
         result = to_space(b, joined(b, [image] * 4, 1), 2)
     else:
         kind = "RESIZE_BILINEAR" if mode == "linear" else "RESIZE_NEAREST_NEIGHBOR"
