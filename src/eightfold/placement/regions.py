@@ -190,7 +190,8 @@ class Regions:
             self._set_precision_by_rule(node)
             return
         is_product = Weights.of(node) and node.op_type in ("Gemm", "MatMul")
-        quanter = Dynamic() if is_product and self.target.takes_dynamic else None
+        has_kernel = is_product or (node.op_type in RECURRENT and self.target.dynamic_recurrence)
+        quanter = Dynamic() if has_kernel and self.target.takes_dynamic else None
         self.rules[node] = replace(rule, setting=replace(rule.setting, activation=quanter))
         self._set_precision_by_rule(node)
         if rule.setting.weight and (node in self.weighted or not Weights.all_of(node)):
@@ -217,7 +218,7 @@ class Regions:
                 self.weighted[node] = weights
             if kernel and is_allowed and not why:
                 self.integer.add(node)
-            elif is_allowed and not why and self._has_contrib_ops and _fits_integer_lstm(node):
+            elif is_allowed and not why and self._has_recurrent_kernel(node):
                 dynamic = replace(rule.setting, activation=Dynamic())
                 self.rules[node] = replace(
                     rule, setting=dynamic, forced=frozenset([0]), forced_only=True
@@ -232,6 +233,12 @@ class Regions:
             self.reasons[name] = f"kept in float by the rule: {rule.rule}"
             if operator_of(node) in self.target.kernels and (weights or rule.layer):
                 self.pinned.add(name)
+
+    def _has_recurrent_kernel(self, node: ir.Node) -> bool:
+        if self.target.dynamic_recurrence:
+            return node.op_type in RECURRENT
+        is_plain_lstm = node.op_type == "LSTM" and not node.attributes.get_int("layout", 0)
+        return self._has_contrib_ops and is_plain_lstm
 
     def _why_weights_stay_float(self, weights: list[Weights]) -> str:
         rule = self.rules[node := weights[0].node]
@@ -321,7 +328,3 @@ class Regions:
                 wanted.update(activations(node).values())
             if has_layer_after or node in self.weighted:
                 before_layer.update(node.inputs)
-
-
-def _fits_integer_lstm(node: ir.Node) -> bool:
-    return node.op_type == "LSTM" and not node.attributes.get_int("layout", 0)

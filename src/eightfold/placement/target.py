@@ -63,6 +63,7 @@ class Target:
         contrib_ops: Whether it has ONNX Runtime's own operators.
         blocks: Whether weights can have a scale for each block.
         dynamic_transformers: Whether a transformer's products get dynamic ranges by default.
+        dynamic_recurrence: Whether recurrent layers run on dynamic-range products.
         channels_last: Whether it can make a model's inputs and outputs NHWC.
         thresholded_logits: Whether its apps compare a detector's raw logits with a threshold.
         integers_only: Whether nothing may be float, not even the model's inputs and outputs.
@@ -87,6 +88,7 @@ class Target:
     contrib_ops: bool = False
     blocks: bool = True
     dynamic_transformers: bool = False
+    dynamic_recurrence: bool = False
     channels_last: bool = False
     thresholded_logits: bool = False
     integers_only: bool = False

@@ -100,7 +100,7 @@ class LiteRtArtifact(Artifact):
         return run if inputs or outputs or unsigned else session
 
     def kernels(self) -> Kernels:
-        operators = self.lite.operators
+        operators = [each for part in self.lite.with_subgraphs() for each in part.operators]
         producers = {tensor: each for each in operators for tensor in each.outputs}
 
         def is_stored(tensor: Tensor | None) -> bool:

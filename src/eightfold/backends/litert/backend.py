@@ -28,6 +28,7 @@ from eightfold.graph.qdq.layers import (
     store_weights,
     with_dynamic_qdq,
     with_integer_bias,
+    with_recurrent_qdq,
 )
 from eightfold.graph.qdq.reader import quantized_node, stored_plan
 from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quantize_activations
@@ -40,7 +41,7 @@ from eightfold.plan import Plan
 
 _ENCODING = Encoding(
     steps=(quantize_activations, gates_as_adds, store_weights, normalize_by_conv),
-    weight_forms=(with_integer_bias, with_dynamic_qdq),
+    weight_forms=(with_recurrent_qdq, with_integer_bias, with_dynamic_qdq),
     narrow=clip_codes,
 )
 
@@ -190,6 +191,7 @@ _TARGET = Target(
     blocks=False,
     grouped_transposes=False,
     dynamic_transformers=True,
+    dynamic_recurrence=True,
     channels_last=True,
     thresholded_logits=True,
 )
@@ -216,6 +218,7 @@ LITERT_MICRO = LiteRtBackend(
         activations=_TARGET.activations[:1],
         attention=True,
         dynamic_transformers=False,
+        dynamic_recurrence=False,
         thresholded_logits=False,
         integers_only=True,
     ),

@@ -124,7 +124,7 @@ def _operator_kinds(model: Model) -> list[str]:
 
 
 def _stored_arrays_by_name(model: Model) -> dict[str, Array]:
-    stored = [x for x in model.tensors() if x.data is not None]
+    stored = [x for part in model.with_subgraphs() for x in part.tensors() if x.data is not None]
     scales = {f"{x.name}:scale": x.quantization.scale for x in stored if x.quantization}
     return {x.name: x.data for x in stored if x.data is not None} | scales
 

@@ -17,6 +17,9 @@ LAYERS = {
 }
 """The convolutions and products, each with the indices of its input, its weights and its bias."""
 
+SUBGRAPH_OPTIONS = ("condSubgraphIndex", "bodySubgraphIndex")
+"""The options of a WHILE that give its subgraphs' places in the file."""
+
 DYNAMIC_RANGE = "asymmetricQuantizeInputs"
 """The option of a FULLY_CONNECTED that quantizes each row of a float input as it runs."""
 
@@ -81,6 +84,7 @@ class Operator:
         options: The fields of its builtin options, as the schema's Python classes name them.
             `padding` and `fusedActivationFunction` hold names, such as `SAME` and `RELU6`.
         name: The name of the source layer, if known, and otherwise that of the first output.
+        subgraphs: The condition and the body of a WHILE.
     """
 
     kind: str
@@ -88,6 +92,7 @@ class Operator:
     outputs: list[Tensor]
     options: dict[str, Any] = field(default_factory=dict)
     name: str = ""
+    subgraphs: tuple[Model, ...] = ()
 
     def input(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -127,3 +132,7 @@ class Model:
     def tensors(self) -> list[Tensor]:
         used = (x for each in self.operators for x in (*each.inputs, *each.outputs) if x)
         return list(dict.fromkeys([*self.inputs.values(), *used, *self.outputs.values()]))
+
+    def with_subgraphs(self) -> list[Model]:
+        """This model, and then the subgraphs of its loops, which hold no loop themselves."""
+        return [self, *(inner for each in self.operators for inner in each.subgraphs)]

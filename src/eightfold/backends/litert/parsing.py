@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from eightfold.backends.litert.archive import PackedFiles, files_in
 from eightfold.backends.litert.envelope import BAD_OFFSET, TASK_METADATA, stats_in
 from eightfold.backends.litert.model import (
     DEFAULT_SIGNATURE,
+    SUBGRAPH_OPTIONS,
     Envelope,
     Model,
     Operator,
@@ -122,7 +124,17 @@ class _Parser:
             graphs[key],
             listed,
         )
+        for loop in (x for x in operators if x.kind == "WHILE" and metadata):
+            # Eightfold's own loops hold weights that its metadata points to.
+            places = (loop.options.get(option, -1) for option in SUBGRAPH_OPTIONS)
+            loop.subgraphs = tuple(self._read_subgraph(at, loop.name) for at in places)
         return Model(inputs, outputs, operators, metadata, key, envelope, self._file)
+
+    def _read_subgraph(self, index: int, name: str) -> Model:
+        self._graph, self._tensors = self._read_list_item(self._root, "Subgraphs", index), {}
+        inputs, outputs = (self._io(side, None)[0] for side in ("Inputs", "Outputs"))
+        operators = [self._read_operator(each) for each in self._items(self._graph, "Operators")]
+        return Model(inputs, outputs, [replace(each, name=name) for each in operators])
 
     def _check(self, holds: bool, how: str) -> None:
         if not holds:

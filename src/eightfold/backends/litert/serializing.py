@@ -3,13 +3,14 @@
 import hashlib
 import json
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.backends.litert.archive import with_archive
-from eightfold.backends.litert.model import Model, Operator, Tensor
+from eightfold.backends.litert.model import SUBGRAPH_OPTIONS, Model, Operator, Quantization, Tensor
 from eightfold.backends.litert.schema import ENUM_OPTIONS, IDENTIFIER, OPERATOR_NAMES, schema
 from eightfold.errors import ModelError
 
@@ -43,7 +44,10 @@ def serialize(*models: Model, is_bare: bool = False) -> bytes:
     buffers, codes = _Buffers(), dict[tuple[str, int], int]()
     # Task metadata is indexed by subgraph, so the subgraphs keep their original order.
     order = sorted(range(len(models)), key=lambda at: models[at].envelope.graph_index)
-    graphs = [_build_subgraph(models[at], buffers, codes) for at in order]
+    parts = [models[at] for at in order]
+    parts += [inner for model in parts for inner in model.with_subgraphs()[1:]]
+    places = {id(part): at for at, part in enumerate(parts)}
+    graphs = [_build_subgraph(part, places, buffers, codes) for part in parts]
     if buffers.size > _LARGEST_WEIGHTS:
         raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
     entries = list(envelope.entries)
@@ -68,7 +72,9 @@ def serialize(*models: Model, is_bare: bool = False) -> bytes:
     return content if envelope.packed is None else with_archive(content, envelope.packed)
 
 
-def _build_subgraph(model: Model, buffers: "_Buffers", codes: dict[tuple[str, int], int]) -> Any:
+def _build_subgraph(
+    model: Model, places: dict[int, int], buffers: "_Buffers", codes: dict[tuple[str, int], int]
+) -> Any:
     classes, tensors = schema(), model.tensors()
     index = {tensor: number for number, tensor in enumerate(tensors)}
     return classes.SubGraphT(
@@ -81,11 +87,17 @@ def _build_subgraph(model: Model, buffers: "_Buffers", codes: dict[tuple[str, in
                 opcodeIndex=codes.setdefault((each.kind, _version(each)), len(codes)),
                 inputs=[index[tensor] if tensor else -1 for tensor in each.inputs],
                 outputs=[index[tensor] for tensor in each.outputs],
-                **_build_operator_options(each),
+                **_build_operator_options(_with_places(each, places)),
             )
             for each in model.operators
         ],
     )
+
+
+def _with_places(operator: Operator, places: dict[int, int]) -> Operator:
+    """The operator, with the options that say where the file has its subgraphs."""
+    found = dict(zip(SUBGRAPH_OPTIONS, (places[id(x)] for x in operator.subgraphs), strict=False))
+    return replace(operator, options=operator.options | found)
 
 
 def _signature(model: Model, graphs: list[Any], at: int) -> Any:
@@ -102,6 +114,7 @@ class _Buffers:
 
     def __init__(self) -> None:
         self.all, self.size, self._known = [schema().BufferT()], 0, dict[bytes, int]()
+        self.zero_points: dict[bytes, int] = {}
 
     def add(self, array: Array) -> int:
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -123,6 +136,28 @@ class _AlignedBuffer:
         return schema().BufferT(self._content).Pack(builder)
 
 
+class _Scales:
+    """A tensor's quantization. Zero points take eight bytes a channel, so equal ones are shared.
+
+    Args:
+        written: Where the file has each vector of zero points so far.
+    """
+
+    def __init__(self, quantization: Quantization, written: dict[bytes, int]) -> None:
+        self._quantization, self._written = quantization, written
+
+    def Pack(self, builder: Any) -> Any:
+        classes, own = schema(), self._quantization
+        if (key := own.zero_point.tobytes()) not in self._written:
+            self._written[key] = builder.CreateNumpyVector(own.zero_point)
+        scale = builder.CreateNumpyVector(own.scale)
+        classes.QuantizationParametersStart(builder)
+        classes.QuantizationParametersAddScale(builder, scale)
+        classes.QuantizationParametersAddZeroPoint(builder, self._written[key])
+        classes.QuantizationParametersAddQuantizedDimension(builder, own.axis)
+        return classes.QuantizationParametersEnd(builder)
+
+
 def _build_tensor_table(tensor: Tensor, buffers: _Buffers) -> Any:
     classes, data = schema(), tensor.data
     if data is not None and tensor.is_packed:
@@ -138,9 +173,7 @@ def _build_tensor_table(tensor: Tensor, buffers: _Buffers) -> Any:
     if None in tensor.shape:
         stored.shapeSignature = [-1 if size is None else size for size in tensor.shape]
     if each := tensor.quantization:
-        stored.quantization = classes.QuantizationParametersT(
-            scale=each.scale, zeroPoint=each.zero_point, quantizedDimension=each.axis
-        )
+        stored.quantization = _Scales(each, buffers.zero_points)
     return stored
 
 

@@ -8,7 +8,14 @@ from eightfold.arithmetic import Array, Format
 from eightfold.graph.editing import input_of, name_of, operand, recast
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.writer import Writer
-from eightfold.graph.weights import BIAS, WITHOUT_KERNEL, Weights, code_rows, weight_sites
+from eightfold.graph.weights import (
+    BIAS,
+    RECURRENT,
+    WITHOUT_KERNEL,
+    Weights,
+    code_rows,
+    weight_sites,
+)
 from eightfold.plan import Site
 
 _INT32 = Format(32, signed=True)
@@ -67,6 +74,15 @@ def with_dynamic_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Si
     found = writer.node("DynamicQuantizeLinear", node.inputs[:1], f"{node.name}/q", 3)
     node.replace_input_with(0, writer.add("DequantizeLinear", found.outputs, f"{node.name}/dq"))
     _add_weight_dequantize(writer, weights, codes, site)
+    return True
+
+
+def with_recurrent_qdq(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
+    """Write a recurrent layer's two weights behind DQs, and a dynamic input's Q/DQ once."""
+    if weights.node.op_type not in RECURRENT:
+        return False
+    if weights.index > 1 or not with_dynamic_qdq(writer, weights, codes, site):
+        _add_weight_dequantize(writer, weights, codes, site)
     return True
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from eightfold.backends.litert.lowering import products, reductions, upsampling  # noqa: F401
+from eightfold.backends.litert.lowering import products, recurrent, reductions, upsampling  # noqa: F401
 from eightfold.backends.litert.lowering.builder import FLOAT, LOWERINGS, Builder, Unsupported, View
 from eightfold.backends.litert.lowering.elementwise import cast, inner_type
 from eightfold.backends.litert.lowering.gelu import join_gelus
@@ -148,6 +148,6 @@ def _assign_tensor_names(model: Model) -> Model:
     """Name the input and output tensors as the signature does, and make all names unique."""
     ends = {tensor: name for name, tensor in (*model.outputs.items(), *model.inputs.items())}
     names = Names(ends.values())
-    for tensor in model.tensors():
+    for tensor in (x for part in model.with_subgraphs() for x in part.tensors()):
         tensor.name = ends.get(tensor) or names.fresh(tensor.name)
     return model

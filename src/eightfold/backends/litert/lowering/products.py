@@ -21,18 +21,18 @@ from eightfold.graph.plain_forms import spelled_out
 _MAX_RANK = 6  # XNNPACK accepts a matrix product of higher rank, and then fails to load it.
 
 
-def _emit_matmul(
+def emit_matmul(
     b: Builder, x: View, y: View, dynamic: bool = False, bias: View | None = None
 ) -> View:
     if x.rank == 1:
-        result = _emit_matmul(b, b.reshaped(x, [1, *x.sizes]), y, dynamic, bias)
+        result = emit_matmul(b, b.reshaped(x, [1, *x.sizes]), y, dynamic, bias)
         return squeezed(b, result, [max(result.rank - 2, 0)])
     if y.rank == 1:
-        result = _emit_matmul(b, x, b.reshaped(y, [*y.sizes, 1]), dynamic, bias)
+        result = emit_matmul(b, x, b.reshaped(y, [*y.sizes, 1]), dynamic, bias)
         return squeezed(b, result, [result.rank - 1])
     if y.rank == 2 and x.rank > _MAX_RANK:
         rows = b.reshaped(x, [product(x.sizes[:-1]), x.sizes[-1]])
-        return b.reshaped(_emit_matmul(b, rows, y, dynamic, bias), [*x.sizes[:-1], y.sizes[1]])
+        return b.reshaped(emit_matmul(b, rows, y, dynamic, bias), [*x.sizes[:-1], y.sizes[1]])
     if y.is_constant and y.rank == 2:
         x = replace(x, sizes=(*x.sizes[:-1], y.sizes[0]))
         x = b.arranged(x, sorted(x.order, key=(x.rank - 1).__eq__))
@@ -52,7 +52,7 @@ def _emit_matmul(
 
 @lowers("MatMul")
 def _matmul(b: Builder, node: ir.Node, x: View, y: View) -> View:
-    return _emit_matmul(b, x, y, is_dynamic(node.inputs[0]))
+    return emit_matmul(b, x, y, is_dynamic(node.inputs[0]))
 
 
 @lowers("Gemm")
@@ -64,8 +64,8 @@ def _gemm(b: Builder, node: ir.Node, x: View, y: View, bias: View | None = None)
     alpha, beta = setting(node, "alpha", 1.0), setting(node, "beta", 1.0)
     dynamic = is_dynamic(node.inputs[0])
     if bias and bias.is_constant and bias.sizes == y.sizes[1:] and alpha == beta == 1:
-        return _emit_matmul(b, x, y, dynamic, bias)
-    result = _emit_matmul(b, x, y, dynamic)
+        return emit_matmul(b, x, y, dynamic, bias)
+    result = emit_matmul(b, x, y, dynamic)
     result = result if alpha == 1 else apply(b, "MUL", result, alpha)
     bias = bias if beta == 1 else bias and apply(b, "MUL", bias, beta)
     return apply(b, "ADD", result, bias) if bias else result
@@ -102,5 +102,5 @@ def _contracted(b: Builder, views: list[View], terms: list[str], result: str) ->
         merged = [product(map(size, group)) for group in groups]
         matrices.append(b.reshaped(view, [*map(size, shared), *merged]))
         kept += [size(letter) for letter in rows + columns if letter in term]
-    whole = _emit_matmul(b, matrices[0], matrices[1])
+    whole = emit_matmul(b, matrices[0], matrices[1])
     return b.reshaped(whole, [*whole.sizes[:-2], *kept]), shared + rows + columns
