@@ -91,7 +91,9 @@ DAMAGE = {
     "no outputs": changing(lambda _, x: x, outputs=[]),
     "schema version 4": changing(lambda x, _: x, version=4),
     "a padding is 9": changing(lambda _, x: x.operators[1].builtinOptions, padding=9),
-    "is sparse": changing(kernel, sparsity=schema().SparsityParametersT()),
+    "the sparse tensor .* cannot be read": changing(
+        kernel, sparsity=schema().SparsityParametersT()
+    ),
     "has the type COMPLEX128": changing(kernel, type=11),
     "cannot be unpacked": changing(lambda x, _: x.metadata[0], buffer=1),
     "nothing before it makes the tensor 'pool'": lambda _, x: x.operators.reverse(),

@@ -211,7 +211,7 @@ CASES = {
 
 
 def test_every_operator_has_a_case():
-    assert sorted(CASES) == sorted(OPERATORS)
+    assert sorted([*CASES, "DENSIFY"]) == sorted(OPERATORS)  # That one is in `test_sparse.py`.
 
 
 @pytest.mark.parametrize("is_hard", [False, True], ids=["plain", "dynamic after a convolution"])

@@ -30,6 +30,7 @@ from eightfold.backends.litert.schema import (
     OUR_METADATA,
     schema,
 )
+from eightfold.backends.litert.sparsity import expanded
 from eightfold.errors import EightfoldError, ModelError, listing
 from eightfold.graph.editing import Names
 
@@ -38,6 +39,8 @@ _MAX_RANK = 32
 _MAX_METADATA = 256 << 20
 # Reads are capped at this multiple of the file's size, since tables can alias the same bytes.
 _READ_BUDGET_FACTOR = 4
+_MOST_SPARSE = 32  # A sparse tensor counts against that cap with one byte for this many values.
+_MEDIAPIPE_TRANSPOSE_CONV = "Convolution2DTransposeBias"
 _NUMBERS = "BOOL FLOAT16 FLOAT32 FLOAT64 COMPLEX64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32"
 _TYPES = {
     **{name: np.dtype(name.lower()) for name in _NUMBERS.split()},
@@ -194,7 +197,24 @@ class _Parser:
         outputs = [self._tensor(index) for index in self._vector(table, "Outputs").tolist()]
         name = outputs[0].name if outputs else kind
         self._check(all(x.data is None for x in outputs), f"{name!r} writes to a constant")
-        return Operator(kind, inputs, outputs, self._read_builtin_options(table), name)
+        operator = Operator(kind, inputs, outputs, self._read_builtin_options(table), name)
+        if kind == _MEDIAPIPE_TRANSPOSE_CONV:
+            return self._as_transpose_conv(operator, self._vector(table, "CustomOptions"))
+        return operator
+
+    def _as_transpose_conv(self, custom: Operator, options: Array) -> Operator:
+        """MediaPipe's own operator is TRANSPOSE_CONV with a bias, which the builtin now has too."""
+        is_whole = options.size >= 12 and len(custom.inputs) == 3 and len(custom.outputs) == 1
+        self._check(is_whole, f"{custom.name!r} lacks its options or its tensors")
+        padding, width, height = options[:12].view("<i4").tolist()
+        (x, weights, bias), (result,) = custom.inputs, custom.outputs
+        sizes = np.array([size or 1 for size in result.shape], np.int32)
+        shape = Tensor(f"{result.name}/shape", sizes.dtype, sizes.shape, sizes)
+        settings = {"padding": "SAME" if padding == 1 else "VALID", "strideW": width}
+        settings |= {"strideH": height, "fusedActivationFunction": "NONE"}
+        return Operator(
+            "TRANSPOSE_CONV", [shape, weights, x, bias], [result], settings, custom.name
+        )
 
     def _read_builtin_options(self, table: Any) -> dict[str, Any]:
         found = schema().BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions())
@@ -229,7 +249,9 @@ class _Parser:
         self._check(is_sound, f"the tensor {name!r} has the shape {sizes[:_MAX_RANK]}")
         tensor = Tensor(name, dtype, tuple(sizes), is_packed=kind == "INT4")
         stored = self._buffer(table.Buffer()) if table.Buffer() else np.zeros(0, np.uint8)
-        if stored.size and dtype.kind != "O":
+        if sparsity := table.Sparsity():
+            tensor.data = self._expanded(tensor, stored, sparsity, sizes)
+        elif stored.size and dtype.kind != "O":
             tensor.data = self._data(tensor, stored, table.Buffer(), sizes)
         elif len(signature) == len(sizes):
             tensor.shape = tuple(
@@ -240,6 +262,15 @@ class _Parser:
         if coding and coding.ScaleLength() and dtype.kind in "iu":
             tensor.quantization = self._read_quantization(coding, name, sizes)
         return tensor
+
+    def _expanded(self, tensor: Tensor, stored: Array, table: Any, sizes: list[int]) -> Array:
+        self._spend_read_budget(math.prod(sizes) // _MOST_SPARSE)
+        try:
+            sparsity = schema().SparsityParametersT.InitFromObj(table)
+            return expanded(stored.view(tensor.dtype), sparsity, sizes)
+        except (AttributeError, LookupError, TypeError, ValueError) as cause:
+            how = f"the sparse tensor {tensor.name!r} cannot be read ({cause})"
+            raise damaged(self._name, how) from cause
 
     def _unsupported(self, tensor: str, what: str, remedy: str) -> ModelError:
         return ModelError(
@@ -327,7 +358,6 @@ class _Parser:
 
 
 _UNSUPPORTED: dict[Callable[[Any], object], tuple[str, str]] = {
-    lambda x: x.Sparsity(): ("is sparse", "without Optimize.EXPERIMENTAL_SPARSITY"),
     lambda x: x.ExternalBuffer(): ("is stored in another file", "with its weights inside"),
     lambda x: x.Quantization() and x.Quantization().DetailsType(): (
         "has blockwise or custom scales",
