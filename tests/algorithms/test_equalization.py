@@ -33,7 +33,11 @@ def test_a_residual_stream_needs_no_new_operator():
 @pytest.mark.parametrize(
     ("smallest", "tail", "is_gated"), [(0.2, 0, True), (0.2, 24, False), (0.02, 24, True)]
 )
-def test_a_silu_that_takes_much_of_the_time_needs_more_to_gain(smallest, tail, is_gated):
+def test_a_silu_that_takes_much_of_the_time_needs_more_to_gain(
+    smallest, tail, is_gated, monkeypatch
+):
+    # The long tail of narrow layers is slower than float, so the cost model would leave it out.
+    monkeypatch.setattr("eightfold.placement.costs._SMALLEST_TIME", np.inf)
     sizes = np.geomspace(smallest, 1, 16, dtype="f")
     cheap = "".join(f"p{i} = Conv(t{i}, w{i})  t{i + 1} = Relu(p{i})  " for i in range(tail))
     model = model_from(

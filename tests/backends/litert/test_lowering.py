@@ -7,6 +7,7 @@ import pytest
 import eightfold as ef
 from eightfold.backends import BACKENDS
 from eightfold.backends.litert.lowering.builder import LOWERINGS
+from tests.backends.litert import test_recurrent
 from tests.support import model_from, normal, run
 from tests.support.litert import operators, run_lite
 
@@ -134,7 +135,10 @@ def test_operator(body):
 def test_every_lowering_has_a_case():
     tested = {node.op_type for body in CASES for node in model_of(body, "1").graph.node}
     quantizers = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-    assert LOWERINGS.keys() - tested == quantizers
+    recurrent = (
+        test_recurrent.GATES.keys()
+    )  # Their cases need states, and have a file of their own.
+    assert LOWERINGS.keys() - tested == quantizers | recurrent
 
 
 def test_a_chain_of_convolutions_is_turned_only_at_its_ends():

@@ -57,7 +57,7 @@ def test_a_sequence_of_any_length_runs_on_integer_products(kind, more, direction
     result = ef.quantize(model, target="litert")
     assert result.plan.integer_layers == {"all"}
     assert not result.artifact.kernels().float_layers
-    for steps, batch in ((1, 1), (40, 3)):
+    for steps, batch in ((1, 1), (40, 3), (64, 1), (131, 2)):
         assert_alike(model, result, feeds(steps, batch))
 
 
@@ -75,9 +75,10 @@ def test_one_step_needs_no_loop_and_does_not_drift(kind, more):
     assert sqnr(exact["h0"], ours["h0"]) > 30
 
 
-def test_the_file_is_small_and_opens_again(tmp_path):
-    model, feeds = layer("LSTM", direction="bidirectional", sizes="50, 2", hidden=128, outputs="h")
-    data = ef.Feeds([feeds(50, 2, seed) for seed in range(4)])
+@pytest.mark.parametrize(("steps", "outputs"), [(50, "h"), (50, "all"), (70, "all")])
+def test_the_file_is_small_and_opens_again(tmp_path, steps, outputs):
+    model, feeds = layer("LSTM", "", "bidirectional", f"{steps}, 2", 128, outputs)
+    data = ef.Feeds([feeds(steps, 2, seed) for seed in range(4)])
     result = ef.quantize(model, data, target="litert")
     assert len(content_of(result)) < 0.35 * model.ByteSize()
     result.save(path := tmp_path / "lstm.tflite")
@@ -89,9 +90,9 @@ def test_the_file_is_small_and_opens_again(tmp_path):
 
 
 def test_float_activations_keep_integer_weights():
-    model, feeds = layer("GRU", hidden=128)
+    model, feeds = layer("GRU", hidden=256)
     result = ef.quantize(model, config=ef.QuantConfig(activation=None, target="litert"))
-    assert len(content_of(result)) < 0.35 * model.ByteSize()
+    assert len(content_of(result)) < 0.3 * model.ByteSize()
     assert_alike(model, result, feeds(9, 2), least=38)
 
 

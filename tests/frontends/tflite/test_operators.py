@@ -211,7 +211,7 @@ CASES = {
 
 
 def test_every_operator_has_a_case():
-    assert sorted([*CASES, "DENSIFY"]) == sorted(OPERATORS)  # That one is in `test_sparse.py`.
+    assert sorted(CASES) == sorted(OPERATORS)
 
 
 @pytest.mark.parametrize("is_hard", [False, True], ids=["plain", "dynamic after a convolution"])

@@ -8,6 +8,8 @@ import eightfold as ef
 from eightfold.backends.litert.model import Operator, Tensor
 from eightfold.backends.litert.parsing import parse
 from eightfold.backends.litert.schema import IDENTIFIER, schema
+from eightfold.backends.litert.serializing import serialize
+from eightfold.backends.litert.sparsity import densified
 from tests.frontends.tflite.nets import Net
 from tests.support import normal, sqnr
 from tests.support.litert import run_lite
@@ -53,7 +55,9 @@ def test_sparse_weights_are_read(block):
         file.buffers[tensor.buffer].data = values.reshape(-1).view(np.uint8)
 
     content, x = edited(n.content(result), make_sparse), normal(2, 16)
-    np.testing.assert_array_equal(parse(content).operators[0].inputs[0].data, matrix)
+    np.testing.assert_array_equal(parse(content).operators[0].inputs[1].data, matrix)
+    again = run_lite(serialize(parse(content)), x)["y"]
+    np.testing.assert_allclose(again, x @ matrix.T, atol=1e-4)
     quantized = ef.quantize(content, normal(8, 16), target="litert")
     assert sqnr(run_lite(content, x, xnnpack=False)["y"], quantized.predict(x)[0]) > 25
 
@@ -75,3 +79,10 @@ def test_mediapipes_transposed_convolution_becomes_the_builtin():
     content, x = edited(n.content(result), make_custom), normal(8, 4, 4, 8)
     quantized = ef.quantize(content, x, target="litert")
     assert sqnr(run_lite(n.content(result), x[:1])["y"], quantized.predict(x[:1])[0]) > 30
+
+
+def test_sparse_lists_are_checked_before_anything_is_allocated():
+    levels = [CLASSES.DimensionMetadataT(0, size) for size in (1 << 15, 1 << 15)]
+    sparsity = CLASSES.SparsityParametersT([0, 1], None, levels)
+    with pytest.raises(ValueError, match="lists 1073741824 values, and stores 4"):
+        densified(np.ones(4, "f"), sparsity, [1 << 15, 1 << 15])

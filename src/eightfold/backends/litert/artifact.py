@@ -23,7 +23,7 @@ from eightfold.backends.litert.interpreter import (
     litert,
 )
 from eightfold.backends.litert.metadata import describing, turned_ends
-from eightfold.backends.litert.model import LAYERS, Model, Operator, Tensor
+from eightfold.backends.litert.model import LAYERS, Envelope, Model, Operator, Tensor
 from eightfold.backends.litert.serializing import serialize
 from eightfold.files import PathLike, atomic_write
 from eightfold.graph.editing import name_of
@@ -172,8 +172,8 @@ class MicroArtifact(LiteRtArtifact):
 
     @cached_property
     def bare(self) -> bytes:
-        """The file as it goes into flash, without the metadata that only Eightfold reads."""
-        return serialize(*with_true_metadata([self.lite]), is_bare=True)
+        """The file as it goes into flash, without metadata or packed files."""
+        return serialize(replace(self.lite, envelope=Envelope()), is_bare=True)
 
     def save(self, path: PathLike) -> None:
         if Path(path).suffix.lower() in ARRAY_SUFFIXES:

@@ -35,7 +35,7 @@ _MAX_USES_PER_WEIGHT = 8  # Mean uses per weight, capped so that a small file ca
 _KERNEL_ORDERS = ((0, 2, 3, 1), (1, 2, 3, 0))
 _MATRIX_ORDERS: dict[tuple[int, int], tuple[tuple[int, ...], ...]] = {
     (2, 2): ((1, 0),),
-    (2, 4): ((3, 1, 2, 0),),
+    (2, 4): ((3, 1, 2, 0),),  # A dense layer, as the 1 x 1 convolution of a microcontroller.
 }
 _UNREADABLE = (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError)
 

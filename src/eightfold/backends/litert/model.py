@@ -134,5 +134,6 @@ class Model:
         return list(dict.fromkeys([*self.inputs.values(), *used, *self.outputs.values()]))
 
     def with_subgraphs(self) -> list[Model]:
-        """This model, and then the subgraphs of its loops, which hold no loop themselves."""
-        return [self, *(inner for each in self.operators for inner in each.subgraphs)]
+        """This model, and then the subgraphs of its loops, at any depth."""
+        inner = (part for each in self.operators for part in each.subgraphs)
+        return [self, *(each for part in inner for each in part.with_subgraphs())]

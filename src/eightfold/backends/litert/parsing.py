@@ -30,12 +30,13 @@ from eightfold.backends.litert.schema import (
     OUR_METADATA,
     schema,
 )
-from eightfold.backends.litert.sparsity import expanded
+from eightfold.backends.litert.sparsity import densified
 from eightfold.errors import EightfoldError, ModelError, listing
 from eightfold.graph.editing import Names
 
 _VERSION = 3
 _MAX_RANK = 32
+_DEEPEST_LOOP = 2  # A loop over steps, in a loop over chunks.
 _MAX_METADATA = 256 << 20
 # Reads are capped at this multiple of the file's size, since tables can alias the same bytes.
 _READ_BUDGET_FACTOR = 4
@@ -115,7 +116,7 @@ class _Parser:
         self._check(bool(self._graph.OutputsLength()), "it has no outputs")
         sides = [self._io(side, self.signatures[key]) for side in ("Inputs", "Outputs")]
         (inputs, outputs), listed = zip(*sides, strict=True)
-        operators = [self._read_operator(each) for each in self._items(self._graph, "Operators")]
+        operators = self._read_operators()
         metadata = dict(self._metadata(key))
         for operator, name in zip(operators, _operator_names(metadata, operators), strict=False):
             operator.name = name
@@ -127,17 +128,33 @@ class _Parser:
             graphs[key],
             listed,
         )
-        for loop in (x for x in operators if x.kind == "WHILE" and metadata):
-            # Eightfold's own loops hold weights that its metadata points to.
+        if metadata:  # Eightfold's own loops hold weights that its metadata points to.
+            self._read_loops(operators, _DEEPEST_LOOP)
+        return Model(inputs, outputs, operators, metadata, key, envelope, self._file)
+
+    def _read_loops(self, operators: list[Operator], depth: int) -> None:
+        for loop in (x for x in operators if x.kind == "WHILE"):
+            self._check(depth > 0, "its loops are nested too deeply")
             places = (loop.options.get(option, -1) for option in SUBGRAPH_OPTIONS)
             loop.subgraphs = tuple(self._read_subgraph(at, loop.name) for at in places)
-        return Model(inputs, outputs, operators, metadata, key, envelope, self._file)
+            for part in loop.subgraphs:
+                self._read_loops(part.operators, depth - 1)
 
     def _read_subgraph(self, index: int, name: str) -> Model:
         self._graph, self._tensors = self._read_list_item(self._root, "Subgraphs", index), {}
         inputs, outputs = (self._io(side, None)[0] for side in ("Inputs", "Outputs"))
+        return Model(inputs, outputs, [replace(x, name=name) for x in self._read_operators()])
+
+    def _read_operators(self) -> list[Operator]:
         operators = [self._read_operator(each) for each in self._items(self._graph, "Operators")]
-        return Model(inputs, outputs, [replace(each, name=name) for each in operators])
+        for each in (x for x in operators if x.kind == "DENSIFY"):
+            # Sparse tensors are expanded as they are read, which leaves this operator no work.
+            stored, dense = each.inputs[0], each.outputs[0]
+            is_stored = stored is not None and stored.data is not None
+            self._check(is_stored, f"{each.name!r} expands a tensor that is not stored")
+            assert stored is not None
+            dense.data, dense.shape = stored.data, stored.shape
+        return [each for each in operators if each.kind != "DENSIFY"]
 
     def _check(self, holds: bool, how: str) -> None:
         if not holds:
@@ -250,7 +267,7 @@ class _Parser:
         tensor = Tensor(name, dtype, tuple(sizes), is_packed=kind == "INT4")
         stored = self._buffer(table.Buffer()) if table.Buffer() else np.zeros(0, np.uint8)
         if sparsity := table.Sparsity():
-            tensor.data = self._expanded(tensor, stored, sparsity, sizes)
+            tensor.data = self._densified(tensor, stored, sparsity, sizes)
         elif stored.size and dtype.kind != "O":
             tensor.data = self._data(tensor, stored, table.Buffer(), sizes)
         elif len(signature) == len(sizes):
@@ -263,11 +280,11 @@ class _Parser:
             tensor.quantization = self._read_quantization(coding, name, sizes)
         return tensor
 
-    def _expanded(self, tensor: Tensor, stored: Array, table: Any, sizes: list[int]) -> Array:
+    def _densified(self, tensor: Tensor, stored: Array, table: Any, sizes: list[int]) -> Array:
         self._spend_read_budget(math.prod(sizes) // _MOST_SPARSE)
         try:
             sparsity = schema().SparsityParametersT.InitFromObj(table)
-            return expanded(stored.view(tensor.dtype), sparsity, sizes)
+            return densified(stored.view(tensor.dtype), sparsity, sizes)
         except (AttributeError, LookupError, TypeError, ValueError) as cause:
             how = f"the sparse tensor {tensor.name!r} cannot be read ({cause})"
             raise damaged(self._name, how) from cause

@@ -227,7 +227,7 @@ LIFTS: dict[str, Lift] = {
     **{kind: _make_elementwise_lift(compute) for kind, compute in _POINTWISE.items()},
     **dict.fromkeys(REDUCTIONS, _lift_reduction),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _lift_arg_min_max),
-    **dict.fromkeys(("DENSIFY", "DEQUANTIZE", "QUANTIZE"), _lift_quantize_dequantize),
+    **dict.fromkeys(("DEQUANTIZE", "QUANTIZE"), _lift_quantize_dequantize),
     **dict.fromkeys(("LOG_SOFTMAX", "SOFTMAX"), _lift_softmax),
     "CAST": _lift_cast,
     "CUMSUM": _lift_cumsum,

@@ -4,7 +4,6 @@ With quantized inputs, every product is a dynamic-range layer. The state stays f
 do not build up. A single step needs no loop.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,18 +13,16 @@ from eightfold.arithmetic import Array
 from eightfold.backends.litert.lowering.builder import (
     FLOAT,
     Builder,
-    Free,
-    Size,
     Unsupported,
     View,
     lowers,
     setting,
 )
 from eightfold.backends.litert.lowering.elementwise import apply, is_dynamic
-from eightfold.backends.litert.lowering.kernels import choose_kernels
+from eightfold.backends.litert.lowering.loops import last_states, scanned
 from eightfold.backends.litert.lowering.products import emit_matmul
 from eightfold.backends.litert.lowering.shapes import expanded, joined, sliced
-from eightfold.backends.litert.model import Envelope, Model, Operator, Quantization
+from eightfold.backends.litert.model import Quantization
 
 _FUNCTIONS = {"Relu": "RELU", "Sigmoid": "LOGISTIC", "Tanh": "TANH"}
 _USUAL_FUNCTIONS = {
@@ -33,9 +30,6 @@ _USUAL_FUNCTIONS = {
     "GRU": ["Sigmoid", "Tanh"],
     "RNN": ["Tanh"],
 }
-
-Step = Callable[[Builder, View, list[View]], list[View]]
-"""Gives the next states, from the input's share of the gates and the states before."""
 
 
 @dataclass(frozen=True)
@@ -56,34 +50,35 @@ class _Cell:
     is_dynamic: bool
     resets_product: bool
 
-    def lstm(self, b: Builder, given: View, states: list[View]) -> list[View]:
+    def lstm(self, b: Builder, share: View, states: list[View]) -> list[View]:
         gate, cell, result = self.functions
-        sums = apply(b, "ADD", given, self._product(b, states[0], 0, 4))
+        sums = apply(b, "ADD", share, self._product(b, states[0], 0, 4))
         gates = b.emit(gate, [self._part(b, sums, 0, 3)])
         takes, gives, keeps = (self._part(b, gates, at, at + 1) for at in range(3))
         taken = apply(b, "MUL", takes, b.emit(cell, [self._part(b, sums, 3, 4)]))
         memory = apply(b, "ADD", apply(b, "MUL", keeps, states[1]), taken)
         return [apply(b, "MUL", gives, b.emit(result, [memory])), memory]
 
-    def gru(self, b: Builder, given: View, states: list[View]) -> list[View]:
+    def gru(self, b: Builder, share: View, states: list[View]) -> list[View]:
         (state,), (gate, cell) = states, self.functions
         own = self._product(b, state, 0, 3)
-        gates = b.emit(gate, [apply(b, "ADD", *(self._part(b, x, 0, 2) for x in (given, own)))])
+        gates = b.emit(gate, [apply(b, "ADD", *(self._part(b, x, 0, 2) for x in (share, own)))])
         keeps, resets = (self._part(b, gates, at, at + 1) for at in range(2))
         if self.resets_product:
             recalled = apply(b, "MUL", resets, apply(b, "ADD", self._part(b, own, 2, 3), self.bias))
         else:
             recalled = self._product(b, apply(b, "MUL", resets, state), 2, 3)
-        new = b.emit(cell, [apply(b, "ADD", self._part(b, given, 2, 3), recalled)])
+        new = b.emit(cell, [apply(b, "ADD", self._part(b, share, 2, 3), recalled)])
         return [apply(b, "ADD", new, apply(b, "MUL", keeps, apply(b, "SUB", state, new)))]
 
-    def rnn(self, b: Builder, given: View, states: list[View]) -> list[View]:
+    def rnn(self, b: Builder, share: View, states: list[View]) -> list[View]:
         return [
-            b.emit(self.functions[0], [apply(b, "ADD", given, self._product(b, states[0], 0, 1))])
+            b.emit(self.functions[0], [apply(b, "ADD", share, self._product(b, states[0], 0, 1))])
         ]
 
     def _product(self, b: Builder, state: View, start: int, end: int) -> View:
         """The state's share of some gates. All are computed, so the weights stay one tensor."""
+        # Subgraphs share no tensors, so each product gets its own. The file stores the data once.
         weights = replace(self.weights, tensor=replace(self.weights.tensor))
         whole = emit_matmul(b, state, weights, self.is_dynamic)
         return self._part(b, whole, self.first + start, self.first + end)
@@ -97,36 +92,39 @@ class _Cell:
 def _recurrent(
     b: Builder, node: ir.Node, x: View, w: View, r: View, *rest: View | None
 ) -> list[View]:
-    given_bias, lengths, *initial, peepholes = (*rest, *[None] * 5)[:5]
+    biases, lengths, *initial, peepholes = (*rest, *[None] * 5)[:5]
     directions, rows, hidden = r.array.shape
     gates, is_batch_first = rows // hidden, setting(node, "layout", 0)
+    if is_batch_first:
+        x, initial = (
+            x.transposed((1, 0, 2)),
+            [each and each.transposed((1, 0, 2)) for each in initial],
+        )
+    steps, batch, _ = x.sizes
     functions = list(setting(node, "activations", _USUAL_FUNCTIONS[node.op_type] * directions))
     obstacles = {
         "microcontrollers have no dynamic-range layers, which it needs": b.micro,
-        "it has a length for each sequence": lengths,
+        "it has a length for each sequence, as a Keras mask or a packed sequence gives": (
+            lengths and not (lengths.is_constant and (lengths.array == steps).all())
+        ),
         "it has peepholes": peepholes,
         "it clips or couples its gates": setting(node, "clip") or setting(node, "input_forget"),
         f"its activations are not among {', '.join(_FUNCTIONS)}": set(functions) - set(_FUNCTIONS),
     }
     if why := next((why for why, applies in obstacles.items() if applies), None):
         raise Unsupported(why)
-    if is_batch_first:
-        x, initial = (
-            x.transposed((1, 0, 2)),
-            [each and each.transposed((1, 0, 2)) for each in initial],
-        )
-    bias = given_bias.array if given_bias else np.zeros((directions, 2 * rows), FLOAT)
-    outer, inner = bias[:, :rows] + bias[:, rows:], np.zeros((directions, hidden), FLOAT)
+    bias = biases.array if biases else np.zeros((directions, 2 * rows), FLOAT)
+    outer, recalled = bias[:, :rows] + bias[:, rows:], np.zeros((directions, hidden), FLOAT)
     resets_product = bool(setting(node, "linear_before_reset", 0))
     if resets_product:
-        outer[:, -hidden:], inner = bias[:, rows - hidden : rows], bias[:, -hidden:]
-    dynamic, (steps, batch, _) = is_dynamic(node.inputs[0]), x.sizes
-    given = emit_matmul(b, b.arranged(x), _matrix(b, w), dynamic, b.constant(outer.ravel()))
+        outer[:, -hidden:], recalled = bias[:, rows - hidden : rows], bias[:, -hidden:]
+    dynamic = is_dynamic(node.inputs[0])
+    share = emit_matmul(b, b.arranged(x), _matrix(b, w), dynamic, b.constant(outer.ravel()))
 
     sequences, lasts, count = [], [], len(_USUAL_FUNCTIONS[node.op_type])
     for at in range(directions):
         own = [_FUNCTIONS[name] for name in functions[at * count : (at + 1) * count]]
-        cell = _Cell(_matrix(b, r), at * gates, inner[at], own, dynamic, resets_product)
+        cell = _Cell(_matrix(b, r), at * gates, recalled[at], own, dynamic, resets_product)
         step = {"LSTM": cell.lstm, "GRU": cell.gru, "RNN": cell.rnn}[node.op_type]
         states = [
             b.reshaped(sliced(b, each, {0: (at, at + 1, 1)}), [batch, hidden])
@@ -134,14 +132,16 @@ def _recurrent(
             else expanded(b, b.constant(np.float32(0)), [batch, hidden])
             for each in initial[: 1 + (node.op_type == "LSTM")]
         ]
-        part = sliced(b, given, {2: (at * rows, (at + 1) * rows, 1)})
+        part = sliced(b, share, {2: (at * rows, (at + 1) * rows, 1)})
+        is_reversed = at == 1 or setting(node, "direction") == "reverse"
         if steps == 1:
             states = step(b, b.reshaped(part, [batch, rows]), states)
             sequence = states[0]
+        elif node.outputs[0].uses() or node.outputs[0].is_graph_output():
+            sequence, *states = scanned(b, step, b.arranged(part), states, is_reversed)
         else:
-            is_reversed = at == 1 or setting(node, "direction") == "reverse"
-            is_read = bool(node.outputs[0].uses() or node.outputs[0].is_graph_output())
-            sequence, *states = _loop(b, step, b.arranged(part), states, is_reversed, is_read)
+            states = last_states(b, step, b.arranged(part), states, is_reversed)
+            sequence = expanded(b, states[0], [steps, batch, hidden])  # Unread, so it is pruned.
         sequences.append(b.reshaped(sequence, [steps, 1, batch, hidden]))
         lasts.append([b.reshaped(each, [1, batch, hidden]) for each in states])
     results = [joined(b, sequences, 1), *(joined(b, each, 0) for each in zip(*lasts, strict=True))]
@@ -164,59 +164,3 @@ def _matrix(b: Builder, weights: View) -> View:
     matrix = b.constant(data.reshape(-1, data.shape[-1]), codes)
     matrix.tensor.name = stored.name
     return matrix.transposed((1, 0))
-
-
-def _loop(
-    b: Builder, step: Step, given: View, states: list[View], is_reversed: bool, is_read: bool
-) -> list[View]:
-    """Run `step` along the first axis of `given`. Returns all its results, and the last states.
-
-    Unless the results are read, they are not kept.
-    """
-    steps, *_ = given.sizes
-    count = b.vector([steps])
-    first, end = b.vector([0]), count
-    if is_reversed:
-        first, end = apply(b, "SUB", count, 1), b.vector([-1])
-    results = expanded(b, b.constant(np.float32(0)), [steps, *states[0].sizes])
-    moving = [first, *map(b.arranged, states), *([results] if is_read else [])]
-    fixed = [end, given]
-
-    test, (now, *others) = _subgraph_inputs(b, [*moving, *fixed])
-    goes_on = apply(test, "NOT_EQUAL", now, others[-2])
-    condition = _subgraph(test, [now, *others], [goes_on])
-
-    inner, inputs = _subgraph_inputs(b, [*moving, *fixed])
-    now, before, shares = inputs[0], inputs[1 : 1 + len(states)], inputs[-1]
-    share = inner.emit("GATHER", [shares, inner.reshaped(now, [])], shares.sizes[1:], axis=0)
-    after = step(inner, share, before)
-    moved = [apply(inner, "ADD", now, -1 if is_reversed else 1), *after]
-    if is_read:
-        place = joined(inner, [now, inner.vector([0, 0])], 0)
-        row = inner.reshaped(after[0], [1, *after[0].sizes])
-        moved.append(inner.emit("DYNAMIC_UPDATE_SLICE", [inputs[-3], row, place]))
-    body = _subgraph(inner, inputs, moved)
-    # What does not change is passed on as it is, which takes no copy.
-    body.outputs |= {f"fixed {at}": each.tensor for at, each in enumerate(inputs[-2:])}
-
-    ends = [b.view(each.sizes, each.dtype) for each in (*moving, *fixed)]
-    operands = [each.tensor for each in (*moving, *fixed)]
-    loop = Operator("WHILE", [*operands], [x.tensor for x in ends], {}, b.layer, (condition, body))
-    b.operators.append(loop)
-    return [ends[-3] if is_read else results, *ends[1 : 1 + len(states)]]
-
-
-def _subgraph_inputs(b: Builder, views: list[View]) -> tuple[Builder, list[View]]:
-    """A builder for a subgraph, and inputs that are shaped as `views`."""
-    inner = Builder()
-    inner.layer = b.layer
-    free = (x for view in views for x in view.sizes if isinstance(x, Free))
-    own: dict[Size, Size] = {x: inner.fresh() for x in free}
-    shapes = [[own.get(x, x) for x in view.sizes] for view in views]
-    return inner, [inner.view(x, view.dtype) for x, view in zip(shapes, views, strict=True)]
-
-
-def _subgraph(b: Builder, inputs: list[View], outputs: list[View]) -> Model:
-    ends = ({str(at): x.tensor for at, x in enumerate(views)} for views in (inputs, outputs))
-    model = Model(next(ends), next(ends), b.operators, envelope=Envelope(graph_name=b.layer))
-    return choose_kernels(model, micro=False, pinned=())
