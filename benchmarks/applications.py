@@ -63,7 +63,11 @@ def measure(model, images):
         ef.export_float(model, f"{folder}/float.onnx")
         session = ort.InferenceSession(f"{folder}/float.onnx")
     error = np.abs(session.run(None, {session.get_inputs()[0].name: images})[0] - expected).max()
-    qat = ef.prepare_qat(model, images, config=ef.QuantConfig(repair=False))
+    # The question is which layers can run in integers, so none is left in float for speed.
+    config = ef.QuantConfig(repair=False)
+    for kind in dict.fromkeys(type(x) for x in model.layers if type(x).__name__.endswith("Conv2D")):
+        config.add_type_config(kind, activation=ef.AUTO, weight=ef.AUTO)
+    qat = ef.prepare_qat(model, images, config=config)
     qat.compile(keras.optimizers.SGD(1e-6), "mse")
     assert np.isfinite(qat.train_on_batch(images, expected))
     return error / np.ptp(expected), ef.convert(qat).verify(images)
