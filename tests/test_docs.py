@@ -63,6 +63,13 @@ def test_code_blocks_run(path, with_extras, workspace):
         elif language == "toml":
             Path("block.toml").write_text(code, encoding="utf-8")
             ef.QuantConfig.load("block.toml")
+        elif language == "cpp":
+            # It needs tflite-micro's headers, so only the names from our header are checked.
+            data = np.load("calibration.npy")
+            ef.quantize("model.onnx", data, target="litert-micro").save("wake.cc")
+            header = Path("wake.h").read_text(encoding="utf-8")
+            names = set(re.findall(r"g_wake_\w+", code))
+            assert names and names <= set(re.findall(r"\w+", header))
         else:
             assert language == "sh"
             for line in filter(str.strip, code.replace("\\\n", " ").splitlines()):

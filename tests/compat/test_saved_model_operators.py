@@ -135,7 +135,9 @@ def test_every_operator_that_the_lowering_names_has_an_entry():
     words |= set(re.findall(r"\w+", inspect.getsource(lowering)))
     named = words & {name for name in vars(schema().BuiltinOperator) if name.isupper()}
     assert {"CEIL", "CONV_2D", "TOPK_V2"} < named
-    assert not named - OPERATORS.keys() - LAYERS.keys()
+    # LSTM and RNN are ONNX's names here. A loop has no entry, so it is refused by name.
+    recurrent = {"LSTM", "RNN", "WHILE", "DYNAMIC_UPDATE_SLICE"}
+    assert named - OPERATORS.keys() - LAYERS.keys() == recurrent
 
 
 def test_an_operator_without_an_entry_is_named():
