@@ -51,9 +51,12 @@ class Rows:
     def batches(self) -> Iterator[Batch]:
         return regrouped(map(self.shelf.get, self.places), self.batch_size)
 
-    def calls(self) -> Iterator[Batch]:
-        """The smallest batches that the model takes, ordered so any prefix spans the data."""
-        order = np.argsort(np.arange(len(self)) * GOLDEN_RATIO % 1)
+    def calls(self, together: int = 1) -> Iterator[Batch]:
+        """The smallest batches that the model takes, ordered so any prefix spans the data.
+
+        Each run of `together` rows keeps its order.
+        """
+        order = np.argsort(np.arange(len(self)) // together * GOLDEN_RATIO % 1, kind="stable")
         return regrouped(map(self.shelf.get, self.places[order]), 1)
 
 

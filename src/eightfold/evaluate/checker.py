@@ -13,7 +13,9 @@ from eightfold.data import Batch
 from eightfold.errors import ModelError, listing
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.metrics import output_bytes
+from eightfold.evaluate.output_roles import state_links
 from eightfold.evaluate.prediction import Predict, predictor
+from eightfold.evaluate.streaming import STRETCH, Stream
 from eightfold.evaluate.verdicts import SAME_FUNCTION_DB, Judgement
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import repeatable
@@ -89,8 +91,14 @@ class Checker:
         self.notes: list[str] = []
         self._expected: list[list[Array]] = []
         self._bytes = 0
+        self._links = state_links(graph.model)
         # A later file runs on at least as many calls as an earlier one, so that they compare.
-        self._fewest = {False: _FEWEST_CALLS, True: _FEWEST_CALLS}
+        self._fewest = dict.fromkeys((False, True), STRETCH if self._links else _FEWEST_CALLS)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the model has a state, which each call passes to the next."""
+        return bool(self._links)
 
     @cached_property
     def _parts(self) -> list[Rows]:
@@ -102,7 +110,8 @@ class Checker:
 
     def calls(self, held_out: bool = False) -> Iterator[Batch]:
         """The model calls to measure on. Held-out calls come first, to share cached outputs."""
-        return chain.from_iterable(part.calls() for part in self._parts[: 1 if held_out else 2])
+        parts, together = self._parts[: 1 if held_out else 2], STRETCH if self._links else 1
+        return chain.from_iterable(part.calls(together) for part in parts)
 
     def first_calls(self, count: int, held_out: bool = False) -> list[Batch]:
         return list(islice(self.calls(held_out), count))
@@ -163,7 +172,7 @@ class Checker:
 
     def _compare_with_float(self, predict: Predict, held_out: bool) -> Measured:
         fidelity, running = Fidelity.of(self.source, self._masks), list[float]()
-        enough, totals = self._fewest[held_out], [0.0]
+        enough, totals, predict = self._fewest[held_out], [0.0], Stream(predict, self._links)
         for index, row in enumerate(self.calls(held_out)):
             if index == len(self._expected) and not self._run_float(4 * max(index, 2)):
                 break
@@ -205,8 +214,15 @@ class Checker:
 
     def _run_uncached_calls(self, run: Run, count: int) -> list[list[Array]]:
         outputs, size = [], self._bytes
-        for row in islice(self.calls(), len(self._expected), count):
-            outputs.append(row.real_rows(run(row.feeds)))
+        stream, done = (
+            Stream(lambda row: row.real_rows(run(row.feeds)), self._links),
+            self._expected,
+        )
+        for index, row in enumerate(islice(self.calls(), count)):
+            if index < len(done):
+                stream.skip(row, done[index])
+                continue
+            outputs.append(stream(row))
             size += output_bytes(outputs[-1])
             if size > _MOST_BYTES:
                 break

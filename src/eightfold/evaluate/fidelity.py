@@ -21,6 +21,7 @@ from eightfold.evaluate.output_roles import (
     may_hold_probabilities,
     may_hold_unlike_parts,
     scored_output,
+    state_links,
     state_outputs,
     vocabulary_sizes,
 )
@@ -45,6 +46,7 @@ class Fidelity:
         self._masks: Masks | None = None
         self._ranked: RankedRows | None = None
         self._vocabularies: Collection[int] = ()
+        self._is_streamed = False
         self._missed_rows = np.zeros(3)  # Sums of `Matched.missed`, `.weight` and `.rows`.
         self._class_scores = {
             name: ClassScores(name)
@@ -67,6 +69,7 @@ class Fidelity:
             fidelity.outputs[name].may_be_probabilities = may_hold_probabilities(value)
         fidelity._masks, fidelity._ranked = masks, RankedRows(float_model)
         fidelity._vocabularies = vocabulary_sizes(float_model)
+        fidelity._is_streamed = bool(state_links(float_model))
         return fidelity
 
     def add(
@@ -147,6 +150,8 @@ class Fidelity:
                 yield of_energy(verdicts.CLASS_NOISE, scores.centred_noise)
         elif may_decide and whole.is_decisive and not distance.is_ranked:
             yield from whole.decisions(name)
+            if self._is_streamed:
+                yield whole.decisions_at_any_threshold(name)
         elif is_named_as_embedding(name):
             yield of_energy(verdicts.COSINE, 1 - distance.cosine)
             # The readers of a hidden state also depend on its norm, which a cosine ignores.

@@ -29,7 +29,8 @@ class Tally:
 
     Attributes:
         sums: The rows are the signal's and the noise's energy; and, of values read as
-            probabilities, float's clear answers, its yeses, and the decisions that differ.
+            probabilities, float's clear answers, its yeses, the decisions that differ, and the
+            distances between the two models' probabilities.
         highs: The rows are the float model's largest values and the quantized one's, as in `lows`.
     """
 
@@ -57,13 +58,14 @@ class Tally:
             lows, highs = (
                 np.array([end(x, (0, 2)) for x in (a, b)], float) for end in (np.min, np.max)
             )
-            sums = np.zeros((5, a.shape[1]))
+            sums = np.zeros((6, a.shape[1]))
             for row, x in enumerate((a, np.subtract(b, a, dtype=np.float32))):
                 sums[row] = np.einsum("icj,icj->c", x, x, dtype=float)
         if ((lows[0] >= 0) & (highs[0] <= 1 + _UNIT_TOLERANCE)).any():
             is_yes = a > 0.5
             is_clear = (a < 0.5 - _CONFIDENT_MARGIN) | (a > 0.5 + _CONFIDENT_MARGIN)
-            sums[2:] = [x.sum(axis=(0, 2)) for x in (is_clear, is_yes, is_yes != (b > 0.5))]
+            counts = is_clear, is_yes, is_yes != (b > 0.5), np.nan_to_num(abs(b - a), nan=1)
+            sums[2:] = [x.sum(axis=(0, 2)) for x in counts]
         return cls(sums, lows, highs, a.size // a.shape[1])
 
     def merge(self, later: Tally) -> Tally:
@@ -99,7 +101,7 @@ class Tally:
         return bool(spreads[0] > 0 and spreads[1] == 0)
 
     def decisions(self, output: str, part: str = "") -> Iterator[Reading]:
-        signal, noise, _, yeses, flips = self.sums.sum(axis=1).tolist()
+        signal, noise, _, yeses, flips, _ = self.sums.sum(axis=1).tolist()
         # Probabilities far from one half still count, but not errors within one sigmoid code.
         visible = (
             max(noise - self.values * _PROBABILITY_STEP**2, 0) if math.isfinite(noise) else math.inf
@@ -109,6 +111,15 @@ class Tally:
         yield counted(verdicts.DECISIONS, output, flips, self.values, part)
         if rarer := min(yeses, self.values - yeses):
             yield counted(verdicts.DETECTIONS, output, min(flips, rarer), rarer, part)
+
+    def decisions_at_any_threshold(self, output: str) -> Reading:
+        """The share of decisions that differ, averaged over all thresholds from 0 to 1.
+
+        That is the mean distance of the probabilities. In a stream, flips come in a few long runs,
+        so a short one may have none at one half, and this tells better what a long one will have.
+        """
+        share = float(self.sums[5].sum()) / self.values
+        return Reading(verdicts.DECISIONS, output, share, share, share, ", over all thresholds")
 
     def unlike_parts(self) -> list[Array]:
         """The channels of each small-range part. A few weak channels among many are not a part."""

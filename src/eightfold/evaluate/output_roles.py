@@ -28,16 +28,23 @@ _RECURRENT = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}  # PyTorch's names for
 def state_outputs(model: ir.Model) -> list[str]:
     """The outputs that feed an input on the next call. Never all of the model's outputs."""
     outputs = model.graph.outputs
-    inputs = [(_stem(value), value) for value in model.graph.inputs]
-    stateful = [(stem, value) for stem, value in inputs if _STATE_WORDS.intersection(stem)]
-
-    def is_state(output: ir.Value) -> bool:
-        stem = _stem(output)
-        is_fed = any(stem == theirs and _can_feed(output, value) for theirs, value in stateful)
-        return is_fed or _is_kv_cache(output)
-
-    states = [name_of(value) for value in outputs if is_state(value)]
+    states = [name_of(x) for x in outputs if _input_fed_by(x, model.graph) or _is_kv_cache(x)]
     return states[1:] if len(states) == len(outputs) else states
+
+
+def state_links(model: ir.Model) -> dict[str, int]:
+    """For each input that is a state, the position of the output that feeds it.
+
+    A KV cache is none: it keeps the entries that it was given, so no error builds up in them.
+    """
+    outputs = [(at, x) for at, x in enumerate(model.graph.outputs) if not _is_kv_cache(x)]
+    return {name_of(fed): at for at, x in outputs if (fed := _input_fed_by(x, model.graph))}
+
+
+def _input_fed_by(output: ir.Value, graph: ir.Graph) -> ir.Value | None:
+    stem = _stem(output)
+    named = (x for x in graph.inputs if _STATE_WORDS.intersection(stem) and _stem(x) == stem)
+    return next((x for x in named if _can_feed(output, x)), None)
 
 
 def scored_output(names: list[str]) -> str:

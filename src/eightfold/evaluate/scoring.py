@@ -15,7 +15,9 @@ from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.metrics import output_bytes
+from eightfold.evaluate.output_roles import state_links
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor
+from eightfold.evaluate.streaming import Stream
 from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import Run, Session
 from eightfold.quanters.base import is_number
@@ -92,8 +94,10 @@ class Evaluator:
             _log.warning(note)
         self._cache: list[list[Array]] = []
         own, cached, self.samples = Fidelity.of(float_model), 0, 0
+        self._links = state_links(float_model)
+        stream = Stream(self._float, self._links)
         for batch in samples.tracked("Scoring the float model"):
-            outputs = self._float(batch)
+            outputs = stream(batch)
             if batch.labels is not None and not evaluate:
                 own.add(outputs, outputs, batch.labels, batch)
             self.samples += batch.size
@@ -118,10 +122,10 @@ class Evaluator:
     def scores(self, artifact: Artifact) -> Scores:
         """Score a quantized file by running it in its own runtime."""
         predict = predictor(artifact.as_qdq(), artifact.repeatable().session_or_simulation())
-        fidelity = Fidelity.of(self._model, self._masks)
+        fidelity, stream = Fidelity.of(self._model, self._masks), Stream(predict, self._links)
         for batch, expected in self._batches_and_float_outputs():
             self._checkpoint()
-            fidelity.add(expected, predict(batch), None if self._evaluate else batch.labels, batch)
+            fidelity.add(expected, stream(batch), None if self._evaluate else batch.labels, batch)
         sqnr = fidelity.sqnr if fidelity.is_representative else math.nan
         if not (self._evaluate or self._has_warned) and (notes := fidelity.length_notes()):
             _log.warning(notes[0])
@@ -133,8 +137,9 @@ class Evaluator:
         return Scores(sqnr, score, round(self.float_score - score, 12))
 
     def _batches_and_float_outputs(self) -> Iterator[tuple[Batch, list[Array]]]:
+        stream, cache = Stream(self._float, self._links), self._cache
         for index, batch in enumerate(self._samples.tracked("Scoring")):
-            yield batch, self._cache[index] if index < len(self._cache) else self._float(batch)
+            yield batch, stream.skip(batch, cache[index]) if index < len(cache) else stream(batch)
 
     def _run_user_evaluate(self, predict: Predict) -> float:
         assert self._evaluate is not None

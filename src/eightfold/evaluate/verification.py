@@ -17,7 +17,9 @@ from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import ConfigError, EightfoldError
 from eightfold.evaluate.ends import Ends
 from eightfold.evaluate.fidelity import Fidelity
+from eightfold.evaluate.output_roles import state_links
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
+from eightfold.evaluate.streaming import Stream
 from eightfold.evaluate.summary import Verification as Verification, shares
 from eightfold.evaluate.timing import latencies, slowest_operators
 from eightfold.graph.float_graph import FloatGraph
@@ -164,8 +166,9 @@ class _Pair:
 
     def compare(self, session: Run, batches: Iterable[Batch]) -> tuple[Fidelity, float]:
         """The fidelity of a session of the quantized model, and its SQNR on the first batches."""
-        expected = self._float_predictor()
-        actual = predictor(self.quantized.as_qdq(), session, self._ends)
+        links = state_links(self.reference.as_qdq())
+        expected = Stream(self._float_predictor(), links)
+        actual = Stream(predictor(self.quantized.as_qdq(), session, self._ends), links)
         fidelity, early = Fidelity.of(self.reference.as_qdq(), self._masks), 0.0
         for number, batch in enumerate(batches):
             fidelity.add(expected(batch), actual(batch), batch.labels, batch)

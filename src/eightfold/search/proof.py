@@ -87,8 +87,12 @@ class Proof:
         changed = self._shipped.attempt(Proposal(trial.config, trial.changes))
         if changed is None or not is_comparable(changed, best):
             return best, first
-        is_worse = changed.measured.is_ruined and not best.measured.is_ruined
-        return (best, first) if is_worse else (changed, trial)
+        if changed.measured.is_ruined and not best.measured.is_ruined:
+            return best, first
+        # The repairs were chosen beside the passes that are now gone, and may no longer suffice.
+        if best.measured.is_poor or (fixed := self._repair.fix(changed)) is changed:
+            return changed, trial
+        return fixed, trial_of(fixed.config, self._pipeline, self._checker)
 
     def _fixed(self, first: Checked) -> Checked:
         if not repairs(self._config):

@@ -173,21 +173,25 @@ class Repair:
             yield _noise_cut(best, config, [change], share=1)
 
     def _last_resort(self) -> Proposals:
-        """For a ruined file: twice as many layers in float each time, the most sensitive first."""
+        """For a ruined file: twice as many layers in float each time, the most sensitive first.
+
+        A lossy stream gets the same, since a ranking on single steps understates what builds up.
+        """
         best = self._search.best
-        if (
-            not best.measured.is_ruined
-            or self._pipeline.reach.trains
-            or not self._is_remedy_allowed(FLOAT)
-        ):
+        is_needed = best.measured.is_ruined or (self._checker.is_streamed and best.measured.is_poor)
+        if not is_needed or self._pipeline.reach.trains or not self._is_remedy_allowed(FLOAT):
             return
         if self._is_noise_from_rules(best) or self._float_graph_sqnr(best) < SAME_FUNCTION_DB:
             return
+
+        def suffices(tried: Checked) -> bool:
+            if best.measured.is_ruined:
+                return is_comparable(tried, best) and not tried.measured.is_ruined
+            return is_comparable(tried, best) and tried.measured.grade >= _ENOUGH_DB
+
+        why = f"the file was {best.measured.judgement.verdict} otherwise"
         for config, change in self._float_fallback_configs(best):
-            changes = (*best.changes, f"{change} (the file was ruined otherwise).")
-            yield Proposal(
-                config, changes, lambda x: is_comparable(x, best) and not x.measured.is_ruined
-            )
+            yield Proposal(config, (*best.changes, f"{change} ({why})."), suffices)
             if self._search.best is not best:
                 return
 

@@ -14,7 +14,7 @@ import numpy as np
 from eightfold import arithmetic
 from eightfold.arithmetic import Format
 from eightfold.data import to_numpy
-from eightfold.frontends.eager.attention import SimulatedProduct, integer_products
+from eightfold.frontends.eager.attention import SimulatedProduct
 from eightfold.frontends.eager.coverage import Coverage
 from eightfold.frontends.eager.following import Following
 from eightfold.frontends.eager.framework import ATTENTION, Framework, KnownById, Operation
@@ -26,6 +26,7 @@ from eightfold.frontends.eager.signature import Signature
 from eightfold.frontends.eager.taps import MODEL, RESULT, Taps
 from eightfold.frontends.eager.weights import LayerWeights
 from eightfold.training.arithmetic import logit_qparams, round_with_learned_step, tracked
+from eightfold.training.attention import integer_products
 from eightfold.training.quantizers import ActivationQuantizer, Quantizers
 
 SIMULATOR = "_eightfold_simulator"

@@ -27,6 +27,8 @@ Tap = Callable[[str, Any], Any]
 MASKED_SCORE = -1e30
 _GATES = {activations.silu: ops.sigmoid, activations.hard_silu: ops.hard_sigmoid}
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+IN_ATTENTION = "attention:"
+"""The start of the taps at which attention's integer products are simulated. No site uses them."""
 _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 
 
@@ -248,15 +250,17 @@ def _separable(layer: Any, x: Any, tap: Tap) -> Any:
 
 def _attention_core(tap: Tap, scale: float, own: Any, arguments: dict[str, Any]) -> Any:
     arguments["query"] = arguments["query"] * scale
-    arguments |= {name: tap(name, arguments[name]) for name in ("query", "key", "value")}
+    for name in ("query", "key", "value"):
+        arguments[name] = tap(IN_ATTENTION + name, tap(name, arguments[name]))
     if own:
-        return own(**arguments)
+        result, probabilities = own(partial(tap, f"{IN_ATTENTION}probabilities"), **arguments)
+        return tap(f"{IN_ATTENTION}result", result), probabilities
     mask = arguments.get("attention_mask")
     while mask is not None and len(mask.shape) < 4:
         mask = ops.expand_dims(mask, -3)
     tensors = (arguments[name] for name in ("query", "key", "value"))
     causal = arguments.get("use_causal_mask", False)
-    return attend(*tensors, mask=mask, causal=causal, tap=tap), None
+    return tap(f"{IN_ATTENTION}result", attend(*tensors, mask=mask, causal=causal, tap=tap)), None
 
 
 def attend(
@@ -281,4 +285,4 @@ def attend(
             ops.greater_equal(ops.expand_dims(rows, 1), columns), scores, MASKED_SCORE
         )
     probabilities = tap("probabilities", ops.cast(ops.softmax(scores), value.dtype))
-    return ops.einsum("bnts,bsnh->btnh", probabilities, value)
+    return ops.einsum("bnts,bsnh->btnh", tap(f"{IN_ATTENTION}probabilities", probabilities), value)

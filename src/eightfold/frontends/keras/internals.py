@@ -334,6 +334,7 @@ def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
     """Route a cloned attention layer's core through `attend(scale, own, arguments)`.
 
     `own` is the layer's own core with no scaling, or `None` where that is one fused operation.
+    Its first argument is a function that it applies to the probabilities.
     """
     method = type(clone)._compute_attention
     scale_name = next(name for name in vars(clone) if name.startswith("_inverse_sqrt_"))
@@ -346,7 +347,14 @@ def redirect_attention(clone: Any, attend: Callable[..., Any]) -> None:
             or arguments.get("return_attention_scores")
             or getattr(clone, "_return_attention_scores", False)
         )
-        own = functools.partial(method, stand_in_for(clone, {scale_name: 1.0}))
+
+        def own(tap: Callable[[Any], Any], **given: Any) -> Any:
+            def softmax(*args: Any, **kwargs: Any) -> Any:
+                return tap(clone._masked_softmax(*args, **kwargs))
+
+            unscaled = stand_in_for(clone, {scale_name: 1.0, "_masked_softmax": softmax})
+            return method(unscaled, **given)
+
         return attend(getattr(clone, scale_name), None if is_fused else own, arguments)
 
     if is_built_in(method):

@@ -54,6 +54,7 @@ class Builder:
     # Random tensors. No node makes them, so the file's outputs must not depend on them.
     draws: list[ir.Value] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
+    trains: bool = False
 
     def input(self, dtype: str, first: Any, second: Any) -> Tensor:
         """A tensor with no producer, given its shapes at the two sample sizes."""

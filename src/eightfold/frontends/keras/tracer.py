@@ -77,7 +77,11 @@ class Tracer(Interceptor):
     """One trace of `model`, which must be a copy: the tracer leaves its hooks in it."""
 
     def __init__(self, model: Any, attachments: Attachments | None = None) -> None:
-        self.model, self.attachments, self.builder = model, attachments, Builder()
+        self.model, self.attachments, self.builder = (
+            model,
+            attachments,
+            Builder(trains=bool(attachments)),
+        )
         self.calls: list[Call] = []
         self.taps: list[tuple[Call, str, Tensor]] = []  # The taps are in execution order.
         self.opaque: list[Opaque] = []

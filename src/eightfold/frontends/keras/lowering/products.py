@@ -54,7 +54,11 @@ def einsum(subscripts: str, *operands: Any, **_: Any) -> Tensor:
     builder = builder_for(operands)
     terms, result = spelled_out(subscripts, [len(x.shape) for x in operands])
     if len(terms) == 2 and result is not None:
-        if not builder_of(operands[0]):
+        # Keras's attention with dropout multiplies keys by queries, and transposes the result. With
+        # the queries first, it is found as attention. Saved statistics know the other order.
+        is_turned = len(result) > 2 and result[-1] not in terms[1] and result[-2] not in terms[0]
+        is_attention = builder.trains and is_turned and builder_of(operands[1])
+        if is_attention or not builder_of(operands[0]):
             terms, operands = terms[::-1], operands[::-1]
         letters = "".join(terms) + result
         if all(len(set(t)) == len(t) for t in terms) and all(letters.count(c) > 1 for c in letters):

@@ -17,6 +17,7 @@ from eightfold.frontends.keras.qat.quantizers.activations import (
     Group,
     LogitQuantizer,
 )
+from eightfold.frontends.keras.qat.quantizers.attention import AttentionQuantizer
 from eightfold.frontends.keras.qat.quantizers.weights import (
     Surroundings,
     WeightQuantizer,
@@ -30,7 +31,9 @@ from eightfold.graph.editing import name_of, operand, values_by_name
 from eightfold.graph.weights import Weights
 from eightfold.plan import Site
 from eightfold.quanters import AUTO
+from eightfold.rewrites.base import dump_rewrites
 from eightfold.training import quantizers as described
+from eightfold.training.attention import integer_products
 from eightfold.training.connector import Connector, InitialState, TappedLayer
 from eightfold.training.trainee import LayerTap
 
@@ -142,6 +145,10 @@ class QuantizerLayers:
                 by_node[table].set_start(is_tied=table in tied or not state.bounds)
             for each in state.quantizers.activations:
                 self._add_logit_quantizers(each)
+        for node, product in integer_products(state.quantizers.rewrites):
+            point = Point(model.taps.products[node], product.name)
+            quantizer = AttentionQuantizer(dump_rewrites([product]), _quantizer_name_at(point))
+            self._connect_quantizer(point, quantizer)
 
     def _add_activation_quantizer(self, at: int, site: Site, point: Point) -> None:
         description = self._state.quantizers.activations[at]

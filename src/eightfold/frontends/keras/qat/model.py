@@ -160,7 +160,10 @@ def _needs_other_quantizers(stored: Mapping[str, Any], ours: Preparation) -> boo
         isinstance(x, Canonicalize) for x in rewrites
     )
     fits = was_plain == is_plain or (was_plain and ours.first_release is None)
-    if fits and not is_older and stored["repairs"] == ours.repairs:
+    products = [entry["layer"]["config"].get("record") for entry in stored["quantizers"]]
+    our_products = [getattr(each, "record", None) for *_, each in ours.wiring.connections()]
+    is_alike = {*products, None} == {*our_products, None} and stored["repairs"] == ours.repairs
+    if fits and not is_older and is_alike:
         return False
     names = ("activation", "weight", "target", "integer_io", "float16", "min_weight_elements")
     mine = toml.loads(toml.dumps(ours.config, portable=True), Settings)

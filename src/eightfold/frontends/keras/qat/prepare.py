@@ -79,6 +79,7 @@ class KerasTrainee(Trainee):
             output=lambda value: value.name in taps.outputs,
             edge=lambda node, index: (node.name, index) in taps.edges,
             weight=lambda node: node.name in taps.weights or node.name in found.weights,
+            attention=lambda node: node.name in taps.products,
         )
 
     def layer_tap(self, weights: Weights) -> LayerTap | None:

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from eightfold.frontends.keras.assembly import Lowered
-from eightfold.frontends.keras.calls import is_time_distributed
+from eightfold.frontends.keras.calls import IN_ATTENTION, is_time_distributed
 from eightfold.frontends.keras.qat.kernels import origin_of_kernel
 from eightfold.frontends.keras.registry import lowering_for
 from eightfold.frontends.keras.tracer import Call
@@ -41,6 +41,7 @@ class Taps:
         self.edges: dict[Edge, Point] = {}
         self.weights: dict[str, Point] = {}
         self.logits: dict[str, Point] = {}  # The tap on each sigmoid's input, by node name.
+        self.products: dict[str, Call] = {}  # The attention layer's call, by a MatMul's name.
         self.goes_further = False
         self._lowered, self._as_first_released = lowered, as_first_released
         taps = [
@@ -52,7 +53,15 @@ class Taps:
             if point.name == "logit":
                 readers = (x for x in value.consumers() if lowered.owners.get(x) is point.call)
                 self.logits |= {name_of(x): point for x in readers}
-        taps = [tap for tap in taps if tap[0].name != "logit"]
+        attending = {
+            point.call
+            for point, _ in taps
+            if point.name == f"{IN_ATTENTION}result" and len(point.call.taps[point.name].shape) == 4
+        }
+        for node, call in lowered.owners.items():
+            if call in attending and node.op_type == "MatMul" and node.graph is not None:
+                self.products[name_of(node)] = call
+        taps = [tap for tap in taps if not tap[0].name.startswith(("logit", IN_ATTENTION))]
         # Later entries overwrite earlier ones, so inner calls and the most direct taps win.
         for point, value in reversed(taps):
             if not _is_input_tap(point) and (clamp := sole_consumer(value)) and clamp_bounds(clamp):

@@ -18,6 +18,7 @@ from eightfold.config.settings import Settings
 from eightfold.errors import ModelError
 from eightfold.frontends.keras import internals
 from eightfold.frontends.keras.calls import (
+    IN_ATTENTION,
     Address,
     Interceptor,
     Tap,
@@ -34,6 +35,7 @@ from eightfold.frontends.keras.qat.quantizers.activations import (
     Group,
     LogitQuantizer,
 )
+from eightfold.frontends.keras.qat.quantizers.attention import AttentionQuantizer
 from eightfold.frontends.keras.qat.quantizers.base import current_target
 from eightfold.frontends.keras.qat.quantizers.weights import Surroundings, WeightQuantizer
 
@@ -104,6 +106,10 @@ class Wiring(Interceptor):
         trainable = getattr(operation, "trainable", True)
 
         def quantize(point: str, tensor: Any) -> Any:
+            if point.startswith(IN_ATTENTION):
+                for each in (x for x in points.values() if isinstance(x, AttentionQuantizer)):
+                    tensor = each.apply(point.removeprefix(IN_ATTENTION), tensor)
+                return tensor
             quantizer = points.get(point)
             if isinstance(quantizer, ActivationQuantizer):
                 return quantizer.apply(tensor, training, trainable and quantizer.trainable)
@@ -271,6 +277,8 @@ def _describe(quantizer: Any, places: dict[int, int], numbers: dict[int, int]) -
         }
     if isinstance(quantizer, LogitQuantizer):
         return entry | {"source": numbers[id(quantizer.source.members[0])]}
+    if isinstance(quantizer, AttentionQuantizer):
+        return entry
     around = quantizer.surroundings
     links = (
         places.get(id(around.layer)),
@@ -287,7 +295,8 @@ def _relink(quantizer: Any, entry: Any, operations: list[Any], quantizers: list[
         quantizer.served = Group([operations[place] for place in entry["served"]])
     elif isinstance(quantizer, LogitQuantizer):
         quantizer.source = Group([quantizers[entry["source"]]])
-    else:  # Version 1 files have one link fewer: they lack the tied head.
+    elif isinstance(quantizer, WeightQuantizer):
+        # Version 1 files have one link fewer: they lack the tied head.
         links = zip(entry["surroundings"], (operations, quantizers) * 2, strict=False)
         quantizer.surroundings = Surroundings(
             *(None if i is None else pool[i] for i, pool in links)
