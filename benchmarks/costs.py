@@ -1,6 +1,6 @@
-"""Checks ONNX Runtime's cost model on networks that it has not seen, and fits its table.
+"""Checks each target's cost model on networks that it has not seen, and fits its table.
 
-`python -m benchmarks.costs` prints the table for `backends/onnxruntime/costs.py`.
+`python -m benchmarks.costs --target NAME` prints the table for that backend's `costs.py`.
 """
 
 import argparse
@@ -19,13 +19,13 @@ from onnx import helper, numpy_helper
 from scipy import optimize
 
 import eightfold as ef
-from benchmarks.measuring import session
 from benchmarks.page import Row
 from benchmarks.tasks import TASKS
+from eightfold.backends import backend_named
+from eightfold.backends.base import Artifact
 from eightfold.backends.onnxruntime.costs import COSTS
 from eightfold.graph.attention import AttentionSize
 from eightfold.graph.shapes import Shapes, planar_convolutions
-from eightfold.graph.storage import to_proto
 from eightfold.job import Subject
 from eightfold.pipeline import Pipeline
 from eightfold.placement.costs import AttentionForm, Estimate
@@ -40,6 +40,7 @@ OPERATORS = (
 WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64)
 TOKENS = (200, 260, 320, 400, 512, 700, 1000)
 FORMS = ((False,) * 3, *((True, x, y) for x in (False, True) for y in (False, True)))
+TARGETS = ("onnxruntime", "openvino", "litert")
 REAL = ("efficientnet", "ocr-cls", "ocr-det-v3", "ocr-det", "lite0")
 
 
@@ -206,34 +207,39 @@ def cpu_times(runs: list, seconds: float) -> list[float]:
     return [statistics.median(each) for each in times]
 
 
-def runner(model: onnx.ModelProto, feeds: dict):
-    return partial(session(model.SerializeToString()).run, None, feeds)
+def runner(artifact: Artifact, feeds: dict):
+    return partial(artifact.session(threads=1), feeds)
+
+
+def in_float(model: onnx.ModelProto, target: str) -> Artifact:
+    return backend_named(target).read(Subject.open(model).onnx)
 
 
 def without_costs(subject: Subject) -> Pipeline:
     return Pipeline(
         subject.graph,
         subject.calibration,
-        adapt_target=partial(replace, costs=replace(COSTS, is_fitted=False)),
+        adapt_target=lambda x: replace(x, costs=replace(x.costs, is_fitted=False)),
     )
 
 
-def equations(seed: int, yardstick) -> Iterator[tuple[dict, float, float]]:
+def equations(seed: int, target: str, yardstick) -> Iterator[tuple[dict, float, float]]:
     """A chain's work and time in float, in integers and mixed, each with the yardstick's time."""
     network = Chain(seed)
     data = network.samples(2)
-    subject, config = Subject.open(network.model, data), ef.QuantConfig()
+    subject, config = Subject.open(network.model, data), ef.QuantConfig(target=target)
     mixed, graph = config.replace(), subject.graph.graph
     for node in planar_convolutions(graph):
         if network.random.random() < 0.4:
             mixed.add_name_config(node.name, activation=None, weight=ef.quanters.Auto())
     shapes, pipeline = Shapes.stated(graph), without_costs(subject)
-    works, models = [Estimate(graph, shapes, COSTS).work(())], [network.model]
+    costs = backend_named(target).target.costs
+    works, models = [Estimate(graph, shapes, costs).work(())], [in_float(network.model, target)]
     for each in (config, mixed):
         draft = pipeline.placed(each)
-        estimate = Estimate(draft.graph.graph, shapes, COSTS)
+        estimate = Estimate(draft.graph.graph, shapes, costs)
         works.append(estimate.work(estimate.integer_nodes(draft.plan)))
-        models.append(to_proto(pipeline.build(each).as_qdq()))
+        models.append(pipeline.build(each))
     *times, unit = cpu_times([*(runner(x, {"x": data[:1]}) for x in models), yardstick], 0.12)
     return ((work, each, unit) for work, each in zip(works, times, strict=True))
 
@@ -278,7 +284,7 @@ def attention_equations(seed: int) -> Iterator[tuple[dict, float, float]]:
         prefers = partial(lambda form, _, tried: {"float operator": 1 + (tried != form)}, form)
         target = partial(replace, costs=replace(COSTS, attention=prefers))
         pipeline = Pipeline(subject.graph, subject.calibration, adapt_target=target)
-        runs.append(runner(to_proto(pipeline.build(ef.QuantConfig()).as_qdq()), data[0]))
+        runs.append(runner(pipeline.build(ef.QuantConfig()), data[0]))
     (plain, *times), before = cpu_times(runs, 0.5), COSTS.attention(size, forms[0])
     for form, each in zip(forms[1:], times, strict=True):
         work = Counter(COSTS.attention(size, form))
@@ -299,6 +305,8 @@ def fitted_attention(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
 
 def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
     """The prices with the least relative error. The yardstick takes out the machine's drift."""
+    # A call has a fixed cost too, which no choice changes, so the table leaves it out.
+    rows = [({**work, "call": 1}, *times) for work, *times in rows]
     units = sorted({unit for work, *_ in rows for unit in work if work[unit]})
     times, yardsticks = np.array([row[1:] for row in rows], float).T
     times *= np.median(yardsticks) / yardsticks
@@ -312,26 +320,33 @@ def fitted(rows: list[tuple[dict, float, float]]) -> dict[str, float]:
     return dict(zip(units, prices, strict=True))
 
 
-def compared(model: onnx.ModelProto, data, feeds: dict, seconds: float) -> tuple[float, float, int]:
+def compared(
+    model: onnx.ModelProto, target: str, data, feeds: dict, seconds: float
+) -> tuple[float, float, int]:
     """The default file's share of float's time, that of the whole one, and the layers in float."""
-    result = ef.quantize(model, data)
+    config = ef.QuantConfig(target=target)
+    result = ef.quantize(model, data, config=config)
     count = list(result.plan.float_layers.values()).count(FASTER_IN_FLOAT)
-    models = [model, result.model]
+    models = [in_float(model, target), result.artifact]
     if count:
-        whole = without_costs(Subject.open(model, data)).build(ef.QuantConfig())
-        models.append(to_proto(whole.as_qdq()))
+        models.append(without_costs(Subject.open(model, data)).build(config))
     times = cpu_times([runner(each, feeds) for each in models], seconds)
     return times[1] / times[0], times[-1] / times[0], count
 
 
-def random_networks(count: int) -> Iterator[tuple[float, float, int]]:
+def random_networks(count: int, target: str) -> Iterator[tuple[float, float, int]]:
     for seed in range(count):
         network = Network(seed)
         data = network.samples(8)
-        yield compared(network.model, data, {"x": data[:1]}, 0.5)
+        yield compared(network.model, target, data, {"x": data[:1]}, 0.5)
 
 
 def costs(data: Path, count: int = 100) -> Iterator[Row]:
+    for target in TARGETS:
+        yield from ({"Target": f"`{target}`"} | row for row in costs_in(target, data, count))
+
+
+def costs_in(target: str, data: Path, count: int) -> Iterator[Row]:
     def row(title: str, default: float, whole: float, in_float: str) -> Row:
         times = {"Latency": f"{default:.2f}", "All in integers": f"{whole:.2f}"}
         return {"Model": title, **times, "Faster in float": in_float}
@@ -339,9 +354,9 @@ def costs(data: Path, count: int = 100) -> Iterator[Row]:
     warnings.simplefilter("ignore", ef.EightfoldWarning)
     for task in map(TASKS.get, REAL):
         feeds = task.calibration(data)
-        default, whole, layers = compared(onnx.load(task.path(data)), feeds, feeds[0], 3)
+        default, whole, layers = compared(onnx.load(task.path(data)), target, feeds, feeds[0], 3)
         yield row(task.title, default, whole, f"{layers} layers")
-    defaults, wholes, layers = np.array(list(random_networks(count))).T
+    defaults, wholes, layers = np.array(list(random_networks(count, target))).T
     changed = f"in {np.count_nonzero(layers)} networks"
     yield row(
         f"{count} random networks, the median", np.median(defaults), np.median(wholes), changed
@@ -351,17 +366,18 @@ def costs(data: Path, count: int = 100) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", choices=TARGETS, default=TARGETS[0])
     parser.add_argument("--networks", type=int, default=500)
     parser.add_argument("--attention", type=int, default=30)
     options, prices = parser.parse_args(), {}
     warnings.simplefilter("ignore", ef.EightfoldWarning)
     network = Chain(FITTED_SEEDS)
-    yardstick = runner(network.model, {"x": network.samples(1)})
+    yardstick = runner(in_float(network.model, TARGETS[0]), {"x": network.samples(1)})
     if seeds := range(FITTED_SEEDS, FITTED_SEEDS + options.networks):
-        prices |= fitted([row for seed in seeds for row in equations(seed, yardstick)])
-    if seeds := range(options.attention):
+        prices |= fitted([x for seed in seeds for x in equations(seed, options.target, yardstick)])
+    if options.target == TARGETS[0] and (seeds := range(options.attention)):
         prices |= fitted_attention([row for seed in seeds for row in attention_equations(seed)])
-    for name in sorted({unit.partition(" ")[2] for unit in prices}):
+    for name in sorted({unit.partition(" ")[2] for unit in prices} - {""}):
         pair = (float(f"{prices.get(f'{kind} {name}', 0):.3g}") for kind in ("float", "integer"))
         print(f'    "{name}": {tuple(pair)},')
 

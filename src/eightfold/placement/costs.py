@@ -61,6 +61,7 @@ class CostModel:
         smoothing: The work for each value that a smoothing scale adds: to a `gate`, or as a `Mul`.
         attention: The work of attention in one form. Without it, attention stays as it is.
         is_fitted: Whether the prices are good enough to leave a layer in float by.
+        must_gain_everywhere: Whether a layer stays in integers if any of the CPUs prefers that.
     """
 
     kernel: Callable[[ir.Node, Shapes, bool], Work]
@@ -69,6 +70,7 @@ class CostModel:
     smoothing: Mapping[Literal["gate", "Mul"], Work]
     attention: Callable[[AttentionSize, AttentionForm], Work] | None = None
     is_fitted: bool = False
+    must_gain_everywhere: bool = False
 
     def mean_time(self, work: Work) -> float:
         return fmean(time_of(work, prices) for prices in self.cpus)
@@ -216,7 +218,8 @@ def faster_in_float(
         return frozenset()
     dearest = {unit: max(x[unit] for x in costs.cpus) for unit in costs.cpus[0]}
     cuts = [estimate.fastest(whole, layers, prices) for prices in (*costs.cpus, dearest)]
-    choices = dict.fromkeys(frozenset(map(name_of, layers - cut)) for cut in (*cuts, set()))
+    cuts = [set().union(*cuts)] if costs.must_gain_everywhere else [*cuts, set()]
+    choices = dict.fromkeys(frozenset(map(name_of, layers - cut)) for cut in cuts)
     shares = {names: share(estimate.integer_nodes(place(names))) for names in choices}
     best = min(shares, key=shares.__getitem__)
     return best if shares[best] < before - _SMALLEST_GAIN else frozenset()

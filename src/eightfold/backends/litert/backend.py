@@ -10,6 +10,7 @@ from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Format
 from eightfold.backends.base import Artifact, Backend
 from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact, file_of
+from eightfold.backends.litert.costs import COSTS
 from eightfold.backends.litert.envelope import in_place_of
 from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.litert.lowering import lower
@@ -35,6 +36,7 @@ from eightfold.graph.qdq.writer import Encoding, clip_codes, gates_as_adds, quan
 from eightfold.graph.simplify import normalized
 from eightfold.graph.weights import PRODUCTS
 from eightfold.passes import Draft
+from eightfold.placement.costs import BY_PRODUCTS
 from eightfold.placement.operators import is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for
 from eightfold.plan import Plan
@@ -194,6 +196,7 @@ _TARGET = Target(
     dynamic_recurrence=True,
     channels_last=True,
     thresholded_logits=True,
+    costs=COSTS,
 )
 
 # TFLite Micro has no float fallback, so each operator that makes new values gets a range.
@@ -221,6 +224,7 @@ LITERT_MICRO = LiteRtBackend(
         dynamic_recurrence=False,
         thresholded_logits=False,
         integers_only=True,
+        costs=BY_PRODUCTS,
     ),
     TRANSFORMER_SPEEDUPS,
     MicroArtifact,

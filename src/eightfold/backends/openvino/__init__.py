@@ -14,6 +14,7 @@ from eightfold.arithmetic import Array, Format
 from eightfold.backends.base import Kernels, Originals
 from eightfold.backends.onnx_file import COMPILER_KERNELS, FileRules, OnnxArtifact, OnnxBackend
 from eightfold.backends.openvino.barriers import add_barriers
+from eightfold.backends.openvino.costs import COSTS
 from eightfold.errors import import_extra
 from eightfold.graph.editing import is_padded, name_of, operand
 from eightfold.graph.qdq.layers import store_weights
@@ -157,6 +158,7 @@ OPENVINO = OnnxBackend(
         fuses=is_light,
         folds_weights=False,
         partial_blocks=False,
+        costs=COSTS,
     ),
     TRANSFORMER_SPEEDUPS,
     Encoding((quantize_activations, store_weights, add_barriers)),
