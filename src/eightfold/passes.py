@@ -30,6 +30,7 @@ class Draft:
         plan: What `placement` gives for `graph`.
         statistics: Those of the tensors of `graph`.
         shapes: Gives the shapes of the source's tensors for a typical sample, if they can be known.
+        input_shapes: Gives the shapes of the inputs of each of the data's first samples.
     """
 
     source: FloatGraph
@@ -39,6 +40,7 @@ class Draft:
     statistics: Statistics = field(default_factory=partial(Statistics, ""))
     rewrites: tuple[Rewrite, ...] = ()
     shapes: Callable[[], Shapes | None] = lambda: None
+    input_shapes: Callable[[], list[dict[str, tuple[int, ...]]]] = list
 
     @property
     def config(self) -> Settings:

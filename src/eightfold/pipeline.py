@@ -29,6 +29,7 @@ from eightfold.recipe import THOROUGH, Recipe, recipe_of
 from eightfold.rewrites.base import METADATA_KEY, dump_rewrites
 from eightfold.statistics import Statistics
 
+_BATCHES_FOR_SIZES = 16  # A target with fixed sizes finds out from this many whether they vary.
 _BATCHES_FOR_SHAPES = 5  # Dynamic sizes are the median of this many.
 
 
@@ -112,7 +113,7 @@ class Pipeline:
 
     def _place(self, config: Settings) -> Draft:
         backend = backend_named(config.target)
-        placement = Placement(config, self.adapt_target(backend.target), self.reach)
+        placement = Placement(config, self.adapt_target(backend.target_for(config)), self.reach)
         graph = placement.folded(self.source)
         float_work = self._work_to_beat(graph, placement)
         draft = self._canonical_draft(graph, placement)
@@ -125,6 +126,7 @@ class Pipeline:
 
     def _canonical_draft(self, graph: FloatGraph, placement: Placement) -> Draft:
         draft = Draft(self.source, graph, placement, placement(graph), shapes=lambda: self._shapes)
+        draft = replace(draft, input_shapes=self._input_shapes)
         for each in self._passes(recipe_of(placement.config), before_calibration=True):
             draft = carry_out(each.choose(draft, Calibration()), draft)
         return draft
@@ -150,6 +152,16 @@ class Pipeline:
             lambda layers: replace(draft.placement, faster_in_float=layers)(graph),
             is_free=lambda layer: rules(layer).origin is Origin.GLOBAL,
         )
+
+    def _input_shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        # A trained model is converted without its data, so its sizes cannot come from that.
+        dataset = None if self.reach.trains else self.calibration.dataset
+        rows = (
+            [next(dataset.rows_of(batch)) for batch in dataset.peek(_BATCHES_FOR_SIZES)]
+            if dataset
+            else []
+        )
+        return [{name: x.shape for name, x in row.feeds.items()} for row in rows]
 
     @cached_property
     def _shapes(self) -> Shapes | None:

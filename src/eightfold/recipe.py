@@ -5,6 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from eightfold.algorithms.affine_folding import FoldAffines
+from eightfold.algorithms.all_integer import (
+    LimitCells,
+    RangeMasks,
+    SimplifyForIntegers,
+    SpellOutOperators,
+)
 from eightfold.algorithms.attention import SpeedUpAttention
 from eightfold.algorithms.bias_correction import CorrectBiases
 from eightfold.algorithms.canonicalization import CanonicalizeActivations, InferPartRanges
@@ -38,7 +44,8 @@ class Recipe:
     extras: str = ""
 
 
-_FIRST = (FallBackToDynamic(), KeepMinMax(), CutFrames())
+_ALL_INTEGER = (SimplifyForIntegers(), SpellOutOperators(), RangeMasks(), LimitCells())
+_FIRST = (FallBackToDynamic(), KeepMinMax(), CutFrames(), *_ALL_INTEGER)
 _CHANNELS = (
     CanonicalizeActivations(),
     InferPartRanges(),

@@ -99,7 +99,13 @@ def _find_activation_rewrites(draft: Draft) -> Iterator[Canonicalize]:
             curves = [x for x in curves if _keeps_form_in_training(x, curves)]
         for name, form in FORMS.items():
             fitting = list(filter(form.fits, curves))
-            if fitting and form.kernel in draft.target.kernels and _helps(draft, name, fitting[-1]):
+            has_own_kernel = name == "prelu" and "PRelu" in draft.target.kernels
+            if (
+                fitting
+                and not has_own_kernel
+                and form.kernel in draft.target.kernels
+                and _helps(draft, name, fitting[-1])
+            ):
                 taken.update(fitting[-1].nodes)
                 yield Canonicalize(name, [*map(name_of, fitting[-1].nodes)])
                 break

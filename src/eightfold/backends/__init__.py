@@ -7,13 +7,14 @@ from eightfold.backends.litert.backend import LITERT, LITERT_MICRO
 from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_AVX2
 from eightfold.backends.openvino import OPENVINO
+from eightfold.backends.qnn import QNN
 from eightfold.backends.tensorrt import TENSORRT
 from eightfold.errors import ConfigError, listing
 from eightfold.graph.qdq.reader import quantized_node, stored_plan
 
 BACKENDS: dict[str, Backend] = {
     backend.target.name: backend
-    for backend in (ONNXRUNTIME, ONNXRUNTIME_AVX2, OPENVINO, TENSORRT, LITERT, LITERT_MICRO)
+    for backend in (ONNXRUNTIME, ONNXRUNTIME_AVX2, OPENVINO, TENSORRT, LITERT, LITERT_MICRO, QNN)
 }
 
 

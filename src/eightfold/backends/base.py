@@ -7,7 +7,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import Array
+from eightfold.config.settings import Settings
 from eightfold.data import InputSpec
 from eightfold.errors import MissingExtraError, OutputError
 from eightfold.files import PathLike, check_format
@@ -70,6 +71,10 @@ class Backend(ABC):
 
         return backend_named, (self.target.name,)
 
+    def target_for(self, config: Settings) -> Target:
+        """The capabilities that this config's file can use."""
+        return self.target
+
     def check_installed(self) -> None:  # noqa: B027
         """Raise early if the optional dependency that `write` needs is not installed."""
 
@@ -78,7 +83,11 @@ class Backend(ABC):
 
     def inputs_for(self, inputs: Sequence[InputSpec]) -> list[InputSpec]:
         """A float model's inputs, with any dynamic size that this runtime needs made static."""
-        return list(inputs)
+        is_fixed = self.target.fixed_sizes
+        return [
+            replace(x, shape=(x.shape[0] or 1, *x.shape[1:])) if is_fixed and x.shape else x
+            for x in inputs
+        ]
 
     @property
     def writes_arrays(self) -> bool:
@@ -117,6 +126,7 @@ class Artifact(ABC):
     Attributes:
         caveat: What measurements on this machine cannot say.
         is_simulated: Whether `session` only stands in for the runtime.
+        is_timed: Whether the time that `session` takes says anything of the runtime's.
         may_misread: Whether the runtime loads some ONNX operators that it then computes otherwise.
     """
 
@@ -124,6 +134,7 @@ class Artifact(ABC):
     plan: Plan | None
     caveat: ClassVar[str] = ""
     is_simulated: ClassVar[bool] = False
+    is_timed: ClassVar[bool] = True
     may_misread: ClassVar[bool] = False
 
     @abstractmethod
@@ -164,6 +175,10 @@ class Artifact(ABC):
     def undelegated(self) -> dict[str, str]:
         """The op type, by node name, of the nodes that the delegate (XNNPACK) does not take."""
         return {}
+
+    def on_cpu(self) -> dict[str, str] | None:
+        """For an NPU, the op type by name of each node that falls back to the CPU, if known."""
+        return None
 
     def firmware(self) -> dict[str, int]:
         """For a microcontroller, the bytes of `flash` and, where measured, of the `arena`."""

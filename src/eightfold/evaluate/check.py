@@ -1,6 +1,7 @@
 """`Check`: what running a result showed, and where the runtime departs from its plan."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -76,6 +77,10 @@ def checked(
     artifact, warnings = reconciled(artifact)
     if evidence.worst.judgement.is_poor:
         warnings.append(f"{evidence.warning()} {advice}")
+    if not artifact.is_timed and (on_cpu := artifact.on_cpu()) is None:
+        warnings.append(artifact.caveat)
+    elif not artifact.is_timed:
+        warnings += fallback_warnings(on_cpu)
     warnings += [*size_warnings(artifact, checker.source), *checker.notes]
     shown = evidence.trial or evidence.shipped
     held_out = evidence.trial is not None
@@ -118,6 +123,19 @@ def reconciled(artifact: Artifact) -> tuple[Artifact, list[str]]:
         "keep those layers in float with a rule."
     )
     return artifact, [warning] if costly else []
+
+
+def fallback_warnings(on_cpu: Mapping[str, str] | None) -> list[str]:
+    """A warning if an NPU leaves any nodes to the CPU."""
+    if not on_cpu:
+        return []
+    costly = {name: kind for name, kind in on_cpu.items() if not kind.endswith("uantizeLinear")}
+    names = listing(f"{name} ({kind})" for name, kind in (costly or on_cpu).items())
+    return [
+        f"{len(on_cpu)} nodes fall back from the NPU to the CPU, which splits the model and slows "
+        f"it down: {names}. The NPU lacks a kernel for their settings, so export the model "
+        "without them."
+    ]
 
 
 def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:

@@ -13,13 +13,13 @@ from eightfold.data import Batch
 from eightfold.errors import ModelError, listing
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.metrics import output_bytes
-from eightfold.evaluate.output_roles import state_links
 from eightfold.evaluate.prediction import Predict, predictor
 from eightfold.evaluate.streaming import STRETCH, Stream
 from eightfold.evaluate.verdicts import SAME_FUNCTION_DB, Judgement
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import repeatable
 from eightfold.graph.session import Run, Session
+from eightfold.graph.states import state_links
 from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import OPERATORS
 

@@ -21,12 +21,11 @@ from eightfold.evaluate.output_roles import (
     may_hold_probabilities,
     may_hold_unlike_parts,
     scored_output,
-    state_links,
-    state_outputs,
     vocabulary_sizes,
 )
 from eightfold.evaluate.ranked_rows import Matched, RankedRows
 from eightfold.evaluate.verdicts import MOST_MISMATCHED, Judgement, Measure, Reading, counted
+from eightfold.graph.states import state_links, state_outputs
 from eightfold.graph.storage import output_names
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx_ir as ir
 
 from eightfold.arithmetic import decibels
@@ -28,6 +29,7 @@ from eightfold.evaluate.remedies import (
     MSE_RANGE,
     NO_SMOOTHING,
     SMOOTHING,
+    WIDE,
     Remedy,
 )
 from eightfold.evaluate.sensitivity import Sensitivity
@@ -175,6 +177,10 @@ def findings_of(
     return findings
 
 
+def _is_narrow(pair: QdqPair) -> bool:
+    return pair.qparams is not None and np.dtype(pair.qparams.dtype).itemsize == 1
+
+
 def _has_float_rule(rules: Rules) -> bool:
     return any(x.activation is None or x.weight is None for x in rules.values())
 
@@ -209,6 +215,7 @@ class _Advisor:
         smoothed = (x for x in rewrites_of(artifact.as_qdq()) if isinstance(x, ScaleInputs))
         self._smoothed = {name: each.readers for each in smoothed for name in each.readers}
         self._takes_dynamic = artifact.backend.target.takes_dynamic
+        self._takes_16_bits = artifact.backend.target.takes_16_bits
         self._integers_only = artifact.backend.target.integers_only
 
     def accepted(
@@ -219,6 +226,8 @@ class _Advisor:
             return cause.remedy, rules
         if SMOOTHING in options and (smoothing := options[SMOOTHING].rules):
             return f"Give the layers that read it {SMOOTHING.action}.", smoothing
+        if WIDE in options:
+            return f"Give it and the layers around it {WIDE.action}.", options[WIDE].rules
         if cause.kind == "outlier channel":
             return "If that is the model's input, export the model to take it standardized.", {}
         if cause.kind == "unlike ranges":
@@ -262,6 +271,10 @@ class _Advisor:
                 if times > _LEAST_NARROWING:
                     at_best = decibels(1, left + own / times**2)
                     options[remedy] = Option(self._rules_with(consumers, remedy), at_best)
+        if self._takes_16_bits and (narrow := [x for x in layer.pairs if _is_narrow(x)]):
+            # Both the maker and the readers of a tensor must be wide, or it is rounded between.
+            nodes = [x for pair in narrow for x in self._nodes_around(pair)]
+            options[WIDE] = Option(self._rules_with([layer.nodes[0], *nodes], WIDE))
         if cause.fix.is_static and (worst is None or consumers):
             options[cause.fix] = Option(self.rules(layer, cause.fix, worst))
         if family:
@@ -302,6 +315,10 @@ class _Advisor:
         is_own = producer and producer.output and not layer_map.is_input(producer.output)
         needs_codes = is_own and producer and producer.op_type not in ("Gemm", "MatMul")
         return [*(producer.nodes[:1] if producer and needs_codes else ()), *self._consumers(pair)]
+
+    def _nodes_around(self, pair: QdqPair) -> list[ir.Node]:
+        maker = self._layer_map.layer_of.get(pair.source.producer())
+        return [*(maker.nodes[:1] if maker else ()), *self._float_nodes_for(pair)]
 
     def _consumers(self, pair: QdqPair, computing: bool = False) -> Iterator[ir.Node]:
         """The quantized layers that read a Q/DQ pair, looking through data-movement operators."""

@@ -22,7 +22,7 @@ class Remedy:
 
     @property
     def is_static(self) -> bool:
-        """Whether the remedy keeps the layer on the same integer kernel, at no cost in latency."""
+        """Whether the remedy keeps the layer in integers, with fixed ranges."""
         return all(x is not None and not isinstance(x, Dynamic) for x in self.quanters.values())
 
     @property
@@ -39,11 +39,12 @@ NO_SMOOTHING = Remedy("no smoothing", {"activation": MinMax()})
 MSE_RANGE = Remedy("an MSE range", {"activation": MSE()})
 SMOOTHING = Remedy("a smoothing scale for each input channel", {"activation": Equalized()})
 DYNAMIC_RANGE = Remedy("a dynamic range", {"activation": Dynamic()})
+WIDE = Remedy("16-bit activations", {"activation": Auto(bits=16)})
 FLOAT_ACTIVATIONS = Remedy("float activations, with integer weights", {"activation": None})
 FLOAT = Remedy("float", {"activation": None, "weight": None})
 
 IN_INTEGERS = (
     *(AUTO_WEIGHTS, CHANNEL_SCALES, AUTO_RANGE, FULL_RANGE),
-    *(NO_SMOOTHING, MSE_RANGE, SMOOTHING, DYNAMIC_RANGE),
+    *(NO_SMOOTHING, MSE_RANGE, SMOOTHING, DYNAMIC_RANGE, WIDE),
 )
 """The remedies that keep a layer on an integer kernel, cheapest first."""

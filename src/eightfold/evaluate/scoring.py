@@ -15,11 +15,11 @@ from eightfold.data import Batch, Dataset
 from eightfold.errors import ConfigError, DataError
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.metrics import output_bytes
-from eightfold.evaluate.output_roles import state_links
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor
 from eightfold.evaluate.streaming import Stream
 from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import Run, Session
+from eightfold.graph.states import state_links
 from eightfold.quanters.base import is_number
 
 _log = logging.getLogger(__name__)

@@ -40,6 +40,7 @@ class Verification:
             are from that model's own, in 8-bit steps of their range.
         violations: Where the file breaks the target's rules.
         outside_xnnpack: The operator of each node that LiteRT runs on its slower built-in kernels.
+        cpu_nodes: For an NPU, the type by name of each node that falls back to the CPU, if counted.
         firmware_bytes: For a microcontroller, the `flash` of its C++ array, and its `arena` if
             tflite-micro is installed.
         unmeasured: The measurements that failed, each with the reason.
@@ -81,6 +82,7 @@ class Verification:
     verdict: Verdict | None = None
     signatures: dict[str, "Verification"] = field(default_factory=dict)
     generation: Generation | None = None
+    cpu_nodes: dict[str, str] | None = None
     firmware_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -166,7 +168,7 @@ class Verification:
     def _size_and_speed_rows(self) -> Iterator[tuple[str, str]]:
         sizes = f"{self.float_bytes / 1e6:.2f} MB -> {self.quantized_bytes / 1e6:.2f} MB"
         yield "Size", f"{sizes} ({self.size_ratio:.2f} of float)"
-        if "latency" not in self.unmeasured and not self.generation:
+        if not math.isnan(self.quantized_latency_ms) and not self.generation:
             times = f"{self.float_latency_ms:.3f} ms -> {self.quantized_latency_ms:.3f} ms"
             ratio = f"{self.latency_ratio:.2f} of float"
             yield "Latency", f"{times} ({ratio}; {self.runtime}, one thread)"
@@ -177,6 +179,8 @@ class Verification:
             if self.float_products:
                 text += f"; {self.float_products} products without weights run in float"
             yield "Integer kernels", text
+        if self.cpu_nodes is not None:
+            yield "On the CPU", named_operators(self.cpu_nodes) if self.cpu_nodes else "No node"
         if self.outside_xnnpack:
             yield "Outside XNNPACK", named_operators(self.outside_xnnpack)
 

@@ -15,9 +15,9 @@ from eightfold.backends.base import Artifact, Kernels
 from eightfold.calibration.masks import Masks
 from eightfold.data import Batch, Dataset, Source
 from eightfold.errors import ConfigError, EightfoldError
+from eightfold.evaluate.check import fallback_warnings
 from eightfold.evaluate.ends import Ends
 from eightfold.evaluate.fidelity import Fidelity
-from eightfold.evaluate.output_roles import state_links
 from eightfold.evaluate.prediction import Evaluate, Predict, evaluated, predictor, shared_inputs
 from eightfold.evaluate.streaming import Stream
 from eightfold.evaluate.summary import Verification as Verification, shares
@@ -26,6 +26,7 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes
 from eightfold.graph.session import Run
 from eightfold.graph.simplify import normalized
+from eightfold.graph.states import state_links
 from eightfold.graph.storage import source_bytes
 
 _log = logging.getLogger(__name__)
@@ -68,7 +69,9 @@ def measure(
     fidelity, early_sqnr = pair.compare(pair.quantized.session(), dataset.tracked("Verifying"))
     saturation = attempt("saturation", lambda: pair.saturation(early_sqnr), 0.0)
     kernels = attempt("kernels", artifact.kernels, Kernels(0, (), 0, Counter()))
-    times, slowest = attempt("latency", pair.latencies, [math.nan] * 2), dict[str, float]()
+    times, slowest = [math.nan] * 2, dict[str, float]()
+    if artifact.is_timed:
+        times = attempt("latency", pair.latencies, times)
     if times[1] > _SLOW_RATIO * times[0]:
         slowest = attempt("profile", pair.slowest_operators, {})
     in_float = float_layer_reasons(artifact, kernels)
@@ -92,6 +95,7 @@ def measure(
         operators=dict(sorted(kernels.operators.items())),
         saturation_db=saturation,
         outside_xnnpack=attempt("delegation", artifact.undelegated, {}),
+        cpu_nodes=attempt("partitions", artifact.on_cpu, None),
         firmware_bytes=attempt("memory", artifact.firmware, {}),
         violations=artifact.violations(),
         kl_divergence=fidelity.kl_divergence,
@@ -207,6 +211,7 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
         )
     for name, why in result.unmeasured.items():
         yield f"The {name} could not be measured. {why}"
+    yield from fallback_warnings(result.cpu_nodes)
     yield from randomness_notes(artifact.as_qdq())
     yield from fidelity.length_notes()
     if (judgement := fidelity.judgement()).is_poor:

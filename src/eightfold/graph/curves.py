@@ -78,6 +78,10 @@ class Curve:
     def is_hard_swish(self) -> bool:
         return self.equals(_FUNCTIONS["HardSwish"](GRID))
 
+    def is_gelu(self) -> bool:
+        """Whether the function is GELU, or its tanh approximation."""
+        return bool(np.allclose(self.values, _FUNCTIONS["Gelu"](GRID), _TOLERANCE, _FLAT))
+
     def affine(self) -> tuple[Array, Array] | None:
         """The scale and the shift, if the function is `scale * x + shift`."""
         shift = self.values[_ZERO]

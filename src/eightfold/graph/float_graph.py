@@ -40,11 +40,12 @@ class Edit:
     Attributes:
         role: A `helper` stays in float, for `reason`. A `part` does some of the work of the node
             `host`, and runs in integers with it. A `mover` rearranges codes on their way to or from
-            an integer layer. A `recast` node has kept its name, with another operator. A product
+            an integer layer. A `step` is one of those that spell out the operator `host`.
+            A `recast` node has kept its name, with another operator. A product
             of `scores` or of `probabilities` is attention's, and its operands lie within ±1.
     """
 
-    role: Literal["helper", "part", "mover", "recast", "scores", "probabilities"]
+    role: Literal["helper", "part", "mover", "step", "recast", "scores", "probabilities"]
     reason: str = ""
     host: str = ""
 
@@ -64,6 +65,7 @@ class FloatGraph:
             what a layer reads and writes. A ceiling is the limit of a Clip that they cross.
         uncalibrated: The nodes for which the calibration data gave no usable range.
         long_names: For each node of a .tflite model that has a short name, its name in the file.
+        states: The source's `state_links`, which rewrites could hide. Placement fills them in.
     """
 
     model: ir.Model
@@ -76,6 +78,7 @@ class FloatGraph:
     smoothing: dict[SmoothingKey, Array] = field(default_factory=dict)
     uncalibrated: set[str] = field(default_factory=set)
     long_names: dict[str, str] = field(default_factory=dict)
+    states: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def from_onnx(cls, model: ir.Model) -> FloatGraph:

@@ -82,7 +82,7 @@ class _Completion:
 
     def pass_scales_through(self) -> None:
         """Repeat a site's scale after each data-moving operator that an integer node reads."""
-        needed: set[ir.Value] = set()
+        needed = set(self.graph.outputs if self.target.integers_only else ())
         for node in reversed(self.graph):
             if self._is_scale_passthrough(node):
                 reads = any(value in needed for value in node.outputs)
@@ -173,7 +173,7 @@ class _Completion:
             and not any(inputs),
             "the target has no integer kernel for it": not kernel,
             "its weights are not one constant matrix or kernel": operator.role is Role.WEIGHTED
-            and not (Weights.of(node) or is_product),
+            and not (Weights.of(node) or is_product or (kernel and kernel.constants)),
             "its weights are float": Weights.of(node) and not weight,
             "a product of two activations, which has no weights": is_product and not all(inputs),
             "its input is float": not inputs or not (any if fuses_branch else all)(inputs),
@@ -194,7 +194,7 @@ class _Completion:
         if operator_for(node).role is not Role.COMPUTES or not self.target.writes_codes(node):
             return
         result = self._result_site(node)
-        format = Format(16 if result and result.format.bits > 8 else 8)
+        format = result.format if result and result.format.bits == 16 else Format()
         for index, value in data_inputs(node).items():
             if (scalar := constant_of(value)) is not None and scalar.size == 1:
                 edges = ((name_of(node), index),)

@@ -71,8 +71,8 @@ OPERATORS: dict[str, Operator] = {
     **_each("HardSigmoid Sigmoid", Operator(Role.COMPUTES)),
     **_each("Clip Relu", Operator(Role.CLAMPS)),
     **_each(
-        "BatchNormalization Celu Elu Erf Gelu Mish PRelu Selu Softplus Softsign Tanh "
-        "ThresholdedRelu",
+        "BatchNormalization Celu Elu Erf Gelu com.microsoft::Gelu Mish PRelu Selu Softplus "
+        "Softsign Tanh ThresholdedRelu",
         Operator(Role.POINTWISE, why_float=_NO_INTEGER_KERNEL),
     ),
     **_float("LogSoftmax Softmax", "probabilities and masks need more than 8 bits"),
@@ -138,13 +138,13 @@ def has_plain_operands(node: ir.Node, any_constants: bool) -> bool:
     operator, operands = operator_for(node), data_inputs(node)
     constants = [c for c in map(constant_of, operands.values()) if c is not None]
     if operator.role is Role.WEIGHTED:
-        return node.op_type == "MatMul" and len(operands) == 2 and not constants
-    if len(operands) < len(node.inputs[: operator.data]):
+        return node.op_type == "MatMul" and len(operands) == 2 and (any_constants or not constants)
+    if len(operands) < len(node.inputs[: operator.data]) - (node.op_type == "Where"):
         return False
     if operator.role is Role.JOINS and not any_constants:
         return not constants
     # A scalar quantizes exactly, but no range could hold a mask's huge fill beside other values.
-    are_small = all(np.abs(c).max(initial=0) < SMALLEST_SENTINEL for c in constants)
+    are_small = all(np.abs(c).max(initial=0) < SMALLEST_SENTINEL + any_constants for c in constants)
     return are_small and (any_constants or all(c.size == 1 for c in constants))
 
 

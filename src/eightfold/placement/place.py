@@ -17,6 +17,7 @@ from eightfold.errors import ConfigError, ModelError, listing
 from eightfold.graph.editing import clamp_bounds, name_of, operand, values_by_name
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import fold, rules_allow_merge
+from eightfold.graph.states import state_links
 from eightfold.graph.weights import Weights
 from eightfold.placement.completion import complete
 from eightfold.placement.regions import Reach, Regions
@@ -82,7 +83,7 @@ class Placement:
         config, target = self.config, self.target
         # QAT cannot put quantizers inside control flow, so its subgraphs are not flattened.
         graph = source.copy() if self.reach.trains else source.flat()
-        resolver = Resolver(config, graph.scopes)
+        graph.states, resolver = state_links(source.model), Resolver(config, graph.scopes)
         resolver.check_all_rules_match(scope for chain in graph.layers for scope in chain)
         if config.float16 and "float16" not in target.float_types:
             raise ConfigError(f"The target {target.name!r} has no float16 option; 'tensorrt' does.")

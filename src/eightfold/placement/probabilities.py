@@ -108,9 +108,10 @@ def uncapped(
     if not sites:
         return
     heads = _HEADS_WITH_INTEGER_IO if has_integer_io else _HEADS
-    results, on_grid = _probability_ranges(graph, heads, target)
+    # A rule may give a few sites another width.
+    bits = mode([site.format.bits for site in sites])
+    results, on_grid = _probability_ranges(graph, heads, target, bits)
     tail = _tensors_after_last_layer(graph, heads, results)
-    bits = mode(site.format.bits for site in sites)  # A rule may give a few sites another width.
     spans = _required_logit_ranges(graph, heads, tail, largest_logit(bits))
     spans |= {value: _Span(*results[value]) for value in tail if value in results}
     values = {name_of(value): value for value in spans}
@@ -135,7 +136,7 @@ def has_uncapped_logits(plan: Plan | None) -> bool:
 
 
 def _probability_ranges(
-    graph: ir.Graph, heads: Mapping[str, _Head], target: Target
+    graph: ir.Graph, heads: Mapping[str, _Head], target: Target, bits: int
 ) -> tuple[dict[ir.Value, Range], set[ir.Value]]:
     """The ranges that final activations imply downstream, and the tensors on their fixed grid."""
     ranges: dict[ir.Value, Range] = {}
@@ -145,8 +146,7 @@ def _probability_ranges(
         known = [ranges[value] for value in inputs if value in ranges]
         if (head := heads.get(name)) and head.result:
             kernel = target.kernels.get(head.kernel)
-            grid = kernel.scale if kernel else "own"
-            ranges[node.outputs[0]] = head.result if isinstance(grid, str) else grid
+            ranges[node.outputs[0]] = (kernel and kernel.fixed_range(bits)) or head.result
             on_grid.add(node.outputs[0])
         elif known and name in _KEEPING_RANGE:
             ranges |= dict.fromkeys(node.outputs, (np.min(known).item(), np.max(known).item()))

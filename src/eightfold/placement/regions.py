@@ -107,6 +107,8 @@ class Regions:
         graph, resolver = source.graph, Resolver(config, source.scopes)
         self.source, self.graph, self.resolver = source, graph, resolver
         self.target, self.reach = target, reach.after_rewrites(source)
+        # Where no float is allowed, a state needs 16 bits, or its errors would build up.
+        self._is_wide = target.integers_only and bool(source.states)
         self.rules = {node: self._resolve_node_rule(node) for node in graph}
         self.weighted: dict[ir.Node, list[Weights]] = {}
         self.integer: set[ir.Node] = set()
@@ -153,6 +155,12 @@ class Regions:
     def _resolve_node_rule(self, node: ir.Node) -> Resolution:
         """The node's rule. One that targeted an input covers all the inputs of a rewritten node."""
         rule, role = self.resolver(name_of(node)), self.source.role_of(node)
+        if (
+            (self._is_wide or role == "step")
+            and rule.setting.activation == AUTO
+            and rule.origin is Origin.GLOBAL
+        ):
+            rule = replace(rule, setting=replace(rule.setting, activation=Auto(bits=16)))
         if role == "recast" and rule.forced:
             return replace(rule, forced=frozenset(activations(node)))
         return replace(rule, forced_only=False) if role == "part" else rule
@@ -202,7 +210,11 @@ class Regions:
 
     def _set_precision_by_rule(self, node: ir.Node) -> None:
         rule, name, inputs = self.rules[node], name_of(node), activations(node)
-        if node in self._positional and not (rule.singled_out or rule.forced):
+        if (
+            node in self._positional
+            and not self.target.fixed_sizes
+            and not (rule.singled_out or rule.forced)
+        ):
             self.reasons[name] = "it computes positions, which a longer input takes past any range"
             return
         stays_float = decodes_bins(node) and "Softmax" not in self.target.kernels
@@ -226,7 +238,13 @@ class Regions:
                 self.integer.add(node)
         elif kernel and is_allowed and has_plain_operands(node, kernel.constants):
             is_attention = operator_for(node).role is Role.WEIGHTED and self.target.attention
-            stands_alone = kernel.standalone and self._is_quantizable(node, inputs)
+            before = next(iter(inputs.values())).producer()
+            is_absorbed = (
+                before in self.integer and before and self.result_of(before) in node.outputs
+            )
+            stands_alone = (
+                kernel.standalone and self._is_quantizable(node, inputs) and not is_absorbed
+            )
             if rule.forced >= set(inputs) or is_attention or stands_alone:
                 self.integer.add(node)
         if (inputs and not is_allowed) or (weights and not rule.setting.weight):
@@ -287,7 +305,8 @@ class Regions:
         weights, kernel = Weights.of(node), self.target.kernel(node)
         upsamples_sound = node.op_type == "ConvTranspose" and weights and len(weights.shape) == 3
         is_free = kernel is not None and kernel.output == "optional"
-        return node.op_type == "MatMul" or bool(upsamples_sound and is_free)
+        is_product = node.op_type == "MatMul" and not self.target.integers_only
+        return is_product or bool(upsamples_sound and is_free)
 
     def _may_join_integer_region(self, node: ir.Node, made: set[ir.Value]) -> bool:
         role = operator_for(node).role

@@ -44,8 +44,7 @@ def known_range(
             return clamp_bounds(last)
         if {reader.op_type for reader in result.consumers()} == {"Sigmoid"}:
             return -largest_logit(bits), largest_logit(bits)
-    scale = target.kernels[maker.op_type].scale
-    return None if isinstance(scale, str) else scale
+    return target.kernels[maker.op_type].fixed_range(bits)
 
 
 class _Annotation(NamedTuple):
@@ -55,6 +54,10 @@ class _Annotation(NamedTuple):
     layer: str
     rule: str = "global"
     origin: Origin = Origin.GLOBAL
+
+
+def _bits(annotation: _Annotation) -> int:
+    return annotation.quanter.bits
 
 
 class _Placer:
@@ -71,7 +74,7 @@ class _Placer:
         graph = self.regions.graph
         for node in reversed(graph):
             self._annotate_input_quanters(node)
-        has_integer_io = self.config.integer_io or self.target.integers_only
+        has_integer_io = self.config.integer_io or self.target.integer_ends
         if has_integer_io:
             for value in _io_to_quantize(graph.inputs):
                 self._add_output_site(value, name_of(value))
@@ -162,6 +165,11 @@ class _Placer:
         if default is None or isinstance(default, Dynamic):
             default = AUTO
         annotation = self._highest_bits_annotation(value) or _Annotation(default, layer)
+        # An input has no maker, and may have only readers that pass its codes on unannotated.
+        around = [maker or value.producer()] if value.producer() else value.consumers()
+        own = max(filter(None, map(self._own_annotation, around)), key=_bits, default=annotation)
+        if (_bits(own) > 8) != (_bits(annotation) > 8):
+            annotation = own  # Readers of another width requantize it.
         self.arrives_as[value] = annotation.quanter
         if annotation.origin is Origin.GLOBAL:
             annotation = annotation._replace(layer=layer)
@@ -171,6 +179,15 @@ class _Placer:
             fixed = FixedRange(*known, bits=auto.bits, symmetric=auto.symmetric)
             annotation = annotation._replace(quanter=fixed)
         self.outputs[value] = self._site("output", value, annotation)
+
+    def _own_annotation(self, node: ir.Node | None) -> _Annotation | None:
+        """What a node's rule asks for, if its kernel writes codes as wide as those it reads."""
+        rule = self.regions.rules[node] if node and self.target.takes_16_bits else None
+        if node is None or rule is None or rule.setting.activation is None:
+            return None
+        read = (self.annotations.get((node, index)) for index in activations(node))
+        bits = max((x.quanter.bits for x in read if x), default=rule.setting.activation.bits)
+        return _Annotation(Auto(bits=bits), name_of(node), rule.rule, rule.origin)
 
     def _site(self, kind: Literal["input", "output"], value: ir.Value, asked: _Annotation) -> Site:
         quanter, layer, rule, origin = asked
@@ -237,6 +254,12 @@ def grouped(sites: list[Site], regions: Regions) -> list[Site]:
         if results := inputs and sites_on(list(_reshaped_tensors(node.outputs[0], regions))):
             finest = max(results, key=lambda site: site.format.bits).format
             groups.join([s.name for s in results + sites_on(inputs) if s.format == finest])
+    # An app feeds a state's codes straight back, so both ends need one scale.
+    if regions.resolver.config.integer_io or regions.target.integer_ends:
+        for name, at in regions.source.states.items():
+            ends = [x for x in (*by_tensor.get(name, ()), *sites_on([regions.graph.outputs[at]]))]
+            ends = [x for x in ends if x.kind == "output"]
+            groups.join([x.name for x in ends if x.format == ends[0].format])
     return [replace(site, group=groups.find(site.name)) for site in sites]
 
 

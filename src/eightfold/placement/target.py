@@ -23,22 +23,29 @@ class Kernel:
     Attributes:
         output: Whether its result needs a quantizer of its own, which all its consumers read.
             With `none`, Q/DQ goes on inputs only, and the runtime fuses what lies between.
-        scale: Its result has its `own` scale, that of its `input`, or a fixed range.
+        scale: Its result has its `own` scale, that of its `input`, or a fixed range, which may
+            depend on the number of bits.
         fuses_branch: Whether one input may come unquantized from the layer that it is fused into.
         takes: Whether it covers a node's settings.
         bits: The widths of the activations that it computes on. Narrower codes fit as well.
+            With several, its result has the width of its inputs.
         standalone: Whether it runs in integers wherever the rules allow, as a layer with weights
             does, and not only between integer neighbours.
         constants: Whether an operand may be a constant of any shape, and not only a scalar.
     """
 
     output: Literal["required", "optional", "none"]
-    scale: Literal["own", "input"] | Range = "own"
+    scale: Literal["own", "input"] | Range | Callable[[int], Range] = "own"
     fuses_branch: bool = False
     takes: Callable[[ir.Node], object] = lambda node: True
     bits: tuple[int, ...] = (8,)
     standalone: bool = False
     constants: bool = False
+
+    def fixed_range(self, bits: int) -> Range | None:
+        if isinstance(self.scale, str):
+            return None
+        return self.scale(max(bits, 8)) if callable(self.scale) else self.scale
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,9 @@ class Target:
         dynamic_recurrence: Whether recurrent layers run on dynamic-range products.
         channels_last: Whether it can make a model's inputs and outputs NHWC.
         thresholded_logits: Whether its apps compare a detector's raw logits with a threshold.
-        integers_only: Whether nothing may be float, not even the model's inputs and outputs.
+        integers_only: Whether every operator is to run in integers, so that float is no remedy.
+        integer_ends: Whether the model's inputs and outputs are always integers too.
+        fixed_sizes: Whether its files have fixed shapes, with a batch of one if the model has none.
         costs: What its kernels cost. Unless they are fitted, every layer runs in integers that can.
     """
 
@@ -92,18 +101,27 @@ class Target:
     channels_last: bool = False
     thresholded_logits: bool = False
     integers_only: bool = False
+    integer_ends: bool = False
+    fixed_sizes: bool = False
     costs: CostModel = BY_PRODUCTS
 
     @property
     def takes_dynamic(self) -> bool:
         return any(format.dynamic for format in self.activations)
 
+    @property
+    def takes_16_bits(self) -> bool:
+        """Whether it has integer kernels for 16-bit activations."""
+        return any(16 in kernel.bits for kernel in self.kernels.values())
+
     def kernel(self, node: ir.Node) -> Kernel | None:
         kernel = self.kernels.get(operator_of(node))
         if kernel is None or not kernel.takes(node):
             return None
         # With some settings, an operator that usually moves data computes new values.
-        return None if kernel.scale == "input" and makes_new_values(node) else kernel
+        if kernel.scale == "input" and makes_new_values(node):
+            return replace(kernel, scale="own") if kernel.standalone else None
+        return kernel
 
     def writes_codes(self, node: ir.Node) -> bool:
         """Whether the node's kernel can end in a quantizer of its own."""
@@ -133,7 +151,8 @@ class Target:
         return self.blocks and has_form and is_even
 
     def activation_format(self, quanter: QuanterFactory, rule: str) -> Format:
-        usual, dynamic = self.activations[0], isinstance(quanter, Dynamic)
+        usual = next((x for x in self.activations if x.bits >= quanter.bits), self.activations[0])
+        dynamic = isinstance(quanter, Dynamic)
         by_token = isinstance(quanter, PerToken)
         refusals = {
             "activations have one scale a tensor": quanter.per_channel

@@ -51,6 +51,13 @@ def _rewrite_as_affine(rewriter: Rewriter, curve: Curve) -> None:
     make_affine(rewriter, curve.nodes[-1], curve.source, *affine)
 
 
+def _rewrite_as_gelu(rewriter: Rewriter, curve: Curve) -> None:
+    """Write ONNX Runtime's own Gelu, since the standard one would need opset 20."""
+    recast(host := curve.nodes[-1], "Gelu", [curve.source])
+    host.domain = "com.microsoft"
+    rewriter.graph.opset_imports[host.domain] = 1
+
+
 def _remove_identity(rewriter: Rewriter, curve: Curve) -> None:
     rewriter.mark_folded(curve.nodes, curve.nodes[0].predecessors()[0])
     curve.result.replace_all_uses_with(curve.source)
@@ -99,6 +106,7 @@ class Form:
 # Files store these forms' names, so never rename them. The first form that fits is taken.
 FORMS = {
     "hard_swish": Form(_is_decomposed_hard_swish, _hard_swish, "HardSigmoid", helps_in_float=True),
+    "gelu": Form(lambda x: len(x.nodes) > 1 and x.is_gelu(), _rewrite_as_gelu, "Gelu"),
     "leaky": Form(_is_leaky_relu, _rewrite_as_leaky_relu, "LeakyRelu"),
     "prelu": Form(_is_prelu, _rewrite_prelu_with_relu, "BatchNormalization"),
     "nothing": Form(_is_removable_identity, _remove_identity, "Mul", helps_in_float=True),

@@ -27,7 +27,15 @@ from eightfold.placement.operators import NORMALIZATIONS
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze")
 _RECTIFIERS = ("LeakyRelu", "MaxPool", "Relu")
-_HOMOGENEOUS = (*_RECTIFIERS, *_RESHAPES, "AveragePool", "GlobalAveragePool", "Identity", "Resize")
+_HOMOGENEOUS = (
+    *_RECTIFIERS,
+    *_RESHAPES,
+    "AveragePool",
+    "GlobalAveragePool",
+    "Identity",
+    "PRelu",
+    "Resize",
+)
 GATES = {"HardSigmoid": (0.2, 0.5), "HardSwish": (1 / 6, 0.5), "Sigmoid": (1.0, 0.0)}
 """The gates that can undo smoothing in their own affine, with their default slope and offset."""
 

@@ -23,6 +23,7 @@ from eightfold.evaluate.remedies import (
     FLOAT_ACTIVATIONS,
     IN_INTEGERS,
     SMOOTHING,
+    WIDE,
     Remedy,
 )
 from eightfold.evaluate.verdicts import LOSSY_DB, SAME_FUNCTION_DB
@@ -131,12 +132,14 @@ class Repair:
     def fix(self, start: Checked) -> Checked:
         if not (repairs(self._config) and start.measured.is_poor):
             return start
-        return self._search.run(start, [self._fix_layers, self._drop_passes, self._last_resort])
+        return self._search.run(
+            start, [self._fix_layers, self._widen_all, self._drop_passes, self._last_resort]
+        )
 
     def _fix_layers(self) -> Proposals:
         """Each round ranks the layers, and takes the first remedy that helps, with float last."""
         trains = self._pipeline.reach.trains
-        remedies = [x for x in IN_INTEGERS if not (trains and x is DYNAMIC_RANGE)]
+        remedies = [x for x in IN_INTEGERS if not (trains and x in (DYNAMIC_RANGE, WIDE))]
         for _ in range(_MOST_ROUNDS):
             before = self._search.best
             sensitive = self._sensitive_layers(before)
@@ -163,6 +166,19 @@ class Repair:
         least = (self._search.best.measured.sqnr or 0) + _WORTH_FLOAT_WEIGHTS_DB
         self._tried -= {(FLOAT, finding.name) for finding in layers}
         yield from self._propose_remedies(base, dict.fromkeys(layers, FLOAT), least)
+
+    def _widen_all(self) -> Proposals:
+        """Where float is forbidden, propose 16 bits throughout, without the repairs so far."""
+        best, forbids_float = self._search.best, not self._is_remedy_allowed(FLOAT)
+        is_allowed = self._target.takes_16_bits and self._is_remedy_allowed(WIDE)
+        if (
+            best.measured.is_poor
+            and forbids_float
+            and is_allowed
+            and not self._pipeline.reach.trains
+        ):
+            config, change = self._config.replace(**WIDE.quanters), f"Every layer: {WIDE.action}."
+            yield _noise_cut(replace(best, changes=()), config, [change], share=1)
 
     def _drop_passes(self) -> Proposals:
         """Propose plain min-max, since noise spread over many layers may come from the passes."""

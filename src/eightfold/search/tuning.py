@@ -11,12 +11,12 @@ from eightfold.backends.base import Artifact
 from eightfold.data import Batch
 from eightfold.errors import listing
 from eightfold.evaluate.findings import Finding, main_sources, with_rules
-from eightfold.evaluate.remedies import IN_INTEGERS
+from eightfold.evaluate.remedies import IN_INTEGERS, WIDE
 from eightfold.evaluate.scoring import Budget, Evaluator, Limits, Scores
 from eightfold.pipeline import Pipeline
 from eightfold.placement.probabilities import has_uncapped_logits
 from eightfold.quant_config import QuantConfig
-from eightfold.quanters import MSE, Auto, Percentile
+from eightfold.quanters import AUTO, MSE, Auto, Percentile
 from eightfold.recipe import THOROUGH, recipe_of
 from eightfold.search.costs import Costs
 from eightfold.search.loop import Attempt, Proposal, Search, rank_layers
@@ -144,9 +144,14 @@ class Tuning:
         )
 
     def _leave_in_float(self) -> Proposals:
-        """Bisect for the fewest top-ranked layers that meet the budget, then thin those out."""
+        """Bisect for the fewest top-ranked layers that meet the budget, then thin those out.
+
+        Where float is forbidden, all layers get 16 bits instead.
+        """
         base, objective = self._search.best, self._objective
         if base.artifact.backend.target.integers_only:
+            if self._first.config.activation == AUTO:
+                yield self._if_better(self._first.config.replace(**WIDE.quanters), WIDE.action)
             return
         harmful = objective.costs.by_harm_for_cost(
             x for x in self._search.ranking(base) if x.score > 0

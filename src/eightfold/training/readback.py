@@ -55,7 +55,7 @@ def read_back(
 
     `source` is the trained model without its quantizers, and not yet folded. `weights` is by node.
     """
-    graph, target = source.copy(), backend_named(config.target).target
+    graph, target = source.copy(), backend_named(config.target).target_for(config)
     _fake_quantize_weights(graph, weights)
     _fold_between_sites(graph, [each.site for each in activations], decided.pinned)
     replay(graph, _bias_shifts(graph, weights))

@@ -97,12 +97,15 @@ def test_float_activations_keep_integer_weights():
 
 
 @pytest.mark.parametrize(
-    ("target", "more", "cause"),
-    [("litert", ", clip = 1.0", "clips"), ("litert-micro", "", "microcontrollers")],
+    ("target", "cause"),
+    [
+        ("litert", r"the layer 'all' \(LSTM\): .*clips"),
+        ("litert-micro", "'all' cannot be: .*a clip"),
+    ],
 )
-def test_what_cannot_run_is_named(target, more, cause):
-    model, feeds = layer("LSTM", more, sizes="4, 1")
-    with pytest.raises(ef.ModelError, match=f"the layer 'all' \\(LSTM\\): .*{cause}"):
+def test_what_cannot_run_is_named(target, cause):
+    model, feeds = layer("LSTM", ", clip = 1.0", sizes="4, 1")
+    with pytest.raises(ef.ModelError, match=cause):
         ef.quantize(model, ef.Feeds([feeds(4, 1)]), target=target)
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from eightfold.algorithms.all_integer import refuse_rolled_recurrence
 from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Format
 from eightfold.backends.base import Artifact, Backend
@@ -17,10 +19,10 @@ from eightfold.backends.litert.lowering import lower
 from eightfold.backends.litert.lowering.kernels import MICRO_KERNELS
 from eightfold.backends.litert.model import Model
 from eightfold.backends.litert.schema import schema
-from eightfold.data import InputSpec
+from eightfold.config.settings import Settings
 from eightfold.errors import ModelError, listing
 from eightfold.graph.control_flow import nested
-from eightfold.graph.editing import is_padded
+from eightfold.graph.editing import constant_of, is_padded
 from eightfold.graph.folding import is_depthwise_affine
 from eightfold.graph.input_uses import dims_of
 from eightfold.graph.qdq.emit import emit
@@ -40,6 +42,7 @@ from eightfold.placement.costs import BY_PRODUCTS
 from eightfold.placement.operators import is_pooling
 from eightfold.placement.target import Kernel, Target, kernels_for
 from eightfold.plan import Plan
+from eightfold.quanters.base import Range
 
 _ENCODING = Encoding(
     steps=(quantize_activations, gates_as_adds, store_weights, normalize_by_conv),
@@ -58,11 +61,20 @@ class LiteRtBackend(Backend):
     def writes_arrays(self) -> bool:
         return self.artifact is MicroArtifact
 
+    def target_for(self, config: Settings) -> Target:
+        """XNNPACK has no int16 kernels to stay within, so a 16-bit file is all integers."""
+        if config.activation is None or config.activation.bits <= 8:
+            return self.target
+        kernels = _with_16_bits(_MICRO_KERNELS)
+        return replace(self.target, kernels=kernels, attention=True, integers_only=True)
+
     def check_installed(self) -> None:
         schema()
 
     def admit(self, draft: Draft) -> None:
         """Refuse a model that LiteRT cannot run, by lowering the float graph before calibration."""
+        if self.target.integers_only:
+            refuse_rolled_recurrence(draft)
         lite = lower(nested(draft.graph.model), micro=self.target.integers_only)
         if self.target.integers_only:
             floats = (x for x in draft.plan.layers if x.status in ("float", "partial"))
@@ -73,13 +85,6 @@ class LiteRtBackend(Backend):
                         each.name, f"it needs {each.kind}, which has no int8 kernel"
                     )
             _check_micro_support(lite, obstacles)
-
-    def inputs_for(self, inputs: Sequence[InputSpec]) -> list[InputSpec]:
-        is_fixed = self.target.integers_only
-        return [
-            replace(x, shape=(x.shape[0] or 1, *x.shape[1:])) if is_fixed and x.shape else x
-            for x in inputs
-        ]
 
     def join(self, signatures: Sequence[Artifact]) -> list[Artifact]:
         files = [each for each in signatures if isinstance(each, LiteRtArtifact)]
@@ -161,32 +166,49 @@ def _has_no_adjacent_mean(mean: ir.Node) -> bool:
     return all(x.op_type != "ReduceMean" for x in (*mean.predecessors(), *mean.successors()))
 
 
-def _int8_range_of_qparams(scale: float, zero_point: int) -> tuple[float, float]:
-    low, high = (np.array([-128, 127]) - zero_point) * scale
-    return float(low), float(high)
+def _unit_range(low: int, bits: int) -> Range:
+    """The range of a sigmoid or a tanh that gives the scale which their kernels need."""
+    if bits > 8:
+        return low * (1 - 2.0**-15), 1 - 2.0**-15
+    return low, 1 - (1 - low) / 256
+
+
+def _is_square_or_inverse_root(power: ir.Node) -> bool:
+    exponent = constant_of(power.inputs[1])
+    return exponent is not None and exponent.size == 1 and exponent.item() in (2, -0.5)
+
+
+def _with_16_bits(kernels: dict[str, Kernel]) -> dict[str, Kernel]:
+    return {name: replace(kernel, bits=(8, 16)) for name, kernel in kernels.items()}
 
 
 _TARGET = Target(
     "litert",
-    kernels={
-        **kernels_for(
-            "Add Concat Conv ConvTranspose Gemm GlobalAveragePool HardSwish LeakyRelu Mul",
-            Kernel("required"),
-        ),
-        **kernels_for(
-            "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice SpaceToDepth Split "
-            "Squeeze Tile Transpose Unsqueeze",
-            Kernel("required", scale="input"),
-        ),
-        "MatMul": Kernel("optional"),
-        "ReduceMean": Kernel("required", takes=is_pooling),
-        "HardSigmoid": Kernel("required", scale=(0, 1)),
-        "Sigmoid": Kernel("required", scale=_int8_range_of_qparams(1 / 256, -128)),
-        "Tanh": Kernel("required", scale=_int8_range_of_qparams(1 / 128, 0)),
-        "AveragePool": Kernel("required", takes=_has_uniform_divisor),
-        "BatchNormalization": Kernel("required", takes=is_depthwise_affine),
-    },
-    activations=(Format(signed=True), Format(signed=True, dynamic=True)),
+    kernels=_with_16_bits(
+        {
+            **kernels_for(
+                "Add Concat Conv ConvTranspose Gemm GlobalAveragePool HardSwish LeakyRelu Mul",
+                Kernel("required"),
+            ),
+            **kernels_for(
+                "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice SpaceToDepth Split "
+                "Squeeze Tile Transpose Unsqueeze",
+                Kernel("required", scale="input"),
+            ),
+            "MatMul": Kernel("optional"),
+            "ReduceMean": Kernel("required", takes=is_pooling),
+            "HardSigmoid": Kernel("required", scale=(0, 1)),
+            "Sigmoid": Kernel("required", scale=partial(_unit_range, 0)),
+            "Tanh": Kernel("required", scale=partial(_unit_range, -1)),
+            "AveragePool": Kernel("required", takes=_has_uniform_divisor),
+            "BatchNormalization": Kernel("required", takes=is_depthwise_affine),
+        }
+    ),
+    activations=(
+        Format(signed=True),
+        Format(16, signed=True, symmetric=True),
+        Format(signed=True, dynamic=True),
+    ),
     weights=Format(signed=True, symmetric=True, narrow=True),
     integer_bias=True,
     asymmetric_weights=False,
@@ -209,6 +231,7 @@ _MICRO_KERNELS = {
     "ReduceMean": replace(_ON_ITS_OWN, takes=_has_no_adjacent_mean),
     "BatchNormalization": replace(_ON_ITS_OWN, takes=is_depthwise_affine),
     "MatMul": Kernel("required"),
+    "Pow": replace(_ON_ITS_OWN, takes=_is_square_or_inverse_root),
     "Softmax": replace(_TARGET.kernels["Sigmoid"], standalone=True),
 }
 
@@ -217,13 +240,15 @@ LITERT_MICRO = LiteRtBackend(
     replace(
         _TARGET,
         name="litert-micro",
-        kernels=_MICRO_KERNELS,
-        activations=_TARGET.activations[:1],
+        kernels=_with_16_bits(_MICRO_KERNELS),
+        activations=_TARGET.activations[:2],
         attention=True,
         dynamic_transformers=False,
         dynamic_recurrence=False,
         thresholded_logits=False,
         integers_only=True,
+        integer_ends=True,
+        fixed_sizes=True,
         costs=BY_PRODUCTS,
     ),
     TRANSFORMER_SPEEDUPS,

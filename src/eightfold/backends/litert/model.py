@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eightfold.arithmetic import Array
+from eightfold.arithmetic import Array, Format
 from eightfold.backends.litert.archive import PackedFiles
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -32,17 +32,26 @@ Shape = tuple[int | None, ...]
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """Scales and zero points, per tensor or along `axis`: `real = (code - zero_point) * scale`."""
+    """Scales and zero points, per tensor or along `axis`: `real = (code - zero_point) * scale`.
+
+    `bits` is 16 for int16 codes, and otherwise 8.
+    """
 
     scale: Array
     zero_point: Array
     axis: int = 0
+    bits: int = 8
 
     @classmethod
-    def of(cls, scale: Any, zero_point: Any = 0, axis: int = 0) -> Quantization:
+    def of(cls, scale: Any, zero_point: Any = 0, axis: int = 0, bits: int = 8) -> Quantization:
         scale = np.asarray(scale, np.float32).ravel()
         zero_point = np.broadcast_to(np.ravel(zero_point), scale.shape).astype(np.int64)
-        return cls(scale, zero_point, axis if scale.size > 1 else 0)
+        return cls(scale, zero_point, axis if scale.size > 1 else 0, bits)
+
+    @property
+    def format(self) -> Format:
+        """That of an activation's codes: int8, or symmetric int16."""
+        return Format(self.bits, signed=True, symmetric=self.bits > 8)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantization) and self._key() == other._key()
@@ -50,8 +59,8 @@ class Quantization:
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _key(self) -> tuple[bytes, bytes, int]:
-        return self.scale.tobytes(), self.zero_point.tobytes(), self.axis
+    def _key(self) -> tuple[bytes, bytes, int, int]:
+        return self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.bits
 
     def dequantize(self, codes: Array) -> Array:
         shape = [-1 if axis == self.axis else 1 for axis in range(codes.ndim)]

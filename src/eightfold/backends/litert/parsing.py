@@ -277,7 +277,8 @@ class _Parser:
             tensor.first_shape = tuple(sizes) if None in tensor.shape else ()
         self._check(math.prod(sizes) < 2**31, f"the tensor {name!r} has the shape {sizes}")
         if coding and coding.ScaleLength() and dtype.kind in "iu":
-            tensor.quantization = self._read_quantization(coding, name, sizes)
+            found = self._read_quantization(coding, name, sizes)
+            tensor.quantization = replace(found, bits=16 if dtype == np.int16 else 8)
         return tensor
 
     def _densified(self, tensor: Tensor, stored: Array, table: Any, sizes: list[int]) -> Array:

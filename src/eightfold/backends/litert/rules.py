@@ -21,11 +21,18 @@ FIXED_OUTPUTS = {
     "SOFTMAX": Quantization.of(1 / 256, -128),
     "TANH": Quantization.of(1 / 128, 0),
 }
+_FIXED_WIDE_OUTPUT = Quantization.of(2.0**-15, bits=16)
 LARGEST_RATIO = 256
 MOST_JOINED = 10  # The inputs of a CONCATENATION in tflite-micro.
 # The smallest ratio of input scales to output scale that XNNPACK takes.
 _SMALLEST_RATIOS = {"ADD": 2.0**-10, "SUB": 2.0**-10, "MUL": 2.0**-16}
 _JOINING = ("CONCATENATION", "MAXIMUM", "MINIMUM")
+
+
+def fixed_output(kind: str, bits: int) -> Quantization | None:
+    """The only quantization that an operator's result can have, if it has one."""
+    fixed = FIXED_OUTPUTS.get(kind)
+    return _FIXED_WIDE_OUTPUT if fixed and bits > 8 else fixed
 
 
 def ratios(kind: str, inputs: Sequence[Quantization], output: Quantization) -> Array:
@@ -60,7 +67,7 @@ def violations(model: Model, micro: bool = False) -> tuple[str, ...]:
 
 
 def _codes(tensor: Tensor | None) -> Quantization | None:
-    return tensor.quantization if tensor and tensor.dtype == np.int8 else None
+    return tensor.quantization if tensor and tensor.dtype in (np.int8, np.int16) else None
 
 
 def _scale_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, object]]:
@@ -73,10 +80,10 @@ def _scale_rules(operator: Operator, micro: bool) -> Iterator[tuple[str, object]
         return
     if kind in (*MOVERS, *INTERPOLATING, *_JOINING) or (micro and kind == "RELU6"):
         yield f"{kind} must keep its input's scale and zero point", {*inputs} != {output}
-    if fixed := FIXED_OUTPUTS.get(kind):
+    if fixed := fixed_output(kind, output.bits):
         wanted = f"the scale 1/{1 / fixed.scale[0]:.0f} and the zero point {fixed.zero_point[0]}"
         yield f"{kind}'s output must have {wanted}", output != fixed
-    if kind in _SMALLEST_RATIOS and len(inputs) == 2:
+    if kind in _SMALLEST_RATIOS and len(inputs) == 2 and output.bits == 8:
         is_too_large = ratios(kind, inputs, output).max() >= LARGEST_RATIO
         limits = f"1/{1 / _SMALLEST_RATIOS[kind]:.0f} and {LARGEST_RATIO}"
         yield (
@@ -97,6 +104,7 @@ def _layer_rules(operator: Operator) -> Iterator[tuple[str, object]]:
     yield "Weight scales must lie along the output channels", is_wrong_axis
     if x and x.dtype == np.int16:
         yield "A 16-bit layer's bias must be int64", bias and bias.dtype != np.int64
+        return
     if is_wrong_axis or (source := _codes(x)) is None:
         return
     output = operator.outputs[0].quantization

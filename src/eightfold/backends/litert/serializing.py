@@ -32,6 +32,22 @@ _V2_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION
     RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPACE_TO_DEPTH SPLIT_V
     STRIDED_SLICE SUB SUM TANH TRANSPOSE""".split()
 
+# The version of each operator that first took int16.
+_FOR_INT16 = {
+    **dict.fromkeys(("GELU", "LEAKY_RELU", "QUANTIZE", "SPACE_TO_DEPTH"), 2),
+    **dict.fromkeys(
+        "AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEQUANTIZE LOGISTIC MAX_POOL_2D MEAN PAD PADV2".split(),
+        3,
+    ),
+    **dict.fromkeys("REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SOFTMAX TANH".split(), 3),
+    **dict.fromkeys(
+        "CONV_2D GATHER MAXIMUM MINIMUM MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE".split(),
+        4,
+    ),
+    **dict.fromkeys(("ADD", "DEPTHWISE_CONV_2D", "STRIDED_SLICE", "SUB", "TRANSPOSE"), 5),
+    "FULLY_CONNECTED": 7,
+}
+
 
 def serialize(*models: Model, is_bare: bool = False) -> bytes:
     """Write a .tflite file with one signature per model, and the first model's envelope.
@@ -210,7 +226,8 @@ def _version(operator: Operator) -> int:
     if x is None:
         return 1
     is_int8, has_codes = x.dtype == np.int8, w is not None and w.dtype == np.int8
-    is_dynamic, is_packed = has_codes and not is_int8, w is not None and w.is_packed
+    is_wide = x.dtype == np.int16
+    is_dynamic, is_packed = has_codes and not (is_int8 or is_wide), w is not None and w.is_packed
     by_channel = any(t and t.quantization and t.quantization.scale.size > 1 for t in (x, w))
     is_dilated = max(options.get(f"dilation{axis}Factor", 1) for axis in "HW") > 1
     is_centred = options.get("halfPixelCenters") or options.get("alignCorners")
@@ -238,4 +255,5 @@ def _version(operator: Operator) -> int:
         "SLICE": {5: len(x.shape) > 4},
     }
     used = [version for version, applies in features.get(kind, {}).items() if applies]
+    used += [_FOR_INT16.get(kind, 1)] * is_wide
     return max([2 if is_int8 and kind in _V2_FOR_INT8 else 1, *used])

@@ -20,7 +20,7 @@ _STATISTICS = ("running_mean", "running_var", "weight", "bias", "training", "mom
 _SPATIAL = ("1d", "2d", "3d")
 _POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool")
 _UNARY = "clamp clip gelu hardsigmoid hardswish hardtanh leaky_relu mean relu relu6 sigmoid silu "
-_UNARY += "prelu softmax tanh interpolate pixel_shuffle"
+_UNARY += "prelu softmax tanh interpolate pixel_shuffle group_norm layer_norm rms_norm"
 
 _BY_NAME = {
     **{f"conv{rank}": _LAYER for rank in _SPATIAL},

@@ -18,7 +18,7 @@ from eightfold.graph.editing import (
     swap_with_reader,
 )
 from eightfold.graph.precision import retype
-from eightfold.graph.qdq.reader import IntegerIO, QParams, quantized_kind, stored_source
+from eightfold.graph.qdq.reader import IntegerIO, QdqNode, QParams, quantized_kind, stored_source
 from eightfold.graph.qdq.tiles import untile_attention
 from eightfold.graph.simplify import require_opset
 from eightfold.graph.weights import BIAS, channel_axis
@@ -52,11 +52,13 @@ def canonical(quantized: ir.Model, reference: ir.Graph) -> ir.Model:
             _fold_transposed_codes(node, editor)
         if node.op_type == "Mul":
             _restore_dequantize(node)
+        if node.op_type == "Mul" and is_eightfold_file:
+            _restore_table(node, editor)
         if node.name in products and node.op_type == "Gemm" and is_eightfold_file:
             _restore_matmul(node)
         if node.name in norms and node.op_type == "Conv" and is_eightfold_file:
             _restore_batch_norm(node, norms[node.name], editor)
-        if node.name in gates and node.op_type in ("Add", "Mul"):
+        if node.name in gates and node.op_type in ("Add", "Mul", "Relu"):
             _restore_hard_activation(node, gates[node.name])
         if node.op_type in _DYNAMIC:
             _dynamic_layer_to_qdq(node, editor)
@@ -138,6 +140,27 @@ def _restore_dequantize(mul: ir.Node) -> None:
         mul.replace_input_with(1, scale)
 
 
+def _restore_table(mul: ir.Node, editor: Editor) -> None:
+    """Take the Q/DQ pairs out of an NPU's embedding, which multiplies codes by their scales."""
+
+    def before_pairs(value: ir.Value) -> ir.Value:
+        while (node := value.producer()) and node.op_type.endswith("uantizeLinear"):
+            value = operand(node)
+        return value
+
+    rows, scales = (before_pairs(operand(mul, index)) for index in (0, 1))
+    gather, result = rows.producer(), mul.outputs[0]
+    if not (gather and mul.name == f"{gather.name}/rows" and QdqNode.feeding(gather.inputs[0])):
+        return
+    for lookup in filter(None, (gather, scales.producer())):
+        lookup.replace_input_with(0, before_pairs(operand(lookup)))
+    floats = editor.add("Cast", [rows], f"{gather.name}/cast", to=ir.DataType.FLOAT)
+    mul.replace_input_with(0, floats)
+    mul.replace_input_with(1, scales)
+    for dequantize in result.consumers()[0].successors():
+        editor.reroute(dequantize.outputs[0], result, list(dequantize.outputs[0].uses()))
+
+
 def _restore_lstm(node: ir.Node, editor: Editor) -> None:
     """Turn a DynamicQuantizeLSTM into an LSTM with DQ weights. Its activation error is lost."""
     for index in (1, 2):
@@ -165,6 +188,8 @@ def _restore_matmul(gemm: ir.Node) -> None:
 
 def _restore_hard_activation(node: ir.Node, original: ir.Node) -> None:
     """Turn an integer Add or Mul back into the HardSigmoid or HardSwish that it was written for."""
+    if node.op_type == "Relu":  # The Add is one node earlier.
+        node.replace_input_with(0, operand(node.predecessors()[0]))
     decoder = operand(node).producer()
     encoder = decoder and operand(decoder).producer()
     while encoder and encoder.op_type == "Clip":

@@ -164,7 +164,9 @@ def _quantize_output(writer: Writer, site: Site) -> None:
             clamp.replace_input_with(0, _add_qdq_pair(writer, operand(clamp), site))
     readers = list(value.uses())
     writer.reroute(value, _add_qdq_pair(writer, value, site), readers)
-    if (pad := value.producer()) and pad.op_type == "Pad" and writer.status(pad) == "integer":
+    pad = value.producer()
+    is_pad = pad and pad.op_type == "Pad" and writer.status(pad) == "integer"
+    if pad and is_pad and not writer.sources[name_of(pad)]:
         _move_pad_after_quantize(pad)
 
 
@@ -206,21 +208,32 @@ def _write_hard_sigmoid_as_add(writer: Writer, node: ir.Node, source: Site) -> N
     slope = node.attributes.get_float("alpha", slope)
     offset = node.attributes.get_float("beta", offset)
     result = writer.plan.output_site(node.outputs[0].name)
-    fits = is_swish or (result and _is_clamp_redundant(result, (0, 1)))
+    # Signed 16-bit codes are symmetric, so their Q does not clip at zero, and a Relu must.
+    format = source.format if source.format.bits == 16 else Format()
+    bounds = (-np.inf if format.signed else 0, 1)
+    fits = is_swish or (result and _is_clamp_redundant(result, bounds))
     if quantize is None or not fits or slope <= 0 or offset <= 0:
         return
-    zero = store("zero", np.uint8(0))
+    # The offset's scale must be within 256 times the gate's.
+    code = 1 if format.bits == 8 else 1 << 14
+    zero, one = store("zero", format.storage.type(0)), store("one", format.storage.type(code))
     sloped = store(f"{name}/slope", source.qparams[0] * np.float32(slope))
     terms = [
         writer.add("DequantizeLinear", inputs, f"{name}/dq")
         for inputs in (
             [operand(quantize), sloped, operand(quantize, 2)],
-            [store("one", np.uint8(1)), store("offset", np.float32(offset)), zero],
+            [one, store("offset", np.float32(offset / code)), zero],
         )
     ]
+    last = "Add"
+    if format.signed:
+        last, terms = "Relu", [writer.add("Add", terms, f"{name}/sum")]
     if is_swish:
-        unit = store("unit", np.float32(1 / 255))
-        gate = writer.add("Add", terms, f"{name}/gate")
+        unit = store("unit", np.float32(1 / format.highest))
+        gate = writer.add(last, terms, f"{name}/gate")
         codes = writer.add("QuantizeLinear", [gate, unit, zero], f"{name}/gate/q")
-        terms = [x, writer.add("DequantizeLinear", [codes, unit, zero], f"{name}/gate/dq")]
-    recast(node, "Mul" if is_swish else "Add", terms)
+        last, terms = (
+            "Mul",
+            [x, writer.add("DequantizeLinear", [codes, unit, zero], f"{name}/gate/dq")],
+        )
+    recast(node, last, terms)

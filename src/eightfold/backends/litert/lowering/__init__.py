@@ -14,7 +14,7 @@ from eightfold.backends.litert.lowering.builder import FLOAT, LOWERINGS, Builder
 from eightfold.backends.litert.lowering.elementwise import cast, inner_type
 from eightfold.backends.litert.lowering.gelu import join_gelus
 from eightfold.backends.litert.lowering.kernels import choose_kernels
-from eightfold.backends.litert.lowering.micro import within_limits
+from eightfold.backends.litert.lowering.micro import within_limits, without_wide_shuffles
 from eightfold.backends.litert.lowering.sizes import folded
 from eightfold.backends.litert.metadata import CHANNELS_LAST
 from eightfold.backends.litert.model import Model, Quantization
@@ -58,9 +58,9 @@ def lower(
             view = _lower_graph_input(b, value, is_nhwc, micro)
             model.inputs[b.layer] = view.tensor
             if codes := ends.inputs.get(b.layer):
-                shift = 128 * (codes.dtype == np.uint8)
-                view.tensor.dtype = np.dtype(np.int8)
-                view.tensor.quantization = Quantization.of(codes.scale, codes.zero_point - shift)
+                shift, bits = 128 * (codes.dtype == np.uint8), 8 * np.dtype(codes.dtype).itemsize
+                found = Quantization.of(codes.scale, codes.zero_point - shift, bits=bits)
+                view.tensor.dtype, view.tensor.quantization = found.format.storage, found
             views[value] = view if codes else cast(b, view, inner_type(_type_of(value)))
         for node in graph:
             b.layer, location = name_of(node), f"the layer {node.name!r} ({operator_of(node)})"
@@ -88,7 +88,7 @@ def lower(
         ) from None
     if any(nhwc_io.values()):
         model.metadata[CHANNELS_LAST] = json.dumps(nhwc_io).encode()
-    model = choose_kernels(model, micro, pinned)
+    model = without_wide_shuffles(choose_kernels(model, micro, pinned))
     return _assign_tensor_names(within_limits(model) if micro else model)
 
 

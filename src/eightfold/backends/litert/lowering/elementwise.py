@@ -187,6 +187,8 @@ def _power(b: Builder, node: ir.Node, x: View, exponent: View) -> View:
     power = exponent.array.item() if is_number and x.dtype == FLOAT else None
     if power == 3:
         return apply(b, "MUL", b.emit("SQUARE", [x]), x)
+    if power == 2 and (b.micro or x.tensor.quantization):  # SQUARE has no integer kernel.
+        return apply(b, "MUL", x, x)
     if power in _POWERS:
         return b.emit(_POWERS[power], [x])
     return apply(b, "POW", x, cast(b, exponent, x.dtype))
@@ -210,25 +212,31 @@ def _cast(b: Builder, node: ir.Node, x: View, like: View | None = None) -> View:
 
 
 def quantization_of(qdq: QdqNode) -> Quantization:
-    """A Q or DQ node's scale and zero point for LiteRT's int8. uint8 shifts down by 128."""
+    """A Q or DQ node's scale and zero point for LiteRT. uint8 shifts down by 128."""
     scale, zero_point, kind = qdq.scale, qdq.zero_point, qdq.code_type
     if scale is None or zero_point is None or qdq.block_size:
         raise Unsupported("its scales are computed, or are for blocks of weights")
-    if kind and kind.name not in ("INT4", "INT8", "UINT8", "INT32"):
-        raise Unsupported(f"its codes are {kind.name.lower()}, where LiteRT's kernels take int8")
+    is_wide = kind is ir.DataType.INT16 and not zero_point.any()
+    if kind and not is_wide and kind.name not in ("INT4", "INT8", "UINT8", "INT32"):
+        raise Unsupported(
+            f"its codes are {kind.name.lower()}, where LiteRT takes int8 or symmetric int16"
+        )
     shift = 128 * (kind is ir.DataType.UINT8)
-    return Quantization.of(scale, zero_point.astype(np.int64) - shift, qdq.axis)
+    return Quantization.of(
+        scale, zero_point.astype(np.int64) - shift, qdq.axis, 16 if is_wide else 8
+    )
 
 
 def quantized(b: Builder, x: View, quantization: Quantization) -> View:
+    format = quantization.format
     if x.is_constant:
         shape = [-1 if axis == quantization.axis else 1 for axis in range(x.rank)]
         scale, zero = quantization.scale.reshape(shape), quantization.zero_point.reshape(shape)
-        codes = (np.rint(x.array / scale) + zero).clip(-128, 127)
-        return b.constant(codes.astype(np.int8), quantization)
+        codes = (np.rint(x.array / scale) + zero).clip(format.lowest, format.highest)
+        return b.constant(codes.astype(format.storage), quantization)
     if quantization.scale.size > 1:
         raise Unsupported("LiteRT's activations have one scale")
-    result = b.emit("QUANTIZE", [x], dtype=np.int8)
+    result = b.emit("QUANTIZE", [x], dtype=format.storage)
     result.tensor.quantization = quantization
     return result
 
@@ -261,7 +269,7 @@ def _dequantize(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
     if x.is_constant and not x.tensor.quantization:
         codes = (x.array ^ 128).view(np.int8) if x.dtype == np.uint8 else x.array
         axis = wanted.axis % max(x.rank, 1)
-        result = b.constant(codes, Quantization.of(wanted.scale, wanted.zero_point, axis))
+        result = b.constant(codes, replace(wanted, axis=axis))
         result.tensor.name = x.tensor.name
         return result
     if x.dtype != FLOAT:  # Raw codes, such as embedding rows, are dequantized by arithmetic.
@@ -276,5 +284,6 @@ def _dequantize(b: Builder, node: ir.Node, x: View, *_: View | None) -> View:
     if x.is_constant or own.scale == wanted.scale:
         return x
     # A tensor has only one scale, so a DQ at another scale than its Q becomes an exact MUL.
-    ratio = b.constant(np.int8(1), Quantization.of(wanted.scale / own.scale))
+    one = np.ones((), own.format.storage)
+    ratio = b.constant(one, Quantization.of(wanted.scale / own.scale, bits=own.bits))
     return quantized(b, apply(b, "MUL", x, ratio), replace(own, scale=wanted.scale))

@@ -28,17 +28,18 @@ from eightfold.backends.litert.model import (
 INT8 = np.dtype(np.int8)
 _ARITHMETIC = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul}
 _COMPUTING = (*_ARITHMETIC, "BATCH_MATMUL", "LEAKY_RELU", "MEAN")
+_WHEN_WIDE = ("GELU", "RSQRT")  # In int8, XNNPACK's float kernels are faster.
 _OUTSIDE_XNNPACK = ("ELU", "HARD_SWISH")
 _LIMITING = ("MAXIMUM", "MINIMUM", *fusion.CLAMPS)
 MICRO_KERNELS = {
     *(*LAYERS, *_COMPUTING, *_LIMITING, *rules.FIXED_OUTPUTS, *rules.INTERPOLATING),
     *(rules.MOVERS - {"TILE"}),
     *("ARG_MAX", "ARG_MIN", "CAST", "CONCATENATION", "DEQUANTIZE", "QUANTIZE", *_OUTSIDE_XNNPACK),
+    "RSQRT",
 } - {"RELU_N1_TO_1"}
 """The operators that can be brought into integers for a microcontroller."""
 _REQUANTIZABLE = (1 / 256, 128)  # The ratios of scales that XNNPACK's QUANTIZE takes.
 _FEWEST_TO_KEEP = 1024  # Fewer constants than this cost less as floats than with a DEQUANTIZE.
-_CODES = arithmetic.Format(signed=True)
 
 
 def choose_kernels(model: Model, micro: bool, pinned: Collection[str]) -> Model:
@@ -54,6 +55,8 @@ class _Chooser:
         self._readers, self._chosen = fusion.readers_in(model), list[Operator]()
         self._converted: dict[tuple[Tensor, Quantization | None], Tensor] = {}
         self._layer = ""
+        # Whether the current operator takes any integer kernel, and not only one of XNNPACK's.
+        self._insists = micro
 
     def run(self) -> Model:
         same: dict[Tensor | None, Tensor] = {}
@@ -97,14 +100,16 @@ class _Chooser:
         if own == wanted:
             return x
         if (x, wanted) not in self._converted:
-            name, dtype = (f"{x.name}/codes", INT8) if wanted else (f"{x.name}/float", FLOAT)
+            name = f"{x.name}/codes" if wanted else f"{x.name}/float"
+            dtype = wanted.format.storage if wanted else FLOAT
             result, source = Tensor(name, dtype, x.shape, None, wanted), x
             if x.data is not None and (wanted or x.dtype != INT8 or x.data.size < _FEWEST_TO_KEEP):
                 real = own.dequantize(x.data) if own else x.data
                 result.data = _codes_of(real, wanted) if wanted else real
             else:
                 low, high = _REQUANTIZABLE
-                if own and wanted and not (self._micro or low <= own.scale / wanted.scale <= high):
+                is_delegated = own and wanted and own.bits == wanted.bits == 8 and not self._micro
+                if own and wanted and is_delegated and not low <= own.scale / wanted.scale <= high:
                     source = self._convert(x, None)
                 self._add("QUANTIZE" if wanted else "DEQUANTIZE", [source], result)
             self._converted[x, wanted] = result
@@ -123,11 +128,11 @@ class _Chooser:
         return found.pop() if len(found) == 1 else None
 
     def _is_redundant_clamp(self, clamp: Operator, x: Tensor) -> bool:
-        """Whether the operator is a clamp that the int8 range before or after it implies."""
+        """Whether the operator is a clamp that the range before or after it implies."""
         if (bounds := _bounds(clamp)) is None:
             return False
         around = (x.quantization, self._sink(clamp.outputs[0]))
-        return any(q and list(_codes_of(np.array(bounds), q)) == [-128, 127] for q in around)
+        return any(q and list(_codes_of(np.array(bounds), q)) == _ends_of(q) for q in around)
 
     def _use_float_kernel(self, each: Operator) -> None:
         is_dynamic = each.options.pop(DYNAMIC_RANGE, False)
@@ -149,13 +154,22 @@ class _Chooser:
     def _try_integer_kernel(self, each: Operator) -> bool:
         kind, result = each.kind, each.outputs[0]
         sink = self._sink(result)
+        read = [x.quantization for x in each.inputs if x and x.quantization and x.data is None]
+        bits = max((x.bits for x in read), default=8)
+        self._insists = self._micro or bits > 8
+        if sink and sink.bits != bits:  # A kernel writes codes as wide as those that it reads.
+            sink = _covering(sink.dequantize(np.array(_ends_of(sink))).tolist(), bits)
         if kind in LAYERS and kind != "BATCH_MATMUL":
             output = sink if sink and _try_quantize_layer(each, sink) else None
         elif kind == "CONCATENATION":
             output = self._quantize_concat(each, sink)
         elif kind == "AVERAGE_POOL_2D":
             output = self._averaged(each, sink)
-        elif kind in _COMPUTING or (self._micro and kind in _OUTSIDE_XNNPACK):
+        elif (
+            kind in _COMPUTING
+            or (self._insists and kind in _OUTSIDE_XNNPACK)
+            or (bits > 8 and kind in _WHEN_WIDE)
+        ):
             output = self._computed(each, sink)
         elif (x := each.inputs[0]) and (own := x.quantization) and own.scale.size == 1:
             if kind.startswith("ARG_"):
@@ -164,32 +178,32 @@ class _Chooser:
         else:
             output = None
         if output:
-            result.dtype, result.quantization = INT8, output
+            result.dtype, result.quantization = output.format.storage, output
         return output is not None
 
     def _quantize_unary_op(
         self, each: Operator, own: Quantization, sink: Quantization | None
     ) -> Quantization | None:
-        if fixed := rules.FIXED_OUTPUTS.get(each.kind):
+        if fixed := rules.fixed_output(each.kind, own.bits):
             # A fixed output scale must be no coarser than the next. XNNPACK has no int8 SOFTMAX.
             is_free = sink and sink.scale >= fixed.scale and each.kind != "SOFTMAX"
-            return fixed if self._micro or is_free else None
+            return fixed if self._insists or is_free else None
         if each.kind in rules.INTERPOLATING:
-            return own if self._micro else None
+            return own if self._insists else None
         if each.kind not in rules.MOVERS and not _bounds(each):
             return None
         fill = each.input(2) if each.kind == "PADV2" else None
         numbers = np.ravel(fill.data if fill and fill.data is not None else _bounds(each) or 0)
         numbers = numbers[abs(numbers) < np.finfo(FLOAT).max]  # Huge limits never clip a value.
         is_exact = np.allclose(own.dequantize(_codes_of(numbers, own)), numbers, rtol=1e-6, atol=0)
-        if not (is_exact or sink == own or self._micro):
+        if not (is_exact or sink == own or self._insists):
             return None
         each.inputs[1:] = [
             self._convert(x, own) if x and x.dtype == FLOAT else x for x in each.inputs[1:]
         ]
         if fill and (code := each.inputs[2]) and code.data == own.zero_point:
             each.kind, each.inputs = "PAD", each.inputs[:2]  # XNNPACK has PAD, but not PADV2.
-        if each.kind in fusion.CLAMPS and not self._micro:  # XNNPACK has only fused clamps.
+        if each.kind in fusion.CLAMPS and not self._insists:  # XNNPACK has only fused clamps.
             each.kind, each.options = "ADD", {"fusedActivationFunction": each.kind}
             zero = Tensor(f"{each.name}/zero", FLOAT, (), np.zeros((), FLOAT))
             each.inputs.append(self._convert(zero, own))
@@ -203,7 +217,7 @@ class _Chooser:
         x, result = pool.inputs[0], pool.outputs[0]
         if not (x and (own := x.quantization) and x.shape[-1]):
             return None
-        if not self._micro:
+        if not self._insists:
             is_even = pool.options["padding"] == "VALID"
             return _pool_to_depthwise_conv(pool, sink) if sink and is_even else None
         reader = self._readers[result][0]
@@ -219,7 +233,7 @@ class _Chooser:
         # the pair is more exact than the pooling only on a much finer grid.
         if own.scale < 2 * sink.scale:
             return own
-        diluted = Tensor(f"{pool.name}/diluted", INT8, result.shape, None, sink)
+        diluted = Tensor(f"{pool.name}/diluted", sink.format.storage, result.shape, None, sink)
         self._chosen.append(Operator(pool.kind, [x], [diluted], pool.options, pool.name))
         _pool_to_depthwise_conv(self._chosen[-1], sink)
         pool.kind, pool.options = "MUL", {fusion.ACTIVATION: pool.options[fusion.ACTIVATION]}
@@ -232,31 +246,36 @@ class _Chooser:
         if None in codes or not codes:
             return None
         output = sink or (codes.pop() if len({x.quantization for x in parts}) == 1 else None)
-        if output is None and self._micro:
-            output = _covering([end for x in parts for end in _range_of(x)])
+        if output is None and self._insists:
+            bits = max(x.bits for x in codes if x)
+            output = _covering([end for x in parts for end in _range_of(x)], bits)
         if output:
             each.inputs = [self._convert(x, output) for x in parts]
         return output
 
+    def _in_width(self, x: Tensor, bits: int) -> Tensor:
+        """A constant or a quantized operand, in codes of that width."""
+        own = x.quantization
+        is_ready = own.bits == bits if own else x.data is None
+        return x if is_ready else self._convert(x, _covering(_range_of(x), bits))
+
     def _computed(self, each: Operator, sink: Quantization | None) -> Quantization | None:
         operands = [x for x in each.inputs[: 1 if each.kind == "MEAN" else 2] if x]
-        if self._micro and any(x.quantization for x in operands):
-            operands = [
-                x if x.data is None or x.quantization else self._convert(x, _covering(_range_of(x)))
-                for x in operands
-            ]
-            sink = sink or _infer_output_qparams(each, operands)
+        bits = max((x.quantization.bits for x in operands if x.quantization), default=0)
+        if self._insists and bits:
+            operands = [self._in_width(x, bits) for x in operands]
+            sink = sink or _infer_output_qparams(each, operands, bits)
         codes = [
             x.quantization for x in operands if x.quantization and x.quantization.scale.size == 1
         ]
         if sink is None or len(codes) < len(operands):
             return None
         ratio = rules.ratios(each.kind, codes, sink).max()
-        if self._micro and each.kind == "MEAN":
+        if self._insists and each.kind == "MEAN":
             # The MEAN kernel scales the sum, so its limit is on the scale ratio over the count.
             count = averages.count_of(each)
             return sink if ratio / count < rules.LARGEST_RATIO else codes[0]
-        is_small = self._micro and ratio < rules.LARGEST_RATIO
+        is_small = self._insists and ratio < rules.LARGEST_RATIO
         if not (is_small or rules.fits_xnnpack(each.kind, codes, sink)):
             return None
         each.inputs[: len(operands)] = operands
@@ -265,8 +284,12 @@ class _Chooser:
 
 def _codes_of(real: arithmetic.Array, codes: Quantization) -> arithmetic.Array:
     with np.errstate(over="ignore"):
-        steps = arithmetic.quantize(real, codes.scale[0], codes.zero_point[0], _CODES)
-    return np.asarray(steps, INT8)
+        steps = arithmetic.quantize(real, codes.scale[0], codes.zero_point[0], codes.format)
+    return np.asarray(steps, codes.format.storage)
+
+
+def _ends_of(codes: Quantization) -> list[int]:
+    return [codes.format.lowest, codes.format.highest]
 
 
 def _bounds(each: Operator) -> tuple[float, float] | None:
@@ -285,22 +308,24 @@ def _bounds(each: Operator) -> tuple[float, float] | None:
 
 
 def _range_of(x: Tensor) -> list[float]:
-    values = np.array([-128, 127], INT8) if x.data is None else x.data
+    values = np.array(_ends_of(x.quantization)) if x.quantization and x.data is None else x.data
+    assert values is not None
     real = x.quantization.dequantize(values) if x.quantization else values
     return [float(real.min()), float(real.max())]
 
 
-def _covering(values: list[float]) -> Quantization:
-    return Quantization.of(*arithmetic.qparams(min(values), max(values), _CODES))
+def _covering(values: list[float], bits: int) -> Quantization:
+    format = Quantization.of(1, bits=bits).format
+    return Quantization.of(*arithmetic.qparams(min(values), max(values), format), bits=bits)
 
 
-def _infer_output_qparams(each: Operator, operands: list[Tensor]) -> Quantization | None:
+def _infer_output_qparams(each: Operator, operands: list[Tensor], bits: int) -> Quantization | None:
     """A quantization that covers all that the operator can give, from its operands' ranges."""
     if each.kind not in _ARITHMETIC:
-        return None if each.kind == "BATCH_MATMUL" else _covering(_range_of(operands[0]))
+        return None if each.kind == "BATCH_MATMUL" else _covering(_range_of(operands[0]), bits)
     ends = itertools.starmap(_ARITHMETIC[each.kind], itertools.product(*map(_range_of, operands)))
     bounds = fusion.CLAMPS.get(each.options["fusedActivationFunction"], (-np.inf, np.inf))
-    return _covering(np.clip(list(ends), *bounds).tolist())
+    return _covering(np.clip(list(ends), *bounds).tolist(), bits)
 
 
 def _weight_channel_axis(layer: Operator) -> int:
@@ -317,7 +342,7 @@ def _symmetric_weight_qparams(layer: Operator) -> Quantization | None:
 
 
 def _try_quantize_layer(layer: Operator, output: Quantization) -> bool:
-    """Give a layer its int32 bias, if it can run from codes to `output`."""
+    """Give a layer its integer bias, if it can run from codes to `output`."""
     (x, weights, bias), at = map(layer.input, LAYERS[layer.kind]), LAYERS[layer.kind][2]
     source, rounded = x and x.quantization, _symmetric_weight_qparams(layer)
     if not (source and rounded and weights) or (bias and bias.data is None):
@@ -326,7 +351,8 @@ def _try_quantize_layer(layer: Operator, output: Quantization) -> bool:
     if bias and bias.data is not None:
         step = bias.quantization.scale.astype(float) if bias.quantization else 1
         sums = np.rint(bias.data * step / scale.astype(float))
-    if not (abs(sums) < 2**31).all():
+    wide = np.dtype(np.int64 if source.bits > 8 else np.int32)
+    if not (abs(sums) < 2.0 ** (8 * wide.itemsize - 1)).all():
         return False
     # Past this scale ratio, any nonzero sum saturates, so capping the scale changes nothing.
     largest = (rules.LARGEST_RATIO - 0.5) * output.scale / source.scale
@@ -334,7 +360,7 @@ def _try_quantize_layer(layer: Operator, output: Quantization) -> bool:
     layer.inputs[1] = replace(weights, quantization=rounded)
     if bias:
         codes = Quantization.of(source.scale * rounded.scale)
-        layer.inputs[at] = Tensor(bias.name, INT32, bias.shape, sums.astype(INT32), codes)
+        layer.inputs[at] = Tensor(bias.name, wide, bias.shape, sums.astype(wide), codes)
     return True
 
 

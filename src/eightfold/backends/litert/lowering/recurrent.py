@@ -103,7 +103,6 @@ def _recurrent(
     steps, batch, _ = x.sizes
     functions = list(setting(node, "activations", _USUAL_FUNCTIONS[node.op_type] * directions))
     obstacles = {
-        "microcontrollers have no dynamic-range layers, which it needs": b.micro,
         "it has a length for each sequence, as a Keras mask or a packed sequence gives": (
             lengths and not (lengths.is_constant and (lengths.array == steps).all())
         ),
