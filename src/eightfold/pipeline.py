@@ -14,10 +14,11 @@ from eightfold.backends.base import Artifact
 from eightfold.calibration.collect import Calibration, Collected, Watchlist, collect
 from eightfold.config.resolution import Resolver
 from eightfold.config.settings import Settings
-from eightfold.errors import ConfigError, DataError, EightfoldWarning, ModelError
+from eightfold.errors import ConfigError, DataError, EightfoldWarning, ModelError, listing
 from eightfold.graph.control_flow import has_inner_weights
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.shapes import Shapes, planar_convolutions
+from eightfold.graph.storage import CARRIED
 from eightfold.passes import Draft, Pass, carry_out, run_passes
 from eightfold.placement.costs import Estimate, Work, faster_in_float
 from eightfold.placement.place import EVERYWHERE, FixedSites, NothingToQuantizeError, Placement
@@ -113,6 +114,13 @@ class Pipeline:
 
     def _place(self, config: Settings) -> Draft:
         backend = backend_named(config.target)
+        if (
+            carried := self.source.model.meta.get(CARRIED)
+        ) and not backend.carries_custom_operators(config):
+            raise ConfigError(
+                f"The model has the custom operators {listing(carried)}, which only the target "
+                "'litert' carries through, with neither integer_io nor channels_last."
+            )
         placement = Placement(config, self.adapt_target(backend.target_for(config)), self.reach)
         graph = placement.folded(self.source)
         float_work = self._work_to_beat(graph, placement)

@@ -75,6 +75,10 @@ class Backend(ABC):
         """The capabilities that this config's file can use."""
         return self.target
 
+    def carries_custom_operators(self, config: Settings) -> bool:
+        """Whether its file can keep, in float, the custom operators of a source in its format."""
+        return False
+
     def check_installed(self) -> None:  # noqa: B027
         """Raise early if the optional dependency that `write` needs is not installed."""
 

@@ -83,7 +83,7 @@ Target = Annotated[
     str | None,
     Option(
         metavar="RUNTIME",
-        help="onnxruntime, onnxruntime-avx2, openvino, tensorrt, litert or litert-micro.",
+        help="onnxruntime, onnxruntime-avx2, openvino, tensorrt, qnn, litert or litert-micro.",
     ),
 ]
 Effort = Annotated[

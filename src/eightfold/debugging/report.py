@@ -11,7 +11,6 @@ import jinja2
 import numpy as np
 
 from eightfold import __version__
-from eightfold.backends.base import cpu_saturates
 from eightfold.config import toml
 from eightfold.errors import listing, printable
 from eightfold.evaluate import verdicts
@@ -106,7 +105,8 @@ def _kernel_loss_notes(session: DebugSession, statistics: LayerStatistics) -> It
         own = {x: seen.own.measured for x, seen in statistics.layers.items() if x.weights}
         known = {layer: sqnr for layer, sqnr in own.items() if sqnr is not None}
         worst = sorted(known, key=known.__getitem__)[:3]
-        hint = " This CPU has no VNNI, so products can saturate 16 bits." if cpu_saturates() else ""
+        saturates = session.artifact.may_saturate()
+        hint = " This CPU has no VNNI, so products can saturate 16 bits." if saturates else ""
         yield (
             f"The runtime's kernels lose {loss:.1f} dB against the file's own arithmetic.{hint} "
             "The ranking counts rounding only, but each layer's own SQNR counts this too: it is "

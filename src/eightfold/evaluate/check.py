@@ -12,7 +12,7 @@ from eightfold.evaluate.checker import CannotRunError, Checker, Measured
 from eightfold.evaluate.generation import Generation
 from eightfold.evaluate.verdicts import Verdict, worst_of
 from eightfold.graph.editing import name_of
-from eightfold.graph.storage import weight_bytes
+from eightfold.graph.storage import CARRIED, weight_bytes
 from eightfold.graph.weights import Weights
 from eightfold.placement.operators import OPERATORS, Role
 
@@ -81,6 +81,12 @@ def checked(
         warnings.append(artifact.caveat)
     elif not artifact.is_timed:
         warnings += fallback_warnings(on_cpu)
+    if carried := checker.source.meta.get(CARRIED):
+        warnings.append(
+            f"The custom operators {listing(carried)}, and all that follows them, stay as they are "
+            "and were not run. The check and `predict` end at their inputs, so score the file in "
+            "your app."
+        )
     warnings += [*size_warnings(artifact, checker.source), *checker.notes]
     shown = evidence.trial or evidence.shipped
     held_out = evidence.trial is not None

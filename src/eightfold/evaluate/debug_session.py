@@ -18,7 +18,7 @@ from eightfold.evaluate.layer_statistics import CustomMetrics, LayerStatistics
 from eightfold.evaluate.prediction import Predict, predictor, shared_inputs
 from eightfold.evaluate.reference_model import reference_model
 from eightfold.evaluate.sensitivity import measure_sensitivity
-from eightfold.evaluate.verdicts import EXACT_DB
+from eightfold.evaluate.verdicts import EXACT_DB, SAME_FUNCTION_DB
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.randomness import randomness_notes, repeatable
 from eightfold.graph.session import UNFUSED, Run, Session
@@ -99,6 +99,29 @@ class DebugSession:
     def _float_predictor(self) -> Predict:
         return predictor(self.float_model, Session(self._float, lean=True))
 
+    def _reference_fidelity(self, row: Batch) -> Fidelity:
+        fidelity, reference = (
+            Fidelity.of(self.float_model),
+            reference_model(self.layer_map).finish(),
+        )
+        actual = predictor(reference, Session(reference, lean=True))(row)
+        fidelity.add(self._float_predictor()(row), actual, None)
+        return fidelity
+
+    def _try_as_equalized(self, row: Batch) -> bool:
+        """Whether scales between layers explain the file's weights. A wrong scale does not cancel."""
+        layers = self.layer_map.layers
+        before, weights = [x.constants for x in layers], [x.weights for x in layers if x.weights]
+        seen = (WeightStatistics.of(each) for each in weights)
+        if not any(each and each.rmse_over_scale > _PLAIN_ROUNDING for each in seen):
+            return False
+        self.layer_map.assume_equalized()
+        if self._reference_fidelity(row).sqnr > SAME_FUNCTION_DB:
+            return True
+        for layer, constants in zip(layers, before, strict=True):
+            layer.constants = constants
+        return False
+
     def _check_reference(self, row: Batch, uses_float_weights: bool) -> None:
         plan = self.layer_map.plan
         is_trained = plan is not None and plan.is_trained
@@ -106,13 +129,12 @@ class DebugSession:
             weights = (WeightStatistics.of(x.weights) for x in self.layer_map.layers if x.weights)
             if any(seen and seen.rmse_over_scale > _PLAIN_ROUNDING for seen in weights):
                 self.layer_map.forget_weights()
-        fidelity = Fidelity.of(self.float_model)
-        expected = self._float_predictor()(row)
-        reference = reference_model(self.layer_map).finish()
-        fidelity.add(expected, predictor(reference, Session(reference, lean=True))(row), None)
+        fidelity, is_explained = self._reference_fidelity(row), False
         self.reference_is_exact = fidelity.sqnr > EXACT_DB
+        if plan is None and not self.reference_is_exact:
+            is_explained = self._try_as_equalized(row)
         is_empty = not (fidelity.is_comparable or fidelity.length_notes())
-        if not (self.reference_is_exact or is_empty):
+        if not (self.reference_is_exact or is_empty or is_explained):
             why = (
                 "Training has moved its weights" if is_trained else "Check that it is the right one"
             )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from eightfold.backends.base import Artifact
 from eightfold.errors import ModelError
 from eightfold.evaluate.ends import Ends
-from eightfold.evaluate.pairing import PairedConstant, Pairing, replayed
+from eightfold.evaluate.pairing import PairedConstant, Pairing, replayed, scaled_like
 from eightfold.graph.editing import (
     Names,
     clamp_bounds,
@@ -109,6 +109,17 @@ class LayerMap:
         """Treat the file's constants as exact, for when the float model has different weights."""
         for layer in self.layers:
             layer.constants = [replace(constant, exact=None) for constant in layer.constants]
+
+    def assume_equalized(self) -> None:
+        """Scale the channels of the float weights as the file has them, and trust its biases.
+
+        A file without our record of rewrites shows its smoothing scales only in its weights.
+        """
+        for layer in self.layers:
+            layer.constants = [
+                replace(x, exact=scaled_like(x) if x is layer.weights else None)
+                for x in layer.constants
+            ]
 
     def float_name(self, node: ir.Node) -> str:
         return name_of(self._pairing.original(node) or node)

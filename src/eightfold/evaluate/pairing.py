@@ -27,6 +27,7 @@ from eightfold.rewrites.base import MISFITS, replay, rewrites_of
 # Rounding to 4 bits leaves a relative error near 0.15, and unrelated weights are 1.4 apart.
 _MAX_WEIGHT_ERROR = 0.3
 _COMPARED_VALUES = 1024
+_FITTING_ROUNDS = 8  # Of alternating least squares.
 
 
 def replayed(float_graph: FloatGraph, quantized: ir.Model) -> FloatGraph:
@@ -128,11 +129,12 @@ class Pairing:
         stored = StoredConstant.of(node.inputs[1]) if node.op_type in PRODUCTS else None
         if stored is None:
             return None
-        rounded, ranks = stored.values(), {}
+        rounded, ranks = stored.values().squeeze(), {}
         for layer in self._layers:
-            if _are_alike(layer.node, node) and sorted(layer.shape) == sorted(stored.shape):
+            sizes = sorted(size for size in layer.shape if size > 1)
+            if _are_alike(layer.node, node) and sizes == sorted(rounded.shape):
                 exact = layer.array if layer.axis == channel_axis(node) else layer.array.T
-                error = relative_error(exact, rounded)
+                error = relative_error(exact.squeeze(), rounded)
                 # Of layers with tied weights, take the namesake, or else the next that is free.
                 is_taken = layer.node in self._by_values.values()
                 if error < _MAX_WEIGHT_ERROR:
@@ -190,7 +192,9 @@ class Pairing:
 
 def _are_alike(original: ir.Node | None, node: ir.Node) -> bool:
     kinds = {original and original.op_type, node.op_type}
-    return len(kinds) == 1 or kinds == {"Gemm", "MatMul"}
+    # A microcontroller's file has its dense layers as 1x1 convolutions.
+    is_dense = node.op_type == "Conv" and set(node.attributes.get_ints("kernel_shape", ())) == {1}
+    return len(kinds) == 1 or kinds - {"Conv" if is_dense else ""} <= {"Gemm", "MatMul"}
 
 
 def relative_error(exact: Array | None, rounded: Array) -> float:
@@ -200,6 +204,18 @@ def relative_error(exact: Array | None, rounded: Array) -> float:
     stride = rounded.size // _COMPARED_VALUES | 1
     exact, rounded = (x.flat[::stride].astype(float) for x in (exact, rounded))
     return float(np.linalg.norm(rounded - exact) / (np.linalg.norm(exact) or 1))
+
+
+def scaled_like(weights: PairedConstant) -> ir.TensorProtocol | None:
+    """The float weights, times the factors along their first two axes that best fit the file's."""
+    if weights.exact is None or len(weights.exact.shape) < 2:
+        return weights.exact
+    fitted, stored = weights.exact.numpy(), weights.stored.values()
+    for axis in (0, 1) * _FITTING_ROUNDS:
+        others = tuple(at for at in range(fitted.ndim) if at != axis)
+        energy = np.square(fitted).sum(others, keepdims=True)
+        fitted = fitted * (fitted * stored).sum(others, keepdims=True) / np.maximum(energy, 1e-30)
+    return ir.tensor(fitted)
 
 
 def _differ(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:

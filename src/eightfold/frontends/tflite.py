@@ -11,14 +11,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from eightfold.backends.litert.custom import head_of, is_custom
+from eightfold.backends.litert.dynamic_range import with_float_weights
 from eightfold.backends.litert.interpreter import LiteRtSession, survive
 from eightfold.backends.litert.lifting import LITERT_FILE, lift
 from eightfold.backends.litert.lifting.checking import Feeds, check_lifted
 from eightfold.backends.litert.metadata import graph_in
-from eightfold.backends.litert.model import Model
+from eightfold.backends.litert.model import FUSED_LSTM, Model
 from eightfold.backends.litert.naming import short_names, shortened
 from eightfold.backends.litert.parsing import parse, signature_keys
 from eightfold.backends.litert.schema import IDENTIFIER
+from eightfold.backends.litert.serializing import serialize
 from eightfold.config.rules import Scope
 from eightfold.data import Dataset, Source
 from eightfold.errors import EightfoldError, ModelError, listing
@@ -28,8 +31,9 @@ from eightfold.frontends.onnx import OnnxFrontend
 from eightfold.graph.editing import Names, name_of
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
+from eightfold.graph.qdq.reader import stored_plan
 from eightfold.graph.session import Run
-from eightfold.graph.storage import GIVEN_BYTES, ORIGIN, SOURCE_CONSTANTS, SOURCE_FILES
+from eightfold.graph.storage import CARRIED, GIVEN_BYTES, ORIGIN, SOURCE_CONSTANTS, SOURCE_FILES
 
 _CHECKED_CALLS = 2
 _SHORT_NAMES = "short names"  # A key of `model.meta`: what `short_names` gives for the file.
@@ -67,20 +71,31 @@ class Signature:
     @cached_property
     def lifted(self) -> ir.Model:
         """The signature as ONNX. A float one's nodes get their short names in `to_graph`."""
-        parsed, names = self.parsed, {}
+        parsed, names = head_of(self.parsed), {}
+        tail = parsed.envelope.tail
+        if tail and len(signature_keys(self.content)) > 1:
+            raise ModelError(
+                f"{self.name} has custom operators and several signatures. Convert each signature to a file of its own."
+            )
+        content = serialize(parsed) if tail else self.content
         with naming(self.path):
             if (opened := graph_in(parsed)) is None:
                 parsed = replace(parsed, metadata={})
-                opened, names = lift(parsed), short_names(parsed)
+                has_fused_lstm = any(each.kind == FUSED_LSTM for each in parsed.operators)
+                readable = with_float_weights(parsed) if has_fused_lstm else parsed
+                opened, names = lift(readable), short_names(parsed)
         if names and self.is_in_quantized_file:
             _shorten_nodes(opened.graph, names)
         operators = [replace(x, name=names.get(x.name, x.name)) for x in parsed.operators]
         parsed = replace(parsed, operators=operators)
-        survive(self.content, parsed, self.name)
+        survive(content, parsed, self.name)
         opened.meta[SOURCE_FILES], opened.meta[GIVEN_BYTES] = [self.path], len(self.content)
         if self.path:
             opened.graph.meta[ORIGIN] = str(self.path)
-        opened.meta[LITERT_FILE], opened.meta[_SHORT_NAMES] = (self.content, parsed), names
+        opened.meta[LITERT_FILE], opened.meta[_SHORT_NAMES] = (content, parsed), names
+        opened.meta[CARRIED] = (
+            sorted({x.kind for x in tail.operators if is_custom(x)}) if tail else []
+        )
         opened.meta[SOURCE_CONSTANTS] = {
             (each.name, index): tensor.data
             for each in parsed.operators
@@ -130,6 +145,11 @@ class TfliteFrontend(OnnxFrontend):
         """The float graph, in which rules match short names, the file's names and its types."""
         content, parsed = model.meta[LITERT_FILE]
         with naming(*model.meta[SOURCE_FILES]):
+            # A file whose weights alone are integers is still a model to quantize.
+            if not stored_plan(model) and (plain := with_float_weights(parsed)) is not parsed:
+                source, model, parsed = model, lift(plain), plain
+                model.meta.update(source.meta)
+                content = serialize(plain)
             graph = super().to_graph(model, data)
             check_lifted(graph.model, content, parsed, _first_sample_feeds(graph.model, data))
         names = model.meta[_SHORT_NAMES]

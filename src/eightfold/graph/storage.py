@@ -19,6 +19,8 @@ from eightfold.graph.validation import check_proto, check_structure
 WHOLE_FILE = "whole file"  # A key of `model.meta`: the model's file, if it has no external data.
 SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result must not overwrite.
 GIVEN_BYTES = "given bytes"  # A key of `model.meta`: the size of the user's original model.
+CARRIED = "carried operators"
+"""A key of `model.meta`: the custom operators that follow the model's outputs in its file."""
 SOURCE_CONSTANTS = "source constants"
 """A key of `model.meta`: the constants of the source file's own operators, by name and input."""
 ORIGIN = "origin"  # A key of `graph.meta`, which copies inherit: the path that errors name.

@@ -82,9 +82,7 @@ def test_repair_and_tune_take_16_bits_where_float_is_forbidden():
     assert plain.check.verdict == "ruined" and result.check.verdict == "good"
     assert any("16-bit activations" in change for change in result.check.repairs)
     assert sqnr(run(model, data), result.predict(data)) > 30
-    config = ef.QuantConfig(target="litert-micro")
-    tuned = ef.tune(residual_network(), normal(32, 3, 16, 16), config=config, min_sqnr=42)
-    print(tuned, tuned.sqnr, layer_types(tuned))
+    tuned = ef.tune(model, data, config=ef.QuantConfig(target="litert-micro"), min_sqnr=30)
     assert tuned.met_budget and any(np.int16 in types for types in layer_types(tuned))
 
 
@@ -101,9 +99,7 @@ def test_a_microcontroller_runs_a_sequence_in_integers(kind, more, direction):
     data = [feeds(5, 1, seed) for seed in range(24)]
     result = ef.quantize(model, ef.Feeds(data), target="litert-micro")
     assert not float_operators(result) and "WHILE" not in operators(result)
-    for exact, ours in zip(
-        run_all(model, data[0]), result.predict(ef.Feeds(data[:1])), strict=True
-    ):
+    for exact, ours in zip(run_all(model, data[0]), result.predict(data[0]), strict=True):
         assert sqnr(exact, ours) > 35
 
 

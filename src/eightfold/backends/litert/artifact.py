@@ -13,6 +13,7 @@ import onnx_ir as ir
 from eightfold.arithmetic import Array
 from eightfold.backends.base import ARRAY_SUFFIXES, Artifact, Kernels
 from eightfold.backends.litert import rules
+from eightfold.backends.litert.custom import with_tail
 from eightfold.backends.litert.envelope import with_true_metadata
 from eightfold.backends.litert.firmware import arena_bytes, write_array
 from eightfold.backends.litert.interpreter import (
@@ -37,6 +38,7 @@ class LiteRtArtifact(Artifact):
 
     `qdq` and `session` keep the source's layout, even if the file's inputs and outputs are NHWC.
     `given` holds the bytes of a file that was read, or that has other signatures too.
+    `content` is what runs here, which lacks any custom operators that `to_bytes` carries.
     """
 
     lite: Model
@@ -50,12 +52,14 @@ class LiteRtArtifact(Artifact):
         return file_of([self])
 
     def to_bytes(self) -> bytes:
-        return self.content
+        return (
+            file_of([replace(self, given=None)], True) if self.lite.envelope.tail else self.content
+        )
 
     def save(self, path: PathLike) -> None:
         self.backend.check_suffix(path)
         with atomic_write(path) as temporary:
-            temporary.write_bytes(self.content)
+            temporary.write_bytes(self.to_bytes())
 
     def with_plan(self, plan: Plan) -> Artifact:
         qdq = self.qdq.clone()
@@ -63,7 +67,7 @@ class LiteRtArtifact(Artifact):
         return replace(self, plan=plan, qdq=qdq, given=None)
 
     def size(self) -> int:
-        return len(self.content)
+        return len(self.to_bytes())
 
     def as_qdq(self) -> ir.Model:
         return self.qdq
@@ -141,13 +145,15 @@ class LiteRtArtifact(Artifact):
         return rules.violations(self.lite, self.backend.target.integers_only)
 
 
-def file_of(signatures: Sequence[LiteRtArtifact]) -> bytes:
+def file_of(signatures: Sequence[LiteRtArtifact], with_tails: bool = False) -> bytes:
     """Serialize signatures into one .tflite file. Those read from a file keep their metadata."""
     models = [
-        x.lite if x.given else replace(x.lite, metadata=x.lite.metadata | describing(x.lite, x.qdq))
+        x.lite
+        if x.given or not x.plan
+        else replace(x.lite, metadata=x.lite.metadata | describing(x.lite, x.qdq))
         for x in signatures
     ]
-    return serialize(*with_true_metadata(models))
+    return serialize(*with_true_metadata([*map(with_tail, models)] if with_tails else models))
 
 
 class MicroArtifact(LiteRtArtifact):
@@ -171,9 +177,23 @@ class MicroArtifact(LiteRtArtifact):
         return {}
 
     @cached_property
+    def content(self) -> bytes:
+        """The file, without the plan and the graph, which would take 5 to 14 kB of flash."""
+        return self.given or serialize(*with_true_metadata([self.lite]), is_bare=True)
+
+    @cached_property
     def bare(self) -> bytes:
-        """The file as it goes into flash, without metadata or packed files."""
-        return serialize(replace(self.lite, envelope=Envelope()), is_bare=True)
+        """The file as a C++ array holds it, with no metadata, packed files or inner names."""
+        ends = {*self.lite.inputs.values(), *self.lite.outputs.values()}
+        nameless = {x: x if x in ends else replace(x, name="") for x in self.lite.tensors()}
+        operators = [
+            replace(
+                x, inputs=[*map(nameless.get, x.inputs)], outputs=[nameless[y] for y in x.outputs]
+            )
+            for x in self.lite.operators
+        ]
+        lite = replace(self.lite, operators=operators, metadata={}, envelope=Envelope())
+        return serialize(lite, is_bare=True)
 
     def save(self, path: PathLike) -> None:
         if Path(path).suffix.lower() in ARRAY_SUFFIXES:

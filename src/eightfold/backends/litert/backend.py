@@ -68,6 +68,9 @@ class LiteRtBackend(Backend):
         kernels = _with_16_bits(_MICRO_KERNELS)
         return replace(self.target, kernels=kernels, attention=True, integers_only=True)
 
+    def carries_custom_operators(self, config: Settings) -> bool:
+        return not (self.target.integer_ends or config.integer_io or config.channels_last)
+
     def check_installed(self) -> None:
         schema()
 
@@ -240,7 +243,8 @@ LITERT_MICRO = LiteRtBackend(
     replace(
         _TARGET,
         name="litert-micro",
-        kernels=_with_16_bits(_MICRO_KERNELS),
+        # Spelled out, a PReLU would hold a third tensor in the arena.
+        kernels=_with_16_bits({**_MICRO_KERNELS, "PRelu": _ON_ITS_OWN}),
         activations=_TARGET.activations[:2],
         attention=True,
         dynamic_transformers=False,

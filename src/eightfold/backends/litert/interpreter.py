@@ -75,6 +75,7 @@ class LiteRtSession:
         keeps_all: bool = False,
     ) -> None:
         module, self._model = litert(), model
+        self._has_variables = any(x.is_variable for x in model.tensors())
         resolver = "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
         with runtime_errors(f"LiteRT cannot load {model.file}"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
@@ -88,6 +89,9 @@ class LiteRtSession:
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         interpreter, key = self._interpreter, self._model.signature
         with runtime_errors(f"LiteRT cannot run {self._model.file} on this data"):
+            if self._has_variables:  # A fused LSTM would go on from the last call's state.
+                interpreter.allocate_tensors()
+                interpreter.reset_all_variables()
             # The signature runner is not cached, since a live one blocks tensor allocation.
             has_key = key in interpreter.get_signature_list()
             run = interpreter.get_signature_runner(key) if has_key else self._run_without_signature

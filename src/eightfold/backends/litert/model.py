@@ -23,6 +23,12 @@ SUBGRAPH_OPTIONS = ("condSubgraphIndex", "bodySubgraphIndex")
 DYNAMIC_RANGE = "asymmetricQuantizeInputs"
 """The option of a FULLY_CONNECTED that quantizes each row of a float input as it runs."""
 
+FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+"""Its inputs 18 and 19 are its states: variables, which nothing in the graph makes."""
+
+CUSTOM_OPTIONS = "custom"
+"""The option that holds a custom operator's options, as the file's own bytes."""
+
 INT32_TYPE = 2
 """The schema's `TensorType` value for int32, for the options that name a type."""
 
@@ -82,6 +88,7 @@ class Tensor:
     quantization: Quantization | None = field(default=None, repr=False)
     is_packed: bool = False
     first_shape: tuple[int, ...] = ()
+    is_variable: bool = False
 
 
 @dataclass(eq=False)
@@ -116,6 +123,7 @@ class Envelope:
         packed: The files of the zip archive at the file's end, if it has one.
         graph_index: Where the signature's subgraph is among the file's.
         listed: The inputs and the outputs that the signature lists, in its own order.
+        tail: The operators from the custom ones on, if `custom.head_of` has cut them off.
     """
 
     description: str = "Eightfold"
@@ -124,6 +132,7 @@ class Envelope:
     graph_name: str = "main"
     graph_index: int = 0
     listed: tuple[tuple[str, ...], ...] | None = None
+    tail: Model | None = None
 
 
 @dataclass

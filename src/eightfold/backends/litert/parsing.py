@@ -15,6 +15,7 @@ from eightfold.arithmetic import Array
 from eightfold.backends.litert.archive import PackedFiles, files_in
 from eightfold.backends.litert.envelope import BAD_OFFSET, TASK_METADATA, stats_in
 from eightfold.backends.litert.model import (
+    CUSTOM_OPTIONS,
     DEFAULT_SIGNATURE,
     SUBGRAPH_OPTIONS,
     Envelope,
@@ -128,8 +129,7 @@ class _Parser:
             graphs[key],
             listed,
         )
-        if metadata:  # Eightfold's own loops hold weights that its metadata points to.
-            self._read_loops(operators, _DEEPEST_LOOP)
+        self._read_loops(operators, _DEEPEST_LOOP)
         return Model(inputs, outputs, operators, metadata, key, envelope, self._file)
 
     def _read_loops(self, operators: list[Operator], depth: int) -> None:
@@ -217,6 +217,8 @@ class _Parser:
         operator = Operator(kind, inputs, outputs, self._read_builtin_options(table), name)
         if kind == _MEDIAPIPE_TRANSPOSE_CONV:
             return self._as_transpose_conv(operator, self._vector(table, "CustomOptions"))
+        if number == schema().BuiltinOperator.CUSTOM:
+            operator.options[CUSTOM_OPTIONS] = self._vector(table, "CustomOptions").tobytes()
         return operator
 
     def _as_transpose_conv(self, custom: Operator, options: Array) -> Operator:
@@ -265,6 +267,7 @@ class _Parser:
         is_sound = len(sizes) <= _MAX_RANK and min(sizes, default=0) >= 0
         self._check(is_sound, f"the tensor {name!r} has the shape {sizes[:_MAX_RANK]}")
         tensor = Tensor(name, dtype, tuple(sizes), is_packed=kind == "INT4")
+        tensor.is_variable = table.IsVariable()
         stored = self._buffer(table.Buffer()) if table.Buffer() else np.zeros(0, np.uint8)
         if sparsity := table.Sparsity():
             tensor.data = self._densified(tensor, stored, sparsity, sizes)

@@ -10,7 +10,14 @@ import numpy as np
 
 from eightfold.arithmetic import Array
 from eightfold.backends.litert.archive import with_archive
-from eightfold.backends.litert.model import SUBGRAPH_OPTIONS, Model, Operator, Quantization, Tensor
+from eightfold.backends.litert.model import (
+    CUSTOM_OPTIONS,
+    SUBGRAPH_OPTIONS,
+    Model,
+    Operator,
+    Quantization,
+    Tensor,
+)
 from eightfold.backends.litert.schema import ENUM_OPTIONS, IDENTIFIER, OPERATOR_NAMES, schema
 from eightfold.errors import ModelError
 
@@ -25,6 +32,7 @@ _OPTIONS = {
     **dict.fromkeys(("MEAN", "SUM"), "Reducer"),
     **{f"REDUCE_{kind}": "Reducer" for kind in ("ALL", "ANY", "MAX", "MIN", "PROD")},
     "BATCH_MATMUL": "BatchMatMul",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "L2_NORMALIZATION": "L2Norm",
 }
 _V2_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEPTH_TO_SPACE
@@ -52,7 +60,7 @@ _FOR_INT16 = {
 def serialize(*models: Model, is_bare: bool = False) -> bytes:
     """Write a .tflite file with one signature per model, and the first model's envelope.
 
-    A bare file has none of Eightfold's metadata.
+    A bare file does not record the names of its operators.
     """
     import flatbuffers
 
@@ -67,10 +75,10 @@ def serialize(*models: Model, is_bare: bool = False) -> bytes:
     if buffers.size > _LARGEST_WEIGHTS:
         raise ModelError("A .tflite file holds at most 2 GB. Choose a target that writes ONNX.")
     entries = list(envelope.entries)
-    for model in [] if is_bare else models:
+    for model in models:
         names = json.dumps([each.name for each in model.operators]).encode()
         owner = f":{model.signature}" if len(models) > 1 else ""
-        ours = model.metadata | {OPERATOR_NAMES: names}
+        ours = model.metadata | ({} if is_bare else {OPERATOR_NAMES: names})
         entries += [(key + owner, zlib.compress(entry)) for key, entry in ours.items()]
     metadata = [classes.MetadataT(k, buffers.add(np.frombuffer(x, np.uint8))) for k, x in entries]
     file = classes.ModelT(
@@ -185,6 +193,7 @@ def _build_tensor_table(tensor: Tensor, buffers: _Buffers) -> Any:
         shape=list(tensor.first_shape) or [1 if size is None else size for size in tensor.shape],
         buffer=0 if data is None else buffers.add(data),
         hasRank=True,
+        isVariable=tensor.is_variable,
     )
     if None in tensor.shape:
         stored.shapeSignature = [-1 if size is None else size for size in tensor.shape]
@@ -204,6 +213,8 @@ def _build_operator_options(operator: Operator) -> dict[str, Any]:
     if not operator.options:
         return {}
     classes = schema()
+    if CUSTOM_OPTIONS in operator.options:
+        return {"customOptions": list(operator.options[CUSTOM_OPTIONS])}
     if not hasattr(classes.BuiltinOperator, operator.kind):
         from flatbuffers import flexbuffers
 

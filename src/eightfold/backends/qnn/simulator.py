@@ -1,11 +1,15 @@
 """Runs a file on the simulator of Qualcomm's NPU that `onnxruntime-qnn` has for x86 Linux."""
 
+import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import onnxruntime as ort
@@ -46,6 +50,19 @@ def add_npu(options: ort.SessionOptions) -> None:
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
 
 
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The simulator prints a notice as it starts, which would spoil a command's JSON."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 class QnnArtifact(OnnxArtifact):
     is_timed = False
 
@@ -73,7 +90,8 @@ class QnnArtifact(OnnxArtifact):
     @cached_property
     def _compiled(self) -> Session:
         """Compiling takes seconds, so the check's runs and its count of nodes share a session."""
-        return Session(self.model, add_provider=add_npu)
+        with _output_to_stderr():
+            return Session(self.model, add_provider=add_npu)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in vars(self).items() if name != "_compiled"}

@@ -150,7 +150,9 @@ def _restore_table(mul: ir.Node, editor: Editor) -> None:
 
     rows, scales = (before_pairs(operand(mul, index)) for index in (0, 1))
     gather, result = rows.producer(), mul.outputs[0]
-    if not (gather and mul.name == f"{gather.name}/rows" and QdqNode.feeding(gather.inputs[0])):
+    if not (gather and gather.op_type == "Gather" and QdqNode.feeding(gather.inputs[0])):
+        return
+    if mul.name != f"{gather.name}/rows":
         return
     for lookup in filter(None, (gather, scales.producer())):
         lookup.replace_input_with(0, before_pairs(operand(lookup)))

@@ -9,29 +9,34 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
-from eightfold.backends.litert.lifting import elementwise, indexing, layers, shapes
+from eightfold.backends.litert.lifting import elementwise, indexing, layers, recurrent, shapes
 from eightfold.backends.litert.lifting.assembly import assemble, declare_inputs
 from eightfold.backends.litert.lifting.builder import Builder, real_type
 from eightfold.backends.litert.lifting.layouts import View, held
+from eightfold.backends.litert.lifting.loops import unrolled
 from eightfold.backends.litert.lifting.operands import UnreadError, activation_of
 from eightfold.backends.litert.lifting.patterns import Merger
 from eightfold.backends.litert.lifting.sizes import Sizes
-from eightfold.backends.litert.model import Model, Operator
+from eightfold.backends.litert.model import FUSED_LSTM, Model, Operator
 from eightfold.errors import ModelError
 from eightfold.graph.weights import WEIGHT_INPUTS
 
 LITERT_FILE = "litert file"
 """A key of `model.meta`: the bytes that a model was read from, and their `Model`."""
 
-OPERATORS = {**elementwise.LIFTS, **indexing.LIFTS, **layers.LIFTS, **shapes.LIFTS}
+OPERATORS = {
+    **elementwise.LIFTS,
+    **indexing.LIFTS,
+    **layers.LIFTS,
+    **recurrent.LIFTS,
+    **shapes.LIFTS,
+}
 _LIFTS = {**OPERATORS, **elementwise.MERGED, **layers.MERGED}
 
 _FROM_SOURCE = "Pass the Keras model, SavedModel or ONNX file that it was converted from."
 _STATEFUL_OPS = "ASSIGN_VARIABLE CALL_ONCE READ_VARIABLE VAR_HANDLE"
 _REFUSALS = {
-    **dict.fromkeys(
-        ("IF", "WHILE"), f"control flow, which Eightfold does not read. {_FROM_SOURCE}"
-    ),
+    "IF": f"control flow, which Eightfold does not read. {_FROM_SOURCE}",
     **dict.fromkeys(
         _STATEFUL_OPS.split(),
         "part of a state that lasts between calls. Convert the model with its state as inputs "
@@ -39,12 +44,12 @@ _REFUSALS = {
     ),
     "NumericVerify": "a probe of TFLite's debugger. Pass the file from "
     "`get_nondebug_quantized_model`, or give this one to `eightfold.compat.tf_lite`.",
-    "TFLite_Detection_PostProcess": "a custom operator. Export the detector without its "
-    "post-processing.",
 }
 
 
 def lift(model: Model) -> ir.Model:
+    with _report_operator_errors(None):
+        model = unrolled(model)
     _check_liftable(model)
     sizes = Sizes()
     for operator in model.operators:
@@ -75,7 +80,7 @@ def _check_liftable(model: Model) -> None:
                 f"The tensor {tensor.name!r} holds {kind}, which Eightfold does not read. Convert "
                 "the part of the model that works on real numbers."
             )
-    made = {x for x in model.tensors() if x.data is not None}
+    made = {x for x in model.tensors() if x.data is not None or x.is_variable}
     feeding = [Operator("input", [], [x]) for x in model.inputs.values()]
     for operator in [*feeding, *model.operators]:
         with _report_operator_errors(operator if operator.kind in OPERATORS else None):
@@ -96,7 +101,11 @@ def _refusal(kind: str) -> str:
             f"model without SELECT_TF_OPS, or else: {_FROM_SOURCE.lower()[0]}{_FROM_SOURCE[1:]}"
         )
     is_builtin = kind.isupper() or kind.startswith("builtin ")
-    what = "not among those that Eightfold reads" if is_builtin else "a custom operator"
+    what = (
+        "not among those that Eightfold reads"
+        if is_builtin
+        else "a custom operator, with no layer before it to quantize"
+    )
     return f"{what}. {_FROM_SOURCE}"
 
 
@@ -127,14 +136,19 @@ def _lift_operator(b: Builder, operator: Operator) -> None:
         return
     views, new = [found] if isinstance(found, View) else found, b.nodes[start:]
     own = [x for x in new if x.name == f"{b.scope}/{x.op_type}"]
-    has_weights = "CONV" in operator.kind or operator.kind in ("FULLY_CONNECTED", "GATHER")
+    has_weights = "CONV" in operator.kind or operator.kind in (
+        "FULLY_CONNECTED",
+        "GATHER",
+        FUSED_LSTM,
+    )
     heads = [node for node in own if has_weights and node.op_type in WEIGHT_INPUTS]
     heads = [x for x in heads if x.op_type != "Gather" or operator.kind == "GATHER"]
     for node in (heads or [x for x in own if x is views[0].value.producer()])[:1]:
         b.name(node, b.scope)
     for tensor, view in zip(operator.outputs, views, strict=True):
         value = view.value
-        if (activation := activation_of(operator)) != "NONE":
+        # An LSTM's activation is its cell's, and not applied to its result.
+        if operator.kind != FUSED_LSTM and (activation := activation_of(operator)) != "NONE":
             value = elementwise.clamped(b, activation, value, real_type(tensor))
         if value.producer() in b.nodes[start:] and operator.kind != "QUANTIZE":
             b.name(value, tensor.name)

@@ -174,8 +174,8 @@ def real_number(x: View, constant: View) -> float:
 
 @lowers("PRelu")
 def _prelu(b: Builder, node: ir.Node, x: View, slope: View) -> View:
-    """Lower PRelu. XNNPACK has PRELU only in float, so int8 uses relu(x) + slope * min(x, 0)."""
-    if not b.micro and x.dtype == FLOAT and x.rank <= 4 and slope.is_constant:
+    """Lower PRelu. PRELU takes four axes at most, so more use relu(x) + slope * min(x, 0)."""
+    if x.dtype == FLOAT and x.rank <= 4 and slope.is_constant:
         return apply(b, "PRELU", x, slope)
     below = apply(b, "MUL", apply(b, "MINIMUM", x, 0), slope)
     return apply(b, "ADD", b.emit("RELU", [x]), below)

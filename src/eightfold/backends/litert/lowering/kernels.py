@@ -29,7 +29,7 @@ INT8 = np.dtype(np.int8)
 _ARITHMETIC = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul}
 _COMPUTING = (*_ARITHMETIC, "BATCH_MATMUL", "LEAKY_RELU", "MEAN")
 _WHEN_WIDE = ("GELU", "RSQRT")  # In int8, XNNPACK's float kernels are faster.
-_OUTSIDE_XNNPACK = ("ELU", "HARD_SWISH")
+_OUTSIDE_XNNPACK = ("ELU", "HARD_SWISH", "PRELU")
 _LIMITING = ("MAXIMUM", "MINIMUM", *fusion.CLAMPS)
 MICRO_KERNELS = {
     *(*LAYERS, *_COMPUTING, *_LIMITING, *rules.FIXED_OUTPUTS, *rules.INTERPOLATING),
