@@ -29,6 +29,8 @@ TABLES = {
     "openvino_files.openvino": {},
     "tensorflow_files.litert": {},
     "tensorflow_files.saved_model": {},
+    "edge.npu": {},
+    "edge.streaming": {},
     "keras_training.keras_steps": JAX,
     "modules.module_steps": {},
     "modules.routes": {},

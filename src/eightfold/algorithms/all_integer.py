@@ -118,13 +118,11 @@ def refuse_rolled_recurrence(draft: Draft) -> None:
         if draft.placement.reach.trains:
             why = "training has no quantizers inside it. Use `quantize`"
         elif not can_unroll(node):
-            why = (
-                "it has sequence lengths, peepholes, a clip or a rare activation. Export it without"
-            )
+            why = "it has sequence lengths, peepholes, a clip or a rare activation. Drop those"
         else:
             why = (
-                f"its sequence has no fixed length of up to {MOST_UNROLLED_STEPS} steps. Export one "
-                "step, with the state as inputs and outputs"
+                f"its sequence has no fixed length of up to {MOST_UNROLLED_STEPS} steps. Export "
+                "one step, with the state as inputs and outputs"
             )
         raise ModelError(
             f"{draft.target.name!r} runs a recurrent layer unrolled, but {node.name!r} cannot be: "
@@ -152,7 +150,7 @@ def _channel_padding(pad: ir.Node) -> Choices:
     """A rewrite for the Pad, if all that it does is to give an image more channels of zeros."""
     amounts, fill, axes = (input_of(pad, index) for index in (1, 2, 3))
     sizes, layout = constant_of(amounts), layout_of(operand(pad))
-    is_zero = fill is None or np.array_equal(np.ravel(constant_of(fill)), [0])
+    is_zero = fill is None or (is_constant(fill) and not np.asarray(constant_of(fill)).any())
     if sizes is None or layout is None or axes or not is_zero or sizes.size != 8:
         return
     before, after = sizes[1::4].tolist()

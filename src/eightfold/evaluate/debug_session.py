@@ -109,7 +109,7 @@ class DebugSession:
         return fidelity
 
     def _try_as_equalized(self, row: Batch) -> bool:
-        """Whether scales between layers explain the file's weights. A wrong scale does not cancel."""
+        """Whether equalization explains the file's weights. A wrong scale would not cancel."""
         layers = self.layer_map.layers
         before, weights = [x.constants for x in layers], [x.weights for x in layers if x.weights]
         seen = (WeightStatistics.of(each) for each in weights)

@@ -75,7 +75,8 @@ class Signature:
         tail = parsed.envelope.tail
         if tail and len(signature_keys(self.content)) > 1:
             raise ModelError(
-                f"{self.name} has custom operators and several signatures. Convert each signature to a file of its own."
+                f"{self.name} has custom operators and several signatures. Convert "
+                "each signature to a file of its own."
             )
         content = serialize(parsed) if tail else self.content
         with naming(self.path):

@@ -257,7 +257,7 @@ def grouped(sites: list[Site], regions: Regions) -> list[Site]:
     # An app feeds a state's codes straight back, so both ends need one scale.
     if regions.resolver.config.integer_io or regions.target.integer_ends:
         for name, at in regions.source.states.items():
-            ends = [x for x in (*by_tensor.get(name, ()), *sites_on([regions.graph.outputs[at]]))]
+            ends = [*by_tensor.get(name, ()), *sites_on([regions.graph.outputs[at]])]
             ends = [x for x in ends if x.kind == "output"]
             groups.join([x.name for x in ends if x.format == ends[0].format])
     return [replace(site, group=groups.find(site.name)) for site in sites]

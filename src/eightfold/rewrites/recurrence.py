@@ -95,18 +95,16 @@ class _Cell:
     def __init__(self, step: Steps, direction: int) -> None:
         node, self._step = step.host, step
         self._kind, self._constants = node.op_type, dict[str, ir.Value]()
-        self._inputs, self._recurrent, bias = (constant_of(input_of(node, i)) for i in (1, 2, 3))
-        assert self._inputs is not None and self._recurrent is not None
-        self._weights: Array = self._inputs[direction]
-        self._loop: Array = self._recurrent[direction]
+        weights, recurrent, bias = (constant_of(input_of(node, i)) for i in (1, 2, 3))
+        assert weights is not None and recurrent is not None
+        self._weights: Array = weights[direction]
+        self._loop: Array = recurrent[direction]
         rows, self._size = self._loop.shape
         self._biases = np.zeros((2, rows), "f") if bias is None else bias[direction].reshape(2, -1)
         usual = _USUAL_ACTIVATIONS[self._kind]
         given = node.attributes.get_strings("activations", usual * 2)
         self._functions = given[direction * len(usual) :]
-        self._resets_late = self._kind == "GRU" and node.attributes.get_int(
-            "linear_before_reset", 0
-        )
+        self._resets_late = bool(node.attributes.get_int("linear_before_reset"))
 
     def projected(self, x: ir.Value) -> ir.Value:
         """The inputs' share of every step's gates, with all the biases that can go there."""

@@ -73,7 +73,7 @@ class SpellNormalization(Rewrite):
 
 @dataclass(frozen=True, eq=False)
 class PadByConvolution(Rewrite):
-    """Writes a Pad that adds channels of zeros as a 1x1 convolution, so equalization can pass it."""
+    """Writes a Pad that adds channels of zeros as a 1x1 convolution, which can be equalized."""
 
     name = "pad_by_convolution"
     node: str

@@ -177,7 +177,8 @@ class Repair:
             and is_allowed
             and not self._pipeline.reach.trains
         ):
-            config, change = self._config.replace(**WIDE.quanters), f"Every layer: {WIDE.action}."
+            config = self._config.replace(activation=WIDE.quanters["activation"])
+            change = f"Every layer: {WIDE.action}."
             yield _noise_cut(replace(best, changes=()), config, [change], share=1)
 
     def _drop_passes(self) -> Proposals:

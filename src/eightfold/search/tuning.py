@@ -151,7 +151,9 @@ class Tuning:
         base, objective = self._search.best, self._objective
         if base.artifact.backend.target.integers_only:
             if self._first.config.activation == AUTO:
-                yield self._if_better(self._first.config.replace(**WIDE.quanters), WIDE.action)
+                yield self._if_better(
+                    self._first.config.replace(activation=WIDE.quanters["activation"]), WIDE.action
+                )
             return
         harmful = objective.costs.by_harm_for_cost(
             x for x in self._search.ranking(base) if x.score > 0

@@ -105,7 +105,8 @@ def test_a_microcontroller_runs_a_sequence_in_integers(kind, more, direction):
 
 def test_the_steps_of_a_long_sequence_share_their_weights():
     model = model_from(
-        "g (float[20, 1, 64] x) => (float[1, 1, 192] h) { all, h = LSTM<hidden_size = 192>(x, w, r) }",
+        "g (float[20, 1, 64] x) => (float[1, 1, 192] h) "
+        "{ all, h = LSTM<hidden_size = 192>(x, w, r) }",
         w=normal(1, 768, 64, scale=0.1),
         r=normal(1, 768, 192, seed=1, scale=0.05),
     )

@@ -188,7 +188,9 @@ class MicroArtifact(LiteRtArtifact):
         nameless = {x: x if x in ends else replace(x, name="") for x in self.lite.tensors()}
         operators = [
             replace(
-                x, inputs=[*map(nameless.get, x.inputs)], outputs=[nameless[y] for y in x.outputs]
+                x,
+                inputs=[y and nameless[y] for y in x.inputs],
+                outputs=[nameless[y] for y in x.outputs],
             )
             for x in self.lite.operators
         ]

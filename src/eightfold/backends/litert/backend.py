@@ -194,8 +194,8 @@ _TARGET = Target(
                 Kernel("required"),
             ),
             **kernels_for(
-                "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice SpaceToDepth Split "
-                "Squeeze Tile Transpose Unsqueeze",
+                "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice SpaceToDepth "
+                "Split Squeeze Tile Transpose Unsqueeze",
                 Kernel("required", scale="input"),
             ),
             "MatMul": Kernel("optional"),

@@ -8,7 +8,7 @@ from eightfold.backends.litert.model import Model, Tensor
 
 
 def with_float_weights(model: Model) -> Model:
-    """A copy with its weights dequantized. The model itself if it has none, or integer activations."""
+    """A copy with its weights dequantized; or the model itself, unless only they are integers."""
     coded = [x for part in model.with_subgraphs() for x in part.tensors() if x.quantization]
     if not coded or any(x.data is None for x in coded):
         return model

@@ -101,6 +101,7 @@ class Operator:
             `padding` and `fusedActivationFunction` hold names, such as `SAME` and `RELU6`.
         name: The name of the source layer, if known, and otherwise that of the first output.
         subgraphs: The condition and the body of a WHILE.
+        version: A custom operator's. A builtin is written with the lowest that fits.
     """
 
     kind: str
@@ -109,6 +110,7 @@ class Operator:
     options: dict[str, Any] = field(default_factory=dict)
     name: str = ""
     subgraphs: tuple[Model, ...] = ()
+    version: int = 0
 
     def input(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None

@@ -218,6 +218,7 @@ class _Parser:
         if kind == _MEDIAPIPE_TRANSPOSE_CONV:
             return self._as_transpose_conv(operator, self._vector(table, "CustomOptions"))
         if number == schema().BuiltinOperator.CUSTOM:
+            operator.version = code.Version()
             operator.options[CUSTOM_OPTIONS] = self._vector(table, "CustomOptions").tobytes()
         return operator
 
@@ -280,8 +281,8 @@ class _Parser:
             tensor.first_shape = tuple(sizes) if None in tensor.shape else ()
         self._check(math.prod(sizes) < 2**31, f"the tensor {name!r} has the shape {sizes}")
         if coding and coding.ScaleLength() and dtype.kind in "iu":
-            found = self._read_quantization(coding, name, sizes)
-            tensor.quantization = replace(found, bits=16 if dtype == np.int16 else 8)
+            scales = self._read_quantization(coding, name, sizes)
+            tensor.quantization = replace(scales, bits=16 if dtype == np.int16 else 8)
         return tensor
 
     def _densified(self, tensor: Tensor, stored: Array, table: Any, sizes: list[int]) -> Array:

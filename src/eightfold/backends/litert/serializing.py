@@ -40,20 +40,14 @@ _V2_FOR_INT8 = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION
     RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPACE_TO_DEPTH SPLIT_V
     STRIDED_SLICE SUB SUM TANH TRANSPOSE""".split()
 
-# The version of each operator that first took int16.
+# The operators that first took int16 in each version.
 _FOR_INT16 = {
-    **dict.fromkeys(("GELU", "LEAKY_RELU", "QUANTIZE", "SPACE_TO_DEPTH"), 2),
-    **dict.fromkeys(
-        "AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEQUANTIZE LOGISTIC MAX_POOL_2D MEAN PAD PADV2".split(),
-        3,
-    ),
-    **dict.fromkeys("REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SOFTMAX TANH".split(), 3),
-    **dict.fromkeys(
-        "CONV_2D GATHER MAXIMUM MINIMUM MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE".split(),
-        4,
-    ),
-    **dict.fromkeys(("ADD", "DEPTHWISE_CONV_2D", "STRIDED_SLICE", "SUB", "TRANSPOSE"), 5),
-    "FULLY_CONNECTED": 7,
+    2: "GELU LEAKY_RELU QUANTIZE",
+    3: """AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEQUANTIZE LOGISTIC MAX_POOL_2D MEAN PAD PADV2
+        REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SOFTMAX TANH""",
+    4: "CONV_2D GATHER MAXIMUM MINIMUM MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE",
+    5: "ADD DEPTHWISE_CONV_2D STRIDED_SLICE SUB TRANSPOSE",
+    7: "FULLY_CONNECTED",
 }
 
 
@@ -108,7 +102,9 @@ def _build_subgraph(
         outputs=[index[tensor] for tensor in model.outputs.values()],
         operators=[
             classes.OperatorT(
-                opcodeIndex=codes.setdefault((each.kind, _version(each)), len(codes)),
+                opcodeIndex=codes.setdefault(
+                    (each.kind, each.version or _version(each)), len(codes)
+                ),
                 inputs=[index[tensor] if tensor else -1 for tensor in each.inputs],
                 outputs=[index[tensor] for tensor in each.outputs],
                 **_build_operator_options(_with_places(each, places)),
@@ -266,5 +262,5 @@ def _version(operator: Operator) -> int:
         "SLICE": {5: len(x.shape) > 4},
     }
     used = [version for version, applies in features.get(kind, {}).items() if applies]
-    used += [_FOR_INT16.get(kind, 1)] * is_wide
+    used += [version for version, kinds in _FOR_INT16.items() if is_wide and kind in kinds.split()]
     return max([2 if is_int8 and kind in _V2_FOR_INT8 else 1, *used])

@@ -15,7 +15,7 @@ from eightfold.backends.qnn.writing import look_up_codes, quantize_constants, se
 from eightfold.graph.editing import name_of
 from eightfold.graph.folding import is_depthwise_affine
 from eightfold.graph.qdq.layers import normalize_by_conv, store_weights, with_integer_bias
-from eightfold.graph.qdq.writer import Encoding, gates_as_adds, quantize_activations
+from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.passes import Draft
 from eightfold.placement.target import Kernel, Target, kernels_for
 from eightfold.quanters.base import Range

@@ -30,7 +30,7 @@ def quantize_constants(writer: Writer) -> None:
                 continue
             # Beside an int32 bias, a normalization takes a 16-bit scale only if that is symmetric.
             format = Format(bits, symmetric=node.op_type in _NORMALIZATIONS and bits > 8)
-            qparams = _qparams(constant if constant.any() else np.float32([0, 1]), format)
+            qparams = _qparams(constant if constant.any() else np.ones(1, np.float32), format)
             codes = arithmetic.quantize(constant, *qparams, format).astype(format.storage)
             stored = writer.store(f"{name}/codes", codes)
             node.replace_input_with(index, _dequantized(writer, stored, qparams))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from eightfold import arithmetic
-from eightfold.arithmetic import Array
+from eightfold.arithmetic import Array, Format
 from eightfold.config.settings import Settings
 from eightfold.graph.editing import (
     Editor,

@@ -1,5 +1,6 @@
 """The quantizer of one of attention's integer products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -25,7 +26,8 @@ class AttentionQuantizer(QuantizerLayer):
         ((_, product),) = integer_products(record)
         operands = Operands.of(product)
         super().__init__(ATTENTION_FORMATS[operands.role][0], "fixed", name=name)
-        self.record, self._operands = record, lambda: operands  # Keras would wrap a bare tuple.
+        self.record = record
+        self._operands: Callable[[], Operands] = lambda: operands  # Keras would wrap a bare tuple.
 
     def apply(self, part: str, x: Any) -> Any:
         """Round one part of attention. Probabilities aside, it is (batch, tokens, heads, size)."""
