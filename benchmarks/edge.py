@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from ai_edge_litert.interpreter import Interpreter
+from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization.execution_providers import qnn
 from PIL import Image
@@ -33,14 +34,21 @@ FACE = "mediapipe==0.10.14", "mediapipe/modules/face_landmark/face_landmark.tfli
 Step = Callable[[np.ndarray], np.ndarray]
 
 
-def ort_recipe(model: onnx.ModelProto, feeds: list[dict], bits: int) -> ir.Model:
+def ort_recipe(model: onnx.ModelProto, feeds: list[dict], bits: int, weights: str) -> ir.Model:
     """ONNX Runtime's own recipe for QNN, with a scale for each channel of the weights."""
     del model.metadata_props[:]  # Its preprocessing raises on a model that has any.
+    for tensor in model.graph.initializer:
+        # No range holds a mask's huge fill, so a skilled user replaces it first.
+        if (
+            tensor.data_type == tensor.FLOAT
+            and (array := numpy_helper.to_array(tensor)).min(initial=0) < -1000
+        ):
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(array.clip(-100)), tensor.name))
     for value in model.graph.input:
         sizes = zip(value.type.tensor_type.shape.dim, feeds[0][value.name].shape, strict=True)
         for axis, size in sizes:
             axis.dim_value = size
-    kinds = {"weight_type": quantization.QuantType.QInt8, "per_channel": True}
+    kinds = {"weight_type": quantization.QuantType[weights], "per_channel": True}
     kinds["activation_type"] = quantization.QuantType[f"QUInt{bits}"]
     with TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
@@ -68,9 +76,11 @@ def single_samples(batches: list[dict], count: int) -> list[dict]:
 def on_simulator(title: str, path: Path, bits: int, calibration: list, test: list) -> Row:
     source = Subject.open(path)
     config = ef.QuantConfig(activation=ef.quanters.Auto(bits=bits), target="qnn")
+    # At 16 bits the NPU takes the recipe's LayerNormalization only with unsigned weights.
+    model, weights = ir.to_proto(source.graph.model.clone()), "QInt8" if bits == 8 else "QUInt8"
     files = {
         "Eightfold": ef.quantize(path, calibration, config=config).artifact,
-        "Peer": QNN.read(ort_recipe(ir.to_proto(source.graph.model.clone()), calibration, bits)),
+        "Peer": QNN.read(ort_recipe(model, calibration, bits, weights)),
     }
 
     def outputs(run) -> list[np.ndarray]:

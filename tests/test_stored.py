@@ -18,6 +18,7 @@ from eightfold.evaluate.layer_map import LayerMap
 from eightfold.frontends import open_float
 from eightfold.inspection import inspect_model
 from eightfold.migrations.layer_names import with_short_names
+from eightfold.rewrites.base import rewrites_of
 from tests.support import Graph, float_kernels, normal, run, sqnr
 from tests.support.keras_models import outputs_of, stored_model
 
@@ -229,6 +230,14 @@ def test_record_of_the_rewrites_for_speed(folder):
     assert {"scores", "mixes"} <= debugger.layer_statistics.keys()
     for layer in ("up", "frames"):
         assert debugger.layer_statistics[layer]["weight_sqnr"] > 30
+
+
+def test_record_of_the_rewrites_for_integers_throughout(folder):
+    source, file = folder / "rewrites-v3-wide-float.onnx", folder / "rewrites-v3-wide-int16.tflite"
+    names = {each.name for each in rewrites_of(open_quantized(file).as_qdq())}
+    assert names >= {"limit_masks", "spell_gelu", "spell_normalization"}
+    debugger = ef.QuantizationDebugger(source, normal(8, 8, 32), quantized_model=file)
+    assert debugger.verdict().healthy and debugger.layer_statistics["q"]["weight_sqnr"] > 35
 
 
 def test_statistics_of_version_3_hold_the_channels(folder):

@@ -28,7 +28,7 @@ def no_simulator(monkeypatch):
 
 
 def assert_all_on_the_npu(result):
-    assert len(result.artifact.session().partitions()) == 1 and result.artifact.on_cpu() == {}
+    assert len(result.artifact.session().partitions) == 1 and result.artifact.on_cpu() == {}
     assert not result.check.warnings or "no smaller" in result.check.warnings[0]
     plain = [x for x in result.plan.layers if x.status in ("float", "partial")]
     assert not [(x.name, x.reason) for x in plain if x.op_type not in ("Cast", "Where")]
@@ -98,7 +98,7 @@ def test_a_mask_hides_padding_that_calibration_never_saw(simulator):
 def test_equal_codes_with_other_scales_stay_apart(simulator):
     """The provider gives a shared constant one scale, which ruined MediaPipe's face landmarks."""
     model = model_from(
-        """g (float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) {
+        """g (float[N, 8, 4, 4] x) => (float[N, 8, 4, 4] y) {
             a = Conv(x, w)  b = Tanh(a)  c = Conv(b, twice)  d = Tanh(c)  y = Conv(d, w) }""",
         w=normal(8, 8, 1, 1, scale=0.25),
         twice=normal(8, 8, 1, 1, scale=0.5),

@@ -9,7 +9,7 @@ import pytest
 from eightfold.errors import DataError
 from eightfold.evaluate.fidelity import Fidelity
 from eightfold.evaluate.metrics import Distance
-from eightfold.evaluate.output_roles import state_outputs
+from eightfold.graph.states import state_outputs
 from tests.support import model_from, normal, sqnr
 
 SCORES = np.float32([[0.1, 0.9], [0.8, 0.2], [0.3, 0.7]])

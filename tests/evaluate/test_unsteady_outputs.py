@@ -88,7 +88,14 @@ def test_a_ruined_state_is_shown_but_neither_sets_the_headline_nor_leads_the_ran
     data, config = {"x": X, "state": normal(24, 32, seed=1)}, ef.QuantConfig()
     config.add_name_config("stateN", AUTO, Auto(bits=2))
     result = ef.quantize(model, data, config=config)
-    state, y = map(sqnr, run_all(model, data), run_all(result, data))
+
+    def streamed(each):
+        steps = [[data["state"][:1]]]
+        for x in X:
+            steps.append(run_all(each, {"x": x[None], "state": steps[-1][0]}))
+        return map(np.concatenate, zip(*steps[1:], strict=True))
+
+    state, y = map(sqnr, streamed(model), streamed(result))
     report = result.verify(data)
     assert report.output_sqnr == pytest.approx({"stateN": state, "y": y}, abs=0.01)
     assert state < 10 and report.sqnr == pytest.approx(y, abs=0.01)

@@ -25,9 +25,11 @@ from tests.algorithms.random_graphs import (
     FAMILIES,
     random_model,
 )
+from tests.backends.litert.test_recurrent import CELLS, layer
 from tests.support import model_from, normal, run_all, sqnr
 from tests.support.attention import FORMS as ATTENTION_FORMS, attention, tokens
 from tests.support.recipes import prefer_integer_attention, set_constants, with_constants
+from tests.support.wide import transformer
 
 CONFIGS = [
     ef.QuantConfig(),
@@ -42,11 +44,19 @@ CONFIGS = [
 COMPENSATING = {"CorrectBiases", "GPTQ"}
 PLAN_ONLY = {
     *("ActivationScales", "FallBackToDynamic", "InferPartRanges", "KeepMinMax", "MSERanges"),
-    *("SearchWeightScales", "TrimRanges", "WidenForBiases"),
+    *("SearchWeightScales", "TrimRanges", "WidenForBiases", "RangeMasks", "LimitCells"),
 }
+CONVOLUTIONS_FORMS = FORMS.keys() - {"gelu"}
 FIRING = {
     "images": {
-        *("normalized", "fold", "CanonicalizeActivations", "spell", *FORMS, "FoldAffines"),
+        *(
+            "normalized",
+            "fold",
+            "CanonicalizeActivations",
+            "spell",
+            *CONVOLUTIONS_FORMS,
+            "FoldAffines",
+        ),
         *("fold_forward", "Equalize", "regain", "SmoothQuant", "HoistTransposes"),
         *("transpose_early", "UnrollStems", "unroll_rows"),
     },
@@ -64,6 +74,10 @@ FIRING_ON_SPECIAL = {
     *("SpeedUpAttention", "move_nan_guard", "shorten_mask", "tile_attention", "normalize_scores"),
     *("normalize_probabilities", "CutFrames", "ShortFramesToProduct", "multiply_frames"),
     *("TransposedToProduct", "multiply_phases", "ResizeByCopies", "repeat_pixels"),
+}
+BEFORE_CALIBRATION = {
+    *("gelu", "limit_masks", "drop_nan_guard", "pad_by_convolution", "spell_gelu"),
+    *("spell_normalization", "unroll_recurrence"),
 }
 SEEDS = {"images": 18, "patches": 8, "words": 4}
 
@@ -162,9 +176,35 @@ def test_each_pass_keeps_the_function_of_its_own_kind_of_graph(eager, monkeypatc
     assert not FIRING_ON_SPECIAL.difference(*(fired_in(*case) for case in special_cases()))
 
 
+def test_what_is_spelled_out_for_integers_keeps_its_function():
+    padding = "g (float[N, 4, 5, 5] x) => (float[N, 7, 5, 5] y) { a = Conv(x, w) y = Pad(a, pads) }"
+    padded = model_from(padding, w=(4, 4, 1, 1), pads=np.array([0, 1, 0, 0, 0, 2, 0, 0]))
+    cases = [(*transformer(), target) for target in ("qnn", "litert-micro")]
+    cases += [(padded, normal(4, 4, 5, 5), "qnn")]
+    cases += [(attention(form), tokens(2, 20), "qnn") for form in ("guarded", "where", "padded")]
+    for kind, more in CELLS:
+        model, feeds = layer(kind, more, "bidirectional", sizes="4, 2")
+        cases.append((model, feeds(4, 2), "qnn"))
+    fired = set()
+    for model, x, target in cases:
+        source = OnnxFrontend().to_graph(ir.from_proto(model), None)
+        calibration = Calibration(
+            Dataset(Source.of(ef.Feeds([x]) if isinstance(x, dict) else x), inputs_of(source.model))
+        )
+        draft = Pipeline(source, calibration).placed(ef.QuantConfig(target=target))
+        replay(
+            again := draft.placement.folded(source), load_rewrites(dump_rewrites(draft.rewrites))
+        )
+        for old, new in zip(run_all(model, x), run_all(ir.to_proto(again.model), x), strict=True):
+            assert old.shape == new.shape and sqnr(old, new) > 70
+        fired |= {getattr(each, "form", each.name) for each in draft.rewrites}
+    assert fired >= BEFORE_CALIBRATION
+
+
 def test_no_pass_is_left_out():
     passes = (x for effort in RECIPES for key in BACKENDS for x in passes_of(effort, key))
     names = {type(each).__name__ for each in passes} | {
         x for x, kind in _BY_NAME.items() if kind.__module__.startswith("eightfold")
     }
+    names -= {"SimplifyForIntegers", "SpellOutOperators", *BEFORE_CALIBRATION}
     assert not names.difference(COMPENSATING, PLAN_ONLY, FIRING_ON_SPECIAL, *FIRING.values())

@@ -26,10 +26,11 @@ def perceptron():
 
 
 def detector():
+    """Its boxes are so much larger than its scores that not even 16 bits hold both."""
     text = """g (float[N, 3, 8, 8] x) => (float[N, 10, 8, 8] y) {
         e = Conv(x, v) f = Sigmoid(e) boxes = Mul(f, side) g = Conv(x, w) scores = Sigmoid(g)
         y = Concat<axis = 1>(boxes, scores) }"""
-    model = model_from(text, v=(4, 3, 1, 1), w=(6, 3, 1, 1), side=np.float32(640))
+    model = model_from(text, v=(4, 3, 1, 1), w=(6, 3, 1, 1), side=np.float32(640_000))
     return model, normal(16, 3, 8, 8)
 
 

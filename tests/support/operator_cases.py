@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case import node as generators
 
 import eightfold as ef
+from eightfold.backends.qnn import QNN
 from tests.support import normal
 from tests.support.litert import interpreter
 
@@ -232,7 +234,8 @@ def _in_litert(path, case, target):
     x, ends = case.x, runner.get_output_details()
     scale, zero_point = runner.get_input_details()["case.x"]["quantization"]
     if scale:
-        x = np.clip(np.round(x / scale) + zero_point, -128, 127).astype(np.int8)
+        limits = np.iinfo(runner.get_input_details()["case.x"]["dtype"])
+        x = np.clip(np.round(x / scale) + zero_point, limits.min, limits.max).astype(limits.dtype)
     found = runner(**{"case.x": x})
     for name, end in ends.items():
         scale, zero_point = end["quantization"]
@@ -240,7 +243,12 @@ def _in_litert(path, case, target):
     return [found[value.name] for value in case.model.graph.output]
 
 
+def _in_qnn(path, case, target):
+    return QNN.read(ir.load(path)).session()({"case.x": case.x})
+
+
 _RUNTIMES = {
+    "qnn": _in_qnn,
     "litert": _in_litert,
     "onnxruntime": _in_onnxruntime,
     "openvino": _in_openvino,

@@ -54,7 +54,6 @@ class Session:
         save_optimized: Where to write the graph as the runtime has fused it.
         profile: Where to record each node's time, for `end_profile`.
         profile_fused: Whether to profile the optimised graph, and not the nodes as they are given.
-        add_provider: Adds to the options a provider that goes before the CPU's.
     """
 
     def __init__(
@@ -69,7 +68,6 @@ class Session:
         save_optimized: Path | None = None,
         profile: Path | None = None,
         profile_fused: bool = False,
-        add_provider: Callable[[ort.SessionOptions], None] | None = None,
     ) -> None:
         check_unchanged(model)
         self._origin = origin_of(model)
@@ -100,20 +98,11 @@ class Session:
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
         with runtime_errors(f"ONNX Runtime cannot load the model{self._origin}"):
-            if add_provider:
-                add_provider(options)
-            providers = None if add_provider else ["CPUExecutionProvider"]
-            # With a fallback, a graph that the provider cannot compile would run on the CPU.
-            self._session = ort.InferenceSession(source, options, providers, enable_fallback=0)
+            self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         with runtime_errors(f"ONNX Runtime cannot run the model{self._origin} on this data"):
             return list(self._session.run(self.outputs, feeds))
-
-    def partitions(self) -> list[tuple[str, list[tuple[str, str]]]]:
-        """Each partition's provider, with its nodes' names and types, if those were recorded."""
-        parts = self._session.get_provider_graph_assignment_info()
-        return [(x.ep_name, [(node.name, node.op_type) for node in x.get_nodes()]) for x in parts]
 
     def end_profile(self) -> str:
         return Path(self._session.end_profiling()).read_text("utf-8", "replace")

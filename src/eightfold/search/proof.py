@@ -8,9 +8,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import onnx_ir as ir
+
 from eightfold.backends.base import Artifact
+from eightfold.errors import listing
 from eightfold.evaluate.check import Check, Evidence, checked
 from eightfold.evaluate.checker import CannotRunError, Checker, Measured
+from eightfold.graph.editing import name_of
 from eightfold.pipeline import Pipeline
 from eightfold.placement.probabilities import has_uncapped_logits
 from eightfold.plan import FASTER_IN_FLOAT
@@ -25,6 +29,7 @@ from eightfold.search.speed import with_judged_attention, with_ranges_by_frame
 # that saw the held-out samples too, that lead has carried over, and no min-max file is built.
 _GAP_DB = 2.0
 _TOLERANCE_DB = 0.5  # The lead that plain min-max needs for the accuracy passes to be dropped.
+_WIDE_TYPES = (ir.DataType.INT16, ir.DataType.UINT16)
 TAKE_ANYWAY = "To get it anyway, take this error's `result`, or turn repair off (--no-repair)."
 _MORE_DATA = (
     "It is better on the samples that set its ranges, so those are too narrow for new ones. "
@@ -64,11 +69,24 @@ class Proof:
         elif best.measured.is_poor:
             advice = repair.advice(best)
         artifact, check = checked(best.artifact, self._checker, evidence, advice, best.changes)
+        check = replace(check, warnings=(*check.warnings, *self._unasked_wide_ends(artifact)))
         is_refused = worst.measured.is_ruined and not repair.is_users_doing(worst)
         # The config's rules now hold every repair, and repairing it again could add more.
         config = best.config.replace(repair=False) if best.changes else best.config
         refusal = f"{evidence.warning()} {advice}" if is_refused else None
         return Outcome(artifact, config, check, refusal)
+
+    def _unasked_wide_ends(self, artifact: Artifact) -> Iterator[str]:
+        """A warning if inputs or outputs have 16 bits that the user's config does not ask for."""
+        graph, config = artifact.as_qdq().graph, self._config
+        ends = [name_of(x) for x in (*graph.inputs, *graph.outputs) if x.dtype in _WIDE_TYPES]
+        asked = (x.activation for x in (config, *(rule.setting for rule in config.rules)))
+        has_codes = config.integer_io or artifact.backend.target.integer_ends
+        if ends and has_codes and not any(x and x.bits > 8 for x in asked):
+            yield (
+                f"{listing(ends)} are 16-bit integers, since 8 bits would lose too much. Feed and "
+                "read them as such in your app."
+            )
 
     def best(self) -> tuple[Checked, Checked | None]:
         """The file to ship, and its trial (the build without held-out samples), if it has one."""

@@ -62,7 +62,7 @@ def test_the_array_compiles_and_holds_the_model_without_our_metadata(result, tmp
     command = ["g++", "-Wall", "-Wextra", "-Werror", "main.cc", "wake word.cc", "-o", "firmware"]
     subprocess.run(command, cwd=tmp_path, check=True)
     content = subprocess.run([tmp_path / "firmware"], capture_output=True, check=True).stdout
-    assert b"eightfold." not in content and b"eightfold." in content_of(result)
+    assert b"eightfold." not in content and b"eightfold." not in content_of(result)
     codes = np.random.default_rng(0).integers(-128, 128, (1, 8, 8, 8), np.int8)
     np.testing.assert_array_equal(run_lite(content, codes)["y"], run_lite(result, codes)["y"])
     assert result.verify(IMAGES[:2]).firmware_bytes["flash"] == len(content)

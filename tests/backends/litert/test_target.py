@@ -181,7 +181,7 @@ def test_a_suffix_that_contradicts_the_target_is_refused(tmp_path, target, name,
 
 @pytest.mark.parametrize("target", ["litert", "litert-micro"])
 def test_tune_leaves_layers_in_float_only_where_the_target_can(target):
-    tuned = ef.tune(residual_network(), IMAGES, min_sqnr=57, target=target)
+    tuned = ef.tune(residual_network(), IMAGES, min_sqnr=70, target=target)
     assert bool(float_layers(tuned)) == bool(tuned.float_layers) == (target == "litert")
 
 
@@ -275,10 +275,10 @@ def test_the_missing_extra_is_named_before_any_work(monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["litert", "litert-micro"])
-def test_a_prelu_that_is_not_respelled_is_one_operator_of_xnnpacks(target):
+def test_a_prelu_that_is_not_respelled_is_one_operator(target):
     slopes = np.linspace(-0.3, 0.6, 8, dtype="f").reshape(8, 1, 1)
     model = network("c = Conv(x, w0) a = PRelu(c, slopes) y = Conv(a, w1)", slopes=slopes)
     result = ef.quantize(model, X, target=target, effort="fast")
     assert sqnr(run(model, X), result.predict(X)[0]) > 30
-    assert operators(result)["PRELU"] == (target == "litert")  # It has no fast int8 kernel.
+    assert operators(result)["PRELU"] == 1
     assert target != "litert" or is_one_partition(result)

@@ -139,9 +139,9 @@ def test_a_file_may_not_point_to_one_list_over_and_over():
     ("kind", "words"),
     [
         ("FlexErf", "Flex delegate.*SELECT_TF_OPS"),
-        ("MyGate", "a custom operator. Pass the Keras model"),
+        ("MyGate", "a custom operator, with no layer before it"),
         ("NumericVerify", "get_nondebug_quantized_model"),
-        ("WHILE", "control flow"),
+        ("IF", "control flow"),
         ("SVDF", "not among those"),
     ],
 )

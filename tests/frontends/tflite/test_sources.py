@@ -48,7 +48,7 @@ def two_layers():
     n, bias = Net((1, 6, 8, 16)), np.zeros(16, "f")
     options = {"padding": "SAME", "strideH": 1, "strideW": 1, "fusedActivationFunction": "NONE"}
     first = n("CONV_2D", n.x, normal(16, 3, 3, 16, scale=0.1), bias, **options)
-    second = n("CONV_2D", n("NEG", first), normal(16, 1, 1, 16, seed=1), bias, **options)
+    second = n("CONV_2D", n("TANH", first), normal(16, 1, 1, 16, seed=1), bias, **options)
     return n.content(second)
 
 
@@ -80,9 +80,8 @@ def test_a_custom_operator_and_what_follows_it_are_carried_through(tmp_path):
     *head, warp, last = written.operators
     assert [each.kind for each in head] == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
     assert (warp.kind, warp.version, warp.options) == ("Warp", 2, {CUSTOM_OPTIONS: b"\7\10\11"})
-    assert warp.inputs == head[-1].outputs and written.outputs == {
-        [*source.outputs][0]: last.outputs[0]
-    }
+    assert warp.inputs == head[-1].outputs
+    assert written.outputs == dict.fromkeys(source.outputs, last.outputs[0])
     np.testing.assert_array_equal(last.inputs[1].data, source.operators[-1].inputs[1].data)
     result.save(path := tmp_path / "int8.tflite")
     assert ef.verify(content, path, x).sqnr > 30

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from eightfold.errors import ModelError, listing
-from eightfold.graph.editing import is_float, name_of, operator_of
+from eightfold.graph.editing import is_float, name_of
 from eightfold.graph.input_uses import SHAPE_READERS, dims_of
 from eightfold.graph.weights import Weights
 from eightfold.passes import Draft
@@ -41,12 +41,12 @@ def refuse_cpu_nodes(draft: Draft) -> None:
         varying.update(node.outputs)
         computes = activations(node) or Weights.of(node) or any(map(is_float, node.outputs))
         is_moving = node.op_type in _WITHOUT_FLOATS and (node.op_type == "Cast" or not computes)
-        if not (is_moving or operator_of(node) in draft.target.kernels):
+        if not (is_moving or draft.target.kernel(node)):
             lacking.append(node)
     if lacking:
         names = listing(f"{node.name} ({node.op_type})" for node in lacking)
         raise ModelError(
-            f"Qualcomm's NPU has no integer kernel for {names}, which would run on the CPU. Export "
-            "the model without that part and compute it in your app, or choose the target "
-            "'onnxruntime'."
+            f"Qualcomm's NPU has no integer kernel for {names} with these settings, so that would "
+            "run on the CPU. Export the model without that part and compute it in your app, or "
+            "choose the target 'onnxruntime'."
         )

@@ -1,28 +1,33 @@
 """Runs a file on the simulator of Qualcomm's NPU that `onnxruntime-qnn` has for x86 Linux."""
 
-import ctypes
-import functools
 import importlib.metadata
 import importlib.util
-import os
+import pickle
 import platform
+import select
+import subprocess
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 
+from eightfold.arithmetic import Array
 from eightfold.backends.base import FLOAT_LAYERS, Kernels, has_weights
 from eightfold.backends.onnx_file import OnnxArtifact
+from eightfold.backends.qnn import worker
+from eightfold.errors import ModelError
 from eightfold.graph.editing import name_of
 from eightfold.graph.qdq.reader import QdqNode, quantized_node
-from eightfold.graph.session import UNFUSED, Run, Session
+from eightfold.graph.session import UNFUSED, Run, Session, serialized
+from eightfold.graph.storage import weight_bytes
 
-_PROVIDER = "QNNExecutionProvider"
-# Without a chip's number, the simulator compiles for one that lacks several kernels.
-_SNAPDRAGON_8_GEN_3 = "57"
+_PATIENCE_SECONDS = 60  # It grows by five seconds for each megabyte of weights.
 
 
 def has_simulator() -> bool:
@@ -30,37 +35,47 @@ def has_simulator() -> bool:
     return is_x86_linux and importlib.util.find_spec("onnxruntime_qnn") is not None
 
 
-@functools.cache
-def _library() -> str:
-    """Register the provider, and give the path of the NPU's library."""
-    package = importlib.import_module("onnxruntime_qnn")
-    if not any(device.ep_name == _PROVIDER for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library(_PROVIDER, package.get_library_path())
-    return str(package.get_qnn_htp_path())
+class Simulator:
+    """A compiled model, in a process of its own, since on some graphs the simulator never ends.
+
+    Attributes:
+        partitions: Each one's provider, and the op types of its nodes by name.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self._seconds = _PATIENCE_SECONDS + 5 * (weight_bytes(model) >> 20)
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", worker.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        weakref.finalize(self, _end, process)
+        self.partitions: list[tuple[str, dict[str, str]]]
+        self.partitions = self._ask(serialized(model, self), "compile the model")
+
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
+        return list(self._ask(dict(feeds), "run the model on this data"))
+
+    def _ask(self, request: object, task: str) -> Any:
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests and answers
+        answer: Any = f"it has crashed, or did not finish in {self._seconds} seconds"
+        with suppress(EOFError, OSError):
+            pickle.dump(request, requests)
+            requests.flush()
+            if select.select([answers], [], [], self._seconds)[0]:
+                answer = pickle.load(answers)
+            else:
+                self._process.kill()
+        if isinstance(answer, str):
+            raise ModelError(f"The NPU's simulator cannot {task}: {answer}")
+        return answer
 
 
-def add_npu(options: ort.SessionOptions) -> None:
-    settings = {
-        "backend_path": _library(),
-        "soc_model": _SNAPDRAGON_8_GEN_3,
-        "offload_graph_io_quantization": "0",
-    }
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == _PROVIDER]
-    options.add_provider_for_devices(devices, settings)
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """The simulator prints a notice as it starts, which would spoil a command's JSON."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError), process:
+        process.kill()
 
 
 class QnnArtifact(OnnxArtifact):
@@ -88,21 +103,18 @@ class QnnArtifact(OnnxArtifact):
         return Session(self.model, threads=threads, settings=UNFUSED, lean=lean)
 
     @cached_property
-    def _compiled(self) -> Session:
-        """Compiling takes seconds, so the check's runs and its count of nodes share a session."""
-        with _output_to_stderr():
-            return Session(self.model, add_provider=add_npu)
+    def _compiled(self) -> Simulator:
+        """Compiling takes seconds, so the check's runs and its count of nodes share one."""
+        return Simulator(self.model)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in vars(self).items() if name != "_compiled"}
 
     def on_cpu(self) -> dict[str, str] | None:
-        if not has_simulator():
+        if not (has_simulator() and quantized_node(self.model)):
             return None
-        parts = self._compiled.partitions()
-        return {
-            name: kind for provider, nodes in parts if provider != _PROVIDER for name, kind in nodes
-        }
+        on_cpu = (nodes for name, nodes in self._compiled.partitions if name != worker.PROVIDER)
+        return {name: kind for nodes in on_cpu for name, kind in nodes.items()}
 
     def may_saturate(self) -> bool:
         return False

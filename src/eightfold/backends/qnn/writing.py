@@ -12,7 +12,7 @@ from eightfold.graph.qdq.writer import Writer
 from eightfold.graph.weights import BIAS, code_rows, weight_sites
 from eightfold.placement.operators import NORMALIZATIONS, data_inputs
 
-_NORMALIZATIONS = (*NORMALIZATIONS, "GroupNormalization", "InstanceNormalization")
+_NORMALIZATIONS = (*NORMALIZATIONS, "InstanceNormalization")
 _WIDE = Format(16)
 _Qparams = tuple[Array, Array]
 

@@ -65,12 +65,14 @@ class Encoding:
         weight_forms: Tried in order, before the standard forms.
         narrow: Gives the codes of an activation that has fewer bits than its type.
         half_scales: Whether the scales of blocks are float16 behind a Cast, where that is exact.
+        pads_codes: Whether an integer Pad goes behind its Q, and not between Q/DQ like a layer.
     """
 
     steps: tuple[Step, ...]
     weight_forms: tuple[WeightForm, ...] = ()
     narrow: Callable[[Writer, ir.Value, Site], ir.Value] = clip_before_rounding
     half_scales: bool = False
+    pads_codes: bool = True
 
 
 class Writer(Editor):
@@ -164,9 +166,8 @@ def _quantize_output(writer: Writer, site: Site) -> None:
             clamp.replace_input_with(0, _add_qdq_pair(writer, operand(clamp), site))
     readers = list(value.uses())
     writer.reroute(value, _add_qdq_pair(writer, value, site), readers)
-    pad = value.producer()
-    is_pad = pad and pad.op_type == "Pad" and writer.status(pad) == "integer"
-    if pad and is_pad and not writer.sources[name_of(pad)]:
+    pad = value.producer() if writer.encoding.pads_codes else None
+    if pad and pad.op_type == "Pad" and writer.status(pad) == "integer":
         _move_pad_after_quantize(pad)
 
 

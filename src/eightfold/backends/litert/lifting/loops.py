@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from eightfold.backends.litert.lifting.operands import activation_of
 from eightfold.backends.litert.model import Model, Operator, Tensor
 from eightfold.errors import ModelError
 
@@ -28,6 +29,14 @@ def unrolled(model: Model) -> Model:
     ends = unroller.run(model, [*model.inputs.values()], "")
     outputs = dict(zip(model.outputs, map(unroller.joined, ends), strict=True))
     return replace(model, outputs=outputs, operators=unroller.operators)
+
+
+def _reads_zeros(layer: Operator, operands: list[Tensor | None]) -> bool:
+    x, _, *bias = operands
+    are_stored = all(each.data is not None and not each.quantization for each in (x, *bias) if each)
+    return bool(
+        x and are_stored and not np.asarray(x.data).any() and activation_of(layer) == "NONE"
+    )
 
 
 class _Unroller:
@@ -79,6 +88,10 @@ class _Unroller:
         if prefix and is_counting and each.kind in _ON_COUNTERS:
             result.data = np.asarray(_ON_COUNTERS[each.kind](*data), result.dtype)
             result.shape = result.data.shape
+        elif prefix and each.kind == "FULLY_CONNECTED" and _reads_zeros(each, operands):
+            # The first step's state is zeros, so its product is the bias.
+            bias = operands[2].data if operands[2:] and operands[2] else np.float32(0)
+            result.data = np.broadcast_to(np.asarray(bias), [size or 1 for size in result.shape])
         elif prefix and (rows := self._rows_after(each, operands)) is not None:
             row = rows[0].shape[1:] if rows else result.shape[1:]
             self._rows[result], result.shape = rows, (len(rows), *row)
