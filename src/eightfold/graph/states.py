@@ -47,6 +47,11 @@ def state_links(model: ir.Model) -> dict[str, int]:
     return {name_of(fed): at for at, x in outputs if (fed := _input_fed_by(x, model.graph))}
 
 
+def is_cell_update(node: ir.Node) -> bool:
+    """Whether the node makes the next state of a written-out LSTM or GRU."""
+    return node.op_type == "Add" and any(_previous_states(node.outputs[0]))
+
+
 def cell_tensors(graph: ir.Graph) -> set[str]:
     """The tensors that hold the cells of written-out LSTMs, alone or joined with other states."""
     found: list[ir.Value] = []

@@ -24,6 +24,7 @@ from eightfold.graph.editing import (
 )
 from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.folding import rules_allow_merge
+from eightfold.graph.states import is_cell_update
 from eightfold.graph.weights import RECURRENT, Weights
 from eightfold.placement.operators import (
     Role,
@@ -108,7 +109,8 @@ class Regions:
         self.source, self.graph, self.resolver = source, graph, resolver
         self.target, self.reach = target, reach.after_rewrites(source)
         # Where no float is allowed, a state needs 16 bits, or its errors would build up.
-        self._is_wide = target.integers_only and bool(source.states)
+        cells = (x for x in graph if is_cell_update(x) and not source.role_of(x))
+        self._is_wide = target.integers_only and (bool(source.states) or any(cells))
         self.rules = {node: self._resolve_node_rule(node) for node in graph}
         self.weighted: dict[ir.Node, list[Weights]] = {}
         self.integer: set[ir.Node] = set()

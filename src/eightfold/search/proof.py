@@ -80,7 +80,7 @@ class Proof:
         """A warning if inputs or outputs have 16 bits that the user's config does not ask for."""
         graph, config = artifact.as_qdq().graph, self._config
         ends = [name_of(x) for x in (*graph.inputs, *graph.outputs) if x.dtype in _WIDE_TYPES]
-        asked = (x.activation for x in (config, *(rule.setting for rule in config.rules)))
+        asked = (config.activation, *(rule.setting.activation for rule in config.rules))
         has_codes = config.integer_io or artifact.backend.target.integer_ends
         if ends and has_codes and not any(x and x.bits > 8 for x in asked):
             yield (

@@ -37,7 +37,8 @@ def main() -> None:
     # The simulator prints to the standard output, so the answers go through a copy of that.
     answers, session = os.fdopen(os.dup(1), "wb"), None
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    answer: object
+    while True:  # It ends with an EOFError if its parent does, and otherwise it is killed.
         request = pickle.load(sys.stdin.buffer)
         try:
             if session:
