@@ -1,4 +1,4 @@
-"""Eightfold turns a trained network into an INT8 ONNX file that runs on integer kernels."""
+"""Eightfold turns a trained network into an INT8 file that runs on integer kernels."""
 
 import importlib
 import os

@@ -7,6 +7,7 @@ from eightfold.placement.costs import CostModel
 TABLE: dict[str, tuple[float, float]] = {
     "add": (0.0172, 0.0),
     "affine": (0.155, 0.0672),
+    "attention product": (0.0214, 0.0189),  # Not fitted: those of a pointwise layer.
     "broadcast": (0.0, 0.33),
     "broadcast pixel": (1.79, 3.19),
     "conversion": (0.133, 0.009),

@@ -7,6 +7,7 @@ from eightfold.placement.costs import CostModel
 TABLE: dict[str, tuple[float, float]] = {
     "add": (0.46, 0.375),
     "affine": (0.139, 0.394),
+    "attention product": (0.0241, 0.0115),  # Not fitted: those of a pointwise layer.
     "broadcast": (0.517, 0.649),
     "broadcast pixel": (12.2, 8.91),
     "conversion": (0.0, 0.189),
