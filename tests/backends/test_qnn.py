@@ -164,3 +164,21 @@ def test_an_operator_that_would_run_on_the_cpu_is_named_before_calibration(monke
     monkeypatch.setattr("eightfold.pipeline.collect", pytest.fail)
     with pytest.raises(ef.ModelError, match=r"'b \(Atan\)'.*would run on the CPU"):
         ef.quantize(*chain("Atan(a)"), target="qnn")
+
+
+def test_trained_keras_attention_stays_on_the_npu(simulator):
+    keras = need("keras")
+    tokens, data = keras.Input((4, 8)), normal(24, 4, 8)
+    attention = keras.layers.MultiHeadAttention(2, 4, bias_initializer="random_normal")
+    model = keras.Model(tokens, attention(tokens, tokens))
+    config = ef.QuantConfig(activation=ef.quanters.Auto(bits=16), target="qnn")
+    result = ef.convert(ef.prepare_qat(model, data, config=config))
+    report = ef.verify(model, result, data)
+    assert report.cpu_nodes == {} and report.sqnr > 35
+
+
+def test_integer_weights_under_float_activations_stay_on_the_npu(simulator):
+    config = ef.QuantConfig(target="qnn")
+    config.add_name_config("conv1", activation=None, weight=ef.quanters.AUTO)
+    report = ef.quantize(residual_network(), IMAGES, config=config).verify(IMAGES)
+    assert report.cpu_nodes == {} and report.sqnr > 28

@@ -200,3 +200,11 @@ def test_the_cut_is_the_fastest_of_all_choices(seed):
     best = min(time_of(estimate.work(set(choice)), with_margin) for choice in choices)
     cut = estimate.fastest(set(layers), set(layers), prices)
     assert time_of(estimate.work(cut), with_margin) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "litert"])
+def test_a_product_of_two_activations_has_a_price(target):
+    text = """net (float[N, 8, 16, 16] x) => (float[N, 8, 16, 16] y) {
+        left = Conv(x, w0) right = Conv(left, w1) both = MatMul(left, right) y = Conv(both, w2) }"""
+    model = model_from(text, w0=(8, 8, 1, 1), w1=(8, 8, 1, 1), w2=(8, 8, 1, 1))
+    assert ef.quantize(model, normal(16, 8, 16, 16), target=target).check.verdict == "good"

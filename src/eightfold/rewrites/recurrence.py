@@ -15,6 +15,7 @@ _USUAL_ACTIVATIONS = {
     "GRU": ["Sigmoid", "Tanh"],
     "RNN": ["Tanh"],
 }
+_COPIES = ("Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Tile", "Unsqueeze")
 _LENGTHS, _STATES, _PEEPHOLES = 4, 5, 7  # The positions of these among the layer's inputs.
 
 State = list[ir.Value | None]
@@ -76,12 +77,22 @@ class UnrollRecurrence(Rewrite):
 
 def _row(step: Steps, x: ir.Value | None, index: int, axis: int) -> ir.Value | None:
     """One entry along an axis, as a matrix. `None` if `x` is absent, or all zeros."""
-    constant = constant_of(x)
-    if x is None or (constant is not None and not constant.any()):
+    if x is None or _is_zeros(x):
         return None
     row = step("Gather", x, step.rewriter.sizes(index, is_scalar=True), axis=axis)
     row.shape = ir.Shape([None, None])
     return row
+
+
+def _is_zeros(x: ir.Value) -> bool:
+    """Exporters write a default state as zeros that are spread to the batch's size at run time."""
+    constant, node = constant_of(x), x.producer()
+    if constant is not None or node is None:
+        return constant is not None and not constant.any()
+    if node.op_type == "ConstantOfShape":
+        fill = node.attributes.get_tensor("value")
+        return fill is None or not fill.numpy().any()
+    return node.op_type in _COPIES and _is_zeros(operand(node))
 
 
 def _stacked(step: Steps, parts: list[ir.Value | None], axis: int) -> ir.Value:

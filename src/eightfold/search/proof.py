@@ -84,8 +84,8 @@ class Proof:
         has_codes = config.integer_io or artifact.backend.target.integer_ends
         if ends and has_codes and not any(x and x.bits > 8 for x in asked):
             yield (
-                f"{listing(ends)} are 16-bit integers, since 8 bits would lose too much. Feed and "
-                "read them as such in your app."
+                f"The file takes or gives 16-bit integers at {listing(ends)}, since 8 bits keep "
+                "too little there. Feed and read them as such in your app."
             )
 
     def best(self) -> tuple[Checked, Checked | None]:

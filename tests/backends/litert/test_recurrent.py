@@ -120,3 +120,32 @@ def test_batch_first_layers_give_the_same():
     given = {name: np.swapaxes(x, 0, 1).copy() for name, x in feeds(5, 3).items()}
     results = run_lite(ef.quantize(turned, target="litert"), given)
     assert sqnr(run_all(model, feeds(5, 3))[0].transpose(2, 0, 1, 3), results["all"]) > 30
+
+
+def gru_on_a_batch(start):
+    return model_from(
+        f"""g (float[N, 4, 10] x) => (float[N, 24] y) {{
+            steps = Transpose<perm = [1, 0, 2]>(x)
+            batch = Shape<end = 1>(x)
+            size = Concat<axis = 0>(one, batch, width)
+            {start}
+            all, h = GRU<hidden_size = 24>(steps, w, r{", , , h0" if start else ""})
+            y = Squeeze(h, first) }}""",
+        w=normal(1, 72, 10, seed=1, scale=0.3),
+        r=normal(1, 72, 24, seed=2, scale=0.1),
+        zero=np.zeros((1, 1, 24), "f"),
+        one=np.array([1]),
+        width=np.array([24]),
+        first=np.array([0]),
+    )
+
+
+@pytest.mark.parametrize(
+    "start", ["h0 = Expand(zero, size)", "both = ConstantOfShape(size) h0 = Identity(both)"]
+)
+def test_zeros_spread_over_the_batch_are_the_same_as_no_state(start):
+    data = normal(24, 4, 10)
+    spread, none = (
+        ef.quantize(gru_on_a_batch(x), data, target="litert-micro") for x in (start, "")
+    )
+    assert spread.check.verdict == "good" and content_of(spread) == content_of(none)

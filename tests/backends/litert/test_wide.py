@@ -78,7 +78,7 @@ def test_a_small_transformer_runs_wholly_in_integers(target):
 def test_repair_and_tune_take_16_bits_where_float_is_forbidden():
     model, data = delicate()
     plain = ef.quantize(model, data, config=ef.QuantConfig(target="litert-micro", repair=False))
-    with pytest.warns(ef.EightfoldWarning, match="'x', 'y' are 16-bit integers"):
+    with pytest.warns(ef.EightfoldWarning, match="16-bit integers at 'x', 'y'"):
         result = ef.quantize(model, data, target="litert-micro")
     assert plain.check.verdict == "ruined" and result.check.verdict == "good"
     assert any("16-bit activations" in change for change in result.check.repairs)

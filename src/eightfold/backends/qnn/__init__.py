@@ -11,10 +11,20 @@ from eightfold.backends.base import Artifact
 from eightfold.backends.onnx_file import FileRules, OnnxArtifact, OnnxBackend
 from eightfold.backends.qnn.admission import fixed_sizes, refuse_cpu_nodes
 from eightfold.backends.qnn.simulator import QnnArtifact
-from eightfold.backends.qnn.writing import look_up_codes, quantize_constants, separate_codes
+from eightfold.backends.qnn.writing import (
+    look_up_codes,
+    quantize_constants,
+    round_before_reshape,
+    separate_codes,
+)
 from eightfold.graph.editing import input_of, name_of, rank_of
 from eightfold.graph.folding import is_depthwise_affine
-from eightfold.graph.qdq.layers import normalize_by_conv, store_weights, with_integer_bias
+from eightfold.graph.qdq.layers import (
+    normalize_by_conv,
+    store_weights,
+    with_folded_weights,
+    with_integer_bias,
+)
 from eightfold.graph.qdq.writer import Encoding, quantize_activations
 from eightfold.passes import Draft
 from eightfold.placement.target import Kernel, Target, kernels_for
@@ -109,10 +119,10 @@ QNN = QnnBackend(
     (),
     Encoding(
         steps=(
-            *(quantize_activations, look_up_codes, store_weights),
+            *(quantize_activations, round_before_reshape, look_up_codes, store_weights),
             *(normalize_by_conv, quantize_constants, separate_codes),
         ),
-        weight_forms=(with_integer_bias,),
+        weight_forms=(with_integer_bias, with_folded_weights),
         pads_codes=False,
     ),
     FileRules(_TYPES, (*_TYPES, "INT32")),

@@ -5,7 +5,15 @@ import onnx_ir as ir
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array, Format
-from eightfold.graph.editing import constant_of, input_of, name_of, operand
+from eightfold.graph.editing import (
+    constant_of,
+    input_of,
+    name_of,
+    operand,
+    recast,
+    sole_consumer,
+)
+from eightfold.graph.input_uses import dims_of
 from eightfold.graph.qdq.layers import store_bias
 from eightfold.graph.qdq.reader import QdqNode
 from eightfold.graph.qdq.writer import Writer
@@ -72,6 +80,31 @@ def look_up_codes(writer: Writer) -> None:
         result = writer.add("Mul", [result, _rounded(writer, stored, qparams)], f"{name}/rows")
         peaks = 128 * scales.max() * np.array([-1, 1], np.float32)
         writer.reroute(rows, _rounded(writer, result, _qparams(peaks, _WIDE)), readers)
+
+
+def round_before_reshape(writer: Writer) -> None:
+    """Move the bias and the Q of a trained projection ahead of the Reshape that splits its heads.
+
+    The NPU takes weights with a scale for each channel only where the layer's result has a Q.
+    """
+    for weights, _ in list(weight_sites(writer.graph, writer.plan)):
+        chain = [weights.node]
+        while len(chain) < 4 and (reader := sole_consumer(chain[-1].outputs[0])):
+            chain.append(reader)
+        if [x.op_type for x in chain] != ["MatMul", "Reshape", "Add", "QuantizeLinear"]:
+            continue
+        product, reshape, add, quantize = chain
+        bias, sizes = constant_of(add.inputs[1]), dims_of(reshape.outputs[0]) or ()
+        is_by_channel = bias is not None and bias.size == weights.shape[weights.axis]
+        if bias is None or not is_by_channel or sizes[-bias.ndim :] != bias.shape:
+            continue
+        name, qparams = f"{product.name}/biased", quantize.inputs[1:]
+        result = writer.add("Add", [product.outputs[0], writer.store(name, bias.ravel())], name)
+        result = writer.add("QuantizeLinear", [result, *qparams], f"{name}/q")
+        reshape.replace_input_with(
+            0, writer.add("DequantizeLinear", [result, *qparams], f"{name}/dq")
+        )
+        recast(add, "Identity", reshape.outputs)
 
 
 def separate_codes(writer: Writer) -> None:

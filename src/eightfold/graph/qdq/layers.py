@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from eightfold import arithmetic
 from eightfold.arithmetic import Array, Format
-from eightfold.graph.editing import input_of, name_of, operand, recast
+from eightfold.graph.editing import input_of, name_of, operand, operator_of, recast, sole_consumer
 from eightfold.graph.folding import affine_of
 from eightfold.graph.qdq.writer import Writer
 from eightfold.graph.weights import (
@@ -63,6 +63,19 @@ def with_rounded_bias(writer: Writer, weights: Weights, codes: ir.Value, site: S
     step = source.qparams[0] * site.qparams[0]
     rounded = (np.round(bias / step) * step).astype(np.float32)
     node.replace_input_with(BIAS, writer.store(f"{node.name}/bias", rounded))
+    return True
+
+
+def with_folded_weights(writer: Writer, weights: Weights, codes: ir.Value, site: Site) -> bool:
+    """Write a float layer's weights so that they turn into floats when the file is loaded."""
+    reader = sole_consumer(weights.node.outputs[0])
+    while reader and reader.op_type in ("Add", "Clip", "Relu"):  # These fuse into the layer.
+        reader = sole_consumer(reader.outputs[0])
+    is_between_codes = writer.sources[site.layer] and operator_of(reader) == "QuantizeLinear"
+    is_integer = is_between_codes or writer.status(weights.node) == "integer"
+    if is_integer or not _is_symmetric_unblocked(site.format):
+        return False
+    _dequantize_by_cast_mul(writer, weights, codes, site)
     return True
 
 
