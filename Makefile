@@ -19,7 +19,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=lo
 export KERAS_BACKEND ?= jax
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test test-all test-matrix lint bench constraints clean
+.PHONY: demo test test-all test-matrix lint docs bench constraints clean
 
 demo: .venv/.base
 	$(BIN)/eightfold demo
@@ -63,12 +63,15 @@ lint: .venv/.base
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	$(BIN)/mkdocs build
+
 bench: .venv/.bench $(HUB_KERAS)
 	$(if $(DATA),,$(error Name the folder of photos and sentences: make bench DATA=folder))
 	$(BIN)/python -m benchmarks --data "$(DATA)"
 
 # TensorFlow holds h5py at a version that has no wheel for Python 3.14.
-constraints: .venv/.bench
+constraints: .venv/.bench .venv/.docs
 	$(BIN)/python -m pip freeze --exclude-editable | grep == \
 		| sed 's/+cpu$$//; s/^h5py==.*/&; python_version < "3.14"/' > constraints.txt
 
@@ -85,6 +88,10 @@ clean:
 .venv/.all: .venv/.base
 	$(INSTALL) --editable ".[keras,tensorflow,openvino]" --group backends --group hub
 	$(INSTALL) --no-deps keras-hub tf_keras
+	touch $@
+
+.venv/.docs: .venv/.base
+	$(INSTALL) --group docs
 	touch $@
 
 .venv/keras-%: .venv/.base
