@@ -11,6 +11,7 @@ import pytest
 
 import eightfold as ef
 from tests.support import kernels, session
+from tests.support.examples import run_example
 from tests.support.packages import need, need_program
 
 pytestmark = pytest.mark.extras
@@ -84,6 +85,13 @@ def test_genai_writes_the_same_text(quantized):
     while not generator.is_done():
         generator.generate_next_token()
     assert generator.get_sequence(0).tolist() == greedy(folder)[0]
+
+
+def test_the_example_generates_text(folders, tmp_path):
+    need("onnxruntime_genai")
+    arguments = "--model", folders("llama"), "--prompt", "the", "--output", tmp_path / "int8"
+    divergence, text = run_example("language_model", *arguments)
+    assert 0 < divergence < 0.05 and len(text) > len("the") + 10
 
 
 def test_an_encoder_decoder_generates_in_transformers_js(folders, quantized):
