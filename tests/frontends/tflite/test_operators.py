@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from eightfold.backends.litert.lifting import OPERATORS
+from eightfold.backends.litert.model import FUSED_LSTM
 from tests.frontends.tflite.nets import WINDOW, Net, kinds
 
 PADS = [[0, 0], [1, 2], [3, 0], [0, 1]]
@@ -211,7 +212,8 @@ CASES = {
 
 
 def test_every_operator_has_a_case():
-    assert sorted(CASES) == sorted(OPERATORS)
+    # The fused LSTM needs variables, which `Net` cannot write, so its case is in test_sources.py.
+    assert sorted([*CASES, FUSED_LSTM]) == sorted(OPERATORS)
 
 
 @pytest.mark.parametrize("is_hard", [False, True], ids=["plain", "dynamic after a convolution"])
