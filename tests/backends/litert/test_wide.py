@@ -9,6 +9,8 @@ from tests.support import model_from, normal, residual_network, run, run_all, sq
 from tests.support.litert import interpreter, operators, run_lite
 from tests.support.wide import WIDE, chain, delicate, transformer
 
+pytestmark = pytest.mark.slow
+
 TARGETS = ["litert", "litert-micro"]
 
 
