@@ -18,6 +18,7 @@ from eightfold.evaluate.summary import Verification
 from eightfold.evaluate.verification import float_layer_reasons
 from eightfold.graph.editing import name_of
 from eightfold.plan import Plan
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO
 from eightfold.recipe import recipe_of
@@ -76,6 +77,7 @@ def artifacts_of(result: QuantizedModel) -> dict[str, Artifact]:
     return {name: part.artifact for name, part in result.parts.items()}
 
 
+@step("Quantizing")
 def quantize(loaded: Pretrained, data: Any, config: QuantConfig) -> GenerativeModel:
     """Quantize the model. If it strays from float, its most sensitive layers give up speed."""
     bench = Workbench(loaded, data, config, thorough=bool(recipe_of(config).simpler))

@@ -32,6 +32,7 @@ from eightfold.migrations.layer_names import with_short_names
 from eightfold.pipeline import Pipeline
 from eightfold.placement.place import NothingToQuantizeError
 from eightfold.plan import Plan
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO, Dynamic, PerToken
 from eightfold.result import QuantizedModel, joined
@@ -73,10 +74,12 @@ class Subject:
         return other
 
     @cached_property
+    @step("Reading the model")
     def graph(self) -> FloatGraph:
         return self.frontend.to_graph(self.model, self.data)
 
     @cached_property
+    @step("Reading the model")
     def onnx(self) -> ir.Model:
         """The model as ONNX, changed as little as can be."""
         return self.frontend.to_onnx(self.model, self.data)
@@ -95,12 +98,17 @@ class Subject:
 
     @cached_property
     def users(self) -> UsersModel | None:
-        return self.frontend.users_model(self.model, self.data, self.graph.model)
+        return self.users_model(self.graph.model)
+
+    @step("Comparing with your model")
+    def users_model(self, exported: ir.Model) -> UsersModel | None:
+        return self.frontend.users_model(self.model, self.data, exported)
 
     def run(self) -> Run:
         """Load the user's own model as a function from inputs to outputs."""
         return self.frontend.run(self.model, self.data)
 
+    @step("Quantizing")
     def quantized(
         self, config: QuantConfig, statistics: Statistics | None = None
     ) -> QuantizedModel:

@@ -13,6 +13,7 @@ from eightfold.graph.shapes import Shapes
 from eightfold.placement.place import Placement
 from eightfold.placement.target import Target
 from eightfold.plan import Plan, Site
+from eightfold.progress import track
 from eightfold.rewrites.base import Rewrite, Rewriter
 from eightfold.statistics import Statistics
 
@@ -82,7 +83,7 @@ class Pass(ABC):
 def run_passes(passes: Iterable[Pass], draft: Draft, calibration: Calibration) -> Draft:
     """Run the passes in order, on a copy of the draft."""
     draft = replace(draft, graph=draft.graph.copy(), statistics=draft.statistics.copy())
-    for each in passes:
+    for each in track(passes, "Choosing scales"):
         draft = carry_out(each.choose(draft, calibration), draft)
     return draft
 

@@ -25,6 +25,7 @@ from eightfold.placement.place import EVERYWHERE, FixedSites, NothingToQuantizeE
 from eightfold.placement.regions import Reach
 from eightfold.placement.target import Target
 from eightfold.plan import Origin
+from eightfold.progress import step
 from eightfold.quanters import AUTO
 from eightfold.recipe import THOROUGH, Recipe, recipe_of
 from eightfold.rewrites.base import METADATA_KEY, dump_rewrites
@@ -112,6 +113,7 @@ class Pipeline:
         passes = (each for each in recipe.passes if each.before_calibration == before_calibration)
         return [each for each in passes if each.trains or not self.reach.trains]
 
+    @step("Placing quantizers")
     def _place(self, config: Settings) -> Draft:
         backend = backend_named(config.target)
         if (
@@ -229,6 +231,7 @@ class Pipeline:
         return replace(watch, exposed=frozenset(exposed))
 
 
+@step("Writing the file")
 def write(draft: Draft) -> Artifact:
     """Run the backend's own passes, which change no code or scale, and write the file."""
     backend = backend_named(draft.target.name)

@@ -32,6 +32,7 @@ from eightfold.graph.qdq.reader import IntegerIO
 from eightfold.graph.session import Run
 from eightfold.graph.storage import SOURCE_FILES, to_proto
 from eightfold.plan import Plan
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig
 
 Result = TypeVar("Result", bound="QuantizedModel")
@@ -72,6 +73,7 @@ class QuantizedModel:
             )
         return to_proto(self.artifact.as_qdq())
 
+    @step("Saving")
     def save(self, path: PathLike) -> None:
         """Write the file, or a Hugging Face model's folder. If that fails, an older one stays."""
         folder = self.source.meta.get(FOLDER)

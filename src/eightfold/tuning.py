@@ -24,6 +24,7 @@ from eightfold.graph.inputs import inputs_of
 from eightfold.graph.storage import source_bytes
 from eightfold.job import Job, Subject
 from eightfold.pipeline import Pipeline
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.recipe import recipe_of
 from eightfold.result import QuantizedModel, announced
@@ -253,6 +254,7 @@ def _combine_signature_scores(whole: TunedModel, seconds: float) -> None:
     whole.seconds = seconds
 
 
+@step("Tuning")
 def _tune_one_graph(
     subject: Subject,
     settings: QuantConfig,

@@ -36,6 +36,7 @@ from eightfold.graph.weights import (
 )
 from eightfold.passes import Choices, Draft, Pass
 from eightfold.plan import Site
+from eightfold.progress import track
 from eightfold.quanters import Auto
 from eightfold.rewrites.base import recordable
 from eightfold.rewrites.constants import RoundWeights, ShiftBias
@@ -139,7 +140,7 @@ class GPTQ(Pass):
         for some in self._split_by_memory_budget(eligible):
             names = [[site.layer for _, site in siblings[0]] for siblings in some]
             found = covariances(unrounded, calibration, names)
-            for siblings in some:
+            for siblings in track(some, "Rounding weights"):
                 if (seen := found.pop(0)).count:
                     samples = seen.count * caution.distinct_share
                     choices = self._rounded_siblings(siblings, seen, samples, draft)

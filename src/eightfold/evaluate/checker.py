@@ -22,6 +22,7 @@ from eightfold.graph.session import Run, Session
 from eightfold.graph.states import state_links
 from eightfold.graph.weights import PRODUCTS
 from eightfold.placement.operators import OPERATORS
+from eightfold.progress import step
 
 _FEWEST_CALLS = 8  # Test the verdict after this many calls, and again after each doubling.
 _RANKED_CALLS, _WORST_CALLS, _MANY_CALLS = 2, 16, 64
@@ -127,6 +128,7 @@ class Checker:
         calls = islice(self.calls(held_out), max(worst) + 1)
         return [call for at, call in enumerate(calls) if at in worst]
 
+    @step("Checking the file")
     def measure(self, artifact: Artifact, held_out: bool = False) -> Measured:
         """Run the artifact, and compare it with the user's own model if there is data."""
         try:

@@ -11,6 +11,7 @@ import numpy as np
 from eightfold.arithmetic import Array
 from eightfold.backends.base import Artifact
 from eightfold.graph.qdq.reader import IntegerIO
+from eightfold.progress import step
 
 _FEWEST_ROUNDS = 7
 _MOST_ROUNDS = 1000
@@ -20,6 +21,7 @@ _OPERATORS_SHOWN = 5
 Task = Callable[[], object]
 
 
+@step("Timing")
 def latencies(calls: Sequence[tuple[Artifact, Mapping[str, Array]]]) -> list[float]:
     """The milliseconds that each model takes on one thread, for its float feeds."""
     return idle_times([partial(x.session(threads=1), _as_fed(x, feeds)) for x, feeds in calls])

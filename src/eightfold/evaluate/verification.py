@@ -28,6 +28,7 @@ from eightfold.graph.session import Run
 from eightfold.graph.simplify import normalized
 from eightfold.graph.states import state_links
 from eightfold.graph.storage import source_bytes
+from eightfold.progress import step
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ _AS_FAST_RATIO = 1.05  # A file that runs float's own kernels is timed within th
 _Figure = TypeVar("_Figure")
 
 
+@step("Measuring")
 def measure(
     float_model: ir.Model,
     artifact: Artifact,
@@ -175,6 +177,8 @@ class _Pair:
         actual = Stream(predictor(self.quantized.as_qdq(), session, self._ends), links)
         fidelity, early = Fidelity.of(self.reference.as_qdq(), self._masks), 0.0
         for number, batch in enumerate(batches):
+            if number == 0 and batch.labels is not None and batch.labels.dtype.kind in "SU":
+                _log.warning("The labels are text. To measure accuracy, give class numbers.")
             fidelity.add(expected(batch), actual(batch), batch.labels, batch)
             fidelity.samples += batch.size
             early = fidelity.sqnr if number < _FEW_BATCHES else early

@@ -12,6 +12,7 @@ from eightfold.evaluate.debug_session import DebugSession
 from eightfold.evaluate.findings import Finding
 from eightfold.evaluate.layer_statistics import CustomMetrics
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig
 
 Measure = TypeVar("Measure")
@@ -65,8 +66,10 @@ class Search(Generic[Measure]):
     def run(self, start: Attempt[Measure], moves: Iterable[Move[Measure]]) -> Attempt[Measure]:
         """Make the moves in order, until an accepted attempt meets the objective."""
         self.best = start
-        for proposal in (each for move in moves for each in move()):
-            tried = self._objective.attempt(proposal)
+        proposals = (each for move in moves for each in move())
+        for number, proposal in enumerate(proposals, 1):
+            with step(f"Trying change {number}"):
+                tried = self._objective.attempt(proposal)
             if tried and proposal.accepts(tried):
                 self.best = tried
                 if self._objective.is_met(tried):

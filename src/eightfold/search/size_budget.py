@@ -31,6 +31,7 @@ from eightfold.graph.weights import Weights, slabs, weight_sites
 from eightfold.passes import Draft
 from eightfold.pipeline import Pipeline
 from eightfold.plan import Origin, Site
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig
 from eightfold.quanters import AUTO, Auto
 from eightfold.recipe import PLAIN, THOROUGH
@@ -78,6 +79,7 @@ _Picks = dict[_Unit, int]
 """The index of each unit's option."""
 
 
+@step("Choosing widths")
 def within_size(
     sources: Sequence[tuple[Pipeline, QuantConfig]],
     max_bytes: int,
@@ -154,8 +156,8 @@ def _filled(gains: dict[_Unit, float], spare: int) -> _Picks:
         cost = unit.options[end].size - unit.options[start].size
         if picks[unit] == start and cost <= spare:
             picks[unit], spare = end, spare - cost
-            for step in steps(number):
-                heapq.heappush(waiting, step)
+            for option in steps(number):
+                heapq.heappush(waiting, option)
     return picks
 
 

@@ -10,6 +10,7 @@ from eightfold.data import Source
 from eightfold.evaluate.checker import Checker
 from eightfold.graph.session import Session
 from eightfold.pipeline import Pipeline
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig
 from eightfold.search.proof import Proof
 from eightfold.search.repair import repairs
@@ -20,6 +21,7 @@ from eightfold.training.trainee import Trainee
 _KEPT_SAMPLES: dict[int, Split] = {}
 
 
+@step("Preparing to train")
 def start_training(trainee: Trainee, config: QuantConfig) -> Any:
     """Make the QAT model. With data, it is initialised from post-training quantization."""
     graph, calibration = trainee.graph, trainee.calibration

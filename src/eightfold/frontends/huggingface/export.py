@@ -25,6 +25,7 @@ from eightfold.graph.float_graph import MODULE_PATHS
 from eightfold.graph.plain_forms import make_plain
 from eightfold.graph.simplify import normalized
 from eightfold.graph.storage import name_everything
+from eightfold.progress import step
 
 Axes = dict[int, str]
 """The names of a tensor's dynamic axes."""
@@ -40,6 +41,7 @@ _RENAMED = {"decoder_input_ids": "input_ids", "encoder_outputs.last_hidden_state
 _UNWANTED = ("encoder_last_hidden_state", "hidden_states", "attentions", "router_logits")
 
 
+@step("Exporting")
 def export_encoder(model: Any, samples: list[Sample], path: str = "") -> ir.Model:
     """Export a model that does not generate, or the encoder at `path` of one that does."""
     first, second = samples
@@ -63,6 +65,7 @@ def decoder_inputs(model: Any) -> dict[str, Any]:
     return inputs | {"cache": cache}
 
 
+@step("Exporting")
 def export_decoder(model: Any) -> ir.Model:
     """Export one graph that takes any number of tokens, and a cache that may be empty."""
     axes = {"input_ids": _TOKENS, "position_ids": _TOKENS}
@@ -70,6 +73,7 @@ def export_decoder(model: Any) -> ir.Model:
     return _tidied(_export(model, decoder_inputs(model) | {"use_cache": True}, axes), axes)
 
 
+@step("Exporting")
 def export_merged_decoder(model: Any, states: Any, has_mask: bool, is_fixed: bool) -> ir.Model:
     """Export an encoder's decoder, for its first step and for later ones, as one graph.
 

@@ -18,6 +18,7 @@ from eightfold.errors import ModelError, listing
 from eightfold.files import read_head, scratch_folder
 from eightfold.frontends.huggingface import hub_name
 from eightfold.graph.logs import log_level
+from eightfold.progress import step
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.tiktoken"]
 _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
@@ -45,6 +46,7 @@ def quiet() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
+@step("Loading the model")
 def load(given: Any, trust: bool) -> tuple[Any, Any]:
     """A private float32 copy of the model on the CPU, and its tokenizer or processor."""
     with quiet():
@@ -113,6 +115,7 @@ def _tokenizer_settings(written: bytes, own: bytes | None) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
+@step("Downloading")
 def _download(name: str, trust: bool) -> Path:
     repository, _, revision = name.partition("@")
     patterns = [*_SETTINGS, "*.py"] if trust else _SETTINGS
