@@ -63,7 +63,9 @@ def _inspect_quantized_file(artifact: Artifact) -> Inspection:
     plan, graph = artifact.plan, artifact.as_qdq().graph
     rows = list(_layer_rows_from_plan(plan, graph) if plan else _rows_from_foreign_file(artifact))
     target = artifact.backend.target.name
-    return Inspection("eightfold" if plan else "foreign", target, rows, artifact.undelegated())
+    # A file for microcontrollers has no plan, but only Eightfold marks a file as being one.
+    is_ours = plan or artifact.backend.writes_arrays
+    return Inspection("eightfold" if is_ours else "foreign", target, rows, artifact.undelegated())
 
 
 def _inspect_float_model(graph: FloatGraph, config: Settings) -> Inspection:

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import eightfold as ef
 from tests.support import run, sqnr
 from tests.support.litert import ends, float_layers, run_lite
 
@@ -42,3 +43,17 @@ def test_tune_and_a_microcontroller(eightfold):
 def test_options_that_contradict_the_suffix_are_refused(eightfold, options, remedy):
     eightfold(f"{QUANTIZE} {options}").refused(remedy)
     assert not list(Path().glob("out.*"))
+
+
+@pytest.mark.slow
+def test_a_saved_file_for_microcontrollers_is_recognised(eightfold):
+    assert eightfold(f"{QUANTIZE} -o out.tflite --target litert-micro").status == 0
+    verify = "verify model.onnx out.tflite --data data.npy --json"
+    found = eightfold(verify).json
+    assert found["target"] == "litert-micro" and found["firmware_bytes"]["flash"] > 0
+    assert eightfold(f"{verify} --target litert").json["target"] == "litert"
+
+
+def test_inspect_names_the_target_of_a_file_for_microcontrollers(eightfold):
+    ef.quantize("model.onnx", "data.npy", target="litert-micro", effort="fast").save("out.tflite")
+    assert "was quantized for litert-micro" in eightfold("inspect out.tflite").out

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from eightfold.backends.base import Artifact, Backend
+from eightfold.backends.litert.artifact import MICRO_MARK
 from eightfold.backends.litert.backend import LITERT, LITERT_MICRO
 from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_AVX2
@@ -25,14 +26,21 @@ def is_quantized(model: ir.Model) -> bool:
 
 def artifact_of(model: ir.Model, target: str | None = None) -> Artifact:
     """Wrap a quantized model for `target`, or else for the runtime its plan or format names."""
-    plan, usual = stored_plan(model), LITERT if LITERT_FILE in model.meta else ONNXRUNTIME
+    plan, usual = stored_plan(model), _backend_of_format(model)
     backend = backend_named(target or (plan.target if plan else usual.target.name))
-    if usual is LITERT and backend.suffix != usual.suffix:
+    if usual is not ONNXRUNTIME and backend.suffix != usual.suffix:
         raise ConfigError(
             f"The target {target!r} cannot run a .tflite file. Leave the target out, or choose "
             "'litert' or 'litert-micro'."
         )
     return backend.read(model)
+
+
+def _backend_of_format(model: ir.Model) -> Backend:
+    if LITERT_FILE not in model.meta:
+        return ONNXRUNTIME
+    _, lite = model.meta[LITERT_FILE]
+    return LITERT_MICRO if lite.envelope.description.endswith(MICRO_MARK) else LITERT
 
 
 def backend_named(name: str) -> Backend:

@@ -31,6 +31,9 @@ from eightfold.graph.editing import name_of
 from eightfold.graph.session import Run
 from eightfold.plan import METADATA_KEY, Plan
 
+MICRO_MARK = ", for litert-micro"
+"""Ends the description of a file for microcontrollers, which has no plan to name its target."""
+
 
 @dataclass(frozen=True, eq=False)
 class LiteRtArtifact(Artifact):
@@ -179,7 +182,11 @@ class MicroArtifact(LiteRtArtifact):
     @cached_property
     def content(self) -> bytes:
         """The file, without the plan and the graph, which would take 5 to 14 kB of flash."""
-        return self.given or serialize(*with_true_metadata([self.lite]), is_bare=True)
+        if self.given:
+            return self.given
+        envelope = self.lite.envelope
+        marked = replace(envelope, description=envelope.description + MICRO_MARK)
+        return serialize(*with_true_metadata([replace(self.lite, envelope=marked)]), is_bare=True)
 
     @cached_property
     def bare(self) -> bytes:
