@@ -74,6 +74,13 @@ def test_labels_statistics_and_an_empty_first_text(loaded, folders, tmp_path, mo
     assert result.verify(list(zip(TEXTS, classes, strict=True))).quantized_accuracy == 1
 
 
+def test_labels_are_read_as_tools_write_them_and_an_unknown_one_is_named(loaded, caplog):
+    records = [{"text": "a", "label": x} for x in (1.0, " Label_2 ", "good", "bad")]
+    found = loaded("bert").model.reader.labelled(records)
+    assert [label for _, label in found] == [1, 2, None, None]
+    assert "Sample 3 has the label 'good'" in caplog.text and "'bad'" not in caplog.text
+
+
 def test_photos_by_folder_or_record_have_their_labels(loaded, tmp_path):
     for name in ("1/a.png", "LABEL_3/b.png"):
         (tmp_path / name).parent.mkdir()

@@ -1,6 +1,7 @@
 """Turns raw texts, chats, photos and sounds into a model's inputs, by its own processor."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -20,6 +21,8 @@ from eightfold.data.paths import lines_of
 from eightfold.data.photos import is_photo, open_photo
 from eightfold.errors import DataError, ModelError, import_extra, listing
 from eightfold.files import read_head
+
+_log = logging.getLogger(__name__)
 
 Sample = dict[str, Array]
 """A model's inputs by name, for a batch of one."""
@@ -59,12 +62,23 @@ class Reader:
         if isinstance(data, Mapping | Image.Image) or not isinstance(data, Iterable):
             raise DataError(f"The model takes a list of {self.noun}, not a {type(data).__name__}.")
         step = -(-len(data) // MOST_SAMPLES) if isinstance(data, Sized) else 1
-        is_empty = True
+        is_empty, has_warned = True, False
         for at, item in enumerate(islice(data, 0, step * MOST_SAMPLES, step or 1)):
             where = f"Sample {at * step + 1}"
             if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Integral):
                 item = {self.keys[0]: item[0], "label": item[1]}
-            label = self._class_of(item.get("label")) if isinstance(item, Mapping) else None
+            given = item.get("label") if isinstance(item, Mapping) else None
+            label = self._class_of(given)
+            is_unknown = self._classifies and label is None and isinstance(given, str) and given
+            if is_unknown and not has_warned:
+                has_warned = True
+                _log.warning(
+                    "%s has the label %r, which is none of the model's, so it does not count for "
+                    "accuracy. Give class numbers, or the names %s.",
+                    where,
+                    given,
+                    listing(self._config.id2label.values()),
+                )
             content = self._field_of(item, where)
             if not isinstance(content, str) or content.strip():  # A blank text may have no token.
                 is_empty = False
@@ -78,10 +92,13 @@ class Reader:
 
     def _class_of(self, label: Any) -> int | None:
         """The class that a label gives by its name in the model's config, or by its number."""
+        if isinstance(label, float) and label.is_integer():
+            label = int(label)  # Pandas writes a column that has gaps as floats.
         if not self._classifies or not isinstance(label, str | Integral):
             return None
         names = {name.lower(): int(at) for at, name in self._config.id2label.items()}
-        return names.get(str(label).lower(), int(label) if str(label).isdecimal() else None)
+        text = str(label).strip().lower()
+        return names.get(text, int(text) if text.isdecimal() else None)
 
     def prepared(self, item: Any, where: str = "The sample") -> Sample:
         try:
