@@ -44,6 +44,7 @@ from eightfold.graph.session import Run, Session
 from eightfold.graph.storage import write_onnx
 from eightfold.job import Job, Subject
 from eightfold.pipeline import write
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.result import QuantizedModel, announced
 from eightfold.search.training import kept_data, start_training
@@ -122,7 +123,9 @@ def prepare_qat(
     frontend, opened = open_trainable(model)
     source = frontend.source(opened, data)
     source = source and part_of(source, settings.calibration_share)
-    return start_training(frontend.trainee(opened, source, settings), settings)
+    with step("Reading the model"):
+        trainee = frontend.trainee(opened, source, settings)
+    return start_training(trainee, settings)
 
 
 def load_qat(
@@ -133,6 +136,11 @@ def load_qat(
     safe_mode: bool = True,
 ) -> Any:
     """Load a saved QAT model. The arguments are those of `keras.saving.load_model`."""
+    if Path(path).suffix.lower() in (".pt", ".pth", ".pdparams"):
+        raise ModelError(
+            f"{path} is not a Keras file, and load_qat reads only those. For PyTorch or Paddle, "
+            "call `prepare_qat` again, and load the state dict into what it returns."
+        )
     return keras_frontend().load_qat(path, custom_objects, compile, safe_mode)
 
 
@@ -143,9 +151,10 @@ def convert(qat: Any, data: Any = None) -> QuantizedModel:
     that `prepare_qat` returned is checked on some of the samples that prepared it.
     """
     frontend, opened = open_trainable(qat)
-    draft = frontend.read_back(opened)
-    config, graph = QuantConfig.copy_of(draft.config), draft.source
-    users = frontend.users_model(opened, None, graph.model)
+    with step("Reading the trained model"):
+        draft = frontend.read_back(opened)
+        config, graph = QuantConfig.copy_of(draft.config), draft.source
+        users = frontend.users_model(opened, None, graph.model)
     source = frontend.source(opened, data) or kept_data(qat)
     calibration = Calibration(Dataset(source, inputs_of(graph.model)) if source else None)
 
@@ -163,7 +172,7 @@ def export_float(model: Any, path: PathLike, data: Any = None) -> None:
     check_writable(path, model if isinstance(model, str | os.PathLike) else None)
     subject = Subject(*open_trainable(model), data)
     exported = subject.onnx
-    users = subject.frontend.users_model(subject.model, subject.data, exported)
+    users = subject.users_model(exported)
     use_lowest_opset(exported)
     write_onnx(exported, path)
     for note in users.notes if users else ():
@@ -203,7 +212,7 @@ def verify(
     source, reference = subject.required_data, subject.onnx
     if quantized_node(reference):
         raise ModelError("The model given as the float one is quantized. Pass the original first.")
-    users = subject.frontend.users_model(subject.model, source, reference)
+    users = subject.users_model(reference)
     result = measure(reference, artifact, source, evaluate, users.reference() if users else None)
     if is_qat(subject.model):
         steps = steps_apart(subject.run(), reference, artifact, source)
@@ -233,8 +242,14 @@ def as_one_model(model: Any) -> Any:
 
 def open_quantized(model: Any, target: str | None = None) -> Artifact:
     """Open a result, QAT model or quantized file, for `target` or else for its own runtime."""
-    if training_frontend(model):
-        model = convert(model)
+    if frontend := training_frontend(model):
+        trained = frontend.open(model)
+        if not frontend.is_qat(trained):
+            raise ModelError(
+                "The model given as the quantized one is not a QAT model, but a float one. The "
+                "float model comes first, and what `quantize` or `prepare_qat` made of it second."
+            )
+        model = convert(trained if isinstance(model, str | os.PathLike) else model)
     if isinstance(model, QuantizedModel) and not target:
         return model.artifact
     opened = model.artifact.as_qdq() if isinstance(model, QuantizedModel) else open_onnx(model)

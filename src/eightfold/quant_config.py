@@ -95,7 +95,8 @@ def resolve_config(config: QuantConfig | PathLike | None, **overrides: Any) -> Q
         where = "" if overrides.get("target") else f"{config}: "
         config = QuantConfig.load(config)
     if not isinstance(config, QuantConfig | None):
-        raise ConfigError(f"`config` takes a QuantConfig or a path, not {config!r}.")
+        hint = " Pass QuantConfig(**settings)." if isinstance(config, dict) else ""
+        raise ConfigError(f"`config` takes a QuantConfig or a path, not {config!r}.{hint}")
     chosen = (config or QuantConfig()).replace(**overrides)
     try:
         backend_named(chosen.target).check_installed()

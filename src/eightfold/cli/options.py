@@ -1,7 +1,7 @@
 """The arguments and options that several commands share, and how to open what they name."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from typer import Argument, BadParameter, Option
 
 import eightfold as ef
 from eightfold.errors import ConfigError, DataError, OutputError
-from eightfold.files import check_writable, output_path
+from eightfold.files import check_format, check_writable, output_path
+from eightfold.progress import step
 
 _MODEL_KINDS = "an .onnx, .tflite or .keras file, a model's folder, or hf://org/name"
 _DATA_KINDS = (
@@ -125,6 +126,7 @@ def load_for_output(
     return load, path
 
 
+@step("Opening the model")
 def load_model(path: Path, trust: bool) -> Any:
     """Load a framework's model file. Any other path is returned for the library to open."""
     from eightfold.frontends import huggingface_frontend, training_frontend
@@ -142,7 +144,8 @@ def data_paths(given: Sequence[Path] | None) -> dict[str, Path]:
         key, path = (key, Path(rest).expanduser()) if rest and not path.exists() else ("", path)
         if key in paths or (paths and "" in (key, *paths)):
             raise DataError(
-                "Give --data once, or once for each signature of a .tflite file, as KEY=DATA."
+                "Give --data once, or once for each signature of a .tflite file, as KEY=DATA. "
+                "Labels go with the inputs, as `labels` in a .npz file."
             )
         paths[key] = path
     return paths
@@ -188,7 +191,7 @@ def _open_data_path(
     if path is None or path.is_file():
         raise DataError(
             f"--resize, --mean and --std are for a folder of photos, but --data is "
-            f"{path or 'missing'}. Arrays are used as they are."
+            f"{path or 'missing'}. Pass the folder, or leave them out for arrays."
         )
     return Source.of(ef.PhotoFolder(path, **photo_options))
 
@@ -231,6 +234,13 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
             raise OutputError(f"{path} is named for two outputs. Give each its own name.")
         if path.exists() and path.suffix.lower() not in _RESULT_SUFFIXES:
             check_writable(path, *(part for given in inputs if given for part in _parts(given)))
+
+
+def check_formats(outputs: Mapping[str, Path | None]) -> None:
+    """Refuse, before any long work, a name that the format of its suffix is not written under."""
+    for suffix, path in outputs.items():
+        if path:
+            check_format(path, suffix)
 
 
 def _parts(path: Path) -> Iterator[Path]:

@@ -24,6 +24,7 @@ from eightfold.frontends import training_frontend
 from eightfold.frontends.signatures import chosen, data_for_one, several_in, split
 from eightfold.graph.storage import to_proto
 from eightfold.job import Job
+from eightfold.progress import step
 from eightfold.quant_config import QuantConfig, resolve_config
 from eightfold.result import QuantizedModel
 
@@ -72,6 +73,11 @@ class QuantizationDebugger:
     ) -> None:
         if debug_dataset is None:
             raise DataError("The debugger needs data: pass some real inputs as `debug_dataset`.")
+        if isinstance(debug_dataset, QuantizedModel):
+            raise DataError(
+                "The debugger takes the data second: "
+                "QuantizationDebugger(float_model, data, quantized_model=result)."
+            )
         signatures = several_in(float_model) if quantized_model is None else {}
         self._is_partial = bool(signatures)
         if signatures:
@@ -112,6 +118,7 @@ class QuantizationDebugger:
         self._options = options
         self._clear_results()
 
+    @step("Measuring each layer")
     def run(self) -> None:
         """Measure every layer, and the whole model, in one pass over the data."""
         self._clear_results()
@@ -131,6 +138,7 @@ class QuantizationDebugger:
         self.model_statistics = known | statistics.model_means.values()
         self._statistics = statistics
 
+    @step("Finding the layers to blame")
     def ranking(self) -> list[Finding]:
         """The layers, worst first, by their effect on the model's output."""
         if self._ranking is None:
@@ -192,6 +200,7 @@ class QuantizationDebugger:
             self._float, result.artifact, self._data, result.config, self._float.model
         )
 
+    @step("Pairing the layers")
     def _given(self, model: Any, target: str | None, config: QuantConfig | None) -> DebugSession:
         model, made_from = convert(model) if training_frontend(model) else model, None
         if isinstance(model, QuantizedModel):

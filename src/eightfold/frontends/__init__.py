@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ from eightfold.frontends.paddle.saved import SavedPaddleFrontend, is_paddle_mode
 from eightfold.frontends.saved_model import SavedModelFrontend, is_saved_model
 from eightfold.frontends.tflite import Signature, TfliteFrontend, is_tflite
 from eightfold.graph.float_graph import FloatGraph
+from eightfold.progress import step
 
 if TYPE_CHECKING:
     from eightfold.frontends.huggingface.frontend import HuggingFaceFrontend
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
 
 
 _KERAS_FILES = (".keras", ".h5", ".hdf5")
+_ADVICE_BY_CLASS = {
+    "InferenceSession": "Pass the path of the .onnx file that the session runs.",
+    "QuantizedModel": "That is already quantized: `save` writes it. Pass the float model here.",
+}
 
 
 def keras_frontend(purpose: str = "A Keras model") -> KerasFrontend:
@@ -56,6 +61,7 @@ def _torch_frontend() -> Frontend:
     return EagerFrontend(Torch())
 
 
+@step("Importing Transformers")
 def huggingface_frontend() -> HuggingFaceFrontend:
     for module in ("torch", "transformers.exporters"):
         import_extra(module, "huggingface", "A Hugging Face model")
@@ -115,13 +121,14 @@ def frontend_for(item: object) -> Frontend | None:
     return next((each.load() for each in REGISTRY if each.accepts(item)), None)
 
 
+@step("Opening the model")
 def open_model(model: Any, trust: bool = False) -> tuple[Frontend, Any]:
     """The front end that accepts `model`, and the model as loaded by that front end."""
     if frontend := frontend_for(model):
         return frontend, frontend.open(model, trust)
     raise ModelError(
         "Expected a model of PyTorch, Keras or Paddle, an onnx.ModelProto or a path, not "
-        f"{_describe_model_argument(model)}."
+        f"{_describe_model_argument(model)}. {_advice_for(model)}".rstrip()
     )
 
 
@@ -130,6 +137,7 @@ def open_float(model: Any, data: Source | None = None) -> FloatGraph:
     return frontend.to_graph(opened, data)
 
 
+@step("Opening the model")
 def open_onnx(model: Any, data: Source | None = None) -> ir.Model:
     frontend, opened = open_model(model)
     return frontend.to_onnx(opened, data)
@@ -141,6 +149,7 @@ def training_frontend(model: Any) -> TrainingFrontend | None:
     return frontend if isinstance(frontend, TrainingFrontend) else None
 
 
+@step("Opening the model")
 def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:
     if frontend := training_frontend(model):
         return frontend, frontend.open(model)
@@ -148,7 +157,8 @@ def open_trainable(model: Any) -> tuple[TrainingFrontend, Any]:
         open_model(model)  # For an unsupported file, this raises an error naming its format.
     raise ModelError(
         "This needs a module of PyTorch or Paddle, a Keras model or a .keras file, not "
-        f"{_describe_model_argument(model)}. Use `quantize` for an ONNX model."
+        f"{_describe_model_argument(model)}. "
+        + (_advice_for(model) or "Use `quantize` for an ONNX model.")
     )
 
 
@@ -160,3 +170,12 @@ def is_qat(model: Any) -> bool:
 
 def _describe_model_argument(model: Any) -> str:
     return repr(str(model)) if isinstance(model, str | os.PathLike) else f"a {type(model).__name__}"
+
+
+def _advice_for(given: Any) -> str:
+    """What to pass in place of an object that is often mistaken for a model, if `given` is one."""
+    if isinstance(given, Mapping):
+        return "If it is a state dict, build the model, load it into that, and pass the model."
+    if hasattr(given, "shape"):
+        return "That looks like data: check the order of the arguments."
+    return _ADVICE_BY_CLASS.get(type(given).__name__, "")

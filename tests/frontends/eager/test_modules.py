@@ -137,6 +137,20 @@ def test_missing_and_unfit_data_are_named(nn):
         ef.quantize(model, np.moveaxis(IMAGES, 1, -1))
 
 
+def test_images_of_another_layout_or_type_are_named(nn):
+    model, _ = made(nn, residual)
+    with pytest.raises(ef.ModelError, match=r"NHWC data.*np.moveaxis\(x, -1, 1\)"):
+        ef.quantize(model, np.moveaxis(IMAGES, 1, -1))
+    with pytest.raises(ef.ModelError, match="pixels are uint8"):
+        ef.quantize(model, np.moveaxis(IMAGES, 1, -1).astype(np.uint8))
+
+
+def test_a_float_module_is_not_taken_for_the_quantized_one(nn):
+    model, _ = made(nn, residual)
+    with pytest.raises(ef.ModelError, match="float model comes first"):
+        ef.verify(model, model, IMAGES)
+
+
 def test_a_dict_of_one_array_stays_a_dict_if_forward_wants_one(nn):
     class Keyed(nn.Linear):
         def forward(self, batch):

@@ -224,6 +224,20 @@ def run(framework: Framework, model: Any, signature: Any, feeds: Mapping[str, An
     except Exception as cause:  # The user's code may raise anything.
         shapes = {name: array.shape for name, array in feeds.items()}
         remedy = "Each item of the data must be a batch that `forward` takes."
+        remedy += _advice_for_images(feeds)
         if _OWN_FORWARD in vars(model) and "HigherOrderOp" in type(cause).__name__:
             remedy = "Training cannot follow torch.cond. Use `quantize`, or train with torch.where."
         raise failure(f"The model fails on inputs of shape {shapes}", cause, remedy) from cause
+
+
+def _advice_for_images(feeds: Mapping[str, Any]) -> str:
+    """The likely reason why a module, which declares no shapes or types, fails on its images."""
+    images = next((array for array in feeds.values() if array.ndim == 4), None)
+    if images is None:
+        return ""
+    advice = ""
+    if images.shape[-1] in (1, 3) and images.shape[1] not in (1, 3):
+        advice += " It looks like NHWC data: for an NCHW model, use np.moveaxis(x, -1, 1)."
+    if images.dtype.name == "uint8":
+        advice += " The pixels are uint8: preprocess them as in training, such as x / 255."
+    return advice or " For photos of the wrong size, use ef.PhotoFolder(path, resize=(h, w))."

@@ -116,6 +116,12 @@ class Framework(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
+    def advice_for(self, given: Any) -> str:
+        """What to pass in place of an object of this framework that is no module."""
+        if self.is_tensor(given):
+            return "That looks like data: check the order of the arguments."
+        return "Pass the model itself, built and with its weights loaded."
+
     def opened(self, model: Any) -> Any:
         """Unwrap the user's module from parallel or compiled wrappers. Raise if unsupported."""
         return model

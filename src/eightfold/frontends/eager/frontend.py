@@ -49,7 +49,9 @@ class EagerFrontend(TrainingFrontend):
     def open(self, model: Any, trust: bool = False) -> Any:
         if not isinstance(model, self.framework.module_type):
             kind = self.framework.module_type.__name__
-            raise ModelError(f"Expected a {kind} of {self.framework.name}, not {model!r:.80}.")
+            advice = self.framework.advice_for(model)
+            given = "a tensor" if self.framework.is_tensor(model) else f"{model!r:.80}"
+            raise ModelError(f"Expected a {kind} of {self.framework.name}, not {given}. {advice}")
         model = self.framework.opened(model)
         return vars(model)[WAITING].prepared() if WAITING in vars(model) else model
 

@@ -31,6 +31,10 @@ from eightfold.frontends.torch.operations import Interceptor
 from eightfold.frontends.torch.rounding import RoundRectified, RoundStraightThrough, fuses_relu
 from eightfold.frontends.torch.state import full_precision, keeping
 
+_NO_EXPORTED_PROGRAM = (
+    "An exported program hides a module's layers. Pass the module from before torch.export, or "
+    'turn the program into ONNX with torch.onnx.export(program, f="model.onnx").'
+)
 _NO_DATA_PARALLEL = (
     "nn.DataParallel is not supported: its replicas would share one model's quantizers. Pass "
     "`model.module`, and train with DistributedDataParallel."
@@ -62,7 +66,15 @@ class Torch(Framework):
         unstack=torch.unbind,
     )
 
+    def advice_for(self, given: Any) -> str:
+        if isinstance(given, torch.export.ExportedProgram):
+            return _NO_EXPORTED_PROGRAM
+        return super().advice_for(given)
+
     def opened(self, model: Any) -> Any:
+        # The module of an exported program gets an `eval` that only raises.
+        if getattr(model.eval, "__module__", "").startswith("torch.export"):
+            raise ModelError(_NO_EXPORTED_PROGRAM)
         if any(isinstance(module, nn.DataParallel) for module in model.modules()):
             raise ModelError(_NO_DATA_PARALLEL)
         if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
