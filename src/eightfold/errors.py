@@ -60,7 +60,10 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def check_version(found: object, newest: int, what: str, error: type[EightfoldError]) -> None:
     """Refuse stored data that this release cannot read."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
-        raise error(f"{what} has no valid format version: {found!r} is no whole number above 0.")
+        hint = " Write it without quotes." if isinstance(found, str) else ""
+        raise error(
+            f"{what} has no valid format version: {found!r} is no whole number above 0.{hint}"
+        )
     if found > newest:
         raise error(
             f"{what} has format version {found}, but this Eightfold reads versions up to "

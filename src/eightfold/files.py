@@ -1,17 +1,20 @@
 """Checked reads and atomic writes of files, so that a failure loses nothing."""
 
+import difflib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from eightfold.errors import EightfoldError, OutputError
+from eightfold.errors import EightfoldError, ModelError, OutputError
 
 PathLike = str | os.PathLike[str]
 
 _GIT_LFS_POINTER = b"version https://git-lfs"
+_WEB_PAGE = (b"<!doctype html", b"<html")
 _MODEL_MAGIC = {".onnx": (0, b"\x08"), ".tflite": (4, b"TFL3")}  # An offset, and the bytes there.
 _MODEL_SUFFIXES = set(
     ".ckpt .engine .gguf .h5 .hdf5 .keras .mlmodel .mlpackage .onnx .onnx_data .ort .pdiparams "
@@ -26,19 +29,50 @@ _OTHER_SUFFIXES = set(
 
 
 def read_head(path: Path, error: type[EightfoldError]) -> bytes:
-    """The first bytes of a file. Raises `error` if it is missing, empty or a Git LFS pointer."""
+    """The first bytes of a file. Raises `error` if it is missing, empty or a failed download."""
     try:
         with path.open("rb") as file:
             head = file.read(64)
     except FileNotFoundError:
-        raise error(f"{path} does not exist. Check the path.") from None
+        raise error(f"{path} does not exist. {_advice_for_missing(path, error)}") from None
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from cause
     if not head:
         raise error(f"{path} is empty. Write or download it again.")
     if head.startswith(_GIT_LFS_POINTER):
         raise error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if head.lstrip().lower().startswith(_WEB_PAGE) and path.suffix.lower() != ".txt":
+        raise error(
+            f"{path} is a web page, not the file itself. Download it again by its raw or "
+            "download link, signed in if the site asks for that."
+        )
     return head
+
+
+def _advice_for_missing(path: Path, error: type[EightfoldError]) -> str:
+    text, is_model = path.as_posix(), issubclass(error, ModelError)
+    # A `Path` keeps only one of an address's two slashes.
+    if is_model and (page := re.fullmatch(r"https?:/huggingface\.co/([^/]+/[^/]+)", text)):
+        return f"For that model of Hugging Face, write hf://{page[1]}."
+    if re.search(r"\b(https?|s3|gs):/", text):
+        return "Addresses are not fetched: download the file, and pass its path."
+    if "*" in text:
+        return "Patterns are not expanded: pass one file, or a folder."
+    if text.startswith("~/"):
+        return "Only a shell expands ~: write the path in full."
+    if close := difflib.get_close_matches(path.name, _names_beside(path), n=1, cutoff=0.85):
+        return f"Check the path. Did you mean {path.with_name(close[0])}?"
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not path.parent.exists()
+    if is_model and is_hub_name and path.suffix.lower() not in _MODEL_SUFFIXES | _OTHER_SUFFIXES:
+        return f"Check the path. For a model of Hugging Face, write hf://{text}."
+    return "Check the path."
+
+
+def _names_beside(path: Path) -> list[str]:
+    try:
+        return [each.name for each in path.parent.iterdir() if each.name != path.name]
+    except OSError:
+        return []
 
 
 def output_path(given: PathLike) -> Path:
@@ -61,7 +95,9 @@ def check_writable(path: PathLike, *inputs: PathLike | None) -> None:
     if path.is_dir():
         raise OutputError(f"Cannot write {path}: it is a folder. Give a file name.")
     if not path.parent.is_dir():
-        raise OutputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        raise OutputError(
+            f"Cannot write {path}: the folder {path.parent} does not exist. Create it first."
+        )
     if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise OutputError(f"Cannot write {path}: permission denied. Choose another path.")
     if path.exists() and not path.is_file():

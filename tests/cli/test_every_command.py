@@ -33,6 +33,7 @@ CONFIGS = {
     "empty.toml": (b"", "empty"),
     "pointer.toml": (LFS_POINTER, "git lfs pull"),
     "settings.yaml": (b"target: tensorrt", "not valid TOML"),
+    "quoted.toml": (b'version = "1"', "without quotes"),
     "newer.toml": (b"version = 99", "Upgrade"),
 }
 MODEL_READERS = [

@@ -87,6 +87,7 @@ def test_a_qat_file_keeps_its_trained_scales(eightfold):
         assert Path("out.onnx").read_bytes() == expected
     assert eightfold("inspect qat.keras --json").json["counts"]["integer"] == 2
     eightfold("quantize qat.keras -o out.onnx --exclude head").refused("qat.keras", "prepare_qat")
+    eightfold("quantize qat.keras -o out.tflite").refused("'litert'", "chosen in prepare_qat")
 
 
 def test_code_in_a_keras_file_runs_only_with_trust(eightfold):

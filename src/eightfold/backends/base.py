@@ -1,4 +1,4 @@
-"""`Backend` and `Artifact`: all that the rest of Eightfold knows about a runtime and its files."""
+"""`Backend` and `Artifact`: what every runtime offers the pipeline and the evaluation."""
 
 from __future__ import annotations
 
@@ -101,8 +101,6 @@ class Backend(ABC):
     def check_suffix(self, path: PathLike) -> None:
         """Reject an output path whose suffix, or existing file, is of another model format."""
         found = Path(path).suffix.lower()
-        if found in ARRAY_SUFFIXES and self.writes_arrays:
-            return
         if found in _ADVICE_BY_SUFFIX and found != self.suffix:
             raise OutputError(
                 f"Cannot write {path}: the target {self.target.name!r} writes {self.suffix} files. "

@@ -122,7 +122,7 @@ def _error_file_prefix(error: Exception, arguments: Mapping[str, Any]) -> str:
     text = str(error)
     # A bare word such as `data` can be in any sentence, so it counts only at the start.
     is_named = any(text.startswith(path) or (Path(path).suffix and path in text) for path in given)
-    return f"{' or '.join(paths)}: " if paths and not is_named else ""
+    return f"{' or '.join(dict.fromkeys(paths))}: " if paths and not is_named else ""
 
 
 def _error_message(error: Exception) -> str:

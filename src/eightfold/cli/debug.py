@@ -53,6 +53,7 @@ def debug(
         [html, csv, save_config],
         [float_model, quantized, *options.data_paths(data).values(), config],
     )
+    options.check_formats({".html": html, ".csv": csv, ".toml": save_config})
     is_configured = config or target or effort or exclude
     debugger = ef.QuantizationDebugger(
         options.load_model(float_model, trust),

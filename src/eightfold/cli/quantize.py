@@ -10,7 +10,7 @@ from typer import Option
 import eightfold as ef
 from eightfold.cli import options
 from eightfold.cli.output import Outcome, held_out_rows, summary
-from eightfold.errors import ConfigError, DataError, MissingExtraError, ModelError
+from eightfold.errors import ConfigError, DataError, MissingExtraError, ModelError, OutputError
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def quantize(
     from eightfold.frontends import is_qat
     from eightfold.frontends.signatures import several_in
     from eightfold.generative import GenerativeModel
+    from eightfold.quant_config import check_suffix
 
     inputs = [*options.data_paths(data).values(), config, statistics]
     load, output = options.load_for_output(model, trust, out, [], inputs)
@@ -83,6 +84,12 @@ def quantize(
                 "--config, --target, --effort, --exclude, --statistics, --integer-io and "
                 "--channels-last, or give those settings to prepare_qat and train again."
             )
+        try:
+            check_suffix(output, result.config)
+        except OutputError as error:
+            raise OutputError(
+                f"{error} A QAT model's target is chosen in prepare_qat, before training."
+            ) from error
     else:
         settings = options.for_output(settings, model, output, target)
         try:

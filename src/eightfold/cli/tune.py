@@ -62,6 +62,7 @@ def tune(
         raise DataError("Tuning needs data: pass about 100 real inputs with --data.")
     inputs = [*options.data_paths(data).values(), config]
     load, output = options.load_for_output(model, trust, out, [save_config], inputs)
+    options.check_formats({".toml": save_config})
     settings = options.for_output(
         options.open_config(config, target, effort, exclude), model, output, target
     )

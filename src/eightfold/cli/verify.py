@@ -126,8 +126,9 @@ def _min_sqnr_failures(result: "ef.Verification", least: float) -> Iterator[str]
 def _accuracy_drop(result: "ef.Verification") -> float:
     if result.float_accuracy is None or result.quantized_accuracy is None:
         raise DataError(
-            "--max-drop needs class labels in the data: a `labels` array in a .npz file, or photos "
-            "in a subfolder for each class. Without labels, use --min-agreement or --min-sqnr."
+            "--max-drop needs class labels in the data: a `labels` array of class numbers in a "
+            ".npz file, or photos in a subfolder for each class. Without labels, use "
+            "--min-agreement or --min-sqnr."
         )
     # Rounded, since 0.93 - 0.92 is a little over 0.01 in floating point.
     return round(result.float_accuracy - result.quantized_accuracy, 12)

@@ -91,6 +91,12 @@ def load(path: PathLike, config_class: type[S]) -> S:
     except UnicodeError as cause:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from cause
     except ConfigError as cause:
+        is_syntax = isinstance(cause.__cause__, tomllib.TOMLDecodeError)
+        if is_syntax and path.suffix.lower() in (".json", ".yaml", ".yml"):
+            raise ConfigError(
+                f"{path} is not valid TOML, and a config cannot be JSON or YAML. Write each "
+                'setting on a line of its own, as in target = "litert".'
+            ) from cause
         raise ConfigError(f"{path}: {cause}") from cause
 
 

@@ -59,7 +59,10 @@ def split_item(item: Any, names: list[str], where: str) -> tuple[Mapping[str, An
         if unknown or missing:
             faults = {"has the unknown input": unknown, "lacks the input": missing}
             fault = " and ".join(f"{text} {listing(keys)}" for text, keys in faults.items() if keys)
-            raise DataError(f"{where} {fault}. The model's inputs are {listing(names, 32)}.")
+            raise DataError(
+                f"{where} {fault}. The model's inputs are {listing(names, 32)}. Give one array "
+                "under each of those names, and any labels as 'labels'."
+            )
         return item, item[label] if label else None
     parts = list(item) if is_structure(item) else [item]
     is_nested = isinstance(parts[0], Mapping) or (is_structure(parts[0]) and len(names) > 1)

@@ -26,6 +26,9 @@ _OTHER_FORMATS = {
     (".pt", ".pth", ".pkl", ".pickle", ".joblib"): (
         "It is a pickle, which is never loaded: save the arrays with numpy.savez."
     ),
+    (".onnx", ".tflite", ".keras"): (
+        "It is a model: check the order of the arguments. Data is a file such as .npy or .npz."
+    ),
     (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z"): "Unpack it, and pass the folder.",
     (".txt", ".tsv"): (
         "Only a Hugging Face model, or a Keras one with a tokenizer, reads text. For other models, "
@@ -130,6 +133,8 @@ def _reader_of(path: Path) -> Callable[[Path, ReadArrays, Inputs], Iterator[Any]
 def _refuse_unknown_format(path: Path) -> NoReturn:
     if path.is_file() or not path.exists():
         read_head(path, DataError)
+    if is_photo(path):
+        raise DataError(f"{path} is a single photo. Pass the folder that holds the photos.")
     remedies = (text for kinds, text in _OTHER_FORMATS.items() if path.suffix.lower() in kinds)
     general = "Pass a .npy, .npz or TFRecord file, a folder of those, or a folder of photos."
     raise DataError(f"{path} is not a kind of data that Eightfold reads. {next(remedies, general)}")

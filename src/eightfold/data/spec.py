@@ -125,6 +125,11 @@ class InputSpec:
                 return " It looks like NCHW data for an NHWC model: use np.moveaxis(x, 1, -1)."
         if fits((*shape, 1)) or fits((*shape[:1], 1, *shape[1:])):
             return " It seems to lack a channel axis of size 1."
+        if len(shape) == 1:
+            return (
+                " If these are labels, give them with the inputs: as the tuple (inputs, labels), "
+                "or as `labels` in a .npz file or labels.npy in a folder."
+            )
         if self.shape and len(shape) == len(self.shape):
             return " Preprocess the data to that size, or export the model with that axis dynamic."
         return " Preprocess the data as for the float model."

@@ -27,15 +27,42 @@ ORIGIN = "origin"  # A key of `graph.meta`, which copies inherit: the path that 
 LARGEST_SINGLE_FILE = 1800 << 20  # Protobuf stops at 2 GiB.
 _LARGEST_TO_SERIALIZE = 512 << 20  # Above this, measuring size by serializing costs too much.
 
-_FROM_PYTORCH = "a PyTorch or pickle file, which is never loaded. Export it with torch.onnx.export"
+_ONNX_START = b"\x08"  # The tag of a model's first field, its IR version.
+_FROM_PYTORCH = (
+    "a PyTorch or pickle file, which is never loaded. In Python, load the model, or build it and "
+    "load its state dict. Then pass the module to Eightfold, or export it with torch.onnx.export"
+)
 _OTHER_FORMATS = {
     (4, b"TFL3"): "a .tflite file, where only ONNX will do. Pass an ONNX file",
     (0, b"\x89HDF"): "an HDF5 file. Name it .h5 if Keras wrote it",
     (0, b"PK\x03\x04"): "a zip archive. Unpack it, or name it .keras if Keras wrote it",
     (0, b"GGUF"): "a GGUF file. Export the original model to ONNX",
-    (8, b'{"'): "a safetensors file, which holds weights but no graph. Export the model to ONNX",
+    (0, b"\x1f\x8b"): "a compressed archive. Unpack it, and pass the model inside",
+    (8, b'{"'): (
+        "a safetensors file, which holds weights but no graph. Pass its folder if it is a Hugging "
+        "Face model's, or else export the model to ONNX"
+    ),
     (0, b"\x93NUMPY"): "a NumPy array. Pass it as the data",
     **{(0, bytes([0x80, protocol])): _FROM_PYTORCH for protocol in range(2, 6)},
+}
+# These have no mark of their own at their start, or one that they share with another format.
+_OTHER_SUFFIXES = {
+    (".c", ".cc", ".cpp", ".h"): (
+        "source code for firmware, which is not read back. Pass the same model as a .tflite file, "
+        "which quantizing for the target 'litert-micro' also writes"
+    ),
+    (".pt2",): (
+        "a program from torch.export. Turn it into ONNX with "
+        'torch.onnx.export(torch.export.load(path), f="model.onnx")'
+    ),
+    (".pdparams", ".pdopt"): (
+        "a Paddle checkpoint, which holds weights but no graph. Build the model, load them, and "
+        "pass the layer in Python, or what paddle.jit.save writes of it"
+    ),
+    (".npz",): "an archive of NumPy arrays. Pass it as the data",
+    (".json", ".toml", ".yaml", ".yml"): (
+        "a file of settings, which holds no weights. Pass the model's own file, or its folder"
+    ),
 }
 
 
@@ -176,6 +203,9 @@ def output_names(model: ir.Model) -> list[str]:
 
 def _parse_onnx_file(path: Path) -> onnx.ModelProto:
     head = read_head(path, ModelError)
+    for suffixes, what in _OTHER_SUFFIXES.items():
+        if path.suffix.lower() in suffixes and not head.startswith(_ONNX_START):
+            raise ModelError(f"{path} is {what}.")
     if zipfile.is_zipfile(path) and head.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             if any(member.endswith(".pkl") for member in archive.namelist()):
@@ -186,6 +216,11 @@ def _parse_onnx_file(path: Path) -> onnx.ModelProto:
     try:
         return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as cause:
+        if path.suffix.lower() != ".onnx" and not head.startswith(_ONNX_START):
+            raise ModelError(
+                f"{path} is not a kind of model that Eightfold reads. Pass an .onnx, .tflite, "
+                ".keras or .h5 file, or the folder of a SavedModel, Paddle or Hugging Face model."
+            ) from cause
         raise ModelError(
             f"{path} is not an ONNX model, or is cut off. Export or download it again."
         ) from cause

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -10,10 +11,11 @@ import onnx_ir as ir
 from eightfold.algorithms.all_integer import refuse_rolled_recurrence
 from eightfold.algorithms.transformer_speed import TRANSFORMER_SPEEDUPS
 from eightfold.arithmetic import Format
-from eightfold.backends.base import Artifact, Backend
+from eightfold.backends.base import ARRAY_SUFFIXES, Artifact, Backend
 from eightfold.backends.litert.artifact import LiteRtArtifact, MicroArtifact, file_of
 from eightfold.backends.litert.costs import COSTS
 from eightfold.backends.litert.envelope import in_place_of
+from eightfold.backends.litert.firmware import check_array_path
 from eightfold.backends.litert.lifting import LITERT_FILE
 from eightfold.backends.litert.lowering import lower
 from eightfold.backends.litert.lowering.kernels import MICRO_KERNELS
@@ -21,6 +23,7 @@ from eightfold.backends.litert.model import Model
 from eightfold.backends.litert.schema import schema
 from eightfold.config.settings import Settings
 from eightfold.errors import ModelError, listing
+from eightfold.files import PathLike
 from eightfold.graph.control_flow import nested
 from eightfold.graph.editing import constant_of, is_padded
 from eightfold.graph.folding import is_depthwise_affine
@@ -60,6 +63,12 @@ class LiteRtBackend(Backend):
     @property
     def writes_arrays(self) -> bool:
         return self.artifact is MicroArtifact
+
+    def check_suffix(self, path: PathLike) -> None:
+        if self.writes_arrays and Path(path).suffix.lower() in ARRAY_SUFFIXES:
+            check_array_path(path)
+        else:
+            super().check_suffix(path)
 
     def target_for(self, config: Settings) -> Target:
         """XNNPACK has no int16 kernels to stay within, so a 16-bit file is all integers."""

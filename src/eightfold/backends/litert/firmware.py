@@ -26,8 +26,8 @@ def arena_bytes(content: bytes, enough: int) -> int | None:
     return int(found[1]) if found else None
 
 
-def write_array(path: PathLike, content: bytes, model: Model) -> None:
-    """Write the file's bytes as C++, and a header of the same name beside it."""
+def check_array_path(path: PathLike) -> None:
+    """Refuse a name for a C++ array, if the array or its header would replace a user's file."""
     source = Path(path)
     header = source.with_suffix(".h")
     if not re.fullmatch(r"[\w.+ -]+", header.name):
@@ -40,6 +40,13 @@ def write_array(path: PathLike, content: bytes, model: Model) -> None:
                 f"Cannot write {path}: it would replace {each}, which Eightfold did not write. "
                 "Choose another name."
             )
+
+
+def write_array(path: PathLike, content: bytes, model: Model) -> None:
+    """Write the file's bytes as C++, and a header of the same name beside it."""
+    check_array_path(path)
+    source = Path(path)
+    header = source.with_suffix(".h")
     name = "g_" + "_".join(re.findall(r"[A-Za-z0-9]+", source.stem) or ["model"])
     with atomic_write(source) as temporary:
         temporary.with_suffix(".h").write_text(_header(name, model), encoding="ascii")
