@@ -67,8 +67,7 @@ docs: .venv/.docs
 	$(BIN)/mkdocs build
 
 bench: .venv/.bench $(HUB_KERAS)
-	$(if $(DATA),,$(error Name the folder of photos and sentences: make bench DATA=folder))
-	$(BIN)/python -m benchmarks --data "$(DATA)"
+	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)")
 
 # TensorFlow holds h5py at a version that has no wheel for Python 3.14.
 constraints: .venv/.bench .venv/.docs

@@ -1,4 +1,7 @@
-"""Measures the tables that docs/benchmarks.md has marks for, and writes the page."""
+"""Measures the tables that docs/benchmarks.md has marks for, and writes the page.
+
+With no folder of samples, it prints the headline rows that need none.
+"""
 
 import argparse
 import importlib
@@ -20,7 +23,9 @@ HUB = JAX | {"PYTHONPATH": str(page.ROOT / ".venv" / "keras-3.15.1")}
 # Each is a function that takes the data folder and yields rows, with the environment that it needs.
 TABLES = {
     "quantization.models": {},
+    "quantization.headlines": {},
     "generation.generation": {},
+    "pytorch_peer.pytorch": {},
     "quantization.efforts": {},
     "costs.costs": {},
     "unseen.unseen": {},
@@ -53,34 +58,46 @@ TABLES = {
     "operators.operators": {},
 }
 NAMES = {table.partition(".")[2]: table for table in TABLES}
+WITHOUT_FOLDER = ["headlines", "generation"]
 
 
-def measure(name: str, data: Path) -> None:
+def measure(name: str, data: Path | None) -> None:
     module = importlib.import_module(f"benchmarks.{NAMES[name].partition('.')[0]}")
     rows = []
     for row in getattr(module, name)(data):
+        if not rows:
+            print(*row, sep=" | ")
         print(*row.values(), sep=" | ", flush=True)
         rows.append(row)
-    (RUN / f"{name}.json").write_text(json.dumps({"machine": page.machine(), "rows": rows}))
+    if data:  # Rows from other samples must not reach the page.
+        (RUN / f"{name}.json").write_text(json.dumps({"machine": page.machine(), "rows": rows}))
     shutil.rmtree(RUN / name, ignore_errors=True)  # Rows that were kept in case it stopped.
 
 
-def in_its_own_process(name: str, data: Path) -> None:
+def in_its_own_process(name: str, data: Path | None) -> None:
     """Keras has one backend in a process, and no table may inherit another's threads."""
     start, command = time.perf_counter(), [sys.executable, "-m", "benchmarks", "--here", name]
-    subprocess.run([*command, "--data", data], env=os.environ | QUIET | TABLES[NAMES[name]])
+    subprocess.run(
+        command + (["--data", data] if data else []), env=os.environ | QUIET | TABLES[NAMES[name]]
+    )
     print(f"The table {name} took {time.perf_counter() - start:.0f} s.\n", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"only print these, of: {', '.join(NAMES)}")
-    parser.add_argument("--data", type=Path, required=True, help="the folder of real samples")
+    parser.add_argument("--data", type=Path, help="the folder of real samples")
     parser.add_argument("--resume", action="store_true", help="finish the last run")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.tables) - set(NAMES):
         parser.error(f"There is no table {', '.join(unknown)}.")
+    if not options.data:
+        options.tables = options.tables or WITHOUT_FOLDER
+        if others := set(options.tables) - {*WITHOUT_FOLDER, "operators"}:
+            parser.error(f"Give --data, the folder of samples, for {', '.join(others)}.")
+    if not shutil.which("espeak-ng"):
+        parser.error("Install espeak-ng, which speaks the samples of the speech models.")
     if not (options.tables or options.resume):
         shutil.rmtree(RUN, ignore_errors=True)
     RUN.mkdir(parents=True, exist_ok=True)

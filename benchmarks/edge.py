@@ -17,7 +17,7 @@ from scipy.signal import resample_poly
 
 import eightfold as ef
 from benchmarks import models, samples
-from benchmarks.measuring import sqnr
+from benchmarks.measuring import sqnr, sqnr_with_margin
 from benchmarks.page import Row
 from benchmarks.tasks import TASKS
 from benchmarks.tasks.base import runner
@@ -89,7 +89,7 @@ def on_simulator(title: str, path: Path, bits: int, calibration: list, test: lis
 
     exact, row = outputs(source.run()), {"Model": title, "Bits": str(bits)}
     for name, file in files.items():
-        row[f"{name}, SQNR"] = f"{sqnr(exact, outputs(file.session())):.1f}"
+        row[f"{name}, SQNR"] = sqnr_with_margin(exact, outputs(file.session()))
         row[f"{name}, on the CPU"] = str(len(file.on_cpu()))
         row[f"{name}, size"] = f"{file.size() / path.stat().st_size:.2f}"
     return row

@@ -31,16 +31,17 @@ Huomenna lähdemme aikaisin, koska matka kylään kestää ainakin viisi tuntia.
 và bán đủ loại rau quả tươi. 주말에는 보통 친구들과 함께 산에 올라갑니다."""
 
 
-def texts(tokenizer, data: Path) -> dict[str, np.ndarray]:
+def texts(tokenizer, data: Path | None) -> dict[str, np.ndarray]:
     """Batches of tokens that did not calibrate, by their columns' titles."""
-    reviews = " ".join(row["sentence"] for row in samples.table(data, "sst2_dev")[:200])
+    reviews = data and [row["sentence"] for row in samples.table(data, "sst2_dev")[:300]]
+    sentences = " ".join(reviews or samples.sentences(None, "test"))
     prose, code, languages = (
         np.array(tokenizer(text, verbose=False).input_ids)
-        for text in (reviews, inspect.getsource(textwrap.TextWrapper), LANGUAGES)
+        for text in (sentences, inspect.getsource(textwrap.TextWrapper), LANGUAGES)
     )
     return {
-        "KL": prose[:1280].reshape(10, 128),
-        "KL, 1,024 tokens": prose[None, 1280:2304],
+        "KL": prose[:4096].reshape(32, 128),
+        "KL, 1,024 tokens": prose[None, 4096:5120],
         "KL, code": code[None, -256:],
         "KL, other languages": languages[None],
     }
@@ -58,12 +59,13 @@ def feeds(session, tokens: np.ndarray, past: int = 0) -> dict:
     }
 
 
-def kl_divergence(session, batch: np.ndarray, expected: list[torch.Tensor]) -> float:
+def kl_divergence(session, batch: np.ndarray, expected: list[torch.Tensor]) -> str:
+    """With its margin, where there are several passages."""
     found = []
     for tokens, theirs in zip(batch, expected, strict=True):
         ours = torch.from_numpy(session.run(["logits"], feeds(session, tokens))[0][0])
         found.append((theirs.exp() * (theirs - ours.log_softmax(-1))).sum(-1).mean())
-    return float(np.mean(found))
+    return measuring.Score.mean(found).shown() if len(found) > 1 else f"{found[0]:.3f}"
 
 
 def blocks(source: Path, to: Path, bits: int, size: int) -> None:
@@ -73,7 +75,7 @@ def blocks(source: Path, to: Path, bits: int, size: int) -> None:
     tool.model.save_model_to_file(str(to))
 
 
-def _rows(name: str, data: Path, folder: Path) -> Iterator[Row]:
+def _rows(name: str, data: Path | None, folder: Path) -> Iterator[Row]:
     """All the tools start from one export, which is in none of their times."""
     model, source = load_model(Path(f"hf://{name}"), trust=False), folder / "float.onnx"
     ir.save(model.model.graph("model").model, source)
@@ -82,9 +84,8 @@ def _rows(name: str, data: Path, folder: Path) -> Iterator[Row]:
         "ORT, 8-bit blocks of 128": partial(blocks, source, bits=8, size=128),
         "Eightfold, no data": lambda to: ef.quantize(model).save(to),
     }
-    if name == SMOLLM2:
+    if name == SMOLLM2 and data:
         recipes |= {
-            "Eightfold": lambda to: ef.quantize(model, own).save(to),
             "ORT, 4-bit blocks of 32": partial(blocks, source, bits=4, size=32),
             "Eightfold, `max_size=0.17`": lambda to: ef.tune(model, own, max_size=0.17).save(to),
         }
@@ -102,13 +103,12 @@ def _rows(name: str, data: Path, folder: Path) -> Iterator[Row]:
         seconds = time.process_time() - start
         sessions.append(measuring.session(path))
         row = {"Model": name.partition("/")[2], "File": recipe}
-        row |= {x: f"{kl_divergence(sessions[-1], batches[x], expected[x]):.3f}" for x in batches}
+        row |= {x: kl_divergence(sessions[-1], batches[x], expected[x]) for x in batches}
         size = path.stat().st_size / model.model.float_bytes
         rows.append(row | {"Size": f"{size:.3f}", "CPU s": f"{seconds:.0f}"})
     for title, (count, past) in {
         "Prompt": (64, 0),
-        "Step": (1, 64),
-        "Step at 512": (1, 512),
+        "Step": (1, 512),
     }.items():
         runs = [partial(x.run, None, feeds(x, batches["KL"][0, :count], past)) for x in sessions]
         times = idle_times(runs, seconds=3)
@@ -117,9 +117,9 @@ def _rows(name: str, data: Path, folder: Path) -> Iterator[Row]:
     yield from rows
 
 
-def generation(data: Path) -> Iterator[Row]:
+def generation(data: Path | None) -> Iterator[Row]:
     logging.disable(logging.INFO)  # Importing ONNX Runtime's tool turns every logger on.
     warnings.simplefilter("ignore", ef.EightfoldWarning)
-    for name in (SMOLLM2, *OTHERS):
+    for name in (SMOLLM2, *OTHERS) if data else (SMOLLM2,):
         with tempfile.TemporaryDirectory() as folder:
             yield from _rows(name, data, Path(folder))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime as ort
+from numpy.typing import ArrayLike
 
 PRODUCTS = set(
     "Attention Conv ConvTranspose FusedConv FusedGemm FusedMatMul GRU Gemm LSTM MatMul "
@@ -23,6 +24,38 @@ PRODUCTS = set(
 class Cost(NamedTuple):
     seconds: float
     mebibytes: float
+
+
+class Score(float):
+    """A sum of `parts` over a sum of `wholes`, which keeps both for each independent sample."""
+
+    parts: np.ndarray
+    wholes: np.ndarray
+
+    @classmethod
+    def mean(cls, parts: ArrayLike, wholes: ArrayLike = 1) -> "Score":
+        parts, wholes = np.broadcast_arrays(np.asarray(parts, float), np.asarray(wholes, float))
+        score = cls(parts.sum() / wholes.sum())
+        score.parts, score.wholes = parts.copy(), wholes.copy()
+        return score
+
+    @classmethod
+    def percent(cls, parts: ArrayLike, wholes: ArrayLike = 1) -> "Score":
+        return cls.mean(100 * np.asarray(parts, float), wholes)
+
+    def margin(self, exact: "Score | None" = None) -> float:
+        """Half the 95% interval of the score, or of its change from `exact` on the same samples."""
+        parts = self.parts if exact is None else self.parts - exact.parts
+        residuals = parts - self.wholes * parts.sum() / self.wholes.sum()
+        return float(1.96 * residuals.std(ddof=1) / np.sqrt(len(parts)) / self.wholes.mean())
+
+    def shown(self, exact: "Score | None" = None) -> str:
+        """With its margin, and no more digits than that leaves a meaning to."""
+        margin = self.margin(exact)
+        if not margin:
+            return f"{round(self, 4):.4g}"
+        places = max(0, -int(np.floor(np.log10(margin)))) + (margin >= 1)
+        return f"{self:.{places}f}±{margin:.{places}f}"
 
 
 def seconds(job: Callable[[], object]) -> float:
@@ -66,6 +99,14 @@ def sqnr(expected, actual) -> float:
     pairs = list(zip(expected, actual, strict=True))
     signal = sum(np.square(a).sum(dtype=float) for a, _ in pairs)
     return float(10 * np.log10(signal / sum(np.square(a - b).sum(dtype=float) for a, b in pairs)))
+
+
+def sqnr_with_margin(expected, actual) -> str:
+    """The SQNR, with half its 95% interval. Each array, or row, is an independent sample."""
+    pairs = zip(expected, actual, strict=True)
+    powers = [(np.square(a - b).sum(dtype=float), np.square(a).sum(dtype=float)) for a, b in pairs]
+    noise = Score.mean(*zip(*powers, strict=True))
+    return f"{-10 * np.log10(noise):.1f}±{10 / np.log(10) * noise.margin() / noise:.1f}"
 
 
 def size_of(path: Path) -> int:

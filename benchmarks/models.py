@@ -42,12 +42,16 @@ def export_torch(module, example: dict, axes: dict, path: Path) -> None:
 
 
 def resnet18() -> Path:
-    return cached("resnet18", _export_resnet18)
+    def export(path: Path) -> None:
+        import torch
+
+        export_torch(resnet18_module(), {"input": torch.zeros(1, 3, 224, 224)}, {0: "batch"}, path)
+
+    return cached("resnet18", export)
 
 
-def _export_resnet18(path: Path) -> None:
+def resnet18_module():
     """timm's weights in a plain module: timm itself needs torchvision."""
-    import torch
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
     from torch import nn
@@ -80,7 +84,7 @@ def _export_resnet18(path: Path) -> None:
     net.add_module("flatten", nn.Flatten())
     net.add_module("fc", nn.Linear(512, 1000))
     net.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    export_torch(net, {"input": torch.zeros(1, 3, 224, 224)}, {0: "batch"}, path)
+    return net.eval()
 
 
 def minilm() -> Path:
@@ -99,13 +103,13 @@ def distilbert() -> Path:
         mask = torch.ones(2, 8, dtype=torch.int64)
         mask[1, 5:] = 0
         example = {"input_ids": mask * 2000, "attention_mask": mask}
-        net = _logits_of(AutoModelForSequenceClassification, DISTILBERT, list(example))
+        net = logits_of(AutoModelForSequenceClassification, DISTILBERT, list(example))
         export_torch(net, example, {0: "batch", 1: "tokens"}, path)
 
     return cached("distilbert", export)
 
 
-def _logits_of(auto_class, name: str, keywords: list[str]):
+def logits_of(auto_class, name: str, keywords: list[str]):
     import torch
 
     class Logits(torch.nn.Module):
@@ -124,7 +128,7 @@ def wav2vec2() -> Path:
         import torch
         from transformers import AutoModelForCTC
 
-        net = _logits_of(AutoModelForCTC, WAV2VEC2, ["input_values"])
+        net = logits_of(AutoModelForCTC, WAV2VEC2, ["input_values"])
         export_torch(net, {"input": torch.zeros(1, 16000)}, {0: "batch", 1: "samples"}, path)
 
     return cached("wav2vec2", export)

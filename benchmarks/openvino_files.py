@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import recipes
-from benchmarks.measuring import sqnr
+from benchmarks.measuring import sqnr_with_margin
 from benchmarks.page import Row
 from benchmarks.tasks import TASKS
 from eightfold.backends.openvino import OpenVinoSession
@@ -15,7 +15,7 @@ from eightfold.graph.storage import read_onnx
 
 
 def openvino(data: Path) -> Iterator[Row]:
-    for task in (TASKS["resnet18"], TASKS["lite0"]):
+    for task in (TASKS["resnet18"], TASKS["lite0"], TASKS["minilm-128"]):
         with tempfile.TemporaryDirectory() as folder:
             paths = task.path(data), Path(folder, "ours.onnx"), Path(folder, "nncf.onnx")
             recipes.ours(task, data, paths[1], target="openvino")
@@ -26,8 +26,8 @@ def openvino(data: Path) -> Iterator[Row]:
         times = interleaved_medians([partial(run, test[0]) for run in runs], 5)
         yield {
             "Model": task.title,
-            "SQNR": f"{sqnr(exact, ours):.1f}",
-            "NNCF's SQNR": f"{sqnr(exact, theirs):.1f}",
+            "SQNR": sqnr_with_margin(exact, ours),
+            "NNCF's SQNR": sqnr_with_margin(exact, theirs),
             "Latency": f"{times[1] / times[0]:.2f}",
             "NNCF's latency": f"{times[2] / times[0]:.2f}",
         }

@@ -3,7 +3,6 @@
 Every file is run in a plain session, on other samples than the tools were given.
 """
 
-import importlib
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -14,20 +13,17 @@ from pathlib import Path
 
 from benchmarks import measuring
 from benchmarks.models import RUN
-from benchmarks.page import Row
+from benchmarks.page import HEADLINES, Row
 from benchmarks.recipes import PEERS, RECIPES
 from benchmarks.tasks import TASKS, scores
 from benchmarks.tasks.base import Task, runner, stored
 from eightfold.evaluate.timing import interleaved_medians
 
 SECONDS = 4  # For each timing.
-_EFFORTS = ("NNCF", "Eightfold, fast", "Eightfold", "Eightfold, high")
+_EFFORTS = ("Eightfold, fast", "Eightfold", "Eightfold, high")
 COMPARED = {
     "resnet18": ("ORT static", *_EFFORTS, "Eightfold, high, 4 bits"),
-    "lite0": ("ORT static", *_EFFORTS),
     "minilm": ("ORT dynamic", *_EFFORTS),
-    "distilbert": ("ORT dynamic", *_EFFORTS),
-    "silero": ("Eightfold, no repair", "Eightfold, `tune`"),
 }
 
 
@@ -38,7 +34,7 @@ class File:
     recipe: str
     path: Path
     cost: measuring.Cost | None = None
-    score: float = 0
+    score: measuring.Score = field(default_factory=measuring.Score)
     sqnr: float | None = None
     size: int = 0
     float_layers: int = 0
@@ -50,17 +46,9 @@ class File:
     def fidelity(self) -> str:
         return "" if self.sqnr is None else f"{self.sqnr:.1f}"
 
-    def shown_score(self) -> str:
-        return f"{round(self.score, 4):.4g}"
-
-
-def _import_tools(recipe: str) -> None:
-    if recipe == "NNCF":
-        importlib.import_module("nncf.onnx.quantization.quantize_model")
-    logging.disable(logging.WARNING)  # The peers log a line or more for every layer.
-
 
 def _quantize(name: str, recipe: str, data: Path, to: Path) -> None:
+    logging.disable(logging.WARNING)  # The peers log a line or more for every layer.
     RECIPES[recipe](TASKS[name], data, to)
 
 
@@ -80,67 +68,84 @@ def _scored(task: Task, data: Path, file: File) -> File | None:
     return file
 
 
-def measured(task: Task, recipes: tuple[str, ...], data: Path) -> list[File]:
+def scored_files(task: Task, recipes: tuple[str, ...], data: Path, folder: Path) -> list[File]:
     """The float file, and then that of each recipe."""
     logging.disable(logging.INFO)  # The peers' tools turn every logger on.
     files = [File("Float", task.path(data))]
     task.calibration(data), task.expected(data)  # Made here, so that they are in no tool's time.
-    with tempfile.TemporaryDirectory() as scratch:
-        for recipe in recipes:
-            path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
-            job = partial(_quantize, task.name, recipe, data, path)
-            files.append(File(recipe, path, measuring.cost_of(job, partial(_import_tools, recipe))))
-        with ThreadPoolExecutor(2) as threads:
-            files = list(filter(None, threads.map(partial(_scored, task, data), files)))
-        runs = [runner(file.path) for file in files]
-        for feeds in task.timed(task.test(data)):
-            times = interleaved_medians([partial(run, feeds) for run in runs], SECONDS)
-            for file, time in zip(files, times, strict=True):
-                file.times.append(time)
+    folder.mkdir(parents=True, exist_ok=True)
+    for recipe in recipes:
+        path = Path(tempfile.mkdtemp(dir=folder), "model.onnx")
+        job = partial(_quantize, task.name, recipe, data, path)
+        files.append(File(recipe, path, measuring.cost_of(job)))
+    with ThreadPoolExecutor(2) as threads:
+        return list(filter(None, threads.map(partial(_scored, task, data), files)))
+
+
+def timed(task: Task, files: list[File], data: Path) -> list[File]:
+    runs = [runner(file.path) for file in files]
+    for feeds in task.timed(task.test(data)):
+        times = interleaved_medians([partial(run, feeds) for run in runs], SECONDS)
+        for file, time in zip(files, times, strict=True):
+            file.times.append(time)
     return files
 
 
-def _beside_its_peer(task: Task, data: Path) -> Row:
+def kept_files(task: Task, data: Path, table: str) -> list[File]:
+    """They stay until the table is done, so that a run that was stopped can go on."""
+    folder = RUN / table / (task.name if data else f"{task.name}-without-folder")
+    return stored(folder / "files.pickle", scored_files, task, task.recipes, data, folder)
+
+
+def _beside_its_peer(task: Task, data: Path, table: str) -> Row:
     """The peer is the fastest that keeps the task, or else the one with the best score."""
-    exact, *peers, ours = measured(task, task.recipes, data)
+    exact, *peers, ours = timed(task, kept_files(task, data, table), data)
     kept = [each for each in peers if task.keeps(each.score, exact.score)]
     best = min(peers, key=lambda each: each.score / task.slack)
     peer = min(kept, key=lambda each: each.times[0], default=best)
     return {
         "Model": task.title,
         "Score": task.unit,
-        "Float": exact.shown_score(),
-        "Eightfold": ours.shown_score(),
-        "Peer": peer.shown_score(),
+        "Samples": str(len(exact.score.parts)),
+        "Float": exact.score.shown(exact.score),
+        "Eightfold": ours.score.shown(exact.score),
+        "Peer": peer.score.shown(exact.score),
         "SQNR": ours.fidelity(),
         "Peer's SQNR": peer.fidelity(),
         "Size": f"{ours.size / exact.size:.2f}",
         "Peer's size": f"{peer.size / exact.size:.2f}",
         "Latency": ours.latency(exact),
         "Peer's latency": peer.latency(exact),
-        "In float": f"{ours.float_layers} of {exact.float_layers}",
-        "The peer": peer.recipe,
+        "In float": f"{ours.float_layers}/{exact.float_layers}",
+        "The peer": peer.recipe.removeprefix("ORT "),
     }
 
 
 def models(data: Path) -> Iterator[Row]:
     for task in (task for task in TASKS.values() if task.recipes):
-        yield stored(RUN / "models" / f"{task.name}.pickle", _beside_its_peer, task, data)
+        yield _beside_its_peer(task, data, "models")
+
+
+def headlines(data: Path | None) -> Iterator[Row]:
+    """The models of the README's chart: with no folder, those whose samples can be drawn."""
+    for task in TASKS.values():
+        if task.title in HEADLINES and (data or not task.needs_folder):
+            yield _beside_its_peer(task, data, "headlines")
 
 
 def efforts(data: Path) -> Iterator[Row]:
     for name, recipes in COMPARED.items():
         task = TASKS[name]
-        exact, *files = measured(task, recipes, data)
+        with tempfile.TemporaryDirectory() as folder:
+            exact, *files = timed(task, scored_files(task, recipes, data, Path(folder)), data)
         for file in files:
             yield {
                 "Model": f"{task.title} ({task.unit})",
                 "Recipe": file.recipe,
-                "Score": file.shown_score(),
+                "Score": file.score.shown(exact.score),
                 "SQNR": file.fidelity(),
                 "Size": f"{file.size / exact.size:.2f}",
                 "Latency": file.latency(exact),
-                "In float": str(file.float_layers),
                 "Tool s": f"{file.cost.seconds:.1f}",
                 "Peak MiB": f"{file.cost.mebibytes:.0f}",
             }

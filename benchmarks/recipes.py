@@ -61,27 +61,16 @@ def ours(task: Task, data: Path, to: Path, **settings) -> None:
     ef.quantize(task.path(data), task.calibration(data), config=config).save(to)
 
 
-def tune(task: Task, data: Path, to: Path) -> None:
-    def evaluate(predict) -> float:
-        return -task.score(task.trial(predict, data, "tune"))
-
-    feeds = task.calibration(data)
-    ef.tune(task.path(data), feeds, max_drop=task.budget, evaluate=evaluate).save(to)
-
-
 PEERS = {
     # Convolutions stay float, since ConvInteger is slower than they are.
     "ORT dynamic": partial(dynamic, op_types_to_quantize=["MatMul", "Gemm", "Gather", "LSTM"]),
     # ConvInteger is fastest with unsigned weights.
     "ORT dynamic, Conv too": partial(dynamic, weight_type=q.QuantType.QUInt8),
     "ORT static": static,
-    "NNCF": nncf,
 }
 RECIPES = PEERS | {
     "Eightfold": ours,
     "Eightfold, fast": partial(ours, effort="fast"),
     "Eightfold, high": partial(ours, effort="high"),
     "Eightfold, high, 4 bits": partial(ours, effort="high", weight=ef.quanters.Auto(bits=4)),
-    "Eightfold, no repair": partial(ours, repair=False),
-    "Eightfold, `tune`": tune,
 }

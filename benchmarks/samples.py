@@ -1,7 +1,9 @@
-"""Real samples for the benchmarks, read from the folder given with `--data`."""
+"""Real samples for the benchmarks, from the folder given with `--data` if there is one."""
 
 import csv
+import re
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 from PIL import Image
@@ -24,9 +26,19 @@ def table(data: Path, name: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def sentences(data: Path, split: str, count: int | None = None) -> list[str]:
+def of_pythons_manual(split: str) -> list[str]:
+    """Plain English that every machine has. A quarter of it is for calibration."""
+    prose = " ".join(" ".join(topics.values()).replace('"', "").split())
+    found = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][a-z]*(?:,? [A-Za-z-]+){4,24}\.", prose)))
+    return [text for at, text in enumerate(found) if (at % 4 == 0) == (split == "calibration")]
+
+
+def sentences(data: Path | None, split: str, count: int | None = None) -> list[str]:
     """Different sentences, from all parts of the split."""
-    texts = list(dict.fromkeys(row["sentence1"] for row in table(data, f"stsb_{split}")))
+    if data:
+        texts = list(dict.fromkeys(row["sentence1"] for row in table(data, f"stsb_{split}")))
+    else:
+        texts = of_pythons_manual(split)
     return texts[:: max(len(texts) // count, 1)][:count] if count else texts
 
 

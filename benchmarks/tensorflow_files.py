@@ -19,20 +19,22 @@ from onnx.tools.update_model_dims import update_inputs_outputs_dims
 
 import eightfold as ef
 from benchmarks import models, samples
-from benchmarks.measuring import session, sqnr
+from benchmarks.measuring import sqnr, sqnr_with_margin
 from benchmarks.page import Row
 from benchmarks.tasks import TASKS
-from eightfold.backends import artifact_of
 from eightfold.backends.litert.lowering import lower
 from eightfold.compat import tf_quantization as quant
 from eightfold.compat.tf_quantization.writer.graph import SavedGraph
-from eightfold.frontends import open_model
 from eightfold.graph.simplify import normalized
-from eightfold.graph.storage import read_onnx, to_proto
+from eightfold.graph.storage import read_onnx
 
 KEY = "serving_default"
 TOKENS = 64
-ROUNDS = 150
+OPERATORS = {
+    8: tf.lite.OpsSet.TFLITE_BUILTINS_INT8,
+    16: tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8,
+}
+ROUNDS = 60
 
 
 def float_saved_model(source: Path, folder: Path) -> Path:
@@ -44,13 +46,15 @@ def float_saved_model(source: Path, folder: Path) -> Path:
     return folder
 
 
-def converted(folder: Path, quantize: bool = False, calibration: list | None = None) -> bytes:
+def converted(
+    folder: Path, quantize: bool = False, calibration: list | None = None, bits: int = 8
+) -> bytes:
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
     if quantize:
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
     if calibration:
         converter.representative_dataset = lambda: iter(calibration)
-        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.target_spec.supported_ops = [OPERATORS[bits]]
     return converter.convert()
 
 
@@ -101,14 +105,14 @@ def photos(data: Path, split: str, name: str, count: int) -> list[dict]:
 def prepared(name: str, data: Path, work: Path):
     """The ONNX file, the feeds for calibration and for the test, and how to read an output."""
     if name != "minilm":
-        parts = photos(data, "calibration", name, 32), photos(data, "test", name, 64)
+        parts = photos(data, "calibration", name, 32), photos(data, "test", name, 125)
         return TASKS[name].path(data), *parts, lambda y, feeds: y
     model = onnx.load(models.minilm())
     names, (output,) = [x.name for x in model.graph.input], model.graph.output
     fixed = {each: [1, TOKENS] for each in names}, {output.name: [1, TOKENS, 384]}
     onnx.save(update_inputs_outputs_dims(model, *fixed), source := work / "minilm.onnx")
     padding = {"size": 1, "padding": "max_length", "max_length": TOKENS}
-    parts = (samples.sentences(data, *part) for part in (("calibration", 32), ("test", 64)))
+    parts = (samples.sentences(data, *part) for part in (("calibration", 32), ("test", 125)))
     calibration, test = (samples.tokenized(models.MINILM, x, names, **padding) for x in parts)
     return source, calibration, test, lambda y, feeds: y[feeds["attention_mask"] > 0].mean(0)
 
@@ -117,35 +121,33 @@ def _litert(name: str, data: Path, work: Path) -> Iterator[Row]:
     source, calibration, test, read = prepared(name, data, work)
     folder = float_saved_model(source, work / "float")
     float_file, static = converted(folder), calibration if name != "minilm" else None
-    first = [{k: np.moveaxis(x, -1, 1) for k, x in feeds.items()} for feeds in calibration]
-    config = ef.QuantConfig(target="litert", channels_last=True)
-    ours = {
-        "Eightfold, from ONNX": ef.quantize(source, first, config=config),
-        "Eightfold, from `.tflite`": ef.quantize(float_file, calibration, target="litert"),
-    }
+
+    def ours(**settings) -> bytes:
+        config = ef.QuantConfig(target="litert", **settings)
+        return ef.quantize(float_file, calibration, config=config).artifact.content
+
     files = {
+        "Float": float_file,
         "TFLiteConverter": converted(folder, True, static),
-        "Float, as Eightfold reads it": float_file,
         "ai-edge-quantizer": by_ai_edge(float_file, static),
-        **{tool: result.artifact.content for tool, result in ours.items()},
+        "Eightfold": ours(),
     }
+    if name == "lite0":  # The 16-bit kernels take seconds for a larger network.
+        files["TFLiteConverter, 16x8"] = converted(folder, True, static, bits=16)
+        files["Eightfold, 16x8"] = ours(activation=ef.quanters.Auto(bits=16))
     runners = {tool: runner(content) for tool, content in files.items()}
     outputs = {
         tool: [read(decode(run(encode(feeds))), feeds) for feeds in test]
         for tool, (encode, run, decode) in runners.items()
     }
-    exact, lifted = outputs["Float, as Eightfold reads it"], to_proto(open_model(float_file)[1])
-    run = session(lifted.SerializeToString()).run
-    outputs["Float, as Eightfold reads it"] = [read(run(None, x)[0], x) for x in test]
     times = latencies([partial(run, encode(test[0])) for encode, run, _ in runners.values()])
-    for (tool, content), latency in zip(files.items(), times, strict=True):
+    for (tool, content), latency in list(zip(files.items(), times, strict=True))[1:]:
         yield {
             "Model": TASKS[name].title,
             "File": tool,
-            "SQNR": f"{sqnr(exact, outputs[tool]):.1f}",
+            "SQNR": sqnr_with_margin(outputs["Float"], outputs[tool]),
             "Latency": f"{latency:.2f}",
-            "Size": f"{len(content) / len(files['TFLiteConverter']):.3f}",
-            "Outside XNNPACK": str(len(artifact_of(open_model(content)[1]).undelegated())),
+            "Size": f"{len(content) / len(float_file):.2f}",
         }
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import models
-from benchmarks.measuring import session
+from benchmarks.measuring import Score, session
 
 SAMPLES = models.CACHE / "samples"
 CONVOLUTIONAL = ("ORT dynamic", "ORT dynamic, Conv too", "ORT static", "Eightfold")
@@ -46,28 +46,28 @@ class Task:
     """`samples(data, split)` makes the samples, and `read(run, feeds)` the outputs to compare.
 
     A file keeps the task if its score is within `slack` of float's. The slack is negative where a
-    higher score is better. `budget` is how much of a loss `tune` may add. `source` is a path in
+    higher score is better. `source` is a path in
     the data folder, or gives one. The last of the `recipes` is Eightfold's, and a task with none
-    serves other tables than `models`.
+    serves other tables than `models`. One that `needs_folder` has samples that cannot be drawn.
     """
 
     name: str
     title: str
     source: str | Callable[[], Path]
     samples: Callable[[Path, str], Samples]
-    score: Callable[[Trial], float]
+    score: Callable[[Trial], Score]
     unit: str
     slack: float
     read: Callable[[Run, list[dict]], list[np.ndarray]] = first_outputs
     timed: Callable[[list[dict]], list[dict]] = lambda feeds: feeds[:1]
     recipes: tuple[str, ...] = ("ORT dynamic", "ORT static", "Eightfold")
-    budget: float | None = None
+    needs_folder: bool = False
 
     def path(self, data: Path) -> Path:
         return data / self.source if isinstance(self.source, str) else self.source()
 
     def split(self, data: Path, split: str) -> Samples:
-        made = stored(SAMPLES / self.name / f"{split}.pickle", self.samples, data, split)
+        made = stored(self._kept(data, split), self.samples, data, split)
         return Samples(*made)
 
     def calibration(self, data: Path) -> list[dict]:
@@ -77,7 +77,7 @@ class Task:
         return self.split(data, "test").feeds
 
     def expected(self, data: Path, split: str = "test") -> list[np.ndarray]:
-        path, feeds = SAMPLES / self.name / f"{split}-float.pickle", self.split(data, split).feeds
+        path, feeds = self._kept(data, f"{split}-float"), self.split(data, split).feeds
         return stored(path, lambda: self.read(runner(self.path(data)), feeds))
 
     def trial(self, run: Run, data: Path, split: str = "test") -> Trial:
@@ -86,6 +86,9 @@ class Task:
 
     def keeps(self, score: float, exact: float) -> bool:
         return (score - exact) / self.slack <= 1
+
+    def _kept(self, data: Path | None, name: str) -> Path:
+        return SAMPLES / self.name / f"{name}{'' if data else '-without-folder'}.pickle"
 
 
 def runner(model: Path | bytes, exact: bool = False) -> Run:

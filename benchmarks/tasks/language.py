@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from benchmarks import models, samples
+from benchmarks.measuring import Score
 from benchmarks.tasks.base import Run, Samples, Task, Trial, exported, runner, tokenizer
 from benchmarks.tasks.scores import agreement, cosine
 
@@ -28,8 +29,10 @@ def padded(name: str, texts: list[str], inputs: list[str], tokens: int | None) -
 
 
 def _count(tokens: int | None, split: str) -> int:
-    """Texts that are not padded are short, so there is time for more of them."""
-    return 24 if tokens else {"calibration": 64, "test": 500}[split]
+    """Long texts are slow to score, so there are fewer of them."""
+    if split == "calibration":
+        return 24 if tokens else 64
+    return 250 if tokens and tokens > 16 else 500
 
 
 def short_and_long(feeds: list[dict]) -> list[dict]:
@@ -59,12 +62,15 @@ def embeddings(run: Run, feeds: list[dict]) -> list[np.ndarray]:
 
 
 def passages(name: str, data: Path, split: str, count: int, tokens: int) -> np.ndarray:
-    ids = tokenizer(name)(" ".join(samples.sentences(data, split, 128)), verbose=False).input_ids
+    ids = tokenizer(name)(
+        " ".join(samples.sentences(data, split, 128 if split == "calibration" else 512)),
+        verbose=False,
+    ).input_ids
     return np.array(ids[: count * tokens]).reshape(count, 1, tokens)
 
 
 def fixed_passages(data: Path, split: str) -> Samples:
-    texts = passages(GPT2, data, split, 16, PROMPT)
+    texts = passages(GPT2, data, split, 16 if split == "calibration" else 48, PROMPT)
     return Samples([{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in texts])
 
 
@@ -90,17 +96,18 @@ def prompts_and_steps(data: Path, split: str) -> Samples:
     return Samples(feeds)
 
 
-def perplexity(trial: Trial) -> float:
+def cross_entropy(trial: Trial) -> Score:
     logs = [
         np.take_along_axis(log_softmax(logits[0, :-1], axis=1), each["input_ids"].T[1:], axis=1)
         for logits, each in zip(trial.outputs, trial.feeds, strict=True)
     ]
-    return float(np.exp(-np.concatenate(logs).mean()))
+    return Score.mean([-each.sum() for each in logs], [*map(len, logs)])
 
 
 def translations(data: Path, split: str) -> Samples:
     """Float's greedy translations. A file that agrees at every position would write the same."""
-    texts = [f"translate English to German: {x}" for x in samples.sentences(data, split, 16)]
+    sentences = samples.sentences(data, split, 16 if split == "calibration" else 100)
+    texts = [f"translate English to German: {x}" for x in sentences]
     run, feeds = runner(t5()), samples.tokenized(T5, texts, INPUTS[:2], size=1)
     for each in feeds:
         decoded = [0]
@@ -111,8 +118,8 @@ def translations(data: Path, split: str) -> Samples:
 
 
 minilm = partial(Task, score=cosine, unit="Cosine to float", slack=-0.02, read=embeddings)
-distilbert = partial(Task, score=agreement, unit="Labels as float, %", slack=-5)
-language_model = partial(Task, score=perplexity, unit="Perplexity")
+distilbert = partial(Task, score=agreement, unit="Labels as float, %", slack=-5, needs_folder=True)
+language_model = partial(Task, score=cross_entropy, unit="Loss, nats per token", slack=0.1)
 
 
 def fixed_minilm(tokens: int, texts: Callable = similar_sentences) -> Task:
@@ -150,15 +157,12 @@ TASKS = [
         timed=short_and_long,
         recipes=(),
     ),
-    language_model(
-        "smollm2", "SmolLM2-135M with a cache", smollm2, prompts_and_steps, slack=5, recipes=()
-    ),
+    language_model("smollm2", "SmolLM2-135M with a cache", smollm2, prompts_and_steps, recipes=()),
     Task("t5", "T5-small", t5, translations, agreement, "Translations as float, %", -25),
     language_model(
         "distilgpt2",
         f"DistilGPT2, {PROMPT} tokens",
         exported("distilgpt2", "fixed_causal", GPT2, PROMPT),
         fixed_passages,
-        slack=10,
     ),
 ]

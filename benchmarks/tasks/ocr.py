@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from scipy import ndimage
 
 from benchmarks import models, samples
+from benchmarks.measuring import Score
 from benchmarks.tasks.base import CONVOLUTIONAL, Samples, Task, Trial
 from benchmarks.tasks.scores import error_rate
 
@@ -43,7 +44,8 @@ def phrases(data: Path, split: str, count: int) -> list[str]:
 
 
 def lines(data: Path, split: str) -> Samples:
-    random, texts, feeds = np.random.default_rng(SEEDS[split]), phrases(data, split, 24), []
+    texts = phrases(data, split, 24 if split == "calibration" else 300)
+    random, feeds = np.random.default_rng(SEEDS[split]), []
     for text in texts:
         face = font(random, int(random.integers(26, 35)))
         width = 8 * int(face.getlength(text) // 8 + 3)
@@ -60,9 +62,10 @@ def turned_lines(data: Path, split: str) -> Samples:
 
 
 def pages(data: Path, split: str) -> Samples:
-    random, texts = np.random.default_rng(SEEDS[split]), iter(phrases(data, split, 12 * LINES))
+    count = 12 if split == "calibration" else 50
+    random, texts = np.random.default_rng(SEEDS[split]), iter(phrases(data, split, count * LINES))
     feeds, boxes = [], []
-    for _ in range(12):
+    for _ in range(count):
         places = [(int(random.integers(10, 90)), 20 + 58 * row) for row in range(LINES)]
         drawn = [(at, next(texts), font(random, int(random.integers(14, 28)))) for at in places]
         feeds.append({"x": scanned(random, PAGE, drawn)})
@@ -76,13 +79,13 @@ def alphabet() -> list[str]:
     return ["", *notes["character"].splitlines(), " "]
 
 
-def character_errors(trial: Trial) -> float:
+def character_errors(trial: Trial) -> Score:
     runs = (itertools.groupby(output[0].argmax(axis=-1)) for output in trial.outputs)
     read = ["".join(alphabet()[code] for code, _ in each).strip() for each in runs]
     return error_rate(read, trial.truths)
 
 
-def lines_found(trial: Trial) -> float:
+def lines_found(trial: Trial) -> Score:
     """A line is found if one region lies at its height, and spans most of it and little more."""
 
     def covers(rows: slice, columns: slice, left, top, right, bottom) -> bool:
@@ -90,19 +93,19 @@ def lines_found(trial: Trial) -> float:
         spanned = max(columns.stop, right) - min(columns.start, left)
         return top < (rows.start + rows.stop) / 2 < bottom and shared > 0.8 * spanned
 
-    found = 0
+    found = []
     for output, boxes in zip(trial.outputs, trial.truths, strict=True):
         regions = ndimage.find_objects(ndimage.label(output[0, 0] > 0.3)[0])
-        found += sum(any(covers(*region, *box) for region in regions) for box in boxes)
-    return found
+        found.append(sum(any(covers(*region, *box) for region in regions) for box in boxes))
+    return Score.percent(found, LINES)
 
 
-def directions_right(trial: Trial) -> float:
-    return int(np.sum(np.concatenate(trial.outputs).argmax(axis=-1) == trial.truths))
+def directions_right(trial: Trial) -> Score:
+    return Score.percent(np.concatenate(trial.outputs).argmax(axis=-1) == trial.truths)
 
 
 ocr = partial(Task, recipes=CONVOLUTIONAL)
-detection = partial(ocr, samples=pages, score=lines_found, unit="Lines found, of 60", slack=-2)
+detection = partial(ocr, samples=pages, score=lines_found, unit="Lines found, %", slack=-3)
 
 TASKS = [
     ocr(
@@ -121,8 +124,8 @@ TASKS = [
         partial(models.rapidocr, "ch_ppocr_mobile_v2.0_cls_infer"),
         turned_lines,
         directions_right,
-        "Right, of 24",
-        -1,
+        "Right, %",
+        -4,
     ),
     detection(
         "ocr-det-v3",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks import measuring
+from benchmarks.measuring import Score
 from benchmarks.tasks.base import Trial
 
 
@@ -17,19 +18,19 @@ def edit_distance(a: Sequence, b: Sequence) -> int:
     return row[-1]
 
 
-def error_rate(found: list[Sequence], truths: list[Sequence]) -> float:
-    return 100 * sum(map(edit_distance, found, truths)) / sum(map(len, truths))
+def error_rate(found: list[Sequence], truths: list[Sequence]) -> Score:
+    return Score.percent([*map(edit_distance, found, truths)], [*map(len, truths)])
 
 
-def agreement(trial: Trial) -> float:
+def agreement(trial: Trial) -> Score:
     """The percentage of samples in which every top class is float's."""
     pairs = zip(trial.outputs, trial.exact, strict=True)
-    return 100 * float(np.mean([np.array_equal(a.argmax(-1), b.argmax(-1)) for a, b in pairs]))
+    return Score.percent([np.array_equal(a.argmax(-1), b.argmax(-1)) for a, b in pairs])
 
 
-def cosine(trial: Trial) -> float:
+def cosine(trial: Trial) -> Score:
     pairs = zip(trial.outputs, trial.exact, strict=True)
-    return float(np.mean([np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs]))
+    return Score.mean([np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs])
 
 
 def sqnr(trial: Trial) -> float | None:

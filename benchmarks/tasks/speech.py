@@ -13,6 +13,7 @@ import numpy as np
 from scipy.signal import resample_poly, stft
 
 from benchmarks import models, samples
+from benchmarks.measuring import Score
 from benchmarks.tasks.base import CONVOLUTIONAL, Run, Samples, Task, Trial, runner, tokenizer
 from benchmarks.tasks.scores import error_rate
 
@@ -56,11 +57,9 @@ def piper_feeds(text: str, seed: int) -> dict:
 
 
 def utterances(feeds: Callable[[str, int], dict], data: Path, split: str) -> Samples:
-    """`tune` has sentences of its own, so that it fits neither of the other splits."""
     texts, seed = {
         "calibration": (samples.sentences(data, "calibration", 16), 0),
-        "tune": (samples.sentences(data, "calibration", 48)[1::2], 500),
-        "test": (samples.sentences(data, "test", 24), 1000),
+        "test": (samples.sentences(data, "test", 64), 1000),
     }[split]
     return Samples([feeds(text, seed + index) for index, text in enumerate(texts)], texts)
 
@@ -68,7 +67,7 @@ def utterances(feeds: Callable[[str, int], dict], data: Path, split: str) -> Sam
 def silero_frames(name: str, data: Path, split: str) -> Samples:
     """A feed for each frame, with the state that float had there. A stream starts from zeros."""
     run, feeds = runner(models.silero(name)), []
-    for utterance in utterances(silero_feeds, data, split).feeds[: 24 if split == "test" else 8]:
+    for utterance in utterances(silero_feeds, data, split).feeds[: None if split == "test" else 8]:
         state = np.zeros((2, 1, 128), np.float32)
         for frame in utterance["input"]:
             feeds.append({"input": frame[None], "state": state, "sr": np.array(RATE)})
@@ -85,17 +84,21 @@ def streamed(run: Run, feeds: list[dict]) -> list[np.ndarray]:
     return chances
 
 
-def character_errors(trial: Trial) -> float:
+def character_errors(trial: Trial) -> Score:
     heard = [tokenizer(models.WAV2VEC2).decode(x[0].argmax(axis=-1)) for x in trial.outputs]
     return error_rate(heard, [re.sub(r"[^A-Z' ]", "", text.upper()) for text in trial.truths])
 
 
-def changed_decisions(trial: Trial) -> float:
-    ours, theirs = np.concatenate(trial.outputs), np.concatenate(trial.exact)
-    return 100 * float(np.mean((ours > 0.5) != (theirs > 0.5)))
+def changed_decisions(trial: Trial) -> Score:
+    """The frames of one stream are not independent, so each stream counts as one sample."""
+    pairs = zip(trial.outputs, trial.exact, strict=True)
+    changed = [(ours > 0.5) != (theirs > 0.5) for ours, theirs in pairs]
+    streams = np.cumsum([not np.any(each.get("state", 0)) for each in trial.feeds]) - 1
+    counts = np.bincount(streams, [x.sum() for x in changed])
+    return Score.percent(counts, np.bincount(streams, [x.size for x in changed]))
 
 
-def spectral_distance(trial: Trial) -> float:
+def spectral_distance(trial: Trial) -> Score:
     """The mean distance in dB between log spectra, with each frame matched to its nearest."""
 
     def spectrum(sound: np.ndarray) -> np.ndarray:
@@ -105,7 +108,7 @@ def spectral_distance(trial: Trial) -> float:
     for ours, theirs in zip(map(spectrum, trial.outputs), map(spectrum, trial.exact), strict=True):
         squares = (ours**2).sum(1) + (theirs**2).sum(1)[:, None] - 2 * theirs @ ours.T
         distances.append(np.sqrt(squares.min(axis=1).clip(0) / ours.shape[1]).mean())
-    return float(np.mean(distances))
+    return Score.mean(distances)
 
 
 convolutional = partial(Task, recipes=CONVOLUTIONAL)
@@ -134,7 +137,6 @@ TASKS = [
         "Silero VAD, sequence",
         models.silero,
         partial(utterances, silero_feeds),
-        budget=0.5,
     ),
     convolutional(
         "piper",

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import samples
+from benchmarks.measuring import Score
 from benchmarks.tasks.base import Run, Samples, Task, Trial, exported, runner, tokenizer
 from benchmarks.tasks.scores import error_rate
 from benchmarks.tasks.speech import RATE, spoken
@@ -28,7 +29,7 @@ def in_float(size: str, name: str) -> Run:
     return runner(part(size, name)())
 
 
-def spectrograms(data: Path, split: str, tested: int = 128) -> Samples:
+def spectrograms(data: Path, split: str, tested: int) -> Samples:
     """One sentence that ends early moves the score of a small test by several points."""
     from transformers import WhisperFeatureExtractor
 
@@ -69,7 +70,7 @@ def decoder_steps(data: Path, split: str) -> Samples:
     return Samples(feeds, texts)
 
 
-def word_errors(decoder: Run, starts, texts: list[str]) -> float:
+def word_errors(decoder: Run, starts, texts: list[str]) -> Score:
     def words(text: str) -> list[str]:
         return re.findall(r"[\w']+", text.lower())
 
@@ -82,25 +83,25 @@ def word_errors(decoder: Run, starts, texts: list[str]) -> float:
     return error_rate([*map(words, heard)], [*map(words, texts)])
 
 
-def encoder_errors(size: str, trial: Trial) -> float:
+def encoder_errors(size: str, trial: Trial) -> Score:
     starts = (first_step(size, states) for states in trial.outputs)
     return word_errors(in_float(size, "decoder"), starts, trial.truths)
 
 
-def decoder_errors(trial: Trial) -> float:
+def decoder_errors(trial: Trial) -> Score:
     return word_errors(trial.run, trial.feeds[::STEPS], trial.truths)
 
 
-def encoder(name: str, size: str, dynamo: bool = False) -> Task:
+def encoder(name: str, size: str, tested: int, dynamo: bool = False) -> Task:
     file = f"whisper-{size}-encoder{'-dynamo' * dynamo}"
     path = exported(file, "whisper_encoder", f"openai/whisper-{size}", dynamo)
     title = f"Whisper-{size} encoder{', dynamo' * dynamo}"
     score = partial(encoder_errors, size)
-    return Task(name, title, path, spectrograms, score, UNIT, 5)
+    return Task(name, title, path, partial(spectrograms, tested=tested), score, UNIT, 5)
 
 
 TASKS = [
-    encoder("whisper-encoder", "tiny"),
+    encoder("whisper-encoder", "tiny", 128),
     Task(
         "whisper-decoder",
         "Whisper-tiny decoder with a cache",
@@ -111,5 +112,5 @@ TASKS = [
         5,
         timed=lambda feeds: feeds[1:2],
     ),
-    encoder("whisper-base", "base", dynamo=True),
+    encoder("whisper-base", "base", 64, dynamo=True),
 ]
