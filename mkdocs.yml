@@ -30,11 +30,18 @@ markdown_extensions:
       permalink: true
 
 nav:
-  - Start here: [index.md, getting-started.md, demo.md, calibration-data.md]
+  - Start here: [index.md, getting-started.md, calibration-data.md]
   - My model is in: [pytorch.md, huggingface.md, keras.md, paddle.md]
-  - I ship to: [targets.md, litert.md, qnn.md]
-  - Accuracy dropped: [checking.md, accuracy.md, debugging.md, qat.md]
+  - I ship to: [targets.md, litert.md, microcontrollers.md, qnn.md]
+  - Accuracy dropped: [accuracy.md, checking.md, debugging.md, qat.md]
   - It is not faster: [speed.md, benchmarks.md]
   - I come from: [migrating-nvidia.md, migrating-tflite.md, migrating-tensorflow.md]
   - Reference:
-      [methods.md, configuration.md, api.md, reference.md, commands.md, supported.md, architecture.md]
+      - methods.md
+      - configuration.md
+      - api.md
+      - reference.md
+      - commands.md
+      - supported.md
+      - files.md
+      - architecture.md

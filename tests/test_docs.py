@@ -6,15 +6,13 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from PIL import Image
 
 import eightfold as ef
 from eightfold.cli import main
 from scripts.list_supported import PAGE, page
-from tests.support import normal, residual_network, run
-from tests.support.keras_models import small_cnn
+from tests.support.packages import need
+from tests.support.workspace import write_files
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,7 +28,8 @@ def blocks_of(path):
 
 def cases():
     for path in PAGES:
-        if blocks := blocks_of(path):
+        blocks = blocks_of(path)
+        if not all(extras for extras, _, _ in blocks):
             yield pytest.param(path, False, id=path.stem, marks=pytest.mark.slow)
         if any(extras for extras, _, _ in blocks):
             yield pytest.param(path, True, id=f"{path.stem} with extras", marks=pytest.mark.extras)
@@ -38,26 +37,27 @@ def cases():
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    """The files that the pages take for granted."""
     monkeypatch.chdir(tmp_path)
-    model, test = residual_network(), normal(64, 3, 16, 16, seed=1)
-    onnx.save(model, "model.onnx")
-    small_cnn().save("model.keras")
-    np.save("calibration.npy", normal(64, 3, 16, 16))
-    np.savez("test.npz", x=test, labels=run(model, test).argmax(axis=1))
-    np.save("images.npy", normal(64, 16, 16, 3))
-    np.save("labels.npy", np.arange(64) % 10)
-    Path("photos").mkdir()
-    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 24, 32, 3), "u1")):
-        Image.fromarray(pixels).save(f"photos/{index}.jpg")
+    write_files()
+
+
+def serve_a_tiny_decoder(monkeypatch):
+    """It stands in for each `hf://` name, so that the pages run quickly and offline."""
+    hub = need("huggingface_hub")
+    from tests.support.pretrained import saved
+
+    folder = saved("llama", Path("hub").resolve())
+    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: folder)
 
 
 @pytest.mark.parametrize(("path", "with_extras"), list(cases()))
-def test_code_blocks_run(path, with_extras, workspace):
+def test_code_blocks_run(path, with_extras, workspace, monkeypatch):
     namespace = {"__name__": "__docs__"}
     for extras, language, code in blocks_of(path):
         if extras and not with_extras:
             continue
+        if "hf://" in code:
+            serve_a_tiny_decoder(monkeypatch)
         if language == "python":
             exec(compile(code, path.name, "exec"), namespace)
         elif language == "toml":
@@ -103,6 +103,13 @@ def test_links_lead_somewhere(path):
         target = path.parent / name if name else path
         assert target.exists(), name
         assert not anchor or anchor in anchors_of(target), anchor
+
+
+def test_every_example_of_the_readme_runs():
+    """Only the commands that install and test the project are left to a reader."""
+    found = BLOCK.findall(PAGES[0].read_text(encoding="utf-8"))
+    lines = [x for _, language, code in found if language == "text" for x in code.splitlines()]
+    assert {line.split()[0] for line in lines} <= {"make", "pip"}
 
 
 def test_the_readme_lists_every_page():

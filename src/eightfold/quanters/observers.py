@@ -12,7 +12,7 @@ from eightfold.statistics import BINS, Histogram, Observation
 
 
 class Auto(QuanterFactory):
-    """The range that suits the effort: min-max, or MSE at high effort."""
+    """The range that suits the effort: min-max, or at high effort MSE where clipping is safe."""
 
     needs_histogram = False
 
