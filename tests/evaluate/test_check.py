@@ -219,3 +219,25 @@ def test_a_model_that_simplification_breaks_is_refused_even_without_data(monkeyp
     model = model_from(SPLIT, w=(64, 64), half=np.array(32), zero=np.array(0))
     with pytest.raises(ModelError, match="Your model runs, but not"):
         ef.quantize(model, config=ef.QuantConfig(ef.quanters.Dynamic()))
+
+
+def test_a_product_without_weights_is_not_blamed_for_the_size():
+    model = model_from(
+        "g (float[N, 4, 4] x) => (y) { a = MatMul(x, w) y = MatMul(a, a) }", w=(4, 4)
+    )
+    config = ef.QuantConfig()
+    config.add_name_config("y")
+    with pytest.warns(ef.EightfoldWarning, match="no smaller.*since its scales and Q/DQ nodes"):
+        result = ef.quantize(model, normal(16, 4, 4), config=config)
+    assert "y" in result.plan.float_layers
+
+
+def test_a_file_that_unrolling_makes_larger_says_so():
+    model = model_from(
+        "g (float[1, 3, 4] x) => (y) { t = Transpose<perm = [1, 0, 2]>(x) "
+        "all, y = GRU<hidden_size = 4>(t, w, r) }",
+        w=(1, 12, 4),
+        r=(1, 12, 4),
+    )
+    with pytest.warns(ef.EightfoldWarning, match="no smaller.*unrolled.*'all'.*export one step"):
+        ef.quantize(model, normal(8, 3, 4), target="litert-micro")

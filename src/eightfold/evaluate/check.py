@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from eightfold.backends.base import LAYER_OPERATORS, Artifact
+from eightfold.backends.base import LAYER_OPERATORS, Artifact, has_weights
 from eightfold.errors import MissingExtraError, ModelError, listing
 from eightfold.evaluate.checker import CannotRunError, Checker, Measured
 from eightfold.evaluate.generation import Generation
 from eightfold.evaluate.verdicts import Verdict, worst_of
 from eightfold.graph.editing import name_of
-from eightfold.graph.storage import CARRIED, weight_bytes
-from eightfold.graph.weights import Weights
+from eightfold.graph.storage import CARRIED, HAD_LOOPS, weight_bytes
+from eightfold.graph.weights import RECURRENT, Weights
 from eightfold.placement.operators import OPERATORS, Role
 
 _UNFUSED = "the runtime did not fuse it with its Q/DQ"
@@ -152,9 +152,24 @@ def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
     if size < before:
         return []
     assert artifact.plan is not None
+    warning = f"The file is no smaller than its source ({size:,} bytes against {before:,}), since"
+    recurrent = [name_of(node) for node in source.graph if node.op_type in RECURRENT]
+    if recurrent and not any(x.op_type in RECURRENT for x in artifact.plan.layers):
+        return [
+            f"{warning} the recurrent layers are unrolled, with operators and scales for every "
+            f"step: {listing(recurrent)}. For a smaller file, export one step, with the state as "
+            "inputs and outputs."
+        ]
+    if source.meta.get(HAD_LOOPS):
+        return [
+            f"{warning} the source's loops are unrolled, with operators and scales for every step. "
+            "For a smaller file, quantize the original model, or one step of it."
+        ]
+    nodes = artifact.as_qdq().graph.all_nodes()
+    layers = {x.name for x in nodes if x.op_type in LAYER_OPERATORS and has_weights(x)}
     tables = {node.name for node in source.graph if Weights.of(node)}
     floats = (x for x in artifact.plan.layers if x.status == "float")
-    heavy = [x.name for x in floats if x.op_type in LAYER_OPERATORS or x.name in tables]
+    heavy = [x.name for x in floats if x.name in layers or x.name in tables]
     if artifact.plan.is_trained and not heavy:
         return []  # A tiny QAT model's source is our own export, which the user never had.
     cause = (
@@ -163,8 +178,7 @@ def size_warnings(artifact: Artifact, source: ir.Model) -> list[str]:
         else "its scales and Q/DQ nodes outweigh what so few weights save"
     )
     return [
-        f"The file is no smaller than its source ({size:,} bytes against {before:,}), since "
-        f"{cause}. Ship the float model, unless `verify` shows that this one is faster."
+        f"{warning} {cause}. Ship the float model, unless `verify` shows that this one is faster."
     ]
 
 

@@ -33,7 +33,14 @@ from eightfold.graph.float_graph import FloatGraph
 from eightfold.graph.inputs import inputs_of
 from eightfold.graph.qdq.reader import stored_plan
 from eightfold.graph.session import Run
-from eightfold.graph.storage import CARRIED, GIVEN_BYTES, ORIGIN, SOURCE_CONSTANTS, SOURCE_FILES
+from eightfold.graph.storage import (
+    CARRIED,
+    GIVEN_BYTES,
+    HAD_LOOPS,
+    ORIGIN,
+    SOURCE_CONSTANTS,
+    SOURCE_FILES,
+)
 
 _CHECKED_CALLS = 2
 _SHORT_NAMES = "short names"  # A key of `model.meta`: what `short_names` gives for the file.
@@ -94,6 +101,7 @@ class Signature:
         if self.path:
             opened.graph.meta[ORIGIN] = str(self.path)
         opened.meta[LITERT_FILE], opened.meta[_SHORT_NAMES] = (content, parsed), names
+        opened.meta[HAD_LOOPS] = any(each.subgraphs for each in parsed.operators)
         opened.meta[CARRIED] = (
             sorted({x.kind for x in tail.operators if is_custom(x)}) if tail else []
         )

@@ -21,6 +21,8 @@ SOURCE_FILES = "source files"  # A key of `model.meta`: what saving a result mus
 GIVEN_BYTES = "given bytes"  # A key of `model.meta`: the size of the user's original model.
 CARRIED = "carried operators"
 """A key of `model.meta`: the custom operators that follow the model's outputs in its file."""
+HAD_LOOPS = "had loops"
+"""A key of `model.meta`: whether the source file has loops, which reading it has unrolled."""
 SOURCE_CONSTANTS = "source constants"
 """A key of `model.meta`: the constants of the source file's own operators, by name and input."""
 ORIGIN = "origin"  # A key of `graph.meta`, which copies inherit: the path that errors name.

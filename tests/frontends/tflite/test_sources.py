@@ -44,6 +44,13 @@ def test_the_converters_recurrent_layers_are_read(kind, target, dynamic_range):
     assert not result.artifact.kernels().float_layers
 
 
+@pytest.mark.extras
+def test_a_file_that_its_unrolled_loops_make_larger_says_so():
+    _, content = converted("GRU", dynamic_range=True)
+    with pytest.warns(ef.EightfoldWarning, match="no smaller.*loops are unrolled"):
+        ef.quantize(content, SEQUENCES, target="litert", effort="fast")
+
+
 def two_layers():
     n, bias = Net((1, 6, 8, 16)), np.zeros(16, "f")
     options = {"padding": "SAME", "strideH": 1, "strideW": 1, "fusedActivationFunction": "NONE"}
