@@ -6,7 +6,7 @@ import pytest
 
 import eightfold as ef
 from eightfold.cli import main
-from eightfold.quanters import Auto
+from eightfold.quanters import Auto, FixedRange
 from tests.debugging.cases import IMAGES, chain, planted
 from tests.support import run, sqnr
 
@@ -62,3 +62,16 @@ def test_it_quantizes_by_itself_and_gives_json(folder, capsys):
 def test_bad_input_is_status_2(folder, capsys, arguments):
     assert main(["debug", *arguments.split(), "--data", "data.npy"]) == 2
     assert "did not expect" not in capsys.readouterr().err
+
+
+def test_rules_are_left_out_where_quantizing_again_does_better(folder, capsys):
+    """A rule for the narrow range would keep equalization away from the outlier beside it."""
+    model = chain(outlier=100)
+    onnx.save(model, "float.onnx")
+    planted("c3", model, activation=FixedRange(0, 0.5), effort="fast").save("other.onnx")
+    command = "debug float.onnx other.onnx --data data.npy --save-config mended.toml --html r.html"
+    assert main(command.split()) == 0
+    assert "run `eightfold quantize` on the float model" in capsys.readouterr().out
+    assert "The config that mends it" not in (folder / "r.html").read_text("utf-8")
+    mended = ef.quantize(model, IMAGES, config="mended.toml")
+    assert sqnr(run(model, IMAGES), run(mended, IMAGES)) > 30

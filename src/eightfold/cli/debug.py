@@ -9,6 +9,7 @@ from typer import Argument, Option
 import eightfold as ef
 from eightfold.cli import options
 from eightfold.cli.output import Outcome, summary, table
+from eightfold.errors import listing
 
 Quantized = Annotated[
     Path | None,
@@ -49,6 +50,8 @@ def debug(
 
     Ranks the layers by their effect on the model's output, and says what mends the worst.
     """
+    from eightfold.debugging.debugger import BETTER_WITHOUT_RULES
+
     options.check_outputs(
         [html, csv, save_config],
         [float_model, quantized, *options.data_paths(data).values(), config],
@@ -67,8 +70,9 @@ def debug(
         debugger.save_report(html)
     if csv:
         debugger.layer_statistics_dump(csv)
+    suggested = debugger.suggested_config()
     if save_config:
-        debugger.suggested_config().save(save_config)
+        suggested.save(save_config)
 
     rows = (
         (rank, x.name, x.op_type, f"{x.score:.1%}", _format_layer_sqnr(x.sqnr, x.samples), x.cause)
@@ -85,11 +89,17 @@ def debug(
         ),
         table(headings, rows),
     ]
+    needs_no_rules = BETTER_WITHOUT_RULES in verdict.notes
     for finding in (finding for finding in ranking[:top] if finding.alarm):
-        account = [("Layer", finding.name), ("Why", finding.diagnosis), ("Remedy", finding.remedy)]
-        rules = [("Rule", f"{name}: {setting}") for name, setting in finding.rules.items()]
-        blocks.append(summary(account + rules))
-    if any(finding.alarm and finding.rules for finding in ranking):
+        account = [("Layer", finding.name), ("Why", finding.diagnosis)]
+        remedy = [("Remedy", finding.remedy)]
+        remedy += [("Rule", f"{name}: {setting}") for name, setting in finding.rules.items()]
+        blocks.append(summary(account if needs_no_rules else account + remedy))
+    if unshown := [finding.name for finding in ranking[top:] if finding.alarm]:
+        blocks.append(f"These layers raise an alarm too, and --top shows them: {listing(unshown)}.")
+    if needs_no_rules:
+        blocks.append("To mend it, run `eightfold quantize` on the float model.")
+    elif any(finding.alarm and finding.rules for finding in ranking):
         saving = "" if save_config else "write these rules with --save-config FILE.toml, then "
         blocks.append(f"To mend it, {saving}quantize with --config {save_config or 'FILE.toml'}.")
     if written := [str(path) for path in (html, csv, save_config) if path]:
@@ -100,7 +110,7 @@ def debug(
         "headline": verdict.headline,
         "notes": verdict.notes,
         "ranking": [finding.to_dict() for finding in ranking],
-        "config": debugger.suggested_config().to_toml(),
+        "config": suggested.to_toml(),
         "model_statistics": debugger.model_statistics,
         "layer_statistics": debugger.layer_statistics,
     }

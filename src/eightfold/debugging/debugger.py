@@ -3,8 +3,9 @@
 import csv
 import html
 import os
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from eightfold.api import as_one_model, convert, open_quantized
@@ -12,7 +13,7 @@ from eightfold.backends.base import Artifact
 from eightfold.debugging.misplaced import pointing_to_tf_lite
 from eightfold.debugging.options import QuantizationDebugOptions, checked, configured
 from eightfold.debugging.report import Verdict, render, verdict_on
-from eightfold.errors import AccuracyError, ConfigError, DataError, printable
+from eightfold.errors import AccuracyError, ConfigError, DataError, EightfoldError, printable
 from eightfold.evaluate.check import Check
 from eightfold.evaluate.debug_session import DebugSession
 from eightfold.evaluate.findings import Finding, with_fixes
@@ -32,6 +33,11 @@ TFLITE_METRICS = ("num_elements", "stddev", "mean_error", "max_abs_error", "mean
 OUR_METRICS = (
     *("sqnr", "accumulated_sqnr", "weight_sqnr", "activation_sqnr", "rmse_over_scale"),
     *("clipped_share", "codes_used", "worst_channel", "worst_channel_sqnr"),
+)
+
+BETTER_WITHOUT_RULES = (
+    "Quantize the float model again, with no new rules. That was tried on this data, and gave a "
+    "better file than the rules for these layers did."
 )
 
 
@@ -58,7 +64,9 @@ class QuantizationDebugger:
     _statistics: LayerStatistics | None
     _ranking: list[Finding] | None
     _verdict: Verdict | None
+    _rules_hurt: bool | None
     _check: Check | None = None
+    _is_saved_file = False
 
     @pointing_to_tf_lite
     def __init__(
@@ -149,11 +157,17 @@ class QuantizationDebugger:
         """The model's verdict: equal to "good", "lossy" or "ruined", and printed with reasons."""
         if self._verdict is None:
             self._verdict = verdict_on(self._session, self._measured(), self.ranking(), self._check)
+            if self._is_better_without_rules():
+                self._verdict.notes = (BETTER_WITHOUT_RULES, *self._verdict.notes)
         return self._verdict
 
     def suggested_config(self) -> QuantConfig:
-        """The model's config, with the fixes for every layer that raises an alarm."""
-        return with_fixes(self._session.config, [x for x in self.ranking() if x.alarm])
+        """The model's config, with the fixes for every layer that raises an alarm.
+
+        A saved file may come from other settings, or another tool. Its fixes are therefore tried,
+        and left out if quantizing again does better without them.
+        """
+        return self._session.config.replace() if self._is_better_without_rules() else self._fixed()
 
     def layer_statistics_dump(self, file: IO[str] | PathLike) -> None:
         """Write the layers' statistics as CSV, to an open text file or to a path."""
@@ -162,7 +176,8 @@ class QuantizationDebugger:
 
     def report(self) -> str:
         """The report, as one page of HTML that needs no network."""
-        return render(self._measured(), self.ranking(), self.verdict(), self._session.config)
+        config = None if self._is_better_without_rules() else self._session.config
+        return render(self._measured(), self.ranking(), self.verdict(), config)
 
     def save_report(self, path: PathLike) -> None:
         with atomic_write(path, ".html") as draft:
@@ -190,11 +205,29 @@ class QuantizationDebugger:
             'title="Quantization report" style="width:100%;height:900px;border:0"></iframe>'
         )
 
-    def _quantized(self, config: QuantConfig) -> DebugSession:
+    def _fixed(self) -> QuantConfig:
+        return with_fixes(self._session.config, [x for x in self.ranking() if x.alarm])
+
+    def _is_better_without_rules(self) -> bool:
+        """Rules keep smoothing and repair away from their layers, and those may do more."""
+        if self._rules_hurt is None:
+            self._rules_hurt = False
+            if self._is_saved_file and (fixed := self._fixed()) != self._session.config:
+                with suppress(EightfoldError), warnings.catch_warnings(action="ignore"):
+                    ruled = self._result(fixed).check
+                    if ruled.verdict != "good" and ruled.sqnr is not None:
+                        plain = self._result(self._session.config).check
+                        self._rules_hurt = plain.sqnr is not None and plain.sqnr > ruled.sqnr
+        return self._rules_hurt
+
+    def _result(self, config: QuantConfig) -> QuantizedModel:
         try:
-            result = self._subject.quantized(config)
+            return self._subject.quantized(config)
         except AccuracyError as error:  # A ruined file is the one that most needs debugging.
-            result = error.result
+            return error.result
+
+    def _quantized(self, config: QuantConfig) -> DebugSession:
+        result = self._result(config)
         self._asked, self._check = config, result.check
         return DebugSession(
             self._float, result.artifact, self._data, result.config, self._float.model
@@ -203,6 +236,7 @@ class QuantizationDebugger:
     @step("Pairing the layers")
     def _given(self, model: Any, target: str | None, config: QuantConfig | None) -> DebugSession:
         model, made_from = convert(model) if training_frontend(model) else model, None
+        self._is_saved_file = not isinstance(model, QuantizedModel)
         if isinstance(model, QuantizedModel):
             config, made_from = config or model.config, model.source
         artifact = model if isinstance(model, Artifact) else open_quantized(model, target)
@@ -211,7 +245,7 @@ class QuantizationDebugger:
 
     def _clear_results(self) -> None:
         self.layer_statistics = self.model_statistics = None
-        self._statistics = self._ranking = self._verdict = None
+        self._statistics = self._ranking = self._verdict = self._rules_hurt = None
 
     def _measured(self) -> LayerStatistics:
         if self._statistics is None:

@@ -138,8 +138,12 @@ class _Row:
 
 
 def render(
-    statistics: LayerStatistics, findings: Sequence[Finding], verdict: Verdict, config: QuantConfig
+    statistics: LayerStatistics,
+    findings: Sequence[Finding],
+    verdict: Verdict,
+    config: QuantConfig | None,
 ) -> str:
+    """The page offers `config` with the rules that mend the worst layers, if there is one."""
     ranks = {finding.name: rank for rank, finding in enumerate(findings)}
     rows = []
     for position, layer in enumerate(statistics.layers):
@@ -154,7 +158,7 @@ def render(
     ranked = sorted(rows, key=lambda row: row.rank)
     alarms = [row for row in ranked if row.finding.alarm]
     to_fix = [row.finding for row in alarms or ranked[:1] if row.finding.rules]
-    offered = toml.dumps(with_fixes(config, to_fix), portable=True) if to_fix else ""
+    offered = toml.dumps(with_fixes(config, to_fix), portable=True) if config and to_fix else ""
     return _load_html_template().render(
         verdict=verdict,
         fidelity=statistics.fidelity,

@@ -207,7 +207,8 @@ def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iter
     if artifact.caveat:
         yield artifact.caveat
     elif result.latency_ratio > (_AS_FAST_RATIO if result.faster_in_float else 1):
-        cause = "Some layers run in float" if result.float_layers else "Its layers may be too small"
+        cause = "Its layers may be too small or too narrow to gain"
+        cause = "Some layers run in float" if result.float_layers else cause
         spent = f" Its time goes to {shares(result.slowest_operators)}."
         yield (
             f"The INT8 file is slower than float: {result.latency_ratio:.2f} times its latency. "

@@ -50,8 +50,8 @@ _OTHER_FORMATS = {
 # These have no mark of their own at their start, or one that they share with another format.
 _OTHER_SUFFIXES = {
     (".c", ".cc", ".cpp", ".h"): (
-        "source code for firmware, which is not read back. Pass the same model as a .tflite file, "
-        "which quantizing for the target 'litert-micro' also writes"
+        "source code for firmware, which is not read back. Save the same model as a .tflite file, "
+        "with --target litert-micro -o NAME.tflite, and pass that"
     ),
     (".pt2",): (
         "a program from torch.export. Turn it into ONNX with "

@@ -61,7 +61,7 @@ class CostModel:
         smoothing: The work for each value that a smoothing scale adds: to a `gate`, or as a `Mul`.
         attention: The work of attention in one form. Without it, attention stays as it is.
         is_fitted: Whether the prices are good enough to leave a layer in float by.
-        must_gain_everywhere: Whether a layer stays in integers if any of the CPUs prefers that.
+        must_gain_everywhere: Whether a layer goes to float only if that is faster on every CPU.
     """
 
     kernel: Callable[[ir.Node, Shapes, bool], Work]

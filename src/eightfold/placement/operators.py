@@ -144,8 +144,10 @@ def has_plain_operands(node: ir.Node, any_constants: bool) -> bool:
     if operator.role is Role.JOINS and not any_constants:
         return not constants
     # A scalar quantizes exactly, but no range could hold a mask's huge fill beside other values.
-    are_small = all(np.abs(c).max(initial=0) < SMALLEST_SENTINEL + any_constants for c in constants)
-    return are_small and (any_constants or all(c.size == 1 for c in constants))
+    largest = max((np.abs(c).max(initial=0) for c in constants), default=0)
+    if any_constants:  # There a mask's fill has been limited to the sentinel itself.
+        return bool(largest <= SMALLEST_SENTINEL)
+    return bool(largest < SMALLEST_SENTINEL) and all(c.size == 1 for c in constants)
 
 
 def is_transformer(graph: ir.Graph) -> bool:
