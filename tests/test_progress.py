@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,7 +12,8 @@ import pytest
 from tests.support.packages import need
 
 SCRIPT = """
-import time
+import sys, time
+from eightfold.cli.output import say
 from eightfold.progress import step, track
 
 with step("Outer [bold]"):
@@ -20,6 +22,8 @@ with step("Outer [bold]"):
     waiting = track(range(2), "Inner")
     next(waiting), next(waiting)
     time.sleep(1.7)
+    if sys.stderr.isatty():
+        say("Warning", "Mind this.")
 time.sleep(1.2)
 """
 
@@ -28,7 +32,7 @@ time.sleep(1.2)
 def test_a_terminal_shows_nested_steps_and_gets_its_cursor_back():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
-    script = SCRIPT + "import sys; print('After', file=sys.stderr)"
+    script = SCRIPT + "print('After', file=sys.stderr)"
     subprocess.run([sys.executable, "-c", script], stderr=theirs, env=environment, check=True)
     os.close(theirs)
     shown = ""
@@ -37,6 +41,9 @@ def test_a_terminal_shows_nested_steps_and_gets_its_cursor_back():
             shown += part.decode(errors="replace")
     assert "Outer [bold]" in shown and "Inner" in shown and "50%" in shown
     assert "Brief" not in shown
+    # A message gets a line of its own, and the cursor goes up only once, over the ended bar.
+    assert "\x1b[2KWarning: Mind this.\r\n" in re.sub(r"\x1b\[\d*m", "", shown)
+    assert shown.count("\x1b[1A") == 1
     assert shown.rindex("Inner") < shown.index("\x1b[?25h") < shown.index("After")
 
 

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from copy import copy
 from functools import partial
 from typing import TypeVar
 
@@ -29,7 +30,11 @@ class _Board:
 
     def __init__(self) -> None:
         self.console = Console(stderr=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TaskProgressColumn(),
+        )
         self.steps = Progress(*columns, TimeElapsedColumn(), console=self.console)
         self._lock, self._display = threading.RLock(), ExitStack()
 
@@ -59,8 +64,14 @@ class _Board:
                 self._display.close()
 
     def _table(self) -> Table:
+        """One line for all. Redrawing several would erase what a logger has written meanwhile."""
         shown = [task for task in self.steps.tasks if (task.elapsed or 0) >= _PERIOD]
-        return self.steps.make_tasks_table(shown)
+        if not shown:
+            return Table.grid()
+        line = copy(next((task for task in reversed(shown) if task.total), shown[-1]))
+        line.description = " > ".join(dict.fromkeys(task.description for task in shown))
+        line.start_time = shown[0].start_time
+        return self.steps.make_tasks_table([line])
 
     def _redrawn(self) -> AbstractContextManager[object]:
         if self.console.is_jupyter:

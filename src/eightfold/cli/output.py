@@ -125,7 +125,10 @@ def _jsonable(value: Any) -> Any:
 
 def say(label: str, message: str) -> None:
     line = Text.assemble((f"{label}: ", _STYLES.get(label, "bold")), paragraph(message))
-    console_on(sys.stderr).print(line, soft_wrap=True)
+    # Rich would write past the stand-in for stderr that keeps messages above a progress bar.
+    with (console := console_on(sys.stderr)).capture() as captured:
+        console.print(line, soft_wrap=True)
+    sys.stderr.write(captured.get())
 
 
 class _OncePerMessage(logging.Handler):
