@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch._inductor.config
 import transformers
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -46,7 +47,7 @@ def dynamic(model: torch.nn.Module, calibration: list[dict]) -> torch.nn.Module:
 
 def compiled(model: torch.nn.Module) -> Predict:
     """torchao's integer kernels come only with `torch.compile`, which needs a C++ compiler."""
-    run = torch.compile(model, options={"freezing": True})
+    run = torch.compile(model)
     return lambda feeds: run(*tensors(feeds)).numpy()
 
 
@@ -75,6 +76,7 @@ def _rows(name: str, model: torch.nn.Module, peers: dict, data: Path) -> Iterato
 def pytorch(data: Path) -> Iterator[Row]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch._inductor.config.freezing = True  # Only frozen weights are packed for integer kernels.
     kind, inputs = transformers.AutoModelForSequenceClassification, ["input_ids", "attention_mask"]
     text = models.logits_of(kind, models.DISTILBERT, inputs).eval()
     peers = {"torchao, static": static, "torchao, dynamic": dynamic}
