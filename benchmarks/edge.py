@@ -25,7 +25,7 @@ from benchmarks.tasks.speech import RATE, piper_feeds
 from eightfold.backends.qnn import QNN
 from eightfold.job import Subject
 
-CALIBRATION, TEST = 32, 24  # The simulator takes seconds for each photo.
+CALIBRATION, TEST = 32, 100  # The simulator takes a second for each photo.
 PIPER_RATE = 22050
 BLOCK, SHIFT = 512, 128  # DTLN's.
 MEL_WINDOW, MEL_STRIDE, EMBEDDINGS = 76, 8, 16  # openWakeWord's.
@@ -61,7 +61,8 @@ def ort_recipe(model: onnx.ModelProto, feeds: list[dict], bits: int, weights: st
 
 def faces(data: Path, split: str, name: str) -> list[dict]:
     paths = sorted(x for x in (data / "photos" / split).rglob("*") if x.is_file())[::3]
-    images = (Image.open(path).convert("RGB").resize((192, 192)) for path in paths[:CALIBRATION])
+    paths = paths[: CALIBRATION if split == "calibration" else TEST]
+    images = (Image.open(path).convert("RGB").resize((192, 192)) for path in paths)
     return [{name: np.asarray(image, np.float32)[None] / 255} for image in images]
 
 
@@ -70,7 +71,7 @@ def single_samples(batches: list[dict], count: int) -> list[dict]:
     singles = [
         {k: x[None] for k, x in zip(batches[0], row, strict=True)} for each in rows for row in each
     ]
-    return singles[:count]
+    return singles[:: max(len(singles) // count, 1)][:count]  # Photos are in order of class.
 
 
 def on_simulator(title: str, path: Path, bits: int, calibration: list, test: list) -> Row:

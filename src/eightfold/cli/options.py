@@ -14,7 +14,7 @@ from eightfold.errors import ConfigError, DataError, OutputError
 from eightfold.files import check_format, check_writable, output_path
 from eightfold.progress import step
 
-_MODEL_KINDS = "an .onnx, .tflite or .keras file, a model's folder, or hf://org/name"
+_MODEL_KINDS = "an .onnx, .tflite, .keras or .h5 file, a model's folder, or hf://org/name"
 _DATA_KINDS = (
     "a .npy, .npz or .tfrecord file, a folder of those or of photos or sounds, or texts in a .txt "
     "or .jsonl file"
@@ -41,7 +41,7 @@ Output = Annotated[
 ]
 Trust = Annotated[
     bool,
-    Option("--trust", help="Let a .keras file or a Hugging Face model run its Python code."),
+    Option("--trust", help="Let a Keras file or a Hugging Face model run its Python code."),
 ]
 
 _DATA = Option(

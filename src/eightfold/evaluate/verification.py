@@ -206,7 +206,7 @@ class _Pair:
 def advice(result: Verification, fidelity: Fidelity, artifact: Artifact) -> Iterator[str]:
     if artifact.caveat:
         yield artifact.caveat
-    elif result.latency_ratio > (_AS_FAST_RATIO if result.faster_in_float else 1):
+    elif round(result.latency_ratio, 2) > (_AS_FAST_RATIO if result.faster_in_float else 1):
         cause = "Its layers may be too small or too narrow to gain"
         cause = "Some layers run in float" if result.float_layers else cause
         spent = f" Its time goes to {shares(result.slowest_operators)}."
