@@ -20,6 +20,7 @@ def some_cases():
     return [cases for name in names if (cases := collect([name])[0])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target", [pytest.param(x, marks=[pytest.mark.extras] * (x == "openvino")) for x in BACKENDS]
 )

@@ -41,6 +41,7 @@ LITERT_CONFIGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(42))
 def test_random_graph_on_litert(seed):
     model, config = random_model(seed), LITERT_CONFIGS[seed % len(LITERT_CONFIGS)]

@@ -20,6 +20,7 @@ def test_no_tensor_leaves_integers(name, pads):
     assert not result.plan.float_layers and sqnr(run(model, X), run(result, X)) > 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "tensorrt"])
 @pytest.mark.parametrize("name", IN_INTEGERS | NEAR_MISSES)
 def test_the_function_is_kept_far_beyond_the_calibrated_range(name, target):

@@ -109,6 +109,7 @@ COLON = """a = Constant<value = int64[1] {{{}}}>() b = Constant<value = int64[1]
     cut = Slice(sum, a, end, b) y = Gather<axis = 1>(cut, at)"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(
     ("ending", "moves"),

@@ -111,6 +111,7 @@ def test_the_reference_names_every_option():
     assert [flag for flag in flags if flag.startswith("-") and f"`{flag}" not in reference] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", ["> /dev/full", ">&-"])
 def test_a_full_or_closed_stdout_is_named(eightfold, redirection):
     command, program = f'"$0" inspect int8.onnx {redirection}', Path(sys.executable).parent

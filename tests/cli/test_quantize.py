@@ -77,6 +77,7 @@ def test_a_file_that_cannot_be_verified_is_still_written(eightfold, monkeypatch)
     assert "could not be verified. The outputs differ in shape." in done.err
 
 
+@pytest.mark.slow
 def test_a_qat_file_keeps_its_trained_scales(eightfold):
     qat = ef.prepare_qat(small_keras_model(), normal(32, 8))
     qat.save("qat.keras")

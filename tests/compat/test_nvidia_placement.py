@@ -43,6 +43,7 @@ def rounded_inputs(graph, layer):
     return [graph.is_quantized(name, index) for index in range(len(layer["inputs"]))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GOLDEN["cases"], ids=lambda case: case["id"])
 def test_the_file_has_nvidias_placement(case, tmp_path):
     network = GOLDEN["networks"][case["network"]]

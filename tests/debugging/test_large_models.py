@@ -56,6 +56,7 @@ def residual_chain(depth):
     return model_from(f"m (float[N, 32] t0) => (t{depth}) {{{body}}}", **weights)
 
 
+@pytest.mark.slow
 def test_every_layer_gets_a_finding_and_the_worst_are_those_of_a_run_for_each(monkeypatch):
     model, config = residual_chain(150), ef.QuantConfig(effort="fast")
     for layer, bits in (("g17", 2), ("g80", 3), ("g81", 4), ("g149", 5)):

@@ -61,6 +61,7 @@ def test_a_state_of_zeros_starts_a_new_stream(case):
     assert result.verify(starts).sqnr == pytest.approx(sqnr(*alone), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_stream_of_decisions_is_repaired_until_its_probabilities_hold():
     model = model_from(
         """step (float[N, 16] x, float[N, 16] state) => (float[N, 1] p, float[N, 16] next_state) {

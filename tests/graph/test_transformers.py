@@ -136,6 +136,7 @@ HEADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"effort": "high"}, {"activation": Dynamic()}], ids=str)
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("outlier", [1, 12])

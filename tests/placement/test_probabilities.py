@@ -81,6 +81,7 @@ def test_it_fires_however_the_head_is_spelled(head, target):
     np.testing.assert_allclose(answers(result), run(model, CLIPS), atol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default", "high"])
 @pytest.mark.parametrize("integer_io", [False, True])
 @pytest.mark.parametrize("target", TARGETS)

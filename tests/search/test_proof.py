@@ -166,6 +166,7 @@ def test_the_command_writes_no_ruined_file(tmp_path, monkeypatch, capsys):
     assert "--no-repair" in capsys.readouterr().err and not (tmp_path / "q.tflite").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::eightfold.EightfoldWarning")
 @pytest.mark.parametrize("target", sorted(BACKENDS.keys() - {"openvino"}))
 def test_every_remedy_that_is_offered_is_one_that_the_target_takes(target):

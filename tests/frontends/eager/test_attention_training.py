@@ -7,9 +7,11 @@ import pytest
 
 import eightfold as ef
 from tests.support import normal, run, sqnr
+from tests.support.packages import need
 from tests.support.recipes import prefer_integer_attention
 
-torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.extras
+torch = need("torch")
 nn, F = torch.nn, torch.nn.functional
 DATA = normal(4, 200, 64)
 

@@ -165,6 +165,7 @@ def test_a_length_is_not_taken_for_the_batch_size():
     assert_exports_exactly(model, normal(8, 12, 4), data=normal(8, 12, 4))
 
 
+@pytest.mark.slow
 def test_sizes_make_grids_limits_and_positions():
     def pooled(x):
         batch, length = ops.shape(x)[:2]

@@ -20,6 +20,7 @@ def model(monkeypatch):
     checked_frontend.cache_clear()
 
 
+@pytest.mark.slow
 def test_an_untested_version_that_passes_works(model):
     assert [node.op_type for node in exported(model).graph.node] == ["Gemm"]
 
