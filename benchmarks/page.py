@@ -12,7 +12,7 @@ CHART = ROOT / "docs" / "headlines.svg"
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 PACKAGES = "onnxruntime onnx openvino nncf ai-edge-litert torch torchao".split()
 
-# The chart has these rows of the table `models`: of each kind a win, and every kind of loss.
+# The chart has these rows of the table `models`: a win of each kind, and two losses of SQNR.
 HEADLINES = (
     "ResNet-50",
     "ViT-B/16",
@@ -24,7 +24,7 @@ HEADLINES = (
     "OCR direction classifier",
 )
 PANELS = {
-    "Accuracy: the output's SQNR in dB. Higher is better": ("SQNR", "Peer's SQNR"),
+    "Output SQNR in dB. Higher is better": ("SQNR", "Peer's SQNR"),
     "Time, as a share of float's. Lower is better": ("Latency", "Peer's latency"),
 }
 BARS = (("Eightfold", "#1f5fbf", -0.2), ("The best of ONNX Runtime's quantizers", "#b0b0b0", 0.2))
