@@ -224,7 +224,8 @@ class QuantizationDebugger:
         try:
             return self._subject.quantized(config)
         except AccuracyError as error:  # A ruined file is the one that most needs debugging.
-            return error.result
+            result: QuantizedModel = error.result
+            return result
 
     def _quantized(self, config: QuantConfig) -> DebugSession:
         result = self._result(config)
